@@ -1,0 +1,171 @@
+"""The OpenAI bodies that a request may carry.
+
+These models only check: the engine gets the sender's own JSON, in its own key order. They are also
+the allowlist for engine parameters, since tenants share engines.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from queue_service.validation import Document
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+
+MAX_INPUTS = 2048
+
+TokenCount = Annotated[int, Field(ge=1, le=100_000_000)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1)]
+Inputs = (
+    Text
+    | Annotated[list[Text], Field(min_length=1, max_length=MAX_INPUTS)]
+    | TokenIds
+    | Annotated[list[TokenIds], Field(min_length=1, max_length=MAX_INPUTS)]
+)
+Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+Object = dict[str, Any]
+
+
+class Strict(Document):
+    model_config = ConfigDict(strict=True)
+    key_kind: ClassVar[str] = "field"
+
+
+class _Open(BaseModel):
+    """A part whose further keys differ from model to model."""
+
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+
+
+class ContentPart(_Open):
+    type: str
+    text: str | None = None
+
+    @model_validator(mode="after")
+    def _check_text(self) -> Self:
+        if self.type == "text" and self.text is None:
+            raise ValueError("a part of type 'text' needs `text`")
+        return self
+
+
+class Message(_Open):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs `content`")
+        return self
+
+
+class ResponseFormat(_Open):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Object | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type 'json_schema' needs `json_schema`")
+        return self
+
+
+class _Body(Strict):
+    model: str | None = None
+    user: str | None = None
+
+
+class _Sampling(_Body):
+    max_tokens: TokenCount | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    n: int | None = Field(None, ge=1, le=128)
+    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: (
+        dict[
+            Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
+        ]
+        | None
+    ) = Field(None, max_length=1024)
+    response_format: ResponseFormat | None = None
+    stream: bool | None = Field(None, description="Ignored.")
+    stream_options: Object | None = Field(None, description="Ignored.")
+
+    # Beyond OpenAI, as vLLM spells them.
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0, le=100)
+    min_tokens: int | None = Field(None, ge=0, le=100_000_000)
+    ignore_eos: bool | None = None
+    stop_token_ids: list[TokenId] | None = Field(None, max_length=64)
+    skip_special_tokens: bool | None = None
+    structured_outputs: Object | None = None
+
+
+class ChatParameters(_Sampling):
+    max_completion_tokens: TokenCount | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+    tools: list[Object] | None = Field(None, max_length=128)
+    tool_choice: str | Object | None = None
+    parallel_tool_calls: bool | None = None
+    functions: list[Object] | None = Field(None, max_length=128)
+    function_call: str | Object | None = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    modalities: list[str] | None = None
+    audio: Object | None = None
+    prediction: Object | None = None
+    web_search_options: Object | None = None
+    service_tier: str | None = None
+    store: bool | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+
+    # Beyond OpenAI, as vLLM spells them.
+    chat_template_kwargs: Object | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    @model_validator(mode="after")
+    def _refuse_templates(self) -> Self:
+        if "chat_template" in (self.chat_template_kwargs or {}):
+            raise ValueError("chat_template_kwargs can't replace the model's chat_template")
+        return self
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=10_000)]
+
+
+class ChatBody(ChatParameters):
+    messages: Messages
+    metadata: Object | None = None
+
+
+class CompletionBody(_Sampling):
+    prompt: Inputs
+    logprobs: int | None = Field(None, ge=0, le=20)
+    echo: bool | None = None
+    suffix: str | None = None
+    best_of: int | None = Field(None, ge=1, le=20)
+
+
+class EmbeddingBody(_Body):
+    input: Inputs
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: int | None = Field(None, ge=1, le=1_000_000)
+
+
+BODIES: dict[str, type[_Body]] = {
+    CHAT: ChatBody,
+    COMPLETIONS: CompletionBody,
+    EMBEDDINGS: EmbeddingBody,
+}

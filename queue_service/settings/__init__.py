@@ -1,0 +1,15 @@
+"""The service's settings: one YAML file, with overrides from the environment."""
+
+from queue_service.settings.loading import SettingsError, load_settings, parse_settings
+from queue_service.settings.models import ModelSettings
+from queue_service.settings.service import KafkaSettings, PostgresSettings, Settings
+
+__all__ = [
+    "KafkaSettings",
+    "ModelSettings",
+    "PostgresSettings",
+    "Settings",
+    "SettingsError",
+    "load_settings",
+    "parse_settings",
+]

@@ -1,0 +1,156 @@
+"""The settings of the service as a whole."""
+
+import base64
+import binascii
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    IPvAnyNetwork,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from queue_service import wording
+from queue_service.settings.models import ModelSettings, Name
+from queue_service.validation import Document
+
+DEFAULT_TENANT = "default"
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def _seconds(value: Any) -> Any:
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?(ms|[smhd])", value)):
+        return float(match[1]) * _UNITS[match[2]]
+    return value
+
+
+def _check_webhook_secret(secret: SecretStr) -> SecretStr:
+    # Only this form means the same key to OpenAI's verifier and to Standard Webhooks'.
+    prefix, _, encoded = secret.get_secret_value().partition("_")
+    try:
+        if prefix == "whsec" and base64.b64decode(encoded, validate=True):
+            return secret
+    except binascii.Error:
+        pass
+    raise ValueError("must be whsec_ and padded base64, such as `openssl rand -base64 32` prints")
+
+
+def _check_postgres_url(url: SecretStr) -> SecretStr:
+    scheme, _, rest = url.get_secret_value().partition("://")
+    if scheme.partition("+")[0] not in ("postgres", "postgresql"):
+        raise ValueError("must start with postgresql://")
+    return SecretStr(f"postgresql://{rest}")
+
+
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=365 * 86_400)]
+PostgresUrl = Annotated[SecretStr, AfterValidator(_check_postgres_url)]
+
+
+class KafkaSettings(Document):
+    bootstrap_servers: str = Field("127.0.0.1:9092", min_length=1)
+    topic_prefix: str = Field("qs", pattern=r"^[A-Za-z0-9._-]{1,200}$")
+    create_topics: bool = True
+    partitions: int = Field(4, ge=1, le=1024)
+    replication_factor: int | None = Field(None, ge=1)
+
+    @field_validator("bootstrap_servers", mode="before")
+    @classmethod
+    def _join(cls, value: Any) -> Any:
+        return ",".join(map(str, value)) if isinstance(value, list) else value
+
+    @property
+    def servers(self) -> list[str]:
+        return [server.strip() for server in self.bootstrap_servers.split(",")]
+
+    @property
+    def requests_topic(self) -> str:
+        return f"{self.topic_prefix}.requests"
+
+    @property
+    def accepted_topic(self) -> str:
+        return f"{self.topic_prefix}.accepted"
+
+    @property
+    def results_topic(self) -> str:
+        return f"{self.topic_prefix}.results"
+
+    @property
+    def dead_letters_topic(self) -> str:
+        return f"{self.topic_prefix}.dead-letters"
+
+    @property
+    def intake_topics(self) -> list[str]:
+        return [self.accepted_topic, self.requests_topic]
+
+
+class PostgresSettings(Document):
+    url: PostgresUrl = SecretStr("postgresql://127.0.0.1:5432/queue_service")
+    pool_size: int = Field(8, ge=2, le=200)
+
+
+class RaySettings(Document):
+    address: str = "auto"
+    namespace: str = "queue-service"
+
+
+class WebhookSettings(Document):
+    allow_private: list[IPvAnyNetwork] = Field(default_factory=list)
+    per_destination: int = Field(16, ge=1, le=256)
+    timeout: Seconds = 15
+    first_retry: Seconds = 1
+    give_up_after: Seconds = 72 * 3600
+
+
+class TenantSettings(Document):
+    max_priority: int | None = Field(None, ge=-10, le=10)
+    webhook_secrets: list[Annotated[SecretStr, AfterValidator(_check_webhook_secret)]] = Field(
+        default_factory=list, max_length=8
+    )
+
+
+class WorkerSettings(Document):
+    intakes: int = Field(1, ge=1, le=64)
+    lease: Annotated[Seconds, Field(ge=1)] = 10
+    drain: Seconds = 20
+    max_faults: int = Field(5, ge=1, le=100)
+    first_retry: Seconds = 1
+
+
+class Settings(Document):
+    kafka: KafkaSettings = KafkaSettings()
+    postgres: PostgresSettings = PostgresSettings()
+    ray: RaySettings = RaySettings()
+    auth: Literal["none"] = "none"
+    webhooks: WebhookSettings = WebhookSettings()
+    workers: WorkerSettings = WorkerSettings()
+    tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
+    media_hosts: list[str] = Field(default_factory=list)
+    default_model: str | None = None
+    models: list[ModelSettings] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _check_default_model(self) -> Self:
+        if self.default_model is not None and self.default_model not in self.model_names:
+            raise ValueError(wording.unknown("default_model", self.default_model, self.model_names))
+        return self
+
+    @property
+    def model_names(self) -> list[str]:
+        return list(dict.fromkeys(model.name for model in self.models))
+
+    def tenant(self, name: str) -> TenantSettings:
+        return self.tenants.get(name) or _PLAIN_TENANT
+
+    def max_priority(self, tenant: str) -> int:
+        if (limit := self.tenant(tenant).max_priority) is not None:
+            return limit
+        return 10 if tenant == DEFAULT_TENANT else 0
+
+
+_PLAIN_TENANT = TenantSettings()

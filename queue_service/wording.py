@@ -1,0 +1,36 @@
+"""Phrases for error messages that repeat what a user wrote."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+MAX_QUOTED = 80
+
+
+def quoted(value: object) -> str:
+    """A user's value, cut short and with control characters escaped."""
+    text = str(value)
+    return repr(text if len(text) <= MAX_QUOTED else text[:MAX_QUOTED] + "…")
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` is no known `kind`, and offer the nearest one, or else the choices."""
+    choices = sorted(known)
+    sentence = f"Unknown {kind} {quoted(name)}."
+    if nearest := difflib.get_close_matches(str(name)[:MAX_QUOTED].lower(), choices, n=1):
+        return f"{sentence} Did you mean {nearest[0]!r}?"
+    if 0 < len(choices) <= 12:
+        return f"{sentence} Choose from: {', '.join(choices)}."
+    return sentence
+
+
+def path(steps: Sequence[str | int]) -> str:
+    """A place in a document, such as `messages[0].role`."""
+    parts = (f"[{s}]" if isinstance(s, int) else f".{quoted(s)[1:-1]}" for s in steps)
+    return "".join(parts).removeprefix(".")
+
+
+def printable(text: str) -> str:
+    """Text for a terminal: control characters are shown, not obeyed."""
+    return "".join(
+        repr(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text
+    )
