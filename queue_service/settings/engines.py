@@ -1,30 +1,115 @@
 """The settings of each type of engine."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, SecretStr
+from pydantic import Field, SecretStr, field_validator, model_validator
 
 from queue_service.validation import Document
 
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Text = Annotated[str, Field(min_length=1)]
 
-class VllmSettings(Document):
+# The engine sets these, and could not reach a server that had other values.
+_RESERVED_VLLM_ARGS = ("model", "served_model_name", "uds", "host", "port", "api_key", "headless")
+
+
+class HttpSettings(Document):
+    """The bounds on a reply from an OpenAI-compatible server."""
+
+    stall_seconds: Timeout = 600
+    max_response_bytes: int = Field(256 << 20, ge=1)
+
+
+class VllmSettings(HttpSettings):
     type: Literal["vllm"]
     args: dict[str, Any] = Field(default_factory=dict)
+    command: list[Text] | None = Field(None, min_length=1)
+    start_timeout_seconds: Timeout = 3600
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _take_one_word(cls, command: Any) -> Any:
+        return [command] if isinstance(command, str) else command
+
+    @field_validator("args")
+    @classmethod
+    def _check_args(cls, args: dict[str, Any]) -> dict[str, Any]:
+        spelt = {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
+        for name in _RESERVED_VLLM_ARGS:
+            if name in spelt:
+                raise ValueError(f"the service sets vLLM's {name!r} itself: remove it")
+        return spelt
 
 
-class OpenAISettings(Document):
+class OpenAISettings(HttpSettings):
     type: Literal["openai"]
     base_url: str
     api_key: SecretStr | None = None
+    cache_salt: bool = False
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable or parts.query or parts.fragment:
+            raise ValueError("must be an address such as http://127.0.0.1:8000/v1")
+        if "@" in parts.netloc:
+            raise ValueError("must hold no user or password, since errors show it: use `api_key`")
+        return url.rstrip("/")
+
+    @field_validator("api_key")
+    @classmethod
+    def _check_key(cls, key: SecretStr | None) -> SecretStr | None:
+        # A key that was read from a file ends in a newline, which no header can hold.
+        text = key.get_secret_value().strip() if key else ""
+        if not (text.isascii() and text.isprintable()):
+            raise ValueError("must be one line of ASCII")
+        return SecretStr(text) if text else None
+
+
+class TransformersArgs(Document):
+    slots: int = Field(16, ge=1, le=256)
+    cache_tokens: int = Field(8192, ge=512)
+    threads: int | None = Field(None, ge=1, le=1024)
 
 
 class TransformersSettings(Document):
     type: Literal["transformers"]
+    args: TransformersArgs = TransformersArgs()
+
+
+class SimulatedFaults(Document):
+    """Faults for tests to call up. A marker acts on each attempt whose prompt holds it."""
+
+    kill_marker: Text | None = None
+    passing_marker: Text | None = None
+    passing_times: int | None = Field(None, ge=1)
+    start_error: Text | None = None
 
 
 class SimulatedArgs(Document):
     slots: int = Field(64, ge=1)
-    token_seconds: float = Field(0.01, ge=0)
+    token_seconds: Seconds = 0.01
+    prefill_token_seconds: Seconds | None = None
+    delta_seconds: Seconds = 0.1
+    start_seconds: Seconds = 0
+    context_tokens: int = Field(131_072, ge=2)
+    cache_tokens: int = Field(1_000_000, ge=0)
+    min_output_tokens: int = Field(8, ge=1)
+    max_output_tokens: int = Field(256, ge=1)
+    faults: SimulatedFaults = SimulatedFaults()
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min_output_tokens > self.max_output_tokens:
+            raise ValueError("min_output_tokens is above max_output_tokens")
+        return self
 
 
 class SimulatedSettings(Document):

@@ -1,0 +1,56 @@
+"""The parts of an OpenAI body that have several spellings, read into one."""
+
+from typing import Any
+
+from queue_service.engines.protocol import BadRequestError
+
+Body = dict[str, Any]
+Prompt = str | list[int]
+
+CONTEXT_EXCEEDED = "context_length_exceeded"
+
+
+def prompts(body: Body) -> list[Prompt]:
+    """The prompts of a completion, or the inputs of an embedding: each is text or token ids."""
+    value = body["prompt"] if "prompt" in body else body["input"]
+    return [value] if isinstance(value, str) or isinstance(value[0], int) else value
+
+
+def max_tokens(body: Body) -> int | None:
+    limit: int | None = body.get("max_completion_tokens") or body.get("max_tokens")
+    return limit
+
+
+def stop_strings(body: Body) -> list[str]:
+    stop = body.get("stop") or []
+    return [stop] if isinstance(stop, str) else stop
+
+
+def message_text(message: Body) -> str:
+    """A message's text, without its other parts."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part["text"] for part in content if part["type"] == "text")
+
+
+def output_limit(body: Body, prompt_tokens: int, context: int) -> int:
+    """How many tokens may follow the prompt. As at OpenAI, asking for more is an error."""
+    room, asked = context - prompt_tokens, max_tokens(body)
+    if room < 1:
+        raise too_long(prompt_tokens, context)
+    if asked and asked > room:
+        raise BadRequestError(
+            CONTEXT_EXCEEDED,
+            f"The prompt has {prompt_tokens} tokens and max_tokens asks for {asked} more, but the "
+            f"model's maximum context length is {context} tokens. Lower max_tokens to {room}.",
+        )
+    return asked or room
+
+
+def too_long(prompt_tokens: int | str, context: int) -> BadRequestError:
+    return BadRequestError(
+        CONTEXT_EXCEEDED,
+        f"The prompt has {prompt_tokens} tokens, but the model's maximum context length is "
+        f"{context} tokens, for the prompt and any answer together. Shorten the prompt.",
+    )

@@ -1,0 +1,62 @@
+"""OpenAI's responses, for the engines that write their own."""
+
+import base64
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from queue_service.bodies import CHAT
+from queue_service.engines.protocol import Answer, Attempt
+
+
+class Choice(NamedTuple):
+    text: str
+    finish_reason: str
+    tokens: int
+
+
+def head(attempt: Attempt) -> dict[str, Any]:
+    """The fields that open a response to a chat or a completion."""
+    chat = attempt.url == CHAT
+    return {
+        "id": f"{'chatcmpl' if chat else 'cmpl'}-{attempt.id}",
+        "object": "chat.completion" if chat else "text_completion",
+        "created": int(time.time()),
+        "model": attempt.body.get("model"),
+    }
+
+
+def generation(
+    attempt: Attempt, choices: Sequence[Choice], prompt_tokens: int, cached_tokens: int = 0
+) -> Answer:
+    made = sum(choice.tokens for choice in choices)
+    usage = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": made,
+        "total_tokens": prompt_tokens + made,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
+    listed = [_choice(attempt.url, index, choice) for index, choice in enumerate(choices)]
+    return Answer(head(attempt) | {"choices": listed, "usage": usage})
+
+
+def embeddings(attempt: Attempt, vectors: Sequence[list[float]], prompt_tokens: int) -> Answer:
+    packed = attempt.body.get("encoding_format") == "base64"
+    data = [
+        {"object": "embedding", "index": index, "embedding": _pack(vector) if packed else vector}
+        for index, vector in enumerate(vectors)
+    ]
+    usage = {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens}
+    model = attempt.body.get("model")
+    return Answer({"object": "list", "model": model, "data": data, "usage": usage})
+
+
+def _choice(url: str, index: int, choice: Choice) -> dict[str, Any]:
+    message = {"role": "assistant", "content": choice.text}
+    output = {"message": message} if url == CHAT else {"text": choice.text}
+    return {"index": index, **output, "logprobs": None, "finish_reason": choice.finish_reason}
+
+
+def _pack(vector: list[float]) -> str:
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
