@@ -1,0 +1,67 @@
+"""Real Kafka, Postgres and Ray, started once for the whole run."""
+
+import asyncio
+import contextlib
+
+import docker
+import pytest
+
+from queue_service.local import supervisor
+from queue_service.local.children import children_of
+from queue_service.local.folder import DataFolder
+from queue_service.local.kafka import BROKER_SETTINGS, Kafka
+from queue_service.local.postgres import SERVER_SETTINGS, Postgres
+
+
+@pytest.fixture(scope="session")
+def docker_answers():
+    try:
+        with contextlib.closing(docker.from_env(timeout=5)) as client:
+            return client.ping()
+    except (docker.errors.DockerException, OSError):
+        return False
+
+
+@pytest.fixture(scope="session")
+def start_part(tmp_path_factory):
+    """Start a part of `dev`, which then runs until the tests end."""
+    parts = []
+    with children_of(DataFolder(tmp_path_factory.mktemp("parts"))) as children:
+
+        def start(kind):
+            parts.append(kind(children))
+            # Not asyncio.run, which would unset the loop of the test that asks for the part.
+            with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+                runner.run(parts[-1].start())
+            return parts[-1]
+
+        yield start
+        supervisor.stop(parts)
+
+
+@pytest.fixture(scope="session")
+def kafka_servers(docker_answers, start_part):
+    """The broker's "host:port". It creates no topic by itself."""
+    if not docker_answers:
+        yield start_part(Kafka).servers
+        return
+    from testcontainers.kafka import KafkaContainer
+
+    container = KafkaContainer().with_kraft()
+    for key, value in BROKER_SETTINGS.items():
+        container.with_env(f"KAFKA_{key.upper().replace('.', '_')}", str(value))
+    with container:
+        yield container.get_bootstrap_server()
+
+
+@pytest.fixture(scope="session")
+def postgres_url(docker_answers, start_part):
+    """A superuser's URL."""
+    if not docker_answers:
+        yield start_part(Postgres).url
+        return
+    from testcontainers.postgres import PostgresContainer
+
+    container = PostgresContainer("postgres:18", driver=None)
+    with container.with_command(f"-c max_connections={SERVER_SETTINGS['max_connections']}"):
+        yield container.get_connection_url()
