@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 
 import docker
 import pytest
@@ -11,6 +12,10 @@ from queue_service.local.children import children_of
 from queue_service.local.folder import DataFolder
 from queue_service.local.kafka import BROKER_SETTINGS, Kafka
 from queue_service.local.postgres import SERVER_SETTINGS, Postgres
+from queue_service.local.ray_head import LOOPBACK_ENV, RayHead
+
+# Before any test imports Ray, which reads these once.
+os.environ.update(LOOPBACK_ENV)
 
 
 @pytest.fixture(scope="session")
@@ -65,3 +70,9 @@ def postgres_url(docker_answers, start_part):
     container = PostgresContainer("postgres:18", driver=None)
     with container.with_command(f"-c max_connections={SERVER_SETTINGS['max_connections']}"):
         yield container.get_connection_url()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(start_part):
+    """Has `address`, and `env`: what a driver adds to its environment to join."""
+    return start_part(RayHead)
