@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -69,7 +69,9 @@ class Children:
 
     async def run(self, name: str, command: Command, failure: str) -> None:
         """Run a command to its end. `failure` opens the error if it fails."""
-        if await exit_of(self.spawn(name, command)) != 0:
+        child = self.spawn(name, command)
+        await until(lambda: child.poll() is not None)
+        if child.returncode != 0:
             raise StackError(self.explain(name, failure))
 
     def explain(self, name: str, failure: str) -> str:
@@ -122,10 +124,10 @@ def children_of(folder: DataFolder) -> Iterator[Children]:
         _record(folder).unlink(missing_ok=True)
 
 
-async def exit_of(child: Child) -> int:
-    while (status := child.poll()) is None:  # noqa: ASYNC110
+async def until(holds: Callable[[], bool]) -> None:
+    """Wait for a state of other processes, which send no event."""
+    while not holds():  # noqa: ASYNC110
         await asyncio.sleep(POLL_SECONDS)
-    return status
 
 
 def _record(folder: DataFolder) -> Path:

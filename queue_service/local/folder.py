@@ -45,10 +45,10 @@ class DataFolder:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Hold the folder's lock, which the system frees when its holder dies."""
-        lock = filelock.FileLock(self.path / "dev.lock", mode=0o600, thread_local=False)
+        lock = self._lock()
         try:
             self._create()
-            lock.acquire(blocking=False)
+            lock.acquire(timeout=0.2)  # Someone may only be looking.
         except filelock.Timeout:
             raise FolderInUse(self._describe_holder()) from None
         except OSError as error:
@@ -60,6 +60,13 @@ class DataFolder:
             yield
         finally:
             lock.release()
+
+    def is_held(self) -> bool:
+        try:
+            with self._lock().acquire(blocking=False):
+                return False
+        except filelock.Timeout:
+            return True
 
     def read_ready_file(self) -> dict[str, Any] | None:
         try:
@@ -87,6 +94,9 @@ class DataFolder:
         if not path.exists():
             write_private(path, secrets.token_hex(24), durable=True)
         return path.read_text()
+
+    def _lock(self) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.path / "dev.lock", mode=0o600)
 
     def _create(self) -> None:
         if not self.path.is_dir():

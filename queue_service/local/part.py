@@ -37,10 +37,10 @@ class Part(ABC):
         deadline = time.monotonic() + START_SECONDS
         while self.is_running and not await self.answers():
             if time.monotonic() > deadline:
-                raise self._failure(f"did not answer within {START_SECONDS} s")
+                raise self.failure(f"did not answer within {START_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
         if not self.is_running:
-            raise self._failure("did not start")
+            raise self.failure("did not start")
         self.is_up = True
 
     @property
@@ -56,5 +56,5 @@ class Part(ABC):
         self.is_up = False
         self.children.kill(self.name)
 
-    def _failure(self, what: str) -> StackError:
+    def failure(self, what: str) -> StackError:
         return StackError(self.children.explain(self.name, f"{self.title} {what}."))

@@ -15,12 +15,15 @@ CANDIDATES = range(20_000, 32_000)
 _handed_out: set[int] = set()
 
 
-def require_free(port: int) -> None:
+def claim(port: int) -> int:
+    """A port that the user chose."""
     if error := _bind_error(port):
         reason = "is already in use" if error.errno == errno.EADDRINUSE else "can't be used"
         raise StackError(
             f"Port {port} on {HOST} {reason} ({error.strerror}). Choose another with --port."
         )
+    _handed_out.add(port)
+    return port
 
 
 def free_port(wish: int | None = None) -> int:

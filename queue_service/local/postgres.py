@@ -40,7 +40,7 @@ class Postgres(Part):
         self.url = f"postgresql://postgres:{self._password}@{HOST}:{self._port}/postgres"
 
     async def prepare(self) -> Command:
-        programs = await postgres_programs.provide_postgres(self.children)
+        programs = await postgres_programs.provide_postgres(self.children, self.folder)
         _hand_over(self._home)
         launcher = postgres_programs.launcher(programs, self._home)
         if not self._data.exists():

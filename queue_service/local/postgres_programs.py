@@ -11,6 +11,7 @@ from pathlib import Path
 
 from queue_service.local import StackError, conda
 from queue_service.local.children import Children
+from queue_service.local.folder import DataFolder
 
 OLDEST_MAJOR = 15
 DOWNLOADED_MAJOR = 18
@@ -23,9 +24,9 @@ USUAL_PLACES = (
 )
 
 
-async def provide_postgres(children: Children) -> Path:
+async def provide_postgres(children: Children, folder: DataFolder) -> Path:
     """The folder of the programs: of the major version that made the data, if there is any."""
-    stamp = children.folder.path / "postgres" / "data" / "PG_VERSION"
+    stamp = folder.path / "postgres" / "data" / "PG_VERSION"
     needed = int(stamp.read_text()) if stamp.exists() else None
     found = {major: place for place in _places() if (major := _major(place)) >= OLDEST_MAJOR}
     if (major := needed or max(found, default=DOWNLOADED_MAJOR)) in found:

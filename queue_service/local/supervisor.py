@@ -1,12 +1,11 @@
 """Keep parts running, and stop them in order."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable, Sequence
 
 from queue_service.local import StackError, say
-from queue_service.local.children import POLL_SECONDS
+from queue_service.local.children import POLL_SECONDS, until
 from queue_service.local.part import Part
 
 STEADY_SECONDS = 10
@@ -30,7 +29,7 @@ async def keep(part: Part, on_back: Callable[[], None], tied_to: Part | None = N
         on_back()
 
 
-def stop(parts: Sequence[Part], hurry: threading.Event | None = None) -> None:
+def stop(parts: Sequence[Part], hurried: Callable[[], bool] = lambda: False) -> None:
     """Ask parts to stop, side by side, and kill what is left when their time is up."""
     # One that is still starting has nothing to save, and may not be listening for signals yet.
     asked = [part for part in parts if part.is_up]
@@ -38,9 +37,7 @@ def stop(parts: Sequence[Part], hurry: threading.Event | None = None) -> None:
         part.ask_to_stop()
     start = time.monotonic()
     for part in asked:
-        while part.is_running and time.monotonic() < start + part.stop_seconds:
-            if hurry and hurry.is_set():
-                break
+        while part.is_running and time.monotonic() < start + part.stop_seconds and not hurried():
             time.sleep(POLL_SECONDS / 2)
     for part in parts:
         part.kill()
@@ -48,15 +45,13 @@ def stop(parts: Sequence[Part], hurry: threading.Event | None = None) -> None:
 
 async def _death_of(part: Part, tied_to: Part | None) -> None:
     anchor = tied_to.child if tied_to else None
-    while part.is_running and (anchor is None or anchor.poll() is None):  # noqa: ASYNC110
-        await asyncio.sleep(POLL_SECONDS)
+    await until(lambda: not part.is_running or (anchor is not None and anchor.poll() is not None))
     part.is_up = False
     say(f"{part.title} stopped; starting it again. Its log is {part.folder.log(part.name)}")
 
 
 async def _try_to_start(part: Part, tied_to: Part | None) -> None:
-    while tied_to and not (tied_to.is_up and tied_to.is_running):  # noqa: ASYNC110
-        await asyncio.sleep(POLL_SECONDS)
+    await until(lambda: tied_to is None or (tied_to.is_up and tied_to.is_running))
     try:
         await part.start()
     except (StackError, OSError) as error:

@@ -1,0 +1,61 @@
+"""The settings of a local stack: the user's, on the stack's own Kafka, Postgres and Ray."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import SecretStr
+
+from queue_service.local.folder import DataFolder, write_private
+from queue_service.settings import Settings, load_settings
+
+DEFAULT_MODEL = {"name": "chat", "weights": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+# vLLM would take most of the GPU's memory, which a desktop may not have free.
+ON_GPU = {
+    "accelerator": {"count": 1},
+    "engine": {"type": "vllm", "args": {"gpu_memory_utilization": 0.5}},
+}
+
+
+def load(config: Path | None) -> Settings:
+    """The user's settings, with the default model if they have no `models`."""
+    if config is not None and "models" in (settings := load_settings(config)).model_fields_set:
+        return settings
+    model = DEFAULT_MODEL | ON_GPU if _has_vllm() and _has_nvidia_gpu() else DEFAULT_MODEL
+    return load_settings(config, {"QS_MODELS": json.dumps([model]), **os.environ})
+
+
+def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -> Path:
+    """Write the file that the parts read, so that one that restarts agrees with the others."""
+    document = json.loads(json.dumps(settings.model_dump(), default=_plain))
+    for section, values in addresses.items():
+        document[section] |= values
+    for model in document["models"]:
+        if (model["weights"] or "").startswith("~"):  # Ray's actors have another home.
+            model["weights"] = os.path.expanduser(model["weights"])  # noqa: PTH111
+    path = folder.subfolder("state") / "settings.yaml"
+    write_private(path, yaml.safe_dump(document, sort_keys=False))
+    return path
+
+
+def _plain(value: object) -> str:
+    return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+
+def _has_vllm() -> bool:
+    return bool(shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm"))
+
+
+def _has_nvidia_gpu() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return listed.returncode == 0 and listed.stdout.startswith(b"GPU")

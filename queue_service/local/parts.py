@@ -1,0 +1,111 @@
+"""The five parts together: the order in which they start and stop."""
+
+import asyncio
+import json
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from queue_service.local import StackError, configuration, say, supervisor
+from queue_service.local.children import Children, Command
+from queue_service.local.folder import write_private
+from queue_service.local.kafka import Kafka
+from queue_service.local.models import ModelWatch
+from queue_service.local.postgres import Postgres
+from queue_service.local.ray_head import RayHead
+from queue_service.local.services import Api, Workers, service_command
+from queue_service.local.weights import provide_weights
+from queue_service.settings import Settings
+
+LOOK_SECONDS = 0.25
+
+
+class Parts:
+    def __init__(self, children: Children, settings: Settings, port: int) -> None:
+        self._children = children
+        self._settings = settings
+        self.kafka = Kafka(children)
+        self.postgres = Postgres(children)
+        self.ray = RayHead(children)
+        self._settings_file = configuration.write(
+            settings,
+            children.folder,
+            kafka={
+                "bootstrap_servers": self.kafka.servers,
+                "create_topics": True,
+                "replication_factor": 1,
+            },
+            postgres={"url": self.postgres.url},
+            ray={"address": self.ray.address},
+        )
+        self.api = Api(children, self._settings_file, port)
+        self.workers = Workers(children, self._settings_file, self.ray, settings.workers.drain)
+        self.models = ModelWatch(self.api)
+        self._all = [self.kafka, self.postgres, self.ray, self.api, self.workers]
+        self._has_started = False
+
+    async def start(self) -> None:
+        """Start each part as soon as what it needs is there, and wait for the models."""
+        say(f"Starting Kafka, Postgres and Ray, with their data in {self._children.folder.path}")
+        async with asyncio.TaskGroup() as group:
+            storage = group.create_task(self._start_storage())
+            ray = group.create_task(self.ray.start())
+            weights = group.create_task(self._fetch_weights())
+            group.create_task(_after([storage], self.api.start))
+            group.create_task(_after([storage, ray, weights], self.workers.start))
+        while not await self._is_ready():  # noqa: ASYNC110
+            await asyncio.sleep(LOOK_SECONDS)
+        self._has_started = True
+
+    async def keep(self, on_change: Callable[[], None]) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.models.watch())
+            for part in self._all:
+                tied_to = self.ray if part is self.workers else None
+                group.create_task(supervisor.keep(part, on_change, tied_to))
+
+    def stop(self, hurried: Callable[[], bool]) -> None:
+        can_drain = self._has_started and self.ray.is_running
+        say("Stopping. Ctrl-C again to not wait for running requests." if can_drain else "Stopping")
+        supervisor.stop([self.api, self.workers], lambda: hurried() or not can_drain)
+        supervisor.stop([self.ray, self.kafka, self.postgres])
+
+    def write_ready_file(self) -> None:
+        pids = {part.name: part.child.pid for part in self._all if part.child}
+        facts: dict[str, Any] = {
+            "url": self.api.url,
+            "kafka": self.kafka.servers,
+            "postgres": self.postgres.url,
+            "ray": self.ray.address,
+            "ray_env": self.ray.env,
+            "pids": pids | {"dev": os.getpid()},
+        }
+        write_private(self._children.folder.ready_file, json.dumps(facts, indent=2) + "\n")
+
+    async def _start_storage(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.kafka.start())
+            group.create_task(self.postgres.start())
+        migrate = Command(service_command("migrate", self._settings_file))
+        await self._children.run("migrate", migrate, "Can't create the tables and topics.")
+        say("Starting the API and the workers")
+
+    async def _fetch_weights(self) -> None:
+        try:
+            await provide_weights(self._children, self._settings, self._settings_file)
+        except StackError as error:
+            say(str(error))  # The other models can run, and this one's replicas will try again.
+
+    async def _is_ready(self) -> bool:
+        for part in self._all:
+            if not part.is_running:
+                raise part.failure("stopped during the start")
+        if await self.api.get("/readyz") is None:
+            return False
+        return await self.models.look(self._children.pids(self.ray.name))
+
+
+async def _after(needs: list[asyncio.Task[None]], start: Callable[[], Awaitable[None]]) -> None:
+    for need in needs:
+        await need
+    await start()
