@@ -9,8 +9,18 @@ __all__ = ["Engine", "create_engine"]
 def create_engine(model: ModelSettings) -> Engine:
     """An engine for one replica of `model`. All slow work waits for its `start`."""
     settings = model.engine
-    if settings.type != "simulated":
-        raise ValueError(f"Unknown engine type {settings.type!r}.")
-    from queue_service.engines.simulated import SimulatedEngine
+    if settings.type == "simulated":
+        from queue_service.engines.simulated import SimulatedEngine
 
-    return SimulatedEngine(settings.args)
+        return SimulatedEngine(settings.args)
+    if settings.type == "openai":
+        from queue_service.engines.openai import OpenAIEngine
+
+        return OpenAIEngine(model, settings)
+    if settings.type == "vllm":
+        from queue_service.engines.vllm import VllmEngine
+
+        return VllmEngine(model, settings)
+    from queue_service.engines.transformers import TransformersEngine
+
+    return TransformersEngine(model, settings.args)

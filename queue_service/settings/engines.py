@@ -77,6 +77,7 @@ class TransformersArgs(Document):
     slots: int = Field(16, ge=1, le=256)
     cache_tokens: int = Field(8192, ge=512)
     threads: int | None = Field(None, ge=1, le=1024)
+    prefix_cache: bool = False
 
 
 class TransformersSettings(Document):

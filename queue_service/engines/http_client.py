@@ -1,0 +1,230 @@
+"""The client of an OpenAI-compatible server, which the `openai` and `vllm` engines share."""
+
+import asyncio
+import hmac
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+
+from queue_service import strict_json
+from queue_service.bodies import COMPLETIONS, EMBEDDINGS
+from queue_service.engines import http_assembly, http_errors, parameters
+from queue_service.engines.http_errors import NoRouteError, UnavailableError
+from queue_service.engines.http_metrics import parse_load
+from queue_service.engines.http_reading import Reader, parse
+from queue_service.engines.protocol import (
+    Answer,
+    Attempt,
+    BadRequestError,
+    Delta,
+    EngineDeadError,
+    EngineError,
+    Load,
+    PassingError,
+)
+from queue_service.settings.engines import HttpSettings
+
+Object = dict[str, Any]
+
+PROBE_SECONDS = 10
+# Below the 5 s after which uvicorn closes an idle connection, so that we never write into that.
+_KEEP_ALIVE_SECONDS = 2
+_MAX_ERROR_BYTES = 1 << 16
+_MAX_ADDED_TOKENS = 8
+
+
+def cache_salt(secret: bytes, tenant: str) -> Object:
+    """The field that keeps a tenant from timing the prefix cache for another's prompts."""
+    return {"cache_salt": hmac.new(secret, tenant.encode(), "sha256").hexdigest()}
+
+
+class HttpClient:
+    def __init__(
+        self,
+        base_url: str,
+        bounds: HttpSettings,
+        *,
+        socket: str | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        self.in_flight = 0
+        self.model = ""
+        """The server's name for the model."""
+        self._context: int | None = None
+        self._base = base_url
+        self._root = base_url.removesuffix("/v1")
+        self._bounds = bounds
+        self._api_key = api_key
+        self._session = _open_session(socket, api_key)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def list_models(self) -> dict[str, Object] | None:
+        """What the server serves, by name, or None where it has no such list."""
+        try:
+            page = await self._probe(f"{self._base}/models")
+        except NoRouteError:
+            return None
+        listed = parse(page).get("data")
+        cards = listed if isinstance(listed, list) else []
+        return {str(card["id"]): card for card in cards if isinstance(card, dict) and "id" in card}
+
+    def use_model(self, name: str, card: Object) -> None:
+        context = card.get("max_model_len")
+        self.model, self._context = name, context if isinstance(context, int) else None
+
+    async def check_health(self) -> None:
+        await self._probe(f"{self._root}/health")
+
+    async def read_load(self) -> Load | None:
+        return parse_load((await self._probe(f"{self._root}/metrics")).decode(errors="replace"))
+
+    async def run(self, attempt: Attempt, extras: Object) -> AsyncGenerator[Delta | Answer]:
+        """Leaving early closes the connection, which is how these servers learn of a cancel."""
+        self.in_flight += 1
+        try:
+            body = await self._body(attempt) | extras
+            async with (
+                self._call(self._base + attempt.url.removeprefix("/v1"), body) as response,
+                aclosing(self._read(attempt, response)) as events,
+            ):
+                async for event in events:
+                    yield event
+        except (PassingError, RuntimeError):  # aiohttp's, for a read after our own `close`.
+            if self._session.closed:
+                raise EngineDeadError("The engine was stopped.") from None
+            raise
+        finally:
+            self.in_flight -= 1
+
+    async def _body(self, attempt: Attempt) -> Object:
+        body = {key: value for key, value in attempt.body.items() if value is not None}
+        body["model"] = self.model
+        if attempt.url == EMBEDDINGS:
+            return body
+        # A server's own defaults often come from the model, and ours are OpenAI's.
+        body.setdefault("temperature", 1.0)
+        body.setdefault("top_p", 1.0)
+        if attempt.url == COMPLETIONS and "max_tokens" not in body and self._context:
+            body |= await self._rest_of_context(body, self._context)
+        body.pop("stream_options", None)
+        # The best of several is known only at the end.
+        if body.get("best_of", 1) > 1:
+            return body | {"stream": False}
+        return body | {"stream": True, "stream_options": {"include_usage": True}}
+
+    async def _rest_of_context(self, body: Object, context: int) -> Object:
+        """vLLM stops a completion at 16 tokens unless told a number, and refuses one too large."""
+        longest = 0
+        for prompt in parameters.prompts(body):
+            tokens = await self._count_tokens(prompt) if isinstance(prompt, str) else len(prompt)
+            if tokens is None:
+                # No tokenizer makes more than a token of a byte.
+                tokens = min(len(str(prompt).encode()) + _MAX_ADDED_TOKENS, context - 16)
+            longest = max(longest, tokens)
+        return {"max_tokens": parameters.output_limit(body, longest, context)}
+
+    async def _count_tokens(self, prompt: str) -> int | None:
+        body = {"model": self.model, "prompt": prompt}
+        with suppress(BadRequestError, UnavailableError):
+            async with self._call(f"{self._root}/tokenize", body) as response:
+                count = parse(await Reader(response, self._bounds).whole()).get("count")
+                return count if isinstance(count, int) else None
+        return None
+
+    async def _read(
+        self, attempt: Attempt, response: aiohttp.ClientResponse
+    ) -> AsyncGenerator[Delta | Answer]:
+        reader = Reader(response, self._bounds)
+        if response.content_type != "text/event-stream":
+            answer = http_assembly.checked(attempt, self._parse(await reader.whole()))
+            if text := http_assembly.first_text(answer.response):
+                yield Delta(text)
+            yield answer
+            return
+        assembly, done = http_assembly.Assembly(attempt), False
+        async with aclosing(reader.events()) as groups:
+            async for events in groups:
+                done = b"[DONE]" in events
+                chunks = events[: events.index(b"[DONE]")] if done else events
+                if text := "".join([assembly.add(self._parse(chunk)) for chunk in chunks]):
+                    yield Delta(text)
+                if done:
+                    break
+        yield assembly.answer(saw_done=done)
+
+    def _parse(self, data: bytes) -> Object:
+        document = parse(data)
+        if http_errors.is_error(document):
+            raise http_errors.from_event(document, self._api_key)
+        return document
+
+    async def _probe(self, url: str) -> bytes:
+        try:
+            async with asyncio.timeout(PROBE_SECONDS), self._call(url) as response:
+                return await Reader(response, self._bounds).whole()
+        except TimeoutError:
+            raise PassingError(f"The server gave no answer within {PROBE_SECONDS} s.") from None
+
+    @asynccontextmanager
+    async def _call(
+        self, url: str, body: Object | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A good response. No error keeps its cause, since aiohttp's hold the request's headers."""
+        try:
+            async with await self._send(url, body) as response:
+                if response.status >= 300:
+                    raise await self._refusal(response)
+                yield response
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            cause = getattr(error, "os_error", "no answer")
+            raise UnavailableError(f"Can't connect to {self._base}: {cause}.") from None
+        except TimeoutError:
+            seconds = self._bounds.stall_seconds
+            raise PassingError(f"The server sent nothing for {seconds:g} s.") from None
+        except (aiohttp.ClientError, OSError) as error:
+            kind = type(error).__name__
+            raise PassingError(f"The connection to the server broke ({kind}).") from None
+        except (AttributeError, LookupError, TypeError):
+            raise PassingError("The server's reply does not have OpenAI's shape.") from None
+
+    async def _send(self, url: str, body: Object | None) -> aiohttp.ClientResponse:
+        if self._session.closed:
+            raise UnavailableError("The engine was stopped.")
+        async with asyncio.timeout(self._bounds.stall_seconds):
+            if body is None:
+                return await self._session.get(url, allow_redirects=False)
+            data = aiohttp.BytesPayload(strict_json.dumps(body), content_type="application/json")
+            return await self._session.post(url, data=data, allow_redirects=False)
+
+    async def _refusal(self, response: aiohttp.ClientResponse) -> EngineError:
+        """The status decides, even where the body is cut, endless or not JSON."""
+        data = b""
+        with suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(min(PROBE_SECONDS, self._bounds.stall_seconds)):
+                while piece := await response.content.read(_MAX_ERROR_BYTES - len(data)):
+                    data += piece
+        try:
+            document = parse(data)
+        except PassingError:
+            document = {"message": " ".join(data.decode(errors="replace").split())}
+        retry_after = response.headers.get("Retry-After")
+        return http_errors.from_reply(response.status, document, self._api_key, retry_after)
+
+
+def _open_session(socket: str | None, api_key: str | None) -> aiohttp.ClientSession:
+    # No limit on connections: the replica bounds what is in flight, and probes must not queue.
+    options: Object = {"limit": 0, "keepalive_timeout": _KEEP_ALIVE_SECONDS}
+    connector = (
+        aiohttp.UnixConnector(socket, **options) if socket else aiohttp.TCPConnector(**options)
+    )
+    return aiohttp.ClientSession(
+        connector=connector,
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=aiohttp.ClientTimeout(total=None, connect=PROBE_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=False,
+    )

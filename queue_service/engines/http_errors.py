@@ -1,0 +1,94 @@
+"""Sort a server's errors by whose fault they are."""
+
+import math
+import re
+import time
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from queue_service.engines.parameters import CONTEXT_EXCEEDED
+from queue_service.engines.protocol import BadRequestError, BusyError, EngineError, PassingError
+
+MAX_MESSAGE = 1000
+MAX_RETRY_AFTER = 300.0
+PAUSE_SECONDS = 2.0
+
+_TOO_LONG = re.compile(r"context (length|size|window)|maximum model length", re.IGNORECASE)
+_NO_MODEL = re.compile(r"\bmodel\b.*(not exist|not found)|(unknown|no such) model", re.IGNORECASE)
+_CODE = re.compile(r"[a-z][a-z0-9_]{0,63}")
+
+
+class UnavailableError(BusyError):
+    """The server is down, or the settings don't fit it. No request is to blame."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, PAUSE_SECONDS)
+
+
+class NoRouteError(BadRequestError):
+    """The server has no such route, as a chat model has none for embeddings."""
+
+
+class GatewayError(PassingError):
+    """A proxy got no answer from the server behind it, which may be down."""
+
+
+def from_reply(
+    status: int, document: dict[str, Any], secret: str | None, retry_after: str | None = None
+) -> EngineError:
+    error = _error_in(document)
+    text = str(error.get("message") or error.get("detail") or "It gave no reason.")
+    text = (text.replace(secret, "[key]") if secret else text)[:MAX_MESSAGE]
+    answered = f"The server answered {status}"
+    if status in (429, 503):
+        return BusyError(f"{answered}: {text}", _seconds(retry_after))
+    if status in (401, 402, 403, 407):
+        # Without the server's words, which may quote a part of the key.
+        return UnavailableError(f"{answered}. Check the engine's `api_key`.")
+    if status < 400:
+        return UnavailableError(f"{answered}, and redirects are not followed. Check `base_url`.")
+    if status == 404 and (error.get("code") == "model_not_found" or _NO_MODEL.search(text)):
+        return UnavailableError(f"{answered}: {text} Set `weights` to its name for the model.")
+    if status in (404, 405, 501):
+        return NoRouteError("unsupported_endpoint", f"{answered}: {text}")
+    if status in (502, 504):
+        return GatewayError(f"{answered}: {text}")
+    if status == 408 or status >= 500:
+        return PassingError(f"{answered}: {text}")
+    return BadRequestError(_code(error.get("code"), text, secret), text)
+
+
+def from_event(document: dict[str, Any], secret: str | None) -> EngineError:
+    """An error that came after a 200. vLLM and llama.cpp give its status as the code."""
+    code = _error_in(document).get("code")
+    return from_reply(code if code in (400, 413, 422, 429, 503) else 500, document, secret)
+
+
+def is_error(document: dict[str, Any]) -> bool:
+    return bool(document.get("error")) or document.get("object") == "error"
+
+
+def _error_in(document: dict[str, Any]) -> dict[str, Any]:
+    error = document.get("error") or document
+    return error if isinstance(error, dict) else {"message": error}
+
+
+def _code(code: Any, text: str, secret: str | None) -> str:
+    if _TOO_LONG.search(text):
+        return CONTEXT_EXCEEDED
+    usable = isinstance(code, str) and _CODE.fullmatch(code) and code != secret
+    return str(code) if usable else "invalid_request"
+
+
+def _seconds(retry_after: str | None) -> float | None:
+    """Retry-After holds seconds or a date."""
+    if not retry_after:
+        return None
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+    return None if math.isnan(seconds) else min(max(seconds, 0), MAX_RETRY_AFTER)

@@ -1,0 +1,36 @@
+"""Read a server's load from its Prometheus page."""
+
+import math
+import re
+from collections import defaultdict
+
+from queue_service.engines.protocol import Load
+
+_FIGURES = {
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+    "vllm:kv_cache_usage_perc": "cache_usage",
+    "vllm:num_preemptions_total": "preemptions",
+    "sglang:num_running_reqs": "running",
+    "sglang:num_queue_reqs": "waiting",
+    "sglang:token_usage": "cache_usage",
+    "llamacpp:requests_processing": "running",
+    "llamacpp:requests_deferred": "waiting",
+}
+_SAMPLE = re.compile(rf"^({'|'.join(_FIGURES)})(?:\{{.*\}})? +(\d+\.?\d*(?:e[-+]?\d+)?)", re.M)
+
+
+def parse_load(page: str) -> Load | None:
+    """The load, if the page is of a known server. One with several ranks has a sample for each."""
+    samples: dict[str, list[float]] = defaultdict(list)
+    for name, value in _SAMPLE.findall(page):
+        if math.isfinite(float(value)):
+            samples[_FIGURES[name]].append(float(value))
+    if not samples["running"]:
+        return None
+    return Load(
+        running=int(sum(samples["running"])),
+        waiting=int(sum(samples["waiting"])),
+        cache_usage=max(samples["cache_usage"], default=None),
+        preemptions=int(sum(samples["preemptions"])) if samples["preemptions"] else None,
+    )

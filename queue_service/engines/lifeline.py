@@ -1,0 +1,64 @@
+"""Run a command, and end it with all its descendants once standard input closes.
+
+Usage: lifeline.py SCRATCH_FOLDER COMMAND...
+
+The parent holds the other end of that pipe, so the kernel closes it however the parent dies.
+Without this, a killed replica could leave vLLM's engine core holding the accelerator. It runs as a
+script, and imports nothing of ours.
+"""
+
+import ctypes
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+GRACE_SECONDS = 10
+_POLL_SECONDS = 0.05
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main(scratch: str, command: list[str]) -> int:
+    if sys.platform == "linux":
+        # Orphans then become our children, and can still be found.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda caught, _: signals.append(caught))
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        while child.poll() is None and not signals and not _input_closed():
+            pass
+        return _end(child)
+    except OSError as error:
+        print(f"error: can't run {command[0]}: {error.strerror}", flush=True)
+        return 127
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _input_closed() -> bool:
+    return bool(select.select([0], [], [], _POLL_SECONDS)[0]) and not os.read(0, 1)
+
+
+def _end(child: "subprocess.Popen[bytes]") -> int:
+    family = psutil.Process().children(recursive=True)
+    child.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(GRACE_SECONDS)
+    for process in {*family, *psutil.Process().children(recursive=True)}:
+        with suppress(psutil.Error):
+            process.kill()
+    status = child.wait()
+    # The accelerator is free only once they have gone.
+    psutil.wait_procs(psutil.Process().children(), timeout=GRACE_SECONDS)
+    return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], sys.argv[2:]))

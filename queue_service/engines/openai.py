@@ -1,0 +1,132 @@
+"""An engine on an OpenAI-compatible server that the user runs."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import PurePosixPath
+
+import structlog
+
+from queue_service.engines.http_client import HttpClient, cache_salt
+from queue_service.engines.http_errors import GatewayError, NoRouteError, UnavailableError
+from queue_service.engines.protocol import (
+    Answer,
+    Attempt,
+    BadRequestError,
+    Delta,
+    EngineDeadError,
+    EngineError,
+    Load,
+    PassingError,
+)
+from queue_service.settings.engines import OpenAISettings
+from queue_service.settings.models import ModelSettings
+
+log = structlog.get_logger()
+
+
+class OpenAIEngine:
+    """A server that is down or set up wrongly costs requests nothing.
+
+    `run` then turns attempts away as busy, and `load` reports a death once none is in flight. So
+    the cause is shown, no attempt is caught in the death, and a draining server can finish.
+    """
+
+    slots = None
+
+    def __init__(self, model: ModelSettings, settings: OpenAISettings) -> None:
+        self.revision = model.revision
+        self._model = model
+        self._settings = settings
+        self._api_key = settings.api_key.get_secret_value() if settings.api_key else None
+        self._client: HttpClient | None = None
+        self._outage: str | None = None
+        self._has_metrics = True
+        self._base_url_works = False
+
+    async def start(self) -> None:
+        self._client = HttpClient(self._settings.base_url, self._settings, api_key=self._api_key)
+        try:
+            cards = await self._client.list_models() or {}
+        except EngineError as error:
+            raise EngineDeadError(str(error)) from None
+        name = _name_on_server(self._model, list(cards))
+        self._client.use_model(name, cards.get(name, {}))
+        self._base_url_works = bool(cards)
+
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+        client = self._started()
+        # Not a random salt: several replicas may share one server, and should share its cache.
+        secret = (self._api_key or "").encode()
+        extras = cache_salt(secret, attempt.tenant) if self._settings.cache_salt else {}
+        try:
+            async with aclosing(client.run(attempt, extras)) as events:
+                async for event in events:
+                    self._base_url_works, self._outage = True, None
+                    yield event
+        except UnavailableError as error:
+            self._outage = str(error)
+            raise
+        except NoRouteError as error:
+            if self._base_url_works:
+                raise
+            log.warning("no route has answered yet: check base_url", url=self._settings.base_url)
+            raise UnavailableError(f"{error} Check `base_url`.") from None
+        except GatewayError as error:
+            if await _is_down_behind_proxy(client):
+                raise UnavailableError(str(error)) from None
+            raise
+
+    async def load(self) -> Load:
+        client = self._started()
+        outage = None
+        try:
+            load = await self._poll(client)
+        except UnavailableError as error:
+            load, outage = None, str(error)
+        except EngineError:
+            load = None
+        if (cause := outage or self._outage) and not client.in_flight:
+            raise EngineDeadError(cause)
+        return load or Load(running=client.in_flight, waiting=0)
+
+    async def stop(self) -> None:
+        client, self._client = self._client, None
+        if client:
+            await client.close()
+
+    async def _poll(self, client: HttpClient) -> Load | None:
+        if self._has_metrics:
+            try:
+                if load := await client.read_load():
+                    return load
+                self._has_metrics = False
+            except PassingError:
+                return None
+            except (BadRequestError, UnavailableError):
+                # A gateway may guard the page. The list of models tells whether all is down.
+                await client.list_models()
+                self._has_metrics = False
+        elif not client.in_flight:
+            await client.list_models()
+        return None
+
+    def _started(self) -> HttpClient:
+        if self._client is None:
+            raise EngineDeadError("The engine is not running.")
+        return self._client
+
+
+def _name_on_server(model: ModelSettings, names: list[str]) -> str:
+    if model.weights or model.name in names:
+        return model.weights or model.name
+    matches = [name for name in names if PurePosixPath(name).name.lower() == model.name.lower()]
+    candidates = matches or names
+    return candidates[0] if len(candidates) == 1 else model.name
+
+
+async def _is_down_behind_proxy(client: HttpClient) -> bool:
+    try:
+        await client.list_models()
+    except EngineError:
+        return True
+    return False

@@ -1,0 +1,214 @@
+"""The simulated engine behind vLLM's HTTP interface, for tests and benchmarks of its clients.
+
+python -m queue_service.engines.simulated_server --port 9000 --args '{"slots": 64}'
+"""
+
+import argparse
+import asyncio
+import signal
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+import orjson
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import ValidationError
+
+from queue_service import strict_json
+from queue_service.bodies import BODIES, CHAT, COMPLETIONS
+from queue_service.engines import http_assembly, responses
+from queue_service.engines.protocol import (
+    Answer,
+    Attempt,
+    BadRequestError,
+    Delta,
+    EngineDeadError,
+    EngineError,
+)
+from queue_service.engines.simulated import SimulatedEngine
+from queue_service.engines.simulated_model import count_tokens
+from queue_service.settings.engines import SimulatedArgs
+from queue_service.validation import describe
+
+Object = dict[str, Any]
+
+MAX_BODY_BYTES = 64 << 20
+# OpenAI's and vLLM's default, which a client has to work around.
+COMPLETION_MAX_TOKENS = 16
+
+
+@asynccontextmanager
+async def serve(
+    args: SimulatedArgs, *, model: str = "simulated", port: int = 0, socket: str | None = None
+) -> AsyncIterator[str]:
+    """Serve on loopback or on a Unix socket. Gives the base URL, or the socket's path."""
+    engine = SimulatedEngine(args)
+    await engine.start()
+    app = _Front(engine, model, args.context_tokens).app()
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        if socket:
+            await web.UnixSite(runner, socket, backlog=4096).start()
+        else:
+            await web.TCPSite(runner, "127.0.0.1", port, backlog=4096).start()
+        yield socket or f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+    finally:
+        await engine.stop()
+        await runner.cleanup()
+
+
+class _Front:
+    def __init__(self, engine: SimulatedEngine, model: str, context: int) -> None:
+        self._engine = engine
+        self._model = model
+        self._context = context
+
+    def app(self) -> web.Application:
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_reply_to_errors])
+        app.add_routes(web.post(url, self._run) for url in BODIES)
+        app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
+        return app
+
+    async def _run(self, request: web.Request) -> web.StreamResponse:
+        attempt = _attempt(request.path, await _read_object(request), self._model)
+        if attempt.body["model"] != self._model:
+            message = f"The model `{attempt.body['model']}` does not exist."
+            return _json({"error": {"message": message, "code": "model_not_found"}}, 404)
+        async with aclosing(self._engine.run(attempt)) as events:
+            if attempt.body.get("stream"):
+                return await _stream(request, attempt, events)
+            answers = [event.response async for event in events if isinstance(event, Answer)]
+            return _json(answers[0])
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        count = count_tokens(str((await _read_object(request)).get("prompt", "")))
+        return _json({"count": count, "max_model_len": self._context})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        card = {"id": self._model, "object": "model", "created": 0, "owned_by": "simulated"}
+        return _json({"object": "list", "data": [card | {"max_model_len": self._context}]})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        await self._engine.load()
+        return web.Response()
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        load = await self._engine.load()
+        return web.Response(
+            text=f"vllm:num_requests_running {load.running}\n"
+            f"vllm:num_requests_waiting {load.waiting}\n"
+        )
+
+
+@web.middleware
+async def _reply_to_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except EngineError as error:
+        document = _error(error)
+        return _json(document, document["error"]["code"])
+
+
+async def _read_object(request: web.Request) -> Object:
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(body := orjson.loads(await request.read()), dict):
+            return body
+    raise BadRequestError("invalid_request", "The body is not a JSON object.")
+
+
+def _attempt(url: str, body: Object, model: str) -> Attempt:
+    tenant = str(body.pop("cache_salt", ""))
+    try:
+        BODIES[url].model_validate(body)
+    except ValidationError as error:
+        raise BadRequestError("invalid_request", describe(error.errors()[0], body)) from None
+    body["model"] = body.get("model") or model
+    if url == COMPLETIONS:
+        body["max_tokens"] = body.get("max_tokens") or COMPLETION_MAX_TOKENS
+    return Attempt(uuid.uuid4().hex, tenant, url, body)
+
+
+async def _stream(
+    request: web.Request, attempt: Attempt, events: AsyncGenerator[Delta | Answer]
+) -> web.StreamResponse:
+    # The status waits for the first event, so that a refusal gets its own.
+    event = await anext(events)
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    head = responses.head(attempt)
+    if attempt.url == CHAT:
+        head["object"] = "chat.completion.chunk"
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        try:
+            while isinstance(event, Delta):
+                choice = _choice(attempt, 0, event.text, None)
+                await response.write(_event(head | {"choices": [choice]}))
+                event = await anext(events)
+            last = [head | chunk for chunk in _last_chunks(attempt, event.response)]
+        except EngineError as error:
+            last = [_error(error)]
+        await response.write_eof(b"".join(map(_event, last)) + b"data: [DONE]\n\n")
+    return response
+
+
+def _last_chunks(attempt: Attempt, response: Object) -> list[Object]:
+    """Only the first choice has been streamed. The others go out whole."""
+    chunks: list[Object] = []
+    for index, choice in enumerate(response["choices"]):
+        text = http_assembly.first_text({"choices": [choice]}) if index else ""
+        chunks.append({"choices": [_choice(attempt, index, text, choice["finish_reason"])]})
+    if (attempt.body.get("stream_options") or {}).get("include_usage"):
+        chunks.append({"choices": [], "usage": response["usage"]})
+    return chunks
+
+
+def _choice(attempt: Attempt, index: int, text: str, finish_reason: str | None) -> Object:
+    delta = {"role": "assistant", "content": text}
+    output = {"delta": delta} if attempt.url == CHAT else {"text": text}
+    return {"index": index, **output, "finish_reason": finish_reason}
+
+
+def _error(error: EngineError) -> Object:
+    statuses: dict[type, int] = {BadRequestError: 400, EngineDeadError: 503}
+    return {"error": {"message": str(error), "code": statuses.get(type(error), 500)}}
+
+
+def _event(document: Object) -> bytes:
+    return b"data: " + orjson.dumps(document) + b"\n\n"
+
+
+def _json(document: Object, status: int = 200) -> web.Response:
+    body = strict_json.dumps(document)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def _serve_until_signalled(options: argparse.Namespace) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    args = SimulatedArgs.model_validate_json(options.args)
+    async with serve(args, model=options.model, port=options.port, socket=options.uds) as address:
+        print(address, flush=True)
+        await signalled.wait()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Serve the simulated engine. Prints its address.")
+    parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1; by default a free one")
+    parser.add_argument("--uds", help="a Unix socket to serve on instead")
+    parser.add_argument("--model", default="simulated", help="the model's name")
+    parser.add_argument("--args", default="{}", help="the simulated engine's args, as JSON")
+    try:
+        asyncio.run(_serve_until_signalled(parser.parse_args(argv)))
+    except (ValidationError, EngineDeadError, OSError) as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

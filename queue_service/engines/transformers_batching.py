@@ -1,0 +1,140 @@
+"""transformers' continuous batching thread, seen from asyncio as one stream of tokens a prompt."""
+
+import asyncio
+import itertools
+import math
+import queue
+import threading
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any
+
+from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
+from transformers.generation.continuous_batching.cb_logits_processors import (
+    ContinuousBatchingLogitsProcessorList,
+)
+
+from queue_service.engines.protocol import EngineDeadError, PassingError
+from queue_service.engines.transformers_sampling import Sampler, Sampling
+from queue_service.settings.engines import TransformersArgs
+
+_PAGE_TOKENS = 64
+_BATCH_TOKENS = 256
+_TEND_SECONDS = 0.1
+_STOP_SECONDS = 20
+
+
+class Batcher:
+    def __init__(self, model: Any, args: TransformersArgs) -> None:
+        greedy = GenerationConfig(do_sample=False, eos_token_id=-1)  # type: ignore[no-untyped-call]
+        self._manager = model.init_continuous_batching(greedy, _config(args))
+        processors = ContinuousBatchingLogitsProcessorList(LogitsProcessorList([Sampler()]))
+        processors.tensors_required = 1
+        self._manager.logit_processor = processors
+        self._names = map(str, itertools.count())
+        self._streams: dict[str, _Stream] = {}
+        self._tending: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        # A daemon's threads are daemons: a process that skips `stop` must still be able to exit.
+        starter = threading.Thread(target=self._manager.start, daemon=True)
+        starter.start()
+        starter.join()
+        self._tending = asyncio.create_task(self._tend())
+
+    async def generate(
+        self, prompt: list[int], limit: int, end_tokens: list[int], sampling: Sampling
+    ) -> AsyncGenerator[list[int]]:
+        """New tokens as they come, up to the limit or to an end token, which is among them."""
+        name, stream, given = next(self._names), _Stream(), 0
+        self._streams[name] = stream
+        self._manager.register_result_handler(name, stream.receive)
+        try:
+            self._manager.add_request(
+                prompt, name, limit, streaming=True, eos_token_id=end_tokens, sampling=sampling
+            )
+            while True:
+                output = await self._next_output(stream)
+                yield output.generated_tokens[given:]
+                given = len(output.generated_tokens)
+                if output.is_finished():
+                    return
+        finally:
+            del self._streams[name]
+            self._manager.output_router.result_handlers.pop(name, None)
+            self._manager.cancel_request(name)
+
+    def check_alive(self) -> None:
+        status = self._manager.background_thread_status
+        if status.can_accept_new_requests() is not None:
+            cause = f": {status.fatal_error!r}" if status.fatal_error else "."
+            raise EngineDeadError(f"The batching thread has stopped{cause}"[:600])
+
+    async def stop(self) -> None:
+        if self._tending:
+            self._tending.cancel()
+            await asyncio.to_thread(self._manager.stop, timeout=_STOP_SECONDS, hard_stop=True)
+            self._wake_streams()
+
+    async def _next_output(self, stream: "_Stream") -> Any:
+        self.check_alive()
+        await stream.changed.wait()
+        stream.changed.clear()
+        if stream.latest is not None and stream.latest.error is not None:
+            # The thread fails its requests first, and records why only then.
+            await asyncio.sleep(_TEND_SECONDS)
+            self.check_alive()
+            raise PassingError(f"Generation failed: {stream.latest.error[:600]}")
+        self.check_alive()
+        return stream.latest
+
+    async def _tend(self) -> None:
+        """Mend what the library leaves undone around a cancel, and pass on a death."""
+        while self._manager.is_running():
+            self._cancel_strays()
+            self._reopen_admission()
+            await asyncio.sleep(_TEND_SECONDS)
+        self._wake_streams()
+
+    def _cancel_strays(self) -> None:
+        """Output with no reader would pile up, and a cancel is lost if it outruns its request."""
+        with suppress(queue.Empty):
+            while output := self._manager.output_router.output_queue.get_nowait():
+                self._manager.cancel_request(output.request_id)
+
+    def _reopen_admission(self) -> None:
+        """A full cache closes admission until a request finishes, and a cancel doesn't count."""
+        processor = self._manager.batch_processor
+        if processor and not processor.scheduler.active_requests:
+            processor.scheduler.block_new_requests = False
+
+    def _wake_streams(self) -> None:
+        for stream in self._streams.values():
+            stream.changed.set()
+
+
+class _Stream:
+    """Each output holds all tokens so far, so a slow reader needs only the latest."""
+
+    def __init__(self) -> None:
+        self.latest: Any = None
+        self.changed = asyncio.Event()
+
+    def receive(self, output: Any) -> None:
+        self.latest = output
+        self.changed.set()
+
+
+def _config(args: TransformersArgs) -> ContinuousBatchingConfig:
+    return ContinuousBatchingConfig(
+        # Without a size, the cache takes most of the machine's memory.
+        num_blocks=math.ceil(args.cache_tokens / _PAGE_TOKENS),
+        page_size=_PAGE_TOKENS,
+        max_batch_tokens=_BATCH_TOKENS,
+        max_requests_per_batch=args.slots,
+        allow_block_sharing=args.prefix_cache,
+        auto_switch_to_flash=False,
+        # The sampler is plain Python, and takes one batch at a time.
+        use_async_batching=False,
+        use_cuda_graph=False,
+    )

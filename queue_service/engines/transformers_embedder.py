@@ -1,0 +1,147 @@
+"""Embeddings on a sentence-transformers model, in batches that span attempts."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModel
+
+from queue_service.bodies import EMBEDDINGS
+from queue_service.engines import parameters, responses
+from queue_service.engines.parameters import Body
+from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, EngineDeadError
+from queue_service.engines.transformers_loading import load_model
+from queue_service.engines.transformers_pooling import Pooling
+from queue_service.engines.transformers_prompts import Prompts
+from queue_service.engines.transformers_support import unsupported
+from queue_service.settings.engines import TransformersArgs
+
+# With padding. An attempt offers less than a batch at a time, so that a large one can't hog it.
+_BATCH_TOKENS = 2048
+_TURN_TOKENS = 1024
+
+Rows = list[list[int]]
+Vectors = list[list[float]]
+
+
+class _Turn(NamedTuple):
+    rows: Rows
+    vectors: asyncio.Future[Vectors | None]
+
+
+class Embedder:
+    def __init__(self, folder: Path, args: TransformersArgs) -> None:
+        self._pooling = Pooling(folder)
+        self._model = load_model(AutoModel, self._pooling.model_folder, args)
+        vocabulary = self._model.get_input_embeddings().num_embeddings
+        self._prompts = Prompts(self._pooling.model_folder, vocabulary)
+        positions = getattr(self._model.config, "max_position_embeddings", args.cache_tokens)
+        self._context = min(self._pooling.max_tokens or self._prompts.max_length, positions)
+        self._dimensions = len(self._embed([[0]])[0])
+        self._turns: deque[_Turn] = deque()
+        self._offered = asyncio.Event()
+        self._worker: asyncio.Task[None] | None = None
+        self._death: str | None = None
+
+    async def start(self) -> None:
+        self._worker = asyncio.create_task(self._work())
+
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+        if attempt.url != EMBEDDINGS:
+            message = "This model makes embeddings, and no text. Send inputs to /v1/embeddings."
+            raise BadRequestError("unsupported_endpoint", message)
+        rows = await asyncio.to_thread(self._prepare, attempt.body)
+        vectors: Vectors = []
+        for turn in _split(rows):
+            vectors += await self._take_turn(turn)
+        yield await asyncio.to_thread(responses.embeddings, attempt, vectors, sum(map(len, rows)))
+
+    def check_alive(self) -> None:
+        if self._death:
+            raise EngineDeadError(self._death)
+
+    async def stop(self) -> None:
+        self._death = self._death or "The engine was stopped."
+        if self._worker:
+            self._worker.cancel()
+            await asyncio.wait([self._worker])
+
+    def _prepare(self, body: Body) -> Rows:
+        if body.get("dimensions") not in (None, self._dimensions):
+            raise unsupported(f"`dimensions` other than the model's {self._dimensions}")
+        inputs = parameters.prompts(body)
+        if self._pooling.lower_case:
+            inputs = [text.lower() if isinstance(text, str) else text for text in inputs]
+        return [self._prompts.encode(text, self._context) for text in inputs]
+
+    async def _take_turn(self, rows: Rows) -> Vectors:
+        self.check_alive()
+        turn = _Turn(rows, asyncio.get_running_loop().create_future())
+        self._turns.append(turn)
+        self._offered.set()
+        vectors = await turn.vectors
+        self.check_alive()
+        return vectors or []
+
+    async def _work(self) -> None:
+        batch: list[_Turn] = []
+        try:
+            while await self._offered.wait():
+                if batch := self._next_batch():
+                    await self._run_batch(batch)
+                else:
+                    self._offered.clear()
+        except Exception as error:  # Inputs were checked, so the model itself is broken.
+            self._death = f"The embedding model failed: {error!r}"[:600]
+        finally:
+            for turn in (*batch, *self._turns):
+                _settle(turn, None)
+
+    def _next_batch(self) -> list[_Turn]:
+        batch: list[_Turn] = []
+        rows: Rows = []
+        while self._turns and (not rows or _padded(rows + self._turns[0].rows) <= _BATCH_TOKENS):
+            turn = self._turns.popleft()
+            if not turn.vectors.cancelled():
+                batch.append(turn)
+                rows += turn.rows
+        return batch
+
+    async def _run_batch(self, batch: list[_Turn]) -> None:
+        rows = [row for turn in batch for row in turn.rows]
+        vectors = iter(await asyncio.to_thread(self._embed, rows))
+        for turn in batch:
+            _settle(turn, [next(vectors) for _ in turn.rows])
+
+    def _embed(self, rows: Rows) -> Vectors:
+        width, device = max(map(len, rows)), self._model.device
+        ids = [row + [self._prompts.pad_token] * (width - len(row)) for row in rows]
+        mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
+        with torch.inference_mode():
+            states = self._model(
+                input_ids=torch.tensor(ids, device=device),
+                attention_mask=torch.tensor(mask, device=device),
+            ).last_hidden_state
+            return [self._pooling.pool(states[i, : len(row)]) for i, row in enumerate(rows)]
+
+
+def _split(rows: Rows) -> Iterator[Rows]:
+    turn: Rows = []
+    for row in rows:
+        if turn and _padded([*turn, row]) > _TURN_TOKENS:
+            yield turn
+            turn = []
+        turn.append(row)
+    yield turn
+
+
+def _padded(rows: Rows) -> int:
+    return len(rows) * max(map(len, rows))
+
+
+def _settle(turn: _Turn, vectors: Vectors | None) -> None:
+    if not turn.vectors.done():
+        turn.vectors.set_result(vectors)

@@ -1,0 +1,93 @@
+"""Turn prompts into token ids that the model can safely take. Slow: keep it off the event loop."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from queue_service.engines import parameters
+from queue_service.engines.parameters import Body, Prompt
+from queue_service.engines.protocol import BadRequestError
+from queue_service.engines.transformers_support import unsupported
+
+_FIRST_CUT = 1 << 18
+# Cutting a text splits one word, which changes the count by less than this.
+_CUT_SLACK = 256
+# These would reach the function that applies the template, and not the template.
+_NOT_FOR_TEMPLATES = {
+    *("conversation", "messages", "chat_template", "tokenize", "tokenizer_kwargs", "padding"),
+    *("truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+
+
+class Prompts:
+    def __init__(self, folder: Path, vocabulary: int) -> None:
+        self._tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=False
+        )
+        self.max_length: int = self._tokenizer.model_max_length
+        self.end_token: int | None = self._tokenizer.eos_token_id
+        self.pad_token: int = self._tokenizer.pad_token_id or 0
+        self._vocabulary = vocabulary
+        # The wrapper changes these settings at each call, which is not safe among threads.
+        self._backend = self._tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    def encode(self, prompt: Prompt, context: int, *, add_special: bool = True) -> list[int]:
+        ids = self._tokenize(prompt, context, add_special) if isinstance(prompt, str) else prompt
+        if len(ids) > context:
+            raise parameters.too_long(len(ids), context)
+        if not ids:
+            raise BadRequestError("invalid_request", "The prompt has no tokens.")
+        if (highest := max(ids)) >= self._vocabulary:
+            message = f"The token id {highest} is outside the vocabulary of {self._vocabulary}."
+            raise BadRequestError("invalid_request", message)
+        return ids
+
+    def encode_chat(self, body: Body, context: int) -> list[int]:
+        return self.encode(self._render(body), context, add_special=False)
+
+    def decode(self, ids: list[int], *, skip_special: bool) -> str:
+        return str(self._backend.decode(ids, skip_special_tokens=skip_special))
+
+    def _tokenize(self, text: str, context: int, add_special: bool) -> list[int]:
+        """Megabytes take seconds and gigabytes, so stop once a part of them is too long."""
+        cut = _FIRST_CUT
+        while True:
+            # Only the batch calls let other threads run.
+            (encoding,) = self._backend.encode_batch_fast([text[:cut]], False, add_special)
+            if cut >= len(text):
+                return list(encoding.ids)
+            if len(encoding) > context + _CUT_SLACK:
+                raise parameters.too_long(f"more than {len(encoding) - _CUT_SLACK}", context)
+            cut *= 4
+
+    def _render(self, body: Body) -> str:
+        if not self._tokenizer.chat_template:
+            message = "This model has no chat template. Send its prompts to /v1/completions."
+            raise BadRequestError("unsupported_endpoint", message)
+        variables = body.get("chat_template_kwargs") or {}
+        if reserved := sorted(_NOT_FOR_TEMPLATES.intersection(variables)):
+            raise unsupported(f"`chat_template_kwargs.{reserved[0]}`")
+        goes_on = bool(body.get("continue_final_message"))
+        opens = body.get("add_generation_prompt")
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [_plain(message) for message in body["messages"]],
+                tokenize=False,
+                add_generation_prompt=not goes_on if opens is None else opens,
+                continue_final_message=goes_on,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            message = f"The model's chat template refused the messages: {str(error)[:300]}"
+            raise BadRequestError("invalid_request", message) from None
+        return str(text)
+
+
+def _plain(message: Body) -> Body:
+    """The message as a text model's template expects it."""
+    role = "system" if message["role"] == "developer" else message["role"]
+    return message | {"role": role, "content": parameters.message_text(message)}

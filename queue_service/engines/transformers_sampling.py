@@ -1,0 +1,89 @@
+"""Choose each request's next token by its own parameters.
+
+The library's per-request processors sort the whole vocabulary twice for every row, asked or not,
+have no seed, and let one row of NaNs kill the batch.
+"""
+
+import random
+import secrets
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from transformers.generation.continuous_batching.cb_logits_processors import (
+    ContinuousBatchingLogitsProcessor,
+)
+from transformers.generation.continuous_batching.requests import FutureRequestState
+
+from queue_service.engines.parameters import Body
+
+# Below this, dividing by the temperature overflows, and the draw is greedy anyway.
+_GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+
+    @classmethod
+    def of(cls, body: Body) -> Self:
+        temperature, seed = body.get("temperature"), body.get("seed")
+        return cls(
+            temperature=1.0 if temperature is None else temperature,
+            top_p=body.get("top_p") or 1.0,
+            top_k=max(0, body.get("top_k") or 0),
+            min_p=body.get("min_p") or 0.0,
+            seed=secrets.randbits(63) if seed is None else seed,
+        )
+
+    def choose(self, logits: torch.Tensor, position: int) -> int:
+        if self.temperature < _GREEDY_BELOW:
+            return int(logits.argmax())
+        odds = torch.softmax(logits.cpu() / self.temperature, dim=-1).nan_to_num(0)
+        tokens = None
+        if self.top_k or self.top_p < 1:
+            odds, tokens = odds.topk(min(self.top_k or len(odds), len(odds)))
+            odds[1:] *= odds.cumsum(0)[:-1] < self.top_p * odds.sum()
+        if self.min_p:
+            odds *= odds >= self.min_p * odds.max()
+        place = self._draw(odds, position)
+        return place if tokens is None else int(tokens[place])
+
+    def _draw(self, odds: torch.Tensor, position: int) -> int:
+        """The draw depends on the seed and the position alone, and so not on the batch."""
+        uniform = random.Random(f"{self.seed}/{position}").random()
+        totals = odds.double().cumsum(0)
+        return min(int(torch.searchsorted(totals, totals[-1] * uniform, right=True)), len(odds) - 1)
+
+
+class Sampler(ContinuousBatchingLogitsProcessor):
+    """Leaves one token standing in each row, for the library's argmax to pick."""
+
+    def __init__(self) -> None:
+        self.supported_kwargs = {"sampling": Sampling}
+        self.ignored_kwargs = ()
+        self._rows: list[tuple[Sampling, int]] = []
+
+    def fill_defaults(self, int32_tensor: torch.Tensor) -> None:
+        int32_tensor.zero_()
+
+    def prepare_tensor_args(
+        self, requests_with_new_token: list[FutureRequestState]
+    ) -> torch.Tensor:
+        # Batches run one at a time, so the rows can wait here for the call that follows.
+        states = [request.state for request in requests_with_new_token]
+        self._rows = [
+            (s.logit_processor_kwargs["sampling"], len(s.initial_tokens) + len(s.generated_tokens))
+            for s in states
+        ]
+        return torch.zeros(len(states), dtype=torch.int32)
+
+    def __call__(self, scores: torch.Tensor, tensor_arg: torch.Tensor) -> torch.Tensor:
+        chosen = torch.zeros_like(scores)
+        for row, (sampling, position) in enumerate(self._rows):
+            chosen[row, sampling.choose(scores[row], position)] = 1
+        return chosen

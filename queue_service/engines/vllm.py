@@ -1,0 +1,119 @@
+"""The main engine: vLLM's OpenAI server, as a supervised child on a private Unix socket."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+
+from queue_service.engines import vllm_command, weights
+from queue_service.engines.http_client import HttpClient, cache_salt
+from queue_service.engines.protocol import (
+    Answer,
+    Attempt,
+    BusyError,
+    Delta,
+    EngineDeadError,
+    EngineError,
+    Load,
+    PassingError,
+)
+from queue_service.engines.vllm_process import VllmProcess
+from queue_service.settings.engines import VllmSettings
+from queue_service.settings.models import ModelSettings
+
+_POLL_SECONDS = 0.1
+
+
+class VllmEngine:
+    def __init__(self, model: ModelSettings, settings: VllmSettings) -> None:
+        sequences = settings.args.get("max_num_seqs")
+        known = isinstance(sequences, int) and "data_parallel_size" not in settings.args
+        self.slots: int | None = sequences if known else None
+        self.revision = model.revision
+        self._model = model
+        self._settings = settings
+        self._salt_secret = secrets.token_bytes(32)
+        self._parts: tuple[VllmProcess, HttpClient] | None = None
+
+    async def start(self) -> None:
+        seconds = self._settings.start_timeout_seconds
+        process, client = self._launch()
+        try:
+            async with asyncio.timeout(seconds):
+                await self._wait_until_ready(process, client)
+        except TimeoutError:
+            cause = await process.cause()
+            raise EngineDeadError(f"vLLM was not ready after {seconds:g} s: {cause}") from None
+        await process.note_family()
+        self.revision = await asyncio.to_thread(weights.cached_revision, self._model)
+
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+        _, client = self._running()
+        salt = cache_salt(self._salt_secret, attempt.tenant)
+        try:
+            async with aclosing(client.run(attempt, salt)) as events:
+                async for event in events:
+                    yield event
+        except (PassingError, BusyError):
+            # A dying vLLM shows first as errors and cut streams.
+            await self._check_alive()
+            raise
+
+    async def load(self) -> Load:
+        client = await self._check_alive()
+        with suppress(EngineError):
+            if load := await client.read_load():
+                return load
+        return Load(running=client.in_flight, waiting=0)
+
+    async def stop(self) -> None:
+        parts, self._parts = self._parts, None
+        if parts:
+            process, client = parts
+            await asyncio.gather(client.close(), process.stop())
+
+    def _launch(self) -> tuple[VllmProcess, HttpClient]:
+        try:
+            process = VllmProcess()
+            client = HttpClient("http://vllm/v1", self._settings, socket=process.socket)
+            self._parts = process, client
+            process.start(
+                vllm_command.command_line(self._model, self._settings, process.socket),
+                vllm_command.environment(self._model, self._settings),
+            )
+        except (OSError, ValueError) as error:
+            raise EngineDeadError(f"Can't start vLLM: {error}") from None
+        return process, client
+
+    async def _wait_until_ready(self, process: VllmProcess, client: HttpClient) -> None:
+        name = self._model.name
+        while not (ending := process.ending()):
+            with suppress(EngineError):
+                await client.check_health()
+                client.use_model(name, (await client.list_models() or {}).get(name, {}))
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        raise EngineDeadError(f"vLLM {ending} before it was ready: {await process.cause()}")
+
+    async def _check_alive(self) -> HttpClient:
+        """The server outlives its engine core for a while, and says so with a 503."""
+        _, client = self._running()
+        # A dying process may accept one more connection. The second try is then refused.
+        for _ in range(2):
+            try:
+                await client.check_health()
+                break
+            except PassingError:
+                continue
+            except EngineError:
+                self._running()
+                raise EngineDeadError("vLLM has died. Its log has the cause.") from None
+        return client
+
+    def _running(self) -> tuple[VllmProcess, HttpClient]:
+        if self._parts is None:
+            raise EngineDeadError("The engine is not running.")
+        # Not with its output, which by now may quote a tenant's text.
+        if ending := self._parts[0].ending():
+            raise EngineDeadError(f"vLLM {ending}. Its log has the cause.")
+        return self._parts

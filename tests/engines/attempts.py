@@ -1,0 +1,103 @@
+"""Make attempts, run them, and hold every answer to OpenAI's types."""
+
+import asyncio
+import uuid
+from contextlib import asynccontextmanager
+
+import orjson
+from openai.types import Completion, CreateEmbeddingResponse
+from openai.types.chat import ChatCompletion
+
+from queue_service.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.engines import create_engine
+from queue_service.engines.protocol import Answer, Attempt, Delta
+from queue_service.settings import ModelSettings
+
+CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDING_WEIGHTS = "sentence-transformers/all-MiniLM-L6-v2"
+NAME = "ours"
+
+TYPES = {CHAT: ChatCompletion, COMPLETIONS: Completion, EMBEDDINGS: CreateEmbeddingResponse}
+
+
+def model(engine, **settings):
+    return ModelSettings.model_validate({"name": NAME, "engine": engine, **settings})
+
+
+@asynccontextmanager
+async def started(settings):
+    engine = create_engine(settings)
+    try:
+        await engine.start()
+        yield engine
+    finally:
+        await engine.stop()
+
+
+def attempt(url, body, tenant="default"):
+    body = {"model": NAME} | body
+    BODIES[url].model_validate(body)
+    return Attempt(uuid.uuid4().hex, tenant, url, body)
+
+
+def chat(prompt="Hi", tenant="default", **parameters):
+    return attempt(CHAT, {"messages": [{"role": "user", "content": prompt}]} | parameters, tenant)
+
+
+def completion(prompt="Once", **parameters):
+    return attempt(COMPLETIONS, {"prompt": prompt} | parameters)
+
+
+def embedding(inputs="Hi", **parameters):
+    return attempt(EMBEDDINGS, {"input": inputs} | parameters)
+
+
+def endless(**parameters):
+    """An attempt that outlasts any test."""
+    return chat("Tell a story.", max_tokens=1900, ignore_eos=True, **parameters)
+
+
+async def answer(engine, attempt):
+    """The response, after the checks that hold for every run on every engine."""
+    *deltas, last = [event async for event in engine.run(attempt)]
+    assert isinstance(last, Answer)
+    assert all(isinstance(delta, Delta) for delta in deltas)
+    response = last.response
+    assert orjson.loads(orjson.dumps(response)) == response
+    assert response["model"] == NAME
+    if attempt.body.get("encoding_format") != "base64":
+        TYPES[attempt.url].model_validate(response)
+    if attempt.url != EMBEDDINGS:
+        assert "".join(delta.text for delta in deltas) == (text(response) or "")
+    return response
+
+
+def text(response, index=0):
+    choice = response["choices"][index]
+    return choice["message"]["content"] if "message" in choice else choice["text"]
+
+
+@asynccontextmanager
+async def running(engine, attempt):
+    """An attempt that has made its first output, and is dropped on leaving."""
+    events = engine.run(attempt)
+    try:
+        assert isinstance(await anext(events), Delta)
+        yield events
+    finally:
+        await events.aclose()
+
+
+async def until(condition):
+    """Wait for what another process or thread must soon bring about."""
+    async with asyncio.timeout(30):
+        while not await condition():
+            await asyncio.sleep(0.01)
+
+
+async def until_load(engine, running, waiting):
+    async def reached():
+        load = await engine.load()
+        return (load.running, load.waiting) == (running, waiting)
+
+    await until(reached)

@@ -1,0 +1,239 @@
+"""The protocol, as every engine must keep it."""
+
+import asyncio
+import base64
+import json
+import math
+import socket
+import struct
+
+import pytest
+import pytest_asyncio
+
+from queue_service.engines import create_engine
+from queue_service.engines.protocol import BadRequestError, EngineDeadError
+from queue_service.engines.simulated_server import serve
+from queue_service.settings.engines import SimulatedArgs
+from tests.engines.attempts import (
+    CHAT_WEIGHTS,
+    EMBEDDING_WEIGHTS,
+    answer,
+    chat,
+    completion,
+    embedding,
+    endless,
+    model,
+    running,
+    started,
+    text,
+    until_load,
+)
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+module_fixture = pytest_asyncio.fixture(scope="module", loop_scope="module")
+
+SLOTS, CONTEXT = 2, 2048
+SIMULATED = {
+    "slots": SLOTS,
+    "context_tokens": CONTEXT,
+    "token_seconds": 0.02,
+    "min_output_tokens": 20,
+    "max_output_tokens": 30,
+}
+
+
+@pytest.fixture(scope="module", params=["simulated", "openai", "vllm", "transformers"])
+def kind(request):
+    return request.param
+
+
+@module_fixture
+async def settings(kind, stand_in_vllm):
+    """Gives the settings of this kind of engine, for the weights that a real model would have."""
+    async with serve(SimulatedArgs(**SIMULATED)) as url:
+        options = {
+            "simulated": {"args": SIMULATED},
+            "openai": {"base_url": url},
+            "vllm": {"command": [*stand_in_vllm, "--simulated", json.dumps(SIMULATED)]},
+            "transformers": {"args": {"slots": SLOTS, "cache_tokens": CONTEXT}},
+        }[kind]
+        yield lambda weights: model(
+            {"type": kind, **options}, weights=None if kind == "openai" else weights
+        )
+
+
+@module_fixture
+async def engine(settings):
+    async with started(settings(CHAT_WEIGHTS)) as engine:
+        yield engine
+
+
+@module_fixture
+async def embedder(settings):
+    async with started(settings(EMBEDDING_WEIGHTS)) as engine:
+        yield engine
+
+
+async def test_a_chat_runs_to_its_end(engine):
+    response = await answer(engine, chat("What is the capital of France?", temperature=0))
+    usage = response["usage"]
+    assert text(response)
+    assert response["choices"][0]["finish_reason"] == "stop"
+    assert usage["total_tokens"] == usage["prompt_tokens"] + usage["completion_tokens"]
+
+
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+async def test_a_limit_cuts_the_answer(engine, limit):
+    response = await answer(engine, chat(ignore_eos=True, **{limit: 3}))
+    assert response["usage"]["completion_tokens"] == 3
+    assert response["choices"][0]["finish_reason"] == "length"
+
+
+async def test_a_completion_with_no_limit_goes_past_sixteen_tokens(engine):
+    counting = completion("1, 2, 3, 4, 5,", temperature=0, stop="13")
+    response = await answer(engine, counting)
+    assert response["usage"]["completion_tokens"] > 16
+    assert response["choices"][0]["finish_reason"] == "stop"
+
+
+async def test_each_prompt_of_a_completion_gets_its_choice(engine):
+    prompts = ["Once upon", "The capital of France"]
+    both = await answer(engine, completion(prompts, max_tokens=3, temperature=0))
+    second = await answer(engine, completion(prompts[1], max_tokens=3, temperature=0))
+    assert [choice["index"] for choice in both["choices"]] == [0, 1]
+    assert text(both, 1) == text(second) != text(both, 0)
+
+
+async def test_a_prompt_may_be_token_ids(engine):
+    response = await answer(engine, completion([504, 3575, 282], max_tokens=2))
+    assert response["usage"]["prompt_tokens"] == 3
+
+
+async def test_a_stop_string_ends_the_answer_and_is_left_out(engine):
+    options = {"prompt": "Why is the sky blue?", "max_tokens": 8, "temperature": 0}
+    whole = text(await answer(engine, chat(**options)))
+    stop = whole[9:17]
+    response = await answer(engine, chat(stop=["never", stop], **options))
+    assert text(response) == whole[: whole.index(stop)]
+    assert response["choices"][0]["finish_reason"] == "stop"
+    assert response["usage"]["completion_tokens"] < 8
+
+
+async def test_a_later_short_attempt_overtakes_a_long_one(engine):
+    async with running(engine, endless()):
+        await answer(engine, chat(max_tokens=2))
+        await until_load(engine, running=1, waiting=0)
+
+
+async def test_closing_an_attempt_gives_its_slot_to_one_that_waits(engine):
+    async with running(engine, endless()) as first, running(engine, endless()):
+        waiter = asyncio.create_task(answer(engine, chat(max_tokens=2)))
+        await until_load(engine, running=SLOTS, waiting=1)
+        await first.aclose()
+        assert (await waiter)["usage"]["completion_tokens"] == 2
+    await until_load(engine, running=0, waiting=0)
+
+
+async def test_cancelling_frees_running_and_waiting_attempts(engine):
+    tasks = [asyncio.create_task(answer(engine, endless())) for _ in range(SLOTS + 2)]
+    await until_load(engine, running=SLOTS, waiting=2)
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    await until_load(engine, running=0, waiting=0)
+    assert all(task.cancelled() for task in tasks)
+
+
+@pytest.mark.parametrize(
+    "too_long",
+    [
+        chat("word " * 3000),
+        completion("word " * 3000),
+        chat("word " * 2_000_000),
+        chat("word", max_tokens=CONTEXT),
+    ],
+    ids=["chat", "completion", "10 MB", "max_tokens"],
+)
+async def test_a_prompt_beyond_the_context_fails_alone_with_both_lengths(engine, too_long):
+    neighbour = asyncio.create_task(answer(engine, chat(max_tokens=2, ignore_eos=True)))
+    with pytest.raises(BadRequestError, match=rf"\d+ tokens.* {CONTEXT} tokens") as caught:
+        await answer(engine, too_long)
+    assert caught.value.code == "context_length_exceeded"
+    assert (await neighbour)["usage"]["completion_tokens"] == 2
+
+
+async def test_a_nul_reaches_the_model(engine):
+    plain = await answer(engine, chat("abcd", max_tokens=1))
+    with_nul = await answer(engine, chat("ab\0cd", max_tokens=1))
+    assert with_nul["usage"]["prompt_tokens"] > plain["usage"]["prompt_tokens"]
+
+
+async def test_embeddings_are_unit_vectors_in_the_order_of_the_inputs(embedder):
+    both = await answer(embedder, embedding(["A much longer text, to force padding.", "A cat"]))
+    alone = await answer(embedder, embedding("A cat"))
+    first, second = (row["embedding"] for row in both["data"])
+    assert math.hypot(*first) == pytest.approx(1, abs=1e-4)
+    assert second == pytest.approx(alone["data"][0]["embedding"], abs=1e-5)
+    assert first != second
+    assert both["usage"]["prompt_tokens"] > alone["usage"]["prompt_tokens"]
+
+
+async def test_base64_holds_the_same_embedding(embedder):
+    floats = (await answer(embedder, embedding()))["data"][0]["embedding"]
+    packed = (await answer(embedder, embedding(encoding_format="base64")))["data"][0]["embedding"]
+    unpacked = struct.unpack(f"<{len(floats)}f", base64.b64decode(packed))
+    assert list(unpacked) == pytest.approx(floats, abs=1e-6)
+
+
+async def test_an_input_beyond_the_context_is_refused(embedder):
+    with pytest.raises(BadRequestError) as caught:
+        await answer(embedder, embedding(["short", "word " * 3000]))
+    assert caught.value.code == "context_length_exceeded"
+
+
+async def test_stopping_ends_what_runs_and_what_waits(settings):
+    async with started(settings(CHAT_WEIGHTS)) as engine, running(engine, endless()) as unread:
+        tasks = [asyncio.create_task(answer(engine, endless())) for _ in range(SLOTS)]
+        await until_load(engine, running=SLOTS, waiting=1)
+        await engine.stop()
+        with pytest.raises(EngineDeadError):
+            async for _ in unread:
+                pass
+        errors = await asyncio.gather(*tasks, return_exceptions=True)
+    assert {type(error) for error in errors} == {EngineDeadError}
+    with pytest.raises(EngineDeadError):
+        await engine.load()
+    with pytest.raises(EngineDeadError):
+        await answer(engine, chat())
+
+
+async def test_a_failed_start_gives_its_cause_and_can_be_stopped(kind, stand_in_vllm, tmp_path):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        options, weights, cause = {
+            "simulated": ({"args": {"faults": {"start_error": "No luck"}}}, None, "No luck"),
+            "openai": (
+                {"base_url": f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"},
+                None,
+                "Can't connect to http://127.0.0.1",
+            ),
+            "vllm": ({"command": stand_in_vllm}, "too-large", "ValueError: No available memory"),
+            "transformers": ({}, str(tmp_path), "Can't load"),
+        }[kind]
+        engine = create_engine(model({"type": kind, **options}, weights=weights))
+        with pytest.raises(EngineDeadError, match=cause):
+            await engine.start()
+    await engine.stop()
+    with pytest.raises(EngineDeadError):
+        await engine.load()
+
+
+async def test_a_cancelled_start_can_be_stopped(settings):
+    engine = create_engine(settings(CHAT_WEIGHTS))
+    starting = asyncio.create_task(engine.start())
+    await asyncio.sleep(0)
+    starting.cancel()
+    await asyncio.wait([starting])
+    await engine.stop()
+    with pytest.raises(EngineDeadError):
+        await engine.load()

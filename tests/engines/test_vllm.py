@@ -1,0 +1,208 @@
+"""The supervision of the child, on a stand-in. None of this runs vLLM itself."""
+
+import asyncio
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from pydantic import ValidationError
+
+from queue_service.engines import create_engine, vllm_command
+from queue_service.engines.protocol import EngineDeadError, PassingError
+from tests.engines.attempts import answer, chat, endless, model, running, started, until
+
+
+@pytest.fixture
+def report(tmp_path):
+    return tmp_path / "report.json"
+
+
+@pytest.fixture
+def vllm(stand_in_vllm, report):
+    def settings(weights="weights", simulated=None, **options):
+        flags = ["--report", str(report), "--simulated", json.dumps(simulated or {})]
+        return model({"type": "vllm", "command": stand_in_vllm + flags, **options}, weights=weights)
+
+    return settings
+
+
+async def child(report):
+    async def is_written():
+        return report.exists()
+
+    await until(is_written)
+    return json.loads(report.read_text())
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+async def until_nothing_is_left(report):
+    facts = await child(report)
+
+    async def is_gone():
+        return not any(map(is_alive, facts["pids"])) and not Path(facts["socket"]).parent.exists()
+
+    await until(is_gone)
+
+
+def command_line(args=None, **settings):
+    entry = model({"type": "vllm", "command": "vllm", "args": args or {}}, weights="w", **settings)
+    return " ".join(vllm_command.command_line(entry, entry.engine, "/s"))
+
+
+def test_the_default_command_line():
+    assert command_line(revision="abc") == (
+        "vllm serve w --served-model-name=ours --revision=abc --tokenizer-revision=abc"
+        " --generation-config=vllm --enable-prompt-tokens-details --disable-uvicorn-access-log"
+        " --tensor-parallel-size=1 --distributed-executor-backend=uni"
+        " --allowed-media-domains none.invalid --uds=/s"
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "flags"),
+    [
+        ({"max_model_len": 8192}, "--max-model-len=8192"),
+        ({"--enforce-eager": True}, "--enforce-eager "),
+        ({"enable_prefix_caching": False}, "--no-enable-prefix-caching "),
+        ({"limit_mm_per_prompt": {"image": 2}}, '--limit-mm-per-prompt={"image": 2}'),
+        ({"allowed_media_domains": ["a.test", "b.test"]}, "-domains a.test b.test --uds"),
+        ({"allowed_media_domains": []}, "-domains none.invalid"),
+        ({"generation-config": "auto"}, "ours --generation-config=auto --enable"),
+    ],
+)
+def test_args_become_flags(args, flags):
+    assert flags in command_line(args)
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "args", "size", "backend"),
+    [
+        ({"type": "L4", "count": 4}, {}, 4, "mp"),
+        ({"type": "L4", "count": 4}, {"pipeline_parallel_size": 2}, 2, "mp"),
+        ({"type": "TPU-V6E", "count": 4}, {}, 4, "uni"),
+    ],
+)
+def test_the_accelerators_are_shared_out(accelerator, args, size, backend):
+    flags = f"--tensor-parallel-size={size} --distributed-executor-backend={backend}"
+    assert flags in command_line(args, accelerator=accelerator)
+
+
+def test_args_can_not_move_the_server():
+    with pytest.raises(ValidationError, match="'port'"):
+        command_line({"port": 8000})
+
+
+def test_the_environment_is_quiet_and_holds_only_vllms_own_secrets(monkeypatch):
+    monkeypatch.setenv("QS_POSTGRES__URL", "secret")
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    entry = model({"type": "vllm", "args": {"hf_token": "token"}}, weights="w")
+    environment = vllm_command.environment(entry, entry.engine)
+    assert "secret" not in environment.values()
+    assert environment["VLLM_NO_USAGE_STATS"] == "1"
+    assert environment["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] == "0"
+    assert environment["HF_TOKEN"] == "token"
+    assert "hf-token" not in command_line({"hf_token": "token"})
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({}, "not installed"), ({"command": "absent"}, "can't run absent")]
+)
+async def test_a_missing_command_is_named(options, cause, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda *_, **__: None)
+    with pytest.raises(EngineDeadError, match=cause):
+        async with started(model({"type": "vllm", **options}, weights="w")):
+            pass
+
+
+async def test_the_child_is_private_in_our_group_and_gone_after_stop(
+    vllm, report, tmp_path, monkeypatch
+):
+    too_long_for_a_socket = tmp_path / ("long" * 30)
+    too_long_for_a_socket.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(too_long_for_a_socket))
+    async with started(vllm()):
+        facts = await child(report)
+        folder = Path(facts["socket"]).parent
+        assert facts["group"] == os.getpgrp()
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert not any(map(is_alive, facts["pids"]))
+    assert not folder.exists()
+
+
+async def test_tenants_do_not_share_the_prefix_cache(vllm):
+    async with started(vllm()) as engine:
+        responses = [await answer(engine, chat("x" * 200, t, max_tokens=1)) for t in "aab"]
+    cached = [response["usage"]["prompt_tokens_details"]["cached_tokens"] for response in responses]
+    assert cached == [0, 48, 0]
+
+
+async def test_a_killed_server_is_a_death_and_takes_its_core_along(vllm, report):
+    async with started(vllm()) as engine, running(engine, endless()) as events:
+        os.kill((await child(report))["pids"][0], signal.SIGKILL)
+        with pytest.raises(EngineDeadError):
+            async for _ in events:
+                pass
+        await until_nothing_is_left(report)
+        with pytest.raises(EngineDeadError):
+            await engine.load()
+
+
+async def test_a_dead_core_behind_a_live_server_is_told_from_a_passing_fault(vllm):
+    faults = {"kill_marker": "BOOM", "passing_marker": "OOPS"}
+    async with started(vllm(simulated={"faults": faults})) as engine:
+        with pytest.raises(PassingError):
+            await answer(engine, chat("OOPS"))
+        with pytest.raises(EngineDeadError):
+            await answer(engine, chat("BOOM"))
+        with pytest.raises(EngineDeadError):
+            await engine.load()
+
+
+async def test_a_start_has_a_deadline(vllm):
+    with pytest.raises(EngineDeadError, match="not ready after"):
+        async with started(vllm("never-ready", start_timeout_seconds=0.2)):
+            pass
+
+
+async def test_stopping_during_the_start_leaves_nothing(vllm, report):
+    engine = create_engine(vllm("never-ready"))
+    starting = asyncio.create_task(engine.start())
+    facts = await child(report)
+    starting.cancel()
+    await engine.stop()
+    assert not any(map(is_alive, facts["pids"]))
+
+
+async def test_a_killed_lifeline_leaves_nothing_after_stop(vllm, report):
+    async with started(vllm()):
+        lifeline = psutil.Process((await child(report))["pids"][0]).parent()
+        assert lifeline.ppid() == os.getpid()
+        lifeline.kill()
+    await until_nothing_is_left(report)
+
+
+async def test_the_child_does_not_outlive_a_killed_parent(vllm, report):
+    program = (
+        "import asyncio, sys; from queue_service.engines import ModelSettings, create_engine;"
+        "asyncio.run(create_engine(ModelSettings.model_validate_json(sys.argv[1])).start())"
+    )
+    settings = vllm("never-ready").model_dump_json()
+    with subprocess.Popen([sys.executable, "-c", program, settings]) as parent:
+        try:
+            assert all(map(is_alive, (await child(report))["pids"]))
+        finally:
+            parent.kill()
+    await until_nothing_is_left(report)
