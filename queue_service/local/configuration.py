@@ -12,7 +12,7 @@ import yaml
 from pydantic import SecretStr
 
 from queue_service.local.folder import DataFolder, write_private
-from queue_service.settings import Settings, load_settings
+from queue_service.settings import ModelSettings, Settings, load_settings
 
 DEFAULT_MODEL = {"name": "chat", "weights": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 # vLLM would take most of the GPU's memory, which a desktop may not have free.
@@ -24,10 +24,12 @@ ON_GPU = {
 
 def load(config: Path | None) -> Settings:
     """The user's settings, with the default model if they have no `models`."""
-    if config is not None and "models" in (settings := load_settings(config)).model_fields_set:
+    if config is None:
+        return load_settings(None, {"QS_MODELS": json.dumps([_default_model()]), **os.environ})
+    settings = load_settings(config)
+    if "models" in settings.model_fields_set:
         return settings
-    model = DEFAULT_MODEL | ON_GPU if _has_vllm() and _has_nvidia_gpu() else DEFAULT_MODEL
-    return load_settings(config, {"QS_MODELS": json.dumps([model]), **os.environ})
+    return settings.model_copy(update={"models": [ModelSettings.model_validate(_default_model())]})
 
 
 def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -> Path:
@@ -41,6 +43,10 @@ def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -
     path = folder.subfolder("state") / "settings.yaml"
     write_private(path, yaml.safe_dump(document, sort_keys=False))
     return path
+
+
+def _default_model() -> dict[str, Any]:
+    return DEFAULT_MODEL | ON_GPU if _has_vllm() and _has_nvidia_gpu() else DEFAULT_MODEL
 
 
 def _plain(value: object) -> str:

@@ -62,8 +62,11 @@ async def _download(children: Children, java: Path, jars: Path) -> None:
         project = Path(work)
         (project / "pom.xml").write_text(POM)
         options = ["--batch-mode", "--quiet", "--update-snapshots", "--strict-checksums"]
+        options += ["-DoutputDirectory=jars", "-DincludeScope=runtime"]
+        # Maven's own cache is in the account's home, which may not be HOME, or be there at all.
+        options += ["-Dmaven.repo.local=repository"]
         command = Command(
-            [maven, *options, COPY_JARS, "-DoutputDirectory=jars", "-DincludeScope=runtime"],
+            [maven, *options, COPY_JARS],
             env={**JAVA_ENV, "JAVA_HOME": _property(java, "java.home")},
             cwd=project,
         )

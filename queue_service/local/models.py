@@ -1,29 +1,32 @@
 """Tell the user how the models are doing, from the API's view of the fleet."""
 
 import asyncio
+import time
 from collections.abc import Collection
 from typing import Any
 
 from queue_service import wording
 from queue_service.local import say
 from queue_service.local.services import Api
+from queue_service.settings import Settings
 
 WATCH_SECONDS = 5
+# A replica that Ray can't place says nothing, so only time tells. A missing GPU is the usual cause.
+ACCELERATOR_SECONDS, PLACING_SECONDS = 30, 180
 READY, STARTING = "is ready", "is starting"
 
 
 class ModelWatch:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
+        self._accelerated = {model.name for model in settings.models if model.accelerator}
+        self._since = 0.0
+        self.any_ready = False
         self._states: dict[str, str] = {}
 
     @property
     def troubles(self) -> list[str]:
         return [_sentence(*entry) for entry in self._states.items() if entry[1] != READY]
-
-    @property
-    def any_ready(self) -> bool:
-        return READY in self._states.values()
 
     async def look(self, pids: Collection[int] | None = None) -> bool:
         """Show what has changed. True if each model is ready, or has said why it is not.
@@ -32,8 +35,12 @@ class ModelWatch:
         """
         if (response := await self._api.get("/v1/fleet")) is None:
             return False
-        states = {model["name"]: state_of(model, pids) for model in response.json()["models"]}
-        for name, state in states.items():
+        self._since = self._since or time.monotonic()
+        for model in response.json()["models"]:
+            name = model["name"]
+            replicas = [each for each in model["replicas"] if pids is None or each["pid"] in pids]
+            self.any_ready |= any(replica["state"] == "ready" for replica in replicas)
+            state = self._state(model, replicas)
             # A failed replica is `starting` again at each retry, which is no news.
             if self._states.get(name) != state and (state != STARTING or name not in self._states):
                 self._states[name] = state
@@ -45,14 +52,17 @@ class ModelWatch:
             await asyncio.sleep(WATCH_SECONDS)
             await self.look()
 
-
-def state_of(model: dict[str, Any], pids: Collection[int] | None) -> str:
-    replicas = [replica for replica in model["replicas"] if pids is None or replica["pid"] in pids]
-    if sum(replica["state"] == "ready" for replica in replicas) >= model["desired_replicas"]:
-        return READY
-    if errors := [replica["error"] for replica in replicas if replica["error"]]:
-        return f"can't start: {errors[0]}"
-    return f"is blocked: {model['blocked_reason']}" if model["blocked_reason"] else STARTING
+    def _state(self, model: dict[str, Any], replicas: list[dict[str, Any]]) -> str:
+        states, desired = [replica["state"] for replica in replicas], model["desired_replicas"]
+        if desired and states.count("ready") >= desired:
+            return READY
+        if errors := [replica["error"] for replica in replicas if replica["error"]]:
+            return f"can't run: {errors[0]}"
+        patience = ACCELERATOR_SECONDS if model["name"] in self._accelerated else PLACING_SECONDS
+        if desired and ("starting" in states or time.monotonic() < self._since + patience):
+            return STARTING
+        reason = model["blocked_reason"] or "The machine has no room for the rest."
+        return f"has {states.count('ready')} of {desired} replicas. {reason}"
 
 
 def _sentence(name: str, state: str) -> str:

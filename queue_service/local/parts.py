@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from queue_service.local.weights import provide_weights
 from queue_service.settings import Settings
 
 LOOK_SECONDS = 0.25
+UNREADY_SECONDS = 60
 
 
 class Parts:
@@ -40,7 +42,7 @@ class Parts:
         )
         self.api = Api(children, self._settings_file, port)
         self.workers = Workers(children, self._settings_file, self.ray, settings.workers.drain)
-        self.models = ModelWatch(self.api)
+        self.models = ModelWatch(self.api, settings)
         self._all = [self.kafka, self.postgres, self.ray, self.api, self.workers]
         self._has_started = False
 
@@ -53,8 +55,7 @@ class Parts:
             weights = group.create_task(self._fetch_weights())
             group.create_task(_after([storage], self.api.start))
             group.create_task(_after([storage, ray, weights], self.workers.start))
-        while not await self._is_ready():  # noqa: ASYNC110
-            await asyncio.sleep(LOOK_SECONDS)
+        await self._wait_for_models()
         self._has_started = True
 
     async def keep(self, on_change: Callable[[], None]) -> None:
@@ -96,13 +97,19 @@ class Parts:
         except StackError as error:
             say(str(error))  # The other models can run, and this one's replicas will try again.
 
-    async def _is_ready(self) -> bool:
-        for part in self._all:
-            if not part.is_running:
-                raise part.failure("stopped during the start")
-        if await self.api.get("/readyz") is None:
-            return False
-        return await self.models.look(self._children.pids(self.ray.name))
+    async def _wait_for_models(self) -> None:
+        """For as long as they take to load, while all else is well."""
+        well_at = time.monotonic()
+        while True:
+            if dead := next((part for part in self._all if not part.is_running), None):
+                raise dead.failure("stopped during the start")
+            if await self.api.get("/readyz"):
+                well_at = time.monotonic()
+                if await self.models.look(self._children.pids(self.ray.name)):
+                    return
+            elif time.monotonic() > well_at + UNREADY_SECONDS:
+                raise self.api.failure("is not ready")
+            await asyncio.sleep(LOOK_SECONDS)
 
 
 async def _after(needs: list[asyncio.Task[None]], start: Callable[[], Awaitable[None]]) -> None:

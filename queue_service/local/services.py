@@ -54,8 +54,10 @@ class Workers(Part):
         self._ray = ray
 
     async def prepare(self) -> Command:
+        # Its log gets every line of the actors, as they wrote it.
+        env = self._ray.env | {"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
         # Ray puts a driver's working directory on its actors' import path.
-        return Command(self._arguments, env=self._ray.env, cwd=self.folder.subfolder("state"))
+        return Command(self._arguments, env=env, cwd=self.folder.subfolder("state"))
 
     async def answers(self) -> bool:
         return True  # It has no port. Its replicas show in the fleet.
