@@ -3,11 +3,15 @@
 import asyncio
 import contextlib
 import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import docker
 import pytest
 
-from queue_service.local import supervisor
+from queue_service.local import conda, supervisor
 from queue_service.local.children import children_of
 from queue_service.local.folder import DataFolder
 from queue_service.local.kafka import BROKER_SETTINGS, Kafka
@@ -25,6 +29,17 @@ def docker_answers():
             return client.ping()
     except (docker.errors.DockerException, OSError):
         return False
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Find a program on PATH, or else get it from conda-forge."""
+
+    def find(name):
+        install = [sys.executable, "-m", conda.__name__, name]
+        return shutil.which(name) or Path(subprocess.check_output(install, text=True).strip(), name)
+
+    return find
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,14 @@
+#!/bin/sh
+# Write Postgres's password and Ray's token into a folder, unless they are there.
+set -eu
+cd "$1"
+umask 077
+for name in postgres-password ray-token; do
+    if [ ! -s "$name" ]; then
+        od -An -N24 -tx1 /dev/urandom | tr -d ' \n' >"$name.new"
+        mv "$name.new" "$name"
+    fi
+done
+echo "*:*:*:queue_service:$(cat postgres-password)" >pgpass.new
+mv pgpass.new pgpass
+sync
