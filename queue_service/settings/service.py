@@ -62,7 +62,7 @@ class KafkaSettings(Document):
     @field_validator("bootstrap_servers", mode="before")
     @classmethod
     def _join(cls, value: Any) -> Any:
-        return ",".join(map(str, value)) if isinstance(value, list) else value
+        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
     @property
     def servers(self) -> list[str]:

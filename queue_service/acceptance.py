@@ -1,0 +1,150 @@
+"""Turn an envelope into a request of one tenant, by the rules that the settings make."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+import orjson
+
+from queue_service import addresses, ids, wording
+from queue_service.envelope import Envelope, Options, RefusedError, parse_envelope, salvage_options
+from queue_service.settings import Settings
+
+_MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    """A request on its way to the ledger. `body` and `metadata` are JSON."""
+
+    id: str
+    tenant: str
+    created_at: datetime
+    fingerprint: bytes
+    model: str | None = None
+    url: str | None = None
+    body: bytes | None = None
+    custom_id: str | None = None
+    priority: int = 0
+    expires_in: float | None = None
+    webhook: str | None = None
+    metadata: bytes | None = None
+    refusal: RefusedError | None = None
+    """Set where the request has a fault of its own, and so enters the ledger as `failed`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """What is known of a request from the way it came."""
+
+    tenant: str
+    at: datetime
+    id: str
+    """The id that it gets unless it has an idempotency key."""
+
+
+def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
+    """The request that a parsed document asks for, or `RefusedError`."""
+    envelope = parse_envelope(document)
+    options = envelope.options
+    model = choose_model(envelope.body.get("model"), settings)
+    _check_webhook(options.webhook, settings)
+    _check_media(envelope.body, settings)
+    return Request(
+        **_identity(options, arrival),
+        fingerprint=_fingerprint(envelope),
+        model=model,
+        url=envelope.url,
+        body=orjson.dumps(envelope.body | {"model": model}),
+        priority=min(options.priority or 0, settings.max_priority(arrival.tenant)),
+        expires_in=options.expires_in,
+        webhook=options.webhook,
+    )
+
+
+def accept_as_failed(
+    document: dict[str, Any], arrival: Arrival, settings: Settings, refusal: RefusedError
+) -> Request:
+    """A faulty request whose sender has left, and can only hear of it through its status."""
+    options = salvage_options(document)
+    webhook = None
+    with suppress(RefusedError):
+        _check_webhook(options.webhook, settings)
+        webhook = options.webhook
+    return Request(**_identity(options, arrival), fingerprint=b"", webhook=webhook, refusal=refusal)
+
+
+def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
+    key = options.idempotency_key
+    return {
+        "id": arrival.id if key is None else ids.from_key(arrival.tenant, key),
+        "tenant": arrival.tenant,
+        "created_at": arrival.at,
+        "custom_id": options.custom_id,
+        "metadata": orjson.dumps(options.metadata) if options.metadata else None,
+    }
+
+
+def _fingerprint(envelope: Envelope) -> bytes:
+    """Equal for two envelopes that ask the same, whatever their spelling and key order."""
+    o = envelope.options
+    options = [o.custom_id, o.priority or 0, o.expires_in, o.webhook, o.metadata or {}]
+    asked = orjson.dumps([envelope.url, envelope.body, options], option=orjson.OPT_SORT_KEYS)
+    return hashlib.sha256(asked).digest()[:16]
+
+
+def choose_model(asked: str | None, settings: Settings) -> str:
+    names = settings.model_names
+    if asked is None:
+        asked = settings.default_model or (names[0] if len(names) == 1 else None)
+    if not names:
+        message = "The service has no models. Its settings need an entry under `models`."
+        raise RefusedError("model_not_found", message, param="model", http_status=404)
+    if asked is None:
+        message = f"The service has no default model. Give `model`, one of: {', '.join(names)}."
+        raise RefusedError("invalid_request", message, param="model")
+    if asked not in names:
+        message = wording.unknown("model", asked, names)
+        raise RefusedError("model_not_found", message, param="model", http_status=404)
+    return asked
+
+
+def _check_webhook(url: str | None, settings: Settings) -> None:
+    """Tell the sender now of what can be told now. A name is judged when it is dialled."""
+    host = urlsplit(url or "").hostname or ""
+    try:
+        allowed = addresses.is_allowed(host, settings.webhooks.allow_private)
+    except ValueError:
+        return
+    if not allowed:
+        raise RefusedError(
+            "invalid_request", f"webhook: {addresses.refusal(host)}.", param="webhook"
+        )
+
+
+def _check_media(body: dict[str, Any], settings: Settings) -> None:
+    """An engine fetches media from inside the operator's network, so only from listed hosts."""
+    for url in _media_urls(body):
+        plain = re.match(r"https?://([A-Za-z0-9.-]+)(:[0-9]+)?(/|$)", url)
+        if not url.startswith("data:") and not (plain and plain[1].lower() in settings.media_hosts):
+            message = (
+                f"messages: {wording.quoted(url)} is not on a host in the setting media_hosts. "
+                "Send the media itself, as a data: URL."
+            )
+            raise RefusedError("invalid_request", message, param="messages")
+
+
+def _media_urls(body: dict[str, Any]) -> Iterator[str]:
+    for message in body.get("messages", ()):
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            for key in _MEDIA_KEYS:
+                media = part.get(key)
+                url = media.get("url") if isinstance(media, dict) else media
+                if isinstance(url, str):
+                    yield url

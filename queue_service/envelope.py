@@ -1,0 +1,172 @@
+"""The one JSON form of a request, in its flat and its nested spelling."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar
+from urllib.parse import urlsplit
+
+import orjson
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
+
+from queue_service import bodies, strict_json, wording
+from queue_service.limits import MAX_METADATA_BYTES, MAX_REQUEST_BYTES
+from queue_service.validation import describe, locate
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+class RefusedError(Exception):
+    """A request can't be taken as it is. The message says why, in words for its sender."""
+
+    def __init__(
+        self, code: str, message: str, *, param: str | None = None, http_status: int = 400
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.param = param
+        self.http_status = http_status
+
+
+def _check_label(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("can't hold a NUL character")
+    return text
+
+
+def _check_webhook(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        sound = False
+    if not sound or not url.isprintable() or " " in url or "\\" in url:
+        raise ValueError("must be an http or https URL, such as https://example.com/hook")
+    return url
+
+
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    if (size := len(orjson.dumps(metadata))) > MAX_METADATA_BYTES:
+        raise ValueError(f"is {size} bytes as JSON, over the limit of {MAX_METADATA_BYTES}")
+    return metadata
+
+
+Label = Annotated[str, Field(min_length=1, max_length=512), AfterValidator(_check_label)]
+Webhook = Annotated[str, Field(max_length=2048), AfterValidator(_check_webhook)]
+Priority = Annotated[int, Field(ge=-10, le=10)]
+Lifetime = Annotated[float, Field(gt=0, le=365 * 86_400)]
+
+
+class Options(bodies.Strict):
+    """What the queue reads, and never passes to an engine."""
+
+    custom_id: Label | None = None
+    idempotency_key: Label | None = None
+    priority: Priority | None = None
+    expires_in: Lifetime | None = Field(None, description="Seconds from acceptance.")
+    webhook: Webhook | None = None
+    metadata: Annotated[dict[str, Any], AfterValidator(_check_metadata)] | None = None
+
+
+class FlatEnvelope(bodies.ChatParameters, Options):
+    """A `prompt` or `messages`, beside any OpenAI chat parameter."""
+
+    prompt: bodies.Text | None = None
+    messages: bodies.Messages | None = None
+
+    @model_validator(mode="after")
+    def _check_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("A request needs exactly one of `prompt` and `messages`")
+        return self
+
+
+class NestedEnvelope(Options):
+    """A line of an OpenAI batch."""
+
+    method: Literal["POST"] = "POST"
+    url: str = bodies.CHAT
+    body: dict[str, Any]
+    stream: bool | None = Field(None, description="Ignored.")
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope:
+    url: str
+    body: dict[str, Any]
+    options: Options
+
+
+_NESTED_KEYS = {"body", "url", "method"}
+_KNOWN_KEYS = FlatEnvelope.model_fields.keys() | NestedEnvelope.model_fields.keys()
+_NOT_FOR_ENGINES = {"stream", "stream_options"}
+_NOT_IN_BODY = _NOT_FOR_ENGINES | Options.model_fields.keys() | {"prompt"}
+_JSON_TYPES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+
+
+def check_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        message = f"The request is over the limit of {MAX_REQUEST_BYTES >> 20} MiB."
+        raise RefusedError("request_too_large", message, http_status=413)
+
+
+def parse_envelope(document: Any) -> Envelope:
+    """Check a parsed JSON document, or raise `RefusedError`."""
+    if not isinstance(document, dict):
+        kind = _JSON_TYPES.get(type(document), "a number")
+        message = f'A request is a JSON object such as {{"prompt": "Hi"}}, not {kind}.'
+        raise RefusedError("invalid_request", message)
+    if flaw := strict_json.find_flaw(document):
+        raise RefusedError("invalid_request", flaw)
+    flat = "prompt" in document or "messages" in document or _NESTED_KEYS.isdisjoint(document)
+    return _parse_flat(document) if flat else _parse_nested(document)
+
+
+def is_meant_as_request(document: Any) -> bool:
+    """Whether a document has any key of an envelope, so that a sender may await its status."""
+    return isinstance(document, dict) and not _KNOWN_KEYS.isdisjoint(document)
+
+
+def salvage_options(document: dict[str, Any]) -> Options:
+    """The sound options of a faulty request, by which its sender will know it."""
+    sound: dict[str, Any] = {}
+    for name in Options.model_fields.keys() & document.keys():
+        option = {name: document[name]}
+        if strict_json.find_flaw(option) is None:
+            try:
+                Options.model_validate(option)
+            except ValidationError:
+                continue
+            sound |= option
+    return Options.model_validate(sound)
+
+
+def _parse_flat(document: dict[str, Any]) -> Envelope:
+    options = _check(FlatEnvelope, document)
+    body = {key: value for key, value in document.items() if key not in _NOT_IN_BODY}
+    if options.prompt is not None:
+        body["messages"] = [{"role": "user", "content": options.prompt}]
+    return Envelope(bodies.CHAT, body, options)
+
+
+def _parse_nested(document: dict[str, Any]) -> Envelope:
+    nested = _check(NestedEnvelope, document)
+    if nested.url not in bodies.BODIES:
+        message = f"url: {wording.quoted(nested.url)} is not one of {', '.join(bodies.BODIES)}."
+        raise RefusedError("invalid_request", message, param="url")
+    _check(bodies.BODIES[nested.url], nested.body, within="body")
+    body = {key: value for key, value in nested.body.items() if key not in _NOT_FOR_ENGINES}
+    return Envelope(nested.url, body, nested)
+
+
+def _check(model: type[ModelT], document: dict[str, Any], within: str | None = None) -> ModelT:
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        # Of a union's complaints, the deepest is about the member that the sender meant.
+        fault = max(error.errors(include_url=False)[:20], key=lambda fault: len(fault["loc"]))
+        whole = document
+        if within is not None:
+            whole, fault["loc"] = {within: document}, (within, *fault["loc"])
+        raise RefusedError(
+            "invalid_request", describe(fault, whole), param=locate(fault, whole) or None
+        ) from None

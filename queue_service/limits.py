@@ -1,0 +1,12 @@
+"""The limits that the service and its clients both need to know."""
+
+MAX_REQUEST_BYTES = 16 << 20
+"""One envelope, and one call to the API."""
+
+MAX_RECORD_BYTES = 2 * MAX_REQUEST_BYTES
+"""One Kafka record: room for the largest request with what we add to it."""
+
+MAX_ARRAY_ITEMS = 1000
+MAX_PAGE_ITEMS = 1000
+MAX_METADATA_BYTES = 16 << 10
+MAX_WAIT_SECONDS = 300
