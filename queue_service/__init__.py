@@ -1,0 +1,37 @@
+"""A queue for LLM inference: `submit(prompt)` now, and collect the answer when it is ready."""
+
+from queue_service.sdk.async_client import AsyncClient, AsyncHandle
+from queue_service.sdk.client import Client, Handle, submit
+from queue_service.sdk.errors import (
+    APIError,
+    ConflictError,
+    InvalidRequestError,
+    InvalidWebhookError,
+    NotFoundError,
+    QueueServiceError,
+    RequestFailedError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+from queue_service.sdk.webhooks import verify_webhook
+from queue_service.status import Failure, Status
+
+__all__ = [
+    "APIError",
+    "AsyncClient",
+    "AsyncHandle",
+    "Client",
+    "ConflictError",
+    "Failure",
+    "Handle",
+    "InvalidRequestError",
+    "InvalidWebhookError",
+    "NotFoundError",
+    "QueueServiceError",
+    "RequestFailedError",
+    "Status",
+    "UnavailableError",
+    "WaitTimeoutError",
+    "submit",
+    "verify_webhook",
+]

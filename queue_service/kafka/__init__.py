@@ -1,0 +1,5 @@
+"""Kafka: the door through which requests come in and results go out."""
+
+from queue_service.kafka.producer import AsyncProducer, Producer
+
+__all__ = ["AsyncProducer", "Producer"]

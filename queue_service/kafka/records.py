@@ -1,0 +1,111 @@
+"""The records that the service itself writes: accepted requests, results and dead letters."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import orjson
+from aiokafka import ConsumerRecord
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError
+
+from queue_service import ids
+from queue_service.acceptance import Request
+from queue_service.envelope import Label, Lifetime, Priority, Webhook
+from queue_service.kafka.writer import Record
+from queue_service.settings import KafkaSettings
+from queue_service.settings.models import Name
+
+VERSION = 1
+_KEPT_OF_A_LARGE_LETTER = 32 << 10
+
+
+class NotARequestError(Exception):
+    """A record belongs in the dead letters. The message is the reason."""
+
+
+class NewerVersionError(Exception):
+    """A record was written by a later release, and must wait for an intake that can read it."""
+
+
+class _Accepted(BaseModel):
+    version: Literal[1]
+    id: Annotated[str, Field(pattern=ids.PATTERN)]
+    tenant: Name
+    created_at: AwareDatetime
+    fingerprint: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    model: Name
+    url: Label
+    body: dict[str, Any]
+    custom_id: Label | None
+    priority: Priority
+    expires_in: Lifetime | None
+    webhook: Webhook | None
+    metadata: dict[str, Any] | None
+
+
+def accepted_record(request: Request, settings: KafkaSettings) -> Record:
+    value = {name: getattr(request, name, None) for name in _Accepted.model_fields} | {
+        "version": VERSION,
+        "fingerprint": request.fingerprint.hex(),
+        "body": request.body and orjson.Fragment(request.body),
+        "metadata": request.metadata and orjson.Fragment(request.metadata),
+    }
+    # Keyed by id, so that two bodies under one idempotency key stay in order, and the first wins.
+    return Record(settings.accepted_topic, request.id.encode(), orjson.dumps(value))
+
+
+def read_accepted(value: bytes | None) -> Request:
+    try:
+        document = orjson.loads(value or b"")
+        version = document.get("version") if isinstance(document, dict) else None
+        if isinstance(version, int) and version > VERSION:
+            raise NewerVersionError(f"its version is {version}, and this release reads {VERSION}")
+        record = _Accepted.model_validate(document)
+        encoded = {
+            "fingerprint": bytes.fromhex(record.fingerprint),
+            "body": orjson.dumps(record.body),
+            "metadata": orjson.dumps(record.metadata) if record.metadata else None,
+        }
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError, ValidationError):
+        raise NotARequestError(
+            "Not a record of the API, which alone writes this topic. Use the requests topic."
+        ) from None
+    fields: dict[str, Any] = vars(record) | encoded
+    del fields["version"]
+    return Request(**fields)
+
+
+def result_record(status: dict[str, Any], settings: KafkaSettings) -> Record:
+    return Record(settings.results_topic, status["id"].encode(), orjson.dumps(status))
+
+
+def short_result_record(status: dict[str, Any], settings: KafkaSettings) -> Record:
+    """For a status too large for the topic. The API still has all of it."""
+    record = result_record(status | {"text": None, "response": None}, settings)
+    return replace(record, headers=[("qs-truncated", b"true")])
+
+
+def dead_letter(origin: ConsumerRecord, reason: str, settings: KafkaSettings) -> Record:
+    headers = [(name, value) for name, value in origin.headers if not name.startswith("qs-")]
+    key = origin.key or f"{origin.topic}/{origin.partition}/{origin.offset}".encode()
+    return Record(settings.dead_letters_topic, key, origin.value, headers + _about(origin, reason))
+
+
+def short_dead_letter(origin: ConsumerRecord, reason: str, settings: KafkaSettings) -> Record:
+    """For a record too large for the topic. Its headers say where the whole of it is."""
+    letter = dead_letter(origin, reason, settings)
+    return replace(
+        letter,
+        key=letter.key[:1024],
+        value=(letter.value or b"")[:_KEPT_OF_A_LARGE_LETTER],
+        headers=[*_about(origin, reason), ("qs-truncated", b"true")],
+    )
+
+
+def _about(origin: ConsumerRecord, reason: str) -> list[tuple[str, bytes]]:
+    facts = {
+        "qs-reason": reason,
+        "qs-topic": origin.topic,
+        "qs-partition": origin.partition,
+        "qs-offset": origin.offset,
+    }
+    return [(name, str(fact).encode(errors="replace")) for name, fact in facts.items()]

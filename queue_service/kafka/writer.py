@@ -1,0 +1,72 @@
+"""Write records, and return once every in-sync broker has them."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
+
+from queue_service.kafka.connection import DEADLINE_SECONDS, Connection, client_options
+from queue_service.limits import MAX_RECORD_BYTES
+from queue_service.settings import KafkaSettings
+
+_TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
+_SLOWEST_BYTES_A_SECOND = 4 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    topic: str
+    key: bytes
+    value: bytes | None
+    headers: list[tuple[str, bytes]] = field(default_factory=list)
+
+
+class Writer:
+    def __init__(self, settings: KafkaSettings) -> None:
+        # Not an idempotent producer: ids already make a repeat harmless, and that one would hold
+        # on to a failed write for ever.
+        self._connection = Connection(
+            lambda: AIOKafkaProducer(
+                **client_options(settings),
+                acks="all",
+                max_request_size=MAX_RECORD_BYTES,
+                max_batch_size=128 << 10,
+            ),
+            AIOKafkaProducer.start,
+            AIOKafkaProducer.stop,
+        )
+
+    async def write(self, records: Sequence[Record]) -> list[int]:
+        """Write the records, and return the indexes of those that Kafka refused as too large."""
+        if not records:
+            return []
+        size = sum(len(record.value or b"") for record in records)
+        seconds = DEADLINE_SECONDS + size // _SLOWEST_BYTES_A_SECOND
+        async with self._connection.use(seconds) as producer:
+            acks: list[asyncio.Future[object]] = []
+            try:
+                for record in records:
+                    acks.append(await _send(producer, record))
+                outcomes = await asyncio.gather(*acks, return_exceptions=True)
+            finally:
+                for ack in acks:
+                    ack.cancel()
+            for outcome in outcomes:
+                if isinstance(outcome, BaseException) and not isinstance(outcome, _TOO_LARGE):
+                    raise outcome
+        return [index for index, outcome in enumerate(outcomes) if isinstance(outcome, _TOO_LARGE)]
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+
+async def _send(producer: AIOKafkaProducer, record: Record) -> "asyncio.Future[object]":
+    ack: asyncio.Future[object]
+    try:
+        ack = await producer.send(record.topic, record.value, record.key, headers=record.headers)
+    except MessageSizeTooLargeError as error:
+        ack = asyncio.get_running_loop().create_future()
+        ack.set_exception(error)
+    return ack

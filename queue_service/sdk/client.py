@@ -1,0 +1,147 @@
+"""The blocking client."""
+
+import functools
+import os
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, TypeVar, cast
+
+import httpx
+
+from queue_service.sdk import envelopes
+from queue_service.sdk.envelopes import Prompt
+from queue_service.sdk.mapping import Window, check_prompts
+from queue_service.sdk.operations import Call, Operation, Operations, Reply, answered
+from queue_service.sdk.progress import progress_bar
+from queue_service.status import State, Status
+
+T = TypeVar("T")
+
+
+class Client:
+    """A connection to the service. One can be shared between threads.
+
+    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage is tried
+    again for `retry_for` seconds.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60
+    ) -> None:
+        self._operations = Operations(url, api_key, retry_for)
+        self._http = httpx.Client(**self._operations.http_options())
+
+    def submit(self, prompt: Prompt | None = None, **fields: Any) -> "Handle":
+        """Submit a request, and return once it is safely stored.
+
+        `fields` are any OpenAI chat parameters, and `custom_id`, `idempotency_key`, `priority`,
+        `expires_in`, `webhook` and `metadata`. For another endpoint, give `url` and `body`.
+        """
+        return self.get(self._run(self._operations.submit(envelopes.build(prompt, fields))).id)
+
+    def get(self, request_id: str) -> "Handle":
+        """A handle for an earlier request. This makes no call."""
+        return Handle(self, request_id)
+
+    def map(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        window: int = 1000,
+        progress: bool | None = None,
+        **fields: Any,
+    ) -> Iterator[Status]:
+        """Yield a status for each prompt, in order, with at most `window` submitted ahead.
+
+        One that failed or was refused is yielded in its place, with its `error`.
+        """
+        check_prompts(prompts)
+        ahead = Window(self._operations, window, fields)
+        with progress_bar(prompts, progress) as count:
+            for prompt in prompts:
+                self._run(ahead.add(prompt))
+                while not ahead.wants_more:
+                    yield count(self._run(ahead.next_result()))
+            while ahead:
+                yield count(self._run(ahead.next_result()))
+
+    def list(
+        self, *, status: State | None = None, model: str | None = None, custom_id: str | None = None
+    ) -> Iterator[Status]:
+        """Yield the requests that match, newest first."""
+        filters = {"status": status, "model": model, "custom_id": custom_id}
+        after = None
+        while True:
+            page, after = self._run(self._operations.page(after, filters))
+            yield from page
+            if after is None:
+                return
+
+    def fleet(self) -> dict[str, Any]:
+        """Each model's backlog and replicas."""
+        return self._run(self._operations.fleet())
+
+    def webhook_secret(self) -> str:
+        """The secret to give to `verify_webhook`."""
+        return self._run(self._operations.webhook_secret())
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, operation: Operation[T]) -> T:
+        reply: Reply = None
+        while True:
+            try:
+                step = operation.send(reply)
+            except StopIteration as end:
+                return cast(T, end.value)
+            reply = self._take(step)
+
+    def _take(self, step: Call | float) -> Reply:
+        if not isinstance(step, Call):
+            time.sleep(step)
+            return None
+        try:
+            return self._http.send(step.to_request(self._http))
+        except httpx.RequestError as error:
+            return error
+
+
+class Handle:
+    """A submitted request. Only its `id` needs keeping: `Client.get` makes a handle from it."""
+
+    def __init__(self, client: Client, request_id: str) -> None:
+        self._client = client
+        self.id = request_id
+
+    def status(self) -> Status:
+        return self._client._run(self._client._operations.status(self.id))
+
+    def wait(self, timeout: float | None = None) -> Status:
+        """Return the status once the request has ended in any way, or raise `WaitTimeoutError`."""
+        return self._client._run(self._client._operations.wait(self.id, timeout))
+
+    def result(self, timeout: float | None = None) -> Status:
+        """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
+        return answered(self.wait(timeout))
+
+    def __repr__(self) -> str:
+        return f"Handle({self.id!r})"
+
+
+def submit(prompt: Prompt | None = None, **fields: Any) -> Handle:
+    """`Client.submit`, to the service at QS_URL."""
+    client = _shared_client(os.environ.get("QS_URL"), os.environ.get("QS_API_KEY"), os.getpid())
+    return client.submit(prompt, **fields)
+
+
+@functools.lru_cache(maxsize=4)
+def _shared_client(url: str | None, api_key: str | None, _pid: int) -> Client:
+    """One for each process: a forked child must not use its parent's connections."""
+    return Client(url, api_key)

@@ -1,0 +1,40 @@
+"""Build the envelope that a call to `submit` means."""
+
+import json
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from queue_service.envelope import RefusedError, check_size
+from queue_service.sdk.errors import InvalidRequestError, api_error
+
+Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+"""One user message, a list of chat messages, or a whole envelope."""
+
+
+def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Always with an idempotency key, so that a retry can't run the request twice."""
+    if isinstance(prompt, Mapping):
+        given = dict(prompt)
+    elif isinstance(prompt, list | tuple):
+        given = {"messages": list(prompt)}
+    else:
+        given = {} if prompt is None else {"prompt": prompt}
+    envelope = {**fields, **given}
+    if envelope.get("idempotency_key") is None:
+        envelope["idempotency_key"] = secrets.token_hex(16)
+    return envelope
+
+
+def encode(envelope: Mapping[str, Any]) -> bytes:
+    # What strict JSON forbids is sent as it is, for the service to name.
+    try:
+        text = json.dumps(envelope, ensure_ascii=False, separators=(",", ":"))
+        data = text.encode(errors="backslashreplace")
+        check_size(len(data))
+    except (TypeError, ValueError, RecursionError) as error:
+        message = f"The request can't be written as JSON: {error}."
+        raise InvalidRequestError(message, status_code=400, code="invalid_request") from None
+    except RefusedError as error:
+        raise api_error(error.http_status, str(error), error.code) from None
+    return data

@@ -1,0 +1,78 @@
+"""What the SDK raises, sorted by what the caller can do next."""
+
+from queue_service.status import Status
+
+
+class QueueServiceError(Exception):
+    """The base of the SDK's errors."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # So that they cross process boundaries, whatever their constructors take.
+        return _rebuild, (type(self), self.args), self.__dict__
+
+
+def _rebuild(kind: type[QueueServiceError], args: tuple[object, ...]) -> QueueServiceError:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+class APIError(QueueServiceError):
+    """The service refused a call, and would refuse it again."""
+
+    def __init__(
+        self, message: str, *, status_code: int, code: str, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status_code = status_code
+        self.code = code
+        self.param = param
+
+
+class InvalidRequestError(APIError):
+    """Mend what the message names, and submit again."""
+
+
+class NotFoundError(APIError):
+    """There is no such request or model."""
+
+
+class ConflictError(APIError):
+    """The idempotency key already belongs to a request with another body."""
+
+
+class UnavailableError(QueueServiceError):
+    """The service could not be reached, for as long as the client was willing to try.
+
+    A submit may have gone through all the same. Repeat it with `idempotency_key`, and it can't
+    run twice.
+    """
+
+    idempotency_key: str | None = None
+
+
+class RequestFailedError(QueueServiceError):
+    """The request ended without an answer. `status` has its state and error."""
+
+    def __init__(self, status: Status) -> None:
+        cause = f" ({status.error.code}): {status.error.message}" if status.error else "."
+        super().__init__(f"Request {status.id} {status.status}{cause}")
+        self.status = status
+
+
+class WaitTimeoutError(QueueServiceError, TimeoutError):
+    """The wait is over, but the request goes on. Wait again, here or in another process."""
+
+
+class InvalidWebhookError(QueueServiceError, ValueError):
+    """A delivery is not from the service, was changed, or is too old. Ignore it."""
+
+
+_BY_STATUS = {404: NotFoundError, 409: ConflictError} | dict.fromkeys(
+    (400, 413, 415), InvalidRequestError
+)
+
+
+def api_error(status_code: int, message: str, code: str, param: str | None = None) -> APIError:
+    kind = _BY_STATUS.get(status_code, APIError)
+    return kind(message, status_code=status_code, code=code, param=param)

@@ -1,0 +1,223 @@
+"""What each call of the SDK sends, and when it tries again.
+
+An operation does no I/O. It is a generator that yields calls and pauses, and is sent each reply, so
+that the blocking client and the asyncio one share all that can go wrong.
+"""
+
+import math
+import os
+import time
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+
+from queue_service.backoff import backoff
+from queue_service.sdk import envelopes
+from queue_service.sdk.errors import (
+    QueueServiceError,
+    RequestFailedError,
+    UnavailableError,
+    WaitTimeoutError,
+    api_error,
+)
+from queue_service.status import Status
+
+T = TypeVar("T")
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_CALL_SECONDS = 30
+_WAIT_SECONDS = 30
+_FIRST_CONTACT_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    method: str
+    path: str
+    content: bytes | None = None
+    params: Mapping[str, Any] | None = None
+    timeout: float = _CALL_SECONDS
+
+    def to_request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
+        return http.build_request(
+            self.method, self.path, content=self.content, params=self.params, timeout=self.timeout
+        )
+
+
+Reply = httpx.Response | httpx.RequestError | None
+Operation = Generator[Call | float, Reply, T]
+
+
+class Operations:
+    def __init__(self, url: str | None, api_key: str | None, retry_for: float) -> None:
+        self.url = _clean_url(url or os.environ.get("QS_URL") or DEFAULT_URL)
+        self._api_key = (api_key or os.environ.get("QS_API_KEY") or "").strip()
+        self._retry_for = retry_for
+        self._has_answered = False
+
+    def http_options(self) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json", "User-Agent": "queue-service"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        # A proxy in the environment is not meant for this machine. Waits are long, so a bounded
+        # pool would let a few of them hold up every other call.
+        direct = _is_loopback(httpx.URL(self.url).host)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
+        return {"base_url": self.url, "headers": headers, "trust_env": not direct, "limits": limits}
+
+    def submit(self, envelope: Mapping[str, Any]) -> Operation[Status]:
+        try:
+            document = yield from self._call(
+                Call("POST", "/v1/requests", envelopes.encode(envelope))
+            )
+        except UnavailableError as error:
+            raise maybe_submitted(str(error), envelope["idempotency_key"]) from None
+        return Status.model_validate(document)
+
+    def submit_array(self, encoded: list[bytes]) -> Operation[list[dict[str, Any]]]:
+        document = yield from self._call(Call("POST", "/v1/requests", b"[%b]" % b",".join(encoded)))
+        return list(document["data"])
+
+    def status(self, request_id: str) -> Operation[Status]:
+        return Status.model_validate((yield from self._call(Call("GET", _path(request_id)))))
+
+    def wait(self, request_id: str, timeout: float | None) -> Operation[Status]:
+        """With a timeout, an outage is waited out until then, however long that is."""
+        until = math.inf if timeout is None else time.monotonic() + timeout
+        while True:
+            wait = max(0, min(_WAIT_SECONDS, until - time.monotonic()))
+            call = Call("GET", _path(request_id), params={"wait": f"{wait:.3f}"}, timeout=wait + 10)
+            try:
+                document = yield from self._call(call, None if timeout is None else until)
+            except UnavailableError as error:
+                kind = UnavailableError if timeout is None else WaitTimeoutError
+                raise kind(f"{error} {_how_to_resume(request_id)}") from None
+            status = Status.model_validate(document)
+            if status.ended:
+                return status
+            if time.monotonic() >= until:
+                state = f"The request is still {status.status} after {timeout} s."
+                raise WaitTimeoutError(f"{state} {_how_to_resume(request_id)}")
+
+    def page(
+        self, after: str | None, filters: Mapping[str, Any]
+    ) -> Operation[tuple[list[Status], str | None]]:
+        """A page, and the id to go on after, if there is more."""
+        params = {
+            k: v for k, v in {**filters, "after": after, "limit": 100}.items() if v is not None
+        }
+        document = yield from self._call(Call("GET", "/v1/requests", params=params))
+        page = [Status.model_validate(item) for item in document["data"]]
+        return page, page[-1].id if document["has_more"] else None
+
+    def fleet(self) -> Operation[dict[str, Any]]:
+        return dict((yield from self._call(Call("GET", "/v1/fleet"))))
+
+    def webhook_secret(self) -> Operation[str]:
+        return str((yield from self._call(Call("GET", "/v1/webhooks/secrets")))["data"][0])
+
+    def _call(self, call: Call, until: float | None = None) -> Operation[Any]:
+        """Every call is safe to repeat, so anything short of a refusal is tried again."""
+        failures, first_failure = 0, math.inf
+        while True:
+            reply = yield call
+            if isinstance(reply, httpx.Response):
+                self._has_answered = True
+                if reply.status_code < 500 and reply.status_code not in (408, 429):
+                    return self._read(reply)
+            failures, first_failure = failures + 1, min(first_failure, time.monotonic())
+            left = (until or first_failure + self._patience(reply)) - time.monotonic()
+            if left <= 0:
+                raise UnavailableError(self._explain(reply))
+            yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
+
+    def _patience(self, reply: Reply) -> float:
+        """A service that has never answered is more likely not started than restarting."""
+        if isinstance(reply, httpx.ConnectError) and not self._has_answered:
+            return min(self._retry_for, _FIRST_CONTACT_SECONDS)
+        return self._retry_for
+
+    def _read(self, reply: httpx.Response) -> Any:
+        document = _json(reply)
+        if reply.is_success and document:
+            return document
+        if isinstance(error := document.get("error"), dict) and "message" in error:
+            raise api_error(
+                reply.status_code, error["message"], error.get("code", ""), error.get("param")
+            )
+        message = f"{self._shown_url} gave HTTP {reply.status_code}, not a reply of queue-service."
+        raise api_error(
+            reply.status_code, f"{message} Check the URL, or QS_URL.", "unexpected_reply"
+        )
+
+    def _explain(self, reply: Reply) -> str:
+        if isinstance(reply, httpx.Response):
+            error = _json(reply).get("error")
+            said = f": {error.get('message')}" if isinstance(error, dict) else "."
+            return f"{self._shown_url} keeps giving HTTP {reply.status_code}{said}"
+        return (
+            f"Can't reach {self._shown_url} ({str(reply) or type(reply).__name__}). "
+            "Start it with `queue-service dev`, or set QS_URL to where it runs."
+        )
+
+    @property
+    def _shown_url(self) -> str:
+        return str(httpx.URL(self.url).copy_with(userinfo=b""))
+
+
+def answered(status: Status) -> Status:
+    if status.status != "succeeded":
+        raise RequestFailedError(status)
+    return status
+
+
+def maybe_submitted(cause: str, key: str) -> UnavailableError:
+    error = UnavailableError(f"{cause} To repeat this submit safely, pass idempotency_key={key!r}.")
+    error.idempotency_key = key
+    return error
+
+
+def _how_to_resume(request_id: str) -> str:
+    return f"Nothing is lost: wait again with client.get({request_id!r}).result()."
+
+
+def _path(request_id: str) -> str:
+    # Dots too: an id of ".." must not become a step in the path.
+    return "/v1/requests/" + (quote(request_id, safe="").replace(".", "%2E") or "%20")
+
+
+def _json(reply: httpx.Response) -> dict[str, Any]:
+    try:
+        document = reply.json()
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _retry_after(reply: Reply) -> float:
+    seconds = reply.headers.get("retry-after", "") if isinstance(reply, httpx.Response) else ""
+    return float(seconds) if seconds.isdecimal() else 0
+
+
+def _clean_url(url: str) -> str:
+    """Also takes `host:port`, and OpenAI's habit of a base URL that ends in /v1."""
+    url = url.strip().rstrip("/").removesuffix("/v1")
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = httpx.URL(url)
+        if parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 2**16:
+            return url
+    except httpx.InvalidURL:
+        pass
+    raise QueueServiceError(f"The service's URL must look like {DEFAULT_URL}.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
