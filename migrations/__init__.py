@@ -1,0 +1,1 @@
+"""Alembic migrations of the ledger. `queue-service migrate` applies them."""

@@ -1,0 +1,16 @@
+"""Alembic's entry point. It runs on the connection that `ledger.schema` hands it."""
+
+from alembic import context
+
+from queue_service.ledger.tables import SCHEMA, metadata
+
+context.configure(
+    connection=context.config.attributes["connection"],
+    target_metadata=metadata,
+    version_table_schema=SCHEMA,
+    include_schemas=True,
+    include_name=lambda name, kind, _: kind != "schema" or name == SCHEMA,
+    compare_server_default=True,
+)
+with context.begin_transaction():
+    context.run_migrations()

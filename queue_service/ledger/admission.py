@@ -1,0 +1,79 @@
+"""Requests enter the ledger, in one transaction with intake's position in the log."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from queue_service import ids
+from queue_service.acceptance import Request
+from queue_service.kafka.topics import Partition, Position
+from queue_service.ledger import endings
+from queue_service.ledger.counters import add_to_counters
+from queue_service.ledger.database import Database, columns
+from queue_service.ledger.signals import READY
+
+# One admission at a time: `seq` then grows in commit order, which paging relies on, and two
+# intakes that hold the same ids can't deadlock.
+_ADMISSION_LOCK = 0x7173_0001
+
+_ADMIT = f"""
+    WITH given AS (
+        SELECT * FROM unnest(
+            $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
+            $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[]
+        ) AS g (id, created_at, priority, tenant, fingerprint, custom_id,
+                webhook, metadata, model, url, body, expires_in)
+    ), fresh AS (
+        INSERT INTO ledger.requests (id, created_at, priority, tenant, fingerprint, custom_id,
+                                     webhook, metadata, model, url, body)
+        SELECT id, least(created_at, now()), priority, tenant, fingerprint, custom_id,
+               webhook, metadata, model, url, body
+        FROM given
+        ON CONFLICT (id) DO NOTHING
+        RETURNING seq, id, created_at, priority, tenant, model
+    ), sound AS (
+        SELECT * FROM fresh WHERE model IS NOT NULL
+    ), queued AS (
+        INSERT INTO ledger.queue (seq, rank, priority, model, expires_at)
+        SELECT s.seq, s.seq, s.priority, s.model, s.created_at + g.expires_in * interval '1 second'
+        FROM sound s JOIN given g USING (id)
+    ), counted AS ({add_to_counters("sound", +1)})
+    SELECT seq, id FROM fresh WHERE model IS NULL
+    UNION ALL
+    SELECT NULL, NULL FROM (SELECT DISTINCT model FROM sound) m, pg_notify('{READY}', m.model)
+"""
+
+_MOVE = """
+    INSERT INTO ledger.positions AS p (topic, partition, generation, next_offset)
+    SELECT * FROM unnest($1::text[], $2::int[], $3::text[], $4::bigint[])
+    ON CONFLICT (topic, partition) DO UPDATE
+    SET generation = excluded.generation, next_offset = excluded.next_offset
+    WHERE (p.generation, p.next_offset) <> (excluded.generation, excluded.next_offset)
+"""
+
+
+async def admit(
+    database: Database, requests: Sequence[Request], positions: Mapping[Partition, Position]
+) -> None:
+    """Store the requests that are new. Of two with one id, the earlier in `requests` wins."""
+    firsts = {request.id: request for request in reversed(requests)}
+    # Partitions come one after the other; the queue should follow the order of arrival.
+    ordered = sorted((r for r in requests if firsts[r.id] is r), key=lambda r: r.created_at)
+    async with database.transaction(_ADMISSION_LOCK) as connection:
+        if ordered:
+            rows = await connection.fetch(_ADMIT, *columns(map(_row, ordered)))
+            faulty = {row["seq"]: firsts[ids.from_hex(row["id"].hex)] for row in rows if row["seq"]}
+            refusals = {seq: r.refusal for seq, r in faulty.items() if r.refusal}
+            await endings.fail_on_arrival(connection, refusals)
+        if positions:
+            moves = ((*at, to.generation, to.offset) for at, to in positions.items())
+            await connection.execute(_MOVE, *columns(moves))
+
+
+async def read_positions(database: Database) -> dict[Partition, Position]:
+    rows = await database.fetch("SELECT * FROM ledger.positions")
+    return {(r["topic"], r["partition"]): Position(r["generation"], r["next_offset"]) for r in rows}
+
+
+def _row(r: Request) -> tuple[Any, ...]:
+    head = (ids.to_uuid(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
+    return (*head, r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in)

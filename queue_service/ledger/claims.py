@@ -1,0 +1,189 @@
+"""Who runs which request: leases, claims, and the fence.
+
+A replica holds one lease, renewed by its heartbeat, and any number of claims under it. When the
+lease runs out, its claims are taken away and the requests go back to the queue at their old rank.
+
+That decision can be wrong: the replica may be slow or cut off, not dead, and may go on generating.
+So time decides only who *should* run a request, never whose result counts. The fence does that.
+Each claim gets a token from a sequence, which never gives a number twice, and every write about a
+running request names its token in the WHERE clause. Once the claim has been taken away, the row has
+another token or none, and the late write matches nothing. Ending a request deletes its queue row
+in the statement that stores its result, so of any two writers only one finds the row. Generation
+may happen twice; a result can't.
+
+A reply can also be lost, so that the ledger has given a claim which the replica never saw. No lease
+would run out for that one. So each heartbeat lists the tokens that the replica really holds: the
+ledger takes back the others, and answers with those that still stand, so that the replica can drop
+the rest.
+
+Statements that take claims away skip locked rows and never wait. They run again soon, and so can't
+deadlock with a replica that is storing results.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+from uuid import UUID
+
+from queue_service import ids
+from queue_service.ledger.database import Database, columns, storable
+from queue_service.ledger.signals import READY
+
+ReplicaState = Literal["starting", "ready", "draining", "failed"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Holder:
+    """A replica, as its heartbeat describes it. `id` lasts for one life of its process."""
+
+    id: UUID
+    name: str
+    model: str
+    host: str
+    pid: int
+    state: ReplicaState = "starting"
+    revision: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    seq: int
+    token: int
+    request_id: str
+    tenant: str
+    url: str
+    body: bytes
+    faults: int
+
+
+_CLAIM = """
+    WITH next AS MATERIALIZED (
+        SELECT seq FROM ledger.queue
+        WHERE model = $1 AND claim IS NULL AND retry_at IS NULL
+          AND (expires_at IS NULL OR expires_at > now())
+          AND EXISTS (SELECT FROM ledger.replicas WHERE id = $2)
+        ORDER BY priority DESC, rank
+        LIMIT $3 FOR UPDATE SKIP LOCKED
+    ), claimed AS (
+        UPDATE ledger.queue q
+        SET claim = nextval('ledger.claim_tokens'), replica = $2, attempts = attempts + 1,
+            started_at = coalesce(started_at, clock_timestamp())
+        WHERE seq = ANY (ARRAY(SELECT seq FROM next))
+        RETURNING q.*
+    )
+    SELECT c.seq, c.claim, c.faults, r.id, r.tenant, r.url, r.body
+    FROM claimed c JOIN ledger.requests r USING (seq)
+    ORDER BY c.priority DESC, c.rank
+"""
+
+_RENEW = """
+    INSERT INTO ledger.replicas (id, name, model, host, pid, state, revision, error, lease_until)
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 second')
+    ON CONFLICT (id) DO UPDATE
+    SET state = $6, revision = $7, error = $8, lease_until = excluded.lease_until
+"""
+
+
+def _requeue(where: str, *, uncount: bool) -> str:
+    """Put claimed rows back. With `uncount`, the attempt is as if it had never been."""
+    undo = ", attempts = attempts - 1, started_at = CASE WHEN attempts > 1 THEN started_at END"
+    return f"""
+        WITH back AS (
+            UPDATE ledger.queue SET claim = NULL, replica = NULL {undo if uncount else ""}
+            WHERE seq = ANY (ARRAY(
+                SELECT seq FROM ledger.queue q WHERE {where} FOR UPDATE SKIP LOCKED
+            ))
+            RETURNING model
+        )
+        SELECT count(*), pg_notify('{READY}', model) FROM back GROUP BY model
+    """
+
+
+_TAKE_BACK_UNHELD = _requeue("replica = $1 AND claim <> ALL ($2::bigint[])", uncount=True)
+_TAKE_BACK_ORPHANS = _requeue(
+    "replica IS NOT NULL AND NOT EXISTS (SELECT FROM ledger.replicas WHERE id = q.replica)",
+    uncount=False,
+)
+
+_POSTPONE = """
+    UPDATE ledger.queue q
+    SET claim = NULL, replica = NULL, faults = faults + 1,
+        retry_at = now() + g.seconds * interval '1 second'
+    FROM unnest($1::bigint[], $2::bigint[], $3::float8[]) AS g (seq, token, seconds)
+    WHERE q.seq = g.seq AND q.claim = g.token
+"""
+
+_RELEASE_POSTPONED = f"""
+    WITH due AS (
+        UPDATE ledger.queue SET retry_at = NULL
+        WHERE seq = ANY (ARRAY(
+            SELECT seq FROM ledger.queue WHERE retry_at <= now()
+            ORDER BY retry_at LIMIT 5000 FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING model
+    )
+    SELECT pg_notify('{READY}', model) FROM due GROUP BY model
+"""
+
+
+async def claim(database: Database, holder: Holder, count: int) -> list[Claim]:
+    """Take the next requests of the holder's model. A holder with no lease gets none."""
+    return [
+        Claim(
+            seq=row["seq"],
+            token=row["claim"],
+            request_id=ids.from_hex(row["id"].hex),
+            tenant=row["tenant"],
+            url=row["url"],
+            body=row["body"],
+            faults=row["faults"],
+        )
+        for row in await database.fetch(_CLAIM, holder.model, holder.id, count)
+    ]
+
+
+async def renew(database: Database, holder: Holder, seconds: float) -> None:
+    h = holder
+    described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, storable(h.error))
+    await database.fetch(_RENEW, *described, seconds)
+
+
+async def square(database: Database, holder: Holder, tokens: Collection[int]) -> set[int]:
+    """Hand back all of the holder's claims but `tokens`, and return those that it still has."""
+    await database.fetch(_TAKE_BACK_UNHELD, holder.id, list(tokens))
+    rows = await database.fetch("SELECT claim FROM ledger.queue WHERE replica = $1", holder.id)
+    return {row["claim"] for row in rows}
+
+
+async def postpone(database: Database, delays: Mapping[Claim, float]) -> None:
+    """Count a fault against each request, and keep it out of the queue for some seconds."""
+    if delays:
+        await database.fetch(_POSTPONE, *columns((c.seq, c.token, s) for c, s in delays.items()))
+
+
+async def release_postponed(database: Database) -> None:
+    await database.fetch(_RELEASE_POSTPONED)
+
+
+async def supersede(database: Database, holder: Holder) -> None:
+    """End the leases of this replica's earlier lives, without waiting for them to run out."""
+    statement = "DELETE FROM ledger.replicas WHERE name = $1 AND id <> $2"
+    await database.fetch(statement, holder.name, holder.id)
+
+
+async def resign(database: Database, holder: Holder) -> None:
+    """Hand back every claim, and end the lease."""
+    await square(database, holder, ())
+    await database.fetch("DELETE FROM ledger.replicas WHERE id = $1", holder.id)
+
+
+async def end_lapsed_leases(database: Database) -> list[str]:
+    """Return the names of the replicas whose leases had run out."""
+    statement = "DELETE FROM ledger.replicas WHERE lease_until < now() RETURNING name"
+    return [row["name"] for row in await database.fetch(statement)]
+
+
+async def requeue_orphans(database: Database) -> int:
+    """Put back the requests that are claimed under no lease, and return how many."""
+    return sum(row["count"] for row in await database.fetch(_TAKE_BACK_ORPHANS))

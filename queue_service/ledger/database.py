@@ -1,0 +1,131 @@
+"""Connections to Postgres: each call has a deadline, and an outage is one kind of error."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import asyncpg
+
+from queue_service.settings import PostgresSettings
+
+DEADLINE_SECONDS = 10
+MAX_MESSAGE_CHARACTERS = 2000
+
+_SESSION = {
+    "application_name": "queue-service",
+    # A plan cached while the queue was empty reads all of it once it is not.
+    "plan_cache_mode": "force_custom_plan",
+    "jit": "off",
+    # A client that is frozen or cut off must not keep its locks.
+    "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",
+    "statement_timeout": f"{DEADLINE_SECONDS}s",
+}
+_OUR_OWN_FAULTS = (
+    asyncpg.DataError,
+    asyncpg.IntegrityConstraintViolationError,
+    asyncpg.PostgresSyntaxError,
+)
+_OUTAGES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+
+
+class LedgerUnavailableError(Exception):
+    """Postgres did not answer. A write may or may not have happened."""
+
+
+@asynccontextmanager
+async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except _OUR_OWN_FAULTS:
+        raise
+    except TimeoutError:
+        raise LedgerUnavailableError(f"Postgres did not answer within {seconds} s") from None
+    except (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError) as error:
+        raise LedgerUnavailableError(
+            "Postgres lacks the ledger's tables; run `queue-service migrate`"
+        ) from error
+    except _OUTAGES as error:
+        raise LedgerUnavailableError(f"Postgres is unavailable: {error}") from error
+
+
+class Database:
+    """A pool that connects on first use, so that a process can start while Postgres is down."""
+
+    def __init__(self, settings: PostgresSettings, pool: "asyncpg.Pool[Any]") -> None:
+        self._settings = settings
+        self._pool = pool
+
+    async def fetch(
+        self, statement: str, *arguments: Any, seconds: float = DEADLINE_SECONDS
+    ) -> list[Any]:
+        async with self._borrow(seconds) as connection:
+            rows: list[Any] = await connection.fetch(statement, *arguments)
+        return rows
+
+    @asynccontextmanager
+    async def transaction(self, lock: int) -> AsyncIterator["asyncpg.Connection[Any]"]:
+        """A transaction that runs alone among those with the same `lock`."""
+        async with self._borrow(DEADLINE_SECONDS) as connection:
+            await connection.execute(f"BEGIN; SELECT pg_advisory_xact_lock({lock:d})")
+            yield connection
+            await connection.execute("COMMIT")
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
+        """A connection of one's own, for what lasts as long as it does."""
+        async with deadline():
+            url = self._settings.url.get_secret_value()
+            connection = await asyncpg.connect(url, server_settings=_SESSION)
+        try:
+            yield connection
+        finally:
+            connection.terminate()
+
+    @asynccontextmanager
+    async def _borrow(self, seconds: float) -> AsyncIterator[Any]:
+        async with deadline(seconds), self._pool.acquire() as connection:
+            try:
+                yield connection
+            except BaseException:
+                # A rollback or a polite cancel would wait for a server that may be frozen.
+                _terminate(connection)
+                raise
+
+
+@asynccontextmanager
+async def open_database(settings: PostgresSettings) -> AsyncIterator[Database]:
+    pool = await asyncpg.create_pool(
+        settings.url.get_secret_value(),
+        min_size=0,
+        max_size=settings.pool_size,
+        server_settings=_SESSION,
+        reset=_keep_as_it_is,
+    )
+    try:
+        yield Database(settings, pool)
+    finally:
+        pool.terminate()
+
+
+def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Rows as the arrays that `unnest` takes."""
+    return list(zip(*rows, strict=True))
+
+
+def storable(message: str | None) -> str | None:
+    """A message from anywhere, as a text column can hold it."""
+    if message is None:
+        return None
+    return message[:MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode().replace("\0", "\\0")
+
+
+def _terminate(connection: Any) -> None:
+    # The pool has already taken back a connection that the server closed.
+    with suppress(asyncpg.InterfaceError):
+        connection.terminate()
+
+
+async def _keep_as_it_is(_: Any) -> None:
+    """Pooled connections gather no state, so the pool's reset would be a wasted round trip."""

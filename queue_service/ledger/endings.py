@@ -1,0 +1,106 @@
+"""Every way in which a request ends. All are the same transition, in one statement."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from queue_service.envelope import RefusedError
+from queue_service.ledger.claims import Claim
+from queue_service.ledger.counters import add_to_counters
+from queue_service.ledger.database import Database, columns, storable
+from queue_service.ledger.signals import ENDED
+
+EXPIRY_GROUP = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """A response, or else an error."""
+
+    claim: Claim
+    revision: str | None = None
+    response: bytes | None = None
+    error_code: str | None = None
+    error_message: str | None = None
+
+
+def _transition(ending: str) -> str:
+    """Store the results that `ending` returns, owe their deliveries, and wake those who wait."""
+    return f"""
+        WITH ending (seq, started_at, attempts, status, revision, response, code, message)
+        AS ({ending}),
+        ended AS MATERIALIZED (
+            SELECT seq, id, tenant, model, webhook FROM ledger.requests
+            WHERE seq = ANY (ARRAY(SELECT seq FROM ending))
+        ), stored AS (
+            INSERT INTO ledger.results (seq, started_at, attempts, status, revision, response,
+                                        error_code, error_message, finished_at)
+            SELECT *, clock_timestamp() FROM ending
+        ), owed AS (
+            INSERT INTO ledger.outbox (seq, kind, destination)
+            SELECT seq, 'topic', '' FROM ended
+            UNION ALL
+            SELECT seq, 'webhook',
+                   left(lower(substring(webhook FROM '//(?:[^/?#]*@)?([^/?#]*)')), 300)
+            FROM ended WHERE webhook IS NOT NULL
+        ), counted AS ({add_to_counters("ended WHERE model IS NOT NULL", -1)})
+        -- A notification holds at most 8,000 bytes.
+        SELECT count(*), pg_notify('{ENDED}', string_agg(replace(id::text, '-', ''), ','))
+        FROM (SELECT id, row_number() OVER () / 200 AS part FROM ended) parts GROUP BY part
+    """
+
+
+_FINISH = _transition("""
+    DELETE FROM ledger.queue q
+    USING unnest($1::bigint[], $2::bigint[], $3::text[], $4::bytea[], $5::text[], $6::text[])
+        AS g (seq, token, revision, response, code, message)
+    WHERE q.seq = ANY ($1) AND q.seq = g.seq AND q.claim = g.token
+    RETURNING q.seq, q.started_at, q.attempts,
+              CASE WHEN g.code IS NULL THEN 'succeeded' ELSE 'failed' END,
+              g.revision, g.response, g.code, g.message
+""")
+
+_EXPIRE = _transition(f"""
+    DELETE FROM ledger.queue WHERE seq = ANY (ARRAY(
+        SELECT seq FROM ledger.queue WHERE expires_at <= now()
+        ORDER BY expires_at LIMIT {EXPIRY_GROUP} FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING seq, started_at, attempts, 'expired'::text, NULL::text, NULL::bytea,
+              'expired'::text, 'The request did not end within its expires_in.'::text
+""")
+
+_FAIL_ON_ARRIVAL = _transition("""
+    SELECT seq, NULL::timestamptz, 0, 'failed'::text, NULL::text, NULL::bytea, code, message
+    FROM unnest($1::bigint[], $2::text[], $3::text[]) AS g (seq, code, message)
+""")
+
+
+async def finish(database: Database, endings: Sequence[Ending]) -> int:
+    """Store the endings that pass the fence, and return how many did."""
+    if not endings:
+        return 0
+    rows = (
+        (e.claim.seq, e.claim.token, e.revision, e.response, *map(storable, _error(e)))
+        for e in endings
+    )
+    return _count(await database.fetch(_FINISH, *columns(rows)))
+
+
+async def expire(database: Database) -> int:
+    """End a group of the requests that are past their time, running or not."""
+    return _count(await database.fetch(_EXPIRE))
+
+
+async def fail_on_arrival(connection: Any, refusals: Mapping[int, RefusedError]) -> None:
+    """End requests that the open transaction has admitted but not queued."""
+    if refusals:
+        rows = ((seq, error.code, storable(str(error))) for seq, error in refusals.items())
+        await connection.execute(_FAIL_ON_ARRIVAL, *columns(rows))
+
+
+def _error(ending: Ending) -> tuple[str | None, str | None]:
+    return ending.error_code, ending.error_message
+
+
+def _count(rows: list[Any]) -> int:
+    return sum(row["count"] for row in rows)

@@ -1,0 +1,92 @@
+"""Deliveries that are owed: a record on the results topic for every request, and its webhook."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from queue_service.ledger import statuses
+from queue_service.ledger.database import Database, columns
+
+Kind = Literal["webhook", "topic"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Owed:
+    id: int
+    destination: str
+    """A webhook's host and port."""
+    url: str | None
+    tries: int
+    age: float
+    created_at: datetime
+    status: dict[str, Any]
+
+
+# The index is read one destination at a time, so one with a long backlog costs no more than any
+# other. Destinations then take turns.
+_TAKE = f"""
+    WITH RECURSIVE destinations (destination) AS (
+        SELECT min(destination) FROM ledger.outbox WHERE kind = $1
+        UNION ALL
+        SELECT (SELECT min(destination) FROM ledger.outbox
+                WHERE kind = $1 AND destination > d.destination)
+        FROM destinations d WHERE d.destination IS NOT NULL
+    ), due AS (
+        SELECT o.id FROM destinations d
+        LEFT JOIN unnest($2::text[], $3::int[]) AS busy (destination, count) USING (destination),
+        LATERAL (
+            SELECT id, due_at, row_number() OVER (ORDER BY due_at) AS turn FROM ledger.outbox
+            WHERE kind = $1 AND destination = d.destination AND due_at <= now()
+            ORDER BY due_at LIMIT greatest($4 - coalesce(busy.count, 0), 0)
+        ) o
+        ORDER BY o.turn + coalesce(busy.count, 0), o.due_at LIMIT $5
+    ), taken AS (
+        UPDATE ledger.outbox SET due_at = now() + $6 * interval '1 second', tries = tries + 1
+        WHERE id = ANY (ARRAY(SELECT id FROM due)) AND due_at <= now()
+        RETURNING *
+    )
+    SELECT t.id AS delivery, t.destination, t.tries, t.created_at AS owed_since, r.webhook,
+           extract(epoch FROM now() - t.created_at)::float8 AS age, {statuses.COLUMNS}
+    FROM {statuses.TABLES} JOIN taken t USING (seq) ORDER BY t.id
+"""
+
+_POSTPONE = """
+    UPDATE ledger.outbox o SET due_at = now() + g.seconds * interval '1 second'
+    FROM unnest($1::bigint[], $2::float8[]) AS g (id, seconds) WHERE o.id = g.id
+"""
+
+
+async def take(
+    database: Database,
+    kind: Kind,
+    *,
+    busy: Mapping[str, int],
+    per_destination: int,
+    limit: int,
+    seconds: float,
+) -> list[Owed]:
+    """Take deliveries that are due. Unless settled, they are due again in `seconds`."""
+    arguments = (kind, list(busy), list(busy.values()), per_destination, limit, seconds)
+    return [
+        Owed(
+            id=row["delivery"],
+            destination=row["destination"],
+            url=row["webhook"],
+            tries=row["tries"],
+            age=row["age"],
+            created_at=row["owed_since"],
+            status=statuses.to_status(row),
+        )
+        for row in await database.fetch(_TAKE, *arguments)
+    ]
+
+
+async def remove(database: Database, delivery_ids: Collection[int]) -> None:
+    if delivery_ids:
+        await database.fetch("DELETE FROM ledger.outbox WHERE id = ANY ($1)", list(delivery_ids))
+
+
+async def postpone(database: Database, delays: Mapping[int, float]) -> None:
+    if delays:
+        await database.fetch(_POSTPONE, *columns(delays.items()))

@@ -1,0 +1,47 @@
+"""Bring a database up to the ledger's current schema."""
+
+from importlib import resources
+
+import asyncpg
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Connection, NullPool, text
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from queue_service.ledger.database import LedgerUnavailableError, deadline
+from queue_service.ledger.tables import SCHEMA
+from queue_service.settings import PostgresSettings
+
+_MIGRATION_LOCK = 0x7173_0003
+
+
+async def migrate(settings: PostgresSettings) -> None:
+    """Apply the missing migrations, all or none. Safe to run twice, also at once."""
+    try:
+        async with connect(settings).begin() as connection:
+            await connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+            if await connection.scalar(text(f"SELECT to_regnamespace('{SCHEMA}')")) is None:
+                await connection.execute(text(f"CREATE SCHEMA {SCHEMA}"))
+            await connection.run_sync(lambda sync: command.upgrade(alembic_config(sync), "head"))
+    except DBAPIError as error:
+        raise LedgerUnavailableError(f"Postgres refused the migration: {error.orig}") from error
+    except CommandError as error:
+        raise LedgerUnavailableError(f"The ledger is of a newer release: {error}") from error
+
+
+def connect(settings: PostgresSettings) -> AsyncEngine:
+    # asyncpg reads the URL, as it does everywhere else: SQLAlchemy would refuse `sslmode`.
+    async def dial() -> "asyncpg.Connection[asyncpg.Record]":
+        async with deadline():
+            return await asyncpg.connect(settings.url.get_secret_value())
+
+    return create_async_engine("postgresql+asyncpg://", async_creator=dial, poolclass=NullPool)
+
+
+def alembic_config(connection: Connection) -> Config:
+    config = Config(attributes={"connection": connection})
+    folder = str(resources.files("queue_service.migrations"))
+    config.set_main_option("script_location", folder.replace("%", "%%"))
+    return config

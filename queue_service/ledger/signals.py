@@ -1,0 +1,29 @@
+"""Wake-ups through LISTEN and NOTIFY. They can be lost, so every listener also polls."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from queue_service.ledger.database import Database, LedgerUnavailableError, deadline
+
+READY = "qs_ready"
+"""A model has work to claim. The payload is its name."""
+
+ENDED = "qs_ended"
+"""Requests have ended. The payload is their ids in hex, with commas between."""
+
+_PROBE_SECONDS = 2
+
+
+async def listen(database: Database, channel: str, on_signal: Callable[[str], None]) -> NoReturn:
+    while True:
+        with suppress(LedgerUnavailableError):
+            async with database.session() as connection:
+                async with deadline():
+                    await connection.add_listener(channel, lambda *call: on_signal(str(call[-1])))
+                while True:
+                    await asyncio.sleep(_PROBE_SECONDS)
+                    async with deadline():
+                        await connection.execute("SELECT 1")
+        await asyncio.sleep(1)

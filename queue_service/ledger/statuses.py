@@ -1,0 +1,114 @@
+"""Read the status of requests."""
+
+from collections.abc import Collection
+from typing import Any
+
+import orjson
+
+from queue_service import ids
+from queue_service.ledger.database import Database
+from queue_service.status import END_STATES, State, status_document, timestamp
+
+COLUMNS = """
+    r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at,
+    coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
+    coalesce(x.attempts, q.attempts) AS attempts,
+    coalesce(x.started_at, q.started_at) AS started_at,
+    x.finished_at, x.revision, x.response, x.error_code, x.error_message
+"""
+TABLES = """
+    ledger.requests r LEFT JOIN ledger.queue q USING (seq) LEFT JOIN ledger.results x USING (seq)
+"""
+
+# Each is false for a missing row, so that the planner can start from the smaller table.
+_IN_STATE: dict[State | None, str] = {
+    None: "true",
+    "pending": "false",
+    "queued": "q.seq IS NOT NULL AND q.claim IS NULL",
+    "running": "q.replica IS NOT NULL",
+    **{state: f"x.status = '{state}'" for state in END_STATES},
+}
+
+
+async def get(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
+    statement = f"SELECT {COLUMNS} FROM {TABLES} WHERE r.id = $1 AND r.tenant = $2"
+    rows = await database.fetch(statement, ids.to_uuid(request_id), tenant)
+    return to_status(rows[0]) if rows else None
+
+
+async def with_fingerprints(
+    database: Database, request_ids: Collection[str], seconds: float
+) -> dict[str, tuple[bytes, dict[str, Any]]]:
+    """The fingerprint and status of those requests that the ledger has, by id."""
+    statement = f"SELECT r.fingerprint, {COLUMNS} FROM {TABLES} WHERE r.id = ANY ($1)"
+    rows = await database.fetch(statement, [ids.to_uuid(i) for i in request_ids], seconds=seconds)
+    return {ids.from_hex(row["id"].hex): (row["fingerprint"], to_status(row)) for row in rows}
+
+
+async def ended_among(database: Database, request_ids: Collection[str]) -> list[str]:
+    statement = "SELECT id FROM ledger.requests JOIN ledger.results USING (seq) WHERE id = ANY ($1)"
+    rows = await database.fetch(statement, [ids.to_uuid(i) for i in request_ids])
+    return [ids.from_hex(row["id"].hex) for row in rows]
+
+
+async def page(
+    database: Database,
+    tenant: str,
+    *,
+    limit: int,
+    after: str | None = None,
+    state: State | None = None,
+    model: str | None = None,
+    custom_id: str | None = None,
+) -> list[dict[str, Any]]:
+    """Newest first, from just past the request `after`."""
+    statement = f"""
+        SELECT {COLUMNS} FROM {TABLES}
+        WHERE r.tenant = $1 AND {_IN_STATE[state]}
+          AND ($3::uuid IS NULL
+               OR r.seq < (SELECT seq FROM ledger.requests WHERE id = $3 AND tenant = $1))
+          AND ($4::text IS NULL OR r.model = $4)
+          AND ($5::text IS NULL OR r.custom_id = $5)
+        ORDER BY r.seq DESC LIMIT $2
+    """
+    start = after and ids.to_uuid(after)
+    rows = await database.fetch(statement, tenant, limit, start, model, custom_id)
+    return [to_status(row) for row in rows]
+
+
+def to_status(row: Any) -> dict[str, Any]:
+    """The status in a row that has `COLUMNS`."""
+    plain = ("status", "tenant", "model", "revision", "custom_id", "priority", "attempts")
+    times = ("created_at", "started_at", "finished_at")
+    return status_document(
+        id=ids.from_hex(row["id"].hex),
+        metadata=orjson.loads(row["metadata"] or b"{}"),
+        error=row["error_code"] and {"code": row["error_code"], "message": row["error_message"]},
+        **{name: row[name] for name in plain},
+        **{name: timestamp(row[name]) for name in times},
+        **({} if row["response"] is None else _answer(orjson.loads(row["response"]))),
+    )
+
+
+def _answer(response: dict[str, Any]) -> dict[str, Any]:
+    # The response may be any server's, so no part of it is taken for granted.
+    choice = _part(response, "choices", 0)
+    text = (
+        _part(choice, "message", "content") if _part(choice, "message") else _part(choice, "text")
+    )
+    reason, usage = _part(choice, "finish_reason"), response.get("usage")
+    return {
+        "text": text if isinstance(text, str) else None,
+        "finish_reason": reason if isinstance(reason, str) else None,
+        "usage": usage if isinstance(usage, dict) else None,
+        "response": response,
+    }
+
+
+def _part(document: Any, *steps: str | int) -> Any:
+    try:
+        for step in steps:
+            document = document[step]
+    except (LookupError, TypeError):
+        return None
+    return document

@@ -1,0 +1,173 @@
+"""The ledger's tables. Wide rows are written once; only narrow ones are updated."""
+
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Identity,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Sequence,
+    SmallInteger,
+    Table,
+    Text,
+    Uuid,
+    func,
+    text,
+)
+
+SCHEMA = "ledger"
+
+metadata = MetaData(
+    schema=SCHEMA,
+    naming_convention={
+        "pk": "%(table_name)s_pk",
+        "fk": "%(table_name)s_%(column_0_name)s_fk",
+        "uq": "%(table_name)s_%(column_0_name)s_unique",
+        "ck": "%(table_name)s_%(constraint_name)s",
+    },
+)
+_Time = DateTime(timezone=True)
+
+
+def _request_seq(*, primary_key: bool) -> Column[int]:
+    return Column(
+        "seq",
+        BigInteger,
+        ForeignKey("requests.seq"),
+        primary_key=primary_key,
+        nullable=False,
+        autoincrement=False,
+    )
+
+
+# JSON is kept as bytes: jsonb reorders keys and refuses NUL.
+requests = Table(
+    "requests",
+    metadata,
+    Column("seq", BigInteger, Identity(), primary_key=True),
+    Column("id", Uuid, nullable=False, unique=True),
+    Column("created_at", _Time, nullable=False),
+    Column("priority", SmallInteger, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("fingerprint", LargeBinary, nullable=False),
+    Column("custom_id", Text),
+    Column("webhook", Text),
+    Column("metadata", LargeBinary),
+    # Null in a request that was failed on arrival.
+    Column("model", Text),
+    Column("url", Text),
+    Column("body", LargeBinary),
+    Index("requests_by_tenant", "tenant", "seq"),
+    Index(
+        "requests_by_custom_id", "custom_id", "seq", postgresql_where=text("custom_id IS NOT NULL")
+    ),
+)
+
+claim_tokens = Sequence("claim_tokens", metadata=metadata)
+
+# Unfinished work only. A row is running (claim), waiting out a fault (retry_at), or else ready.
+queue = Table(
+    "queue",
+    metadata,
+    _request_seq(primary_key=True),
+    Column("rank", Double, nullable=False),
+    Column("attempts", Integer, nullable=False, server_default="0"),
+    Column("faults", SmallInteger, nullable=False, server_default="0"),
+    Column("priority", SmallInteger, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("claim", BigInteger),
+    Column("replica", Uuid),
+    Column("started_at", _Time),
+    Column("retry_at", _Time),
+    Column("expires_at", _Time),
+    CheckConstraint("(claim IS NULL) = (replica IS NULL)", name="claim_has_replica"),
+    CheckConstraint("claim IS NULL OR retry_at IS NULL", name="runs_or_waits"),
+    Index(
+        "queue_ready",
+        "model",
+        text("priority DESC"),
+        "rank",
+        postgresql_where=text("claim IS NULL AND retry_at IS NULL"),
+    ),
+    Index("queue_held", "replica", postgresql_where=text("replica IS NOT NULL")),
+    Index("queue_retrying", "retry_at", postgresql_where=text("retry_at IS NOT NULL")),
+    Index("queue_expiring", "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
+)
+
+results = Table(
+    "results",
+    metadata,
+    _request_seq(primary_key=True),
+    Column("started_at", _Time),
+    Column("finished_at", _Time, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("revision", Text),
+    Column("error_code", Text),
+    Column("error_message", Text),
+    Column("response", LargeBinary),
+    CheckConstraint("status IN ('succeeded', 'failed', 'cancelled', 'expired')", name="end_state"),
+    CheckConstraint("(status = 'succeeded') = (response IS NOT NULL)", name="success_has_response"),
+    CheckConstraint("(status = 'succeeded') = (error_code IS NULL)", name="others_have_error"),
+    Index("results_unusual", "status", "seq", postgresql_where=text("status <> 'succeeded'")),
+)
+
+# The size of the queue is the sum over the shards, which keep writers off each other's rows.
+counters = Table(
+    "counters",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("tenant", Text, primary_key=True),
+    Column("shard", SmallInteger, primary_key=True),
+    Column("unfinished", BigInteger, nullable=False),
+)
+
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("id", Uuid, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("revision", Text),
+    Column("error", Text),
+    Column("lease_until", _Time, nullable=False),
+)
+
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("id", BigInteger, Identity(), primary_key=True),
+    _request_seq(primary_key=False),
+    Column("created_at", _Time, nullable=False, server_default=func.now()),
+    Column("due_at", _Time, nullable=False, server_default=func.now()),
+    Column("tries", Integer, nullable=False, server_default="0"),
+    Column("kind", Text, nullable=False),
+    Column("destination", Text, nullable=False),
+    CheckConstraint("kind IN ('webhook', 'topic')", name="kind"),
+    Index("outbox_due", "kind", "destination", "due_at"),
+)
+
+positions = Table(
+    "positions",
+    metadata,
+    Column("topic", Text, primary_key=True),
+    Column("partition", Integer, primary_key=True),
+    Column("generation", Text, nullable=False),
+    Column("next_offset", BigInteger, nullable=False),
+)
+
+webhook_secrets = Table(
+    "webhook_secrets",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("secret", Text, nullable=False),
+)
