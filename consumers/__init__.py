@@ -1,0 +1,1 @@
+"""What moves requests along, as plain asyncio classes, and the fleet that runs them on Ray."""

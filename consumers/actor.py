@@ -1,0 +1,72 @@
+"""The shell in which Ray runs a consumer."""
+
+import asyncio
+import os
+import threading
+from concurrent.futures import Future
+
+import structlog
+import uvloop
+
+from queue_service.consumers.delivery import Delivery
+from queue_service.consumers.intake import Intake
+from queue_service.consumers.plan import Post
+from queue_service.consumers.replica import Replica
+from queue_service.consumers.upkeep import Upkeep
+from queue_service.ledger.database import Database, open_database
+from queue_service.logs import configure_logging
+from queue_service.settings import Settings
+
+log = structlog.get_logger()
+
+
+class Actor:
+    """Work starts in the constructor, because that is all that Ray runs again after a death."""
+
+    def __init__(self, settings: Settings, post: Post) -> None:
+        configure_logging()
+        self._settings = settings
+        self._post = post
+        self._stopping = asyncio.Event()
+        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._thread = threading.Thread(target=self._main, name=post.role, daemon=True)
+        self._thread.start()
+
+    def ping(self) -> int:
+        """Return the process id, once the consumer's event loop has shown that it turns."""
+        if self._thread.is_alive():
+            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop.result()).result()
+        return os.getpid()
+
+    def stop(self) -> None:
+        """Return once the consumer has finished or handed back its work."""
+        if self._thread.is_alive():
+            self._loop.result().call_soon_threadsafe(self._stopping.set)
+            self._thread.join()
+
+    def _main(self) -> None:
+        try:
+            uvloop.run(self._work())
+        except BaseException:
+            log.exception("a consumer crashed, and Ray will start it again", actor=self._post.name)
+            os._exit(1)
+
+    async def _work(self) -> None:
+        self._loop.set_result(asyncio.get_running_loop())
+        async with open_database(self._settings.postgres) as database, asyncio.TaskGroup() as tasks:
+            consumer = _consumer(self._settings, database, self._post)
+            running = tasks.create_task(consumer.run())
+            await self._stopping.wait()
+            if isinstance(consumer, Replica):
+                await consumer.drain()
+            running.cancel()
+
+
+def _consumer(
+    settings: Settings, database: Database, post: Post
+) -> Intake | Replica | Delivery | Upkeep:
+    if post.model is not None:
+        return Replica(settings, database, post.model, post.name)
+    if post.role == "intake":
+        return Intake(settings, database, post.index)
+    return Delivery(settings, database) if post.role == "delivery" else Upkeep(settings, database)

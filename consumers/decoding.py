@@ -1,0 +1,59 @@
+"""What a Kafka record asks for."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from aiokafka import ConsumerRecord
+
+from queue_service import ids, strict_json
+from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
+from queue_service.envelope import RefusedError, check_size, is_meant_as_request
+from queue_service.kafka.records import NotARequestError, read_accepted
+from queue_service.settings import Settings
+from queue_service.settings.service import DEFAULT_TENANT
+
+
+def decode(record: ConsumerRecord, settings: Settings) -> Request:
+    """The request in a record, sound or faulty. Raises `NotARequestError` if it holds none."""
+    if record.topic == settings.kafka.accepted_topic:
+        return read_accepted(record.value)
+    document = _parse(record)
+    arrival = Arrival(
+        DEFAULT_TENANT,
+        _time_of(record),
+        ids.from_record(
+            record.topic, record.partition, record.offset, record.timestamp, record.value
+        ),
+    )
+    try:
+        check_size(len(record.value))
+        return accept(_with_header_key(document, record), arrival, settings)
+    except RefusedError as refusal:
+        if not is_meant_as_request(document):
+            raise NotARequestError(str(refusal)) from None
+        return accept_as_failed(_with_header_key(document, record), arrival, settings, refusal)
+
+
+def _parse(record: ConsumerRecord) -> Any:
+    if record.value is None:
+        raise NotARequestError("The record has no value.")
+    try:
+        return strict_json.loads(record.value)
+    except strict_json.NotJsonError as error:
+        raise NotARequestError(str(error)) from None
+
+
+def _with_header_key(document: Any, record: ConsumerRecord) -> Any:
+    if isinstance(document, dict) and document.get("idempotency_key") is None:
+        for name, value in record.headers:
+            if value and name.lower() == "idempotency-key":
+                return document | {"idempotency_key": value.decode(errors="backslashreplace")}
+    return document
+
+
+def _time_of(record: ConsumerRecord) -> datetime:
+    """Producers set timestamps themselves, to any number. Some send seconds, or nothing."""
+    now = datetime.now(UTC)
+    seconds = record.timestamp / 1000
+    believable = now.timestamp() - 10 * 365 * 86_400 < seconds < now.timestamp()
+    return datetime.fromtimestamp(seconds, UTC) if believable else now

@@ -1,0 +1,146 @@
+"""Delivery empties the outbox: to the results topic, and to webhooks. Each is at least once."""
+
+import asyncio
+from collections import Counter
+
+import structlog
+
+from queue_service.backoff import backoff
+from queue_service.consumers.pacing import Alarm, keep_trying
+from queue_service.consumers.webhooks import WebhookSender
+from queue_service.kafka import records
+from queue_service.kafka.writer import Writer
+from queue_service.ledger import outbox, signals
+from queue_service.ledger.database import Database
+from queue_service.ledger.webhook_secrets import webhook_secrets
+from queue_service.settings import Settings
+
+MAX_OPEN_WEBHOOKS = 512
+_RESULTS_GROUP = 500
+_GATHER_SECONDS = 0.02
+_SETTLE_SECONDS = 5
+_LONGEST_RETRY_SECONDS = 3600
+
+log = structlog.get_logger()
+
+
+class Delivery:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._database = database
+        self._parts = (ResultsPublisher(settings, database), WebhookDispatcher(settings, database))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for part in self._parts:
+                tasks.create_task(part.run())
+            await signals.listen(self._database, signals.ENDED, self._on_ended)
+
+    def _on_ended(self, _: str) -> None:
+        for part in self._parts:
+            part.alarm.ring()
+
+
+class ResultsPublisher:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.alarm = Alarm()
+        self._kafka = settings.kafka
+        self._database = database
+        self._writer = Writer(settings.kafka)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                if await self._publish_group() < _RESULTS_GROUP:
+                    await asyncio.sleep(_GATHER_SECONDS)
+                    await self.alarm.sleep()
+        finally:
+            await self._writer.close()
+
+    async def _publish_group(self) -> int:
+        group = await keep_trying("results topic", self._take)
+        await keep_trying("results topic", lambda: self._publish(group))
+        await keep_trying(
+            "results topic", lambda: outbox.remove(self._database, [d.id for d in group])
+        )
+        return len(group)
+
+    async def _take(self) -> list[outbox.Owed]:
+        size = _RESULTS_GROUP
+        return await outbox.take(
+            self._database,
+            "topic",
+            busy={},
+            per_destination=size,
+            limit=size,
+            seconds=_SETTLE_SECONDS,
+        )
+
+    async def _publish(self, group: list[outbox.Owed]) -> None:
+        kafka = self._kafka
+        refused = await self._writer.write([records.result_record(d.status, kafka) for d in group])
+        await self._writer.write(
+            [records.short_result_record(group[i].status, kafka) for i in refused]
+        )
+
+
+class WebhookDispatcher:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.alarm = Alarm()
+        self._settings = settings
+        self._database = database
+        self._open: Counter[str] = Counter()
+        self._secrets: dict[str, list[str]] = {}
+        self._over: list[int] = []
+        self._delays: dict[int, float] = {}
+
+    async def run(self) -> None:
+        sender = WebhookSender(self._settings.webhooks)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._settle()
+                    for owed in await keep_trying("webhooks", self._take):
+                        self._open[owed.destination] += 1
+                        tasks.create_task(self._try(sender, owed))
+                    await asyncio.sleep(_GATHER_SECONDS)
+                    await self.alarm.sleep()
+        finally:
+            await sender.close()
+
+    async def _take(self) -> list[outbox.Owed]:
+        rules = self._settings.webhooks
+        return await outbox.take(
+            self._database,
+            "webhook",
+            busy=self._open,
+            per_destination=rules.per_destination,
+            limit=MAX_OPEN_WEBHOOKS - self._open.total(),
+            seconds=rules.timeout + _SETTLE_SECONDS,
+        )
+
+    async def _try(self, sender: WebhookSender, owed: outbox.Owed) -> None:
+        rules = self._settings.webhooks
+        failure = await sender.send(owed, await self._secrets_of(owed.status["tenant"]))
+        facts = {"request": owed.status["id"], "to": owed.destination, "tries": owed.tries}
+        if failure is None:
+            self._over.append(owed.id)
+        elif owed.age >= rules.give_up_after:
+            log.error("a webhook is given up", cause=failure, **facts)
+            self._over.append(owed.id)
+        else:
+            log.warning("a webhook failed, and will be tried again", cause=failure, **facts)
+            self._delays[owed.id] = backoff(owed.tries, rules.first_retry, _LONGEST_RETRY_SECONDS)
+        self._open -= Counter([owed.destination])
+        self.alarm.ring()
+
+    async def _settle(self) -> None:
+        over, delays, self._over, self._delays = self._over, self._delays, [], {}
+        await keep_trying("webhooks", lambda: outbox.remove(self._database, over))
+        await keep_trying("webhooks", lambda: outbox.postpone(self._database, delays))
+
+    async def _secrets_of(self, tenant: str) -> list[str]:
+        if tenant not in self._secrets:
+            self._secrets[tenant] = await keep_trying(
+                "webhooks", lambda: webhook_secrets(self._database, self._settings, tenant)
+            )
+        return self._secrets[tenant]

@@ -1,0 +1,70 @@
+"""A replica's side of its lease. `ledger.claims` explains the protocol."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from queue_service.consumers.pacing import Alarm, keep_trying
+from queue_service.ledger import claims
+from queue_service.ledger.claims import Claim, Holder, ReplicaState
+from queue_service.ledger.database import Database, LedgerUnavailableError
+
+_BEATS_A_LEASE = 5
+
+
+class Lease:
+    def __init__(
+        self,
+        database: Database,
+        holder: Holder,
+        seconds: float,
+        on_beat: Callable[[list[Claim]], None],
+    ) -> None:
+        """`on_beat` gets the claims that the ledger has taken away, after each heartbeat."""
+        self.holder = holder
+        self.held: dict[int, Claim] = {}
+        self._database = database
+        self._seconds = seconds
+        self._on_beat = on_beat
+        self._alarm = Alarm()
+        # A heartbeat during a claim would hand back what that claim is about to bring.
+        self._turn = asyncio.Lock()
+
+    async def keep(self) -> None:
+        await keep_trying("heartbeat", lambda: claims.supersede(self._database, self.holder))
+        while True:
+            await keep_trying("heartbeat", self._beat)
+            await self._alarm.sleep(self._seconds / _BEATS_A_LEASE)
+
+    async def claim(self, count: int) -> list[Claim]:
+        async with self._turn:
+            taken = await claims.claim(self._database, self.holder, count)
+            self.held.update((claim.token, claim) for claim in taken)
+        return taken
+
+    def forget(self, settled: Iterable[Claim]) -> None:
+        for claim in settled:
+            self.held.pop(claim.token, None)
+
+    def hand_back(self, unwanted: Iterable[Claim]) -> None:
+        """Return claims to the queue at their old rank, with no attempt counted."""
+        self.forget(unwanted)
+        self._alarm.ring()
+
+    def report(self, state: ReplicaState, error: str | None = None) -> None:
+        if self.holder.state != "draining":
+            self.holder.state, self.holder.error = state, error
+            self._alarm.ring()
+
+    async def end(self) -> None:
+        # If this fails, the lease runs out by itself.
+        with suppress(LedgerUnavailableError):
+            await claims.resign(self._database, self.holder)
+
+    async def _beat(self) -> None:
+        await claims.renew(self._database, self.holder, self._seconds)
+        async with self._turn:
+            standing = await claims.square(self._database, self.holder, self.held)
+            lost = [claim for token, claim in self.held.items() if token not in standing]
+        self.forget(lost)
+        self._on_beat(lost)

@@ -1,0 +1,60 @@
+"""Which actors should exist: a pure function of the settings."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, Literal
+
+import orjson
+from pydantic import SecretStr
+
+from queue_service.settings import ModelSettings, Settings
+
+Role = Literal["intake", "delivery", "upkeep", "replica"]
+
+
+@dataclass(frozen=True, slots=True)
+class Post:
+    """One actor's job. Its name holds a hash of all the settings that the job depends on."""
+
+    name: str
+    role: Role
+    index: int = 0
+    model: ModelSettings | None = None
+
+    @property
+    def resources(self) -> dict[str, Any]:
+        """Ray's options that place the actor. These wait on I/O, and so reserve no CPU."""
+        accelerator = self.model.accelerator if self.model else None
+        if accelerator is None:
+            return {"num_cpus": 0}
+        count = accelerator.count
+        devices = {"resources": {"TPU": count}} if accelerator.is_tpu else {"num_gpus": count}
+        return {"num_cpus": 0, "accelerator_type": accelerator.type} | devices
+
+
+def plan(settings: Settings) -> list[Post]:
+    whole = _hash(settings.model_dump(exclude={"models"}), settings.model_names)
+    posts = [Post(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
+    posts += [Post(f"delivery-{whole}", "delivery"), Post(f"upkeep-{whole}", "upkeep")]
+    taken: Counter[str] = Counter()
+    for model in settings.models:
+        # Only what a replica reads, so that other changes reload no model.
+        rules = settings.model_dump(
+            include={"postgres", "workers"}, exclude={"workers": {"intakes"}}
+        )
+        pool = f"replica-{model.name}-{_hash(model.model_dump(exclude={'replicas'}), rules)}"
+        for _ in range(model.replicas.desired):
+            posts.append(Post(f"{pool}-{taken[pool]}", "replica", model=model))
+            taken[pool] += 1
+    return posts
+
+
+def _hash(*parts: Any) -> str:
+    def plain(value: Any) -> str:
+        return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+    options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS
+    encoded = orjson.dumps([version("queue-service"), parts], default=plain, option=options)
+    return hashlib.sha256(encoded).hexdigest()[:8]

@@ -1,0 +1,70 @@
+"""Send one signed webhook, to a public address or one that the operator has listed."""
+
+import socket
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import aiohttp
+import orjson
+from standardwebhooks import Webhook
+
+from queue_service import addresses
+from queue_service.ledger.outbox import Owed
+from queue_service.settings.service import WebhookSettings
+
+
+class WebhookSender:
+    def __init__(self, settings: WebhookSettings) -> None:
+        self._settings = settings
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=self._open_socket),
+            timeout=aiohttp.ClientTimeout(total=settings.timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            headers={"Content-Type": "application/json", "User-Agent": "queue-service"},
+        )
+
+    async def send(self, owed: Owed, secrets: Sequence[str]) -> str | None:
+        """Return why the try failed, or None. The reason holds no path, which may be a secret."""
+        event_id, body = _event(owed)
+        now = datetime.now(UTC)
+        headers = {
+            "webhook-id": event_id,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": " ".join(Webhook(s).sign(event_id, now, body) for s in secrets),
+        }
+        try:
+            async with self._session.post(
+                owed.url or "", data=body, headers=headers, allow_redirects=False
+            ) as reply:
+                return None if 200 <= reply.status < 300 else f"HTTP {reply.status}"
+        except TimeoutError:
+            return f"no answer within {self._settings.timeout} s"
+        except aiohttp.ClientConnectorError as error:
+            return str(error.os_error)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return type(error).__name__
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _open_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
+        """Called with each address just before it is dialled, so DNS can't change in between."""
+        family, kind, protocol, _, (address, *_) = target
+        if not addresses.is_allowed(str(address), self._settings.allow_private):
+            raise PermissionError(addresses.refusal(str(address)))
+        return socket.socket(family, kind, protocol)
+
+
+def _event(owed: Owed) -> tuple[str, bytes]:
+    """The same for every try, since an end state never changes."""
+    status = owed.status
+    event_id = f"evt_{status['id'].removeprefix('req_')}"
+    event = {
+        "id": event_id,
+        "object": "event",
+        "type": f"request.{status['status']}",
+        "created_at": int(owed.created_at.timestamp()),
+        "data": status,
+    }
+    return event_id, orjson.dumps(event)
