@@ -1,0 +1,62 @@
+"""The `queue-service` command. Each command imports its heavy parts only when it runs."""
+
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from queue_service import wording
+from queue_service.cli import client, dev, server
+from queue_service.cli.options import CommandError
+from queue_service.local import StackError
+from queue_service.sdk.errors import QueueServiceError
+from queue_service.settings import SettingsError
+
+app = typer.Typer(
+    help="A queue for LLM inference.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "On one machine": [dev.dev, client.run],
+    "Client": [client.submit, client.get, client.list_requests, client.status],
+    "Production": [server.api, server.workers, server.migrate],
+}
+for _panel, _commands in _PANELS.items():
+    for _command in _commands:
+        app.command(_command.__name__.removesuffix("_requests"), rich_help_panel=_panel)(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("queue-service"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="queue-service")
+    except (CommandError, QueueServiceError, SettingsError, StackError) as error:
+        _fail(str(error))
+    except ModuleNotFoundError as error:
+        _fail(
+            f"This command needs {error.name}, which a bare install leaves out. Install the "
+            "extra [local] for `dev` and `run`, or [server] for the production commands."
+        )
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {wording.printable(message)}", file=sys.stderr)
+    sys.exit(1)

@@ -1,0 +1,97 @@
+"""The routes under /v1/requests."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Request, Response
+
+from queue_service import strict_json, wording
+from queue_service.api import schemas
+from queue_service.api.lookup import not_found
+from queue_service.api.replies import error_document, reply
+from queue_service.api.services import Tenant, Using
+from queue_service.envelope import RefusedError, check_size
+from queue_service.ledger import statuses
+from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
+from queue_service.status import Status
+
+router = APIRouter(prefix="/v1/requests", tags=["requests"])
+
+
+@router.post("", status_code=202, response_model=Status | schemas.Outcomes)
+async def submit(
+    request: Request,
+    services: Using,
+    tenant: Tenant,
+    idempotency_key: Annotated[str | None, Header(max_length=500)] = None,
+) -> Response:
+    """Submit a request, or an array of them. The reply comes once Kafka has them."""
+    document = await _read_json(request)
+    if not isinstance(document, list):
+        [outcome] = await services.submission.submit(tenant, [_keyed(document, idempotency_key)])
+        if isinstance(outcome, RefusedError):
+            raise outcome
+        return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
+    if len(document) > MAX_ARRAY_ITEMS:
+        message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
+        raise RefusedError("too_many_requests_in_array", message, http_status=413)
+    items = [
+        _keyed(x, idempotency_key and f"{idempotency_key}[{i}]") for i, x in enumerate(document)
+    ]
+    outcomes = await services.submission.submit(tenant, items)
+    data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
+    return reply({"data": data}, 202)
+
+
+@router.get("/{request_id}", response_model=Status)
+async def get_status(
+    request_id: str, query: Annotated[schemas.StatusQuery, Query()], services: Using, tenant: Tenant
+) -> Response:
+    """The status of a request. With `wait`, the reply is held until it ends."""
+    return reply(
+        await services.lookup.status(tenant, request_id, min(query.wait, MAX_WAIT_SECONDS))
+    )
+
+
+@router.get("", response_model=schemas.Page)
+async def list_requests(
+    query: Annotated[schemas.ListQuery, Query()], services: Using, tenant: Tenant
+) -> Response:
+    """Requests that have reached the ledger, newest first."""
+    found = await statuses.page(
+        services.database,
+        tenant,
+        limit=query.limit + 1,
+        after=query.after,
+        state=query.status,
+        model=query.model,
+        custom_id=query.custom_id,
+    )
+    if query.after and not found and not await statuses.get(services.database, tenant, query.after):
+        raise not_found(query.after)
+    data = found[: query.limit]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    ends = {"first_id": first, "last_id": last, "has_more": len(found) > query.limit}
+    return reply({"object": "list", "data": data} | ends)
+
+
+async def _read_json(request: Request) -> Any:
+    """Whatever the content type says: `curl -d` calls JSON a form."""
+    if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
+        message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
+        raise RefusedError("invalid_request", message, http_status=415)
+    check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        check_size(len(body))
+    try:
+        return strict_json.loads(bytes(body))
+    except strict_json.NotJsonError as error:
+        raise RefusedError("invalid_json", str(error)) from None
+
+
+def _keyed(document: Any, key: str | None) -> Any:
+    """A key in the envelope goes before the header's."""
+    if key and isinstance(document, dict) and document.get("idempotency_key") is None:
+        return document | {"idempotency_key": key}
+    return document

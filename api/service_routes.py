@@ -1,0 +1,83 @@
+"""The routes about the service itself: models, the fleet, secrets and probes."""
+
+from fastapi import APIRouter
+
+from queue_service.acceptance import choose_model
+from queue_service.api import schemas
+from queue_service.api.services import Tenant, Using
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.ledger import fleet
+from queue_service.ledger.webhook_secrets import webhook_secrets
+from queue_service.settings import ModelSettings
+
+router = APIRouter(tags=["service"])
+
+
+@router.get("/v1/models")
+async def list_models(services: Using) -> schemas.Models:
+    return schemas.Models(data=[schemas.Model(id=name) for name in services.settings.model_names])
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(name: str, services: Using) -> schemas.Model:
+    return schemas.Model(id=choose_model(name, services.settings))
+
+
+@router.get("/v1/fleet")
+async def get_fleet(services: Using) -> schemas.Fleet:
+    """Each model's backlog and replicas, and why its queue is not moving."""
+    backlog = await fleet.backlog(services.database)
+    everyone = await fleet.replicas(services.database)
+    models = []
+    for name in dict.fromkeys([*services.settings.model_names, *backlog]):
+        pools = [model for model in services.settings.models if model.name == name]
+        replicas = [schemas.FleetReplica(**r) for r in everyone if r["model"] == name]
+        queued, running = backlog.get(name, (0, 0))
+        model = schemas.FleetModel(
+            name=name,
+            queued=queued,
+            running=running,
+            desired_replicas=sum(pool.replicas.desired for pool in pools),
+            blocked_reason=_blocked_reason(pools, replicas),
+            replicas=replicas,
+        )
+        models.append(model)
+    return schemas.Fleet(models=models)
+
+
+@router.get("/v1/webhooks/secrets")
+async def get_webhook_secrets(services: Using, tenant: Tenant) -> schemas.Secrets:
+    """The secrets that sign the caller's webhooks. Any one of them verifies a delivery."""
+    return schemas.Secrets(data=await webhook_secrets(services.database, services.settings, tenant))
+
+
+@router.get("/healthz")
+async def is_alive() -> schemas.Probe:
+    """200 while the process runs."""
+    return schemas.Probe()
+
+
+@router.get("/readyz")
+async def is_ready(services: Using) -> schemas.Probe:
+    """200 when Kafka has the intake topics and Postgres has the ledger."""
+    ends = await services.barrier.ends()
+    if missing := set(services.settings.kafka.intake_topics) - {topic for topic, _ in ends}:
+        raise KafkaUnavailableError(f"Kafka lacks {sorted(missing)}; run `queue-service migrate`")
+    await services.barrier.is_passed(ends)
+    return schemas.Probe()
+
+
+def _blocked_reason(pools: list[ModelSettings], replicas: list[schemas.FleetReplica]) -> str | None:
+    if any(replica.state == "ready" for replica in replicas):
+        return None
+    if not pools:
+        return "The settings have no such model. Its requests wait until they do."
+    if not any(pool.replicas.desired for pool in pools):
+        return "The settings ask for no replicas."
+    if error := next((replica.error for replica in replicas if replica.error), None):
+        return error
+    if replicas:
+        return f"No replica is ready: {replicas[0].name} is {replicas[0].state}."
+    if any(pool.accelerator for pool in pools):
+        return "No replica is running. It needs `queue-service workers`, and a free accelerator."
+    return "No replica is running. It needs `queue-service workers`."

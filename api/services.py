@@ -1,0 +1,60 @@
+"""What the routes work with, made once for each process."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Request
+
+from queue_service.api.barrier import Barrier
+from queue_service.api.lookup import Lookup
+from queue_service.api.submission import Submission
+from queue_service.api.waiters import Waiters
+from queue_service.kafka.topics import Surveyor
+from queue_service.kafka.writer import Writer
+from queue_service.ledger.database import Database, open_database
+from queue_service.settings import Settings
+from queue_service.settings.service import DEFAULT_TENANT
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    settings: Settings
+    database: Database
+    barrier: Barrier
+    waiters: Waiters
+    submission: Submission
+    lookup: Lookup
+
+
+@asynccontextmanager
+async def open_services(settings: Settings) -> AsyncIterator[Services]:
+    """Nothing connects before it is needed, so the API starts whatever else is down."""
+    writer, surveyor = Writer(settings.kafka), Surveyor(settings.kafka)
+    try:
+        async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
+            barrier, waiters = Barrier(surveyor, database), Waiters(database)
+            waking = tasks.create_task(waiters.run())
+            submission = Submission(settings, writer, database)
+            lookup = Lookup(database, barrier, waiters)
+            yield Services(settings, database, barrier, waiters, submission, lookup)
+            waking.cancel()
+    finally:
+        await writer.close()
+        await surveyor.close()
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
+
+
+async def _tenant() -> str:
+    """With `auth: none`, every caller is the one tenant."""
+    return DEFAULT_TENANT
+
+
+Using = Annotated[Services, Depends(_services)]
+Tenant = Annotated[str, Depends(_tenant)]

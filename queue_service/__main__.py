@@ -1,0 +1,3 @@
+from queue_service.cli import main
+
+main()

@@ -1,0 +1,92 @@
+"""The production commands, which run on an existing Kafka, Postgres and Ray."""
+
+import asyncio
+import os
+import socket
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from queue_service.cli.options import CommandError, Config
+from queue_service.settings import Settings, load_settings
+
+
+def api(
+    config: Config = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback with no keys.")
+    ] = False,
+) -> None:
+    """Serve the REST API."""
+    settings = _prepare(config)
+    import structlog
+
+    from queue_service.api.app import Server
+
+    listener = _listen(host, port, loopback_only=not allow_unauthenticated)
+    structlog.get_logger().info("the API is listening", host=host, port=listener.getsockname()[1])
+    Server(settings).run([listener])
+
+
+def workers(
+    config: Config = None,
+    drain_on_exit: Annotated[
+        bool, typer.Option("--drain-on-exit", help="End the actors too when this process stops.")
+    ] = False,
+) -> None:
+    """Keep intake, the replicas and delivery running on Ray."""
+    settings = _prepare(config)
+    import structlog
+
+    from queue_service.consumers.workers import RayLostError, run_workers
+
+    try:
+        run_workers(settings, drain_on_exit=drain_on_exit)
+    except RayLostError as error:
+        structlog.get_logger().error("stopping", cause=str(error))
+        # Ray's exit hook would wait for the cluster that is gone.
+        os._exit(1)
+
+
+def migrate(config: Config = None) -> None:
+    """Bring the ledger's tables up to date, and create the Kafka topics."""
+    settings = _prepare(config)
+    from queue_service.kafka.connection import KafkaUnavailableError
+    from queue_service.kafka.topics import create_topics
+    from queue_service.ledger import schema
+    from queue_service.ledger.database import LedgerUnavailableError
+
+    try:
+        asyncio.run(schema.migrate(settings.postgres))
+        print("The ledger is up to date.")
+        if settings.kafka.create_topics:
+            asyncio.run(create_topics(settings.kafka))
+            print("The topics exist.")
+    except LedgerUnavailableError as error:
+        raise CommandError(f"{error}. Check the setting postgres.url.") from None
+    except KafkaUnavailableError as error:
+        raise CommandError(f"{error}. Check the settings under kafka.") from None
+
+
+def _prepare(config: Path | None) -> Settings:
+    from queue_service.logs import configure_logging
+
+    configure_logging()
+    return load_settings(config)
+
+
+def _listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if loopback_only and not ip_address(address[0]).is_loopback:
+            raise CommandError(
+                f"With `auth: none`, anyone who reaches {host} can submit and read every request. "
+                "If something in front keeps strangers out, pass --allow-unauthenticated."
+            )
+        return socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        raise CommandError(f"Can't listen on {host}:{port}: {error.strerror}.") from None
