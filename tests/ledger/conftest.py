@@ -1,0 +1,39 @@
+from datetime import UTC, datetime
+from uuid import uuid4
+
+import pytest
+
+from queue_service import ids
+from queue_service.acceptance import Arrival, accept
+from queue_service.ledger import admission, claims
+from queue_service.settings import parse_settings
+from tests.service import simulated
+
+SETTINGS = parse_settings({"default_model": "chat", "models": [simulated(), simulated("other")]})
+
+
+@pytest.fixture
+def admit(database):
+    """Admit envelopes, and return their ids."""
+
+    async def admit(*documents, tenant="default"):
+        requests = [
+            accept({"prompt": "Hi"} | d, Arrival(tenant, datetime.now(UTC), ids.fresh()), SETTINGS)
+            for d in documents
+        ]
+        await admission.admit(database, requests, {})
+        return [request.id for request in requests]
+
+    return admit
+
+
+@pytest.fixture
+def new_holder(database):
+    """A replica with a lease. A negative time gives one that has already run out."""
+
+    async def new_holder(seconds=60, name=None, model="chat"):
+        holder = claims.Holder(id=uuid4(), name=name or uuid4().hex, model=model, host="h", pid=1)
+        await claims.renew(database, holder, seconds)
+        return holder
+
+    return new_holder

@@ -1,0 +1,38 @@
+import asyncio
+
+import orjson
+
+from queue_service.ledger import claims, endings, fleet, statuses
+from queue_service.ledger.endings import Ending
+
+
+async def test_the_first_body_of_a_key_wins(database, admit, new_holder):
+    await admit({"idempotency_key": "k", "prompt": "first"}, {"idempotency_key": "k"})
+    await admit({"idempotency_key": "k"})
+    [claim] = await claims.claim(database, await new_holder(), 9)
+    assert orjson.loads(claim.body)["messages"][0]["content"] == "first"
+    assert await fleet.backlog(database) == {"chat": (0, 1)}
+
+
+async def test_a_replay_does_not_queue_an_ended_request_again(database, admit, new_holder):
+    await admit({"idempotency_key": "k"})
+    holder = await new_holder()
+    [claim] = await claims.claim(database, holder, 1)
+    await endings.finish(database, [Ending(claim, response=b"{}")])
+    await admit({"idempotency_key": "k"})
+    assert await claims.claim(database, holder, 1) == []
+    assert await fleet.backlog(database) == {}
+
+
+async def test_two_intakes_with_the_same_requests_in_opposite_order(database, admit):
+    documents = [{"idempotency_key": str(i)} for i in range(500)]
+    await asyncio.gather(admit(*documents), admit(*reversed(documents)))
+    assert await fleet.backlog(database) == {"chat": (500, 0)}
+
+
+async def test_tenants_share_neither_keys_nor_requests(database, admit):
+    [ours] = await admit({"idempotency_key": "k"})
+    [theirs] = await admit({"idempotency_key": "k"}, tenant="other")
+    assert ours != theirs
+    assert await statuses.get(database, "default", theirs) is None
+    assert [s["id"] for s in await statuses.page(database, "other", limit=9)] == [theirs]

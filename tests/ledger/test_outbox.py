@@ -1,0 +1,44 @@
+from collections import Counter
+
+import pytest
+
+from queue_service.ledger import claims, endings, outbox
+from queue_service.ledger.endings import Ending
+
+
+@pytest.fixture
+def owe(database, admit, new_holder):
+    async def owe(*urls):
+        await admit(*({"webhook": url} for url in urls))
+        taken = await claims.claim(database, await new_holder(), len(urls))
+        await endings.finish(database, [Ending(claim, response=b"{}") for claim in taken])
+
+    return owe
+
+
+async def take(database, **changes):
+    rules = {"busy": {}, "per_destination": 3, "limit": 100, "seconds": 60} | changes
+    return await outbox.take(database, "webhook", **rules)
+
+
+async def test_a_destination_is_a_host_and_port_with_a_limit_of_its_own(database, owe):
+    await owe(*(f"https://user:pw@A.example/{i}?q" for i in range(9)), "http://a.example:81?x=@y")
+    taken = await take(database, busy={"a.example": 1})
+    assert Counter(owed.destination for owed in taken) == {"a.example": 2, "a.example:81": 1}
+
+
+async def test_destinations_take_turns_at_the_last_free_places(database, owe):
+    await owe(*["http://a.example"] * 3)
+    await owe("http://z.example")
+    assert {owed.destination for owed in await take(database, limit=2)} == {
+        "a.example",
+        "z.example",
+    }
+
+
+async def test_what_a_dead_process_had_taken_falls_due_again(database, owe):
+    await owe("http://a.example")
+    [first] = await take(database, seconds=0)
+    [second] = await take(database)
+    assert (second.id, second.tries) == (first.id, 2)
+    assert await take(database) == []
