@@ -16,6 +16,7 @@ from queue_service.engines.protocol import (
     BusyError,
     Engine,
     EngineDeadError,
+    EngineError,
     PassingError,
 )
 from queue_service.ledger.claims import Claim
@@ -40,16 +41,18 @@ async def attempt(engine: Engine, claim: Claim, recorder: Recorder, rules: Worke
     except (BusyError, EngineDeadError):
         raise
     except Exception as error:
-        expected = isinstance(error, PassingError)
-        cause = str(error) if expected else f"{type(error).__name__}: {error}"
-        faults = claim.faults + 1
-        log.warning(
-            "an attempt failed", request=claim.request_id, faults=faults, exc_info=not expected
-        )
+        cause, faults = explain(error), claim.faults + 1
+        # An engine's own message may quote the prompt, so it goes to the status and not the log.
+        unforeseen = not isinstance(error, PassingError)
+        log.warning("an attempt failed", id=claim.request_id, faults=faults, exc_info=unforeseen)
         if faults >= rules.max_faults:
             fail("engine_error", f"The engine failed on this request {faults} times. Last: {cause}")
         else:
             recorder.postpone(claim, backoff(faults, rules.first_retry, _LONGEST_RETRY_SECONDS))
+
+
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, EngineError) else f"{type(error).__name__}: {error}"
 
 
 async def _generate(engine: Engine, claim: Claim) -> bytes:

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -14,7 +14,8 @@ from queue_service.consumers.plan import Post, plan
 from queue_service.settings import Settings
 
 _ROLES = ("intake-", "delivery-", "upkeep-", "replica-")
-_STOP_GRACE_SECONDS = 15
+_ANSWER_SECONDS = 3
+_ENGINE_STOP_SECONDS = 15
 _SILENT_LEASES = 3
 
 log = structlog.get_logger()
@@ -25,8 +26,8 @@ class _Call:
     """A call to an actor that has not been answered yet."""
 
     reply: Any
-    sent_at: float
     timed: bool = True
+    sent_at: float = field(default_factory=time.monotonic)
 
     @property
     def seconds(self) -> float:
@@ -80,16 +81,21 @@ class Fleet:
         if ping is None or ping.is_over():
             # An actor that has not answered yet may be waiting for a node, for as long as it takes.
             timed = ping is not None and _answered(ping)
-            self._pings[name] = _Call(self._actors[name].ping.remote(), time.monotonic(), timed)
+            self._pings[name] = _Call(self._actors[name].ping.remote(), timed)
         elif ping.timed and ping.seconds > _SILENT_LEASES * self._settings.workers.lease:
             log.error("an actor does not answer, and is replaced", actor=name)
             self._kill(name)
 
     def _retire(self, name: str) -> None:
-        if (stop := self._stops.get(name)) is None:
+        actor = self._actors[name]
+        if name not in self._stops:
             log.info("draining an actor", actor=name)
-            self._stops[name] = _Call(self._actors[name].stop.remote(), time.monotonic())
-        elif stop.is_over() or stop.seconds > self._settings.workers.drain + _STOP_GRACE_SECONDS:
+            self._pings[name] = _Call(actor.ping.remote())
+            self._stops[name] = _Call(actor.stop.remote())
+        # Calls are answered in order, so one that misses the ping has not begun, or has no node.
+        ping, stop = self._pings[name], self._stops[name]
+        to_stop = self._settings.workers.drain + _ENGINE_STOP_SECONDS
+        if stop.is_over() or stop.seconds > (to_stop if ping.is_over() else _ANSWER_SECONDS):
             self._kill(name)
 
     def _kill(self, name: str) -> None:

@@ -11,7 +11,7 @@ from uuid import uuid4
 import structlog
 
 from queue_service.backoff import backoff
-from queue_service.consumers.attempts import attempt
+from queue_service.consumers.attempts import attempt, explain
 from queue_service.consumers.lease import Lease
 from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
 from queue_service.consumers.recorder import Recorder
@@ -88,10 +88,11 @@ class Replica:
     async def _start(self, engine: Engine) -> bool:
         try:
             await engine.start()
-        except EngineDeadError as error:
-            self._log.error("the engine can't start", cause=str(error))
+        except Exception as error:
+            cause = explain(error)
+            self._log.error("the engine can't start", cause=cause)
             self._lease.hand_back(self._suspects.release())
-            self._lease.report("failed", str(error))
+            self._lease.report("failed", cause)
             return False
         self._log.info("the engine is ready", revision=engine.revision)
         self._lease.holder.revision = engine.revision

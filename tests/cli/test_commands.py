@@ -1,0 +1,69 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from queue_service.engines.simulated import expected_text
+from tests.service import closed_port
+
+
+def command(*arguments, stdin=b"", **environ):
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "queue_service", *map(str, arguments)],
+        input=stdin,
+        capture_output=True,
+        env=os.environ | environ,
+        check=False,
+    )
+    assert b"Traceback" not in done.stderr
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
+@pytest.mark.parametrize(("prompt", "stdin"), [("a\nü", b""), ("-", "a\r\nü\r\n".encode("utf-16"))])
+def test_run_prints_the_answer_alone(service, prompt, stdin):
+    answer = expected_text({"messages": [{"role": "user", "content": "a\nü"}]})
+    assert command("run", prompt, "--url", service.url, stdin=stdin)[:2] == (0, answer + "\n")
+
+
+def test_run_exits_non_zero_when_the_request_fails(service):
+    code, out, err = command("run", "-", stdin=b"word " * 200_000, QS_URL=service.url)
+    assert (code, out) == (1, "")
+    assert "context_length_exceeded" in err
+
+
+def test_submit_get_list_and_status(service):
+    label = "[red]\x1b[2J"
+    request_id = command("submit", "Hi", "--custom-id", label, QS_URL=service.url)[1].strip()
+    status = json.loads(command("get", request_id, "--wait", 30, "--json", QS_URL=service.url)[1])
+    assert (status["status"], status["custom_id"]) == ("succeeded", label)
+    [_, row] = command("list", "--custom-id", label, QS_URL=service.url)[1].splitlines()
+    assert row.split()[:2] == [request_id, "succeeded"]
+    assert row.split()[-1] == "[red]\\x1b[2J"
+    assert command("status", QS_URL=service.url)[1].split()[-4:] == ["chat", "0", "0", "1/1"]
+
+
+def test_the_api_will_not_listen_beyond_loopback_unless_told():
+    code, _, err = command("api", "--host", "0.0.0.0", "--port", 0)
+    assert code == 1
+    assert "--allow-unauthenticated" in err
+
+
+def test_the_api_names_a_taken_port(service):
+    code, _, err = command("api", "--port", service.port)
+    assert code == 1
+    assert f"127.0.0.1:{service.port}" in err
+
+
+def test_migrate_names_what_it_cannot_reach(ledger_url):
+    with closed_port() as port:
+        code, _, err = command(
+            "migrate", QS_POSTGRES__URL=f"postgresql://u:hidden@127.0.0.1:{port}/d"
+        )
+        assert (code, "postgres.url" in err, "hidden" in err) == (1, True, False)
+        servers = f"127.0.0.1:{port}"
+        code, _, err = command(
+            "migrate", QS_POSTGRES__URL=ledger_url, QS_KAFKA__BOOTSTRAP_SERVERS=servers
+        )
+        assert (code, "Kafka" in err) == (1, True)

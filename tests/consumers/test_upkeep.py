@@ -1,0 +1,29 @@
+from uuid import uuid4
+
+from queue_service.consumers import upkeep
+from queue_service.ledger import claims
+from queue_service.settings import parse_settings
+
+
+class Clock:
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+
+async def test_no_lease_ends_until_postgres_has_answered_for_a_whole_lease(database, monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(upkeep, "time", clock)
+    keeper = upkeep.Upkeep(parse_settings({"workers": {"lease": 10}}), database)
+    lapsed = claims.Holder(id=uuid4(), name="r", model="chat", host="h", pid=1)
+    await claims.renew(database, lapsed, -1)
+
+    async def lease_survives(*times):
+        for clock.now in times:
+            await keeper._round()
+        return bool(await database.fetch("SELECT FROM ledger.replicas"))
+
+    assert await lease_survives(0, 4, 8)
+    assert await lease_survives(60, 64, 68)
+    assert not await lease_survives(70)

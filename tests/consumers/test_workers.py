@@ -1,0 +1,141 @@
+"""`queue-service workers` on a real Ray cluster. The tests share one, and the last ends it."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import yaml
+
+from queue_service.engines.simulated import expected_text
+from queue_service.settings import parse_settings
+from tests.service import Service, eventually, simulated
+
+pytestmark = pytest.mark.timeout(240)
+
+
+class Cluster:
+    """An API in this process, and any number of `workers` beside it."""
+
+    def __init__(self, document, ray_cluster, folder):
+        self.document = document | {
+            "ray": {"address": ray_cluster.address, "namespace": secrets.token_hex(4)}
+        }
+        self.service = Service(
+            parse_settings(self.document), ["intake", "delivery", "upkeep", "replicas"]
+        )
+        self.client = self.service.client
+        self.processes = []
+        self._env = os.environ | ray_cluster.env
+        self._folder = folder
+
+    def start_workers(self, *flags, **changes):
+        config = self._folder / f"{len(self.processes)}.yaml"
+        config.write_text(yaml.safe_dump(self.document | changes))
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "queue_service",
+            "workers",
+            "--config",
+            config,
+            *flags,
+        ]
+        log = config.with_suffix(".log")
+        with log.open("w") as output:
+            process = subprocess.Popen(command, env=self._env, stdout=output, stderr=output)
+        process.log = log.read_text
+        self.processes.append(process)
+        return process
+
+    def ready(self, count, model="chat"):
+        def probe():
+            found = [r for r in self.service.model(model)["replicas"] if r["state"] == "ready"]
+            return found if len(found) == count else None
+
+        return eventually(probe, 90)
+
+    def close(self):
+        for process in self.processes:
+            process.terminate()
+            process.wait(90)
+        self.service.close()
+
+
+@pytest.fixture(scope="module")
+def cluster(new_document, ray_cluster, tmp_path_factory):
+    chat = simulated(slots=4, token_seconds=0.01) | {"replicas": 2}
+    absent = simulated("absent") | {"accelerator": {"type": "L4"}}
+    document = new_document(models=[chat, simulated("other"), absent], default_model="chat")
+    made = Cluster(document, ray_cluster, tmp_path_factory.mktemp("workers"))
+    made.start_workers("--drain-on-exit")
+    yield made
+    made.close()
+
+
+def test_each_model_is_served_by_its_own_replicas(cluster, new_receiver):
+    receiver = new_receiver()
+    pids = {r["pid"] for r in cluster.ready(2) + cluster.ready(1, "other")}
+    assert len(pids) == 3
+    assert all(psutil.Process(pid).name().startswith("ray::") for pid in pids)
+    for model in ("chat", "other"):
+        assert (
+            cluster.client.submit("Hi", model=model, webhook=receiver.url).result(60).model == model
+        )
+    eventually(lambda: len(receiver.received) == 2)
+
+
+def test_a_replica_waits_for_its_accelerator(cluster):
+    cluster.ready(2)
+    absent = cluster.service.model("absent")
+    assert absent["replicas"] == []
+    assert "accelerator" in absent["blocked_reason"]
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
+def test_a_lost_replicas_requests_finish_elsewhere_and_it_is_replaced(cluster, blow):
+    cluster.ready(2)
+    bodies = [
+        {"messages": [{"role": "user", "content": str(i)}], "max_tokens": 200, "ignore_eos": True}
+        for i in range(16)
+    ]
+    handles = [cluster.client.submit(body) for body in bodies]
+    victim = eventually(lambda: next((r for r in cluster.ready(2) if r["in_flight"]), None))
+    process = psutil.Process(victim["pid"])
+    process.send_signal(blow)
+
+    statuses = [handle.result(90) for handle in handles]
+    assert [status.text for status in statuses] == [expected_text(body) for body in bodies]
+    assert max(status.attempts for status in statuses) == 2
+    eventually(lambda: victim["pid"] not in {r["pid"] for r in cluster.ready(2)})
+    eventually(lambda: not process.is_running())
+
+
+def test_a_standby_takes_over_without_reloading_a_model_and_applies_its_settings(cluster):
+    kept, [retired] = cluster.ready(2), cluster.ready(1, "other")
+    leader = cluster.processes[-1]
+    models = [cluster.document["models"][0], simulated("other", slots=1)]
+    standby = cluster.start_workers("--drain-on-exit", models=models)
+    eventually(lambda: "standing by" in standby.log(), 90)
+    assert [r["pid"] for r in cluster.ready(1, "other")] == [retired["pid"]]
+
+    leader.kill()
+    eventually(lambda: not psutil.pid_exists(retired["pid"]), 90)
+    assert cluster.client.submit("Hi", model="other").result(90).text
+    assert [r["pid"] for r in cluster.ready(2)] == [r["pid"] for r in kept]
+
+
+def test_a_drain_finishes_running_work_and_leaves_no_actor(cluster):
+    pids = [r["pid"] for r in cluster.ready(2)]
+    handle = cluster.client.submit("Hi", max_tokens=300, ignore_eos=True)
+    eventually(lambda: handle.status().status == "running")
+    leader = cluster.processes[-1]
+    leader.terminate()
+    assert leader.wait(90) == 0
+    assert (handle.status().status, handle.status().attempts) == ("succeeded", 1)
+    assert cluster.service.model()["replicas"] == []
+    eventually(lambda: not any(map(psutil.pid_exists, pids)))

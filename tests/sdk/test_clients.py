@@ -1,0 +1,182 @@
+import asyncio
+import itertools
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+import queue_service
+from queue_service import (
+    APIError,
+    AsyncClient,
+    Client,
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    QueueServiceError,
+    RequestFailedError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+from queue_service.engines.simulated import expected_text
+from tests.relay import Relay
+from tests.service import closed_port
+
+
+def answer_to(prompt):
+    return expected_text({"messages": [{"role": "user", "content": prompt}]})
+
+
+def test_submit_finds_the_service_in_the_environment(service, monkeypatch):
+    monkeypatch.setenv("QS_URL", service.url)
+    handle = queue_service.submit("Hi")
+    assert handle.result(timeout=30).text == answer_to("Hi")
+    with Client() as another:
+        assert another.get(handle.id).status() == handle.status()
+
+
+@pytest.mark.parametrize(
+    "form", ["127.0.0.1:{}", "http://127.0.0.1:{}/v1/", " http://localhost:{}/\n"]
+)
+def test_a_url_as_people_write_it(service, form):
+    with Client(form.format(service.port)) as client:
+        assert client.submit("Hi").result(30).text
+
+
+def test_a_prompt_can_be_text_messages_or_an_envelope(service):
+    messages = [{"role": "user", "content": "Hi"}]
+    client = service.client
+    handles = [
+        client.submit(messages),
+        client.submit(messages=messages),
+        client.submit({"prompt": "Hi"}),
+        client.submit(url="/v1/chat/completions", body={"messages": messages}),
+    ]
+    assert {handle.result(30).text for handle in handles} == {answer_to("Hi")}
+
+
+def test_a_submit_whose_reply_is_lost_is_repeated_and_runs_once(service):
+    with Relay(service.url) as relay, Client(relay.url) as client:
+        relay.replies_to_lose = 2
+        status = client.submit("Hi", custom_id="lost reply").result(30)
+        assert relay.replies_to_lose == 0
+    # Only once intake has read all the repeats can an unknown id be a 404.
+    assert service.http.get(f"/v1/requests/req_{0:032}?wait=30").status_code == 404
+    assert [s.id for s in service.client.list(custom_id="lost reply")] == [status.id]
+
+
+def test_refusals_are_raised_by_kind(service):
+    client = service.client
+    with pytest.raises(InvalidRequestError, match="Did you mean 'temperature'"):
+        client.submit("Hi", temprature=0)
+    with pytest.raises(InvalidRequestError, match="half of a character"):
+        client.submit("\ud83d")
+    with pytest.raises(InvalidRequestError, match="can't be written as JSON"):
+        client.submit("Hi", metadata={"when": object()})
+    with pytest.raises(InvalidRequestError, match="16 MiB"):
+        client.submit("a" * (17 << 20))
+    for request_id in ("", "..", "../models", f"req_{0:032}"):
+        with pytest.raises(NotFoundError):
+            client.get(request_id).wait(30)
+    client.submit("a", idempotency_key="taken").result(30)
+    with pytest.raises(ConflictError) as caught:
+        client.submit("b", idempotency_key="taken")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy), copy.status_code) == (ConflictError, str(caught.value), 409)
+
+
+def test_result_raises_for_a_failed_request_and_wait_does_not(service):
+    handle = service.client.submit("word " * 200_000)
+    with pytest.raises(RequestFailedError, match="context_length_exceeded") as caught:
+        handle.result(30)
+    assert caught.value.status == handle.wait(30)
+
+
+def test_a_timeout_says_how_to_go_on(new_service):
+    service = new_service(without=["replicas"])
+    handle = service.client.submit("Hi")
+    with pytest.raises(WaitTimeoutError, match=handle.id):
+        handle.result(timeout=0.05)
+    service.start("replicas")
+    assert handle.result(30).text
+
+
+def test_no_service_says_what_to_do_and_how_to_repeat_safely():
+    with (
+        closed_port() as port,
+        Client(f"http://user:hidden@127.0.0.1:{port}", retry_for=0.2) as client,
+    ):
+        with pytest.raises(UnavailableError, match="queue-service dev") as caught:
+            client.submit("Hi")
+    assert caught.value.idempotency_key in str(caught.value)
+    assert "hidden" not in str(caught.value)
+
+
+def test_another_server_at_the_url_is_told_apart(new_receiver):
+    with Client(new_receiver(503, 429, 200).url) as client, pytest.raises(APIError, match="QS_URL"):
+        client.submit("Hi")
+    with pytest.raises(QueueServiceError, match="URL must look like"):
+        Client("ftp://127.0.0.1")
+
+
+def test_map_keeps_the_order_and_gives_failures_in_place(service):
+    prompts = [str(i) for i in range(50)]
+    bad = {7: "", 8: {"prompt": object(), "custom_id": "c"}, 30: "word " * 200_000}
+    given = (bad.get(i, prompt) for i, prompt in enumerate(prompts))
+    statuses = list(service.client.map(given, window=16))
+    assert [s.text for s in statuses] == [
+        None if i in bad else answer_to(p) for i, p in enumerate(prompts)
+    ]
+    assert {statuses[i].status for i in bad} == {"failed"}
+    assert statuses[8].custom_id == "c"
+    assert statuses[30].error.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("window", [1, 10])
+def test_map_reads_an_endless_source_only_a_window_ahead(service, window):
+    source = itertools.count()
+    results = service.client.map(map(str, source), window=window)
+    assert len(list(itertools.islice(results, 25))) == 25
+    assert next(source) <= 25 + window
+
+
+def test_map_splits_arrays_by_size(service):
+    statuses = list(service.client.map(["word " * 1_400_000] * 3))
+    assert [status.error.code for status in statuses] == ["context_length_exceeded"] * 3
+
+
+def test_map_shows_progress_on_stderr(service, capsys):
+    list(service.client.map(["a", "", "b"], progress=True))
+    shown = capsys.readouterr()
+    assert shown.out == ""
+    assert "3/3 1 failed" in shown.err
+
+
+def test_map_refuses_one_string(service):
+    with pytest.raises(TypeError, match="use submit"):
+        list(service.client.map("Hi"))
+
+
+async def test_the_async_client_does_all_the_same(service):
+    async def source():
+        for prompt in "abc":
+            yield prompt
+
+    with Relay(service.url) as relay:
+        async with AsyncClient(relay.url) as client:
+            relay.replies_to_lose = 1
+            handles = await asyncio.gather(*(client.submit(p, custom_id="async") for p in "abc"))
+            expected = [answer_to(prompt) for prompt in "abc"]
+            assert [(await handle.result(30)).text for handle in handles] == expected
+            assert (await client.get(handles[0].id).status()).ended
+            assert [status.text async for status in client.map(source(), window=2)] == expected
+            assert len([status async for status in client.list(custom_id="async")]) == 3
+            assert (await client.fleet())["models"][0]["name"] == "chat"
+            assert await client.webhook_secret() == service.client.webhook_secret()
+
+
+def test_importing_the_sdk_loads_nothing_heavy():
+    code = "import queue_service, sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+    assert not {"aiokafka", "asyncpg", "fastapi", "ray", "sqlalchemy", "torch"} & set(loaded)

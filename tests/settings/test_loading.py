@@ -1,0 +1,103 @@
+import pytest
+
+from queue_service.settings import SettingsError, load_settings
+
+CLEAN = """\
+# Grüße
+webhooks: {allow_private: ["127.0.0.1"], give_up_after: 2h}
+tenants:
+models:
+  - name: chat
+    weights: some/model
+  - name: big
+    weights: some/model
+    accelerator: {type: L4, count: 2}
+    replicas: 3
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content=CLEAN, **environ):
+        path = tmp_path / "settings.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_settings(path, environ)
+
+    return load
+
+
+def test_the_engine_follows_from_the_accelerator(load):
+    settings = load()
+    assert [(m.engine.type, m.replicas.desired) for m in settings.models] == [
+        ("transformers", 1),
+        ("vllm", 3),
+    ]
+    assert settings.webhooks.give_up_after == 7200
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_windows_saves_it(load, encoding):
+    assert load(CLEAN.replace("\n", "\r\n").encode(encoding)) == load()
+
+
+def test_the_environment_overrides_any_scalar(load):
+    settings = load(
+        QS_POSTGRES__URL="postgresql+asyncpg://u:p@h/d",
+        QS_KAFKA__CREATE_TOPICS="false",
+        QS_DEFAULT_MODEL="big",
+        QS_MODELS__0__MAX_IN_FLIGHT="7",
+        QS_MODELS__1__ENGINE__ARGS__MAX_MODEL_LEN="4096",
+        QS_TENANTS__A__MAX_PRIORITY="2",
+        QS_WEBHOOKS__ALLOW_PRIVATE='["10.0.0.0/8"]',
+        QS_URL="for the SDK",
+        QS_SERVICE_HOST="from Kubernetes",
+    )
+    assert settings.postgres.url.get_secret_value() == "postgresql://u:p@h/d"
+    assert (settings.kafka.create_topics, settings.default_model) == (False, "big")
+    assert settings.models[0].max_in_flight == 7
+    assert settings.models[1].engine.args == {"max_model_len": 4096}
+    assert settings.max_priority("a") == 2
+    assert [str(network) for network in settings.webhooks.allow_private] == ["10.0.0.0/8"]
+
+
+@pytest.mark.parametrize(
+    ("content", "environ", "said"),
+    [
+        ("modles: []", {}, "Unknown key 'modles'. Did you mean 'models'?"),
+        ("models: [{name: a, wieghts: b}]", {}, "models[0]: Unknown key 'wieghts'"),
+        ("models: [{name: a}]", {}, "needs `weights`"),
+        ("models: [{name: a, engine: vlm}]", {}, "'vllm'"),
+        ("models: [{name: a, weights: b, replicas: {min: 2, max: 1}}]", {}, "min (2) is above max"),
+        (CLEAN + "default_model: chta", {}, "Did you mean 'chat'?"),
+        (CLEAN + "models: []", {}, "line 11 is not valid YAML: the key 'models' is given twice"),
+        ("kafka:\n\ttopic_prefix: a", {}, "line 2"),
+        ("- a", {}, "must hold keys and values"),
+        ("# caf\xe9".encode("latin-1") + b"\n", {}, "Save it as UTF-8"),
+        ("", {"QS_POSTGRES__ULR": "x"}, "postgres: Unknown key 'ulr'. Did you mean 'url'?"),
+        (CLEAN, {"QS_MODELS__5__NAME": "x"}, "QS_MODELS__5__NAME names no place"),
+    ],
+    ids=range(12),
+)
+def test_an_error_names_its_cause(load, content, environ, said):
+    with pytest.raises(SettingsError) as caught:
+        load(content, **environ)
+    assert said in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "postgres: {url: 'mysql://u:hidden@h'}",
+        "postgres: {url: 'postgresql://u:hidden@h}",
+        "tenants: {a: {webhook_secrets: [hidden]}}",
+    ],
+)
+def test_an_error_shows_no_secret(load, content):
+    with pytest.raises(SettingsError) as caught:
+        load(content)
+    assert "hidden" not in str(caught.value)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(SettingsError, match=r"absent\.yaml: No such file"):
+        load_settings(tmp_path / "absent.yaml", {})
