@@ -1,0 +1,87 @@
+"""One `dev`, shared by these tests, in a folder with an awkward name."""
+
+import os
+import signal
+import socket
+import stat
+import subprocess
+
+import httpx
+import psutil
+import pytest
+
+from queue_service import Client
+from queue_service.local.stack import running_stack
+from tests.local.dev_process import SERVICE, Dev, runs
+
+ADDRESSES = ["url", "kafka", "postgres", "ray"]
+
+
+@pytest.fixture(scope="module")
+def dev(tmp_path_factory):
+    work = tmp_path_factory.mktemp("dev")
+    with Dev(work, work / ("long-" * 30) / "dätä, 日本 #1") as dev:
+        dev.ready()
+        yield dev
+
+
+def answer(dev):
+    with Client(dev.facts["url"]) as client:
+        return client.submit("Why is the sky blue?", max_tokens=8).result(timeout=90).text
+
+
+def test_the_line_to_try_submits_a_request(dev):
+    submit = next(line for line in dev.output.splitlines() if "curl" in line).strip()
+    reply = subprocess.run(submit, shell=True, capture_output=True, check=True)
+    request_id = httpx.Response(202, content=reply.stdout).json()["id"]
+    status = httpx.get(f"{dev.facts['url']}/v1/requests/{request_id}?wait=60", timeout=70).json()
+    assert status["status"] == "succeeded"
+
+
+def test_other_users_can_read_no_secret_and_no_data(dev):
+    entries = [entry for entry in dev.data.iterdir() if entry.name != ".gitignore"]
+    assert {"dev.json", "logs", "kafka", "postgres", "state"} <= {entry.name for entry in entries}
+    assert [entry for entry in entries if stat.S_IMODE(entry.stat().st_mode) & 0o077] == []
+
+
+def test_a_second_dev_on_the_folder_is_refused_and_does_no_harm(dev, tmp_path):
+    before = dev.facts
+    with Dev(tmp_path, dev.data) as second:
+        assert second.process.wait(60) != 0
+        assert "already running" in second.output
+        assert before["url"] in second.output
+        assert "Traceback" not in second.output
+    assert dev.facts == before
+    assert answer(dev)
+
+
+def test_a_taken_port_is_named(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with Dev(tmp_path, tmp_path / "data", port=port) as dev:
+            assert dev.process.wait(60) != 0
+            assert f"Port {port}" in dev.output
+            assert "Traceback" not in dev.output
+            assert dev.family() == set()
+
+
+def test_a_job_on_the_folder_uses_the_live_dev(dev):
+    with running_stack(None, dev.data, None) as url:
+        assert url == dev.facts["url"]
+    job = [*SERVICE, "run", "Hello", "--data-dir", dev.data]
+    assert subprocess.run(job, capture_output=True, check=True).stdout.strip()
+    assert dev.process.poll() is None
+
+
+@pytest.mark.parametrize("part", ["kafka", "postgres", "api", "workers", "ray"])
+def test_a_killed_part_comes_back_at_the_same_address(dev, part):
+    before = dev.facts
+    old = psutil.Process(before["pids"][part])
+    old_family = [old, *old.children(recursive=True)]
+    os.kill(old.pid, signal.SIGKILL)
+
+    dev.wait_for(lambda: dev.facts["pids"][part] != old.pid)
+
+    assert [dev.facts[key] for key in ADDRESSES] == [before[key] for key in ADDRESSES]
+    assert answer(dev)
+    assert [process for process in old_family if runs(process)] == []

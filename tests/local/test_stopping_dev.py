@@ -1,0 +1,93 @@
+"""However `dev` ends, no process stays and no data goes."""
+
+import signal
+
+import psutil
+import pytest
+
+from queue_service import Client
+from queue_service.local import StackError
+from queue_service.local.stack import running_stack
+from tests.local.dev_process import Dev, eventually
+
+ONE_BROKEN = """
+default_model: chat
+models:
+  - {name: chat, engine: {type: simulated}}
+  - {name: broken, engine: {type: simulated, args: {faults: {start_error: no memory today}}}}
+"""
+
+
+@pytest.mark.timeout(300)
+def test_data_outlives_kill_9_of_everything_and_of_dev_alone(tmp_path):
+    data = tmp_path / "data"
+    with Dev(tmp_path, data) as first:
+        with Client(first.ready()["url"]) as client:
+            done = client.submit("Before the crash", max_tokens=8)
+            text = done.result(timeout=60).text
+            accepted = client.submit("At the crash", max_tokens=8)
+        first.kill_everything()
+
+    with Dev(tmp_path, data) as second:
+        second.wait_for(lambda: "Starting" in second.output)
+        assert second.facts is None or second.facts["pids"]["dev"] == second.process.pid
+        with Client(second.ready()["url"]) as client:
+            assert client.get(done.id).result(timeout=60).text == text
+            assert client.get(accepted.id).result(timeout=60).text
+        second.process.kill()
+        eventually(lambda: not second.family())
+        assert second.facts is None
+
+
+@pytest.mark.timeout(300)
+def test_the_next_dev_ends_the_orphans_and_shows_a_model_that_cannot_start(tmp_path):
+    data = tmp_path / "data"
+    with Dev(tmp_path, data) as first:
+        first.wait_for(lambda: "Starting the API" in first.output)
+        children = psutil.Process(first.process.pid).children()
+        next(c for c in children if "processes.py" in " ".join(c.cmdline())).kill()
+        first.process.kill()
+        assert len(first.family()) > 3
+
+        with Dev(tmp_path, data, ONE_BROKEN) as second:
+            url = second.ready()["url"]
+            assert first.family() == set()
+            assert "'broken' can't run" in second.output
+            assert "no memory today" in second.output
+            with Client(url) as client:
+                assert client.submit("Hello", max_tokens=8).result(timeout=60).text
+
+            assert second.interrupt(signal.SIGINT) == 0
+            assert second.family() == set()
+            assert second.facts is None
+            assert "database system is shut down" in (data / "logs/postgres.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("moment", "signals"),
+    [
+        ("logs/postgres.log", [signal.SIGHUP]),
+        ("kafka/data", [signal.SIGINT, signal.SIGINT]),
+        ("logs/workers.log", [signal.SIGTERM, signal.SIGINT]),
+    ],
+)
+def test_a_signal_during_the_start_stops_it_cleanly(tmp_path, moment, signals):
+    with Dev(tmp_path, tmp_path / "data") as dev:
+        dev.wait_for((dev.data / moment).exists)
+        assert dev.interrupt(*signals) == 0
+        assert dev.family() == set()
+        assert dev.facts is None
+        assert "Traceback" not in dev.output
+
+
+def test_a_job_with_no_model_that_can_run_fails_and_leaves_nothing(tmp_path):
+    config = tmp_path / "settings.yaml"
+    config.write_text("models: [{name: chat, weights: /no/such/folder}]")
+    before = set(psutil.Process().children(recursive=True))
+    with (
+        pytest.raises(StackError, match=r"(?s)No model can run.*/no/such/folder"),
+        running_stack(config, tmp_path / "data", None),
+    ):
+        pass
+    new = set(psutil.Process().children()) - before
+    assert new == set()
