@@ -54,7 +54,9 @@ class Intake:
         offsets = {partition: start.offset for partition, start in starts.items()}
         async with open_reader(self._settings.kafka, offsets) as reader:
             # A topic made anew is seen within a second. What was read of it by then is read again.
-            while _generations(self._mine(await self._surveyor.ends())) == generations:
+            while _generations(ends := self._mine(await self._surveyor.ends())) == generations:
+                if await reader.is_stalled(ends):
+                    raise KafkaUnavailableError("reading has stalled, or a transaction is open")
                 until = time.monotonic() + POLL_SECONDS
                 while (wait := until - time.monotonic()) > 0:
                     await self._admit(await reader.read(wait), reader, generations)

@@ -38,6 +38,11 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
         raise KafkaUnavailableError(f"Kafka did not answer within {seconds} s") from None
     except (KafkaError, OSError) as error:
         raise KafkaUnavailableError(f"Kafka is unavailable: {error}") from error
+    except asyncio.CancelledError:
+        # aiokafka lets the cancellation of its own tasks escape, which would end ours in silence.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise KafkaUnavailableError("Kafka's client gave up on a call") from None
 
 
 class Connection(Generic[ClientT]):

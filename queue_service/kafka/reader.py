@@ -4,6 +4,7 @@ No consumer group hands out partitions: the ledger holds the positions and a rep
 so there is nothing for a rebalance to protect, and a restarted reader need not wait for one.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -18,15 +19,17 @@ from queue_service.kafka.connection import (
     deadline,
     plain_connection,
 )
-from queue_service.kafka.topics import Partition
+from queue_service.kafka.topics import Partition, Position
 from queue_service.settings import KafkaSettings
 
 MAX_GROUP_RECORDS = 500
+STALL_SECONDS = 10
 
 
 class Reader:
     def __init__(self, consumer: AIOKafkaConsumer) -> None:
         self._consumer = consumer
+        self._behind_since: dict[tuple[Partition, int], float] = {}
 
     async def read(self, wait: float) -> list[ConsumerRecord]:
         """The next group of records, as soon as there is one."""
@@ -42,6 +45,19 @@ class Reader:
             return {
                 p: await self._consumer.position(p) for p in sorted(self._consumer.assignment())
             }
+
+    async def is_stalled(self, ends: Mapping[Partition, Position]) -> bool:
+        """Whether a partition with records to read has stood still for too long.
+
+        A consumer whose fetching has broken down raises nothing: it only returns no records.
+        """
+        now, held = time.monotonic(), self._consumer.paused()
+        self._behind_since = {
+            (at, offset): self._behind_since.get((at, offset), now)
+            for at, offset in (await self.offsets()).items()
+            if offset < ends[at].offset and at not in held
+        }
+        return any(now - since > STALL_SECONDS for since in self._behind_since.values())
 
     def hold_at(self, partition: Partition, offset: int) -> None:
         """Read no more of a partition, and report `offset` for it."""
@@ -95,6 +111,8 @@ async def open_reader(
                 consumer.seek(TopicPartition(*partition), offset)
         yield Reader(consumer)
     finally:
-        with suppress(KafkaUnavailableError):
-            async with deadline():
-                await consumer.stop()
+        # A stop that is cut short, as it is while a fetch backs off, leaves the connections open.
+        for close in (consumer.stop, consumer._client.close):
+            with suppress(KafkaUnavailableError):
+                async with deadline():
+                    await close()

@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 
 from queue_service import ids
 from queue_service.consumers.intake import Intake
+from queue_service.kafka import reader
 from queue_service.kafka.topics import create_topics
 from tests.outsider import admin, consume, is_empty, options, produce, set_topic_config
 from tests.service import eventually
@@ -235,3 +236,22 @@ def test_lag_monitors_see_how_far_intake_is(new_service):
         assert eventually(lambda: monitor.committed([partition], 30)[0].offset == 3)
     finally:
         monitor.close()
+
+
+def test_a_consumer_that_has_stopped_fetching_is_replaced(new_service, monkeypatch):
+    made = []
+
+    class Watched(reader.AIOKafkaConsumer):
+        async def start(self):
+            await super().start()
+            made.append(self)
+
+    monkeypatch.setattr(reader, "AIOKafkaConsumer", Watched)
+    monkeypatch.setattr(reader, "STALL_SECONDS", 0.5)
+    service = new_service()
+    service.client.submit("Hi").result(30)
+    fetching = made[0]._fetcher._fetch_task
+    fetching.get_loop().call_soon_threadsafe(fetching.cancel)
+    eventually(fetching.done)
+    assert service.client.submit("Hi").result(30).text
+    assert len(made) > 1
