@@ -253,5 +253,6 @@ def test_a_consumer_that_has_stopped_fetching_is_replaced(new_service, monkeypat
     fetching = made[0]._fetcher._fetch_task
     fetching.get_loop().call_soon_threadsafe(fetching.cancel)
     eventually(fetching.done)
-    assert service.client.submit("Hi").result(30).text
+    # A fetch that was under way may still bring the first.
+    assert all(service.client.submit("Hi").result(30).text for _ in range(2))
     assert len(made) > 1

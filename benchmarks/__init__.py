@@ -1,0 +1,1 @@
+"""Benchmarks, each run with `python -m benchmarks.NAME`. docs/performance.md has their figures."""
