@@ -18,9 +18,9 @@ def create_engine(model: ModelSettings) -> Engine:
 
         return OpenAIEngine(model, settings)
     if settings.type == "vllm":
-        from queue_service.engines.vllm import VllmEngine
+        from queue_service.engines.vllm.engine import VllmEngine
 
         return VllmEngine(model, settings)
-    from queue_service.engines.transformers import TransformersEngine
+    from queue_service.engines.transformers.engine import TransformersEngine
 
     return TransformersEngine(model, settings.args)

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 import structlog
 
-from queue_service.engines.http_client import HttpClient, cache_salt
-from queue_service.engines.http_errors import GatewayError, NoRouteError, UnavailableError
+from queue_service.engines.http.client import HttpClient, cache_salt
+from queue_service.engines.http.errors import GatewayError, NoRouteError, UnavailableError
 from queue_service.engines.protocol import (
     Answer,
     Attempt,

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from queue_service.engines import simulated_server
+from queue_service.engines.simulated import server
 
 FAILED_START = """\
 (EngineCore pid=7) ERROR 01-01 [core.py:9] Traceback (most recent call last):
@@ -38,6 +38,6 @@ if options.weights == "too-large":
     sys.exit(FAILED_START)
 if options.weights == "never-ready":
     time.sleep(120)
-simulated_server.main(
+server.main(
     ["--uds", options.uds, "--model", options.served_model_name, "--args", options.simulated]
 )

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from queue_service.engines.detokenizer import Detokenizer
+from queue_service.engines.transformers.detokenizer import Detokenizer
 
 
 def decode_bytes(tokens):

@@ -12,7 +12,7 @@ import pytest_asyncio
 
 from queue_service.engines import create_engine
 from queue_service.engines.protocol import BadRequestError, EngineDeadError
-from queue_service.engines.simulated_server import serve
+from queue_service.engines.simulated.server import serve
 from queue_service.settings.engines import SimulatedArgs
 from tests.engines.attempts import (
     CHAT_WEIGHTS,

@@ -8,8 +8,8 @@ from openai import AsyncOpenAI
 
 from queue_service.engines.protocol import EngineDeadError, PassingError
 from queue_service.engines.simulated import expected_text
-from queue_service.engines.simulated_server import serve
-from queue_service.engines.simulated_slots import Slots
+from queue_service.engines.simulated.server import serve
+from queue_service.engines.simulated.slots import Slots
 from queue_service.settings.engines import SimulatedArgs
 from tests.engines.attempts import answer, chat, endless, model, running, started, text, until_load
 
@@ -132,7 +132,7 @@ async def test_openais_own_client_reads_the_server():
 def test_importing_the_engines_brings_no_heavy_library():
     program = (
         "import sys, queue_service.engines.simulated, queue_service.engines.weights,"
-        " queue_service.engines.transformers;"
+        " queue_service.engines.transformers.engine;"
         "print(sorted({'torch', 'transformers', 'aiohttp'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from queue_service.bodies import CHAT
 from queue_service.engines.protocol import BadRequestError, EngineDeadError
-from queue_service.engines.transformers_sampling import Sampling
+from queue_service.engines.transformers.sampling import Sampling
 from queue_service.engines.weights import download
 from tests.engines.attempts import (
     EMBEDDING_WEIGHTS,

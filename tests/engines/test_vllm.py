@@ -14,8 +14,9 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
-from queue_service.engines import create_engine, vllm_command
+from queue_service.engines import create_engine
 from queue_service.engines.protocol import EngineDeadError, PassingError
+from queue_service.engines.vllm import command
 from tests.engines.attempts import answer, chat, endless, model, running, started, until
 
 
@@ -59,7 +60,7 @@ async def until_nothing_is_left(report):
 
 def command_line(args=None, **settings):
     entry = model({"type": "vllm", "command": "vllm", "args": args or {}}, weights="w", **settings)
-    return " ".join(vllm_command.command_line(entry, entry.engine, "/s"))
+    return " ".join(command.command_line(entry, entry.engine, "/s"))
 
 
 def test_the_default_command_line():
@@ -109,7 +110,7 @@ def test_the_environment_is_quiet_and_holds_only_vllms_own_secrets(monkeypatch):
     monkeypatch.setenv("QS_POSTGRES__URL", "secret")
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     entry = model({"type": "vllm", "args": {"hf_token": "token"}}, weights="w")
-    environment = vllm_command.environment(entry, entry.engine)
+    environment = command.environment(entry, entry.engine)
     assert "secret" not in environment.values()
     assert environment["VLLM_NO_USAGE_STATS"] == "1"
     assert environment["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] == "0"

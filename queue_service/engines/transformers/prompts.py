@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from queue_service.engines import parameters
 from queue_service.engines.parameters import Body, Prompt
 from queue_service.engines.protocol import BadRequestError
-from queue_service.engines.transformers_support import unsupported
+from queue_service.engines.transformers.support import unsupported
 
 _FIRST_CUT = 1 << 18
 # Cutting a text splits one word, which changes the count by less than this.

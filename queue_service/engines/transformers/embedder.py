@@ -13,10 +13,10 @@ from queue_service.bodies import EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, EngineDeadError
-from queue_service.engines.transformers_loading import load_model
-from queue_service.engines.transformers_pooling import Pooling
-from queue_service.engines.transformers_prompts import Prompts
-from queue_service.engines.transformers_support import unsupported
+from queue_service.engines.transformers.loading import load_model
+from queue_service.engines.transformers.pooling import Pooling
+from queue_service.engines.transformers.prompts import Prompts
+from queue_service.engines.transformers.support import unsupported
 from queue_service.settings.engines import TransformersArgs
 
 # With padding. An attempt offers less than a batch at a time, so that a large one can't hog it.

@@ -78,8 +78,8 @@ class TransformersEngine:
 
 def _load(folder: Path, args: TransformersArgs) -> Runner:
     try:
-        from queue_service.engines.transformers_embedder import Embedder
-        from queue_service.engines.transformers_generator import Generator
+        from queue_service.engines.transformers.embedder import Embedder
+        from queue_service.engines.transformers.generator import Generator
     except ModuleNotFoundError as error:
         advice = "Run `pip install 'queue-service[transformers]'`."
         raise EngineDeadError(f"The module {error.name} is not installed. {advice}") from None

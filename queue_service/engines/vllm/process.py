@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from queue_service.engines import lifeline
+from queue_service.engines.vllm import lifeline
 
 _MAX_LINE = 1 << 14
 _MAX_CAUSE = 1000
@@ -39,7 +39,7 @@ class VllmProcess:
         self._fault = self._last_line = ""
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
-        # -P, or the script's neighbours would shadow the packages that they are named for.
+        # -P, or the modules beside the script could shadow others of the same name.
         self._process = subprocess.Popen(
             [sys.executable, "-P", lifeline.__file__, self._folder, *command],
             env=environment,

@@ -11,15 +11,15 @@ from transformers import AutoModelForCausalLM
 
 from queue_service.bodies import CHAT, EMBEDDINGS
 from queue_service.engines import parameters, responses
-from queue_service.engines.detokenizer import Detokenizer
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta
 from queue_service.engines.responses import Choice
-from queue_service.engines.transformers_batching import Batcher
-from queue_service.engines.transformers_loading import load_model
-from queue_service.engines.transformers_prompts import Prompts
-from queue_service.engines.transformers_sampling import Sampling
-from queue_service.engines.transformers_support import check_parameters
+from queue_service.engines.transformers.batching import Batcher
+from queue_service.engines.transformers.detokenizer import Detokenizer
+from queue_service.engines.transformers.loading import load_model
+from queue_service.engines.transformers.prompts import Prompts
+from queue_service.engines.transformers.sampling import Sampling
+from queue_service.engines.transformers.support import check_parameters
 from queue_service.settings.engines import TransformersArgs
 
 

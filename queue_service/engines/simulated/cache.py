@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from queue_service.engines.simulated_model import CHARACTERS_PER_TOKEN
+from queue_service.engines.simulated.model import CHARACTERS_PER_TOKEN
 
 BLOCK_TOKENS = 16
 _BLOCK = BLOCK_TOKENS * CHARACTERS_PER_TOKEN

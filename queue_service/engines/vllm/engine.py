@@ -5,8 +5,8 @@ import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
-from queue_service.engines import vllm_command, weights
-from queue_service.engines.http_client import HttpClient, cache_salt
+from queue_service.engines import weights
+from queue_service.engines.http.client import HttpClient, cache_salt
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -17,7 +17,8 @@ from queue_service.engines.protocol import (
     Load,
     PassingError,
 )
-from queue_service.engines.vllm_process import VllmProcess
+from queue_service.engines.vllm import command
+from queue_service.engines.vllm.process import VllmProcess
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import ModelSettings
 
@@ -78,8 +79,8 @@ class VllmEngine:
             client = HttpClient("http://vllm/v1", self._settings, socket=process.socket)
             self._parts = process, client
             process.start(
-                vllm_command.command_line(self._model, self._settings, process.socket),
-                vllm_command.environment(self._model, self._settings),
+                command.command_line(self._model, self._settings, process.socket),
+                command.environment(self._model, self._settings),
             )
         except (OSError, ValueError) as error:
             raise EngineDeadError(f"Can't start vLLM: {error}") from None

@@ -15,7 +15,7 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
 )
 
 from queue_service.engines.protocol import EngineDeadError, PassingError
-from queue_service.engines.transformers_sampling import Sampler, Sampling
+from queue_service.engines.transformers.sampling import Sampler, Sampling
 from queue_service.settings.engines import TransformersArgs
 
 _PAGE_TOKENS = 64

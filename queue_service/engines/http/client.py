@@ -10,10 +10,12 @@ import aiohttp
 
 from queue_service import strict_json
 from queue_service.bodies import COMPLETIONS, EMBEDDINGS
-from queue_service.engines import http_assembly, http_errors, parameters
-from queue_service.engines.http_errors import NoRouteError, UnavailableError
-from queue_service.engines.http_metrics import parse_load
-from queue_service.engines.http_reading import Reader, parse
+from queue_service.engines import parameters
+from queue_service.engines.http import errors
+from queue_service.engines.http.assembly import Assembly, checked, first_text
+from queue_service.engines.http.errors import NoRouteError, UnavailableError
+from queue_service.engines.http.metrics import parse_load
+from queue_service.engines.http.reading import Reader, parse
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -140,12 +142,12 @@ class HttpClient:
     ) -> AsyncGenerator[Delta | Answer]:
         reader = Reader(response, self._bounds)
         if response.content_type != "text/event-stream":
-            answer = http_assembly.checked(attempt, self._parse(await reader.whole()))
-            if text := http_assembly.first_text(answer.response):
+            answer = checked(attempt, self._parse(await reader.whole()))
+            if text := first_text(answer.response):
                 yield Delta(text)
             yield answer
             return
-        assembly, done = http_assembly.Assembly(attempt), False
+        assembly, done = Assembly(attempt), False
         async with aclosing(reader.events()) as groups:
             async for events in groups:
                 done = b"[DONE]" in events
@@ -158,8 +160,8 @@ class HttpClient:
 
     def _parse(self, data: bytes) -> Object:
         document = parse(data)
-        if http_errors.is_error(document):
-            raise http_errors.from_event(document, self._api_key)
+        if errors.is_error(document):
+            raise errors.from_event(document, self._api_key)
         return document
 
     async def _probe(self, url: str) -> bytes:
@@ -212,7 +214,7 @@ class HttpClient:
         except PassingError:
             document = {"message": " ".join(data.decode(errors="replace").split())}
         retry_after = response.headers.get("Retry-After")
-        return http_errors.from_reply(response.status, document, self._api_key, retry_after)
+        return errors.from_reply(response.status, document, self._api_key, retry_after)
 
 
 def _open_session(socket: str | None, api_key: str | None) -> aiohttp.ClientSession:

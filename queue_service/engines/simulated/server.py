@@ -1,6 +1,6 @@
 """The simulated engine behind vLLM's HTTP interface, for tests and benchmarks of its clients.
 
-python -m queue_service.engines.simulated_server --port 9000 --args '{"slots": 64}'
+python -m queue_service.engines.simulated.server --port 9000 --args '{"slots": 64}'
 """
 
 import argparse
@@ -18,7 +18,8 @@ from pydantic import ValidationError
 
 from queue_service import strict_json
 from queue_service.bodies import BODIES, CHAT, COMPLETIONS
-from queue_service.engines import http_assembly, responses
+from queue_service.engines import responses
+from queue_service.engines.http import assembly
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -28,7 +29,7 @@ from queue_service.engines.protocol import (
     EngineError,
 )
 from queue_service.engines.simulated import SimulatedEngine
-from queue_service.engines.simulated_model import count_tokens
+from queue_service.engines.simulated.model import count_tokens
 from queue_service.settings.engines import SimulatedArgs
 from queue_service.validation import describe
 
@@ -161,7 +162,7 @@ def _last_chunks(attempt: Attempt, response: Object) -> list[Object]:
     """Only the first choice has been streamed. The others go out whole."""
     chunks: list[Object] = []
     for index, choice in enumerate(response["choices"]):
-        text = http_assembly.first_text({"choices": [choice]}) if index else ""
+        text = assembly.first_text({"choices": [choice]}) if index else ""
         chunks.append({"choices": [_choice(attempt, index, text, choice["finish_reason"])]})
     if (attempt.body.get("stream_options") or {}).get("include_usage"):
         chunks.append({"choices": [], "usage": response["usage"]})

@@ -13,18 +13,15 @@ from queue_service.engines.protocol import (
     Load,
     PassingError,
 )
-from queue_service.engines.simulated_cache import PrefixCache
-from queue_service.engines.simulated_model import (
+from queue_service.engines.simulated.cache import PrefixCache
+from queue_service.engines.simulated.model import (
     count_tokens,
     embed,
-    expected_text,
     generate,
     prompt_texts,
 )
-from queue_service.engines.simulated_slots import Slots
+from queue_service.engines.simulated.slots import Slots
 from queue_service.settings.engines import SimulatedArgs
-
-__all__ = ["SimulatedEngine", "expected_text"]
 
 # An accelerator reads a prompt about this many times faster than it writes one answer.
 _PREFILL_SPEEDUP = 200

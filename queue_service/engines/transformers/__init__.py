@@ -1,0 +1,1 @@
+"""The `transformers` engine. Importing `engine` loads no torch; its `start` does."""
