@@ -27,7 +27,7 @@ class Actor:
         configure_logging()
         self._settings = settings
         self._post = post
-        self._stopping = asyncio.Event()
+        self._wake = asyncio.Event()
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(target=self._main, name=post.role, daemon=True)
         self._thread.start()
@@ -41,7 +41,7 @@ class Actor:
     def stop(self) -> None:
         """Return once the consumer has finished or handed back its work."""
         if self._thread.is_alive():
-            self._loop.result().call_soon_threadsafe(self._stopping.set)
+            self._loop.result().call_soon_threadsafe(self._wake.set)
             self._thread.join()
 
     def _main(self) -> None:
@@ -56,7 +56,10 @@ class Actor:
         async with open_database(self._settings.postgres) as database, asyncio.TaskGroup() as tasks:
             consumer = _consumer(self._settings, database, self._post)
             running = tasks.create_task(consumer.run())
-            await self._stopping.wait()
+            running.add_done_callback(lambda _: self._wake.set())
+            await self._wake.wait()
+            if running.done():
+                raise RuntimeError("The consumer ended without being told to.")
             if isinstance(consumer, Replica):
                 await consumer.drain()
             running.cancel()

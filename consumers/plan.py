@@ -39,7 +39,7 @@ def plan(settings: Settings) -> list[Post]:
     posts = [Post(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
     posts += [Post(f"delivery-{whole}", "delivery"), Post(f"upkeep-{whole}", "upkeep")]
     taken: Counter[str] = Counter()
-    for model in settings.models:
+    for model in (_with_media_hosts(model, settings) for model in settings.models):
         # Only what a replica reads, so that other changes reload no model.
         rules = settings.model_dump(
             include={"postgres", "workers"}, exclude={"workers": {"intakes"}}
@@ -49,6 +49,14 @@ def plan(settings: Settings) -> list[Post]:
             posts.append(Post(f"{pool}-{taken[pool]}", "replica", model=model))
             taken[pool] += 1
     return posts
+
+
+def _with_media_hosts(model: ModelSettings, settings: Settings) -> ModelSettings:
+    """vLLM checks the hosts again, where it fetches."""
+    if model.engine.type != "vllm" or not settings.media_hosts:
+        return model
+    args = {"allowed_media_domains": settings.media_hosts} | model.engine.args
+    return model.model_copy(update={"engine": model.engine.model_copy(update={"args": args})})
 
 
 def _hash(*parts: Any) -> str:

@@ -130,7 +130,7 @@ class Settings(Document):
     webhooks: WebhookSettings = WebhookSettings()
     workers: WorkerSettings = WorkerSettings()
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
-    media_hosts: list[str] = Field(default_factory=list)
+    media_hosts: list[Annotated[str, AfterValidator(str.lower)]] = Field(default_factory=list)
     default_model: str | None = None
     models: list[ModelSettings] = Field(default_factory=list)
 

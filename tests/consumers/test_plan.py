@@ -33,3 +33,10 @@ def test_only_a_change_that_concerns_a_replica_renames_it():
 def test_a_replica_asks_for_its_accelerator(accelerator, wanted):
     [post] = replicas({"name": "m", "weights": "w", "accelerator": accelerator}).values()
     assert post.resources == {"num_cpus": 0} | wanted
+
+
+def test_vllm_is_told_the_media_hosts():
+    [post] = replicas(
+        {"name": "m", "weights": "w", "engine": "vllm"}, media_hosts=["A.example"]
+    ).values()
+    assert post.model.engine.args == {"allowed_media_domains": ["a.example"]}
