@@ -118,6 +118,7 @@ def parse_envelope(document: Any) -> Envelope:
     if flaw := strict_json.find_flaw(document):
         raise RefusedError("invalid_request", flaw)
     flat = "prompt" in document or "messages" in document or _NESTED_KEYS.isdisjoint(document)
+    document = _with_integers(document)
     return _parse_flat(document) if flat else _parse_nested(document)
 
 
@@ -140,6 +141,16 @@ def salvage_options(document: dict[str, Any]) -> Options:
     return Options.model_validate(sound)
 
 
+def _with_integers(fields: dict[str, Any]) -> dict[str, Any]:
+    """Spreadsheets and data frames write 64 as 64.0, which engines refuse as a count."""
+    return {
+        key: int(value)
+        if isinstance(value, float) and value % 1 == 0 and abs(value) < 2**53
+        else value
+        for key, value in fields.items()
+    }
+
+
 def _parse_flat(document: dict[str, Any]) -> Envelope:
     options = _check(FlatEnvelope, document)
     body = {key: value for key, value in document.items() if key not in _NOT_IN_BODY}
@@ -153,8 +164,9 @@ def _parse_nested(document: dict[str, Any]) -> Envelope:
     if nested.url not in bodies.BODIES:
         message = f"url: {wording.quoted(nested.url)} is not one of {', '.join(bodies.BODIES)}."
         raise RefusedError("invalid_request", message, param="url")
-    _check(bodies.BODIES[nested.url], nested.body, within="body")
-    body = {key: value for key, value in nested.body.items() if key not in _NOT_FOR_ENGINES}
+    given = _with_integers(nested.body)
+    _check(bodies.BODIES[nested.url], given, within="body")
+    body = {key: value for key, value in given.items() if key not in _NOT_FOR_ENGINES}
     return Envelope(nested.url, body, nested)
 
 

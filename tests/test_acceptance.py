@@ -47,6 +47,7 @@ def with_image(url):
         ({"messages": [{"role": "user"}]}, "messages[0]: a user message needs `content`"),
         ({"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content[0].type"),
         ({"prompt": "a", "max_tokens": "5"}, "max_tokens: Input should be a valid integer"),
+        ({"prompt": "a", "max_tokens": 1.5}, "max_tokens"),
         ({"prompt": "a", "max_tokens": True}, "max_tokens"),
         ({"prompt": "a", "priority": 11}, "priority: Input should be less than or equal to 10"),
         ({"prompt": "a", "expires_in": 0}, "expires_in"),
@@ -100,6 +101,14 @@ def test_both_spellings_are_the_same_request():
     assert (flat.fingerprint, orjson.loads(flat.body)) == (
         nested.fingerprint,
         orjson.loads(nested.body),
+    )
+
+
+def test_a_whole_number_with_a_point_is_that_number():
+    pointed = accept({"prompt": "a", "max_tokens": 64.0, "priority": 1.0}, arrival(), SETTINGS)
+    assert (b'"max_tokens":64,' in pointed.body, pointed.priority) == (True, 1)
+    assert (
+        b'"n":2,' in accept({"body": with_image("data:,") | {"n": 2.0}}, arrival(), SETTINGS).body
     )
 
 

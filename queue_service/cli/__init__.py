@@ -1,5 +1,6 @@
 """The `queue-service` command. Each command imports its heavy parts only when it runs."""
 
+import io
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -46,6 +47,9 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # An answer must not be lost to a terminal that lacks one of its characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="queue-service")
     except (CommandError, QueueServiceError, SettingsError, StackError) as error:

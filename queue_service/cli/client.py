@@ -184,7 +184,7 @@ def _decode(data: bytes) -> str:
         raise CommandError(
             f"Byte {error.start} of the prompt is not valid {error.encoding}."
         ) from None
-    return text.replace("\r\n", "\n").rstrip("\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
 
 
 def _print_answer(text: str) -> None:

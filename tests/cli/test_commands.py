@@ -34,13 +34,15 @@ def test_run_exits_non_zero_when_the_request_fails(service):
 
 
 def test_submit_get_list_and_status(service):
-    label = "[red]\x1b[2J"
+    label = "[red]\x1b[2Jü"
     request_id = command("submit", "Hi", "--custom-id", label, QS_URL=service.url)[1].strip()
     status = json.loads(command("get", request_id, "--wait", 30, "--json", QS_URL=service.url)[1])
     assert (status["status"], status["custom_id"]) == ("succeeded", label)
-    [_, row] = command("list", "--custom-id", label, QS_URL=service.url)[1].splitlines()
+    [_, row] = command("list", "--custom-id", label, QS_URL=service.url, PYTHONIOENCODING="ascii")[
+        1
+    ].splitlines()
     assert row.split()[:2] == [request_id, "succeeded"]
-    assert row.split()[-1] == "[red]\\x1b[2J"
+    assert row.split()[-1] == "[red]\\x1b[2J\\xfc"
     assert command("status", QS_URL=service.url)[1].split()[-4:] == ["chat", "0", "0", "1/1"]
 
 
