@@ -59,7 +59,10 @@ def _main(spec: str) -> None:
         # A prefix can't be built aside and moved, since its path is written into its programs.
         if not (prefix / COMPLETE).exists():
             shutil.rmtree(prefix, ignore_errors=True)
-            asyncio.run(_install(spec, prefix))
+            try:
+                asyncio.run(_install(spec, prefix))
+            except Exception as error:  # Rattler's errors share no base.
+                sys.exit(f"{type(error).__name__}: {error}")
             (prefix / COMPLETE).touch()
     print(prefix / "bin")
 

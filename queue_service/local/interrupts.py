@@ -15,6 +15,7 @@ class Interrupts:
     def __init__(self) -> None:
         # Plain flags, since a signal handler that takes a lock can deadlock.
         self.stopping = False
+        self.signalled = False
         self.hurried = False
 
     @contextlib.contextmanager
@@ -22,7 +23,8 @@ class Interrupts:
         """Catch the signals. With `raising`, the first also raises KeyboardInterrupt."""
 
         def handle(*_: object) -> None:
-            self.hurried, self.stopping = self.stopping, True
+            self.hurried = self.stopping
+            self.stopping = self.signalled = True
             if raising and not self.hurried:
                 raise KeyboardInterrupt
 

@@ -67,7 +67,6 @@ class Parts:
 
     def stop(self, hurried: Callable[[], bool]) -> None:
         can_drain = self._has_started and self.ray.is_running
-        say("Stopping. Ctrl-C again to not wait for running requests." if can_drain else "Stopping")
         supervisor.stop([self.api, self.workers], lambda: hurried() or not can_drain)
         supervisor.stop([self.ray, self.kafka, self.postgres])
 

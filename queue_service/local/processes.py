@@ -9,6 +9,7 @@ Run as a script, this is the janitor: it waits for the stack's owner to die, and
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import shutil
@@ -23,6 +24,7 @@ import psutil
 
 MARK = "QUEUE_SERVICE_CHILD"
 KILL_SECONDS = 10
+PR_SET_CHILD_SUBREAPER = 36
 # Start times follow the wall clock, which may be adjusted between two readings.
 CLOCK_SLACK_SECONDS = 1.5
 
@@ -78,12 +80,16 @@ class Run:
         """Kill until none is left: one may fork between the look and the signal."""
         deadline = time.monotonic() + KILL_SECONDS
         doomed = self.members(child)
-        while doomed and time.monotonic() < deadline:
-            for process in doomed:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.02)
-            doomed = set(filter(_runs, doomed)) | self.members(child)
+        with _adopting_orphans():
+            while (alive := list(filter(_runs, doomed))) and time.monotonic() < deadline:
+                for process in alive:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+                time.sleep(0.02)
+                doomed |= self.members(child)
+        for process in doomed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(process.pid, os.WNOHANG)
 
     def clean_up(self) -> None:
         self.kill()
@@ -98,6 +104,17 @@ class Run:
         except (psutil.Error, OSError):
             return False
         return token == self.token and child in (name, None)
+
+
+@contextlib.contextmanager
+def _adopting_orphans() -> Iterator[None]:
+    """So that we can reap them. A container's first process may leave them as zombies."""
+    prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
+    prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+    try:
+        yield
+    finally:
+        prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
 
 
 def _runs(process: psutil.Process) -> bool:

@@ -20,6 +20,8 @@ from queue_service.local.postgres_programs import provide_postgres
 from queue_service.local.weights import provide_weights
 from queue_service.settings import Settings
 
+SECOND_SIGNAL = "Stopping. A second Ctrl-C skips the wait for running requests."
+
 
 def serve(
     config: Path | None, data_dir: Path | None, port: int, on_ready: Callable[[str], None]
@@ -87,6 +89,7 @@ def _parts(
         finally:
             interrupts.stopping = True
             folder.ready_file.unlink(missing_ok=True)
+            say(SECOND_SIGNAL if interrupts.signalled else "Stopping")
             parts.stop(lambda: interrupts.hurried)
 
 

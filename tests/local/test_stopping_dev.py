@@ -91,3 +91,15 @@ def test_a_job_with_no_model_that_can_run_fails_and_leaves_nothing(tmp_path):
         pass
     new = set(psutil.Process().children()) - before
     assert new == set()
+
+
+def test_a_second_signal_cuts_the_drain_short(tmp_path):
+    patient = "{workers: {drain: 1h}, models: [{name: chat, engine: {type: simulated}}]}"
+    with Dev(tmp_path, tmp_path / "data", patient) as dev:
+        with Client(dev.ready()["url"]) as client:
+            endless = client.submit("Go on", max_tokens=100_000, ignore_eos=True)
+            eventually(lambda: endless.status().status == "running")
+        dev.process.terminate()
+        dev.wait_for(lambda: "draining" in (dev.data / "logs/workers.log").read_text())
+        assert dev.interrupt(signal.SIGINT) == 0
+        assert dev.family() == set()
