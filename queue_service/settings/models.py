@@ -1,13 +1,21 @@
 """The settings of one entry under `models`: a pool of replicas that drains a model's queue."""
 
+import re
 from typing import Annotated, Any, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from queue_service.settings.engines import EngineSettings
 from queue_service.validation import Document
 
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,199}$")]
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._:/@+-]{0,199}", name):
+        raise ValueError("must be 1 to 200 ASCII letters and digits, with any of ._:/@+- between")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
 
 
 class Accelerator(Document):
