@@ -68,13 +68,12 @@ class Run:
         return f"{self.token}/{child}"
 
     def members(self, child: str | None = None) -> set[psutil.Process]:
-        """The live processes of one child, or of them all."""
+        """The processes of one child, or of them all, zombies included."""
         everyone = [process for process in psutil.process_iter() if process.pid != os.getpid()]
         proven = [process for process in everyone if self._proves(process, child)]
         sessions = {_session(process) for process in proven} - {None, os.getsid(0)}
         found = {process for process in everyone if _session(process) in sessions}
-        found.update(proven, *map(_descendants, proven))
-        return {process for process in found if _runs(process)}
+        return found.union(proven, *map(_descendants, proven))
 
     def kill(self, child: str | None = None) -> None:
         """Kill until none is left: one may fork between the look and the signal."""
