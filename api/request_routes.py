@@ -26,6 +26,9 @@ async def submit(
 ) -> Response:
     """Submit a request, or an array of them. The reply comes once Kafka has them."""
     document = await _read_json(request)
+    if idempotency_key:
+        # The framework reads headers as Latin-1, and the same key in a field is UTF-8.
+        idempotency_key = idempotency_key.encode("latin-1").decode(errors="backslashreplace")
     if not isinstance(document, list):
         [outcome] = await services.submission.submit(tenant, [_keyed(document, idempotency_key)])
         if isinstance(outcome, RefusedError):
@@ -57,20 +60,19 @@ async def list_requests(
     query: Annotated[schemas.ListQuery, Query()], services: Using, tenant: Tenant
 ) -> Response:
     """Requests that have reached the ledger, newest first."""
-    found = await statuses.page(
+    data, has_more = await statuses.page(
         services.database,
         tenant,
-        limit=query.limit + 1,
+        limit=query.limit,
         after=query.after,
         state=query.status,
         model=query.model,
         custom_id=query.custom_id,
     )
-    if query.after and not found and not await statuses.get(services.database, tenant, query.after):
+    if query.after and not data and not await statuses.get(services.database, tenant, query.after):
         raise not_found(query.after)
-    data = found[: query.limit]
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    ends = {"first_id": first, "last_id": last, "has_more": len(found) > query.limit}
+    ends = {"first_id": first, "last_id": last, "has_more": has_more}
     return reply({"object": "list", "data": data} | ends)
 
 

@@ -32,11 +32,12 @@ class Actor:
         self._thread = threading.Thread(target=self._main, name=post.role, daemon=True)
         self._thread.start()
 
-    def ping(self) -> int:
-        """Return the process id, once the consumer's event loop has shown that it turns."""
-        if self._thread.is_alive():
-            asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop.result()).result()
-        return os.getpid()
+    def ping(self) -> bool:
+        """Whether it works, once its event loop has shown that it turns. False after `stop`."""
+        if not self._thread.is_alive():
+            return False
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop.result()).result()
+        return True
 
     def stop(self) -> None:
         """Return once the consumer has finished or handed back its work."""

@@ -50,9 +50,9 @@ class ResultsPublisher:
     async def run(self) -> None:
         try:
             while True:
-                if await self._publish_group() < _RESULTS_GROUP:
-                    await asyncio.sleep(_GATHER_SECONDS)
+                if not await self._publish_group():
                     await self.alarm.sleep()
+                await asyncio.sleep(_GATHER_SECONDS)
         finally:
             await self._writer.close()
 
@@ -102,6 +102,7 @@ class WebhookDispatcher:
                     for owed in await keep_trying("webhooks", self._take):
                         self._open[owed.destination] += 1
                         tasks.create_task(self._try(sender, owed))
+                        self.alarm.ring()  # The group may have been cut short by its size.
                     await asyncio.sleep(_GATHER_SECONDS)
                     await self.alarm.sleep()
         finally:

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -17,24 +17,21 @@ _ROLES = ("intake-", "delivery-", "upkeep-", "replica-")
 _ANSWER_SECONDS = 3
 _ENGINE_STOP_SECONDS = 15
 _SILENT_LEASES = 3
+# One that has not answered yet may be starting, or waiting for a node. Replacing it loses nothing.
+_UNHEARD_LEASES = 12
 
 log = structlog.get_logger()
 
 
 @dataclass(slots=True)
-class _Call:
-    """A call to an actor that has not been answered yet."""
+class _Watch:
+    """An actor, and the calls to it that are under way."""
 
-    reply: Any
-    timed: bool = True
-    sent_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.sent_at
-
-    def is_over(self) -> bool:
-        return bool(ray.wait([self.reply], timeout=0)[0])
+    actor: Any
+    silent_until: float
+    ping: Any = None
+    stop: Any = None
+    stop_sent_at: float = 0
 
 
 class Fleet:
@@ -42,74 +39,77 @@ class Fleet:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._actors: dict[str, Any] = {}
-        self._pings: dict[str, _Call] = {}
-        self._stops: dict[str, _Call] = {}
+        self._watches: dict[str, _Watch] = {}
 
     def reconcile(self, *, wanted: bool = True) -> bool:
         """Take one step towards the plan, or towards no actors. Return whether any remain."""
         posts = {post.name: post for post in plan(self._settings)} if wanted else {}
         self._find_actors()
-        for name in posts.keys() - self._actors.keys():
+        for name in posts.keys() - self._watches.keys():
             self._start(posts[name])
-        for name in list(self._actors):
-            if name in posts and name not in self._stops:
-                self._check(name)
+        for name, watch in list(self._watches.items()):
+            if name in posts and watch.stop is None:
+                self._check(name, watch)
             else:
-                self._retire(name)
-        return bool(self._actors)
+                self._retire(name, watch)
+        return bool(self._watches)
 
     def _find_actors(self) -> None:
         names = {name for name in ray.util.list_named_actors() if name.startswith(_ROLES)}
-        for name in self._actors.keys() - names:
-            self._forget(name)
-        for name in names - self._actors.keys():
+        for name in self._watches.keys() - names:
+            del self._watches[name]
+        for name in names - self._watches.keys():
             with suppress(ValueError):  # It has ended since the listing.
-                self._actors[name] = ray.get_actor(name)
+                self._watches[name] = _Watch(ray.get_actor(name), self._after(_UNHEARD_LEASES))
 
     def _start(self, post: Post) -> None:
         log.info("starting an actor", actor=post.name)
         options = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
         actor_class: Any = ray.remote(Actor)
-        self._actors[post.name] = actor_class.options(
-            name=post.name, **options, **post.resources
-        ).remote(self._settings, post)
+        placed = actor_class.options(name=post.name, **options, **post.resources)
+        actor = placed.remote(self._settings, post)
+        self._watches[post.name] = _Watch(actor, self._after(_UNHEARD_LEASES))
 
-    def _check(self, name: str) -> None:
-        """Ray restarts an actor that dies. One that hangs is killed here, and so restarted."""
-        ping = self._pings.get(name)
-        if ping is None or ping.is_over():
-            # An actor that has not answered yet may be waiting for a node, for as long as it takes.
-            timed = ping is not None and _answered(ping)
-            self._pings[name] = _Call(self._actors[name].ping.remote(), timed)
-        elif ping.timed and ping.seconds > _SILENT_LEASES * self._settings.workers.lease:
-            log.error("an actor does not answer, and is replaced", actor=name)
+    def _check(self, name: str, watch: _Watch) -> None:
+        """Ray restarts an actor that dies. One that hangs is killed here, and then started anew."""
+        if watch.ping is None or _is_over(watch.ping):
+            works = watch.ping and _answer(watch.ping)
+            if works is False:
+                log.warning("an actor that was stopped is wanted again", actor=name)
+                self._kill(name)
+                return
+            if works:
+                watch.silent_until = self._after(_SILENT_LEASES)
+            watch.ping = watch.actor.ping.remote()
+        if time.monotonic() > watch.silent_until:
+            log.warning("an actor hangs or has no node, and is replaced", actor=name)
             self._kill(name)
 
-    def _retire(self, name: str) -> None:
-        actor = self._actors[name]
-        if name not in self._stops:
+    def _retire(self, name: str, watch: _Watch) -> None:
+        if watch.stop is None:
             log.info("draining an actor", actor=name)
-            self._pings[name] = _Call(actor.ping.remote())
-            self._stops[name] = _Call(actor.stop.remote())
+            watch.ping, watch.stop = watch.actor.ping.remote(), watch.actor.stop.remote()
+            watch.stop_sent_at = time.monotonic()
         # Calls are answered in order, so one that misses the ping has not begun, or has no node.
-        ping, stop = self._pings[name], self._stops[name]
         to_stop = self._settings.workers.drain + _ENGINE_STOP_SECONDS
-        if stop.is_over() or stop.seconds > (to_stop if ping.is_over() else _ANSWER_SECONDS):
+        patience = to_stop if _is_over(watch.ping) else _ANSWER_SECONDS
+        if _is_over(watch.stop) or time.monotonic() > watch.stop_sent_at + patience:
             self._kill(name)
 
     def _kill(self, name: str) -> None:
-        ray.kill(self._actors[name])
-        self._forget(name)
+        ray.kill(self._watches.pop(name).actor)
 
-    def _forget(self, name: str) -> None:
-        for table in (self._actors, self._pings, self._stops):
-            table.pop(name, None)
+    def _after(self, leases: int) -> float:
+        return time.monotonic() + leases * self._settings.workers.lease
 
 
-def _answered(ping: _Call) -> bool:
+def _is_over(call: Any) -> bool:
+    return bool(ray.wait([call], timeout=0)[0])
+
+
+def _answer(ping: Any) -> bool | None:
+    """None where the actor has died or can't be reached."""
     try:
-        ray.get(ping.reply)
+        return bool(ray.get(ping))
     except RayError:
-        return False
-    return True
+        return None

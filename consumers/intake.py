@@ -1,9 +1,9 @@
 """Intake moves records from Kafka into the ledger as fast as they come."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 import structlog
 from aiokafka import ConsumerRecord
@@ -11,14 +11,20 @@ from aiokafka import ConsumerRecord
 from queue_service.acceptance import Request
 from queue_service.consumers.decoding import decode
 from queue_service.consumers.pacing import POLL_SECONDS, keep_trying
+from queue_service.consumers.topic_care import commit_for_monitors, keep_topics
 from queue_service.kafka import records
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.reader import Committer, Reader, open_reader
-from queue_service.kafka.topics import Partition, Position, Surveyor, create_topics
+from queue_service.kafka.reader import Reader, open_reader
+from queue_service.kafka.topics import Partition, Position, Surveyor
 from queue_service.kafka.writer import Writer
 from queue_service.ledger import admission
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
+
+HOLD_SECONDS = 30
+
+Letter = tuple[ConsumerRecord, str]
+"""A record that is no request, and the reason."""
 
 log = structlog.get_logger()
 
@@ -33,11 +39,13 @@ class Intake:
         self._surveyor = Surveyor(settings.kafka)
         self._writer = Writer(settings.kafka)
         self._admitted: dict[Partition, int] = {}
+        self._reopen_at = math.inf
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._commit_for_monitors())
+                tasks.create_task(keep_topics(self._settings.kafka))
+                tasks.create_task(commit_for_monitors(self._settings.kafka, lambda: self._admitted))
                 while True:
                     await keep_trying("intake", self._follow)
         finally:
@@ -50,13 +58,15 @@ class Intake:
         if not starts:
             await asyncio.sleep(POLL_SECONDS)
             return
-        generations = _generations(starts)
+        generations, self._reopen_at = _generations(starts), math.inf
         offsets = {partition: start.offset for partition, start in starts.items()}
         async with open_reader(self._settings.kafka, offsets) as reader:
             # A topic made anew is seen within a second. What was read of it by then is read again.
             while _generations(ends := self._mine(await self._surveyor.ends())) == generations:
                 if await reader.is_stalled(ends):
                     raise KafkaUnavailableError("reading has stalled, or a transaction is open")
+                if time.monotonic() > self._reopen_at:
+                    return
                 until = time.monotonic() + POLL_SECONDS
                 while (wait := until - time.monotonic()) > 0:
                     await self._admit(await reader.read(wait), reader, generations)
@@ -65,7 +75,10 @@ class Intake:
         self, group: list[ConsumerRecord], reader: Reader, generations: Mapping[Partition, str]
     ) -> None:
         requests, letters = self._sort(group, reader)
-        await self._bury(letters)
+        try:
+            await self._bury(letters)
+        except KafkaUnavailableError as error:
+            self._hold(letters, reader, error)
         offsets = await reader.offsets()
         positions = {at: Position(generations[at], offset) for at, offset in offsets.items()}
         await admission.admit(self._database, requests, positions)
@@ -73,7 +86,7 @@ class Intake:
 
     def _sort(
         self, group: list[ConsumerRecord], reader: Reader
-    ) -> tuple[list[Request], list[tuple[ConsumerRecord, str]]]:
+    ) -> tuple[list[Request], list[Letter]]:
         requests, letters, held = [], [], set()
         for record in group:
             partition = (record.topic, record.partition)
@@ -87,9 +100,13 @@ class Intake:
                 log.error("a partition waits for an upgrade", partition=partition, why=str(error))
                 reader.hold_at(partition, record.offset)
                 held.add(partition)
+            except Exception as error:
+                # A fault of ours, which the same record would cause again at each restart.
+                log.exception("a record can't be read", partition=partition, offset=record.offset)
+                letters.append((record, f"The service can't read it: {type(error).__name__}."))
         return requests, letters
 
-    async def _bury(self, letters: list[tuple[ConsumerRecord, str]]) -> None:
+    async def _bury(self, letters: list[Letter]) -> None:
         if not letters:
             return
         kafka = self._settings.kafka
@@ -97,29 +114,21 @@ class Intake:
         await self._writer.write([records.short_dead_letter(*letters[i], kafka) for i in too_large])
         log.warning("records went to the dead letters", count=len(letters))
 
+    def _hold(self, letters: list[Letter], reader: Reader, cause: Exception) -> None:
+        """A dead letter is not dropped: its partition waits, and the others go on."""
+        topic = self._settings.kafka.dead_letters_topic
+        log.error("dead letters can't be written", topic=topic, cause=str(cause))
+        for record, _ in reversed(letters):
+            reader.hold_at((record.topic, record.partition), record.offset)
+        self._reopen_at = min(self._reopen_at, time.monotonic() + HOLD_SECONDS)
+
     async def _find_starts(self) -> dict[Partition, Position]:
-        kafka = self._settings.kafka
         ends = await self._surveyor.ends()
-        if missing := set(kafka.intake_topics) - {topic for topic, _ in ends}:
-            log.warning("topics are missing", topics=sorted(missing), create=kafka.create_topics)
-            if kafka.create_topics:
-                await create_topics(kafka)
         firsts = self._mine(await self._surveyor.starts())
         stored = await admission.read_positions(self._database)
         return {
             at: _resume(at, stored.get(at), first, ends.get(at)) for at, first in firsts.items()
         }
-
-    async def _commit_for_monitors(self) -> None:
-        """Apart from reading, so that trouble with Kafka's group coordinator can't hold it up."""
-        committer = Committer(self._settings.kafka)
-        try:
-            while True:
-                await asyncio.sleep(POLL_SECONDS)
-                with suppress(KafkaUnavailableError):
-                    await committer.commit(self._admitted)
-        finally:
-            await committer.close()
 
     def _mine(self, positions: Mapping[Partition, Position]) -> dict[Partition, Position]:
         intakes = self._settings.workers.intakes

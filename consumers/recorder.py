@@ -10,10 +10,8 @@ from collections.abc import Callable
 from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.ledger import claims, endings
 from queue_service.ledger.claims import Claim
-from queue_service.ledger.database import Database
+from queue_service.ledger.database import GROUP_BYTES, Database
 from queue_service.ledger.endings import Ending
-
-_GROUP_BYTES = 16 << 20
 
 
 class Recorder:
@@ -40,7 +38,7 @@ class Recorder:
 
     async def _write_group(self) -> None:
         group, size = [], 0
-        while self._endings and size < _GROUP_BYTES:
+        while self._endings and size < GROUP_BYTES:
             group.append(self._endings.popleft())
             size += len(group[-1].response or b"")
         delays, self._delays = self._delays, {}

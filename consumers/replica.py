@@ -20,7 +20,7 @@ from queue_service.engines import create_engine
 from queue_service.engines.protocol import BusyError, Engine, EngineDeadError
 from queue_service.ledger import signals
 from queue_service.ledger.claims import Claim, Holder
-from queue_service.ledger.database import Database
+from queue_service.ledger.database import GROUP_BYTES, Database
 from queue_service.ledger.endings import Ending
 from queue_service.settings import ModelSettings, Settings
 
@@ -129,7 +129,10 @@ class Replica:
         room = min(level - len(self._running), cap - len(self._lease.held))
         if room <= 0 or self._lease.holder.state != "ready":
             return []
-        return await self._lease.claim(room)
+        claims = await self._lease.claim(room)
+        if sum(len(claim.body) for claim in claims) >= GROUP_BYTES:
+            self._alarm.ring()
+        return claims
 
     async def _run(self, engine: Engine, claim: Claim) -> None:
         """An attempt that the engine's death cuts short stays in `_running`, for `_mourn`."""

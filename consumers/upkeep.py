@@ -7,7 +7,7 @@ import time
 import structlog
 
 from queue_service.consumers.pacing import keep_trying
-from queue_service.ledger import claims, endings
+from queue_service.ledger import claims, endings, outbox
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
 
@@ -31,6 +31,7 @@ class Upkeep:
     async def _round(self) -> bool:
         """Return whether all that was due is done."""
         await claims.release_postponed(self._database)
+        await outbox.release_postponed(self._database)
         if self._contact_seconds() >= self._lease:
             for name in await claims.end_lapsed_leases(self._database):
                 log.warning("a lease ran out", replica=name)

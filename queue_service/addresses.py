@@ -1,12 +1,14 @@
 """Which network addresses the service will call on a user's behalf."""
 
 from collections.abc import Iterable
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
 Network = IPv4Network | IPv6Network
 
 # Ranges whose last 32 bits are an IPv4 address: mapped, translated, compatible, and NAT64.
 _CARRIERS = [IPv6Network(n) for n in ("::ffff:0:0/96", "::ffff:0:0:0/96", "::/96", "64:ff9b::/96")]
+# Python calls these global: protocol assignments (before 3.11.10), Azure's host, and site-local.
+_ALSO_PRIVATE = [ip_network(n) for n in ("192.0.0.0/24", "168.63.129.16/32", "fec0::/10")]
 
 
 def is_allowed(address: str, allow_private: Iterable[Network]) -> bool:
@@ -15,8 +17,8 @@ def is_allowed(address: str, allow_private: Iterable[Network]) -> bool:
     target = _unwrap(given) if isinstance(given, IPv6Address) else given
     if any(given in network or target in network for network in allow_private):
         return True
-    site_local = isinstance(target, IPv6Address) and target.is_site_local
-    return target.is_global and not (target.is_multicast or target.is_reserved or site_local)
+    special = target.is_multicast or target.is_reserved or any(target in n for n in _ALSO_PRIVATE)
+    return target.is_global and not special
 
 
 def refusal(address: str) -> str:

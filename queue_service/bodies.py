@@ -4,7 +4,7 @@ These models only check: the engine gets the sender's own JSON, in its own key o
 the allowlist for engine parameters, since tenants share engines.
 """
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -16,18 +16,26 @@ EMBEDDINGS = "/v1/embeddings"
 
 MAX_INPUTS = 2048
 
+T = TypeVar("T")
+
+# Without fail_fast, each bad item of a long list would cost a kilobyte of error.
+Items = Annotated[list[T], Field(fail_fast=True)]
 TokenCount = Annotated[int, Field(ge=1, le=100_000_000)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-TokenIds = Annotated[list[TokenId], Field(min_length=1)]
+TokenIds = Annotated[Items[TokenId], Field(min_length=1)]
 Text = Annotated[str, Field(min_length=1)]
 Inputs = (
     Text
-    | Annotated[list[Text], Field(min_length=1, max_length=MAX_INPUTS)]
+    | Annotated[Items[Text], Field(min_length=1, max_length=MAX_INPUTS)]
     | TokenIds
-    | Annotated[list[TokenIds], Field(min_length=1, max_length=MAX_INPUTS)]
+    | Annotated[Items[TokenIds], Field(min_length=1, max_length=MAX_INPUTS)]
 )
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 Object = dict[str, Any]
+LogitBias = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=1024, fail_fast=True),
+]
 
 
 class Strict(Document):
@@ -54,7 +62,7 @@ class ContentPart(_Open):
 
 class Message(_Open):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[ContentPart] | None = None
+    content: str | Items[ContentPart] | None = None
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -84,16 +92,11 @@ class _Sampling(_Body):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     n: int | None = Field(None, ge=1, le=128)
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
+    stop: Stop | Annotated[Items[Stop], Field(max_length=16)] | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: (
-        dict[
-            Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]
-        ]
-        | None
-    ) = Field(None, max_length=1024)
+    logit_bias: LogitBias | None = None
     response_format: ResponseFormat | None = None
     stream: bool | None = Field(None, description="Ignored.")
     stream_options: Object | None = Field(None, description="Ignored.")
@@ -104,7 +107,7 @@ class _Sampling(_Body):
     repetition_penalty: float | None = Field(None, gt=0, le=100)
     min_tokens: int | None = Field(None, ge=0, le=100_000_000)
     ignore_eos: bool | None = None
-    stop_token_ids: list[TokenId] | None = Field(None, max_length=64)
+    stop_token_ids: Items[TokenId] | None = Field(None, max_length=64)
     skip_special_tokens: bool | None = None
     structured_outputs: Object | None = None
 
@@ -113,14 +116,14 @@ class ChatParameters(_Sampling):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[Object] | None = Field(None, max_length=128)
+    tools: Items[Object] | None = Field(None, max_length=128)
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
-    functions: list[Object] | None = Field(None, max_length=128)
+    functions: Items[Object] | None = Field(None, max_length=128)
     function_call: str | Object | None = None
     reasoning_effort: str | None = None
     verbosity: str | None = None
-    modalities: list[str] | None = None
+    modalities: Items[str] | None = None
     audio: Object | None = None
     prediction: Object | None = None
     web_search_options: Object | None = None
@@ -142,7 +145,7 @@ class ChatParameters(_Sampling):
         return self
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=10_000)]
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=10_000)]
 
 
 class ChatBody(ChatParameters):

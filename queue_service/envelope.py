@@ -175,7 +175,7 @@ def _check(model: type[ModelT], document: dict[str, Any], within: str | None = N
         return model.model_validate(document)
     except ValidationError as error:
         # Of a union's complaints, the deepest is about the member that the sender meant.
-        fault = max(error.errors(include_url=False)[:20], key=lambda fault: len(fault["loc"]))
+        fault = max(error.errors(include_url=False), key=lambda fault: len(fault["loc"]))
         whole = document
         if within is not None:
             whole, fault["loc"] = {within: document}, (within, *fault["loc"])

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -10,7 +10,13 @@ import orjson
 from queue_service import wording
 
 MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
 
+Steps = tuple[str | int, ...]
+
+_ALL_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
+_LONG_NUMBER = b"0" * 19
+_HALF = "holds half of a character (a lone surrogate), as when an emoji is cut"
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
@@ -24,10 +30,10 @@ def loads(data: bytes) -> Any:
     Values that strict JSON can't hold get through, so that `find_flaw` can name their place and
     the request that holds them can fail alone.
     """
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
-        pass
+    # orjson would round an integer of more than 64 bits in silence.
+    if _LONG_NUMBER not in data.translate(_ALL_DIGITS_ALIKE):
+        with suppress(orjson.JSONDecodeError):
+            return orjson.loads(data)
     try:
         return json.loads(data)
     except json.JSONDecodeError as error:
@@ -41,10 +47,25 @@ def loads(data: bytes) -> Any:
         raise NotJsonError("The JSON holds a number that is too long to read.") from None
 
 
-def find_flaw(document: Any) -> str | None:
-    """A sentence on the first part of a parsed document that can't be stored, if there is one."""
-    for steps, flaw in _flaws(document, ()):
-        return f"{wording.path(steps[:8]) or 'The value'} {flaw}."
+def find_flaw(document: dict[str, Any]) -> str | None:
+    """A sentence on a part of a parsed document that can't be stored, if there is one."""
+    left = MAX_VALUES
+    containers: list[tuple[Steps, Any]] = [((), document)]
+    while containers:
+        steps, container = containers.pop()
+        if (left := left - len(container)) < 0:
+            return f"The request has more than the limit of {MAX_VALUES:,} JSON values."
+        if len(steps) >= MAX_DEPTH:
+            return _sentence(steps, _TOO_DEEP)
+        if isinstance(container, dict) and not all(map(_is_whole, container)):
+            return _sentence(steps, f"has a key that {_HALF}")
+        for step, value in (
+            container.items() if isinstance(container, dict) else enumerate(container)
+        ):
+            if isinstance(value, dict | list):
+                containers.append(((*steps, step), value))
+            elif flaw := _flaw_of(value):
+                return _sentence((*steps, step), flaw)
     return None
 
 
@@ -59,22 +80,16 @@ def dumps(document: Any) -> bytes:
         return json.dumps(finite, ensure_ascii=False, separators=(",", ":")).encode()
 
 
-def _flaws(value: Any, steps: tuple[str | int, ...]) -> Iterator[tuple[tuple[str | int, ...], str]]:
-    if isinstance(value, str):
-        if not _is_whole(value):
-            yield steps, "holds half of a character (a lone surrogate), as when an emoji is cut"
-    elif isinstance(value, dict | list):
-        if len(steps) >= MAX_DEPTH:
-            yield steps, _TOO_DEEP
-            return
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(step, str) and not _is_whole(step):
-                yield steps, "has a key that holds half of a character (a lone surrogate)"
-            yield from _flaws(item, (*steps, step))
-    elif isinstance(value, float) and not math.isfinite(value):
-        yield steps, "is not a finite number"
-    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
-        yield steps, "is an integer of more than 64 bits"
+def _flaw_of(value: object) -> str | None:
+    if isinstance(value, int):
+        return None if -(2**63) <= value < 2**64 else "is an integer of more than 64 bits"
+    if isinstance(value, float):
+        return None if math.isfinite(value) else "is not a finite number"
+    return _HALF if isinstance(value, str) and not _is_whole(value) else None
+
+
+def _sentence(steps: Steps, flaw: str) -> str:
+    return f"{wording.path(steps[:8]) or 'The request'} {flaw}."
 
 
 def _is_whole(text: str) -> bool:

@@ -6,6 +6,7 @@ import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import ValidationError
 
 from queue_service import addresses, ids, strict_json
 from queue_service.acceptance import Arrival, accept, accept_as_failed
@@ -47,6 +48,7 @@ def with_image(url):
         ({"messages": [{"role": "user"}]}, "messages[0]: a user message needs `content`"),
         ({"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content[0].type"),
         ({"prompt": "a", "max_tokens": "5"}, "max_tokens: Input should be a valid integer"),
+        ({"url": "/v1/completions", "body": {"prompt": [1] * 1_000_000}}, "1,000,000 JSON values"),
         ({"prompt": "a", "max_tokens": 1.5}, "max_tokens"),
         ({"prompt": "a", "max_tokens": True}, "max_tokens"),
         ({"prompt": "a", "priority": 11}, "priority: Input should be less than or equal to 10"),
@@ -112,6 +114,21 @@ def test_a_whole_number_with_a_point_is_that_number():
     )
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [{"role": "user", "content": [1] * 500}]},
+        {"messages": [1] * 500},
+        {"prompt": "a", "modalities": [1] * 500, "tools": [1] * 100, "stop": [1] * 9},
+        {"prompt": "a", "logit_bias": {f"x{i}": 1 for i in range(500)}},
+    ],
+)
+def test_a_long_list_of_faults_is_not_described_item_by_item(fields):
+    with pytest.raises(ValidationError) as caught:
+        FlatEnvelope.model_validate(fields)
+    assert caught.value.error_count() < 5
+
+
 VALUES = st.recursive(
     st.none()
     | st.booleans()
@@ -141,7 +158,17 @@ def test_any_envelope_crosses_kafka_whole_or_is_refused(fields):
     "address",
     [
         *("127.0.0.1", "0.0.0.0", "10.1.2.3", "172.16.0.1", "192.168.0.1", "169.254.0.1"),
-        *("100.64.0.1", "224.0.0.1", "255.255.255.255", "::", "::1", "fe80::1%lo", "fd00::1"),
+        *(
+            "192.0.0.192",
+            "168.63.129.16",
+            "100.64.0.1",
+            "224.0.0.1",
+            "255.255.255.255",
+            "::",
+            "::1",
+            "fe80::1%lo",
+            "fd00::1",
+        ),
         *(
             "fec0::1",
             "ff0e::1",

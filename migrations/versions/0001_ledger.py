@@ -33,6 +33,7 @@ def _requests() -> None:
         sa.Column("url", sa.Text),
         sa.Column("body", sa.LargeBinary),
         sa.Index("requests_by_tenant", "tenant", "seq"),
+        sa.Index("requests_by_model", "tenant", "model", "seq"),
         _partial("requests_by_custom_id", "custom_id IS NOT NULL", "custom_id", "seq"),
         schema="ledger",
     )
@@ -94,12 +95,13 @@ def _outbox() -> None:
         sa.Column("id", sa.BigInteger, sa.Identity(), primary_key=True),
         _request_seq(primary_key=False),
         sa.Column("created_at", _TIME, nullable=False, server_default=sa.func.now()),
-        sa.Column("due_at", _TIME, nullable=False, server_default=sa.func.now()),
+        sa.Column("retry_at", _TIME),
         sa.Column("tries", sa.Integer, nullable=False, server_default="0"),
         sa.Column("kind", sa.Text, nullable=False),
         sa.Column("destination", sa.Text, nullable=False),
         sa.CheckConstraint("kind IN ('webhook', 'topic')", name="kind"),
-        sa.Index("outbox_due", "kind", "destination", "due_at"),
+        _partial("outbox_due", "retry_at IS NULL", "kind", "destination", "id"),
+        _partial("outbox_retrying", "retry_at IS NOT NULL", "retry_at"),
         schema="ledger",
     )
     _vacuum_often("outbox")

@@ -13,6 +13,7 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.client import CoordinationType
 from aiokafka.protocol.commit import OffsetCommitRequest
 
+from queue_service.kafka import lenient
 from queue_service.kafka.connection import (
     KafkaUnavailableError,
     client_options,
@@ -95,6 +96,7 @@ class Committer:
 async def open_reader(
     settings: KafkaSettings, offsets: Mapping[Partition, int]
 ) -> AsyncIterator[Reader]:
+    lenient.install()
     consumer = AIOKafkaConsumer(
         **client_options(settings),
         enable_auto_commit=False,

@@ -29,7 +29,6 @@ class Position:
 
 async def create_topics(settings: KafkaSettings) -> None:
     """Create the topics that are missing, and leave the others as they are."""
-    names = [*settings.intake_topics, settings.results_topic, settings.dead_letters_topic]
     admin = AIOKafkaAdminClient(**client_options(settings))
     try:
         async with deadline(15):
@@ -43,7 +42,7 @@ async def create_topics(settings: KafkaSettings) -> None:
             reply = await admin.create_topics(
                 [
                     NewTopic(name, settings.partitions, copies, topic_configs=config)
-                    for name in names
+                    for name in settings.topics
                 ]
             )
             for name, code, message in reply.topic_errors:
@@ -57,7 +56,7 @@ class Surveyor:
     """Asks for the ends of partitions, on a connection that no long fetch holds up."""
 
     def __init__(self, settings: KafkaSettings) -> None:
-        self._topics = settings.intake_topics
+        self._settings = settings
         self._connection = plain_connection(settings)
 
     async def ends(self) -> dict[Partition, Position]:
@@ -67,12 +66,18 @@ class Surveyor:
     async def starts(self) -> dict[Partition, Position]:
         return await self._survey(_EARLIEST)
 
+    async def missing(self) -> list[str]:
+        """Those of the service's topics that don't exist."""
+        async with self._connection.use() as client:
+            found = {topic.name for topic in await describe(client, self._settings.topics)}
+        return [name for name in self._settings.topics if name not in found]
+
     async def close(self) -> None:
         await self._connection.close()
 
     async def _survey(self, end: int) -> dict[Partition, Position]:
         async with self._connection.use() as client:
-            topics = await describe(client, self._topics)
+            topics = await describe(client, self._settings.intake_topics)
             generations = {topic.name: topic.generation for topic in topics}
             found: dict[Partition, Position] = {}
             for leader, wanted in _by_leader(topics).items():

@@ -8,7 +8,7 @@ from queue_service.acceptance import Request
 from queue_service.kafka.topics import Partition, Position
 from queue_service.ledger import endings
 from queue_service.ledger.counters import add_to_counters
-from queue_service.ledger.database import Database, columns
+from queue_service.ledger.database import GROUP_BYTES, Database, columns
 from queue_service.ledger.signals import READY
 
 # One admission at a time: `seq` then grows in commit order, which paging relies on, and two
@@ -58,11 +58,33 @@ async def admit(
     firsts = {request.id: request for request in reversed(requests)}
     # Partitions come one after the other; the queue should follow the order of arrival.
     ordered = sorted((r for r in requests if firsts[r.id] is r), key=lambda r: r.created_at)
+    *earlier, last = _groups(ordered)
+    for group in earlier:
+        await _admit_group(database, group, {})
+    await _admit_group(database, last, positions)
+
+
+def _groups(requests: list[Request]) -> list[list[Request]]:
+    """Compressed records can be any size once read."""
+    groups: list[list[Request]] = [[]]
+    size = 0
+    for request in requests:
+        if size >= GROUP_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(request)
+        size += len(request.body or b"")
+    return groups
+
+
+async def _admit_group(
+    database: Database, requests: list[Request], positions: Mapping[Partition, Position]
+) -> None:
     async with database.transaction(_ADMISSION_LOCK) as connection:
-        if ordered:
-            rows = await connection.fetch(_ADMIT, *columns(map(_row, ordered)))
-            faulty = {row["seq"]: firsts[ids.from_hex(row["id"].hex)] for row in rows if row["seq"]}
-            refusals = {seq: r.refusal for seq, r in faulty.items() if r.refusal}
+        if requests:
+            rows = await connection.fetch(_ADMIT, *columns(map(_row, requests)))
+            seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
+            refusals = {seqs[r.id]: r.refusal for r in requests if r.refusal and r.id in seqs}
             await endings.fail_on_arrival(connection, refusals)
         if positions:
             moves = ((*at, to.generation, to.offset) for at, to in positions.items())

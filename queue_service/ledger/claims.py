@@ -26,7 +26,7 @@ from typing import Literal
 from uuid import UUID
 
 from queue_service import ids
-from queue_service.ledger.database import Database, columns, storable
+from queue_service.ledger.database import Database, columns, fits, storable
 from queue_service.ledger.signals import READY
 
 ReplicaState = Literal["starting", "ready", "draining", "failed"]
@@ -57,19 +57,22 @@ class Claim:
     faults: int
 
 
-_CLAIM = """
+_CLAIM = f"""
     WITH next AS MATERIALIZED (
-        SELECT seq FROM ledger.queue
+        SELECT seq, priority, rank FROM ledger.queue
         WHERE model = $1 AND claim IS NULL AND retry_at IS NULL
           AND (expires_at IS NULL OR expires_at > now())
           AND EXISTS (SELECT FROM ledger.replicas WHERE id = $2)
         ORDER BY priority DESC, rank
         LIMIT $3 FOR UPDATE SKIP LOCKED
+    ), sized AS (
+        SELECT seq, {fits("r.body", "n.priority DESC, n.rank")} AS fits
+        FROM next n JOIN ledger.requests r USING (seq)
     ), claimed AS (
         UPDATE ledger.queue q
         SET claim = nextval('ledger.claim_tokens'), replica = $2, attempts = attempts + 1,
             started_at = coalesce(started_at, clock_timestamp())
-        WHERE seq = ANY (ARRAY(SELECT seq FROM next))
+        WHERE seq = ANY (ARRAY(SELECT seq FROM sized WHERE fits))
         RETURNING q.*
     )
     SELECT c.seq, c.claim, c.faults, r.id, r.tenant, r.url, r.body

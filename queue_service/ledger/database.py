@@ -11,6 +11,8 @@ from queue_service.settings import PostgresSettings
 
 DEADLINE_SECONDS = 10
 MAX_MESSAGE_CHARACTERS = 2000
+GROUP_BYTES = 16 << 20
+"""A group of bodies or responses ends with the one that takes it past this size."""
 
 _SESSION = {
     "application_name": "queue-service",
@@ -112,6 +114,12 @@ async def open_database(settings: PostgresSettings) -> AsyncIterator[Database]:
 def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     """Rows as the arrays that `unnest` takes."""
     return list(zip(*rows, strict=True))
+
+
+def fits(column: str, order: str) -> str:
+    """SQL for whether a row still belongs in a group. It reads lengths, and not the values."""
+    size = f"coalesce(octet_length({column}), 0)"
+    return f"sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} < {GROUP_BYTES}"
 
 
 def storable(message: str | None) -> str | None:

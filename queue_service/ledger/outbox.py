@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any, Literal
 
 from queue_service.ledger import statuses
-from queue_service.ledger.database import Database, columns
+from queue_service.ledger.database import Database, columns, fits
+from queue_service.ledger.signals import ENDED
 
 Kind = Literal["webhook", "topic"]
 
@@ -23,27 +24,30 @@ class Owed:
     status: dict[str, Any]
 
 
-# The index is read one destination at a time, so one with a long backlog costs no more than any
-# other. Destinations then take turns.
+# The index of due rows is read one destination at a time, so one with a long backlog costs no more
+# than any other, and one with nothing due costs nothing. Destinations then take turns.
 _TAKE = f"""
     WITH RECURSIVE destinations (destination) AS (
-        SELECT min(destination) FROM ledger.outbox WHERE kind = $1
+        SELECT min(destination) FROM ledger.outbox WHERE kind = $1 AND retry_at IS NULL
         UNION ALL
         SELECT (SELECT min(destination) FROM ledger.outbox
-                WHERE kind = $1 AND destination > d.destination)
+                WHERE kind = $1 AND retry_at IS NULL AND destination > d.destination)
         FROM destinations d WHERE d.destination IS NOT NULL
     ), due AS (
-        SELECT o.id FROM destinations d
+        SELECT o.id, o.seq, o.turn + coalesce(busy.count, 0) AS turn FROM destinations d
         LEFT JOIN unnest($2::text[], $3::int[]) AS busy (destination, count) USING (destination),
         LATERAL (
-            SELECT id, due_at, row_number() OVER (ORDER BY due_at) AS turn FROM ledger.outbox
-            WHERE kind = $1 AND destination = d.destination AND due_at <= now()
-            ORDER BY due_at LIMIT greatest($4 - coalesce(busy.count, 0), 0)
+            SELECT id, seq, row_number() OVER (ORDER BY id) AS turn FROM ledger.outbox
+            WHERE kind = $1 AND retry_at IS NULL AND destination = d.destination
+            ORDER BY id LIMIT greatest($4 - coalesce(busy.count, 0), 0)
         ) o
-        ORDER BY o.turn + coalesce(busy.count, 0), o.due_at LIMIT $5
+        ORDER BY turn, o.id LIMIT $5
+    ), sized AS (
+        SELECT id, {fits("x.response", "turn, id")} AS fits
+        FROM due JOIN ledger.results x USING (seq)
     ), taken AS (
-        UPDATE ledger.outbox SET due_at = now() + $6 * interval '1 second', tries = tries + 1
-        WHERE id = ANY (ARRAY(SELECT id FROM due)) AND due_at <= now()
+        UPDATE ledger.outbox SET retry_at = now() + $6 * interval '1 second', tries = tries + 1
+        WHERE id = ANY (ARRAY(SELECT id FROM sized WHERE fits)) AND retry_at IS NULL
         RETURNING *
     )
     SELECT t.id AS delivery, t.destination, t.tries, t.created_at AS owed_since, r.webhook,
@@ -52,8 +56,20 @@ _TAKE = f"""
 """
 
 _POSTPONE = """
-    UPDATE ledger.outbox o SET due_at = now() + g.seconds * interval '1 second'
+    UPDATE ledger.outbox o SET retry_at = now() + g.seconds * interval '1 second'
     FROM unnest($1::bigint[], $2::float8[]) AS g (id, seconds) WHERE o.id = g.id
+"""
+
+_RELEASE_POSTPONED = f"""
+    WITH due AS (
+        UPDATE ledger.outbox SET retry_at = NULL
+        WHERE id = ANY (ARRAY(
+            SELECT id FROM ledger.outbox WHERE retry_at <= now()
+            ORDER BY retry_at LIMIT 5000 FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING id
+    )
+    SELECT pg_notify('{ENDED}', '') FROM due HAVING count(*) > 0
 """
 
 
@@ -90,3 +106,7 @@ async def remove(database: Database, delivery_ids: Collection[int]) -> None:
 async def postpone(database: Database, delays: Mapping[int, float]) -> None:
     if delays:
         await database.fetch(_POSTPONE, *columns(delays.items()))
+
+
+async def release_postponed(database: Database) -> None:
+    await database.fetch(_RELEASE_POSTPONED)

@@ -11,7 +11,7 @@ READY = "qs_ready"
 """A model has work to claim. The payload is its name."""
 
 ENDED = "qs_ended"
-"""Requests have ended. The payload is their ids in hex, with commas between."""
+"""Deliveries are due. The payload is the ids of any requests that ended, in hex, with commas."""
 
 _PROBE_SECONDS = 2
 

@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from queue_service import ids
-from queue_service.ledger.database import Database
+from queue_service.ledger.database import Database, fits
 from queue_service.status import END_STATES, State, status_document, timestamp
 
 COLUMNS = """
@@ -60,20 +60,25 @@ async def page(
     state: State | None = None,
     model: str | None = None,
     custom_id: str | None = None,
-) -> list[dict[str, Any]]:
-    """Newest first, from just past the request `after`."""
+) -> tuple[list[dict[str, Any]], bool]:
+    """Newest first, from just past the request `after`, and whether there are more."""
     statement = f"""
-        SELECT {COLUMNS} FROM {TABLES}
-        WHERE r.tenant = $1 AND {_IN_STATE[state]}
-          AND ($3::uuid IS NULL
-               OR r.seq < (SELECT seq FROM ledger.requests WHERE id = $3 AND tenant = $1))
-          AND ($4::text IS NULL OR r.model = $4)
-          AND ($5::text IS NULL OR r.custom_id = $5)
-        ORDER BY r.seq DESC LIMIT $2
+        WITH found AS (
+            SELECT r.seq, {COLUMNS} FROM {TABLES}
+            WHERE r.tenant = $1 AND {_IN_STATE[state]}
+              AND ($3::uuid IS NULL
+                   OR r.seq < (SELECT seq FROM ledger.requests WHERE id = $3 AND tenant = $1))
+              AND ($4::text IS NULL OR r.model = $4)
+              AND ($5::text IS NULL OR r.custom_id = $5)
+            ORDER BY r.seq DESC LIMIT $2 + 1
+        ), sized AS (
+            SELECT *, count(*) OVER () AS found, {fits("response", "seq DESC")} AS fits FROM found
+        )
+        SELECT * FROM sized WHERE fits ORDER BY seq DESC LIMIT $2
     """
     start = after and ids.to_uuid(after)
     rows = await database.fetch(statement, tenant, limit, start, model, custom_id)
-    return [to_status(row) for row in rows]
+    return [to_status(row) for row in rows], bool(rows) and rows[0]["found"] > len(rows)
 
 
 def to_status(row: Any) -> dict[str, Any]:

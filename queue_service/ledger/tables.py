@@ -64,6 +64,7 @@ requests = Table(
     Column("url", Text),
     Column("body", LargeBinary),
     Index("requests_by_tenant", "tenant", "seq"),
+    Index("requests_by_model", "tenant", "model", "seq"),
     Index(
         "requests_by_custom_id", "custom_id", "seq", postgresql_where=text("custom_id IS NOT NULL")
     ),
@@ -142,18 +143,20 @@ replicas = Table(
     Column("lease_until", _Time, nullable=False),
 )
 
+# A row is due, unless it is being tried or waits for its next try (retry_at).
 outbox = Table(
     "outbox",
     metadata,
     Column("id", BigInteger, Identity(), primary_key=True),
     _request_seq(primary_key=False),
     Column("created_at", _Time, nullable=False, server_default=func.now()),
-    Column("due_at", _Time, nullable=False, server_default=func.now()),
+    Column("retry_at", _Time),
     Column("tries", Integer, nullable=False, server_default="0"),
     Column("kind", Text, nullable=False),
     Column("destination", Text, nullable=False),
     CheckConstraint("kind IN ('webhook', 'topic')", name="kind"),
-    Index("outbox_due", "kind", "destination", "due_at"),
+    Index("outbox_due", "kind", "destination", "id", postgresql_where=text("retry_at IS NULL")),
+    Index("outbox_retrying", "retry_at", postgresql_where=text("retry_at IS NOT NULL")),
 )
 
 positions = Table(

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from queue_service.envelope import RefusedError, check_size
+from queue_service.envelope import NestedEnvelope, RefusedError, check_size
 from queue_service.sdk.errors import InvalidRequestError, api_error
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
@@ -21,6 +21,10 @@ def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
     else:
         given = {} if prompt is None else {"prompt": prompt}
     envelope = {**fields, **given}
+    if isinstance(body := envelope.get("body"), Mapping):
+        # Beside a nested envelope, a keyword such as `model` can only be meant for its body.
+        loose = [name for name in fields if name not in NestedEnvelope.model_fields]
+        envelope["body"] = {name: envelope.pop(name) for name in loose} | dict(body)
     if envelope.get("idempotency_key") is None:
         envelope["idempotency_key"] = secrets.token_hex(16)
     return envelope

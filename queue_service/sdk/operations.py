@@ -43,6 +43,8 @@ class Call:
     timeout: float = _CALL_SECONDS
 
     def to_request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
+        if http.is_closed:
+            raise QueueServiceError("This client is closed. For a new handle: Client().get(id).")
         return http.build_request(
             self.method, self.path, content=self.content, params=self.params, timeout=self.timeout
         )

@@ -21,6 +21,11 @@ from queue_service.validation import Document
 
 DEFAULT_TENANT = "default"
 
+_HOST = r"(\[[^\]]+\]|[^@/?#:,\[\]]*)(:[0-9]{1,5})?"
+_OPTION = r"\w+=[^&#]*"
+_POSTGRES_URL = re.compile(
+    rf"([^@/?#\[\]]*@)?{_HOST}(,{_HOST})*(/[^@?#]*)?(\?{_OPTION}(&{_OPTION})*)?"
+)
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -42,9 +47,15 @@ def _check_webhook_secret(secret: SecretStr) -> SecretStr:
 
 
 def _check_postgres_url(url: SecretStr) -> SecretStr:
-    scheme, _, rest = url.get_secret_value().partition("://")
+    scheme, _, rest = url.get_secret_value().strip().partition("://")
     if scheme.partition("+")[0] not in ("postgres", "postgresql"):
         raise ValueError("must start with postgresql://")
+    # Left to asyncpg, a stray character ends in an error that quotes the password.
+    if not _POSTGRES_URL.fullmatch(rest):
+        raise ValueError(
+            "must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @/?#[] in the "
+            "password percent-encoded"
+        )
     return SecretStr(f"postgresql://{rest}")
 
 
@@ -87,6 +98,10 @@ class KafkaSettings(Document):
     @property
     def intake_topics(self) -> list[str]:
         return [self.accepted_topic, self.requests_topic]
+
+    @property
+    def topics(self) -> list[str]:
+        return [*self.intake_topics, self.results_topic, self.dead_letters_topic]
 
 
 class PostgresSettings(Document):

@@ -75,6 +75,14 @@ def test_one_key_is_one_request_and_another_body_conflicts(service):
     assert ended(service, first["id"]) == status
 
 
+def test_a_key_is_the_same_in_the_header_and_in_the_field(service):
+    by_header = post(service, {"prompt": "a"}, **{"Idempotency-Key": "é".encode()})
+    assert (
+        by_header.json()["id"]
+        == post(service, {"prompt": "a", "idempotency_key": "é"}).json()["id"]
+    )
+
+
 def test_a_key_repeated_within_an_array(service):
     items = [{"prompt": text, "idempotency_key": "twice"} for text in "aab"]
     first, same, other = post(service, items).json()["data"]
@@ -113,6 +121,7 @@ def test_json_as_windows_saves_it(service, encoding):
         (b'"Hi"', 400, "not a string"),
         (b"[" * 100_000, 400, "nested deeper"),
         (b'{"prompt": "a", "seed": ' + b"9" * 5000 + b"}", 400, "too long"),
+        (b'{"prompt": "a", "metadata": {"n": 123456789012345678901234}}', 400, "more than 64 bits"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "temperature is not a finite number"),
         (b'{"prompt": "\\ud83d"}', 400, "prompt holds half of a character"),
         (b'{"prompt": "a", "\\ud83d": 1}', 400, "half of a character"),

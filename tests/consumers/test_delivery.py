@@ -64,7 +64,7 @@ def test_a_webhook_outlives_the_process_that_was_sending_it(new_service, new_rec
     service.client.submit("Hi", webhook=receiver.url)
     eventually(lambda: receiver.received)
     service.stop("delivery")
-    service.sql("UPDATE ledger.outbox SET due_at = now()")
+    service.sql("UPDATE ledger.outbox SET retry_at = now()")
     service.start("delivery")
     eventually(lambda: not owed_webhooks(service))
     assert len({call.body for call in receiver.received}) == 1

@@ -1,5 +1,8 @@
 import json
+import os
 import secrets
+import subprocess
+import sys
 
 import pytest
 from confluent_kafka import Consumer, Producer, TopicPartition
@@ -256,3 +259,58 @@ def test_a_consumer_that_has_stopped_fetching_is_replaced(new_service, monkeypat
     # A fetch that was under way may still bring the first.
     assert all(service.client.submit("Hi").result(30).text for _ in range(2))
     assert len(made) > 1
+
+
+LATIN_HEADER = """
+import asyncio, sys
+from aiokafka import AIOKafkaProducer
+
+class Latin(str):
+    def encode(self, *_):
+        return str.encode(self, "latin-1")
+
+async def main(servers, topic):
+    options = {"linger_ms": 200, "compression_type": "gzip"}
+    async with AIOKafkaProducer(bootstrap_servers=servers, **options) as p:
+        for name, value in [("a", b'{"prompt": "a"}'), (Latin("caf\\xe9"), b'{"prompt": "b"}'),
+                            (Latin("caf\\xe9"), b"junk")]:
+            await p.send(topic, value, partition=0, headers=[(name, b"v")])
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def test_a_header_name_that_is_not_utf8_harms_nothing_in_its_batch(new_service):
+    service = new_service()
+    kafka = service.settings.kafka
+    # Only aiokafka's pure-Python writer can be made to send such a name.
+    command = [sys.executable, "-c", LATIN_HEADER, kafka.bootstrap_servers, kafka.requests_topic]
+    subprocess.run(command, env=os.environ | {"AIOKAFKA_NO_EXTENSIONS": "1"}, check=True)
+    assert [status["status"] for status in results(service, 2)] == ["succeeded"] * 2
+    [letter] = consume(kafka, kafka.dead_letters_topic, 1)
+    assert dict(letter.headers())["caf\ufffd"] == b"v"
+
+
+def test_a_dead_letter_that_cannot_be_written_holds_its_partition_alone(new_service, monkeypatch):
+    monkeypatch.setattr("queue_service.consumers.intake.HOLD_SECONDS", 2)
+    service = new_service(kafka={"create_topics": False})
+    kafka = service.settings.kafka
+    client = admin(kafka)
+    client.delete_topics([kafka.dead_letters_topic])[kafka.dead_letters_topic].result()
+    eventually(lambda: kafka.dead_letters_topic not in client.list_topics(timeout=30).topics)
+    with capture_logs() as logs:
+        send(service, b"junk")
+        eventually(lambda: any(entry.get("topic") == kafka.dead_letters_topic for entry in logs))
+    assert service.client.submit("Hi").result(30).text
+    service.run(create_topics(kafka))
+    eventually(lambda: kafka.dead_letters_topic in client.list_topics(timeout=30).topics)
+    assert consume(kafka, kafka.dead_letters_topic, 1)[0].value() == b"junk"
+
+
+def test_a_record_that_breaks_our_own_code_is_a_dead_letter(new_service, monkeypatch):
+    monkeypatch.setattr("queue_service.consumers.decoding.accept", lambda *_: 1 / 0)
+    service = new_service()
+    send(service, {"prompt": "Hi"})
+    [letter] = consume(service.settings.kafka, service.settings.kafka.dead_letters_topic, 1)
+    assert b"ZeroDivisionError" in dict(letter.headers())["qs-reason"]
+    assert service.client.submit("Hi").result(30).text

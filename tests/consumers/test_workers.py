@@ -48,7 +48,7 @@ class Cluster:
         log = config.with_suffix(".log")
         with log.open("w") as output:
             process = subprocess.Popen(command, env=self._env, stdout=output, stderr=output)
-        process.log = log.read_text
+        process.log, process.changes = log.read_text, changes
         self.processes.append(process)
         return process
 
@@ -127,6 +127,23 @@ def test_a_standby_takes_over_without_reloading_a_model_and_applies_its_settings
     eventually(lambda: not psutil.pid_exists(retired["pid"]), 90)
     assert cluster.client.submit("Hi", model="other").result(90).text
     assert [r["pid"] for r in cluster.ready(2)] == [r["pid"] for r in kept]
+
+
+def test_a_new_leader_replaces_actors_that_are_already_stopped_or_frozen(cluster):
+    before = {r["pid"] for r in cluster.ready(2)}
+    [frozen] = cluster.ready(1, "other")
+    handle = cluster.client.submit("Hi", max_tokens=500, ignore_eos=True)
+    eventually(lambda: handle.status().status == "running")
+    leader = cluster.processes[-1]
+    os.kill(frozen["pid"], signal.SIGSTOP)
+    leader.terminate()
+    eventually(lambda: any(r["state"] == "draining" for r in cluster.service.model()["replicas"]))
+    leader.kill()
+
+    cluster.start_workers("--drain-on-exit", **leader.changes)
+    eventually(lambda: not before & {r["pid"] for r in cluster.ready(2)})
+    assert handle.result(30).attempts == 1
+    assert cluster.client.submit("Hi", model="other").result(90).text
 
 
 def test_a_drain_finishes_running_work_and_leaves_no_actor(cluster):

@@ -35,4 +35,5 @@ async def test_tenants_share_neither_keys_nor_requests(database, admit):
     [theirs] = await admit({"idempotency_key": "k"}, tenant="other")
     assert ours != theirs
     assert await statuses.get(database, "default", theirs) is None
-    assert [s["id"] for s in await statuses.page(database, "other", limit=9)] == [theirs]
+    [listed], _ = await statuses.page(database, "other", limit=9)
+    assert listed["id"] == theirs

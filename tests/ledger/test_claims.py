@@ -122,7 +122,7 @@ async def test_expiry_ends_queued_and_running_requests_once(database, admit, new
     assert ids_of(await claims.claim(database, holder, 9)) == [lasting]
     assert await endings.expire(database) == 2
     assert await endings.finish(database, [answer(claim)]) == 0
-    expired = await statuses.page(database, "default", limit=9, state="expired")
+    expired, _ = await statuses.page(database, "default", limit=9, state="expired")
     assert [status["id"] for status in expired] == [queued, running]
 
 

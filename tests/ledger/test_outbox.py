@@ -39,6 +39,8 @@ async def test_destinations_take_turns_at_the_last_free_places(database, owe):
 async def test_what_a_dead_process_had_taken_falls_due_again(database, owe):
     await owe("http://a.example")
     [first] = await take(database, seconds=0)
+    await outbox.release_postponed(database)
     [second] = await take(database)
     assert (second.id, second.tries) == (first.id, 2)
+    await outbox.release_postponed(database)
     assert await take(database) == []

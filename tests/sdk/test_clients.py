@@ -34,6 +34,8 @@ def test_submit_finds_the_service_in_the_environment(service, monkeypatch):
     assert handle.result(timeout=30).text == answer_to("Hi")
     with Client() as another:
         assert another.get(handle.id).status() == handle.status()
+    with pytest.raises(QueueServiceError, match="closed"):
+        another.get(handle.id).status()
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,7 @@ def test_a_prompt_can_be_text_messages_or_an_envelope(service):
         client.submit(messages),
         client.submit(messages=messages),
         client.submit({"prompt": "Hi"}),
+        client.submit({"body": {"messages": messages}}, model="chat", priority=1),
         client.submit(url="/v1/chat/completions", body={"messages": messages}),
     ]
     assert {handle.result(30).text for handle in handles} == {answer_to("Hi")}

@@ -89,6 +89,8 @@ def test_an_error_names_its_cause(load, content, environ, said):
     [
         "postgres: {url: 'mysql://u:hidden@h'}",
         "postgres: {url: 'postgresql://u:hidden@h}",
+        "postgres: {url: 'postgresql://u:hidden/x@h:1/d'}",
+        "postgres: {url: 'postgresql://u:1?hidden@h/d'}",
         "tenants: {a: {webhook_secrets: [hidden]}}",
     ],
 )
@@ -96,6 +98,15 @@ def test_an_error_shows_no_secret(load, content):
     with pytest.raises(SettingsError) as caught:
         load(content)
     assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["u:p%2F:x@[::1]:5432/d", "a:1,b:2/d?sslmode=require&user=x@y", "/d?host=/run/postgresql"],
+)
+def test_postgres_urls_of_every_form_are_taken(load, url):
+    settings = load(QS_POSTGRES__URL=f"postgres://{url}\n")
+    assert settings.postgres.url.get_secret_value() == f"postgresql://{url}"
 
 
 def test_a_missing_file_is_named(tmp_path):
