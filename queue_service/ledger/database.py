@@ -18,6 +18,8 @@ _SESSION = {
     "application_name": "queue-service",
     # A plan cached while the queue was empty reads all of it once it is not.
     "plan_cache_mode": "force_custom_plan",
+    # So does a plan made from statistics that a burst has outrun. Each statement has its index.
+    "enable_seqscan": "off",
     "jit": "off",
     # A client that is frozen or cut off must not keep its locks.
     "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",

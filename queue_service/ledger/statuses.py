@@ -20,12 +20,12 @@ TABLES = """
     ledger.requests r LEFT JOIN ledger.queue q USING (seq) LEFT JOIN ledger.results x USING (seq)
 """
 
-# Each is false for a missing row, so that the planner can start from the smaller table.
+# Written so that the planner can start from the smaller table.
 _IN_STATE: dict[State | None, str] = {
     None: "true",
     "pending": "false",
     "queued": "q.seq IS NOT NULL AND q.claim IS NULL",
-    "running": "q.replica IS NOT NULL",
+    "running": "r.seq = ANY (ARRAY(SELECT seq FROM ledger.queue WHERE replica IS NOT NULL))",
     **{state: f"x.status = '{state}'" for state in END_STATES},
 }
 
