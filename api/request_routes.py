@@ -9,7 +9,7 @@ from queue_service.api import schemas
 from queue_service.api.lookup import not_found
 from queue_service.api.replies import error_document, reply
 from queue_service.api.services import Tenant, Using
-from queue_service.envelope import RefusedError, check_size
+from queue_service.envelope import RefusedError, check_size, with_header_key
 from queue_service.ledger import statuses
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.status import Status
@@ -26,20 +26,17 @@ async def submit(
 ) -> Response:
     """Submit a request, or an array of them. The reply comes once Kafka has them."""
     document = await _read_json(request)
-    if idempotency_key:
-        # The framework reads headers as Latin-1, and the same key in a field is UTF-8.
-        idempotency_key = idempotency_key.encode("latin-1").decode(errors="backslashreplace")
+    # The framework reads headers as Latin-1, and the same key in a field is UTF-8.
+    key = (idempotency_key or "").encode("latin-1")
     if not isinstance(document, list):
-        [outcome] = await services.submission.submit(tenant, [_keyed(document, idempotency_key)])
+        [outcome] = await services.submission.submit(tenant, [with_header_key(document, key)])
         if isinstance(outcome, RefusedError):
             raise outcome
         return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
     if len(document) > MAX_ARRAY_ITEMS:
         message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
-    items = [
-        _keyed(x, idempotency_key and f"{idempotency_key}[{i}]") for i, x in enumerate(document)
-    ]
+    items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
     outcomes = await services.submission.submit(tenant, items)
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     return reply({"data": data}, 202)
@@ -90,10 +87,3 @@ async def _read_json(request: Request) -> Any:
         return strict_json.loads(bytes(body))
     except strict_json.NotJsonError as error:
         raise RefusedError("invalid_json", str(error)) from None
-
-
-def _keyed(document: Any, key: str | None) -> Any:
-    """A key in the envelope goes before the header's."""
-    if key and isinstance(document, dict) and document.get("idempotency_key") is None:
-        return document | {"idempotency_key": key}
-    return document

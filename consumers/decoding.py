@@ -7,7 +7,7 @@ from aiokafka import ConsumerRecord
 
 from queue_service import ids, strict_json
 from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
-from queue_service.envelope import RefusedError, check_size, is_meant_as_request
+from queue_service.envelope import RefusedError, check_size, is_meant_as_request, with_header_key
 from queue_service.kafka.records import NotARequestError, read_accepted
 from queue_service.settings import Settings
 from queue_service.settings.service import DEFAULT_TENANT
@@ -18,6 +18,7 @@ def decode(record: ConsumerRecord, settings: Settings) -> Request:
     if record.topic == settings.kafka.accepted_topic:
         return read_accepted(record.value)
     document = _parse(record)
+    keyed = with_header_key(document, _header_key(record))
     arrival = Arrival(
         DEFAULT_TENANT,
         _time_of(record),
@@ -27,11 +28,11 @@ def decode(record: ConsumerRecord, settings: Settings) -> Request:
     )
     try:
         check_size(len(record.value))
-        return accept(_with_header_key(document, record), arrival, settings)
+        return accept(keyed, arrival, settings)
     except RefusedError as refusal:
         if not is_meant_as_request(document):
             raise NotARequestError(str(refusal)) from None
-        return accept_as_failed(_with_header_key(document, record), arrival, settings, refusal)
+        return accept_as_failed(keyed, arrival, settings, refusal)
 
 
 def _parse(record: ConsumerRecord) -> Any:
@@ -43,12 +44,9 @@ def _parse(record: ConsumerRecord) -> Any:
         raise NotARequestError(str(error)) from None
 
 
-def _with_header_key(document: Any, record: ConsumerRecord) -> Any:
-    if isinstance(document, dict) and document.get("idempotency_key") is None:
-        for name, value in record.headers:
-            if value and name.lower() == "idempotency-key":
-                return document | {"idempotency_key": value.decode(errors="backslashreplace")}
-    return document
+def _header_key(record: ConsumerRecord) -> bytes | None:
+    keys = (value for name, value in record.headers if value and name.lower() == "idempotency-key")
+    return next(keys, None)
 
 
 def _time_of(record: ConsumerRecord) -> datetime:

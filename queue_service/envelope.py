@@ -122,6 +122,13 @@ def parse_envelope(document: Any) -> Envelope:
     return _parse_flat(document) if flat else _parse_nested(document)
 
 
+def with_header_key(document: Any, key: bytes | None) -> Any:
+    """Add the `Idempotency-Key` of an HTTP or Kafka header, unless the envelope has its own."""
+    if key and isinstance(document, dict) and document.get("idempotency_key") is None:
+        return document | {"idempotency_key": key.decode(errors="backslashreplace")}
+    return document
+
+
 def is_meant_as_request(document: Any) -> bool:
     """Whether a document has any key of an envelope, so that a sender may await its status."""
     return isinstance(document, dict) and not _KNOWN_KEYS.isdisjoint(document)
