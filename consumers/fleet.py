@@ -39,11 +39,12 @@ class Fleet:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._posts = {post.name: post for post in plan(settings)}
         self._watches: dict[str, _Watch] = {}
 
     def reconcile(self, *, wanted: bool = True) -> bool:
         """Take one step towards the plan, or towards no actors. Return whether any remain."""
-        posts = {post.name: post for post in plan(self._settings)} if wanted else {}
+        posts = self._posts if wanted else {}
         self._find_actors()
         for name in posts.keys() - self._watches.keys():
             self._start(posts[name])
