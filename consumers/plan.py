@@ -7,9 +7,9 @@ from importlib.metadata import version
 from typing import Any, Literal
 
 import orjson
-from pydantic import SecretStr
 
 from queue_service.settings import ModelSettings, Settings
+from queue_service.settings.service import revealed
 
 Role = Literal["intake", "delivery", "upkeep", "replica"]
 
@@ -38,12 +38,10 @@ def plan(settings: Settings) -> list[Post]:
     whole = _hash(settings.model_dump(exclude={"models"}), settings.model_names)
     posts = [Post(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
     posts += [Post(f"delivery-{whole}", "delivery"), Post(f"upkeep-{whole}", "upkeep")]
+    # Only what a replica reads, so that other changes reload no model.
+    rules = settings.model_dump(include={"postgres", "workers"}, exclude={"workers": {"intakes"}})
     taken: Counter[str] = Counter()
     for model in (_with_media_hosts(model, settings) for model in settings.models):
-        # Only what a replica reads, so that other changes reload no model.
-        rules = settings.model_dump(
-            include={"postgres", "workers"}, exclude={"workers": {"intakes"}}
-        )
         pool = f"replica-{model.name}-{_hash(model.model_dump(exclude={'replicas'}), rules)}"
         for _ in range(model.replicas.desired):
             posts.append(Post(f"{pool}-{taken[pool]}", "replica", model=model))
@@ -60,9 +58,6 @@ def _with_media_hosts(model: ModelSettings, settings: Settings) -> ModelSettings
 
 
 def _hash(*parts: Any) -> str:
-    def plain(value: Any) -> str:
-        return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-
     options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS
-    encoded = orjson.dumps([version("queue-service"), parts], default=plain, option=options)
+    encoded = orjson.dumps([version("queue-service"), parts], default=revealed, option=options)
     return hashlib.sha256(encoded).hexdigest()[:8]

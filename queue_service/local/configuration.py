@@ -2,17 +2,16 @@
 
 import json
 import os
-import shutil
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import SecretStr
 
+from queue_service.engines.vllm.command import find_vllm
 from queue_service.local.folder import DataFolder, write_private
 from queue_service.settings import ModelSettings, Settings, load_settings
+from queue_service.settings.service import revealed
 
 DEFAULT_MODEL = {"name": "chat", "weights": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 # vLLM would take most of the GPU's memory, which a desktop may not have free.
@@ -34,7 +33,7 @@ def load(config: Path | None) -> Settings:
 
 def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -> Path:
     """Write the file that the parts read, so that one that restarts agrees with the others."""
-    document = json.loads(json.dumps(settings.model_dump(), default=_plain))
+    document = json.loads(json.dumps(settings.model_dump(), default=revealed))
     for section, values in addresses.items():
         document[section] |= values
     for model in document["models"]:
@@ -46,15 +45,7 @@ def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -
 
 
 def _default_model() -> dict[str, Any]:
-    return DEFAULT_MODEL | ON_GPU if _has_vllm() and _has_nvidia_gpu() else DEFAULT_MODEL
-
-
-def _plain(value: object) -> str:
-    return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-
-
-def _has_vllm() -> bool:
-    return bool(shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm"))
+    return DEFAULT_MODEL | ON_GPU if find_vllm() and _has_nvidia_gpu() else DEFAULT_MODEL
 
 
 def _has_nvidia_gpu() -> bool:

@@ -29,6 +29,11 @@ _POSTGRES_URL = re.compile(
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
+def revealed(value: object) -> str:
+    """A setting that JSON has no type for, as text. A secret is shown, and not masked."""
+    return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
+
+
 def _seconds(value: Any) -> Any:
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?(ms|[smhd])", value)):
         return float(match[1]) * _UNITS[match[2]]

@@ -1,16 +1,18 @@
 """Run `queue-service dev` as a user would, and watch it from outside."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
 import uuid
 
 import psutil
+
+from tests import service
 
 SERVICE = [sys.executable, "-P", "-m", "queue_service"]
 SIMULATED = "models: [{name: chat, engine: {type: simulated, args: {token_seconds: 0}}}]"
@@ -19,12 +21,7 @@ TIED_TO_US = ["setpriv", "--pdeathsig=TERM"] if shutil.which("setpriv") else []
 TAG = "TEST_DEV_TAG"
 
 
-def eventually(look, seconds=100):
-    deadline = time.monotonic() + seconds
-    while not (found := look()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.05)
-    return found
+eventually = functools.partial(service.eventually, seconds=100)
 
 
 def runs(process):

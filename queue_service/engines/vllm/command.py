@@ -21,7 +21,7 @@ def command_line(model: ModelSettings, settings: VllmSettings, socket: str) -> l
     weights = model.weights or ""
     if weights.startswith("~"):
         weights = str(Path(weights).expanduser())
-    words = [*(settings.command or [_find_vllm()]), "serve", weights]
+    words = [*(settings.command or [_require_vllm()]), "serve", weights]
     for name, value in (_args(model, settings) | {"uds": socket}).items():
         words += _flag(name, value)
     return words
@@ -96,9 +96,12 @@ def _word(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
-def _find_vllm() -> str:
-    beside_python = shutil.which("vllm", path=Path(sys.executable).parent)
-    if found := beside_python or shutil.which("vllm"):
+def find_vllm() -> str | None:
+    return shutil.which("vllm", path=Path(sys.executable).parent) or shutil.which("vllm")
+
+
+def _require_vllm() -> str:
+    if found := find_vllm():
         return found
     raise EngineDeadError(
         "vLLM is not installed. Run `pip install 'queue-service[vllm]'`, or set the engine's "
