@@ -66,6 +66,7 @@ def new_document(new_ledger, kafka_servers):
         document = {
             "kafka": {"bootstrap_servers": kafka_servers, "topic_prefix": prefix, "partitions": 2},
             "postgres": {"url": new_ledger()},
+            "auth": "none",
             "webhooks": {"allow_private": ["127.0.0.1"], "first_retry": 0.05},
             "workers": {"lease": 2, "first_retry": 0.05},
             "models": [simulated()],

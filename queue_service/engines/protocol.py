@@ -6,6 +6,18 @@ from typing import Any, Protocol
 
 
 @dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """The deltas of earlier attempts on the same weights, joined.
+
+    The text may lag the tokens, by half a character or by what could become a stop string. The
+    tokens may already be the whole answer.
+    """
+
+    text: str
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Attempt:
     """One try at one request."""
 
@@ -16,14 +28,25 @@ class Attempt:
     """`/v1/chat/completions`, `/v1/completions` or `/v1/embeddings`."""
     body: dict[str, Any]
     """An OpenAI body that has passed `queue_service.bodies`. `model` is the queue's name for it."""
+    checkpoint: Checkpoint | None = None
+    """Where to go on. Deltas continue its text, and the answer is whole, usage included."""
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """New output of the first choice. The texts, joined, are the answer's text."""
+    """New output of the first choice. The texts, joined, are the answer's text.
+
+    Any other output gives an empty delta, so that the watchdog sees the engine at work.
+    """
 
     text: str
-    token_ids: tuple[int, ...] = ()
+    token_ids: tuple[int, ...] | None = ()
+    """None where the engine could not go on from this output. Then no checkpoint includes it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Restart:
+    """The engine can't go on from the checkpoint, and starts over. It comes before any delta."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +62,8 @@ class Load:
     waiting: int
     cache_usage: float | None = None
     preemptions: int | None = None
+    progress: float | None = None
+    """Changes while the engine works, also on a long prompt or for somebody else."""
 
 
 class EngineError(Exception):
@@ -69,6 +94,10 @@ class EngineDeadError(EngineError):
     """The engine is gone, or never came up: replace it."""
 
 
+class EngineStuckError(EngineError):
+    """The engine can't be stopped short of ending this process."""
+
+
 class Engine(Protocol):
     """Started once and stopped once. No method blocks the event loop, which also heartbeats."""
 
@@ -83,11 +112,14 @@ class Engine(Protocol):
     async def start(self) -> None:
         """Return once attempts can run, or raise `EngineDeadError` with the cause."""
 
-    def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+    def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         """Yield deltas and then one answer. Closing or cancelling this frees the slot."""
 
     async def load(self) -> Load:
         """Report the load, or raise `EngineDeadError`. An idle engine's death shows here."""
 
     async def stop(self) -> None:
-        """Release everything, in bounded time, also after a failed or cancelled start."""
+        """Release everything, in bounded time, also after a failed or cancelled start.
+
+        Raises `EngineStuckError` where that can't be done.
+        """

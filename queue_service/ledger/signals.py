@@ -8,7 +8,10 @@ from typing import NoReturn
 from queue_service.ledger.database import Database, LedgerUnavailableError, deadline
 
 READY = "qs_ready"
-"""A model has work to claim. The payload is its name."""
+"""A model has work to claim. The payload is its name.
+
+Or a replica's id, in which case a request was taken from that replica, and it should square up.
+"""
 
 ENDED = "qs_ended"
 """Deliveries are due. The payload is the ids of any requests that ended, in hex, with commas."""

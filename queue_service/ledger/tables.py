@@ -2,6 +2,7 @@
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     CheckConstraint,
     Column,
     DateTime,
@@ -63,6 +64,9 @@ requests = Table(
     Column("model", Text),
     Column("url", Text),
     Column("body", LargeBinary),
+    Column("expires_in", Double),
+    # No foreign key: the request that it names may be erased first.
+    Column("retry_of", Uuid),
     Index("requests_by_tenant", "tenant", "seq"),
     Index("requests_by_model", "tenant", "model", "seq"),
     Index(
@@ -87,6 +91,8 @@ queue = Table(
     Column("started_at", _Time),
     Column("retry_at", _Time),
     Column("expires_at", _Time),
+    # How many replicas in a row were lost with it, since its last checkpoint.
+    Column("losses", SmallInteger, nullable=False, server_default="0"),
     CheckConstraint("(claim IS NULL) = (replica IS NULL)", name="claim_has_replica"),
     CheckConstraint("claim IS NULL OR retry_at IS NULL", name="runs_or_waits"),
     Index(
@@ -99,6 +105,17 @@ queue = Table(
     Index("queue_held", "replica", postgresql_where=text("replica IS NOT NULL")),
     Index("queue_retrying", "retry_at", postgresql_where=text("retry_at IS NOT NULL")),
     Index("queue_expiring", "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
+)
+
+# The output so far is a request's parts in order. They go when it leaves the queue.
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("seq", BigInteger, ForeignKey("queue.seq", ondelete="CASCADE"), primary_key=True),
+    Column("part", Integer, primary_key=True),
+    Column("lineage", Text, nullable=False),
+    Column("text", LargeBinary, nullable=False),
+    Column("token_ids", LargeBinary, nullable=False),
 )
 
 results = Table(
@@ -117,6 +134,19 @@ results = Table(
     CheckConstraint("(status = 'succeeded') = (response IS NOT NULL)", name="success_has_response"),
     CheckConstraint("(status = 'succeeded') = (error_code IS NULL)", name="others_have_error"),
     Index("results_unusual", "status", "seq", postgresql_where=text("status <> 'succeeded'")),
+    Index("results_by_age", "finished_at"),
+)
+
+# What admission must know of an id that `requests` lacks: it was erased, or cancelled early.
+tombstones = Table(
+    "tombstones",
+    metadata,
+    Column("id", Uuid, primary_key=True),
+    Column("tenant", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("kept_until", _Time, nullable=False),
+    CheckConstraint("kind IN ('cancelled', 'erased')", name="kind"),
+    Index("tombstones_by_age", "kept_until"),
 )
 
 # The size of the queue is the sum over the shards, which keep writers off each other's rows.
@@ -156,6 +186,7 @@ outbox = Table(
     Column("destination", Text, nullable=False),
     CheckConstraint("kind IN ('webhook', 'topic')", name="kind"),
     Index("outbox_due", "kind", "destination", "id", postgresql_where=text("retry_at IS NULL")),
+    Index("outbox_by_request", "seq"),
     Index("outbox_retrying", "retry_at", postgresql_where=text("retry_at IS NOT NULL")),
 )
 
@@ -172,5 +203,26 @@ webhook_secrets = Table(
     "webhook_secrets",
     metadata,
     Column("tenant", Text, primary_key=True),
-    Column("secret", Text, nullable=False),
+    Column("secret", Text, primary_key=True),
+    # Null in a tenant's current secret. One that was replaced signs until then.
+    Column("expires_at", _Time),
+    Index(
+        "webhook_secrets_current",
+        "tenant",
+        unique=True,
+        postgresql_where=text("expires_at IS NULL"),
+    ),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("hash", LargeBinary, nullable=False, unique=True),
+    Column("tenant", Text, nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("name", Text),
+    Column("hint", Text, nullable=False),
+    Column("created_at", _Time, nullable=False, server_default=func.now()),
+    Column("revoked_at", _Time),
 )

@@ -9,7 +9,7 @@ from queue_service.settings import Settings
 # The update changes nothing; it makes the statement return the secret that was there first.
 _GET_OR_MAKE = """
     INSERT INTO ledger.webhook_secrets (tenant, secret) VALUES ($1, $2)
-    ON CONFLICT (tenant) DO UPDATE SET tenant = excluded.tenant
+    ON CONFLICT (tenant) WHERE expires_at IS NULL DO UPDATE SET tenant = excluded.tenant
     RETURNING secret
 """
 

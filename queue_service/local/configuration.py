@@ -22,10 +22,13 @@ ON_GPU = {
 
 
 def load(config: Path | None) -> Settings:
-    """The user's settings, with the default model if they have no `models`."""
+    """The user's settings. Unless they say otherwise, the default model, and no keys."""
     if config is None:
-        return load_settings(None, {"QS_MODELS": json.dumps([_default_model()]), **os.environ})
-    settings = load_settings(config)
+        settings = load_settings(None, {"QS_MODELS": json.dumps([_default_model()]), **os.environ})
+    else:
+        settings = load_settings(config)
+    if "auth" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"auth": "none"})
     if "models" in settings.model_fields_set:
         return settings
     return settings.model_copy(update={"models": [ModelSettings.model_validate(_default_model())]})

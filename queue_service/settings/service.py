@@ -65,6 +65,7 @@ def _check_postgres_url(url: SecretStr) -> SecretStr:
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=365 * 86_400)]
+Retention = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=36_500 * 86_400)]
 PostgresUrl = Annotated[SecretStr, AfterValidator(_check_postgres_url)]
 
 
@@ -129,6 +130,7 @@ class WebhookSettings(Document):
 
 class TenantSettings(Document):
     max_priority: int | None = Field(None, ge=-10, le=10)
+    max_queued: int = Field(10_000_000, ge=1)
     webhook_secrets: list[Annotated[SecretStr, AfterValidator(_check_webhook_secret)]] = Field(
         default_factory=list, max_length=8
     )
@@ -140,15 +142,23 @@ class WorkerSettings(Document):
     drain: Seconds = 20
     max_faults: int = Field(5, ge=1, le=100)
     first_retry: Seconds = 1
+    checkpoint: Seconds = 2
+    stall: Seconds = 60
+
+
+class RetentionSettings(Document):
+    results: Retention = 30 * 86_400
+    ids: Retention = 30 * 86_400
 
 
 class Settings(Document):
     kafka: KafkaSettings = KafkaSettings()
     postgres: PostgresSettings = PostgresSettings()
     ray: RaySettings = RaySettings()
-    auth: Literal["none"] = "none"
+    auth: Literal["keys", "none"] = "keys"
     webhooks: WebhookSettings = WebhookSettings()
     workers: WorkerSettings = WorkerSettings()
+    retention: RetentionSettings = RetentionSettings()
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
     media_hosts: list[Annotated[str, AfterValidator(str.lower)]] = Field(default_factory=list)
     default_model: str | None = None
