@@ -6,9 +6,10 @@ from fastapi import APIRouter, Header, Query, Request, Response
 
 from queue_service import strict_json, wording
 from queue_service.api import schemas
+from queue_service.api.auth import Tenant
 from queue_service.api.lookup import not_found
 from queue_service.api.replies import error_document, reply
-from queue_service.api.services import Tenant, Using
+from queue_service.api.services import Using
 from queue_service.envelope import RefusedError, check_size, with_header_key
 from queue_service.ledger import statuses
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS

@@ -4,7 +4,8 @@ from fastapi import APIRouter
 
 from queue_service.acceptance import choose_model
 from queue_service.api import schemas
-from queue_service.api.services import Tenant, Using
+from queue_service.api.auth import Tenant
+from queue_service.api.services import Using
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger import fleet
 from queue_service.ledger.webhook_secrets import webhook_secrets

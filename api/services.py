@@ -16,7 +16,6 @@ from queue_service.kafka.topics import Surveyor
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.database import Database, open_database
 from queue_service.settings import Settings
-from queue_service.settings.service import DEFAULT_TENANT
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +50,4 @@ async def _services(request: Request) -> Services:
     return services
 
 
-async def _tenant() -> str:
-    """With `auth: none`, every caller is the one tenant."""
-    return DEFAULT_TENANT
-
-
 Using = Annotated[Services, Depends(_services)]
-Tenant = Annotated[str, Depends(_tenant)]

@@ -3,7 +3,7 @@
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -137,6 +137,9 @@ def status(url: Url = None, as_json: Json = False) -> None:
             (model["name"], model["queued"], model["running"], replicas, model["blocked_reason"])
         )
     _print_table(("model", "queued", "running", "ready", "blocked"), rows)
+
+
+COMMANDS: list[Callable[..., None]] = [submit, get, list_requests, status]
 
 
 @contextmanager
