@@ -26,6 +26,17 @@ def stop_strings(body: Body) -> list[str]:
     return [stop] if isinstance(stop, str) else stop
 
 
+def held_characters(body: Body) -> int:
+    """How far vLLM's stream lags its text, so that it never shows the start of a stop string."""
+    return max(map(len, stop_strings(body)), default=1) - 1
+
+
+def find_stop(text: str, stops: list[str]) -> tuple[int, str] | None:
+    """The stop string that ends first, and where it starts."""
+    found = [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]
+    return min(found, key=lambda match: match[0] + len(match[1]), default=None)
+
+
 def message_text(message: Body) -> str:
     """A message's text, without its other parts."""
     content = message.get("content") or ""

@@ -89,6 +89,9 @@ class SimulatedFaults(Document):
     """Faults for tests to call up. A marker acts on each attempt whose prompt holds it."""
 
     kill_marker: Text | None = None
+    stall_marker: Text | None = None
+    exit_marker: Text | None = None
+    dies_always: bool = False
     passing_marker: Text | None = None
     passing_times: int | None = Field(None, ge=1)
     start_error: Text | None = None
@@ -104,6 +107,7 @@ class SimulatedArgs(Document):
     cache_tokens: int = Field(1_000_000, ge=0)
     min_output_tokens: int = Field(8, ge=1)
     max_output_tokens: int = Field(256, ge=1)
+    trace_folder: Text | None = None
     faults: SimulatedFaults = SimulatedFaults()
 
     @model_validator(mode="after")

@@ -2,10 +2,10 @@
 
 from collections import OrderedDict
 
-from queue_service.engines.simulated.model import CHARACTERS_PER_TOKEN
+from queue_service.engines.simulated.vocabulary import BYTES_PER_TOKEN
 
 BLOCK_TOKENS = 16
-_BLOCK = BLOCK_TOKENS * CHARACTERS_PER_TOKEN
+_BLOCK = BLOCK_TOKENS * BYTES_PER_TOKEN
 
 
 class PrefixCache:

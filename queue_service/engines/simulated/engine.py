@@ -1,33 +1,45 @@
 """An engine with no model: it has an accelerator's slots, timing and cache, at almost no cost."""
 
 import asyncio
+import math
+import os
 from collections.abc import AsyncGenerator, Iterator
+from typing import NamedTuple
 
 from queue_service.bodies import EMBEDDINGS
-from queue_service.engines import responses
+from queue_service.engines import parameters, responses
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
+    Checkpoint,
     Delta,
     EngineDeadError,
     Load,
     PassingError,
+    Restart,
 )
+from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated.cache import PrefixCache
-from queue_service.engines.simulated.model import (
-    count_tokens,
-    embed,
-    generate,
-    prompt_texts,
-)
+from queue_service.engines.simulated.model import NOTHING_YET, embed, generate, prompt_texts
 from queue_service.engines.simulated.slots import Slots
+from queue_service.engines.simulated.trace import Trace
+from queue_service.engines.simulated.vocabulary import WORD_LENGTH, count_tokens
 from queue_service.settings.engines import SimulatedArgs
 
 # An accelerator reads a prompt about this many times faster than it writes one answer.
 _PREFILL_SPEEDUP = 200
+_SEGFAULT_STATUS = 139
 
-Script = Iterator[tuple[float, Delta | Answer]]
-"""What an attempt yields, each with its seconds from the moment that it got a slot."""
+
+class LastDelta(Delta):
+    """The one that ends the first choice, which vLLM sends together with the finish reason."""
+
+
+class _Step(NamedTuple):
+    seconds: float
+    """From the moment that the attempt got a slot."""
+    event: Delta | Answer
+    tokens: range = range(0)
 
 
 class SimulatedEngine:
@@ -40,28 +52,39 @@ class SimulatedEngine:
         self._cache = PrefixCache(args.cache_tokens)
         self._death: str | None = "The engine has not started."
         self._passing_faults = 0
+        self._stalled = False
+        self._progress = 0
+        self._trace: Trace | None = None
         prefill = args.prefill_token_seconds
         self._prefill = args.token_seconds / _PREFILL_SPEEDUP if prefill is None else prefill
 
     async def start(self) -> None:
         await asyncio.sleep(self._args.start_seconds)
+        if folder := self._args.trace_folder:
+            try:
+                self._trace = Trace(folder)
+            except OSError as error:
+                raise EngineDeadError(f"Can't write to trace_folder: {error}") from None
         self._death = self._args.faults.start_error
         self._check_alive()
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         self._check_alive()
-        prompts = prompt_texts(attempt.body)
+        prompts, given = prompt_texts(attempt.body), attempt.checkpoint or NOTHING_YET
+        if attempt.checkpoint and not is_resumable(attempt.url, attempt.body):
+            given = NOTHING_YET
+            yield Restart()
         started = due = await self._slots.take()
         try:
             self._check_alive()
             self._inject_faults(prompts)
-            write = self._embed if attempt.url == EMBEDDINGS else self._generate
-            for seconds, event in write(attempt, prompts):
+            for seconds, event, tokens in self._script(attempt, prompts, given):
                 due = started + seconds
-                await self._slots.sleep_until(due)
-                self._check_alive()
+                await self._work_until(due)
                 if isinstance(event, Answer):
                     break
+                if self._trace and tokens:
+                    self._trace.note(prompts[0], tokens.start, tokens.stop)
                 yield event
         finally:
             self._slots.release(due)
@@ -70,44 +93,69 @@ class SimulatedEngine:
 
     async def load(self) -> Load:
         self._check_alive()
-        return Load(running=self._slots.running, waiting=self._slots.waiting)
+        # A prompt is read in one long sleep, and that is work too.
+        if self._slots.running and not self._stalled:
+            self._progress += 1
+        return Load(self._slots.running, self._slots.waiting, progress=self._progress)
 
     async def stop(self) -> None:
         self._die("The engine was stopped.")
+        if self._trace:
+            self._trace.close()
 
-    def _generate(self, attempt: Attempt, prompts: list[str]) -> Script:
-        outputs = [generate(prompt, attempt.body, self._args) for prompt in prompts]
-        tokens = sum(map(count_tokens, prompts))
+    async def _work_until(self, due: float) -> None:
+        await self._slots.sleep_until(due)
+        if self._stalled and not self._death:
+            await self._slots.sleep_until(math.inf)
+        self._check_alive()
+        self._progress += 1
+
+    def _script(self, attempt: Attempt, prompts: list[str], given: Checkpoint) -> Iterator[_Step]:
+        if attempt.url == EMBEDDINGS:
+            return self._embed(attempt, prompts)
+        return self._generate(attempt, prompts, given)
+
+    def _generate(self, attempt: Attempt, prompts: list[str], given: Checkpoint) -> Iterator[_Step]:
+        outputs = [generate(prompt, attempt.body, self._args, given) for prompt in prompts]
+        tokens, done = sum(map(count_tokens, prompts)), len(given.token_ids)
         cached = sum(self._cache.use(attempt.tenant, prompt) for prompt in prompts)
-        prefill, step = (tokens - cached) * self._prefill, self._args.token_seconds
-        first, start = outputs[0], 0
-        for end in self._delta_ends(len(first.token_ids)):
-            delta = Delta(first.text_between(start, end), tuple(first.token_ids[start:end]))
-            yield prefill + end * step, delta
-            start = end
+        prefill, step = (tokens - cached + done) * self._prefill, self._args.token_seconds
+        token_ids, text = outputs[0].token_ids, outputs[0].choice.text
+        start, sent, held = done, len(given.text), parameters.held_characters(attempt.body)
+        for end in self._delta_ends(done, len(token_ids)):
+            last = end == len(token_ids)
+            upto = len(text) if last else max(sent, end * WORD_LENGTH - held)
+            delta = (LastDelta if last else Delta)(text[sent:upto], tuple(token_ids[start:end]))
+            yield _Step(prefill + (end - done) * step, delta, range(start, end))
+            start, sent = end, upto
         choices = [output.choice for output in outputs for _ in range(attempt.body.get("n") or 1)]
-        longest = max(choice.tokens for choice in choices)
-        yield prefill + longest * step, responses.generation(attempt, choices, tokens, cached)
+        seconds = prefill + (max(choice.tokens for choice in choices) - done) * step
+        yield _Step(seconds, responses.generation(attempt, choices, tokens, cached))
 
-    def _embed(self, attempt: Attempt, prompts: list[str]) -> Script:
+    def _embed(self, attempt: Attempt, prompts: list[str]) -> Iterator[_Step]:
         vectors = [embed(prompt, attempt.body, self._args) for prompt in prompts]
         tokens = sum(map(count_tokens, prompts))
         seconds = tokens * self._prefill + self._args.token_seconds
-        yield seconds, responses.embeddings(attempt, vectors, tokens)
+        yield _Step(seconds, responses.embeddings(attempt, vectors, tokens))
 
-    def _delta_ends(self, tokens: int) -> list[int]:
+    def _delta_ends(self, done: int, tokens: int) -> list[int]:
         """The first token goes out alone, and the rest in groups, which cost less."""
         if not self._args.token_seconds:
             return [tokens]
         group = max(1, round(min(tokens, self._args.delta_seconds / self._args.token_seconds)))
-        return [*range(1, tokens, group), tokens]
+        return [*range(done + 1, tokens, group), tokens]
 
     def _inject_faults(self, prompts: list[str]) -> None:
         faults = self._args.faults
-        if faults.kill_marker and any(faults.kill_marker in prompt for prompt in prompts):
+        if _is_marked(prompts, faults.exit_marker):
+            os._exit(_SEGFAULT_STATUS)
+        if faults.dies_always:
+            self._die("The simulated engine dies on every attempt.")
+        if _is_marked(prompts, faults.kill_marker):
             self._die("A prompt held the marker that kills the simulated engine.")
-            self._check_alive()
-        if faults.passing_marker and any(faults.passing_marker in prompt for prompt in prompts):
+        self._check_alive()
+        self._stalled |= _is_marked(prompts, faults.stall_marker)
+        if _is_marked(prompts, faults.passing_marker):
             self._passing_faults += 1
             if faults.passing_times is None or self._passing_faults <= faults.passing_times:
                 raise PassingError("The prompt held the marker for a simulated passing fault.")
@@ -119,3 +167,7 @@ class SimulatedEngine:
     def _check_alive(self) -> None:
         if self._death:
             raise EngineDeadError(self._death)
+
+
+def _is_marked(prompts: list[str], marker: str | None) -> bool:
+    return marker is not None and any(marker in prompt for prompt in prompts)

@@ -1,34 +1,34 @@
 """What the simulated engine says: a pure function of the prompt, so that a test can check it."""
 
 import hashlib
-import itertools
 import math
 import struct
 from typing import NamedTuple
 
 from queue_service.engines import parameters
 from queue_service.engines.parameters import Body
-from queue_service.engines.protocol import BadRequestError
+from queue_service.engines.protocol import BadRequestError, Checkpoint
 from queue_service.engines.responses import Choice
+from queue_service.engines.simulated.vocabulary import (
+    FIRST_WORD,
+    WORD_LENGTH,
+    WORDS,
+    count_tokens,
+    decode,
+    spell_words,
+)
 from queue_service.settings.engines import SimulatedArgs
 
-CHARACTERS_PER_TOKEN = 4
 DIMENSIONS = 32
 MAX_DIMENSIONS = 4096
 
-_SYLLABLES = [a + b for a in "bdfgklmnprstv" for b in "aeiou"]
-# A prime number of words: any stride then visits them all, so a gap or a repeat shows in the text.
-_WORDS = [f" {a}{b}" for a, b in itertools.product(_SYLLABLES, repeat=2)][:4093]
-_WORD_LENGTH = len(_WORDS[0])
+NOTHING_YET = Checkpoint("", ())
 _DEFAULTS = SimulatedArgs()
 
 
 class Output(NamedTuple):
     token_ids: list[int]
     choice: Choice
-
-    def text_between(self, start: int, end: int) -> str:
-        return self.choice.text[start * _WORD_LENGTH : end * _WORD_LENGTH]
 
 
 def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
@@ -42,28 +42,28 @@ def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
 def prompt_texts(body: Body) -> list[str]:
     if "messages" in body:
         return ["\n".join(map(parameters.message_text, body["messages"]))]
-    return [p if isinstance(p, str) else _spell(p) for p in parameters.prompts(body)]
+    return [p if isinstance(p, str) else decode(p) for p in parameters.prompts(body)]
 
 
-def count_tokens(prompt: str) -> int:
-    return max(1, math.ceil(len(prompt) / CHARACTERS_PER_TOKEN))
-
-
-def generate(prompt: str, body: Body, args: SimulatedArgs) -> Output:
+def generate(
+    prompt: str, body: Body, args: SimulatedArgs, given: Checkpoint = NOTHING_YET
+) -> Output:
+    """The whole answer. It trusts the checkpoint, so that a wrong one gives a wrong text."""
     limit = parameters.output_limit(body, count_tokens(prompt), args.context_tokens)
     first, stride, draw = struct.unpack("<3I", _digest(prompt, 12))
     natural = math.inf if body.get("ignore_eos") else _natural_length(draw / 2**32, args)
-    stride = 1 + stride % (len(_WORDS) - 1)
-    places = range(first, first + stride * int(min(natural, limit)), stride)
-    token_ids = [place % len(_WORDS) for place in places]
-    text = "".join([_WORDS[token] for token in token_ids])
-    if found := [
-        (at + len(s), at) for s in parameters.stop_strings(body) if (at := text.find(s)) >= 0
-    ]:
-        end, start = min(found)
-        tokens = math.ceil(end / _WORD_LENGTH)
-        return Output(token_ids[:tokens], Choice(text[:start], "stop", tokens))
-    return Output(token_ids, Choice(text, "length" if natural > limit else "stop", len(token_ids)))
+    stride = 1 + stride % (len(WORDS) - 1)
+    if given.token_ids:
+        first = given.token_ids[-1] - FIRST_WORD + stride
+    left = int(min(natural, limit)) - len(given.token_ids)
+    places = range(first, first + stride * left, stride)
+    token_ids = [*given.token_ids, *[FIRST_WORD + place % len(WORDS) for place in places]]
+    text, reason = spell_words(token_ids), "length" if natural > limit else "stop"
+    if found := parameters.find_stop(text, parameters.stop_strings(body)):
+        at, stop = found
+        text, reason = text[:at], "stop"
+        del token_ids[math.ceil((at + len(stop)) / WORD_LENGTH) :]
+    return Output(token_ids, Choice(given.text + text[len(given.text) :], reason, len(token_ids)))
 
 
 def embed(prompt: str, body: Body, args: SimulatedArgs) -> list[float]:
@@ -83,11 +83,6 @@ def _natural_length(draw: float, args: SimulatedArgs) -> int:
     """Log-uniform, which has a long tail as real answers do."""
     low, high = args.min_output_tokens, args.max_output_tokens
     return min(high, int(low * math.pow((high + 1) / low, draw)))
-
-
-def _spell(token_ids: list[int]) -> str:
-    """Text that counts as the same number of tokens."""
-    return "".join(f"{token % 0x10000:04x}" for token in token_ids)
 
 
 def _digest(prompt: str, size: int) -> bytes:

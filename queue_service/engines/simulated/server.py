@@ -29,7 +29,7 @@ from queue_service.engines.protocol import (
     EngineError,
 )
 from queue_service.engines.simulated import SimulatedEngine
-from queue_service.engines.simulated.model import count_tokens
+from queue_service.engines.simulated.vocabulary import count_tokens
 from queue_service.settings.engines import SimulatedArgs
 from queue_service.validation import describe
 
