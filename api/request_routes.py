@@ -58,17 +58,18 @@ async def list_requests(
     query: Annotated[schemas.ListQuery, Query()], services: Using, tenant: Tenant
 ) -> Response:
     """Requests that have reached the ledger, newest first."""
-    data, has_more = await statuses.page(
-        services.database,
-        tenant,
-        limit=query.limit,
-        after=query.after,
-        state=query.status,
-        model=query.model,
-        custom_id=query.custom_id,
-    )
-    if query.after and not data and not await statuses.get(services.database, tenant, query.after):
-        raise not_found(query.after)
+    try:
+        data, has_more = await statuses.page(
+            services.database,
+            tenant,
+            limit=query.limit,
+            after=query.after,
+            state=query.status,
+            model=query.model,
+            custom_id=query.custom_id,
+        )
+    except statuses.UnknownPlaceError as error:
+        raise not_found(str(error)) from None
     first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
     ends = {"first_id": first, "last_id": last, "has_more": has_more}
     return reply({"object": "list", "data": data} | ends)

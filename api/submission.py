@@ -38,7 +38,7 @@ class Submission:
             for item, document in zip(checked, documents, strict=True)
             if isinstance(item, Request) and document.get("idempotency_key") is not None
         ]
-        firsts = await self._look_up(keyed)
+        firsts = await self._look_up(tenant, keyed)
         new = []
         for request in requests:
             if request.id not in firsts:
@@ -55,13 +55,14 @@ class Submission:
         except RefusedError as refusal:
             return refusal
 
-    async def _look_up(self, request_ids: list[str]) -> dict[str, tuple[bytes, dict[str, Any]]]:
+    async def _look_up(
+        self, tenant: str, request_ids: list[str]
+    ) -> dict[str, tuple[bytes, dict[str, Any]]]:
         """Only a courtesy: the ledger keeps the first body of a key whether or not we look."""
         if request_ids and time.monotonic() >= self._no_lookups_until:
             try:
-                return await statuses.with_fingerprints(
-                    self._database, request_ids, _LOOKUP_SECONDS
-                )
+                found = await statuses.known(self._database, tenant, request_ids, _LOOKUP_SECONDS)
+                return {i: (k.fingerprint, k.status) for i, k in found.items() if k.status}
             except LedgerUnavailableError:
                 self._no_lookups_until = time.monotonic() + _LOOKUP_REST_SECONDS
         return {}

@@ -20,7 +20,7 @@ class Waiters:
 
     @contextmanager
     def watch(self, request_id: str) -> Iterator[asyncio.Event]:
-        """An event that is set when the request has ended. Watch first, then read its status."""
+        """An event that is set when the request ends or is erased. Watch first, then read."""
         event = asyncio.Event()
         self._events[request_id].add(event)
         try:
@@ -42,7 +42,7 @@ class Waiters:
                 await asyncio.sleep(_POLL_SECONDS)
                 if self._events:
                     with suppress(LedgerUnavailableError):
-                        self._wake(await statuses.ended_among(self._database, self._events))
+                        self._wake(await statuses.over_among(self._database, self._events))
 
     def _on_ended(self, payload: str) -> None:
         self._wake(map(ids.from_hex, payload.split(",")))

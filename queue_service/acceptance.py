@@ -34,6 +34,7 @@ class Request:
     expires_in: float | None = None
     webhook: str | None = None
     metadata: bytes | None = None
+    retry_of: str | None = None
     refusal: RefusedError | None = None
     """Set where the request has a fault of its own, and so enters the ledger as `failed`."""
 
@@ -46,6 +47,7 @@ class Arrival:
     at: datetime
     id: str
     """The id that it gets unless it has an idempotency key."""
+    retry_of: str | None = None
 
 
 def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
@@ -57,13 +59,14 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     _check_media(envelope.body, settings)
     return Request(
         **_identity(options, arrival),
-        fingerprint=_fingerprint(envelope),
+        fingerprint=_fingerprint(envelope, arrival.retry_of),
         model=model,
         url=envelope.url,
         body=orjson.dumps(envelope.body | {"model": model}),
         priority=min(options.priority or 0, settings.max_priority(arrival.tenant)),
         expires_in=options.expires_in,
         webhook=options.webhook,
+        retry_of=arrival.retry_of,
     )
 
 
@@ -90,10 +93,12 @@ def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
     }
 
 
-def _fingerprint(envelope: Envelope) -> bytes:
+def _fingerprint(envelope: Envelope, retry_of: str | None) -> bytes:
     """Equal for two envelopes that ask the same, whatever their spelling and key order."""
     o = envelope.options
     options = [o.custom_id, o.priority or 0, o.expires_in, o.webhook, o.metadata or {}]
+    if retry_of is not None:
+        options.append(retry_of)
     asked = orjson.dumps([envelope.url, envelope.body, options], option=orjson.OPT_SORT_KEYS)
     return hashlib.sha256(asked).digest()[:16]
 

@@ -68,6 +68,7 @@ def _after_the_end() -> None:
         sa.Column("tenant", sa.Text, primary_key=True),
         sa.Column("kind", sa.Text, nullable=False),
         sa.Column("kept_until", _TIME, nullable=False),
+        sa.Column("seq", sa.BigInteger),
         sa.CheckConstraint("kind IN ('cancelled', 'erased')", name="kind"),
         sa.Index("tombstones_by_age", "kept_until"),
         schema="ledger",

@@ -40,6 +40,7 @@ class _Accepted(BaseModel):
     expires_in: Lifetime | None
     webhook: Webhook | None
     metadata: dict[str, Any] | None
+    retry_of: Annotated[str, Field(pattern=ids.PATTERN)] | None = None
 
 
 def accepted_record(request: Request, settings: KafkaSettings) -> Record:

@@ -1,7 +1,7 @@
 """Requests enter the ledger, in one transaction with intake's position in the log."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from queue_service import ids
 from queue_service.acceptance import Request
@@ -15,31 +15,58 @@ from queue_service.ledger.signals import READY
 # intakes that hold the same ids can't deadlock.
 _ADMISSION_LOCK = 0x7173_0001
 
+EARLY_SECONDS = 30 * 86_400
+"""The least time for which a cancel or an erase waits for a request that is still on Kafka."""
+
+# Erasure swaps a request for a tombstone without the admission lock. One snapshot shows one or the
+# other, whereas ON CONFLICT alone would miss a row that was deleted since the snapshot.
 _ADMIT = f"""
     WITH given AS (
         SELECT * FROM unnest(
             $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
-            $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[]
-        ) AS g (id, created_at, priority, tenant, fingerprint, custom_id,
-                webhook, metadata, model, url, body, expires_in)
+            $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
+            $13::uuid[]
+        ) WITH ORDINALITY AS g (id, created_at, priority, tenant, fingerprint, custom_id,
+                                webhook, metadata, model, url, body, expires_in, retry_of, place)
     ), fresh AS (
         INSERT INTO ledger.requests (id, created_at, priority, tenant, fingerprint, custom_id,
-                                     webhook, metadata, model, url, body)
+                                     webhook, metadata, model, url, body, expires_in, retry_of)
         SELECT id, least(created_at, now()), priority, tenant, fingerprint, custom_id,
-               webhook, metadata, model, url, body
+               webhook, metadata, model, url, body, expires_in, retry_of
         FROM given
+        WHERE id NOT IN (SELECT id FROM ledger.requests WHERE id = ANY ($1))
+          AND (id, tenant) NOT IN (
+              SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
+          )
+        ORDER BY place
         ON CONFLICT (id) DO NOTHING
-        RETURNING seq, id, created_at, priority, tenant, model
+        RETURNING seq, id, created_at, priority, tenant, model, expires_in
     ), sound AS (
         SELECT * FROM fresh WHERE model IS NOT NULL
     ), queued AS (
         INSERT INTO ledger.queue (seq, rank, priority, model, expires_at)
-        SELECT s.seq, s.seq, s.priority, s.model, s.created_at + g.expires_in * interval '1 second'
-        FROM sound s JOIN given g USING (id)
+        SELECT seq, seq, priority, model, created_at + expires_in * interval '1 second' FROM sound
+    ), unwanted AS (
+        DELETE FROM ledger.tombstones
+        WHERE id = ANY ($1) AND kind = 'cancelled'
+          AND (id, tenant) IN (SELECT id, tenant FROM fresh) IS TRUE
+        RETURNING id
     ), counted AS ({add_to_counters("sound", +1)})
-    SELECT seq, id FROM fresh WHERE model IS NULL
+    SELECT seq, id, model FROM fresh WHERE model IS NULL OR id IN (SELECT id FROM unwanted)
     UNION ALL
-    SELECT NULL, NULL FROM (SELECT DISTINCT model FROM sound) m, pg_notify('{READY}', m.model)
+    SELECT NULL, NULL, NULL
+    FROM (SELECT DISTINCT model FROM sound) m, pg_notify('{READY}', m.model)
+"""
+
+_FORESTALL = """
+    WITH admitted AS (SELECT FROM ledger.requests WHERE id = $1 AND tenant = $2),
+    laid AS (
+        INSERT INTO ledger.tombstones AS t (id, tenant, kind, kept_until)
+        SELECT $1, $2, $3, now() + $4 * interval '1 second' WHERE NOT EXISTS (SELECT FROM admitted)
+        ON CONFLICT (id, tenant) DO UPDATE
+        SET kind = excluded.kind, kept_until = excluded.kept_until WHERE t.kind = 'cancelled'
+    )
+    SELECT FROM admitted
 """
 
 _MOVE = """
@@ -86,9 +113,23 @@ async def _admit_group(
             seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
             refusals = {seqs[r.id]: r.refusal for r in requests if r.refusal and r.id in seqs}
             await endings.fail_on_arrival(connection, refusals)
+            await endings.cancel(connection, [row["seq"] for row in rows if row["model"]])
         if positions:
             moves = ((*at, to.generation, to.offset) for at, to in positions.items())
             await connection.execute(_MOVE, *columns(moves))
+
+
+async def forestall(
+    database: Database,
+    tenant: str,
+    request_id: str,
+    kind: Literal["cancelled", "erased"],
+    seconds: float = EARLY_SECONDS,
+) -> bool:
+    """Leave word of what to do with a request on arrival. False if it has arrived already."""
+    arguments = (ids.to_uuid(request_id), tenant, kind, max(seconds, EARLY_SECONDS))
+    async with database.transaction(_ADMISSION_LOCK) as connection:
+        return not await connection.fetch(_FORESTALL, *arguments)
 
 
 async def read_positions(database: Database) -> dict[Partition, Position]:
@@ -98,4 +139,5 @@ async def read_positions(database: Database) -> dict[Partition, Position]:
 
 def _row(r: Request) -> tuple[Any, ...]:
     head = (ids.to_uuid(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
-    return (*head, r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in)
+    retry_of = r.retry_of and ids.to_uuid(r.retry_of)
+    return (*head, r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)

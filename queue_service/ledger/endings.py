@@ -1,6 +1,6 @@
 """Every way in which a request ends. All are the same transition, in one statement."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,13 @@ from queue_service.envelope import RefusedError
 from queue_service.ledger.claims import Claim
 from queue_service.ledger.counters import add_to_counters
 from queue_service.ledger.database import Database, columns, storable
-from queue_service.ledger.signals import ENDED
+from queue_service.ledger.outbox import DESTINATION
+from queue_service.ledger.signals import ENDED, READY
 
 EXPIRY_GROUP = 1000
+
+TELL_REPLICA = f"CASE WHEN replica IS NOT NULL THEN pg_notify('{READY}', replica::text) END"
+"""For the RETURNING list of a deleted queue row: the replica that runs it should stop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +39,14 @@ def _transition(ending: str) -> str:
         ), stored AS (
             INSERT INTO ledger.results (seq, started_at, attempts, status, revision, response,
                                         error_code, error_message, finished_at)
-            SELECT *, clock_timestamp() FROM ending
+            SELECT seq, started_at, attempts, status, revision, response, code, message,
+                   clock_timestamp()
+            FROM ending
         ), owed AS (
             INSERT INTO ledger.outbox (seq, kind, destination)
             SELECT seq, 'topic', '' FROM ended
             UNION ALL
-            SELECT seq, 'webhook',
-                   left(lower(substring(webhook FROM '//(?:[^/?#]*@)?([^/?#]*)')), 300)
-            FROM ended WHERE webhook IS NOT NULL
+            SELECT seq, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
         ), counted AS ({add_to_counters("ended WHERE model IS NOT NULL", -1)})
         -- A notification holds at most 8,000 bytes.
         SELECT count(*), pg_notify('{ENDED}', string_agg(replace(id::text, '-', ''), ','))
@@ -66,7 +70,14 @@ _EXPIRE = _transition(f"""
         ORDER BY expires_at LIMIT {EXPIRY_GROUP} FOR UPDATE SKIP LOCKED
     ))
     RETURNING seq, started_at, attempts, 'expired'::text, NULL::text, NULL::bytea,
-              'expired'::text, 'The request did not end within its expires_in.'::text
+              'expired'::text, 'The request did not end within its expires_in.'::text,
+              {TELL_REPLICA}
+""")
+
+_CANCEL = _transition(f"""
+    DELETE FROM ledger.queue WHERE seq = ANY ($1::bigint[])
+    RETURNING seq, started_at, attempts, 'cancelled'::text, NULL::text, NULL::bytea,
+              'cancelled'::text, 'The request was cancelled.'::text, {TELL_REPLICA}
 """)
 
 _FAIL_ON_ARRIVAL = _transition("""
@@ -89,6 +100,11 @@ async def finish(database: Database, endings: Sequence[Ending]) -> int:
 async def expire(database: Database) -> int:
     """End a group of the requests that are past their time, running or not."""
     return _count(await database.fetch(_EXPIRE))
+
+
+async def cancel(through: Any, seqs: Collection[int]) -> int:
+    """End those that are unfinished, through the database or an open transaction."""
+    return _count(await through.fetch(_CANCEL, list(seqs))) if seqs else 0
 
 
 async def fail_on_arrival(connection: Any, refusals: Mapping[int, RefusedError]) -> None:

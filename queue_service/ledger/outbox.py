@@ -11,6 +11,9 @@ from queue_service.ledger.signals import ENDED
 
 Kind = Literal["webhook", "topic"]
 
+DESTINATION = "left(lower(substring(webhook FROM '//(?:[^/?#]*@)?([^/?#]*)')), 300)"
+"""SQL for the host and port of a request's webhook."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Owed:
@@ -72,6 +75,18 @@ _RELEASE_POSTPONED = f"""
     SELECT pg_notify('{ENDED}', '') FROM due HAVING count(*) > 0
 """
 
+# The row that is there may be in the middle of a try, whose outcome must not settle the new one.
+_REDELIVER = f"""
+    WITH replaced AS (DELETE FROM ledger.outbox WHERE seq = $1 AND kind = 'webhook'),
+    owed AS (
+        INSERT INTO ledger.outbox (seq, kind, destination)
+        SELECT seq, 'webhook', {DESTINATION} FROM ledger.requests JOIN ledger.results USING (seq)
+        WHERE seq = $1 AND webhook IS NOT NULL
+        RETURNING id
+    )
+    SELECT pg_notify('{ENDED}', '') FROM owed
+"""
+
 
 async def take(
     database: Database,
@@ -96,6 +111,16 @@ async def take(
         )
         for row in await database.fetch(_TAKE, *arguments)
     ]
+
+
+async def redeliver(database: Database, tenant: str, request_id: str) -> bool:
+    """Owe a request's webhook afresh. False unless it exists, has ended and has a webhook."""
+    if (seq := await statuses.seq_of(database, tenant, request_id)) is None:
+        return False
+    async with database.transaction(statuses.lock_of(seq)) as connection:
+        # Retention skips a locked request. If it came first, the next statement finds nothing.
+        await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR KEY SHARE", seq)
+        return bool(await connection.fetch(_REDELIVER, seq))
 
 
 async def remove(database: Database, delivery_ids: Collection[int]) -> None:

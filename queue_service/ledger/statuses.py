@@ -1,16 +1,17 @@
 """Read the status of requests."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
 
 from queue_service import ids
-from queue_service.ledger.database import Database, fits
+from queue_service.ledger.database import DEADLINE_SECONDS, Database, fits
 from queue_service.status import END_STATES, State, status_document, timestamp
 
 COLUMNS = """
-    r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at,
+    r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
     coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
     coalesce(x.attempts, q.attempts) AS attempts,
     coalesce(x.started_at, q.started_at) AS started_at,
@@ -29,6 +30,41 @@ _IN_STATE: dict[State | None, str] = {
     **{state: f"x.status = '{state}'" for state in END_STATES},
 }
 
+# One snapshot, in which an id that was ever admitted is on one side or the other.
+_KNOWN = f"""
+    SELECT * FROM (
+        SELECT r.fingerprint, {COLUMNS} FROM {TABLES} WHERE r.id = ANY ($1)
+    ) kept FULL JOIN (
+        SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
+    ) erased USING (id, tenant)
+"""
+
+_OVER = """
+    SELECT id FROM ledger.requests JOIN ledger.results USING (seq) WHERE id = ANY ($1)
+    UNION ALL
+    SELECT id FROM ledger.tombstones WHERE id = ANY ($1) AND seq IS NOT NULL
+"""
+
+_PLACE = """
+    SELECT seq FROM ledger.requests WHERE id = $1 AND tenant = $2
+    UNION ALL
+    SELECT seq FROM ledger.tombstones WHERE id = $1 AND tenant = $2 AND seq IS NOT NULL
+"""
+
+_OPTIONS = ("custom_id", "priority", "expires_in", "webhook")
+
+
+class UnknownPlaceError(Exception):
+    """A listing can't go on from an id that the ledger has no trace of."""
+
+
+@dataclass(frozen=True, slots=True)
+class Known:
+    """An id that is taken. Of an erased request, nothing else is left."""
+
+    fingerprint: bytes | None = None
+    status: dict[str, Any] | None = None
+
 
 async def get(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
     statement = f"SELECT {COLUMNS} FROM {TABLES} WHERE r.id = $1 AND r.tenant = $2"
@@ -36,19 +72,47 @@ async def get(database: Database, tenant: str, request_id: str) -> dict[str, Any
     return to_status(rows[0]) if rows else None
 
 
-async def with_fingerprints(
-    database: Database, request_ids: Collection[str], seconds: float
-) -> dict[str, tuple[bytes, dict[str, Any]]]:
-    """The fingerprint and status of those requests that the ledger has, by id."""
-    statement = f"SELECT r.fingerprint, {COLUMNS} FROM {TABLES} WHERE r.id = ANY ($1)"
-    rows = await database.fetch(statement, [ids.to_uuid(i) for i in request_ids], seconds=seconds)
-    return {ids.from_hex(row["id"].hex): (row["fingerprint"], to_status(row)) for row in rows}
+async def known(
+    database: Database, tenant: str, request_ids: Collection[str], seconds: float = DEADLINE_SECONDS
+) -> dict[str, Known]:
+    """Those of the tenant's requests that the ledger has or has erased, by id."""
+    rows = await database.fetch(_KNOWN, [ids.to_uuid(i) for i in request_ids], seconds=seconds)
+    return {
+        ids.from_hex(row["id"].hex): (
+            Known(row["fingerprint"], to_status(row)) if row["status"] else Known()
+        )
+        for row in rows
+        if row["tenant"] == tenant
+    }
 
 
-async def ended_among(database: Database, request_ids: Collection[str]) -> list[str]:
-    statement = "SELECT id FROM ledger.requests JOIN ledger.results USING (seq) WHERE id = ANY ($1)"
-    rows = await database.fetch(statement, [ids.to_uuid(i) for i in request_ids])
+async def over_among(database: Database, request_ids: Collection[str]) -> list[str]:
+    """Those that have ended, or were erased."""
+    rows = await database.fetch(_OVER, [ids.to_uuid(i) for i in request_ids])
     return [ids.from_hex(row["id"].hex) for row in rows]
+
+
+async def envelope(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
+    """What was asked, in the nested spelling. One that failed on arrival has only options."""
+    statement = f"""
+        SELECT url, body, metadata, {", ".join(_OPTIONS)} FROM ledger.requests
+        WHERE id = $1 AND tenant = $2
+    """
+    if not (rows := await database.fetch(statement, ids.to_uuid(request_id), tenant)):
+        return None
+    asked = {name: value for name, value in rows[0].items() if value is not None}
+    return asked | {name: orjson.loads(asked[name]) for name in ("body", "metadata") & asked.keys()}
+
+
+async def seq_of(database: Database, tenant: str, request_id: str) -> int | None:
+    statement = "SELECT seq FROM ledger.requests WHERE id = $1 AND tenant = $2"
+    rows = await database.fetch(statement, ids.to_uuid(request_id), tenant)
+    return rows[0]["seq"] if rows else None
+
+
+def lock_of(seq: int) -> int:
+    """The lock for a transaction about one request. All other locks are positive."""
+    return -seq
 
 
 async def page(
@@ -61,13 +125,15 @@ async def page(
     model: str | None = None,
     custom_id: str | None = None,
 ) -> tuple[list[dict[str, Any]], bool]:
-    """Newest first, from just past the request `after`, and whether there are more."""
+    """Newest first, from just past the request `after`, and whether there are more.
+
+    `after` may have been erased meanwhile, for as long as its id is kept.
+    """
     statement = f"""
         WITH found AS (
             SELECT r.seq, {COLUMNS} FROM {TABLES}
             WHERE r.tenant = $1 AND {_IN_STATE[state]}
-              AND ($3::uuid IS NULL
-                   OR r.seq < (SELECT seq FROM ledger.requests WHERE id = $3 AND tenant = $1))
+              AND ($3::bigint IS NULL OR r.seq < $3)
               AND ($4::text IS NULL OR r.model = $4)
               AND ($5::text IS NULL OR r.custom_id = $5)
             ORDER BY r.seq DESC LIMIT $2 + 1
@@ -76,9 +142,15 @@ async def page(
         )
         SELECT * FROM sized WHERE fits ORDER BY seq DESC LIMIT $2
     """
-    start = after and ids.to_uuid(after)
+    start = None if after is None else await _place(database, tenant, after)
     rows = await database.fetch(statement, tenant, limit, start, model, custom_id)
     return [to_status(row) for row in rows], bool(rows) and rows[0]["found"] > len(rows)
+
+
+async def _place(database: Database, tenant: str, request_id: str) -> int:
+    if not (rows := await database.fetch(_PLACE, ids.to_uuid(request_id), tenant)):
+        raise UnknownPlaceError(request_id)
+    return int(rows[0]["seq"])
 
 
 def to_status(row: Any) -> dict[str, Any]:
@@ -87,6 +159,7 @@ def to_status(row: Any) -> dict[str, Any]:
     times = ("created_at", "started_at", "finished_at")
     return status_document(
         id=ids.from_hex(row["id"].hex),
+        retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
         metadata=orjson.loads(row["metadata"] or b"{}"),
         error=row["error_code"] and {"code": row["error_code"], "message": row["error_message"]},
         **{name: row[name] for name in plain},

@@ -145,6 +145,8 @@ tombstones = Table(
     Column("tenant", Text, primary_key=True),
     Column("kind", Text, nullable=False),
     Column("kept_until", _Time, nullable=False),
+    # Where an erased request stood, so that a listing can go on from it.
+    Column("seq", BigInteger),
     CheckConstraint("kind IN ('cancelled', 'erased')", name="kind"),
     Index("tombstones_by_age", "kept_until"),
 )

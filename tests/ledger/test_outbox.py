@@ -1,8 +1,9 @@
+import asyncio
 from collections import Counter
 
 import pytest
 
-from queue_service.ledger import claims, endings, outbox
+from queue_service.ledger import claims, endings, outbox, statuses
 from queue_service.ledger.endings import Ending
 
 
@@ -43,4 +44,27 @@ async def test_what_a_dead_process_had_taken_falls_due_again(database, owe):
     [second] = await take(database)
     assert (second.id, second.tries) == (first.id, 2)
     await outbox.release_postponed(database)
+    assert await take(database) == []
+
+
+async def test_a_redelivery_is_due_at_once_and_outlives_the_try_before_it(database, owe):
+    await owe("http://a.example")
+    await database.fetch("UPDATE ledger.outbox SET created_at = now() - interval '71 hours'")
+    [first] = await take(database, seconds=3600)
+    calls = (outbox.redeliver(database, "default", first.status["id"]) for _ in range(8))
+    assert all(await asyncio.gather(*calls))
+    await outbox.remove(database, [first.id])
+    [again] = await take(database)
+    assert (again.tries, again.destination, again.status) == (1, "a.example", first.status)
+    assert again.age < 3600
+
+
+async def test_only_an_ended_request_with_a_webhook_is_redelivered(database, owe, admit):
+    await owe("http://a.example", None)
+    [ours] = await take(database)
+    [plain], _ = await statuses.page(database, "default", limit=1)
+    [queued] = await admit({"webhook": "http://a.example"})
+    assert not await outbox.redeliver(database, "other", ours.status["id"])
+    assert not await outbox.redeliver(database, "default", plain["id"])
+    assert not await outbox.redeliver(database, "default", queued)
     assert await take(database) == []

@@ -1,0 +1,107 @@
+"""Erasure and retention: every copy of a request goes, and a tombstone keeps its bare id.
+
+Locks are taken in the order in which an ending takes them: the queue row, a counter, the request's
+row, and then its deliveries. Once the request's row is locked nothing new can refer to it, so the
+next statement, which has a snapshot of its own, sees all that there is to remove.
+"""
+
+from datetime import datetime
+
+from queue_service.ledger import admission, statuses
+from queue_service.ledger.counters import add_to_counters
+from queue_service.ledger.database import Database, fits
+from queue_service.ledger.endings import TELL_REPLICA
+from queue_service.ledger.signals import ENDED
+
+GROUP = 500
+
+_RETENTION_LOCK = 0x7173_0F01
+
+_UNQUEUE = f"""
+    WITH gone AS (DELETE FROM ledger.queue WHERE seq = $1 RETURNING seq, {TELL_REPLICA}),
+    counted AS ({add_to_counters("ledger.requests WHERE seq = (SELECT seq FROM gone)", -1)})
+    SELECT pg_notify('{ENDED}', replace(id::text, '-', '')) FROM ledger.requests WHERE seq = $1
+"""
+
+# Delivery locks many rows of one kind, so two erasures must take the kinds in one order.
+_CALL_OFF_DELIVERIES = """
+    DELETE FROM ledger.outbox
+    WHERE id = ANY (ARRAY(SELECT id FROM ledger.outbox WHERE seq = $1 ORDER BY kind FOR UPDATE))
+"""
+
+_FORGET_UNLESS_OWED = """
+    WITH settled (seqs) AS (
+        SELECT ARRAY(
+            SELECT unnest($1::bigint[]) EXCEPT SELECT seq FROM ledger.outbox WHERE seq = ANY ($1)
+        )
+    ), answers AS (
+        DELETE FROM ledger.results WHERE seq = ANY ((SELECT seqs FROM settled)::bigint[])
+    ), gone AS (
+        DELETE FROM ledger.requests WHERE seq = ANY ((SELECT seqs FROM settled)::bigint[])
+        RETURNING seq, id, tenant
+    )
+    INSERT INTO ledger.tombstones (id, tenant, seq, kind, kept_until)
+    SELECT id, tenant, seq, 'erased', now() + $2 * interval '1 second' FROM gone
+    ON CONFLICT (id, tenant) DO UPDATE
+    SET seq = excluded.seq, kind = excluded.kind, kept_until = excluded.kept_until
+"""
+
+_OLD = f"""
+    WITH old AS MATERIALIZED (
+        SELECT seq, finished_at, response,
+               (SELECT body FROM ledger.requests r WHERE r.seq = x.seq) AS body
+        FROM ledger.results x
+        WHERE finished_at > coalesce($2::timestamptz, '-infinity')
+          AND finished_at <= now() - $1 * interval '1 second'
+        ORDER BY finished_at FETCH FIRST {GROUP} ROWS WITH TIES
+    ), sized AS (
+        SELECT seq, finished_at,
+               {fits("body", "finished_at")} AND {fits("response", "finished_at")} AS fits
+        FROM old
+    )
+    SELECT seq, finished_at FROM sized WHERE fits ORDER BY finished_at
+"""
+
+_HOLD_UNLESS_BUSY = "SELECT seq FROM ledger.requests WHERE seq = ANY ($1) FOR UPDATE SKIP LOCKED"
+
+_DROP_TOMBSTONES = f"""
+    DELETE FROM ledger.tombstones WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM ledger.tombstones WHERE kept_until <= now()
+        ORDER BY kept_until LIMIT {GROUP} FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING id
+"""
+
+
+async def erase(database: Database, tenant: str, request_id: str, *, keep_id: float) -> None:
+    """Erase a request in any state. One that is not here yet is turned away when it arrives."""
+    while (seq := await statuses.seq_of(database, tenant, request_id)) is None:
+        if await admission.forestall(database, tenant, request_id, "erased", keep_id):
+            return
+    async with database.transaction(statuses.lock_of(seq)) as connection:
+        await connection.execute(_UNQUEUE, seq)
+        await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR UPDATE", seq)
+        await connection.execute(_CALL_OFF_DELIVERIES, seq)
+        await connection.execute(_FORGET_UNLESS_OWED, [seq], keep_id)
+
+
+async def erase_old(
+    database: Database, *, age: float, keep_id: float, after: datetime | None = None
+) -> datetime | None:
+    """Erase a group of the requests that ended `age` seconds ago, but none with a delivery owed.
+
+    Return the `after` for the next group, or None at the end. A sweep thus steps over those that
+    must stay, however many they are.
+    """
+    if not (old := await database.fetch(_OLD, age, after)):
+        return None
+    async with database.transaction(_RETENTION_LOCK) as connection:
+        held = await connection.fetch(_HOLD_UNLESS_BUSY, [row["seq"] for row in old])
+        await connection.execute(_FORGET_UNLESS_OWED, [row["seq"] for row in held], keep_id)
+    reached: datetime = old[-1]["finished_at"]
+    return reached
+
+
+async def drop_old_tombstones(database: Database) -> int:
+    """Drop a group of those whose time is up, and return how many."""
+    return len(await database.fetch(_DROP_TOMBSTONES))
