@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import threading
 from concurrent.futures import Future
 
@@ -31,6 +32,7 @@ class Actor:
         self._loop: Future[asyncio.AbstractEventLoop] = Future()
         self._thread = threading.Thread(target=self._main, name=post.role, daemon=True)
         self._thread.start()
+        signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def ping(self) -> bool:
         """Whether it works, once its event loop has shown that it turns. False after `stop`."""
@@ -44,6 +46,15 @@ class Actor:
         if self._thread.is_alive():
             self._loop.result().call_soon_threadsafe(self._wake.set)
             self._thread.join()
+
+    def _on_sigterm(self, *_: object) -> None:
+        """Ray's own handler would exit at once. It starts the actor again, unless the node ends."""
+        log.info("draining on SIGTERM", actor=self._post.name)
+        threading.Thread(target=self._stop_and_exit, daemon=True).start()
+
+    def _stop_and_exit(self) -> None:
+        self.stop()
+        os._exit(1)
 
     def _main(self) -> None:
         try:

@@ -1,7 +1,10 @@
-"""One attempt at one request: generate, and record what came of it."""
+"""The attempts on one engine: generate, and record what came of each."""
 
+import asyncio
 import secrets
+import traceback
 from contextlib import aclosing
+from dataclasses import dataclass, field
 
 import orjson
 import structlog
@@ -9,57 +12,97 @@ import structlog
 from queue_service import strict_json
 from queue_service.backoff import backoff
 from queue_service.consumers.recorder import Recorder
+from queue_service.consumers.suspects import Suspects
+from queue_service.consumers.watchdog import Watchdog, explain
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
     BadRequestError,
     BusyError,
+    Delta,
     Engine,
     EngineDeadError,
-    EngineError,
     PassingError,
 )
+from queue_service.engines.resuming import is_resumable
 from queue_service.ledger.claims import Claim
 from queue_service.ledger.endings import Ending
 from queue_service.settings.service import WorkerSettings
 
 _LONGEST_RETRY_SECONDS = 60
+_DYING_SECONDS = 1
+"""How long an engine that is going down may take to fail all its attempts."""
 
 log = structlog.get_logger()
 
 
-async def attempt(engine: Engine, claim: Claim, recorder: Recorder, rules: WorkerSettings) -> None:
-    """`BusyError` and `EngineDeadError` pass through: they are the replica's to deal with."""
+@dataclass(slots=True, kw_only=True)
+class Attempts:
+    engine: Engine
+    lineage: str
+    watchdog: Watchdog
+    recorder: Recorder
+    suspects: Suspects
+    rules: WorkerSettings
+    _generating: set[int] = field(default_factory=set)
 
-    def fail(code: str, message: str) -> None:
-        recorder.end(Ending(claim, engine.revision, error_code=code, error_message=message))
+    async def run(self, claim: Claim) -> None:
+        """`BusyError` and `EngineDeadError` pass through: they are the replica's to deal with."""
+        try:
+            self.recorder.end(Ending(claim, self.engine.revision, await self._generate(claim)))
+        except BadRequestError as error:
+            self.fail(claim, error.code, str(error))
+        except (BusyError, EngineDeadError):
+            raise
+        except Exception as error:
+            await self._on_fault(claim, error)
 
-    try:
-        recorder.end(Ending(claim, engine.revision, await _generate(engine, claim)))
-    except BadRequestError as error:
-        fail(error.code, str(error))
-    except (BusyError, EngineDeadError):
-        raise
-    except Exception as error:
-        cause, faults = explain(error), claim.faults + 1
-        # An engine's own message may quote the prompt, so it goes to the status and not the log.
-        unforeseen = not isinstance(error, PassingError)
-        log.warning("an attempt failed", id=claim.request_id, faults=faults, exc_info=unforeseen)
-        if faults >= rules.max_faults:
-            fail("engine_error", f"The engine failed on this request {faults} times. Last: {cause}")
+    def fail(self, claim: Claim, code: str, message: str) -> None:
+        self.recorder.end(Ending(claim, self.engine.revision, None, code, message))
+
+    async def _generate(self, claim: Claim) -> bytes:
+        body, draft = orjson.loads(claim.body), self.recorder.begin(claim)
+        checkpoint = draft.begin(self.lineage, resumable=is_resumable(claim.url, body))
+        attempt_id = f"{claim.request_id}-{secrets.token_hex(4)}"
+        attempt = Attempt(attempt_id, claim.tenant, claim.url, body, checkpoint)
+        self._generating.add(claim.token)
+        try:
+            async with aclosing(self.engine.run(attempt)) as events:
+                async for event in events:
+                    self.watchdog.feed()
+                    if isinstance(event, Delta):
+                        draft.add(event)
+                    elif isinstance(event, Answer):
+                        return strict_json.dumps(event.response)
+                    else:
+                        draft.restart()
+        finally:
+            self._generating.discard(claim.token)
+        raise PassingError("The engine's stream ended without an answer.")
+
+    async def _on_fault(self, claim: Claim, error: Exception) -> None:
+        faults = claim.faults + 1
+        log.warning("an attempt failed", id=claim.request_id, faults=faults, **_for_the_log(error))
+        if faults < self.rules.max_faults:
+            pause = backoff(faults, self.rules.first_retry, _LONGEST_RETRY_SECONDS)
+            self.recorder.postpone(claim, pause)
+        elif self.suspects.is_alone(claim) or await self._spared_the_others(claim):
+            message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
+            self.fail(claim, "engine_error", message)
         else:
-            recorder.postpone(claim, backoff(faults, rules.first_retry, _LONGEST_RETRY_SECONDS))
+            self.suspects.accuse([claim])
+
+    async def _spared_the_others(self, claim: Claim) -> bool:
+        """Whether a fault was the request's own. A server that crashes or breaks fails them all."""
+        witnesses = set(self._generating)
+        if witnesses:
+            await asyncio.sleep(_DYING_SECONDS)
+        return bool(witnesses & self._generating) and await self.watchdog.is_healthy(claim.url)
 
 
-def explain(error: Exception) -> str:
-    return str(error) if isinstance(error, EngineError) else f"{type(error).__name__}: {error}"
-
-
-async def _generate(engine: Engine, claim: Claim) -> bytes:
-    attempt_id = f"{claim.request_id}-{secrets.token_hex(4)}"
-    run = engine.run(Attempt(attempt_id, claim.tenant, claim.url, orjson.loads(claim.body)))
-    async with aclosing(run) as events:
-        async for event in events:
-            if isinstance(event, Answer):
-                return strict_json.dumps(event.response)
-    raise PassingError("The engine's stream ended without an answer.")
+def _for_the_log(error: Exception) -> dict[str, str]:
+    """An error's message may quote the prompt, so it goes to the status and not the log."""
+    if isinstance(error, PassingError):
+        return {}
+    [*_, frame] = traceback.extract_tb(error.__traceback__)
+    return {"error": type(error).__name__, "at": f"{frame.filename}:{frame.lineno}"}

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 
 from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.ledger import claims
 from queue_service.ledger.claims import Claim, Holder, ReplicaState
-from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.ledger.database import Database
 
 _BEATS_A_LEASE = 5
 
@@ -33,7 +32,7 @@ class Lease:
     async def keep(self) -> None:
         await keep_trying("heartbeat", lambda: claims.supersede(self._database, self.holder))
         while True:
-            await keep_trying("heartbeat", self._beat)
+            await keep_trying("heartbeat", self.beat)
             await self._alarm.sleep(self._seconds / _BEATS_A_LEASE)
 
     async def claim(self, count: int) -> list[Claim]:
@@ -49,6 +48,10 @@ class Lease:
     def hand_back(self, unwanted: Iterable[Claim]) -> None:
         """Return claims to the queue at their old rank, with no attempt counted."""
         self.forget(unwanted)
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Have the next heartbeat come now."""
         self._alarm.ring()
 
     def report(self, state: ReplicaState, error: str | None = None) -> None:
@@ -57,11 +60,9 @@ class Lease:
             self._alarm.ring()
 
     async def end(self) -> None:
-        # If this fails, the lease runs out by itself.
-        with suppress(LedgerUnavailableError):
-            await claims.resign(self._database, self.holder)
+        await claims.resign(self._database, self.holder)
 
-    async def _beat(self) -> None:
+    async def beat(self) -> None:
         await claims.renew(self._database, self.holder, self._seconds)
         async with self._turn:
             standing = await claims.square(self._database, self.holder, self.held)

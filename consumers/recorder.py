@@ -1,47 +1,137 @@
-"""Writes a replica's outcomes to the ledger in groups, and holds them through an outage.
+"""Writes a replica's outcomes and checkpoints to the ledger, and holds them through an outage.
 
-A group is whatever gathered during the last write, so an idle replica adds no delay. The buffer is
-bounded by `max_in_flight`, because an outcome keeps its claim until it is written.
+A group is whatever gathered during the last write, so an idle replica adds no delay. The buffers
+are bounded by `max_in_flight`, because an outcome keeps its claim until it is written. Nothing
+leaves a buffer before the ledger has it, so a write that is cut short can simply be made again.
 """
 
-from collections import deque
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Iterable
 
-from queue_service.consumers.pacing import Alarm, keep_trying
-from queue_service.ledger import claims, endings
+from queue_service.consumers.drafts import Draft
+from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
+from queue_service.ledger import checkpoints, claims, endings
+from queue_service.ledger.checkpoints import Addition
 from queue_service.ledger.claims import Claim
 from queue_service.ledger.database import GROUP_BYTES, Database
 from queue_service.ledger.endings import Ending
 
+_LOOKS_A_CHECKPOINT = 8
+
 
 class Recorder:
-    def __init__(self, database: Database, on_written: Callable[[list[Claim]], None]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        checkpoint_seconds: float,
+        on_written: Callable[[list[Claim]], None],
+    ) -> None:
         self._database = database
+        self._checkpoint_seconds = checkpoint_seconds
+        self._look_seconds = min(checkpoint_seconds / _LOOKS_A_CHECKPOINT, POLL_SECONDS)
         self._on_written = on_written
-        self._endings: deque[Ending] = deque()
-        self._delays: dict[Claim, float] = {}
+        self._drafts: dict[int, Draft] = {}
+        self._parts: list[Addition] = []
+        self._reruns: list[Claim] = []
+        self._endings: list[Ending] = []
+        self._delays: list[tuple[Claim, float]] = []
+        self._given_up: list[Claim] = []
+        self._next_look = 0.0
+        self._save_all = False
         self._alarm = Alarm()
 
+    def begin(self, claim: Claim) -> Draft:
+        """The draft for an attempt. The claim counted the first one, and this counts the others."""
+        if claim.token in self._drafts:
+            self._reruns.append(claim)
+        else:
+            self._drafts[claim.token] = Draft(claim)
+        return self._drafts[claim.token]
+
+    def has_advanced(self, claim: Claim) -> bool:
+        return claim.token in self._drafts and self._drafts[claim.token].has_advanced
+
     def end(self, ending: Ending) -> None:
+        self.discard([ending.claim])
         self._endings.append(ending)
         self._alarm.ring()
 
     def postpone(self, claim: Claim, seconds: float) -> None:
-        self._delays[claim] = seconds
+        self._delays.append((claim, seconds))
         self._alarm.ring()
+
+    def give_up(self, unwanted: Iterable[Claim]) -> None:
+        self._given_up += unwanted
+        self._alarm.ring()
+
+    def save_all(self) -> None:
+        """Checkpoint every draft now, however young."""
+        self._save_all = True
+        self._alarm.ring()
+
+    def discard(self, gone: Iterable[Claim]) -> None:
+        for claim in gone:
+            self._drafts.pop(claim.token, None)
 
     async def run(self) -> None:
         while True:
-            await self._alarm.sleep()
-            while self._endings or self._delays:
-                await self._write_group()
+            await self._alarm.sleep(self._look_seconds if self._drafts else POLL_SECONDS)
+            await keep_trying("results", self._write)
 
-    async def _write_group(self) -> None:
+    async def flush(self) -> None:
+        """The last write, once `run` has ended. It is tried once."""
+        self.save_all()
+        await self._write()
+
+    async def _write(self) -> None:
+        while True:
+            delays, given_up = self._delays[:], self._given_up[:]
+            leaving = [*(claim for claim, _ in delays), *given_up]
+            await self._write_endings()
+            await self._write_checkpoints(leaving)
+            await claims.postpone(self._database, dict(delays))
+            await claims.give_up(self._database, given_up)
+            del self._delays[: len(delays)], self._given_up[: len(given_up)]
+            self._settle(leaving)
+            if not self._endings:
+                return
+
+    async def _write_endings(self) -> None:
         group, size = [], 0
-        while self._endings and size < GROUP_BYTES:
-            group.append(self._endings.popleft())
-            size += len(group[-1].response or b"")
-        delays, self._delays = self._delays, {}
-        await keep_trying("results", lambda: endings.finish(self._database, group))
-        await keep_trying("results", lambda: claims.postpone(self._database, delays))
-        self._on_written([*(ending.claim for ending in group), *delays])
+        for ending in self._endings:
+            if size >= GROUP_BYTES:
+                break
+            group.append(ending)
+            size += len(ending.response or b"")
+        reruns = self._reruns[:]
+        await claims.count_reruns(self._database, reruns)
+        del self._reruns[: len(reruns)]
+        await endings.finish(self._database, group)
+        del self._endings[: len(group)]
+        self._settle([ending.claim for ending in group])
+
+    async def _write_checkpoints(self, leaving: list[Claim]) -> None:
+        # Parts that an outage held up go first, since each builds on the one before.
+        await checkpoints.save(self._database, self._parts)
+        self._parts = [draft.take_unsaved() for draft in self._due(leaving)]
+        await checkpoints.save(self._database, self._parts)
+        self._parts = []
+
+    def _due(self, leaving: list[Claim]) -> list[Draft]:
+        now = time.monotonic()
+        if not (self._save_all or leaving or now >= self._next_look):
+            return []
+        older_than = math.inf if self._save_all else now - self._checkpoint_seconds
+        self._save_all, self._next_look = False, now + self._look_seconds
+        tokens = {claim.token for claim in leaving}
+        return [
+            draft
+            for token, draft in self._drafts.items()
+            if draft.unsaved_since < (math.inf if token in tokens else older_than)
+        ]
+
+    def _settle(self, written: list[Claim]) -> None:
+        if written:
+            self.discard(written)
+            self._on_written(written)

@@ -1,4 +1,12 @@
-"""Find the request that kills an engine, without blaming those that ran beside it."""
+"""Find the request that kills an engine, without blaming those that ran beside it.
+
+Requests that went down together run again in halves, with nothing beside them, each time on an
+engine that has just answered a test prompt. Only one that then goes down alone is to blame.
+
+This search lives in the replica, so that the other replicas go on. A request can also take the
+search with it, by killing the replica's process, or an engine that then stays away. So the ledger
+counts each request's losses, and whoever claims one with several starts from a small group.
+"""
 
 from collections import Counter, deque
 
@@ -6,37 +14,67 @@ from queue_service.ledger.claims import Claim
 
 KILLS_TO_CONVICT = 2
 
+_LOSSES_TO_SUSPECT = 3
+_COMPANY = (16, 4, 1)
+"""The size of a suspect's group, by its losses from `_LOSSES_TO_SUSPECT` on."""
+LOSSES_TO_CONVICT = 10
+"""High, because nobody saw these deaths: each may have been a lost node."""
+
 
 class Suspects:
-    """Requests caught in an engine's death run again in halves, until one is caught alone."""
-
     def __init__(self) -> None:
         self._groups: deque[list[Claim]] = deque()
+        self._accused: list[Claim] = []
+        self._on_trial: list[Claim] = []
         self._kills: Counter[int] = Counter()
-        self.at_large = False
-        """Whether a search is on. While it is, the replica runs only what `next_group` gives."""
 
-    def caught(self, claims: list[Claim]) -> Claim | None:
-        """Note a death. Return the request that has now proved to be its cause, if any."""
-        if len(claims) == 1:
-            self._kills[claims[0].token] += 1
-            if self._kills[claims[0].token] >= KILLS_TO_CONVICT:
-                return claims[0]
-        self.at_large = True
-        half = len(claims) // 2
-        self._groups.extend(group for group in (claims[:half], claims[half:]) if group)
+    @property
+    def at_large(self) -> bool:
+        """Whether a search is on. While it is, the replica runs only what `next_group` gives."""
+        return bool(self._groups or self._accused or self._on_trial)
+
+    def is_alone(self, claim: Claim) -> bool:
+        return self._on_trial == [claim]
+
+    def accuse(self, claims: list[Claim]) -> None:
+        self._accused += claims
+
+    def convicts(self, claim: Claim) -> bool:
+        """Count a death against a request, if it was alone, and say whether that settles it."""
+        if self.is_alone(claim):
+            self._kills[claim.token] += 1
+        return self._kills[claim.token] >= KILLS_TO_CONVICT
+
+    def screen(self, claims: list[Claim]) -> list[Claim] | None:
+        """Start a search if new claims call for one, and then return those that it leaves out."""
+        lost = [claim for claim in claims if claim.losses >= _LOSSES_TO_SUSPECT]
+        if not lost:
+            return None
+        steps = max(claim.losses for claim in lost) - _LOSSES_TO_SUSPECT
+        group = lost[: _COMPANY[min(steps, len(_COMPANY) - 1)]]
+        self._groups.append(group)
+        return [claim for claim in claims if claim not in group]
+
+    def next_group(self) -> list[Claim] | None:
+        """Requests to run with nothing beside them, or None once the search is over.
+
+        They stay suspects until `try_group`, so an engine that fails its test loses none.
+        """
+        accused, self._accused, self._on_trial = self._accused, [], []
+        half = len(accused) // 2
+        self._groups.extend(group for group in (accused[:half], accused[half:]) if group)
+        if self._groups:
+            return self._groups[0]
+        self._kills.clear()
         return None
 
-    def next_group(self) -> list[Claim]:
-        """Requests to run with nothing beside them. Empty once the search is over."""
-        if self._groups:
-            return self._groups.popleft()
-        self._kills.clear()
-        self.at_large = False
-        return []
+    def try_group(self) -> None:
+        self._on_trial = self._groups.popleft()
 
     def release(self) -> list[Claim]:
         """Give up the search, and return the requests that it still held."""
-        waiting = [claim for group in self._groups for claim in group]
+        waiting = [claim for group in (*self._groups, self._accused) for claim in group]
         self._groups.clear()
+        self._accused, self._on_trial = [], []
+        self._kills.clear()
         return waiting

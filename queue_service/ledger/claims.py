@@ -21,11 +21,12 @@ deadlock with a replica that is storing results.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from uuid import UUID
 
 from queue_service import ids
+from queue_service.ledger import checkpoints
 from queue_service.ledger.database import Database, columns, fits, storable
 from queue_service.ledger.signals import READY
 
@@ -55,6 +56,9 @@ class Claim:
     url: str
     body: bytes
     faults: int
+    losses: int = 0
+    """How many replicas in a row were lost with it, or gave it up, since its last checkpoint."""
+    checkpoint: checkpoints.Part | None = field(default=None, compare=False)
 
 
 _CLAIM = f"""
@@ -75,8 +79,8 @@ _CLAIM = f"""
         WHERE seq = ANY (ARRAY(SELECT seq FROM sized WHERE fits))
         RETURNING q.*
     )
-    SELECT c.seq, c.claim, c.faults, r.id, r.tenant, r.url, r.body
-    FROM claimed c JOIN ledger.requests r USING (seq)
+    SELECT c.seq, c.claim, c.faults, c.losses, r.id, r.tenant, r.url, r.body, saved.*
+    FROM claimed c JOIN ledger.requests r USING (seq), LATERAL ({checkpoints.joined("c.seq")}) saved
     ORDER BY c.priority DESC, c.rank
 """
 
@@ -88,12 +92,15 @@ _RENEW = """
 """
 
 
-def _requeue(where: str, *, uncount: bool) -> str:
-    """Put claimed rows back. With `uncount`, the attempt is as if it had never been."""
-    undo = ", attempts = attempts - 1, started_at = CASE WHEN attempts > 1 THEN started_at END"
+_UNCOUNTED = "attempts = attempts - 1, started_at = CASE WHEN attempts > 1 THEN started_at END"
+_LOST = "losses = least(losses + 1, 1000)"
+
+
+def _requeue(where: str, mark: str) -> str:
+    """Put claimed rows back at their old rank."""
     return f"""
         WITH back AS (
-            UPDATE ledger.queue SET claim = NULL, replica = NULL {undo if uncount else ""}
+            UPDATE ledger.queue SET claim = NULL, replica = NULL, {mark}
             WHERE seq = ANY (ARRAY(
                 SELECT seq FROM ledger.queue q WHERE {where} FOR UPDATE SKIP LOCKED
             ))
@@ -103,11 +110,17 @@ def _requeue(where: str, *, uncount: bool) -> str:
     """
 
 
-_TAKE_BACK_UNHELD = _requeue("replica = $1 AND claim <> ALL ($2::bigint[])", uncount=True)
+_TAKE_BACK_UNHELD = _requeue("replica = $1 AND claim <> ALL ($2::bigint[])", _UNCOUNTED)
+_GIVE_UP = _requeue("seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])", _LOST)
 _TAKE_BACK_ORPHANS = _requeue(
     "replica IS NOT NULL AND NOT EXISTS (SELECT FROM ledger.replicas WHERE id = q.replica)",
-    uncount=False,
+    _LOST,
 )
+
+_COUNT_RERUNS = """
+    UPDATE ledger.queue SET attempts = attempts + 1
+    WHERE seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])
+"""
 
 _POSTPONE = """
     UPDATE ledger.queue q
@@ -141,6 +154,8 @@ async def claim(database: Database, holder: Holder, count: int) -> list[Claim]:
             url=row["url"],
             body=row["body"],
             faults=row["faults"],
+            losses=row["losses"],
+            checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
         )
         for row in await database.fetch(_CLAIM, holder.model, holder.id, count)
     ]
@@ -157,6 +172,18 @@ async def square(database: Database, holder: Holder, tokens: Collection[int]) ->
     await database.fetch(_TAKE_BACK_UNHELD, holder.id, list(tokens))
     rows = await database.fetch("SELECT claim FROM ledger.queue WHERE replica = $1", holder.id)
     return {row["claim"] for row in rows}
+
+
+async def count_reruns(database: Database, rerun: Collection[Claim]) -> None:
+    """Count one more attempt at requests that run again under the claim that they have."""
+    if rerun:
+        await database.fetch(_COUNT_RERUNS, *columns((c.seq, c.token) for c in rerun))
+
+
+async def give_up(database: Database, unwanted: Collection[Claim]) -> None:
+    """Put requests back as if their replica had been lost with them."""
+    if unwanted:
+        await database.fetch(_GIVE_UP, *columns((c.seq, c.token) for c in unwanted))
 
 
 async def postpone(database: Database, delays: Mapping[Claim, float]) -> None:
