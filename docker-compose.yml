@@ -1,4 +1,5 @@
 # The production shape on one host: `docker compose up --build`. See docs/deploy.md.
+# Then make the first key: docker compose exec api queue-service keys create default --admin
 # With an NVIDIA GPU: SETTINGS=./deploy/settings.gpu.yaml docker compose --profile gpu up --build
 name: queue-service
 
@@ -83,7 +84,8 @@ services:
   postgres:
     image: postgres:18
     restart: unless-stopped
-    command: [postgres, -c, max_connections=300]
+    # An error's detail would put the row, and so a prompt, in the log.
+    command: [postgres, -c, max_connections=300, -c, log_error_verbosity=terse]
     shm_size: 256mb
     stop_grace_period: 1m
     environment:
@@ -108,8 +110,8 @@ services:
 
   api:
     <<: *service
-    command: [queue-service, api, --host=0.0.0.0, --port=8000, --allow-unauthenticated]
-    # Loopback only, since the API asks for no key.
+    command: [queue-service, api, --host=0.0.0.0, --port=8000]
+    # Loopback only: a key must not cross a network without TLS, which a proxy in front adds.
     ports: ["127.0.0.1:${API_PORT:-8000}:8000"]
     depends_on:
       migrate: {condition: service_completed_successfully}

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any
 
@@ -10,7 +10,9 @@ import structlog
 import uvicorn
 from fastapi import FastAPI
 
-from queue_service.api import request_routes, schemas, service_routes
+from queue_service.api import request_routes, schemas, secret_routes, service_routes
+from queue_service.api.auth import OPEN_PATHS, Gate
+from queue_service.api.keyring import open_keyring
 from queue_service.api.replies import handle_errors
 from queue_service.api.services import open_services
 from queue_service.settings import Settings
@@ -28,13 +30,24 @@ class _App(FastAPI):
             content = {"schema": schema, "example": {"prompt": "Why is the sky blue?"}}
             body = {"required": True, "content": {"application/json": content}}
             document["paths"][request_routes.router.prefix]["post"]["requestBody"] = body
+            _describe_keys(document)
         return document
+
+
+def _describe_keys(document: dict[str, Any]) -> None:
+    origin = "From `queue-service keys create`. Ignored where the settings say `auth: none`."
+    scheme = {"type": "http", "scheme": "bearer", "description": origin}
+    document["components"]["securitySchemes"] = {"apiKey": scheme}
+    for path in document["paths"].keys() - OPEN_PATHS:
+        for operation in document["paths"][path].values():
+            operation["security"] = [{"apiKey": []}]
 
 
 def create_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with open_services(settings) as app.state.services:
+        keyring = nullcontext() if settings.auth == "none" else open_keyring(settings.postgres)
+        async with keyring as app.state.keyring, open_services(settings) as app.state.services:
             yield
 
     app = _App(
@@ -42,10 +55,13 @@ def create_app(settings: Settings) -> FastAPI:
         version=version("queue-service"),
         lifespan=lifespan,
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
         responses={code: {"model": schemas.ErrorReply} for code in ("4XX", "5XX")},
     )
     app.include_router(request_routes.router)
+    app.include_router(secret_routes.router)
     app.include_router(service_routes.router)
+    app.add_middleware(Gate)
     handle_errors(app)
     return app
 

@@ -15,6 +15,12 @@ from queue_service.envelope import RefusedError
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
 
+_REFUSAL_HEADERS = {
+    "missing_api_key": {"WWW-Authenticate": "Bearer"},
+    "invalid_api_key": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
+    "admin_required": {"WWW-Authenticate": 'Bearer error="insufficient_scope"'},
+}
+
 log = structlog.get_logger()
 
 
@@ -29,11 +35,23 @@ def error_document(error: RefusedError) -> dict[str, Any]:
     }
 
 
+def refusal_reply(error: RefusedError) -> Response:
+    # OpenAI's SDK would otherwise try a 409 three times.
+    return _error(error, _REFUSAL_HEADERS.get(error.code, {"x-should-retry": "false"}))
+
+
+def outage_reply(error: Exception) -> Response:
+    # The cause names hosts and roles, which are for the operator alone.
+    log.warning("answered 503", cause=str(error))
+    part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
+    message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
+    return _error(RefusedError("unavailable", message, http_status=503), {"Retry-After": "1"})
+
+
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RefusedError)
     async def refused(_: Request, error: RefusedError) -> Response:
-        # OpenAI's SDK would otherwise try a 409 three times.
-        return _error(error, {"x-should-retry": "false"})
+        return refusal_reply(error)
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
@@ -57,11 +75,7 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(KafkaUnavailableError)
     @app.exception_handler(LedgerUnavailableError)
     async def unavailable(_: Request, error: Exception) -> Response:
-        # The cause names hosts and roles, which are for the operator alone.
-        log.warning("answered 503", cause=str(error))
-        part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
-        message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
-        return _error(RefusedError("unavailable", message, http_status=503), {"Retry-After": "1"})
+        return outage_reply(error)
 
     @app.exception_handler(Exception)
     async def broken(*_: object) -> Response:

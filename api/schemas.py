@@ -96,6 +96,15 @@ class Secrets(BaseModel):
     data: list[str]
 
 
+class Rotation(Document):
+    model_config = ConfigDict(strict=True)
+    key_kind: ClassVar[str] = "field"
+
+    grace: Annotated[float, Field(ge=0, le=365 * 86_400)] | None = Field(
+        None, description="Seconds for which the old secrets go on signing. 24 hours unless given."
+    )
+
+
 class Probe(BaseModel):
     status: Literal["ok"] = "ok"
 

@@ -1,14 +1,13 @@
-"""The routes about the service itself: models, the fleet, secrets and probes."""
+"""The routes about the service itself: models, the fleet and probes."""
 
 from fastapi import APIRouter
 
 from queue_service.acceptance import choose_model
 from queue_service.api import schemas
-from queue_service.api.auth import Tenant
+from queue_service.api.auth import ADMIN_ONLY
 from queue_service.api.services import Using
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger import fleet
-from queue_service.ledger.webhook_secrets import webhook_secrets
 from queue_service.settings import ModelSettings
 
 router = APIRouter(tags=["service"])
@@ -24,9 +23,9 @@ async def get_model(name: str, services: Using) -> schemas.Model:
     return schemas.Model(id=choose_model(name, services.settings))
 
 
-@router.get("/v1/fleet")
+@router.get("/v1/fleet", dependencies=[ADMIN_ONLY])
 async def get_fleet(services: Using) -> schemas.Fleet:
-    """Each model's backlog and replicas, and why its queue is not moving."""
+    """Each model's backlog and replicas, and why its queue is not moving. Needs an admin key."""
     backlog = await fleet.backlog(services.database)
     everyone = await fleet.replicas(services.database)
     models = []
@@ -44,12 +43,6 @@ async def get_fleet(services: Using) -> schemas.Fleet:
         )
         models.append(model)
     return schemas.Fleet(models=models)
-
-
-@router.get("/v1/webhooks/secrets")
-async def get_webhook_secrets(services: Using, tenant: Tenant) -> schemas.Secrets:
-    """The secrets that sign the caller's webhooks. Any one of them verifies a delivery."""
-    return schemas.Secrets(data=await webhook_secrets(services.database, services.settings, tenant))
 
 
 @router.get("/healthz")

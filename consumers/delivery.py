@@ -7,7 +7,7 @@ import structlog
 
 from queue_service.backoff import backoff
 from queue_service.consumers.pacing import Alarm, keep_trying
-from queue_service.consumers.webhooks import WebhookSender
+from queue_service.consumers.webhooks import Parcel, WebhookSender, pack
 from queue_service.kafka import records
 from queue_service.kafka.writer import Writer
 from queue_service.ledger import outbox, signals
@@ -16,6 +16,8 @@ from queue_service.ledger.webhook_secrets import webhook_secrets
 from queue_service.settings import Settings
 
 MAX_OPEN_WEBHOOKS = 512
+MAX_OPEN_BYTES = 256 << 20
+MAX_DESTINATION_BYTES = 8 << 20
 _RESULTS_GROUP = 500
 _GATHER_SECONDS = 0.02
 _SETTLE_SECONDS = 5
@@ -89,7 +91,7 @@ class WebhookDispatcher:
         self._settings = settings
         self._database = database
         self._open: Counter[str] = Counter()
-        self._secrets: dict[str, list[str]] = {}
+        self._open_bytes: Counter[str] = Counter()
         self._over: list[int] = []
         self._delays: dict[int, float] = {}
 
@@ -99,49 +101,59 @@ class WebhookDispatcher:
             async with asyncio.TaskGroup() as tasks:
                 while True:
                     await self._settle()
-                    for owed in await keep_trying("webhooks", self._take):
-                        self._open[owed.destination] += 1
-                        tasks.create_task(self._try(sender, owed))
-                        self.alarm.ring()  # The group may have been cut short by its size.
+                    await self._open_group(sender, tasks)
                     await asyncio.sleep(_GATHER_SECONDS)
                     await self.alarm.sleep()
         finally:
             await sender.close()
 
+    async def _open_group(self, sender: WebhookSender, tasks: asyncio.TaskGroup) -> None:
+        parcels = [pack(owed) for owed in await keep_trying("webhooks", self._take)]
+        tenants = {parcel.tenant for parcel in parcels}
+        # Read for each group and never kept, so that a rotation holds from the next try on.
+        secrets = await keep_trying(
+            "webhooks", lambda: webhook_secrets(self._database, self._settings, tenants)
+        )
+        for parcel in parcels:
+            self._open[parcel.destination] += 1
+            self._open_bytes[parcel.destination] += len(parcel.body)
+            tasks.create_task(self._try(sender, parcel, secrets[parcel.tenant]))
+            self.alarm.ring()  # The group may have been cut short by its size.
+
     async def _take(self) -> list[outbox.Owed]:
+        """A size is known only once it is taken, so each byte limit may be passed by one group."""
         rules = self._settings.webhooks
+        # However large its bodies, one destination counts for only a part of the whole.
+        if sum(min(n, MAX_OPEN_BYTES // 4) for n in self._open_bytes.values()) >= MAX_OPEN_BYTES:
+            return []
+        full = [to for to, size in self._open_bytes.items() if size >= MAX_DESTINATION_BYTES]
         return await outbox.take(
             self._database,
             "webhook",
-            busy=self._open,
+            busy=dict(self._open) | dict.fromkeys(full, rules.per_destination),
             per_destination=rules.per_destination,
             limit=MAX_OPEN_WEBHOOKS - self._open.total(),
             seconds=rules.timeout + _SETTLE_SECONDS,
         )
 
-    async def _try(self, sender: WebhookSender, owed: outbox.Owed) -> None:
+    async def _try(self, sender: WebhookSender, parcel: Parcel, secrets: list[str]) -> None:
         rules = self._settings.webhooks
-        failure = await sender.send(owed, await self._secrets_of(owed.status["tenant"]))
-        facts = {"request": owed.status["id"], "to": owed.destination, "tries": owed.tries}
+        failure = await sender.send(parcel, secrets)
+        facts = {"request": parcel.request_id, "to": parcel.destination, "tries": parcel.tries}
         if failure is None:
-            self._over.append(owed.id)
-        elif owed.age >= rules.give_up_after:
+            self._over.append(parcel.id)
+        elif parcel.age >= rules.give_up_after:
             log.error("a webhook is given up", cause=failure, **facts)
-            self._over.append(owed.id)
+            self._over.append(parcel.id)
         else:
             log.warning("a webhook failed, and will be tried again", cause=failure, **facts)
-            self._delays[owed.id] = backoff(owed.tries, rules.first_retry, _LONGEST_RETRY_SECONDS)
-        self._open -= Counter([owed.destination])
+            delay = backoff(parcel.tries, rules.first_retry, _LONGEST_RETRY_SECONDS)
+            self._delays[parcel.id] = delay
+        self._open -= Counter([parcel.destination])
+        self._open_bytes -= Counter({parcel.destination: len(parcel.body)})
         self.alarm.ring()
 
     async def _settle(self) -> None:
         over, delays, self._over, self._delays = self._over, self._delays, [], {}
         await keep_trying("webhooks", lambda: outbox.remove(self._database, over))
         await keep_trying("webhooks", lambda: outbox.postpone(self._database, delays))
-
-    async def _secrets_of(self, tenant: str) -> list[str]:
-        if tenant not in self._secrets:
-            self._secrets[tenant] = await keep_trying(
-                "webhooks", lambda: webhook_secrets(self._database, self._settings, tenant)
-            )
-        return self._secrets[tenant]

@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import aiohttp
@@ -11,6 +12,45 @@ from standardwebhooks import Webhook
 from queue_service import addresses
 from queue_service.ledger.outbox import Owed
 from queue_service.settings.service import WebhookSettings
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Parcel:
+    """An open delivery. It holds the status once, as the bytes that are sent."""
+
+    id: int
+    request_id: str
+    event_id: str
+    tenant: str
+    destination: str
+    url: str
+    tries: int
+    age: float
+    body: bytes
+
+
+def pack(owed: Owed) -> Parcel:
+    """The event follows from the end state alone, so it is the same in every try and redelivery."""
+    status = owed.status
+    event_id = f"evt_{status['id'].removeprefix('req_')}"
+    event = {
+        "id": event_id,
+        "object": "event",
+        "type": f"request.{status['status']}",
+        "created_at": int(datetime.fromisoformat(status["finished_at"]).timestamp()),
+        "data": status,
+    }
+    return Parcel(
+        id=owed.id,
+        request_id=status["id"],
+        event_id=event_id,
+        tenant=status["tenant"],
+        destination=owed.destination,
+        url=owed.url or "",
+        tries=owed.tries,
+        age=owed.age,
+        body=orjson.dumps(event),
+    )
 
 
 class WebhookSender:
@@ -24,9 +64,9 @@ class WebhookSender:
             headers={"Content-Type": "application/json", "User-Agent": "queue-service"},
         )
 
-    async def send(self, owed: Owed, secrets: Sequence[str]) -> str | None:
+    async def send(self, parcel: Parcel, secrets: Sequence[str]) -> str | None:
         """Return why the try failed, or None. The reason holds no path, which may be a secret."""
-        event_id, body = _event(owed)
+        event_id, body = parcel.event_id, parcel.body
         now = datetime.now(UTC)
         headers = {
             "webhook-id": event_id,
@@ -35,7 +75,7 @@ class WebhookSender:
         }
         try:
             async with self._session.post(
-                owed.url or "", data=body, headers=headers, allow_redirects=False
+                parcel.url, data=body, headers=headers, allow_redirects=False
             ) as reply:
                 return None if 200 <= reply.status < 300 else f"HTTP {reply.status}"
         except TimeoutError:
@@ -54,17 +94,3 @@ class WebhookSender:
         if not addresses.is_allowed(str(address), self._settings.allow_private):
             raise PermissionError(addresses.refusal(str(address)))
         return socket.socket(family, kind, protocol)
-
-
-def _event(owed: Owed) -> tuple[str, bytes]:
-    """The same for every try, since an end state never changes."""
-    status = owed.status
-    event_id = f"evt_{status['id'].removeprefix('req_')}"
-    event = {
-        "id": event_id,
-        "object": "event",
-        "type": f"request.{status['status']}",
-        "created_at": int(owed.created_at.timestamp()),
-        "data": status,
-    }
-    return event_id, orjson.dumps(event)

@@ -14,6 +14,7 @@ from queue_service.consumers.delivery import Delivery
 from queue_service.consumers.intake import Intake
 from queue_service.consumers.replica import Replica
 from queue_service.consumers.upkeep import Upkeep
+from queue_service.ledger import keys
 from queue_service.ledger.database import open_database
 
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
@@ -56,8 +57,10 @@ class Service:
         self.url = f"http://127.0.0.1:{self.port}"
         self.server = Server(settings)
         self._serving = asyncio.run_coroutine_threadsafe(self.server.serve([listener]), self._loop)
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        self.client = Client(self.url)
+        self._clients = contextlib.ExitStack()
+        self.key = self.new_key(admin=True) if settings.auth == "keys" else None
+        self.http = self.http_with(self.key)
+        self.client = self.client_with(self.key)
         for part in ("intake", "delivery", "upkeep", "replicas"):
             if part not in without:
                 self.start(part)
@@ -67,6 +70,17 @@ class Service:
 
     def sql(self, statement, *arguments):
         return self.run(self.database.fetch(statement, *arguments))
+
+    def new_key(self, tenant="default", admin=False):
+        return self.run(keys.create(self.database, tenant, admin=admin))[0]
+
+    def http_with(self, key):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+        return self._clients.enter_context(http)
+
+    def client_with(self, key):
+        return self._clients.enter_context(Client(self.url, key))
 
     def start(self, part):
         if part == "replicas":
@@ -97,8 +111,7 @@ class Service:
         return next(model for model in self.client.fleet()["models"] if model["name"] == name)
 
     def close(self):
-        self.http.close()
-        self.client.close()
+        self._clients.close()
         self.server.should_exit = True
         for name in list(self._tasks):
             self.stop(name)

@@ -1,11 +1,16 @@
 """`queue-service dev`: the whole service on one machine."""
 
+import functools
+import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from queue_service.local import say
+from queue_service.settings.service import DEFAULT_TENANT, Settings
 
 DEFAULT_PORT = 8000
 
@@ -33,13 +38,25 @@ def dev(
         stack.prepare(config, data_dir)
         say("All is downloaded. `queue-service dev` now starts without the network.")
     else:
-        stack.serve(config, data_dir, port, on_ready=_welcome)
+        stack.serve(config, data_dir, port, on_ready=functools.partial(_welcome, data_dir))
 
 
-def _welcome(url: str) -> None:
+def _welcome(data_dir: Path, url: str, settings: Settings) -> None:
+    get_key = header = ""
+    if settings.auth == "keys":
+        program = ["queue-service"] if _is_on_path() else [sys.executable, "-m", "queue_service"]
+        folder = str(data_dir.expanduser().resolve())
+        create = shlex.join([*program, "keys", "create", DEFAULT_TENANT, "--data-dir", folder])
+        get_key = f"  export QS_API_KEY=$({create})\n"
+        header = ' -H "Authorization: Bearer $QS_API_KEY"'
     typer.echo(
-        f"\nReady at {url} (Ctrl-C stops it). Try:\n\n"
-        f"  curl {url}/v1/requests -H 'Content-Type: application/json' "
+        f"\nReady at {url} (Ctrl-C stops it). Try:\n\n{get_key}"
+        f"  curl {url}/v1/requests{header} -H 'Content-Type: application/json' "
         """-d '{"prompt": "Why is the sky blue?", "max_tokens": 64}'\n"""
-        f"  curl '{url}/v1/requests/ID?wait=60'\n"
+        f"  curl '{url}/v1/requests/ID?wait=60'{header}\n"
     )
+
+
+def _is_on_path() -> bool:
+    """Whether the user typed the bare name. `scripts/run` gives the program's whole path."""
+    return shutil.which("queue-service") == sys.argv[0]

@@ -23,9 +23,22 @@ def find_settings(config: Path | None, data_dir: Path | None) -> Settings:
         names_servers = "url" in settings.postgres.model_fields_set or (
             "bootstrap_servers" in settings.kafka.model_fields_set
         )
-        if names_servers or not (_DEFAULT_DATA_DIR / "dev.json").exists():
+        if names_servers or (data_dir := _folder_of_dev(config)) is None:
             return settings
-    folder = (data_dir or _DEFAULT_DATA_DIR).expanduser()
+    folder = data_dir.expanduser()
     if not os.access(folder / "dev.json", os.R_OK):
         raise CommandError(f"No `queue-service dev` of yours is running on {folder}.")
     return load_settings(folder / "state" / "settings.yaml", {})
+
+
+def _folder_of_dev(config: Path | None) -> Path | None:
+    """That of the `dev` which was given the same settings file, or else the default one."""
+    from queue_service.local.discovery import folders_started_with
+
+    folders = folders_started_with(config) if config else []
+    if len(folders) > 1:
+        choices = ", ".join(map(str, folders))
+        raise CommandError(f"Several `dev`s run with {config}. Choose a --data-dir: {choices}.")
+    if folders:
+        return folders[0]
+    return _DEFAULT_DATA_DIR if (_DEFAULT_DATA_DIR / "dev.json").exists() else None

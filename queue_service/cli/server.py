@@ -18,7 +18,8 @@ def api(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
     allow_unauthenticated: Annotated[
-        bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback with no keys.")
+        bool,
+        typer.Option("--allow-unauthenticated", help="Listen beyond loopback with auth: none."),
     ] = False,
 ) -> None:
     """Serve the REST API."""
@@ -27,7 +28,8 @@ def api(
 
     from queue_service.api.app import Server
 
-    listener = _listen(host, port, loopback_only=not allow_unauthenticated)
+    loopback_only = settings.auth == "none" and not allow_unauthenticated
+    listener = _listen(host, port, loopback_only=loopback_only)
     structlog.get_logger().info("the API is listening", host=host, port=listener.getsockname()[1])
     Server(settings).run([listener])
 
@@ -85,7 +87,7 @@ def _listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
         if loopback_only and not ip_address(address[0]).is_loopback:
             raise CommandError(
                 f"With `auth: none`, anyone who reaches {host} can submit and read every request. "
-                "If something in front keeps strangers out, pass --allow-unauthenticated."
+                "Set `auth: keys`, or pass --allow-unauthenticated if a proxy keeps strangers out."
             )
         return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:

@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 from queue_service.local import StackError, configuration, say, supervisor
@@ -12,6 +13,7 @@ from queue_service.local.children import Children, Command
 from queue_service.local.folder import write_private
 from queue_service.local.kafka import Kafka
 from queue_service.local.models import ModelWatch
+from queue_service.local.own_key import provide_own_key
 from queue_service.local.postgres import Postgres
 from queue_service.local.ray_head import RayHead
 from queue_service.local.services import Api, Workers, service_command
@@ -70,7 +72,7 @@ class Parts:
         supervisor.stop([self.api, self.workers], lambda: hurried() or not can_drain)
         supervisor.stop([self.ray, self.kafka, self.postgres])
 
-    def write_ready_file(self) -> None:
+    def write_ready_file(self, config: Path | None) -> None:
         pids = {part.name: part.child.pid for part in self._all if part.child}
         facts: dict[str, Any] = {
             "url": self.api.url,
@@ -78,6 +80,7 @@ class Parts:
             "postgres": self.postgres.url,
             "ray": self.ray.address,
             "ray_env": self.ray.env,
+            "config": config and str(config.resolve()),
             "pids": pids | {"dev": os.getpid()},
         }
         write_private(self._children.folder.ready_file, json.dumps(facts, indent=2) + "\n")
@@ -88,6 +91,8 @@ class Parts:
             group.create_task(self.postgres.start())
         migrate = Command(service_command("migrate", self._settings_file))
         await self._children.run("migrate", migrate, "Can't create the tables and topics.")
+        if self._settings.auth == "keys":
+            self.api.key = await provide_own_key(self._children.folder, self.postgres.url)
         say("Starting the API and the workers")
 
     async def _fetch_weights(self) -> None:

@@ -20,6 +20,9 @@ SERVER_SETTINGS = {
     "max_connections": 300,
     # Its default leaves files in /dev/shm after a kill -9.
     "dynamic_shared_memory_type": "mmap",
+    # An error's detail quotes the row, and a logged statement its parameters. Both hold prompts.
+    "log_error_verbosity": "terse",
+    "log_parameter_max_length": 0,
 }
 # The user's locale may not be installed, and must not decide how the ledger sorts.
 POSTGRES_ENV = {"LC_ALL": "C"}

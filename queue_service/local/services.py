@@ -24,6 +24,7 @@ class Api(Part):
     def __init__(self, children: Children, settings_file: Path, port: int) -> None:
         super().__init__(children)
         self.url = f"http://{HOST}:{port}"
+        self.key: str | None = None
         self._arguments = service_command("api", settings_file, f"--host={HOST}", f"--port={port}")
 
     async def prepare(self) -> Command:
@@ -34,10 +35,11 @@ class Api(Part):
 
     async def get(self, path: str) -> httpx.Response | None:
         """The reply, if it is a success."""
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         # Past any proxy in the environment, and without the cost of loading certificates.
         async with httpx.AsyncClient(trust_env=False, verify=False, timeout=5) as client:
             try:
-                response = await client.get(self.url + path)
+                response = await client.get(self.url + path, headers=headers)
             except httpx.TransportError:
                 return None
         return response if response.is_success else None

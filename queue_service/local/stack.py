@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from queue_service.local.children import POLL_SECONDS, Children, children_of
 from queue_service.local.folder import DataFolder, FolderInUse
 from queue_service.local.interrupts import Interrupts
 from queue_service.local.kafka import provide_kafka
+from queue_service.local.own_key import read_own_key
 from queue_service.local.parts import Parts
 from queue_service.local.postgres_programs import provide_postgres
 from queue_service.local.weights import provide_weights
@@ -24,16 +26,16 @@ SECOND_SIGNAL = "Stopping. A second Ctrl-C skips the wait for running requests."
 
 
 def serve(
-    config: Path | None, data_dir: Path | None, port: int, on_ready: Callable[[str], None]
+    config: Path | None, data_dir: Path | None, port: int, on_ready: Callable[[str, Settings], None]
 ) -> None:
-    """Run the stack until a signal asks it to stop. `on_ready` gets the API's URL."""
+    """Run the stack until a signal asks it to stop. `on_ready` gets the URL and the settings."""
     settings, interrupts = configuration.load(config), Interrupts()
 
     async def work(parts: Parts) -> None:
         await parts.start()
-        parts.write_ready_file()
-        on_ready(parts.api.url)
-        await parts.keep(on_change=parts.write_ready_file)
+        parts.write_ready_file(config)
+        on_ready(parts.api.url, settings)
+        await parts.keep(on_change=lambda: parts.write_ready_file(config))
 
     with interrupts.caught(), _parts(settings, DataFolder(data_dir), port, interrupts) as parts:
         interrupts.run(work(parts))
@@ -62,7 +64,10 @@ def prepare(config: Path | None, data_dir: Path | None) -> None:
 
 @contextlib.contextmanager
 def running_stack(config: Path | None, data_dir: Path | None, port: int | None) -> Iterator[str]:
-    """The URL of the `dev` that holds the folder, or of a stack that lasts as long as the block."""
+    """The URL of the `dev` that holds the folder, or of a stack that lasts as long as the block.
+
+    Within the block, clients find the stack's own key in QS_API_KEY, unless the user has set one.
+    """
     folder = DataFolder(data_dir)
     with contextlib.ExitStack() as stack:
         is_waiting = False
@@ -74,6 +79,9 @@ def running_stack(config: Path | None, data_dir: Path | None, port: int | None) 
                 say(f"Waiting for the stack that is starting, or running a job, in {folder.path}")
                 is_waiting = True
             time.sleep(5 * POLL_SECONDS)
+        if not os.environ.get("QS_API_KEY") and (key := read_own_key(folder)):
+            os.environ["QS_API_KEY"] = key
+            stack.callback(os.environ.pop, "QS_API_KEY")
         yield url
 
 

@@ -1,12 +1,15 @@
+import contextlib
 import json
 
 import openai
 import pytest
 
 from queue_service import InvalidRequestError, InvalidWebhookError, verify_webhook
+from queue_service.consumers import delivery
 from tests.receiver import SILENCE
 from tests.service import eventually
 
+SECRETS = "/v1/webhooks/secrets"
 OLD, NEW = "whsec_b2xkIHNlY3JldCBvZiB0aGUgdGVzdA==", "whsec_bmV3IHNlY3JldCBvZiB0aGUgdGVzdA=="
 
 
@@ -45,6 +48,8 @@ def test_each_listed_secret_verifies(new_service, new_receiver):
     [call] = eventually(lambda: receiver.received)
     for secret in (OLD, NEW):
         assert verify_webhook(call.body, call.headers, secret)["data"]["id"] == handle.id
+    refusal = service.http.post(f"{SECRETS}/rotate")
+    assert (refusal.status_code, "tenants.default.webhook_secrets" in refusal.text) == (409, True)
 
 
 def test_a_retry_has_the_same_id_and_body_and_a_new_signature(new_service, new_receiver):
@@ -115,3 +120,83 @@ def test_a_name_that_leads_to_a_listed_address_is_dialled(service, new_receiver)
     receiver = new_receiver()
     handle = service.client.submit("Hi", webhook=f"http://localhost:{receiver.port}")
     assert json.loads(eventually(lambda: receiver.received)[0].body)["data"]["id"] == handle.id
+
+
+def verifying(call, secrets):
+    """Those of `secrets` that have signed a delivery, which has no other signature."""
+    found = []
+    for secret in secrets:
+        with contextlib.suppress(InvalidWebhookError):
+            verify_webhook(call.body, call.headers, secret)
+            found.append(secret)
+    assert len(call.headers["webhook-signature"].split()) == len(found)
+    return found
+
+
+def test_a_rotation_holds_from_the_next_delivery_on(service, new_receiver):
+    receiver = new_receiver()
+
+    def deliver():
+        service.client.submit("Hi", webhook=receiver.url)
+        return eventually(lambda: receiver.received).pop()
+
+    [first] = service.http.get(SECRETS).json()["data"]
+    assert verifying(deliver(), [first]) == [first]
+
+    both = service.http.post(f"{SECRETS}/rotate").json()["data"]
+    assert (len(both), both[1]) == (2, first)
+    assert verifying(deliver(), both) == both == service.http.get(SECRETS).json()["data"]
+
+    move = "UPDATE ledger.webhook_secrets SET expires_at = expires_at - $1 * interval '1 minute'"
+    service.sql(move, 24 * 60 - 2)
+    assert verifying(deliver(), both) == both
+    service.sql(move, 2)
+    assert verifying(deliver(), both) == both[:1]
+
+    [last] = service.http.post(f"{SECRETS}/rotate", content='{"grace": 0}').json()["data"]
+    assert verifying(deliver(), [last, *both]) == [last]
+
+
+@pytest.mark.parametrize(
+    "body",
+    ['{"grace": -1}', '{"grace": true}', '{"grace": 1e99}', '{"graze": 1}', "0", "{", " " * 5000],
+)
+def test_a_faulty_rotation_changes_nothing(service, body):
+    before = service.http.get(SECRETS).json()
+    assert service.http.post(f"{SECRETS}/rotate", content=body).status_code in (400, 413)
+    assert service.http.get(SECRETS).json() == before
+
+
+def test_a_redelivery_is_the_same_event(service, new_receiver):
+    receiver = new_receiver()
+    service.client.submit("Hi", webhook=receiver.url)
+    eventually(lambda: receiver.received and not owed_webhooks(service))
+    service.sql(
+        """INSERT INTO ledger.outbox (seq, kind, destination, created_at)
+           SELECT max(seq), 'webhook', 'x', now() + interval '1 hour' FROM ledger.requests"""
+    )
+    eventually(lambda: len(receiver.received) == 2)
+    assert len({(call.body, call.headers["webhook-id"]) for call in receiver.received}) == 1
+
+
+@pytest.mark.parametrize(("silent_ones", "others_go_on"), [(1, True), (4, False)])
+def test_open_bodies_have_a_budget_that_one_receiver_cannot_use_up(
+    new_service, new_receiver, monkeypatch, silent_ones, others_go_on
+):
+    monkeypatch.setattr(delivery, "MAX_DESTINATION_BYTES", 5000)
+    monkeypatch.setattr(delivery, "MAX_OPEN_BYTES", 8000)
+    service = new_service(webhooks={"timeout": 600})
+    large = {"metadata": {"filler": "x" * 10_000}}
+    silent, other = [new_receiver(SILENCE) for _ in range(silent_ones)], new_receiver()
+    for receiver in silent:
+        service.client.submit("Hi", webhook=receiver.url, **large)
+        eventually(lambda receiver=receiver: receiver.received)
+    list(service.client.map(["Hi"] * 3, webhook=silent[0].url, **large))
+    list(service.client.map(["Hi"] * 3, webhook=other.url, **large))
+    if not others_go_on:
+        # Results are published on the same wake-up, and after the same pause.
+        eventually(lambda: not service.sql("SELECT FROM ledger.outbox WHERE kind = 'topic'"))
+        assert other.received == []
+        silent[-1].close()
+    eventually(lambda: len(other.received) == 3)
+    assert len(silent[0].received) == 1

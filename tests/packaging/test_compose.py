@@ -64,6 +64,7 @@ def test_the_mounted_settings_load_and_point_at_the_other_services(services, pro
     assert f"://{settings.kafka.bootstrap_servers}," in advertised
     assert "@postgres:5432/" in settings.postgres.url.get_secret_value()
     assert f"--address={settings.ray.address}" in services["ray-worker"]["command"]
+    assert (settings.auth, "--allow-unauthenticated" in api["command"]) == ("keys", False)
     assert settings.models[0].engine.type == ("vllm" if profile == "gpu" else "transformers")
 
 

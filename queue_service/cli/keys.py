@@ -1,0 +1,146 @@
+"""`queue-service keys`: API keys are made and revoked straight in Postgres."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+from pydantic import TypeAdapter, ValidationError
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from queue_service import wording
+from queue_service.cli.operator import DataDir, find_settings
+from queue_service.cli.options import CommandError, Config, Json
+from queue_service.settings.models import Name
+from queue_service.status import timestamp
+from queue_service.validation import describe
+
+if TYPE_CHECKING:
+    from queue_service.ledger.database import Database
+    from queue_service.ledger.keys import Key
+
+T = TypeVar("T")
+
+MAX_NAME_CHARACTERS = 200
+
+app = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True)
+
+
+@app.command()
+def create(
+    tenant: Annotated[str, typer.Argument(help="Whose key it is. The settings need not list it.")],
+    admin: Annotated[bool, typer.Option("--admin", help="Let it read /v1/fleet too.")] = False,
+    name: Annotated[str | None, typer.Option(help="A note on what it is for.")] = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Print a new key. Only its hash is kept, so it can't be shown again."""
+    from queue_service.ledger import keys
+
+    _check_tenant(tenant)
+    if name is not None and not (name.isprintable() and len(name) <= MAX_NAME_CHARACTERS):
+        raise CommandError(f"--name takes up to {MAX_NAME_CHARACTERS} printable characters.")
+    try:
+        secret, key = _on_ledger(
+            config, data_dir, lambda database: keys.create(database, tenant, admin=admin, name=name)
+        )
+    except keys.TooManyKeysError as error:
+        raise CommandError(str(error)) from None
+    if as_json:
+        print(json.dumps({"key": secret} | _document(key), indent=2))
+        return
+    print(f"Made {key.id} for the tenant {tenant}. It is shown only this once.", file=sys.stderr)
+    print(secret)
+
+
+@app.command("list")
+def list_keys(
+    tenant: Annotated[str | None, typer.Argument(help="Only this tenant's.")] = None,
+    config: Config = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """List the keys, oldest first, with the revoked ones."""
+    from queue_service.ledger import keys
+
+    if tenant is not None:
+        _check_tenant(tenant)
+    found = _on_ledger(config, data_dir, lambda database: keys.listed(database, tenant))
+    if as_json:
+        print(json.dumps({"data": [_document(key) for key in found]}, indent=2))
+        return
+    table = Table(box=None, pad_edge=False)
+    for heading in ("id", "tenant", "admin", "hint", "created", "revoked", "name"):
+        table.add_column(heading, no_wrap=heading == "id")
+    for key in found:
+        times = (f"{time:%F %TZ}" if time else "" for time in (key.created_at, key.revoked_at))
+        cells = (key.id, key.tenant, "yes" if key.admin else "", key.hint, *times, key.name or "")
+        table.add_row(*(Text(wording.printable(cell)) for cell in cells))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+@app.command()
+def revoke(
+    which: Annotated[
+        str,
+        typer.Argument(
+            metavar="KEY", help="Its id, the key itself, or - to read it from standard input."
+        ),
+    ],
+    config: Config = None,
+    data_dir: DataDir = None,
+    as_json: Json = False,
+) -> None:
+    """Revoke a key for good. Its requests stay, as they are the tenant's."""
+    from queue_service.ledger import keys
+
+    given = (
+        sys.stdin.buffer.read(1000).decode(errors="replace") if which == "-" else which
+    ).strip()
+    if (key := _on_ledger(config, data_dir, lambda database: keys.revoke(database, given))) is None:
+        # It is not repeated: it may be a key with one wrong letter.
+        raise CommandError("There is no such key. `queue-service keys list` shows the ids.")
+    if as_json:
+        print(json.dumps(_document(key), indent=2))
+    else:
+        print(wording.printable(f"Revoked {key.id} of the tenant {key.tenant}."))
+
+
+def _check_tenant(tenant: str) -> None:
+    try:
+        TypeAdapter(Name).validate_python(tenant)
+    except ValidationError as error:
+        raise CommandError(f"TENANT: {describe(error.errors()[0], tenant)}") from None
+
+
+def _on_ledger(
+    config: Path | None, data_dir: Path | None, step: Callable[["Database"], Awaitable[T]]
+) -> T:
+    from queue_service.ledger.database import LedgerUnavailableError, open_database
+
+    settings = find_settings(config, data_dir)
+    if settings.auth == "none":
+        print("These settings have `auth: none`, under which keys are ignored.", file=sys.stderr)
+
+    async def run() -> T:
+        async with open_database(settings.postgres) as database:
+            return await step(database)
+
+    try:
+        return asyncio.run(run())
+    except LedgerUnavailableError as error:
+        raise CommandError(
+            f"{error}. Check the setting postgres.url, or give the --data-dir of a running `dev`."
+        ) from None
+
+
+def _document(key: "Key") -> dict[str, Any]:
+    times = {"created_at": timestamp(key.created_at), "revoked_at": timestamp(key.revoked_at)}
+    return asdict(key) | times
