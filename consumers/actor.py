@@ -58,23 +58,27 @@ class Actor:
 
     def _main(self) -> None:
         try:
-            uvloop.run(self._work())
+            uvloop.run(_work(self._settings, self._post, self._wake, self._loop))
         except BaseException:
             log.exception("a consumer crashed, and Ray will start it again", actor=self._post.name)
             os._exit(1)
 
-    async def _work(self) -> None:
-        self._loop.set_result(asyncio.get_running_loop())
-        async with open_database(self._settings.postgres) as database, asyncio.TaskGroup() as tasks:
-            consumer = _consumer(self._settings, database, self._post)
-            running = tasks.create_task(consumer.run())
-            running.add_done_callback(lambda _: self._wake.set())
-            await self._wake.wait()
-            if running.done():
-                raise RuntimeError("The consumer ended without being told to.")
-            if isinstance(consumer, Replica):
-                await consumer.drain()
-            running.cancel()
+
+async def _work(
+    settings: Settings, post: Post, wake: asyncio.Event, loop: "Future[asyncio.AbstractEventLoop]"
+) -> None:
+    """Not a method: Ray builds a class with an async one off the main thread, away from signals."""
+    loop.set_result(asyncio.get_running_loop())
+    async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
+        consumer = _consumer(settings, database, post)
+        running = tasks.create_task(consumer.run())
+        running.add_done_callback(lambda _: wake.set())
+        await wake.wait()
+        if running.done():
+            raise RuntimeError("The consumer ended without being told to.")
+        if isinstance(consumer, Replica):
+            await consumer.drain()
+        running.cancel()
 
 
 def _consumer(
