@@ -1,15 +1,18 @@
 """The routes under /v1/requests."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
+from pydantic import BaseModel
 
 from queue_service import strict_json, wording
 from queue_service.api import schemas
 from queue_service.api.auth import Tenant
+from queue_service.api.backlog import QUEUE_FULL
 from queue_service.api.lookup import not_found
 from queue_service.api.replies import error_document, reply
 from queue_service.api.services import Using
+from queue_service.api.submission import Outcome
 from queue_service.envelope import RefusedError, check_size, with_header_key
 from queue_service.ledger import statuses
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
@@ -17,30 +20,35 @@ from queue_service.status import Status
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
 
+IdempotencyKey = Annotated[str | None, Header(max_length=500)]
+
+_COME_BACK = {"Retry-After": "1"}
+_CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
+
+
+class Erasure(BaseModel):
+    id: str
+    object: Literal["request"] = "request"
+    deleted: Literal[True] = True
+
 
 @router.post("", status_code=202, response_model=Status | schemas.Outcomes)
 async def submit(
-    request: Request,
-    services: Using,
-    tenant: Tenant,
-    idempotency_key: Annotated[str | None, Header(max_length=500)] = None,
+    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Submit a request, or an array of them. The reply comes once Kafka has them."""
-    document = await _read_json(request)
-    # The framework reads headers as Latin-1, and the same key in a field is UTF-8.
-    key = (idempotency_key or "").encode("latin-1")
+    document, key = _parse(await _read_body(request)), _as_sent(idempotency_key)
     if not isinstance(document, list):
         [outcome] = await services.submission.submit(tenant, [with_header_key(document, key)])
-        if isinstance(outcome, RefusedError):
-            raise outcome
-        return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
+        return _submitted(outcome)
     if len(document) > MAX_ARRAY_ITEMS:
         message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
     items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
     outcomes = await services.submission.submit(tenant, items)
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
-    return reply({"data": data}, 202)
+    is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
+    return reply({"data": data}, 202, _COME_BACK if is_full else None)
 
 
 @router.get("/{request_id}", response_model=Status)
@@ -75,8 +83,58 @@ async def list_requests(
     return reply({"object": "list", "data": data} | ends)
 
 
-async def _read_json(request: Request) -> Any:
-    """Whatever the content type says: `curl -d` calls JSON a form."""
+@router.post("/{request_id}/cancel", response_model=Status)
+async def cancel(request_id: str, services: Using, tenant: Tenant) -> Response:
+    """Cancel a request. One that has ended stays as it is; a pending one ends on arrival."""
+    return reply(await services.actions.cancel(tenant, request_id))
+
+
+@router.post(
+    "/{request_id}/retry",
+    status_code=202,
+    response_model=Status,
+    openapi_extra={"requestBody": {"content": {"application/json": _CHANGES}}},
+)
+async def retry(
+    request_id: str,
+    request: Request,
+    services: Using,
+    tenant: Tenant,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """Make a new request from one that has ended. Fields in the body replace the original's."""
+    body = await _read_body(request)
+    changes = with_header_key(_parse(body) if body.strip() else {}, _as_sent(idempotency_key))
+    return _submitted(await services.actions.retry(tenant, request_id, changes))
+
+
+@router.post("/{request_id}/redeliver", status_code=202, response_model=Status)
+async def redeliver(request_id: str, services: Using, tenant: Tenant) -> Response:
+    """Send the webhook of an ended request again, at once and with a fresh time for retries."""
+    return reply(await services.actions.redeliver(tenant, request_id), 202)
+
+
+@router.delete("/{request_id}", response_model=Erasure)
+async def erase(request_id: str, services: Using, tenant: Tenant) -> Response:
+    """Remove a request in any state from the ledger, with its answer and its owed deliveries."""
+    await services.actions.erase(tenant, request_id)
+    return reply(Erasure(id=request_id).model_dump())
+
+
+def _submitted(outcome: Outcome) -> Response:
+    if not isinstance(outcome, RefusedError):
+        return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
+    if outcome.code == QUEUE_FULL:
+        return reply(error_document(outcome), outcome.http_status, _COME_BACK)
+    raise outcome
+
+
+def _as_sent(header: str | None) -> bytes:
+    """The framework reads headers as Latin-1, and the same key in a field is UTF-8."""
+    return (header or "").encode("latin-1")
+
+
+async def _read_body(request: Request) -> bytes:
     if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
         message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
         raise RefusedError("invalid_request", message, http_status=415)
@@ -85,7 +143,12 @@ async def _read_json(request: Request) -> Any:
     async for chunk in request.stream():
         body += chunk
         check_size(len(body))
+    return bytes(body)
+
+
+def _parse(body: bytes) -> Any:
+    """Whatever the content type says: `curl -d` calls JSON a form."""
     try:
-        return strict_json.loads(bytes(body))
+        return strict_json.loads(body)
     except strict_json.NotJsonError as error:
         raise RefusedError("invalid_json", str(error)) from None

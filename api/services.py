@@ -8,6 +8,8 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
+from queue_service.api.actions import Actions
+from queue_service.api.backlog import Backlog
 from queue_service.api.barrier import Barrier
 from queue_service.api.lookup import Lookup
 from queue_service.api.submission import Submission
@@ -26,20 +28,24 @@ class Services:
     waiters: Waiters
     submission: Submission
     lookup: Lookup
+    actions: Actions
 
 
 @asynccontextmanager
 async def open_services(settings: Settings) -> AsyncIterator[Services]:
-    """Nothing connects before it is needed, so the API starts whatever else is down."""
+    """Nothing here waits for a connection, so the API starts whatever else is down."""
     writer, surveyor = Writer(settings.kafka), Surveyor(settings.kafka)
     try:
         async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
             barrier, waiters = Barrier(surveyor, database), Waiters(database)
-            waking = tasks.create_task(waiters.run())
-            submission = Submission(settings, writer, database)
+            backlog = Backlog(settings, database, barrier)
+            running = [tasks.create_task(part.run()) for part in (waiters, backlog)]
+            submission = Submission(settings, writer, database, backlog)
             lookup = Lookup(database, barrier, waiters)
-            yield Services(settings, database, barrier, waiters, submission, lookup)
-            waking.cancel()
+            actions = Actions(settings, database, lookup, submission)
+            yield Services(settings, database, barrier, waiters, submission, lookup, actions)
+            for task in running:
+                task.cancel()
     finally:
         await writer.close()
         await surveyor.close()

@@ -8,11 +8,13 @@ import orjson
 
 from queue_service import ids
 from queue_service.acceptance import Arrival, Request, accept
+from queue_service.api.backlog import Backlog
 from queue_service.envelope import RefusedError
 from queue_service.kafka.records import accepted_record
 from queue_service.kafka.writer import Writer
 from queue_service.ledger import statuses
 from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.ledger.statuses import Known
 from queue_service.settings import Settings
 from queue_service.status import status_document, timestamp
 
@@ -23,62 +25,87 @@ _LOOKUP_REST_SECONDS = 2
 
 
 class Submission:
-    def __init__(self, settings: Settings, writer: Writer, database: Database) -> None:
+    def __init__(
+        self, settings: Settings, writer: Writer, database: Database, backlog: Backlog
+    ) -> None:
         self._settings = settings
         self._writer = writer
         self._database = database
+        self._backlog = backlog
         self._no_lookups_until = 0.0
 
-    async def submit(self, tenant: str, documents: list[Any]) -> list[Outcome]:
+    async def submit(
+        self, tenant: str, documents: list[Any], retry_of: str | None = None
+    ) -> list[Outcome]:
         """A status or a refusal for each document, once Kafka has all those that are new."""
-        checked = [self._check(tenant, document) for document in documents]
+        checked = [self._check(tenant, document, retry_of) for document in documents]
         requests = [item for item in checked if isinstance(item, Request)]
         keyed = [
             item.id
             for item, document in zip(checked, documents, strict=True)
             if isinstance(item, Request) and document.get("idempotency_key") is not None
         ]
+        # In this order, a request that is admitted meanwhile is found by one of the two.
+        repeats = self._backlog.unseen_among(tenant, keyed)
         firsts = await self._look_up(tenant, keyed)
         new = []
         for request in requests:
             if request.id not in firsts:
-                firsts[request.id] = (request.fingerprint, _pending(request))
+                firsts[request.id] = Known(request.fingerprint, _pending(request))
                 new.append(request)
-        refused = await self._writer.write([accepted_record(r, self._settings.kafka) for r in new])
-        for index in refused:
-            del firsts[new[index].id]
-        return [_outcome(item, firsts) if isinstance(item, Request) else item for item in checked]
+        refusals = await self._write(tenant, new, repeats)
+        return [
+            refusals.get(item.id) or _outcome(item, firsts[item.id])
+            if isinstance(item, Request)
+            else item
+            for item in checked
+        ]
 
-    def _check(self, tenant: str, document: Any) -> Request | RefusedError:
+    def _check(self, tenant: str, document: Any, retry_of: str | None) -> Request | RefusedError:
+        arrival = Arrival(tenant, datetime.now(UTC), ids.fresh(), retry_of)
         try:
-            return accept(document, Arrival(tenant, datetime.now(UTC), ids.fresh()), self._settings)
+            return accept(document, arrival, self._settings)
         except RefusedError as refusal:
             return refusal
 
-    async def _look_up(
-        self, tenant: str, request_ids: list[str]
-    ) -> dict[str, tuple[bytes, dict[str, Any]]]:
+    async def _look_up(self, tenant: str, request_ids: list[str]) -> dict[str, Known]:
         """Only a courtesy: the ledger keeps the first body of a key whether or not we look."""
         if request_ids and time.monotonic() >= self._no_lookups_until:
             try:
-                found = await statuses.known(self._database, tenant, request_ids, _LOOKUP_SECONDS)
-                return {i: (k.fingerprint, k.status) for i, k in found.items() if k.status}
+                return await statuses.known(self._database, tenant, request_ids, _LOOKUP_SECONDS)
             except LedgerUnavailableError:
                 self._no_lookups_until = time.monotonic() + _LOOKUP_REST_SECONDS
         return {}
 
+    async def _write(
+        self, tenant: str, requests: list[Request], repeats: set[str]
+    ) -> dict[str, RefusedError]:
+        """Write those that there is room for, and return why the others were refused, by id."""
+        wanted = [request.id for request in requests if request.id not in repeats]
+        await self._backlog.update_if_short(tenant, len(wanted))
+        with self._backlog.reserve(tenant, wanted) as placed:
+            refusals = {i: self._backlog.refusal(tenant) for i in wanted if i not in placed}
+            going = [request for request in requests if request.id not in refusals]
+            records = [accepted_record(request, self._settings.kafka) for request in going]
+            refusals |= {going[i].id: _too_large() for i in await self._writer.write(records)}
+            self._backlog.confirm(tenant, (r.id for r in going if r.id not in refusals))
+        return refusals
 
-def _outcome(request: Request, firsts: dict[str, tuple[bytes, dict[str, Any]]]) -> Outcome:
-    if request.id not in firsts:
-        message = "The request is larger than Kafka takes. Raise the topic's max.message.bytes."
-        return RefusedError("request_too_large", message, http_status=413)
-    fingerprint, status = firsts[request.id]
-    if fingerprint != request.fingerprint:
-        message = f"This idempotency key belongs to {request.id}, which has another body."
-        return RefusedError(
-            "idempotency_conflict", message, param="idempotency_key", http_status=409
-        )
-    return status
+
+def _too_large() -> RefusedError:
+    message = "The request is larger than Kafka takes. Raise the topic's max.message.bytes."
+    return RefusedError("request_too_large", message, http_status=413)
+
+
+def _outcome(request: Request, first: Known) -> Outcome:
+    if first.status is None:
+        code, fact = "request_erased", "was erased. Use another key"
+    elif first.fingerprint != request.fingerprint:
+        code, fact = "idempotency_conflict", "has another body"
+    else:
+        return first.status
+    message = f"This idempotency key belongs to {request.id}, which {fact}."
+    return RefusedError(code, message, param="idempotency_key", http_status=409)
 
 
 def _pending(request: Request) -> dict[str, Any]:
@@ -88,6 +115,7 @@ def _pending(request: Request) -> dict[str, Any]:
         tenant=request.tenant,
         model=request.model,
         custom_id=request.custom_id,
+        retry_of=request.retry_of,
         metadata=orjson.Fragment(request.metadata or b"{}"),
         priority=request.priority,
         created_at=timestamp(request.created_at),

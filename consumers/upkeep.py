@@ -1,17 +1,20 @@
-"""What time alone changes in the ledger: leases run out, retries fall due, requests expire."""
+"""What time alone changes: leases run out, retries fall due, requests expire and are forgotten."""
 
 import asyncio
 import math
 import time
+from datetime import datetime
 
 import structlog
 
 from queue_service.consumers.pacing import keep_trying
-from queue_service.ledger import claims, endings, outbox
+from queue_service.ledger import claims, endings, forgetting, outbox
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
 
 _ROUND_SECONDS = 0.25
+_LONGEST_SWEEP_PAUSE_SECONDS = 60
+_GROUP_PAUSE_SECONDS = 0.02
 
 log = structlog.get_logger()
 
@@ -19,14 +22,36 @@ log = structlog.get_logger()
 class Upkeep:
     def __init__(self, settings: Settings, database: Database) -> None:
         self._lease = settings.workers.lease
+        self._retention = settings.retention
         self._database = database
         self._last_contact = -math.inf
         self._in_contact_since = math.inf
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            # On its own, so that a long sweep never delays the end of a lease.
+            tasks.create_task(self._keep_forgetting())
+            while True:
+                if await keep_trying("upkeep", self._round):
+                    await asyncio.sleep(_ROUND_SECONDS)
+
+    async def _keep_forgetting(self) -> None:
+        pause = min(self._retention.results / 10, self._retention.ids / 10)
         while True:
-            if await keep_trying("upkeep", self._round):
-                await asyncio.sleep(_ROUND_SECONDS)
+            await keep_trying("retention", self._sweep)
+            await asyncio.sleep(min(max(pause, _ROUND_SECONDS), _LONGEST_SWEEP_PAUSE_SECONDS))
+
+    async def _sweep(self) -> None:
+        rules, database = self._retention, self._database
+        reached: datetime | None = None
+        while True:
+            reached = await forgetting.erase_old(
+                database, age=rules.results, keep_id=rules.ids, after=reached
+            )
+            dropped = await forgetting.drop_old_tombstones(database)
+            if reached is None and dropped < forgetting.GROUP:
+                return
+            await asyncio.sleep(_GROUP_PAUSE_SECONDS)
 
     async def _round(self) -> bool:
         """Return whether all that was due is done."""

@@ -37,9 +37,10 @@ class AsyncProducer:
         *,
         topic_prefix: str | None = None,
         url: str | None = None,
+        api_key: str | None = None,
     ) -> None:
         self._door = _Door(bootstrap_servers, topic_prefix)
-        self._client = AsyncClient(url)
+        self._client = AsyncClient(url, api_key)
 
     async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
         return self._client.get(await self._door.submit(prompt, fields))
@@ -58,8 +59,8 @@ class AsyncProducer:
 class Producer:
     """Writes requests of the tenant `default` to the requests topic. Threads can share one.
 
-    The servers default to QS_KAFKA__BOOTSTRAP_SERVERS. Handles ask the API at `url` (or QS_URL),
-    which need not be up for a submit.
+    The servers default to QS_KAFKA__BOOTSTRAP_SERVERS. Handles ask the API at `url` (or QS_URL)
+    with `api_key` (or QS_API_KEY). It need not be up for a submit.
     """
 
     def __init__(
@@ -68,9 +69,10 @@ class Producer:
         *,
         topic_prefix: str | None = None,
         url: str | None = None,
+        api_key: str | None = None,
     ) -> None:
         self._door = _Door(bootstrap_servers, topic_prefix)
-        self._client = Client(url)
+        self._client = Client(url, api_key)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()

@@ -1,6 +1,17 @@
 """The count of unfinished requests, kept beside the queue so that nobody has to count it."""
 
+from collections.abc import Collection
+
+from queue_service import ids
 from queue_service.ledger.database import Database
+
+_UNFINISHED_AND_ARRIVED = """
+    SELECT tenant, sum(unfinished)::bigint, NULL::uuid FROM ledger.counters GROUP BY tenant
+    UNION ALL
+    SELECT tenant, NULL, id FROM ledger.requests WHERE id = ANY ($1)
+    UNION ALL
+    SELECT tenant, NULL, id FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
+"""
 
 
 def add_to_counters(rows: str, sign: int) -> str:
@@ -19,4 +30,13 @@ def add_to_counters(rows: str, sign: int) -> str:
 
 async def unfinished_by_tenant(database: Database) -> dict[str, int]:
     statement = "SELECT tenant, sum(unfinished)::bigint FROM ledger.counters GROUP BY tenant"
-    return {tenant: count for tenant, count in await database.fetch(statement)}
+    return dict(await database.fetch(statement))
+
+
+async def unfinished_and_arrived(
+    database: Database, request_ids: Collection[str]
+) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """Each tenant's count, and the tenant and id of each request that it already allows for."""
+    rows = await database.fetch(_UNFINISHED_AND_ARRIVED, [ids.to_uuid(i) for i in request_ids])
+    counts = {tenant: count for tenant, count, found in rows if found is None}
+    return counts, [(tenant, ids.from_hex(found.hex)) for tenant, _, found in rows if found]

@@ -66,6 +66,9 @@ class AsyncClient:
     async def webhook_secret(self) -> str:
         return await self._run(self._operations.webhook_secret())
 
+    async def rotate_webhook_secret(self, grace: float | None = None) -> str:
+        return await self._run(self._operations.rotate_webhook_secret(grace))
+
     async def close(self) -> None:
         await self._http.aclose()
 
@@ -107,6 +110,19 @@ class AsyncHandle:
 
     async def result(self, timeout: float | None = None) -> Status:
         return answered(await self.wait(timeout))
+
+    async def cancel(self) -> Status:
+        return await self._client._run(self._client._operations.cancel(self.id))
+
+    async def retry(self, /, **changes: Any) -> "AsyncHandle":
+        status = await self._client._run(self._client._operations.retry(self.id, changes))
+        return self._client.get(status.id)
+
+    async def redeliver(self) -> Status:
+        return await self._client._run(self._client._operations.redeliver(self.id))
+
+    async def erase(self) -> None:
+        await self._client._run(self._client._operations.erase(self.id))
 
     def __repr__(self) -> str:
         return f"AsyncHandle({self.id!r})"

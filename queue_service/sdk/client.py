@@ -21,8 +21,8 @@ T = TypeVar("T")
 class Client:
     """A connection to the service. One can be shared between threads.
 
-    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage is tried
-    again for `retry_for` seconds.
+    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage or a
+    full queue is tried again for `retry_for` seconds.
     """
 
     def __init__(
@@ -53,7 +53,8 @@ class Client:
     ) -> Iterator[Status]:
         """Yield a status for each prompt, in order, with at most `window` submitted ahead.
 
-        One that failed or was refused is yielded in its place, with its `error`.
+        One that failed or was refused is yielded in its place, with its `error`. A full queue
+        refuses nothing: `map` waits for room.
         """
         check_prompts(prompts)
         ahead = Window(self._operations, window, fields)
@@ -78,12 +79,19 @@ class Client:
                 return
 
     def fleet(self) -> dict[str, Any]:
-        """Each model's backlog and replicas."""
+        """Each model's backlog and replicas. This needs an admin key."""
         return self._run(self._operations.fleet())
 
     def webhook_secret(self) -> str:
         """The secret to give to `verify_webhook`."""
         return self._run(self._operations.webhook_secret())
+
+    def rotate_webhook_secret(self, grace: float | None = None) -> str:
+        """Make a new secret and return it. The old ones sign too for `grace` seconds, or a day.
+
+        Each call makes another, so one that may have reached the service is not tried again.
+        """
+        return self._run(self._operations.rotate_webhook_secret(grace))
 
     def close(self) -> None:
         self._http.close()
@@ -130,6 +138,23 @@ class Handle:
     def result(self, timeout: float | None = None) -> Status:
         """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
         return answered(self.wait(timeout))
+
+    def cancel(self) -> Status:
+        """Stop the request. One that has ended stays as it is; a pending one ends on arrival."""
+        return self._client._run(self._client._operations.cancel(self.id))
+
+    def retry(self, /, **changes: Any) -> "Handle":
+        """Submit this ended request anew. `changes` replace its fields, and None removes one."""
+        status = self._client._run(self._client._operations.retry(self.id, changes))
+        return self._client.get(status.id)
+
+    def redeliver(self) -> Status:
+        """Have this ended request's webhook sent again."""
+        return self._client._run(self._client._operations.redeliver(self.id))
+
+    def erase(self) -> None:
+        """Remove the request and its answer for good, in any state."""
+        self._client._run(self._client._operations.erase(self.id))
 
     def __repr__(self) -> str:
         return f"Handle({self.id!r})"

@@ -25,9 +25,13 @@ def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
         # Beside a nested envelope, a keyword such as `model` can only be meant for its body.
         loose = [name for name in fields if name not in NestedEnvelope.model_fields]
         envelope["body"] = {name: envelope.pop(name) for name in loose} | dict(body)
-    if envelope.get("idempotency_key") is None:
-        envelope["idempotency_key"] = secrets.token_hex(16)
-    return envelope
+    return with_key(envelope)
+
+
+def with_key(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields.get("idempotency_key") is None:
+        return fields | {"idempotency_key": secrets.token_hex(16)}
+    return fields
 
 
 def encode(envelope: Mapping[str, Any]) -> bytes:

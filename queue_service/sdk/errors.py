@@ -18,7 +18,7 @@ def _rebuild(kind: type[QueueServiceError], args: tuple[object, ...]) -> QueueSe
 
 
 class APIError(QueueServiceError):
-    """The service refused a call, and would refuse it again."""
+    """The service refused a call."""
 
     def __init__(
         self, message: str, *, status_code: int, code: str, param: str | None = None
@@ -33,12 +33,26 @@ class InvalidRequestError(APIError):
     """Mend what the message names, and submit again."""
 
 
+class AuthenticationError(APIError):
+    """The service wants an API key, and got none that it knows."""
+
+
+class PermissionDeniedError(APIError):
+    """The API key is sound, but the call needs an admin key."""
+
+
 class NotFoundError(APIError):
     """There is no such request or model."""
 
 
 class ConflictError(APIError):
-    """The idempotency key already belongs to a request with another body."""
+    """The idempotency key is taken, or the request is not in a state for this. See `code`."""
+
+
+class QueueFullError(APIError):
+    """The tenant stayed at its limit of unfinished requests. Submit again when some have ended."""
+
+    CODE = "queue_full"
 
 
 class UnavailableError(QueueServiceError):
@@ -68,9 +82,13 @@ class InvalidWebhookError(QueueServiceError, ValueError):
     """A delivery is not from the service, was changed, or is too old. Ignore it."""
 
 
-_BY_STATUS = {404: NotFoundError, 409: ConflictError} | dict.fromkeys(
-    (400, 413, 415), InvalidRequestError
-)
+_BY_STATUS = {
+    401: AuthenticationError,
+    403: PermissionDeniedError,
+    404: NotFoundError,
+    409: ConflictError,
+    429: QueueFullError,
+} | dict.fromkeys((400, 413, 415), InvalidRequestError)
 
 
 def api_error(status_code: int, message: str, code: str, param: str | None = None) -> APIError:

@@ -1,15 +1,21 @@
 """The window of requests that `map` keeps submitted ahead of the results that it has given."""
 
+import time
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from queue_service.backoff import backoff
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
 from queue_service.sdk import envelopes
 from queue_service.sdk.envelopes import Prompt
-from queue_service.sdk.errors import APIError
+from queue_service.sdk.errors import APIError, QueueFullError
 from queue_service.sdk.operations import Operation, Operations
 from queue_service.status import Failure, Status
+
+_OFFER_SECONDS = 1
+_SMALLEST_OFFER = 8
 
 
 def check_prompts(prompts: object) -> None:
@@ -17,8 +23,21 @@ def check_prompts(prompts: object) -> None:
         raise TypeError("map takes many prompts. For one, use submit.")
 
 
+@dataclass(slots=True)
+class _Place:
+    """A prompt's place in the order. It has `data` until the service gives it a `status`."""
+
+    custom_id: object
+    data: bytes = b""
+    status: Status | None = None
+
+
 class Window:
-    """Add prompts while it `wants_more`, then take the `next_result`, until it is empty."""
+    """Add prompts while it `wants_more`, then take the `next_result`, until it is empty.
+
+    Prompts that meet the tenant's backlog limit are held back and offered again, and no more are
+    wanted meanwhile. The results before them are still given.
+    """
 
     def __init__(self, operations: Operations, size: int, fields: Mapping[str, Any]) -> None:
         if size < 1:
@@ -30,56 +49,86 @@ class Window:
         self._fields = fields
         # Refilled an array at a time, not a request at a time.
         self._array_items = min(max(size // 4, 1), MAX_ARRAY_ITEMS)
-        self._unsent: list[tuple[Mapping[str, Any], bytes]] = []
+        self._offer_items = self._array_items
+        self._places: deque[_Place] = deque()
+        self._unsent: deque[_Place] = deque()
         self._unsent_bytes = 0
-        self._sent: deque[Status] = deque()
+        self._held_until: float | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._unsent or self._sent)
+        return bool(self._places)
 
     @property
     def wants_more(self) -> bool:
-        return bool(self._unsent) or len(self._sent) + self._array_items <= self._size
+        needed = 1 if self._unsent else self._array_items
+        return self._held_until is None and len(self._places) + needed <= self._size
 
     def add(self, prompt: Prompt) -> Operation[None]:
         envelope = envelopes.build(prompt, self._fields)
+        self._places.append(place := _Place(envelope.get("custom_id")))
         try:
-            data = envelopes.encode(envelope)
+            place.data = envelopes.encode(envelope)
         except APIError as error:
-            yield from self._send()
-            self._sent.append(_refused(envelope, error.code, str(error)))
+            place.status = _refused(place, error.code, str(error))
             return
-        if self._unsent_bytes + len(data) + 2 > MAX_REQUEST_BYTES:
-            yield from self._send()
-        self._unsent.append((envelope, data))
-        self._unsent_bytes += len(data) + 1
-        if len(self._unsent) >= self._array_items:
+        self._unsent.append(place)
+        self._unsent_bytes += len(place.data)
+        if len(self._unsent) >= self._array_items or self._unsent_bytes >= MAX_REQUEST_BYTES:
             yield from self._send()
 
     def next_result(self) -> Operation[Status]:
-        yield from self._send()
-        status = self._sent.popleft()
+        if time.monotonic() >= (self._held_until or 0):
+            yield from self._send()
+        offers = 0
+        while (status := self._places[0].status) is None:
+            if offers:
+                yield backoff(offers, first=0.1, cap=2 * _OFFER_SECONDS)
+            offers += 1
+            yield from self._send()
+        self._places.popleft()
         return status if status.ended else (yield from self._operations.wait(status.id, None))
 
     def _send(self) -> Operation[None]:
-        unsent, self._unsent, self._unsent_bytes = self._unsent, [], 0
-        if not unsent:
-            return
-        outcomes = yield from self._operations.submit_array([data for _, data in unsent])
-        for (envelope, _), outcome in zip(unsent, outcomes, strict=True):
-            if "id" in outcome:
-                self._sent.append(Status.model_validate(outcome))
+        """Send what is unsent, until the service holds some back."""
+        self._held_until = None
+        while self._unsent and self._held_until is None:
+            array = self._take_array()
+            outcomes = yield from self._operations.submit_array([place.data for place in array])
+            for place, outcome in zip(array, outcomes, strict=True):
+                self._settle(place, outcome)
+            held = [place for place in array if place.status is None]
+            self._unsent.extendleft(reversed(held))
+            if held:
+                self._held_until = time.monotonic() + _OFFER_SECONDS
+                self._offer_items = max(2 * (len(array) - len(held)), _SMALLEST_OFFER)
             else:
-                error = outcome["error"]
-                self._sent.append(_refused(envelope, error["code"], error["message"]))
+                self._offer_items = min(2 * self._offer_items, self._array_items)
+
+    def _take_array(self) -> list[_Place]:
+        array = [self._unsent.popleft()]
+        size = len(array[0].data) + 2
+        while self._unsent and len(array) < self._offer_items:
+            if (size := size + len(self._unsent[0].data) + 1) > MAX_REQUEST_BYTES:
+                break
+            array.append(self._unsent.popleft())
+        return array
+
+    def _settle(self, place: _Place, outcome: dict[str, Any]) -> None:
+        if "id" in outcome:
+            place.status = Status.model_validate(outcome)
+        elif (error := outcome["error"])["code"] == QueueFullError.CODE:
+            return
+        else:
+            place.status = _refused(place, error["code"], error["message"])
+        self._unsent_bytes -= len(place.data)
+        place.data = b""
 
 
-def _refused(envelope: Mapping[str, Any], code: str, message: str) -> Status:
+def _refused(place: _Place, code: str, message: str) -> Status:
     """Stands in for a request that was never accepted, and so has no id."""
-    custom_id = envelope.get("custom_id")
     return Status(
         id="",
         status="failed",
-        custom_id=custom_id if isinstance(custom_id, str) else None,
+        custom_id=place.custom_id if isinstance(place.custom_id, str) else None,
         error=Failure(code=code, message=message),
     )

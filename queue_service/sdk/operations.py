@@ -18,6 +18,7 @@ import httpx
 from queue_service.backoff import backoff
 from queue_service.sdk import envelopes
 from queue_service.sdk.errors import (
+    QueueFullError,
     QueueServiceError,
     RequestFailedError,
     UnavailableError,
@@ -32,6 +33,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _CALL_SECONDS = 30
 _WAIT_SECONDS = 30
 _FIRST_CONTACT_SECONDS = 5
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,7 @@ class Call:
     content: bytes | None = None
     params: Mapping[str, Any] | None = None
     timeout: float = _CALL_SECONDS
+    is_safe_to_repeat: bool = True
 
     def to_request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         if http.is_closed:
@@ -57,7 +60,7 @@ Operation = Generator[Call | float, Reply, T]
 class Operations:
     def __init__(self, url: str | None, api_key: str | None, retry_for: float) -> None:
         self.url = _clean_url(url or os.environ.get("QS_URL") or DEFAULT_URL)
-        self._api_key = (api_key or os.environ.get("QS_API_KEY") or "").strip()
+        self._api_key = _clean_key(api_key or os.environ.get("QS_API_KEY") or "")
         self._retry_for = retry_for
         self._has_answered = False
 
@@ -71,11 +74,9 @@ class Operations:
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
         return {"base_url": self.url, "headers": headers, "trust_env": not direct, "limits": limits}
 
-    def submit(self, envelope: Mapping[str, Any]) -> Operation[Status]:
+    def submit(self, envelope: Mapping[str, Any], path: str = "/v1/requests") -> Operation[Status]:
         try:
-            document = yield from self._call(
-                Call("POST", "/v1/requests", envelopes.encode(envelope))
-            )
+            document = yield from self._call(Call("POST", path, envelopes.encode(envelope)))
         except UnavailableError as error:
             raise maybe_submitted(str(error), envelope["idempotency_key"]) from None
         return Status.model_validate(document)
@@ -105,6 +106,20 @@ class Operations:
                 state = f"The request is still {status.status} after {timeout} s."
                 raise WaitTimeoutError(f"{state} {_how_to_resume(request_id)}")
 
+    def cancel(self, request_id: str) -> Operation[Status]:
+        call = Call("POST", f"{_path(request_id)}/cancel")
+        return Status.model_validate((yield from self._call(call)))
+
+    def retry(self, request_id: str, changes: dict[str, Any]) -> Operation[Status]:
+        return self.submit(envelopes.with_key(changes), f"{_path(request_id)}/retry")
+
+    def redeliver(self, request_id: str) -> Operation[Status]:
+        call = Call("POST", f"{_path(request_id)}/redeliver")
+        return Status.model_validate((yield from self._call(call)))
+
+    def erase(self, request_id: str) -> Operation[None]:
+        yield from self._call(Call("DELETE", _path(request_id)))
+
     def page(
         self, after: str | None, filters: Mapping[str, Any]
     ) -> Operation[tuple[list[Status], str | None]]:
@@ -122,8 +137,17 @@ class Operations:
     def webhook_secret(self) -> Operation[str]:
         return str((yield from self._call(Call("GET", "/v1/webhooks/secrets")))["data"][0])
 
+    def rotate_webhook_secret(self, grace: float | None) -> Operation[str]:
+        body = envelopes.encode({} if grace is None else {"grace": grace})
+        call = Call("POST", "/v1/webhooks/secrets/rotate", body, is_safe_to_repeat=False)
+        try:
+            return str((yield from self._call(call))["data"][0])
+        except UnavailableError as error:
+            advice = "The secret may have changed: read webhook_secret() before you rotate again."
+            raise UnavailableError(f"{error} {advice}") from None
+
     def _call(self, call: Call, until: float | None = None) -> Operation[Any]:
-        """Every call is safe to repeat, so anything short of a refusal is tried again."""
+        """Anything short of a refusal is tried again, unless a repeat could do harm."""
         failures, first_failure = 0, math.inf
         while True:
             reply = yield call
@@ -133,8 +157,8 @@ class Operations:
                     return self._read(reply)
             failures, first_failure = failures + 1, min(first_failure, time.monotonic())
             left = (until or first_failure + self._patience(reply)) - time.monotonic()
-            if left <= 0:
-                raise UnavailableError(self._explain(reply))
+            if left <= 0 or not (call.is_safe_to_repeat or isinstance(reply, _NEVER_SENT)):
+                raise self._give_up(reply)
             yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
 
     def _patience(self, reply: Reply) -> float:
@@ -147,21 +171,27 @@ class Operations:
         document = _json(reply)
         if reply.is_success and document:
             return document
-        if isinstance(error := document.get("error"), dict) and "message" in error:
-            raise api_error(
-                reply.status_code, error["message"], error.get("code", ""), error.get("param")
-            )
-        message = f"{self._shown_url} gave HTTP {reply.status_code}, not a reply of queue-service."
-        raise api_error(
-            reply.status_code, f"{message} Check the URL, or QS_URL.", "unexpected_reply"
-        )
+        stranger = f"{self._shown_url} gave HTTP {reply.status_code}, not a reply of queue-service."
+        error = _error(reply) or {
+            "message": f"{stranger} Check the URL, or QS_URL.",
+            "code": "unexpected_reply",
+        }
+        message = str(error["message"])
+        if reply.status_code in (401, 403) and "QS_API_KEY" not in message:
+            message += f" {'Check' if self._api_key else 'Set'} QS_API_KEY, or pass `api_key`."
+        raise api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
 
-    def _explain(self, reply: Reply) -> str:
+    def _give_up(self, reply: Reply) -> QueueServiceError:
         if isinstance(reply, httpx.Response):
-            error = _json(reply).get("error")
-            said = f": {error.get('message')}" if isinstance(error, dict) else "."
-            return f"{self._shown_url} keeps giving HTTP {reply.status_code}{said}"
-        return (
+            error = _error(reply)
+            if error.get("code") == QueueFullError.CODE:
+                waited = f"No room came free in {self._retry_for:g} s (retry_for)."
+                return api_error(reply.status_code, f"{error['message']} {waited}", error["code"])
+            said = f": {error['message']}" if error else "."
+            return UnavailableError(
+                f"{self._shown_url} keeps giving HTTP {reply.status_code}{said}"
+            )
+        return UnavailableError(
             f"Can't reach {self._shown_url} ({str(reply) or type(reply).__name__}). "
             "Start it with `queue-service dev`, or set QS_URL to where it runs."
         )
@@ -200,6 +230,11 @@ def _json(reply: httpx.Response) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
+def _error(reply: httpx.Response) -> dict[str, Any]:
+    error = _json(reply).get("error")
+    return error if isinstance(error, dict) and "message" in error else {}
+
+
 def _retry_after(reply: Reply) -> float:
     seconds = reply.headers.get("retry-after", "") if isinstance(reply, httpx.Response) else ""
     return float(seconds) if seconds.isdecimal() else 0
@@ -216,6 +251,13 @@ def _clean_url(url: str) -> str:
     except httpx.InvalidURL:
         pass
     raise QueueServiceError(f"The service's URL must look like {DEFAULT_URL}.")
+
+
+def _clean_key(key: str) -> str:
+    # Left to the HTTP library, a stray character ends in an error that quotes the key.
+    if (key := key.strip()).isascii() and key.isprintable():
+        return key
+    raise QueueServiceError("The API key holds a character that no key has. Check QS_API_KEY.")
 
 
 def _is_loopback(host: str) -> bool:

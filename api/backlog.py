@@ -1,0 +1,149 @@
+"""Each tenant's limit on unfinished requests, kept without a query for each submit.
+
+A tenant's backlog is the ledger's count, plus what this process has accepted and the ledger does
+not show yet. One statement reads the counts and which of those ids have arrived, so a request is
+counted on one side or the other, and never on both. Processes don't know of each other's unseen
+requests, so several can each fill the room that was left at their last reading.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from queue_service.api.barrier import Barrier
+from queue_service.api.waiters import wait_for
+from queue_service.envelope import RefusedError
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.ledger import counters
+from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.settings import Settings
+
+QUEUE_FULL = "queue_full"
+
+_READ_SECONDS = 0.25
+_HURRIED_READ_SECONDS = 0.05
+_PATIENCE_SECONDS = 0.5
+_WRITE_OFF_SECONDS = 10
+_EXACT = 2000
+
+
+class Unseen:
+    """One tenant's requests that are on their way to the ledger."""
+
+    def __init__(self) -> None:
+        self.writing: set[str] = set()
+        self._weights: dict[str, int] = {}
+        self._written = 0
+
+    def __len__(self) -> int:
+        return len(self.writing) + self._written
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self.writing or request_id in self._weights
+
+    @property
+    def written(self) -> list[str]:
+        return list(self._weights)
+
+    def confirm(self, request_id: str) -> None:
+        """Kafka has it. When intake is far behind, one id stands for a few before it too.
+
+        So ten million requests take about 20,000 entries.
+        """
+        if request_id in self.writing:
+            self.writing.remove(request_id)
+            is_light = next(reversed(self._weights.values()), _EXACT) < self._written // _EXACT
+            self._weights[request_id] = 1 + (self._weights.popitem()[1] if is_light else 0)
+            self._written += 1
+
+    def discard(self, request_id: str) -> None:
+        self.writing.discard(request_id)
+        self._written -= self._weights.pop(request_id, 0)
+
+
+class Backlog:
+    def __init__(self, settings: Settings, database: Database, barrier: Barrier) -> None:
+        self._settings = settings
+        self._database = database
+        self._barrier = barrier
+        self._counts: dict[str, int] | None = None
+        self._unseen: dict[str, Unseen] = defaultdict(Unseen)
+        self._is_cut_off = False
+        self._hurry = asyncio.Event()
+        self._next_reading = asyncio.Event()
+
+    def unseen_among(self, tenant: str, request_ids: Iterable[str]) -> set[str]:
+        return {i for i in request_ids if i in self._unseen[tenant]}
+
+    async def update_if_short(self, tenant: str, count: int) -> None:
+        """Nobody is refused on a figure from before their call. Many callers share one reading."""
+        if count and not self._is_cut_off and (self._counts is None or self._room(tenant) < count):
+            self._hurry.set()
+            await wait_for(self._next_reading, _PATIENCE_SECONDS)
+
+    @contextmanager
+    def reserve(self, tenant: str, request_ids: Sequence[str]) -> Iterator[set[str]]:
+        """Give the ids that there is room for. Those not confirmed in the block give it up."""
+        unseen, repeats = self._unseen[tenant], self.unseen_among(tenant, request_ids)
+        placed = [i for i in request_ids if i not in repeats][: self._room(tenant)]
+        unseen.writing.update(placed)
+        try:
+            yield repeats.union(placed)
+        finally:
+            unseen.writing.difference_update(placed)
+
+    def confirm(self, tenant: str, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            self._unseen[tenant].confirm(request_id)
+
+    def refusal(self, tenant: str) -> RefusedError:
+        message = (
+            f"This tenant has reached its limit of {self._settings.tenant(tenant).max_queued} "
+            f"unfinished requests (the setting tenants.{tenant}.max_queued). "
+            "Submit again when some have ended."
+        )
+        return RefusedError(QUEUE_FULL, message, http_status=429)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_writing_off())
+            while True:
+                await self._read()
+                await asyncio.sleep(_HURRIED_READ_SECONDS)
+                await wait_for(self._hurry, _READ_SECONDS - _HURRIED_READ_SECONDS)
+
+    def _room(self, tenant: str) -> int:
+        backlog = (self._counts or {}).get(tenant, 0) + len(self._unseen[tenant])
+        return max(self._settings.tenant(tenant).max_queued - backlog, 0)
+
+    async def _read(self) -> None:
+        self._hurry.clear()
+        done, self._next_reading = self._next_reading, asyncio.Event()
+        awaited = [i for u in self._unseen.values() for i in (*u.writing, *u.written)]
+        try:
+            self._counts, arrived = await counters.unfinished_and_arrived(self._database, awaited)
+        except LedgerUnavailableError:
+            self._is_cut_off = True
+        else:
+            self._is_cut_off = False
+            for tenant, request_id in arrived:
+                self._unseen[tenant].discard(request_id)
+        done.set()
+
+    async def _keep_writing_off(self) -> None:
+        while True:
+            await asyncio.sleep(_WRITE_OFF_SECONDS)
+            if written := {tenant: u.written for tenant, u in self._unseen.items() if u.written}:
+                with suppress(KafkaUnavailableError, LedgerUnavailableError):
+                    await self._write_off(written)
+
+    async def _write_off(self, written: dict[str, list[str]]) -> None:
+        """A record that Kafka lost would hold its place for ever, so none outlasts the barrier."""
+        topic = self._settings.kafka.accepted_topic
+        ends = {at: end for at, end in (await self._barrier.ends()).items() if at[0] == topic}
+        await asyncio.sleep(_WRITE_OFF_SECONDS)
+        if await self._barrier.is_passed(ends):
+            for tenant, request_ids in written.items():
+                for request_id in request_ids:
+                    self._unseen[tenant].discard(request_id)

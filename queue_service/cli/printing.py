@@ -1,0 +1,38 @@
+"""How commands print. Text from users and models can't steer the terminal."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from queue_service import wording
+from queue_service.sdk.client import Handle
+from queue_service.status import Status
+
+
+def print_submitted(handle: Handle, *, as_json: bool) -> None:
+    if as_json:
+        print_json(handle.status())
+    else:
+        print(handle.id)
+
+
+def print_answer(text: str) -> None:
+    print(wording.printable(text) if sys.stdout.isatty() else text)
+
+
+def print_json(document: Status | dict[str, Any]) -> None:
+    plain = document.model_dump(mode="json") if isinstance(document, Status) else document
+    print(json.dumps(plain, indent=2))
+
+
+def print_table(headings: tuple[str, ...], rows: Iterable[tuple[Any, ...]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
+    for row in rows:
+        table.add_row(*(Text(wording.printable("" if c is None else str(c))) for c in row))
+    Console(width=None if sys.stdout.isatty() else 1000).print(table)
