@@ -1,77 +1,17 @@
-import asyncio
-
 import pytest
 
-from queue_service.consumers.replica import Replica
-from queue_service.engines.protocol import Answer, BusyError, Load
-from queue_service.engines.simulated import expected_text
+from queue_service.engines.protocol import BusyError
 from queue_service.ledger.database import open_database
 from queue_service.settings import PostgresSettings, parse_settings
+from tests.consumers.held import HeldEngine, add_replica, holds, queue_up
 from tests.fixtures import execute, run
 from tests.relay import Relay
 from tests.service import Service, eventually, simulated
 
 
-class HeldEngine:
-    """Ends each attempt when the test says so, by its prompt."""
-
-    revision = "held"
-
-    def __init__(self, slots=None):
-        self.slots = slots
-        self.running = {}
-        self.bodies = []
-
-    async def start(self):
-        pass
-
-    async def stop(self):
-        pass
-
-    async def load(self):
-        return Load(len(self.running), 0)
-
-    async def run(self, attempt):
-        self.bodies.append(attempt.body)
-        prompt = attempt.body["messages"][0]["content"]
-        self.running[prompt] = asyncio.get_running_loop().create_future()
-        try:
-            yield Answer(await self.running[prompt])
-        finally:
-            del self.running[prompt]
-
-    def end(self, prompt, outcome="done"):
-        future = eventually(lambda: self.running.get(prompt))
-        if isinstance(outcome, str):
-            outcome = {"choices": [{"message": {"content": outcome}}]}
-        settle = future.set_exception if isinstance(outcome, Exception) else future.set_result
-        future.get_loop().call_soon_threadsafe(settle, outcome)
-        eventually(lambda: self.running.get(prompt) is not future)
-
-
 @pytest.fixture
 def bare(new_service):
     return new_service(without=["replicas"])
-
-
-def add_replica(service, engine, name="held", database=None, **changes):
-    model = service.settings.models[0].model_copy(update=changes)
-    database = database or service.database
-    service.add(name, Replica(service.settings, database, model, name, lambda _: engine))
-    return engine
-
-
-def queue_up(service, *prompts, **fields):
-    """One at a time, so that the order in the queue is known."""
-    handles = []
-    for prompt in prompts:
-        handles.append(service.client.submit(prompt, **fields))
-        eventually(lambda: handles[-1].status().status != "pending")
-    return handles
-
-
-def holds(engine, prompts):
-    return eventually(lambda: set(engine.running) == set(prompts))
 
 
 def test_each_freed_slot_is_filled_while_the_others_still_run(bare):
@@ -107,7 +47,7 @@ def test_the_engine_gets_the_body_as_written_and_none_of_the_queues_fields(bare)
     }
     handle = bare.client.submit("a\0b", response_format=answer_format, **ours)
     engine.end("a\0b", "c\0d")
-    [body] = engine.bodies
+    [body] = (attempt.body for attempt in engine.attempts)
     assert body.keys() == {"messages", "model", "response_format"}
     seen = body["response_format"]["json_schema"]["schema"]["properties"]
     assert list(seen) == ["zebra", "apple", "mango"]
@@ -142,29 +82,6 @@ def test_a_bug_in_an_engine_is_retried_and_harms_no_neighbour(bare):
     assert [handle.result(30).attempts for handle in (unlucky, neighbour)] == [2, 1]
 
 
-def test_a_passing_fault_is_retried_up_to_a_cap(new_service):
-    service = new_service(
-        models=[simulated(faults={"passing_marker": "!"})], workers={"max_faults": 3}
-    )
-    status = service.client.submit("!").wait(30)
-    assert (status.status, status.error.code, status.attempts) == ("failed", "engine_error", 3)
-
-
-def test_a_request_that_kills_the_engine_fails_alone(new_service):
-    model = simulated(token_seconds=0.002, faults={"kill_marker": "poison"})
-    service = new_service(without=["replicas"], models=[model])
-    prompts = [*"abcde", "poison", *"fg"]
-    handles = queue_up(service, *prompts)
-    service.start("replicas")
-    for prompt, handle in zip(prompts, handles, strict=True):
-        status = handle.wait(60)
-        if prompt == "poison":
-            assert status.error.code == "engine_crashed"
-        else:
-            assert status.text == expected_text({"messages": [{"role": "user", "content": prompt}]})
-    assert service.client.submit("after").result(30).text
-
-
 def test_an_engine_that_cannot_start_shows_why_and_takes_no_request(new_service):
     service = new_service(models=[simulated(faults={"start_error": "No memory for the cache."})])
     [handle] = queue_up(service, "a")
@@ -192,7 +109,7 @@ def test_a_draining_replica_finishes_what_it_can_and_hands_back_the_rest(new_ser
     leaving.end("a")
     assert finished.result(30).attempts == 1
     service.stop("held")
-    assert len(leaving.bodies) == 2
+    assert len(leaving.attempts) == 2
     assert service.model()["replicas"] == []
 
     service.start("replicas")

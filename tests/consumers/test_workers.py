@@ -115,6 +115,17 @@ def test_a_lost_replicas_requests_finish_elsewhere_and_it_is_replaced(cluster, b
     eventually(lambda: not process.is_running())
 
 
+def test_sigterm_drains_a_replica_and_costs_no_attempt(cluster):
+    cluster.ready(2)
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 200, "ignore_eos": True}
+    handle = cluster.client.submit(body)
+    busy = eventually(lambda: next((r for r in cluster.ready(2) if r["in_flight"]), None))
+    os.kill(busy["pid"], signal.SIGTERM)
+    eventually(lambda: any(r["state"] == "draining" for r in cluster.service.model()["replicas"]))
+    assert (handle.result(30).text, handle.status().attempts) == (expected_text(body), 1)
+    eventually(lambda: busy["pid"] not in {r["pid"] for r in cluster.ready(2)})
+
+
 def test_a_standby_takes_over_without_reloading_a_model_and_applies_its_settings(cluster):
     kept, [retired] = cluster.ready(2), cluster.ready(1, "other")
     leader = cluster.processes[-1]
