@@ -161,6 +161,14 @@ class Ledger(RuleBasedStateMachine):
         for request in self.requests.values():
             request.is_postponed = False
 
+    @rule(loser=REPLICAS, is_restart=st.booleans())
+    def fail_over(self, loser, is_restart):
+        """These steps in a row are rare by chance, and are what the fence is for."""
+        self.lose_a_lease(loser, is_restart)
+        self.upkeep()
+        self.heartbeat(1 - loser, 0)
+        self.claim(1 - loser, 3)
+
     @rule(age=CLAIMS, is_first=st.booleans(), times=st.integers(1, 2))
     def checkpoint(self, age, is_first, times):
         claim, request = self.pick(age)
