@@ -1,0 +1,93 @@
+"""Run seeded faults under load on a stack of its own, drain it, and check the history."""
+
+import argparse
+import asyncio
+import json
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.chaos import report, schedule, snapshot
+from benchmarks.chaos.checker import check
+from benchmarks.chaos.faults import Injector
+from benchmarks.chaos.history import History
+from benchmarks.chaos.stack import Shape
+from benchmarks.chaos.trial import Trial, add_options, at_least, conduct
+from benchmarks.chaos.workload import Workload
+from queue_service import wording
+
+_REQUESTS_A_POISON = 25_000
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
+    add = parser.add_argument
+    add("--requests", type=at_least(1), help="go on until this many were accepted")
+    add("--faults", type=at_least(0), help="by default, one of each kind")
+    add("--kinds", type=_kinds, help=f"with commas, from: {', '.join(schedule.KINDS)}")
+    add("--poisons", type=at_least(0), help="requests that crash an engine")
+    add("--break-fence", nargs="?", const="token", choices=snapshot.BREAKS, help="must then fail")
+    add_options(parser)
+    options = parser.parse_args(arguments)
+    options.kinds = options.kinds or (
+        schedule.FENCE_KINDS if options.break_fence else schedule.KINDS
+    )
+    if options.faults is None:
+        options.faults = len(options.kinds)
+    options.requests = options.requests or 1000
+    if options.poisons is None:
+        options.poisons = 0 if options.break_fence else -(-options.requests // _REQUESTS_A_POISON)
+    return options
+
+
+async def scenario(options: argparse.Namespace, trial: Trial) -> None:
+    """The load goes on until there were both enough faults and enough accepted requests."""
+    count, requests = options.poisons, options.requests
+    poisons = {int((place + 0.5) * requests / count) for place in range(count)}
+    workload = Workload(options.seed, options.lease, options.inline_replicas > 0, poisons)
+    injector = Injector(trial.stack, trial.census, trial.history)
+    steps = schedule.steps(options.seed, options.kinds)
+    seconds = requests / options.rate
+    latest = time.monotonic() + 3 * seconds + 60
+
+    def is_enough() -> bool:
+        is_hopeless = bool(trial.history.mishaps) or time.monotonic() > latest
+        return faults.done() and (trial.traffic.accepted >= requests or is_hopeless)
+
+    async with asyncio.TaskGroup() as tasks:
+        faults = tasks.create_task(injector.run(steps, options.faults, seconds))
+        await trial.load(workload, options.rate, is_enough)
+    if trial.traffic.accepted < requests:
+        trial.history.mishaps.append(f"only {trial.traffic.accepted:,} requests were accepted")
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options, began = parse(arguments), time.monotonic()
+
+    def conclude(history: History, folder: Path) -> bool:
+        violations = check(history)
+        facts = {"options": vars(options), "seconds": round(time.monotonic() - began)}
+        document = facts | report.of_faults(history) | report.of_requests(history, violations)
+        as_json = json.dumps(document, indent=1, default=str)
+        (folder / "report.json").write_text(as_json)
+        parts = (report.request_lines, report.fault_lines, report.verdict_lines)
+        head = f"Seed {options.seed}, lease {options.lease:g} s, {facts['seconds']} s in all"
+        lines = [head, *(line for part in parts for line in part(document))]
+        print(as_json if options.json else "\n".join(lines))
+        return not violations
+
+    shape = Shape(
+        options.replicas, options.inline_replicas, options.lease, broken_fence=options.break_fence
+    )
+    return conduct(options, shape, lambda trial: scenario(options, trial), conclude)
+
+
+def _kinds(text: str) -> list[str]:
+    for kind in (kinds := text.split(",")):
+        if kind not in schedule.KINDS:
+            raise argparse.ArgumentTypeError(wording.unknown("fault", kind, schedule.KINDS))
+    return kinds
+
+
+if __name__ == "__main__":
+    sys.exit(main())

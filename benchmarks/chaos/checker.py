@@ -1,0 +1,137 @@
+"""Whether a history keeps the service's promises. A pure function of that history."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.chaos.history import NOT_FOUND, Answer, History, Sighting, Submit
+
+# An engine that ignores SIGTERM, as a frozen one does, is killed after 10 s.
+ORPHAN_SECONDS = 15
+_FAIR_STATUSES = (202, 429, 503)
+
+Finding = tuple[str, str]
+
+
+class Violation(NamedTuple):
+    rule: str
+    subject: str
+    detail: str
+
+
+def check(history: History) -> list[Violation]:
+    by_name: defaultdict[str | None, list[Sighting]] = defaultdict(list)
+    for seen in history.sightings:
+        by_name[seen.name].append(seen)
+    found = [
+        Violation(rule, name, detail)
+        for name, submit in history.submits.items()
+        for rule, detail in _check_submit(submit, by_name.pop(name, []), history)
+    ]
+    found += [
+        Violation("never_submitted", str(name), f"{seen.id} was seen in a {seen.source}")
+        for name, (seen, *_) in by_name.items()
+    ]
+    return [*found, *_check_fence(history), *_check_service(history)]
+
+
+def _check_submit(submit: Submit, sightings: list[Sighting], history: History) -> Iterator[Finding]:
+    yield from _check_replies(submit)
+    yield from _check_privacy(submit, sightings)
+    own = [seen for seen in sightings if seen.source != "stranger"]
+    has_run = bool(own) or submit.prompt in history.stretches
+    if submit.outcome == "refused":
+        if has_run:
+            yield "refused_but_ran", f"it was refused with {submit.http_statuses}"
+    elif submit.outcome == "accepted" or has_run:
+        yield from _check_life(submit, own)
+        yield from _check_delivery(own, history.forgets)
+
+
+def _check_replies(submit: Submit) -> Iterator[Finding]:
+    if 500 in submit.http_statuses:
+        yield "server_error", "the submit got a 500"
+    elif submit.expected is None:
+        if submit.outcome == "accepted":
+            yield "wrongly_accepted", "it is not a valid request"
+    elif unfair := [status for status in submit.http_statuses if status not in _FAIR_STATUSES]:
+        yield "wrongly_refused", f"a valid request got {unfair[0]}"
+
+
+def _check_privacy(submit: Submit, sightings: list[Sighting]) -> Iterator[Finding]:
+    for seen in sightings:
+        if seen.source == "stranger" and seen.state not in (NOT_FOUND, "pending"):
+            yield "wrong_tenant", f"another tenant's key saw {seen.id} as {seen.state}"
+        elif seen.tenant not in (None, submit.tenant):
+            yield "wrong_tenant", f"a {seen.source} has it under {seen.tenant}"
+
+
+def _check_life(submit: Submit, sightings: list[Sighting]) -> Iterator[Finding]:
+    if len(ids := {seen.id for seen in sightings}) > 1:
+        yield "duplicated", f"it became {sorted(ids)}"
+        return
+    if missed := next((seen for seen in sightings if seen.state == NOT_FOUND), None):
+        yield "not_found_after_202", f"{missed.id} got a 404 at {missed.at:.3f}"
+    ends = {seen.end: seen.source for seen in sightings if seen.end}
+    if not ends:
+        last = f"{sightings[-1].id} was {sightings[-1].state}" if sightings else "never seen"
+        yield "lost", f"{submit.outcome} at {submit.sent_at:.3f} by {submit.route}; {last}"
+        return
+    if len(ends) > 1:
+        yield "end_changed", "; ".join(f"a {source} has {end}" for end, source in ends.items())
+    ended_at = min(seen.at for seen in sightings if seen.end)
+    for seen in sightings:
+        # A repeated submit may say `pending`: it does not wait for Postgres.
+        if seen.source in ("poll", "listing") and not seen.end and seen.at > ended_at:
+            yield "end_changed", f"{seen.id} had ended, and a later {seen.source} has {seen.state}"
+    for answer in {end.answer for end in ends}:
+        yield from _check_answer(answer, submit.expected)
+
+
+def _check_answer(answer: Answer, expected: Answer | None) -> Iterator[Finding]:
+    if expected is None or answer == expected:
+        return
+    if expected.state == "succeeded" and answer.state == "failed":
+        rule = "innocent_failed"
+    elif (answer.state, answer.error_code) != (expected.state, expected.error_code):
+        rule = "wrong_state"
+    else:
+        rule = "wrong_usage" if answer._replace(usage=expected.usage) == expected else "wrong_text"
+    yield rule, f"{answer}, and not {expected}"
+
+
+def _check_delivery(sightings: list[Sighting], forgets: bool) -> Iterator[Finding]:
+    if not (ended := [seen for seen in sightings if seen.end]):
+        return
+    sources = [seen.source for seen in ended]
+    for source in ("webhook", "record"):
+        if source not in sources:
+            yield f"no_{source}", f"{ended[0].id} ended, and has none"
+    if (listed := sources.count("listing")) > 1 or not (listed or forgets):
+        yield "not_listed_once", f"{ended[0].id} is {listed} times in the final listing"
+    if len(events := {seen.event_id for seen in ended if seen.source == "webhook"}) > 1:
+        yield "webhook_id_changed", f"its webhooks have the ids {events}"
+
+
+def _check_fence(history: History) -> Iterator[Violation]:
+    for name, holder, writer in history.writes:
+        if holder is None or writer not in (None, holder):
+            detail = (
+                f"replica {writer} stored the result, while the claim was {holder or 'nobody'}'s"
+            )
+            yield Violation("stale_write", name, detail)
+
+
+def _check_service(history: History) -> Iterator[Violation]:
+    for place, count in history.leftovers.items():
+        if count:
+            yield Violation("left_over", place, f"{count} after the drain")
+    for pid, seconds in history.orphans.items():
+        if seconds > ORPHAN_SECONDS:
+            yield Violation("orphan_engine", f"pid {pid}", f"{seconds:.0f} s without its actor")
+    if history.bad_signatures:
+        yield Violation("bad_signature", "webhooks", f"{history.bad_signatures} did not verify")
+    for status, count in Counter(history.bad_polls).items():
+        yield Violation("server_error", "polls", f"{count} got a {status}")
+    for mishap in history.mishaps:
+        yield Violation("incomplete_run", "the run", mishap)

@@ -1,0 +1,140 @@
+"""What the faults cost: time until the service recovered, and tokens that were generated twice."""
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from benchmarks.chaos.history import Fault, History, Stretch
+
+NO_FAULT = "other"
+# These are sure to stop what their replicas held. For the rest, a later start proves nothing.
+_STOPS_WORK = (
+    *("kill:replica", "kill:engine", "kill:ray", "kill:everything"),
+    *("freeze:replica", "freeze:replicas", "hang:replica", "hang:engine"),
+)
+
+
+class Recovery(NamedTuple):
+    """In seconds, and None where there was nothing to measure."""
+
+    kind: str
+    at: float
+    is_alone: bool
+    held: int
+    generating: float | None
+    """From the fault, until the last of the requests that it stopped made a token again."""
+    flowing: float | None
+    """From its end, until a request sent by REST since then had its webhook and result record."""
+    whole: float | None
+    """From its end, until every part and replica was up."""
+
+
+class Waste(NamedTuple):
+    interruptions: int = 0
+    twice: int = 0
+    restart_cost: int = 0
+    """The tokens of the interrupted attempts, all of which a restart from token 0 would lose."""
+
+    @property
+    def share(self) -> float | None:
+        return self.twice / self.restart_cost if self.restart_cost else None
+
+    def plus(self, other: "Waste") -> "Waste":
+        return Waste(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+def recoveries(history: History) -> list[Recovery]:
+    sent, delivered = _first_deliveries(history)
+    found = []
+    for fault in history.faults:
+        held = _held(history, fault)
+        place = bisect.bisect(sent, fault.over_at)
+        generating = _generating(history, fault, held) if fault.kind in _STOPS_WORK else None
+        flowing = delivered[place] - fault.over_at if place < len(sent) else None
+        whole = fault.whole_at and fault.whole_at - fault.over_at
+        times = generating, flowing, whole
+        found.append(Recovery(fault.kind, fault.at, False, len(held), *times))
+    spans = [(f.at, _settled_at(f, each)) for f, each in zip(history.faults, found, strict=True)]
+    return [
+        each._replace(is_alone=sum(a <= until and since <= b for a, b in spans) == 1)
+        for each, (since, until) in zip(found, spans, strict=True)
+    ]
+
+
+def waste(history: History) -> dict[str, Waste]:
+    """On long answers, by the kind of fault that interrupted them."""
+    concerning: defaultdict[str, list[Fault]] = defaultdict(list)
+    for fault in history.faults:
+        for name in _held(history, fault):
+            concerning[name].append(fault)
+    by_kind: defaultdict[str, Waste] = defaultdict(Waste)
+    for submit in history.submits.values():
+        if submit.is_long:
+            for cut, resumed, cost in _interruptions(history.stretches.get(submit.prompt, [])):
+                kind = _cause(concerning[submit.name], cut, resumed)
+                by_kind[kind] = by_kind[kind].plus(cost)
+    return dict(sorted(by_kind.items()))
+
+
+def _interruptions(stretches: list[Stretch]) -> Iterator[tuple[Stretch, Stretch, Waste]]:
+    reached = 0
+    for cut, resumed in itertools.pairwise(stretches):
+        reached = max(reached, cut.end)
+        twice = max(0, min(reached, resumed.end) - resumed.first)
+        yield cut, resumed, Waste(1, twice, cut.end - cut.first)
+
+
+def _cause(faults: list[Fault], cut: Stretch, resumed: Stretch) -> str:
+    """Of the faults under way when the work stopped or moved, the one most able to do that."""
+    stopped_at = min(cut.ended_at, resumed.began_at)
+    suspects = [
+        fault
+        for fault in faults
+        if cut.began_at <= fault.at <= resumed.began_at
+        and stopped_at <= (fault.whole_at or math.inf)
+    ]
+    able = [fault for fault in suspects if fault.kind in _STOPS_WORK]
+    return (able or suspects)[0].kind if suspects else NO_FAULT
+
+
+def _held(history: History, fault: Fault) -> list[str]:
+    if fault.replicas == ():
+        return []
+    return [
+        claim.name
+        for claim in history.claims
+        if claim.since <= fault.at < claim.until
+        and (fault.replicas is None or claim.pid in fault.replicas)
+    ]
+
+
+def _generating(history: History, fault: Fault, held: list[str]) -> float | None:
+    """A request that needed no more tokens, such as one with a whole checkpoint, is left out."""
+    waits = []
+    for submit in filter(None, map(history.submits.get, held)):
+        starts = [stretch.began_at for stretch in history.stretches.get(submit.prompt, [])]
+        waits += [at - fault.at for at in starts if at > fault.at][:1]
+    return max(waits, default=None)
+
+
+def _settled_at(fault: Fault, recovery: Recovery) -> float:
+    return max(fault.whole_at or math.inf, fault.at + (recovery.generating or 0))
+
+
+def _first_deliveries(history: History) -> tuple[list[float], list[float]]:
+    """Times of sending in order, and for each the first full delivery of any sent from then on."""
+    first: dict[tuple[str | None, str], float] = {}
+    for seen in history.sightings:
+        if seen.source in ("webhook", "record"):
+            key = seen.name, seen.source
+            first[key] = min(seen.at, first.get(key, math.inf))
+    trips = sorted(
+        (submit.sent_at, max(first[name, "webhook"], first[name, "record"]))
+        for name, submit in history.submits.items()
+        if submit.route != "kafka" and (name, "webhook") in first and (name, "record") in first
+    )
+    earliest = itertools.accumulate((done for _, done in reversed(trips)), min)
+    return [sent for sent, _ in trips], list(earliest)[::-1]

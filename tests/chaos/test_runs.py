@@ -1,0 +1,46 @@
+"""Short chaos runs on real stacks, with a short lease."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.local.dev_process import TIED_TO_US
+
+SMALL = ["--lease=2", "--replicas=2", "--inline-replicas=0", "--rate=50", "--json"]
+KINDS = [
+    *("kill:replica", "kill:engine", "kill:intake", "kill:api", "kill:postgres", "kill:kafka"),
+    *("freeze:replicas", "blip:kafka"),
+]
+
+pytestmark = pytest.mark.timeout(300)
+
+
+def chaos(folder, *options):
+    command = [*TIED_TO_US, sys.executable, "-m", "benchmarks.chaos", f"--folder={folder}"]
+    done = subprocess.run(
+        [*command, *SMALL, *options], cwd=Path(__file__).parents[2], stdout=subprocess.PIPE
+    )
+    assert done.returncode in (0, 1)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_nothing_is_lost_under_the_main_faults(tmp_path):
+    status, report = chaos(tmp_path, f"--kinds={','.join(KINDS)}", "--requests=500")
+    assert report["violations"][:10] == []
+    assert status == 0
+    assert sorted(report["recovery"]) == sorted(KINDS)
+    assert report["submits"]["accepted"] >= 500
+    assert report["audited_results"] == report["ends"]["succeeded"]
+    assert report["unattributed_results"] < report["audited_results"] / 10
+    assert report["tokens_twice"]["all"]["interruptions"] > 0
+
+
+def test_the_checker_catches_a_broken_fence(tmp_path):
+    """The run above has the same fault, with the fence whole."""
+    options = ["--break-fence", "--kinds=freeze:replicas", "--faults=2", "--requests=100"]
+    status, report = chaos(tmp_path, *options)
+    assert list(report["violation_counts"]) == ["stale_write"]
+    assert status == 1
