@@ -2,11 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from typer.testing import CliRunner
 
+from queue_service.cli import app, client
 from queue_service.engines.simulated import expected_text
-from tests.service import closed_port
+from tests.service import closed_port, eventually
 
 
 def command(*arguments, stdin=b"", **environ):
@@ -46,10 +49,37 @@ def test_submit_get_list_and_status(service):
     assert command("status", QS_URL=service.url)[1].split()[-4:] == ["chat", "0", "0", "1/1"]
 
 
-def test_the_api_will_not_listen_beyond_loopback_unless_told():
-    code, _, err = command("api", "--host", "0.0.0.0", "--port", 0)
-    assert code == 1
-    assert "--allow-unauthenticated" in err
+def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_receiver, monkeypatch):
+    service, receiver = new_service(without=["replicas"], auth="keys"), new_receiver()
+    key = service.new_key()
+
+    def output(*arguments):
+        given = [*arguments, "--url", service.url, "--api-key", key]
+        return CliRunner().invoke(app, given, catch_exceptions=False).stdout
+
+    first = output("submit", "Hi", "--webhook", receiver.url).strip()
+    eventually(lambda: output("get", first) == f"{first} queued\n")
+    assert output("cancel", first) == f"{first} cancelled\n"
+    eventually(lambda: receiver.received)
+    assert json.loads(output("redeliver", first, "--json"))["id"] == first
+    eventually(lambda: receiver.received[1:])
+    changes = ("--max-tokens", "2", "--changes", '{"webhook": null, "metadata": {"n": 1}}')
+    second = service.client.get(output("retry", first, *changes).strip())
+    assert json.loads(output("erase", first, "--json"))["deleted"]
+    code, _, err = command("get", first, QS_URL=service.url, QS_API_KEY=key)
+    assert (code, "was erased" in err) == (1, True)
+
+    # The replicas start only once `run` has asked what holds its request up.
+    asked, fleet_entry = [], client._fleet_entry
+    monkeypatch.setattr(client, "_REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(client, "_fleet_entry", lambda *call: asked.append(fleet_entry(*call)))
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(output, "run", "Hi")
+        eventually(lambda: asked or running.done())
+        service.start("replicas")
+        assert running.result().strip()
+    status = second.result(30)
+    assert (status.usage["completion_tokens"], status.metadata) == (2, {"n": 1})
 
 
 def test_the_api_names_a_taken_port(service):

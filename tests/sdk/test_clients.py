@@ -10,10 +10,12 @@ import queue_service
 from queue_service import (
     APIError,
     AsyncClient,
+    AuthenticationError,
     Client,
     ConflictError,
     InvalidRequestError,
     NotFoundError,
+    PermissionDeniedError,
     QueueServiceError,
     RequestFailedError,
     UnavailableError,
@@ -177,6 +179,49 @@ async def test_the_async_client_does_all_the_same(service):
             assert len([status async for status in client.list(custom_id="async")]) == 3
             assert (await client.fleet())["models"][0]["name"] == "chat"
             assert await client.webhook_secret() == service.client.webhook_secret()
+
+
+async def test_the_async_handle_acts_on_its_request(service, new_receiver):
+    receiver = new_receiver()
+    async with AsyncClient(service.url) as client:
+        first = await client.submit("Hi", webhook=receiver.url)
+        assert await first.result(30) == await first.cancel() == await first.redeliver()
+        status = await (await first.retry(prompt="Ho", webhook=None)).result(30)
+        assert (status.text, status.retry_of) == (answer_to("Ho"), first.id)
+        await first.erase()
+        with pytest.raises(NotFoundError):
+            await first.status()
+        assert await client.rotate_webhook_secret() == await client.webhook_secret()
+
+
+def test_a_retry_whose_reply_is_lost_runs_once(service):
+    first = service.client.submit("Hi").result(30)
+    with Relay(service.url) as relay, Client(relay.url) as client:
+        relay.replies_to_lose = 2
+        second = client.get(first.id).retry(custom_id="lost retry").result(30)
+    assert service.http.get(f"/v1/requests/req_{0:032}?wait=30").status_code == 404
+    assert [s.id for s in service.client.list(custom_id="lost retry")] == [second.id]
+
+
+def test_a_rotation_whose_reply_is_lost_is_not_repeated(service):
+    old = service.client.rotate_webhook_secret(grace=0)
+    with Relay(service.url) as relay, Client(relay.url) as client:
+        relay.replies_to_lose = 1
+        with pytest.raises(UnavailableError, match="may have changed"):
+            client.rotate_webhook_secret()
+    assert service.http.get("/v1/webhooks/secrets").json()["data"][1:] == [old]
+
+
+def test_a_refused_key_names_where_keys_come_from(new_service):
+    service = new_service(without=["intake", "delivery", "upkeep", "replicas"], auth="keys")
+    for key in (None, "qs_unknown"):
+        with pytest.raises(AuthenticationError, match="QS_API_KEY"):
+            service.client_with(key).submit("Hi")
+    with pytest.raises(PermissionDeniedError, match=r"admin key.*QS_API_KEY"):
+        service.client_with(service.new_key()).fleet()
+    with pytest.raises(QueueServiceError, match="QS_API_KEY") as caught:
+        service.client_with("qs_hidden\nkey")
+    assert "hidden" not in str(caught.value)
 
 
 def test_importing_the_sdk_loads_nothing_heavy():
