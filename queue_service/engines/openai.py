@@ -6,7 +6,8 @@ from pathlib import PurePosixPath
 
 import structlog
 
-from queue_service.engines.http.client import HttpClient, cache_salt
+from queue_service.engines.http import running
+from queue_service.engines.http.client import HttpClient
 from queue_service.engines.http.errors import GatewayError, NoRouteError, UnavailableError
 from queue_service.engines.protocol import (
     Answer,
@@ -17,6 +18,7 @@ from queue_service.engines.protocol import (
     EngineError,
     Load,
     PassingError,
+    Restart,
 )
 from queue_service.settings.engines import OpenAISettings
 from queue_service.settings.models import ModelSettings
@@ -39,6 +41,7 @@ class OpenAIEngine:
         self._settings = settings
         self._api_key = settings.api_key.get_secret_value() if settings.api_key else None
         self._client: HttpClient | None = None
+        self._dialect = running.Dialect()
         self._outage: str | None = None
         self._has_metrics = True
         self._base_url_works = False
@@ -52,14 +55,12 @@ class OpenAIEngine:
         name = _name_on_server(self._model, list(cards))
         self._client.use_model(name, cards.get(name, {}))
         self._base_url_works = bool(cards)
+        self._dialect = self._dialect_of(is_vllm=cards.get(name, {}).get("owned_by") == "vllm")
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         client = self._started()
-        # Not a random salt: several replicas may share one server, and should share its cache.
-        secret = (self._api_key or "").encode()
-        extras = cache_salt(secret, attempt.tenant) if self._settings.cache_salt else {}
         try:
-            async with aclosing(client.run(attempt, extras)) as events:
+            async with aclosing(running.run(client, self._dialect, attempt)) as events:
                 async for event in events:
                     self._base_url_works, self._outage = True, None
                     yield event
@@ -93,6 +94,13 @@ class OpenAIEngine:
         client, self._client = self._client, None
         if client:
             await client.close()
+
+    def _dialect_of(self, *, is_vllm: bool) -> running.Dialect:
+        salted = is_vllm if self._settings.cache_salt is None else self._settings.cache_salt
+        # Not a random salt: several replicas may share one server, and should share its cache.
+        secret = (self._api_key or "").encode() if salted else None
+        resumes = is_vllm and self._settings.resume
+        return running.Dialect(secret, running.RESUMING_URLS if resumes else frozenset())
 
     async def _poll(self, client: HttpClient) -> Load | None:
         if self._has_metrics:

@@ -13,6 +13,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 # The engine sets these, and could not reach a server that had other values.
 _RESERVED_VLLM_ARGS = ("model", "served_model_name", "uds", "host", "port", "api_key", "headless")
+_PROMPT_LOGGING_VLLM_ARGS = ("enable_log_requests", "enable_log_outputs")
 
 
 class HttpSettings(Document):
@@ -40,6 +41,9 @@ class VllmSettings(HttpSettings):
         for name in _RESERVED_VLLM_ARGS:
             if name in spelt:
                 raise ValueError(f"the service sets vLLM's {name!r} itself: remove it")
+        for name in _PROMPT_LOGGING_VLLM_ARGS:
+            if spelt.get(name):
+                raise ValueError(f"vLLM's {name!r} would put tenants' text in the log: remove it")
         return spelt
 
 
@@ -47,7 +51,8 @@ class OpenAISettings(HttpSettings):
     type: Literal["openai"]
     base_url: str
     api_key: SecretStr | None = None
-    cache_salt: bool = False
+    cache_salt: bool | None = None
+    resume: bool = True
 
     @field_validator("base_url")
     @classmethod

@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import orjson
 from openai.types import Completion, CreateEmbeddingResponse
@@ -10,7 +11,7 @@ from openai.types.chat import ChatCompletion
 
 from queue_service.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.engines import create_engine
-from queue_service.engines.protocol import Answer, Attempt, Delta
+from queue_service.engines.protocol import Answer, Attempt, Checkpoint, Delta
 from queue_service.settings import ModelSettings
 
 CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,9 +58,40 @@ def endless(**parameters):
     return chat("Tell a story.", max_tokens=1900, ignore_eos=True, **parameters)
 
 
+async def events_of(engine, attempt):
+    return [event async for event in engine.run(attempt)]
+
+
 async def answer(engine, attempt):
+    return checked(attempt, await events_of(engine, attempt))
+
+
+async def resumed(engine, attempt, checkpoint):
+    """The response of a run that must go on and not start over, and its own checkpoints."""
+    attempt = replace(attempt, id=uuid.uuid4().hex, checkpoint=checkpoint)
+    events = [Delta(checkpoint.text, checkpoint.token_ids), *await events_of(engine, attempt)]
+    return checked(attempt, events), checkpoints(events)[1:]
+
+
+def checkpoints(events):
+    """Each one that a replica could have saved of a run."""
+    found = [Checkpoint("", ())]
+    for delta in events[:-1]:
+        if delta.token_ids is None:
+            break
+        found.append(Checkpoint(found[-1].text + delta.text, found[-1].token_ids + delta.token_ids))
+    return [checkpoint for checkpoint in found if checkpoint.token_ids]
+
+
+def outcome(response):
+    """What must be the same, however often an answer was disturbed."""
+    counts = [response["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")]
+    return text(response), response["choices"][0]["finish_reason"], response["object"], counts
+
+
+def checked(attempt, events):
     """The response, after the checks that hold for every run on every engine."""
-    *deltas, last = [event async for event in engine.run(attempt)]
+    *deltas, last = events
     assert isinstance(last, Answer)
     assert all(isinstance(delta, Delta) for delta in deltas)
     response = last.response

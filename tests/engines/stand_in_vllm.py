@@ -6,6 +6,7 @@ Its own flags come first: `stand_in_vllm.py [--simulated JSON] [--report FILE] s
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,10 @@ FAILED_START = """\
 (EngineCore pid=7) ERROR 01-01 [core.py:9] ValueError: No available memory for the cache blocks.
 (APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.
 Goodbye."""
+FAULT_WITH_A_PROMPT = f"""\
+  File "/vllm/serving.py", line 9, in run
+ValueError: can't read {{'content': "it's private {"private " * 5000}"}}
+The end."""
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("--report", "--uds", "--served-model-name"):
@@ -38,6 +43,7 @@ if options.weights == "too-large":
     sys.exit(FAILED_START)
 if options.weights == "never-ready":
     time.sleep(120)
+signal.signal(signal.SIGUSR1, lambda *_: print(FAULT_WITH_A_PROMPT, flush=True))
 server.main(
     ["--uds", options.uds, "--model", options.served_model_name, "--args", options.simulated]
 )

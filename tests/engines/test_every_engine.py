@@ -6,12 +6,13 @@ import json
 import math
 import socket
 import struct
+from dataclasses import replace
 
 import pytest
 import pytest_asyncio
 
 from queue_service.engines import create_engine
-from queue_service.engines.protocol import BadRequestError, EngineDeadError
+from queue_service.engines.protocol import BadRequestError, Checkpoint, EngineDeadError, Restart
 from queue_service.engines.simulated.server import serve
 from queue_service.settings.engines import SimulatedArgs
 from tests.engines.attempts import (
@@ -19,13 +20,19 @@ from tests.engines.attempts import (
     EMBEDDING_WEIGHTS,
     answer,
     chat,
+    checked,
+    checkpoints,
     completion,
     embedding,
     endless,
+    events_of,
     model,
+    outcome,
+    resumed,
     running,
     started,
     text,
+    until,
     until_load,
 )
 
@@ -37,6 +44,7 @@ SIMULATED = {
     "slots": SLOTS,
     "context_tokens": CONTEXT,
     "token_seconds": 0.02,
+    "delta_seconds": 0,
     "min_output_tokens": 20,
     "max_output_tokens": 30,
 }
@@ -117,6 +125,57 @@ async def test_a_stop_string_ends_the_answer_and_is_left_out(engine):
     assert text(response) == whole[: whole.index(stop)]
     assert response["choices"][0]["finish_reason"] == "stop"
     assert response["usage"]["completion_tokens"] < 8
+
+
+async def check_the_last_cuts(engine, attempt, count):
+    """From each, the answer is that of an undisturbed run."""
+    cuts = []
+    async with asyncio.timeout(30):
+        # A reader that is held up gets a short answer all at once.
+        while not cuts:
+            events = await events_of(engine, attempt)
+            cuts = [cut for cut in checkpoints(events) if cut.text or "stop" not in attempt.body]
+    whole = checked(attempt, events)
+    runs = await asyncio.gather(*(resumed(engine, attempt, cut) for cut in cuts[-count:]))
+    assert [outcome(response) for response, _ in runs] == [outcome(whole)] * len(runs)
+    return whole
+
+
+async def test_a_chat_goes_on_to_its_end(engine):
+    whole = await check_the_last_cuts(engine, chat("The capital of France?", temperature=0), 3)
+    assert whole["choices"][0]["finish_reason"] == "stop"
+
+
+async def test_a_completion_goes_on_through_split_characters_to_its_limit(engine):
+    attempt = completion("猫🦉 猫🦉 猫🦉 猫🦉", temperature=0, max_tokens=7)
+    whole = await check_the_last_cuts(engine, attempt, 6)
+    assert whole["choices"][0]["finish_reason"] == "length"
+
+
+async def test_a_stop_string_is_found_across_the_seam(engine):
+    options = {"prompt": "Why is the sky blue?", "max_tokens": 10, "temperature": 0}
+    stop = text(await answer(engine, chat(**options)))[22:33]
+    whole = await check_the_last_cuts(engine, chat(stop=stop, **options), 4)
+    assert whole["choices"][0]["finish_reason"] == "stop"
+
+
+async def test_an_answer_that_resuming_would_change_starts_over(engine):
+    attempt = chat(seed=1, max_tokens=3)
+    first, *events = await events_of(engine, replace(attempt, checkpoint=Checkpoint("A", (49,))))
+    assert first == Restart()
+    assert outcome(checked(attempt, events)) == outcome(await answer(engine, attempt))
+
+
+async def test_progress_changes_only_with_work(engine):
+    async def is_still():
+        before = (await engine.load()).progress
+        await asyncio.sleep(0.2)
+        return (await engine.load()).progress == before
+
+    await until(is_still)
+    idle = (await engine.load()).progress
+    await answer(engine, chat(max_tokens=2))
+    assert (await engine.load()).progress not in (None, idle)
 
 
 async def test_a_later_short_attempt_overtakes_a_long_one(engine):

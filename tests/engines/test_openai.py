@@ -302,6 +302,19 @@ async def test_each_tenant_has_its_own_salt_where_asked(server):
     assert first == third != second
 
 
+async def test_on_vllm_tenants_share_no_salt_and_no_name_for_media(server):
+    image = {"type": "image_url", "image_url": None, "uuid": "cat"}
+    server.lists("theirs", owned_by="vllm")
+    server.streams(HELLO + END)
+    async with on(server) as engine:
+        for tenant in ("a", "b", "a"):
+            await answer(engine, chat([image], tenant))
+    salts = [body["cache_salt"] for body in server.bodies]
+    names = [body["messages"][0]["content"][0]["uuid"] for body in server.bodies]
+    assert salts[0] == salts[2] != salts[1]
+    assert names[0] == names[2] != names[1]
+
+
 async def test_a_completion_gets_most_of_the_context_where_nothing_counts_tokens(server):
     server.lists("theirs", max_model_len=1000)
     piece = event({"choices": [{"text": "a", "finish_reason": "stop"}]})
@@ -332,6 +345,16 @@ async def test_the_load_is_the_servers_own_figures(server):
     server.replies(page, path="/metrics")
     async with on(server) as engine:
         assert await engine.load() == Load(running=7, waiting=2, cache_usage=0.25, preemptions=9)
+
+
+async def test_a_long_prompt_shows_as_progress_before_vllm_counts_its_tokens(server):
+    page = "vllm:num_requests_running 1.0\nvllm:prompt_tokens_total 1e+09\n"
+    seen = []
+    async with on(server) as engine:
+        for usage in (0.101, 0.102, 0.102):
+            server.replies(f"{page}vllm:kv_cache_usage_perc {usage}\n", path="/metrics")
+            seen.append((await engine.load()).progress)
+    assert seen[0] != seen[1] == seen[2]
 
 
 async def test_without_metrics_the_load_is_what_is_in_flight(server):

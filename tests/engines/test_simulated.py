@@ -1,4 +1,6 @@
 import asyncio
+import hashlib
+import os
 import statistics
 import subprocess
 import sys
@@ -6,12 +8,24 @@ import sys
 import pytest
 from openai import AsyncOpenAI
 
-from queue_service.engines.protocol import EngineDeadError, PassingError
+from queue_service.engines.protocol import Checkpoint, EngineDeadError, PassingError
 from queue_service.engines.simulated import expected_text
 from queue_service.engines.simulated.server import serve
 from queue_service.engines.simulated.slots import Slots
 from queue_service.settings.engines import SimulatedArgs
-from tests.engines.attempts import answer, chat, endless, model, running, started, text, until_load
+from tests.engines.attempts import (
+    answer,
+    chat,
+    checkpoints,
+    endless,
+    events_of,
+    model,
+    resumed,
+    running,
+    started,
+    text,
+    until_load,
+)
 
 
 def simulated(**args):
@@ -115,6 +129,69 @@ async def test_the_passing_marker_fails_as_often_as_it_is_told():
                 await answer(engine, chat("OOPS"))
         assert text(await answer(engine, chat("OOPS"))) == expected_text({"prompt": "OOPS"})
         await until_load(engine, running=0, waiting=0)
+
+
+async def test_only_the_tokens_that_are_left_take_time(clock):
+    attempt = chat(max_tokens=100, ignore_eos=True)
+    async with simulated(token_seconds=1, prefill_token_seconds=0) as engine:
+        cut = checkpoints(await events_of(engine, attempt))[89]
+        before = clock()
+        await resumed(engine, attempt, cut)
+    assert clock() - before == pytest.approx(10, abs=0.005)
+
+
+async def test_a_gap_or_a_repeat_in_a_checkpoint_shows_in_the_text(clock):
+    attempt = chat(max_tokens=10, ignore_eos=True)
+    async with simulated(token_seconds=1) as engine:
+        cut = checkpoints(await events_of(engine, attempt))[4]
+        words, ids = cut.text, cut.token_ids
+        wrong = [(words[5:], ids[1:]), (words + words[-5:], ids + ids[-1:]), (words[5:], ids)]
+        for given in [*wrong, (words, ids[1:]), (words, ids + ids[-1:])]:
+            response, _ = await resumed(engine, attempt, Checkpoint(*given))
+            assert text(response) != expected_text(attempt.body)
+
+
+@pytest.mark.parametrize("over_http", [False, True])
+async def test_the_trace_has_a_resumed_attempts_true_tokens(tmp_path, over_http):
+    args = {"token_seconds": 0.01, "delta_seconds": 0, "trace_folder": str(tmp_path)}
+    attempt = chat("Ça va? 猫", max_tokens=8, ignore_eos=True)
+    async with serve(SimulatedArgs(**args)) as url:
+        remote = started(model({"type": "openai", "base_url": url}))
+        async with remote if over_http else simulated(**args) as engine:
+            cut = checkpoints(await events_of(engine, attempt))[-1]
+            await resumed(engine, attempt, cut)
+    lines = [
+        line.split("\t") for line in (tmp_path / f"{os.getpid()}.tsv").read_text().splitlines()
+    ]
+    made = [index for *_, first, end in lines for index in range(int(first), int(end))]
+    opening = [0] if over_http else []
+    assert made == [*range(8), *opening, *range(len(cut.token_ids), 8)]
+    assert {line[1] for line in lines} == {hashlib.sha256("Ça va? 猫".encode()).hexdigest()[:16]}
+
+
+async def test_the_stall_marker_stops_every_attempt_and_the_progress(clock):
+    async with (
+        simulated(token_seconds=1, faults={"stall_marker": "HANG"}) as engine,
+        running(engine, endless()) as neighbour,
+    ):
+        tasks = [
+            asyncio.create_task(answer(engine, chat("HANG"))),
+            asyncio.ensure_future(anext(neighbour)),
+        ]
+        await asyncio.sleep(0)
+        before = await engine.load()
+        done, _ = await asyncio.wait(tasks, timeout=1000)
+        assert (done, await engine.load()) == (set(), before)
+        await engine.stop()
+        errors = await asyncio.gather(*tasks, return_exceptions=True)
+    assert {type(error) for error in errors} == {EngineDeadError}
+
+
+async def test_an_engine_that_always_dies_starts_well():
+    async with simulated(faults={"dies_always": True}) as engine:
+        await until_load(engine, running=0, waiting=0)
+        with pytest.raises(EngineDeadError):
+            await answer(engine, chat())
 
 
 async def test_openais_own_client_reads_the_server():

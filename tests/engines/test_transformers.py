@@ -1,7 +1,9 @@
 import asyncio
 import json
 import shutil
+import threading
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import pytest_asyncio
@@ -9,7 +11,15 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from queue_service.bodies import CHAT
-from queue_service.engines.protocol import BadRequestError, EngineDeadError
+from queue_service.engines.protocol import (
+    BadRequestError,
+    Checkpoint,
+    EngineDeadError,
+    EngineStuckError,
+    Restart,
+)
+from queue_service.engines.transformers import stopping
+from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.sampling import Sampling
 from queue_service.engines.weights import download
 from tests.engines.attempts import (
@@ -17,10 +27,14 @@ from tests.engines.attempts import (
     answer,
     attempt,
     chat,
+    checkpoints,
     completion,
     embedding,
     endless,
+    events_of,
     model,
+    outcome,
+    resumed,
     running,
     started,
     text,
@@ -113,6 +127,61 @@ async def test_with_no_limit_the_answer_runs_to_the_end_of_the_context(tiny_weig
         response = await answer(engine, completion([7] * 480, ignore_eos=True))
     assert response["usage"]["total_tokens"] == 512
     assert response["choices"][0]["finish_reason"] == "length"
+
+
+async def test_every_cut_gives_the_undisturbed_answer(engine):
+    options = {"temperature": 0, "max_tokens": 30}
+    plain = await events_of(engine, chat(**options))
+    words, tokens = text(plain[-1].response), checkpoints(plain)[-1].token_ids
+    endings = [{}, {"stop": [words[-20:-5], words[5:9] + "no"]}, {"stop_token_ids": [tokens[20]]}]
+    for request in (chat(**options, **ending) for ending in endings):
+        events = await events_of(engine, request)
+        ids = checkpoints(events)[-1].token_ids
+        # Text may lag its tokens by any length.
+        cuts = checkpoints(events) + [Checkpoint("", ids[: n + 1]) for n in range(len(ids))]
+        runs = await asyncio.gather(*(resumed(engine, request, cut) for cut in cuts))
+        assert all(outcome(response) == outcome(events[-1].response) for response, _ in runs)
+
+
+@pytest.mark.parametrize(
+    "wrong", [Checkpoint("Other", (49,)), Checkpoint("", (1 << 24,)), Checkpoint("", (49,) * 4)]
+)
+async def test_a_checkpoint_that_does_not_fit_starts_over(engine, wrong):
+    assert (await events_of(engine, replace(chat(max_tokens=3), checkpoint=wrong)))[0] == Restart()
+
+
+async def test_tenants_do_not_share_the_prefix_cache(tiny_weights):
+    async with on(tiny_weights, prefix_cache=True) as engine:
+        cache, found = scheduler(engine).cache, []
+        search = cache.search_prefix_match
+        cache.search_prefix_match = lambda *given: found.append(search(*given)) or found[-1]
+        for tenant in "aabb":
+            await answer(engine, replace(completion([9] * 150, max_tokens=2), tenant=tenant))
+    assert found == [0, 128, 0, 128]
+
+
+@pytest.mark.parametrize("embeds", [False, True])
+async def test_a_thread_that_hangs_is_reported_by_stop(tiny_weights, monkeypatch, embeds):
+    entered, released = threading.Event(), threading.Event()
+
+    def hang(*_):
+        entered.set()
+        released.wait(30)
+        return 0
+
+    monkeypatch.setattr(stopping, "STOP_SECONDS", 0.1)
+    async with on(EMBEDDING_WEIGHTS if embeds else tiny_weights) as engine:
+        monkeypatch.setattr(Pooling, "pool", hang)
+        monkeypatch.setattr(Sampling, "choose", hang)
+        caught = asyncio.create_task(answer(engine, embedding() if embeds else chat()))
+        await asyncio.to_thread(entered.wait, 30)
+        try:
+            with pytest.raises(EngineStuckError):
+                await engine.stop()
+            with pytest.raises(EngineDeadError):
+                await caught
+        finally:
+            released.set()
 
 
 async def test_neutral_values_pass(engine):

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,8 +17,8 @@ from pydantic import ValidationError
 
 from queue_service.engines import create_engine
 from queue_service.engines.protocol import EngineDeadError, PassingError
-from queue_service.engines.vllm import command
-from tests.engines.attempts import answer, chat, endless, model, running, started, until
+from queue_service.engines.vllm import command, lifeline
+from tests.engines.attempts import answer, chat, endless, model, running, started, until, until_load
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_the_default_command_line():
     assert command_line(revision="abc") == (
         "vllm serve w --served-model-name=ours --revision=abc --tokenizer-revision=abc"
         " --generation-config=vllm --enable-prompt-tokens-details --disable-uvicorn-access-log"
-        " --tensor-parallel-size=1 --distributed-executor-backend=uni"
+        " --no-enable-log-requests --tensor-parallel-size=1 --distributed-executor-backend=uni"
         " --allowed-media-domains none.invalid --uds=/s"
     )
 
@@ -104,6 +105,11 @@ def test_the_accelerators_are_shared_out(accelerator, args, size, backend):
 def test_args_can_not_move_the_server():
     with pytest.raises(ValidationError, match="'port'"):
         command_line({"port": 8000})
+
+
+def test_args_can_not_put_prompts_in_the_log():
+    with pytest.raises(ValidationError, match="'enable_log_requests'"):
+        command_line({"enable-log-requests": True})
 
 
 def test_the_environment_is_quiet_and_holds_only_vllms_own_secrets(monkeypatch):
@@ -172,6 +178,50 @@ async def test_a_dead_core_behind_a_live_server_is_told_from_a_passing_fault(vll
             await engine.load()
 
 
+async def test_a_server_that_exits_on_a_prompt_is_a_death_to_all_that_it_held(vllm):
+    async with started(vllm(simulated={"faults": {"exit_marker": "BOOM"}})) as engine:
+        held = [asyncio.create_task(answer(engine, endless())) for _ in range(20)]
+        await until_load(engine, running=20, waiting=0)
+        errors = await asyncio.gather(answer(engine, chat("BOOM")), *held, return_exceptions=True)
+    assert {type(error) for error in errors} == {EngineDeadError}
+
+
+async def test_what_a_serving_child_quotes_stays_out_of_the_log(vllm, report, capsys):
+    logged = []
+
+    async def has_ended():
+        logged.append(capsys.readouterr().err)
+        return "The end." in "".join(logged)
+
+    async with started(vllm()):
+        os.kill((await child(report))["pids"][0], signal.SIGUSR1)
+        await until(has_ended)
+    log = "".join(logged)
+    assert 'File "/vllm/serving.py", line 9, in run\nValueError: can\'t read {[hidden]' in log
+    assert "private" not in log
+
+
+async def freeze(report):
+    """The lifeline, the server and its core."""
+    server, core = map(psutil.Process, (await child(report))["pids"])
+    family = [server.parent(), server, core]
+
+    async def is_frozen():
+        return all(member.status() == psutil.STATUS_STOPPED for member in family)
+
+    for member in family:
+        member.suspend()
+    await until(is_frozen)
+    return family
+
+
+async def test_a_frozen_child_is_stopped_with_no_grace(vllm, report):
+    async with started(vllm()) as engine:
+        family = await freeze(report)
+        await asyncio.wait_for(engine.stop(), lifeline.GRACE_SECONDS)
+    assert not any(is_alive(member.pid) for member in family)
+
+
 async def test_a_start_has_a_deadline(vllm):
     with pytest.raises(EngineDeadError, match="not ready after"):
         async with started(vllm("never-ready", start_timeout_seconds=0.2)):
@@ -189,13 +239,14 @@ async def test_stopping_during_the_start_leaves_nothing(vllm, report):
 
 async def test_a_killed_lifeline_leaves_nothing_after_stop(vllm, report):
     async with started(vllm()):
-        lifeline = psutil.Process((await child(report))["pids"][0]).parent()
-        assert lifeline.ppid() == os.getpid()
-        lifeline.kill()
+        parent = psutil.Process((await child(report))["pids"][0]).parent()
+        assert parent.ppid() == os.getpid()
+        parent.kill()
     await until_nothing_is_left(report)
 
 
-async def test_the_child_does_not_outlive_a_killed_parent(vllm, report):
+@pytest.mark.parametrize("frozen", [False, True])
+async def test_the_child_does_not_outlive_a_killed_parent(vllm, report, frozen):
     program = (
         "import asyncio, sys; from queue_service.engines import ModelSettings, create_engine;"
         "asyncio.run(create_engine(ModelSettings.model_validate_json(sys.argv[1])).start())"
@@ -204,6 +255,12 @@ async def test_the_child_does_not_outlive_a_killed_parent(vllm, report):
     with subprocess.Popen([sys.executable, "-c", program, settings]) as parent:
         try:
             assert all(map(is_alive, (await child(report))["pids"]))
+            family = await freeze(report) if frozen else []
         finally:
             parent.kill()
-    await until_nothing_is_left(report)
+    try:
+        await until_nothing_is_left(report)
+    finally:
+        for member in family:
+            with suppress(psutil.Error):
+                member.kill()

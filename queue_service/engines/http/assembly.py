@@ -1,7 +1,7 @@
 """Put a stream's chunks together into the response that the server would have sent whole."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from queue_service.bodies import CHAT, EMBEDDINGS
 from queue_service.engines import parameters, responses
@@ -14,10 +14,33 @@ LOWEST_LOGPROB = -9999.0
 
 _HEAD = ("id", "created", "system_fingerprint", "service_tier", "usage")
 _STREAMED = {"content", "text", "refusal", "reasoning", "reasoning_content", "arguments"}
+_NOT_KEPT = {"index", "token_ids", "prompt_token_ids"}
 _BROKEN_OFF = ("abort", "error")
 
 
-class _Pieces(list[str]):
+class Piece(NamedTuple):
+    """What some chunks add to the first choice."""
+
+    text: str = ""
+    token_ids: tuple[int, ...] | None = ()
+    """None where output came without its token ids, or was more than text."""
+    prompt_ids: list[int] | None = None
+    is_last: bool = False
+
+
+def join(pieces: list[Piece]) -> Piece:
+    if len(pieces) == 1:
+        return pieces[0]
+    known = all(piece.token_ids is not None for piece in pieces)
+    return Piece(
+        "".join([piece.text for piece in pieces]),
+        tuple(token for piece in pieces for token in piece.token_ids or ()) if known else None,
+        next((piece.prompt_ids for piece in pieces if piece.prompt_ids), None),
+        any(piece.is_last for piece in pieces),
+    )
+
+
+class _Fragments(list[str]):
     """A string that is still arriving."""
 
 
@@ -27,16 +50,15 @@ class Assembly:
         self._head: Object = {}
         self._choices: dict[int, Object] = defaultdict(dict)
 
-    def add(self, chunk: Object) -> str:
-        """Take in a chunk, and return its text for the first choice."""
+    def add(self, chunk: Object) -> Piece:
         self._head |= {key: chunk[key] for key in _HEAD if chunk.get(key)}
-        text = ""
+        pieces = []
         for choice in chunk.get("choices") or ():
             index = choice.get("index") or 0
             _merge(self._choices[index], choice)
             if index == 0:
-                text += (choice.get("delta") or {}).get("content") or choice.get("text") or ""
-        return text
+                pieces.append(_piece(chunk, choice))
+        return join(pieces)
 
     def answer(self, *, saw_done: bool) -> Answer:
         # Some servers send no [DONE]. Their stream is whole once every choice and the usage came.
@@ -84,15 +106,29 @@ def first_text(response: Object) -> str:
     return str((choice.get("message") or {}).get("content") or choice.get("text") or "")
 
 
+def _piece(chunk: Object, choice: Object) -> Piece:
+    delta, token_ids = choice.get("delta") or {}, choice.get("token_ids")
+    text = delta.get("content") or choice.get("text") or ""
+    if not isinstance(text, str) or not all(type(token) is int for token in token_ids or ()):
+        raise PassingError("The server's reply does not have OpenAI's shape.")
+    is_parsed = any(value for key, value in delta.items() if key not in ("role", "content"))
+    return Piece(
+        text,
+        None if is_parsed or (text and token_ids is None) else tuple(token_ids or ()),
+        chunk.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+        bool(choice.get("finish_reason")),
+    )
+
+
 def _merge(whole: Object, part: Object) -> None:
     for key, value in part.items():
-        if value is None or key == "index":
+        if value is None or key in _NOT_KEPT:
             continue
         if key == "tool_calls":
             _merge_calls(whole.setdefault(key, {}), value)
         elif isinstance(value, str):
             if key in _STREAMED:
-                whole.setdefault(key, _Pieces()).append(value)
+                whole.setdefault(key, _Fragments()).append(value)
             elif value:
                 whole[key] = value
         elif isinstance(value, dict):
@@ -113,7 +149,7 @@ def _merge_calls(calls: dict[int, Object], parts: list[Object]) -> None:
 def _joined(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _joined(item) for key, item in value.items()}
-    return "".join(value) if isinstance(value, _Pieces) else value
+    return "".join(value) if isinstance(value, _Fragments) else value
 
 
 def _whole_call(call: Object) -> Object:

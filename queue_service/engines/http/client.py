@@ -1,9 +1,8 @@
 """The client of an OpenAI-compatible server, which the `openai` and `vllm` engines share."""
 
 import asyncio
-import hmac
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import aiohttp
@@ -12,7 +11,7 @@ from queue_service import strict_json
 from queue_service.bodies import COMPLETIONS, EMBEDDINGS
 from queue_service.engines import parameters
 from queue_service.engines.http import errors
-from queue_service.engines.http.assembly import Assembly, checked, first_text
+from queue_service.engines.http.assembly import Assembly, Piece, checked, first_text, join
 from queue_service.engines.http.errors import NoRouteError, UnavailableError
 from queue_service.engines.http.metrics import parse_load
 from queue_service.engines.http.reading import Reader, parse
@@ -20,7 +19,6 @@ from queue_service.engines.protocol import (
     Answer,
     Attempt,
     BadRequestError,
-    Delta,
     EngineDeadError,
     EngineError,
     Load,
@@ -37,11 +35,6 @@ _MAX_ERROR_BYTES = 1 << 16
 _MAX_ADDED_TOKENS = 8
 
 
-def cache_salt(secret: bytes, tenant: str) -> Object:
-    """The field that keeps a tenant from timing the prefix cache for another's prompts."""
-    return {"cache_salt": hmac.new(secret, tenant.encode(), "sha256").hexdigest()}
-
-
 class HttpClient:
     def __init__(
         self,
@@ -54,7 +47,7 @@ class HttpClient:
         self.in_flight = 0
         self.model = ""
         """The server's name for the model."""
-        self._context: int | None = None
+        self.context: int | None = None
         self._base = base_url
         self._root = base_url.removesuffix("/v1")
         self._bounds = bounds
@@ -76,7 +69,7 @@ class HttpClient:
 
     def use_model(self, name: str, card: Object) -> None:
         context = card.get("max_model_len")
-        self.model, self._context = name, context if isinstance(context, int) else None
+        self.model, self.context = name, context if isinstance(context, int) else None
 
     async def check_health(self) -> None:
         await self._probe(f"{self._root}/health")
@@ -84,21 +77,24 @@ class HttpClient:
     async def read_load(self) -> Load | None:
         return parse_load((await self._probe(f"{self._root}/metrics")).decode(errors="replace"))
 
-    async def run(self, attempt: Attempt, extras: Object) -> AsyncGenerator[Delta | Answer]:
+    async def detokenize(self, token_ids: list[int]) -> str:
+        text = (await self._ask("/detokenize", {"tokens": token_ids})).get("prompt")
+        if not isinstance(text, str):
+            raise PassingError("The server's reply holds no text.")
+        return text
+
+    async def run(self, attempt: Attempt, extras: Object) -> AsyncGenerator[Piece | Answer]:
         """Leaving early closes the connection, which is how these servers learn of a cancel."""
         self.in_flight += 1
         try:
-            body = await self._body(attempt) | extras
-            async with (
-                self._call(self._base + attempt.url.removeprefix("/v1"), body) as response,
-                aclosing(self._read(attempt, response)) as events,
-            ):
-                async for event in events:
-                    yield event
-        except (PassingError, RuntimeError):  # aiohttp's, for a read after our own `close`.
-            if self._session.closed:
-                raise EngineDeadError("The engine was stopped.") from None
-            raise
+            with self._minding_close():
+                body = await self._body(attempt) | extras
+                async with (
+                    self._call(self._base + attempt.url.removeprefix("/v1"), body) as response,
+                    aclosing(self._read(attempt, response)) as events,
+                ):
+                    async for event in events:
+                        yield event
         finally:
             self.in_flight -= 1
 
@@ -110,8 +106,8 @@ class HttpClient:
         # A server's own defaults often come from the model, and ours are OpenAI's.
         body.setdefault("temperature", 1.0)
         body.setdefault("top_p", 1.0)
-        if attempt.url == COMPLETIONS and "max_tokens" not in body and self._context:
-            body |= await self._rest_of_context(body, self._context)
+        if attempt.url == COMPLETIONS and "max_tokens" not in body and self.context:
+            body |= await self._rest_of_context(body, self.context)
         body.pop("stream_options", None)
         # The best of several is known only at the end.
         if body.get("best_of", 1) > 1:
@@ -130,21 +126,33 @@ class HttpClient:
         return {"max_tokens": parameters.output_limit(body, longest, context)}
 
     async def _count_tokens(self, prompt: str) -> int | None:
-        body = {"model": self.model, "prompt": prompt}
         with suppress(BadRequestError, UnavailableError):
-            async with self._call(f"{self._root}/tokenize", body) as response:
-                count = parse(await Reader(response, self._bounds).whole()).get("count")
-                return count if isinstance(count, int) else None
+            count = (await self._ask("/tokenize", {"prompt": prompt})).get("count")
+            return count if isinstance(count, int) else None
         return None
+
+    async def _ask(self, path: str, body: Object) -> Object:
+        with self._minding_close():
+            async with self._call(self._root + path, {"model": self.model} | body) as response:
+                return parse(await Reader(response, self._bounds).whole())
+
+    @contextmanager
+    def _minding_close(self) -> Iterator[None]:
+        try:
+            yield
+        except (PassingError, RuntimeError):  # aiohttp's, for a read after our own `close`.
+            if self._session.closed:
+                raise EngineDeadError("The engine was stopped.") from None
+            raise
 
     async def _read(
         self, attempt: Attempt, response: aiohttp.ClientResponse
-    ) -> AsyncGenerator[Delta | Answer]:
+    ) -> AsyncGenerator[Piece | Answer]:
         reader = Reader(response, self._bounds)
         if response.content_type != "text/event-stream":
             answer = checked(attempt, self._parse(await reader.whole()))
             if text := first_text(answer.response):
-                yield Delta(text)
+                yield Piece(text, None, is_last=True)
             yield answer
             return
         assembly, done = Assembly(attempt), False
@@ -152,8 +160,8 @@ class HttpClient:
             async for events in groups:
                 done = b"[DONE]" in events
                 chunks = events[: events.index(b"[DONE]")] if done else events
-                if text := "".join([assembly.add(self._parse(chunk)) for chunk in chunks]):
-                    yield Delta(text)
+                if chunks:
+                    yield join([assembly.add(self._parse(chunk)) for chunk in chunks])
                 if done:
                     break
         yield assembly.answer(saw_done=done)

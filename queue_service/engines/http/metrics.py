@@ -11,6 +11,8 @@ _FIGURES = {
     "vllm:num_requests_waiting": "waiting",
     "vllm:kv_cache_usage_perc": "cache_usage",
     "vllm:num_preemptions_total": "preemptions",
+    "vllm:prompt_tokens_total": "tokens",
+    "vllm:generation_tokens_total": "tokens",
     "sglang:num_running_reqs": "running",
     "sglang:num_queue_reqs": "waiting",
     "sglang:token_usage": "cache_usage",
@@ -28,9 +30,12 @@ def parse_load(page: str) -> Load | None:
             samples[_FIGURES[name]].append(float(value))
     if not samples["running"]:
         return None
+    # vLLM counts a prompt's tokens once it has read them all. Until then only its cache grows.
+    progress = sum(samples["tokens"] + samples["cache_usage"]) if samples["tokens"] else None
     return Load(
         running=int(sum(samples["running"])),
         waiting=int(sum(samples["waiting"])),
         cache_usage=max(samples["cache_usage"], default=None),
         preemptions=int(sum(samples["preemptions"])) if samples["preemptions"] else None,
+        progress=progress,
     )

@@ -9,7 +9,8 @@ import signal
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeGuard
 
 import orjson
 from aiohttp import web
@@ -17,19 +18,21 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from queue_service import strict_json
-from queue_service.bodies import BODIES, CHAT, COMPLETIONS
-from queue_service.engines import responses
-from queue_service.engines.http import assembly
+from queue_service.bodies import BODIES, COMPLETIONS
+from queue_service.engines import parameters
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
     BadRequestError,
+    Checkpoint,
     Delta,
     EngineDeadError,
     EngineError,
+    Restart,
 )
-from queue_service.engines.simulated import SimulatedEngine
-from queue_service.engines.simulated.vocabulary import count_tokens
+from queue_service.engines.resuming import is_resumable
+from queue_service.engines.simulated import SimulatedEngine, vocabulary
+from queue_service.engines.simulated.chunks import Chunks, new_part
 from queue_service.settings.engines import SimulatedArgs
 from queue_service.validation import describe
 
@@ -71,28 +74,37 @@ class _Front:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_reply_to_errors])
         app.add_routes(web.post(url, self._run) for url in BODIES)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         return app
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
-        attempt = _attempt(request.path, await _read_object(request), self._model)
+        body = await _read_object(request)
+        with_ids = bool(body.pop("return_token_ids", None))
+        attempt = _attempt(request.path, body, self._model)
         if attempt.body["model"] != self._model:
             message = f"The model `{attempt.body['model']}` does not exist."
             return _json({"error": {"message": message, "code": "model_not_found"}}, 404)
         async with aclosing(self._engine.run(attempt)) as events:
             if attempt.body.get("stream"):
-                return await _stream(request, attempt, events)
+                return await _stream(request, Chunks(attempt, with_ids=with_ids), events)
             answers = [event.response async for event in events if isinstance(event, Answer)]
-            return _json(answers[0])
+            return _json(new_part(attempt, answers[0]))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        count = count_tokens(str((await _read_object(request)).get("prompt", "")))
-        return _json({"count": count, "max_model_len": self._context})
+        tokens = vocabulary.encode(str((await _read_object(request)).get("prompt", "")))
+        return _json({"count": len(tokens), "max_model_len": self._context, "tokens": tokens})
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        tokens = (await _read_object(request)).get("tokens")
+        if not _are_token_ids(tokens):
+            raise BadRequestError("invalid_request", "`tokens` must be a list of token ids.")
+        return _json({"prompt": vocabulary.decode(tokens)})
 
     async def _models(self, _: web.Request) -> web.Response:
-        card = {"id": self._model, "object": "model", "created": 0, "owned_by": "simulated"}
+        card = {"id": self._model, "object": "model", "created": 0, "owned_by": "vllm"}
         return _json({"object": "list", "data": [card | {"max_model_len": self._context}]})
 
     async def _health(self, _: web.Request) -> web.Response:
@@ -104,6 +116,7 @@ class _Front:
         return web.Response(
             text=f"vllm:num_requests_running {load.running}\n"
             f"vllm:num_requests_waiting {load.waiting}\n"
+            f"vllm:generation_tokens_total {load.progress}\n"
         )
 
 
@@ -125,54 +138,58 @@ async def _read_object(request: web.Request) -> Object:
 
 def _attempt(url: str, body: Object, model: str) -> Attempt:
     tenant = str(body.pop("cache_salt", ""))
+    body.pop("include_reasoning", None)
+    answered = _take_answer_so_far(body) if url == COMPLETIONS else ()
     try:
         BODIES[url].model_validate(body)
     except ValidationError as error:
         raise BadRequestError("invalid_request", describe(error.errors()[0], body)) from None
     body["model"] = body.get("model") or model
     if url == COMPLETIONS:
-        body["max_tokens"] = body.get("max_tokens") or COMPLETION_MAX_TOKENS
-    return Attempt(uuid.uuid4().hex, tenant, url, body)
+        body["max_tokens"] = (body.get("max_tokens") or COMPLETION_MAX_TOKENS) + len(answered)
+    attempt = Attempt(uuid.uuid4().hex, tenant, url, body)
+    if not answered:
+        return attempt
+    if not is_resumable(url, body) or parameters.stop_strings(body):
+        message = "This server goes on from its own words only with plain sampling and no `stop`."
+        raise BadRequestError("unsupported_parameter", message)
+    return replace(attempt, checkpoint=Checkpoint(vocabulary.spell_words(answered), answered))
+
+
+def _take_answer_so_far(body: Object) -> tuple[int, ...]:
+    """A prompt of token ids that ends in the model's own words goes on from them."""
+    tokens = body.get("prompt")
+    if not _are_token_ids(tokens):
+        return ()
+    end = len(tokens)
+    while end and vocabulary.is_word(tokens[end - 1]):
+        end -= 1
+    body["prompt"] = vocabulary.decode(tokens[:end])
+    return tuple(tokens[end:])
+
+
+def _are_token_ids(value: Any) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and all(type(token) is int and token >= 0 for token in value)
 
 
 async def _stream(
-    request: web.Request, attempt: Attempt, events: AsyncGenerator[Delta | Answer]
+    request: web.Request, chunks: Chunks, events: AsyncGenerator[Restart | Delta | Answer]
 ) -> web.StreamResponse:
     # The status waits for the first event, so that a refusal gets its own.
     event = await anext(events)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-    head = responses.head(attempt)
-    if attempt.url == CHAT:
-        head["object"] = "chat.completion.chunk"
     with suppress(ConnectionError):
         await response.prepare(request)
         try:
-            while isinstance(event, Delta):
-                choice = _choice(attempt, 0, event.text, None)
-                await response.write(_event(head | {"choices": [choice]}))
+            while not isinstance(event, Answer):
+                if isinstance(event, Delta) and (some := chunks.of_delta(event)):
+                    await response.write(b"".join(map(_event, some)))
                 event = await anext(events)
-            last = [head | chunk for chunk in _last_chunks(attempt, event.response)]
+            last = chunks.of_answer(event.response)
         except EngineError as error:
             last = [_error(error)]
         await response.write_eof(b"".join(map(_event, last)) + b"data: [DONE]\n\n")
     return response
-
-
-def _last_chunks(attempt: Attempt, response: Object) -> list[Object]:
-    """Only the first choice has been streamed. The others go out whole."""
-    chunks: list[Object] = []
-    for index, choice in enumerate(response["choices"]):
-        text = assembly.first_text({"choices": [choice]}) if index else ""
-        chunks.append({"choices": [_choice(attempt, index, text, choice["finish_reason"])]})
-    if (attempt.body.get("stream_options") or {}).get("include_usage"):
-        chunks.append({"choices": [], "usage": response["usage"]})
-    return chunks
-
-
-def _choice(attempt: Attempt, index: int, text: str, finish_reason: str | None) -> Object:
-    delta = {"role": "assistant", "content": text}
-    output = {"delta": delta} if attempt.url == CHAT else {"text": text}
-    return {"index": index, **output, "finish_reason": finish_reason}
 
 
 def _error(error: EngineError) -> Object:

@@ -15,13 +15,13 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
 )
 
 from queue_service.engines.protocol import EngineDeadError, PassingError
+from queue_service.engines.transformers import salting, stopping
 from queue_service.engines.transformers.sampling import Sampler, Sampling
 from queue_service.settings.engines import TransformersArgs
 
 _PAGE_TOKENS = 64
 _BATCH_TOKENS = 256
 _TEND_SECONDS = 0.1
-_STOP_SECONDS = 20
 
 
 class Batcher:
@@ -31,22 +31,30 @@ class Batcher:
         processors = ContinuousBatchingLogitsProcessorList(LogitsProcessorList([Sampler()]))
         processors.tensors_required = 1
         self._manager.logit_processor = processors
-        self._names = map(str, itertools.count())
+        self._numbers = itertools.count()
         self._streams: dict[str, _Stream] = {}
         self._tending: asyncio.Task[None] | None = None
 
-    def start(self) -> None:
+    @property
+    def progress(self) -> int:
+        return int(self._manager.current_batch)
+
+    async def start(self) -> None:
         # A daemon's threads are daemons: a process that skips `stop` must still be able to exit.
         starter = threading.Thread(target=self._manager.start, daemon=True)
         starter.start()
         starter.join()
         self._tending = asyncio.create_task(self._tend())
+        # The cache is made in the thread. One token shows that it fits, and that the model runs.
+        async for _ in self.generate("", [0], 1, [], Sampling.of({})):
+            pass
+        salting.salt(self._manager.batch_processor.cache)
 
     async def generate(
-        self, prompt: list[int], limit: int, end_tokens: list[int], sampling: Sampling
+        self, tenant: str, prompt: list[int], limit: int, end_tokens: list[int], sampling: Sampling
     ) -> AsyncGenerator[list[int]]:
         """New tokens as they come, up to the limit or to an end token, which is among them."""
-        name, stream, given = next(self._names), _Stream(), 0
+        name, stream, given = salting.request_name(tenant, next(self._numbers)), _Stream(), 0
         self._streams[name] = stream
         self._manager.register_result_handler(name, stream.receive)
         try:
@@ -73,8 +81,12 @@ class Batcher:
     async def stop(self) -> None:
         if self._tending:
             self._tending.cancel()
-            await asyncio.to_thread(self._manager.stop, timeout=_STOP_SECONDS, hard_stop=True)
+            # Its own `stop` would clear the batch under a thread that is still running.
+            status = self._manager.background_thread_status
+            status.request_stop(status.HARD_STOP, self._manager.distributed_helper.global_rank)
             self._wake_streams()
+            await stopping.wait_for_thread(self._manager.is_running)
+            await asyncio.to_thread(self._manager.stop, hard_stop=True)
 
     async def _next_output(self, stream: "_Stream") -> Any:
         self.check_alive()

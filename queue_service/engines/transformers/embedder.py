@@ -1,6 +1,7 @@
 """Embeddings on a sentence-transformers model, in batches that span attempts."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from queue_service.bodies import EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, EngineDeadError
+from queue_service.engines.transformers import stopping
 from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.prompts import Prompts
@@ -40,6 +42,8 @@ class Embedder:
         self._prompts = Prompts(self._pooling.model_folder, vocabulary)
         positions = getattr(self._model.config, "max_position_embeddings", args.cache_tokens)
         self._context = min(self._pooling.max_tokens or self._prompts.max_length, positions)
+        self._computing = threading.Lock()
+        self.progress = 0
         self._dimensions = len(self._embed([[0]])[0])
         self._turns: deque[_Turn] = deque()
         self._offered = asyncio.Event()
@@ -68,6 +72,7 @@ class Embedder:
         if self._worker:
             self._worker.cancel()
             await asyncio.wait([self._worker])
+        await stopping.wait_for_thread(self._computing.locked)
 
     def _prepare(self, body: Body) -> Rows:
         if body.get("dimensions") not in (None, self._dimensions):
@@ -113,6 +118,7 @@ class Embedder:
     async def _run_batch(self, batch: list[_Turn]) -> None:
         rows = [row for turn in batch for row in turn.rows]
         vectors = iter(await asyncio.to_thread(self._embed, rows))
+        self.progress += 1
         for turn in batch:
             _settle(turn, [next(vectors) for _ in turn.rows])
 
@@ -120,7 +126,7 @@ class Embedder:
         width, device = max(map(len, rows)), self._model.device
         ids = [row + [self._prompts.pad_token] * (width - len(row)) for row in rows]
         mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
-        with torch.inference_mode():
+        with self._computing, torch.inference_mode():
             states = self._model(
                 input_ids=torch.tensor(ids, device=device),
                 attention_mask=torch.tensor(mask, device=device),

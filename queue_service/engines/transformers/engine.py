@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 from queue_service.engines import weights
-from queue_service.engines.protocol import Answer, Attempt, Delta, EngineDeadError, Load
+from queue_service.engines.protocol import Answer, Attempt, Delta, EngineDeadError, Load, Restart
 from queue_service.settings.engines import TransformersArgs
 from queue_service.settings.models import ModelSettings
 
@@ -19,8 +19,10 @@ T = TypeVar("T")
 class Runner(Protocol):
     """A loaded model of one kind. It has no thread or task until it is started."""
 
+    @property
+    def progress(self) -> int: ...
     async def start(self) -> None: ...
-    def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]: ...
+    def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]: ...
     def check_alive(self) -> None: ...
     async def stop(self) -> None: ...
 
@@ -47,7 +49,7 @@ class TransformersEngine:
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
             raise EngineDeadError(f"Can't load {self._model.weights!r}: {cause}") from error
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         self._attempts += 1
         try:
             async with self._free_slots, aclosing(self._alive().run(attempt)) as events:
@@ -61,8 +63,8 @@ class TransformersEngine:
             self._attempts -= 1
 
     async def load(self) -> Load:
-        self._alive()
-        return Load(running=self._running, waiting=self._attempts - self._running)
+        progress = self._alive().progress
+        return Load(self._running, self._attempts - self._running, progress=progress)
 
     async def stop(self) -> None:
         runner, self._runner = self._runner, None

@@ -1,7 +1,7 @@
 """Chat and completions on a causal language model."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -12,8 +12,16 @@ from transformers import AutoModelForCausalLM
 from queue_service.bodies import CHAT, EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.parameters import Body
-from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta
+from queue_service.engines.protocol import (
+    Answer,
+    Attempt,
+    BadRequestError,
+    Checkpoint,
+    Delta,
+    Restart,
+)
 from queue_service.engines.responses import Choice
+from queue_service.engines.resuming import is_resumable
 from queue_service.engines.transformers.batching import Batcher
 from queue_service.engines.transformers.detokenizer import Detokenizer
 from queue_service.engines.transformers.loading import load_model
@@ -26,32 +34,37 @@ from queue_service.settings.engines import TransformersArgs
 class Generator:
     def __init__(self, folder: Path, args: TransformersArgs) -> None:
         model = load_model(AutoModelForCausalLM, folder, args)
-        self._prompts = Prompts(folder, model.get_input_embeddings().num_embeddings)
+        self._vocabulary = range(model.get_input_embeddings().num_embeddings)
+        self._prompts = Prompts(folder, len(self._vocabulary))
         self._end_tokens = _end_tokens(model, self._prompts)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._context = min(positions or args.cache_tokens, args.cache_tokens)
         self._batcher = Batcher(model, args)
 
-    async def start(self) -> None:
-        self._batcher.start()
-        # The cache is made in the thread. One token shows that it fits, and that the model runs.
-        async for _ in self._batcher.generate([0], 1, [], Sampling.of({})):
-            pass
+    @property
+    def progress(self) -> int:
+        return self._batcher.progress
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+    async def start(self) -> None:
+        await self._batcher.start()
+
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         if attempt.url == EMBEDDINGS:
             message = "This model generates text, and makes no embeddings."
             raise BadRequestError("unsupported_endpoint", message)
         prompts = await asyncio.to_thread(self._prepare, attempt)
+        resumed = None
+        if given := attempt.checkpoint:
+            resumed = await asyncio.to_thread(self._replay, attempt, given, *prompts[0])
+            yield Delta(resumed.text[len(given.text) :]) if resumed else Restart()
         choices: list[Choice] = []
         # One after the other, since an attempt holds one slot.
         for prompt, limit in prompts:
-            async with aclosing(self._complete(attempt, prompt, limit)) as events:
-                async for event in events:
-                    if isinstance(event, Choice):
-                        choices.append(event)
-                    elif not choices:
-                        yield event
+            output = resumed or self._new_output(attempt, prompt, limit)
+            async with aclosing(self._complete(attempt, prompt, output)) as deltas:
+                async for delta in deltas:
+                    yield Delta("") if choices else delta
+            choices.append(output.choice())
         yield responses.generation(attempt, choices, sum(len(prompt) for prompt, _ in prompts))
 
     def check_alive(self) -> None:
@@ -70,21 +83,34 @@ class Generator:
             prompts = [self._prompts.encode(p, context) for p in parameters.prompts(body)]
         return [(prompt, parameters.output_limit(body, len(prompt), context)) for prompt in prompts]
 
+    def _replay(
+        self, attempt: Attempt, checkpoint: Checkpoint, prompt: list[int], limit: int
+    ) -> "_Output | None":
+        """The output as it stood at the checkpoint, with all that it held back, if that fits."""
+        tokens = checkpoint.token_ids
+        is_known = all(token in self._vocabulary for token in tokens)
+        if not (is_known and is_resumable(attempt.url, attempt.body)):
+            return None
+        output = self._new_output(attempt, prompt, limit)
+        fits = output.add(tokens).token_ids == tokens and output.text.startswith(checkpoint.text)
+        return output if fits else None
+
     async def _complete(
-        self, attempt: Attempt, prompt: list[int], limit: int
-    ) -> AsyncGenerator[Delta | Choice]:
-        output = self._new_output(attempt, prompt)
-        stream = self._batcher.generate(prompt, limit, output.end_tokens, Sampling.of(attempt.body))
+        self, attempt: Attempt, prompt: list[int], output: "_Output"
+    ) -> AsyncGenerator[Delta]:
+        if not output.room:
+            return
+        prompt, sampling = prompt + output.tokens, Sampling.of(attempt.body)
+        stream = self._batcher.generate(
+            attempt.tenant, prompt, output.room, output.end_tokens, sampling
+        )
         async with aclosing(stream):
             async for tokens in stream:
                 yield output.add(tokens)
-                if output.stopped:
+                if not output.room:
                     break
-        if (rest := output.flush()).text:
-            yield rest
-        yield output.choice()
 
-    def _new_output(self, attempt: Attempt, prompt: list[int]) -> "_Output":
+    def _new_output(self, attempt: Attempt, prompt: list[int], limit: int) -> "_Output":
         body: Body = attempt.body
         skip_special = body.get("skip_special_tokens") is not False
         decode = partial(self._prompts.decode, skip_special=skip_special)
@@ -92,41 +118,46 @@ class Generator:
         lead = prompt if attempt.url != CHAT or body.get("continue_final_message") else []
         ends = [] if body.get("ignore_eos") else self._end_tokens
         detokenizer = Detokenizer(decode, parameters.stop_strings(body), lead)
-        return _Output(detokenizer, [*ends, *(body.get("stop_token_ids") or ())])
+        return _Output(detokenizer, [*ends, *(body.get("stop_token_ids") or ())], limit)
 
 
 class _Output:
     """One choice as it grows. Tokens made after a stop string are neither shown nor counted."""
 
-    def __init__(self, detokenizer: Detokenizer, end_tokens: list[int]) -> None:
+    def __init__(self, detokenizer: Detokenizer, end_tokens: list[int], limit: int) -> None:
         self.end_tokens = end_tokens
+        self.tokens: list[int] = []
         self._detokenizer = detokenizer
+        self._limit = limit
         self._texts: list[str] = []
-        self._tokens = 0
         self._ended = False
 
     @property
-    def stopped(self) -> bool:
-        return self._ended or self._detokenizer.stopped
+    def text(self) -> str:
+        return "".join(self._texts)
 
-    def add(self, tokens: list[int]) -> Delta:
-        text, taken = "", []
+    @property
+    def room(self) -> int:
+        """How many more tokens it can take."""
+        return 0 if self._is_stopped() else self._limit - len(self.tokens)
+
+    def add(self, tokens: Sequence[int]) -> Delta:
+        text, before = "", len(self.tokens)
         for token in tokens:
-            taken.append(token)
+            self.tokens.append(token)
             self._ended = token in self.end_tokens
             text += "" if self._ended else self._detokenizer.add(token)
-            if self.stopped:
+            if not self.room:
+                text += self._detokenizer.flush()
                 break
-        self._tokens += len(taken)
         self._texts.append(text)
-        return Delta(text, tuple(taken))
-
-    def flush(self) -> Delta:
-        self._texts.append(self._detokenizer.flush())
-        return Delta(self._texts[-1])
+        return Delta(text, tuple(self.tokens[before:]))
 
     def choice(self) -> Choice:
-        return Choice("".join(self._texts), "stop" if self.stopped else "length", self._tokens)
+        return Choice(self.text, "stop" if self._is_stopped() else "length", len(self.tokens))
+
+    def _is_stopped(self) -> bool:
+        return self._ended or self._detokenizer.stopped
 
 
 def _end_tokens(model: Any, prompts: Prompts) -> list[int]:

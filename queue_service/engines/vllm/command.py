@@ -13,6 +13,8 @@ from queue_service.settings.models import ModelSettings
 
 # To vLLM an empty list means every host. No host can have this name.
 _NO_MEDIA_HOSTS = ["none.invalid"]
+# Our settings hold passwords, the private socket needs no key, and the last logs every answer.
+_WITHHELD = ("QS_", "VLLM_API_KEY", "VLLM_DEBUG_LOG_API_SERVER_RESPONSE")
 # Unlike vLLM's other switches, these have no --no-… form.
 _PLAIN_SWITCHES = ("disable_log_stats", "aggregate_engine_logging")
 
@@ -37,9 +39,7 @@ def environment(model: ModelSettings, settings: VllmSettings) -> dict[str, str]:
     if _args(model, settings)["distributed_executor_backend"] in ("uni", "mp"):
         # Or it looks for a route to the internet to learn its address, and listens there.
         defaults["VLLM_HOST_IP"] = "127.0.0.1"
-    # Our settings hold passwords, and the private socket needs no key.
-    ours = ("QS_", "VLLM_API_KEY")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(_WITHHELD)}
     # Any user of the machine can read a command line.
     token = settings.args.get("hf_token")
     return defaults | inherited | ({"HF_TOKEN": token} if isinstance(token, str) else {})
@@ -53,6 +53,7 @@ def _args(model: ModelSettings, settings: VllmSettings) -> dict[str, Any]:
         "generation_config": "vllm",
         "enable_prompt_tokens_details": True,
         "disable_uvicorn_access_log": True,
+        "enable_log_requests": False,
         **_parallelism(model, settings.args),
     }
     args = defaults | settings.args | {"hf_token": None}

@@ -5,8 +5,10 @@ import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
+from queue_service.bodies import CHAT
 from queue_service.engines import weights
-from queue_service.engines.http.client import HttpClient, cache_salt
+from queue_service.engines.http import running
+from queue_service.engines.http.client import HttpClient
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -16,6 +18,7 @@ from queue_service.engines.protocol import (
     EngineError,
     Load,
     PassingError,
+    Restart,
 )
 from queue_service.engines.vllm import command
 from queue_service.engines.vllm.process import VllmProcess
@@ -23,6 +26,8 @@ from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import ModelSettings
 
 _POLL_SECONDS = 0.1
+_DYING_SECONDS = 0.5
+_PARSER_ARGS = ("reasoning_parser", "tool_call_parser")
 
 
 class VllmEngine:
@@ -33,7 +38,8 @@ class VllmEngine:
         self.revision = model.revision
         self._model = model
         self._settings = settings
-        self._salt_secret = secrets.token_bytes(32)
+        parsed = {CHAT} if any(map(settings.args.get, _PARSER_ARGS)) else set()
+        self._dialect = running.Dialect(secrets.token_bytes(32), running.RESUMING_URLS - parsed)
         self._parts: tuple[VllmProcess, HttpClient] | None = None
 
     async def start(self) -> None:
@@ -45,26 +51,29 @@ class VllmEngine:
         except TimeoutError:
             cause = await process.cause()
             raise EngineDeadError(f"vLLM was not ready after {seconds:g} s: {cause}") from None
+        process.hide_quotations()
         await process.note_family()
         self.revision = await asyncio.to_thread(weights.cached_revision, self._model)
 
-    async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
+    async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         _, client = self._running()
-        salt = cache_salt(self._salt_secret, attempt.tenant)
         try:
-            async with aclosing(client.run(attempt, salt)) as events:
+            async with aclosing(running.run(client, self._dialect, attempt)) as events:
                 async for event in events:
                     yield event
-        except (PassingError, BusyError):
-            # A dying vLLM shows first as errors and cut streams.
-            await self._check_alive()
+        except BusyError:
+            await self._is_healthy()
+            raise
+        except PassingError:
+            await self._rule_out_death()
             raise
 
     async def load(self) -> Load:
-        client = await self._check_alive()
-        with suppress(EngineError):
-            if load := await client.read_load():
-                return load
+        _, client = self._running()
+        if await self._is_healthy():
+            with suppress(EngineError):
+                if load := await client.read_load():
+                    return load
         return Load(running=client.in_flight, waiting=0)
 
     async def stop(self) -> None:
@@ -96,20 +105,28 @@ class VllmEngine:
             await asyncio.sleep(_POLL_SECONDS)
         raise EngineDeadError(f"vLLM {ending} before it was ready: {await process.cause()}")
 
-    async def _check_alive(self) -> HttpClient:
-        """The server outlives its engine core for a while, and says so with a 503."""
+    async def _rule_out_death(self) -> None:
+        """A dying vLLM shows first as errors and cut streams, and may still look healthy."""
+        if await self._is_healthy():
+            await asyncio.sleep(_DYING_SECONDS)
+            if await self._is_healthy():
+                return
+        raise EngineDeadError("vLLM has stopped answering.")
+
+    async def _is_healthy(self) -> bool:
+        """False if it is silent. It outlives its engine core a while, and then says 503."""
         _, client = self._running()
         # A dying process may accept one more connection. The second try is then refused.
         for _ in range(2):
             try:
                 await client.check_health()
-                break
             except PassingError:
                 continue
             except EngineError:
                 self._running()
                 raise EngineDeadError("vLLM has died. Its log has the cause.") from None
-        return client
+            return True
+        return False
 
     def _running(self) -> tuple[VllmProcess, HttpClient]:
         if self._parts is None:

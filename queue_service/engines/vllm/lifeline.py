@@ -20,18 +20,20 @@ import psutil
 
 GRACE_SECONDS = 10
 _POLL_SECONDS = 0.05
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(scratch: str, command: list[str]) -> int:
-    if sys.platform == "linux":
-        # Orphans then become our children, and can still be found.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # Orphans then become our children, and can still be found.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # Were this process frozen when its parent died, it would never see the pipe close.
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda caught, _: signals.append(caught))
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=_die_with_parent)
         while child.poll() is None and not signals and not _input_closed():
             pass
         return _end(child)
@@ -42,6 +44,21 @@ def main(scratch: str, command: list[str]) -> int:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _is_frozen(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() == psutil.STATUS_STOPPED
+    return False
+
+
 def _input_closed() -> bool:
     return bool(select.select([0], [], [], _POLL_SECONDS)[0]) and not os.read(0, 1)
 
@@ -50,7 +67,7 @@ def _end(child: "subprocess.Popen[bytes]") -> int:
     family = psutil.Process().children(recursive=True)
     child.terminate()
     with suppress(subprocess.TimeoutExpired):
-        child.wait(GRACE_SECONDS)
+        child.wait(0 if any(map(_is_frozen, family)) else GRACE_SECONDS)
     for process in {*family, *psutil.Process().children(recursive=True)}:
         with suppress(psutil.Error):
             process.kill()

@@ -23,6 +23,8 @@ _FAULT = re.compile(r"[\w.]*(Error|Exception|\berror): .+")
 _POINTER = "root cause"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+# To the end of the line, since a quotation may hold quotes itself. A traceback keeps its files.
+_QUOTATION = re.compile(r"""(?<!  File )(?<![\w.>])b?['"].*""")
 
 
 class VllmProcess:
@@ -37,6 +39,7 @@ class VllmProcess:
         self._family: list[psutil.Process] = []
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
         self._fault = self._last_line = ""
+        self._hides_quotations = False
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
         # -P, or the modules beside the script could shadow others of the same name.
@@ -48,6 +51,10 @@ class VllmProcess:
             stderr=subprocess.STDOUT,
         )
         self._relay.start()
+
+    def hide_quotations(self) -> None:
+        """From now on it has requests, and its errors and crash dumps may quote them."""
+        self._hides_quotations = True
 
     def ending(self) -> str | None:
         """How it ended, if it has."""
@@ -75,6 +82,7 @@ class VllmProcess:
         try:
             if self._process and self._process.stdin:
                 self._process.stdin.close()
+                self._process.send_signal(signal.SIGCONT)
                 await self._wait(2 * lifeline.GRACE_SECONDS + 1)
                 await self.note_family()
                 self._kill(self._process)
@@ -97,9 +105,15 @@ class VllmProcess:
     def _relay_output(self) -> None:
         assert self._process and self._process.stdout
         with self._process.stdout as output:
+            is_new_line = True
             while data := output.readline(_MAX_LINE):
                 line = _COLOUR.sub("", data.decode(errors="replace")).rstrip()
-                self._note(_HUB_TOKEN.sub("[token]", line))
+                line = _HUB_TOKEN.sub("[token]", line)
+                if not self._hides_quotations:
+                    self._note(line)
+                elif is_new_line:
+                    self._note(_QUOTATION.sub("[hidden]", line))
+                is_new_line = data.endswith(b"\n")
 
     def _note(self, line: str) -> None:
         self._last_line = line or self._last_line
