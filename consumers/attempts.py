@@ -66,16 +66,21 @@ class Attempts:
         attempt_id = f"{claim.request_id}-{secrets.token_hex(4)}"
         attempt = Attempt(attempt_id, claim.tenant, claim.url, body, checkpoint)
         self._generating.add(claim.token)
+        has_begun = False
         try:
             async with aclosing(self.engine.run(attempt)) as events:
                 async for event in events:
                     self.watchdog.feed()
                     if isinstance(event, Delta):
+                        has_begun = True
                         draft.add(event)
                     elif isinstance(event, Answer):
                         return strict_json.dumps(event.response)
                     else:
                         draft.restart()
+        except BusyError as error:
+            # Giving up in the middle is a fault, and one that this request may cause each time.
+            raise PassingError(str(error)) if has_begun else error from None
         finally:
             self._generating.discard(claim.token)
         raise PassingError("The engine's stream ended without an answer.")

@@ -4,10 +4,10 @@ import pytest
 
 from queue_service.consumers.drafts import lineage
 from queue_service.engines.protocol import (
+    BusyError,
     Checkpoint,
     Delta,
     EngineDeadError,
-    PassingError,
     Restart,
 )
 from queue_service.settings import ModelSettings
@@ -52,7 +52,7 @@ def test_nothing_is_generated_twice_after_a_fault_a_death_or_a_stop(new_service)
     [handle] = queue_up(service, "a")
     engine.say("a", Delta("1", (1,)))
     assert parts(service) == []
-    engine.end("a", PassingError("cut"))
+    engine.end("a", BusyError("503, in the middle of the stream"))
     assert given(engine, "a") == Checkpoint("1", (1,))
 
     engine.say("a", Delta("2", (2,)))
