@@ -6,8 +6,9 @@ the allowlist for engine parameters, since tenants share engines.
 
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from queue_service.limits import MAX_CONTENT_PARTS, MAX_MESSAGES
 from queue_service.validation import Document
 
 CHAT = "/v1/chat/completions"
@@ -145,7 +146,21 @@ class ChatParameters(_Sampling):
         return self
 
 
-Messages = Annotated[Items[Message], Field(min_length=1, max_length=10_000)]
+def _count_parts(messages: Any) -> Any:
+    """Before they are checked one by one, which is what takes the time."""
+    if isinstance(messages, list):
+        contents = (message.get("content") for message in messages if isinstance(message, dict))
+        parts = sum(len(content) for content in contents if isinstance(content, list))
+        if parts > MAX_CONTENT_PARTS:
+            raise ValueError(
+                f"has {parts:,} content parts, over the limit of {MAX_CONTENT_PARTS:,}"
+            )
+    return messages
+
+
+Messages = Annotated[
+    Items[Message], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_count_parts)
+]
 
 
 class ChatBody(ChatParameters):

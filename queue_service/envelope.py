@@ -32,11 +32,18 @@ def _check_label(text: str) -> str:
     return text
 
 
+def _check_host(host: str) -> None:
+    # DNS's own limits come first, since encoding a label takes the square of its length.
+    if len(host) > 254 or any(len(label) > 63 for label in host.split(".")):
+        raise ValueError("too long for DNS")
+    host.encode("idna")
+
+
 def _check_webhook(url: str) -> str:
     try:
         parts = urlsplit(url)
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        (parts.hostname or "").encode("idna")
+        _check_host(parts.hostname or "")
     except ValueError:
         sound = False
     if not sound or not url.isprintable() or " " in url or "\\" in url:

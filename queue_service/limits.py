@@ -6,6 +6,13 @@ MAX_REQUEST_BYTES = 16 << 20
 MAX_RECORD_BYTES = 2 * MAX_REQUEST_BYTES
 """One Kafka record: room for the largest request with what we add to it."""
 
+MAX_EXPANDED_BATCH_BYTES = 2 * MAX_RECORD_BYTES
+"""One compressed batch of Kafka records, once it is expanded."""
+
+MAX_MESSAGES = 10_000
+MAX_CONTENT_PARTS = 10_000
+"""In all the messages of a request."""
+
 MAX_ARRAY_ITEMS = 1000
 MAX_PAGE_ITEMS = 1000
 MAX_METADATA_BYTES = 16 << 10

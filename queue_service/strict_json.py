@@ -11,11 +11,18 @@ from queue_service import wording
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
+MAX_OTHER_VALUES = 100_000
+"""Of a request's values, those outside lists of integers. Token ids cost far less to check."""
+
+MAX_PARSED_VALUES = 4_000_000
+MAX_PARSED_CONTAINERS = 500_000
+"""In one call or record, which may hold many requests. Both are counted before it is parsed."""
 
 Steps = tuple[str | int, ...]
 
 _ALL_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"000000000")
 _LONG_NUMBER = b"0" * 19
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[{,'))
 _HALF = "holds half of a character (a lone surrogate), as when an emoji is cut"
 _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
@@ -30,6 +37,7 @@ def loads(data: bytes) -> Any:
     Values that strict JSON can't hold get through, so that `find_flaw` can name their place and
     the request that holds them can fail alone.
     """
+    _check_structure(data)
     # orjson would round an integer of more than 64 bits in silence.
     if _LONG_NUMBER not in data.translate(_ALL_DIGITS_ALIKE):
         with suppress(orjson.JSONDecodeError):
@@ -49,14 +57,19 @@ def loads(data: bytes) -> Any:
 
 def find_flaw(document: dict[str, Any]) -> str | None:
     """A sentence on a part of a parsed document that can't be stored, if there is one."""
-    left = MAX_VALUES
+    values = others = 0
     containers: list[tuple[Steps, Any]] = [((), document)]
     while containers:
         steps, container = containers.pop()
-        if (left := left - len(container)) < 0:
+        if (values := values + len(container)) > MAX_VALUES:
             return f"The request has more than the limit of {MAX_VALUES:,} JSON values."
         if len(steps) >= MAX_DEPTH:
             return _sentence(steps, _TOO_DEEP)
+        if _is_list_of_integers(container):
+            continue
+        if (others := others + len(container)) > MAX_OTHER_VALUES:
+            limit = f"{MAX_OTHER_VALUES:,} JSON values"
+            return f"The request has more than the limit of {limit}, apart from lists of token ids."
         if isinstance(container, dict) and not all(map(_is_whole, container)):
             return _sentence(steps, f"has a key that {_HALF}")
         for step, value in (
@@ -78,6 +91,31 @@ def dumps(document: Any) -> bytes:
         whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         finite = json.loads(whole, parse_constant=lambda _: None)
         return json.dumps(finite, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _check_structure(data: bytes) -> None:
+    """Parsing 16 MiB of brackets takes seconds and a gigabyte. Counting them takes neither."""
+    if len(data) <= MAX_PARSED_CONTAINERS or not _excess(data):
+        return
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+        data = data.decode(encoding, "replace").encode()
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
+    # Each string that is left holds a mark. Those beyond the last split count as structure.
+    pieces = marks.replace(b'""', b"").split(b'"', 2 * MAX_PARSED_CONTAINERS)
+    if excess := _excess(b"".join(pieces[::2])):
+        raise NotJsonError(f"The JSON has more than the limit of {excess}.")
+
+
+def _excess(marks: bytes) -> str | None:
+    if marks.count(b"[") + marks.count(b"{") > MAX_PARSED_CONTAINERS:
+        return f"{MAX_PARSED_CONTAINERS:,} arrays and objects"
+    return f"{MAX_PARSED_VALUES:,} values" if marks.count(b",") >= MAX_PARSED_VALUES else None
+
+
+def _is_list_of_integers(container: Any) -> bool:
+    if not isinstance(container, list) or set(map(type, container)) != {int}:
+        return False
+    return not (_flaw_of(min(container)) or _flaw_of(max(container)))
 
 
 def _flaw_of(value: object) -> str | None:

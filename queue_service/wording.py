@@ -29,6 +29,13 @@ def path(steps: Sequence[str | int]) -> str:
     return "".join(parts).removeprefix(".")
 
 
+def one_line(data: bytes, length: int) -> str:
+    """The start of any bytes as one line, with all that is not visible text spelt out."""
+    text = data[: 4 * length + 4].decode(errors="backslashreplace")
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return shown if len(shown) <= length else shown[:length] + "…"
+
+
 def printable(text: str) -> str:
     """Text for a terminal: control characters are shown, not obeyed."""
     return "".join(

@@ -28,6 +28,10 @@ def arrival(tenant="default"):
     return Arrival(tenant, datetime.now(UTC), ids.fresh())
 
 
+def with_parts(count):
+    return {"role": "user", "content": [{"type": "text", "text": "a"}] * count}
+
+
 def with_image(url):
     return {
         "messages": [
@@ -49,6 +53,12 @@ def with_image(url):
         ({"messages": [{"role": "user", "content": [{}]}]}, "messages[0].content[0].type"),
         ({"prompt": "a", "max_tokens": "5"}, "max_tokens: Input should be a valid integer"),
         ({"url": "/v1/completions", "body": {"prompt": [1] * 1_000_000}}, "1,000,000 JSON values"),
+        ({"prompt": "a", "prediction": {"a": [0.5] * 100_000}}, "100,000 JSON values"),
+        ({"prompt": "a", "prediction": {"a": [1, 2**64]}}, "a[1] is an integer of more than 64"),
+        ({"messages": [{"role": "user", "content": "a"}] * 10_001}, "at most 10000 items"),
+        ({"messages": [with_parts(5001)] * 2}, "messages: has 10,002 content parts, over the"),
+        ({"body": {"messages": [with_parts(10_001)]}}, "body.messages: has 10,001 content parts"),
+        ({"prompt": "a", "webhook": f"http://{'é.' * 200}example"}, "webhook"),
         ({"prompt": "a", "max_tokens": 1.5}, "max_tokens"),
         ({"prompt": "a", "max_tokens": True}, "max_tokens"),
         ({"prompt": "a", "priority": 11}, "priority: Input should be less than or equal to 10"),
@@ -78,6 +88,35 @@ def test_a_refusal_names_its_cause(document, said):
     with pytest.raises(RefusedError) as caught:
         accept(document, arrival(), SETTINGS)
     assert said in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"messages": [with_parts(1)] * 10_000},
+        {"url": "/v1/completions", "body": {"prompt": [7] * 999_000}},
+        {"prompt": "a", "webhook": "https://bücher.example/hook"},
+    ],
+    ids=["parts", "token ids", "host"],
+)
+def test_what_is_within_the_limits_is_accepted(document):
+    assert accept(document, arrival(), SETTINGS).body
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("item", "count", "said"), [("[]", 500_000, "arrays and objects"), ("1", 4_000_000, "values")]
+)
+def test_too_much_structure_is_refused_before_it_is_parsed(encoding, item, count, said):
+    never_closed = '["\\\\", "\u2200",' + f"{item}," * count
+    with pytest.raises(strict_json.NotJsonError, match=f"limit of {count:,} {said}"):
+        strict_json.loads(never_closed.encode(encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_brackets_within_text_are_no_structure(encoding):
+    document = {"a": "\\", "b": "\u2200", "prompt": '"[{,\\' * 300_000}
+    assert strict_json.loads(json.dumps(document, ensure_ascii=False).encode(encoding)) == document
 
 
 @pytest.mark.parametrize("url", ["data:image/png;base64,AAAA", "https://media.example/a.png"])
