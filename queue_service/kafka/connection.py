@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaError
 
+from queue_service.kafka.sockets import Sockets
 from queue_service.settings import KafkaSettings
 
 DEADLINE_SECONDS = 5
-_CLOSE_SECONDS = 3 * DEADLINE_SECONDS
+_CLOSE_SECONDS = 2
 
 ClientT = TypeVar("ClientT")
 
@@ -31,6 +33,7 @@ def client_options(settings: KafkaSettings) -> dict[str, Any]:
 @asynccontextmanager
 async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
     """aiokafka retries many calls for ever, so each one is made under this."""
+    before = _cancellations()
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -40,78 +43,102 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
         raise KafkaUnavailableError(f"Kafka is unavailable: {error}") from error
     except asyncio.CancelledError:
         # aiokafka lets the cancellation of its own tasks escape, which would end ours in silence.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
         raise KafkaUnavailableError("Kafka's client gave up on a call") from None
+    finally:
+        # It also swallows ours, and a consumer that was told to stop would then run on.
+        if _cancellations() > before:
+            raise asyncio.CancelledError
+
+
+def _cancellations() -> int:
+    task = asyncio.current_task()
+    return task.cancelling() if task else 0
+
+
+@dataclass(eq=False, slots=True)
+class _Held(Generic[ClientT]):
+    client: ClientT
+    plain: AIOKafkaClient
+    sockets: Sockets
+    users: int = 0
 
 
 class Connection(Generic[ClientT]):
-    """One aiokafka client, started on first use, and replaced after a call on it has failed."""
+    """One aiokafka client, started on first use, and replaced after a call on it has failed.
+
+    `create` gives the client, and the plain one inside it, which holds the sockets.
+    """
 
     def __init__(
         self,
-        create: Callable[[], ClientT],
+        create: Callable[[], tuple[ClientT, AIOKafkaClient]],
         start: Callable[[ClientT], Awaitable[None]],
         stop: Callable[[ClientT], Awaitable[None]],
     ) -> None:
         self._create, self._start, self._stop = create, start, stop
-        self._client: ClientT | None = None
+        self._held: _Held[ClientT] | None = None
         self._starting = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def use(self, seconds: float = DEADLINE_SECONDS) -> AsyncIterator[ClientT]:
-        client = None
+        held = None
         try:
             async with deadline(seconds):
-                client = self._client or await self._connect()
-                yield client
+                held = self._held or await self._connect()
+                held.users += 1
+                yield held.client
         except KafkaUnavailableError:
-            if client is self._client:
-                self._drop()
+            if held is self._held:
+                self._held = None
             raise
+        finally:
+            if held is not None:
+                held.users -= 1
+                if held is not self._held:
+                    self._discard(held)
 
     async def close(self) -> None:
-        self._drop()
+        held, self._held = self._held, None
+        if held is not None:
+            self._discard(held)
         if self._closing:
-            await asyncio.wait(self._closing, timeout=2)
-        for task in self._closing:
-            task.cancel()
+            await asyncio.wait(self._closing, timeout=_CLOSE_SECONDS)
 
-    async def _connect(self) -> ClientT:
+    async def _connect(self) -> _Held[ClientT]:
         async with self._starting:
-            if self._client is None:
-                client = self._create()
+            if self._held is None:
+                client, plain = self._create()
+                held = _Held(client, plain, Sockets(plain))
                 try:
                     await self._start(client)
                 except BaseException:
-                    self._discard(client)
+                    self._discard(held)
                     raise
-                self._client = client
-            return self._client
+                self._held = held
+            return self._held
 
-    def _drop(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
-            self._discard(client)
+    def _discard(self, held: _Held[ClientT]) -> None:
+        """Calls that are under way may still succeed, so the last of them ends the client."""
+        if not held.users:
+            held.sockets.cut()
+            task = asyncio.create_task(self._end(held))
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
 
-    def _discard(self, client: ClientT) -> None:
-        """Closing flushes, which takes long just when a caller should hear of a fault at once."""
-
-        async def close() -> None:
+    async def _end(self, held: _Held[ClientT]) -> None:
+        # A stop can be cut short from within, and then leaves the plain client running.
+        for step in (lambda: self._stop(held.client), held.plain.close):
             with suppress(KafkaUnavailableError):
                 async with deadline(_CLOSE_SECONDS):
-                    await self._stop(client)
-
-        task = asyncio.create_task(close())
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
+                    await step()
 
 
 def plain_connection(settings: KafkaSettings) -> Connection[AIOKafkaClient]:
     """For calls of Kafka's protocol that are neither a write nor a fetch."""
-    return Connection(
-        lambda: AIOKafkaClient(**client_options(settings)),
-        AIOKafkaClient.bootstrap,
-        AIOKafkaClient.close,
-    )
+
+    def create() -> tuple[AIOKafkaClient, AIOKafkaClient]:
+        client = AIOKafkaClient(**client_options(settings))
+        return client, client
+
+    return Connection(create, AIOKafkaClient.bootstrap, AIOKafkaClient.close)

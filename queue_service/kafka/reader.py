@@ -7,14 +7,15 @@ so there is nothing for a rebalance to protect, and a restarted reader need not 
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
-from aiokafka.client import CoordinationType
+from aiokafka.client import AIOKafkaClient, CoordinationType
 from aiokafka.protocol.commit import OffsetCommitRequest
 
 from queue_service.kafka import lenient
 from queue_service.kafka.connection import (
+    Connection,
     KafkaUnavailableError,
     client_options,
     deadline,
@@ -31,14 +32,34 @@ class Reader:
     def __init__(self, consumer: AIOKafkaConsumer) -> None:
         self._consumer = consumer
         self._behind_since: dict[tuple[Partition, int], float] = {}
+        self._held: set[Partition] = set()
 
     async def read(self, wait: float) -> list[ConsumerRecord]:
         """The next group of records, as soon as there is one."""
         async with deadline():
-            found = await self._consumer.getmany(
-                timeout_ms=int(wait * 1000), max_records=MAX_GROUP_RECORDS
-            )
+            with lenient.one_group():
+                found = await self._consumer.getmany(
+                    timeout_ms=int(wait * 1000), max_records=MAX_GROUP_RECORDS
+                )
         return [record for records in found.values() for record in records]
+
+    async def between(
+        self, partition: Partition, start: int, end: int
+    ) -> AsyncIterator[list[ConsumerRecord]]:
+        """The records of one partition from `start` up to `end`, in groups. The others rest."""
+        at = TopicPartition(*partition)
+        while start < end:
+            # Anew for each group, since the caller may have read elsewhere in between.
+            self._consumer.pause(*self._consumer.assignment() - {at})
+            self._consumer.resume(at)
+            if (await self.offsets())[partition] != start:
+                self._consumer.seek(at, start)
+            if await self.is_stalled({partition: Position("", end)}):
+                raise KafkaUnavailableError("Reading has stalled, or a transaction is open")
+            group = await self.read(0.2)
+            start = (await self.offsets())[partition]
+            self._behind_since = {} if group else self._behind_since
+            yield [record for record in group if record.offset < end]
 
     async def offsets(self) -> dict[Partition, int]:
         """Where reading goes on, which is past transaction markers and aborted records too."""
@@ -56,7 +77,7 @@ class Reader:
         self._behind_since = {
             (at, offset): self._behind_since.get((at, offset), now)
             for at, offset in (await self.offsets()).items()
-            if offset < ends[at].offset and at not in held
+            if at not in held and offset < ends[at].offset
         }
         return any(now - since > STALL_SECONDS for since in self._behind_since.values())
 
@@ -64,6 +85,16 @@ class Reader:
         """Read no more of a partition, and report `offset` for it."""
         self._consumer.seek(TopicPartition(*partition), offset)
         self._consumer.pause(TopicPartition(*partition))
+        self._held.add(partition)
+
+    def set_paused(self, topic: str, paused: bool) -> None:
+        """Stop reading a topic, or go on with it. A partition that is held stays so."""
+        partitions = [at for at in self._consumer.assignment() - self._held if at.topic == topic]
+        if paused:
+            self._consumer.pause(*partitions)
+            self._behind_since = {k: t for k, t in self._behind_since.items() if k[0][0] != topic}
+        else:
+            self._consumer.resume(*partitions)
 
 
 class Committer:
@@ -97,6 +128,20 @@ async def open_reader(
     settings: KafkaSettings, offsets: Mapping[Partition, int]
 ) -> AsyncIterator[Reader]:
     lenient.install()
+    connection = Connection(
+        lambda: _create(settings), AIOKafkaConsumer.start, AIOKafkaConsumer.stop
+    )
+    try:
+        async with connection.use() as consumer:
+            consumer.assign([TopicPartition(*partition) for partition in offsets])
+            for partition, offset in offsets.items():
+                consumer.seek(TopicPartition(*partition), offset)
+        yield Reader(consumer)
+    finally:
+        await connection.close()
+
+
+def _create(settings: KafkaSettings) -> tuple[AIOKafkaConsumer, AIOKafkaClient]:
     consumer = AIOKafkaConsumer(
         **client_options(settings),
         enable_auto_commit=False,
@@ -105,16 +150,4 @@ async def open_reader(
         fetch_max_wait_ms=200,
         fetch_max_bytes=8 << 20,
     )
-    try:
-        async with deadline():
-            await consumer.start()
-            consumer.assign([TopicPartition(*partition) for partition in offsets])
-            for partition, offset in offsets.items():
-                consumer.seek(TopicPartition(*partition), offset)
-        yield Reader(consumer)
-    finally:
-        # A stop that is cut short, as it is while a fetch backs off, leaves the connections open.
-        for close in (consumer.stop, consumer._client.close):
-            with suppress(KafkaUnavailableError):
-                async with deadline():
-                    await close()
+    return consumer, consumer._client

@@ -4,10 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import TopicAlreadyExistsError, for_code
 from aiokafka.protocol.offset import OffsetRequest
 
-from queue_service.kafka.connection import client_options, deadline, plain_connection
+from queue_service.kafka.connection import Connection, client_options, plain_connection
 from queue_service.kafka.metadata import Topic, describe
 from queue_service.limits import MAX_RECORD_BYTES
 from queue_service.settings import KafkaSettings
@@ -29,10 +30,14 @@ class Position:
 
 async def create_topics(settings: KafkaSettings) -> None:
     """Create the topics that are missing, and leave the others as they are."""
-    admin = AIOKafkaAdminClient(**client_options(settings))
+
+    def create() -> tuple[AIOKafkaAdminClient, AIOKafkaClient]:
+        admin = AIOKafkaAdminClient(**client_options(settings))
+        return admin, admin._client
+
+    connection = Connection(create, AIOKafkaAdminClient.start, AIOKafkaAdminClient.close)
     try:
-        async with deadline(15):
-            await admin.start()
+        async with connection.use(15) as admin:
             brokers = len((await admin.describe_cluster())["brokers"])
             copies = settings.replication_factor or min(brokers, 3)
             config = {
@@ -49,18 +54,19 @@ async def create_topics(settings: KafkaSettings) -> None:
                 if code not in (0, TopicAlreadyExistsError.errno):
                     raise for_code(code)(f"{name}: {message}")
     finally:
-        await admin.close()
+        await connection.close()
 
 
 class Surveyor:
     """Asks for the ends of partitions, on a connection that no long fetch holds up."""
 
-    def __init__(self, settings: KafkaSettings) -> None:
+    def __init__(self, settings: KafkaSettings, topics: list[str] | None = None) -> None:
         self._settings = settings
+        self._topics = topics or settings.intake_topics
         self._connection = plain_connection(settings)
 
     async def ends(self) -> dict[Partition, Position]:
-        """Past the last record of each intake partition, open transactions included."""
+        """Past the last record of each partition, open transactions included."""
         return await self._survey(_LATEST)
 
     async def starts(self) -> dict[Partition, Position]:
@@ -77,7 +83,7 @@ class Surveyor:
 
     async def _survey(self, end: int) -> dict[Partition, Position]:
         async with self._connection.use() as client:
-            topics = await describe(client, self._settings.intake_topics)
+            topics = await describe(client, self._topics)
             generations = {topic.name: topic.generation for topic in topics}
             found: dict[Partition, Position] = {}
             for leader, wanted in _by_leader(topics).items():

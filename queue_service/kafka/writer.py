@@ -1,11 +1,13 @@
 """Write records, and return once every in-sync broker has them."""
 
 import asyncio
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.errors import MessageSizeTooLargeError, RecordListTooLargeError
+from aiokafka.client import AIOKafkaClient
+from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError, RecordListTooLargeError
 
 from queue_service.kafka.connection import DEADLINE_SECONDS, Connection, client_options
 from queue_service.limits import MAX_RECORD_BYTES
@@ -19,24 +21,14 @@ _SLOWEST_BYTES_A_SECOND = 4 << 20
 class Record:
     topic: str
     key: bytes
+    """Empty for a record with no key."""
     value: bytes | None
     headers: list[tuple[str, bytes]] = field(default_factory=list)
 
 
 class Writer:
     def __init__(self, settings: KafkaSettings) -> None:
-        # Not an idempotent producer: ids already make a repeat harmless, and that one would hold
-        # on to a failed write for ever.
-        self._connection = Connection(
-            lambda: AIOKafkaProducer(
-                **client_options(settings),
-                acks="all",
-                max_request_size=MAX_RECORD_BYTES,
-                max_batch_size=128 << 10,
-            ),
-            AIOKafkaProducer.start,
-            AIOKafkaProducer.stop,
-        )
+        self._connection = Connection(lambda: _create(settings), AIOKafkaProducer.start, _stop)
 
     async def write(self, records: Sequence[Record]) -> list[int]:
         """Write the records, and return the indexes of those that Kafka refused as too large."""
@@ -62,10 +54,36 @@ class Writer:
         await self._connection.close()
 
 
+def _create(settings: KafkaSettings) -> tuple[AIOKafkaProducer, AIOKafkaClient]:
+    # Not an idempotent producer: ids already make a repeat harmless, and that one would hold on to
+    # a failed write for ever.
+    producer = AIOKafkaProducer(
+        **client_options(settings),
+        acks="all",
+        max_request_size=MAX_RECORD_BYTES,
+        max_batch_size=128 << 10,
+    )
+    return producer, producer.client
+
+
+async def _stop(producer: AIOKafkaProducer) -> None:
+    """Without a flush: whoever wrote what is left has been told that it failed."""
+    try:
+        await producer._sender.close()
+    finally:
+        unsent = producer._message_accumulator
+        # Nobody waits for these, and asyncio would log each one's failure.
+        for batch in itertools.chain.from_iterable(unsent._batches.values()):
+            batch._drain_waiter.cancel()
+        unsent.fail_all(KafkaConnectionError("The writer has stopped."))
+        await producer.stop()
+
+
 async def _send(producer: AIOKafkaProducer, record: Record) -> "asyncio.Future[object]":
     ack: asyncio.Future[object]
     try:
-        ack = await producer.send(record.topic, record.value, record.key, headers=record.headers)
+        key = record.key or None
+        ack = await producer.send(record.topic, record.value, key, headers=record.headers)
     except MessageSizeTooLargeError as error:
         ack = asyncio.get_running_loop().create_future()
         ack.set_exception(error)

@@ -1,8 +1,11 @@
 import asyncio
+from contextlib import suppress
 
 import pytest
 
-from queue_service.kafka.connection import KafkaUnavailableError, deadline
+from queue_service.kafka.connection import KafkaUnavailableError, deadline, plain_connection
+from queue_service.kafka.metadata import describe
+from queue_service.settings import KafkaSettings
 
 
 async def test_a_call_that_never_returns_is_an_outage():
@@ -27,3 +30,29 @@ async def test_our_own_cancellation_passes_through():
 
     with pytest.raises(asyncio.CancelledError):
         await asyncio.create_task(call())
+
+
+async def test_our_own_cancellation_is_not_lost_when_the_client_swallows_it():
+    async def call():
+        async with deadline():
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+
+    task = asyncio.create_task(call())
+    await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def test_a_failed_client_is_replaced_and_its_other_calls_go_on(kafka_servers):
+    connection = plain_connection(KafkaSettings(bootstrap_servers=kafka_servers))
+    async with connection.use() as first:
+        with pytest.raises(KafkaUnavailableError):
+            async with connection.use(0.01):
+                await asyncio.Event().wait()
+        assert await describe(first, ["absent"]) == []
+    async with connection.use() as second:
+        assert second is not first
+    await connection.close()
+    assert not await first.ready(first.get_random_node())

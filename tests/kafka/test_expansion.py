@@ -1,0 +1,24 @@
+import pytest
+from aiokafka import codec
+
+from queue_service.kafka import expansion
+
+LIMIT = 100_000
+CODECS = {
+    "gzip": (1, codec.gzip_encode),
+    "snappy of Java": (2, codec.snappy_encode),
+    "snappy": (2, lambda data: codec.snappy_encode(data, xerial_compatible=False)),
+    "lz4": (3, codec.lz4_encode),
+    "zstd": (4, codec.zstd_encode),
+}
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a_codec_expands_up_to_the_limit_and_no_further(name, monkeypatch):
+    monkeypatch.setattr(expansion, "MAX_EXPANDED_BATCH_BYTES", LIMIT)
+    number, encode = CODECS[name]
+    data = b"0123456789" * (LIMIT // 10)
+    assert expansion.expand(number, memoryview(encode(data))) == data
+    for bad in (encode(data + b"!"), encode(data * 50), b"damaged" * 9):
+        with pytest.raises(expansion.ExpansionError):
+            expansion.expand(number, memoryview(bad))
