@@ -22,7 +22,7 @@ _REQUESTS_A_POISON = 25_000
 def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
     add = parser.add_argument
-    add("--requests", type=at_least(1), help="go on until this many were accepted")
+    add("--requests", type=at_least(1), default=1000, help="go on until this many were accepted")
     add("--faults", type=at_least(0), help="by default, one of each kind")
     add("--kinds", type=_kinds, help=f"with commas, from: {', '.join(schedule.KINDS)}")
     add("--poisons", type=at_least(0), help="requests that crash an engine")
@@ -34,7 +34,6 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     )
     if options.faults is None:
         options.faults = len(options.kinds)
-    options.requests = options.requests or 1000
     if options.poisons is None:
         options.poisons = 0 if options.break_fence else -(-options.requests // _REQUESTS_A_POISON)
     return options
@@ -43,7 +42,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 async def scenario(options: argparse.Namespace, trial: Trial) -> None:
     """The load goes on until there were both enough faults and enough accepted requests."""
     count, requests = options.poisons, options.requests
-    poisons = {int((place + 0.5) * requests / count) for place in range(count)}
+    # Not near the end, where the search for one would prolong the drain.
+    poisons = {int((place + 0.5) * 0.75 * requests / count) for place in range(count)}
     workload = Workload(options.seed, options.lease, options.inline_replicas > 0, poisons)
     injector = Injector(trial.stack, trial.census, trial.history)
     steps = schedule.steps(options.seed, options.kinds)

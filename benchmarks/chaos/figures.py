@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.chaos.history import Fault, History, Stretch
+from benchmarks.chaos.workload import POISONED
 
 NO_FAULT = "other"
 # These are sure to stop what their replicas held. For the rest, a later start proves nothing.
@@ -23,6 +24,7 @@ class Recovery(NamedTuple):
     kind: str
     at: float
     is_alone: bool
+    """Whether it overlapped no other fault, and caught no poison."""
     held: int
     generating: float | None
     """From the fault, until the last of the requests that it stopped made a token again."""
@@ -48,7 +50,7 @@ class Waste(NamedTuple):
 
 def recoveries(history: History) -> list[Recovery]:
     sent, delivered = _first_deliveries(history)
-    found = []
+    found, poisons = [], _poisons(history)
     for fault in history.faults:
         held = _held(history, fault)
         place = bisect.bisect(sent, fault.over_at)
@@ -56,10 +58,12 @@ def recoveries(history: History) -> list[Recovery]:
         flowing = delivered[place] - fault.over_at if place < len(sent) else None
         whole = fault.whole_at and fault.whole_at - fault.over_at
         times = generating, flowing, whole
-        found.append(Recovery(fault.kind, fault.at, False, len(held), *times))
+        found.append(Recovery(fault.kind, fault.at, poisons.isdisjoint(held), len(held), *times))
     spans = [(f.at, _settled_at(f, each)) for f, each in zip(history.faults, found, strict=True)]
     return [
-        each._replace(is_alone=sum(a <= until and since <= b for a, b in spans) == 1)
+        each._replace(is_alone=False)
+        if sum(a <= until and since <= b for a, b in spans) > 1
+        else each
         for each, (since, until) in zip(found, spans, strict=True)
     ]
 
@@ -79,12 +83,29 @@ def waste(history: History) -> dict[str, Waste]:
     return dict(sorted(by_kind.items()))
 
 
+def poison_seconds(history: History) -> list[float]:
+    """For each poison, from its first claim to the end of its last."""
+    poisons = _poisons(history)
+    claims = sorted(claim for claim in history.claims if claim.name in poisons)
+    lives = [list(life) for _, life in itertools.groupby(claims, lambda claim: claim.name)]
+    spans = [max(c.until for c in life) - min(c.since for c in life) for life in lives]
+    return list(filter(math.isfinite, spans))
+
+
+def _poisons(history: History) -> set[str]:
+    return {name for name, submit in history.submits.items() if submit.expected == POISONED}
+
+
 def _interruptions(stretches: list[Stretch]) -> Iterator[tuple[Stretch, Stretch, Waste]]:
-    reached = 0
-    for cut, resumed in itertools.pairwise(stretches):
-        reached = max(reached, cut.end)
-        twice = max(0, min(reached, resumed.end) - resumed.first)
-        yield cut, resumed, Waste(1, twice, cut.end - cut.first)
+    probes = [stretch.began_at for stretch in stretches if _is_probe(stretch)]
+    for cut, resumed in itertools.pairwise(itertools.filterfalse(_is_probe, stretches)):
+        probed = sum(cut.began_at < at <= resumed.began_at for at in probes)
+        yield cut, resumed, Waste(1, max(0, cut.end - resumed.first) + probed, cut.end - cut.first)
+
+
+def _is_probe(stretch: Stretch) -> bool:
+    """Before it resumes, the vllm engine asks for one token, to learn the prompt's token ids."""
+    return stretch.end == 1
 
 
 def _cause(faults: list[Fault], cut: Stretch, resumed: Stretch) -> str:
@@ -115,7 +136,8 @@ def _generating(history: History, fault: Fault, held: list[str]) -> float | None
     """A request that needed no more tokens, such as one with a whole checkpoint, is left out."""
     waits = []
     for submit in filter(None, map(history.submits.get, held)):
-        starts = [stretch.began_at for stretch in history.stretches.get(submit.prompt, [])]
+        stretches = history.stretches.get(submit.prompt, [])
+        starts = [stretch.began_at for stretch in stretches if not _is_probe(stretch)]
         waits += [at - fault.at for at in starts if at > fault.at][:1]
     return max(waits, default=None)
 

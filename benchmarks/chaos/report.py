@@ -40,7 +40,9 @@ def of_faults(history: History) -> Document:
     recoveries, waste = figures.recoveries(history), figures.waste(history)
     kinds = sorted({recovery.kind for recovery in recoveries})
     deaths = [recovery for recovery in recoveries if recovery.kind == "kill:replica"]
-    waste["all"] = reduce(Waste.plus, waste.values(), Waste())
+    kills = [each for kind, each in waste.items() if kind.startswith("kill:")]
+    totals = {"all kills": kills, "all": list(waste.values())}
+    waste |= {name: reduce(Waste.plus, parts, Waste()) for name, parts in totals.items()}
     return {
         "audited_results": len(history.writes),
         "unattributed_results": sum(write.writer is None for write in history.writes),
@@ -50,6 +52,7 @@ def of_faults(history: History) -> Document:
             "all": _spread(death.generating for death in deaths),
             "alone": _spread(death.generating for death in deaths if death.is_alone),
         },
+        "poison_seconds": _spread(figures.poison_seconds(history)),
         "tokens_twice": {kind: w._asdict() | {"share": w.share} for kind, w in waste.items()},
         "faults": [recovery._asdict() for recovery in recoveries],
     }
@@ -81,6 +84,8 @@ def fault_lines(report: Document) -> Iterator[str]:
             f"From a replica's death until all its requests generate again: {_pair(deaths['all'])}"
             f", and with no other fault {_pair(deaths['alone'])}. The aim is 15."
         )
+    if report["poison_seconds"]:
+        yield f"From a poison's first claim until it failed: {_pair(report['poison_seconds'])}"
     yield "\nTokens of long answers that were generated twice. The aim is a share under 10%:"
     yield from table(
         ["fault", "interruptions", "twice", "restart cost", "share"],

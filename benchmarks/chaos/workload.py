@@ -15,6 +15,7 @@ from queue_service.settings.service import DEFAULT_TENANT
 
 TENANTS = (DEFAULT_TENANT, "support")
 CHILD_MODEL, INLINE_MODEL = "chat", "inline"
+POISONED = Answer("failed", "engine_crashed")
 
 _KILLS, _EXITS = "<kills the engine>", "<ends the process>"
 ENGINE = SimulatedArgs(
@@ -100,7 +101,7 @@ def _expected(sort: str, body: dict[str, Any], route: str) -> Answer | None:
     if sort == "too long":
         return Answer("failed", "context_length_exceeded")
     if sort == "poison":
-        return Answer("failed", "engine_crashed")
+        return POISONED
     choice, read = generate(body["prompt"], body, ENGINE).choice, count_tokens(body["prompt"])
     usage = (read, choice.tokens, read + choice.tokens)
     return Answer("succeeded", None, digest(choice.text), choice.finish_reason, usage)

@@ -9,6 +9,7 @@ from benchmarks.chaos import figures, schedule
 from benchmarks.chaos.evidence import read_traces
 from benchmarks.chaos.figures import Waste
 from benchmarks.chaos.history import Claim, Fault, History, Sighting, Stretch, Submit
+from benchmarks.chaos.workload import POISONED
 
 
 def first_steps(seed, count):
@@ -51,8 +52,8 @@ def history():
         ],
         claims=[Claim("a", 7, 0, 12), Claim("b", 7, 9, 12), Claim("c", 8, 0, 60)],
         stretches={
-            "a": [Stretch(0, 10, 0, 500), Stretch(13, 30, 450, 1500)],
-            "b": [Stretch(9, 10, 0, 20), Stretch(14, 15, 0, 30)],
+            "a": [Stretch(0, 10, 0, 500), Stretch(12, 12, 0, 1), Stretch(13, 30, 451, 1500)],
+            "b": [Stretch(9, 10, 0, 20), Stretch(12, 12, 0, 1), Stretch(14, 15, 0, 30)],
             "c": [Stretch(0, 50, 0, 100), Stretch(51, 60, 0, 200)],
         },
     )
@@ -63,6 +64,13 @@ def test_recovery_lasts_until_the_last_held_request_generates_again(history):
     assert (death.held, death.generating, death.flowing, death.whole) == (2, 4, 2.5, 3)
     assert (pause.generating, pause.flowing, pause.whole) == (None, None, 1)
     assert [each.is_alone for each in (death, pause, kill)] == [True, False, False]
+
+
+def test_a_fault_that_catches_a_poison_is_not_alone(history):
+    history.submits["b"].expected = POISONED
+    history.claims.append(Claim("b", 8, 13, 29))
+    assert not figures.recoveries(history)[0].is_alone
+    assert figures.poison_seconds(history) == [20]
 
 
 def test_tokens_generated_twice_are_set_against_a_restart(history):
