@@ -8,6 +8,7 @@ from aiokafka import ConsumerRecord
 from queue_service import ids, strict_json
 from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
 from queue_service.envelope import RefusedError, check_size, is_meant_as_request, with_header_key
+from queue_service.kafka.letters import raw_header_key
 from queue_service.kafka.records import NotARequestError, read_accepted
 from queue_service.settings import Settings
 from queue_service.settings.service import DEFAULT_TENANT
@@ -18,7 +19,7 @@ def decode(record: ConsumerRecord, settings: Settings) -> Request:
     if record.topic == settings.kafka.accepted_topic:
         return read_accepted(record.value)
     document = _parse(record)
-    keyed = with_header_key(document, _header_key(record))
+    keyed = with_header_key(document, raw_header_key(record))
     arrival = Arrival(
         DEFAULT_TENANT,
         _time_of(record),
@@ -42,11 +43,6 @@ def _parse(record: ConsumerRecord) -> Any:
         return strict_json.loads(record.value)
     except strict_json.NotJsonError as error:
         raise NotARequestError(str(error)) from None
-
-
-def _header_key(record: ConsumerRecord) -> bytes | None:
-    keys = (value for name, value in record.headers if value and name.lower() == "idempotency-key")
-    return next(keys, None)
 
 
 def _time_of(record: ConsumerRecord) -> datetime:

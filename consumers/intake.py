@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 import structlog
 from aiokafka import ConsumerRecord
@@ -11,15 +12,19 @@ from aiokafka import ConsumerRecord
 from queue_service.acceptance import Request
 from queue_service.consumers.decoding import decode
 from queue_service.consumers.pacing import POLL_SECONDS, keep_trying
+from queue_service.consumers.throttle import Throttle
 from queue_service.consumers.topic_care import commit_for_monitors, keep_topics
 from queue_service.kafka import records
 from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.lenient import Unreadable
+from queue_service.kafka.letters import stamped
 from queue_service.kafka.reader import Reader, open_reader
 from queue_service.kafka.topics import Partition, Position, Surveyor
 from queue_service.kafka.writer import Writer
 from queue_service.ledger import admission
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
+from queue_service.turns import in_turns
 
 HOLD_SECONDS = 30
 
@@ -38,6 +43,7 @@ class Intake:
         self._index = index
         self._surveyor = Surveyor(settings.kafka)
         self._writer = Writer(settings.kafka)
+        self._throttle = Throttle(settings, database)
         self._admitted: dict[Partition, int] = {}
         self._reopen_at = math.inf
 
@@ -67,6 +73,7 @@ class Intake:
                     raise KafkaUnavailableError("reading has stalled, or a transaction is open")
                 if time.monotonic() > self._reopen_at:
                     return
+                await self._throttle.apply(reader)
                 until = time.monotonic() + POLL_SECONDS
                 while (wait := until - time.monotonic()) > 0:
                     await self._admit(await reader.read(wait), reader, generations)
@@ -74,7 +81,7 @@ class Intake:
     async def _admit(
         self, group: list[ConsumerRecord], reader: Reader, generations: Mapping[Partition, str]
     ) -> None:
-        requests, letters = self._sort(group, reader)
+        requests, letters = await self._sort(group, reader)
         try:
             await self._bury(letters)
         except KafkaUnavailableError as error:
@@ -83,14 +90,20 @@ class Intake:
         positions = {at: Position(generations[at], offset) for at, offset in offsets.items()}
         await admission.admit(self._database, requests, positions)
         self._admitted = offsets
+        if any(record.topic == self._throttle.topic for record in group):
+            await self._throttle.apply(reader)
 
-    def _sort(
+    async def _sort(
         self, group: list[ConsumerRecord], reader: Reader
     ) -> tuple[list[Request], list[Letter]]:
         requests, letters, held = [], [], set()
-        for record in group:
+        async for record in in_turns(group):
             partition = (record.topic, record.partition)
             if partition in held:
+                continue
+            if isinstance(record.value, Unreadable):
+                log.error("a batch can't be read", partition=partition, why=record.value.reason)
+                letters.append((replace(record, value=None), record.value.reason))
                 continue
             try:
                 requests.append(decode(record, self._settings))
@@ -110,8 +123,10 @@ class Intake:
         if not letters:
             return
         kafka = self._settings.kafka
-        too_large = await self._writer.write([records.dead_letter(*x, kafka) for x in letters])
-        await self._writer.write([records.short_dead_letter(*letters[i], kafka) for i in too_large])
+        whole = [stamped(records.dead_letter(r, why, kafka), r) for r, why in letters]
+        too_large = [letters[index] for index in await self._writer.write(whole)]
+        short = [stamped(records.short_dead_letter(r, why, kafka), r) for r, why in too_large]
+        await self._writer.write(short)
         log.warning("records went to the dead letters", count=len(letters))
 
     def _hold(self, letters: list[Letter], reader: Reader, cause: Exception) -> None:

@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 
 from queue_service import ids
 from queue_service.consumers.intake import Intake
+from queue_service.consumers.throttle import Throttle
 from queue_service.kafka import reader
 from queue_service.kafka.topics import create_topics
 from tests.outsider import admin, consume, is_empty, options, produce, set_topic_config
@@ -314,3 +315,75 @@ def test_a_record_that_breaks_our_own_code_is_a_dead_letter(new_service, monkeyp
     [letter] = consume(service.settings.kafka, service.settings.kafka.dead_letters_topic, 1)
     assert b"ZeroDivisionError" in dict(letter.headers())["qs-reason"]
     assert service.client.submit("Hi").result(30).text
+
+
+def test_a_full_backlog_pauses_the_requests_topic_alone_until_there_is_room(
+    new_service, monkeypatch
+):
+    readers, apply = [], Throttle.apply
+
+    async def watched(self, current):
+        await apply(self, current)
+        readers.append(current)
+
+    monkeypatch.setattr(Throttle, "apply", watched)
+    monkeypatch.setattr(reader, "MAX_GROUP_RECORDS", 10)
+    monkeypatch.setattr(reader, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr("queue_service.consumers.intake.POLL_SECONDS", 0.1)
+    service = new_service(without=["replicas", "intake"], tenants={"default": {"max_queued": 15}})
+    by_rest, last = service.client.submit("Hi"), keyed(prompt="Hi")
+    send(service, *[{"prompt": "Hi"}] * 59, last)
+    kafka = service.settings.kafka
+
+    read = "SELECT sum(next_offset) FROM ledger.positions WHERE topic = $1"
+
+    def admitted():
+        return service.sql("SELECT count(*) FROM ledger.requests")[0][0]
+
+    with capture_logs() as logs:
+        service.start("intake")
+        eventually(lambda: admitted() >= 15 and by_rest.status().status == "queued")
+        produce(kafka, kafka.accepted_topic, [b"read during the pause"])
+        assert consume(kafka, kafka.dead_letters_topic, 1)
+        eventually(lambda: service.sql(read, kafka.accepted_topic)[0][0] == 2)
+        readers.clear()
+        assert handle_of(service, last).status().status == "pending"
+        eventually(lambda: len(readers) > 10)
+        assert len(set(readers)) == 1
+        assert admitted() <= 15 + 10
+
+        service.start("replicas")
+        assert len({status["id"] for status in results(service, 61)}) == 61
+    assert by_rest.result(30).text
+    assert [entry["topic"] for entry in logs if "max_queued" in entry] == [kafka.requests_topic]
+
+
+def test_a_batch_that_expands_beyond_the_limit_is_one_dead_letter(new_service):
+    service = new_service()
+    kafka = service.settings.kafka
+    large = {"batch.size": 100 << 20, "message.max.bytes": 100 << 20, "linger.ms": 60_000}
+    producer = Producer(options(kafka, **large, **{"compression.type": "zstd"}))
+    producer.list_topics(kafka.requests_topic, 30)
+    for _ in range(70):
+        producer.produce(kafka.requests_topic, bytes(1 << 20), partition=0)
+    assert producer.flush(30) == 0
+    after = keyed(prompt="Hi")
+    send(service, after)
+    assert handle_of(service, after).result(30).text
+    [letter] = consume(kafka, kafka.dead_letters_topic, 1)
+    assert b"0 to 69 expands beyond the limit of 64 MiB" in dict(letter.headers())["qs-reason"]
+
+
+async def test_many_compressed_batches_are_read_a_few_at_a_time(service, monkeypatch):
+    monkeypatch.setattr("queue_service.kafka.lenient._GROUP_BYTES", 250_000)
+    kafka = service.settings.kafka
+    at = (kafka.results_topic, 0)
+    values = [b"%d" % n * 100_000 for n in range(10)]
+    produce(kafka, at[0], values, config={"compression.type": "lz4", "batch.num.messages": 1})
+    found = []
+    async with reader.open_reader(kafka, {at: 0}) as opened:
+        while values[-1] not in found:
+            group = [record.value for record in await opened.read(1) if record.value in values]
+            assert len(group) <= 3
+            found += group
+    assert found == values

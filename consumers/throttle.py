@@ -1,0 +1,36 @@
+"""Pause the requests topic while its tenant's backlog is full. What is not read waits in Kafka."""
+
+import math
+import time
+
+import structlog
+
+from queue_service.kafka.reader import Reader
+from queue_service.ledger.counters import unfinished_by_tenant
+from queue_service.ledger.database import Database
+from queue_service.settings import Settings
+from queue_service.settings.service import DEFAULT_TENANT
+
+CALM_SECONDS = 60
+"""A long topic is read in bursts, as room is made. Pauses closer than this are logged as one."""
+
+log = structlog.get_logger()
+
+
+class Throttle:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.topic = settings.kafka.requests_topic
+        self._limit = settings.tenant(DEFAULT_TENANT).max_queued
+        self._database = database
+        self._full_at = -math.inf
+
+    async def apply(self, reader: Reader) -> None:
+        """Called after each group from the topic, it lets one group at most pass the limit."""
+        backlog = (await unfinished_by_tenant(self._database)).get(DEFAULT_TENANT, 0)
+        is_full = backlog >= self._limit
+        reader.set_paused(self.topic, is_full)
+        if is_full:
+            if time.monotonic() - self._full_at > CALM_SECONDS:
+                facts = {"topic": self.topic, "tenant": DEFAULT_TENANT, "max_queued": self._limit}
+                log.warning("a topic is paused until its tenant's backlog has room", **facts)
+            self._full_at = time.monotonic()
