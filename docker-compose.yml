@@ -85,7 +85,8 @@ services:
     image: postgres:18
     restart: unless-stopped
     # An error's detail would put the row, and so a prompt, in the log.
-    command: [postgres, -c, max_connections=300, -c, log_error_verbosity=terse]
+    command: >
+      postgres -c max_connections=300 -c log_error_verbosity=terse -c log_parameter_max_length=0
     shm_size: 256mb
     stop_grace_period: 1m
     environment:

@@ -53,6 +53,8 @@ class Service:
         self._stack = contextlib.AsyncExitStack()
         self.database = self.run(self._stack.enter_async_context(open_database(settings.postgres)))
         listener = socket.create_server(("127.0.0.1", 0))
+        # uvloop does this for `api`. Without it, each reply waits 40 ms for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.server = Server(settings)

@@ -1,7 +1,6 @@
 """`queue-service keys`: API keys are made and revoked straight in Postgres."""
 
 import asyncio
-import json
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -10,13 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from pydantic import TypeAdapter, ValidationError
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from queue_service import wording
 from queue_service.cli.operator import DataDir, find_settings
 from queue_service.cli.options import CommandError, Config, Json
+from queue_service.cli.printing import print_json, print_table
 from queue_service.settings.models import Name
 from queue_service.status import timestamp
 from queue_service.validation import describe
@@ -54,7 +51,7 @@ def create(
     except keys.TooManyKeysError as error:
         raise CommandError(str(error)) from None
     if as_json:
-        print(json.dumps({"key": secret} | _document(key), indent=2))
+        print_json({"key": secret} | _document(key))
         return
     print(f"Made {key.id} for the tenant {tenant}. It is shown only this once.", file=sys.stderr)
     print(secret)
@@ -74,16 +71,10 @@ def list_keys(
         _check_tenant(tenant)
     found = _on_ledger(config, data_dir, lambda database: keys.listed(database, tenant))
     if as_json:
-        print(json.dumps({"data": [_document(key) for key in found]}, indent=2))
+        print_json({"data": [_document(key) for key in found]})
         return
-    table = Table(box=None, pad_edge=False)
-    for heading in ("id", "tenant", "admin", "hint", "created", "revoked", "name"):
-        table.add_column(heading, no_wrap=heading == "id")
-    for key in found:
-        times = (f"{time:%F %TZ}" if time else "" for time in (key.created_at, key.revoked_at))
-        cells = (key.id, key.tenant, "yes" if key.admin else "", key.hint, *times, key.name or "")
-        table.add_row(*(Text(wording.printable(cell)) for cell in cells))
-    Console(width=None if sys.stdout.isatty() else 1000).print(table)
+    headings = ("id", "tenant", "admin", "hint", "created", "revoked", "name")
+    print_table(headings, map(_row, found))
 
 
 @app.command()
@@ -108,7 +99,7 @@ def revoke(
         # It is not repeated: it may be a key with one wrong letter.
         raise CommandError("There is no such key. `queue-service keys list` shows the ids.")
     if as_json:
-        print(json.dumps(_document(key), indent=2))
+        print_json(_document(key))
     else:
         print(wording.printable(f"Revoked {key.id} of the tenant {key.tenant}."))
 
@@ -144,3 +135,8 @@ def _on_ledger(
 def _document(key: "Key") -> dict[str, Any]:
     times = {"created_at": timestamp(key.created_at), "revoked_at": timestamp(key.revoked_at)}
     return asdict(key) | times
+
+
+def _row(key: "Key") -> tuple[str | None, ...]:
+    times = (f"{time:%F %TZ}" if time else None for time in (key.created_at, key.revoked_at))
+    return (key.id, key.tenant, "yes" if key.admin else None, key.hint, *times, key.name)

@@ -1,6 +1,8 @@
-"""One `dev`, shared by these tests, in a folder with an awkward name."""
+"""One `dev`, shared by these tests, with keys, in a folder with an awkward name."""
 
+import json
 import os
+import re
 import signal
 import socket
 import stat
@@ -12,6 +14,7 @@ import pytest
 
 from queue_service import Client
 from queue_service.local.stack import running_stack
+from tests.local import leaks
 from tests.local.dev_process import SERVICE, Dev, runs
 
 ADDRESSES = ["url", "kafka", "postgres", "ray"]
@@ -20,22 +23,29 @@ ADDRESSES = ["url", "kafka", "postgres", "ray"]
 @pytest.fixture(scope="module")
 def dev(tmp_path_factory):
     work = tmp_path_factory.mktemp("dev")
-    with Dev(work, work / ("long-" * 30) / "dätä, 日本 #1") as dev:
+    data = work / ("long-" * 30) / "dätä, 日本 #1"
+    with leaks.echoing_engine() as url, Dev(work, data, json.dumps(leaks.settings(url))) as dev:
         dev.ready()
+        # Found by its settings file alone, which names no Postgres.
+        create = [*SERVICE, "keys", "create", "support", "--config", work / "settings.yaml"]
+        dev.key = subprocess.check_output(create, text=True).strip()
         yield dev
 
 
 def answer(dev):
-    with Client(dev.facts["url"]) as client:
-        return client.submit("Why is the sky blue?", max_tokens=8).result(timeout=90).text
+    with Client(dev.facts["url"], dev.key) as client:
+        return client.submit(leaks.MARK, max_tokens=8).result(timeout=90).text
 
 
-def test_the_line_to_try_submits_a_request(dev):
-    submit = next(line for line in dev.output.splitlines() if "curl" in line).strip()
-    reply = subprocess.run(submit, shell=True, capture_output=True, check=True)
-    request_id = httpx.Response(202, content=reply.stdout).json()["id"]
-    status = httpx.get(f"{dev.facts['url']}/v1/requests/{request_id}?wait=60", timeout=70).json()
-    assert status["status"] == "succeeded"
+def test_the_lines_to_try_make_a_key_and_run_a_request(dev):
+    make_key, submit, wait = re.findall(r"(?m)^  ((?:export|curl) .*)", dev.output)
+
+    def shell(line):
+        return json.loads(subprocess.check_output(f"{make_key}\n{line}", shell=True))
+
+    request_id = shell(submit)["id"]
+    assert shell(wait.replace("/ID?", f"/{request_id}?"))["status"] == "succeeded"
+    assert httpx.get(f"{dev.facts['url']}/v1/requests/{request_id}").status_code == 401
 
 
 def test_other_users_can_read_no_secret_and_no_data(dev):
@@ -85,3 +95,22 @@ def test_a_killed_part_comes_back_at_the_same_address(dev, part):
     assert [dev.facts[key] for key in ADDRESSES] == [before[key] for key in ADDRESSES]
     assert answer(dev)
     assert [process for process in old_family if runs(process)] == []
+
+
+def test_no_log_holds_a_prompt_an_answer_or_a_secret(dev):
+    """It comes last, so that the logs also tell of the deaths above."""
+    traffic = leaks.Traffic(dev, dev.key)
+    traffic.run()
+    own = ("api-key", "postgres-password", "ray-token")
+    private = {*traffic.private, "whsec_", *((dev.data / "state" / n).read_text() for n in own)}
+    # Postgres and Python show bytes in hex.
+    needles = [form for text in private for form in (text.encode(), text.encode().hex().encode())]
+    logs = {path: path.read_bytes() for path in (dev.data / "logs").rglob("*") if path.is_file()}
+    assert {"api.log", "workers.log", "postgres.log", "raylet.out"} <= {path.name for path in logs}
+    found = [
+        (name, line)
+        for name, log in (logs | {"output": dev.output.encode()}).items()
+        for line in log.splitlines()
+        if any(needle in line for needle in needles)
+    ]
+    assert found == []

@@ -82,7 +82,7 @@ def test_a_signal_during_the_start_stops_it_cleanly(tmp_path, moment, signals):
 
 def test_a_job_with_no_model_that_can_run_fails_and_leaves_nothing(tmp_path):
     config = tmp_path / "settings.yaml"
-    config.write_text("models: [{name: chat, weights: /no/such/folder}]")
+    config.write_text("{auth: keys, models: [{name: chat, weights: /no/such/folder}]}")
     before = set(psutil.Process().children(recursive=True))
     with (
         pytest.raises(StackError, match=r"(?s)No model can run.*/no/such/folder"),
