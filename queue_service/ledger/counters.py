@@ -5,12 +5,11 @@ from collections.abc import Collection
 from queue_service import ids
 from queue_service.ledger.database import Database
 
+# Not a UNION, for which Postgres starts parallel workers that take longer than all the rest.
 _UNFINISHED_AND_ARRIVED = """
-    SELECT tenant, sum(unfinished)::bigint, NULL::uuid FROM ledger.counters GROUP BY tenant
-    UNION ALL
-    SELECT tenant, NULL, id FROM ledger.requests WHERE id = ANY ($1)
-    UNION ALL
-    SELECT tenant, NULL, id FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
+    SELECT ARRAY(SELECT (tenant, sum(unfinished)::bigint) FROM ledger.counters GROUP BY tenant),
+           ARRAY(SELECT (tenant, id) FROM ledger.requests WHERE id = ANY ($1)),
+           ARRAY(SELECT (tenant, id) FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased')
 """
 
 
@@ -37,6 +36,6 @@ async def unfinished_and_arrived(
     database: Database, request_ids: Collection[str]
 ) -> tuple[dict[str, int], list[tuple[str, str]]]:
     """Each tenant's count, and the tenant and id of each request that it already allows for."""
-    rows = await database.fetch(_UNFINISHED_AND_ARRIVED, [ids.to_uuid(i) for i in request_ids])
-    counts = {tenant: count for tenant, count, found in rows if found is None}
-    return counts, [(tenant, ids.from_hex(found.hex)) for tenant, _, found in rows if found]
+    asked = [ids.to_uuid(request_id) for request_id in request_ids]
+    [(counts, kept, erased)] = await database.fetch(_UNFINISHED_AND_ARRIVED, asked)
+    return dict(counts), [(tenant, ids.from_hex(found.hex)) for tenant, found in kept + erased]
