@@ -17,6 +17,7 @@ from queue_service.ledger.database import Database, LedgerUnavailableError
 from queue_service.ledger.statuses import Known
 from queue_service.settings import Settings
 from queue_service.status import status_document, timestamp
+from queue_service.turns import in_turns
 
 Outcome = dict[str, Any] | RefusedError
 
@@ -38,7 +39,9 @@ class Submission:
         self, tenant: str, documents: list[Any], retry_of: str | None = None
     ) -> list[Outcome]:
         """A status or a refusal for each document, once Kafka has all those that are new."""
-        checked = [self._check(tenant, document, retry_of) for document in documents]
+        checked = [
+            self._check(tenant, document, retry_of) async for document in in_turns(documents)
+        ]
         requests = [item for item in checked if isinstance(item, Request)]
         keyed = [
             item.id

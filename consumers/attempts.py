@@ -95,7 +95,7 @@ class Attempts:
             message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
             self.fail(claim, "engine_error", message)
         else:
-            self.suspects.accuse([claim])
+            self.suspects.accuse(claim)
 
     async def _spared_the_others(self, claim: Claim) -> bool:
         """Whether a fault was the request's own. A server that crashes or breaks fails them all."""

@@ -39,19 +39,20 @@ class Draft:
         self._texts, self._token_ids = [saved.text], list(saved.token_ids)
         self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)
         self._tokens_at_start = 0
+        self._first_gain_at, self._last_gain_at = math.inf, 0.0
         self._is_open = False
 
     @property
-    def has_advanced(self) -> bool:
-        """Whether this attempt has saved a checkpoint beyond the one that it began with."""
-        return self._saved_tokens > self._tokens_at_start
+    def seconds_gained(self) -> float:
+        """For how long this attempt has made output that the next one would not make again."""
+        return max(self._last_gain_at - self._first_gain_at, 0)
 
     def begin(self, lineage: str, *, resumable: bool) -> Checkpoint | None:
         """Start an attempt, and return where it goes on."""
         if lineage != self._lineage or not resumable:
             self.restart()
         self._lineage, self._is_open = lineage, resumable
-        self._tokens_at_start = len(self._token_ids)
+        self._tokens_at_start, self._first_gain_at = len(self._token_ids), math.inf
         return Checkpoint("".join(self._texts), tuple(self._token_ids)) if self._token_ids else None
 
     def restart(self) -> None:
@@ -65,8 +66,8 @@ class Draft:
         elif self._is_open and (delta.text or delta.token_ids):
             self._texts.append(delta.text)
             self._token_ids += delta.token_ids
-            if delta.token_ids and self.unsaved_since == math.inf:
-                self.unsaved_since = time.monotonic()
+            if delta.token_ids:
+                self._note_tokens(time.monotonic())
 
     def take_unsaved(self) -> Addition:
         self._last_part += 1
@@ -78,3 +79,8 @@ class Draft:
         self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)
         self.unsaved_since = math.inf
         return addition
+
+    def _note_tokens(self, now: float) -> None:
+        self.unsaved_since = min(self.unsaved_since, now)
+        if len(self._token_ids) > self._tokens_at_start:
+            self._first_gain_at, self._last_gain_at = min(self._first_gain_at, now), now

@@ -36,7 +36,7 @@ class Recorder:
         self._reruns: list[Claim] = []
         self._endings: list[Ending] = []
         self._delays: list[tuple[Claim, float]] = []
-        self._given_up: list[Claim] = []
+        self._given_up: list[tuple[Claim, bool]] = []
         self._next_look = 0.0
         self._save_all = False
         self._alarm = Alarm()
@@ -49,8 +49,10 @@ class Recorder:
             self._drafts[claim.token] = Draft(claim)
         return self._drafts[claim.token]
 
-    def has_advanced(self, claim: Claim) -> bool:
-        return claim.token in self._drafts and self._drafts[claim.token].has_advanced
+    def has_advanced(self, token: int) -> bool:
+        """Whether a claim's latest attempt has got a whole checkpoint further than the last."""
+        draft = self._drafts.get(token)
+        return draft is not None and draft.seconds_gained >= self._checkpoint_seconds
 
     def end(self, ending: Ending) -> None:
         self.discard([ending.claim])
@@ -61,8 +63,8 @@ class Recorder:
         self._delays.append((claim, seconds))
         self._alarm.ring()
 
-    def give_up(self, unwanted: Iterable[Claim]) -> None:
-        self._given_up += unwanted
+    def give_up(self, unwanted: Iterable[Claim], *, as_lost: bool) -> None:
+        self._given_up += ((claim, as_lost) for claim in unwanted)
         self._alarm.ring()
 
     def save_all(self) -> None:
@@ -87,11 +89,11 @@ class Recorder:
     async def _write(self) -> None:
         while True:
             delays, given_up = self._delays[:], self._given_up[:]
-            leaving = [*(claim for claim, _ in delays), *given_up]
+            leaving = [claim for claim, _ in (*delays, *given_up)]
             await self._write_endings()
             await self._write_checkpoints(leaving)
             await claims.postpone(self._database, dict(delays))
-            await claims.give_up(self._database, given_up)
+            await claims.give_up(self._database, dict(given_up))
             del self._delays[: len(delays)], self._given_up[: len(given_up)]
             self._settle(leaving)
             if not self._endings:

@@ -106,7 +106,7 @@ class Replica:
             self._log.error("the engine can't start", cause=cause)
             self._lease.report("failed", cause)
             if time.monotonic() - self._died_at > self._rules.lease:
-                self._recorder.give_up(self._suspects.release())
+                self._recorder.give_up(self._suspects.release(), as_lost=True)
             return False
         self._log.info("the engine is ready", revision=engine.revision)
         self._url_to_test, self._lease.holder.revision = None, engine.revision
@@ -141,7 +141,8 @@ class Replica:
 
     async def _next_claims(self, attempts: Attempts) -> list[Claim]:
         if self._suspects.at_large:
-            return [] if self._running else await self._next_suspects(attempts)
+            is_cleared = all(map(self._recorder.has_advanced, self._running))
+            return await self._next_suspects(attempts) if is_cleared else []
         await asyncio.sleep(self._paused_until - time.monotonic())
         claims = await keep_trying("claim", lambda: self._top_up(attempts.engine))
         if (left_out := self._suspects.screen(claims)) is None:
@@ -168,10 +169,11 @@ class Replica:
         self._alarm.ring()
         if (group := self._suspects.next_group()) is None:
             return []
-        self._url_to_test = group[0].url
-        await attempts.watchdog.examine(group[0].url)
-        self._url_to_test = None
-        self._suspects.try_group()
+        if not self._running:
+            self._url_to_test = group[0].url
+            await attempts.watchdog.examine(group[0].url)
+            self._url_to_test = None
+        self._suspects.try_group(has_company=bool(self._running))
         # A server that is not ours can't take this process down with it.
         if group[0].losses >= LOSSES_TO_CONVICT and self._model.engine.type != "openai":
             message = f"{group[0].losses} replicas in a row were lost while they ran this request."
@@ -197,14 +199,17 @@ class Replica:
         self._is_serving, self._died_at = False, time.monotonic()
         self._log.error("the engine died", cause=cause, requests=len(caught))
         self._lease.report("starting", cause)
+        accused, advanced = [], []
         for claim in caught:
             self._url_to_test = claim.url
-            # One that was getting on when the engine died will end some day without our help.
-            if not self._recorder.has_advanced(claim) and self._suspects.convicts(claim):
+            if self._recorder.has_advanced(claim.token):
+                advanced.append(claim)
+            elif self._suspects.convicts(claim):
                 message = f"This request took the engine down {KILLS_TO_CONVICT} times, alone"
                 attempts.fail(claim, "engine_crashed", f"{message}: {cause}")
             else:
-                self._suspects.accuse([claim])
+                accused.append(claim)
+        self._recorder.give_up(self._suspects.narrow(accused, advanced), as_lost=False)
         self._recorder.save_all()
 
     def _any_running_url(self) -> str | None:

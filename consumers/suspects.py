@@ -1,7 +1,12 @@
 """Find the request that kills an engine, without blaming those that ran beside it.
 
-Requests that went down together run again in halves, with nothing beside them, each time on an
-engine that has just answered a test prompt. Only one that then goes down alone is to blame.
+Requests that went down together run again in halves, on an engine that has answered a test prompt.
+When a half goes down again, the search narrows to it and the rest return to the queue. Only a
+request that goes down alone is to blame.
+
+A half need not run to its end. A poison that resumes from its checkpoint kills at once, so a
+request that has advanced is cleared, and the next half starts beside it. Clearing a poison by
+mistake costs little: it has got further, and so can't be cleared for ever.
 
 This search lives in the replica, so that the other replicas go on. A request can also take the
 search with it, by killing the replica's process, or an engine that then stays away. So the ledger
@@ -26,18 +31,30 @@ class Suspects:
         self._groups: deque[list[Claim]] = deque()
         self._accused: list[Claim] = []
         self._on_trial: list[Claim] = []
+        self._has_company = False
         self._kills: Counter[int] = Counter()
 
     @property
     def at_large(self) -> bool:
-        """Whether a search is on. While it is, the replica runs only what `next_group` gives."""
+        """Whether a search is on. While it is, the replica starts only what `next_group` gives."""
         return bool(self._groups or self._accused or self._on_trial)
 
     def is_alone(self, claim: Claim) -> bool:
-        return self._on_trial == [claim]
+        return self._on_trial == [claim] and not self._has_company
 
-    def accuse(self, claims: list[Claim]) -> None:
-        self._accused += claims
+    def accuse(self, claim: Claim) -> None:
+        self._accused.append(claim)
+
+    def narrow(self, accused: list[Claim], advanced: list[Claim]) -> list[Claim]:
+        """Note who was caught in a death, and return those that the search no longer needs."""
+        self._accused += accused
+        if accused and self._on_trial:
+            cleared = [claim for group in (advanced, *self._groups) for claim in group]
+            self._groups.clear()
+            return cleared
+        if advanced:
+            self._groups.appendleft(advanced)
+        return []
 
     def convicts(self, claim: Claim) -> bool:
         """Count a death against a request, if it was alone, and say whether that settles it."""
@@ -56,7 +73,7 @@ class Suspects:
         return [claim for claim in claims if claim not in group]
 
     def next_group(self) -> list[Claim] | None:
-        """Requests to run with nothing beside them, or None once the search is over.
+        """The requests to try next, or None once the search is over.
 
         They stay suspects until `try_group`, so an engine that fails its test loses none.
         """
@@ -68,8 +85,8 @@ class Suspects:
         self._kills.clear()
         return None
 
-    def try_group(self) -> None:
-        self._on_trial = self._groups.popleft()
+    def try_group(self, *, has_company: bool) -> None:
+        self._on_trial, self._has_company = self._groups.popleft(), has_company
 
     def release(self) -> list[Claim]:
         """Give up the search, and return the requests that it still held."""

@@ -135,7 +135,7 @@ def _check_webhook(url: str | None, settings: Settings) -> None:
 def _check_media(body: dict[str, Any], settings: Settings) -> None:
     """An engine fetches media from inside the operator's network, so only from listed hosts."""
     for url in _media_urls(body):
-        plain = re.match(r"https?://([A-Za-z0-9.-]+)(:[0-9]+)?(/|$)", url)
+        plain = re.match(r"https?://([A-Za-z0-9.-]{1,253})(:[0-9]+)?(/|$)", url)
         if not url.startswith("data:") and not (plain and plain[1].lower() in settings.media_hosts):
             message = (
                 f"messages: {wording.quoted(url)} is not on a host in the setting media_hosts. "

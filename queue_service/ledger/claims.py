@@ -111,7 +111,10 @@ def _requeue(where: str, mark: str) -> str:
 
 
 _TAKE_BACK_UNHELD = _requeue("replica = $1 AND claim <> ALL ($2::bigint[])", _UNCOUNTED)
-_GIVE_UP = _requeue("seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])", _LOST)
+_GIVE_UP = _requeue(
+    "seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])",
+    "losses = least(losses + (claim = ANY ($3::bigint[]))::int, 1000)",
+)
 _TAKE_BACK_ORPHANS = _requeue(
     "replica IS NOT NULL AND NOT EXISTS (SELECT FROM ledger.replicas WHERE id = q.replica)",
     _LOST,
@@ -180,10 +183,11 @@ async def count_reruns(database: Database, rerun: Collection[Claim]) -> None:
         await database.fetch(_COUNT_RERUNS, *columns((c.seq, c.token) for c in rerun))
 
 
-async def give_up(database: Database, unwanted: Collection[Claim]) -> None:
-    """Put requests back as if their replica had been lost with them."""
-    if unwanted:
-        await database.fetch(_GIVE_UP, *columns((c.seq, c.token) for c in unwanted))
+async def give_up(database: Database, as_lost: Mapping[Claim, bool]) -> None:
+    """Put requests back with their attempts counted, and some as if their replica were lost."""
+    if as_lost:
+        lost = [claim.token for claim, is_lost in as_lost.items() if is_lost]
+        await database.fetch(_GIVE_UP, *columns((c.seq, c.token) for c in as_lost), lost)
 
 
 async def postpone(database: Database, delays: Mapping[Claim, float]) -> None:

@@ -20,7 +20,9 @@ _SESSION = {
     "plan_cache_mode": "force_custom_plan",
     # So does a plan made from statistics that a burst has outrun. Each statement has its index.
     "enable_seqscan": "off",
+    # These two cost more to start than any of our statements takes.
     "jit": "off",
+    "max_parallel_workers_per_gather": "0",
     # A client that is frozen or cut off must not keep its locks.
     "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",
     "statement_timeout": f"{DEADLINE_SECONDS}s",

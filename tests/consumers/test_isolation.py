@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 
@@ -114,16 +115,48 @@ def test_passing_faults_end_at_the_cap_and_hold_up_no_neighbour(new_service):
     assert len(engine.attempts_at("neighbour")) == engine.starts == 1
 
 
+def advance(engine, *prompts):
+    """Make output for longer than the checkpoint interval of 10 ms."""
+    for prompt in prompts:
+        engine.say(prompt, Delta("x", (1,)))
+        time.sleep(0.02)
+        engine.say(prompt, Delta("y", (2,)))
+
+
 def test_a_request_that_gets_on_between_deaths_is_not_blamed(new_service):
     service = new_service(["replicas"], workers={"checkpoint": 0.01})
     engine = add_replica(service, HeldEngine())
     [handle] = queue_up(service, "a")
-    for count in range(1, 5):
-        engine.say("a", Delta("x", (count,)))
-        eventually(lambda n=count: len(service.sql("SELECT FROM ledger.checkpoints")) == n)
+    for _ in range(4):
+        advance(engine, "a")
         engine.end("a", EngineDeadError("A fault of the device."))
     engine.end("a")
     assert handle.result(30).attempts == 5
+
+
+def test_a_search_waits_for_no_long_answer_and_frees_those_that_it_clears(new_service):
+    service = new_service(["replicas"], workers={"checkpoint": 0.01})
+    engine = add_replica(service, HeldEngine())
+    handles = queue_up(service, *"abcd")
+    assert holds(engine, "abcd")
+    engine.end("d", EngineDeadError("gone"))
+    assert holds(engine, "ab")
+    advance(engine, *"ab")
+    assert holds(engine, "abcd")
+    engine.end("d", EngineDeadError("gone"))
+    assert holds(engine, "c")
+
+    other = add_replica(service, HeldEngine(), "other")
+    assert holds(other, "ab")
+    assert other.attempts_at("a")[0].checkpoint.text == "xy"
+    advance(engine, "c")
+    # The first of these deaths has company, and so does not count.
+    for company in ("c", "", ""):
+        assert holds(engine, f"{company}d")
+        assert handles[3].status().status == "running"
+        engine.end("d", EngineDeadError("gone"))
+    assert handles[3].wait(30).error.code == "engine_crashed"
+    assert holds(other, "abc")
 
 
 @pytest.mark.parametrize("sign", ["answers a test", "reports progress", None])

@@ -196,15 +196,20 @@ class Ledger(RuleBasedStateMachine):
             request.leave("queued")
             request.is_postponed, request.faults = True, request.faults + 1
 
-    @rule(age=CLAIMS, gives_up=st.booleans())
-    def rerun_or_give_up(self, age, gives_up):
+    @rule(age=CLAIMS)
+    def rerun(self, age):
         claim, request = self.pick(age)
-        self.do(claims.give_up if gives_up else claims.count_reruns, [claim])
-        if request and gives_up:
-            request.leave("queued")
-            request.losses += 1
-        elif request:
+        self.do(claims.count_reruns, [claim])
+        if request:
             request.attempts += 1
+
+    @rule(age=CLAIMS, as_lost=st.booleans())
+    def give_up(self, age, as_lost):
+        claim, request = self.pick(age)
+        self.do(claims.give_up, {claim: as_lost})
+        if request:
+            request.leave("queued")
+            request.losses += as_lost
 
     @rule(key=KEYS, how=st.sampled_from(["cancelled", "expired", "erased"]))
     def withdraw(self, key, how):
