@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from queue_service import wording
-from queue_service.cli import client, dev, server
+from queue_service.cli import client, dead_letters, dev, keys, server
 from queue_service.cli.options import CommandError
 from queue_service.local import StackError
 from queue_service.sdk.errors import QueueServiceError
@@ -23,12 +23,14 @@ app = typer.Typer(
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "On one machine": [dev.dev, client.run],
-    "Client": [client.submit, client.get, client.list_requests, client.status],
+    "Client": client.COMMANDS,
     "Production": [server.api, server.workers, server.migrate],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(_command.__name__.removesuffix("_requests"), rich_help_panel=_panel)(_command)
+app.add_typer(keys.app, name="keys", rich_help_panel="Production")
+app.add_typer(dead_letters.app, name="dead-letters", rich_help_panel="Production")
 
 
 def _show_version(asked: bool) -> None:
