@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, Literal
 
 from queue_service.ledger import statuses
@@ -23,7 +22,6 @@ class Owed:
     url: str | None
     tries: int
     age: float
-    created_at: datetime
     status: dict[str, Any]
 
 
@@ -53,7 +51,7 @@ _TAKE = f"""
         WHERE id = ANY (ARRAY(SELECT id FROM sized WHERE fits)) AND retry_at IS NULL
         RETURNING *
     )
-    SELECT t.id AS delivery, t.destination, t.tries, t.created_at AS owed_since, r.webhook,
+    SELECT t.id AS delivery, t.destination, t.tries, r.webhook,
            extract(epoch FROM now() - t.created_at)::float8 AS age, {statuses.COLUMNS}
     FROM {statuses.TABLES} JOIN taken t USING (seq) ORDER BY t.id
 """
@@ -106,7 +104,6 @@ async def take(
             url=row["webhook"],
             tries=row["tries"],
             age=row["age"],
-            created_at=row["owed_since"],
             status=statuses.to_status(row),
         )
         for row in await database.fetch(_TAKE, *arguments)
