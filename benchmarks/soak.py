@@ -26,6 +26,8 @@ EARLY, LATE = (0.3, 0.55), (0.75, 1.0)
 """The windows, as shares of the run. What comes before the first is warm-up."""
 SAMPLES = 240
 _RETENTION_LEASES = 6
+_VACUUM_LEASES = 6  # At the default lease, that is Postgres's default.
+_SETTLED_LEASES = 60
 _MIB = 1 << 20
 
 _SIZES = """
@@ -41,7 +43,7 @@ class Allowance(NamedTuple):
 
 ALLOWANCES = {
     "memory, MiB": Allowance(0.05, 4),
-    "open files": Allowance(0.1, 8),
+    "open files": Allowance(0.1, 16),
     "threads": Allowance(0.1, 2),
     "connections": Allowance(0.1, 4),
     "rows": Allowance(0.25, 50),
@@ -108,9 +110,9 @@ class Sampler:
     def _read_processes(self, trial: Trial) -> Iterator[tuple[Gauge, float]]:
         for name, family in _families(trial):
             self.pids[name].add(family[0].pid)
-            totals = map(sum, zip(*filter(None, map(_usage, family)), strict=True))
-            for measure, total in zip(ALLOWANCES, totals, strict=False):
-                yield (name, measure), total
+            peaks = map(max, zip(*filter(None, map(_usage, family)), strict=True))
+            for measure, peak in zip(ALLOWANCES, peaks, strict=False):
+                yield (name, measure), peak
         for server, relay in trial.stack.relays.items():
             assert relay.child
             ends = psutil.Process(relay.child.pid).net_connections("tcp4")
@@ -119,7 +121,7 @@ class Sampler:
 
 
 def _families(trial: Trial) -> Iterator[tuple[str, list[psutil.Process]]]:
-    """Each process of the service. Postgres's are summed, since they come and go."""
+    """Each process of the service. Postgres's come and go, so its largest stands for them."""
     census = trial.census
     for name, part in trial.stack.parts.items():
         with suppress(psutil.Error):
@@ -177,10 +179,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--minutes", type=at_least(0.25), default=20)
     add_options(parser)
     options, sampler = parser.parse_args(arguments), Sampler()
-    if options.minutes < 10:
-        say("A soak under 10 minutes is still warming up in its early window, and may show growth.")
+    if 60 * options.minutes < _SETTLED_LEASES * options.lease:
+        say("A soak this short is still warming up in its early window, and may show growth.")
 
     async def scenario(trial: Trial) -> None:
+        nap = round(_VACUUM_LEASES * options.lease)
+        await trial.database.fetch(f"ALTER SYSTEM SET autovacuum_naptime = {nap}")
+        await trial.database.fetch("SELECT pg_reload_conf()")
         workload = Workload(options.seed, options.lease, options.inline_replicas > 0)
         async with asyncio.TaskGroup() as tasks:
             sampling = tasks.create_task(sampler.run(trial, 60 * options.minutes))

@@ -12,6 +12,9 @@ from queue_service.local.part import Part
 from queue_service.local.ports import HOST
 from queue_service.local.ray_head import RayHead
 
+# A heap that is still filling looks like a leak. With these, one there ends the broker instead.
+_FIXED_HEAP = ("-Xms512m", "-Xmx512m", "-XX:+AlwaysPreTouch")
+
 
 class Relay(Part):
     def __init__(self, children: Children, server: str, target_port: int) -> None:
@@ -31,10 +34,14 @@ class Relay(Part):
 class RelayedKafka(Kafka):
     """A broker tells its clients where to connect, so the relay needs a listener of its own."""
 
-    def __init__(self, children: Children) -> None:
+    def __init__(self, children: Children, *, fixed_heap: bool) -> None:
         super().__init__(children)
+        self._options = _FIXED_HEAP if fixed_heap else ()
         self._inner_port = ports.free_port()
         self.relay = Relay(children, self.name, self._inner_port)
+
+    def _java(self, launcher: list[str | Path], *arguments: str) -> Command:
+        return super()._java([*launcher, *self._options], *arguments)
 
     def _write_properties(self, storage: str) -> str:
         path = self._home / super()._write_properties(storage)

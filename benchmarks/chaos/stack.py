@@ -36,6 +36,7 @@ class Shape:
     inline_replicas: int = 2
     lease: float = DEFAULT_LEASE
     retention: float | None = None
+    """Set in a soak."""
     broken_fence: str | None = None
 
 
@@ -46,7 +47,7 @@ class Stack:
         self.traces = children.folder.subfolder("traces")
         self.keys: dict[str, str] = {}
         self.secrets = {tenant: _webhook_secret() for tenant in workload.TENANTS}
-        self.kafka = RelayedKafka(children)
+        self.kafka = RelayedKafka(children, fixed_heap=shape.retention is not None)
         self.postgres = Postgres(children)
         self.ray = TidyRayHead(children)
         self.roll_call = RollCall(children, self.ray)
