@@ -91,18 +91,18 @@ class Attempts:
         if faults < self.rules.max_faults:
             pause = backoff(faults, self.rules.first_retry, _LONGEST_RETRY_SECONDS)
             self.recorder.postpone(claim, pause)
-        elif self.suspects.is_alone(claim) or await self._spared_the_others(claim):
+        elif self.suspects.is_alone(claim) or await self._spared_the_others():
             message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
             self.fail(claim, "engine_error", message)
         else:
             self.suspects.accuse(claim)
 
-    async def _spared_the_others(self, claim: Claim) -> bool:
+    async def _spared_the_others(self) -> bool:
         """Whether a fault was the request's own. A server that crashes or breaks fails them all."""
         witnesses = set(self._generating)
         if witnesses:
             await asyncio.sleep(_DYING_SECONDS)
-        return bool(witnesses & self._generating) and await self.watchdog.is_healthy(claim.url)
+        return bool(witnesses & self._generating) and await self.watchdog.is_healthy(self.engine)
 
 
 def _for_the_log(error: Exception) -> dict[str, str]:

@@ -25,7 +25,8 @@ from queue_service.ledger.claims import Claim, Holder
 from queue_service.ledger.database import GROUP_BYTES, Database, LedgerUnavailableError
 from queue_service.settings import ModelSettings, Settings
 
-_BUSY_SECONDS = 0.25
+_BUSY_SECONDS = (0.25, 8)
+"""The first and the longest pause after the engine has turned everything away."""
 _LONGEST_PAUSE_SECONDS = 60
 
 log = structlog.get_logger()
@@ -51,12 +52,14 @@ class Replica:
         self._lease = Lease(database, holder, settings.workers.lease, self._drop)
         self._recorder = Recorder(database, settings.workers.checkpoint, self._settle)
         self._suspects = Suspects()
+        self._watchdog = Watchdog(model.name, settings.workers.stall)
         self._running: dict[int, asyncio.Task[None]] = {}
         self._alarm = Alarm()
         self._is_serving = False
         self._paused_until = 0.0
+        self._refused_rounds = 0
         self._died_at = 0.0
-        self._url_to_test: str | None = None
+        self._is_in_doubt = False
         self._log = log.bind(replica=name)
 
     async def run(self) -> None:
@@ -89,18 +92,17 @@ class Replica:
         failed_starts = 0
         while True:
             self._engine = engine = self._make_engine(self._model)
-            watchdog = Watchdog(engine, self._model.name, self._rules.stall)
-            failed_starts = 0 if await self._start(engine, watchdog) else failed_starts + 1
+            failed_starts = 0 if await self._start(engine) else failed_starts + 1
             if not failed_starts:
-                await self._serve(engine, watchdog)
+                await self._serve(engine)
             await self._stop_engine()
             await asyncio.sleep(backoff(failed_starts + 1, 0.25, _LONGEST_PAUSE_SECONDS))
 
-    async def _start(self, engine: Engine, watchdog: Watchdog) -> bool:
+    async def _start(self, engine: Engine) -> bool:
         try:
             await engine.start()
-            if self._url_to_test:
-                await watchdog.examine(self._url_to_test)
+            if self._is_in_doubt:
+                await self._watchdog.examine(engine)
         except Exception as error:
             cause = explain(error)
             self._log.error("the engine can't start", cause=cause)
@@ -109,7 +111,7 @@ class Replica:
                 self._recorder.give_up(self._suspects.release(), as_lost=True)
             return False
         self._log.info("the engine is ready", revision=engine.revision)
-        self._url_to_test, self._lease.holder.revision = None, engine.revision
+        self._is_in_doubt, self._lease.holder.revision = False, engine.revision
         self._lease.report("ready")
         return True
 
@@ -118,12 +120,12 @@ class Replica:
             await self._engine.stop()
             self._engine = None
 
-    async def _serve(self, engine: Engine, watchdog: Watchdog) -> None:
+    async def _serve(self, engine: Engine) -> None:
         """Return when the engine has died."""
         attempts = Attempts(
             engine=engine,
             lineage=lineage(self._model, engine.revision),
-            watchdog=watchdog,
+            watchdog=self._watchdog,
             recorder=self._recorder,
             suspects=self._suspects,
             rules=self._rules,
@@ -131,7 +133,7 @@ class Replica:
         self._is_serving = True
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(watchdog.run(self._any_running_url))
+                tasks.create_task(self._watchdog.watch(engine, self._patience))
                 while True:
                     for claim in await self._next_claims(attempts):
                         self._running[claim.token] = tasks.create_task(self._run(attempts, claim))
@@ -170,9 +172,7 @@ class Replica:
         if (group := self._suspects.next_group()) is None:
             return []
         if not self._running:
-            self._url_to_test = group[0].url
-            await attempts.watchdog.examine(group[0].url)
-            self._url_to_test = None
+            await self._watchdog.examine(attempts.engine)
         self._suspects.try_group(has_company=bool(self._running))
         # A server that is not ours can't take this process down with it.
         if group[0].losses >= LOSSES_TO_CONVICT and self._model.engine.type != "openai":
@@ -185,9 +185,11 @@ class Replica:
         """An attempt that the engine's death cuts short stays in `_running`, for `_mourn`."""
         try:
             await attempts.run(claim)
+            self._refused_rounds = 0
         except BusyError as error:
-            pause = min(error.retry_after or _BUSY_SECONDS, _LONGEST_PAUSE_SECONDS)
-            self._paused_until = time.monotonic() + pause
+            pause = error.retry_after or backoff(self._refused_rounds + 1, *_BUSY_SECONDS)
+            self._paused_until = time.monotonic() + min(pause, _LONGEST_PAUSE_SECONDS)
+            self._refused_rounds += len(self._running) == 1
             self._recorder.discard([claim])
             self._lease.hand_back([claim])
         self._running.pop(claim.token, None)
@@ -201,7 +203,6 @@ class Replica:
         self._lease.report("starting", cause)
         accused, advanced = [], []
         for claim in caught:
-            self._url_to_test = claim.url
             if self._recorder.has_advanced(claim.token):
                 advanced.append(claim)
             elif self._suspects.convicts(claim):
@@ -211,10 +212,14 @@ class Replica:
                 accused.append(claim)
         self._recorder.give_up(self._suspects.narrow(accused, advanced), as_lost=False)
         self._recorder.save_all()
+        self._is_in_doubt = self._suspects.at_large
 
-    def _any_running_url(self) -> str | None:
-        held = self._lease.held
-        return next((held[token].url for token in self._running if token in held), None)
+    def _patience(self) -> float | None:
+        engine = self._model.engine
+        if engine.type == "openai" and self._running and self._suspects.tries_one_alone:
+            # Such a server may show no progress, and take minutes on a prompt with nothing wrong.
+            return max(self._rules.stall, 0.9 * engine.stall_seconds)
+        return self._rules.stall if self._running else None
 
     def _drop(self, lost: list[Claim]) -> None:
         self._recorder.discard(lost)

@@ -39,8 +39,12 @@ class Suspects:
         """Whether a search is on. While it is, the replica starts only what `next_group` gives."""
         return bool(self._groups or self._accused or self._on_trial)
 
+    @property
+    def tries_one_alone(self) -> bool:
+        return len(self._on_trial) == 1 and not self._has_company
+
     def is_alone(self, claim: Claim) -> bool:
-        return self._on_trial == [claim] and not self._has_company
+        return self.tries_one_alone and claim in self._on_trial
 
     def accuse(self, claim: Claim) -> None:
         self._accused.append(claim)

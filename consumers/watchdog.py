@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Any
@@ -26,77 +27,87 @@ _TICKS_A_STALL = 10
 
 
 class Watchdog:
-    def __init__(self, engine: Engine, model: str, stall_seconds: float) -> None:
-        self._engine = engine
+    """Watches each of a replica's engines in turn."""
+
+    def __init__(self, model: str, stall_seconds: float) -> None:
         self._model = model
         self._stall = stall_seconds
+        self._tick = stall_seconds / _TICKS_A_STALL
+        self._urls = deque(_TEST_BODIES)
         self._is_fed = False
 
     def feed(self) -> None:
         """Note that the engine has made something."""
         self._is_fed = True
 
-    async def run(self, waited_on: Callable[[], str | None]) -> None:
+    async def watch(self, engine: Engine, patience: Callable[[], float | None]) -> None:
         """Raise `EngineDeadError` when the engine dies, or makes nothing for too long.
 
-        `waited_on` gives the url of any attempt that is under way.
+        `patience` gives the seconds of silence that are too long, or None while nobody waits.
+        Silence is counted in ticks, so that a pause of this process is not taken for the engine's.
         """
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._poll())
+            tasks.create_task(self._poll(engine))
+            silent = 0
             while True:
-                url = await self._await_silence(waited_on)
-                # A server may rightly be silent on an answer, and still answer another.
-                probe = tasks.create_task(self.is_healthy(url))
-                if await self._stays_silent(waited_on):
+                await asyncio.sleep(self._tick)
+                was_fed, self._is_fed, limit = self._is_fed, False, patience()
+                silent = 0 if was_fed or limit is None else silent + 1
+                if limit is not None and silent >= round(limit / self._tick):
                     raise EngineDeadError(
-                        f"The engine made no token for {self._stall:g} s (workers.stall)."
+                        f"The engine made no token for {limit:g} s. "
+                        "If it is only slow, raise the setting workers.stall."
                     )
-                probe.cancel()
+                if silent == _TICKS_A_STALL // 2:
+                    # A server may rightly be silent on one answer, and still give another.
+                    tasks.create_task(self.is_healthy(engine))
 
-    async def examine(self, url: str) -> None:
-        """Run a harmless prompt, and raise `EngineDeadError` unless the engine copes."""
-        body = _TEST_BODIES[url] | {"model": self._model}
-        attempt = Attempt(f"test-{secrets.token_hex(8)}", DEFAULT_TENANT, url, body)
-        try:
-            async with asyncio.timeout(self._stall), aclosing(self._engine.run(attempt)) as events:
-                async for _ in events:
-                    self.feed()
-        except BadRequestError:
-            return
-        except TimeoutError:
-            raise EngineDeadError(f"The engine left a test prompt for {self._stall:g} s.") from None
-        except Exception as error:
-            raise EngineDeadError(f"The engine fails a test prompt: {explain(error)}") from None
+    async def examine(self, engine: Engine) -> None:
+        """Raise `EngineDeadError` unless the engine answers a harmless prompt, on any route.
 
-    async def is_healthy(self, url: str) -> bool:
+        Were it the suspect's own route, one request on a broken one could stop the whole replica.
+        """
+        fault = None
+        for url in list(self._urls):
+            try:
+                await self._ask(engine, url)
+            except BadRequestError:
+                continue
+            except Exception as error:
+                fault = fault or error
+                if isinstance(error, EngineDeadError):
+                    self._urls.rotate(-self._urls.index(url) - 1)
+                    break
+            else:
+                self._urls.rotate(-self._urls.index(url))
+                return
+        if fault:
+            raise EngineDeadError(f"The engine fails a test prompt: {explain(fault)}")
+
+    async def is_healthy(self, engine: Engine) -> bool:
         with suppress(EngineDeadError):
-            await self.examine(url)
+            await self.examine(engine)
             return True
         return False
 
-    async def _poll(self) -> None:
+    async def _ask(self, engine: Engine, url: str) -> None:
+        body = _TEST_BODIES[url] | {"model": self._model}
+        attempt = Attempt(f"test-{secrets.token_hex(8)}", DEFAULT_TENANT, url, body)
+        try:
+            async with asyncio.timeout(self._stall), aclosing(engine.run(attempt)) as events:
+                async for _ in events:
+                    self.feed()
+        except TimeoutError:
+            raise EngineDeadError(f"No answer within {self._stall:g} s.") from None
+
+    async def _poll(self, engine: Engine) -> None:
         """An idle engine's death shows here, and so does work that yields no token yet."""
         progress = None
         while True:
-            await asyncio.sleep(min(POLL_SECONDS, self._stall / _TICKS_A_STALL))
-            if (latest := (await self._engine.load()).progress) not in (None, progress):
+            await asyncio.sleep(min(POLL_SECONDS, self._tick))
+            if (latest := (await engine.load()).progress) not in (None, progress):
                 progress = latest
                 self.feed()
-
-    async def _await_silence(self, waited_on: Callable[[], str | None]) -> str:
-        while True:
-            if url := await self._stays_silent(waited_on):
-                return url
-
-    async def _stays_silent(self, waited_on: Callable[[], str | None]) -> str | None:
-        """For half a stall. It counts ticks, so a pause of this process is not the engine's."""
-        url = None
-        for _ in range(_TICKS_A_STALL // 2):
-            await asyncio.sleep(self._stall / _TICKS_A_STALL)
-            was_fed, self._is_fed = self._is_fed, False
-            if was_fed or not (url := waited_on()):
-                return None
-        return url
 
 
 def explain(error: Exception) -> str:

@@ -8,7 +8,13 @@ import structlog
 
 from queue_service.engines.http import running
 from queue_service.engines.http.client import HttpClient
-from queue_service.engines.http.errors import GatewayError, NoRouteError, UnavailableError
+from queue_service.engines.http.errors import (
+    ForbiddenError,
+    GatewayError,
+    NoRouteError,
+    NotReadyError,
+    UnavailableError,
+)
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -27,7 +33,7 @@ log = structlog.get_logger()
 
 
 class OpenAIEngine:
-    """A server that is down or set up wrongly costs requests nothing.
+    """A server that is down or set up wrongly costs requests nothing, once that is known.
 
     `run` then turns attempts away as busy, and `load` reports a death once none is in flight. So
     the cause is shown, no attempt is caught in the death, and a draining server can finish.
@@ -58,13 +64,15 @@ class OpenAIEngine:
         self._dialect = self._dialect_of(is_vllm=cards.get(name, {}).get("owned_by") == "vllm")
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
-        client = self._started()
+        client, seemed_up = self._started(), self._outage is None
         try:
             async with aclosing(running.run(client, self._dialect, attempt)) as events:
                 async for event in events:
                     self._base_url_works, self._outage = True, None
                     yield event
         except UnavailableError as error:
+            if isinstance(error, ForbiddenError) and await _lists_models(client):
+                raise PassingError("The server answered 403 to this request.") from None
             self._outage = str(error)
             raise
         except NoRouteError as error:
@@ -72,10 +80,12 @@ class OpenAIEngine:
                 raise
             log.warning("no route has answered yet: check base_url", url=self._settings.base_url)
             raise UnavailableError(f"{error} Check `base_url`.") from None
-        except GatewayError as error:
-            if await _is_down_behind_proxy(client):
-                raise UnavailableError(str(error)) from None
-            raise
+        except (GatewayError, NotReadyError) as error:
+            if await _lists_models(client):
+                raise
+            self._outage = str(error)
+            # It may be this attempt that took the server down, and would do so each time.
+            raise (PassingError if seemed_up else UnavailableError)(str(error)) from None
 
     async def load(self) -> Load:
         client = self._started()
@@ -132,9 +142,9 @@ def _name_on_server(model: ModelSettings, names: list[str]) -> str:
     return candidates[0] if len(candidates) == 1 else model.name
 
 
-async def _is_down_behind_proxy(client: HttpClient) -> bool:
+async def _lists_models(client: HttpClient) -> bool:
     try:
         await client.list_models()
     except EngineError:
-        return True
-    return False
+        return False
+    return True

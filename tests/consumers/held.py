@@ -3,7 +3,7 @@
 import asyncio
 
 from queue_service.consumers.replica import Replica
-from queue_service.engines.protocol import Answer, Load
+from queue_service.engines.protocol import Answer, BadRequestError, Load
 from tests.service import eventually
 
 TEST_PROMPT = "Hi"
@@ -21,6 +21,7 @@ class HeldEngine:
         self.polls = 0
         self.reports_progress = False
         self.answers_tests = True
+        self.other_routes = BadRequestError("unsupported_endpoint", "Only chat.")
 
     async def start(self):
         self.starts += 1
@@ -33,6 +34,8 @@ class HeldEngine:
         return Load(len(self.running), 0, progress=self.polls if self.reports_progress else None)
 
     async def run(self, attempt):
+        if "messages" not in attempt.body:
+            raise self.other_routes
         self.attempts.append(attempt)
         prompt = attempt.body["messages"][0]["content"]
         if prompt == TEST_PROMPT and self.answers_tests:

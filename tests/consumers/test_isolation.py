@@ -1,5 +1,6 @@
 """Whose fault it is when an engine dies, hangs or fails, and who pays for it."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -98,6 +99,36 @@ def test_a_server_that_fails_everything_uses_up_no_request(new_service):
     eventually(lambda: service.model()["blocked_reason"] == "The engine fails a test prompt: 500")
     engine.end(TEST_PROMPT)
     engine.end(TEST_PROMPT)
+    engine.end("a")
+    assert handle.result(30).attempts == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"), [(PassingError, "engine_error"), (EngineDeadError, "engine_crashed")]
+)
+def test_a_request_on_a_broken_route_does_not_stop_the_others(new_service, fault, code):
+    service = new_service(["replicas"], workers={"max_faults": 1})
+    engine = add_replica(service, HeldEngine())
+    engine.other_routes = fault("This route is broken.")
+    assert (
+        service.client.submit(url="/v1/embeddings", body={"input": "a"}).wait(30).error.code == code
+    )
+    handle = service.client.submit("a")
+    engine.end("a")
+    assert handle.result(30).attempts == 1
+
+
+def test_a_slow_server_of_one_slot_gets_longer_before_a_request_is_blamed(new_service):
+    remote = {"type": "openai", "base_url": "http://127.0.0.1/v1"}
+    model = {"name": "chat", "engine": remote}
+    service = new_service(["replicas"], models=[model], workers={"stall": 0.2})
+    engine = add_replica(service, HeldEngine())
+    engine.answers_tests = False
+    [handle] = queue_up(service, "a")
+    engine.stop = lambda: asyncio.to_thread(setattr, engine, "answers_tests", True)
+    eventually(lambda: len(engine.attempts_at("a")) == 2)
+    engine.answers_tests, polls = False, engine.polls
+    eventually(lambda: engine.polls > polls + 40)
     engine.end("a")
     assert handle.result(30).attempts == 2
 

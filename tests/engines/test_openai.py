@@ -214,7 +214,7 @@ async def test_a_servers_own_error_is_a_passing_fault(server, status):
 
 
 @pytest.mark.parametrize(
-    ("status", "cause"), [(401, "api_key"), (403, "api_key"), (404, "weights"), (307, "base_url")]
+    ("status", "cause"), [(401, "api_key"), (404, "weights"), (307, "base_url")]
 )
 async def test_the_operators_fault_stops_the_engine_and_fails_no_request(server, status, cause):
     error = {"error": {"message": "The model `theirs` does not exist."}}
@@ -244,11 +244,34 @@ async def test_a_server_that_went_down_costs_requests_nothing(server):
             await answer(engine, chat())
 
 
-async def test_a_server_that_is_down_behind_a_proxy_costs_requests_nothing(server):
+@pytest.mark.parametrize("status", [502, 503])
+async def test_only_what_a_server_went_down_on_behind_a_proxy_is_a_fault(server, status):
     async with on(server) as engine:
-        server.replies("Bad Gateway", 502)
-        server.replies("Bad Gateway", 502, path="/v1/models")
+        server.replies("Down", status)
+        server.replies("Down", status, path="/v1/models")
+        with pytest.raises(PassingError):
+            await answer(engine, chat())
         with pytest.raises(BusyError):
+            await answer(engine, chat())
+        with pytest.raises(EngineDeadError, match="Down"):
+            await engine.load()
+
+
+async def test_a_403_is_the_requests_fault_unless_the_key_is_refused_everywhere(server):
+    server.replies("Forbidden", 403)
+    async with on(server) as engine:
+        with pytest.raises(PassingError, match="403"):
+            await answer(engine, chat())
+        server.replies("Forbidden", 403, path="/v1/models")
+        with pytest.raises(BusyError, match="api_key"):
+            await answer(engine, chat())
+
+
+async def test_a_token_id_that_no_checkpoint_could_hold_is_a_fault(server):
+    chunk = {"choices": [{"index": 0, "delta": {"content": "a"}, "token_ids": [-1]}]}
+    server.streams([b"data: %b\n\n" % json.dumps(chunk).encode()])
+    async with on(server) as engine:
+        with pytest.raises(PassingError, match="shape"):
             await answer(engine, chat())
 
 

@@ -109,7 +109,7 @@ def first_text(response: Object) -> str:
 def _piece(chunk: Object, choice: Object) -> Piece:
     delta, token_ids = choice.get("delta") or {}, choice.get("token_ids")
     text = delta.get("content") or choice.get("text") or ""
-    if not isinstance(text, str) or not all(type(token) is int for token in token_ids or ()):
+    if not isinstance(text, str) or not all(map(_is_token_id, token_ids or ())):
         raise PassingError("The server's reply does not have OpenAI's shape.")
     is_parsed = any(value for key, value in delta.items() if key not in ("role", "content"))
     return Piece(
@@ -179,3 +179,7 @@ def _mend_logprobs(logprobs: Object, *, echo: bool) -> None:
 
 def _finite(logprob: float | None) -> float:
     return LOWEST_LOGPROB if logprob is None else logprob
+
+
+def _is_token_id(token: object) -> bool:
+    return type(token) is int and 0 <= token < 2**32

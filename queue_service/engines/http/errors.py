@@ -25,6 +25,14 @@ class UnavailableError(BusyError):
         super().__init__(message, PAUSE_SECONDS)
 
 
+class ForbiddenError(UnavailableError):
+    """A 403, which may be meant for the key, or by a filter for this one prompt."""
+
+
+class NotReadyError(BusyError):
+    """A 503, which may come from a full server, or from a proxy whose server is down."""
+
+
 class NoRouteError(BadRequestError):
     """The server has no such route, as a chat model has none for embeddings."""
 
@@ -41,10 +49,12 @@ def from_reply(
     text = (text.replace(secret, "[key]") if secret else text)[:MAX_MESSAGE]
     answered = f"The server answered {status}"
     if status in (429, 503):
-        return BusyError(f"{answered}: {text}", _seconds(retry_after))
+        kind = BusyError if status == 429 else NotReadyError
+        return kind(f"{answered}: {text}", _seconds(retry_after))
     if status in (401, 402, 403, 407):
         # Without the server's words, which may quote a part of the key.
-        return UnavailableError(f"{answered}. Check the engine's `api_key`.")
+        refusal = ForbiddenError if status == 403 else UnavailableError
+        return refusal(f"{answered}. Check the engine's `api_key`.")
     if status < 400:
         return UnavailableError(f"{answered}, and redirects are not followed. Check `base_url`.")
     if status == 404 and (error.get("code") == "model_not_found" or _NO_MODEL.search(text)):
