@@ -66,6 +66,8 @@ class Fleet:
     def _start(self, post: Post) -> None:
         log.info("starting an actor", actor=post.name)
         options = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
+        # Ray's head would keep a record of each ping.
+        options["enable_task_events"] = False
         actor_class: Any = ray.remote(Actor)
         placed = actor_class.options(name=post.name, **options, **post.resources)
         actor = placed.remote(self._settings, post)
