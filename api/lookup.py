@@ -60,11 +60,13 @@ class Lookup:
         pause = 0.005
         while True:
             passed = await self._barrier.is_passed(ends)
+            # What ended may be another tenant's, which must not show in an early reply.
+            ended.clear()
             if status := await self.in_ledger(tenant, request_id):
                 return status
             if passed:
                 raise not_found(request_id)
-            if self._is_over(until) or ended.is_set():
+            if self._is_over(until):
                 return None
             await wait_for(ended, min(pause, until - time.monotonic()))
             pause = min(2 * pause, 1)

@@ -8,6 +8,7 @@ from queue_service.api.auth import ADMIN_ONLY
 from queue_service.api.services import Using
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger import fleet
+from queue_service.ledger.database import check_version
 from queue_service.settings import ModelSettings
 
 router = APIRouter(tags=["service"])
@@ -57,7 +58,7 @@ async def is_ready(services: Using) -> schemas.Probe:
     ends = await services.barrier.ends()
     if missing := set(services.settings.kafka.intake_topics) - {topic for topic, _ in ends}:
         raise KafkaUnavailableError(f"Kafka lacks {sorted(missing)}; run `queue-service migrate`")
-    await services.barrier.is_passed(ends)
+    await check_version(services.database)
     return schemas.Probe()
 
 

@@ -9,6 +9,7 @@ from queue_service.backoff import backoff
 from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.consumers.webhooks import Parcel, WebhookSender, pack
 from queue_service.kafka import records
+from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.writer import Writer
 from queue_service.ledger import outbox, signals
 from queue_service.ledger.database import Database
@@ -16,8 +17,10 @@ from queue_service.ledger.webhook_secrets import webhook_secrets
 from queue_service.settings import Settings
 
 MAX_OPEN_WEBHOOKS = 512
+MAX_OPEN_FOR_A_TENANT = 256
 MAX_OPEN_BYTES = 256 << 20
 MAX_DESTINATION_BYTES = 8 << 20
+_WEBHOOK_GROUP = 128
 _RESULTS_GROUP = 500
 _GATHER_SECONDS = 0.02
 _SETTLE_SECONDS = 5
@@ -60,7 +63,10 @@ class ResultsPublisher:
 
     async def _publish_group(self) -> int:
         group = await keep_trying("results topic", self._take)
-        await keep_trying("results topic", lambda: self._publish(group))
+        try:
+            await self._publish(group)
+        except KafkaUnavailableError:
+            await keep_trying("results topic", lambda: self._publish_unless_erased(group))
         await keep_trying(
             "results topic", lambda: outbox.remove(self._database, [d.id for d in group])
         )
@@ -77,6 +83,9 @@ class ResultsPublisher:
             seconds=_SETTLE_SECONDS,
         )
 
+    async def _publish_unless_erased(self, group: list[outbox.Owed]) -> None:
+        await self._publish(await outbox.still_owed(self._database, group))
+
     async def _publish(self, group: list[outbox.Owed]) -> None:
         kafka = self._kafka
         refused = await self._writer.write([records.result_record(d.status, kafka) for d in group])
@@ -91,6 +100,7 @@ class WebhookDispatcher:
         self._settings = settings
         self._database = database
         self._open: Counter[str] = Counter()
+        self._open_by_tenant: Counter[str] = Counter()
         self._open_bytes: Counter[str] = Counter()
         self._over: list[int] = []
         self._delays: dict[int, float] = {}
@@ -116,12 +126,13 @@ class WebhookDispatcher:
         )
         for parcel in parcels:
             self._open[parcel.destination] += 1
+            self._open_by_tenant[parcel.tenant] += 1
             self._open_bytes[parcel.destination] += len(parcel.body)
             tasks.create_task(self._try(sender, parcel, secrets[parcel.tenant]))
             self.alarm.ring()  # The group may have been cut short by its size.
 
     async def _take(self) -> list[outbox.Owed]:
-        """A size is known only once it is taken, so each byte limit may be passed by one group."""
+        """The limits on bytes and for a tenant may each be passed by one group."""
         rules = self._settings.webhooks
         # However large its bodies, one destination counts for only a part of the whole.
         if sum(min(n, MAX_OPEN_BYTES // 4) for n in self._open_bytes.values()) >= MAX_OPEN_BYTES:
@@ -132,7 +143,8 @@ class WebhookDispatcher:
             "webhook",
             busy=dict(self._open) | dict.fromkeys(full, rules.per_destination),
             per_destination=rules.per_destination,
-            limit=MAX_OPEN_WEBHOOKS - self._open.total(),
+            limit=min(MAX_OPEN_WEBHOOKS - self._open.total(), _WEBHOOK_GROUP),
+            full_tenants=[t for t, n in self._open_by_tenant.items() if n >= MAX_OPEN_FOR_A_TENANT],
             seconds=rules.timeout + _SETTLE_SECONDS,
         )
 
@@ -150,6 +162,7 @@ class WebhookDispatcher:
             delay = backoff(parcel.tries, rules.first_retry, _LONGEST_RETRY_SECONDS)
             self._delays[parcel.id] = delay
         self._open -= Counter([parcel.destination])
+        self._open_by_tenant -= Counter([parcel.tenant])
         self._open_bytes -= Counter({parcel.destination: len(parcel.body)})
         self.alarm.ring()
 

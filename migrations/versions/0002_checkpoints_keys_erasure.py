@@ -59,6 +59,10 @@ def _credentials() -> None:
 
 def _after_the_end() -> None:
     op.add_column("requests", sa.Column("expires_in", sa.Double), schema="ledger")
+    op.execute(
+        "UPDATE ledger.requests r SET expires_in = extract(epoch FROM q.expires_at - r.created_at) "
+        "FROM ledger.queue q WHERE q.seq = r.seq AND q.expires_at IS NOT NULL"
+    )
     op.add_column("requests", sa.Column("retry_of", sa.Uuid), schema="ledger")
     op.create_index("results_by_age", "results", ["finished_at"], schema="ledger")
     op.create_index("outbox_by_request", "outbox", ["seq"], schema="ledger")

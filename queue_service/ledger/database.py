@@ -9,6 +9,7 @@ import asyncpg
 
 from queue_service.settings import PostgresSettings
 
+SCHEMA_VERSION = "0002"
 DEADLINE_SECONDS = 10
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
@@ -32,6 +33,12 @@ _OUR_OWN_FAULTS = (
     asyncpg.IntegrityConstraintViolationError,
     asyncpg.PostgresSyntaxError,
 )
+_UNMIGRATED = (
+    asyncpg.InvalidSchemaNameError,
+    asyncpg.UndefinedTableError,
+    asyncpg.UndefinedColumnError,
+)
+_MIGRATE = "The ledger's tables are missing or out of date; run `queue-service migrate`"
 _OUTAGES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
@@ -48,10 +55,8 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
         raise
     except TimeoutError:
         raise LedgerUnavailableError(f"Postgres did not answer within {seconds} s") from None
-    except (asyncpg.UndefinedTableError, asyncpg.InvalidSchemaNameError) as error:
-        raise LedgerUnavailableError(
-            "Postgres lacks the ledger's tables; run `queue-service migrate`"
-        ) from error
+    except _UNMIGRATED as error:
+        raise LedgerUnavailableError(_MIGRATE) from error
     except _OUTAGES as error:
         raise LedgerUnavailableError(f"Postgres is unavailable: {error}") from error
 
@@ -113,6 +118,13 @@ async def open_database(settings: PostgresSettings) -> AsyncIterator[Database]:
         yield Database(settings, pool)
     finally:
         pool.terminate()
+
+
+async def check_version(database: Database) -> None:
+    """A newer ledger passes, since `migrate` comes first in an upgrade."""
+    statement = "SELECT FROM ledger.alembic_version WHERE version_num >= $1"
+    if not await database.fetch(statement, SCHEMA_VERSION):
+        raise LedgerUnavailableError(_MIGRATE)
 
 
 def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:

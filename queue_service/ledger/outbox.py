@@ -10,15 +10,16 @@ from queue_service.ledger.signals import ENDED
 
 Kind = Literal["webhook", "topic"]
 
-DESTINATION = "left(lower(substring(webhook FROM '//(?:[^/?#]*@)?([^/?#]*)')), 300)"
-"""SQL for the host and port of a request's webhook."""
+_HOST = "left(lower(substring(webhook FROM '//(?:[^/?#]*@)?([^/?#]*)')), 300)"
+DESTINATION = f"tenant || ' ' || {_HOST}"
+"""SQL for a request's tenant, and the host and port of its webhook."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Owed:
     id: int
     destination: str
-    """A webhook's host and port."""
+    """A webhook's tenant, and its host and port."""
     url: str | None
     tries: int
     age: float
@@ -42,6 +43,7 @@ _TAKE = f"""
             WHERE kind = $1 AND retry_at IS NULL AND destination = d.destination
             ORDER BY id LIMIT greatest($4 - coalesce(busy.count, 0), 0)
         ) o
+        WHERE split_part(d.destination, ' ', 1) <> ALL ($7::text[])
         ORDER BY turn, o.id LIMIT $5
     ), sized AS (
         SELECT id, {fits("x.response", "turn, id")} AS fits
@@ -94,6 +96,7 @@ async def take(
     per_destination: int,
     limit: int,
     seconds: float,
+    full_tenants: Collection[str] = (),
 ) -> list[Owed]:
     """Take deliveries that are due. Unless settled, they are due again in `seconds`."""
     arguments = (kind, list(busy), list(busy.values()), per_destination, limit, seconds)
@@ -106,7 +109,7 @@ async def take(
             age=row["age"],
             status=statuses.to_status(row),
         )
-        for row in await database.fetch(_TAKE, *arguments)
+        for row in await database.fetch(_TAKE, *arguments, list(full_tenants))
     ]
 
 
@@ -118,6 +121,12 @@ async def redeliver(database: Database, tenant: str, request_id: str) -> bool:
         # Retention skips a locked request. If it came first, the next statement finds nothing.
         await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR KEY SHARE", seq)
         return bool(await connection.fetch(_REDELIVER, seq))
+
+
+async def still_owed(database: Database, group: list[Owed]) -> list[Owed]:
+    statement = "SELECT id FROM ledger.outbox WHERE id = ANY ($1)"
+    standing = {row["id"] for row in await database.fetch(statement, [owed.id for owed in group])}
+    return [owed for owed in group if owed.id in standing]
 
 
 async def remove(database: Database, delivery_ids: Collection[int]) -> None:

@@ -10,13 +10,14 @@ from queue_service import ids
 from queue_service.ledger.database import DEADLINE_SECONDS, Database, fits
 from queue_service.status import END_STATES, State, status_document, timestamp
 
-COLUMNS = """
+_ALL_BUT_RESPONSE = """
     r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
     coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
     coalesce(x.attempts, q.attempts) AS attempts,
     coalesce(x.started_at, q.started_at) AS started_at,
-    x.finished_at, x.revision, x.response, x.error_code, x.error_message
+    x.finished_at, x.revision, x.error_code, x.error_message
 """
+COLUMNS = f"{_ALL_BUT_RESPONSE}, x.response"
 TABLES = """
     ledger.requests r LEFT JOIN ledger.queue q USING (seq) LEFT JOIN ledger.results x USING (seq)
 """
@@ -30,12 +31,16 @@ _IN_STATE: dict[State | None, str] = {
     **{state: f"x.status = '{state}'" for state in END_STATES},
 }
 
-# One snapshot, in which an id that was ever admitted is on one side or the other.
+# One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
+# the planner off the index of all the tenant's requests.
 _KNOWN = f"""
     SELECT * FROM (
-        SELECT r.fingerprint, {COLUMNS} FROM {TABLES} WHERE r.id = ANY ($1)
+        SELECT r.fingerprint, {_ALL_BUT_RESPONSE},
+               CASE WHEN {fits("x.response", "r.seq")} THEN x.response END AS response
+        FROM {TABLES} WHERE r.id = ANY ($1) AND (r.tenant = $2) IS TRUE
     ) kept FULL JOIN (
-        SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
+        SELECT id, tenant FROM ledger.tombstones
+        WHERE id = ANY ($1) AND tenant = $2 AND kind = 'erased'
     ) erased USING (id, tenant)
 """
 
@@ -75,15 +80,21 @@ async def get(database: Database, tenant: str, request_id: str) -> dict[str, Any
 async def known(
     database: Database, tenant: str, request_ids: Collection[str], seconds: float = DEADLINE_SECONDS
 ) -> dict[str, Known]:
-    """Those of the tenant's requests that the ledger has or has erased, by id."""
-    rows = await database.fetch(_KNOWN, [ids.to_uuid(i) for i in request_ids], seconds=seconds)
-    return {
-        ids.from_hex(row["id"].hex): (
-            Known(row["fingerprint"], to_status(row)) if row["status"] else Known()
-        )
-        for row in rows
-        if row["tenant"] == tenant
-    }
+    """Those of the tenant's requests that the ledger has or has erased, by id.
+
+    Past `GROUP_BYTES` of responses, one that has succeeded is given as `pending`, to be asked for.
+    """
+    uuids = [ids.to_uuid(i) for i in request_ids]
+    rows = await database.fetch(_KNOWN, uuids, tenant, seconds=seconds)
+    return {ids.from_hex(row["id"].hex): _to_known(row) for row in rows}
+
+
+def _to_known(row: Any) -> Known:
+    if row["status"] is None:
+        return Known()
+    is_left_out = row["status"] == "succeeded" and row["response"] is None
+    changes = {"status": "pending", "finished_at": None} if is_left_out else {}
+    return Known(row["fingerprint"], to_status(row) | changes)
 
 
 async def over_among(database: Database, request_ids: Collection[str]) -> list[str]:

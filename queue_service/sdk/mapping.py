@@ -10,7 +10,7 @@ from queue_service.backoff import backoff
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
 from queue_service.sdk import envelopes
 from queue_service.sdk.envelopes import Prompt
-from queue_service.sdk.errors import APIError, QueueFullError
+from queue_service.sdk.errors import APIError, NotFoundError, QueueFullError
 from queue_service.sdk.operations import Operation, Operations
 from queue_service.status import Failure, Status
 
@@ -85,8 +85,11 @@ class Window:
                 yield backoff(offers, first=0.1, cap=2 * _OFFER_SECONDS)
             offers += 1
             yield from self._send()
-        self._places.popleft()
-        return status if status.ended else (yield from self._operations.wait(status.id, None))
+        place = self._places.popleft()
+        try:
+            return status if status.ended else (yield from self._operations.wait(status.id, None))
+        except NotFoundError as error:
+            return _refused(place, error.code, str(error)).model_copy(update={"id": status.id})
 
     def _send(self) -> Operation[None]:
         """Send what is unsent, until the service holds some back."""
@@ -125,7 +128,7 @@ class Window:
 
 
 def _refused(place: _Place, code: str, message: str) -> Status:
-    """Stands in for a request that was never accepted, and so has no id."""
+    """Stands in for a request that the service does not have."""
     return Status(
         id="",
         status="failed",

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 
 import pytest
 
@@ -98,6 +99,18 @@ def test_a_pending_id_is_too_and_comes_to_no_harm(service, tenants):
         assert all_that_is_seen(other, request_id) == all_that_is_seen(other, never)
     assert status(owner, request_id, wait=30)["status"] == "succeeded"
     assert all_that_is_seen(other, request_id) == all_that_is_seen(other, never)
+
+
+def test_a_wait_is_not_cut_short_by_the_end_of_another_tenants_request(service, tenants):
+    owner, other = tenants
+    request_id = submit(owner)
+    status(owner, request_id, wait=30)
+    with without_intake(service):
+        submit(owner)
+        began = time.monotonic()
+        # Long enough for the API to look for ended ids, which it does every two seconds.
+        assert status(other, request_id, wait=2.5)["status"] == "pending"
+        assert time.monotonic() - began >= 2.5
 
 
 def test_one_idempotency_key_in_two_tenants_is_two_requests(tenants):

@@ -99,7 +99,14 @@ def test_work_goes_on_through_a_freeze_and_a_kill_and_all_resumes(
         assert list(replies) == [503] * 3
     assert service.client.submit("thawed").result(30).text
 
+    eventually(lambda: not service.sql("SELECT FROM ledger.outbox"))
+    service.stop("delivery")
+    erased = service.client.submit("erased while its record waits")
+    erased.result(30)
     broker.kill()
+    service.start("delivery")
+    eventually(lambda: service.sql("SELECT FROM ledger.outbox WHERE tries > 0"))
+    erased.erase()
     assert post("Hi") == 503
     assert queued.status().status == "succeeded"
     run(broker.start())
@@ -109,6 +116,7 @@ def test_work_goes_on_through_a_freeze_and_a_kill_and_all_resumes(
     eventually(lambda: list(service.client.list(custom_id="direct", status="succeeded")))
     ended = {status.id.encode() for status in service.client.list()}
     eventually(lambda: {r.key() for r in consume(kafka, kafka.results_topic, 1)} >= ended)
+    assert erased.id.encode() not in {r.key() for r in consume(kafka, kafka.results_topic, 1)}
 
     with frozen(broker):
         close_and_see_nothing_left(service, broker)

@@ -24,3 +24,6 @@ async def test_large_bodies_and_responses_move_a_few_at_a_time(database, admit, 
     assert (len(first), has_more) == (2, True)
     rest, has_more = await statuses.page(database, "default", limit=9, after=first[-1]["id"])
     assert ([status["id"] for status in rest], has_more) == (admitted[:1], False)
+
+    known = await statuses.known(database, "default", admitted)
+    assert [known[i].status["status"] for i in admitted] == ["succeeded", "succeeded", "pending"]

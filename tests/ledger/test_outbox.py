@@ -24,16 +24,19 @@ async def take(database, **changes):
 
 async def test_a_destination_is_a_host_and_port_with_a_limit_of_its_own(database, owe):
     await owe(*(f"https://user:pw@A.example/{i}?q" for i in range(9)), "http://a.example:81?x=@y")
-    taken = await take(database, busy={"a.example": 1})
-    assert Counter(owed.destination for owed in taken) == {"a.example": 2, "a.example:81": 1}
+    taken = await take(database, busy={"default a.example": 1})
+    assert Counter(owed.destination for owed in taken) == {
+        "default a.example": 2,
+        "default a.example:81": 1,
+    }
 
 
 async def test_destinations_take_turns_at_the_last_free_places(database, owe):
     await owe(*["http://a.example"] * 3)
     await owe("http://z.example")
     assert {owed.destination for owed in await take(database, limit=2)} == {
-        "a.example",
-        "z.example",
+        "default a.example",
+        "default z.example",
     }
 
 
@@ -68,3 +71,12 @@ async def test_only_an_ended_request_with_a_webhook_is_redelivered(database, owe
     assert not await outbox.redeliver(database, "default", plain["id"])
     assert not await outbox.redeliver(database, "default", queued)
     assert await take(database) == []
+
+
+async def test_a_tenant_with_too_many_open_deliveries_is_passed_over(database, admit, new_holder):
+    for tenant in ("hung", "other"):
+        await admit({"webhook": "http://a.example"}, tenant=tenant)
+    taken = await claims.claim(database, await new_holder(), 2)
+    await endings.finish(database, [Ending(claim, response=b"{}") for claim in taken])
+    [owed] = await take(database, full_tenants=["hung"])
+    assert owed.status["tenant"] == "other"

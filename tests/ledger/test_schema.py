@@ -2,11 +2,18 @@ import asyncio
 
 import asyncpg
 import pytest
+from alembic import command
 from sqlalchemy import text
 
-from queue_service.ledger import schema, statuses, tables
-from queue_service.ledger.database import LedgerUnavailableError, open_database
-from queue_service.settings import PostgresSettings
+from queue_service.ledger import outbox, schema, statuses, tables
+from queue_service.ledger.database import (
+    SCHEMA_VERSION,
+    LedgerUnavailableError,
+    check_version,
+    open_database,
+)
+from queue_service.ledger.webhook_secrets import webhook_secrets
+from queue_service.settings import PostgresSettings, Settings
 from tests.fixtures import execute
 
 # Postgres's own account of a schema. Alembic's comparison misses checks and index predicates.
@@ -43,6 +50,43 @@ async def test_migrating_again_keeps_the_data(database, ledger_url, admit):
     [request_id] = await admit({})
     await schema.migrate(PostgresSettings(url=ledger_url))
     assert (await statuses.get(database, "default", request_id))["status"] == "queued"
+
+
+FIRST_SCHEMA_ROWS = r"""
+    INSERT INTO ledger.requests (id, created_at, priority, tenant, fingerprint, model, url, body)
+    SELECT lpad(n::text, 32, '0')::uuid, now(), 0, 'default', '', 'chat', '/v1/embeddings',
+           '{"input": "Hi"}' FROM generate_series(1, 2) n;
+    INSERT INTO ledger.queue (seq, rank, priority, model, expires_at)
+    VALUES (1, 1, 0, 'chat', now() + interval '600 s');
+    INSERT INTO ledger.results (seq, finished_at, attempts, status, response)
+    VALUES (2, now(), 1, 'succeeded', '{"choices": [{"text": "Kept"}]}');
+    INSERT INTO ledger.outbox (seq, kind, destination) VALUES (2, 'webhook', 'a.example');
+    INSERT INTO ledger.webhook_secrets VALUES ('default', 'whsec_b2xk');
+"""
+
+
+async def test_a_ledger_of_the_first_schema_opens_whole(empty):
+    async with schema.connect(empty).begin() as connection:
+        await connection.execute(text("CREATE SCHEMA ledger"))
+        await connection.run_sync(lambda sync: command.upgrade(schema.alembic_config(sync), "0001"))
+    async with open_database(empty) as database:
+        async with database.session() as connection:
+            await connection.execute(FIRST_SCHEMA_ROWS)
+        for use in (check_version(database), statuses.page(database, "default", limit=9)):
+            with pytest.raises(LedgerUnavailableError, match="queue-service migrate"):
+                await use
+        await schema.migrate(empty)
+
+        await check_version(database)
+        [[version]] = await database.fetch("SELECT * FROM ledger.alembic_version")
+        assert version == SCHEMA_VERSION
+        (ended, queued), _ = await statuses.page(database, "default", limit=9)
+        assert (ended["text"], queued["status"]) == ("Kept", "queued")
+        assert (await statuses.envelope(database, "default", queued["id"]))["expires_in"] == 600
+        rules = {"busy": {}, "per_destination": 1, "limit": 1, "seconds": 1}
+        assert [owed.status for owed in await outbox.take(database, "webhook", **rules)] == [ended]
+        secrets = await webhook_secrets(database, Settings(), ["default"])
+        assert secrets == {"default": ["whsec_b2xk"]}
 
 
 async def test_two_migrations_at_once_both_succeed(empty, ledger_url):

@@ -20,6 +20,7 @@ from queue_service import (
     RequestFailedError,
     UnavailableError,
     WaitTimeoutError,
+    ids,
 )
 from queue_service.engines.simulated import expected_text
 from tests.relay import Relay
@@ -144,6 +145,16 @@ def test_map_reads_an_endless_source_only_a_window_ahead(service, window):
     results = service.client.map(map(str, source), window=window)
     assert len(list(itertools.islice(results, 25))) == 25
     assert next(source) <= 25 + window
+
+
+def test_map_goes_on_past_a_request_that_is_erased(service):
+    prompts = [{"prompt": "a", "idempotency_key": f"erased in map {i}"} for i in range(3)]
+    results = service.client.map(prompts)
+    assert next(results).text
+    erased = service.client.get(ids.from_key("default", "erased in map 1"))
+    erased.erase()
+    gone, last = results
+    assert (gone.id, gone.error.code, last.status) == (erased.id, "request_not_found", "succeeded")
 
 
 def test_map_splits_arrays_by_size(service):
