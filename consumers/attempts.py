@@ -47,7 +47,7 @@ class Attempts:
     _generating: set[int] = field(default_factory=set)
 
     async def run(self, claim: Claim) -> None:
-        """`BusyError` and `EngineDeadError` pass through: they are the replica's to deal with."""
+        """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
         try:
             self.recorder.end(Ending(claim, self.engine.revision, await self._generate(claim)))
         except BadRequestError as error:

@@ -58,7 +58,7 @@ async def test_a_redelivery_is_due_at_once_and_outlives_the_try_before_it(databa
     assert all(await asyncio.gather(*calls))
     await outbox.remove(database, [first.id])
     [again] = await take(database)
-    assert (again.tries, again.destination, again.status) == (1, "a.example", first.status)
+    assert (again.tries, again.destination, again.status) == (1, "default a.example", first.status)
     assert again.age < 3600
 
 

@@ -1,0 +1,163 @@
+"""Keep an engine full: from the queue, or with suspects while a search is on."""
+
+import asyncio
+import time
+
+import structlog
+
+from queue_service.backoff import backoff
+from queue_service.consumers.attempts import Attempts
+from queue_service.consumers.drafts import lineage
+from queue_service.consumers.lease import Lease
+from queue_service.consumers.pacing import Alarm, keep_trying
+from queue_service.consumers.recorder import Recorder
+from queue_service.consumers.suspects import KILLS_TO_CONVICT, LOSSES_TO_CONVICT, Suspects
+from queue_service.consumers.watchdog import Watchdog
+from queue_service.engines.protocol import BusyError, Engine, EngineDeadError
+from queue_service.ledger.claims import Claim
+from queue_service.ledger.database import GROUP_BYTES
+from queue_service.settings import ModelSettings
+from queue_service.settings.service import WorkerSettings
+
+_BUSY_SECONDS = (0.25, 8)
+"""The first and the longest pause after the engine has turned everything away."""
+_LONGEST_PAUSE_SECONDS = 60
+
+log = structlog.get_logger()
+
+
+class Feeder:
+    def __init__(
+        self,
+        model: ModelSettings,
+        rules: WorkerSettings,
+        lease: Lease,
+        recorder: Recorder,
+        suspects: Suspects,
+        watchdog: Watchdog,
+    ) -> None:
+        self._model = model
+        self._rules = rules
+        self._lease = lease
+        self._recorder = recorder
+        self._suspects = suspects
+        self._watchdog = watchdog
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._alarm = Alarm()
+        self._paused_until = 0.0
+        self._refused_rounds = 0
+
+    async def feed(self, engine: Engine) -> str:
+        """Return when the engine has died, with the cause."""
+        attempts = Attempts(
+            engine=engine,
+            lineage=lineage(self._model, engine.revision),
+            watchdog=self._watchdog,
+            recorder=self._recorder,
+            suspects=self._suspects,
+            rules=self._rules,
+        )
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._watchdog.watch(engine, self._patience))
+                while True:
+                    for claim in await self._next_claims(attempts):
+                        self._running[claim.token] = tasks.create_task(self._run(attempts, claim))
+                    await self._alarm.sleep()
+        except* EngineDeadError as deaths:
+            cause = _first_cause(deaths)
+        self._mourn(attempts, cause)
+        return cause
+
+    def wake(self) -> None:
+        self._alarm.ring()
+
+    def drop(self, lost: list[Claim]) -> None:
+        for claim in lost:
+            if task := self._running.pop(claim.token, None):
+                task.cancel()
+        self._alarm.ring()
+
+    async def _next_claims(self, attempts: Attempts) -> list[Claim]:
+        if self._suspects.at_large:
+            is_cleared = all(map(self._recorder.has_advanced, self._running))
+            return await self._next_suspects(attempts) if is_cleared else []
+        await asyncio.sleep(self._paused_until - time.monotonic())
+        claims = await keep_trying("claim", lambda: self._top_up(attempts.engine))
+        if (left_out := self._suspects.screen(claims)) is None:
+            return claims
+        # Before a suspect runs, or they would share its next loss.
+        self._lease.forget(left_out)
+        await keep_trying("heartbeat", self._lease.beat)
+        return []
+
+    async def _top_up(self, engine: Engine) -> list[Claim]:
+        # A little more than the engine runs, so that a freed slot need not wait for the ledger.
+        # No more than that: what is claimed can't be overtaken, or go to another replica.
+        cap = self._model.max_in_flight
+        level = cap if engine.slots is None else engine.slots + max(1, engine.slots // 8)
+        room = min(level - len(self._running), cap - len(self._lease.held))
+        if room <= 0 or self._lease.holder.state != "ready" or self._suspects.at_large:
+            return []
+        claims = await self._lease.claim(room)
+        if sum(len(claim.body) for claim in claims) >= GROUP_BYTES:
+            self._alarm.ring()
+        return claims
+
+    async def _next_suspects(self, attempts: Attempts) -> list[Claim]:
+        self._alarm.ring()
+        if (group := self._suspects.next_group()) is None:
+            return []
+        if not self._running:
+            await self._watchdog.examine(attempts.engine)
+        self._suspects.try_group(has_company=bool(self._running))
+        # A server that is not ours can't take this process down with it.
+        if group[0].losses >= LOSSES_TO_CONVICT and self._model.engine.type != "openai":
+            message = f"{group[0].losses} replicas in a row were lost while they ran this request."
+            attempts.fail(group[0], "engine_crashed", message)
+            return []
+        return [claim for claim in group if claim.token in self._lease.held]
+
+    async def _run(self, attempts: Attempts, claim: Claim) -> None:
+        """An attempt that the engine's death cuts short stays in `_running`, for `_mourn`."""
+        try:
+            await attempts.run(claim)
+            self._refused_rounds = 0
+        except BusyError as error:
+            pause = error.retry_after or backoff(self._refused_rounds + 1, *_BUSY_SECONDS)
+            self._paused_until = time.monotonic() + min(pause, _LONGEST_PAUSE_SECONDS)
+            self._refused_rounds += len(self._running) == 1
+            self._recorder.discard([claim])
+            self._lease.hand_back([claim])
+        self._running.pop(claim.token, None)
+        self._alarm.ring()
+
+    def _mourn(self, attempts: Attempts, cause: str) -> None:
+        caught = [claim for token, claim in self._lease.held.items() if token in self._running]
+        self._running.clear()
+        name = self._lease.holder.name
+        log.error("the engine died", replica=name, cause=cause, requests=len(caught))
+        accused, advanced = [], []
+        for claim in caught:
+            if self._recorder.has_advanced(claim.token):
+                advanced.append(claim)
+            elif self._suspects.convicts(claim):
+                message = f"This request took the engine down {KILLS_TO_CONVICT} times, alone"
+                attempts.fail(claim, "engine_crashed", f"{message}: {cause}")
+            else:
+                accused.append(claim)
+        self._recorder.give_up(self._suspects.narrow(accused, advanced), as_lost=False)
+        self._recorder.save_all()
+
+    def _patience(self) -> float | None:
+        engine = self._model.engine
+        if engine.type == "openai" and self._running and self._suspects.tries_one_alone:
+            # Such a server may show no progress, and take minutes on a prompt with nothing wrong.
+            return max(self._rules.stall, 0.9 * engine.stall_seconds)
+        return self._rules.stall if self._running else None
+
+
+def _first_cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error)
