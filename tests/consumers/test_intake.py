@@ -324,9 +324,9 @@ def test_a_full_backlog_pauses_the_requests_topic_alone_until_there_is_room(
 
     async def watched(self, current):
         await apply(self, current)
-        readers.append(current)
+        if self.topic == kafka.requests_topic:  # The module's shared service has one too.
+            readers.append(current)
 
-    monkeypatch.setattr(Throttle, "apply", watched)
     monkeypatch.setattr(reader, "MAX_GROUP_RECORDS", 10)
     monkeypatch.setattr(reader, "STALL_SECONDS", 0.5)
     monkeypatch.setattr("queue_service.consumers.intake.POLL_SECONDS", 0.1)
@@ -334,6 +334,7 @@ def test_a_full_backlog_pauses_the_requests_topic_alone_until_there_is_room(
     by_rest, last = service.client.submit("Hi"), keyed(prompt="Hi")
     send(service, *[{"prompt": "Hi"}] * 59, last)
     kafka = service.settings.kafka
+    monkeypatch.setattr(Throttle, "apply", watched)
 
     read = "SELECT sum(next_offset) FROM ledger.positions WHERE topic = $1"
 

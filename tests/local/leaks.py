@@ -125,7 +125,7 @@ class Traffic:
             for port in (closed, receiver.port):
                 url = f"http://{MARK}:{MARK}@127.0.0.1:{port}/{MARK}?token={MARK}"
                 self.private.add(self._submit(webhook=url, max_tokens=4).result(60).text.strip())
-                self._await_log("workers", f"to='127.0.0.1:{port}'")
+                self._await_log("workers", f" 127.0.0.1:{port}'")
             self._await_log("workers", "a webhook is given up")
         self.private.add(self._client.webhook_secret()[6:])
 
