@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from queue_service.api.barrier import Barrier
-from queue_service.api.waiters import wait_for
 from queue_service.envelope import RefusedError
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger import counters
 from queue_service.ledger.database import Database, LedgerUnavailableError
 from queue_service.settings import Settings
+from queue_service.waiting import wait_for
 
 QUEUE_FULL = "queue_full"
 

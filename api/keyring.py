@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import structlog
@@ -10,6 +10,7 @@ import structlog
 from queue_service.ledger import keys, signals
 from queue_service.ledger.database import Database, LedgerUnavailableError, deadline, open_database
 from queue_service.settings import PostgresSettings
+from queue_service.waiting import wait_for
 
 POLL_SECONDS = 1.0
 """How long a revoked key goes on working if the signal of its revocation is lost."""
@@ -67,9 +68,7 @@ class Keyring:
             reading.outage = self._outage = await self._read()
             reading.over.set()
             await asyncio.sleep(REST_SECONDS)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_SECONDS - REST_SECONDS):
-                    await self._next.wanted.wait()
+            await wait_for(self._next.wanted, POLL_SECONDS - REST_SECONDS)
 
     async def _read(self) -> str | None:
         """Why the keys can't be read, or None."""

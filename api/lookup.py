@@ -6,11 +6,12 @@ from typing import Any
 
 from queue_service import ids, wording
 from queue_service.api.barrier import Barrier
-from queue_service.api.waiters import Waiters, wait_for
+from queue_service.api.waiters import Waiters
 from queue_service.envelope import RefusedError
 from queue_service.ledger import statuses
 from queue_service.ledger.database import Database
 from queue_service.status import END_STATES, status_document
+from queue_service.waiting import wait_for
 
 _GRACE_SECONDS = 0.5
 """How long a caller who doesn't wait is kept, for intake to settle whether an id exists."""

@@ -11,11 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from queue_service import wording
+from queue_service.api.backlog import QUEUE_FULL
 from queue_service.envelope import RefusedError
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
 
+COME_BACK = {"Retry-After": "1"}
+
 _REFUSAL_HEADERS = {
+    QUEUE_FULL: COME_BACK,
     "missing_api_key": {"WWW-Authenticate": "Bearer"},
     "invalid_api_key": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
     "admin_required": {"WWW-Authenticate": 'Bearer error="insufficient_scope"'},
@@ -45,7 +49,7 @@ def outage_reply(error: Exception) -> Response:
     log.warning("answered 503", cause=str(error))
     part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
     message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
-    return _error(RefusedError("unavailable", message, http_status=503), {"Retry-After": "1"})
+    return _error(RefusedError("unavailable", message, http_status=503), COME_BACK)
 
 
 def handle_errors(app: FastAPI) -> None:

@@ -1,19 +1,19 @@
 """The routes under /v1/requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel
 
-from queue_service import strict_json, wording
+from queue_service import wording
 from queue_service.api import schemas
 from queue_service.api.auth import Tenant
 from queue_service.api.backlog import QUEUE_FULL
 from queue_service.api.lookup import not_found
-from queue_service.api.replies import error_document, reply
+from queue_service.api.replies import COME_BACK, error_document, reply
 from queue_service.api.services import Using
 from queue_service.api.submission import Outcome
-from queue_service.envelope import RefusedError, check_size, with_header_key
+from queue_service.envelope import RefusedError, check_size, parse_json, with_header_key
 from queue_service.ledger import statuses
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.status import Status
@@ -22,7 +22,6 @@ router = APIRouter(prefix="/v1/requests", tags=["requests"])
 
 IdempotencyKey = Annotated[str | None, Header(max_length=500)]
 
-_COME_BACK = {"Retry-After": "1"}
 _CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
 
 
@@ -37,7 +36,7 @@ async def submit(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Submit a request, or an array of them. The reply comes once Kafka has them."""
-    document, key = _parse(await _read_body(request)), _as_sent(idempotency_key)
+    document, key = parse_json(await _read_body(request)), _as_sent(idempotency_key)
     if not isinstance(document, list):
         [outcome] = await services.submission.submit(tenant, [with_header_key(document, key)])
         return _submitted(outcome)
@@ -48,7 +47,7 @@ async def submit(
     outcomes = await services.submission.submit(tenant, items)
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
-    return reply({"data": data}, 202, _COME_BACK if is_full else None)
+    return reply({"data": data}, 202, COME_BACK if is_full else None)
 
 
 @router.get("/{request_id}", response_model=Status)
@@ -104,7 +103,7 @@ async def retry(
 ) -> Response:
     """Make a new request from one that has ended. Fields in the body replace the original's."""
     body = await _read_body(request)
-    changes = with_header_key(_parse(body) if body.strip() else {}, _as_sent(idempotency_key))
+    changes = with_header_key(parse_json(body) if body.strip() else {}, _as_sent(idempotency_key))
     return _submitted(await services.actions.retry(tenant, request_id, changes))
 
 
@@ -122,11 +121,9 @@ async def erase(request_id: str, services: Using, tenant: Tenant) -> Response:
 
 
 def _submitted(outcome: Outcome) -> Response:
-    if not isinstance(outcome, RefusedError):
-        return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
-    if outcome.code == QUEUE_FULL:
-        return reply(error_document(outcome), outcome.http_status, _COME_BACK)
-    raise outcome
+    if isinstance(outcome, RefusedError):
+        raise outcome
+    return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
 
 
 def _as_sent(header: str | None) -> bytes:
@@ -135,6 +132,7 @@ def _as_sent(header: str | None) -> bytes:
 
 
 async def _read_body(request: Request) -> bytes:
+    """Whatever the content type says: `curl -d` calls JSON a form."""
     if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
         message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
         raise RefusedError("invalid_request", message, http_status=415)
@@ -144,11 +142,3 @@ async def _read_body(request: Request) -> bytes:
         body += chunk
         check_size(len(body))
     return bytes(body)
-
-
-def _parse(body: bytes) -> Any:
-    """Whatever the content type says: `curl -d` calls JSON a form."""
-    try:
-        return strict_json.loads(body)
-    except strict_json.NotJsonError as error:
-        raise RefusedError("invalid_json", str(error)) from None

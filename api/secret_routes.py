@@ -3,12 +3,11 @@
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
-from queue_service import strict_json
 from queue_service.api import schemas
 from queue_service.api.auth import Tenant
 from queue_service.api.replies import reply
 from queue_service.api.services import Using
-from queue_service.envelope import RefusedError
+from queue_service.envelope import RefusedError, parse_json
 from queue_service.ledger.webhook_secrets import rotate, webhook_secrets
 from queue_service.validation import describe, locate
 
@@ -59,10 +58,7 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _parse_rotation(body: bytes) -> schemas.Rotation:
-    try:
-        document = strict_json.loads(body.strip() or b"{}")
-    except strict_json.NotJsonError as error:
-        raise RefusedError("invalid_json", str(error)) from None
+    document = parse_json(body.strip() or b"{}")
     if not isinstance(document, dict):
         raise RefusedError("invalid_request", 'The body is a JSON object such as {"grace": 3600}.')
     try:

@@ -51,9 +51,3 @@ class Waiters:
         for request_id in request_ids:
             for event in self._events.get(request_id, ()):
                 event.set()
-
-
-async def wait_for(event: asyncio.Event, seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()

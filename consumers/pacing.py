@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
 import structlog
@@ -12,6 +11,7 @@ import structlog
 from queue_service.backoff import backoff
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
+from queue_service.waiting import wait_for
 
 T = TypeVar("T")
 
@@ -33,9 +33,7 @@ class Alarm:
         self._rung.set()
 
     async def sleep(self, seconds: float = POLL_SECONDS) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._rung.wait()
+        await wait_for(self._rung, seconds)
         self._rung.clear()
 
 

@@ -116,6 +116,13 @@ def check_size(size: int) -> None:
         raise RefusedError("request_too_large", message, http_status=413)
 
 
+def parse_json(body: bytes) -> Any:
+    try:
+        return strict_json.loads(body)
+    except strict_json.NotJsonError as error:
+        raise RefusedError("invalid_json", str(error)) from None
+
+
 def parse_envelope(document: Any) -> Envelope:
     """Check a parsed JSON document, or raise `RefusedError`."""
     if not isinstance(document, dict):

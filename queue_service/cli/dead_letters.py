@@ -15,6 +15,7 @@ import typer
 from queue_service import wording
 from queue_service.cli.operator import DataDir, find_settings
 from queue_service.cli.options import CommandError, Config, Json
+from queue_service.cli.printing import print_json
 from queue_service.limits import MAX_PAGE_ITEMS, MAX_REQUEST_BYTES
 from queue_service.settings import Settings
 
@@ -40,7 +41,7 @@ def list_letters(
     places = None if after is None else [_parse_id(place) for place in after.split(",")]
     rows, rest = _run(_page(find_settings(config, data_dir), limit, places))
     if as_json:
-        print(json.dumps({"data": rows, "has_more": bool(rest), "after": rest or None}, indent=2))
+        print_json({"data": rows, "has_more": bool(rest), "after": rest or None})
         return
     for row in rows:
         replayed = f"  replayed as {row['request_id']} ({row['status']})" if row["replayed"] else ""

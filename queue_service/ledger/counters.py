@@ -5,7 +5,6 @@ from collections.abc import Collection
 from queue_service import ids
 from queue_service.ledger.database import Database
 
-# Not a UNION, for which Postgres starts parallel workers that take longer than all the rest.
 _UNFINISHED_AND_ARRIVED = """
     SELECT ARRAY(SELECT (tenant, sum(unfinished)::bigint) FROM ledger.counters GROUP BY tenant),
            ARRAY(SELECT (tenant, id) FROM ledger.requests WHERE id = ANY ($1)),
