@@ -10,7 +10,7 @@ import structlog
 import uvicorn
 from fastapi import FastAPI
 
-from queue_service.api import request_routes, schemas, secret_routes, service_routes
+from queue_service.api import pause_routes, request_routes, schemas, secret_routes, service_routes
 from queue_service.api.auth import OPEN_PATHS, Gate
 from queue_service.api.keyring import open_keyring
 from queue_service.api.replies import handle_errors
@@ -59,6 +59,7 @@ def create_app(settings: Settings) -> FastAPI:
         responses={code: {"model": schemas.ErrorReply} for code in ("4XX", "5XX")},
     )
     app.include_router(request_routes.router)
+    app.include_router(pause_routes.router)
     app.include_router(secret_routes.router)
     app.include_router(service_routes.router)
     app.add_middleware(Gate)

@@ -44,7 +44,7 @@ async def submit(
         message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
     items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
-    outcomes = await services.submission.submit(tenant, items)
+    outcomes = await services.submission.submit(tenant, items, in_array=True)
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
     return reply({"data": data}, 202, COME_BACK if is_full else None)

@@ -36,11 +36,19 @@ class Submission:
         self._no_lookups_until = 0.0
 
     async def submit(
-        self, tenant: str, documents: list[Any], retry_of: str | None = None
+        self,
+        tenant: str,
+        documents: list[Any],
+        retry_of: str | None = None,
+        *,
+        in_array: bool = False,
     ) -> list[Outcome]:
         """A status or a refusal for each document, once Kafka has all those that are new."""
         checked = [
-            self._check(tenant, document, retry_of) async for document in in_turns(documents)
+            self._check(
+                document, Arrival(tenant, datetime.now(UTC), ids.fresh(), retry_of, in_array)
+            )
+            async for document in in_turns(documents)
         ]
         requests = [item for item in checked if isinstance(item, Request)]
         keyed = [
@@ -64,8 +72,7 @@ class Submission:
             for item in checked
         ]
 
-    def _check(self, tenant: str, document: Any, retry_of: str | None) -> Request | RefusedError:
-        arrival = Arrival(tenant, datetime.now(UTC), ids.fresh(), retry_of)
+    def _check(self, document: Any, arrival: Arrival) -> Request | RefusedError:
         try:
             return accept(document, arrival, self._settings)
         except RefusedError as refusal:

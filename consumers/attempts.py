@@ -5,6 +5,7 @@ import secrets
 import traceback
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import Any
 
 import orjson
 import structlog
@@ -12,6 +13,7 @@ import structlog
 from queue_service import strict_json
 from queue_service.backoff import backoff
 from queue_service.consumers.recorder import Recorder
+from queue_service.consumers.shares import Shares
 from queue_service.consumers.suspects import Suspects
 from queue_service.consumers.watchdog import Watchdog, explain
 from queue_service.engines.protocol import (
@@ -43,13 +45,17 @@ class Attempts:
     watchdog: Watchdog
     recorder: Recorder
     suspects: Suspects
+    shares: Shares
     rules: WorkerSettings
     _generating: set[int] = field(default_factory=set)
 
     async def run(self, claim: Claim) -> None:
         """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
         try:
-            self.recorder.end(Ending(claim, self.engine.revision, await self._generate(claim)))
+            response = await self._generate(claim)
+            stored, tokens = strict_json.dumps(response), _total_tokens(response)
+            tokens = self.shares.close(claim.token, tokens)
+            self.recorder.end(Ending(claim, self.engine.revision, stored, tokens=tokens))
         except BadRequestError as error:
             self.fail(claim, error.code, str(error))
         except (BusyError, EngineDeadError):
@@ -60,7 +66,7 @@ class Attempts:
     def fail(self, claim: Claim, code: str, message: str) -> None:
         self.recorder.end(Ending(claim, self.engine.revision, None, code, message))
 
-    async def _generate(self, claim: Claim) -> bytes:
+    async def _generate(self, claim: Claim) -> dict[str, Any]:
         body, draft = orjson.loads(claim.body), self.recorder.begin(claim)
         checkpoint = draft.begin(self.lineage, resumable=is_resumable(claim.url, body))
         attempt_id = f"{claim.request_id}-{secrets.token_hex(4)}"
@@ -74,8 +80,9 @@ class Attempts:
                     if isinstance(event, Delta):
                         has_begun = True
                         draft.add(event)
+                        self.shares.add(claim.token, len(event.token_ids or ()) or 1)
                     elif isinstance(event, Answer):
-                        return strict_json.dumps(event.response)
+                        return event.response
                     else:
                         draft.restart()
         except BusyError as error:
@@ -103,6 +110,13 @@ class Attempts:
         if witnesses:
             await asyncio.sleep(_DYING_SECONDS)
         return bool(witnesses & self._generating) and await self.watchdog.is_healthy(self.engine)
+
+
+def _total_tokens(response: dict[str, Any]) -> int | None:
+    """The response may be any server's, so no part of it is taken for granted."""
+    usage = response.get("usage")
+    total = usage.get("total_tokens") if isinstance(usage, dict) else None
+    return total if isinstance(total, int) and 0 < total < 1 << 31 else None
 
 
 def _for_the_log(error: Exception) -> dict[str, str]:

@@ -26,6 +26,7 @@ def decode(record: ConsumerRecord, settings: Settings) -> Request:
         ids.from_record(
             record.topic, record.partition, record.offset, record.timestamp, record.value
         ),
+        source=record.topic,
     )
     try:
         check_size(len(record.value))

@@ -55,6 +55,7 @@ class Feeder:
             watchdog=self._watchdog,
             recorder=self._recorder,
             suspects=self._suspects,
+            shares=self._lease.claimant.shares,
             rules=self._rules,
         )
         try:

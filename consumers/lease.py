@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 
+from queue_service.consumers.claimant import Claimant
 from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.ledger import claims
 from queue_service.ledger.claims import Claim, Holder, ReplicaState
@@ -22,6 +23,7 @@ class Lease:
         """`on_beat` gets the claims that the ledger has taken away, after each heartbeat."""
         self.holder = holder
         self.held: dict[int, Claim] = {}
+        self.claimant = Claimant(database, holder)
         self._database = database
         self._seconds = seconds
         self._on_beat = on_beat
@@ -37,13 +39,14 @@ class Lease:
 
     async def claim(self, count: int) -> list[Claim]:
         async with self._turn:
-            taken = await claims.claim(self._database, self.holder, count)
+            taken = await self.claimant.claim(count)
             self.held.update((claim.token, claim) for claim in taken)
         return taken
 
     def forget(self, settled: Iterable[Claim]) -> None:
         for claim in settled:
             self.held.pop(claim.token, None)
+            self.claimant.shares.close(claim.token)
 
     def hand_back(self, unwanted: Iterable[Claim]) -> None:
         """Return claims to the queue at their old rank, with no attempt counted."""
@@ -68,4 +71,6 @@ class Lease:
             standing = await claims.square(self._database, self.holder, self.held)
             lost = [claim for token, claim in self.held.items() if token not in standing]
         self.forget(lost)
+        # Without a lease, every flow looked empty.
+        self.claimant.notice()
         self._on_beat(lost)

@@ -130,8 +130,10 @@ class Replica:
         self._lease.forget(written)
         self._feeder.wake()
 
-    def _on_ready(self, subject: str) -> None:
+    def _on_ready(self, payload: str) -> None:
+        subject, _, flow = payload.partition(" ")
         if subject == self._model.name:
+            self._lease.claimant.notice(int(flow) if flow else None)
             self._feeder.wake()
         elif subject == str(self._lease.holder.id):
             self._lease.hurry()

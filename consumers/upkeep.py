@@ -4,17 +4,19 @@ import asyncio
 import math
 import time
 from datetime import datetime
+from functools import partial
 
 import structlog
 
 from queue_service.consumers.pacing import keep_trying
-from queue_service.ledger import claims, endings, forgetting, outbox
+from queue_service.ledger import claims, endings, flows, forgetting, outbox
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
 
 _ROUND_SECONDS = 0.25
 _LONGEST_SWEEP_PAUSE_SECONDS = 60
 _GROUP_PAUSE_SECONDS = 0.02
+_IDLE_FLOW_SECONDS = 30
 
 log = structlog.get_logger()
 
@@ -23,6 +25,7 @@ class Upkeep:
     def __init__(self, settings: Settings, database: Database) -> None:
         self._lease = settings.workers.lease
         self._retention = settings.retention
+        self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._database = database
         self._last_contact = -math.inf
         self._in_contact_since = math.inf
@@ -31,9 +34,24 @@ class Upkeep:
         async with asyncio.TaskGroup() as tasks:
             # On its own, so that a long sweep never delays the end of a lease.
             tasks.create_task(self._keep_forgetting())
+            tasks.create_task(self._keep_heads())
+            tasks.create_task(self._keep_flows())
             while True:
                 if await keep_trying("upkeep", self._round):
                     await asyncio.sleep(_ROUND_SECONDS)
+
+    async def _keep_heads(self) -> None:
+        while True:
+            await keep_trying("flows", partial(flows.move_heads, self._database))
+            await asyncio.sleep(_ROUND_SECONDS)
+
+    async def _keep_flows(self) -> None:
+        empty: dict[int, int] = {}
+        while True:
+            # Again and again, since an upkeep with the old settings may have written last.
+            await keep_trying("flows", partial(flows.set_weights, self._database, self._weights))
+            empty = await keep_trying("flows", partial(flows.close_idle, self._database, empty))
+            await asyncio.sleep(_IDLE_FLOW_SECONDS)
 
     async def _keep_forgetting(self) -> None:
         pause = min(self._retention.results / 10, self._retention.ids / 10)

@@ -1,7 +1,7 @@
 """A queue for LLM inference: `submit(prompt)` now, and collect the answer when it is ready."""
 
-from queue_service.sdk.async_client import AsyncClient, AsyncHandle
-from queue_service.sdk.client import Client, Handle, submit
+from queue_service.sdk.async_client import AsyncClient
+from queue_service.sdk.client import Client, submit
 from queue_service.sdk.errors import (
     APIError,
     AuthenticationError,
@@ -16,6 +16,7 @@ from queue_service.sdk.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
+from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.webhooks import verify_webhook
 from queue_service.status import Failure, Status
 

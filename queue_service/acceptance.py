@@ -35,6 +35,9 @@ class Request:
     webhook: str | None = None
     metadata: bytes | None = None
     retry_of: str | None = None
+    in_array: bool = False
+    source: str | None = None
+    batch_id: str | None = None
     refusal: RefusedError | None = None
     """Set where the request has a fault of its own, and so enters the ledger as `failed`."""
 
@@ -48,6 +51,11 @@ class Arrival:
     id: str
     """The id that it gets unless it has an idempotency key."""
     retry_of: str | None = None
+    in_array: bool = False
+    """Arrays are bulk work, which takes turns with the tenant's single requests."""
+    source: str | None = None
+    """The topic, where another system wrote it."""
+    batch_id: str | None = None
 
 
 def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
@@ -88,6 +96,9 @@ def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
         "id": arrival.id if key is None else ids.from_key(arrival.tenant, key),
         "tenant": arrival.tenant,
         "created_at": arrival.at,
+        "in_array": arrival.in_array,
+        "source": arrival.source,
+        "batch_id": arrival.batch_id,
         "custom_id": options.custom_id,
         "metadata": orjson.dumps(options.metadata) if options.metadata else None,
     }

@@ -8,7 +8,7 @@ import orjson
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from queue_service import bodies, strict_json, wording
-from queue_service.limits import MAX_METADATA_BYTES, MAX_REQUEST_BYTES
+from queue_service.limits import MAX_METADATA_BYTES, MAX_METADATA_KEYS, MAX_REQUEST_BYTES
 from queue_service.validation import describe, locate
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -54,6 +54,8 @@ def _check_webhook(url: str) -> str:
 def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     if (size := len(orjson.dumps(metadata))) > MAX_METADATA_BYTES:
         raise ValueError(f"is {size} bytes as JSON, over the limit of {MAX_METADATA_BYTES}")
+    if len(metadata) > MAX_METADATA_KEYS:
+        raise ValueError(f"has {len(metadata)} keys, over the limit of {MAX_METADATA_KEYS}")
     return metadata
 
 

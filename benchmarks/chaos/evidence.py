@@ -27,7 +27,7 @@ _LEFTOVERS = """
            (SELECT count(*) FROM ledger.checkpoints) AS checkpoints,
            (SELECT count(*) FROM ledger.outbox) AS outbox,
            (SELECT coalesce(sum(abs(n)), 0)::bigint
-            FROM (SELECT sum(unfinished) AS n FROM ledger.counters GROUP BY model, tenant) c)
+            FROM (SELECT sum(unfinished) AS n FROM ledger.counters GROUP BY flow) c)
            AS counters
 """
 

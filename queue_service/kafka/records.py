@@ -41,6 +41,7 @@ class _Accepted(BaseModel):
     webhook: Webhook | None
     metadata: dict[str, Any] | None
     retry_of: Annotated[str, Field(pattern=ids.PATTERN)] | None = None
+    in_array: bool = False
 
 
 def accepted_record(request: Request, settings: KafkaSettings) -> Record:

@@ -6,17 +6,19 @@ from typing import Any, Literal
 from queue_service import ids
 from queue_service.acceptance import Request
 from queue_service.kafka.topics import Partition, Position
-from queue_service.ledger import endings
-from queue_service.ledger.counters import add_to_counters
-from queue_service.ledger.database import GROUP_BYTES, Database, columns
-from queue_service.ledger.signals import READY
-
-# One admission at a time: `seq` then grows in commit order, which paging relies on, and two
-# intakes that hold the same ids can't deadlock.
-_ADMISSION_LOCK = 0x7173_0001
+from queue_service.ledger import counters, endings, flows
+from queue_service.ledger.database import ADMISSION_LOCK, GROUP_BYTES, Database, columns
+from queue_service.ledger.labels import labels_of
+from queue_service.ledger.signals import announce
 
 EARLY_SECONDS = 30 * 86_400
 """The least time for which a cancel or an erase waits for a request that is still on Kafka."""
+
+_AS_GIVEN = """
+    priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
+    retry_of, in_array, source, batch_id
+"""
+_FLOW = "model, tenant, priority, in_array, source, batch_id"
 
 # Erasure swaps a request for a tombstone without the admission lock. One snapshot shows one or the
 # other, whereas ON CONFLICT alone would miss a row that was deleted since the snapshot.
@@ -25,38 +27,52 @@ _ADMIT = f"""
         SELECT * FROM unnest(
             $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
             $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
-            $13::uuid[]
-        ) WITH ORDINALITY AS g (id, created_at, priority, tenant, fingerprint, custom_id,
-                                webhook, metadata, model, url, body, expires_in, retry_of, place)
+            $13::uuid[], $14::bool[], $15::text[], $16::text[]
+        ) WITH ORDINALITY AS g (id, created_at, {_AS_GIVEN}, place)
     ), fresh AS (
-        INSERT INTO ledger.requests (id, created_at, priority, tenant, fingerprint, custom_id,
-                                     webhook, metadata, model, url, body, expires_in, retry_of)
-        SELECT id, least(created_at, now()), priority, tenant, fingerprint, custom_id,
-               webhook, metadata, model, url, body, expires_in, retry_of
-        FROM given
+        INSERT INTO ledger.requests (id, created_at, {_AS_GIVEN})
+        SELECT id, least(created_at, now()), {_AS_GIVEN} FROM given
         WHERE id NOT IN (SELECT id FROM ledger.requests WHERE id = ANY ($1))
           AND (id, tenant) NOT IN (
               SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
           )
         ORDER BY place
         ON CONFLICT (id) DO NOTHING
-        RETURNING seq, id, created_at, priority, tenant, model, expires_in
-    ), sound AS (
-        SELECT * FROM fresh WHERE model IS NOT NULL
+        RETURNING seq, id, model, tenant, priority, in_array, coalesce(source, '') AS source,
+                  coalesce(batch_id, '') AS batch_id, metadata IS NOT NULL AS has_metadata,
+                  created_at + expires_in * interval '1 second' AS expires_at
+    ), grouped AS (
+        SELECT {_FLOW}, array_agg(seq ORDER BY seq) AS seqs,
+               array_agg(expires_at ORDER BY seq) AS expiries
+        FROM fresh WHERE model IS NOT NULL GROUP BY {_FLOW}
+    ), placed AS MATERIALIZED (
+        SELECT *, coalesce(
+            (SELECT id FROM ledger.flows WHERE ({_FLOW}) = (g.{_FLOW.replace(", ", ", g.")})),
+            nextval('ledger.flow_ids')
+        ) AS flow FROM grouped g
+    ), opened AS (
+        INSERT INTO ledger.flows (id, {_FLOW}) SELECT flow, {_FLOW} FROM placed
+        ON CONFLICT DO NOTHING
+    ), tails AS MATERIALIZED (
+        SELECT *, {flows.tail("p.flow")} AS tail FROM placed p
     ), queued AS (
-        INSERT INTO ledger.queue (seq, rank, priority, model, expires_at)
-        SELECT seq, seq, priority, model, created_at + expires_in * interval '1 second' FROM sound
+        INSERT INTO ledger.queue (seq, flow, rank, model, expires_at)
+        SELECT seq, flow, tail + nth - 1, model, expires_at
+        FROM tails, unnest(seqs, expiries) WITH ORDINALITY AS its (seq, expires_at, nth)
+        RETURNING flow
     ), unwanted AS (
         DELETE FROM ledger.tombstones
         WHERE id = ANY ($1) AND kind = 'cancelled'
           AND (id, tenant) IN (SELECT id, tenant FROM fresh) IS TRUE
         RETURNING id
-    ), counted AS ({add_to_counters("sound", +1)})
-    SELECT seq, id, model FROM fresh WHERE model IS NULL OR id IN (SELECT id FROM unwanted)
+    ), counted AS ({counters.count_in("queued")})
+    SELECT seq, id, model IS NOT NULL AND id IN (SELECT id FROM unwanted) AS is_unwanted
+    FROM fresh WHERE model IS NULL OR has_metadata OR id IN (SELECT id FROM unwanted)
     UNION ALL
-    SELECT NULL, NULL, NULL
-    FROM (SELECT DISTINCT model FROM sound) m, pg_notify('{READY}', m.model)
+    SELECT NULL, NULL, false FROM placed, {announce("model", "flow")}
 """
+
+_LABEL = "INSERT INTO ledger.labels (label, seq) SELECT * FROM unnest($1::uuid[], $2::bigint[])"
 
 _FORESTALL = """
     WITH admitted AS (SELECT FROM ledger.requests WHERE id = $1 AND tenant = $2),
@@ -107,16 +123,23 @@ def _groups(requests: list[Request]) -> list[list[Request]]:
 async def _admit_group(
     database: Database, requests: list[Request], positions: Mapping[Partition, Position]
 ) -> None:
-    async with database.transaction(_ADMISSION_LOCK) as connection:
+    async with database.transaction(ADMISSION_LOCK) as connection:
         if requests:
-            rows = await connection.fetch(_ADMIT, *columns(map(_row, requests)))
-            seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
-            refusals = {seqs[r.id]: r.refusal for r in requests if r.refusal and r.id in seqs}
-            await endings.fail_on_arrival(connection, refusals)
-            await endings.cancel(connection, [row["seq"] for row in rows if row["model"]])
+            await _store(connection, requests)
         if positions:
             moves = ((*at, to.generation, to.offset) for at, to in positions.items())
             await connection.execute(_MOVE, *columns(moves))
+
+
+async def _store(connection: Any, requests: list[Request]) -> None:
+    rows = await connection.fetch(_ADMIT, *columns(map(_row, requests)))
+    seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
+    new = [(seqs[request.id], request) for request in requests if request.id in seqs]
+    labels = [(x, seq) for seq, r in new if r.metadata for x in labels_of(r.tenant, r.metadata)]
+    if labels:
+        await connection.execute(_LABEL, *columns(labels))
+    await endings.fail_on_arrival(connection, {seq: r.refusal for seq, r in new if r.refusal})
+    await endings.cancel(connection, [row["seq"] for row in rows if row["is_unwanted"]])
 
 
 async def forestall(
@@ -128,7 +151,7 @@ async def forestall(
 ) -> bool:
     """Leave word of what to do with a request on arrival. False if it has arrived already."""
     arguments = (ids.to_uuid(request_id), tenant, kind, max(seconds, EARLY_SECONDS))
-    async with database.transaction(_ADMISSION_LOCK) as connection:
+    async with database.transaction(ADMISSION_LOCK) as connection:
         return not await connection.fetch(_FORESTALL, *arguments)
 
 
@@ -140,4 +163,5 @@ async def read_positions(database: Database) -> dict[Partition, Position]:
 def _row(r: Request) -> tuple[Any, ...]:
     head = (ids.to_uuid(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
     retry_of = r.retry_of and ids.to_uuid(r.retry_of)
-    return (*head, r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)
+    origin = (r.in_array, r.source, r.batch_id)
+    return (*head, r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of, *origin)

@@ -20,15 +20,15 @@ Statements that take claims away skip locked rows and never wait. They run again
 deadlock with a replica that is storing results.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from queue_service import ids
-from queue_service.ledger import checkpoints
+from queue_service.ledger import checkpoints, flows
 from queue_service.ledger.database import Database, columns, fits, storable
-from queue_service.ledger.signals import READY
+from queue_service.ledger.signals import announce
 
 ReplicaState = Literal["starting", "ready", "draining", "failed"]
 
@@ -50,6 +50,7 @@ class Holder:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
     seq: int
+    flow: int
     token: int
     request_id: str
     tenant: str
@@ -61,27 +62,42 @@ class Claim:
     checkpoint: checkpoints.Part | None = field(default=None, compare=False)
 
 
-_CLAIM = f"""
+class Quota(NamedTuple):
+    """How many requests to take from a flow, whose fresh ones start at `head` or later."""
+
+    flow: int
+    head: int
+    size: int
+
+
+_LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
+_TAKE = f"""
     WITH next AS MATERIALIZED (
-        SELECT seq, priority, rank FROM ledger.queue
-        WHERE model = $1 AND claim IS NULL AND retry_at IS NULL
-          AND (expires_at IS NULL OR expires_at > now())
-          AND EXISTS (SELECT FROM ledger.replicas WHERE id = $2)
-        ORDER BY priority DESC, rank
-        LIMIT $3 FOR UPDATE SKIP LOCKED
+        SELECT n.seq, n.is_fresh, a.place,
+               row_number() OVER (PARTITION BY a.place ORDER BY n.is_fresh, n.rank) AS nth
+        FROM unnest($2::bigint[], $3::bigint[], $4::int[])
+             WITH ORDINALITY AS a (flow, head, size, place),
+        LATERAL (
+            SELECT * FROM ({flows.returned("a.flow")} {_LOCKED}) returned
+            UNION ALL
+            SELECT * FROM ({flows.fresh("a.flow", "a.head")} {_LOCKED}) fresh
+            LIMIT a.size
+        ) n
+        WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
+          AND (SELECT NOT {flows.PAUSED} FROM ledger.flows f WHERE f.id = a.flow)
     ), sized AS (
-        SELECT seq, {fits("r.body", "n.priority DESC, n.rank")} AS fits
+        SELECT n.*, {fits("r.body", "n.nth, n.place")} AS fits
         FROM next n JOIN ledger.requests r USING (seq)
     ), claimed AS (
         UPDATE ledger.queue q
-        SET claim = nextval('ledger.claim_tokens'), replica = $2, attempts = attempts + 1,
-            started_at = coalesce(started_at, clock_timestamp())
-        WHERE seq = ANY (ARRAY(SELECT seq FROM sized WHERE fits))
-        RETURNING q.*
+        SET claim = nextval('ledger.claim_tokens'), replica = $1, is_fresh = false,
+            attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
+        FROM sized s WHERE q.seq = s.seq AND s.fits
+        RETURNING q.seq, q.flow, q.rank, q.claim, q.faults, q.losses, s.is_fresh, s.nth, s.place
     )
-    SELECT c.seq, c.claim, c.faults, c.losses, r.id, r.tenant, r.url, r.body, saved.*
+    SELECT c.*, r.id, r.tenant, r.url, r.body, saved.*
     FROM claimed c JOIN ledger.requests r USING (seq), LATERAL ({checkpoints.joined("c.seq")}) saved
-    ORDER BY c.priority DESC, c.rank
+    ORDER BY c.nth, c.place
 """
 
 _RENEW = """
@@ -104,9 +120,9 @@ def _requeue(where: str, mark: str) -> str:
             WHERE seq = ANY (ARRAY(
                 SELECT seq FROM ledger.queue q WHERE {where} FOR UPDATE SKIP LOCKED
             ))
-            RETURNING model
+            RETURNING model, flow
         )
-        SELECT count(*), pg_notify('{READY}', model) FROM back GROUP BY model
+        SELECT count(*), {announce("model", "flow")} FROM back GROUP BY model, flow
     """
 
 
@@ -140,28 +156,34 @@ _RELEASE_POSTPONED = f"""
             SELECT seq FROM ledger.queue WHERE retry_at <= now()
             ORDER BY retry_at LIMIT 5000 FOR UPDATE SKIP LOCKED
         ))
-        RETURNING model
+        RETURNING model, flow
     )
-    SELECT pg_notify('{READY}', model) FROM due GROUP BY model
+    SELECT {announce("model", "flow")} FROM due GROUP BY model, flow
 """
 
 
-async def claim(database: Database, holder: Holder, count: int) -> list[Claim]:
-    """Take the next requests of the holder's model. A holder with no lease gets none."""
-    return [
-        Claim(
-            seq=row["seq"],
-            token=row["claim"],
-            request_id=ids.from_hex(row["id"].hex),
-            tenant=row["tenant"],
-            url=row["url"],
-            body=row["body"],
-            faults=row["faults"],
-            losses=row["losses"],
-            checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
-        )
-        for row in await database.fetch(_CLAIM, holder.model, holder.id, count)
-    ]
+async def take(
+    database: Database, holder: Holder, quotas: Sequence[Quota]
+) -> tuple[list[Claim], dict[int, int]]:
+    """Claim from some flows, and say where their heads are now. With no lease, it gets none."""
+    rows = await database.fetch(_TAKE, holder.id, *columns(quotas))
+    heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"]}
+    return [_to_claim(row) for row in rows], heads
+
+
+def _to_claim(row: Any) -> Claim:
+    return Claim(
+        seq=row["seq"],
+        flow=row["flow"],
+        token=row["claim"],
+        request_id=ids.from_hex(row["id"].hex),
+        tenant=row["tenant"],
+        url=row["url"],
+        body=row["body"],
+        faults=row["faults"],
+        losses=row["losses"],
+        checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
+    )
 
 
 async def renew(database: Database, holder: Holder, seconds: float) -> None:

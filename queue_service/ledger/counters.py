@@ -1,34 +1,46 @@
-"""The count of unfinished requests, kept beside the queue so that nobody has to count it."""
+"""Each flow's counts, kept beside the queue so that nobody has to count it."""
 
 from collections.abc import Collection
 
 from queue_service import ids
 from queue_service.ledger.database import Database
 
-_UNFINISHED_AND_ARRIVED = """
-    SELECT ARRAY(SELECT (tenant, sum(unfinished)::bigint) FROM ledger.counters GROUP BY tenant),
+COUNTED = "ledger.counters c JOIN ledger.flows f ON f.id = c.flow"
+
+_UNFINISHED = f"SELECT tenant, sum(unfinished)::bigint FROM {COUNTED} GROUP BY tenant"
+
+_UNFINISHED_AND_ARRIVED = f"""
+    SELECT ARRAY(SELECT counts FROM ({_UNFINISHED}) counts),
            ARRAY(SELECT (tenant, id) FROM ledger.requests WHERE id = ANY ($1)),
            ARRAY(SELECT (tenant, id) FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased')
 """
 
 
-def add_to_counters(rows: str, sign: int) -> str:
-    """A statement that adds or subtracts the number of `rows`, which have a model and a tenant.
+def count_in(rows: str) -> str:
+    """A statement that counts `rows`, which have a flow, as admitted."""
+    return _add(rows, "count(*), count(*), 0, 0")
 
-    The order keeps two writers on one shard from deadlocking.
-    """
+
+def count_out(rows: str) -> str:
+    """A statement that counts `rows` as gone. They have a flow, and tokens if they were served."""
+    return _add(rows, "0, -count(*), count(tokens), coalesce(sum(tokens), 0)")
+
+
+def _add(rows: str, changes: str) -> str:
+    """The order keeps two writers on one shard from deadlocking."""
     return f"""
-        INSERT INTO ledger.counters AS c (model, tenant, shard, unfinished)
-        SELECT model, tenant, pg_backend_pid() % 16, {sign} * count(*) FROM {rows}
-        GROUP BY model, tenant ORDER BY model, tenant
-        ON CONFLICT (model, tenant, shard) DO UPDATE
-        SET unfinished = c.unfinished + excluded.unfinished
+        INSERT INTO ledger.counters AS c (flow, shard, admitted, unfinished, served, tokens)
+        SELECT flow, pg_backend_pid() % 16, {changes} FROM {rows}
+        WHERE flow IS NOT NULL GROUP BY flow ORDER BY flow
+        ON CONFLICT (flow, shard) DO UPDATE
+        SET admitted = c.admitted + excluded.admitted,
+            unfinished = c.unfinished + excluded.unfinished,
+            served = c.served + excluded.served, tokens = c.tokens + excluded.tokens
     """
 
 
 async def unfinished_by_tenant(database: Database) -> dict[str, int]:
-    statement = "SELECT tenant, sum(unfinished)::bigint FROM ledger.counters GROUP BY tenant"
-    return dict(await database.fetch(statement))
+    return dict(await database.fetch(_UNFINISHED))
 
 
 async def unfinished_and_arrived(

@@ -9,11 +9,15 @@ import asyncpg
 
 from queue_service.settings import PostgresSettings
 
-SCHEMA_VERSION = "0002"
+SCHEMA_VERSION = "0003"
 DEADLINE_SECONDS = 10
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
 """A group of bodies or responses ends with the one that takes it past this size."""
+
+ADMISSION_LOCK = 0x7173_0001
+"""One admission at a time: `seq` and ranks then grow in commit order, which paging and claiming
+rely on, and two intakes that hold the same ids can't deadlock."""
 
 _SESSION = {
     "application_name": "queue-service",
@@ -21,6 +25,7 @@ _SESSION = {
     "plan_cache_mode": "force_custom_plan",
     # So does a plan made from statistics that a burst has outrun. Each statement has its index.
     "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
     # These two cost more to start than any of our statements takes.
     "jit": "off",
     "max_parallel_workers_per_gather": "0",

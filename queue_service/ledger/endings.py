@@ -6,7 +6,7 @@ from typing import Any
 
 from queue_service.envelope import RefusedError
 from queue_service.ledger.claims import Claim
-from queue_service.ledger.counters import add_to_counters
+from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, columns, storable
 from queue_service.ledger.outbox import DESTINATION
 from queue_service.ledger.signals import ENDED, READY
@@ -26,15 +26,16 @@ class Ending:
     response: bytes | None = None
     error_code: str | None = None
     error_message: str | None = None
+    tokens: int = 0
 
 
 def _transition(ending: str) -> str:
     """Store the results that `ending` returns, owe their deliveries, and wake those who wait."""
     return f"""
-        WITH ending (seq, started_at, attempts, status, revision, response, code, message)
-        AS ({ending}),
+        WITH ending (seq, flow, tokens, started_at, attempts, status, revision, response, code,
+                     message) AS ({ending}),
         ended AS MATERIALIZED (
-            SELECT seq, id, tenant, model, webhook FROM ledger.requests
+            SELECT seq, id, tenant, webhook FROM ledger.requests
             WHERE seq = ANY (ARRAY(SELECT seq FROM ending))
         ), stored AS (
             INSERT INTO ledger.results (seq, started_at, attempts, status, revision, response,
@@ -47,7 +48,7 @@ def _transition(ending: str) -> str:
             SELECT seq, 'topic', '' FROM ended
             UNION ALL
             SELECT seq, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
-        ), counted AS ({add_to_counters("ended WHERE model IS NOT NULL", -1)})
+        ), counted AS ({count_out("ending")})
         -- A notification holds at most 8,000 bytes.
         SELECT count(*), pg_notify('{ENDED}', string_agg(replace(id::text, '-', ''), ','))
         FROM (SELECT id, row_number() OVER () / 200 AS part FROM ended) parts GROUP BY part
@@ -56,10 +57,10 @@ def _transition(ending: str) -> str:
 
 _FINISH = _transition("""
     DELETE FROM ledger.queue q
-    USING unnest($1::bigint[], $2::bigint[], $3::text[], $4::bytea[], $5::text[], $6::text[])
-        AS g (seq, token, revision, response, code, message)
+    USING unnest($1::bigint[], $2::bigint[], $3::text[], $4::bytea[], $5::text[], $6::text[],
+                 $7::bigint[]) AS g (seq, token, revision, response, code, message, tokens)
     WHERE q.seq = ANY ($1) AND q.seq = g.seq AND q.claim = g.token
-    RETURNING q.seq, q.started_at, q.attempts,
+    RETURNING q.seq, q.flow, g.tokens, q.started_at, q.attempts,
               CASE WHEN g.code IS NULL THEN 'succeeded' ELSE 'failed' END,
               g.revision, g.response, g.code, g.message
 """)
@@ -69,19 +70,20 @@ _EXPIRE = _transition(f"""
         SELECT seq FROM ledger.queue WHERE expires_at <= now()
         ORDER BY expires_at LIMIT {EXPIRY_GROUP} FOR UPDATE SKIP LOCKED
     ))
-    RETURNING seq, started_at, attempts, 'expired'::text, NULL::text, NULL::bytea,
-              'expired'::text, 'The request did not end within its expires_in.'::text,
+    RETURNING seq, flow, NULL::bigint, started_at, attempts, 'expired'::text, NULL::text,
+              NULL::bytea, 'expired'::text, 'The request did not end within its expires_in.'::text,
               {TELL_REPLICA}
 """)
 
 _CANCEL = _transition(f"""
     DELETE FROM ledger.queue WHERE seq = ANY ($1::bigint[])
-    RETURNING seq, started_at, attempts, 'cancelled'::text, NULL::text, NULL::bytea,
-              'cancelled'::text, 'The request was cancelled.'::text, {TELL_REPLICA}
+    RETURNING seq, flow, NULL::bigint, started_at, attempts, 'cancelled'::text, NULL::text,
+              NULL::bytea, 'cancelled'::text, 'The request was cancelled.'::text, {TELL_REPLICA}
 """)
 
 _FAIL_ON_ARRIVAL = _transition("""
-    SELECT seq, NULL::timestamptz, 0, 'failed'::text, NULL::text, NULL::bytea, code, message
+    SELECT seq, NULL::bigint, NULL::bigint, NULL::timestamptz, 0, 'failed'::text, NULL::text,
+           NULL::bytea, code, message
     FROM unnest($1::bigint[], $2::text[], $3::text[]) AS g (seq, code, message)
 """)
 
@@ -91,7 +93,7 @@ async def finish(database: Database, endings: Sequence[Ending]) -> int:
     if not endings:
         return 0
     rows = (
-        (e.claim.seq, e.claim.token, e.revision, e.response, *map(storable, _error(e)))
+        (e.claim.seq, e.claim.token, e.revision, e.response, *map(storable, _error(e)), e.tokens)
         for e in endings
     )
     return _count(await database.fetch(_FINISH, *columns(rows)))

@@ -5,14 +5,15 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
+from queue_service.ledger.counters import COUNTED
 from queue_service.ledger.database import Database, deadline
 
 _LEADER_LOCK = 0x7173_0002
 _LEADER_SILENCE = "30s"
 
-_BACKLOG = """
+_BACKLOG = f"""
     SELECT model, unfinished - coalesce(running, 0) AS queued, coalesce(running, 0) AS running
-    FROM (SELECT model, sum(unfinished)::bigint AS unfinished FROM ledger.counters GROUP BY model) c
+    FROM (SELECT model, sum(unfinished)::bigint AS unfinished FROM {COUNTED} GROUP BY model) c
     LEFT JOIN (SELECT model, count(*) AS running FROM ledger.queue
                WHERE replica IS NOT NULL GROUP BY model) q USING (model)
     WHERE unfinished > 0

@@ -8,7 +8,7 @@ next statement, which has a snapshot of its own, sees all that there is to remov
 from datetime import datetime
 
 from queue_service.ledger import admission, statuses
-from queue_service.ledger.counters import add_to_counters
+from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, fits
 from queue_service.ledger.endings import TELL_REPLICA
 from queue_service.ledger.signals import ENDED
@@ -18,8 +18,10 @@ GROUP = 500
 _RETENTION_LOCK = 0x7173_0F01
 
 _UNQUEUE = f"""
-    WITH gone AS (DELETE FROM ledger.queue WHERE seq = $1 RETURNING seq, {TELL_REPLICA}),
-    counted AS ({add_to_counters("ledger.requests WHERE seq = (SELECT seq FROM gone)", -1)})
+    WITH gone AS (
+        DELETE FROM ledger.queue WHERE seq = $1
+        RETURNING flow, NULL::bigint AS tokens, {TELL_REPLICA}
+    ), counted AS ({count_out("gone")})
     SELECT pg_notify('{ENDED}', replace(id::text, '-', '')) FROM ledger.requests WHERE seq = $1
 """
 

@@ -12,6 +12,7 @@ from queue_service.status import END_STATES, State, status_document, timestamp
 
 _ALL_BUT_RESPONSE = """
     r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
+    r.batch_id,
     coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
     coalesce(x.attempts, q.attempts) AS attempts,
     coalesce(x.started_at, q.started_at) AS started_at,
@@ -173,6 +174,7 @@ def to_status(row: Any) -> dict[str, Any]:
         retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
         metadata=orjson.loads(row["metadata"] or b"{}"),
         error=row["error_code"] and {"code": row["error_code"], "message": row["error_message"]},
+        batch_id=row["batch_id"],
         **{name: row[name] for name in plain},
         **{name: timestamp(row[name]) for name in times},
         **({} if row["response"] is None else _answer(orjson.loads(row["response"]))),

@@ -17,9 +17,12 @@ from sqlalchemy import (
     SmallInteger,
     Table,
     Text,
+    UniqueConstraint,
     Uuid,
+    false,
     func,
     text,
+    true,
 )
 
 SCHEMA = "ledger"
@@ -67,6 +70,10 @@ requests = Table(
     Column("expires_in", Double),
     # No foreign key: the request that it names may be erased first.
     Column("retry_of", Uuid),
+    Column("in_array", Boolean, nullable=False, server_default=false()),
+    Column("source", Text),
+    Column("batch_id", Text),
+    Index("requests_by_batch", "batch_id", "seq", postgresql_where=text("batch_id IS NOT NULL")),
     Index("requests_by_tenant", "tenant", "seq"),
     Index("requests_by_model", "tenant", "model", "seq"),
     Index(
@@ -74,17 +81,62 @@ requests = Table(
     ),
 )
 
+labels = Table(
+    "labels",
+    metadata,
+    Column("label", Uuid, primary_key=True),
+    Column("seq", BigInteger, ForeignKey("requests.seq", ondelete="CASCADE"), primary_key=True),
+    Index("labels_by_request", "seq"),
+)
+
 claim_tokens = Sequence("claim_tokens", metadata=metadata)
+flow_ids = Sequence("flow_ids", metadata=metadata)
+
+# A flow goes once it has been empty for a while. With no source or batch, those are ''.
+flows = Table(
+    "flows",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("head", BigInteger, nullable=False, server_default="0"),
+    Column("model", Text, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("priority", SmallInteger, nullable=False),
+    Column("in_array", Boolean, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("batch_id", Text, nullable=False),
+    UniqueConstraint("model", "tenant", "priority", "in_array", "source", "batch_id"),
+)
+
+weights = Table(
+    "weights",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("weight", Double, nullable=False),
+    CheckConstraint("weight > 0", name="positive"),
+)
+
+# A pause holds the flows that match it in all four names, where '' matches any.
+pauses = Table(
+    "pauses",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("source", Text, primary_key=True),
+    Column("batch_id", Text, primary_key=True),
+    Column("by_admin", Boolean, primary_key=True),
+    Column("created_at", _Time, nullable=False, server_default=func.now()),
+)
 
 # Unfinished work only. A row is running (claim), waiting out a fault (retry_at), or else ready.
 queue = Table(
     "queue",
     metadata,
     _request_seq(primary_key=True),
-    Column("rank", Double, nullable=False),
+    Column("flow", BigInteger, nullable=False),
+    Column("rank", BigInteger, nullable=False),
+    Column("is_fresh", Boolean, nullable=False, server_default=true()),
     Column("attempts", Integer, nullable=False, server_default="0"),
     Column("faults", SmallInteger, nullable=False, server_default="0"),
-    Column("priority", SmallInteger, nullable=False),
     Column("model", Text, nullable=False),
     Column("claim", BigInteger),
     Column("replica", Uuid),
@@ -97,8 +149,8 @@ queue = Table(
     CheckConstraint("claim IS NULL OR retry_at IS NULL", name="runs_or_waits"),
     Index(
         "queue_ready",
-        "model",
-        text("priority DESC"),
+        "flow",
+        "is_fresh",
         "rank",
         postgresql_where=text("claim IS NULL AND retry_at IS NULL"),
     ),
@@ -116,6 +168,14 @@ checkpoints = Table(
     Column("lineage", Text, nullable=False),
     Column("text", LargeBinary, nullable=False),
     Column("token_ids", LargeBinary, nullable=False),
+)
+
+# Requests whose output somebody is following, and so are checkpointed more often.
+watches = Table(
+    "watches",
+    metadata,
+    Column("seq", BigInteger, primary_key=True, autoincrement=False),
+    Column("until", _Time, nullable=False),
 )
 
 results = Table(
@@ -151,14 +211,26 @@ tombstones = Table(
     Index("tombstones_by_age", "kept_until"),
 )
 
-# The size of the queue is the sum over the shards, which keep writers off each other's rows.
+# A flow's figures are the sums over the shards, which keep writers off each other's rows.
 counters = Table(
     "counters",
     metadata,
-    Column("model", Text, primary_key=True),
-    Column("tenant", Text, primary_key=True),
+    Column("flow", BigInteger, primary_key=True),
     Column("shard", SmallInteger, primary_key=True),
+    Column("admitted", BigInteger, nullable=False),
     Column("unfinished", BigInteger, nullable=False),
+    # The requests that a replica has ended, and the tokens of those that succeeded.
+    Column("served", BigInteger, nullable=False),
+    Column("tokens", BigInteger, nullable=False),
+)
+
+# What upkeep last measured of a model's queue. It can be made again, so its form may change.
+outlooks = Table(
+    "outlooks",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("measured_at", _Time, nullable=False),
+    Column("figures", LargeBinary, nullable=False),
 )
 
 replicas = Table(
@@ -214,6 +286,13 @@ webhook_secrets = Table(
         unique=True,
         postgresql_where=text("expires_at IS NULL"),
     ),
+)
+
+signing_keys = Table(
+    "signing_keys",
+    metadata,
+    Column("purpose", Text, primary_key=True),
+    Column("secret", LargeBinary, nullable=False),
 )
 
 api_keys = Table(

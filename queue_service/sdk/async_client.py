@@ -8,8 +8,9 @@ import httpx
 
 from queue_service.sdk import envelopes
 from queue_service.sdk.envelopes import Prompt
+from queue_service.sdk.handles import AsyncHandle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import Call, Operation, Operations, Reply, answered
+from queue_service.sdk.operations import Call, Operation, Operations, Reply
 from queue_service.sdk.progress import progress_bar
 from queue_service.status import State, Status
 
@@ -23,11 +24,11 @@ class AsyncClient:
         self._operations = Operations(url, api_key, retry_for)
         self._http = httpx.AsyncClient(**self._operations.http_options())
 
-    async def submit(self, prompt: Prompt | None = None, **fields: Any) -> "AsyncHandle":
+    async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
         status = await self._run(self._operations.submit(envelopes.build(prompt, fields)))
         return self.get(status.id)
 
-    def get(self, request_id: str) -> "AsyncHandle":
+    def get(self, request_id: str) -> AsyncHandle:
         return AsyncHandle(self, request_id)
 
     async def map(
@@ -95,37 +96,6 @@ class AsyncClient:
             return await self._http.send(step.to_request(self._http))
         except httpx.RequestError as error:
             return error
-
-
-class AsyncHandle:
-    def __init__(self, client: AsyncClient, request_id: str) -> None:
-        self._client = client
-        self.id = request_id
-
-    async def status(self) -> Status:
-        return await self._client._run(self._client._operations.status(self.id))
-
-    async def wait(self, timeout: float | None = None) -> Status:
-        return await self._client._run(self._client._operations.wait(self.id, timeout))
-
-    async def result(self, timeout: float | None = None) -> Status:
-        return answered(await self.wait(timeout))
-
-    async def cancel(self) -> Status:
-        return await self._client._run(self._client._operations.cancel(self.id))
-
-    async def retry(self, /, **changes: Any) -> "AsyncHandle":
-        status = await self._client._run(self._client._operations.retry(self.id, changes))
-        return self._client.get(status.id)
-
-    async def redeliver(self) -> Status:
-        return await self._client._run(self._client._operations.redeliver(self.id))
-
-    async def erase(self) -> None:
-        await self._client._run(self._client._operations.erase(self.id))
-
-    def __repr__(self) -> str:
-        return f"AsyncHandle({self.id!r})"
 
 
 async def _each(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:

@@ -10,8 +10,9 @@ import httpx
 
 from queue_service.sdk import envelopes
 from queue_service.sdk.envelopes import Prompt
+from queue_service.sdk.handles import Handle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import Call, Operation, Operations, Reply, answered
+from queue_service.sdk.operations import Call, Operation, Operations, Reply
 from queue_service.sdk.progress import progress_bar
 from queue_service.status import State, Status
 
@@ -31,7 +32,7 @@ class Client:
         self._operations = Operations(url, api_key, retry_for)
         self._http = httpx.Client(**self._operations.http_options())
 
-    def submit(self, prompt: Prompt | None = None, **fields: Any) -> "Handle":
+    def submit(self, prompt: Prompt | None = None, **fields: Any) -> Handle:
         """Submit a request, and return once it is safely stored.
 
         `fields` are any OpenAI chat parameters, and `custom_id`, `idempotency_key`, `priority`,
@@ -39,7 +40,7 @@ class Client:
         """
         return self.get(self._run(self._operations.submit(envelopes.build(prompt, fields))).id)
 
-    def get(self, request_id: str) -> "Handle":
+    def get(self, request_id: str) -> Handle:
         """A handle for an earlier request. This makes no call."""
         return Handle(self, request_id)
 
@@ -119,45 +120,6 @@ class Client:
             return self._http.send(step.to_request(self._http))
         except httpx.RequestError as error:
             return error
-
-
-class Handle:
-    """A submitted request. Only its `id` needs keeping: `Client.get` makes a handle from it."""
-
-    def __init__(self, client: Client, request_id: str) -> None:
-        self._client = client
-        self.id = request_id
-
-    def status(self) -> Status:
-        return self._client._run(self._client._operations.status(self.id))
-
-    def wait(self, timeout: float | None = None) -> Status:
-        """Return the status once the request has ended in any way, or raise `WaitTimeoutError`."""
-        return self._client._run(self._client._operations.wait(self.id, timeout))
-
-    def result(self, timeout: float | None = None) -> Status:
-        """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
-        return answered(self.wait(timeout))
-
-    def cancel(self) -> Status:
-        """Stop the request. One that has ended stays as it is; a pending one ends on arrival."""
-        return self._client._run(self._client._operations.cancel(self.id))
-
-    def retry(self, /, **changes: Any) -> "Handle":
-        """Submit this ended request anew. `changes` replace its fields, and None removes one."""
-        status = self._client._run(self._client._operations.retry(self.id, changes))
-        return self._client.get(status.id)
-
-    def redeliver(self) -> Status:
-        """Have this ended request's webhook sent again."""
-        return self._client._run(self._client._operations.redeliver(self.id))
-
-    def erase(self) -> None:
-        """Remove the request and its answer for good, in any state."""
-        self._client._run(self._client._operations.erase(self.id))
-
-    def __repr__(self) -> str:
-        return f"Handle({self.id!r})"
 
 
 def submit(prompt: Prompt | None = None, **fields: Any) -> Handle:

@@ -129,6 +129,7 @@ class WebhookSettings(Document):
 
 
 class TenantSettings(Document):
+    weight: float = Field(1, ge=0.001, le=1000)
     max_priority: int | None = Field(None, ge=-10, le=10)
     max_queued: int = Field(10_000_000, ge=1)
     webhook_secrets: list[Annotated[SecretStr, AfterValidator(_check_webhook_secret)]] = Field(

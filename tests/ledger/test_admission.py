@@ -2,14 +2,15 @@ import asyncio
 
 import orjson
 
-from queue_service.ledger import claims, endings, fleet, statuses
+from queue_service.ledger import endings, fleet, statuses
 from queue_service.ledger.endings import Ending
+from tests.ledger.claiming import claim_next
 
 
 async def test_the_first_body_of_a_key_wins(database, admit, new_holder):
     await admit({"idempotency_key": "k", "prompt": "first"}, {"idempotency_key": "k"})
     await admit({"idempotency_key": "k"})
-    [claim] = await claims.claim(database, await new_holder(), 9)
+    [claim] = await claim_next(database, await new_holder(), 9)
     assert orjson.loads(claim.body)["messages"][0]["content"] == "first"
     assert await fleet.backlog(database) == {"chat": (0, 1)}
 
@@ -17,10 +18,10 @@ async def test_the_first_body_of_a_key_wins(database, admit, new_holder):
 async def test_a_replay_does_not_queue_an_ended_request_again(database, admit, new_holder):
     await admit({"idempotency_key": "k"})
     holder = await new_holder()
-    [claim] = await claims.claim(database, holder, 1)
+    [claim] = await claim_next(database, holder, 1)
     await endings.finish(database, [Ending(claim, response=b"{}")])
     await admit({"idempotency_key": "k"})
-    assert await claims.claim(database, holder, 1) == []
+    assert await claim_next(database, holder, 1) == []
     assert await fleet.backlog(database) == {}
 
 

@@ -3,8 +3,9 @@ import asyncio
 import pytest
 
 from queue_service import ids
-from queue_service.ledger import cancelling, claims, endings, fleet, forgetting, signals, statuses
+from queue_service.ledger import cancelling, endings, fleet, forgetting, signals, statuses
 from queue_service.ledger.endings import Ending
+from tests.ledger.claiming import claim_next
 
 
 async def state(database, request_id):
@@ -13,7 +14,7 @@ async def state(database, request_id):
 
 async def test_a_cancel_is_an_ending_like_any_other_and_happens_once(database, admit, new_holder):
     running, queued = await admit({"webhook": "https://a.example/"}, {})
-    [claim] = await claims.claim(database, await new_holder(), 1)
+    [claim] = await claim_next(database, await new_holder(), 1)
     for request_id in (running, queued, running):
         await cancelling.cancel(database, "default", request_id)
         assert await state(database, request_id) == "cancelled"
@@ -47,7 +48,7 @@ async def test_no_cancel_is_lost_in_a_race_with_admission(database, admit):
 async def test_the_replica_is_told_when_its_request_is_taken_away(database, admit, new_holder, how):
     [request_id] = await admit({})
     holder = await new_holder()
-    await claims.claim(database, holder, 1)
+    await claim_next(database, holder, 1)
     heard = asyncio.Queue()
     async with database.session() as listener:
         await listener.add_listener(signals.READY, lambda *call: heard.put_nowait(call[-1]))

@@ -2,6 +2,7 @@ import asyncio
 
 from queue_service.ledger import claims, endings, fleet, statuses
 from queue_service.ledger.endings import Ending
+from tests.ledger.claiming import claim_next
 
 
 def answer(claim, text="yes"):
@@ -21,8 +22,8 @@ async def test_claims_go_by_priority_and_then_by_arrival(database, admit, new_ho
     low, first, urgent, second = await admit({"priority": -1}, {}, {"priority": 5}, {})
     await admit({"model": "other", "priority": 9})
     holder = await new_holder()
-    assert ids_of(await claims.claim(database, holder, 2)) == [urgent, first]
-    assert ids_of(await claims.claim(database, holder, 9)) == [second, low]
+    assert ids_of(await claim_next(database, holder, 2)) == [urgent, first]
+    assert ids_of(await claim_next(database, holder, 9)) == [second, low]
 
 
 async def test_rivals_never_get_the_same_request(database, admit, new_holder):
@@ -30,7 +31,7 @@ async def test_rivals_never_get_the_same_request(database, admit, new_holder):
 
     async def drain():
         holder, mine = await new_holder(), []
-        while taken := await claims.claim(database, holder, 7):
+        while taken := await claim_next(database, holder, 7):
             mine += ids_of(taken)
             assert await endings.finish(database, [answer(c) for c in taken]) == len(taken)
         return mine
@@ -42,11 +43,11 @@ async def test_rivals_never_get_the_same_request(database, admit, new_holder):
 
 async def test_a_late_write_fails_the_fence(database, admit, new_holder):
     [request_id] = await admit({})
-    [stale] = await claims.claim(database, await new_holder(seconds=-1), 1)
+    [stale] = await claim_next(database, await new_holder(seconds=-1), 1)
     assert await reap(database) == 1
     assert await endings.finish(database, [answer(stale, "queued again")]) == 0
 
-    [current] = await claims.claim(database, await new_holder(), 1)
+    [current] = await claim_next(database, await new_holder(), 1)
     await claims.postpone(database, {stale: 60})
     assert await endings.finish(database, [answer(stale, "stale")]) == 0
     assert await endings.finish(database, [answer(current, "current")]) == 1
@@ -62,33 +63,33 @@ async def test_a_replica_that_reclaims_its_own_request_gets_a_new_token(
 ):
     await admit({})
     holder = await new_holder()
-    [before] = await claims.claim(database, holder, 1)
+    [before] = await claim_next(database, holder, 1)
     await claims.square(database, holder, [])
-    [after] = await claims.claim(database, holder, 1)
+    [after] = await claim_next(database, holder, 1)
     assert await endings.finish(database, [answer(before)]) == 0
     assert await endings.finish(database, [answer(after)]) == 1
 
 
 async def test_a_lost_replicas_requests_keep_their_place(database, admit, new_holder):
     lost, kept, waiting = await admit({}, {}, {})
-    await claims.claim(database, await new_holder(seconds=-1), 1)
+    await claim_next(database, await new_holder(seconds=-1), 1)
     alive = await new_holder()
-    assert ids_of(await claims.claim(database, alive, 1)) == [kept]
+    assert ids_of(await claim_next(database, alive, 1)) == [kept]
     assert await reap(database) == 1
-    assert ids_of(await claims.claim(database, alive, 9)) == [lost, waiting]
+    assert ids_of(await claim_next(database, alive, 9)) == [lost, waiting]
 
 
 async def test_a_replica_without_a_lease_can_claim_nothing(database, admit, new_holder):
     await admit({})
     holder = await new_holder(seconds=-1)
     await reap(database)
-    assert await claims.claim(database, holder, 1) == []
+    assert await claim_next(database, holder, 1) == []
 
 
 async def test_a_restarted_replica_frees_its_old_claims_at_once(database, admit, new_holder):
     await admit({}, {})
-    await claims.claim(database, await new_holder(name="a"), 1)
-    await claims.claim(database, await new_holder(name="b"), 1)
+    await claim_next(database, await new_holder(name="a"), 1)
+    await claim_next(database, await new_holder(name="b"), 1)
     await claims.supersede(database, await new_holder(name="a"))
     assert await claims.requeue_orphans(database) == 1
 
@@ -96,7 +97,7 @@ async def test_a_restarted_replica_frees_its_old_claims_at_once(database, admit,
 async def test_a_heartbeat_takes_back_a_claim_whose_reply_was_lost(database, admit, new_holder):
     await admit({}, {})
     holder = await new_holder()
-    held, unseen = await claims.claim(database, holder, 2)
+    held, unseen = await claim_next(database, holder, 2)
     assert await claims.square(database, holder, [held.token, -1]) == {held.token}
     status = await statuses.get(database, "default", unseen.request_id)
     assert (status["status"], status["attempts"], status["started_at"]) == ("queued", 0, None)
@@ -105,10 +106,10 @@ async def test_a_heartbeat_takes_back_a_claim_whose_reply_was_lost(database, adm
 async def test_a_postponed_request_waits_out_its_time(database, admit, new_holder):
     await admit({}, {})
     holder = await new_holder()
-    later, due = await claims.claim(database, holder, 2)
+    later, due = await claim_next(database, holder, 2)
     await claims.postpone(database, {later: 60, due: 0})
     await claims.release_postponed(database)
-    [again] = await claims.claim(database, holder, 2)
+    [again] = await claim_next(database, holder, 2)
     assert (again.request_id, again.faults) == (due.request_id, 1)
     assert await fleet.backlog(database) == {"chat": (1, 1)}
 
@@ -116,10 +117,10 @@ async def test_a_postponed_request_waits_out_its_time(database, admit, new_holde
 async def test_expiry_ends_queued_and_running_requests_once(database, admit, new_holder):
     running, queued, lasting = await admit({"expires_in": 60}, {"expires_in": 60}, {})
     holder = await new_holder()
-    [claim] = await claims.claim(database, holder, 1)
+    [claim] = await claim_next(database, holder, 1)
     assert await endings.expire(database) == 0
     await database.fetch("UPDATE ledger.queue SET expires_at = expires_at - interval '61 s'")
-    assert ids_of(await claims.claim(database, holder, 9)) == [lasting]
+    assert ids_of(await claim_next(database, holder, 9)) == [lasting]
     assert await endings.expire(database) == 2
     assert await endings.finish(database, [answer(claim)]) == 0
     expired, _ = await statuses.page(database, "default", limit=9, state="expired")
@@ -128,7 +129,7 @@ async def test_expiry_ends_queued_and_running_requests_once(database, admit, new
 
 async def test_any_error_message_can_be_stored(database, admit, new_holder):
     [request_id] = await admit({})
-    [claim] = await claims.claim(database, await new_holder(), 1)
+    [claim] = await claim_next(database, await new_holder(), 1)
     message = "a\0b\ud83d" + "c" * 100_000
     await endings.finish(database, [Ending(claim, error_code="bad", error_message=message)])
     stored = (await statuses.get(database, "default", request_id))["error"]["message"]
@@ -138,5 +139,5 @@ async def test_any_error_message_can_be_stored(database, admit, new_holder):
 
 async def test_more_endings_than_one_notification_holds(database, admit, new_holder):
     await admit(*[{}] * 700)
-    taken = await claims.claim(database, await new_holder(), 700)
+    taken = await claim_next(database, await new_holder(), 700)
     assert await endings.finish(database, [answer(claim) for claim in taken]) == 700

@@ -6,7 +6,6 @@ import pytest
 from queue_service import ids
 from queue_service.ledger import (
     cancelling,
-    claims,
     counters,
     endings,
     forgetting,
@@ -14,6 +13,7 @@ from queue_service.ledger import (
     statuses,
 )
 from queue_service.ledger.endings import Ending
+from tests.ledger.claiming import claim_next
 
 HOOKED = {"webhook": "https://a.example/"}
 COPIES = ("requests", "queue", "checkpoints", "results", "outbox")
@@ -46,7 +46,7 @@ async def listed(database, **query):
 async def test_erasing_leaves_no_copy_in_any_state(database, admit, new_holder):
     documents = [HOOKED | {"idempotency_key": key} for key in ("ended", "running", "queued")]
     everyone = [*await admit(*documents), ids.from_key("default", "pending")]
-    ended, running = await claims.claim(database, await new_holder(), 2)
+    ended, running = await claim_next(database, await new_holder(), 2)
     await finish(database, [ended])
     await database.fetch("INSERT INTO ledger.checkpoints VALUES ($1, 0, '', '', '')", running.seq)
     for request_id in everyone * 2:
@@ -105,7 +105,7 @@ async def test_erasure_in_a_race_with_everything_else(database, admit, new_holde
     for turn in range(15):
         documents = [HOOKED | {"idempotency_key": f"{turn}/{i}"} for i in range(6)]
         admitted = await admit(*documents)
-        taken = await claims.claim(database, holder, 5)
+        taken = await claim_next(database, holder, 5)
         await finish(database, taken[:2])
         await database.fetch("UPDATE ledger.queue SET expires_at = now() WHERE seq % 2 = 0")
         steps = [finish(database, taken), endings.expire(database), admit(*documents)]
@@ -125,7 +125,7 @@ async def test_retention_counts_from_the_end_and_steps_over_what_is_owed(
 ):
     owed = await admit(*[HOOKED] * (forgetting.GROUP + 1))
     _, recent, unfinished = await admit({}, {}, {})
-    await finish(database, await claims.claim(database, await new_holder(), len(owed) + 2))
+    await finish(database, await claim_next(database, await new_holder(), len(owed) + 2))
     await database.fetch("UPDATE ledger.requests SET created_at = now() - interval '9 days'")
     await database.fetch(
         "UPDATE ledger.results SET finished_at = now() - interval '2 days' + seq * interval '1 s' "

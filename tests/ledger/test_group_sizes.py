@@ -1,6 +1,7 @@
-from queue_service.ledger import claims, endings, outbox, statuses
+from queue_service.ledger import endings, outbox, statuses
 from queue_service.ledger.database import GROUP_BYTES
 from queue_service.ledger.endings import Ending
+from tests.ledger.claiming import claim_next
 
 LARGE = "a" * (GROUP_BYTES * 2 // 3)
 
@@ -8,7 +9,7 @@ LARGE = "a" * (GROUP_BYTES * 2 // 3)
 async def test_large_bodies_and_responses_move_a_few_at_a_time(database, admit, new_holder):
     admitted = await admit(*[{"prompt": LARGE}] * 3)
     holder = await new_holder()
-    groups = [await claims.claim(database, holder, 9) for _ in range(2)]
+    groups = [await claim_next(database, holder, 9) for _ in range(2)]
     assert [[claim.request_id for claim in group] for group in groups] == [
         admitted[:2],
         admitted[2:],

@@ -3,15 +3,16 @@ from collections import Counter
 
 import pytest
 
-from queue_service.ledger import claims, endings, outbox, statuses
+from queue_service.ledger import endings, outbox, statuses
 from queue_service.ledger.endings import Ending
+from tests.ledger.claiming import claim_next
 
 
 @pytest.fixture
 def owe(database, admit, new_holder):
     async def owe(*urls):
         await admit(*({"webhook": url} for url in urls))
-        taken = await claims.claim(database, await new_holder(), len(urls))
+        taken = await claim_next(database, await new_holder(), len(urls))
         await endings.finish(database, [Ending(claim, response=b"{}") for claim in taken])
 
     return owe
@@ -76,7 +77,7 @@ async def test_only_an_ended_request_with_a_webhook_is_redelivered(database, owe
 async def test_a_tenant_with_too_many_open_deliveries_is_passed_over(database, admit, new_holder):
     for tenant in ("hung", "other"):
         await admit({"webhook": "http://a.example"}, tenant=tenant)
-    taken = await claims.claim(database, await new_holder(), 2)
+    taken = await claim_next(database, await new_holder(), 2)
     await endings.finish(database, [Ending(claim, response=b"{}") for claim in taken])
     [owed] = await take(database, full_tenants=["hung"])
     assert owed.status["tenant"] == "other"

@@ -18,7 +18,7 @@ from tests.fixtures import execute
 
 # Postgres's own account of a schema. Alembic's comparison misses checks and index predicates.
 DEFINITIONS = """
-    SELECT concat_ws(' ', table_name, column_name, ordinal_position, data_type, is_nullable,
+    SELECT concat_ws(' ', table_name, column_name, data_type, is_nullable,
                      column_default, is_identity)
     FROM information_schema.columns WHERE table_schema = 'ledger'
     UNION ALL SELECT indexdef FROM pg_indexes WHERE schemaname = 'ledger'

@@ -32,6 +32,7 @@ from queue_service.ledger.checkpoints import Addition, Part
 from queue_service.ledger.database import open_database
 from queue_service.ledger.endings import Ending
 from queue_service.settings import PostgresSettings, parse_settings
+from tests.ledger.claiming import claim_next
 from tests.service import simulated
 
 SETTINGS = parse_settings({"models": [simulated()]})
@@ -40,7 +41,7 @@ KEYS = st.sampled_from("abcde")
 REPLICAS = st.integers(0, 1)
 # A claim is never forgotten, so most writes come from a replica that has lost it. 0 is the newest.
 CLAIMS = st.integers(0, 5)
-TABLES = ("queue", "results", "outbox", "requests", "counters", "replicas", "tombstones")
+TABLES = ("queue", "results", "outbox", "requests", "counters", "flows", "replicas", "tombstones")
 
 
 @dataclass
@@ -114,7 +115,7 @@ class Ledger(RuleBasedStateMachine):
         holder = self.holders[replica]
         ready = [i for i, r in self.requests.items() if r.status == "queued" and not r.is_postponed]
         ready.sort(key=lambda i: -self.requests[i].priority)
-        taken = self.do(claims.claim, holder, count)
+        taken = self.do(claim_next, holder, count)
         assert [c.request_id for c in taken] == (ready[:count] if holder.id in self.leased else [])
         for claim in taken:
             request = self.requests[claim.request_id]

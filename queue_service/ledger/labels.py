@@ -1,0 +1,24 @@
+"""The index of metadata: a label stands for one key with one value, within one tenant."""
+
+import hashlib
+from typing import Any
+from uuid import UUID
+
+import orjson
+
+from queue_service.limits import MAX_METADATA_KEYS
+
+
+def label(tenant: str, key: str, value: str) -> UUID:
+    """Labels are stored, so this can never change."""
+    return UUID(bytes=hashlib.sha256(orjson.dumps([tenant, key, value])).digest()[:16])
+
+
+def labels_of(tenant: str, metadata: bytes) -> list[UUID]:
+    """A number or a boolean counts as its JSON text. Nulls, arrays and objects get no label."""
+    entries: list[tuple[str, Any]] = list(orjson.loads(metadata).items())
+    return [
+        label(tenant, key, value if isinstance(value, str) else orjson.dumps(value).decode())
+        for key, value in entries[:MAX_METADATA_KEYS]
+        if isinstance(value, str | int | float)
+    ]
