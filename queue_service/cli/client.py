@@ -28,8 +28,9 @@ from queue_service.cli.options import (
 )
 from queue_service.cli.printing import print_answer, print_json, print_submitted, print_table
 from queue_service.cli.prompts import envelope
-from queue_service.sdk.client import Client, Handle
+from queue_service.sdk.client import Client
 from queue_service.sdk.errors import PermissionDeniedError, WaitTimeoutError
+from queue_service.sdk.handles import Handle
 from queue_service.sdk.operations import answered
 from queue_service.status import State, Status
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from queue_service import wording
-from queue_service.sdk.client import Handle
+from queue_service.sdk.handles import Handle
 from queue_service.status import Status
 
 

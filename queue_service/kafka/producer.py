@@ -13,10 +13,11 @@ from queue_service.envelope import RefusedError, parse_envelope
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.writer import Record, Writer
 from queue_service.sdk import envelopes
-from queue_service.sdk.async_client import AsyncClient, AsyncHandle
-from queue_service.sdk.client import Client, Handle
+from queue_service.sdk.async_client import AsyncClient
+from queue_service.sdk.client import Client
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import api_error
+from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.operations import maybe_submitted
 from queue_service.settings import KafkaSettings
 from queue_service.settings.service import DEFAULT_TENANT
