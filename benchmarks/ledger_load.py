@@ -61,3 +61,12 @@ async def fill(
     for start in range(0, count, _GROUP):
         group = [replace(request, id=ids.fresh()) for _ in range(min(_GROUP, count - start))]
         await admission.admit(database, group, {})
+
+
+@asynccontextmanager
+async def vacuum_held_back(database: Database) -> AsyncIterator[None]:
+    """Keep a snapshot open, as a backup or a long report does."""
+    async with database.session() as connection:
+        await connection.execute("SET idle_in_transaction_session_timeout = 0")
+        await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; TABLE ledger.flows")
+        yield

@@ -4,41 +4,22 @@ The first start makes the data folder and fills the caches. It is printed, but n
 """
 
 import argparse
-import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.dev_stack import dev_in
 from benchmarks.report import machine, spread
 from queue_service import Client
 
 
 def time_start(folder: Path) -> tuple[float, float]:
-    ready_file = folder / "dev.json"
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "queue_service",
-        "dev",
-        "--port=0",
-        f"--data-dir={folder}",
-    ]
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as dev:
-        try:
-            while not ready_file.exists():
-                if dev.poll() is not None:
-                    raise SystemExit("dev did not start. Run it by hand to see why.")
-                time.sleep(0.05)
-            ready = time.perf_counter() - started
-            with Client(json.loads(ready_file.read_text())["url"]) as client:
-                client.submit("Hi", max_tokens=1).result(timeout=300)
-            return ready, time.perf_counter() - started
-        finally:
-            dev.terminate()
+    with dev_in(folder) as facts:
+        ready = time.perf_counter() - started
+        with Client(facts["url"]) as client:
+            client.submit("Hi", max_tokens=1).result(timeout=300)
+        return ready, time.perf_counter() - started
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from queue_service.ledger.database import GROUP_BYTES, Database
 
 _SURVEY_SECONDS = 0.9 * POLL_SECONDS
 """All flows are looked at this often, and in between only those that a signal names."""
+_MOST_SIGNALS = 1000
 
 
 class Claimant:
@@ -29,7 +30,7 @@ class Claimant:
             self._surveyed_at = -math.inf
         else:
             self._signalled.add(flow)
-        if len(self._signalled) > flows.HEAD_STEP:
+        if len(self._signalled) > _MOST_SIGNALS:
             self._signalled.clear()
             self.notice()
 

@@ -83,7 +83,7 @@ _MOVE_HEADS = f"""
         FROM ledger.flows f
     )
     UPDATE ledger.flows f SET head = greatest(f.head, found.first) FROM found
-    WHERE f.id = found.id AND found.first >= found.head + {HEAD_STEP}
+    WHERE f.id = found.id AND found.first >= found.head + $1
 """
 
 _EMPTY = """
@@ -117,8 +117,8 @@ async def survey(
     return [Flow(**row) for row in rows]
 
 
-async def move_heads(database: Database) -> None:
-    await database.fetch(_MOVE_HEADS)
+async def move_heads(database: Database, step: int = HEAD_STEP) -> None:
+    await database.fetch(_MOVE_HEADS, step)
 
 
 async def close_idle(database: Database, was_empty: Mapping[int, int]) -> dict[int, int]:

@@ -1,20 +1,23 @@
 import asyncio
+from uuid import uuid4
 
 import asyncpg
 import pytest
 from alembic import command
 from sqlalchemy import text
 
-from queue_service.ledger import outbox, schema, statuses, tables
+from queue_service.ledger import claims, counters, flows, outbox, schema, statuses, tables
 from queue_service.ledger.database import (
     SCHEMA_VERSION,
     LedgerUnavailableError,
     check_version,
     open_database,
 )
+from queue_service.ledger.labels import label
 from queue_service.ledger.webhook_secrets import webhook_secrets
 from queue_service.settings import PostgresSettings, Settings
 from tests.fixtures import execute
+from tests.ledger.claiming import claim_next
 
 # Postgres's own account of a schema. Alembic's comparison misses checks and index predicates.
 DEFINITIONS = """
@@ -65,13 +68,17 @@ FIRST_SCHEMA_ROWS = r"""
 """
 
 
-async def test_a_ledger_of_the_first_schema_opens_whole(empty):
-    async with schema.connect(empty).begin() as connection:
+async def fill_old_ledger(settings, database, version, rows):
+    async with schema.connect(settings).begin() as connection:
         await connection.execute(text("CREATE SCHEMA ledger"))
-        await connection.run_sync(lambda sync: command.upgrade(schema.alembic_config(sync), "0001"))
+        await connection.run_sync(lambda c: command.upgrade(schema.alembic_config(c), version))
+    async with database.session() as connection:
+        await connection.execute(rows)
+
+
+async def test_a_ledger_of_the_first_schema_opens_whole(empty):
     async with open_database(empty) as database:
-        async with database.session() as connection:
-            await connection.execute(FIRST_SCHEMA_ROWS)
+        await fill_old_ledger(empty, database, "0001", FIRST_SCHEMA_ROWS)
         for use in (check_version(database), statuses.page(database, "default", limit=9)):
             with pytest.raises(LedgerUnavailableError, match="queue-service migrate"):
                 await use
@@ -87,6 +94,36 @@ async def test_a_ledger_of_the_first_schema_opens_whole(empty):
         assert [owed.status for owed in await outbox.take(database, "webhook", **rules)] == [ended]
         secrets = await webhook_secrets(database, Settings(), ["default"])
         assert secrets == {"default": ["whsec_b2xk"]}
+
+
+SECOND_SCHEMA_ROWS = """
+    INSERT INTO ledger.requests (id, created_at, priority, tenant, fingerprint, model, url, body,
+                                 metadata)
+    SELECT lpad(n::text, 32, '0')::uuid, now(), (n = 5)::int, CASE n WHEN 4 THEN 'b' ELSE 'a' END,
+           '', 'chat', '/v1/embeddings', '{}', CASE n WHEN 2 THEN '{"row": 17}'::bytea END
+    FROM generate_series(1, 5) n;
+    INSERT INTO ledger.queue (seq, rank, priority, model)
+    SELECT seq, seq, priority, model FROM ledger.requests;
+    UPDATE ledger.queue SET claim = 1, replica = gen_random_uuid(), attempts = 1 WHERE seq = 1;
+    UPDATE ledger.queue SET retry_at = now(), attempts = 1 WHERE seq = 2;
+    INSERT INTO ledger.counters VALUES ('chat', 'a', 3, 4), ('chat', 'b', 3, 1);
+"""
+
+
+async def test_a_queue_of_the_second_schema_runs_on_in_flows(empty):
+    async with open_database(empty) as database:
+        await fill_old_ledger(empty, database, "0002", SECOND_SCHEMA_ROWS)
+        await schema.migrate(empty)
+
+        assert await counters.unfinished_by_tenant(database) == {"a": 4, "b": 1}
+        [labelled] = await database.fetch("SELECT label, seq FROM ledger.labels")
+        assert tuple(labelled) == (label("a", "row", "17"), 2)
+        await flows.move_heads(database, 1)
+        await claims.requeue_orphans(database)
+        await claims.release_postponed(database)
+        holder = claims.Holder(id=uuid4(), name="one", model="chat", host="h", pid=1)
+        await claims.renew(database, holder, 60)
+        assert [claim.seq for claim in await claim_next(database, holder, 9)] == [5, 1, 4, 2, 3]
 
 
 async def test_two_migrations_at_once_both_succeed(empty, ledger_url):

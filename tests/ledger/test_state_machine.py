@@ -25,6 +25,7 @@ from queue_service.ledger import (
     claims,
     counters,
     endings,
+    flows,
     forgetting,
     statuses,
 )
@@ -161,6 +162,11 @@ class Ledger(RuleBasedStateMachine):
             request.losses += 1
         for request in self.requests.values():
             request.is_postponed = False
+
+    @rule()
+    def tend_flows(self):
+        self.do(flows.move_heads, 1)
+        self.do(flows.close_idle, self.do(flows.close_idle, {}))
 
     @rule(loser=REPLICAS, is_restart=st.booleans())
     def fail_over(self, loser, is_restart):

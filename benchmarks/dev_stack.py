@@ -1,0 +1,40 @@
+"""`queue-service dev` as a user starts it, for as long as a benchmark needs it."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+
+@contextmanager
+def dev_in(folder: Path, *flags: str) -> Iterator[dict[str, Any]]:
+    """What it writes to dev.json once it is ready."""
+    ready_file = folder / "dev.json"
+    command = [sys.executable, "-P", "-m", "queue_service", "dev", "--port=0"]
+    command += [f"--data-dir={folder}", *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as dev:
+        try:
+            while not ready_file.exists():
+                if dev.poll() is not None:
+                    raise SystemExit("dev did not start. Run it by hand to see why.")
+                time.sleep(0.05)
+            yield json.loads(ready_file.read_text())
+        finally:
+            dev.terminate()
+
+
+@contextmanager
+def dev_with(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The same, in a new data folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "settings.yaml")
+        config.write_text(yaml.safe_dump(settings))
+        with dev_in(Path(folder, "data"), f"--config={config}") as facts:
+            yield facts

@@ -1,0 +1,57 @@
+"""The tokens that backlogged tenants get from two replicas, beside their weights.
+
+Their answers differ in length, and the scheduler is not told so.
+Tokens are summed from the stored results of the requests that end in the window.
+"""
+
+import argparse
+import asyncio
+from collections import Counter
+from typing import Any
+
+import orjson
+
+from benchmarks.dev_stack import dev_with
+from benchmarks.ledger_load import fill
+from benchmarks.report import machine
+from queue_service.ledger.database import open_database
+from queue_service.settings import PostgresSettings
+
+WEIGHTS = {"one": 1, "two": 2, "four": 4}
+ANSWERS = {"one": 400, "two": 25, "four": 100}
+MODEL = {"name": "chat", "engine": {"type": "simulated", "args": {"slots": 32}}, "replicas": 2}
+
+_ENDED = """
+    SELECT tenant, response FROM ledger.requests JOIN ledger.results USING (seq)
+    WHERE finished_at > now() - $1 * interval '1 second'
+"""
+
+
+async def measure(facts: dict[str, Any], seconds: float) -> Counter[str]:
+    async with open_database(PostgresSettings(url=facts["postgres"])) as database:
+        for tenant, tokens in ANSWERS.items():
+            count = int(10_000 * (seconds + 10) / tokens)
+            await fill(database, tenant, count, max_tokens=tokens, ignore_eos=True)
+        await asyncio.sleep(10 + seconds)
+        used: Counter[str] = Counter()
+        for tenant, response in await database.fetch(_ENDED, seconds):
+            used[tenant] += orjson.loads(response)["usage"]["total_tokens"]
+        return used
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    seconds = parser.parse_args().seconds
+    tenants = {name: {"weight": weight} for name, weight in WEIGHTS.items()}
+    with dev_with({"tenants": tenants, "models": [MODEL]}) as facts:
+        used = asyncio.run(measure(facts, seconds))
+    print(machine())
+    for tenant, weight in WEIGHTS.items():
+        share, due = used[tenant] / used.total(), weight / sum(WEIGHTS.values())
+        got = f"{used[tenant]:,} tokens, {share:.1%} for {due:.1%}, off by {share / due - 1:+.1%}"
+        print(f"weight {weight}, answers of {ANSWERS[tenant]}: {got}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Turns, from the door to the engine."""
+
+import json
+
+from confluent_kafka import Producer
+
+from tests.consumers.held import HeldEngine, add_replica, holds
+from tests.service import eventually
+
+
+def queued(service, count):
+    eventually(lambda: service.model()["queued"] == count)
+
+
+def test_single_requests_pass_their_own_tenants_array_and_topic(new_service):
+    service = new_service(without=["replicas"])
+    service.http.post("/v1/requests", json=[{"prompt": f"array {i}"} for i in range(20)])
+    producer = Producer({"bootstrap.servers": service.settings.kafka.bootstrap_servers})
+    for i in range(20):
+        producer.produce(
+            service.settings.kafka.requests_topic, json.dumps({"prompt": f"topic {i}"})
+        )
+    assert producer.flush(30) == 0
+    queued(service, 40)
+    engine = add_replica(service, HeldEngine(), max_in_flight=2)
+    eventually(lambda: len(engine.running) == 2)
+    assert {prompt.split()[0] for prompt in engine.running} == {"array", "topic"}
+
+    service.client.submit("single")
+    queued(service, 39)
+    ended, running = engine.running
+    engine.end(ended)
+    holds(engine, [running, "single"])
+
+
+def test_the_settings_weights_and_the_engines_usage_decide(new_service):
+    tenants = {"light": {"weight": 1}, "heavy": {"weight": 2}}
+    service = new_service(without=["replicas"], auth="keys", tenants=tenants)
+    for tenant in tenants:
+        http = service.http_with(service.new_key(tenant))
+        array = [{"prompt": f"{tenant} {i}"} for i in range(20)]
+        http.post("/v1/requests", json=array).raise_for_status()
+    queued(service, 40)
+    eventually(lambda: service.sql("SELECT FROM ledger.weights"))
+    engine, served = add_replica(service, HeldEngine(), max_in_flight=1), []
+    for _ in range(14):
+        [prompt] = eventually(lambda: list(engine.running))
+        served.append(prompt.split()[0])
+        engine.end(prompt, {"usage": {"total_tokens": 3000 if "light" in prompt else 1000}})
+    assert (served.count("light"), served.count("heavy")) == (2, 12)
