@@ -12,15 +12,29 @@ def queued(service, count):
     eventually(lambda: service.model()["queued"] == count)
 
 
+def flood(service, count):
+    kafka = service.settings.kafka
+    producer = Producer({"bootstrap.servers": kafka.bootstrap_servers})
+    for i in range(count):
+        producer.produce(kafka.requests_topic, json.dumps({"prompt": f"topic {i}"}))
+    assert producer.flush(30) == 0
+
+
+def test_intake_takes_a_single_request_in_the_middle_of_a_flood(new_service, monkeypatch):
+    monkeypatch.setattr("queue_service.kafka.reader.MAX_GROUP_RECORDS", 1)
+    service = new_service(without=["replicas", "intake"])
+    flood(service, 10_000)
+    service.start("intake")
+    eventually(lambda: service.model()["queued"])
+    single = service.client.submit("single")
+    eventually(lambda: single.status().status == "queued")
+    assert service.model()["queued"] < 2000
+
+
 def test_single_requests_pass_their_own_tenants_array_and_topic(new_service):
     service = new_service(without=["replicas"])
     service.http.post("/v1/requests", json=[{"prompt": f"array {i}"} for i in range(20)])
-    producer = Producer({"bootstrap.servers": service.settings.kafka.bootstrap_servers})
-    for i in range(20):
-        producer.produce(
-            service.settings.kafka.requests_topic, json.dumps({"prompt": f"topic {i}"})
-        )
-    assert producer.flush(30) == 0
+    flood(service, 20)
     queued(service, 40)
     engine = add_replica(service, HeldEngine(), max_in_flight=2)
     eventually(lambda: len(engine.running) == 2)

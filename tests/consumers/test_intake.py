@@ -293,7 +293,7 @@ def test_a_header_name_that_is_not_utf8_harms_nothing_in_its_batch(new_service):
 
 
 def test_a_dead_letter_that_cannot_be_written_holds_its_partition_alone(new_service, monkeypatch):
-    monkeypatch.setattr("queue_service.consumers.intake.HOLD_SECONDS", 2)
+    monkeypatch.setattr("queue_service.consumers.topic_intake.HOLD_SECONDS", 2)
     service = new_service(kafka={"create_topics": False})
     kafka = service.settings.kafka
     client = admin(kafka)
@@ -329,7 +329,7 @@ def test_a_full_backlog_pauses_the_requests_topic_alone_until_there_is_room(
 
     monkeypatch.setattr(reader, "MAX_GROUP_RECORDS", 10)
     monkeypatch.setattr(reader, "STALL_SECONDS", 0.5)
-    monkeypatch.setattr("queue_service.consumers.intake.POLL_SECONDS", 0.1)
+    monkeypatch.setattr("queue_service.consumers.topic_intake.POLL_SECONDS", 0.1)
     service = new_service(without=["replicas", "intake"], tenants={"default": {"max_queued": 15}})
     by_rest, last = service.client.submit("Hi"), keyed(prompt="Hi")
     send(service, *[{"prompt": "Hi"}] * 59, last)
