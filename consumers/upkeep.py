@@ -8,6 +8,7 @@ from functools import partial
 
 import structlog
 
+from queue_service.consumers.census import Census
 from queue_service.consumers.pacing import keep_trying
 from queue_service.ledger import claims, endings, flows, forgetting, outbox
 from queue_service.ledger.database import Database
@@ -17,6 +18,9 @@ _ROUND_SECONDS = 0.25
 _LONGEST_SWEEP_PAUSE_SECONDS = 60
 _GROUP_PAUSE_SECONDS = 0.02
 _IDLE_FLOW_SECONDS = 30
+_CENSUS_SECONDS = 1
+_CENSUS_FLOWS_A_SECOND = 500
+_LONGEST_CENSUS_PAUSE_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -36,6 +40,7 @@ class Upkeep:
             tasks.create_task(self._keep_forgetting())
             tasks.create_task(self._keep_heads())
             tasks.create_task(self._keep_flows())
+            tasks.create_task(self._keep_outlooks())
             while True:
                 if await keep_trying("upkeep", self._round):
                     await asyncio.sleep(_ROUND_SECONDS)
@@ -52,6 +57,17 @@ class Upkeep:
             await keep_trying("flows", partial(flows.set_weights, self._database, self._weights))
             empty = await keep_trying("flows", partial(flows.close_idle, self._database, empty))
             await asyncio.sleep(_IDLE_FLOW_SECONDS)
+
+    async def _keep_outlooks(self) -> None:
+        census = Census(self._database)
+        while True:
+            try:
+                pause = await keep_trying("outlooks", census.take) / _CENSUS_FLOWS_A_SECOND
+            except Exception:
+                # Leases and expiry matter more than an ETA.
+                log.exception("the queue could not be measured")
+                census, pause = Census(self._database), math.inf
+            await asyncio.sleep(min(max(pause, _CENSUS_SECONDS), _LONGEST_CENSUS_PAUSE_SECONDS))
 
     async def _keep_forgetting(self) -> None:
         pause = min(self._retention.results / 10, self._retention.ids / 10)

@@ -34,6 +34,7 @@ class Status(Reply):
     priority: int | None = None
     position: int | None = None
     eta_seconds: float | None = None
+    paused: bool = False
     attempts: int = 0
     created_at: datetime | None = None
     started_at: datetime | None = None
@@ -50,7 +51,7 @@ class Status(Reply):
         return self.status in END_STATES
 
 
-_BLANK = dict.fromkeys(Status.model_fields) | {"attempts": 0}
+_BLANK = dict.fromkeys(Status.model_fields) | {"paused": False, "attempts": 0}
 
 
 def status_document(**fields: Any) -> dict[str, Any]:
