@@ -1,16 +1,17 @@
 """How long a single request waits beside another's backlog, on the whole service.
 
-One tenant writes the backlog straight to Kafka, as fast as it can. Single requests for one token
-come from a second tenant and from the first: on the idle service, while intake is taking the
+One tenant writes the backlog as fast as it can, to Kafka or in arrays. Single requests for one
+token come from a second tenant and from the first: on the idle service, while intake is taking the
 backlog in, once it is all queued, and with vacuum held back.
 """
 
 import argparse
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 
+import httpx
 import orjson
 
 from benchmarks.dev_stack import dev_with
@@ -20,26 +21,46 @@ from queue_service import AsyncClient, Status
 from queue_service.kafka.writer import Record, Writer
 from queue_service.ledger import counters, keys
 from queue_service.ledger.database import Database, open_database
+from queue_service.limits import MAX_ARRAY_ITEMS
 from queue_service.settings import KafkaSettings, PostgresSettings
 
 MODEL = {"name": "chat", "engine": {"type": "simulated", "args": {"slots": 64}}}
-_GROUP = 5000
+_POSTERS = 4
 
 
-async def write_backlog(kafka: KafkaSettings, count: int) -> None:
+def groups(count: int) -> Iterator[list[dict[str, str]]]:
+    for start in range(0, count, MAX_ARRAY_ITEMS):
+        yield [{"prompt": f"Describe row {start + i}."} for i in range(MAX_ARRAY_ITEMS)]
+
+
+async def write_to_kafka(facts: dict[str, str], count: int) -> None:
+    kafka = KafkaSettings(bootstrap_servers=facts["kafka"])
     writer = Writer(kafka)
     try:
-        for start in range(0, count, _GROUP):
-            prompts = (f"Describe row {i}." for i in range(start, min(start + _GROUP, count)))
-            values = [orjson.dumps({"prompt": prompt}) for prompt in prompts]
+        for group in groups(count):
+            values = map(orjson.dumps, group)
             await writer.write([Record(kafka.requests_topic, value, value) for value in values])
     finally:
         await writer.close()
 
 
-async def load(database: Database, kafka: KafkaSettings, count: int) -> None:
+async def post_arrays(facts: dict[str, str], count: int) -> None:
+    unsent, headers = groups(count), {"Authorization": f"Bearer {facts['key']}"}
+    async with httpx.AsyncClient(headers=headers, timeout=60, trust_env=False) as http:
+
+        async def post() -> None:
+            for group in unsent:
+                (await http.post(f"{facts['url']}/v1/requests", json=group)).raise_for_status()
+
+        await asyncio.gather(*(post() for _ in range(_POSTERS)))
+
+
+DOORS = {"kafka": write_to_kafka, "arrays": post_arrays}
+
+
+async def load(database: Database, facts: dict[str, str], door: str, count: int) -> None:
     """Return once that many are queued. Some more are written, since the engine is at work."""
-    await asyncio.to_thread(asyncio.run, write_backlog(kafka, count + count // 20 + _GROUP))
+    await asyncio.to_thread(asyncio.run, DOORS[door](facts, count + count // 20))
     async with asyncio.timeout(900):
         while (await counters.unfinished_by_tenant(database)).get("default", 0) < count:  # noqa: ASYNC110
             await asyncio.sleep(1)
@@ -66,7 +87,7 @@ def _ms(start: datetime | None, end: datetime | None) -> float:
     return 1000 * (end - start).total_seconds()
 
 
-async def measure(facts: dict[str, str], backlog: int, samples: int) -> None:
+async def measure(facts: dict[str, str], door: str, backlog: int, samples: int) -> None:
     async with (
         open_database(PostgresSettings.model_validate({"url": facts["postgres"]})) as database,
         AsyncClient(facts["url"], (await keys.create(database, "second"))[0]) as second,
@@ -74,8 +95,8 @@ async def measure(facts: dict[str, str], backlog: int, samples: int) -> None:
     ):
         clients = {"a second tenant": second, "the backlog's tenant": first}
         await probe("idle", clients, lambda done: done == samples)
-        kafka = KafkaSettings(bootstrap_servers=facts["kafka"])
-        loading = asyncio.create_task(load(database, kafka, backlog))
+        key, _ = await keys.create(database, "default")
+        loading = asyncio.create_task(load(database, facts | {"key": key}, door, backlog))
         await probe("during intake", clients, lambda _: loading.done())
         await loading
         await probe(f"behind {backlog:,}", clients, lambda done: done == samples)
@@ -86,11 +107,12 @@ async def measure(facts: dict[str, str], backlog: int, samples: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backlog", type=int, default=1_000_000)
+    parser.add_argument("--door", choices=DOORS, default="kafka")
     parser.add_argument("--samples", type=int, default=30)
     options = parser.parse_args()
     print(machine())
     with dev_with({"auth": "keys", "models": [MODEL]}) as facts:
-        asyncio.run(measure(facts, options.backlog, options.samples))
+        asyncio.run(measure(facts, options.door, options.backlog, options.samples))
 
 
 if __name__ == "__main__":
