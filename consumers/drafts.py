@@ -7,7 +7,7 @@ import time
 import orjson
 
 from queue_service.engines.protocol import Checkpoint, Delta
-from queue_service.ledger.checkpoints import Addition, Part
+from queue_service.ledger.checkpoints import TEXT_ONLY, Addition, Part
 from queue_service.ledger.claims import Claim
 from queue_service.settings import ModelSettings
 
@@ -38,6 +38,9 @@ class Draft:
         self._lineage, self._last_part = saved.lineage, saved.number
         self._texts, self._token_ids = [saved.text], list(saved.token_ids)
         self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)
+        # Output that nobody can go on from. It is saved only for a watcher.
+        self._text_only: list[str] = []
+        self._is_first, self._is_new_attempt = claim.checkpoint is None, True
         self._tokens_at_start = 0
         self._first_gain_at, self._last_gain_at = math.inf, 0.0
         self._is_open = False
@@ -47,38 +50,57 @@ class Draft:
         """For how long this attempt has made output that the next one would not make again."""
         return max(self._last_gain_at - self._first_gain_at, 0)
 
+    @property
+    def has_unsaved_text(self) -> bool:
+        return bool(self._text_only) or any(self._texts[self._saved_texts :])
+
     def begin(self, lineage: str, *, resumable: bool) -> Checkpoint | None:
         """Start an attempt, and return where it goes on."""
-        if lineage != self._lineage or not resumable:
+        if lineage != self._lineage or not resumable or not self._token_ids:
             self.restart()
+        self._text_only, self._is_new_attempt = [], True
         self._lineage, self._is_open = lineage, resumable
         self._tokens_at_start, self._first_gain_at = len(self._token_ids), math.inf
         return Checkpoint("".join(self._texts), tuple(self._token_ids)) if self._token_ids else None
 
     def restart(self) -> None:
-        self._texts, self._token_ids = [], []
+        self._texts, self._token_ids, self._text_only = [], [], []
+        self._is_first = True
         self._saved_texts = self._saved_tokens = 0
         self.unsaved_since = math.inf
 
     def add(self, delta: Delta) -> None:
         if delta.token_ids is None:
             self._is_open = False
-        elif self._is_open and (delta.text or delta.token_ids):
+        if not self._is_open:
+            self._text_only += [delta.text] if delta.text else []
+        elif delta.text or delta.token_ids:
             self._texts.append(delta.text)
-            self._token_ids += delta.token_ids
             if delta.token_ids:
+                self._token_ids += delta.token_ids
                 self._note_tokens(time.monotonic())
 
-    def take_unsaved(self) -> Addition:
+    def take_unsaved(self, *, is_watched: bool) -> Addition:
+        """The next part. Text alone waits until all before it has been taken."""
         self._last_part += 1
+        is_behind = len(self._texts) > self._saved_texts
+        part = self._take_resumable() if is_behind else self._take_text_only()
+        seq, token = self.claim.seq, self.claim.token
+        addition = Addition(seq, token, part, self._is_first, self._is_new_attempt, is_watched)
+        self._is_first = self._is_new_attempt = False
+        return addition
+
+    def _take_resumable(self) -> Part:
         text = "".join(self._texts[self._saved_texts :])
         token_ids = tuple(self._token_ids[self._saved_tokens :])
-        part = Part(number=self._last_part, lineage=self._lineage, text=text, token_ids=token_ids)
-        addition = Addition(self.claim.seq, self.claim.token, part, not self._saved_tokens)
         self._texts[self._saved_texts :] = [text]
         self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)
         self.unsaved_since = math.inf
-        return addition
+        return Part(number=self._last_part, lineage=self._lineage, text=text, token_ids=token_ids)
+
+    def _take_text_only(self) -> Part:
+        text, self._text_only = "".join(self._text_only), []
+        return Part(number=self._last_part, lineage=TEXT_ONLY, text=text, token_ids=())
 
     def _note_tokens(self, now: float) -> None:
         self.unsaved_since = min(self.unsaved_since, now)

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterable
 
+from queue_service.consumers.audience import Audience
 from queue_service.consumers.drafts import Draft
 from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
 from queue_service.ledger import checkpoints, claims, endings
@@ -18,6 +19,8 @@ from queue_service.ledger.database import GROUP_BYTES, Database
 from queue_service.ledger.endings import Ending
 
 _LOOKS_A_CHECKPOINT = 8
+_WATCHED_SECONDS = 0.1
+"""How often the new text of a watched request is saved."""
 
 
 class Recorder:
@@ -37,9 +40,10 @@ class Recorder:
         self._endings: list[Ending] = []
         self._delays: list[tuple[Claim, float]] = []
         self._given_up: list[tuple[Claim, bool]] = []
-        self._next_look = 0.0
+        self._next_look = self._next_watched_look = 0.0
         self._save_all = False
         self._alarm = Alarm()
+        self.audience = Audience(database, self._seqs, self._alarm.ring)
 
     def begin(self, claim: Claim) -> Draft:
         """The draft for an attempt. The claim counted the first one, and this counts the others."""
@@ -47,6 +51,7 @@ class Recorder:
             self._reruns.append(claim)
         else:
             self._drafts[claim.token] = Draft(claim)
+            self.audience.notice_claim()
         return self._drafts[claim.token]
 
     def has_advanced(self, token: int) -> bool:
@@ -78,13 +83,21 @@ class Recorder:
 
     async def run(self) -> None:
         while True:
-            await self._alarm.sleep(self._look_seconds if self._drafts else POLL_SECONDS)
+            await self._alarm.sleep(self._pause())
             await keep_trying("results", self._write)
 
     async def flush(self) -> None:
         """The last write, once `run` has ended. It is tried once."""
         self.save_all()
         await self._write()
+
+    def _seqs(self) -> list[int]:
+        return [draft.claim.seq for draft in self._drafts.values()]
+
+    def _pause(self) -> float:
+        if self._drafts and self.audience.watched:
+            return min(self._next_watched_look - time.monotonic(), self._look_seconds)
+        return self._look_seconds if self._drafts else POLL_SECONDS
 
     async def _write(self) -> None:
         while True:
@@ -116,7 +129,9 @@ class Recorder:
     async def _write_checkpoints(self, leaving: list[Claim]) -> None:
         # Parts that an outage held up go first, since each builds on the one before.
         await checkpoints.save(self._database, self._parts)
-        self._parts = [draft.take_unsaved() for draft in self._due(leaving)]
+        watched = self.audience.watched
+        due = dict.fromkeys([*self._due(leaving), *self._due_for_watchers()])
+        self._parts = [draft.take_unsaved(is_watched=draft.claim.seq in watched) for draft in due]
         await checkpoints.save(self._database, self._parts)
         self._parts = []
 
@@ -132,6 +147,13 @@ class Recorder:
             for token, draft in self._drafts.items()
             if draft.unsaved_since < (math.inf if token in tokens else older_than)
         ]
+
+    def _due_for_watchers(self) -> list[Draft]:
+        now, watched = time.monotonic(), self.audience.watched
+        if not watched or now < self._next_watched_look:
+            return []
+        self._next_watched_look = now + _WATCHED_SECONDS
+        return [d for d in self._drafts.values() if d.claim.seq in watched and d.has_unsaved_text]
 
     def _settle(self, written: list[Claim]) -> None:
         if written:

@@ -63,6 +63,7 @@ class Replica:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._lease.keep())
                 tasks.create_task(self._recorder.run())
+                tasks.create_task(self._recorder.audience.run())
                 tasks.create_task(signals.listen(self._database, signals.READY, self._on_ready))
                 await self._keep_an_engine()
         except asyncio.CancelledError:
@@ -137,3 +138,5 @@ class Replica:
             self._feeder.wake()
         elif subject == str(self._lease.holder.id):
             self._lease.hurry()
+        elif payload == f"{signals.WATCHED} {self._model.name}":
+            self._recorder.audience.notice_watch()

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from queue_service.ledger.database import Database, columns
+from queue_service.ledger.signals import OUTPUT
+
+TEXT_ONLY = ""
+"""The lineage of a part that is for watchers, and that nobody can go on from. Such come last."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,31 +29,45 @@ class Addition:
     part: Part
     is_first: bool
     """Whether the output starts with this part. Any earlier ones are of a discarded answer."""
+    drops_text_only: bool = False
+    """Whether an attempt's output starts with this part, in the place of any `TEXT_ONLY` ones."""
+    is_watched: bool = False
 
 
 # The update is the fence: it holds the claim in place until the part is there for the next holder.
-_SAVE = """
+# Text alone is no progress, or a watcher would keep a request that kills replicas from its end.
+_SAVE = f"""
     WITH fenced AS (
-        UPDATE ledger.queue q SET losses = 0
-        FROM unnest($1::bigint[], $2::bigint[], $3::bool[], $4::int[], $5::text[], $6::bytea[],
-                    $7::bytea[]) AS g (seq, token, is_first, part, lineage, text, token_ids)
+        UPDATE ledger.queue q
+        SET losses = CASE WHEN g.lineage = '{TEXT_ONLY}' THEN q.losses ELSE 0 END
+        FROM unnest($1::bigint[], $2::bigint[], $3::bool[], $4::bool[], $5::bool[], $6::int[],
+                    $7::text[], $8::bytea[], $9::bytea[])
+             AS g (seq, token, is_first, drops, is_watched, part, lineage, text, token_ids)
         WHERE q.seq = ANY ($1) AND q.seq = g.seq AND q.claim = g.token
         RETURNING g.*
     ), discarded AS (
         DELETE FROM ledger.checkpoints c USING fenced f
-        WHERE c.seq = ANY ($1) AND c.seq = f.seq AND f.is_first AND c.part < f.part
+        WHERE c.seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_first OR drops))
+          AND c.seq = f.seq AND c.part < f.part AND (f.is_first OR c.lineage = '{TEXT_ONLY}')
+    ), stored AS (
+        INSERT INTO ledger.checkpoints (seq, part, lineage, text, token_ids)
+        SELECT seq, part, lineage, text, token_ids FROM fenced
+        ON CONFLICT (seq, part) DO NOTHING
     )
-    INSERT INTO ledger.checkpoints (seq, part, lineage, text, token_ids)
-    SELECT seq, part, lineage, text, token_ids FROM fenced
-    ON CONFLICT (seq, part) DO NOTHING
+    -- A notification holds at most 8,000 bytes.
+    SELECT pg_notify('{OUTPUT}', string_agg(replace(id::text, '-', ''), ',')) FROM (
+        SELECT id, row_number() OVER () / 200 AS share FROM ledger.requests
+        WHERE seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_watched))
+    ) shares GROUP BY share
 """
 
 
 def joined(seq: str) -> str:
-    """SQL for one row, which `read` takes, with all the parts of the request `seq`."""
+    """SQL for one row, which `read` takes, with all that the request `seq` can go on from."""
+    resumable = f"FILTER (WHERE lineage <> '{TEXT_ONLY}')"
     return f"""
-        SELECT max(part) AS part, min(lineage) AS lineage,
-               string_agg(text, '' ORDER BY part) AS text,
+        SELECT max(part) AS part, max(lineage) AS lineage,
+               coalesce(string_agg(text, '' ORDER BY part) {resumable}, '') AS text,
                string_agg(token_ids, '' ORDER BY part) AS token_ids
         FROM ledger.checkpoints WHERE seq = {seq}
     """
@@ -66,7 +84,10 @@ def read(part: int | None, lineage: str, text: bytes, token_ids: bytes) -> Part 
 async def save(database: Database, additions: Sequence[Addition]) -> None:
     """Store the parts that pass the fence, at most one a request. A repeat changes nothing."""
     if additions:
-        rows = ((a.seq, a.token, a.is_first, *_encode(a.part)) for a in additions)
+        rows = (
+            (a.seq, a.token, a.is_first, a.drops_text_only, a.is_watched, *_encode(a.part))
+            for a in additions
+        )
         await database.fetch(_SAVE, *columns(rows))
 
 

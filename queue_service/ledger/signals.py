@@ -11,10 +11,16 @@ READY = "qs_ready"
 """A model has work to claim. The payload is its name, then a space and the flow if that is known.
 
 Or a replica's id, in which case a request was taken from that replica, and it should square up.
+Or `WATCHED`, a space and a model's name: somebody has begun to watch one of its requests.
 """
+
+WATCHED = "+"
 
 ENDED = "qs_ended"
 """Deliveries are due. The payload is the ids of any requests that ended, in hex, with commas."""
+
+OUTPUT = "qs_output"
+"""Watched requests have new output. The payload is as that of `ENDED`."""
 
 _PROBE_SECONDS = 2
 
@@ -24,12 +30,18 @@ def announce(model: str, flow: str) -> str:
     return f"pg_notify('{READY}', {model} || ' ' || {flow})"
 
 
-async def listen(database: Database, channel: str, on_signal: Callable[[str], None]) -> NoReturn:
+async def listen(
+    database: Database, channels: str | tuple[str, ...], on_signal: Callable[[str], None]
+) -> NoReturn:
+    def relay(*call: object) -> None:
+        on_signal(str(call[-1]))
+
     while True:
         with suppress(LedgerUnavailableError):
             async with database.session() as connection:
                 async with deadline():
-                    await connection.add_listener(channel, lambda *call: on_signal(str(call[-1])))
+                    for channel in (channels,) if isinstance(channels, str) else channels:
+                        await connection.add_listener(channel, relay)
                 while True:
                     await asyncio.sleep(_PROBE_SECONDS)
                     async with deadline():
