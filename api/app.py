@@ -1,26 +1,54 @@
 """Put the routes together, and serve them."""
 
+import resource
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from importlib.metadata import version
 from typing import Any
 
 import structlog
 import uvicorn
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
-from queue_service.api import pause_routes, request_routes, schemas, secret_routes, service_routes
+from queue_service.api import (
+    pause_routes,
+    request_routes,
+    schemas,
+    secret_routes,
+    service_routes,
+    stream_routes,
+)
 from queue_service.api.auth import OPEN_PATHS, Gate
+from queue_service.api.following import MAX_STREAMS
 from queue_service.api.keyring import open_keyring
 from queue_service.api.replies import handle_errors
 from queue_service.api.services import open_services
 from queue_service.settings import Settings
 
+_OPEN_FILES = 65_536
+_EXPOSED_HEADERS = ("Location", "Retry-After", "WWW-Authenticate", "x-should-retry")
+
 log = structlog.get_logger()
 
 
 class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """CORS goes outside all else: a preflight has no key, and a page must see a 500 too."""
+        stack = super().build_middleware_stack()
+        if not (origins := self.state.allow_origins):
+            return stack
+        return CORSMiddleware(
+            stack,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network="*" not in origins,
+            expose_headers=_EXPOSED_HEADERS,
+        )
+
     def openapi(self) -> dict[str, Any]:
         first_time = self.openapi_schema is None
         document = super().openapi()
@@ -58,7 +86,9 @@ def create_app(settings: Settings) -> FastAPI:
         swagger_ui_oauth2_redirect_url=None,
         responses={code: {"model": schemas.ErrorReply} for code in ("4XX", "5XX")},
     )
+    app.state.allow_origins = settings.cors.allow_origins
     app.include_router(request_routes.router)
+    app.include_router(stream_routes.router)
     app.include_router(pause_routes.router)
     app.include_router(secret_routes.router)
     app.include_router(service_routes.router)
@@ -67,8 +97,20 @@ def create_app(settings: Settings) -> FastAPI:
     return app
 
 
+def _allow_many_connections() -> None:
+    """Each client that waits holds a file, and most systems start a process with 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < MAX_STREAMS:
+        log.warning("the limit on open files caps the clients; raise `ulimit -Hn`", limit=limit)
+
+
 class Server(uvicorn.Server):
     def __init__(self, settings: Settings) -> None:
+        _allow_many_connections()
         self._app = create_app(settings)
         config = uvicorn.Config(
             self._app,
@@ -85,4 +127,5 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("the API is stopping")
         self._app.state.services.waiters.dismiss()
+        self._app.state.services.watchers.dismiss()
         await super().shutdown(sockets)

@@ -1,22 +1,24 @@
 """Who is calling."""
 
+import re
 from typing import Annotated
 
 from fastapi import Depends, Request
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from queue_service.api.keyring import Keyring
 from queue_service.api.replies import outage_reply, refusal_reply
 from queue_service.envelope import RefusedError
 from queue_service.ledger.database import LedgerUnavailableError
-from queue_service.ledger.keys import Caller
+from queue_service.ledger.keys import Caller, hashed
 from queue_service.settings.service import DEFAULT_TENANT
 
 OPEN_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
 """Every other path needs a key, so a new route can't forget to ask for one."""
 
 _ANYONE = Caller(DEFAULT_TENANT, admin=True)
+_EVENTS = re.compile(r"/v1/requests/[^/]+/events")
 
 
 class Gate:
@@ -27,7 +29,11 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._app
-        if scope["type"] != "lifespan" and scope["path"] not in OPEN_PATHS:
+        if (
+            scope["type"] != "lifespan"
+            and scope["path"] not in OPEN_PATHS
+            and not _has_token(scope)
+        ):
             try:
                 scope["auth"] = await _identify(scope["app"].state.keyring, Headers(scope=scope))
             except RefusedError as refusal:
@@ -37,20 +43,39 @@ class Gate:
         await answer(scope, receive, send)
 
 
+def _has_token(scope: Scope) -> bool:
+    """The one route that takes a token checks it. With no caller set, any other would fail."""
+    is_for_events = scope.get("method") == "GET" and _EVENTS.fullmatch(scope["path"])
+    return bool(is_for_events) and "token" in QueryParams(scope["query_string"])
+
+
+def _secret(headers: Headers) -> str:
+    scheme, _, secret = headers.get("authorization", "").partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
 async def _identify(keyring: Keyring | None, headers: Headers) -> Caller:
     if keyring is None:  # `auth: none`
         return _ANYONE
-    scheme, _, secret = headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not secret.strip():
+    if not (secret := _secret(headers)):
         message = (
             "This call needs an API key, as `Authorization: Bearer KEY`; the SDK and the commands "
             "read QS_API_KEY. The operator makes one with `queue-service keys create`."
         )
         raise RefusedError("missing_api_key", message, http_status=401)
-    if (caller := await keyring.find(secret.strip())) is None:
-        message = "The API key is not one of this service's, or has been revoked."
-        raise RefusedError("invalid_api_key", message, http_status=401)
+    if (caller := await keyring.find(secret)) is None:
+        raise unknown_key()
     return caller
+
+
+def unknown_key() -> RefusedError:
+    message = "The API key is not one of this service's, or has been revoked."
+    return RefusedError("invalid_api_key", message, http_status=401)
+
+
+def key_hash(request: Request) -> bytes:
+    """That of the key which let a call in, or none with `auth: none`."""
+    return hashed(_secret(request.headers)) if request.app.state.keyring else b""
 
 
 async def _tenant(request: Request) -> str:

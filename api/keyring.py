@@ -42,15 +42,17 @@ class Keyring:
         if not keys.is_key(secret):
             return None
         # A hash is looked up, so the time that this takes says nothing of any key.
-        key_hash = keys.hashed(secret)
-        if caller := self._held(key_hash):
+        return await self.find_hashed(keys.hashed(secret))
+
+    async def find_hashed(self, key_hash: bytes) -> keys.Caller | None:
+        if caller := self.held(key_hash):
             return caller
         # A reading that is under way may have begun before the key was made.
         reading = self._next
         reading.wanted.set()
         async with deadline(3 * _READ_SECONDS):
             await reading.over.wait()
-        if (caller := self._held(key_hash)) is None and reading.outage:
+        if (caller := self.held(key_hash)) is None and reading.outage:
             raise LedgerUnavailableError(reading.outage)
         return caller
 
@@ -59,7 +61,8 @@ class Keyring:
             tasks.create_task(self._keep_reading())
             await signals.listen(self._database, keys.CHANGED, lambda _: self._next.wanted.set())
 
-    def _held(self, key_hash: bytes) -> keys.Caller | None:
+    def held(self, key_hash: bytes) -> keys.Caller | None:
+        """As of the last reading."""
         return self._live.callers.get(key_hash) if self._live else None
 
     async def _keep_reading(self) -> None:

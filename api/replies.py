@@ -20,8 +20,11 @@ COME_BACK = {"Retry-After": "1"}
 
 _REFUSAL_HEADERS = {
     QUEUE_FULL: COME_BACK,
+    "unavailable": COME_BACK,
+    "too_many_streams": COME_BACK,
     "missing_api_key": {"WWW-Authenticate": "Bearer"},
     "invalid_api_key": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
+    "invalid_token": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
     "admin_required": {"WWW-Authenticate": 'Bearer error="insufficient_scope"'},
 }
 
@@ -45,11 +48,15 @@ def refusal_reply(error: RefusedError) -> Response:
 
 
 def outage_reply(error: Exception) -> Response:
+    return refusal_reply(outage_refusal(error))
+
+
+def outage_refusal(error: Exception) -> RefusedError:
     # The cause names hosts and roles, which are for the operator alone.
     log.warning("answered 503", cause=str(error))
     part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
     message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
-    return _error(RefusedError("unavailable", message, http_status=503), COME_BACK)
+    return RefusedError("unavailable", message, http_status=503)
 
 
 def handle_errors(app: FastAPI) -> None:

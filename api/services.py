@@ -11,9 +11,12 @@ from fastapi import Depends, Request
 from queue_service.api.actions import Actions
 from queue_service.api.backlog import Backlog
 from queue_service.api.barrier import Barrier
+from queue_service.api.following import Following
 from queue_service.api.lookup import Lookup
 from queue_service.api.submission import Submission
+from queue_service.api.tokens import Tokens
 from queue_service.api.waiters import Waiters
+from queue_service.api.watchers import Watchers
 from queue_service.kafka.topics import Surveyor
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.database import Database, open_database
@@ -29,6 +32,9 @@ class Services:
     submission: Submission
     lookup: Lookup
     actions: Actions
+    watchers: Watchers
+    following: Following
+    tokens: Tokens
 
 
 @asynccontextmanager
@@ -39,11 +45,23 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
         async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
             barrier, waiters = Barrier(surveyor, database), Waiters(database)
             backlog = Backlog(settings, database, barrier)
-            running = [tasks.create_task(part.run()) for part in (waiters, backlog)]
-            submission = Submission(settings, writer, database, backlog)
             lookup = Lookup(database, barrier, waiters)
+            watchers = Watchers(database, barrier, lookup)
+            running = [tasks.create_task(part.run()) for part in (waiters, watchers, backlog)]
+            submission = Submission(settings, writer, database, backlog)
             actions = Actions(settings, database, lookup, submission)
-            yield Services(settings, database, barrier, waiters, submission, lookup, actions)
+            yield Services(
+                settings=settings,
+                database=database,
+                barrier=barrier,
+                waiters=waiters,
+                submission=submission,
+                lookup=lookup,
+                actions=actions,
+                watchers=watchers,
+                following=Following(watchers, lookup),
+                tokens=Tokens(database),
+            )
             for task in running:
                 task.cancel()
     finally:

@@ -13,10 +13,12 @@ from queue_service.sdk.errors import (
     QueueFullError,
     QueueServiceError,
     RequestFailedError,
+    StreamResetError,
     UnavailableError,
     WaitTimeoutError,
 )
 from queue_service.sdk.handles import AsyncHandle, Handle
+from queue_service.sdk.streaming import Event
 from queue_service.sdk.webhooks import verify_webhook
 from queue_service.status import Failure, Status
 
@@ -27,6 +29,7 @@ __all__ = [
     "AuthenticationError",
     "Client",
     "ConflictError",
+    "Event",
     "Failure",
     "Handle",
     "InvalidRequestError",
@@ -37,6 +40,7 @@ __all__ = [
     "QueueServiceError",
     "RequestFailedError",
     "Status",
+    "StreamResetError",
     "UnavailableError",
     "WaitTimeoutError",
     "submit",

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from queue_service import wording
+from queue_service.sdk.errors import StreamResetError
 from queue_service.sdk.handles import Handle
 from queue_service.status import Status
 
@@ -23,6 +24,31 @@ def print_submitted(handle: Handle, *, as_json: bool) -> None:
 
 def print_answer(text: str) -> None:
     print(wording.printable(text) if sys.stdout.isatty() else text)
+
+
+def print_stream(handle: Handle, timeout: float | None = None) -> None:
+    """Print the answer as it is made. Raises as `Handle.stream` does.
+
+    On a terminal, an answer that starts over is printed again. A pipe can't take text back.
+    """
+    while True:
+        try:
+            return _print_pieces(handle.stream(timeout))
+        except StreamResetError:
+            if not sys.stdout.isatty():
+                raise
+            print("[The answer was started over.]", file=sys.stderr)
+
+
+def _print_pieces(pieces: Iterable[str]) -> None:
+    is_terminal, has_begun = sys.stdout.isatty(), False
+    try:
+        for text in pieces:
+            has_begun = True
+            print(wording.printable(text) if is_terminal else text, end="", flush=True)
+    finally:
+        if has_begun:
+            print(flush=True)
 
 
 def print_json(document: Status | dict[str, Any]) -> None:

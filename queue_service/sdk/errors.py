@@ -78,6 +78,10 @@ class WaitTimeoutError(QueueServiceError, TimeoutError):
     """The wait is over, but the request goes on. Wait again, here or in another process."""
 
 
+class StreamResetError(QueueServiceError):
+    """The answer was started over, and the text so far is not its start. Read it again."""
+
+
 class InvalidWebhookError(QueueServiceError, ValueError):
     """A delivery is not from the service, was changed, or is too old. Ignore it."""
 

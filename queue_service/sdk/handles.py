@@ -1,8 +1,12 @@
 """What a caller can do with one request, blocking or not."""
 
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any
 
+from queue_service.sdk import streaming
 from queue_service.sdk.operations import answered
+from queue_service.sdk.streaming import Event, Session, Transcript
 from queue_service.status import Status
 
 if TYPE_CHECKING:
@@ -27,6 +31,26 @@ class Handle:
     def result(self, timeout: float | None = None) -> Status:
         """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
         return answered(self.wait(timeout))
+
+    def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
+        """Yield the answer's text from its start, as it is made. Raises as `result` does.
+
+        Nothing comes twice. Where the answer is started over and then differs from the text so
+        far, this raises `StreamResetError`.
+        """
+        transcript = Transcript(self.id)
+        with closing(self.events(timeout)) as events:
+            yield from filter(None, map(transcript.add, events))
+
+    def events(self, timeout: float | None = None) -> Generator[Event, None, None]:
+        """Yield each `status`, `delta` and `reset`, and then `done`, however the request ended."""
+        session = Session(self._client._operations, self.id, timeout)
+        return streaming.events(self._client._http, session)
+
+    def events_url(self, expires_in: float | None = None) -> str:
+        """A URL from which a browser can read this request's events, for an hour unless given."""
+        operation = streaming.events_url(self._client._operations, self.id, expires_in)
+        return self._client._run(operation)
 
     def cancel(self) -> Status:
         """Stop the request. One that has ended stays as it is; a pending one ends on arrival."""
@@ -62,6 +86,21 @@ class AsyncHandle:
 
     async def result(self, timeout: float | None = None) -> Status:
         return answered(await self.wait(timeout))
+
+    async def stream(self, timeout: float | None = None) -> AsyncGenerator[str]:
+        transcript = Transcript(self.id)
+        async with aclosing(self.events(timeout)) as events:
+            async for event in events:
+                if text := transcript.add(event):
+                    yield text
+
+    def events(self, timeout: float | None = None) -> AsyncGenerator[Event]:
+        session = Session(self._client._operations, self.id, timeout)
+        return streaming.async_events(self._client._http, session)
+
+    async def events_url(self, expires_in: float | None = None) -> str:
+        operation = streaming.events_url(self._client._operations, self.id, expires_in)
+        return await self._client._run(operation)
 
     async def cancel(self) -> Status:
         return await self._client._run(self._client._operations.cancel(self.id))

@@ -26,6 +26,7 @@ _OPTION = r"\w+=[^&#]*"
 _POSTGRES_URL = re.compile(
     rf"([^@/?#\[\]]*@)?{_HOST}(,{_HOST})*(/[^@?#]*)?(\?{_OPTION}(&{_OPTION})*)?"
 )
+_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -62,6 +63,14 @@ def _check_postgres_url(url: SecretStr) -> SecretStr:
             "password percent-encoded"
         )
     return SecretStr(f"postgresql://{rest}")
+
+
+def _check_origin(origin: str) -> str:
+    """As a browser writes it, since the two are compared letter by letter."""
+    origin = origin.lower().removesuffix("/")
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise ValueError('must be "*", or a scheme and a host such as https://app.example.com')
+    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=365 * 86_400)]
@@ -128,6 +137,10 @@ class WebhookSettings(Document):
     give_up_after: Seconds = 72 * 3600
 
 
+class CorsSettings(Document):
+    allow_origins: list[Annotated[str, AfterValidator(_check_origin)]] = Field(default_factory=list)
+
+
 class TenantSettings(Document):
     weight: float = Field(1, ge=0.001, le=1000)
     max_priority: int | None = Field(None, ge=-10, le=10)
@@ -157,6 +170,7 @@ class Settings(Document):
     postgres: PostgresSettings = PostgresSettings()
     ray: RaySettings = RaySettings()
     auth: Literal["keys", "none"] = "keys"
+    cors: CorsSettings = CorsSettings()
     webhooks: WebhookSettings = WebhookSettings()
     workers: WorkerSettings = WorkerSettings()
     retention: RetentionSettings = RetentionSettings()

@@ -46,9 +46,12 @@ def status(http, request_id, wait=0):
 
 
 def all_that_is_seen(http, request_id):
-    replies = [http.request(m, path.format(request_id=request_id)) for m, path in BY_ID]
+    # The stream of a pending id would stay open.
+    urls = [(m, path.replace("/events", "/events?wait=0")) for m, path in BY_ID]
+    replies = [http.request(m, url.format(request_id=request_id)) for m, url in urls]
     replies.append(http.get("/v1/requests", params={"after": request_id}))
-    return [(r.status_code, sorted(r.headers), r.text.replace(request_id, "ID")) for r in replies]
+    varying = rf'{request_id}|token=[^"]+|"expires_at":"[^"]+'
+    return [(r.status_code, sorted(r.headers), re.sub(varying, "_", r.text)) for r in replies]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,68 @@
+"""Server-sent events: their frames, and a reply that ends when its client leaves or stalls."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any
+
+import orjson
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+KEEP_ALIVE = b": keep-alive\n\n"
+RETRY = b"retry: 1000\n"
+"""A field for any frame: how many milliseconds a browser waits before it reconnects."""
+STALL_SECONDS = 60
+"""How long a client may leave its buffers full."""
+
+_HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
+# JSON allows these in a string, but some readers of lines break at them.
+_LINE_BREAKS = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
+
+
+def frame(event: str, data: Any, event_id: object = None) -> bytes:
+    line = orjson.dumps(data)
+    if not line.isascii():
+        for character, escape in _LINE_BREAKS.items():
+            line = line.replace(character, escape)
+    head = f"event: {event}\n" if event_id is None else f"id: {event_id}\nevent: {event}\n"
+    return b"%bdata: %b\n\n" % (head.encode(), line)
+
+
+class EventStream(Response):
+    """An error before the first frame is an ordinary error reply."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, frames: AsyncGenerator[bytes], status_code: int = 200) -> None:
+        self._frames = frames
+        self.status_code = status_code
+        self.background = None
+        self.init_headers(_HEADERS)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._frames):
+            first = await anext(self._frames)
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **start})
+            async with asyncio.TaskGroup() as tasks:
+                both = tasks.create_task(self._send(first, send)), tasks.create_task(_left(receive))
+                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+                for task in both:
+                    task.cancel()
+
+    async def _send(self, body: bytes, send: Send) -> None:
+        with suppress(TimeoutError, OSError):
+            while True:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await send(
+                        {"type": "http.response.body", "body": body, "more_body": bool(body)}
+                    )
+                if not body:
+                    return
+                body = await anext(self._frames, b"")
+
+
+async def _left(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

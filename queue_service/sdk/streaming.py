@@ -1,0 +1,172 @@
+"""Follow a request's events, across as many connections as that takes."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, closing
+from dataclasses import dataclass
+from typing import Literal
+
+import httpx
+from httpx_sse import EventSource, ServerSentEvent
+
+from queue_service.backoff import backoff
+from queue_service.sdk import envelopes
+from queue_service.sdk.errors import (
+    StreamResetError,
+    UnavailableError,
+    WaitTimeoutError,
+    api_error,
+)
+from queue_service.sdk.operations import Call, Operation, Operations, Reply, _path, answered
+from queue_service.status import Status
+
+_SILENCE_SECONDS = 40
+"""The service says something every 15 s, so a connection that is silent for this long is dead."""
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A `delta` has `text`, and `status` and `done` have `status`. A `reset` voids all text."""
+
+    type: Literal["status", "delta", "reset", "done"]
+    text: str = ""
+    status: Status | None = None
+
+
+class Session:
+    """What to ask for next, and when to give up. It does no I/O."""
+
+    def __init__(self, operations: Operations, request_id: str, timeout: float | None) -> None:
+        self._operations = operations
+        self._id = request_id
+        self._timeout = timeout
+        self._until = math.inf if timeout is None else time.monotonic() + timeout
+        self._last_id = ""
+        self._failures, self._first_failure = 0, math.inf
+
+    def call(self) -> Call:
+        left = max(self._until - time.monotonic(), 0)
+        params = {"last_event_id": self._last_id} if self._last_id else {}
+        params |= {} if left == math.inf else {"wait": f"{left:.3f}"}
+        timeout = min(_SILENCE_SECONDS, left + 10)
+        return Call("GET", f"{_path(self._id)}/events", params=params, timeout=timeout)
+
+    def read(self, sent: ServerSentEvent) -> Event | None:
+        self._failures, self._first_failure = 0, math.inf
+        self._last_id = sent.id or self._last_id
+        match sent.event:
+            case "delta":
+                return Event("delta", text=json.loads(sent.data)["text"])
+            case "reset":
+                return Event("reset")
+            case "status":
+                return Event("status", status=Status.model_validate_json(sent.data))
+            case "done":
+                return Event("done", status=Status.model_validate_json(sent.data))
+        # After an `error`, the next connection is refused for the same cause.
+        return None
+
+    def pause_after(self, reply: Reply) -> float:
+        """How long to wait for the next connection, after one that ended short of `done`."""
+        operations, now = self._operations, time.monotonic()
+        if isinstance(reply, httpx.Response) and not self.is_stream(reply):
+            self._check_refusal(reply)
+        self._failures, self._first_failure = self._failures + 1, min(self._first_failure, now)
+        advice = f"Nothing is lost: read it again with client.get({self._id!r}).stream()."
+        if now >= self._until:
+            is_sound = isinstance(reply, httpx.Response) and reply.is_success
+            cause = "" if is_sound else f" {operations._give_up(reply)}"
+            raise WaitTimeoutError(f"No end came within {self._timeout} s.{cause} {advice}")
+        if self._timeout is None and now > self._first_failure + operations._patience(reply):
+            if isinstance(reply, httpx.Response) and reply.is_success:
+                reply = httpx.ReadError("its streams end at once")
+            raise UnavailableError(f"{operations._give_up(reply)} {advice}")
+        return min(backoff(self._failures, first=0.1, cap=4), self._until - now)
+
+    def is_stream(self, reply: httpx.Response) -> bool:
+        self._operations._has_answered = True
+        return reply.is_success and "text/event-stream" in reply.headers.get("content-type", "")
+
+    def _check_refusal(self, reply: httpx.Response) -> None:
+        if reply.status_code < 500 and reply.status_code not in (408, 429):
+            self._operations._read(reply)
+            message = "The reply is not a stream of events. Check the URL, or QS_URL."
+            raise api_error(reply.status_code, message, "unexpected_reply")
+
+
+def events_url(operations: Operations, request_id: str, expires_in: float | None) -> Operation[str]:
+    body = envelopes.encode({} if expires_in is None else {"expires_in": expires_in})
+    document = yield from operations._call(Call("POST", f"{_path(request_id)}/token", body))
+    return str(document["events_url"])
+
+
+def events(http: httpx.Client, session: Session) -> Generator[Event, None, None]:
+    while True:
+        reply: Reply
+        try:
+            reply = http.send(session.call().to_request(http), stream=True)
+            with closing(reply):
+                if not session.is_stream(reply):
+                    reply.read()
+                else:
+                    for event in filter(None, map(session.read, EventSource(reply).iter_sse())):
+                        yield event
+                        if event.type == "done":
+                            return
+        except httpx.RequestError as error:
+            reply = error
+        time.sleep(session.pause_after(reply))
+
+
+async def async_events(http: httpx.AsyncClient, session: Session) -> AsyncGenerator[Event]:
+    while True:
+        reply: Reply
+        try:
+            reply = await http.send(session.call().to_request(http), stream=True)
+            async with aclosing(reply), aclosing(EventSource(reply).aiter_sse()) as frames:
+                if not session.is_stream(reply):
+                    await reply.aread()
+                else:
+                    async for frame in frames:
+                        if event := session.read(frame):
+                            yield event
+                            if event.type == "done":
+                                return
+        except httpx.RequestError as error:
+            reply = error
+        await asyncio.sleep(session.pause_after(reply))
+
+
+class Transcript:
+    """Turns events into text that is only ever added to."""
+
+    def __init__(self, request_id: str) -> None:
+        self._id = request_id
+        self._given: list[str] = []
+        self._owed = ""
+        """What was given out before a reset, and has not come again yet."""
+
+    def add(self, event: Event) -> str:
+        if event.type == "reset":
+            self._owed = "".join(self._given)
+        elif event.type == "done" and event.status:
+            answered(event.status)
+            if self._owed:
+                raise self._differs()
+        elif event.type == "delta":
+            repeat, new = event.text[: len(self._owed)], event.text[len(self._owed) :]
+            if not self._owed.startswith(repeat):
+                raise self._differs()
+            self._owed = self._owed[len(repeat) :]
+            self._given.append(new)
+            return new
+        return ""
+
+    def _differs(self) -> StreamResetError:
+        return StreamResetError(
+            f"Request {self._id} started its answer over, and the new one differs from the text "
+            "so far. Discard that text, and call stream() again or result()."
+        )
