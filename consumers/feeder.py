@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import OrderedDict
 
 import structlog
 
@@ -9,19 +10,21 @@ from queue_service.backoff import backoff
 from queue_service.consumers.attempts import Attempts
 from queue_service.consumers.drafts import lineage
 from queue_service.consumers.lease import Lease
-from queue_service.consumers.pacing import Alarm, keep_trying
+from queue_service.consumers.level import LONGEST_PAUSE_SECONDS, Level
+from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
 from queue_service.consumers.recorder import Recorder
 from queue_service.consumers.suspects import KILLS_TO_CONVICT, LOSSES_TO_CONVICT, Suspects
 from queue_service.consumers.watchdog import Watchdog
-from queue_service.engines.protocol import BusyError, Engine, EngineDeadError
+from queue_service.engines.protocol import BusyError, Engine, EngineDeadError, Load
 from queue_service.ledger.claims import Claim
 from queue_service.ledger.database import GROUP_BYTES
 from queue_service.settings import ModelSettings
 from queue_service.settings.service import WorkerSettings
 
-_BUSY_SECONDS = (0.25, 8)
-"""The first and the longest pause after the engine has turned everything away."""
-_LONGEST_PAUSE_SECONDS = 60
+_REFUSALS_TO_SET_ASIDE = 2
+_ASIDE_SECONDS = (1, 8)
+"""The first and the longest time for which a request is set aside."""
+_REMEMBERED_REFUSALS = 4096
 
 log = structlog.get_logger()
 
@@ -44,11 +47,12 @@ class Feeder:
         self._watchdog = watchdog
         self._running: dict[int, asyncio.Task[None]] = {}
         self._alarm = Alarm()
-        self._paused_until = 0.0
-        self._refused_rounds = 0
+        self._level = Level(model.max_in_flight, None)
+        self._refusals: OrderedDict[int, int] = OrderedDict()
 
     async def feed(self, engine: Engine) -> str:
         """Return when the engine has died, with the cause."""
+        self._level = Level(self._model.max_in_flight, engine.slots)
         attempts = Attempts(
             engine=engine,
             lineage=lineage(self._model, engine.revision),
@@ -60,11 +64,12 @@ class Feeder:
         )
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._watchdog.watch(engine, self._patience))
+                tasks.create_task(self._watchdog.watch(engine, self._patience, self))
                 while True:
                     for claim in await self._next_claims(attempts):
                         self._running[claim.token] = tasks.create_task(self._run(attempts, claim))
-                    await self._alarm.sleep()
+                    pause = self._level.paused_until - time.monotonic()
+                    await self._alarm.sleep(pause if 0 < pause < POLL_SECONDS else POLL_SECONDS)
         except* EngineDeadError as deaths:
             cause = _first_cause(deaths)
         self._mourn(attempts, cause)
@@ -79,12 +84,22 @@ class Feeder:
                 task.cancel()
         self._alarm.ring()
 
+    def is_eager(self) -> bool:
+        return self._level.is_rising(time.monotonic())
+
+    def read(self, load: Load) -> None:
+        # Suspects run in groups of their own size, which says nothing about the engine's.
+        if not self._suspects.at_large:
+            before = self._level.value
+            self._level.on_load(load, len(self._running), time.monotonic())
+            if self._level.value > before:
+                self._alarm.ring()
+
     async def _next_claims(self, attempts: Attempts) -> list[Claim]:
         if self._suspects.at_large:
             is_cleared = all(map(self._recorder.has_advanced, self._running))
             return await self._next_suspects(attempts) if is_cleared else []
-        await asyncio.sleep(self._paused_until - time.monotonic())
-        claims = await keep_trying("claim", lambda: self._top_up(attempts.engine))
+        claims = await keep_trying("claim", self._top_up)
         if (left_out := self._suspects.screen(claims)) is None:
             return claims
         # Before a suspect runs, or they would share its next loss.
@@ -92,16 +107,15 @@ class Feeder:
         await keep_trying("heartbeat", self._lease.beat)
         return []
 
-    async def _top_up(self, engine: Engine) -> list[Claim]:
-        # A little more than the engine runs, so that a freed slot need not wait for the ledger.
-        # No more than that: what is claimed can't be overtaken, or go to another replica.
-        cap = self._model.max_in_flight
-        level = cap if engine.slots is None else engine.slots + max(1, engine.slots // 8)
-        room = min(level - len(self._running), cap - len(self._lease.held))
+    async def _top_up(self) -> list[Claim]:
+        room = self._level.room(len(self._running), time.monotonic())
+        room = min(room, self._model.max_in_flight - len(self._lease.held))
         if room <= 0 or self._lease.holder.state != "ready" or self._suspects.at_large:
             return []
         claims = await self._lease.claim(room)
-        if sum(len(claim.body) for claim in claims) >= GROUP_BYTES:
+        if len(claims) == room:
+            self._level.on_filled()
+        elif sum(len(claim.body) for claim in claims) >= GROUP_BYTES:
             self._alarm.ring()
         return claims
 
@@ -123,15 +137,30 @@ class Feeder:
         """An attempt that the engine's death cuts short stays in `_running`, for `_mourn`."""
         try:
             await attempts.run(claim)
-            self._refused_rounds = 0
+            self._level.on_ended()
         except BusyError as error:
-            pause = error.retry_after or backoff(self._refused_rounds + 1, *_BUSY_SECONDS)
-            self._paused_until = time.monotonic() + min(pause, _LONGEST_PAUSE_SECONDS)
-            self._refused_rounds += len(self._running) == 1
+            await self._on_refused(claim, error.retry_after)
             self._recorder.discard([claim])
             self._lease.hand_back([claim])
         self._running.pop(claim.token, None)
         self._alarm.ring()
+
+    async def _on_refused(self, claim: Claim, retry_after: float | None) -> None:
+        """A server may refuse one request for its size, which then must not bring the level down.
+
+        Handed back at once, it would be first in the queue and take each slot that came free.
+        """
+        now, others = time.monotonic(), len(self._running) - 1
+        # Only while the level is held is a refusal a surprise. Otherwise it answers a try for more.
+        count = self._refusals.pop(claim.seq, 0) + (now < self._level.held_until)
+        self._refusals[claim.seq] = count
+        if len(self._refusals) > _REMEMBERED_REFUSALS:
+            self._refusals.popitem(last=False)
+        if others and count >= _REFUSALS_TO_SET_ASIDE:
+            pause = retry_after or backoff(count - 1, *_ASIDE_SECONDS)
+            await asyncio.sleep(min(pause, LONGEST_PAUSE_SECONDS))
+        else:
+            self._level.on_refused(others, retry_after, now)
 
     def _mourn(self, attempts: Attempts, cause: str) -> None:
         caught = [claim for token, claim in self._lease.held.items() if token in self._running]

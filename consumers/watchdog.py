@@ -2,10 +2,11 @@
 
 import asyncio
 import secrets
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, Protocol
 
 from queue_service.bodies import CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.consumers.pacing import POLL_SECONDS
@@ -15,6 +16,7 @@ from queue_service.engines.protocol import (
     Engine,
     EngineDeadError,
     EngineError,
+    Load,
 )
 from queue_service.settings.service import DEFAULT_TENANT
 
@@ -24,6 +26,16 @@ _TEST_BODIES: dict[str, dict[str, Any]] = {
     EMBEDDINGS: {"input": "Hi"},
 }
 _TICKS_A_STALL = 10
+_QUICK_POLL_SECONDS = 0.1
+_REST_A_POLL = 4
+"""Between quick polls, an engine gets this many times as long as the last one took."""
+
+
+class Reader(Protocol):
+    """Whoever else needs the engine's load, so that it is asked only once."""
+
+    def is_eager(self) -> bool: ...
+    def read(self, load: Load) -> None: ...
 
 
 class Watchdog:
@@ -40,14 +52,16 @@ class Watchdog:
         """Note that the engine has made something."""
         self._is_fed = True
 
-    async def watch(self, engine: Engine, patience: Callable[[], float | None]) -> None:
+    async def watch(
+        self, engine: Engine, patience: Callable[[], float | None], reader: Reader
+    ) -> None:
         """Raise `EngineDeadError` when the engine dies, or makes nothing for too long.
 
         `patience` gives the seconds of silence that are too long, or None while nobody waits.
         Silence is counted in ticks, so that a pause of this process is not taken for the engine's.
         """
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._poll(engine))
+            tasks.create_task(self._poll(engine, reader))
             silent = 0
             while True:
                 await asyncio.sleep(self._tick)
@@ -100,14 +114,24 @@ class Watchdog:
         except TimeoutError:
             raise EngineDeadError(f"No answer within {self._stall:g} s.") from None
 
-    async def _poll(self, engine: Engine) -> None:
+    async def _poll(self, engine: Engine, reader: Reader) -> None:
         """An idle engine's death shows here, and so does work that yields no token yet."""
-        progress = None
+        progress, took = None, 0.0
         while True:
-            await asyncio.sleep(min(POLL_SECONDS, self._tick))
-            if (latest := (await engine.load()).progress) not in (None, progress):
-                progress = latest
+            await self._rest(reader, _REST_A_POLL * took)
+            asked_at = time.monotonic()
+            load = await engine.load()
+            took = time.monotonic() - asked_at
+            reader.read(load)
+            if load.progress not in (None, progress):
+                progress = load.progress
                 self.feed()
+
+    async def _rest(self, reader: Reader, least: float) -> None:
+        usual, rested = min(POLL_SECONDS, self._tick), 0.0
+        while rested < usual and not (rested > least and reader.is_eager()):
+            await asyncio.sleep(nap := min(_QUICK_POLL_SECONDS, usual - rested))
+            rested += nap
 
 
 def explain(error: Exception) -> str:

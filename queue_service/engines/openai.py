@@ -98,7 +98,7 @@ class OpenAIEngine:
             load = None
         if (cause := outage or self._outage) and not client.in_flight:
             raise EngineDeadError(cause)
-        return load or Load(running=client.in_flight, waiting=0)
+        return load or client.guess_load()
 
     async def stop(self) -> None:
         client, self._client = self._client, None

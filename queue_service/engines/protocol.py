@@ -58,6 +58,8 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Load:
+    """What the replica sets its level by. On a shared server, it counts everybody's requests."""
+
     running: int
     waiting: int
     cache_usage: float | None = None
@@ -83,7 +85,7 @@ class PassingError(EngineError):
 
 
 class BusyError(EngineError):
-    """The engine turned the attempt away for now: pause, and hold it against nobody."""
+    """The engine turned the attempt away for now: send less, and hold it against nobody."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)

@@ -102,24 +102,40 @@ class SimulatedFaults(Document):
     start_error: Text | None = None
 
 
+class SimulatedServer(Document):
+    """For the simulated engine's HTTP server alone."""
+
+    metrics: bool = True
+    max_requests: int | None = Field(None, ge=1)
+    retry_after: int | None = Field(None, ge=0)
+
+
 class SimulatedArgs(Document):
     slots: int = Field(64, ge=1)
     token_seconds: Seconds = 0.01
+    batch_token_seconds: Seconds = 0
     prefill_token_seconds: Seconds | None = None
     delta_seconds: Seconds = 0.1
     start_seconds: Seconds = 0
     context_tokens: int = Field(131_072, ge=2)
     cache_tokens: int = Field(1_000_000, ge=0)
+    kv_tokens: int | None = Field(None, ge=2)
     min_output_tokens: int = Field(8, ge=1)
     max_output_tokens: int = Field(256, ge=1)
     trace_folder: Text | None = None
     faults: SimulatedFaults = SimulatedFaults()
+    server: SimulatedServer = SimulatedServer()
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         if self.min_output_tokens > self.max_output_tokens:
             raise ValueError("min_output_tokens is above max_output_tokens")
         return self
+
+    @property
+    def longest_request(self) -> int:
+        """In tokens. One that the cache can't hold alone would never end."""
+        return min(self.context_tokens, self.kv_tokens or self.context_tokens)
 
 
 class SimulatedSettings(Document):

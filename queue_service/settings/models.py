@@ -63,7 +63,8 @@ class ModelSettings(Document):
     engine: EngineSettings
     accelerator: Accelerator | None = None
     replicas: Replicas = Replicas()
-    max_in_flight: int = Field(256, ge=1, le=10_000)
+    max_in_flight: int = Field(2048, ge=1, le=10_000)
+    """Only a cap: a replica finds its own level. vLLM runs 1,024 at once on a large GPU."""
 
     @model_validator(mode="before")
     @classmethod

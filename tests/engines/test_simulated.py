@@ -8,7 +8,14 @@ import sys
 import pytest
 from openai import AsyncOpenAI
 
-from queue_service.engines.protocol import Checkpoint, EngineDeadError, PassingError
+from queue_service.engines.protocol import (
+    BadRequestError,
+    BusyError,
+    Checkpoint,
+    EngineDeadError,
+    Load,
+    PassingError,
+)
 from queue_service.engines.simulated import expected_text
 from queue_service.engines.simulated.server import serve
 from queue_service.engines.simulated.slots import Slots
@@ -213,3 +220,61 @@ def test_importing_the_engines_brings_no_heavy_library():
         "print(sorted({'torch', 'transformers', 'aiohttp'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def of_length(tokens, prompt="four"):
+    return chat(prompt, max_tokens=tokens, ignore_eos=True)
+
+
+async def test_a_step_takes_longer_with_each_request_in_the_batch(clock):
+    timing = {"token_seconds": 0.1, "batch_token_seconds": 0.05, "prefill_token_seconds": 0}
+    async with simulated(**timing) as engine:
+        seconds = []
+        for count in (1, 8):
+            since = clock()
+            await asyncio.gather(*(answer(engine, of_length(100)) for _ in range(count)))
+            seconds.append(clock() - since)
+    assert seconds == pytest.approx([15, 50], rel=0.01)
+
+
+async def test_a_full_cache_preempts_the_newest_which_is_read_again_and_ends_whole(clock):
+    async with simulated(token_seconds=1, prefill_token_seconds=1, kv_tokens=100) as engine:
+        answers = asyncio.gather(*(answer(engine, of_length(80, prompt)) for prompt in "ab"))
+        await asyncio.sleep(70)
+        load = await engine.load()
+        assert (load.running, load.waiting, load.preemptions) == (1, 1, 1)
+        assert load.cache_usage == pytest.approx(0.7, abs=0.03)
+        texts = [text(response) for response in await answers]
+        # Two prompts, the first answer, the second's 49 tokens again, and its last 32.
+        assert clock() == pytest.approx(2 + 80 + 49 + 32, abs=1.5)
+        assert (await engine.load()).cache_usage == 0
+    assert texts == [expected_text(of_length(80, prompt).body) for prompt in "ab"]
+
+
+async def test_a_request_that_the_cache_could_never_hold_is_refused():
+    async with simulated(kv_tokens=100) as engine:
+        with pytest.raises(BadRequestError, match="100"):
+            await answer(engine, of_length(100))
+
+
+async def test_leaving_the_batch_frees_its_place_and_a_stop_wakes_the_rest():
+    async with simulated(slots=1, token_seconds=0.001, batch_token_seconds=0.001) as engine:
+        async with running(engine, endless()):
+            waiter = asyncio.create_task(answer(engine, endless()))
+            await until_load(engine, 1, 1)
+        await until_load(engine, 1, 0)
+    with pytest.raises(EngineDeadError):
+        await waiter
+
+
+async def test_the_server_can_hide_its_metrics_and_refuse_past_a_limit():
+    gate = {"metrics": False, "max_requests": 1, "retry_after": 7}
+    async with (
+        serve(SimulatedArgs(server=gate)) as url,
+        started(model({"type": "openai", "base_url": url})) as engine,
+        running(engine, endless()),
+    ):
+        with pytest.raises(BusyError) as caught:
+            await answer(engine, chat())
+        assert caught.value.retry_after == 7
+        assert await engine.load() == Load(running=1, waiting=0)

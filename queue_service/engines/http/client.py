@@ -1,8 +1,10 @@
 """The client of an OpenAI-compatible server, which the `openai` and `vllm` engines share."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
@@ -13,8 +15,10 @@ from queue_service.engines import parameters
 from queue_service.engines.http import errors
 from queue_service.engines.http.assembly import Assembly, Piece, checked, first_text, join
 from queue_service.engines.http.errors import NoRouteError, UnavailableError
+from queue_service.engines.http.line import Line
 from queue_service.engines.http.metrics import parse_load
 from queue_service.engines.http.reading import Reader, parse
+from queue_service.engines.http.session import PROBE_SECONDS, open_session
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -28,9 +32,6 @@ from queue_service.settings.engines import HttpSettings
 
 Object = dict[str, Any]
 
-PROBE_SECONDS = 10
-# Below the 5 s after which uvicorn closes an idle connection, so that we never write into that.
-_KEEP_ALIVE_SECONDS = 2
 _MAX_ERROR_BYTES = 1 << 16
 _MAX_ADDED_TOKENS = 8
 
@@ -52,7 +53,8 @@ class HttpClient:
         self._root = base_url.removesuffix("/v1")
         self._bounds = bounds
         self._api_key = api_key
-        self._session = _open_session(socket, api_key)
+        self._session = open_session(socket, api_key)
+        self._line = Line()
 
     async def close(self) -> None:
         await self._session.close()
@@ -75,7 +77,14 @@ class HttpClient:
         await self._probe(f"{self._root}/health")
 
     async def read_load(self) -> Load | None:
-        return parse_load((await self._probe(f"{self._root}/metrics")).decode(errors="replace"))
+        load = parse_load((await self._probe(f"{self._root}/metrics")).decode(errors="replace"))
+        # Its gauges miss a queue in a proxy or a tokenizer, and the other servers of a balancer.
+        return load and replace(load, waiting=max(load.waiting, self.guess_load().waiting))
+
+    def guess_load(self) -> Load:
+        """Our own attempts. One that was sent just now counts as neither running nor waiting."""
+        waiting = self._line.overdue(self.in_flight, time.monotonic())
+        return Load(self.in_flight - len(self._line), waiting)
 
     async def detokenize(self, token_ids: list[int]) -> str:
         text = (await self._ask("/detokenize", {"tokens": token_ids})).get("prompt")
@@ -86,6 +95,7 @@ class HttpClient:
     async def run(self, attempt: Attempt, extras: Object) -> AsyncGenerator[Piece | Answer]:
         """Leaving early closes the connection, which is how these servers learn of a cancel."""
         self.in_flight += 1
+        ticket = self._line.join(time.monotonic())
         try:
             with self._minding_close():
                 body = await self._body(attempt) | extras
@@ -94,8 +104,10 @@ class HttpClient:
                     aclosing(self._read(attempt, response)) as events,
                 ):
                     async for event in events:
+                        self._line.begin(ticket, time.monotonic())
                         yield event
         finally:
+            self._line.leave(ticket)
             self.in_flight -= 1
 
     async def _body(self, attempt: Attempt) -> Object:
@@ -223,18 +235,3 @@ class HttpClient:
             document = {"message": " ".join(data.decode(errors="replace").split())}
         retry_after = response.headers.get("Retry-After")
         return errors.from_reply(response.status, document, self._api_key, retry_after)
-
-
-def _open_session(socket: str | None, api_key: str | None) -> aiohttp.ClientSession:
-    # No limit on connections: the replica bounds what is in flight, and probes must not queue.
-    options: Object = {"limit": 0, "keepalive_timeout": _KEEP_ALIVE_SECONDS}
-    connector = (
-        aiohttp.UnixConnector(socket, **options) if socket else aiohttp.TCPConnector(**options)
-    )
-    return aiohttp.ClientSession(
-        connector=connector,
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        timeout=aiohttp.ClientTimeout(total=None, connect=PROBE_SECONDS),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        trust_env=False,
-    )

@@ -4,6 +4,7 @@ import asyncio
 import math
 import os
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 from typing import NamedTuple
 
 from queue_service.bodies import EMBEDDINGS
@@ -19,6 +20,7 @@ from queue_service.engines.protocol import (
     Restart,
 )
 from queue_service.engines.resuming import is_resumable
+from queue_service.engines.simulated.batch import Batch, Sequence
 from queue_service.engines.simulated.cache import PrefixCache
 from queue_service.engines.simulated.model import NOTHING_YET, embed, generate, prompt_texts
 from queue_service.engines.simulated.slots import Slots
@@ -37,7 +39,9 @@ class LastDelta(Delta):
 
 class _Step(NamedTuple):
     seconds: float
-    """From the moment that the attempt got a slot."""
+    """From the moment that the attempt got a slot, if nothing hinders it."""
+    made: int
+    """The tokens that this attempt has made by then."""
     event: Delta | Answer
     tokens: range = range(0)
 
@@ -57,6 +61,8 @@ class SimulatedEngine:
         self._trace: Trace | None = None
         prefill = args.prefill_token_seconds
         self._prefill = args.token_seconds / _PREFILL_SPEEDUP if prefill is None else prefill
+        is_batched = args.kv_tokens or args.batch_token_seconds
+        self._batch = Batch(args, self._prefill) if is_batched else None
 
     async def start(self) -> None:
         await asyncio.sleep(self._args.start_seconds)
@@ -74,34 +80,59 @@ class SimulatedEngine:
         if attempt.checkpoint and not is_resumable(attempt.url, attempt.body):
             given = NOTHING_YET
             yield Restart()
-        started = due = await self._slots.take()
-        try:
-            self._check_alive()
-            self._inject_faults(prompts)
-            for seconds, event, tokens in self._script(attempt, prompts, given):
-                due = started + seconds
-                await self._work_until(due)
+        timed = self._in_batch(self._batch, attempt, given) if self._batch else None
+        async with aclosing(timed or self._in_slot(attempt, given)) as steps:
+            async for *_, event, tokens in steps:
                 if isinstance(event, Answer):
                     break
                 if self._trace and tokens:
                     self._trace.note(prompts[0], tokens.start, tokens.stop)
                 yield event
-        finally:
-            self._slots.release(due)
         # After the release: the slot is free once the work is done, however slow the reader is.
         yield event
 
     async def load(self) -> Load:
         self._check_alive()
         # A prompt is read in one long sleep, and that is work too.
-        if self._slots.running and not self._stalled:
+        if (self._batch or self._slots).running and not self._stalled:
             self._progress += 1
+        if batch := self._batch:
+            figures = batch.running, batch.waiting, batch.cache_usage, batch.preemptions
+            return Load(*figures, self._progress)
         return Load(self._slots.running, self._slots.waiting, progress=self._progress)
 
     async def stop(self) -> None:
         self._die("The engine was stopped.")
         if self._trace:
             self._trace.close()
+
+    async def _in_slot(self, attempt: Attempt, given: Checkpoint) -> AsyncGenerator[_Step]:
+        started = due = await self._slots.take()
+        try:
+            for step in self._script(attempt, given):
+                due = started + step.seconds
+                await self._work_until(due)
+                yield step
+        finally:
+            self._slots.release(due)
+
+    async def _in_batch(
+        self, batch: Batch, attempt: Attempt, given: Checkpoint
+    ) -> AsyncGenerator[_Step]:
+        steps = list(self._script(attempt, given))
+        seconds, length, *_ = steps[-1]
+        context = max(map(count_tokens, prompt_texts(attempt.body))) + len(given.token_ids)
+        # An embedding may fill the context, and its one step needs no further place.
+        context = min(context, self._args.longest_request - max(length, 1))
+        sequence = Sequence(context, length, seconds - length * self._args.token_seconds)
+        batch.add(sequence)
+        try:
+            for step in steps:
+                await batch.reach(sequence, step.made)
+                await self._work_until(0)
+                yield step
+        finally:
+            batch.remove(sequence)
 
     async def _work_until(self, due: float) -> None:
         await self._slots.sleep_until(due)
@@ -110,7 +141,9 @@ class SimulatedEngine:
         self._check_alive()
         self._progress += 1
 
-    def _script(self, attempt: Attempt, prompts: list[str], given: Checkpoint) -> Iterator[_Step]:
+    def _script(self, attempt: Attempt, given: Checkpoint) -> Iterator[_Step]:
+        self._check_alive()
+        self._inject_faults(prompts := prompt_texts(attempt.body))
         if attempt.url == EMBEDDINGS:
             return self._embed(attempt, prompts)
         return self._generate(attempt, prompts, given)
@@ -126,17 +159,18 @@ class SimulatedEngine:
             last = end == len(token_ids)
             upto = len(text) if last else max(sent, end * WORD_LENGTH - held)
             delta = (LastDelta if last else Delta)(text[sent:upto], tuple(token_ids[start:end]))
-            yield _Step(prefill + (end - done) * step, delta, range(start, end))
+            yield _Step(prefill + (end - done) * step, end - done, delta, range(start, end))
             start, sent = end, upto
         choices = [output.choice for output in outputs for _ in range(attempt.body.get("n") or 1)]
-        seconds = prefill + (max(choice.tokens for choice in choices) - done) * step
-        yield _Step(seconds, responses.generation(attempt, choices, tokens, cached))
+        made = max(choice.tokens for choice in choices) - done
+        answer = responses.generation(attempt, choices, tokens, cached)
+        yield _Step(prefill + made * step, made, answer)
 
     def _embed(self, attempt: Attempt, prompts: list[str]) -> Iterator[_Step]:
         vectors = [embed(prompt, attempt.body, self._args) for prompt in prompts]
         tokens = sum(map(count_tokens, prompts))
         seconds = tokens * self._prefill + self._args.token_seconds
-        yield _Step(seconds, responses.embeddings(attempt, vectors, tokens))
+        yield _Step(seconds, 1, responses.embeddings(attempt, vectors, tokens))
 
     def _delta_ends(self, done: int, tokens: int) -> list[int]:
         """The first token goes out alone, and the rest in groups, which cost less."""
@@ -163,6 +197,8 @@ class SimulatedEngine:
     def _die(self, cause: str) -> None:
         self._death = self._death or cause
         self._slots.wake_all()
+        if self._batch:
+            self._batch.stop()
 
     def _check_alive(self) -> None:
         if self._death:

@@ -49,7 +49,7 @@ def generate(
     prompt: str, body: Body, args: SimulatedArgs, given: Checkpoint = NOTHING_YET
 ) -> Output:
     """The whole answer. It trusts the checkpoint, so that a wrong one gives a wrong text."""
-    limit = parameters.output_limit(body, count_tokens(prompt), args.context_tokens)
+    limit = parameters.output_limit(body, count_tokens(prompt), args.longest_request)
     first, stride, draw = struct.unpack("<3I", _digest(prompt, 12))
     natural = math.inf if body.get("ignore_eos") else _natural_length(draw / 2**32, args)
     stride = 1 + stride % (len(WORDS) - 1)
@@ -68,8 +68,8 @@ def generate(
 
 def embed(prompt: str, body: Body, args: SimulatedArgs) -> list[float]:
     """A unit vector."""
-    if count_tokens(prompt) > args.context_tokens:
-        raise parameters.too_long(count_tokens(prompt), args.context_tokens)
+    if count_tokens(prompt) > args.longest_request:
+        raise parameters.too_long(count_tokens(prompt), args.longest_request)
     dimensions = body.get("dimensions") or DIMENSIONS
     if dimensions > MAX_DIMENSIONS:
         message = f"`dimensions` is at most {MAX_DIMENSIONS} for this model."

@@ -33,6 +33,7 @@ from queue_service.engines.protocol import (
 from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated import SimulatedEngine, vocabulary
 from queue_service.engines.simulated.chunks import Chunks, new_part
+from queue_service.engines.simulated.gate import Gate
 from queue_service.settings.engines import SimulatedArgs
 from queue_service.validation import describe
 
@@ -50,7 +51,8 @@ async def serve(
     """Serve on loopback or on a Unix socket. Gives the base URL, or the socket's path."""
     engine = SimulatedEngine(args)
     await engine.start()
-    app = _Front(engine, model, args.context_tokens).app()
+    app = _Front(engine, model, args.longest_request).app()
+    Gate(engine, args.server).guard(app)
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
@@ -77,7 +79,6 @@ class _Front:
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
-        app.router.add_get("/metrics", self._metrics)
         return app
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
@@ -110,14 +111,6 @@ class _Front:
     async def _health(self, _: web.Request) -> web.Response:
         await self._engine.load()
         return web.Response()
-
-    async def _metrics(self, _: web.Request) -> web.Response:
-        load = await self._engine.load()
-        return web.Response(
-            text=f"vllm:num_requests_running {load.running}\n"
-            f"vllm:num_requests_waiting {load.waiting}\n"
-            f"vllm:generation_tokens_total {load.progress}\n"
-        )
 
 
 @web.middleware

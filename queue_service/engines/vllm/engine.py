@@ -74,7 +74,7 @@ class VllmEngine:
             with suppress(EngineError):
                 if load := await client.read_load():
                     return load
-        return Load(running=client.in_flight, waiting=0)
+        return client.guess_load()
 
     async def stop(self) -> None:
         parts, self._parts = self._parts, None
