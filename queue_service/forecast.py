@@ -12,14 +12,15 @@ A fluid has no order within a round, so the first turns are also played one by o
 """
 
 import heapq
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 _PLAYED_TURNS = 1000
-_DOUBLINGS = 64
+_DOUBLINGS, _RUNGS_A_DOUBLING = 64, 256
+_BEND = 0.004
+"""Rungs this close to a straight line, as a share of their value, need none between them."""
 _LEAST_SPARE = 0.05
 """Where higher priorities leave less of the fleet than this, an ETA would be mostly noise."""
 
@@ -75,12 +76,11 @@ class _Level:
         self._higher_tokens = sum(flow.backlog * flow.size for flow in higher)
         spare = (rate or 0) - sum(flow.arrivals * flow.size for flow in higher)
         self._spare = spare if rate and spare > _LEAST_SPARE * rate else None
-        own = [flow for flow in flows if flow.priority == priority]
         self._tenants: dict[str, list[Demand]] = defaultdict(list)
-        for flow in own:
-            self._tenants[flow.tenant].append(flow)
+        for flow in flows:
+            if flow.priority == priority:
+                self._tenants[flow.tenant].append(flow)
         self._rungs: dict[int, _Rung] = {}
-        self._steps = min(max(1000 // len(own), 2), 16)
         self._turns = _play(list(self._tenants.values()))
         self._played: dict[tuple[Demand, int], int] = {}
         self._to_play = self._turns_worth_playing()
@@ -132,14 +132,18 @@ class _Level:
 
     def _find(self, measure: Callable[[_Rung], float], goal: float) -> tuple[_Rung, _Rung, float]:
         """The rungs on either side of where `measure` reaches `goal`, and how far between them."""
-        ladder = range(self._steps * _DOUBLINGS)
-        index = bisect_left(ladder, goal, 1, len(ladder) - 1, key=lambda i: measure(self._rung(i)))
-        low, high = self._rung(index - 1), self._rung(index)
+        index, step, is_straight = 0, _DOUBLINGS * _RUNGS_A_DOUBLING, False
+        while step > 1 and not is_straight:
+            step //= 2
+            low, middle, high = (self._rung(index + n * step) for n in range(3))
+            is_straight = step < _RUNGS_A_DOUBLING and _is_straight(low, middle, high, measure)
+            index += step if measure(middle) < goal else 0
+        low, high = self._rung(index), self._rung(index + step)
         return low, high, (goal - measure(low)) / ((measure(high) - measure(low)) or 1)
 
     def _rung(self, index: int) -> _Rung:
         if index not in self._rungs:
-            self._rungs[index] = self._split(2 ** (index / self._steps) - 1)
+            self._rungs[index] = self._split(2 ** (index / _RUNGS_A_DOUBLING) - 1)
         return self._rungs[index]
 
     def _split(self, tokens: float) -> _Rung:
@@ -170,6 +174,14 @@ def _fill(amount: float, wants: list[tuple[float, float]]) -> tuple[float, float
         amount -= share * weight
         weights -= weight
     return share, amount
+
+
+def _is_straight(low: _Rung, middle: _Rung, high: _Rung, measure: Callable[[_Rung], float]) -> bool:
+    part = (middle.tokens - low.tokens) / (high.tokens - low.tokens)
+    return all(
+        abs(_between(read(low), read(high), part=part) - read(middle)) <= _BEND * read(middle)
+        for read in (measure, lambda rung: rung.started)
+    )
 
 
 def _between(low: float, high: float, *, part: float) -> float:

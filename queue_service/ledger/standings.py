@@ -140,7 +140,8 @@ async def read(database: Database, request_ids: Collection[str]) -> tuple[list[S
 
 
 def _to_standing(row: Any) -> Standing:
-    return Standing(**dict(row) | {"id": ids.from_hex(row["id"].hex)})
+    fields: dict[str, Any] = {**row, "id": ids.from_hex(row["id"].hex)}
+    return Standing(**fields)
 
 
 async def lengths(database: Database, model: str) -> list[Length]:

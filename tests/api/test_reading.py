@@ -41,6 +41,25 @@ def test_wait_gives_the_status_as_it_stands_when_its_time_is_up(new_service):
     assert get(service, handle.id, wait=0.1).json()["status"] == "queued"
 
 
+def test_a_queued_request_has_a_position_at_once_and_an_eta_once_requests_have_ended(new_service):
+    model = simulated(slots=1, token_seconds=0.01)
+    service = new_service(without=["replicas", "upkeep"], models=[model])
+    asked = [{"prompt": "Hi", "max_tokens": 10, "ignore_eos": True}] * 500
+    accepted = service.http.post("/v1/requests", json=asked).json()["data"]
+    eventually(lambda: service.model()["queued"] == len(asked))
+    last = service.client.get(next(iter(service.client.list())).id)
+    waited = get(service, last.id, wait=0.01).json()
+    assert (waited["position"], waited["eta_seconds"], waited["paused"]) == (500, None, False)
+    other = next(status["id"] for status in accepted if status["id"] != last.id)
+    assert service.http.post(f"/v1/requests/{other}/cancel").json()["position"] is None
+    assert last.status().position == 499
+
+    service.start("upkeep")
+    service.start("replicas")
+    assert eventually(lambda: last.status().eta_seconds) > 0
+    assert last.status().position < 499
+
+
 def test_a_stopping_api_answers_those_who_wait(new_service):
     service = new_service(without=["replicas"])
     handle = service.client.submit("Hi")
