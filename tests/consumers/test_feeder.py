@@ -49,7 +49,7 @@ def submit_many(service, count, **fields):
 
 
 def test_it_fills_a_server_of_unknown_size_and_leaves_the_rest_in_the_queue(bare, on_server):
-    submit_many(bare, 600, **ENDLESS)
+    submit_many(bare, 600, max_tokens=100, ignore_eos=True)
     load = on_server(slots=300, token_seconds=5)
     assert eventually(lambda: (figures := load())[0] == 300 and figures[1])
     assert bare.model()["queued"] >= 100

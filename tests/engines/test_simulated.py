@@ -1,6 +1,7 @@
 import asyncio
 import hashlib
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import sys
 import pytest
 from openai import AsyncOpenAI
 
+from queue_service.engines.http.session import open_session
 from queue_service.engines.protocol import (
     BadRequestError,
     BusyError,
@@ -278,3 +280,27 @@ async def test_the_server_can_hide_its_metrics_and_refuse_past_a_limit():
             await answer(engine, chat())
         assert caught.value.retry_after == 7
         assert await engine.load() == Load(running=1, waiting=0)
+
+
+async def test_a_queue_in_a_server_without_metrics_shows_in_the_load():
+    async with (
+        serve(SimulatedArgs(slots=1, server={"metrics": False})) as url,
+        started(model({"type": "openai", "base_url": url})) as engine,
+        running(engine, of_length(10_000)),
+    ):
+        waiters = [asyncio.create_task(answer(engine, chat())) for _ in range(20)]
+        # The first 16 in flight are never counted.
+        await until_load(engine, 1, 5)
+        for waiter in waiters:
+            waiter.cancel()
+        await until_load(engine, 1, 0)
+
+
+async def test_a_low_limit_on_open_files_does_not_cap_the_connections():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, before[1]), before[1]))
+    try:
+        await open_session(None, None).close()
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(10_000, before[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
