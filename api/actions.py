@@ -33,7 +33,7 @@ class Actions:
         if (original := await statuses.envelope(self._database, tenant, request_id)) is None:
             raise ErasedError(request_id)
         document = with_changes(original, changes)
-        [outcome] = await self._submission.submit(tenant, [document], retry_of=request_id)
+        [outcome] = await self._submission.submit(tenant, [document], retry_of=[request_id])
         return outcome
 
     async def redeliver(self, tenant: str, request_id: str) -> dict[str, Any]:

@@ -2,25 +2,24 @@
 
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
-from queue_service import wording
-from queue_service.api import schemas
+from queue_service.api import bulk_routes, schemas
 from queue_service.api.auth import Tenant
 from queue_service.api.backlog import QUEUE_FULL
+from queue_service.api.incoming import IdempotencyKey, as_sent, read_body, read_query
 from queue_service.api.lookup import not_found
 from queue_service.api.replies import COME_BACK, error_document, reply
 from queue_service.api.services import Using
 from queue_service.api.submission import Outcome
-from queue_service.envelope import RefusedError, check_size, parse_json, with_header_key
+from queue_service.envelope import RefusedError, parse_json, with_header_key
 from queue_service.ledger import statuses
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.status import Status
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
-
-IdempotencyKey = Annotated[str | None, Header(max_length=500)]
+router.include_router(bulk_routes.router)
 
 _CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
 
@@ -36,7 +35,7 @@ async def submit(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Submit a request, or an array of them. The reply comes once Kafka has them."""
-    document, key = parse_json(await _read_body(request)), _as_sent(idempotency_key)
+    document, key = parse_json(await read_body(request)), as_sent(idempotency_key)
     if not isinstance(document, list):
         [outcome] = await services.submission.submit(tenant, [with_header_key(document, key)])
         return _submitted(outcome)
@@ -60,26 +59,25 @@ async def get_status(
     )
 
 
-@router.get("", response_model=schemas.Page)
-async def list_requests(
-    query: Annotated[schemas.ListQuery, Query()], services: Using, tenant: Tenant
-) -> Response:
-    """Requests that have reached the ledger, newest first."""
+@router.get(
+    "", response_model=schemas.Page, openapi_extra={"parameters": schemas.ListQuery.parameters()}
+)
+async def list_requests(request: Request, services: Using, tenant: Tenant) -> Response:
+    """The requests in the ledger that match, newest first.
+
+    A page may be short or empty and still have more: go on `after` its `last_id`.
+    """
+    query = read_query(request, schemas.ListQuery, repeatable="status")
     try:
-        data, has_more = await statuses.page(
-            services.database,
-            tenant,
-            limit=query.limit,
-            after=query.after,
-            state=query.status,
-            model=query.model,
-            custom_id=query.custom_id,
+        found = await statuses.listing(
+            services.database, tenant, query, limit=query.limit, after=query.after
         )
     except statuses.UnknownPlaceError as error:
         raise not_found(str(error)) from None
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    ends = {"first_id": first, "last_id": last, "has_more": has_more}
-    return reply({"object": "list", "data": data} | ends)
+    await services.lookup.add_places(found.data)
+    first = found.data[0]["id"] if found.data else None
+    ends = {"first_id": first, "last_id": found.last_id, "has_more": found.has_more}
+    return reply({"object": "list", "data": found.data} | ends)
 
 
 @router.post("/{request_id}/cancel", response_model=Status)
@@ -102,8 +100,8 @@ async def retry(
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Make a new request from one that has ended. Fields in the body replace the original's."""
-    body = await _read_body(request)
-    changes = with_header_key(parse_json(body) if body.strip() else {}, _as_sent(idempotency_key))
+    body = await read_body(request)
+    changes = with_header_key(parse_json(body) if body.strip() else {}, as_sent(idempotency_key))
     return _submitted(await services.actions.retry(tenant, request_id, changes))
 
 
@@ -124,21 +122,3 @@ def _submitted(outcome: Outcome) -> Response:
     if isinstance(outcome, RefusedError):
         raise outcome
     return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
-
-
-def _as_sent(header: str | None) -> bytes:
-    """The framework reads headers as Latin-1, and the same key in a field is UTF-8."""
-    return (header or "").encode("latin-1")
-
-
-async def _read_body(request: Request) -> bytes:
-    """Whatever the content type says: `curl -d` calls JSON a form."""
-    if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
-        message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
-        raise RefusedError("invalid_request", message, http_status=415)
-    check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        check_size(len(body))
-    return bytes(body)

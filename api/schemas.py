@@ -1,14 +1,16 @@
 """The shapes of queries and replies, for checking the first and for OpenAPI."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter, model_validator
 
 from queue_service import bodies, ids
 from queue_service.envelope import FlatEnvelope, Label, NestedEnvelope
 from queue_service.ledger.claims import ReplicaState
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_PAGE_ITEMS, MAX_WAIT_SECONDS
-from queue_service.status import State, Status
+from queue_service.pausing import Pause
+from queue_service.selector import METADATA_PREFIX, BulkResult, Selector
+from queue_service.status import Status
 from queue_service.validation import Document
 
 
@@ -26,12 +28,78 @@ class StatusQuery(_Query):
     )
 
 
-class ListQuery(_Query):
-    after: str | None = Field(None, pattern=ids.PATTERN, description="The last id of a page.")
+class ListQuery(Selector):
+    key_kind: ClassVar[str] = "parameter"
+
+    after: str | None = Field(None, pattern=ids.PATTERN, description="A page's `last_id`.")
     limit: int = Field(20, ge=1, le=MAX_PAGE_ITEMS)
-    status: State | None = None
+
+    @classmethod
+    def parameters(cls) -> list[dict[str, Any]]:
+        """For OpenAPI, which has no way to say that a name stands for many."""
+        fields = cls.model_json_schema()["properties"]
+        fields["metadata"] = {"type": "string", "description": "With any key in place of KEY."}
+        return [
+            {
+                "name": f"{METADATA_PREFIX}KEY" if name == "metadata" else name,
+                "in": "query",
+                "description": schema.get("description", ""),
+                "schema": schema,
+            }
+            for name, schema in fields.items()
+        ]
+
+
+class _Order(Document):
+    """An order to act on whatever its criteria match, so none of them may be there by mistake."""
+
+    key_kind: ClassVar[str] = "field"
+    criteria: ClassVar[tuple[str, ...]]
+
+    all: StrictBool = Field(False, description="Needed where no criterion is given.")
+
+    @model_validator(mode="after")
+    def _check_criteria(self) -> Self:
+        given = [name for name in self.criteria if name in self.model_fields_set]
+        if null := next((name for name in given if getattr(self, name) is None), None):
+            raise ValueError(f"{null}: can't be null. Give it a value, or leave it out")
+        if not (given or self.all):
+            choices = ", ".join(self.criteria)
+            raise ValueError(f"Nothing is selected. Give any of {choices}; or else `all: true`")
+        return self
+
+
+class BulkOrder(Selector, _Order):
+    criteria: ClassVar[tuple[str, ...]] = tuple(Selector.model_fields)
+
+    dry_run: StrictBool = Field(False, description="Count, and change nothing.")
+    cursor: Label | None = Field(None, description="From the last reply, to go on from there.")
+
+
+class RetryOrder(BulkOrder):
+    changes: dict[str, Any] = Field({}, description="Fields that replace each original's.")
+    idempotency_key: Label | None = Field(None, description="One key retries a request once.")
+
+
+class BulkPart(BulkResult):
+    """What one call did."""
+
+    has_more: bool
+    cursor: str | None
+
+
+class PauseOrder(_Order):
+    criteria: ClassVar[tuple[str, ...]] = ("tenant", "model", "source", "batch")
+
+    tenant: Label | None = None
     model: Label | None = None
-    custom_id: Label | None = None
+    source: Label | None = Field(None, description="A topic.")
+    batch: Label | None = Field(None, description="A batch's id.")
+
+
+class Pauses(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Pause]
 
 
 class ErrorDetail(BaseModel):
@@ -90,6 +158,7 @@ class FleetModel(BaseModel):
 
 class Fleet(BaseModel):
     models: list[FleetModel]
+    pauses: list[Pause]
 
 
 class Secrets(BaseModel):

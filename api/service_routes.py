@@ -7,8 +7,9 @@ from queue_service.api import schemas
 from queue_service.api.auth import ADMIN_ONLY
 from queue_service.api.services import Using
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger import fleet
+from queue_service.ledger import fleet, pauses
 from queue_service.ledger.database import check_version
+from queue_service.pausing import Pause
 from queue_service.settings import ModelSettings
 
 router = APIRouter(tags=["service"])
@@ -29,6 +30,8 @@ async def get_fleet(services: Using) -> schemas.Fleet:
     """Each model's backlog and replicas, and why its queue is not moving. Needs an admin key."""
     backlog = await fleet.backlog(services.database)
     everyone = await fleet.replicas(services.database)
+    paused = await pauses.overlapping(services.database, pauses.Scope())
+    stalled = await pauses.stalled_models(services.database) if paused else set()
     models = []
     for name in dict.fromkeys([*services.settings.model_names, *backlog]):
         pools = [model for model in services.settings.models if model.name == name]
@@ -39,11 +42,11 @@ async def get_fleet(services: Using) -> schemas.Fleet:
             queued=queued,
             running=running,
             desired_replicas=sum(pool.replicas.desired for pool in pools),
-            blocked_reason=_blocked_reason(pools, replicas),
+            blocked_reason=_pause_reason(name, paused, stalled) or _blocked_reason(pools, replicas),
             replicas=replicas,
         )
         models.append(model)
-    return schemas.Fleet(models=models)
+    return schemas.Fleet(models=models, pauses=paused)
 
 
 @router.get("/healthz")
@@ -60,6 +63,14 @@ async def is_ready(services: Using) -> schemas.Probe:
         raise KafkaUnavailableError(f"Kafka lacks {sorted(missing)}; run `queue-service migrate`")
     await check_version(services.database)
     return schemas.Probe()
+
+
+def _pause_reason(model: str, paused: list[Pause], stalled: set[str]) -> str | None:
+    for pause in paused:
+        if pause.model in (None, model) and not (pause.tenant or pause.source or pause.batch):
+            names = f"--model {model}" if pause.model else "--all"
+            return f"The model is paused. `queue-service resume {names}` lifts the pause."
+    return "All of its unfinished requests are paused." if model in stalled else None
 
 
 def _blocked_reason(pools: list[ModelSettings], replicas: list[schemas.FleetReplica]) -> str | None:

@@ -1,7 +1,9 @@
 """Accept requests. This needs Kafka alone, so it goes on while Postgres is down."""
 
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import zip_longest
 from typing import Any
 
 import orjson
@@ -39,17 +41,15 @@ class Submission:
         self,
         tenant: str,
         documents: list[Any],
-        retry_of: str | None = None,
+        retry_of: Sequence[str] = (),
         *,
         in_array: bool = False,
     ) -> list[Outcome]:
-        """A status or a refusal for each document, once Kafka has all those that are new."""
-        checked = [
-            self._check(
-                document, Arrival(tenant, datetime.now(UTC), ids.fresh(), retry_of, in_array)
-            )
-            async for document in in_turns(documents)
-        ]
+        """A status or a refusal for each document, once Kafka has all those that are new.
+
+        For retries, `retry_of` has the id of each one's original.
+        """
+        checked = await self.check(tenant, documents, retry_of, in_array=in_array)
         requests = [item for item in checked if isinstance(item, Request)]
         keyed = [
             item.id
@@ -70,6 +70,21 @@ class Submission:
             if isinstance(item, Request)
             else item
             for item in checked
+        ]
+
+    async def check(
+        self,
+        tenant: str,
+        documents: list[Any],
+        retry_of: Sequence[str] = (),
+        *,
+        in_array: bool = False,
+    ) -> list[Request | RefusedError]:
+        """What `submit` would make of each document. Nothing is written."""
+        pairs = zip_longest(documents, retry_of)
+        return [
+            self._check(document, Arrival(tenant, datetime.now(UTC), ids.fresh(), first, in_array))
+            async for document, first in in_turns(pairs)
         ]
 
     def _check(self, document: Any, arrival: Arrival) -> Request | RefusedError:

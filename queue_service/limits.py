@@ -18,3 +18,9 @@ MAX_PAGE_ITEMS = 1000
 MAX_METADATA_BYTES = 16 << 10
 MAX_METADATA_KEYS = 64
 MAX_WAIT_SECONDS = 300
+
+MAX_SELECTOR_KEYS = 16
+"""The keys of metadata that one selector may name."""
+
+MAX_PAUSES = 100
+"""Those that a tenant has laid. Admins have as many again on each tenant, and on all of them."""

@@ -1,5 +1,6 @@
-"""The commands that act on a request: cancel, retry, redeliver and erase."""
+"""The commands that act on a request, or on all that a selector matches."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -8,11 +9,9 @@ from queue_service import strict_json
 from queue_service.cli.options import (
     ApiKey,
     CommandError,
-    CustomId,
     IdempotencyKey,
     Json,
     MaxTokens,
-    Model,
     Priority,
     RequestId,
     Temperature,
@@ -21,52 +20,103 @@ from queue_service.cli.options import (
 )
 from queue_service.cli.printing import print_json, print_submitted
 from queue_service.cli.prompts import envelope
+from queue_service.cli.selecting import (
+    CreatedAfter,
+    CreatedBefore,
+    DryRun,
+    Everything,
+    Metadata,
+    OfBatch,
+    OfCustomId,
+    OfModel,
+    OneId,
+    States,
+    check_one_or_many,
+    criteria,
+    report,
+    working,
+)
 from queue_service.sdk.client import Client
+from queue_service.sdk.selecting import Criteria
+from queue_service.status import Status
 
 _CHANGES = """Any other fields, as JSON: '{"stop": "END", "webhook": null}'. A null removes one."""
 
 
 def cancel(
-    request_id: RequestId, url: Url = None, api_key: ApiKey = None, as_json: Json = False
+    request_id: OneId = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    status: States = None,
+    model: OfModel = None,
+    batch: OfBatch = None,
+    custom_id: OfCustomId = None,
+    metadata: Metadata = None,
+    created_after: CreatedAfter = None,
+    created_before: CreatedBefore = None,
+    everything: Everything = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
 ) -> None:
-    """Cancel a request and print its state. One that has ended stays as it is."""
+    """Cancel a request, or all that match. One that has ended stays as it is."""
+    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
+    check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
-        status = client.get(request_id).cancel()
-    if as_json:
-        print_json(status)
-    else:
-        note = "" if status.ended else ", and is cancelled when it leaves Kafka"
-        print(f"{status.id} {status.status}{note}")
+        if request_id is not None:
+            _print_cancelled(client.get(request_id).cancel(), as_json=as_json)
+            return
+        with working():
+            result = client.cancel(all=everything, dry_run=dry_run, **selector)
+    report(result, as_json=as_json)
 
 
 def retry(
-    request_id: RequestId,
+    request_id: OneId = None,
     url: Url = None,
     api_key: ApiKey = None,
+    status: States = None,
+    model: OfModel = None,
+    batch: OfBatch = None,
+    custom_id: OfCustomId = None,
+    metadata: Metadata = None,
+    created_after: CreatedAfter = None,
+    created_before: CreatedBefore = None,
+    everything: Everything = False,
+    dry_run: DryRun = False,
     prompt: Annotated[str | None, typer.Option(help="A new prompt, or - to read one.")] = None,
-    model: Model = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     priority: Priority = None,
     webhook: Webhook = None,
-    custom_id: CustomId = None,
     idempotency_key: IdempotencyKey = None,
     changes: Annotated[str, typer.Option(metavar="JSON", help=_CHANGES)] = "{}",
     as_json: Json = False,
 ) -> None:
-    """Make a new request from one that has ended, with any changes, and print its id."""
+    """Make a new request from one that has ended, or from all that match, with any changes.
+
+    After an ID, --model and --custom-id are changes. Without one, they select.
+    """
     fields = _parse_changes(changes) | envelope(
-        prompt,
-        model=model,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        priority=priority,
-        webhook=webhook,
-        custom_id=custom_id,
-        idempotency_key=idempotency_key,
+        prompt, max_tokens=max_tokens, temperature=temperature, priority=priority, webhook=webhook
     )
+    if request_id is not None:
+        fields |= envelope(None, model=model, custom_id=custom_id, idempotency_key=idempotency_key)
+        model = custom_id = None
+    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
+    check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
-        print_submitted(client.get(request_id).retry(**fields), as_json=as_json)
+        if request_id is not None:
+            print_submitted(client.get(request_id).retry(**fields), as_json=as_json)
+            return
+        with working():
+            result = client.retry(
+                changes=fields,
+                idempotency_key=idempotency_key,
+                all=everything,
+                dry_run=dry_run,
+                **selector,
+            )
+    report(result, as_json=as_json)
 
 
 def redeliver(
@@ -82,11 +132,55 @@ def redeliver(
 
 
 def erase(
-    request_id: RequestId, url: Url = None, api_key: ApiKey = None, as_json: Json = False
+    request_id: OneId = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    status: States = None,
+    model: OfModel = None,
+    batch: OfBatch = None,
+    custom_id: OfCustomId = None,
+    metadata: Metadata = None,
+    created_after: CreatedAfter = None,
+    created_before: CreatedBefore = None,
+    everything: Everything = False,
+    dry_run: DryRun = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Erase many without asking.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Erase a request and its answer for good, and stop it if it has not ended."""
+    """Erase a request and its answer for good, or all that match. Unfinished ones are stopped."""
+    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
+    check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
-        client.get(request_id).erase()
+        if request_id is not None:
+            client.get(request_id).erase()
+            _print_erased(request_id, as_json=as_json)
+            return
+        if not (yes or dry_run):
+            _confirm(client, selector, everything)
+        with working():
+            result = client.erase(all=everything, dry_run=dry_run, **selector)
+    report(result, as_json=as_json)
+
+
+def _confirm(client: Client, selector: Criteria, everything: bool) -> None:
+    with working():
+        count = client.erase(all=everything, dry_run=True, **selector).count
+    print(
+        f"Erase all that match, now {count}, for good? [y/N] ", end="", file=sys.stderr, flush=True
+    )
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise CommandError("Nothing was erased. To erase without being asked, give --yes.")
+
+
+def _print_cancelled(status: Status, *, as_json: bool) -> None:
+    if as_json:
+        print_json(status)
+    else:
+        note = "" if status.ended else ", and is cancelled when it leaves Kafka"
+        print(f"{status.id} {status.status}{note}")
+
+
+def _print_erased(request_id: str, *, as_json: bool) -> None:
     if as_json:
         print_json({"id": request_id, "object": "request", "deleted": True})
     else:

@@ -1,6 +1,5 @@
 """The commands that talk to a running service."""
 
-import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,18 +20,19 @@ from queue_service.cli.options import (
     MaxTokens,
     Model,
     Priority,
-    RequestId,
     Temperature,
     Url,
     Webhook,
 )
-from queue_service.cli.printing import print_answer, print_json, print_submitted, print_table
+from queue_service.cli.pauses import pause, pauses, resume
+from queue_service.cli.printing import print_answer, print_json, print_submitted
 from queue_service.cli.prompts import envelope
+from queue_service.cli.reading import get, list_requests, status
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import PermissionDeniedError, WaitTimeoutError
 from queue_service.sdk.handles import Handle
 from queue_service.sdk.operations import answered
-from queue_service.status import State, Status
+from queue_service.status import Status
 
 Prompt = Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")]
 
@@ -90,65 +90,6 @@ def submit(
         print_submitted(client.submit(asked), as_json=as_json)
 
 
-def get(
-    request_id: RequestId,
-    url: Url = None,
-    api_key: ApiKey = None,
-    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for it to end.")] = 0,
-    as_json: Json = False,
-) -> None:
-    """Print a request's state and its answer."""
-    with Client(url, api_key) as client:
-        handle = client.get(request_id)
-        try:
-            status = handle.wait(wait) if wait else handle.status()
-        except WaitTimeoutError:
-            status = handle.status()
-    if as_json:
-        print_json(status)
-        return
-    print(f"{status.id} {status.status}")
-    if detail := status.error.message if status.error else status.text:
-        print_answer(detail)
-
-
-def list_requests(
-    url: Url = None,
-    api_key: ApiKey = None,
-    state: Annotated[State | None, typer.Option("--status")] = None,
-    model: Model = None,
-    custom_id: str | None = None,
-    limit: Annotated[int, typer.Option(min=1)] = 20,
-    as_json: Json = False,
-) -> None:
-    """List requests, newest first."""
-    with Client(url, api_key) as client:
-        matches = client.list(status=state, model=model, custom_id=custom_id)
-        found = list(itertools.islice(matches, limit))
-    if as_json:
-        print_json({"data": [status.model_dump(mode="json") for status in found]})
-        return
-    rows = ((s.id, s.status, s.model, f"{s.created_at:%F %TZ}", s.custom_id) for s in found)
-    print_table(("id", "status", "model", "created", "custom id"), rows)
-
-
-def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
-    """Show each model's backlog and replicas. This needs an admin key."""
-    with Client(url, api_key) as client:
-        fleet = client.fleet()
-    if as_json:
-        print_json(fleet)
-        return
-    rows = []
-    for model in fleet["models"]:
-        ready = sum(replica["state"] == "ready" for replica in model["replicas"])
-        replicas = f"{ready}/{model['desired_replicas']}"
-        rows.append(
-            (model["name"], model["queued"], model["running"], replicas, model["blocked_reason"])
-        )
-    print_table(("model", "queued", "running", "ready", "blocked"), rows)
-
-
 COMMANDS: list[Callable[..., None]] = [
     submit,
     get,
@@ -157,6 +98,9 @@ COMMANDS: list[Callable[..., None]] = [
     retry,
     redeliver,
     erase,
+    pause,
+    resume,
+    pauses,
     status,
 ]
 

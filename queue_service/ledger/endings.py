@@ -75,11 +75,19 @@ _EXPIRE = _transition(f"""
               {TELL_REPLICA}
 """)
 
-_CANCEL = _transition(f"""
-    DELETE FROM ledger.queue WHERE seq = ANY ($1::bigint[])
-    RETURNING seq, flow, NULL::bigint, started_at, attempts, 'cancelled'::text, NULL::text,
-              NULL::bytea, 'cancelled'::text, 'The request was cancelled.'::text, {TELL_REPLICA}
-""")
+
+def _cancellation(seqs: str) -> str:
+    return _transition(f"""
+        DELETE FROM ledger.queue WHERE seq = ANY ({seqs})
+        RETURNING seq, flow, NULL::bigint, started_at, attempts, 'cancelled'::text, NULL::text,
+                  NULL::bytea, 'cancelled'::text, 'The request was cancelled.'::text, {TELL_REPLICA}
+    """)
+
+
+_CANCEL = _cancellation("$1::bigint[]")
+_CANCEL_UNLESS_BUSY = _cancellation(
+    "ARRAY(SELECT seq FROM ledger.queue WHERE seq = ANY ($1) FOR UPDATE SKIP LOCKED)"
+)
 
 _FAIL_ON_ARRIVAL = _transition("""
     SELECT seq, NULL::bigint, NULL::bigint, NULL::timestamptz, 0, 'failed'::text, NULL::text,
@@ -107,6 +115,11 @@ async def expire(database: Database) -> int:
 async def cancel(through: Any, seqs: Collection[int]) -> int:
     """End those that are unfinished, through the database or an open transaction."""
     return _count(await through.fetch(_CANCEL, list(seqs))) if seqs else 0
+
+
+async def cancel_unless_busy(database: Database, seqs: Collection[int]) -> int:
+    """Like `cancel`, but leave the rows that are locked: to wait for several could deadlock."""
+    return _count(await database.fetch(_CANCEL_UNLESS_BUSY, list(seqs)))
 
 
 async def fail_on_arrival(connection: Any, refusals: Mapping[int, RefusedError]) -> None:

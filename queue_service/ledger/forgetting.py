@@ -3,6 +3,9 @@
 Locks are taken in the order in which an ending takes them: the queue row, a counter, the request's
 row, and then its deliveries. Once the request's row is locked nothing new can refer to it, so the
 next statement, which has a snapshot of its own, sees all that there is to remove.
+
+A group is erased otherwise, since a replica or a delivery locks many rows in any order: it takes
+the rows that are free, and waits for nothing but counters.
 """
 
 from datetime import datetime
@@ -19,10 +22,12 @@ _RETENTION_LOCK = 0x7173_0F01
 
 _UNQUEUE = f"""
     WITH gone AS (
-        DELETE FROM ledger.queue WHERE seq = $1
+        DELETE FROM ledger.queue WHERE seq = ANY ($1)
         RETURNING flow, NULL::bigint AS tokens, {TELL_REPLICA}
     ), counted AS ({count_out("gone")})
-    SELECT pg_notify('{ENDED}', replace(id::text, '-', '')) FROM ledger.requests WHERE seq = $1
+    SELECT pg_notify('{ENDED}', string_agg(replace(id::text, '-', ''), ',')) FROM (
+        SELECT id, row_number() OVER () / 200 AS part FROM ledger.requests WHERE seq = ANY ($1)
+    ) parts GROUP BY part
 """
 
 # Delivery locks many rows of one kind, so two erasures must take the kinds in one order.
@@ -46,6 +51,31 @@ _FORGET_UNLESS_OWED = """
     SELECT id, tenant, seq, 'erased', now() + $2 * interval '1 second' FROM gone
     ON CONFLICT (id, tenant) DO UPDATE
     SET seq = excluded.seq, kind = excluded.kind, kept_until = excluded.kept_until
+    RETURNING seq
+"""
+
+_HOLD_GROUP = f"""
+    WITH given AS MATERIALIZED (
+        SELECT seq, nth,
+               (SELECT body FROM ledger.requests WHERE seq = g.seq) AS body,
+               (SELECT response FROM ledger.results WHERE seq = g.seq) AS response,
+               (SELECT true FROM ledger.results WHERE seq = g.seq) AS has_ended
+        FROM unnest($1::bigint[]) WITH ORDINALITY AS g (seq, nth)
+    ), sized AS MATERIALIZED (
+        SELECT seq, has_ended, {fits("body", "nth")} AND {fits("response", "nth")} AS fits
+        FROM given
+    )
+    SELECT seq FROM ledger.requests WHERE seq = ANY (
+        ARRAY(SELECT seq FROM sized WHERE fits AND has_ended) || ARRAY(
+            SELECT seq FROM ledger.queue WHERE seq = ANY (ARRAY(SELECT seq FROM sized WHERE fits))
+            FOR UPDATE SKIP LOCKED
+        )
+    ) FOR UPDATE SKIP LOCKED
+"""
+
+_CALL_OFF_UNLESS_BUSY = """
+    DELETE FROM ledger.outbox
+    WHERE id = ANY (ARRAY(SELECT id FROM ledger.outbox WHERE seq = ANY ($1) FOR UPDATE SKIP LOCKED))
 """
 
 _OLD = f"""
@@ -64,7 +94,8 @@ _OLD = f"""
     SELECT seq, finished_at FROM sized WHERE fits ORDER BY finished_at
 """
 
-_HOLD_UNLESS_BUSY = "SELECT seq FROM ledger.requests WHERE seq = ANY ($1) FOR UPDATE SKIP LOCKED"
+_KEPT = "SELECT seq FROM ledger.requests WHERE seq = ANY ($1)"
+_HOLD_UNLESS_BUSY = f"{_KEPT} FOR UPDATE SKIP LOCKED"
 
 _DROP_TOMBSTONES = f"""
     DELETE FROM ledger.tombstones WHERE ctid = ANY (ARRAY(
@@ -80,11 +111,35 @@ async def erase(database: Database, tenant: str, request_id: str, *, keep_id: fl
     while (seq := await statuses.seq_of(database, tenant, request_id)) is None:
         if await admission.forestall(database, tenant, request_id, "erased", keep_id):
             return
+    await _erase_one(database, seq, keep_id)
+
+
+async def erase_group(
+    database: Database, seqs: list[int], *, keep_id: float
+) -> tuple[int, list[int]]:
+    """Return how many were erased, and those that are left for another call, in order.
+
+    The first that is busy is waited for, in a transaction of its own, so that every call gets on.
+    """
+    async with database.transaction(statuses.lock_of(seqs[0])) as connection:
+        held = [row["seq"] for row in await connection.fetch(_HOLD_GROUP, seqs)]
+        await connection.execute(_UNQUEUE, held)
+        await connection.execute(_CALL_OFF_UNLESS_BUSY, held)
+        count = len(await connection.fetch(_FORGET_UNLESS_OWED, held, keep_id))
+    if count == len(seqs):
+        return count, []
+    kept = {row["seq"] for row in await database.fetch(_KEPT, seqs)}
+    if not (left := [seq for seq in seqs if seq in kept]):
+        return count, []
+    return count + await _erase_one(database, left[0], keep_id), left[1:]
+
+
+async def _erase_one(database: Database, seq: int, keep_id: float) -> int:
     async with database.transaction(statuses.lock_of(seq)) as connection:
-        await connection.execute(_UNQUEUE, seq)
+        await connection.execute(_UNQUEUE, [seq])
         await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR UPDATE", seq)
         await connection.execute(_CALL_OFF_DELIVERIES, seq)
-        await connection.execute(_FORGET_UNLESS_OWED, [seq], keep_id)
+        return len(await connection.fetch(_FORGET_UNLESS_OWED, [seq], keep_id))
 
 
 async def erase_old(

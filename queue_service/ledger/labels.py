@@ -7,6 +7,7 @@ from uuid import UUID
 import orjson
 
 from queue_service.limits import MAX_METADATA_KEYS
+from queue_service.selector import as_text
 
 
 def label(tenant: str, key: str, value: str) -> UUID:
@@ -15,10 +16,10 @@ def label(tenant: str, key: str, value: str) -> UUID:
 
 
 def labels_of(tenant: str, metadata: bytes) -> list[UUID]:
-    """A number or a boolean counts as its JSON text. Nulls, arrays and objects get no label."""
+    """Nulls, arrays and objects get no label."""
     entries: list[tuple[str, Any]] = list(orjson.loads(metadata).items())
     return [
-        label(tenant, key, value if isinstance(value, str) else orjson.dumps(value).decode())
+        label(tenant, key, as_text(value))
         for key, value in entries[:MAX_METADATA_KEYS]
         if isinstance(value, str | int | float)
     ]

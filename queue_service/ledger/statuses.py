@@ -1,14 +1,20 @@
 """Read the status of requests."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 from queue_service import ids
+from queue_service.ledger import originals, selection
 from queue_service.ledger.database import DEADLINE_SECONDS, Database, fits
-from queue_service.status import END_STATES, State, status_document, timestamp
+from queue_service.selector import Selector
+from queue_service.status import State, status_document, timestamp
+
+SEARCH_SECONDS = 1.0
+"""How long one page is searched for. After that it is given as it is, even empty."""
 
 _ALL_BUT_RESPONSE = """
     r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
@@ -22,15 +28,6 @@ COLUMNS = f"{_ALL_BUT_RESPONSE}, x.response"
 TABLES = """
     ledger.requests r LEFT JOIN ledger.queue q USING (seq) LEFT JOIN ledger.results x USING (seq)
 """
-
-# Written so that the planner can start from the smaller table.
-_IN_STATE: dict[State | None, str] = {
-    None: "true",
-    "pending": "false",
-    "queued": "q.seq IS NOT NULL AND q.claim IS NULL",
-    "running": "r.seq = ANY (ARRAY(SELECT seq FROM ledger.queue WHERE replica IS NOT NULL))",
-    **{state: f"x.status = '{state}'" for state in END_STATES},
-}
 
 # One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
 # the planner off the index of all the tenant's requests.
@@ -57,7 +54,26 @@ _PLACE = """
     SELECT seq FROM ledger.tombstones WHERE id = $1 AND tenant = $2 AND seq IS NOT NULL
 """
 
-_OPTIONS = ("custom_id", "priority", "expires_in", "webhook")
+_NEAREST = """
+    SELECT id FROM ledger.requests WHERE (tenant, seq) >= ($1, $2) AND (tenant, seq) < ($1, $3)
+    ORDER BY tenant, seq LIMIT 1
+"""
+
+# The lateral limit makes it one lookup a request, whatever the planner believes of the tables.
+_LISTED = f"""
+    SELECT * FROM (
+        SELECT seq, its.*, {fits("response", "seq DESC")} AS fits
+        FROM unnest($1::bigint[]) AS g (seq),
+        LATERAL (SELECT {COLUMNS} FROM {TABLES} WHERE r.seq = g.seq LIMIT 1) its
+    ) sized WHERE fits ORDER BY seq DESC
+"""
+
+
+class Listing(NamedTuple):
+    data: list[dict[str, Any]]
+    last_id: str | None
+    """The id to go on after. It need not be in `data`, where a search ran out of time."""
+    has_more: bool
 
 
 class UnknownPlaceError(Exception):
@@ -106,14 +122,10 @@ async def over_among(database: Database, request_ids: Collection[str]) -> list[s
 
 async def envelope(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
     """What was asked, in the nested spelling. One that failed on arrival has only options."""
-    statement = f"""
-        SELECT url, body, metadata, {", ".join(_OPTIONS)} FROM ledger.requests
-        WHERE id = $1 AND tenant = $2
-    """
-    if not (rows := await database.fetch(statement, ids.to_uuid(request_id), tenant)):
-        return None
-    asked = {name: value for name, value in rows[0].items() if value is not None}
-    return asked | {name: orjson.loads(asked[name]) for name in ("body", "metadata") & asked.keys()}
+    columns = ", ".join(originals.ASKED)
+    statement = f"SELECT {columns} FROM ledger.requests WHERE id = $1 AND tenant = $2"
+    rows = await database.fetch(statement, ids.to_uuid(request_id), tenant)
+    return originals.to_envelope(rows[0]) if rows else None
 
 
 async def seq_of(database: Database, tenant: str, request_id: str) -> int | None:
@@ -127,6 +139,26 @@ def lock_of(seq: int) -> int:
     return -seq
 
 
+async def listing(
+    database: Database, tenant: str, selector: Selector, *, limit: int, after: str | None = None
+) -> Listing:
+    """Newest first, from just past the request `after`.
+
+    `after` may have been erased meanwhile, for as long as its id is kept.
+    """
+    start = selection.BEYOND_ALL if after is None else await _place(database, tenant, after)
+    seqs, reached = await _search(database, tenant, selector, start, limit)
+    rows = await database.fetch(_LISTED, seqs)
+    if rows and rows[-1]["seq"] != seqs[-1]:
+        reached = rows[-1]["seq"]
+    # A request may have moved on since it was found.
+    data = [to_status(r) for r in rows if not selector.status or r["status"] in selector.status]
+    if reached is None:
+        return Listing(data, data[-1]["id"] if data else None, False)
+    nearest = await database.fetch(_NEAREST, tenant, reached, start)
+    return Listing(data, ids.from_hex(nearest[0]["id"].hex) if nearest else after, True)
+
+
 async def page(
     database: Database,
     tenant: str,
@@ -134,29 +166,26 @@ async def page(
     limit: int,
     after: str | None = None,
     state: State | None = None,
-    model: str | None = None,
-    custom_id: str | None = None,
 ) -> tuple[list[dict[str, Any]], bool]:
-    """Newest first, from just past the request `after`, and whether there are more.
+    """A `listing` by state alone, and whether there are more."""
+    selector = Selector(status=[state] if state else None)
+    found = await listing(database, tenant, selector, limit=limit, after=after)
+    return found.data, found.has_more
 
-    `after` may have been erased meanwhile, for as long as its id is kept.
-    """
-    statement = f"""
-        WITH found AS (
-            SELECT r.seq, {COLUMNS} FROM {TABLES}
-            WHERE r.tenant = $1 AND {_IN_STATE[state]}
-              AND ($3::bigint IS NULL OR r.seq < $3)
-              AND ($4::text IS NULL OR r.model = $4)
-              AND ($5::text IS NULL OR r.custom_id = $5)
-            ORDER BY r.seq DESC LIMIT $2 + 1
-        ), sized AS (
-            SELECT *, count(*) OVER () AS found, {fits("response", "seq DESC")} AS fits FROM found
-        )
-        SELECT * FROM sized WHERE fits ORDER BY seq DESC LIMIT $2
-    """
-    start = None if after is None else await _place(database, tenant, after)
-    rows = await database.fetch(statement, tenant, limit, start, model, custom_id)
-    return [to_status(row) for row in rows], bool(rows) and rows[0]["found"] > len(rows)
+
+async def _search(
+    database: Database, tenant: str, selector: Selector, start: int, limit: int
+) -> tuple[list[int], int | None]:
+    """The next matches, and the `seq` to go on after unless they are the last."""
+    until, seqs = time.monotonic() + SEARCH_SECONDS, []
+    rounds = selection.search(database, tenant, selector, selection.Span(high=start), limit + 1)
+    async for found, reached in rounds:
+        seqs += found
+        if len(seqs) > limit:
+            return seqs[:limit], seqs[limit - 1]
+        if time.monotonic() >= until:
+            return seqs, reached
+    return seqs, None
 
 
 async def _place(database: Database, tenant: str, request_id: str) -> int:

@@ -1,18 +1,22 @@
 """The asyncio client. Its methods are those of `Client`, which documents them."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
-from typing import Any, Self, TypeVar, cast
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import httpx
 
-from queue_service.sdk import envelopes
+from queue_service.pausing import Pause, Resumption
+from queue_service.sdk import envelopes, pauses, selecting
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import AsyncHandle
 from queue_service.sdk.mapping import Window, check_prompts
 from queue_service.sdk.operations import Call, Operation, Operations, Reply
+from queue_service.sdk.pauses import Names
 from queue_service.sdk.progress import progress_bar
-from queue_service.status import State, Status
+from queue_service.sdk.selecting import Criteria, Pages
+from queue_service.selector import BulkResult
+from queue_service.status import Status
 
 T = TypeVar("T")
 
@@ -49,17 +53,49 @@ class AsyncClient:
             while ahead:
                 yield count(await self._run(ahead.next_result()))
 
-    async def list(
-        self, *, status: State | None = None, model: str | None = None, custom_id: str | None = None
-    ) -> AsyncIterator[Status]:
-        filters = {"status": status, "model": model, "custom_id": custom_id}
-        after = None
-        while True:
-            page, after = await self._run(self._operations.page(after, filters))
-            for item in page:
-                yield item
-            if after is None:
-                return
+    async def list(self, **selector: Unpack[Criteria]) -> AsyncIterator[Status]:
+        pages = Pages(self._operations, selector)
+        while pages.has_more:
+            for status in await self._run(pages.next()):
+                yield status
+
+    async def cancel(
+        self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
+    ) -> BulkResult:
+        return await self._run(
+            selecting.act(self._operations, "cancel", selector, all=all, dry_run=dry_run)
+        )
+
+    async def retry(
+        self,
+        *,
+        changes: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+        all: bool = False,
+        dry_run: bool = False,
+        **selector: Unpack[Criteria],
+    ) -> BulkResult:
+        return await self._run(
+            selecting.retry(
+                self._operations, selector, changes, idempotency_key, all=all, dry_run=dry_run
+            )
+        )
+
+    async def erase(
+        self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
+    ) -> BulkResult:
+        return await self._run(
+            selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
+        )
+
+    async def pause(self, **names: Unpack[Names]) -> Pause:
+        return await self._run(pauses.pause(self._operations, names))
+
+    async def resume(self, **names: Unpack[Names]) -> Resumption:
+        return await self._run(pauses.resume(self._operations, names))
+
+    async def pauses(self) -> Sequence[Pause]:
+        return await self._run(pauses.in_force(self._operations))
 
     async def fleet(self) -> dict[str, Any]:
         return await self._run(self._operations.fleet())

@@ -3,18 +3,22 @@
 import functools
 import os
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import httpx
 
-from queue_service.sdk import envelopes
+from queue_service.pausing import Pause, Resumption
+from queue_service.sdk import envelopes, pauses, selecting
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import Handle
 from queue_service.sdk.mapping import Window, check_prompts
 from queue_service.sdk.operations import Call, Operation, Operations, Reply
+from queue_service.sdk.pauses import Names
 from queue_service.sdk.progress import progress_bar
-from queue_service.status import State, Status
+from queue_service.sdk.selecting import Criteria, Pages
+from queue_service.selector import BulkResult
+from queue_service.status import Status
 
 T = TypeVar("T")
 
@@ -67,17 +71,69 @@ class Client:
             while ahead:
                 yield count(self._run(ahead.next_result()))
 
-    def list(
-        self, *, status: State | None = None, model: str | None = None, custom_id: str | None = None
-    ) -> Iterator[Status]:
-        """Yield the requests that match, newest first."""
-        filters = {"status": status, "model": model, "custom_id": custom_id}
-        after = None
-        while True:
-            page, after = self._run(self._operations.page(after, filters))
-            yield from page
-            if after is None:
-                return
+    def list(self, **selector: Unpack[Criteria]) -> Iterator[Status]:
+        """Yield the requests that match, newest first.
+
+        The selector is any of `status` (one or several), `model`, `batch`, `custom_id`, `metadata`
+        (a dict), `created_after` and `created_before`. A request must match all that are given.
+        """
+        pages = Pages(self._operations, selector)
+        while pages.has_more:
+            yield from self._run(pages.next())
+
+    def cancel(
+        self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
+    ) -> BulkResult:
+        """Cancel every unfinished request that matches, and was accepted before this call.
+
+        With no selector, it needs `all`. A criterion that is None is refused, so that an unset
+        variable can't widen the selection. `dry_run` only counts.
+        """
+        return self._run(
+            selecting.act(self._operations, "cancel", selector, all=all, dry_run=dry_run)
+        )
+
+    def retry(
+        self,
+        *,
+        changes: Mapping[str, Any] | None = None,
+        idempotency_key: str | None = None,
+        all: bool = False,
+        dry_run: bool = False,
+        **selector: Unpack[Criteria],
+    ) -> BulkResult:
+        """Like `cancel`, but submit each ended request anew, with `changes`, as bulk work.
+
+        Calls with one `idempotency_key` retry a request once. A full queue is waited out.
+        """
+        return self._run(
+            selecting.retry(
+                self._operations, selector, changes, idempotency_key, all=all, dry_run=dry_run
+            )
+        )
+
+    def erase(
+        self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
+    ) -> BulkResult:
+        """Like `cancel`, but remove the requests and their answers for good, in any state."""
+        return self._run(
+            selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
+        )
+
+    def pause(self, **names: Unpack[Names]) -> Pause:
+        """Start no more of the work that matches `tenant`, `model`, `source` and `batch`, or `all`.
+
+        A plain key reaches its own tenant. With no `tenant` or `batch`, an admin key reaches all.
+        """
+        return self._run(pauses.pause(self._operations, names))
+
+    def resume(self, **names: Unpack[Names]) -> Resumption:
+        """Lift the pause that was laid with the same names, and say what is still paused."""
+        return self._run(pauses.resume(self._operations, names))
+
+    def pauses(self) -> Sequence[Pause]:
+        """Those that bear on the key's tenant. An admin key gets every tenant's."""
+        return self._run(pauses.in_force(self._operations))
 
     def fleet(self) -> dict[str, Any]:
         """Each model's backlog and replicas. This needs an admin key."""

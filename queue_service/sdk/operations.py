@@ -120,19 +120,15 @@ class Operations:
     def erase(self, request_id: str) -> Operation[None]:
         yield from self._call(Call("DELETE", _path(request_id)))
 
-    def page(
-        self, after: str | None, filters: Mapping[str, Any]
-    ) -> Operation[tuple[list[Status], str | None]]:
-        """A page, and the id to go on after, if there is more."""
-        params = {
-            k: v for k, v in {**filters, "after": after, "limit": 100}.items() if v is not None
-        }
-        document = yield from self._call(Call("GET", "/v1/requests", params=params))
-        page = [Status.model_validate(item) for item in document["data"]]
-        return page, page[-1].id if document["has_more"] else None
+    def get(self, path: str, query: Mapping[str, Any] | None = None) -> Operation[dict[str, Any]]:
+        return dict((yield from self._call(Call("GET", path, params=query))))
+
+    def post(self, path: str, body: Mapping[str, Any]) -> Operation[dict[str, Any]]:
+        """For a call that is safe to repeat."""
+        return dict((yield from self._call(Call("POST", path, envelopes.encode(body)))))
 
     def fleet(self) -> Operation[dict[str, Any]]:
-        return dict((yield from self._call(Call("GET", "/v1/fleet"))))
+        return self.get("/v1/fleet")
 
     def webhook_secret(self) -> Operation[str]:
         return str((yield from self._call(Call("GET", "/v1/webhooks/secrets")))["data"][0])

@@ -58,7 +58,7 @@ def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_rece
         return CliRunner().invoke(app, given, catch_exceptions=False).stdout
 
     first = output("submit", "Hi", "--webhook", receiver.url).strip()
-    eventually(lambda: output("get", first) == f"{first} queued\n")
+    eventually(lambda: output("get", first).startswith(f"{first} queued (position "))
     assert output("cancel", first) == f"{first} cancelled\n"
     eventually(lambda: receiver.received)
     assert json.loads(output("redeliver", first, "--json"))["id"] == first

@@ -1,0 +1,89 @@
+"""Retry groups of requests as bulk work, each at most once for a key."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+
+from queue_service import ids
+from queue_service.api.backlog import QUEUE_FULL
+from queue_service.api.retrying import with_changes
+from queue_service.api.schemas import RetryOrder
+from queue_service.api.services import Services
+from queue_service.envelope import RefusedError
+from queue_service.ledger import originals
+from queue_service.ledger.database import GROUP_BYTES
+from queue_service.ledger.originals import Original
+from queue_service.selector import Skipped
+from queue_service.turns import in_turns
+
+
+class Retries:
+    def __init__(self, services: Services, tenant: str, order: RetryOrder, key: bytes) -> None:
+        self.no_room: RefusedError | None = None
+        """Set once the tenant's backlog is full. The requests that are left wait for room."""
+        self._services = services
+        self._tenant = tenant
+        self._order = order
+        self._key = key.hex()
+        # Every retry carries a copy of the changes.
+        self._most = max(GROUP_BYTES // len(orjson.dumps(order.changes)), 1)
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, tuple[str, str]] = {}
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        return [
+            Skipped(code=code, count=self._counts[code], id=request_id, message=message)
+            for code, (request_id, message) in self._firsts.items()
+        ]
+
+    async def step(self, seqs: list[int]) -> tuple[int, list[int]]:
+        if self.no_room:
+            return 0, seqs
+        group = await originals.read_group(self._services.database, seqs[: self._most])
+        wanted = [original for original in group if not self._is_own(original)]
+        refusals = await self._submit(wanted)
+        count = 0
+        for original in wanted:
+            if (refusal := refusals.get(original.id)) is None:
+                count += 1
+            elif refusal.code == QUEUE_FULL:
+                self.no_room = refusal
+                return count, seqs[seqs.index(original.seq) :]
+            else:
+                self._counts[refusal.code] += 1
+                self._firsts.setdefault(refusal.code, (original.id, str(refusal)))
+        return count, seqs[seqs.index(group[-1].seq) + 1 if group else self._most :]
+
+    def _is_own(self, original: Original) -> bool:
+        """A call that is repeated begins anew, and so meets the retries that it made before."""
+        first = original.retry_of
+        return first is not None and original.id == ids.from_key(self._tenant, self._key_of(first))
+
+    async def _submit(self, group: list[Original]) -> dict[str, RefusedError]:
+        refusals, documents = {}, {}
+        async for original in in_turns(group):
+            try:
+                documents[original.id] = self._document(original)
+            except RefusedError as refusal:
+                refusals[original.id] = refusal
+        submission = self._services.submission
+        send = submission.check if self._order.dry_run else submission.submit
+        outcomes: Sequence[object] = await send(
+            self._tenant, list(documents.values()), list(documents), in_array=True
+        )
+        pairs = zip(documents, outcomes, strict=True)
+        return refusals | {i: outcome for i, outcome in pairs if isinstance(outcome, RefusedError)}
+
+    def _document(self, original: Original) -> dict[str, Any]:
+        if not original.has_ended:
+            message = "Only a request that has ended can be retried."
+            raise RefusedError("request_not_ended", message)
+        key = {"idempotency_key": self._key_of(original.id)}
+        return with_changes(original.envelope, self._order.changes) | key
+
+    def _key_of(self, request_id: str) -> str:
+        """Ids follow from these keys, so their form can never change."""
+        return f"retry:{self._key}:{request_id}"

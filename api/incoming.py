@@ -1,0 +1,77 @@
+"""Read the body, the query and the headers of a call."""
+
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Header, Request
+from pydantic import BaseModel, ValidationError
+
+from queue_service import strict_json, wording
+from queue_service.envelope import RefusedError, check_size, parse_json
+from queue_service.validation import describe
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+IdempotencyKey = Annotated[str | None, Header(max_length=500)]
+
+
+def as_sent(header: str | None) -> bytes:
+    """The framework reads headers as Latin-1, and the same key in a field is UTF-8."""
+    return (header or "").encode("latin-1")
+
+
+async def read_body(request: Request) -> bytes:
+    """Whatever the content type says: `curl -d` calls JSON a form."""
+    if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
+        message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
+        raise RefusedError("invalid_request", message, http_status=415)
+    check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        check_size(len(body))
+    return bytes(body)
+
+
+async def read_order(request: Request, model: type[ModelT]) -> ModelT:
+    """The body of a call that acts on many requests. To ignore any part could widen its reach."""
+    if name := next(iter(request.query_params), None):
+        message = f"{wording.quoted(name)} is in the query. This route reads only its JSON body."
+        raise RefusedError("invalid_request", message, param=name)
+    body = await read_body(request)
+    if not isinstance(document := parse_json(body) if body.strip() else {}, dict):
+        raise RefusedError(
+            "invalid_request", 'The body is a JSON object such as {"model": "chat"}.'
+        )
+    if flaw := strict_json.find_flaw(document):
+        raise RefusedError("invalid_request", flaw)
+    return _check(model, document)
+
+
+def read_query(request: Request, model: type[ModelT], *, repeatable: str) -> ModelT:
+    document: dict[str, Any] = {}
+    for name, value in request.query_params.multi_items():
+        if name == repeatable:
+            document.setdefault(name, []).append(value)
+        elif document.setdefault(name, value) != value:
+            message = f"{wording.quoted(name)} is given twice, and takes one value."
+            raise RefusedError("invalid_request", message, param=name)
+    return _check(model, document)
+
+
+def body_of(model: type[BaseModel]) -> dict[str, Any]:
+    """What OpenAPI should say of a route that calls `read_order`."""
+    content = {"application/json": {"schema": model.model_json_schema()}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _check(model: type[ModelT], document: dict[str, Any]) -> ModelT:
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+        param = wording.path(fault["loc"][:1]) or None
+        place = wording.path([step for step in fault["loc"] if isinstance(step, str)])
+        message = describe(fault | {"loc": ()}, document)
+        raise RefusedError(
+            "invalid_request", f"{place}: {message}" if place else message, param=param
+        ) from None

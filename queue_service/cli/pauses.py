@@ -1,0 +1,88 @@
+"""The commands that pause and resume work."""
+
+from collections.abc import Iterable
+from typing import Annotated, cast
+
+import typer
+
+from queue_service import wording
+from queue_service.cli.options import ApiKey, CommandError, Json, Model, Url
+from queue_service.cli.printing import print_json, print_table
+from queue_service.pausing import Pause
+from queue_service.sdk.client import Client
+from queue_service.sdk.pauses import Names
+
+Tenant = Annotated[
+    str | None,
+    typer.Option(help="Without it, an admin key means every tenant, except for a batch."),
+]
+Source = Annotated[str | None, typer.Option(help="A topic that other systems write.")]
+Batch = Annotated[str | None, typer.Option(help="A batch's id.")]
+Everything = Annotated[
+    bool, typer.Option("--all", help="All of the tenant's work; with an admin key, everyone's.")
+]
+
+
+def pause(
+    url: Url = None,
+    api_key: ApiKey = None,
+    tenant: Tenant = None,
+    model: Model = None,
+    source: Source = None,
+    batch: Batch = None,
+    everything: Everything = False,
+    as_json: Json = False,
+) -> None:
+    """Start no more of some work. It is still accepted, and running requests finish."""
+    names = _names(everything, tenant=tenant, model=model, source=source, batch=batch)
+    with Client(url, api_key) as client:
+        laid = client.pause(**names)
+    if as_json:
+        print_json(laid.model_dump(mode="json"))
+    else:
+        print(wording.printable(f"Paused {laid.subject}: {laid.unfinished} unfinished."))
+
+
+def resume(
+    url: Url = None,
+    api_key: ApiKey = None,
+    tenant: Tenant = None,
+    model: Model = None,
+    source: Source = None,
+    batch: Batch = None,
+    everything: Everything = False,
+    as_json: Json = False,
+) -> None:
+    """Lift the pause that was laid with the same flags."""
+    names = _names(everything, tenant=tenant, model=model, source=source, batch=batch)
+    with Client(url, api_key) as client:
+        outcome = client.resume(**names)
+    if as_json:
+        print_json(outcome.model_dump(mode="json"))
+    else:
+        print(wording.printable(outcome.message))
+
+
+def pauses(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
+    """List the pauses that bear on the key's tenant. An admin key gets every tenant's."""
+    with Client(url, api_key) as client:
+        found = client.pauses()
+    if as_json:
+        print_json({"data": [one.model_dump(mode="json") for one in found]})
+    else:
+        print_pauses(found)
+
+
+def print_pauses(found: Iterable[Pause]) -> None:
+    rows = (
+        (p.subject, "admin" if p.by_admin else "tenant", f"{p.created_at:%F %TZ}", p.unfinished)
+        for p in found
+    )
+    print_table(("paused", "by", "since", "unfinished"), rows)
+
+
+def _names(everything: bool, **flags: str | None) -> Names:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if not (given or everything):
+        raise CommandError("Give any of --tenant, --model, --source and --batch; or else --all.")
+    return cast(Names, given | {"all": everything})

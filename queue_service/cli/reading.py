@@ -1,0 +1,111 @@
+"""The commands that show requests and the fleet."""
+
+import itertools
+from typing import Annotated
+
+import typer
+
+from queue_service.cli.options import ApiKey, Json, RequestId, Url
+from queue_service.cli.pauses import print_pauses
+from queue_service.cli.printing import print_answer, print_json, print_table
+from queue_service.cli.selecting import (
+    CreatedAfter,
+    CreatedBefore,
+    Metadata,
+    OfBatch,
+    OfCustomId,
+    OfModel,
+    States,
+    criteria,
+)
+from queue_service.pausing import Pause
+from queue_service.sdk.client import Client
+from queue_service.sdk.errors import WaitTimeoutError
+from queue_service.status import Status
+
+
+def get(
+    request_id: RequestId,
+    url: Url = None,
+    api_key: ApiKey = None,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for it to end.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Print a request's state and its answer."""
+    with Client(url, api_key) as client:
+        handle = client.get(request_id)
+        try:
+            status = handle.wait(wait) if wait else handle.status()
+        except WaitTimeoutError:
+            status = handle.status()
+    if as_json:
+        print_json(status)
+        return
+    print(f"{status.id} {status.status}" + (f" ({where})" if (where := place(status)) else ""))
+    if detail := status.error.message if status.error else status.text:
+        print_answer(detail)
+
+
+def list_requests(
+    url: Url = None,
+    api_key: ApiKey = None,
+    status: States = None,
+    model: OfModel = None,
+    batch: OfBatch = None,
+    custom_id: OfCustomId = None,
+    metadata: Metadata = None,
+    created_after: CreatedAfter = None,
+    created_before: CreatedBefore = None,
+    limit: Annotated[int, typer.Option(min=1)] = 20,
+    as_json: Json = False,
+) -> None:
+    """List requests, newest first."""
+    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
+    with Client(url, api_key) as client:
+        found = list(itertools.islice(client.list(**selector), limit))
+    if as_json:
+        print_json({"data": [status.model_dump(mode="json") for status in found]})
+        return
+    headings = ("id", "status", "model", "created", "custom id", "place")
+    rows = [
+        (s.id, s.status, s.model, f"{s.created_at:%F %TZ}", s.custom_id, place(s)) for s in found
+    ]
+    shown = None if any(row[-1] for row in rows) else -1
+    print_table(headings[:shown], (row[:shown] for row in rows))
+
+
+def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
+    """Show each model's backlog and replicas, and any pauses. This needs an admin key."""
+    with Client(url, api_key) as client:
+        fleet = client.fleet()
+    if as_json:
+        print_json(fleet)
+        return
+    rows = []
+    for model in fleet["models"]:
+        ready = sum(replica["state"] == "ready" for replica in model["replicas"])
+        replicas = f"{ready}/{model['desired_replicas']}"
+        rows.append(
+            (model["name"], model["queued"], model["running"], replicas, model["blocked_reason"])
+        )
+    print_table(("model", "queued", "running", "ready", "blocked"), rows)
+    if fleet["pauses"]:
+        print()
+        print_pauses(map(Pause.model_validate, fleet["pauses"]))
+
+
+def place(status: Status) -> str:
+    """Where a queued request stands, as far as that is known."""
+    parts = ["paused"] if status.paused else []
+    if status.position is not None:
+        parts.append(f"position {status.position}")
+    if status.eta_seconds is not None:
+        parts.append(f"ETA {_duration(status.eta_seconds)}")
+    return ", ".join(parts)
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,48 @@
+"""What requests asked for, read back so that they can be retried."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from queue_service import ids
+from queue_service.ledger.database import Database, fits
+
+ASKED = ("url", "body", "metadata", "custom_id", "priority", "expires_in", "webhook")
+
+_GROUP = f"""
+    SELECT * FROM (
+        SELECT seq, id, retry_of, {", ".join(ASKED)}, {fits("body", "seq")} AS fits,
+               (SELECT true FROM ledger.results WHERE seq = r.seq) AS has_ended
+        FROM ledger.requests r WHERE seq = ANY ($1)
+    ) sized WHERE fits ORDER BY seq
+"""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Original:
+    seq: int
+    id: str
+    retry_of: str | None
+    has_ended: bool
+    envelope: dict[str, Any]
+
+
+async def read_group(database: Database, seqs: list[int]) -> list[Original]:
+    """The oldest of those that are still kept, until their bodies fill a group."""
+    return [
+        Original(
+            seq=row["seq"],
+            id=ids.from_hex(row["id"].hex),
+            retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
+            has_ended=bool(row["has_ended"]),
+            envelope=to_envelope(row),
+        )
+        for row in await database.fetch(_GROUP, seqs)
+    ]
+
+
+def to_envelope(row: Any) -> dict[str, Any]:
+    """The envelope in a row that has `ASKED`."""
+    asked = {name: row[name] for name in ASKED if row[name] is not None}
+    return asked | {name: orjson.loads(asked[name]) for name in ("body", "metadata") & asked.keys()}
