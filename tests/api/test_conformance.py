@@ -12,6 +12,7 @@ CHECKS = (
     "response_schema_conformance",
     "ignored_auth",
 )
+BULK_ERASE = "/v1/requests/erase"
 CONFIG = """
 [dictionaries.ids]
 values = {ids}
@@ -20,6 +21,12 @@ values = {ids}
 "path.request_id" = {{ dictionary = "ids", probability = 0.7 }}
 "query.after" = {{ dictionary = "ids", probability = 0.3 }}
 """
+
+
+def fuzz(command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    assert done.returncode == 0
 
 
 def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path):
@@ -39,10 +46,10 @@ def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path):
         "--request-timeout=20",
         "--no-color",
     ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    print(done.stdout, done.stderr)
-    assert done.returncode == 0
+    # A bulk erase comes last, since it leaves the other routes no request to work on.
+    fuzz([*command, f"--exclude-path={BULK_ERASE}"], tmp_path)
     # The generated calls got past the checks, and reached the ledger.
     [made] = service.sql("SELECT count(*) AS all, count(retry_of) AS retries FROM ledger.requests")
     assert made["all"] > 30
     assert made["retries"] > 0
+    fuzz([*command, f"--include-path={BULK_ERASE}"], tmp_path)

@@ -70,6 +70,11 @@ def test_these_tests_know_every_route():
         ("GET", "/v1/requests"),
         ("GET", SECRETS),
         ("POST", f"{SECRETS}/rotate"),
+        # The tests of bulk actions and of pauses have the cases for these.
+        *(("POST", f"/v1/requests/{action}") for action in ("cancel", "retry", "erase")),
+        ("POST", "/v1/pause"),
+        ("POST", "/v1/resume"),
+        ("GET", "/v1/pauses"),
         # These hold nothing of a tenant's.
         *(("GET", p) for p in ("/v1/models", "/v1/models/{name}", "/v1/fleet")),
         *(("GET", p) for p in ("/healthz", "/readyz")),
