@@ -33,7 +33,7 @@ CreatedBefore = Annotated[str | None, _flag("--created-before", "TIME", "Until a
 Everything = Annotated[bool, _flag("--all", None, "Every request of the tenant.")]
 DryRun = Annotated[bool, _flag("--dry-run", None, "Count them, and change nothing.")]
 OneId = Annotated[
-    str | None, typer.Argument(metavar="[ID]", help="One request. For many, give a selector.")
+    str | None, typer.Argument(metavar="ID", help="One request. For many, give a selector.")
 ]
 
 
@@ -82,8 +82,8 @@ def report(result: BulkResult, *, as_json: bool) -> None:
     if result.intake_behind:
         sys.stdout.flush()
         raise CommandError(
-            "Intake is behind, so requests that are still on Kafka were left out. "
-            "Run this again when it has caught up."
+            "Intake is behind or Kafka is down, so any requests still on Kafka were left out. "
+            "Run this again when intake has caught up."
         )
 
 
