@@ -76,6 +76,9 @@ class Backlog:
     def unseen_among(self, tenant: str, request_ids: Iterable[str]) -> set[str]:
         return {i for i in request_ids if i in self._unseen[tenant]}
 
+    def unseen(self, tenant: str) -> int:
+        return len(self._unseen[tenant])
+
     async def update_if_short(self, tenant: str, count: int) -> None:
         """Nobody is refused on a figure from before their call. Many callers share one reading."""
         if count and not self._is_cut_off and (self._counts is None or self._room(tenant) < count):
@@ -140,8 +143,8 @@ class Backlog:
 
     async def _write_off(self, written: dict[str, list[str]]) -> None:
         """A record that Kafka lost would hold its place for ever, so none outlasts the barrier."""
-        topic = self._settings.kafka.accepted_topic
-        ends = {at: end for at, end in (await self._barrier.ends()).items() if at[0] == topic}
+        topics = self._settings.kafka.api_topics
+        ends = {at: end for at, end in (await self._barrier.ends()).items() if at[0] in topics}
         await asyncio.sleep(_WRITE_OFF_SECONDS)
         if await self._barrier.is_passed(ends):
             for tenant, request_ids in written.items():

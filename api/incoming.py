@@ -39,9 +39,7 @@ async def read_order(request: Request, model: type[ModelT]) -> ModelT:
         raise RefusedError("invalid_request", message, param=name)
     body = await read_body(request)
     if not isinstance(document := parse_json(body) if body.strip() else {}, dict):
-        raise RefusedError(
-            "invalid_request", 'The body is a JSON object such as {"model": "chat"}.'
-        )
+        raise RefusedError("invalid_request", "The body must be a JSON object.")
     if flaw := strict_json.find_flaw(document):
         raise RefusedError("invalid_request", flaw)
     return _check(model, document)

@@ -31,16 +31,11 @@ class Lookup:
         self._waiters = waiters
         self._places = Places(database)
 
-    async def status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
-        status = await self._await_end(tenant, request_id, wait)
-        await self.add_places([status])
-        return status
-
     async def add_places(self, statuses: list[dict[str, Any]]) -> None:
         """Set `position`, `eta_seconds` and `paused` in those that are queued. It never fails."""
         await self._places.add(statuses)
 
-    async def _await_end(self, tenant: str, request_id: str, wait: float) -> dict[str, Any]:
+    async def status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
         if not ids.is_id(request_id):
             raise not_found(request_id)
         until = time.monotonic() + wait
@@ -59,7 +54,7 @@ class Lookup:
         return status
 
     async def in_ledger(self, tenant: str, request_id: str) -> dict[str, Any] | None:
-        """The status, with no barrier or place. Raises `ErasedError` while the bare id is kept."""
+        """The status, without the barrier. Raises `ErasedError` while the bare id is kept."""
         known = (await statuses.known(self._database, tenant, [request_id])).get(request_id)
         if known and known.status is None:
             raise ErasedError(request_id)

@@ -54,9 +54,9 @@ async def get_status(
     request_id: str, query: Annotated[schemas.StatusQuery, Query()], services: Using, tenant: Tenant
 ) -> Response:
     """The status of a request. With `wait`, the reply is held until it ends."""
-    return reply(
-        await services.lookup.status(tenant, request_id, min(query.wait, MAX_WAIT_SECONDS))
-    )
+    status = await services.lookup.status(tenant, request_id, min(query.wait, MAX_WAIT_SECONDS))
+    await services.lookup.add_places([status])
+    return reply(status)
 
 
 @router.get(

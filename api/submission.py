@@ -25,6 +25,7 @@ Outcome = dict[str, Any] | RefusedError
 
 _LOOKUP_SECONDS = 1
 _LOOKUP_REST_SECONDS = 2
+_OVERFLOW_AT = 1000
 
 
 class Submission:
@@ -64,7 +65,7 @@ class Submission:
             if request.id not in firsts:
                 firsts[request.id] = Known(request.fingerprint, _pending(request))
                 new.append(request)
-        refusals = await self._write(tenant, new, repeats)
+        refusals = await self._write(tenant, new, repeats, self._topic(tenant, in_array))
         return [
             refusals.get(item.id) or _outcome(item, firsts[item.id])
             if isinstance(item, Request)
@@ -102,8 +103,16 @@ class Submission:
                 self._no_lookups_until = time.monotonic() + _LOOKUP_REST_SECONDS
         return {}
 
+    def _topic(self, tenant: str, in_array: bool) -> str:
+        """Arrays can come faster than intake takes them, and must not stand before other work.
+
+        Only the excess goes aside, since within one topic the first body of a key always wins.
+        """
+        kafka, is_ahead = self._settings.kafka, self._backlog.unseen(tenant) > _OVERFLOW_AT
+        return kafka.overflow_topic if in_array and is_ahead else kafka.accepted_topic
+
     async def _write(
-        self, tenant: str, requests: list[Request], repeats: set[str]
+        self, tenant: str, requests: list[Request], repeats: set[str], topic: str
     ) -> dict[str, RefusedError]:
         """Write those that there is room for, and return why the others were refused, by id."""
         wanted = [request.id for request in requests if request.id not in repeats]
@@ -111,7 +120,7 @@ class Submission:
         with self._backlog.reserve(tenant, wanted) as placed:
             refusals = {i: self._backlog.refusal(tenant) for i in wanted if i not in placed}
             going = [request for request in requests if request.id not in refusals]
-            records = [accepted_record(request, self._settings.kafka) for request in going]
+            records = [accepted_record(request, topic) for request in going]
             refusals |= {going[i].id: _too_large() for i in await self._writer.write(records)}
             self._backlog.confirm(tenant, (r.id for r in going if r.id not in refusals))
         return refusals

@@ -11,20 +11,19 @@ import asyncio
 import json
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import aiohttp
 import structlog
 
+from benchmarks.ledger_load import running_postgres
 from benchmarks.report import machine
 from queue_service import ids
 from queue_service.acceptance import Arrival, accept
@@ -37,10 +36,6 @@ from queue_service.engines.simulated.vocabulary import WORD_LENGTH
 from queue_service.ledger import admission
 from queue_service.ledger.database import Database, open_database
 from queue_service.ledger.schema import migrate
-from queue_service.local import supervisor
-from queue_service.local.children import children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.postgres import Postgres
 from queue_service.settings import parse_settings
 
 TIMING = {
@@ -219,17 +214,8 @@ def main() -> None:
     options = parser.parse_args()
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
     print(machine())
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        children_of(DataFolder(Path(folder))) as children,
-        patch.object(feeder, "Level", choose_level),
-    ):
-        postgres = Postgres(children)
-        try:
-            asyncio.run(postgres.start())
-            asyncio.run(compare(postgres.url, [CASES[c] for c in options.cases], options.seconds))
-        finally:
-            supervisor.stop([postgres])
+    with running_postgres() as url, patch.object(feeder, "Level", choose_level):
+        asyncio.run(compare(url, [CASES[c] for c in options.cases], options.seconds))
 
 
 if __name__ == "__main__":

@@ -22,8 +22,7 @@ ANSWERS = {"one": 400, "two": 25, "four": 100}
 MODEL = {"name": "chat", "engine": {"type": "simulated", "args": {"slots": 32}}, "replicas": 2}
 
 _ENDED = """
-    SELECT tenant, response FROM ledger.requests JOIN ledger.results USING (seq)
-    WHERE finished_at > now() - $1 * interval '1 second'
+    SELECT tenant, response FROM ledger.results WHERE finished_at > now() - $1 * interval '1 second'
 """
 
 

@@ -16,7 +16,7 @@ from queue_service.settings.service import DEFAULT_TENANT
 
 def decode(record: ConsumerRecord, settings: Settings) -> Request:
     """The request in a record, sound or faulty. Raises `NotARequestError` if it holds none."""
-    if record.topic == settings.kafka.accepted_topic:
+    if record.topic in settings.kafka.api_topics:
         return read_accepted(record.value)
     document = _parse(record)
     keyed = with_header_key(document, raw_header_key(record))

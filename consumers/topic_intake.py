@@ -46,7 +46,7 @@ class TopicIntake:
         self._index = index
         self._surveyor = surveyor
         self._writer = Writer(settings.kafka)
-        is_source = topic != settings.kafka.accepted_topic
+        is_source = topic not in settings.kafka.api_topics
         self._throttle = Throttle(settings, database) if is_source else None
         self._reopen_at = math.inf
 

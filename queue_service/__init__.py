@@ -1,5 +1,6 @@
 """A queue for LLM inference: `submit(prompt)` now, and collect the answer when it is ready."""
 
+from queue_service.pausing import Pause, Resumption
 from queue_service.sdk.async_client import AsyncClient
 from queue_service.sdk.client import Client, submit
 from queue_service.sdk.errors import (
@@ -20,6 +21,7 @@ from queue_service.sdk.errors import (
 from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.streaming import Event
 from queue_service.sdk.webhooks import verify_webhook
+from queue_service.selector import BulkResult, Skipped
 from queue_service.status import Failure, Status
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "AsyncClient",
     "AsyncHandle",
     "AuthenticationError",
+    "BulkResult",
     "Client",
     "ConflictError",
     "Event",
@@ -35,10 +38,13 @@ __all__ = [
     "InvalidRequestError",
     "InvalidWebhookError",
     "NotFoundError",
+    "Pause",
     "PermissionDeniedError",
     "QueueFullError",
     "QueueServiceError",
     "RequestFailedError",
+    "Resumption",
+    "Skipped",
     "Status",
     "StreamResetError",
     "UnavailableError",

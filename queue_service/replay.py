@@ -109,7 +109,7 @@ class Replay:
     def _check_origin(self, letter: Letter) -> None:
         """Only the requests topic is ever written, where no record can choose its tenant."""
         kafka, origin = self._settings.kafka, letter.origin
-        if origin and origin.topic == kafka.accepted_topic:
+        if origin and origin.topic in kafka.api_topics:
             raise _Refusal(
                 f"It is from {origin.topic}, where a record names its tenant. Submit it anew "
                 "through the API, with a key of the tenant."

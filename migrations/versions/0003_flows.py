@@ -19,6 +19,7 @@ def upgrade() -> None:
     _counters()
     _controls()
     _labels()
+    _results()
     _watching()
 
 
@@ -134,6 +135,16 @@ def _labels() -> None:
         found = [{"label": x, "seq": r.seq} for r in rows for x in labels_of(r.tenant, r.metadata)]
         op.bulk_insert(labels, found)
         after = rows[-1].seq
+
+
+def _results() -> None:
+    op.drop_index("results_unusual", "results", schema="ledger")
+    op.add_column("results", sa.Column("tenant", sa.Text), schema="ledger")
+    op.execute(
+        "UPDATE ledger.results x SET tenant = r.tenant FROM ledger.requests r WHERE r.seq = x.seq"
+    )
+    op.alter_column("results", "tenant", nullable=False, schema="ledger")
+    op.create_index("results_by_state", "results", ["tenant", "status", "seq"], schema="ledger")
 
 
 def _watching() -> None:

@@ -15,19 +15,28 @@ from queue_service.cli.options import (
     CommandError,
     Config,
     CustomId,
+    ExpiresIn,
     IdempotencyKey,
     Json,
     MaxTokens,
     Model,
     Priority,
+    Stream,
     Temperature,
     Url,
     Webhook,
 )
 from queue_service.cli.pauses import pause, pauses, resume
-from queue_service.cli.printing import print_answer, print_json, print_submitted
+from queue_service.cli.printing import (
+    check_form,
+    print_answer,
+    print_json,
+    print_stream,
+    print_submitted,
+)
 from queue_service.cli.prompts import envelope
 from queue_service.cli.reading import get, list_requests, status
+from queue_service.cli.selecting import pairs
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import PermissionDeniedError, WaitTimeoutError
 from queue_service.sdk.handles import Handle
@@ -49,12 +58,18 @@ def run(
     config: Config = None,
     data_dir: Annotated[Path | None, typer.Option(help="As for dev.")] = None,
     port: Annotated[int | None, typer.Option(min=1, max=65535, help="As for dev.")] = None,
+    stream: Stream = False,
     as_json: Json = False,
 ) -> None:
     """Run a prompt and print the answer. Without --url, it starts the service for this."""
+    check_form(stream=stream, as_json=as_json)
     asked = envelope(prompt, model=model, max_tokens=max_tokens, temperature=temperature)
     with _service(url, config, data_dir, port) as found, Client(found, api_key) as client:
-        status = _follow(client, client.submit(asked), own_stack=url is None)
+        handle = client.submit(asked)
+        if stream:
+            print_stream(handle)
+            return
+        status = _follow(client, handle, own_stack=url is None)
         if as_json:
             print_json(status)
         elif status.text is not None:
@@ -70,8 +85,12 @@ def submit(
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     priority: Priority = None,
+    expires_in: ExpiresIn = None,
     webhook: Webhook = None,
     custom_id: CustomId = None,
+    metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeat it for several.")
+    ] = None,
     idempotency_key: IdempotencyKey = None,
     as_json: Json = False,
 ) -> None:
@@ -82,7 +101,9 @@ def submit(
         max_tokens=max_tokens,
         temperature=temperature,
         priority=priority,
+        expires_in=expires_in,
         webhook=webhook,
+        metadata=pairs(metadata) if metadata else None,
         custom_id=custom_id,
         idempotency_key=idempotency_key,
     )

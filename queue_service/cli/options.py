@@ -19,11 +19,14 @@ ApiKey = Annotated[
     str | None, typer.Option("--api-key", envvar="QS_API_KEY", help="A key for that service.")
 ]
 
+Stream = Annotated[bool, typer.Option("--stream", help="Print the answer as it is made.")]
+
 RequestId = Annotated[str, typer.Argument(metavar="ID")]
 Model = Annotated[str | None, typer.Option(help="The model's name in the settings.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The longest answer, in tokens.")]
 Temperature = Annotated[float | None, typer.Option(help="From 0, the likeliest answer, to 2.")]
 Priority = Annotated[int | None, typer.Option(help="From -10 to 10, higher first.")]
+ExpiresIn = Annotated[float | None, typer.Option(help="Seconds after which it is given up.")]
 Webhook = Annotated[str | None, typer.Option(help="A URL to call when it ends.")]
 CustomId = Annotated[str | None, typer.Option(help="Your own label.")]
 IdempotencyKey = Annotated[str | None, typer.Option(help="Makes a repeat harmless.")]

@@ -10,9 +10,15 @@ from rich.table import Table
 from rich.text import Text
 
 from queue_service import wording
+from queue_service.cli.options import CommandError
 from queue_service.sdk.errors import StreamResetError
 from queue_service.sdk.handles import Handle
 from queue_service.status import Status
+
+
+def check_form(*, stream: bool, as_json: bool) -> None:
+    if stream and as_json:
+        raise CommandError("--stream prints text, so it can't go with --json.")
 
 
 def print_submitted(handle: Handle, *, as_json: bool) -> None:

@@ -5,9 +5,15 @@ from typing import Annotated
 
 import typer
 
-from queue_service.cli.options import ApiKey, Json, RequestId, Url
+from queue_service.cli.options import ApiKey, Json, RequestId, Stream, Url
 from queue_service.cli.pauses import print_pauses
-from queue_service.cli.printing import print_answer, print_json, print_table
+from queue_service.cli.printing import (
+    check_form,
+    print_answer,
+    print_json,
+    print_stream,
+    print_table,
+)
 from queue_service.cli.selecting import (
     CreatedAfter,
     CreatedBefore,
@@ -29,11 +35,16 @@ def get(
     url: Url = None,
     api_key: ApiKey = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for it to end.")] = 0,
+    stream: Stream = False,
     as_json: Json = False,
 ) -> None:
     """Print a request's state and its answer."""
+    check_form(stream=stream, as_json=as_json)
     with Client(url, api_key) as client:
         handle = client.get(request_id)
+        if stream:
+            print_stream(handle, wait or None)
+            return
         try:
             status = handle.wait(wait) if wait else handle.status()
         except WaitTimeoutError:

@@ -52,7 +52,7 @@ def criteria(
         "model": model,
         "batch": batch,
         "custom_id": custom_id,
-        "metadata": _pairs(metadata) if metadata else None,
+        "metadata": pairs(metadata) if metadata else None,
         "created_after": created_after,
         "created_before": created_before,
     }
@@ -87,7 +87,7 @@ def report(result: BulkResult, *, as_json: bool) -> None:
         )
 
 
-def _pairs(given: list[str]) -> dict[str, str]:
+def pairs(given: list[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for pair in given:
         key, equals, value = pair.partition("=")

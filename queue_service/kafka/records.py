@@ -44,7 +44,7 @@ class _Accepted(BaseModel):
     in_array: bool = False
 
 
-def accepted_record(request: Request, settings: KafkaSettings) -> Record:
+def accepted_record(request: Request, topic: str) -> Record:
     value = {name: getattr(request, name, None) for name in _Accepted.model_fields} | {
         "version": VERSION,
         "fingerprint": request.fingerprint.hex(),
@@ -52,7 +52,7 @@ def accepted_record(request: Request, settings: KafkaSettings) -> Record:
         "metadata": request.metadata and orjson.Fragment(request.metadata),
     }
     # Keyed by id, so that two bodies under one idempotency key stay in order, and the first wins.
-    return Record(settings.accepted_topic, request.id.encode(), orjson.dumps(value))
+    return Record(topic, request.id.encode(), orjson.dumps(value))
 
 
 def read_accepted(value: bytes | None) -> Request:

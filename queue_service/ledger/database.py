@@ -34,6 +34,7 @@ _SESSION = {
     "statement_timeout": f"{DEADLINE_SECONDS}s",
 }
 _OUR_OWN_FAULTS = (
+    asyncpg.AmbiguousColumnError,
     asyncpg.DataError,
     asyncpg.IntegrityConstraintViolationError,
     asyncpg.PostgresSyntaxError,

@@ -39,10 +39,10 @@ def _transition(ending: str) -> str:
             WHERE seq = ANY (ARRAY(SELECT seq FROM ending))
         ), stored AS (
             INSERT INTO ledger.results (seq, started_at, attempts, status, revision, response,
-                                        error_code, error_message, finished_at)
+                                        error_code, error_message, finished_at, tenant)
             SELECT seq, started_at, attempts, status, revision, response, code, message,
-                   clock_timestamp()
-            FROM ending
+                   clock_timestamp(), (SELECT tenant FROM ledger.requests r WHERE r.seq = e.seq)
+            FROM ending e
         ), owed AS (
             INSERT INTO ledger.outbox (seq, kind, destination)
             SELECT seq, 'topic', '' FROM ended

@@ -80,8 +80,9 @@ _REDELIVER = f"""
     WITH replaced AS (DELETE FROM ledger.outbox WHERE seq = $1 AND kind = 'webhook'),
     owed AS (
         INSERT INTO ledger.outbox (seq, kind, destination)
-        SELECT seq, 'webhook', {DESTINATION} FROM ledger.requests JOIN ledger.results USING (seq)
+        SELECT seq, 'webhook', {DESTINATION} FROM ledger.requests
         WHERE seq = $1 AND webhook IS NOT NULL
+          AND EXISTS (SELECT FROM ledger.results WHERE seq = $1)
         RETURNING id
     )
     SELECT pg_notify('{ENDED}', '') FROM owed

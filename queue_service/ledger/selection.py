@@ -156,11 +156,7 @@ class _Round:
                 return whole
             own = _equal({"tenant": self._tenant} | self._of_flow)
             return unfinished.queued(own, self._high, self._size, otherwise=whole)
-        if state == "succeeded":
-            return self._along("results", {})
-        return self._along(
-            "results", {"status": self._bind(state, "text")}, "status <> 'succeeded'"
-        )
+        return self._along("results", {"tenant": self._tenant, "status": self._bind(state, "text")})
 
     def _along(self, table: str, keys: dict[str, str], partial: str = "true") -> str:
         """The next entries of the index on `keys` and `seq`. No other index has this order."""

@@ -190,10 +190,11 @@ results = Table(
     Column("error_code", Text),
     Column("error_message", Text),
     Column("response", LargeBinary),
+    Column("tenant", Text, nullable=False),
     CheckConstraint("status IN ('succeeded', 'failed', 'cancelled', 'expired')", name="end_state"),
     CheckConstraint("(status = 'succeeded') = (response IS NOT NULL)", name="success_has_response"),
     CheckConstraint("(status = 'succeeded') = (error_code IS NULL)", name="others_have_error"),
-    Index("results_unusual", "status", "seq", postgresql_where=text("status <> 'succeeded'")),
+    Index("results_by_state", "tenant", "status", "seq"),
     Index("results_by_age", "finished_at"),
 )
 

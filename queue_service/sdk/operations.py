@@ -62,7 +62,7 @@ class Operations:
         self.url = _clean_url(url or os.environ.get("QS_URL") or DEFAULT_URL)
         self._api_key = _clean_key(api_key or os.environ.get("QS_API_KEY") or "")
         self._retry_for = retry_for
-        self._has_answered = False
+        self.has_answered = False
 
     def http_options(self) -> dict[str, Any]:
         headers = {"Content-Type": "application/json", "User-Agent": "queue-service"}
@@ -76,26 +76,28 @@ class Operations:
 
     def submit(self, envelope: Mapping[str, Any], path: str = "/v1/requests") -> Operation[Status]:
         try:
-            document = yield from self._call(Call("POST", path, envelopes.encode(envelope)))
+            document = yield from self.call(Call("POST", path, envelopes.encode(envelope)))
         except UnavailableError as error:
             raise maybe_submitted(str(error), envelope["idempotency_key"]) from None
         return Status.model_validate(document)
 
     def submit_array(self, encoded: list[bytes]) -> Operation[list[dict[str, Any]]]:
-        document = yield from self._call(Call("POST", "/v1/requests", b"[%b]" % b",".join(encoded)))
+        document = yield from self.call(Call("POST", "/v1/requests", b"[%b]" % b",".join(encoded)))
         return list(document["data"])
 
     def status(self, request_id: str) -> Operation[Status]:
-        return Status.model_validate((yield from self._call(Call("GET", _path(request_id)))))
+        return Status.model_validate((yield from self.call(Call("GET", path_of(request_id)))))
 
     def wait(self, request_id: str, timeout: float | None) -> Operation[Status]:
         """With a timeout, an outage is waited out until then, however long that is."""
         until = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             wait = max(0, min(_WAIT_SECONDS, until - time.monotonic()))
-            call = Call("GET", _path(request_id), params={"wait": f"{wait:.3f}"}, timeout=wait + 10)
+            call = Call(
+                "GET", path_of(request_id), params={"wait": f"{wait:.3f}"}, timeout=wait + 10
+            )
             try:
-                document = yield from self._call(call, None if timeout is None else until)
+                document = yield from self.call(call, None if timeout is None else until)
             except UnavailableError as error:
                 kind = UnavailableError if timeout is None else WaitTimeoutError
                 raise kind(f"{error} {_how_to_resume(request_id)}") from None
@@ -107,63 +109,63 @@ class Operations:
                 raise WaitTimeoutError(f"{state} {_how_to_resume(request_id)}")
 
     def cancel(self, request_id: str) -> Operation[Status]:
-        call = Call("POST", f"{_path(request_id)}/cancel")
-        return Status.model_validate((yield from self._call(call)))
+        call = Call("POST", f"{path_of(request_id)}/cancel")
+        return Status.model_validate((yield from self.call(call)))
 
     def retry(self, request_id: str, changes: dict[str, Any]) -> Operation[Status]:
-        return self.submit(envelopes.with_key(changes), f"{_path(request_id)}/retry")
+        return self.submit(envelopes.with_key(changes), f"{path_of(request_id)}/retry")
 
     def redeliver(self, request_id: str) -> Operation[Status]:
-        call = Call("POST", f"{_path(request_id)}/redeliver")
-        return Status.model_validate((yield from self._call(call)))
+        call = Call("POST", f"{path_of(request_id)}/redeliver")
+        return Status.model_validate((yield from self.call(call)))
 
     def erase(self, request_id: str) -> Operation[None]:
-        yield from self._call(Call("DELETE", _path(request_id)))
+        yield from self.call(Call("DELETE", path_of(request_id)))
 
     def get(self, path: str, query: Mapping[str, Any] | None = None) -> Operation[dict[str, Any]]:
-        return dict((yield from self._call(Call("GET", path, params=query))))
+        return dict((yield from self.call(Call("GET", path, params=query))))
 
     def post(self, path: str, body: Mapping[str, Any]) -> Operation[dict[str, Any]]:
         """For a call that is safe to repeat."""
-        return dict((yield from self._call(Call("POST", path, envelopes.encode(body)))))
+        return dict((yield from self.call(Call("POST", path, envelopes.encode(body)))))
 
     def fleet(self) -> Operation[dict[str, Any]]:
         return self.get("/v1/fleet")
 
     def webhook_secret(self) -> Operation[str]:
-        return str((yield from self._call(Call("GET", "/v1/webhooks/secrets")))["data"][0])
+        return str((yield from self.call(Call("GET", "/v1/webhooks/secrets")))["data"][0])
 
     def rotate_webhook_secret(self, grace: float | None) -> Operation[str]:
         body = envelopes.encode({} if grace is None else {"grace": grace})
         call = Call("POST", "/v1/webhooks/secrets/rotate", body, is_safe_to_repeat=False)
         try:
-            return str((yield from self._call(call))["data"][0])
+            return str((yield from self.call(call))["data"][0])
         except UnavailableError as error:
             advice = "The secret may have changed: read webhook_secret() before you rotate again."
             raise UnavailableError(f"{error} {advice}") from None
 
-    def _call(self, call: Call, until: float | None = None) -> Operation[Any]:
+    def call(self, call: Call, until: float | None = None) -> Operation[Any]:
         """Anything short of a refusal is tried again, unless a repeat could do harm."""
         failures, first_failure = 0, math.inf
         while True:
             reply = yield call
             if isinstance(reply, httpx.Response):
-                self._has_answered = True
+                self.has_answered = True
                 if reply.status_code < 500 and reply.status_code not in (408, 429):
-                    return self._read(reply)
+                    return self.read(reply)
             failures, first_failure = failures + 1, min(first_failure, time.monotonic())
-            left = (until or first_failure + self._patience(reply)) - time.monotonic()
+            left = (until or first_failure + self.patience(reply)) - time.monotonic()
             if left <= 0 or not (call.is_safe_to_repeat or isinstance(reply, _NEVER_SENT)):
-                raise self._give_up(reply)
+                raise self.give_up(reply)
             yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
 
-    def _patience(self, reply: Reply) -> float:
+    def patience(self, reply: Reply) -> float:
         """A service that has never answered is more likely not started than restarting."""
-        if isinstance(reply, httpx.ConnectError) and not self._has_answered:
+        if isinstance(reply, httpx.ConnectError) and not self.has_answered:
             return min(self._retry_for, _FIRST_CONTACT_SECONDS)
         return self._retry_for
 
-    def _read(self, reply: httpx.Response) -> Any:
+    def read(self, reply: httpx.Response) -> Any:
         document = _json(reply)
         if reply.is_success and document:
             return document
@@ -177,7 +179,7 @@ class Operations:
             message += f" {'Check' if self._api_key else 'Set'} QS_API_KEY, or pass `api_key`."
         raise api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
 
-    def _give_up(self, reply: Reply) -> QueueServiceError:
+    def give_up(self, reply: Reply) -> QueueServiceError:
         if isinstance(reply, httpx.Response):
             error = _error(reply)
             if error.get("code") == QueueFullError.CODE:
@@ -213,7 +215,7 @@ def _how_to_resume(request_id: str) -> str:
     return f"Nothing is lost: wait again with client.get({request_id!r}).result()."
 
 
-def _path(request_id: str) -> str:
+def path_of(request_id: str) -> str:
     # Dots too: an id of ".." must not become a step in the path.
     return "/v1/requests/" + (quote(request_id, safe="").replace(".", "%2E") or "%20")
 

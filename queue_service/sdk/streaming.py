@@ -20,7 +20,7 @@ from queue_service.sdk.errors import (
     WaitTimeoutError,
     api_error,
 )
-from queue_service.sdk.operations import Call, Operation, Operations, Reply, _path, answered
+from queue_service.sdk.operations import Call, Operation, Operations, Reply, answered, path_of
 from queue_service.status import Status
 
 _SILENCE_SECONDS = 40
@@ -52,7 +52,7 @@ class Session:
         params = {"last_event_id": self._last_id} if self._last_id else {}
         params |= {} if left == math.inf else {"wait": f"{left:.3f}"}
         timeout = min(_SILENCE_SECONDS, left + 10)
-        return Call("GET", f"{_path(self._id)}/events", params=params, timeout=timeout)
+        return Call("GET", f"{path_of(self._id)}/events", params=params, timeout=timeout)
 
     def read(self, sent: ServerSentEvent) -> Event | None:
         self._failures, self._first_failure = 0, math.inf
@@ -78,28 +78,28 @@ class Session:
         advice = f"Nothing is lost: read it again with client.get({self._id!r}).stream()."
         if now >= self._until:
             is_sound = isinstance(reply, httpx.Response) and reply.is_success
-            cause = "" if is_sound else f" {operations._give_up(reply)}"
+            cause = "" if is_sound else f" {operations.give_up(reply)}"
             raise WaitTimeoutError(f"No end came within {self._timeout} s.{cause} {advice}")
-        if self._timeout is None and now > self._first_failure + operations._patience(reply):
+        if self._timeout is None and now > self._first_failure + operations.patience(reply):
             if isinstance(reply, httpx.Response) and reply.is_success:
                 reply = httpx.ReadError("its streams end at once")
-            raise UnavailableError(f"{operations._give_up(reply)} {advice}")
+            raise UnavailableError(f"{operations.give_up(reply)} {advice}")
         return min(backoff(self._failures, first=0.1, cap=4), self._until - now)
 
     def is_stream(self, reply: httpx.Response) -> bool:
-        self._operations._has_answered = True
+        self._operations.has_answered = True
         return reply.is_success and "text/event-stream" in reply.headers.get("content-type", "")
 
     def _check_refusal(self, reply: httpx.Response) -> None:
         if reply.status_code < 500 and reply.status_code not in (408, 429):
-            self._operations._read(reply)
+            self._operations.read(reply)
             message = "The reply is not a stream of events. Check the URL, or QS_URL."
             raise api_error(reply.status_code, message, "unexpected_reply")
 
 
 def events_url(operations: Operations, request_id: str, expires_in: float | None) -> Operation[str]:
     body = envelopes.encode({} if expires_in is None else {"expires_in": expires_in})
-    document = yield from operations._call(Call("POST", f"{_path(request_id)}/token", body))
+    document = yield from operations.call(Call("POST", f"{path_of(request_id)}/token", body))
     return str(document["events_url"])
 
 

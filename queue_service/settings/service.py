@@ -103,6 +103,15 @@ class KafkaSettings(Document):
         return f"{self.topic_prefix}.accepted"
 
     @property
+    def overflow_topic(self) -> str:
+        return f"{self.topic_prefix}.overflow"
+
+    @property
+    def api_topics(self) -> list[str]:
+        """Those that the API alone writes, whose records name their tenant."""
+        return [self.accepted_topic, self.overflow_topic]
+
+    @property
     def results_topic(self) -> str:
         return f"{self.topic_prefix}.results"
 
@@ -112,7 +121,7 @@ class KafkaSettings(Document):
 
     @property
     def intake_topics(self) -> list[str]:
-        return [self.accepted_topic, self.requests_topic]
+        return [*self.api_topics, self.requests_topic]
 
     @property
     def topics(self) -> list[str]:

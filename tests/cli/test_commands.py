@@ -30,6 +30,16 @@ def test_run_prints_the_answer_alone(service, prompt, stdin):
     assert command("run", prompt, "--url", service.url, stdin=stdin)[:2] == (0, answer + "\n")
 
 
+def test_an_answer_can_be_streamed(service):
+    answer = expected_text({"messages": [{"role": "user", "content": "Hi"}]}) + "\n"
+    assert command("run", "Hi", "--stream", QS_URL=service.url)[:2] == (0, answer)
+    options = ("--metadata", "job=a=b", "--expires-in", 600)
+    request_id = command("submit", "Hi", *options, QS_URL=service.url)[1].strip()
+    assert command("get", request_id, "--stream", QS_URL=service.url)[:2] == (0, answer)
+    assert [s.id for s in service.client.list(metadata={"job": "a=b"})] == [request_id]
+    assert "--json" in command("get", request_id, "--stream", "--json")[2]
+
+
 def test_run_exits_non_zero_when_the_request_fails(service):
     code, out, err = command("run", "-", stdin=b"word " * 200_000, QS_URL=service.url)
     assert (code, out) == (1, "")

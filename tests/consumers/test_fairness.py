@@ -31,6 +31,19 @@ def test_intake_takes_a_single_request_in_the_middle_of_a_flood(new_service, mon
     assert service.model()["queued"] < 2000
 
 
+def test_arrays_that_outrun_intake_go_aside_and_are_all_admitted(new_service):
+    service = new_service(without=["replicas", "intake"], auth="keys")
+    other = service.http_with(service.new_key("other"))
+    for http, size in [(service.http, 1000)] * 3 + [(other, 10)]:
+        assert http.post("/v1/requests", json=[{"prompt": "Hi"}] * size).status_code == 202
+    service.client.submit("single")
+    service.start("intake")
+    queued(service, 3011)
+    kafka = service.settings.kafka
+    read = service.sql("SELECT topic, sum(next_offset) FROM ledger.positions GROUP BY topic")
+    assert [dict(read)[topic] for topic in kafka.api_topics] == [2011, 1000]
+
+
 def test_single_requests_pass_their_own_tenants_array_and_topic(new_service):
     service = new_service(without=["replicas"])
     service.http.post("/v1/requests", json=[{"prompt": f"array {i}"} for i in range(20)])

@@ -156,6 +156,6 @@ async def test_the_database_refuses_an_impossible_result(database, admit, values
     await admit({})
     with pytest.raises(asyncpg.CheckViolationError):
         await database.fetch(
-            "INSERT INTO ledger.results (seq, finished_at, attempts, status, response, error_code) "
-            f"SELECT seq, now(), 1, {values} FROM ledger.requests"
+            "INSERT INTO ledger.results (seq, finished_at, attempts, status, response, error_code,"
+            f" tenant) SELECT seq, now(), 1, {values}, tenant FROM ledger.requests"
         )
