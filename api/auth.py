@@ -7,6 +7,7 @@ from fastapi import Depends, Request
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from queue_service import wording
 from queue_service.api.keyring import Keyring
 from queue_service.api.replies import outage_reply, refusal_reply
 from queue_service.envelope import RefusedError
@@ -34,8 +35,11 @@ class Gate:
             and scope["path"] not in OPEN_PATHS
             and not _has_token(scope)
         ):
+            state, headers = scope["app"].state, Headers(scope=scope)
             try:
-                scope["auth"] = await _identify(scope["app"].state.keyring, Headers(scope=scope))
+                if state.keyring is None and scope.get("method") not in ("GET", "HEAD"):
+                    _check_origin(headers, state.allow_origins)
+                scope["auth"] = await _identify(state.keyring, headers)
             except RefusedError as refusal:
                 answer = refusal_reply(refusal)
             except LedgerUnavailableError as outage:
@@ -47,6 +51,16 @@ def _has_token(scope: Scope) -> bool:
     """The one route that takes a token checks it. With no caller set, any other would fail."""
     is_for_events = scope.get("method") == "GET" and _EVENTS.fullmatch(scope["path"])
     return bool(is_for_events) and "token" in QueryParams(scope["query_string"])
+
+
+def _check_origin(headers: Headers, allowed: list[str]) -> None:
+    """A browser lets any page post without asking first, and with no keys that would be obeyed."""
+    origin = headers.get("origin")
+    if origin is None or origin.partition("://")[2] == headers.get("host"):
+        return
+    if {origin, "*"}.isdisjoint(allowed):
+        message = f"The origin {wording.quoted(origin)} is not in the setting cors.allow_origins."
+        raise RefusedError("origin_not_allowed", message, http_status=403)
 
 
 def _secret(headers: Headers) -> str:

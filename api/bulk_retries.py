@@ -60,7 +60,7 @@ class Retries:
     def _is_own(self, original: Original) -> bool:
         """A call that is repeated begins anew, and so meets the retries that it made before."""
         first = original.retry_of
-        return first is not None and original.id == ids.from_key(self._tenant, self._key_of(first))
+        return first is not None and original.id == self._id_of_retry(first)
 
     async def _submit(self, group: list[Original]) -> dict[str, RefusedError]:
         refusals, documents = {}, {}
@@ -81,8 +81,15 @@ class Retries:
         if not original.has_ended:
             message = "Only a request that has ended can be retried."
             raise RefusedError("request_not_ended", message)
+        has_other_retry = original.first_retry not in (None, self._id_of_retry(original.id))
+        if has_other_retry and not self._order.again:
+            message = f"It was retried as {original.first_retry}. `again` retries it all the same."
+            raise RefusedError("already_retried", message)
         key = {"idempotency_key": self._key_of(original.id)}
         return with_changes(original.envelope, self._order.changes) | key
+
+    def _id_of_retry(self, request_id: str) -> str:
+        return ids.from_key(self._tenant, self._key_of(request_id))
 
     def _key_of(self, request_id: str) -> str:
         """Ids follow from these keys, so their form can never change."""

@@ -78,6 +78,7 @@ class BulkOrder(Selector, _Order):
 
 class RetryOrder(BulkOrder):
     changes: dict[str, Any] = Field({}, description="Fields that replace each original's.")
+    again: StrictBool = Field(False, description="Also those that have a retry already.")
     idempotency_key: Label | None = Field(None, description="One key retries a request once.")
 
 

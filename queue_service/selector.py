@@ -1,5 +1,6 @@
 """Which requests a listing or a bulk action is about, and what such an action reports."""
 
+import re
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -35,6 +36,13 @@ def _several(states: Any) -> Any:
     return given
 
 
+def _spelt_out(moment: Any) -> Any:
+    """pydantic would take 20270104 as seconds since 1970, and so as before every request."""
+    if isinstance(moment, datetime) or re.match(r"\d{4}-\d\d-\d\d", str(moment)):
+        return moment
+    raise ValueError("must be a time such as 2027-01-04T09:30:00Z")
+
+
 def _in_utc(moment: datetime) -> datetime:
     try:
         return moment.astimezone(UTC)
@@ -49,7 +57,7 @@ _States = Annotated[
 ]
 _Value = Annotated[str, BeforeValidator(_comparable, json_schema_input_type=str | float | bool)]
 _Metadata = Annotated[dict[str, _Value], Field(min_length=1, max_length=MAX_SELECTOR_KEYS)]
-_Moment = Annotated[AwareDatetime, AfterValidator(_in_utc)]
+_Moment = Annotated[AwareDatetime, BeforeValidator(_spelt_out), AfterValidator(_in_utc)]
 
 
 class Selector(Document):

@@ -27,14 +27,9 @@ def _origins() -> None:
     in_array = sa.Column("in_array", sa.Boolean, nullable=False, server_default=sa.false())
     for column in (in_array, sa.Column("source", sa.Text), sa.Column("batch_id", sa.Text)):
         op.add_column("requests", column, schema="ledger")
-    in_a_batch = sa.text("batch_id IS NOT NULL")
-    op.create_index(
-        "requests_by_batch",
-        "requests",
-        ["batch_id", "seq"],
-        schema="ledger",
-        postgresql_where=in_a_batch,
-    )
+    for index, name in (("requests_by_batch", "batch_id"), ("requests_by_original", "retry_of")):
+        is_set = sa.text(f"{name} IS NOT NULL")
+        op.create_index(index, "requests", [name, "seq"], schema="ledger", postgresql_where=is_set)
 
 
 def _flows() -> None:

@@ -10,7 +10,7 @@ import typer
 
 from queue_service import wording
 from queue_service.cli import client, dead_letters, dev, keys, server
-from queue_service.cli.options import CommandError
+from queue_service.cli.options import CommandError, OnceEach
 from queue_service.local import StackError
 from queue_service.sdk.errors import QueueServiceError
 from queue_service.settings import SettingsError
@@ -28,7 +28,9 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
-        app.command(_command.__name__.removesuffix("_requests"), rich_help_panel=_panel)(_command)
+        _name = _command.__name__.removesuffix("_requests")
+        _kind = OnceEach if _panel == "Client" else None
+        app.command(_name, cls=_kind, rich_help_panel=_panel)(_command)
 app.add_typer(keys.app, name="keys", rich_help_panel="Production")
 app.add_typer(dead_letters.app, name="dead-letters", rich_help_panel="Production")
 

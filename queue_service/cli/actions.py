@@ -83,6 +83,7 @@ def retry(
     created_before: CreatedBefore = None,
     everything: Everything = False,
     dry_run: DryRun = False,
+    again: Annotated[bool, typer.Option("--again", help="Also those retried before.")] = False,
     prompt: Annotated[str | None, typer.Option(help="A new prompt, or - to read one.")] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
@@ -111,6 +112,7 @@ def retry(
         with working():
             result = client.retry(
                 changes=fields,
+                again=again,
                 idempotency_key=idempotency_key,
                 all=everything,
                 dry_run=dry_run,

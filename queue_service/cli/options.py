@@ -1,13 +1,25 @@
 """The options that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 
 class CommandError(Exception):
     """A command can't go on. The message says why, and no traceback is shown."""
+
+
+class OnceEach(TyperCommand):
+    """Refuses a repeated option. Only its last value would count, which could widen an erase."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if given.count(option) > 1 and not option.multiple:
+                ctx.fail(f"{option.opts[0]} is given twice, and takes one value.")
+        return super().parse_args(ctx, args)
 
 
 Config = Annotated[

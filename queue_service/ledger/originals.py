@@ -13,7 +13,9 @@ ASKED = ("url", "body", "metadata", "custom_id", "priority", "expires_in", "webh
 _GROUP = f"""
     SELECT * FROM (
         SELECT seq, id, retry_of, {", ".join(ASKED)}, {fits("body", "seq")} AS fits,
-               (SELECT true FROM ledger.results WHERE seq = r.seq) AS has_ended
+               (SELECT true FROM ledger.results WHERE seq = r.seq) AS has_ended,
+               (SELECT id FROM ledger.requests WHERE retry_of = r.id
+                ORDER BY retry_of, seq LIMIT 1) AS first_retry
         FROM ledger.requests r WHERE seq = ANY ($1)
     ) sized WHERE fits ORDER BY seq
 """
@@ -24,6 +26,7 @@ class Original:
     seq: int
     id: str
     retry_of: str | None
+    first_retry: str | None
     has_ended: bool
     envelope: dict[str, Any]
 
@@ -35,6 +38,7 @@ async def read_group(database: Database, seqs: list[int]) -> list[Original]:
             seq=row["seq"],
             id=ids.from_hex(row["id"].hex),
             retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
+            first_retry=row["first_retry"] and ids.from_hex(row["first_retry"].hex),
             has_ended=bool(row["has_ended"]),
             envelope=to_envelope(row),
         )

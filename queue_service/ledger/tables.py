@@ -74,6 +74,7 @@ requests = Table(
     Column("source", Text),
     Column("batch_id", Text),
     Index("requests_by_batch", "batch_id", "seq", postgresql_where=text("batch_id IS NOT NULL")),
+    Index("requests_by_original", "retry_of", "seq", postgresql_where=text("retry_of IS NOT NULL")),
     Index("requests_by_tenant", "tenant", "seq"),
     Index("requests_by_model", "tenant", "model", "seq"),
     Index(

@@ -70,15 +70,15 @@ class AsyncClient:
         self,
         *,
         changes: Mapping[str, Any] | None = None,
+        again: bool = False,
         idempotency_key: str | None = None,
         all: bool = False,
         dry_run: bool = False,
         **selector: Unpack[Criteria],
     ) -> BulkResult:
+        options = {"again": again, "all": all, "dry_run": dry_run}
         return await self._run(
-            selecting.retry(
-                self._operations, selector, changes, idempotency_key, all=all, dry_run=dry_run
-            )
+            selecting.retry(self._operations, selector, changes, idempotency_key, **options)
         )
 
     async def erase(

@@ -97,6 +97,7 @@ class Client:
         self,
         *,
         changes: Mapping[str, Any] | None = None,
+        again: bool = False,
         idempotency_key: str | None = None,
         all: bool = False,
         dry_run: bool = False,
@@ -104,12 +105,11 @@ class Client:
     ) -> BulkResult:
         """Like `cancel`, but submit each ended request anew, with `changes`, as bulk work.
 
-        Calls with one `idempotency_key` retry a request once. A full queue is waited out.
+        One that has a retry already is skipped, unless `again`. A full queue is waited out.
         """
+        options = {"again": again, "all": all, "dry_run": dry_run}
         return self._run(
-            selecting.retry(
-                self._operations, selector, changes, idempotency_key, all=all, dry_run=dry_run
-            )
+            selecting.retry(self._operations, selector, changes, idempotency_key, **options)
         )
 
     def erase(

@@ -48,9 +48,11 @@ class Call:
     def to_request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         if http.is_closed:
             raise QueueServiceError("This client is closed. For a new handle: Client().get(id).")
-        return http.build_request(
-            self.method, self.path, content=self.content, params=self.params, timeout=self.timeout
-        )
+        parts: dict[str, Any] = {"content": self.content, "params": self.params}
+        try:
+            return http.build_request(self.method, self.path, timeout=self.timeout, **parts)
+        except (httpx.InvalidURL, UnicodeEncodeError) as error:
+            raise api_error(400, f"That can't go in a URL: {error}.", "invalid_request") from None
 
 
 Reply = httpx.Response | httpx.RequestError | None

@@ -134,6 +134,8 @@ def test_the_sdk_goes_on_past_empty_pages(tenant, monkeypatch):
         ("", '{"metadata.k": "\\ud800"}', "surrogate"),
         ("", '{"status": []}', "status: "),
         ("", '{"created_before": "2999-01-01"}', "timezone"),
+        ("", '{"created_after": "29990104"}', "must be a time such as"),
+        ("", '{"created_after": 2999}', "must be a time such as"),
         ("", '{"created_after": "0001-01-01T00:00:00+01:00"}', "out of range"),
         ("", '{"all": true, "cursor": "nonsense"}', "cursor: "),
         ("", "[]", "JSON object"),
@@ -156,6 +158,12 @@ def test_no_slip_widens_a_listing_or_a_call_of_the_sdk(tenant):
         tenant.listed(status=[])
     with pytest.raises(InvalidRequestError, match="can't be null"):
         tenant.client.erase(status="failed", batch=None)
+    for value in ("\udcff", "x" * 70_000):
+        with pytest.raises(InvalidRequestError, match="can't go in a URL"):
+            tenant.listed(custom_id=value)
+    [kept] = tenant.admit(custom_id="b", **IDLE)
+    assert not tenant.command("erase", "--yes", "--custom-id", "a", "--custom-id", "b")
+    assert tenant.listed() == [kept]
 
 
 @pytest.mark.parametrize("action", ["cancel", "retry", "erase"])
@@ -244,7 +252,11 @@ def test_one_key_retries_each_request_once_and_never_its_own_retries(service, te
     keyed = {"json": order, "headers": {"Idempotency-Key": "once"}}
     assert tenant.http.post("/v1/requests/retry", **keyed).json()["count"] == 3
     assert len(tenant.retries()) == 7
-    [reason] = tenant.client.retry(status="cancelled", changes={"model": "chta"}).skipped
+    [reason] = tenant.client.retry(status="cancelled").skipped
+    assert (reason.code, reason.count, len(tenant.retries())) == ("already_retried", 7, 7)
+    [reason] = tenant.client.retry(
+        status="cancelled", again=True, changes={"model": "chta"}
+    ).skipped
     assert (reason.code, reason.count, "'chat'?" in reason.message) == ("model_not_found", 7, True)
 
 

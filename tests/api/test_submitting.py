@@ -190,3 +190,12 @@ def test_without_kafka_a_submit_and_an_unknown_id_get_503(ledger_url):
                 assert "Kafka" in reply.json()["error"]["message"]
         finally:
             service.close()
+
+
+@pytest.mark.parametrize("path", ["/v1/requests", "/v1/requests/erase"])
+def test_without_keys_a_page_of_another_origin_can_change_nothing(service, path):
+    body = {"prompt": "Hi"} if path == "/v1/requests" else {"all": True, "dry_run": True}
+    for origin in ("https://other.example", "null"):
+        reply = service.http.post(path, json=body, headers={"Origin": origin})
+        assert (reply.status_code, reply.json()["error"]["code"]) == (403, "origin_not_allowed")
+    assert service.http.post(path, json=body, headers={"Origin": service.url}).is_success
