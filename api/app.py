@@ -22,6 +22,7 @@ from queue_service.api import (
     stream_routes,
 )
 from queue_service.api.auth import OPEN_PATHS, Gate
+from queue_service.api.connections import Connection
 from queue_service.api.following import MAX_STREAMS
 from queue_service.api.keyring import open_keyring
 from queue_service.api.replies import handle_errors
@@ -118,6 +119,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             lifespan="on",
+            http=Connection,
             ws="none",
             timeout_keep_alive=75,
             timeout_graceful_shutdown=10,

@@ -19,6 +19,8 @@ class Feed:
         self.seq: int | None = None
         self.status: dict[str, Any] | None = None
         """None while the ledger lacks the request."""
+        self.encoded: dict[str, bytes] = {}
+        """Forms of `status`, by name. It may be megabytes, so its followers share each."""
         self.is_gone = False
         """Whether it was erased, or is known never to have been accepted."""
         self.text = bytearray()
@@ -64,7 +66,7 @@ class Feed:
     def update(self, status: dict[str, Any]) -> None:
         if status == self.status:
             return
-        self.status, self.is_gone = status, False
+        self.status, self.encoded, self.is_gone = status, {}, False
         if status["status"] == "succeeded":
             self.text = bytearray((status["text"] or "").encode())
         self.wake()

@@ -23,6 +23,9 @@ from queue_service.waiting import wait_for
 
 MAX_STREAMS = 10_000
 """On one API process."""
+CROWDED = 0.9
+MODEST_STREAMS = 100
+"""Once a process is `CROWDED`, the rest is for tenants that hold no more than this."""
 MAX_GUESTS = 1000
 """Followers of one request, past which a token lets no more in, so that it can't take them all."""
 MAX_DELTA_BYTES = 16 << 10
@@ -75,6 +78,8 @@ class Reset:
 @dataclass(frozen=True, slots=True)
 class Done:
     status: dict[str, Any]
+    encoded: dict[str, bytes]
+    """Where the request's followers share what they make of `status`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,13 +127,17 @@ class Following:
                 yield events
 
     def _check_room(self, feed: Feed, *, is_guest: bool) -> None:
-        if self._watchers.count > MAX_STREAMS:
-            full = f"This API process has {MAX_STREAMS} streams open"
+        # The counts include the stream that asks.
+        in_all, own = self._watchers.count - 1, self._watchers.counts[feed.tenant] - 1
+        if in_all >= MAX_STREAMS:
+            full = f"This API process has {MAX_STREAMS} streams open, the limit"
+        elif in_all >= CROWDED * MAX_STREAMS and own > MODEST_STREAMS:
+            full = f"This API process is nearly full, and your tenant has {own} streams open on it"
         elif is_guest and feed.followers > MAX_GUESTS:
-            full = f"This request has {MAX_GUESTS} streams open"
+            full = f"This request has {MAX_GUESTS} streams open, the limit"
         else:
             return
-        raise RefusedError(TOO_MANY_STREAMS, f"{full}, the limit. Try again.", http_status=503)
+        raise RefusedError(TOO_MANY_STREAMS, f"{full}. Try again.", http_status=503)
 
     async def _events(self, follower: "_Follower", until: float) -> AsyncGenerator[Event]:
         while True:
@@ -167,7 +176,7 @@ class _Follower:
             self._told = status
             return Moved(status, self._place)
         if feed.has_ended and status["status"] != "succeeded":
-            return Done(status)
+            return Done(status, feed.encoded)
         if feed.text is not self._checked:
             self._checked = feed.text
             if not self._place.lies_in(feed.text):
@@ -175,7 +184,7 @@ class _Follower:
                 return Reset()
         if self._place.length < len(feed.text):
             return self._take(feed.text)
-        return Done(status) if feed.has_ended else None
+        return Done(status, feed.encoded) if feed.has_ended else None
 
     def _take(self, text: bytearray) -> Text:
         end = self._place.length + MAX_DELTA_BYTES

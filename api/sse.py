@@ -1,4 +1,4 @@
-"""Server-sent events: their frames, and a reply that ends when its client leaves or stalls."""
+"""Server-sent events: their frames, and a reply that ends when its client leaves or is dropped."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -12,9 +12,8 @@ from starlette.types import Receive, Scope, Send
 KEEP_ALIVE = b": keep-alive\n\n"
 RETRY = b"retry: 1000\n"
 """A field for any frame: how many milliseconds a browser waits before it reconnects."""
-STALL_SECONDS = 60
-"""How long a client may leave its buffers full."""
 
+_SLICE_BYTES = 64 << 10
 _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
 # JSON allows these in a string, but some readers of lines break at them.
 _LINE_BREAKS = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
@@ -52,15 +51,14 @@ class EventStream(Response):
                     task.cancel()
 
     async def _send(self, body: bytes, send: Send) -> None:
-        with suppress(TimeoutError, OSError):
-            while True:
-                async with asyncio.timeout(STALL_SECONDS):
-                    await send(
-                        {"type": "http.response.body", "body": body, "more_body": bool(body)}
-                    )
-                if not body:
-                    return
+        """A send waits while the buffer is full, and `Connection` puts the deadline on that."""
+        with suppress(OSError):
+            while body:
+                for start in range(0, len(body), _SLICE_BYTES):
+                    piece = body[start : start + _SLICE_BYTES]
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
                 body = await anext(self._frames, b"")
+            await send({"type": "http.response.body", "body": b"", "more_body": False})
 
 
 async def _left(receive: Receive) -> None:

@@ -174,9 +174,12 @@ async def _framed(events: AsyncIterator[Event], viewer: _Viewer) -> AsyncIterato
     try:
         async for event in events:
             viewer.check()
-            yield lead + _frame(event, viewer)
             if isinstance(event, Done):
+                # Apart, since joining them would copy the shared frame.
+                for frame in filter(None, (lead, _frame(event, viewer))):
+                    yield frame
                 return
+            yield lead + _frame(event, viewer)
             lead = b""
         viewer.check()
         yield lead + sse.KEEP_ALIVE
@@ -192,6 +195,9 @@ def _frame(event: Event, viewer: _Viewer) -> bytes:
             return sse.frame("delta", {"text": text}, place)
         case Reset():
             return sse.frame("reset", {}, START)
-        case Done(status):
-            return sse.frame("done", viewer.view(status), _DONE)
+        case Done(status, encoded):
+            form = "guest's frame" if viewer.is_guest else "frame"
+            if form not in encoded:
+                encoded[form] = sse.frame("done", viewer.view(status), _DONE)
+            return encoded[form]
     return sse.KEEP_ALIVE

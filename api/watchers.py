@@ -7,7 +7,7 @@ reads them all, since a signal can be lost and a claim sends none.
 import asyncio
 import heapq
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -50,6 +50,8 @@ class Watchers:
         self._announced: set[Feed] = set()
         self._next = _Round()
         self.count = 0
+        self.counts: Counter[str] = Counter()
+        """The followers by tenant."""
         self.dismissed = False
 
     @contextmanager
@@ -59,11 +61,15 @@ class Watchers:
         feed = by_tenant[tenant] = by_tenant.get(tenant) or Feed(tenant, request_id)
         feed.followers += 1
         self.count += 1
+        self.counts[tenant] += 1
         try:
             yield feed
         finally:
             feed.followers -= 1
             self.count -= 1
+            self.counts[tenant] -= 1
+            if not self.counts[tenant]:
+                del self.counts[tenant]
             if not feed.followers:
                 self._announced.discard(feed)
                 del by_tenant[tenant]

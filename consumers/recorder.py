@@ -35,6 +35,7 @@ class Recorder:
         self._look_seconds = min(checkpoint_seconds / _LOOKS_A_CHECKPOINT, POLL_SECONDS)
         self._on_written = on_written
         self._drafts: dict[int, Draft] = {}
+        self._stale: set[int] = set()
         self._parts: list[Addition] = []
         self._reruns: list[Claim] = []
         self._endings: list[Ending] = []
@@ -50,7 +51,7 @@ class Recorder:
         if claim.token in self._drafts:
             self._reruns.append(claim)
         else:
-            self._drafts[claim.token] = Draft(claim)
+            self._drafts[claim.token] = Draft(claim, self._notice_stale)
             self.audience.notice_claim()
         return self._drafts[claim.token]
 
@@ -91,6 +92,10 @@ class Recorder:
         self.save_all()
         await self._write()
 
+    def _notice_stale(self, token: int) -> None:
+        self._stale.add(token)
+        self._alarm.ring()
+
     def _seqs(self) -> list[int]:
         return [draft.claim.seq for draft in self._drafts.values()]
 
@@ -130,8 +135,13 @@ class Recorder:
         # Parts that an outage held up go first, since each builds on the one before.
         await checkpoints.save(self._database, self._parts)
         watched = self.audience.watched
-        due = dict.fromkeys([*self._due(leaving), *self._due_for_watchers()])
-        self._parts = [draft.take_unsaved(is_watched=draft.claim.seq in watched) for draft in due]
+        # Only a checkpoint is progress, or a watcher would hide a request that kills replicas.
+        due = dict.fromkeys([*self._take_stale(), *self._due_for_watchers()], False)
+        due |= dict.fromkeys(self._due(leaving), True)
+        self._parts = [
+            draft.take_unsaved(is_watched=draft.claim.seq in watched, is_progress=is_progress)
+            for draft, is_progress in due.items()
+        ]
         await checkpoints.save(self._database, self._parts)
         self._parts = []
 
@@ -145,8 +155,12 @@ class Recorder:
         return [
             draft
             for token, draft in self._drafts.items()
-            if draft.unsaved_since < (math.inf if token in tokens else older_than)
+            if draft.gaining_since < (math.inf if token in tokens else older_than)
         ]
+
+    def _take_stale(self) -> list[Draft]:
+        tokens, self._stale = self._stale, set()
+        return [draft for token in tokens if (draft := self._drafts.get(token)) and draft.is_stale]
 
     def _due_for_watchers(self) -> list[Draft]:
         now, watched = time.monotonic(), self.audience.watched

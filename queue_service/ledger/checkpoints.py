@@ -8,7 +8,10 @@ from queue_service.ledger.database import Database, columns
 from queue_service.ledger.signals import OUTPUT
 
 TEXT_ONLY = ""
-"""The lineage of a part that is for watchers, and that nobody can go on from. Such come last."""
+"""The lineage of a part that is for watchers, and that nobody can go on from.
+
+Such come last, unless they are empty.
+"""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,17 +35,19 @@ class Addition:
     drops_text_only: bool = False
     """Whether an attempt's output starts with this part, in the place of any `TEXT_ONLY` ones."""
     is_watched: bool = False
+    is_progress: bool = True
+    """Whether it clears the request's losses."""
 
 
 # The update is the fence: it holds the claim in place until the part is there for the next holder.
-# Text alone is no progress, or a watcher would keep a request that kills replicas from its end.
 _SAVE = f"""
     WITH fenced AS (
         UPDATE ledger.queue q
-        SET losses = CASE WHEN g.lineage = '{TEXT_ONLY}' THEN q.losses ELSE 0 END
-        FROM unnest($1::bigint[], $2::bigint[], $3::bool[], $4::bool[], $5::bool[], $6::int[],
-                    $7::text[], $8::bytea[], $9::bytea[])
-             AS g (seq, token, is_first, drops, is_watched, part, lineage, text, token_ids)
+        SET losses = CASE WHEN g.is_progress THEN 0 ELSE q.losses END
+        FROM unnest($1::bigint[], $2::bigint[], $3::bool[], $4::bool[], $5::bool[], $6::bool[],
+                    $7::int[], $8::text[], $9::bytea[], $10::bytea[])
+             AS g (seq, token, is_first, drops, is_watched, is_progress,
+                   part, lineage, text, token_ids)
         WHERE q.seq = ANY ($1) AND q.seq = g.seq AND q.claim = g.token
         RETURNING g.*
     ), discarded AS (
@@ -84,11 +89,12 @@ def read(part: int | None, lineage: str, text: bytes, token_ids: bytes) -> Part 
 async def save(database: Database, additions: Sequence[Addition]) -> None:
     """Store the parts that pass the fence, at most one a request. A repeat changes nothing."""
     if additions:
-        rows = (
-            (a.seq, a.token, a.is_first, a.drops_text_only, a.is_watched, *_encode(a.part))
-            for a in additions
-        )
+        rows = ((a.seq, a.token, *_flags(a), *_encode(a.part)) for a in additions)
         await database.fetch(_SAVE, *columns(rows))
+
+
+def _flags(addition: Addition) -> tuple[bool, ...]:
+    return addition.is_first, addition.drops_text_only, addition.is_watched, addition.is_progress
 
 
 def _encode(part: Part) -> tuple[int, str, bytes, bytes]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,9 +17,9 @@ from queue_service import (
     WaitTimeoutError,
     ids,
 )
-from queue_service.api import following, watchers
+from queue_service.api import connections, following, watchers
 from queue_service.cli.printing import print_stream
-from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadError
+from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadError, Restart
 from queue_service.ledger import watches
 from queue_service.sdk.client import Client
 from queue_service.settings import parse_settings
@@ -165,6 +166,48 @@ def test_only_a_watched_request_is_saved_and_text_alone_is_no_progress(service, 
     assert service.sql("SELECT FROM ledger.watches") == []
 
 
+def saved_text(service):
+    rows = service.sql("SELECT text FROM ledger.checkpoints ORDER BY part")
+    return b"".join(row["text"] for row in rows).decode()
+
+
+@pytest.mark.parametrize("how", ["restarted", "rerun", "replica lost"])
+def test_a_late_client_is_not_given_a_discarded_answer(service, engine, how):
+    [handle] = queue_up(service, "a", **({} if how == "restarted" else {"seed": 1}))
+    with watch(service.http, handle.id) as events:
+        engine.say("a", Delta("old", (1,)))
+        read_until(events, "old", [])
+    eventually(lambda: service.server._app.state.services.watchers.count == 0)
+    service.sql("DELETE FROM ledger.watches")
+    engine = lose_replica(service) if how != "rerun" else engine
+    service.sql("UPDATE ledger.queue SET losses = 1")
+    if how == "restarted":
+        engine.say("a", Restart(), Delta("new", None))
+    elif how == "rerun":
+        engine.end("a", EngineDeadError("gone"))
+    eventually(lambda: "old" not in saved_text(service))
+    assert service.sql("SELECT losses FROM ledger.queue")[0]["losses"] >= 1
+
+    texts = handle.stream(30)
+    engine.say("a", Delta("new" if how != "restarted" else "", None))
+    assert next(texts) == "new"
+
+
+def test_a_save_for_a_watcher_clears_no_losses_but_a_drain_after_it_does(service, engine):
+    [handle] = queue_up(service, "a")
+    engine.say("a")
+    service.sql("UPDATE ledger.queue SET losses = 1")
+    with watch(service.http, handle.id) as events:
+        engine.say("a", Delta("one", (1,)))
+        read_until(events, "one", [])
+    assert service.sql("SELECT losses FROM ledger.queue")[0]["losses"] == 1
+    service.stop("held")
+    assert service.sql("SELECT losses FROM ledger.queue")[0]["losses"] == 0
+    successor = add_replica(service, HeldEngine())
+    successor.end("a")
+    assert successor.attempts_at("a")[0].checkpoint.text == "one"
+
+
 @pytest.mark.parametrize("end", ["cancelled", "failed", "expired", "erased"])
 def test_every_other_end_closes_the_stream_and_makes_the_sdk_raise(service, engine, end):
     [handle] = queue_up(service, "a")
@@ -235,6 +278,65 @@ def test_a_client_that_does_not_read_delays_nobody_and_streams_are_capped(
         )
         assert max(held) < 128 << 10
     eventually(lambda: count.count == 0)
+
+
+def test_stalled_clients_share_one_result_and_are_then_cut_off(service, engine, monkeypatch, capfd):
+    [handle] = queue_up(service, "a")
+    size = 10_000_000
+    engine.end("a", {"choices": [{"message": {"content": "one"}, "logprobs": "x" * size}]})
+    handle.wait(30)
+    with another_api(service) as api, contextlib.ExitStack() as stack:
+        open_now = api.server.server_state.connections
+
+        def unsent():
+            return [n for c in list(open_now) if (n := c.transport.get_write_buffer_size())]
+
+        def stall():
+            slow, before = stack.enter_context(socket.socket()), len(unsent())
+            slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            slow.settimeout(30)
+            slow.connect(("127.0.0.1", api.port))
+            slow.sendall(b"GET /v1/requests/%b/events HTTP/1.0\r\n\r\n" % handle.id.encode())
+            eventually(lambda: len(unsent()) > before)
+            return slow
+
+        assert read_all(api.http, handle.id)[-1].data["text"] == "one"
+        stall()
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        stall()
+        assert tracemalloc.get_traced_memory()[0] < size / 2
+        assert max(unsent()) < 192 << 10
+
+        monkeypatch.setattr(connections, "STALL_SECONDS", 1)
+        with stall().makefile("rb") as reply:
+            eventually(lambda: api.server._app.state.services.watchers.count == 2)
+            assert len(unsent()) == 2
+            with pytest.raises(ConnectionResetError):
+                reply.read()
+    assert "ASGI" not in capfd.readouterr().err
+
+
+def test_the_last_streams_of_a_process_are_kept_for_tenants_with_few(new_service, monkeypatch):
+    service = new_service(without=["replicas"], auth="keys")
+    monkeypatch.setattr(following, "MAX_STREAMS", 10)
+    monkeypatch.setattr(following, "MODEST_STREAMS", 2)
+    keys = [service.new_key(tenant) for tenant in ("large", "small")]
+    large, small = (
+        (service.http_with(key), f"/v1/requests/{service.client_with(key).submit('a').id}/events")
+        for key in keys
+    )
+
+    def refusal(http, url):
+        return http.get(url, params={"wait": 0}).text.partition("too_many_streams")[1]
+
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(watch(*large)) for _ in range(9)]
+        assert refusal(*large)
+        held.append(stack.enter_context(watch(*small)))
+        assert refusal(*small)
+    eventually(lambda: not service.server._app.state.services.watchers.counts)
+    assert not refusal(*large)
 
 
 def test_streams_outlast_an_outage_of_postgres(service, engine, monkeypatch):

@@ -11,6 +11,7 @@ from queue_service.engines.protocol import (
     Restart,
 )
 from queue_service.settings import ModelSettings
+from tests.api.streams import read_until, watch
 from tests.consumers.held import HeldEngine, add_replica, queue_up
 from tests.service import eventually
 
@@ -18,7 +19,8 @@ OFTEN, NEVER = {"checkpoint": 0.01}, {"checkpoint": 3600}
 
 
 def parts(service):
-    return [row["text"] for row in service.sql("SELECT text FROM ledger.checkpoints ORDER BY part")]
+    rows = service.sql("SELECT text FROM ledger.checkpoints WHERE text <> '' ORDER BY part")
+    return [row["text"] for row in rows]
 
 
 def given(engine, prompt):
@@ -90,6 +92,21 @@ def test_an_answer_starts_over_where_going_on_would_change_it(new_service):
     new.say("plain", Delta("y", (8,)))
     service.stop("held")
     assert given(add_replica(service, HeldEngine(revision="new")), "plain") == Checkpoint("y", (8,))
+
+
+def test_a_checkpoint_outlasts_an_attempt_that_starts_over_and_says_nothing(new_service):
+    service = new_service(without=["replicas"], workers=NEVER)
+    old = add_replica(service, HeldEngine(revision="old"))
+    [handle] = queue_up(service, "a")
+    with watch(service.http, handle.id) as events:
+        old.say("a", Delta("1", (1,)), Delta("2", None))
+        read_until(events, "12", [])
+    service.stop("held")
+
+    assert given(add_replica(service, HeldEngine(revision="new")), "a") is None
+    eventually(lambda: parts(service) == [b"1"])
+    service.stop("held")
+    assert given(add_replica(service, HeldEngine(revision="old")), "a") == Checkpoint("1", (1,))
 
 
 @pytest.mark.parametrize(
