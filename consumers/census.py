@@ -6,6 +6,7 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
+from queue_service.consumers.shares import LEAST_TOKENS
 from queue_service.ledger import outlooks
 from queue_service.ledger.database import Database
 from queue_service.ledger.outlooks import FlowFigures, Outlook, Tally
@@ -13,8 +14,6 @@ from queue_service.ledger.outlooks import FlowFigures, Outlook, Tally
 _SPEED_SECONDS, _SPEED_REQUESTS = 10, 32
 """The speed is a mean over about the longer of these, so it suits fast engines and slow ones."""
 _SIZE_REQUESTS = 256
-_LEAST_TOKENS = 16
-"""What `shares` charges for a request that fails."""
 _PERIODS = 5
 _PERIOD_REQUESTS = 16
 _PERIOD_SECONDS = (4, 1200)
@@ -92,7 +91,7 @@ class Gauge:
                 (tally.admitted, tally.served, tally.tokens), before, strict=True
             )
         )
-        tokens = tokens or served * _LEAST_TOKENS
+        tokens = tokens or served * LEAST_TOKENS
         if (flow := self.outlook.flows.get(tally.name)) is None:
             flow = FlowFigures(tenant=tally.tenant, priority=tally.priority)
             self.outlook.flows[tally.name] = flow

@@ -67,9 +67,13 @@ class Lease:
 
     async def beat(self) -> None:
         await claims.renew(self._database, self.holder, self._seconds)
+        # Claims go on during this reading, which is slow where vacuum has long been held back.
+        before = list(self.held)
+        standing = await claims.standing(self._database, self.holder)
         async with self._turn:
-            standing = await claims.square(self._database, self.holder, self.held)
-            lost = [claim for token, claim in self.held.items() if token not in standing]
+            unheld = {token: seq for token, seq in standing.items() if token not in self.held}
+        await claims.hand_back(self._database, unheld)
+        lost = [self.held[t] for t in before if t in self.held and t not in standing]
         self.forget(lost)
         # Without a lease, every flow looked empty.
         self.claimant.notice()

@@ -42,8 +42,9 @@ LONGEST_PAUSE_SECONDS = 60
 
 class Level:
     def __init__(self, cap: int, slots: int | None) -> None:
-        self._ceiling = min(cap, slots + max(1, slots // _MARGIN)) if slots else cap
-        self.value = min(self._ceiling, _FIRST_KNOWN_LEVEL if slots else FIRST_LEVEL)
+        self._ceiling = min(cap, 2 * slots) if slots else cap
+        first = min(slots + max(1, slots // _MARGIN), _FIRST_KNOWN_LEVEL) if slots else FIRST_LEVEL
+        self.value = min(self._ceiling, first)
         self.paused_until = self.held_until = -math.inf
         self._step = self.value
         self._enough: deque[int] = deque(maxlen=_READINGS)
@@ -92,8 +93,10 @@ class Level:
             self._fit(load, in_flight, may_rise=may_rise)
         elif not (load.waiting and in_flight):
             self._enough.clear()
-            if may_rise and not load.waiting and not self._rise(load, in_flight):
-                return
+            if may_rise and not load.waiting:
+                if not self._is_taken_up(load, in_flight):
+                    return  # It stays used up, so that the next reading comes soon.
+                self._rise()
         elif load != last:
             # Places that are being refilled count as running, so that the margin covers that gap.
             in_use = max(in_flight, self.value) if self._was_used_up else in_flight
@@ -103,14 +106,14 @@ class Level:
     def _is_tight(self, now: float) -> bool:
         return bool(self._last.cache_usage) and now - self._preempted_at < _PREEMPTION_SECONDS
 
-    def _rise(self, load: Load, in_flight: int) -> bool:
+    def _is_taken_up(self, load: Load, in_flight: int) -> bool:
         # Very short requests are in no gauge, and show only by ending.
-        if load.running <= _TAKEN_UP * in_flight and self._ended < self.value:
-            return False
+        return load.running > _TAKEN_UP * in_flight or self._ended >= self.value
+
+    def _rise(self) -> None:
         self.value = min(self._ceiling, self.value + self._step)
         longest = self.value if self.value < _DOUBLES_UP_TO else self.value // 2
         self._step, self._ended = min(2 * self._step, longest), 0
-        return True
 
     def _fit(self, load: Load, in_flight: int, *, may_rise: bool) -> None:
         """A request takes its whole life to grow, so the level moves only as fast as they end."""
@@ -119,6 +122,8 @@ class Level:
         if load.waiting:
             ours = _ours(load, in_flight)
             wanted = min(wanted, ours + _margin(ours, load))
+        # Or others who keep a shared cache full would be left all of it.
+        wanted = max(wanted, math.isqrt(load.running))
         self._spare = wanted % 1
         self._move(int(wanted), may_rise=may_rise)
 

@@ -3,15 +3,17 @@
 Each tenant has a count of the tokens that it has used here, divided by its weight, and the lowest
 count goes next. Within a tenant, its flows take turns in the same way. A request is charged its
 flow's usual size when it is claimed, more as it outgrows that, and what it really used at the end.
-So shares hold whatever the lengths of the answers, and what never runs is never paid for.
+So shares hold whatever the lengths of the answers, and what is never claimed is never paid for.
 
 Counts mean something only among those who wait. Whoever comes back from a break starts no lower
 than the lowest of them, so that idleness earns no credit. When nobody waits, all counts start
-again, so that the use of an idle engine leaves no debt.
+again, so that the use of an idle engine leaves no debt. Both rules leave out the charges that are
+still guesses, or a refund would become credit against a newcomer.
 
 Each replica is fair by itself, and so the fleet is, with no count to share or to recover.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -23,7 +25,7 @@ _FIRST_GUESS = 256
 """The tokens of a request in a flow of which none has ended yet."""
 _MEMORY = 32
 """About how many requests make a flow's usual size."""
-_LEAST_TOKENS = 16
+LEAST_TOKENS = 16
 """Or a backlog that fails at once, and so uses nothing, would have every turn."""
 _BYTES_A_TOKEN = 4
 _LONGEST_GUESSED_PROMPT = 32_768
@@ -33,6 +35,8 @@ _LONGEST_GUESSED_PROMPT = 32_768
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Account:
     used: float = 0
+    guessed: float = 0
+    """The part of `used` that its running requests were charged at their claims."""
     last_turn: int = 0
     oldest: int = 0
     running: int = 0
@@ -56,13 +60,16 @@ class _Circle(Generic[A]):
             return
         self.members |= joining
         if self.waiting:
-            lowest = min(account.used for account in self.waiting)
+            lowest = self.lowest()
             for account in joining:
-                account.used = max(account.used, lowest)
+                account.used = max(account.used, lowest + account.guessed)
         else:
             for account in self.members:
-                account.used = 0
+                account.used = account.guessed
         self.waiting |= joining
+
+    def lowest(self, default: float = 0) -> float:
+        return min((account.used - account.guessed for account in self.waiting), default=default)
 
     def next(self) -> A:
         return min(self.waiting, key=_Account.standing)
@@ -86,12 +93,18 @@ class _Flow(_Account):
         self.used += tokens
         self.tenant.used += tokens / self.tenant.weight
 
+    def guess(self, tokens: float) -> None:
+        self.guessed += tokens
+        self.tenant.guessed += tokens / self.tenant.weight
+
 
 @dataclass(slots=True)
 class _Tab:
     flow: _Flow
+    guess: float
     charged: float
-    tokens: int
+    prompt: int
+    generated: int = 0
 
 
 class Shares:
@@ -144,8 +157,9 @@ class Shares:
         """Start to charge for a claim."""
         flow = self._flows[flow_id]
         prompt = min(body_bytes // _BYTES_A_TOKEN, _LONGEST_GUESSED_PROMPT)
-        self._tabs[token] = tab = _Tab(flow, max(flow.usual, prompt), prompt)
-        flow.charge(tab.charged)
+        self._tabs[token] = _Tab(flow, guess=flow.usual, charged=flow.usual, prompt=prompt)
+        flow.charge(flow.usual)
+        flow.guess(flow.usual)
         self._turns += 1
         for account in (flow, flow.tenant):
             account.last_turn = self._turns
@@ -153,28 +167,32 @@ class Shares:
 
     def add(self, token: int, generated: int) -> None:
         if tab := self._tabs.get(token):
-            tab.tokens += generated
-            if tab.tokens > tab.charged:
-                tab.flow.charge(tab.tokens - tab.charged)
-                tab.charged = tab.tokens
+            tab.generated += generated
+            if tab.generated > tab.charged:
+                tab.flow.charge(tab.generated - tab.charged)
+                tab.charged = tab.generated
 
     def close(self, token: int, usage: int | None = None) -> int:
         """Settle a claim at the engine's count of its tokens, or else at ours, and return that."""
         if (tab := self._tabs.pop(token, None)) is None:
             return usage or 0
-        flow, tokens = tab.flow, usage or max(tab.tokens, _LEAST_TOKENS)
+        flow = tab.flow
+        tokens = usage or (tab.prompt + tab.generated if tab.generated else LEAST_TOKENS)
         flow.charge(tokens - tab.charged)
-        flow.running -= 1
-        flow.tenant.running -= 1
-        flow.ended += 1
-        flow.usual += (tokens - flow.usual) / min(flow.ended, _MEMORY)
+        flow.guess(-tab.guess)
+        for account in (flow, flow.tenant):
+            account.running -= 1
+            if not account.running:
+                account.guessed = 0  # A change of weight leaves a remainder.
+        if usage:
+            flow.ended += 1
+            flow.usual += (usage - flow.usual) / min(flow.ended, _MEMORY)
         return tokens
 
     def forget_idle(self) -> None:
         """Drop the accounts that have no work, and no debt to those who wait."""
         lowest = {
-            priority: min((tenant.used for tenant in tenants.waiting), default=float("inf"))
-            for priority, tenants in self._levels.items()
+            priority: tenants.lowest(default=math.inf) for priority, tenants in self._levels.items()
         }
         for (priority, name), tenant in list(self._tenants.items()):
             is_idle = not (tenant.flows.waiting or tenant.running)
@@ -185,7 +203,7 @@ class Shares:
 
     def _drop_flows(self, tenant: _Tenant, *, are_all_gone: bool) -> None:
         flows = tenant.flows
-        lowest = min((flow.used for flow in flows.waiting), default=-float("inf"))
+        lowest = flows.lowest(default=-math.inf)
         for flow in flows.members - flows.waiting:
             if are_all_gone or (not flow.running and flow.used <= lowest):
                 flows.members.discard(self._flows.pop(flow.id))

@@ -19,6 +19,7 @@ _AS_GIVEN = """
     retry_of, in_array, source, batch_id
 """
 _FLOW = "model, tenant, priority, in_array, source, batch_id"
+_FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.in_array, g.source, g.batch_id"
 
 # Erasure swaps a request for a tombstone without the admission lock. One snapshot shows one or the
 # other, whereas ON CONFLICT alone would miss a row that was deleted since the snapshot.
@@ -47,7 +48,7 @@ _ADMIT = f"""
         FROM fresh WHERE model IS NOT NULL GROUP BY {_FLOW}
     ), placed AS MATERIALIZED (
         SELECT *, coalesce(
-            (SELECT id FROM ledger.flows WHERE ({_FLOW}) = (g.{_FLOW.replace(", ", ", g.")})),
+            (SELECT id FROM ledger.flows WHERE ({_FLOW}) = ({_FLOW_OF_GROUP})),
             nextval('ledger.flow_ids')
         ) AS flow FROM grouped g
     ), opened AS (

@@ -12,9 +12,8 @@ in the statement that stores its result, so of any two writers only one finds th
 may happen twice; a result can't.
 
 A reply can also be lost, so that the ledger has given a claim which the replica never saw. No lease
-would run out for that one. So each heartbeat lists the tokens that the replica really holds: the
-ledger takes back the others, and answers with those that still stand, so that the replica can drop
-the rest.
+would run out for that one. So each heartbeat reads the tokens that stand in the replica's name. The
+replica hands back those that it doesn't hold, and drops those of its own that no longer stand.
 
 Statements that take claims away skip locked rows and never wait. They run again soon, and so can't
 deadlock with a replica that is storing results.
@@ -126,9 +125,10 @@ def _requeue(where: str, mark: str) -> str:
     """
 
 
-_TAKE_BACK_UNHELD = _requeue("replica = $1 AND claim <> ALL ($2::bigint[])", _UNCOUNTED)
+_FENCED = "seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])"
+_HAND_BACK = _requeue(_FENCED, _UNCOUNTED)
 _GIVE_UP = _requeue(
-    "seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])",
+    _FENCED,
     "losses = least(losses + (claim = ANY ($3::bigint[]))::int, 1000)",
 )
 _TAKE_BACK_ORPHANS = _requeue(
@@ -136,10 +136,7 @@ _TAKE_BACK_ORPHANS = _requeue(
     _LOST,
 )
 
-_COUNT_RERUNS = """
-    UPDATE ledger.queue SET attempts = attempts + 1
-    WHERE seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])
-"""
+_COUNT_RERUNS = f"UPDATE ledger.queue SET attempts = attempts + 1 WHERE {_FENCED}"
 
 _POSTPONE = """
     UPDATE ledger.queue q
@@ -192,11 +189,16 @@ async def renew(database: Database, holder: Holder, seconds: float) -> None:
     await database.fetch(_RENEW, *described, seconds)
 
 
-async def square(database: Database, holder: Holder, tokens: Collection[int]) -> set[int]:
-    """Hand back all of the holder's claims but `tokens`, and return those that it still has."""
-    await database.fetch(_TAKE_BACK_UNHELD, holder.id, list(tokens))
-    rows = await database.fetch("SELECT claim FROM ledger.queue WHERE replica = $1", holder.id)
-    return {row["claim"] for row in rows}
+async def standing(database: Database, holder: Holder) -> dict[int, int]:
+    """The `seq` of each token that the ledger takes the holder to have."""
+    statement = "SELECT claim, seq FROM ledger.queue WHERE replica = $1"
+    return dict(await database.fetch(statement, holder.id))
+
+
+async def hand_back(database: Database, seqs: Mapping[int, int]) -> None:
+    """Put requests back, by token, with no attempt counted."""
+    if seqs:
+        await database.fetch(_HAND_BACK, list(seqs.values()), list(seqs))
 
 
 async def count_reruns(database: Database, rerun: Collection[Claim]) -> None:
@@ -230,7 +232,7 @@ async def supersede(database: Database, holder: Holder) -> None:
 
 async def resign(database: Database, holder: Holder) -> None:
     """Hand back every claim, and end the lease."""
-    await square(database, holder, ())
+    await hand_back(database, await standing(database, holder))
     await database.fetch("DELETE FROM ledger.replicas WHERE id = $1", holder.id)
 
 

@@ -65,15 +65,21 @@ _FINISH = _transition("""
               g.revision, g.response, g.code, g.message
 """)
 
-_EXPIRE = _transition(f"""
-    DELETE FROM ledger.queue WHERE seq = ANY (ARRAY(
-        SELECT seq FROM ledger.queue WHERE expires_at <= now()
-        ORDER BY expires_at LIMIT {EXPIRY_GROUP} FOR UPDATE SKIP LOCKED
-    ))
-    RETURNING seq, flow, NULL::bigint, started_at, attempts, 'expired'::text, NULL::text,
-              NULL::bytea, 'expired'::text, 'The request did not end within its expires_in.'::text,
-              {TELL_REPLICA}
-""")
+
+def _expiry(due: str) -> str:
+    return _transition(f"""
+        DELETE FROM ledger.queue WHERE seq = ANY (ARRAY(
+            SELECT seq FROM ledger.queue WHERE {due} LIMIT {EXPIRY_GROUP} FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING seq, flow, NULL::bigint, started_at, attempts, 'expired'::text, NULL::text,
+                  NULL::bytea, 'expired'::text,
+                  'The request did not end within its expires_in.'::text, {TELL_REPLICA}
+    """)
+
+
+_EXPIRE = _expiry("expires_at <= now() ORDER BY expires_at")
+# IS TRUE keeps the planner on the index of running requests.
+_EXPIRE_RUNNING = _expiry("replica IS NOT NULL AND (expires_at <= now()) IS TRUE")
 
 
 def _cancellation(seqs: str) -> str:
@@ -109,7 +115,11 @@ async def finish(database: Database, endings: Sequence[Ending]) -> int:
 
 async def expire(database: Database) -> int:
     """End a group of the requests that are past their time, running or not."""
-    return _count(await database.fetch(_EXPIRE))
+    count = _count(await database.fetch(_EXPIRE))
+    if count == EXPIRY_GROUP:
+        # A whole backlog may be due, and those that hold a slot must not wait behind it.
+        count += _count(await database.fetch(_EXPIRE_RUNNING))
+    return count
 
 
 async def cancel(through: Any, seqs: Collection[int]) -> int:

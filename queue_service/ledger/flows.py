@@ -25,6 +25,9 @@ PAUSED = """EXISTS (
 )"""
 """SQL for whether the flow `f` is paused."""
 
+WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"
+"""SQL for the weight of the tenant of the flow `f`."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Flow:
@@ -67,7 +70,7 @@ def tail(flow: str) -> str:
 _SURVEY = f"""
     SELECT f.id, f.tenant, f.priority, coalesce(fresh.rank, f.head) AS head,
            coalesce(returned.seq, fresh.seq) AS oldest,
-           coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1) AS weight
+           {WEIGHT} AS weight
     FROM ledger.flows f
     LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true
     LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true

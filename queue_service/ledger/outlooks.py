@@ -14,9 +14,6 @@ FRESH_SECONDS = 30
 NAME = "ROW(f.tenant, f.priority, f.in_array, f.source, f.batch_id)::text"
 """SQL for a name of the flow `f` which, unlike its id, outlasts a time of being empty."""
 
-WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"
-"""SQL for the weight of the tenant of the flow `f`."""
-
 
 class Mean(BaseModel):
     """A ratio of two sums, in which the past fades."""
@@ -89,7 +86,7 @@ _TALLIES = f"""
         SELECT model, {ready_replicas("m.model")} AS replicas
         FROM (SELECT DISTINCT model FROM ledger.flows) m
     )
-    SELECT id, {NAME} AS name, model, f.tenant, f.priority, {WEIGHT} AS weight,
+    SELECT id, {NAME} AS name, model, f.tenant, f.priority, {flows.WEIGHT} AS weight,
            f.batch_id <> '' AS is_batch, {flows.PAUSED} AS is_paused,
            coalesce((SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
                     (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r)

@@ -12,7 +12,7 @@ from typing import Any
 from queue_service import ids
 from queue_service.ledger import flows
 from queue_service.ledger.database import Database, columns
-from queue_service.ledger.outlooks import NAME, WEIGHT
+from queue_service.ledger.outlooks import NAME
 
 EXACT = 1000
 """So many requests ahead are counted one by one."""
@@ -70,7 +70,7 @@ _SAMPLE = f"""
 """
 
 _LENGTHS = f"""
-    SELECT f.id, {NAME} AS name, f.tenant, f.priority, {WEIGHT} AS weight,
+    SELECT f.id, {NAME} AS name, f.tenant, f.priority, {flows.WEIGHT} AS weight,
            {flows.PAUSED} AS is_paused, c.unfinished, returned.count AS returned,
            fresh.count AS fresh, coalesce(c.tail - fresh.first, 0) AS span,
            coalesce(returned.oldest, fresh.oldest, 0) AS oldest

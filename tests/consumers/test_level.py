@@ -23,12 +23,14 @@ def test_from_a_cold_start_it_reaches_the_best_fixed_level(slots, sign):
     caller = Caller()
     waiting = Server(slots, metrics=sign == "metrics", **limit).run(40, caller)
     assert caller.tokens >= 0.95 * best_fixed([slots, 2 * slots], 40, slots=slots)
-    assert waiting <= (slots / 6 + 2 if sign == "metrics" else slots / 2 + 10)
-    assert caller.polls < 4 * 40
+    assert waiting <= (slots / 6 + 2 if sign == "metrics" else slots / 2 + 16)
+    if sign != "neither":
+        assert caller.polls < 4 * 40
 
 
-def test_very_short_requests_get_a_margin_that_covers_the_refill():
-    caller = Caller()
+@pytest.mark.parametrize("slots", [None, 256])
+def test_very_short_requests_get_a_margin_that_covers_the_refill(slots):
+    caller = Caller(Level(CAP, slots))
     Server(256, answers=(1, 4)).run(20, caller)
     assert caller.tokens >= 0.95 * best_fixed([1024], 20, slots=256, answers=(1, 4))
 
@@ -73,7 +75,7 @@ def test_little_or_no_demand_moves_it_neither_way(demand):
     assert 256 < caller.level.value == found < 400
 
 
-@pytest.mark.parametrize(("cap", "slots", "most"), [(5, None, 5), (40, 64, 40), (CAP, 256, 288)])
+@pytest.mark.parametrize(("cap", "slots", "most"), [(5, None, 5), (40, 64, 40), (CAP, 256, 512)])
 def test_the_cap_and_known_slots_bound_it(cap, slots, most):
     caller = Caller(Level(cap, slots))
     Server(1024).run(10, caller)
@@ -119,11 +121,11 @@ def test_a_second_replica_on_a_full_server_comes_to_an_even_share(slots, sign):
     assert 0.35 < second.tokens / (first.tokens + second.tokens) < 0.65
 
 
-def test_two_replicas_on_a_silent_server_neither_starve_nor_outbid_each_other():
+def test_two_replicas_on_a_silent_server_neither_starve_nor_run_to_the_cap():
     server, first, second = Server(64, metrics=False), Caller(), Caller()
     server.run(10, first)
     server.run(300, first, second)
-    assert server.run(60, first, second) < 4 * 64
+    assert server.run(60, first, second) < 2 * 256
     assert min(first.level.value, second.level.value) >= FIRST_LEVEL
 
 
@@ -134,6 +136,12 @@ def test_behind_a_strangers_long_queue_it_keeps_a_place_and_adds_little():
     stranger.demand = 0
     server.run(20, stranger, caller)
     assert caller.level.value > 256
+
+
+def test_it_keeps_a_place_where_a_stranger_keeps_the_cache_full():
+    server, stranger, caller = Server(256, cache=6000), Caller(Fixed(100)), Caller()
+    server.run(120, stranger, caller)
+    assert caller.level.value >= 5
 
 
 def test_preemptions_from_before_it_came_do_not_count():

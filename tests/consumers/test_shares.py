@@ -97,7 +97,26 @@ def test_using_an_idle_engine_leaves_no_debt():
     engine.lengths[0] = lambda: 100
     engine.shares.offer([flow(1, "early bird")])
     engine.shares.offer([flow(0, "night owl")])
-    assert engine.run(100)[0] > 0
+    assert shares_of(engine.run(500))[0] == pytest.approx(0.5, abs=0.05)
+
+
+def test_refunds_of_a_high_guess_are_no_credit_against_a_newcomer():
+    engine = Engine({0: lambda: 20_000, 1: lambda: 100})
+    engine.shares.offer([flow(0, "shrinking")])
+    engine.run(2000)
+    engine.lengths[0] = lambda: 100
+    engine.fill()
+    engine.shares.offer([flow(1, "newcomer")])
+    assert shares_of(engine.run(300))[1] > 0.45
+
+
+def test_a_large_body_is_paid_for_only_once_it_has_run():
+    shares = Shares()
+    shares.offer([flow(0, "a")])
+    for token in (1, 2):
+        shares.open(token, 0, 100_000)
+    shares.add(2, 7)
+    assert (shares.close(1), shares.close(2)) == (16, 25_007)
 
 
 def test_leaving_for_a_moment_clears_no_debt():

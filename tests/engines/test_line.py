@@ -24,6 +24,7 @@ def test_one_that_was_overtaken_is_slow_and_not_waiting():
 
 def test_a_standing_queue_never_comes_to_look_normal():
     line, tickets = line_of(2)
+    line.overdue(MANY, 10)
     for now in range(15, 500, 5):
         tickets.append(line.join(now))
         line.begin(tickets.pop(0), now)
@@ -33,3 +34,14 @@ def test_a_standing_queue_never_comes_to_look_normal():
 def test_the_guess_leaves_sixteen_in_flight():
     line, _ = line_of(15)
     assert [line.overdue(in_flight, 60) for in_flight in (15, 16, 20)] == [0, 0, 4]
+
+
+def test_one_quick_answer_does_not_make_a_slow_server_look_full():
+    line, _ = line_of(0)
+    for now in range(10, 200, 6):
+        line.overdue(18, now)
+        line.begin(line.join(now), now + 6)
+    line.begin(line.join(300), 300.1)
+    for _ in range(50):
+        line.join(400)
+    assert (line.overdue(MANY, 410), line.overdue(MANY, 420)) == (0, 50)

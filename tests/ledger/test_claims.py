@@ -2,7 +2,7 @@ import asyncio
 
 from queue_service.ledger import claims, endings, fleet, statuses
 from queue_service.ledger.endings import Ending
-from tests.ledger.claiming import claim_next
+from tests.ledger.claiming import claim_next, square
 
 
 def answer(claim, text="yes"):
@@ -64,7 +64,7 @@ async def test_a_replica_that_reclaims_its_own_request_gets_a_new_token(
     await admit({})
     holder = await new_holder()
     [before] = await claim_next(database, holder, 1)
-    await claims.square(database, holder, [])
+    await square(database, holder, [])
     [after] = await claim_next(database, holder, 1)
     assert await endings.finish(database, [answer(before)]) == 0
     assert await endings.finish(database, [answer(after)]) == 1
@@ -98,7 +98,7 @@ async def test_a_heartbeat_takes_back_a_claim_whose_reply_was_lost(database, adm
     await admit({}, {})
     holder = await new_holder()
     held, unseen = await claim_next(database, holder, 2)
-    assert await claims.square(database, holder, [held.token, -1]) == {held.token}
+    assert await square(database, holder, [held.token, -1]) == {held.token}
     status = await statuses.get(database, "default", unseen.request_id)
     assert (status["status"], status["attempts"], status["started_at"]) == ("queued", 0, None)
 

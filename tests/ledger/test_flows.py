@@ -7,7 +7,7 @@ from benchmarks.ledger_load import fill, vacuum_held_back
 from queue_service.consumers.claimant import Claimant
 from queue_service.ledger import claims, counters, endings, flows
 from queue_service.ledger.endings import Ending
-from tests.ledger.claiming import claim_next
+from tests.ledger.claiming import claim_next, square
 
 
 def tenants_of(taken):
@@ -58,7 +58,7 @@ async def test_a_request_that_comes_back_is_found_behind_the_head(database, new_
     first, *others = await claimant.claim(flows.HEAD_STEP)
     await flows.move_heads(database)
     assert await database.fetch("SELECT FROM ledger.flows WHERE head = $1", flows.HEAD_STEP)
-    await claims.square(database, holder, [claim.token for claim in others])
+    await square(database, holder, [claim.token for claim in others])
     assert [c.seq for c in await claimant.claim(2)] == [first.seq, others[-1].seq + 1]
 
 
@@ -124,3 +124,16 @@ async def test_dead_rows_under_an_open_snapshot_are_not_read(database, new_holde
         assert await pages() > at_first + 200
         await flows.move_heads(database)
         assert await pages() < at_first + 20
+
+
+async def test_a_running_request_expires_ahead_of_a_backlog_that_was_due_first(
+    database, new_holder
+):
+    await fill(database, "running", 1)
+    holder = await new_holder()
+    await claim_next(database, holder, 1)
+    await fill(database, "backlog", 2 * endings.EXPIRY_GROUP)
+    await database.fetch("UPDATE ledger.queue SET expires_at = now() - seq * interval '1 s'")
+    await endings.expire(database)
+    left = await counters.unfinished_by_tenant(database)
+    assert left == {"running": 0, "backlog": endings.EXPIRY_GROUP}

@@ -33,7 +33,7 @@ from queue_service.ledger.checkpoints import Addition, Part
 from queue_service.ledger.database import open_database
 from queue_service.ledger.endings import Ending
 from queue_service.settings import PostgresSettings, parse_settings
-from tests.ledger.claiming import claim_next
+from tests.ledger.claiming import claim_next, square
 from tests.service import simulated
 
 SETTINGS = parse_settings({"models": [simulated()]})
@@ -136,7 +136,7 @@ class Ledger(RuleBasedStateMachine):
         self.do(claims.renew, holder, 600)
         self.leased.add(holder.id)
         kept = {r.token for r in its[unheld:]}
-        assert self.do(claims.square, holder, [*kept, -1]) == kept
+        assert self.do(square, holder, [*kept, -1]) == kept
         for request in its[:unheld]:
             request.leave("queued")
             request.attempts -= 1
