@@ -1,9 +1,8 @@
 """Put the routes together, and serve them."""
 
-import resource
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any
 
@@ -27,6 +26,7 @@ from queue_service.api.following import MAX_STREAMS
 from queue_service.api.keyring import open_keyring
 from queue_service.api.replies import handle_errors
 from queue_service.api.services import open_services
+from queue_service.open_files import allow_open_files
 from queue_service.settings import Settings
 
 _OPEN_FILES = 65_536
@@ -99,13 +99,7 @@ def create_app(settings: Settings) -> FastAPI:
 
 
 def _allow_many_connections() -> None:
-    """Each client that waits holds a file, and most systems start a process with 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < MAX_STREAMS:
+    if (limit := allow_open_files(_OPEN_FILES)) < MAX_STREAMS:
         log.warning("the limit on open files caps the clients; raise `ulimit -Hn`", limit=limit)
 
 

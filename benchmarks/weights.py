@@ -1,7 +1,8 @@
 """The tokens that backlogged tenants get from two replicas, beside their weights.
 
-Their answers differ in length, and the scheduler is not told so.
-Tokens are summed from the stored results of the requests that end in the window.
+Their answers differ in length, and the scheduler is not told so. The tenant with the least weight
+and the longest answers comes first, and fills every slot. Tokens are summed from the stored results
+of the requests that end in each window, and the first window opens once all three have work.
 """
 
 import argparse
@@ -26,30 +27,36 @@ _ENDED = """
 """
 
 
-async def measure(facts: dict[str, Any], seconds: float) -> Counter[str]:
+async def measure(facts: dict[str, Any], seconds: float, windows: int) -> None:
     async with open_database(PostgresSettings(url=facts["postgres"])) as database:
         for tenant, tokens in ANSWERS.items():
-            count = int(10_000 * (seconds + 10) / tokens)
+            count = int(10_000 * seconds * windows / tokens)
             await fill(database, tenant, count, max_tokens=tokens, ignore_eos=True)
-        await asyncio.sleep(10 + seconds)
-        used: Counter[str] = Counter()
-        for tenant, response in await database.fetch(_ENDED, seconds):
-            used[tenant] += orjson.loads(response)["usage"]["total_tokens"]
-        return used
+        for window in range(windows):
+            await asyncio.sleep(seconds)
+            used: Counter[str] = Counter()
+            for tenant, response in await database.fetch(_ENDED, seconds):
+                used[tenant] += orjson.loads(response)["usage"]["total_tokens"]
+            print(f"from {window * seconds:.0f} to {(window + 1) * seconds:.0f} s:")
+            report(used)
+
+
+def report(used: Counter[str]) -> None:
+    for tenant, weight in WEIGHTS.items():
+        share, due = used[tenant] / used.total(), weight / sum(WEIGHTS.values())
+        got = f"{used[tenant]:,} tokens, {share:.1%} for {due:.1%}, off by {share / due - 1:+.1%}"
+        print(f"  weight {weight}, answers of {ANSWERS[tenant]}: {got}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60)
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--seconds", type=float, default=60, help="of each window")
+    parser.add_argument("--windows", type=int, default=3)
+    options = parser.parse_args()
     tenants = {name: {"weight": weight} for name, weight in WEIGHTS.items()}
-    with dev_with({"tenants": tenants, "models": [MODEL]}) as facts:
-        used = asyncio.run(measure(facts, seconds))
     print(machine())
-    for tenant, weight in WEIGHTS.items():
-        share, due = used[tenant] / used.total(), weight / sum(WEIGHTS.values())
-        got = f"{used[tenant]:,} tokens, {share:.1%} for {due:.1%}, off by {share / due - 1:+.1%}"
-        print(f"weight {weight}, answers of {ANSWERS[tenant]}: {got}")
+    with dev_with({"tenants": tenants, "models": [MODEL]}) as facts:
+        asyncio.run(measure(facts, options.seconds, options.windows))
 
 
 if __name__ == "__main__":

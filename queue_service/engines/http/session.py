@@ -1,10 +1,10 @@
 """The connections to a server: one for each attempt in flight."""
 
-import resource
-from contextlib import suppress
 from typing import Any
 
 import aiohttp
+
+from queue_service.open_files import allow_open_files
 
 PROBE_SECONDS = 10
 # Below the 5 s after which uvicorn closes an idle connection, so that we never write into that.
@@ -14,7 +14,7 @@ _OPEN_FILES = 10_240
 
 
 def open_session(socket: str | None, api_key: str | None) -> aiohttp.ClientSession:
-    _allow_open_files()
+    allow_open_files(_OPEN_FILES)
     # No limit on connections: the replica bounds what is in flight, and probes must not queue.
     options: dict[str, Any] = {"limit": 0, "keepalive_timeout": _KEEP_ALIVE_SECONDS}
     connector = (
@@ -27,11 +27,3 @@ def open_session(socket: str | None, api_key: str | None) -> aiohttp.ClientSessi
         cookie_jar=aiohttp.DummyCookieJar(),
         trust_env=False,
     )
-
-
-def _allow_open_files() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
