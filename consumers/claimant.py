@@ -39,7 +39,7 @@ class Claimant:
         taken: list[Claim] = []
         try:
             await self._look()
-            while not _fills_a_group(taken) and (plan := self.shares.plan(count - len(taken))):
+            while not fills_a_group(taken) and (plan := self.shares.plan(count - len(taken))):
                 taken += await self._take(plan)
         except BaseException:
             # The next heartbeat hands these back.
@@ -68,7 +68,7 @@ class Claimant:
         self._heads |= heads
         for claim in taken:
             self.shares.open(claim.token, claim.flow, len(claim.body))
-        if not _fills_a_group(taken):
+        if not fills_a_group(taken):
             for flow_id in plan - Counter(claim.flow for claim in taken):
                 self._withdraw(flow_id)
         return taken
@@ -82,5 +82,5 @@ class Claimant:
         self.shares.withdraw(flow_id)
 
 
-def _fills_a_group(taken: list[Claim]) -> bool:
+def fills_a_group(taken: list[Claim]) -> bool:
     return sum(len(claim.body) for claim in taken) >= GROUP_BYTES

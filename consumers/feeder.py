@@ -8,6 +8,7 @@ import structlog
 
 from queue_service.backoff import backoff
 from queue_service.consumers.attempts import Attempts
+from queue_service.consumers.claimant import fills_a_group
 from queue_service.consumers.drafts import lineage
 from queue_service.consumers.lease import Lease
 from queue_service.consumers.level import LONGEST_PAUSE_SECONDS, Level
@@ -17,7 +18,6 @@ from queue_service.consumers.suspects import KILLS_TO_CONVICT, LOSSES_TO_CONVICT
 from queue_service.consumers.watchdog import Watchdog
 from queue_service.engines.protocol import BusyError, Engine, EngineDeadError, Load
 from queue_service.ledger.claims import Claim
-from queue_service.ledger.database import GROUP_BYTES
 from queue_service.settings import ModelSettings
 from queue_service.settings.service import WorkerSettings
 
@@ -115,7 +115,7 @@ class Feeder:
         claims = await self._lease.claim(room)
         if len(claims) == room:
             self._level.on_filled()
-        elif sum(len(claim.body) for claim in claims) >= GROUP_BYTES:
+        elif fills_a_group(claims):
             self._alarm.ring()
         return claims
 

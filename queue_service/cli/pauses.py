@@ -38,7 +38,7 @@ def pause(
     with Client(url, api_key) as client:
         laid = client.pause(**names)
     if as_json:
-        print_json(laid.model_dump(mode="json"))
+        print_json(laid)
     else:
         print(wording.printable(f"Paused {laid.subject}: {laid.unfinished} unfinished."))
 
@@ -58,7 +58,7 @@ def resume(
     with Client(url, api_key) as client:
         outcome = client.resume(**names)
     if as_json:
-        print_json(outcome.model_dump(mode="json"))
+        print_json(outcome)
     else:
         print(wording.printable(outcome.message))
 

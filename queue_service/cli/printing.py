@@ -13,7 +13,7 @@ from queue_service import wording
 from queue_service.cli.options import CommandError
 from queue_service.sdk.errors import StreamResetError
 from queue_service.sdk.handles import Handle
-from queue_service.status import Status
+from queue_service.status import Reply
 
 
 def check_form(*, stream: bool, as_json: bool) -> None:
@@ -57,8 +57,8 @@ def _print_pieces(pieces: Iterable[str]) -> None:
             print(flush=True)
 
 
-def print_json(document: Status | dict[str, Any]) -> None:
-    plain = document.model_dump(mode="json") if isinstance(document, Status) else document
+def print_json(document: Reply | dict[str, Any]) -> None:
+    plain = document.model_dump(mode="json") if isinstance(document, Reply) else document
     print(json.dumps(plain, indent=2))
 
 

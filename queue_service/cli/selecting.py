@@ -73,7 +73,7 @@ def working() -> Status:
 
 def report(result: BulkResult, *, as_json: bool) -> None:
     if as_json:
-        print_json(result.model_dump(mode="json"))
+        print_json(result)
     else:
         print(f"{result.count} {'would be ' if result.dry_run else ''}{_DONE[result.action]}")
         for reason in result.skipped:

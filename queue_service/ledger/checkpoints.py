@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from queue_service.ledger.database import Database, columns
-from queue_service.ledger.signals import OUTPUT
+from queue_service.ledger.signals import OUTPUT, name_requests
 
 TEXT_ONLY = ""
 """The lineage of a part that is for watchers, and that nobody can go on from.
@@ -39,6 +39,8 @@ class Addition:
     """Whether it clears the request's losses."""
 
 
+_WATCHED = "ledger.requests WHERE seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_watched))"
+
 # The update is the fence: it holds the claim in place until the part is there for the next holder.
 _SAVE = f"""
     WITH fenced AS (
@@ -59,11 +61,7 @@ _SAVE = f"""
         SELECT seq, part, lineage, text, token_ids FROM fenced
         ON CONFLICT (seq, part) DO NOTHING
     )
-    -- A notification holds at most 8,000 bytes.
-    SELECT pg_notify('{OUTPUT}', string_agg(replace(id::text, '-', ''), ',')) FROM (
-        SELECT id, row_number() OVER () / 200 AS share FROM ledger.requests
-        WHERE seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_watched))
-    ) shares GROUP BY share
+    {name_requests(OUTPUT, _WATCHED)}
 """
 
 

@@ -9,7 +9,7 @@ from queue_service.ledger.claims import Claim
 from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, columns, storable
 from queue_service.ledger.outbox import DESTINATION
-from queue_service.ledger.signals import ENDED, READY
+from queue_service.ledger.signals import ENDED, READY, name_requests
 
 EXPIRY_GROUP = 1000
 
@@ -49,9 +49,7 @@ def _transition(ending: str) -> str:
             UNION ALL
             SELECT seq, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
         ), counted AS ({count_out("ending")})
-        -- A notification holds at most 8,000 bytes.
-        SELECT count(*), pg_notify('{ENDED}', string_agg(replace(id::text, '-', ''), ','))
-        FROM (SELECT id, row_number() OVER () / 200 AS part FROM ended) parts GROUP BY part
+        {name_requests(ENDED, "ended")}
     """
 
 
@@ -66,34 +64,34 @@ _FINISH = _transition("""
 """)
 
 
-def _expiry(due: str) -> str:
+def _withdrawal(seqs: str, status: str, message: str) -> str:
+    """End some requests, running or not, with their status as the error's code."""
     return _transition(f"""
-        DELETE FROM ledger.queue WHERE seq = ANY (ARRAY(
-            SELECT seq FROM ledger.queue WHERE {due} LIMIT {EXPIRY_GROUP} FOR UPDATE SKIP LOCKED
-        ))
-        RETURNING seq, flow, NULL::bigint, started_at, attempts, 'expired'::text, NULL::text,
-                  NULL::bytea, 'expired'::text,
-                  'The request did not end within its expires_in.'::text, {TELL_REPLICA}
+        DELETE FROM ledger.queue WHERE seq = ANY ({seqs})
+        RETURNING seq, flow, NULL::bigint, started_at, attempts, '{status}'::text, NULL::text,
+                  NULL::bytea, '{status}'::text, '{message}'::text, {TELL_REPLICA}
     """)
+
+
+def _unless_busy(which: str) -> str:
+    return f"ARRAY(SELECT seq FROM ledger.queue WHERE {which} FOR UPDATE SKIP LOCKED)"
+
+
+def _expiry(due: str) -> str:
+    seqs = _unless_busy(f"{due} LIMIT {EXPIRY_GROUP}")
+    return _withdrawal(seqs, "expired", "The request did not end within its expires_in.")
+
+
+def _cancellation(seqs: str) -> str:
+    return _withdrawal(seqs, "cancelled", "The request was cancelled.")
 
 
 _EXPIRE = _expiry("expires_at <= now() ORDER BY expires_at")
 # IS TRUE keeps the planner on the index of running requests.
 _EXPIRE_RUNNING = _expiry("replica IS NOT NULL AND (expires_at <= now()) IS TRUE")
 
-
-def _cancellation(seqs: str) -> str:
-    return _transition(f"""
-        DELETE FROM ledger.queue WHERE seq = ANY ({seqs})
-        RETURNING seq, flow, NULL::bigint, started_at, attempts, 'cancelled'::text, NULL::text,
-                  NULL::bytea, 'cancelled'::text, 'The request was cancelled.'::text, {TELL_REPLICA}
-    """)
-
-
 _CANCEL = _cancellation("$1::bigint[]")
-_CANCEL_UNLESS_BUSY = _cancellation(
-    "ARRAY(SELECT seq FROM ledger.queue WHERE seq = ANY ($1) FOR UPDATE SKIP LOCKED)"
-)
+_CANCEL_UNLESS_BUSY = _cancellation(_unless_busy("seq = ANY ($1)"))
 
 _FAIL_ON_ARRIVAL = _transition("""
     SELECT seq, NULL::bigint, NULL::bigint, NULL::timestamptz, 0, 'failed'::text, NULL::text,

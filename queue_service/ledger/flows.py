@@ -18,11 +18,13 @@ from queue_service.ledger.database import ADMISSION_LOCK, Database
 HEAD_STEP = 1000
 """A head is moved only by this many rows or more, or its own old versions would pile up."""
 
-PAUSED = """EXISTS (
-    SELECT FROM ledger.pauses p
-    WHERE p.tenant IN ('', f.tenant) AND p.model IN ('', f.model)
-      AND p.source IN ('', f.source) AND p.batch_id IN ('', f.batch_id)
-)"""
+COVERS = """
+    p.tenant IN ('', f.tenant) AND p.model IN ('', f.model)
+    AND p.source IN ('', f.source) AND p.batch_id IN ('', f.batch_id)
+"""
+"""SQL for whether the pause `p` holds the flow `f`."""
+
+PAUSED = f"EXISTS (SELECT FROM ledger.pauses p WHERE {COVERS})"
 """SQL for whether the flow `f` is paused."""
 
 WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"

@@ -14,7 +14,7 @@ from queue_service.ledger import admission, statuses
 from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, fits
 from queue_service.ledger.endings import TELL_REPLICA
-from queue_service.ledger.signals import ENDED
+from queue_service.ledger.signals import ENDED, name_requests
 
 GROUP = 500
 
@@ -25,9 +25,7 @@ _UNQUEUE = f"""
         DELETE FROM ledger.queue WHERE seq = ANY ($1)
         RETURNING flow, NULL::bigint AS tokens, {TELL_REPLICA}
     ), counted AS ({count_out("gone")})
-    SELECT pg_notify('{ENDED}', string_agg(replace(id::text, '-', ''), ',')) FROM (
-        SELECT id, row_number() OVER () / 200 AS part FROM ledger.requests WHERE seq = ANY ($1)
-    ) parts GROUP BY part
+    {name_requests(ENDED, "ledger.requests WHERE seq = ANY ($1)")}
 """
 
 # Delivery locks many rows of one kind, so two erasures must take the kinds in one order.

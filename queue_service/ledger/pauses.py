@@ -26,7 +26,6 @@ class TooManyPausesError(Exception):
 
 
 _IS_SCOPE = "(tenant, model, source, batch_id) = ($1, $2, $3, $4)"
-_COVERS = " AND ".join(f"p.{name} IN ('', f.{name})" for name in Scope._fields)
 _OVERLAPS = " AND ".join(
     f"(${place} = '' OR {name} IN ('', ${place}))" for place, name in enumerate(Scope._fields, 1)
 )
@@ -38,7 +37,7 @@ def _described(rows: str, viewer: str) -> str:
     return f"""
         SELECT p.*, (
             SELECT coalesce(sum(unfinished), 0)::bigint FROM {COUNTED}
-            WHERE {_COVERS} AND {viewer} IN ('', f.tenant)
+            WHERE {flows.COVERS} AND {viewer} IN ('', f.tenant)
         ) AS unfinished
         FROM {rows} ORDER BY created_at, by_admin
     """
@@ -58,7 +57,7 @@ _LIFT = f"""
         DELETE FROM ledger.pauses WHERE {_IS_SCOPE} AND ($5 OR NOT by_admin) RETURNING *
     ), woken AS (
         SELECT count(pg_notify('{READY}', model)) FROM (
-            SELECT DISTINCT f.model FROM lifted p JOIN ledger.flows f ON {_COVERS}
+            SELECT DISTINCT f.model FROM lifted p JOIN ledger.flows f ON {flows.COVERS}
         ) models
     )
     {_described("lifted p, woken", "''")}

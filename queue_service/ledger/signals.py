@@ -30,6 +30,15 @@ def announce(model: str, flow: str) -> str:
     return f"pg_notify('{READY}', {model} || ' ' || {flow})"
 
 
+def name_requests(channel: str, rows: str) -> str:
+    """A statement that signals the `id`s of `rows`, and gives a `count` for each notification."""
+    # A notification holds at most 8,000 bytes.
+    return f"""
+        SELECT count(*), pg_notify('{channel}', string_agg(replace(id::text, '-', ''), ','))
+        FROM (SELECT id, row_number() OVER () / 200 AS part FROM {rows}) parts GROUP BY part
+    """
+
+
 async def listen(
     database: Database, channels: str | tuple[str, ...], on_signal: Callable[[str], None]
 ) -> NoReturn:

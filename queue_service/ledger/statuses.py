@@ -11,7 +11,7 @@ from queue_service import ids
 from queue_service.ledger import originals, selection
 from queue_service.ledger.database import DEADLINE_SECONDS, Database, fits
 from queue_service.selector import Selector
-from queue_service.status import State, status_document, timestamp
+from queue_service.status import status_document, timestamp
 
 SEARCH_SECONDS = 1.0
 """How long one page is searched for. After that it is given as it is, even empty."""
@@ -157,20 +157,6 @@ async def listing(
         return Listing(data, data[-1]["id"] if data else None, False)
     nearest = await database.fetch(_NEAREST, tenant, reached, start)
     return Listing(data, ids.from_hex(nearest[0]["id"].hex) if nearest else after, True)
-
-
-async def page(
-    database: Database,
-    tenant: str,
-    *,
-    limit: int,
-    after: str | None = None,
-    state: State | None = None,
-) -> tuple[list[dict[str, Any]], bool]:
-    """A `listing` by state alone, and whether there are more."""
-    selector = Selector(status=[state] if state else None)
-    found = await listing(database, tenant, selector, limit=limit, after=after)
-    return found.data, found.has_more
 
 
 async def _search(

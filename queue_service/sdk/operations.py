@@ -153,7 +153,7 @@ class Operations:
             reply = yield call
             if isinstance(reply, httpx.Response):
                 self.has_answered = True
-                if reply.status_code < 500 and reply.status_code not in (408, 429):
+                if is_final(reply):
                     return self.read(reply)
             failures, first_failure = failures + 1, min(first_failure, time.monotonic())
             left = (until or first_failure + self.patience(reply)) - time.monotonic()
@@ -215,6 +215,11 @@ def maybe_submitted(cause: str, key: str) -> UnavailableError:
 
 def _how_to_resume(request_id: str) -> str:
     return f"Nothing is lost: wait again with client.get({request_id!r}).result()."
+
+
+def is_final(reply: httpx.Response) -> bool:
+    """Whether the same call would get the same reply."""
+    return reply.status_code < 500 and reply.status_code not in (408, 429)
 
 
 def path_of(request_id: str) -> str:

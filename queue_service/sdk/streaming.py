@@ -20,7 +20,15 @@ from queue_service.sdk.errors import (
     WaitTimeoutError,
     api_error,
 )
-from queue_service.sdk.operations import Call, Operation, Operations, Reply, answered, path_of
+from queue_service.sdk.operations import (
+    Call,
+    Operation,
+    Operations,
+    Reply,
+    answered,
+    is_final,
+    path_of,
+)
 from queue_service.status import Status
 
 _SILENCE_SECONDS = 40
@@ -91,7 +99,7 @@ class Session:
         return reply.is_success and "text/event-stream" in reply.headers.get("content-type", "")
 
     def _check_refusal(self, reply: httpx.Response) -> None:
-        if reply.status_code < 500 and reply.status_code not in (408, 429):
+        if is_final(reply):
             self._operations.read(reply)
             message = "The reply is not a stream of events. Check the URL, or QS_URL."
             raise api_error(reply.status_code, message, "unexpected_reply")

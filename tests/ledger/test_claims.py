@@ -3,6 +3,7 @@ import asyncio
 from queue_service.ledger import claims, endings, fleet, statuses
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next, square
+from tests.ledger.paging import page_of
 
 
 def answer(claim, text="yes"):
@@ -123,7 +124,7 @@ async def test_expiry_ends_queued_and_running_requests_once(database, admit, new
     assert ids_of(await claim_next(database, holder, 9)) == [lasting]
     assert await endings.expire(database) == 2
     assert await endings.finish(database, [answer(claim)]) == 0
-    expired, _ = await statuses.page(database, "default", limit=9, state="expired")
+    expired, _ = await page_of(database, "default", limit=9, state="expired")
     assert [status["id"] for status in expired] == [queued, running]
 
 

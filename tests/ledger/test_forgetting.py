@@ -14,6 +14,7 @@ from queue_service.ledger import (
 )
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
+from tests.ledger.paging import page_of
 
 HOOKED = {"webhook": "https://a.example/"}
 COPIES = ("requests", "queue", "checkpoints", "results", "outbox")
@@ -39,7 +40,7 @@ async def sweep(database, age=0):
 
 
 async def listed(database, **query):
-    page, _ = await statuses.page(database, "default", **{"limit": 1000} | query)
+    page, _ = await page_of(database, "default", **{"limit": 1000} | query)
     return [status["id"] for status in page]
 
 
@@ -169,4 +170,4 @@ async def test_a_listing_goes_on_from_an_erased_request(database, admit):
     await erase(database, middle)
     assert await listed(database, after=middle) == [oldest]
     with pytest.raises(statuses.UnknownPlaceError):
-        await statuses.page(database, "other", limit=9, after=middle)
+        await page_of(database, "other", limit=9, after=middle)

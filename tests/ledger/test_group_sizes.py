@@ -2,6 +2,7 @@ from queue_service.ledger import endings, outbox, statuses
 from queue_service.ledger.database import GROUP_BYTES
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
+from tests.ledger.paging import page_of
 
 LARGE = "a" * (GROUP_BYTES * 2 // 3)
 
@@ -21,9 +22,9 @@ async def test_large_bodies_and_responses_move_a_few_at_a_time(database, admit, 
     rules = {"busy": {}, "per_destination": 9, "limit": 9, "seconds": 60}
     assert [len(await outbox.take(database, "topic", **rules)) for _ in range(2)] == [2, 1]
 
-    first, has_more = await statuses.page(database, "default", limit=9)
+    first, has_more = await page_of(database, "default", limit=9)
     assert (len(first), has_more) == (2, True)
-    rest, has_more = await statuses.page(database, "default", limit=9, after=first[-1]["id"])
+    rest, has_more = await page_of(database, "default", limit=9, after=first[-1]["id"])
     assert ([status["id"] for status in rest], has_more) == (admitted[:1], False)
 
     known = await statuses.known(database, "default", admitted)

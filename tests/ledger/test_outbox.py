@@ -3,9 +3,10 @@ from collections import Counter
 
 import pytest
 
-from queue_service.ledger import endings, outbox, statuses
+from queue_service.ledger import endings, outbox
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
+from tests.ledger.paging import page_of
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ async def test_a_redelivery_is_due_at_once_and_outlives_the_try_before_it(databa
 async def test_only_an_ended_request_with_a_webhook_is_redelivered(database, owe, admit):
     await owe("http://a.example", None)
     [ours] = await take(database)
-    [plain], _ = await statuses.page(database, "default", limit=1)
+    [plain], _ = await page_of(database, "default", limit=1)
     [queued] = await admit({"webhook": "http://a.example"})
     assert not await outbox.redeliver(database, "other", ours.status["id"])
     assert not await outbox.redeliver(database, "default", plain["id"])

@@ -18,6 +18,7 @@ from queue_service.ledger.webhook_secrets import webhook_secrets
 from queue_service.settings import PostgresSettings, Settings
 from tests.fixtures import execute
 from tests.ledger.claiming import claim_next
+from tests.ledger.paging import page_of
 
 # Postgres's own account of a schema. Alembic's comparison misses checks and index predicates.
 DEFINITIONS = """
@@ -79,7 +80,7 @@ async def fill_old_ledger(settings, database, version, rows):
 async def test_a_ledger_of_the_first_schema_opens_whole(empty):
     async with open_database(empty) as database:
         await fill_old_ledger(empty, database, "0001", FIRST_SCHEMA_ROWS)
-        for use in (check_version(database), statuses.page(database, "default", limit=9)):
+        for use in (check_version(database), page_of(database, "default", limit=9)):
             with pytest.raises(LedgerUnavailableError, match="queue-service migrate"):
                 await use
         await schema.migrate(empty)
@@ -87,7 +88,7 @@ async def test_a_ledger_of_the_first_schema_opens_whole(empty):
         await check_version(database)
         [[version]] = await database.fetch("SELECT * FROM ledger.alembic_version")
         assert version == SCHEMA_VERSION
-        (ended, queued), _ = await statuses.page(database, "default", limit=9)
+        (ended, queued), _ = await page_of(database, "default", limit=9)
         assert (ended["text"], queued["status"]) == ("Kept", "queued")
         assert (await statuses.envelope(database, "default", queued["id"]))["expires_in"] == 600
         rules = {"busy": {}, "per_destination": 1, "limit": 1, "seconds": 1}
@@ -140,7 +141,7 @@ async def test_a_ledger_of_a_newer_release_is_left_alone(ledger_url):
 async def test_a_database_without_tables_says_to_migrate(empty):
     async with open_database(empty) as database:
         with pytest.raises(LedgerUnavailableError, match="queue-service migrate"):
-            await statuses.page(database, "default", limit=1)
+            await page_of(database, "default", limit=1)
 
 
 @pytest.mark.parametrize(

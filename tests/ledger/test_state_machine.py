@@ -27,13 +27,13 @@ from queue_service.ledger import (
     endings,
     flows,
     forgetting,
-    statuses,
 )
 from queue_service.ledger.checkpoints import Addition, Part
 from queue_service.ledger.database import open_database
 from queue_service.ledger.endings import Ending
 from queue_service.settings import PostgresSettings, parse_settings
 from tests.ledger.claiming import claim_next, square
+from tests.ledger.paging import page_of
 from tests.service import simulated
 
 SETTINGS = parse_settings({"models": [simulated()]})
@@ -251,7 +251,7 @@ class Ledger(RuleBasedStateMachine):
 
     @invariant()
     def the_ledger_is_as_the_model_says(self):
-        found, _ = self.do(statuses.page, TENANT, limit=99)
+        found, _ = self.do(page_of, TENANT, limit=99)
         assert {s["id"]: (s["status"], s["text"], s["attempts"]) for s in found} == {
             i: (r.status, r.text, r.attempts) for i, r in self.requests.items()
         }

@@ -1,0 +1,9 @@
+from queue_service.ledger import statuses
+from queue_service.selector import Selector
+
+
+async def page_of(database, tenant, *, limit, after=None, state=None):
+    """A listing by state alone, and whether there are more."""
+    selector = Selector(status=[state] if state else None)
+    found = await statuses.listing(database, tenant, selector, limit=limit, after=after)
+    return found.data, found.has_more
