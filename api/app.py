@@ -24,6 +24,7 @@ from queue_service.api.auth import OPEN_PATHS, Gate
 from queue_service.api.connections import Connection
 from queue_service.api.following import MAX_STREAMS
 from queue_service.api.keyring import open_keyring
+from queue_service.api.openai import batch_routes, file_routes, plain_routes, response_routes
 from queue_service.api.replies import handle_errors
 from queue_service.api.services import open_services
 from queue_service.open_files import allow_open_files
@@ -93,6 +94,8 @@ def create_app(settings: Settings) -> FastAPI:
     app.include_router(pause_routes.router)
     app.include_router(secret_routes.router)
     app.include_router(service_routes.router)
+    for routes in (file_routes, batch_routes, response_routes, plain_routes):
+        app.include_router(routes.router)
     app.add_middleware(Gate)
     handle_errors(app)
     return app

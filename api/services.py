@@ -21,6 +21,7 @@ from queue_service.kafka.topics import Surveyor
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.database import Database, open_database
 from queue_service.settings import Settings
+from queue_service.storage.store import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Services:
     watchers: Watchers
     following: Following
     tokens: Tokens
+    store: Store
 
 
 @asynccontextmanager
@@ -61,6 +63,7 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
                 watchers=watchers,
                 following=Following(watchers, lookup),
                 tokens=Tokens(database),
+                store=Store(settings, database),
             )
             for task in running:
                 task.cancel()

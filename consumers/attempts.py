@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 import structlog
 
-from queue_service import strict_json
+from queue_service import strict_json, usage
 from queue_service.backoff import backoff
 from queue_service.consumers.recorder import Recorder
 from queue_service.consumers.shares import Shares
@@ -53,9 +53,11 @@ class Attempts:
         """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
         try:
             response = await self._generate(claim)
-            stored, tokens = strict_json.dumps(response), _total_tokens(response)
-            tokens = self.shares.close(claim.token, tokens)
-            self.recorder.end(Ending(claim, self.engine.revision, stored, tokens=tokens))
+            stored, used = strict_json.dumps(response), usage.Usage.of(response)
+            tokens = self.shares.close(claim.token, usage.count(response, "total_tokens") or None)
+            self.recorder.end(
+                Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
+            )
         except BadRequestError as error:
             self.fail(claim, error.code, str(error))
         except (BusyError, EngineDeadError):
@@ -110,13 +112,6 @@ class Attempts:
         if witnesses:
             await asyncio.sleep(_DYING_SECONDS)
         return bool(witnesses & self._generating) and await self.watchdog.is_healthy(self.engine)
-
-
-def _total_tokens(response: dict[str, Any]) -> int | None:
-    """The response may be any server's, so no part of it is taken for granted."""
-    usage = response.get("usage")
-    total = usage.get("total_tokens") if isinstance(usage, dict) else None
-    return total if isinstance(total, int) and 0 < total < 1 << 31 else None
 
 
 def _for_the_log(error: Exception) -> dict[str, str]:

@@ -38,6 +38,10 @@ class Request:
     in_array: bool = False
     source: str | None = None
     batch_id: str | None = None
+    results_topic: str | None = None
+    return_address: bytes | None = None
+    """The key and headers for its record on `results_topic`."""
+    is_background: bool = False
     refusal: RefusedError | None = None
     """Set where the request has a fault of its own, and so enters the ledger as `failed`."""
 
@@ -63,7 +67,7 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     envelope = parse_envelope(document)
     options = envelope.options
     model = choose_model(envelope.body.get("model"), settings)
-    _check_webhook(options.webhook, settings)
+    check_webhook(options.webhook, settings)
     _check_media(envelope.body, settings)
     return Request(
         **_identity(options, arrival),
@@ -85,7 +89,7 @@ def accept_as_failed(
     options = salvage_options(document)
     webhook = None
     with suppress(RefusedError):
-        _check_webhook(options.webhook, settings)
+        check_webhook(options.webhook, settings)
         webhook = options.webhook
     return Request(**_identity(options, arrival), fingerprint=b"", webhook=webhook, refusal=refusal)
 
@@ -130,7 +134,7 @@ def choose_model(asked: str | None, settings: Settings) -> str:
     return asked
 
 
-def _check_webhook(url: str | None, settings: Settings) -> None:
+def check_webhook(url: str | None, settings: Settings) -> None:
     """Tell the sender now of what can be told now. A name is judged when it is dialled."""
     host = urlsplit(url or "").hostname or ""
     try:

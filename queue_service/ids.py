@@ -1,4 +1,4 @@
-"""Request ids: `req_` and 128 bits in hex."""
+"""Request ids: `req_` and 128 bits in hex. Batch ids: `batch_` and 96."""
 
 import hashlib
 import re
@@ -7,6 +7,9 @@ from uuid import UUID
 
 _PREFIX = "req_"
 PATTERN = r"^req_[0-9a-f]{32}$"
+
+_BATCH_PREFIX = "batch_"
+LAST_LINE = 2**32 - 1
 
 
 def fresh() -> str:
@@ -21,6 +24,27 @@ def from_key(tenant: str, idempotency_key: str) -> str:
 def from_record(topic: str, partition: int, offset: int, timestamp: int, value: bytes) -> str:
     """The time and content keep a topic that is made anew from colliding with the old one."""
     return _derive(b"record", f"{topic}/{partition}/{offset}/{timestamp}".encode(), value)
+
+
+def fresh_batch() -> str:
+    return _BATCH_PREFIX + secrets.token_hex(12)
+
+
+def batch_from_key(tenant: str, idempotency_key: bytes) -> str:
+    return _BATCH_PREFIX + _derive(b"batch", tenant.encode(), idempotency_key)[-24:]
+
+
+def from_line(batch_id: str, line: int) -> str:
+    """The batch's 96 bits and then the line's number, so that the order of ids is the file's."""
+    return f"{_PREFIX}{batch_id.removeprefix(_BATCH_PREFIX)}{line:08x}"
+
+
+def line_of(request_id: UUID) -> int:
+    return request_id.int & LAST_LINE
+
+
+def is_batch_id(text: str) -> bool:
+    return re.fullmatch(r"batch_[0-9a-f]{24}", text) is not None
 
 
 def is_id(text: str) -> bool:

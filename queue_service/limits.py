@@ -24,3 +24,6 @@ MAX_SELECTOR_KEYS = 16
 
 MAX_PAUSES = 100
 """Those that a tenant has laid. Admins have as many again on each tenant, and on all of them."""
+
+MAX_FILE_BYTES = 10 << 30
+MAX_BATCH_LINES = 10_000_000

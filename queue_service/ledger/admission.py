@@ -16,7 +16,7 @@ EARLY_SECONDS = 30 * 86_400
 
 _AS_GIVEN = """
     priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
-    retry_of, in_array, source, batch_id
+    retry_of, in_array, source, batch_id, results_topic, return_address, is_background
 """
 _FLOW = "model, tenant, priority, in_array, source, batch_id"
 _FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.in_array, g.source, g.batch_id"
@@ -28,7 +28,8 @@ _ADMIT = f"""
         SELECT * FROM unnest(
             $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
             $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
-            $13::uuid[], $14::bool[], $15::text[], $16::text[]
+            $13::uuid[], $14::bool[], $15::text[], $16::text[], $17::text[], $18::bytea[],
+            $19::bool[]
         ) WITH ORDINALITY AS g (id, created_at, {_AS_GIVEN}, place)
     ), fresh AS (
         INSERT INTO ledger.requests (id, created_at, {_AS_GIVEN})
@@ -164,5 +165,5 @@ async def read_positions(database: Database) -> dict[Partition, Position]:
 def _row(r: Request) -> tuple[Any, ...]:
     head = (ids.to_uuid(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
     retry_of = r.retry_of and ids.to_uuid(r.retry_of)
-    origin = (r.in_array, r.source, r.batch_id)
+    origin = (r.in_array, r.source, r.batch_id, r.results_topic, r.return_address, r.is_background)
     return (*head, r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of, *origin)

@@ -83,7 +83,7 @@ _TAKE = f"""
             LIMIT a.size
         ) n
         WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
-          AND (SELECT NOT {flows.PAUSED} FROM ledger.flows f WHERE f.id = a.flow)
+          AND (SELECT NOT {flows.HELD} FROM ledger.flows f WHERE f.id = a.flow)
     ), sized AS (
         SELECT n.*, {fits("r.body", "n.nth, n.place")} AS fits
         FROM next n JOIN ledger.requests r USING (seq)

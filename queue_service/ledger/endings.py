@@ -10,8 +10,16 @@ from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, columns, storable
 from queue_service.ledger.outbox import DESTINATION
 from queue_service.ledger.signals import ENDED, READY, name_requests
+from queue_service.ledger.tallies import tally
+from queue_service.usage import NO_USAGE, Usage
 
 EXPIRY_GROUP = 1000
+
+BATCH_STOPS = {
+    "cancelled": RefusedError("batch_cancelled", "The batch was cancelled before this line ended."),
+    "expired": RefusedError("batch_expired", "The completion window ended before this line did."),
+}
+"""For each state in which a batch can cut its lines short, their error."""
 
 TELL_REPLICA = f"CASE WHEN replica IS NOT NULL THEN pg_notify('{READY}', replica::text) END"
 """For the RETURNING list of a deleted queue row: the replica that runs it should stop."""
@@ -27,28 +35,32 @@ class Ending:
     error_code: str | None = None
     error_message: str | None = None
     tokens: int = 0
+    usage: Usage = NO_USAGE
 
 
 def _transition(ending: str) -> str:
     """Store the results that `ending` returns, owe their deliveries, and wake those who wait."""
     return f"""
         WITH ending (seq, flow, tokens, started_at, attempts, status, revision, response, code,
-                     message) AS ({ending}),
+                     message, usage) AS ({ending}),
         ended AS MATERIALIZED (
-            SELECT seq, id, tenant, webhook FROM ledger.requests
-            WHERE seq = ANY (ARRAY(SELECT seq FROM ending))
+            SELECT e.*, r.* FROM ending e, LATERAL (
+                SELECT id, tenant, webhook, results_topic, batch_id FROM ledger.requests
+                WHERE seq = e.seq LIMIT 1
+            ) r
         ), stored AS (
             INSERT INTO ledger.results (seq, started_at, attempts, status, revision, response,
                                         error_code, error_message, finished_at, tenant)
             SELECT seq, started_at, attempts, status, revision, response, code, message,
-                   clock_timestamp(), (SELECT tenant FROM ledger.requests r WHERE r.seq = e.seq)
-            FROM ending e
+                   clock_timestamp(), tenant
+            FROM ended
         ), owed AS (
             INSERT INTO ledger.outbox (seq, kind, destination)
-            SELECT seq, 'topic', '' FROM ended
+            SELECT seq, 'topic', coalesce(results_topic, '') FROM ended
             UNION ALL
             SELECT seq, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
-        ), counted AS ({count_out("ending")})
+        ), counted AS ({count_out("ending")} RETURNING flow),
+        tallied AS ({tally("ended", after="counted")})
         {name_requests(ENDED, "ended")}
     """
 
@@ -56,20 +68,22 @@ def _transition(ending: str) -> str:
 _FINISH = _transition("""
     DELETE FROM ledger.queue q
     USING unnest($1::bigint[], $2::bigint[], $3::text[], $4::bytea[], $5::text[], $6::text[],
-                 $7::bigint[]) AS g (seq, token, revision, response, code, message, tokens)
+                 $7::bigint[], $8::int[], $9::int[], $10::int[], $11::int[])
+          AS g (seq, token, revision, response, code, message, tokens, u1, u2, u3, u4)
     WHERE q.seq = ANY ($1) AND q.seq = g.seq AND q.claim = g.token
     RETURNING q.seq, q.flow, g.tokens, q.started_at, q.attempts,
               CASE WHEN g.code IS NULL THEN 'succeeded' ELSE 'failed' END,
-              g.revision, g.response, g.code, g.message
+              g.revision, g.response, g.code, g.message, ARRAY[u1, u2, u3, u4]
 """)
 
 
-def _withdrawal(seqs: str, status: str, message: str) -> str:
-    """End some requests, running or not, with their status as the error's code."""
+def _withdrawal(seqs: str, status: str, message: str, code: str | None = None) -> str:
+    """End some requests, running or not. Their status is the error's code, unless one is given."""
     return _transition(f"""
         DELETE FROM ledger.queue WHERE seq = ANY ({seqs})
         RETURNING seq, flow, NULL::bigint, started_at, attempts, '{status}'::text, NULL::text,
-                  NULL::bytea, '{status}'::text, '{message}'::text, {TELL_REPLICA}
+                  NULL::bytea, '{code or status}'::text, '{message}'::text, NULL::int[],
+                  {TELL_REPLICA}
     """)
 
 
@@ -93,9 +107,16 @@ _EXPIRE_RUNNING = _expiry("replica IS NOT NULL AND (expires_at <= now()) IS TRUE
 _CANCEL = _cancellation("$1::bigint[]")
 _CANCEL_UNLESS_BUSY = _cancellation(_unless_busy("seq = ANY ($1)"))
 
-_FAIL_ON_ARRIVAL = _transition("""
-    SELECT seq, NULL::bigint, NULL::bigint, NULL::timestamptz, 0, 'failed'::text, NULL::text,
-           NULL::bytea, code, message
+_STOP = {
+    status: _withdrawal(_unless_busy("seq = ANY ($1)"), status, str(stop), stop.code)
+    for status, stop in BATCH_STOPS.items()
+}
+
+_STATUS_OF_CODE = " ".join(f"WHEN '{stop.code}' THEN '{s}'" for s, stop in BATCH_STOPS.items())
+_FAIL_ON_ARRIVAL = _transition(f"""
+    SELECT seq, NULL::bigint, NULL::bigint, NULL::timestamptz, 0,
+           CASE code {_STATUS_OF_CODE} ELSE 'failed' END, NULL::text,
+           NULL::bytea, code, message, NULL::int[]
     FROM unnest($1::bigint[], $2::text[], $3::text[]) AS g (seq, code, message)
 """)
 
@@ -104,11 +125,7 @@ async def finish(database: Database, endings: Sequence[Ending]) -> int:
     """Store the endings that pass the fence, and return how many did."""
     if not endings:
         return 0
-    rows = (
-        (e.claim.seq, e.claim.token, e.revision, e.response, *map(storable, _error(e)), e.tokens)
-        for e in endings
-    )
-    return _count(await database.fetch(_FINISH, *columns(rows)))
+    return _count(await database.fetch(_FINISH, *columns(map(_row, endings))))
 
 
 async def expire(database: Database) -> int:
@@ -130,6 +147,11 @@ async def cancel_unless_busy(database: Database, seqs: Collection[int]) -> int:
     return _count(await database.fetch(_CANCEL_UNLESS_BUSY, list(seqs)))
 
 
+async def stop_lines(database: Database, seqs: Collection[int], status: str) -> int:
+    """End lines as their batch has, but leave the rows that are locked."""
+    return _count(await database.fetch(_STOP[status], list(seqs)))
+
+
 async def fail_on_arrival(connection: Any, refusals: Mapping[int, RefusedError]) -> None:
     """End requests that the open transaction has admitted but not queued."""
     if refusals:
@@ -137,8 +159,9 @@ async def fail_on_arrival(connection: Any, refusals: Mapping[int, RefusedError])
         await connection.execute(_FAIL_ON_ARRIVAL, *columns(rows))
 
 
-def _error(ending: Ending) -> tuple[str | None, str | None]:
-    return ending.error_code, ending.error_message
+def _row(e: Ending) -> tuple[Any, ...]:
+    error = (storable(e.error_code), storable(e.error_message))
+    return (e.claim.seq, e.claim.token, e.revision, e.response, *error, e.tokens, *e.usage)
 
 
 def _count(rows: list[Any]) -> int:

@@ -27,6 +27,12 @@ COVERS = """
 PAUSED = f"EXISTS (SELECT FROM ledger.pauses p WHERE {COVERS})"
 """SQL for whether the flow `f` is paused."""
 
+HELD = f"""({PAUSED} OR EXISTS (
+    SELECT FROM ledger.batches b
+    WHERE b.id = f.batch_id AND (b.status <> 'in_progress' OR b.expires_at <= now())
+))"""
+"""SQL for whether nothing may be claimed from the flow `f`. Ending a batch's lines takes time."""
+
 WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"
 """SQL for the weight of the tenant of the flow `f`."""
 
@@ -76,7 +82,7 @@ _SURVEY = f"""
     FROM ledger.flows f
     LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true
     LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true
-    WHERE f.model = $1 AND ($2::bigint[] IS NULL OR f.id = ANY ($2)) AND NOT {PAUSED}
+    WHERE f.model = $1 AND ($2::bigint[] IS NULL OR f.id = ANY ($2)) AND NOT {HELD}
       AND coalesce(returned.seq, fresh.seq) IS NOT NULL
 """
 

@@ -1,4 +1,4 @@
-"""Deliveries that are owed: a record on the results topic for every request, and its webhook."""
+"""Deliveries that are owed: a record on the results topic for every request, and webhooks."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, Literal
 from queue_service.ledger import statuses
 from queue_service.ledger.database import Database, columns, fits
 from queue_service.ledger.signals import ENDED
+from queue_service.status import timestamp
 
 Kind = Literal["webhook", "topic"]
 
@@ -19,11 +20,14 @@ DESTINATION = f"tenant || ' ' || {_HOST}"
 class Owed:
     id: int
     destination: str
-    """A webhook's tenant, and its host and port."""
+    """A webhook's tenant, and its host and port. Or a source's results topic, or else ''."""
     url: str | None
     tries: int
     age: float
     status: dict[str, Any]
+    """That of a request. Of a batch, only its `id`, `tenant`, `status` and `finished_at`."""
+    subject: Literal["request", "response", "batch"] = "request"
+    return_address: bytes | None = None
 
 
 # The index of due rows is read one destination at a time, so one with a long backlog costs no more
@@ -47,15 +51,22 @@ _TAKE = f"""
         ORDER BY turn, o.id LIMIT $5
     ), sized AS (
         SELECT id, {fits("x.response", "turn, id")} AS fits
-        FROM due JOIN ledger.results x USING (seq)
+        FROM due LEFT JOIN ledger.results x USING (seq)
     ), taken AS (
         UPDATE ledger.outbox SET retry_at = now() + $6 * interval '1 second', tries = tries + 1
         WHERE id = ANY (ARRAY(SELECT id FROM sized WHERE fits)) AND retry_at IS NULL
         RETURNING *
     )
-    SELECT t.id AS delivery, t.destination, t.tries, r.webhook,
-           extract(epoch FROM now() - t.created_at)::float8 AS age, {statuses.COLUMNS}
-    FROM {statuses.TABLES} JOIN taken t USING (seq) ORDER BY t.id
+    SELECT t.id AS delivery, t.destination, t.tries, request.*, batch.*,
+           extract(epoch FROM now() - t.created_at)::float8 AS age
+    FROM taken t LEFT JOIN LATERAL (
+        SELECT r.webhook, r.is_background, r.return_address, {statuses.COLUMNS}
+        FROM {statuses.TABLES} WHERE r.seq = t.seq LIMIT 1
+    ) request ON true LEFT JOIN LATERAL (
+        SELECT (id, tenant, status, ended_at, webhook) AS batch
+        FROM ledger.batches WHERE id = t.batch_id LIMIT 1
+    ) batch ON true
+    ORDER BY t.id
 """
 
 _POSTPONE = """
@@ -101,17 +112,23 @@ async def take(
 ) -> list[Owed]:
     """Take deliveries that are due. Unless settled, they are due again in `seconds`."""
     arguments = (kind, list(busy), list(busy.values()), per_destination, limit, seconds)
-    return [
-        Owed(
-            id=row["delivery"],
-            destination=row["destination"],
-            url=row["webhook"],
-            tries=row["tries"],
-            age=row["age"],
-            status=statuses.to_status(row),
-        )
-        for row in await database.fetch(_TAKE, *arguments, list(full_tenants))
-    ]
+    return [_to_owed(row) for row in await database.fetch(_TAKE, *arguments, list(full_tenants))]
+
+
+def _to_owed(row: Any) -> Owed:
+    delivery = {"id": row["delivery"]} | {n: row[n] for n in ("destination", "tries", "age")}
+    if row["batch"]:
+        batch_id, tenant, state, ended_at, url = row["batch"]
+        status = {"id": batch_id, "tenant": tenant, "status": state}
+        status["finished_at"] = timestamp(ended_at)
+        return Owed(**delivery, url=url, status=status, subject="batch")
+    return Owed(
+        **delivery,
+        url=row["webhook"],
+        status=statuses.to_status(row),
+        subject="response" if row["is_background"] else "request",
+        return_address=row["return_address"],
+    )
 
 
 async def redeliver(database: Database, tenant: str, request_id: str) -> bool:

@@ -1,6 +1,7 @@
 """The ledger's tables. Wide rows are written once; only narrow ones are updated."""
 
 from sqlalchemy import (
+    ARRAY,
     BigInteger,
     Boolean,
     CheckConstraint,
@@ -40,14 +41,8 @@ _Time = DateTime(timezone=True)
 
 
 def _request_seq(*, primary_key: bool) -> Column[int]:
-    return Column(
-        "seq",
-        BigInteger,
-        ForeignKey("requests.seq"),
-        primary_key=primary_key,
-        nullable=False,
-        autoincrement=False,
-    )
+    of_request = ForeignKey("requests.seq")
+    return Column("seq", BigInteger, of_request, primary_key=primary_key, autoincrement=False)
 
 
 # JSON is kept as bytes: jsonb reorders keys and refuses NUL.
@@ -73,6 +68,11 @@ requests = Table(
     Column("in_array", Boolean, nullable=False, server_default=false()),
     Column("source", Text),
     Column("batch_id", Text),
+    # Where a source wants the status, and the key and headers that it is to have there.
+    Column("results_topic", Text),
+    Column("return_address", LargeBinary),
+    # Its webhook gets OpenAI's events of a response.
+    Column("is_background", Boolean, nullable=False, server_default=false()),
     Index("requests_by_batch", "batch_id", "seq", postgresql_where=text("batch_id IS NOT NULL")),
     Index("requests_by_original", "retry_of", "seq", postgresql_where=text("retry_of IS NOT NULL")),
     Index("requests_by_tenant", "tenant", "seq"),
@@ -260,7 +260,10 @@ outbox = Table(
     Column("tries", Integer, nullable=False, server_default="0"),
     Column("kind", Text, nullable=False),
     Column("destination", Text, nullable=False),
+    Column("batch_id", Text),
     CheckConstraint("kind IN ('webhook', 'topic')", name="kind"),
+    CheckConstraint("(seq IS NULL) <> (batch_id IS NULL)", name="one_subject"),
+    Index("outbox_by_batch", "batch_id", postgresql_where=text("batch_id IS NOT NULL")),
     Index("outbox_due", "kind", "destination", "id", postgresql_where=text("retry_at IS NULL")),
     Index("outbox_by_request", "seq"),
     Index("outbox_retrying", "retry_at", postgresql_where=text("retry_at IS NOT NULL")),
@@ -308,4 +311,101 @@ api_keys = Table(
     Column("hint", Text, nullable=False),
     Column("created_at", _Time, nullable=False, server_default=func.now()),
     Column("revoked_at", _Time),
+)
+
+# A file is unlisted while it is written, and again once it is deleted. Its content goes when
+# `expires_at` has passed.
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("created_at", _Time, nullable=False, server_default=func.now()),
+    Column("expires_at", _Time, nullable=False),
+    Column("size", BigInteger, nullable=False, server_default="0"),
+    Column("is_listed", Boolean, nullable=False, server_default=false()),
+    Column("tenant", Text, nullable=False),
+    Column("purpose", Text),
+    Column("filename", Text),
+    # The object store that has the parts' data, unless they have it themselves.
+    Column("location", Text),
+    Index("files_by_tenant", "tenant", "id"),
+    Index("files_by_age", "expires_at"),
+)
+
+file_parts = Table(
+    "file_parts",
+    metadata,
+    Column("file_id", Text, ForeignKey("files.id"), primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("data", LargeBinary),
+)
+
+file_totals = Table(
+    "file_totals",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("size", BigInteger, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("seq", BigInteger, Identity(), nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("fingerprint", LargeBinary, nullable=False),
+    Column("endpoint", Text, nullable=False),
+    Column("input_file_id", Text, nullable=False),
+    Column("completion_window", Text, nullable=False),
+    Column("run_order", Text, nullable=False),
+    Column("metadata", LargeBinary),
+    Column("webhook", Text),
+    Column("priority", SmallInteger),
+    Column("output_seconds", Double),
+    # A retry takes only the lines that are in its original's error file.
+    Column("retry_of", Text),
+    Column("only_file_id", Text),
+    Column("created_at", _Time, nullable=False),
+    Column("expires_at", _Time, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("model", Text),
+    Column("total", Integer),
+    Column("errors", LargeBinary),
+    # No more of its lines will be admitted.
+    Column("is_loaded", Boolean, nullable=False, server_default=false()),
+    # Its window ended before its lines did.
+    Column("is_overdue", Boolean, nullable=False, server_default=false()),
+    Column("output_file_id", Text),
+    Column("error_file_id", Text),
+    Column("in_progress_at", _Time),
+    Column("finalizing_at", _Time),
+    Column("cancelling_at", _Time),
+    Column("ended_at", _Time),
+    Column("claim", BigInteger),
+    Column("lease_until", _Time),
+    # Each is the time, the lines ended and the output tokens. Rates are since the earlier one.
+    Column("earlier_sample", ARRAY(Double)),
+    Column("later_sample", ARRAY(Double)),
+    CheckConstraint(
+        "(ended_at IS NULL) = "
+        "(status IN ('validating', 'in_progress', 'finalizing', 'cancelling'))",
+        name="ended",
+    ),
+    Index("batches_by_tenant", "tenant", "seq"),
+    Index("batches_open", "tenant", postgresql_where=text("ended_at IS NULL")),
+    Index("batches_by_age", "ended_at", postgresql_where=text("ended_at IS NOT NULL")),
+)
+
+# A batch's counts, in shards as `counters` are.
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("shard", SmallInteger, primary_key=True),
+    Column("completed", BigInteger, nullable=False),
+    Column("failed", BigInteger, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("reasoning_tokens", BigInteger, nullable=False),
 )

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BeforeValidator,
+    ByteSize,
     Field,
     IPvAnyNetwork,
     SecretStr,
@@ -16,6 +17,8 @@ from pydantic import (
 )
 
 from queue_service import wording
+from queue_service.envelope import Webhook
+from queue_service.settings.files import FileSettings
 from queue_service.settings.models import ModelSettings, Name
 from queue_service.validation import Document
 
@@ -154,6 +157,8 @@ class TenantSettings(Document):
     weight: float = Field(1, ge=0.001, le=1000)
     max_priority: int | None = Field(None, ge=-10, le=10)
     max_queued: int = Field(10_000_000, ge=1)
+    max_stored_bytes: ByteSize = Field(ByteSize(100 << 30), ge=0)
+    webhook: Webhook | None = None
     webhook_secrets: list[Annotated[SecretStr, AfterValidator(_check_webhook_secret)]] = Field(
         default_factory=list, max_length=8
     )
@@ -172,6 +177,7 @@ class WorkerSettings(Document):
 class RetentionSettings(Document):
     results: Retention = 30 * 86_400
     ids: Retention = 30 * 86_400
+    files: Retention = 30 * 86_400
 
 
 class Settings(Document):
@@ -183,6 +189,7 @@ class Settings(Document):
     webhooks: WebhookSettings = WebhookSettings()
     workers: WorkerSettings = WorkerSettings()
     retention: RetentionSettings = RetentionSettings()
+    files: FileSettings = FileSettings()
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
     media_hosts: list[Annotated[str, AfterValidator(str.lower)]] = Field(default_factory=list)
     default_model: str | None = None

@@ -1,0 +1,1 @@
+"""`run FILE`: take a file through the service, and write its answers."""

@@ -1,0 +1,65 @@
+"""Files of one JSON document a line, read as people save them and written for any reader."""
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from typing import cast
+
+from queue_service.limits import MAX_FILE_BYTES, MAX_REQUEST_BYTES
+
+_GZIP = b"\x1f\x8b"
+_BREAKS = [(c.encode(), json.dumps(c)[1:-1].encode()) for c in "\x85\u2028\u2029"]
+
+
+class UnreadableError(Exception):
+    """A file can't be read beyond a line."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def read_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes | None]]:
+    """Each line that is not blank, in UTF-8, with its physical number. None if it is too long.
+
+    The file may be gzipped, and in UTF-8, -16 or -32. Bytes that are no UTF-8 are passed on.
+    """
+    number = size = 0
+    try:
+        text = _as_text(file)
+        while line := text.readline(MAX_REQUEST_BYTES + 2):
+            number, size = number + 1, size + len(line)
+            is_whole = len(line) < MAX_REQUEST_BYTES + 2 or line.endswith("\n")
+            while not is_whole and size <= MAX_FILE_BYTES:
+                rest = text.readline(MAX_REQUEST_BYTES)
+                size, is_whole = size + len(rest), rest[-1:] in ("", "\n")
+            if size > MAX_FILE_BYTES:
+                message = f"The file's text is over the limit of {MAX_FILE_BYTES >> 30} GiB."
+                raise UnreadableError(number, message)
+            # Files that were joined have a mark at the start of each.
+            if data := line.lstrip("\ufeff").encode(errors="surrogateescape").strip():
+                yield number, data if len(line) <= MAX_REQUEST_BYTES + 1 else None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise UnreadableError(number + 1, "The gzip data is damaged or cut short.") from None
+    except UnicodeError as error:
+        encoding = getattr(error, "encoding", "text").upper()
+        message = f"The file starts as {encoding}, and is something else here or soon after."
+        raise UnreadableError(number + 1, message) from None
+
+
+def as_line(encoded: bytes) -> bytes:
+    """Compact JSON as one line, also to readers that break at Unicode's other line ends."""
+    if not encoded.isascii():
+        for raw, escaped in _BREAKS:
+            encoded = encoded.replace(raw, escaped)
+    return encoded + b"\n"
+
+
+def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    if file.peek(2).startswith(_GZIP):
+        file = cast(io.BufferedReader, gzip.GzipFile(fileobj=file))
+    encoding = json.detect_encoding(file.peek(4)[:4])
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+    return io.TextIOWrapper(file, encoding, errors)

@@ -1,0 +1,7 @@
+"""Where the content of files is kept."""
+
+from queue_service.validation import Document
+
+
+class FileSettings(Document):
+    url: str | None = None

@@ -1,0 +1,1 @@
+"""The content of files: in Postgres, or in an object store."""

@@ -1,0 +1,41 @@
+"""The tokens that a response says it took."""
+
+from typing import Any, NamedTuple, Self
+
+
+class Usage(NamedTuple):
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    reasoning_tokens: int = 0
+
+    @classmethod
+    def of(cls, response: dict[str, Any]) -> Self:
+        """Those of a chat, a completion or embeddings."""
+        return cls(
+            count(response, "prompt_tokens"),
+            count(response, "prompt_tokens_details", "cached_tokens"),
+            count(response, "completion_tokens"),
+            count(response, "completion_tokens_details", "reasoning_tokens"),
+        )
+
+    def document(self) -> dict[str, Any]:
+        """As OpenAI's batches and responses spell it."""
+        return {
+            "input_tokens": self.input_tokens,
+            "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+            "total_tokens": self.input_tokens + self.output_tokens,
+        }
+
+
+NO_USAGE = Usage()
+
+
+def count(response: dict[str, Any], *steps: str) -> int:
+    """One figure of `usage`, or 0. The response may be any server's, so none is counted on."""
+    found = response.get("usage")
+    for step in steps:
+        found = found.get(step) if isinstance(found, dict) else None
+    return found if isinstance(found, int) and 0 < found < 1 << 31 else 0
