@@ -4,6 +4,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import aiohttp
 import orjson
@@ -11,6 +12,7 @@ from standardwebhooks import Webhook
 
 from queue_service import addresses
 from queue_service.ledger.outbox import Owed
+from queue_service.responses import naming
 from queue_service.settings.service import WebhookSettings
 
 
@@ -32,13 +34,14 @@ class Parcel:
 def pack(owed: Owed) -> Parcel:
     """The event follows from the end state alone, so it is the same in every try and redelivery."""
     status = owed.status
-    event_id = f"evt_{status['id'].removeprefix('req_')}"
+    event_id = f"evt_{status['id'].partition('_')[2]}"
+    state, data = _news(owed)
     event = {
         "id": event_id,
         "object": "event",
-        "type": f"request.{status['status']}",
+        "type": f"{owed.subject}.{state}",
         "created_at": int(datetime.fromisoformat(status["finished_at"]).timestamp()),
-        "data": status,
+        "data": data,
     }
     return Parcel(
         id=owed.id,
@@ -51,6 +54,14 @@ def pack(owed: Owed) -> Parcel:
         age=owed.age,
         body=orjson.dumps(event),
     )
+
+
+def _news(owed: Owed) -> tuple[str, dict[str, Any]]:
+    """The end state and the data. OpenAI's events only name their subject."""
+    status = owed.status
+    if owed.subject == "response":
+        return naming.state(status), {"id": naming.response_id(status["id"])}
+    return status["status"], {"id": status["id"]} if owed.subject == "batch" else status
 
 
 class WebhookSender:
