@@ -1,13 +1,16 @@
 """Server-sent events: their frames, and a reply that ends when its client leaves or is dropped."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
+
+T = TypeVar("T")
 
 KEEP_ALIVE = b": keep-alive\n\n"
 RETRY = b"retry: 1000\n"
@@ -20,12 +23,20 @@ _LINE_BREAKS = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
 
 
 def frame(event: str, data: Any, event_id: object = None) -> bytes:
+    head = f"event: {event}\n" if event_id is None else f"id: {event_id}\nevent: {event}\n"
+    return _frame(head.encode(), data)
+
+
+def unnamed_frame(data: Any) -> bytes:
+    return _frame(b"", data)
+
+
+def _frame(head: bytes, data: Any) -> bytes:
     line = orjson.dumps(data)
     if not line.isascii():
         for character, escape in _LINE_BREAKS.items():
             line = line.replace(character, escape)
-    head = f"event: {event}\n" if event_id is None else f"id: {event_id}\nevent: {event}\n"
-    return b"%bdata: %b\n\n" % (head.encode(), line)
+    return b"%bdata: %b\n\n" % (head, line)
 
 
 class EventStream(Response):
@@ -59,6 +70,20 @@ class EventStream(Response):
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
                 body = await anext(self._frames, b"")
             await send({"type": "http.response.body", "body": b"", "more_body": False})
+
+
+async def unless_left(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Do the work, but stop it and raise `ClientDisconnect` if the client hangs up first."""
+    both = working, _ = asyncio.create_task(work), asyncio.create_task(_left(receive))
+    try:
+        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in both:
+            task.cancel()
+        await asyncio.wait(both)
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
 
 
 async def _left(receive: Receive) -> None:

@@ -1,0 +1,114 @@
+"""Submit one request, and hold the call until it ends. Work that nobody awaits is cancelled."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+import structlog
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from queue_service.api import sse
+from queue_service.api.services import Services
+from queue_service.envelope import RefusedError
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.ledger import cancelling
+from queue_service.ledger.database import LedgerUnavailableError
+from queue_service.status import END_STATES
+from queue_service.waiting import wait_for
+
+MAX_CALL_SECONDS = 3600
+"""The longest that one call is held."""
+OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
+OUTAGE_REST_SECONDS = 0.5
+
+_RECHECK_SECONDS = 60
+_CANCEL_SECONDS = 600
+"""How long a cancel is tried while Postgres is down."""
+_CANCEL_PATIENCE_SECONDS = 3
+"""How long a cancel holds up the reply. It is less than a stopping process gives its calls."""
+
+_cancels: set[asyncio.Task[None]] = set()
+"""The loop alone would let a task be collected."""
+
+log = structlog.get_logger()
+
+
+async def submit_one(services: Services, tenant: str, document: Any) -> dict[str, Any]:
+    """The status once Kafka has the request, or `RefusedError`."""
+    if services.waiters.dismissed:
+        raise _stopping()
+    [outcome] = await services.submission.submit(tenant, [document])
+    if isinstance(outcome, RefusedError):
+        raise outcome
+    return outcome
+
+
+async def wait_for_end(
+    services: Services, request: Request, tenant: str, request_id: str, *, cancel_if_left: bool
+) -> dict[str, Any]:
+    """The final status of a request that was just submitted. The call's body must have been read.
+
+    It waits through outages. It raises `ClientDisconnect` if the caller hangs up, and
+    `RefusedError` if the request is erased, the process stops or `MAX_CALL_SECONDS` pass.
+    """
+    try:
+        return await sse.unless_left(request.receive, _final_status(services, tenant, request_id))
+    except (ClientDisconnect, RefusedError):
+        if cancel_if_left:
+            await abandon(services, tenant, request_id)
+        raise
+
+
+async def abandon(services: Services, tenant: str, request_id: str) -> None:
+    """Cancel a request whose caller won't get the answer. In an outage, that goes on behind."""
+    task = asyncio.create_task(_cancel(services, tenant, request_id))
+    _cancels.add(task)
+    task.add_done_callback(_cancels.discard)
+    await asyncio.wait([task], timeout=_CANCEL_PATIENCE_SECONDS)
+
+
+def cut_short(services: Services, request_id: str) -> RefusedError:
+    """Why a wait is over before its request is."""
+    if services.waiters.dismissed:
+        return _stopping()
+    message = (
+        f"{request_id} did not end in {MAX_CALL_SECONDS} seconds, the longest that a call waits. "
+        "Submit such work to /v1/requests or /v1/batches."
+    )
+    return RefusedError("request_timeout", message, http_status=504)
+
+
+def _stopping() -> RefusedError:
+    return RefusedError("unavailable", "This API process is stopping. Try again.", http_status=503)
+
+
+async def _final_status(services: Services, tenant: str, request_id: str) -> dict[str, Any]:
+    until = time.monotonic() + MAX_CALL_SECONDS
+    # The first reading skips the barrier, which costs a call to Kafka and would say `pending`.
+    status: dict[str, Any] | None
+    read = services.lookup.in_ledger
+    with services.waiters.watch(request_id) as ended:
+        while True:
+            ended.clear()
+            status, rest = None, OUTAGE_REST_SECONDS
+            with suppress(*OUTAGES):
+                status, rest = await read(tenant, request_id), _RECHECK_SECONDS
+            if status and status["status"] in END_STATES:
+                return status
+            if services.waiters.dismissed or (left := until - time.monotonic()) <= 0:
+                raise cut_short(services, request_id)
+            await wait_for(ended, min(rest, left))
+            read = services.lookup.status
+
+
+async def _cancel(services: Services, tenant: str, request_id: str) -> None:
+    until = time.monotonic() + _CANCEL_SECONDS
+    while True:
+        with suppress(LedgerUnavailableError):
+            return await cancelling.cancel(services.database, tenant, request_id)
+        if services.waiters.dismissed or time.monotonic() >= until:
+            log.warning("a request whose caller left could not be cancelled", id=request_id)
+            return None
+        await asyncio.sleep(OUTAGE_REST_SECONDS)
