@@ -8,11 +8,9 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from queue_service import wording
 from queue_service.settings.service import Settings
 from queue_service.validation import describe
-
-MAX_FILE_BYTES = 1 << 20
+from queue_service.yaml_files import YamlFileError, read_yaml
 
 
 class SettingsError(ValueError):
@@ -37,36 +35,11 @@ def parse_settings(document: Mapping[str, Any], origin: str = "the given values"
         raise SettingsError(f"Bad settings in {origin}:{faults}") from None
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would let the last one win in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"the key {wording.quoted(key.value)} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
 def _read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise SettingsError(f"{path} is larger than 1 MiB, the limit for settings.")
-        document = yaml.load(data, _Loader) or {}
-    except OSError as error:
-        raise SettingsError(f"Can't read the settings in {path}: {error.strerror}.") from None
-    except yaml.MarkedYAMLError as error:
-        # Not str(error): that quotes the line, which may hold a password.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SettingsError(f"{path}{line} is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise SettingsError(f"{path} is not plain text in UTF-8. Save it as UTF-8.") from None
-    except RecursionError:
-        raise SettingsError(f"{path} is nested too deeply to be settings.") from None
+        document = read_yaml(path, "the settings") or {}
+    except YamlFileError as error:
+        raise SettingsError(str(error)) from None
     if not isinstance(document, dict):
         raise SettingsError(f"{path} must hold keys and values, such as `models:`.")
     return document

@@ -1,0 +1,84 @@
+"""The types that the fields of an envelope take, and a rendered value as such a type."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel
+
+from queue_service import bodies, strict_json
+from queue_service.envelope import FlatEnvelope, NestedEnvelope
+from queue_service.template_values import text
+
+Schema = dict[str, Any]
+
+_WRITING = {"prompt", "content", "text", "input"}
+"""Fields in which nothing is empty text. In the others it leaves the field unset."""
+
+
+def types_at(steps: Sequence[str | int], url: object) -> frozenset[str]:
+    """JSON's names for what may stand at a place. None, where anything may."""
+    models: list[type[BaseModel]] = [FlatEnvelope, NestedEnvelope]
+    if steps[0] == "body" and len(steps) > 1:
+        steps = steps[1:]
+        named = [model for path, model in bodies.BODIES.items() if path == url]
+        models = [*(named or bodies.BODIES.values())]
+    return frozenset(
+        kind for model in models for kind in _types(_schema(model), steps, _schema(model))
+    ) - {"null"}
+
+
+def fit(value: Any, name: str | int, types: frozenset[str]) -> Any:
+    """A value that can't be made to fit stays, so that the envelope's check names the fault."""
+    if not types:
+        return value
+    if value is None or value == "":
+        return "" if name in _WRITING else None
+    if "string" not in types:
+        return _parsed(value, types) if isinstance(value, str) else value
+    if isinstance(value, list) and "array" in types and (name != "content" or _are_parts(value)):
+        return value
+    return value if isinstance(value, dict) and "object" in types else text(value)
+
+
+def _are_parts(items: list[Any]) -> bool:
+    return bool(items) and all(
+        isinstance(item, dict) and "type" in item and ("text" in item or str(item["type"]) in item)
+        for item in items
+    )
+
+
+def _parsed(cell: str, types: frozenset[str]) -> Any:
+    if not (word := cell.strip()):
+        return None
+    if "boolean" in types and word.lower() in ("true", "false"):
+        return word.lower() == "true"
+    if not types.isdisjoint(("integer", "number")):
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(word)
+    with suppress(ValueError):
+        return strict_json.loads(word.encode())
+    return cell
+
+
+@cache
+def _schema(model: type[BaseModel]) -> Schema:
+    return model.model_json_schema()
+
+
+def _types(schema: Any, steps: Sequence[str | int], root: Schema) -> Iterator[str]:
+    if not isinstance(schema, dict):
+        return
+    if "$ref" in schema:
+        yield from _types(root["$defs"][schema["$ref"].rpartition("/")[2]], steps, root)
+    for member in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
+        yield from _types(member, steps, root)
+    if not steps:
+        yield from [schema["type"]] if "type" in schema else []
+    elif isinstance(steps[0], int):
+        yield from _types(schema.get("items"), steps[1:], root)
+    else:
+        others = (schema.get("additionalProperties"), *schema.get("patternProperties", {}).values())
+        yield from _types(schema.get("properties", {}).get(steps[0], others[-1]), steps[1:], root)

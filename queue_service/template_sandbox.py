@@ -1,0 +1,219 @@
+"""Jinja as templates get it: for data that is JSON, and within a budget."""
+
+from collections.abc import Callable, Mapping
+from datetime import date
+from functools import cache
+from itertools import islice
+from typing import Any
+
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError, filters, nodes
+from jinja2.exceptions import TemplateRuntimeError
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace, missing
+from jinja2.visitor import NodeTransformer
+
+from queue_service import template_values as values
+from queue_service import wording
+from queue_service.template_values import budget, text
+
+_FUNCTIONS = {"range": values.bounded_range, "namespace": Namespace, "dict": dict}
+_UNSUPPORTED = (nodes.Macro, nodes.CallBlock, nodes.Block, nodes.Extends, nodes.Include)
+_IMPORTS = (nodes.Import, nodes.FromImport, nodes.EvalContextModifier)
+_FREE_FILTERS = ("abs", "count", "d", "default", "first", "float", "int", "last", "length")
+_LIST_FILTERS = (
+    *("dictsort", "groupby", "items", "list", "map", "max", "min", "reject", "rejectattr"),
+    *("reverse", "select", "selectattr", "sort", "unique"),
+)
+_TEXT_FILTERS = ("capitalize", "lower", "striptags", "title", "trim", "upper", "wordcount")
+_MAX_SUGGESTIONS = 200
+
+
+class _Missing(StrictUndefined):
+    __slots__ = ()
+
+    @property
+    def _undefined_message(self) -> str:
+        owner, name = self._undefined_obj, self._undefined_name
+        if self._undefined_hint:
+            return self._undefined_hint
+        if owner is missing or isinstance(owner, Mapping):
+            kind, known = ("name", budget.variables) if owner is missing else ("key", owner)
+            choices = (wording.quoted(key)[1:-1] for key in islice(known, _MAX_SUGGESTIONS))
+            return wording.unknown(kind, name, choices)
+        kinds = {str: "text", list: "a list", type(None): "null"}
+        return f"There is no {wording.quoted(name)} in {kinds.get(type(owner), 'this value')}"
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("+", "*", "**", "%"))
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return self.getitem(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """Data has keys and no attributes, so `value.items` is never Python's method."""
+        try:
+            return obj[argument]
+        except (TypeError, LookupError):
+            if isinstance(obj, LoopContext | Namespace | date | tuple):
+                found = super().getitem(obj, argument)
+                if isinstance(found, StrictUndefined) or not callable(found):
+                    return found
+            return self.undefined(obj=obj, name=argument)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            return values.interpolate(left, right)
+        if operator == "+":
+            budget.handle(values.size(left) + values.size(right))
+        elif isinstance(left, int) and isinstance(right, int):
+            factor = right if operator == "**" and abs(left) > 1 else 1
+            if left.bit_length() * factor + right.bit_length() > values.MAX_INTEGER_BITS:
+                limit = f"{values.MAX_INTEGER_BITS} bits"
+                raise TemplateRuntimeError(f"A number is over the limit of {limit}")
+        elif operator == "*" and isinstance(left, int) != isinstance(right, int):
+            count, repeated = (left, right) if isinstance(left, int) else (right, left)
+            budget.handle(count * values.size(repeated))
+        return super().call_binop(context, operator, left, right)
+
+
+class _Metering(NodeTransformer):
+    """Sends loops, calls and `~` through filters of ours."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        if isinstance(node, _UNSUPPORTED + _IMPORTS) or getattr(node, "recursive", False):
+            message = "Macros, blocks, includes, autoescape and recursive loops are not available"
+            raise TemplateSyntaxError(message, node.lineno)
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            fixed = sum(len(data.data) for data in node.find_all(nodes.TemplateData))
+            node.iter = _filtered(node.iter, "_turns", nodes.Const(fixed))
+        elif isinstance(node, nodes.Concat):
+            return _filtered(nodes.List(node.nodes, lineno=node.lineno), "join")
+        elif isinstance(node, nodes.Call):
+            return _metered_call(node)
+        elif isinstance(node, nodes.Filter) and node.name not in sandbox().filters:
+            known = (name for name in sandbox().filters if not name.startswith("_"))
+            raise TemplateSyntaxError(wording.unknown("filter", node.name, known), node.lineno)
+        return node
+
+
+def _filtered(node: nodes.Expr, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
+
+
+def _metered_call(call: nodes.Call) -> nodes.Filter:
+    """Functions are no variables, so that a column may be called `range` or `namespace`."""
+    callee = call.node
+    if isinstance(callee, nodes.Getattr):
+        metered = _filtered(callee.node, "_method", nodes.Const(callee.attr), *call.args)
+    elif isinstance(callee, nodes.Name) and callee.name in _FUNCTIONS:
+        metered = _filtered(nodes.Const(callee.name, lineno=call.lineno), "_function", *call.args)
+    else:
+        message = wording.unknown("function", getattr(callee, "name", "…"), _FUNCTIONS)
+        raise TemplateSyntaxError(message, call.lineno)
+    metered.kwargs, metered.dyn_args = list(call.kwargs), call.dyn_args
+    metered.dyn_kwargs = call.dyn_kwargs
+    return metered
+
+
+def _write(value: Any) -> str:
+    budget.write(len(printed := text(value)))
+    return printed
+
+
+def _on_text(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda value, *arguments, **options: function(text(value), *arguments, **options)
+
+
+def _join(items: Any, d: str = "", attribute: str | None = None) -> str:
+    pick = filters.make_attrgetter(sandbox(), attribute)
+    return values.join(map(pick, () if items is None else items), d)
+
+
+def _center(value: str, width: int = 80) -> str:
+    budget.handle(width)
+    return value.center(width)
+
+
+def _indent(value: str, width: int | str = 4, first: bool = False, blank: bool = False) -> str:
+    step = len(width) if isinstance(width, str) else width
+    budget.handle(step * (len(value.splitlines()) + 2))
+    return filters.do_indent(value, width, first, blank)
+
+
+def _round(value: float, precision: int = 0, method: Any = "common") -> float:
+    if abs(precision) > 100:
+        raise TemplateRuntimeError("The precision of round is over the limit of 100")
+    return filters.do_round(value, precision, method)
+
+
+def _sum(items: Any, attribute: str | None = None, start: float = 0) -> Any:
+    # Only numbers: to add up lists takes the square of their count.
+    return sum(map(filters.make_attrgetter(sandbox(), attribute), items), 0 + start)
+
+
+@cache
+def sandbox() -> _Sandbox:
+    jinja = _Sandbox(undefined=_Missing, finalize=_write, keep_trailing_newline=True)
+    own = jinja.filters
+    listed: dict[str, Callable[..., Any]] = {
+        **{name: own[name] for name in _LIST_FILTERS},
+        **{name: _on_text(own[name]) for name in _TEXT_FILTERS},
+        "center": _on_text(_center),
+        "format": lambda pattern, *args, **named: values.interpolate(text(pattern), named or args),
+        "indent": _on_text(_indent),
+        "join": _join,
+        "replace": values.replace,
+        "round": _round,
+        "string": text,
+        "sum": _sum,
+        "tojson": values.to_json,
+        "truncate": _on_text(lambda *args, **named: filters.do_truncate(jinja, *args, **named)),
+    }
+    jinja.globals = {}
+    jinja.filters = {
+        **{name: own[name] for name in _FREE_FILTERS},
+        **{name: values.charged(function) for name, function in listed.items()},
+        "_function": lambda name, /, *args, **named: _FUNCTIONS[name](*args, **named),
+        "_method": values.call_method,
+        "_turns": values.turns,
+    }
+    return jinja
+
+
+def parse(source: str) -> nodes.Template:
+    tree = sandbox().parse(source)
+    _Metering().visit(tree)
+    tree.set_environment(sandbox())
+    return tree
+
+
+def only_expression(tree: nodes.Template) -> nodes.Expr | None:
+    """The expression of a template that is one `{{ … }}` and nothing else."""
+    match tree.body:
+        case [nodes.Output(nodes=[only])] if not isinstance(only, nodes.TemplateData):
+            return only
+    return None
+
+
+def as_text(tree: nodes.Template) -> Callable[[Mapping[str, Any]], str]:
+    template = sandbox().from_string(tree)
+    return lambda variables: "".join(template.root_render_func(_context(template, variables)))
+
+
+def as_value(expression: nodes.Expr) -> Callable[[Mapping[str, Any]], Any]:
+    assignment = nodes.Assign(nodes.Name("_result", "store"), expression, lineno=1)
+    template = sandbox().from_string(nodes.Template([assignment], lineno=1))
+
+    def evaluate(variables: Mapping[str, Any]) -> Any:
+        context = _context(template, variables)
+        list(template.root_render_func(context))
+        return values.plain(context.vars["_result"])
+
+    return evaluate
+
+
+def _context(template: Template, variables: Any) -> Context:
+    return template.new_context(variables, shared=True)

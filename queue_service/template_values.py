@@ -1,0 +1,207 @@
+"""What a template may do with values, and the budget that one rendering has for it.
+
+Jinja's sandbox keeps a template from Python, but not from filling the memory, and data may steer
+a width or a count. So filters and methods are listed here, and those that can make much from
+little are charged before they run.
+"""
+
+import json
+import math
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import date
+from datetime import time as time_of_day
+from functools import wraps
+from typing import Any
+
+from jinja2 import Undefined
+from jinja2.exceptions import TemplateRuntimeError
+
+from queue_service import strict_json, wording
+from queue_service.limits import MAX_REQUEST_BYTES
+
+MAX_STEPS = 100_000
+"""The turns of all loops, and the numbers of all ranges, in one rendering."""
+
+MAX_HANDLED = 8 * MAX_REQUEST_BYTES
+"""The characters that one rendering may read and make on the way to its output."""
+
+MAX_LOOP_SECONDS = 2
+MAX_INTEGER_BITS = 4096
+_ITEM = 64
+"""What an item of a list or an object is charged, in characters."""
+
+_WIDTH = re.compile(r"%(?:\([^)]*\))?[-#0 +]*(\d*|\*)(?:\.(\d*|\*))?")
+_TEXT_METHODS = {
+    *("capitalize", "casefold", "count", "endswith", "find", "isalnum", "isalpha", "isdigit"),
+    *("islower", "isspace", "isupper", "join", "lower", "lstrip", "partition", "removeprefix"),
+    *("removesuffix", "replace", "rfind", "rpartition", "rsplit", "rstrip", "split"),
+    *("splitlines", "startswith", "strip", "title", "upper"),
+}
+_METHODS: dict[Any, set[str]] = {
+    str: _TEXT_METHODS,
+    Mapping: {"get", "items", "keys", "values"},
+    list: {"count", "index"},
+    date: {"date", "isoformat", "strftime"},
+}
+
+
+class Budget(threading.local):
+    """What the rendering under way in this thread has used."""
+
+    def __init__(self) -> None:
+        self.reset({})
+
+    def reset(self, variables: Mapping[str, Any]) -> None:
+        self.variables = variables
+        self.steps = self.handled = self.written = 0
+        self.deadline: float | None = None
+
+    def handle(self, characters: int) -> None:
+        self.handled += max(characters, 0)
+        if self.handled > MAX_HANDLED:
+            limit = f"{MAX_HANDLED >> 20} MiB"
+            raise TemplateRuntimeError(f"It handles more text than the limit of {limit}")
+
+    def write(self, characters: int) -> None:
+        self.written += characters
+        if self.written > MAX_REQUEST_BYTES:
+            limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
+            raise TemplateRuntimeError(f"Its output is over the limit of {limit}")
+
+    def step(self, count: int = 1) -> None:
+        self.steps += count
+        if self.steps > MAX_STEPS:
+            raise TemplateRuntimeError(f"Its loops take more than the limit of {MAX_STEPS:,} steps")
+        # Processor time, so that a busy machine refuses nothing that an idle one takes.
+        now = time.thread_time()
+        self.deadline = self.deadline or now + MAX_LOOP_SECONDS
+        if now > self.deadline:
+            raise TemplateRuntimeError(f"Its loops take over the limit of {MAX_LOOP_SECONDS} s")
+
+
+budget = Budget()
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A copy that holds only JSON's types."""
+    if isinstance(value, str):
+        budget.handle(len(value))
+        return value
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Undefined):
+        value._fail_with_undefined_error()
+    if isinstance(value, bytes):
+        return plain(value.decode(errors="replace"))
+    if not isinstance(value, Iterable):
+        return value.isoformat() if isinstance(value, date | time_of_day) else str(value)
+    if depth >= strict_json.MAX_DEPTH:
+        limit = f"{strict_json.MAX_DEPTH} levels"
+        raise TemplateRuntimeError(f"A value is nested deeper than the limit of {limit}")
+    items = value if isinstance(value, Mapping | list) else list(value)
+    budget.handle(_ITEM * (len(items) + 1))
+    if isinstance(items, Mapping):
+        return {text(key): plain(item, depth + 1) for key, item in items.items()}
+    return [plain(item, depth + 1) for item in items]
+
+
+def text(value: Any) -> str:
+    """As a template prints it: null is nothing, and what is not text is JSON."""
+    if type(value) is str:
+        return value
+    value = plain(value)
+    return value if isinstance(value, str) else "" if value is None else _dumps(value)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Unlike Jinja's own, it keeps the order of keys, and escapes nothing for HTML."""
+    if indent not in (None, *range(9)):
+        raise TemplateRuntimeError("The indent of tojson must be from 0 to 8")
+    return _dumps(plain(value), indent)
+
+
+def _dumps(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def join(items: Iterable[Any], separator: Any = "") -> str:
+    parts, between = [text(item) for item in items], text(separator)
+    budget.handle(sum(map(len, parts)) + len(parts) * (len(between) + _ITEM))
+    return between.join(parts)
+
+
+def replace(value: Any, old: Any, new: Any, count: int = -1) -> str:
+    value, old, new = text(value), text(old), text(new)
+    budget.handle(len(value) + value.count(old) * len(new))
+    return value.replace(old, new, count)
+
+
+def interpolate(pattern: str, values: Any) -> str:
+    """Python's `%`, whose widths are read first."""
+    places = _WIDTH.findall(pattern)
+    widths = [width for place in places for width in place if width]
+    if "*" in widths:
+        raise TemplateRuntimeError("A format can't take its width from a value")
+    given = plain(list(values) if isinstance(values, tuple) else values)
+    budget.handle(sum(map(int, widths)) + len(places) * len(text(given)))
+    if isinstance(values, dict) and "%(" in pattern:
+        return pattern % {key: _formattable(value) for key, value in given.items()}
+    return pattern % tuple(map(_formattable, given if isinstance(values, tuple) else [given]))
+
+
+def _formattable(value: Any) -> Any:
+    return value if type(value) in (int, float) else text(value)
+
+
+def turns(items: Iterable[Any], fixed_text: int) -> Iterator[Any]:
+    for item in () if items is None else items:
+        budget.step()
+        budget.write(fixed_text)
+        yield item
+
+
+def bounded_range(*arguments: int) -> range:
+    numbers = range(*arguments)
+    if numbers[MAX_STEPS:]:
+        budget.step(MAX_STEPS + 1)
+    budget.handle(len(numbers))
+    return numbers
+
+
+def call_method(owner: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    if isinstance(owner, Undefined):
+        owner._fail_with_undefined_error()
+    known = next((names for kind, names in _METHODS.items() if isinstance(owner, kind)), set())
+    if name not in known:
+        raise TemplateRuntimeError(wording.unknown("method", name, known))
+    if name in ("join", "replace"):
+        return join(arguments[0], owner) if name == "join" else replace(owner, *arguments)
+    if name == "strftime":
+        widths = sum(map(int, re.findall(r"\d+", text(arguments[0]))))
+        budget.handle(_ITEM * len(arguments[0]) + widths)
+    budget.handle(size(owner) if name != "get" else 0)
+    result = getattr(owner, name)(*arguments, **options)
+    budget.handle(size(result))
+    return result
+
+
+def size(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    return _ITEM * len(value) if isinstance(value, list | tuple | dict | range) else 0
+
+
+def charged(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        budget.handle(sum(map(size, arguments)))
+        result = function(*arguments, **options)
+        budget.handle(size(result))
+        return result
+
+    return call

@@ -1,0 +1,155 @@
+"""An envelope with `{{ … }}` in its strings, which turns a row or a record into a request.
+
+Each string is compiled and rendered by itself, and data is only ever a variable. So no data can
+add a field to the envelope, or be run as a template.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from jinja2 import meta, nodes
+
+from queue_service import bodies, strict_json, template_fields, template_sandbox, wording
+from queue_service.envelope import RefusedError, parse_envelope
+from queue_service.template_values import budget, size
+from queue_service.yaml_files import YamlFileError, read_yaml
+
+MAX_TEMPLATE_VALUES = 10_000
+
+Steps = tuple[str | int, ...]
+Renderer = Callable[[Mapping[str, Any]], Any]
+
+_EXAMPLE = 'such as prompt: "Summarise: {{ text }}"'
+
+
+class TemplateError(ValueError):
+    """A template is faulty, or can't be rendered with the given variables."""
+
+
+class Template:
+    names: frozenset[str]
+    """The variables that it reads, and the keys that it names in `row["…"]` or `row.x`."""
+
+    def __init__(self, document: Any) -> None:
+        if not isinstance(document, dict) or not document:
+            raise TemplateError(f"A template is an envelope: keys and values, {_EXAMPLE}.")
+        self.document = document
+        self.names = frozenset()
+        self._values = 0
+        self._open: list[str] = []
+        budget.reset({})
+        self._render = self._compile(document, ())
+        self._check_envelope()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Template, (self.document,)
+
+    def render(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        """A new envelope, yet to be checked as one, or `TemplateError`."""
+        budget.reset(variables)
+        envelope: dict[str, Any] = self._render(variables)
+        return envelope
+
+    def _compile(self, part: Any, steps: Steps) -> Renderer:
+        # YAML's aliases let a small file stand for an endless document.
+        self._values += 1
+        if self._values > MAX_TEMPLATE_VALUES or len(steps) > strict_json.MAX_DEPTH:
+            limits = f"{MAX_TEMPLATE_VALUES:,} values and {strict_json.MAX_DEPTH} levels"
+            raise TemplateError(f"The template is over the limits of {limits}.")
+        if isinstance(part, dict):
+            fields = [(_key(k), self._compile(v, (*steps, _key(k)))) for k, v in part.items()]
+            return lambda variables: {key: field(variables) for key, field in fields}
+        if isinstance(part, list):
+            items = [self._compile(item, (*steps, index)) for index, item in enumerate(part)]
+            return lambda variables: [item(variables) for item in items]
+        if isinstance(part, str) and any(mark in part for mark in ("{{", "{%", "{#")):
+            return self._compile_string(part, steps)
+        fixed = part.isoformat() if isinstance(part, date) else part
+        if not isinstance(fixed, str | int | float | None):
+            raise TemplateError(f"{wording.path(steps)}: JSON has no such type of value.")
+        return lambda _: fixed
+
+    def _compile_string(self, source: str, steps: Steps) -> Renderer:
+        types = template_fields.types_at(steps, self.document.get("url", bodies.CHAT))
+        self._open.append(wording.path(steps))
+        try:
+            tree = template_sandbox.parse(source if "string" in types else source.strip())
+            self.names |= {*meta.find_undeclared_variables(tree), *_row_keys(tree)}
+            whole = template_sandbox.only_expression(tree)
+            evaluate = template_sandbox.as_value(whole) if whole else template_sandbox.as_text(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise _failure(steps, _syntax_fault(error, source)) from None
+        except (RecursionError, SyntaxError):
+            raise _failure(steps, "It is nested too deeply") from None
+
+        def render(variables: Mapping[str, Any]) -> Any:
+            try:
+                value = template_fields.fit(evaluate(variables), steps[-1], types)
+                budget.write(size(value) if whole and isinstance(value, str) else 0)
+            except Exception as error:
+                # An expression can raise whatever Python can, and each is this row's fault alone.
+                raise _failure(steps, str(error)[:300] or type(error).__name__) from None
+            return value
+
+        return render
+
+    def _check_envelope(self) -> None:
+        """Refuse now what would fail for every row. A fault in a rendered field may not."""
+        try:
+            parse_envelope(_sample(self.document))
+        except RefusedError as refusal:
+            place = refusal.param
+            if place is None or not any(_is_within(place, field) for field in self._open):
+                raise TemplateError(f"The template is no envelope. {refusal}") from None
+
+
+def load_template(path: Path) -> Template:
+    """The template in a YAML or JSON file, or `TemplateError`."""
+    try:
+        return Template(read_yaml(path, "the template"))
+    except YamlFileError as error:
+        raise TemplateError(str(error)) from None
+    except TemplateError as error:
+        raise TemplateError(f"{path}: {error}") from None
+
+
+def _key(key: object) -> str:
+    """YAML reads the keys of `logit_bias` as numbers."""
+    return str(key).lower() if isinstance(key, bool) else str(key)
+
+
+def _sample(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {_key(key): _sample(value) for key, value in part.items()}
+    if isinstance(part, list):
+        return [_sample(item) for item in part]
+    return part.isoformat() if isinstance(part, date) else part
+
+
+def _is_within(place: str, field: str) -> bool:
+    return place == field or place.startswith((f"{field}.", f"{field}["))
+
+
+def _row_keys(tree: nodes.Template) -> Iterator[str]:
+    for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
+        match node:
+            case nodes.Getattr(node=nodes.Name(name="row"), attr=key):
+                yield key
+            case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(key))):
+                yield key
+
+
+def _syntax_fault(error: jinja2.TemplateSyntaxError, source: str) -> str:
+    line = f"Line {error.lineno}: " if "\n" in source.strip() else ""
+    message = (error.message or "").rstrip(".")
+    if "expected token 'end of print statement'" in message:
+        message += '. A name with spaces is written row["First name"] or value["First name"]'
+    return f"{line}{message[:1].upper()}{message[1:]}"
+
+
+def _failure(steps: Steps, reason: str) -> TemplateError:
+    end = "" if reason.endswith((".", "?")) else "."
+    return TemplateError(f"{wording.path(steps)}: {wording.printable(reason)}{end}")

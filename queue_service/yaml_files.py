@@ -1,0 +1,80 @@
+"""Read a YAML or JSON file that a person wrote, and say clearly what is wrong with it."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yaml.constructor import ConstructorError
+
+from queue_service import wording
+
+MAX_FILE_BYTES = 1 << 20
+_QUOTE_IT = 'A value that holds {{ … }} needs quotes around it, as in prompt: "{{ text }}"'
+
+
+class YamlFileError(ValueError):
+    """The file can't be read. The message names it."""
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would let the last one win in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise _repeated(key.value, key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path, what: str) -> Any:
+    """The document in `path`. `what` names it in errors, such as "the settings"."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise YamlFileError(f"{path} is larger than 1 MiB, the limit for {what}.")
+        return _parse(data)
+    except OSError as error:
+        raise YamlFileError(f"Can't read {what} in {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        raise YamlFileError(_describe(error, path, data)) from None
+    except yaml.YAMLError:
+        raise YamlFileError(f"{path} is not plain text in UTF-8. Save it as UTF-8.") from None
+    except RecursionError:
+        raise YamlFileError(f"{path} is nested too deeply to be {what}.") from None
+
+
+def _parse(data: bytes) -> Any:
+    # YAML 1.1 refuses JSON's tabs, reads 1e-3 as text, and splits an escaped emoji in two.
+    with suppress(ValueError):
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    try:
+        return yaml.load(data, _Loader)
+    except ValueError as error:
+        raise ConstructorError(problem=f"a date or number is impossible ({error})") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(document := dict(pairs)) < len(pairs):
+        raise ValueError("left to the YAML reader, which knows the line")
+    return document
+
+
+def _repeated(key: object, mark: Any) -> yaml.MarkedYAMLError:
+    problem = f"the key {wording.quoted(key)} is given twice"
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:
+    """Not str(error): that quotes the line, which may hold a password."""
+    if error.problem_mark is None:
+        return f"{path} is not valid YAML: {error.problem}."
+    number = error.problem_mark.line
+    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+    line = "".join(lines[number : number + 1])
+    hint = f" {_QUOTE_IT}." if "{{" in line or "{%" in line else ""
+    return f"{path}, line {number + 1} is not valid YAML: {error.problem}.{hint}"
