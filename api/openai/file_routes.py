@@ -1,5 +1,94 @@
-"""Routes."""
+"""The routes under /v1/files."""
 
-from fastapi import APIRouter
+from typing import Annotated, Any
 
-router = APIRouter()
+from fastapi import APIRouter, Query, Request, Response
+
+from queue_service import wording
+from queue_service.api.auth import Tenant
+from queue_service.api.incoming import IdempotencyKey, as_sent
+from queue_service.api.openai.file_downloads import MEDIA_TYPE, download, storage_refusals
+from queue_service.api.openai.file_schemas import (
+    UPLOAD,
+    FileDeletion,
+    FileObject,
+    FilePage,
+    FileQuery,
+    file_object,
+)
+from queue_service.api.openai.file_uploads import Upload
+from queue_service.api.replies import reply
+from queue_service.api.services import Services, Using
+from queue_service.envelope import RefusedError
+from queue_service.ledger import files
+
+router = APIRouter(prefix="/v1/files", tags=["files"])
+
+_BYTES = {MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}}
+_CONTENT: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The whole file.", "content": _BYTES},
+    206: {"description": "The bytes that `Range` asks for.", "content": _BYTES},
+}
+
+
+@router.post("", response_model=FileObject, openapi_extra=UPLOAD)
+async def create_file(
+    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Upload a file of up to 10 GiB. The reply comes once all of it is stored."""
+    upload = Upload(request, services, tenant, as_sent(idempotency_key))
+    async with services.store.transfers.place(tenant):
+        with storage_refusals():
+            return reply(file_object(await upload.take()))
+
+
+@router.get("", response_model=FilePage)
+async def list_files(
+    query: Annotated[FileQuery, Query()], services: Using, tenant: Tenant
+) -> Response:
+    """The tenant's files, in the order in which their uploads began."""
+    found = await files.page(
+        services.database,
+        tenant,
+        after=query.after,
+        purpose=query.purpose,
+        newest_first=query.order == "desc",
+        limit=query.limit + 1,
+    )
+    data = [file_object(file) for file in found[: query.limit]]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    ends = {"first_id": first, "last_id": last, "has_more": len(found) > len(data)}
+    return reply({"object": "list", "data": data, **ends})
+
+
+@router.get("/{file_id}", response_model=FileObject)
+async def get_file(file_id: str, services: Using, tenant: Tenant) -> Response:
+    """A file's name, size, purpose and times."""
+    return reply(file_object(await _find(services, tenant, file_id)))
+
+
+@router.get("/{file_id}/content", response_class=Response, responses=_CONTENT)
+async def get_file_content(
+    file_id: str, request: Request, services: Using, tenant: Tenant
+) -> Response:
+    """A file's bytes. A `Range` header resumes a download."""
+    return download(services.store, tenant, await _find(services, tenant, file_id), request.headers)
+
+
+@router.delete("/{file_id}")
+async def delete_file(file_id: str, services: Using, tenant: Tenant) -> FileDeletion:
+    """Delete a file. A batch that was made from it runs on."""
+    if not await files.delete(services.database, tenant, file_id):
+        raise _not_found(file_id)
+    return FileDeletion(id=file_id)
+
+
+async def _find(services: Services, tenant: str, file_id: str) -> files.File:
+    if (file := await files.find(services.database, tenant, file_id)) is None:
+        raise _not_found(file_id)
+    return file
+
+
+def _not_found(file_id: str) -> RefusedError:
+    message = f"There is no file {wording.quoted(file_id)}. It may have expired or been deleted."
+    return RefusedError("file_not_found", message, param="file_id", http_status=404)

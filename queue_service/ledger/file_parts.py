@@ -7,6 +7,8 @@ from queue_service.ledger.database import Database
 DUE_GROUP = 100
 PART_GROUP = 16
 
+_IS_OVER = "purpose IS NOT NULL AND NOT is_listed AND expires_at <= now()"
+
 _PART = """
 SELECT f.size AS file_size, f.location, p.start, p.data, coalesce(
     (SELECT min(start) FROM ledger.file_parts WHERE file_id = $1 AND start > $2), f.size
@@ -23,17 +25,17 @@ SELECT id, location FROM ledger.files WHERE expires_at <= now() ORDER BY expires
 LIMIT {DUE_GROUP}
 """
 
-_IS_FREE = """
+_IS_FREE = f"""
 SELECT NOT EXISTS (
     SELECT FROM ledger.batches b WHERE b.tenant = f.tenant AND b.ended_at IS NULL
         AND NOT b.is_loaded AND f.id IN (b.input_file_id, b.only_file_id)
 ) AS is_free
-FROM ledger.files f WHERE id = $1 AND purpose IS NOT NULL AND NOT is_listed
+FROM ledger.files f WHERE id = $1 AND {_IS_OVER}
 """
 
-_POSTPONE = """
+_POSTPONE = f"""
 UPDATE ledger.files SET expires_at = now() + make_interval(secs => $2)
-WHERE id = $1 AND purpose IS NOT NULL AND NOT is_listed
+WHERE id = $1 AND {_IS_OVER}
 """
 
 
@@ -58,7 +60,7 @@ async def due(database: Database) -> list[tuple[str, str | None]]:
 
 
 async def is_free(database: Database, file_id: str) -> bool:
-    """Whether a file is withdrawn, and no batch has still to read it."""
+    """Whether a file is withdrawn and due, and no batch has still to read it."""
     return any(row["is_free"] for row in await database.fetch(_IS_FREE, file_id))
 
 
@@ -77,4 +79,4 @@ async def drop_parts(database: Database, file_id: str, last: int) -> None:
 
 
 async def drop_file(database: Database, file_id: str) -> None:
-    await database.fetch("DELETE FROM ledger.files WHERE id = $1", file_id)
+    await database.fetch(f"DELETE FROM ledger.files WHERE id = $1 AND {_IS_OVER}", file_id)

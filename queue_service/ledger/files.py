@@ -13,6 +13,8 @@ from typing import Any, Protocol
 
 from queue_service.ledger.database import Database, storable
 
+ID_PATTERN = r"^file-[0-9a-f]{30}$"
+
 _NO_LIMIT = 2**63 - 1
 _COLUMNS = "id, size, purpose, filename, created_at, expires_at"
 _VISIBLE = "is_listed AND expires_at > now()"
@@ -100,8 +102,18 @@ class File:
     expires_at: datetime
 
 
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """Those of a draft."""
+
+    limit: int | None
+    """How far it may take its tenant's total."""
+    seconds: float
+    """How long it lasts after each write."""
+
+
 def is_id(text: str) -> bool:
-    return re.fullmatch(r"file-[0-9a-f]{30}", text) is not None
+    return re.fullmatch(ID_PATTERN, text) is not None
 
 
 async def begin(database: Database, tenant: str, location: str | None, seconds: float) -> str:
@@ -116,18 +128,12 @@ async def keep(database: Database, file_id: str, seconds: float) -> None:
 
 
 async def append(
-    database: Database,
-    file_id: str,
-    start: int,
-    size: int,
-    data: bytes | None,
-    *,
-    limit: int | None,
-    seconds: float,
+    database: Database, file_id: str, start: int, size: int, data: bytes | None, terms: Terms
 ) -> None:
     """Add a part, with no data if an object store has that. A repeat changes nothing."""
-    limit = _NO_LIMIT if limit is None else min(limit, _NO_LIMIT)
-    if not (rows := await database.fetch(_APPEND, file_id, start, size, data, limit, seconds)):
+    limit = _NO_LIMIT if terms.limit is None else min(terms.limit, _NO_LIMIT)
+    rows = await database.fetch(_APPEND, file_id, start, size, data, limit, terms.seconds)
+    if not rows:
         raise _swept(file_id)
     if not rows[0]["is_stored"]:
         raise NoRoomError

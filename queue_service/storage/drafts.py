@@ -1,28 +1,32 @@
 """A file while it is written."""
 
+import asyncio
 import time
 from functools import partial
 
 from queue_service.ledger import files
-from queue_service.ledger.database import Database
-from queue_service.ledger.files import FileGoneError
+from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.ledger.files import FileGoneError, Terms
 from queue_service.storage.outages import ride_out
+from queue_service.storage.parts import Parts
 
 PART_BYTES = 4 << 20
 _RENEW_SECONDS = 60
+_LANDING_SECONDS = 120
+"""A write that was given up may still arrive, and the sweep must come after it."""
 
 
 class Draft:
-    """It rides out short outages by itself. Once a write has raised, it can only be discarded."""
+    """Past its first part it rides out short outages. Once a write raises, it is of no use."""
 
-    def __init__(self, database: Database, file_id: str, limit: int | None, seconds: float) -> None:
+    def __init__(self, database: Database, parts: Parts, file_id: str, terms: Terms) -> None:
         self.id = file_id
         self._database = database
-        self._limit = limit
-        self._seconds = seconds
+        self._parts = parts
+        self._terms = terms
         self._buffer = bytearray()
         self._stored = 0
-        self._is_broken = False
+        self._is_broken = self._may_land_late = False
         self._kept_at = time.monotonic()
 
     @property
@@ -47,31 +51,26 @@ class Draft:
 
     async def keep(self) -> None:
         """Give it its whole time again, as writing does."""
-        await ride_out(partial(files.keep, self._database, self.id, self._seconds))
+        await ride_out(partial(files.keep, self._database, self.id, self._terms.seconds))
         self._kept_at = time.monotonic()
 
     async def discard(self) -> None:
         """Leave it to the sweep, unless it has been published."""
         self._is_broken = True
-        await files.discard(self._database, self.id)
+        await files.discard(self._database, self.id, _LANDING_SECONDS if self._may_land_late else 0)
 
     async def _flush(self) -> None:
         self._is_broken = True
         data, self._buffer = bytes(self._buffer), bytearray()
-        await ride_out(partial(self._store, data))
+        write = partial(self._parts.write, self.id, self._stored, data, self._terms)
+        try:
+            # With nothing to lose yet, a sender is better served by hearing at once.
+            await (ride_out(write) if self._stored else write())
+        except (LedgerUnavailableError, asyncio.CancelledError):
+            self._may_land_late = True
+            raise
         self._stored += len(data)
         self._is_broken, self._kept_at = False, time.monotonic()
-
-    async def _store(self, data: bytes) -> None:
-        await files.append(
-            self._database,
-            self.id,
-            self._stored,
-            len(data),
-            data,
-            limit=self._limit,
-            seconds=self._seconds,
-        )
 
     def _check(self) -> None:
         if self._is_broken:

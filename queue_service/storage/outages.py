@@ -1,7 +1,6 @@
 """Ride out a short outage, where to give up would waste a long transfer."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -18,14 +17,19 @@ class StorageUnavailableError(LedgerUnavailableError):
     """The object store did not answer, or refused."""
 
 
+class OtherStoreError(StorageUnavailableError):
+    """A file is in a kind of object store that this process's settings don't name."""
+
+
 async def ride_out(step: Callable[[], Awaitable[T]]) -> T:
     """Repeat `step`, which must be safe to repeat, until it works or the patience ends."""
     give_up_at = time.monotonic() + PATIENCE_SECONDS
-    for failures in itertools.count(1):
+    failures = 0
+    while True:
         try:
             return await step()
         except LedgerUnavailableError:
             if time.monotonic() >= give_up_at:
                 raise
+        failures += 1
         await asyncio.sleep(backoff(failures, first=0.1, cap=2))
-    raise AssertionError("unreachable")

@@ -1,0 +1,107 @@
+"""The shapes of the calls under /v1/files, and of their replies."""
+
+import re
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from queue_service import wording
+from queue_service.envelope import RefusedError
+from queue_service.ledger.files import ID_PATTERN, File
+from queue_service.validation import Document
+
+MAX_PAGE_FILES = 10_000
+PURPOSES = ("assistants", "batch", "evals", "fine-tune", "user_data", "vision")
+SHORTEST_SECONDS, LONGEST_SECONDS = 3600, 30 * 86_400
+ANCHOR, SECONDS = "expires_after[anchor]", "expires_after[seconds]"
+
+_FIELDS = {
+    "file": {"type": "string", "format": "binary"},
+    "purpose": {"type": "string", "enum": PURPOSES},
+    ANCHOR: {"type": "string", "enum": ["created_at"]},
+    SECONDS: {"type": "integer", "minimum": SHORTEST_SECONDS, "maximum": LONGEST_SECONDS},
+}
+_FORM = {
+    "type": "object",
+    "properties": _FIELDS,
+    "required": ["file", "purpose"],
+    "additionalProperties": False,
+}
+UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
+
+
+class FileQuery(Document):
+    model_config = ConfigDict(defer_build=False)
+    key_kind: ClassVar[str] = "parameter"
+
+    after: str | None = Field(
+        None, pattern=ID_PATTERN, description="A page's `last_id`, even if that file is deleted."
+    )
+    limit: int = Field(MAX_PAGE_FILES, ge=1, le=MAX_PAGE_FILES)
+    order: Literal["asc", "desc"] = "desc"
+    purpose: str | None = Field(None, pattern=r"^[a-z_-]{1,64}$")
+
+
+class FileObject(BaseModel):
+    id: str
+    object: Literal["file"]
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: str
+    status: Literal["processed"]
+    status_details: None
+
+
+class FilePage(BaseModel):
+    object: Literal["list"]
+    data: list[FileObject]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class FileDeletion(BaseModel):
+    id: str
+    object: Literal["file"] = "file"
+    deleted: Literal[True] = True
+
+
+def file_object(file: File) -> dict[str, Any]:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.size,
+        "created_at": int(file.created_at.timestamp()),
+        "expires_at": int(file.expires_at.timestamp()),
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+        "status_details": None,
+    }
+
+
+def check_field(name: str, value: str) -> None:
+    if name not in _FIELDS:
+        message = wording.unknown("field", name, _FIELDS)
+    elif name == "purpose" and value not in PURPOSES:
+        message = wording.unknown("purpose", value, PURPOSES)
+    elif name == ANCHOR and value != "created_at":
+        message = f"{ANCHOR}: Must be 'created_at'."
+    elif name == SECONDS and not _is_lifetime(value):
+        message = f"{SECONDS}: Must be a whole number from {SHORTEST_SECONDS} to {LONGEST_SECONDS}."
+    else:
+        return
+    raise RefusedError("invalid_request", message, param=name[: wording.MAX_QUOTED])
+
+
+def check_complete(fields: dict[str, str]) -> None:
+    for name in ("purpose", SECONDS) if ANCHOR in fields else ("purpose",):
+        if name not in fields:
+            raise RefusedError("invalid_request", f"{name}: Field required.", param=name)
+
+
+def _is_lifetime(text: str) -> bool:
+    is_number = re.fullmatch(r"[0-9]{1,9}", text) is not None
+    return is_number and SHORTEST_SECONDS <= int(text) <= LONGEST_SECONDS

@@ -1,0 +1,103 @@
+"""Take an upload into the store, and list it once it is whole."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+import orjson
+from fastapi import Request
+
+from queue_service.api.openai import file_schemas
+from queue_service.api.openai.file_forms import FILE, MAX_OVERHEAD_BYTES, Form
+from queue_service.api.services import Services
+from queue_service.envelope import RefusedError
+from queue_service.ledger import files, upload_keys
+from queue_service.ledger.database import LedgerUnavailableError
+from queue_service.ledger.files import File, FileGoneError, NoRoomError
+from queue_service.limits import MAX_FILE_BYTES
+from queue_service.storage.outages import ride_out
+
+
+class Upload:
+    def __init__(self, request: Request, services: Services, tenant: str, key: bytes) -> None:
+        self._form = Form(request, file_schemas.check_field)
+        self._least_size = int(request.headers.get("content-length", 0)) - MAX_OVERHEAD_BYTES
+        self._services = services
+        self._tenant = tenant
+        self._key = key
+        self._digest = hashlib.sha256()
+
+    async def take(self) -> File:
+        _check_size(self._least_size)
+        database = self._services.database
+        # A repeat is only compared, so it needs no room.
+        if self._key and (first := await upload_keys.find(database, self._tenant, self._key)):
+            await self._read()
+            return self._if_same(first)
+        limit = self._services.settings.tenant(self._tenant).max_stored_bytes
+        try:
+            if await files.stored_bytes(database, self._tenant) + self._least_size > limit:
+                raise NoRoomError
+            return await self._store()
+        except NoRoomError:
+            message = (
+                f"This file would take the tenant's files past their limit of {limit:,} bytes "
+                "(max_stored_bytes). Delete some first."
+            )
+            raise RefusedError("storage_full", message, param=FILE, http_status=413) from None
+        except FileGoneError:
+            message = "The service was held up for so long that it gave up this upload. Try again."
+            raise RefusedError("unavailable", message, http_status=503) from None
+
+    async def _store(self) -> File:
+        draft, file = await self._services.store.draft(self._tenant, is_limited=True), None
+        try:
+            await self._read(draft.write)
+            await draft.finish()
+            file = await ride_out(partial(self._publish, draft.id))
+            return file
+        finally:
+            if file is None or file.id != draft.id:
+                # Failing that, it lapses.
+                with suppress(LedgerUnavailableError):
+                    await draft.discard()
+
+    async def _read(self, write: Callable[[bytes], Awaitable[None]] | None = None) -> None:
+        size = 0
+        async for piece in self._form.content():
+            _check_size(size := size + len(piece))
+            if self._key:
+                self._digest.update(piece)
+            if write:
+                await write(piece)
+        file_schemas.check_complete(self._form.fields)
+
+    async def _publish(self, file_id: str) -> File:
+        database, longest = self._services.database, self._services.settings.retention.files
+        seconds = min(float(self._form.fields.get(file_schemas.SECONDS, longest)), longest)
+        purpose, name = self._form.fields["purpose"], self._form.filename or ""
+        publish = partial(
+            files.publish, file_id=file_id, purpose=purpose, filename=name, seconds=seconds
+        )
+        if not self._key:
+            return await publish(database)
+        return self._if_same(
+            await upload_keys.once(database, self._tenant, self._key, self._fingerprint(), publish)
+        )
+
+    def _fingerprint(self) -> str:
+        facts = [self._digest.hexdigest(), self._form.filename, sorted(self._form.fields.items())]
+        return hashlib.sha256(orjson.dumps(facts)).hexdigest()
+
+    def _if_same(self, first: upload_keys.Taken) -> File:
+        if first.fingerprint != self._fingerprint():
+            message = f"This idempotency key belongs to {first.file.id}, which was another upload."
+            raise RefusedError("idempotency_conflict", message, http_status=409)
+        return first.file
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        message = f"The file is over the limit of {MAX_FILE_BYTES >> 30} GiB."
+        raise RefusedError("file_too_large", message, param=FILE, http_status=413)
