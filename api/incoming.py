@@ -56,10 +56,10 @@ def read_query(request: Request, model: type[ModelT], *, repeatable: str) -> Mod
     return _check(model, document)
 
 
-def body_of(model: type[BaseModel]) -> dict[str, Any]:
+def body_of(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
     """What OpenAPI should say of a route that calls `read_order`."""
     content = {"application/json": {"schema": model.model_json_schema()}}
-    return {"requestBody": {"required": True, "content": content}}
+    return {"requestBody": {"required": required, "content": content}}
 
 
 def _check(model: type[ModelT], document: dict[str, Any]) -> ModelT:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 import structlog
 import uvloop
 
+from queue_service.consumers.batches.worker import Batches
 from queue_service.consumers.delivery import Delivery
 from queue_service.consumers.intake import Intake
 from queue_service.consumers.plan import Post
@@ -83,9 +84,11 @@ async def _work(
 
 def _consumer(
     settings: Settings, database: Database, post: Post
-) -> Intake | Replica | Delivery | Upkeep:
+) -> Intake | Replica | Delivery | Upkeep | Batches:
     if post.model is not None:
         return Replica(settings, database, post.model, post.name)
     if post.role == "intake":
         return Intake(settings, database, post.index)
+    if post.role == "batches":
+        return Batches(settings, database)
     return Delivery(settings, database) if post.role == "delivery" else Upkeep(settings, database)

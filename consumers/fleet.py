@@ -3,17 +3,17 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 import ray
 import structlog
 from ray.exceptions import RayError
 
 from queue_service.consumers.actor import Actor
-from queue_service.consumers.plan import Post, plan
+from queue_service.consumers.plan import Post, Role, plan
 from queue_service.settings import Settings
 
-_ROLES = ("intake-", "delivery-", "upkeep-", "replica-")
+_ROLES = tuple(f"{role}-" for role in get_args(Role))
 _ANSWER_SECONDS = 3
 _ENGINE_STOP_SECONDS = 15
 _SILENT_LEASES = 3

@@ -11,7 +11,9 @@ import orjson
 from queue_service.settings import ModelSettings, Settings
 from queue_service.settings.service import revealed
 
-Role = Literal["intake", "delivery", "upkeep", "replica"]
+Role = Literal["intake", "delivery", "upkeep", "batches", "replica"]
+
+_SINGLE_ROLES: tuple[Role, ...] = ("delivery", "upkeep", "batches")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,7 @@ class Post:
 def plan(settings: Settings) -> list[Post]:
     whole = _hash(settings.model_dump(exclude={"models"}), settings.model_names)
     posts = [Post(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
-    posts += [Post(f"delivery-{whole}", "delivery"), Post(f"upkeep-{whole}", "upkeep")]
+    posts += [Post(f"{role}-{whole}", role) for role in _SINGLE_ROLES]
     # Only what a replica reads, so that other changes reload no model.
     rules = settings.model_dump(include={"postgres", "workers"}, exclude={"workers": {"intakes"}})
     taken: Counter[str] = Counter()

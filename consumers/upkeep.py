@@ -10,13 +10,15 @@ import structlog
 
 from queue_service.consumers.census import Census
 from queue_service.consumers.pacing import keep_trying
-from queue_service.ledger import claims, endings, flows, forgetting, outbox
+from queue_service.ledger import batches, claims, endings, flows, forgetting, outbox
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
+from queue_service.storage.store import Store
 
 _ROUND_SECONDS = 0.25
 _LONGEST_SWEEP_PAUSE_SECONDS = 60
 _GROUP_PAUSE_SECONDS = 0.02
+_FILE_SWEEP_SECONDS = 1
 _IDLE_FLOW_SECONDS = 30
 _CENSUS_SECONDS = 1
 _CENSUS_FLOWS_A_SECOND = 500
@@ -31,6 +33,7 @@ class Upkeep:
         self._retention = settings.retention
         self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._database = database
+        self._store = Store(settings, database)
         self._last_contact = -math.inf
         self._in_contact_since = math.inf
 
@@ -38,6 +41,7 @@ class Upkeep:
         async with asyncio.TaskGroup() as tasks:
             # On its own, so that a long sweep never delays the end of a lease.
             tasks.create_task(self._keep_forgetting())
+            tasks.create_task(self._keep_sweeping_files())
             tasks.create_task(self._keep_heads())
             tasks.create_task(self._keep_flows())
             tasks.create_task(self._keep_outlooks())
@@ -75,6 +79,11 @@ class Upkeep:
             await keep_trying("retention", self._sweep)
             await asyncio.sleep(min(max(pause, _ROUND_SECONDS), _LONGEST_SWEEP_PAUSE_SECONDS))
 
+    async def _keep_sweeping_files(self) -> None:
+        while True:
+            await keep_trying("files", self._store.sweep)
+            await asyncio.sleep(_FILE_SWEEP_SECONDS)
+
     async def _sweep(self) -> None:
         rules, database = self._retention, self._database
         reached: datetime | None = None
@@ -84,8 +93,9 @@ class Upkeep:
             )
             dropped = await forgetting.drop_old_tombstones(database)
             if reached is None and dropped < forgetting.GROUP:
-                return
+                break
             await asyncio.sleep(_GROUP_PAUSE_SECONDS)
+        await batches.forget_old(database, max(rules.results + rules.ids, rules.files))
 
     async def _round(self) -> bool:
         """Return whether all that was due is done."""

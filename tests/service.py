@@ -10,6 +10,7 @@ import httpx
 
 from queue_service import Client
 from queue_service.api.app import Server
+from queue_service.consumers.batches.worker import Batches
 from queue_service.consumers.delivery import Delivery
 from queue_service.consumers.intake import Intake
 from queue_service.consumers.replica import Replica
@@ -63,7 +64,7 @@ class Service:
         self.key = self.new_key(admin=True) if settings.auth == "keys" else None
         self.http = self.http_with(self.key)
         self.client = self.client_with(self.key)
-        for part in ("intake", "delivery", "upkeep", "replicas"):
+        for part in ("intake", "delivery", "upkeep", "batches", "replicas"):
             if part not in without:
                 self.start(part)
 
@@ -89,8 +90,8 @@ class Service:
             for model in self.settings.models:
                 self.add(model.name, Replica(self.settings, self.database, model, model.name))
         else:
-            kind = {"intake": Intake, "delivery": Delivery, "upkeep": Upkeep}[part]
-            self.add(part, kind(self.settings, self.database))
+            kinds = {"intake": Intake, "delivery": Delivery, "upkeep": Upkeep, "batches": Batches}
+            self.add(part, kinds[part](self.settings, self.database))
 
     def add(self, name, consumer):
         async def spawn():

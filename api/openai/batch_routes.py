@@ -1,5 +1,175 @@
-"""Routes."""
+"""The routes under /v1/batches."""
 
-from fastapi import APIRouter
+import hashlib
+from collections.abc import AsyncGenerator
+from dataclasses import fields, replace
+from typing import Annotated, Any
 
-router = APIRouter()
+import orjson
+from fastapi import APIRouter, Query, Request, Response
+
+from queue_service import batch_output, ids, wording
+from queue_service.acceptance import check_webhook
+from queue_service.api.auth import Tenant
+from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_order
+from queue_service.api.openai.batch_schemas import (
+    Batch,
+    Batches,
+    BatchOrder,
+    RetryOrder,
+    describe,
+    to_seconds,
+)
+from queue_service.api.services import Services, Using
+from queue_service.api.sse import EventStream
+from queue_service.envelope import RefusedError
+from queue_service.ledger import batch_lines, batches, files
+from queue_service.ledger.batches import Order, Report
+
+router = APIRouter(prefix="/v1/batches", tags=["batches"])
+
+
+class JsonLines(EventStream):
+    media_type = "application/jsonl"
+
+
+@router.post("", openapi_extra=body_of(BatchOrder))
+async def create_batch(
+    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Batch:
+    """Run the lines of an uploaded file. A faulty file makes the batch `failed`, later."""
+    asked = await read_order(request, BatchOrder)
+    order = Order(
+        **_identity(tenant, idempotency_key, asked.model_dump()),
+        endpoint=asked.endpoint,
+        input_file_id=asked.input_file_id,
+        completion_window=asked.completion_window,
+        run_order=asked.order,
+        metadata=None if asked.metadata is None else orjson.dumps(asked.metadata),
+        webhook=asked.webhook or services.settings.tenant(tenant).webhook,
+        priority=asked.priority,
+        output_seconds=asked.output_expires_after.seconds if asked.output_expires_after else None,
+    )
+    return describe(await _place(services, order))
+
+
+@router.get("")
+async def list_batches(
+    services: Using,
+    tenant: Tenant,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> Batches:
+    """Newest first."""
+    if after is not None:
+        await _find(services, tenant, after)
+    found = await batches.listing(services.database, tenant, after, limit + 1)
+    data = [describe(report) for report in found[:limit]]
+    first, last = (data[0].id, data[-1].id) if data else (None, None)
+    return Batches(data=data, first_id=first, last_id=last, has_more=len(found) > limit)
+
+
+@router.get("/{batch_id}")
+async def get_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
+    return describe(await _find(services, tenant, batch_id))
+
+
+@router.post("/{batch_id}/cancel")
+async def cancel_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
+    """Start no more lines, and stop those that run. The results so far are kept."""
+    await batches.cancel(services.database, tenant, batch_id)
+    report = await _find(services, tenant, batch_id)
+    if report.batch.cancelling_at is None:
+        message = f"The batch is {report.batch.status}, and too far on to cancel."
+        raise RefusedError("batch_not_cancellable", message, http_status=409)
+    return describe(report)
+
+
+@router.post("/{batch_id}/retry", openapi_extra=body_of(RetryOrder, required=False))
+async def retry_batch(
+    batch_id: str,
+    request: Request,
+    services: Using,
+    tenant: Tenant,
+    idempotency_key: IdempotencyKey = None,
+) -> Batch:
+    """Make a new batch of the lines that are in an ended batch's error file."""
+    changes = (await read_order(request, RetryOrder)).model_dump(exclude_none=True)
+    first = (await _find(services, tenant, batch_id)).batch
+    if first.error_file_id is None:
+        fact = "has no error file" if first.ended_at else "has not ended"
+        message = f"The batch is {first.status} and {fact}, so it has no lines to retry."
+        raise RefusedError("nothing_to_retry", message, http_status=409)
+    identity = _identity(tenant, idempotency_key, [batch_id, changes])
+    if "metadata" in changes:
+        changes["metadata"] = orjson.dumps(changes["metadata"])
+    order = Order(**{f.name: getattr(first, f.name) for f in fields(Order)} | identity | changes)
+    retry = replace(order, retry_of=first.id, only_file_id=first.error_file_id)
+    return describe(await _place(services, retry))
+
+
+@router.get("/{batch_id}/results", response_class=JsonLines)
+async def get_results(
+    batch_id: str,
+    services: Using,
+    tenant: Tenant,
+    after: Annotated[int, Query(ge=0, le=ids.LAST_LINE, description="A line's number.")] = 0,
+) -> Response:
+    """The lines that have ended so far, well or badly, in input order."""
+    await _find(services, tenant, batch_id)
+    return JsonLines(_ended_lines(services, batch_id, after))
+
+
+async def _ended_lines(services: Services, batch_id: str, after: int) -> AsyncGenerator[bytes]:
+    line: int | None = after
+    while line is not None:
+        ended, line = await batch_lines.ended_after(services.database, batch_id, line)
+        if ended or line is None:
+            yield b"".join(map(batch_output.encode, ended))
+
+
+async def _find(services: Services, tenant: str, batch_id: str) -> Report:
+    if (report := await batches.find(services.database, tenant, batch_id)) is None:
+        message = f"There is no batch {wording.quoted(batch_id)}."
+        raise RefusedError("batch_not_found", message, http_status=404)
+    return report
+
+
+def _identity(tenant: str, key: str | None, asked: Any) -> dict[str, Any]:
+    return {
+        "id": ids.batch_from_key(tenant, as_sent(key)) if key else ids.fresh_batch(),
+        "tenant": tenant,
+        "fingerprint": hashlib.sha256(orjson.dumps(asked, option=orjson.OPT_SORT_KEYS)).digest(),
+    }
+
+
+async def _place(services: Services, order: Order) -> Report:
+    """A repeat finds its batch first, since the file may have been deleted meanwhile."""
+    report = await batches.find(services.database, order.tenant, order.id)
+    report = report or await _create(services, order)
+    if report.batch.fingerprint != order.fingerprint:
+        message = f"This idempotency key belongs to {order.id}, which was asked for otherwise."
+        raise RefusedError("idempotency_conflict", message, http_status=409)
+    return report
+
+
+async def _create(services: Services, order: Order) -> Report:
+    check_webhook(order.webhook, services.settings)
+    await _check_file(services, order.tenant, order.input_file_id, "batch")
+    if order.only_file_id:
+        await _check_file(services, order.tenant, order.only_file_id, "batch_output")
+    try:
+        return await batches.create(services.database, order, to_seconds(order.completion_window))
+    except batches.TooManyBatchesError:
+        message = f"A tenant can have {batches.MAX_OPEN_BATCHES:,} batches that have not ended."
+        raise RefusedError("too_many_batches", message, http_status=429) from None
+
+
+async def _check_file(services: Services, tenant: str, file_id: str, purpose: str) -> None:
+    named = wording.quoted(file_id)
+    if (file := await files.find(services.database, tenant, file_id)) is None:
+        message = f"There is no file {named}. It may have expired, or been deleted."
+        raise RefusedError("file_not_found", message, param="input_file_id", http_status=404)
+    if file.purpose != purpose:
+        message = f"The file {named} has the purpose {file.purpose!r}, and not {purpose!r}."
+        raise RefusedError("invalid_request", message, param="input_file_id")

@@ -149,7 +149,7 @@ async def cancel_unless_busy(database: Database, seqs: Collection[int]) -> int:
 
 async def stop_lines(database: Database, seqs: Collection[int], status: str) -> int:
     """End lines as their batch has, but leave the rows that are locked."""
-    return _count(await database.fetch(_STOP[status], list(seqs)))
+    return _count(await database.fetch(_STOP[status], list(seqs))) if seqs else 0
 
 
 async def fail_on_arrival(connection: Any, refusals: Mapping[int, RefusedError]) -> None:

@@ -93,7 +93,11 @@ _OLD = f"""
 """
 
 _KEPT = "SELECT seq FROM ledger.requests WHERE seq = ANY ($1)"
-_HOLD_UNLESS_BUSY = f"{_KEPT} FOR UPDATE SKIP LOCKED"
+# A batch's files are written from its results, once the last line has ended.
+_HOLD_UNLESS_BUSY = f"""
+    {_KEPT} AND (SELECT ended_at IS NULL FROM ledger.batches WHERE id = batch_id) IS NOT TRUE
+    FOR UPDATE SKIP LOCKED
+"""
 
 _DROP_TOMBSTONES = f"""
     DELETE FROM ledger.tombstones WHERE ctid = ANY (ARRAY(
@@ -143,7 +147,7 @@ async def _erase_one(database: Database, seq: int, keep_id: float) -> int:
 async def erase_old(
     database: Database, *, age: float, keep_id: float, after: datetime | None = None
 ) -> datetime | None:
-    """Erase a group of the requests that ended `age` seconds ago, but none with a delivery owed.
+    """Erase a group of the requests that ended `age` seconds ago and are no longer needed.
 
     Return the `after` for the next group, or None at the end. A sweep thus steps over those that
     must stay, however many they are.

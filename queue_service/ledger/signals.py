@@ -22,6 +22,9 @@ ENDED = "qs_ended"
 OUTPUT = "qs_output"
 """Watched requests have new output. The payload is as that of `ENDED`."""
 
+BATCHES = "qs_batches"
+"""A batch was made or cancelled."""
+
 _PROBE_SECONDS = 2
 
 

@@ -1,0 +1,149 @@
+"""The wire form of batches."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
+
+from queue_service import bodies, wording
+from queue_service.envelope import Priority, Webhook
+from queue_service.ledger.batches import ANY_ENDPOINT, Report, State
+from queue_service.settings.service import Retention
+
+MAX_WINDOW_DAYS = 3650
+
+_SECONDS: TypeAdapter[float] = TypeAdapter(Retention)
+_END_TIMES = ("completed", "failed", "expired", "cancelled")
+
+
+def to_seconds(window: str) -> float:
+    return _SECONDS.validate_python(window)
+
+
+def _check_window(window: str) -> str:
+    with suppress(ValueError):
+        if window[-1:].isalpha() and 1 <= to_seconds(window) <= MAX_WINDOW_DAYS * 86_400:
+            return window
+    raise ValueError(f'must be from "1s" to "{MAX_WINDOW_DAYS}d", such as "90m" or "24h"')
+
+
+def _check_endpoint(endpoint: str) -> str:
+    if endpoint not in (known := [*bodies.BODIES, ANY_ENDPOINT]):
+        raise ValueError(f"{wording.quoted(endpoint)} is not one of {', '.join(known)}")
+    return endpoint
+
+
+Window = Annotated[str, Field(max_length=20, examples=["24h"]), AfterValidator(_check_window)]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16, fail_fast=True),
+]
+
+
+class ExpiresAfter(bodies.Strict):
+    anchor: Literal["created_at"]
+    seconds: int = Field(ge=3600, le=30 * 86_400)
+
+
+class _Choices(bodies.Strict):
+    metadata: Metadata | None = None
+    webhook: Webhook | None = None
+    priority: Priority | None = Field(None, description="For lines that have none of their own.")
+
+
+class RetryOrder(_Choices):
+    """What is left out stays as the original had it."""
+
+    completion_window: Window | None = None
+
+
+class BatchOrder(_Choices):
+    input_file_id: str = Field(max_length=200)
+    endpoint: Annotated[str, AfterValidator(_check_endpoint), Field(examples=[bodies.CHAT])]
+    completion_window: Window = "24h"
+    output_expires_after: ExpiresAfter | None = None
+    order: Literal["prefix", "file"] = Field("prefix", description="In which the lines run.")
+
+
+class RequestCounts(BaseModel):
+    total: int
+    completed: int
+    failed: int
+
+
+class Progress(BaseModel):
+    lines_per_second: float
+    tokens_per_second: float
+    eta_seconds: float | None
+
+
+class Batch(BaseModel):
+    id: str
+    object: Literal["batch"] = "batch"
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    status: State
+    model: str | None
+    output_file_id: str | None
+    error_file_id: str | None
+    errors: dict[str, Any] | None
+    request_counts: RequestCounts
+    usage: dict[str, Any]
+    metadata: dict[str, str] | None
+    retry_of: str | None
+    progress: Progress | None
+    created_at: int
+    expires_at: int
+    in_progress_at: int | None
+    finalizing_at: int | None
+    cancelling_at: int | None
+    completed_at: int | None
+    failed_at: int | None
+    expired_at: int | None
+    cancelled_at: int | None
+
+
+class Batches(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Batch]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+def describe(report: Report) -> Batch:
+    batch = report.batch
+    plain = ("id", "endpoint", "input_file_id", "completion_window", "status", "model", "retry_of")
+    times = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
+    fields = {name: getattr(batch, name) for name in plain}
+    fields |= {name: _unix(getattr(batch, name)) for name in times}
+    fields |= {f"{s}_at": _unix(batch.ended_at) if batch.status == s else None for s in _END_TIMES}
+    return Batch(
+        output_file_id=batch.output_file_id,
+        error_file_id=batch.error_file_id,
+        errors={"object": "list", "data": orjson.loads(batch.errors)} if batch.errors else None,
+        request_counts=RequestCounts(
+            total=batch.total or 0, completed=report.completed, failed=report.failed
+        ),
+        usage=report.usage.document(),
+        metadata=orjson.loads(batch.metadata or b"null"),
+        progress=_progress(report) if batch.status == "in_progress" else None,
+        **fields,
+    )
+
+
+def _progress(report: Report) -> Progress:
+    left = (report.batch.total or 0) - report.completed - report.failed
+    rate = report.lines_per_second
+    return Progress(
+        lines_per_second=round(rate, 3),
+        tokens_per_second=round(report.tokens_per_second, 1),
+        eta_seconds=round(left / rate, 1) if rate > 0 else None,
+    )
+
+
+def _unix(moment: datetime | None) -> int | None:
+    return None if moment is None else int(moment.timestamp())

@@ -1,0 +1,97 @@
+"""What makes a whole batch fail: the faults of a file, as against those of one request in it."""
+
+from typing import Any, NamedTuple, cast
+
+from pydantic import TypeAdapter, ValidationError
+
+from queue_service import bodies, strict_json, wording
+from queue_service.acceptance import choose_model
+from queue_service.envelope import Label, RefusedError, check_size, is_meant_as_request
+from queue_service.ledger.batches import ANY_ENDPOINT
+from queue_service.limits import MAX_REQUEST_BYTES
+from queue_service.settings import Settings
+
+MAX_FAULTS = 100
+
+_LABEL: TypeAdapter[str] = TypeAdapter(Label)
+_EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {…}}'
+
+
+class Fault(NamedTuple):
+    line: int | None
+    code: str
+    message: str
+    param: str | None = None
+
+
+class Line(NamedTuple):
+    custom_id: str | None
+    body: dict[str, Any]
+
+
+class Checker:
+    def __init__(self, endpoint: str, settings: Settings | None) -> None:
+        """Without settings it takes any model, as a file that has passed once must again."""
+        self.models: set[str] = set()
+        self._endpoint = endpoint
+        self._settings = settings
+        self._asked: set[str | None] = set()
+
+    def check(self, data: bytes | None) -> Line:
+        """Raises `RefusedError`."""
+        check_size(MAX_REQUEST_BYTES + 1 if data is None else len(data))
+        document = _parse(data or b"")
+        is_flat = "prompt" in document or "messages" in document
+        body = document if is_flat else _body_of(document)
+        self._check_url(bodies.CHAT if is_flat else document.get("url", bodies.CHAT))
+        custom_id = document.get("custom_id")
+        if not (_is_label(custom_id) or (is_flat and custom_id is None)):
+            message = "The line needs a `custom_id`: a string of 1 to 512 characters, without NUL."
+            raise RefusedError("invalid_request", message, param="custom_id")
+        self._check_model(body.get("model"), "model" if is_flat else "body.model")
+        return Line(custom_id, body)
+
+    def _check_url(self, url: object) -> None:
+        if self._endpoint == ANY_ENDPOINT or url == self._endpoint:
+            return
+        message = f"The line's url is {wording.quoted(url)}, and the batch's is {self._endpoint}."
+        raise RefusedError("url_mismatch", message, param="url")
+
+    def _check_model(self, asked: object, param: str) -> None:
+        if not (asked is None or isinstance(asked, str)):
+            raise RefusedError("invalid_request", "`model` must be a string.", param=param)
+        if self._settings and asked not in self._asked:
+            try:
+                self.models.add(choose_model(asked, self._settings))
+            except RefusedError as refusal:
+                raise RefusedError(refusal.code, str(refusal), param=param) from None
+            self._asked.add(asked)
+
+
+def _parse(data: bytes) -> dict[str, Any]:
+    try:
+        document = strict_json.loads(data)
+    except strict_json.NotJsonError as error:
+        message = str(error).replace("line 1, ", "")
+        if data in (b"[", b"{"):
+            message += " A batch file has one whole JSON object on each line."
+        raise RefusedError("invalid_json_line", message) from None
+    if not is_meant_as_request(document):
+        raise RefusedError("invalid_request", f"The line is no request such as {_EXAMPLE}.")
+    return cast(dict[str, Any], document)
+
+
+def _body_of(document: dict[str, Any]) -> dict[str, Any]:
+    if document.get("method", "POST") != "POST":
+        raise RefusedError("invalid_request", '`method` must be "POST".', param="method")
+    if not isinstance(body := document.get("body"), dict):
+        message = f"The line needs an object as its `body`, as in {_EXAMPLE}."
+        raise RefusedError("invalid_request", message, param="body")
+    return body
+
+
+def _is_label(value: object) -> bool:
+    try:
+        return bool(_LABEL.validate_python(value, strict=True))
+    except ValidationError:
+        return False

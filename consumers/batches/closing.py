@@ -1,0 +1,65 @@
+"""End the lines that a batch has left, and write its output and error files."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from queue_service import batch_output
+from queue_service.consumers.pacing import keep_trying
+from queue_service.ledger import batch_lines, batch_work
+from queue_service.ledger.batch_work import Job
+from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.settings import Settings
+from queue_service.storage.store import Draft, Store
+
+_BUSY_SECONDS = 0.02
+
+
+class Closing:
+    def __init__(self, settings: Settings, database: Database, store: Store, job: Job) -> None:
+        self._database = database
+        self._store = store
+        self._job = job
+        self._lifetime = job.batch.output_seconds or settings.retention.files
+
+    async def run(self) -> None:
+        if stop := self._job.batch.stop:
+            await keep_trying("batches", partial(self._stop_lines, stop))
+        written = await keep_trying("batches", self._write_files)
+        end = partial(batch_work.end, self._database, self._job, written, self._lifetime)
+        await keep_trying("batches", end)
+
+    async def _stop_lines(self, status: str) -> None:
+        database, batch_id = self._database, self._job.batch.id
+        while await batch_lines.has_unfinished(database, batch_id):
+            await batch_lines.stop_running(database, batch_id, status)
+            seq: int | None = 0
+            while seq is not None:
+                seq = await batch_lines.stop_after(database, batch_id, seq, status)
+            await asyncio.sleep(_BUSY_SECONDS)
+
+    async def _write_files(self) -> dict[str, str]:
+        drafts: dict[str, Draft] = {}
+        try:
+            await self._fill(drafts)
+        except LedgerUnavailableError:
+            # They would be swept in time, but count against the tenant until then.
+            for draft in drafts.values():
+                with suppress(LedgerUnavailableError):
+                    await draft.discard()
+            raise
+        return {kind: draft.id for kind, draft in drafts.items()}
+
+    async def _fill(self, drafts: dict[str, Draft]) -> None:
+        batch = self._job.batch
+        line: int | None = 0
+        while line is not None:
+            page = partial(batch_lines.ended_after, self._database, batch.id, line)
+            ended, line = await keep_trying("batches", page)
+            for kind, succeeded in (("output", True), ("error", False)):
+                if its := [e for e in ended if (e.status == "succeeded") == succeeded]:
+                    if kind not in drafts:
+                        drafts[kind] = await self._store.draft(batch.tenant, is_limited=False)
+                    await drafts[kind].write(b"".join(map(batch_output.encode, its)))
+        for draft in drafts.values():
+            await draft.finish()

@@ -1,0 +1,149 @@
+"""Check a batch's file, and admit its lines in the order in which they are to run."""
+
+import asyncio
+import io
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import orjson
+import structlog
+
+from queue_service import ids, strict_json
+from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
+from queue_service.consumers.batches.checking import Checker, Fault
+from queue_service.consumers.batches.spool import Spool
+from queue_service.consumers.pacing import keep_trying
+from queue_service.envelope import RefusedError
+from queue_service.ledger import admission, batch_lines, batch_work
+from queue_service.ledger.batch_work import Job
+from queue_service.ledger.counters import unfinished_by_tenant
+from queue_service.ledger.database import Database
+from queue_service.ledger.endings import BATCH_STOPS
+from queue_service.settings import Settings
+from queue_service.storage.store import FileGoneError, Store
+from queue_service.turns import in_turns
+
+T = TypeVar("T")
+
+BACKLOG_SHARE = 0.9
+"""Of a tenant's `max_queued`. The rest is kept for its requests that are in no batch."""
+
+_FULL_SECONDS = 0.1
+_GONE = Fault(None, "file_not_found", "The input file was gone before all of it was read.")
+
+log = structlog.get_logger()
+
+
+class Loading:
+    def __init__(self, settings: Settings, database: Database, store: Store, job: Job) -> None:
+        self._settings = settings
+        self._database = database
+        self._store = store
+        self._job = job
+        self._is_resumed = job.batch.total is not None
+        self._checker = Checker(job.batch.endpoint, None if self._is_resumed else settings)
+        self._spool = Spool()
+        self._thread = ThreadPoolExecutor(1)
+
+    async def run(self) -> None:
+        try:
+            await self._load()
+        finally:
+            self._spool.interrupt()
+            self._thread.submit(self._spool.close)
+            self._thread.shutdown(wait=False)
+
+    async def _load(self) -> None:
+        if faults := await self._read():
+            errors = strict_json.dumps([fault._asdict() for fault in faults])
+            await self._ask(batch_work.mark_loaded if self._is_resumed else batch_work.fail, errors)
+            return
+        await self._aside(self._spool.rank)
+        models = self._checker.models
+        model = next(iter(models)) if len(models) == 1 else None
+        if await self._ask(batch_work.begin, self._spool.total, model):
+            await self._drop_admitted()
+            await self._admit_all()
+            await self._ask(batch_work.mark_loaded)
+
+    async def _read(self) -> list[Fault]:
+        batch = self._job.batch
+        # Closing them also stops a thread that still reads.
+        with ExitStack() as copies:
+            try:
+                file = await self._copy(batch.input_file_id, copies)
+                failures = batch.only_file_id and await self._copy(batch.only_file_id, copies)
+            except FileGoneError:
+                return [_GONE]
+            only = (orjson.loads(line)["line"] for line in failures) if failures else None
+            fill = partial(self._spool.fill, by_prefix=batch.run_order == "prefix")
+            return await self._aside(fill, file, self._checker, only)
+
+    async def _copy(self, file_id: str, copies: ExitStack) -> io.BufferedReader:
+        file = copies.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+
+        async def from_the_start() -> None:
+            file.seek(0)
+            async for part in self._store.read(file_id):
+                await self._aside(file.write, part)
+            file.seek(0)
+
+        await keep_trying("batches", from_the_start)
+        return cast(io.BufferedReader, file)
+
+    async def _drop_admitted(self) -> None:
+        """Only to save time: admitting a line again changes nothing."""
+        find = partial(batch_lines.admitted_after, self._database, self._job.batch.id)
+        last = 0
+        while lines := await keep_trying("batches", partial(find, last)):
+            await self._aside(self._spool.drop, lines)
+            last = lines[-1]
+
+    async def _admit_all(self) -> None:
+        while group := await self._aside(self._spool.take, await self._room()):
+            requests = [self._request(*line) async for line in in_turns(group)]
+            await keep_trying("batches", partial(admission.admit, self._database, requests, {}))
+
+    async def _room(self) -> int:
+        """Wait until the tenant's backlog has room, and say for how many lines."""
+        batch, database = self._job.batch, self._database
+        limit = max(int(self._settings.tenant(batch.tenant).max_queued * BACKLOG_SHARE), 1)
+        while (stop := self._job.batch.stop) is None:
+            backlogs = await keep_trying("batches", partial(unfinished_by_tenant, database))
+            if (room := limit - backlogs.get(batch.tenant, 0)) > 0:
+                return room
+            await asyncio.sleep(_FULL_SECONDS)
+        await keep_trying("batches", partial(batch_lines.stop_running, database, batch.id, stop))
+        return self._spool.total
+
+    def _request(self, line: int, data: bytes) -> Request:
+        batch = self._job.batch
+        document = strict_json.loads(data)
+        # A line's id is its place, so each runs once whatever its key.
+        document.pop("idempotency_key", None)
+        if document.get("priority") is None and batch.priority is not None:
+            document["priority"] = batch.priority
+        its_id = ids.from_line(batch.id, line)
+        arrival = Arrival(batch.tenant, batch.created_at, its_id, batch_id=batch.id)
+        if batch.stop:
+            return accept_as_failed(document, arrival, self._settings, BATCH_STOPS[batch.stop])
+        try:
+            return accept(document, arrival, self._settings)
+        except RefusedError as error:
+            refusal = error
+        except Exception as error:
+            # A fault of ours, which the same line would cause again at each try.
+            log.exception("a line can't be read", batch=batch.id, line=line)
+            message = f"The service can't read it: {type(error).__name__}."
+            refusal = RefusedError("invalid_request", message)
+        return accept_as_failed(document, arrival, self._settings, refusal)
+
+    async def _ask(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        return await keep_trying("batches", partial(step, self._database, self._job, *arguments))
+
+    async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))

@@ -1,0 +1,137 @@
+"""A batch's lines on local disk, where they are checked and sorted in bounded memory.
+
+It holds nothing that matters: whoever takes the batch over makes it again from the file. Its
+methods block, so they run in a thread, one at a time.
+"""
+
+import io
+import sqlite3
+from collections.abc import Iterable, Iterator
+
+from queue_service import ids, wording
+from queue_service.consumers.batches import ranking
+from queue_service.consumers.batches.checking import MAX_FAULTS, Checker, Fault
+from queue_service.envelope import RefusedError
+from queue_service.json_lines import UnreadableError, read_lines
+from queue_service.limits import MAX_BATCH_LINES
+
+_GROUP_LINES = 1000
+_GROUP_BYTES = 4 << 20
+
+_SCHEMA = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE lines (line INTEGER PRIMARY KEY, data BLOB);
+    CREATE TABLE keys (line INTEGER PRIMARY KEY, custom_id TEXT, path BLOB);
+    CREATE TABLE shared (path BLOB, line INTEGER);
+    CREATE TABLE turns (turn INTEGER PRIMARY KEY, line INTEGER);
+"""
+
+_REPEATS = f"""
+    SELECT line, custom_id, first FROM (
+        SELECT custom_id, min(line) AS first FROM keys
+        WHERE custom_id IS NOT NULL GROUP BY custom_id HAVING count(*) > 1
+    ) JOIN keys USING (custom_id) WHERE line > first ORDER BY line LIMIT {MAX_FAULTS}
+"""
+
+_NEXT = "SELECT turn, line, data FROM turns CROSS JOIN lines USING (line) WHERE turn > ? LIMIT ?"
+
+
+class Spool:
+    def __init__(self) -> None:
+        self.total = 0
+        # With no name, SQLite makes a file that not even a kill leaves behind.
+        self._database = sqlite3.connect("", check_same_thread=False)
+        self._database.executescript(_SCHEMA)
+        self._turn = 0
+        self._has_paths = False
+
+    def fill(
+        self,
+        file: io.BufferedReader,
+        checker: Checker,
+        only: Iterable[int] | None,
+        *,
+        by_prefix: bool,
+    ) -> list[Fault]:
+        """Take in the lines, or `only` some, and return the file's first faults."""
+        faults: list[Fault] = []
+        try:
+            self._store(_among(read_lines(file), only), checker, faults, by_prefix)
+        except UnreadableError as error:
+            faults.append(Fault(error.line, "invalid_json_line", str(error)))
+        for line, custom_id, first in self._database.execute(_REPEATS):
+            message = f"The custom_id {wording.quoted(custom_id)} is also on line {first}."
+            faults.append(Fault(line, "duplicate_custom_id", message, "custom_id"))
+        if not faults and not self.total:
+            return [Fault(None, "empty_file", "The input file has no requests.")]
+        return sorted(faults, key=lambda fault: fault.line or 0)[:MAX_FAULTS]
+
+    def rank(self) -> None:
+        run = self._database.execute
+        if not self._has_paths:
+            run("INSERT INTO turns (line) SELECT line FROM keys ORDER BY line")
+            return
+        shared = ranking.cut_to_shared(run("SELECT path, line FROM keys ORDER BY path"))
+        self._database.executemany("INSERT INTO shared VALUES (?, ?)", shared)
+        run("INSERT INTO turns (line) SELECT line FROM shared ORDER BY path, line")
+
+    def drop(self, lines: list[int]) -> None:
+        self._database.executemany("DELETE FROM lines WHERE line = ?", zip(lines))
+
+    def take(self, most: int) -> list[tuple[int, bytes]]:
+        """The next lines in their order, with their numbers."""
+        group, size = [], 0
+        rows = self._database.execute(_NEXT, (self._turn, min(most, _GROUP_LINES)))
+        for self._turn, line, data in rows:
+            group.append((line, data))
+            if (size := size + len(data)) >= _GROUP_BYTES:
+                break
+        rows.close()
+        return group
+
+    def interrupt(self) -> None:
+        """From any thread."""
+        self._database.interrupt()
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _store(
+        self,
+        lines: Iterable[tuple[int, bytes | None]],
+        checker: Checker,
+        faults: list[Fault],
+        by_prefix: bool,
+    ) -> None:
+        run = self._database.execute
+        for number, data in lines:
+            self.total += 1
+            if self.total > MAX_BATCH_LINES or number > ids.LAST_LINE:
+                message = f"The file is over the limit of {MAX_BATCH_LINES:,} lines."
+                faults.append(Fault(number, "too_many_tasks", message))
+                return
+            try:
+                line = checker.check(data)
+            except RefusedError as refusal:
+                faults.append(Fault(number, refusal.code, str(refusal), refusal.param))
+                if len(faults) == MAX_FAULTS:
+                    return
+                continue
+            path = ranking.path_of(line.body) if by_prefix else b""
+            self._has_paths |= bool(path)
+            run("INSERT INTO lines VALUES (?, ?)", (number, data))
+            run("INSERT INTO keys VALUES (?, ?, ?)", (number, line.custom_id, path))
+
+
+def _among(
+    lines: Iterator[tuple[int, bytes | None]], only: Iterable[int] | None
+) -> Iterator[tuple[int, bytes | None]]:
+    """Both are in rising order."""
+    if only is None:
+        yield from lines
+        return
+    for wanted in only:
+        for number, data in lines:
+            if number == wanted:
+                yield number, data
+                break

@@ -1,0 +1,80 @@
+"""Takes the batches that need loading or closing, and holds their leases while it works."""
+
+import asyncio
+from collections import Counter
+from functools import partial
+
+import structlog
+
+from queue_service.consumers.batches.closing import Closing
+from queue_service.consumers.batches.loading import Loading
+from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
+from queue_service.ledger import batch_work, signals
+from queue_service.ledger.batch_work import Job, Kind
+from queue_service.ledger.database import Database
+from queue_service.settings import Settings
+from queue_service.storage.store import Store
+
+MAX_JOBS = 32
+MAX_JOBS_OF_A_TENANT = 4
+"""Both are for each kind of job, so that a load which waits for room never holds up a cancel."""
+
+_LOOK_SECONDS = 0.25
+_LOOKS_A_SECOND = 2000
+_RENEW_SECONDS = 0.5
+
+log = structlog.get_logger()
+
+
+class Batches:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings = settings
+        self._database = database
+        self._lease = settings.workers.lease
+        self._store = Store(settings, database)
+        self._alarm = Alarm()
+        self._held: dict[Kind, dict[str, str]] = {"load": {}, "close": {}}
+        """The tenant of each batch in hand."""
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(signals.listen(self._database, signals.BATCHES, self._alarm.ring))
+            while True:
+                running = await keep_trying("batches", partial(batch_work.advance, self._database))
+                for kind, held in self._held.items():
+                    while job := await keep_trying("batches", partial(self._take, kind)):
+                        held[job.batch.id] = job.batch.tenant
+                        tasks.create_task(self._hold(kind, job))
+                pause = max(_LOOK_SECONDS, running / _LOOKS_A_SECOND) if running else POLL_SECONDS
+                await self._alarm.sleep(pause)
+
+    async def _take(self, kind: Kind) -> Job | None:
+        if len(held := self._held[kind]) >= MAX_JOBS:
+            return None
+        full = [tenant for tenant, n in Counter(held.values()).items() if n >= MAX_JOBS_OF_A_TENANT]
+        return await batch_work.take(
+            self._database, kind, self._lease, held=held, full_tenants=full
+        )
+
+    async def _hold(self, kind: Kind, job: Job) -> None:
+        step = Loading if kind == "load" else Closing
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                work = step(self._settings, self._database, self._store, job).run()
+                both = tasks.create_task(work), tasks.create_task(self._keep_lease(job))
+                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+                for task in both:
+                    task.cancel()
+        except Exception:
+            # Such as a full disk. It is taken again once its lease has run out.
+            log.exception("work on a batch failed, and will be begun again", batch=job.batch.id)
+        del self._held[kind][job.batch.id]
+        self._alarm.ring()
+
+    async def _keep_lease(self, job: Job) -> None:
+        """Return once the job is no longer ours."""
+        renew = partial(batch_work.renew, self._database, job, self._lease)
+        while True:
+            await asyncio.sleep(min(self._lease / 3, _RENEW_SECONDS))
+            if not await keep_trying("batches", renew):
+                return

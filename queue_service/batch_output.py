@@ -1,0 +1,34 @@
+"""The line that a batch's output or error file has for a request."""
+
+from typing import Any
+
+import orjson
+
+from queue_service import failures
+from queue_service.json_lines import as_line
+from queue_service.ledger.batch_lines import EndedLine
+
+_OPENAI_CODES = {"expired": "request_timeout"}
+
+
+def encode(ended: EndedLine) -> bytes:
+    response, error = None, None
+    code, message = ended.error_code or "", ended.error_message or ""
+    if ended.response is not None:
+        response = _response(ended, 200, orjson.Fragment(ended.response))
+    elif ended.status == "failed":
+        response = _response(ended, failures.http_status(code), failures.error_body(code, message))
+    else:
+        error = {"code": _OPENAI_CODES.get(code, code), "message": message}
+    document = {
+        "id": f"batch_{ended.request_id}",
+        "custom_id": ended.custom_id,
+        "line": ended.line,
+        "response": response,
+        "error": error,
+    }
+    return as_line(orjson.dumps(document))
+
+
+def _response(ended: EndedLine, status_code: int, body: Any) -> dict[str, Any]:
+    return {"status_code": status_code, "request_id": ended.request_id, "body": body}

@@ -1,0 +1,101 @@
+"""A batch's requests. Their ids end in their line numbers, so the index of ids has input order."""
+
+from typing import NamedTuple
+
+from queue_service import ids
+from queue_service.ledger import endings
+from queue_service.ledger.counters import COUNTED
+from queue_service.ledger.database import Database, fits
+
+GROUP = 1000
+_NUMBERS_GROUP = 20_000
+
+
+class EndedLine(NamedTuple):
+    line: int
+    request_id: str
+    custom_id: str | None
+    status: str
+    response: bytes | None
+    error_code: str | None
+    error_message: str | None
+
+
+def id_range(batch_id: str) -> str:
+    """SQL for whether `id` is that of a line of a batch."""
+    digits = f"right({batch_id}, 24)"
+    return f"id BETWEEN ({digits} || '00000000')::uuid AND ({digits} || 'ffffffff')::uuid"
+
+
+def _next_lines(columns: str, size: int) -> str:
+    return f"""
+        SELECT {columns} FROM ledger.requests WHERE id > $2 AND {id_range("$1::text")}
+        ORDER BY id LIMIT {size}
+    """
+
+
+_ENDED = f"""
+    SELECT * FROM (
+        SELECT r.id, r.custom_id, x.*, {fits("x.response", "r.id")} AS fits
+        FROM ({_next_lines("id, seq, custom_id", GROUP)}) r LEFT JOIN LATERAL (
+            SELECT status, response, error_code, error_message FROM ledger.results
+            WHERE seq = r.seq LIMIT 1
+        ) x ON true
+    ) sized WHERE fits ORDER BY id
+"""
+
+_RUNNING = """
+    SELECT seq FROM ledger.queue WHERE replica IS NOT NULL
+      AND (flow IN (SELECT id FROM ledger.flows WHERE batch_id = $1)) IS TRUE
+"""
+
+_UNFINISHED_AMONG_NEXT = f"""
+    WITH page (seqs) AS (
+        SELECT ARRAY(
+            SELECT seq FROM (
+                SELECT batch_id, seq FROM ledger.requests
+                WHERE (batch_id, seq) > ($1, $2) AND batch_id IS NOT NULL
+                ORDER BY batch_id, seq LIMIT {GROUP}
+            ) entries WHERE batch_id = $1
+        )
+    )
+    SELECT ARRAY(SELECT seq FROM ledger.queue WHERE seq = ANY (seqs)), seqs[{GROUP}] FROM page
+"""
+
+_HAS_UNFINISHED = f"SELECT FROM {COUNTED} WHERE batch_id = $1 HAVING sum(unfinished) > 0"
+
+
+async def ended_after(
+    database: Database, batch_id: str, line: int
+) -> tuple[list[EndedLine], int | None]:
+    """Those of the next lines that have ended, and the line to go on after, or None at the end."""
+    rows = await database.fetch(_ENDED, batch_id, ids.to_uuid(ids.from_line(batch_id, line)))
+    ended = [
+        EndedLine(ids.line_of(row["id"]), ids.from_hex(row["id"].hex), *row[1:6])
+        for row in rows
+        if row["status"]
+    ]
+    return ended, ids.line_of(rows[-1]["id"]) if rows else None
+
+
+async def admitted_after(database: Database, batch_id: str, line: int) -> list[int]:
+    """The numbers of the next lines that the ledger has."""
+    start = ids.to_uuid(ids.from_line(batch_id, line))
+    rows = await database.fetch(_next_lines("id", _NUMBERS_GROUP), batch_id, start)
+    return [ids.line_of(row["id"]) for row in rows]
+
+
+async def stop_running(database: Database, batch_id: str, status: str) -> None:
+    seqs = [row["seq"] for row in await database.fetch(_RUNNING, batch_id)]
+    await endings.stop_lines(database, seqs, status)
+
+
+async def stop_after(database: Database, batch_id: str, seq: int, status: str) -> int | None:
+    """End a group of lines but the busy ones. Return the `seq` to go on after, None at the end."""
+    [(seqs, reached)] = await database.fetch(_UNFINISHED_AMONG_NEXT, batch_id, seq)
+    await endings.stop_lines(database, seqs, status)
+    return None if reached is None else int(reached)
+
+
+async def has_unfinished(database: Database, batch_id: str) -> bool:
+    return bool(await database.fetch(_HAS_UNFINISHED, batch_id))
