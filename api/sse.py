@@ -72,6 +72,22 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": b"", "more_body": False})
 
 
+async def kept_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGenerator[bytes]:
+    """The frames, with a comment after every `seconds` without one."""
+    async with aclosing(frames):
+        while True:
+            coming = asyncio.ensure_future(anext(frames, b""))
+            try:
+                while not (await asyncio.wait([coming], timeout=seconds))[0]:
+                    yield KEEP_ALIVE
+            finally:
+                if coming.cancel():
+                    await asyncio.wait([coming])
+            if not (next_frame := coming.result()):
+                return
+            yield next_frame
+
+
 async def unless_left(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
     """Do the work, but stop it and raise `ClientDisconnect` if the client hangs up first."""
     both = working, _ = asyncio.create_task(work), asyncio.create_task(_left(receive))
