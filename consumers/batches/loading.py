@@ -39,7 +39,11 @@ log = structlog.get_logger()
 
 
 class Loading:
-    def __init__(self, settings: Settings, database: Database, store: Store, job: Job) -> None:
+    def __init__(
+        self, settings: Settings, database: Database, store: Store, turn: asyncio.Lock, job: Job
+    ) -> None:
+        """Loads share `turn`, so that intake waits behind one group of lines at most."""
+        self._turn = turn
         self._settings = settings
         self._database = database
         self._store = store
@@ -106,7 +110,11 @@ class Loading:
     async def _admit_all(self) -> None:
         while group := await self._aside(self._spool.take, await self._room()):
             requests = [self._request(*line) async for line in in_turns(group)]
-            await keep_trying("batches", partial(admission.admit, self._database, requests, {}))
+            await keep_trying("batches", partial(self._admit, requests))
+
+    async def _admit(self, requests: list[Request]) -> None:
+        async with self._turn:
+            await admission.admit(self._database, requests, {})
 
     async def _room(self) -> int:
         """Wait until the tenant's backlog has room, and say for how many lines."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 import structlog
@@ -28,10 +29,13 @@ log = structlog.get_logger()
 
 class Batches:
     def __init__(self, settings: Settings, database: Database) -> None:
-        self._settings = settings
         self._database = database
         self._lease = settings.workers.lease
-        self._store = Store(settings, database)
+        parts = (settings, database, Store(settings, database))
+        self._steps: dict[Kind, Callable[[Job], Loading | Closing]] = {
+            "load": partial(Loading, *parts, asyncio.Lock()),
+            "close": partial(Closing, *parts),
+        }
         self._alarm = Alarm()
         self._held: dict[Kind, dict[str, str]] = {"load": {}, "close": {}}
         """The tenant of each batch in hand."""
@@ -57,10 +61,9 @@ class Batches:
         )
 
     async def _hold(self, kind: Kind, job: Job) -> None:
-        step = Loading if kind == "load" else Closing
         try:
             async with asyncio.TaskGroup() as tasks:
-                work = step(self._settings, self._database, self._store, job).run()
+                work = self._steps[kind](job).run()
                 both = tasks.create_task(work), tasks.create_task(self._keep_lease(job))
                 await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
                 for task in both:
