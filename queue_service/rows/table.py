@@ -23,6 +23,8 @@ class Row(NamedTuple):
     """The physical line on which the row starts. In Parquet or a JSON array, its number from 1."""
     values: dict[str, Any]
     """By column. A row of JSON has only the keys that its object has."""
+    saved: dict[str, Any] | None = None
+    """The cells as the file has them, where `values` has a line feed for a cell's CR or CRLF."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,13 @@ class Style:
     has_mark: bool = False
     """Whether the program needs a byte order mark to read UTF-8."""
     declares_delimiter: bool = False
+    header: tuple[str, ...] = ()
+    """The columns' names, with those that are blank or repeated left so."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """A file that has been checked to its end."""
+    """A file whose columns and number of rows are known."""
 
     path: Path
     format: Format
@@ -65,6 +69,15 @@ class Table:
 
 def folded(name: str) -> str:
     return _GAPS.sub("_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def free_name(name: str, taken: set[str]) -> str:
+    """The name, with a number if need be, added to the folded names that are taken."""
+    free, number = name, 1
+    while folded(free) in taken:
+        free = f"{name}_{(number := number + 1)}"
+    taken.add(folded(free))
+    return free
 
 
 def format_named(path: Path) -> Format | None:

@@ -30,9 +30,14 @@ def plain(value: Any) -> Any:
 
 def as_text(value: Any) -> str:
     """The value as a cell of CSV: text as it is, null as nothing, and the rest as JSON."""
-    if isinstance(value := plain(value), str):
+    if isinstance(value, str) or isinstance(value := plain(value), str):
         return value
     return "" if value is None else strict_json.dumps(value).decode()
+
+
+def whole(text: str) -> str:
+    """The text with U+FFFD for each half of a character, which JSON can spell and UTF-8 can't."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _bytes_as_text(value: bytes) -> str:

@@ -1,6 +1,8 @@
 """Writing a table's rows with more columns, in the format that the output's suffix names."""
 
+import codecs
 import csv
+import errno
 import gzip
 import io
 import os
@@ -16,14 +18,24 @@ from typing import Any, BinaryIO, cast
 from queue_service import strict_json
 from queue_service.json_lines import as_line
 from queue_service.rows.errors import TableError
-from queue_service.rows.table import Format, Kind, Row, Style, Table, folded, format_named
-from queue_service.rows.values import as_text, plain
+from queue_service.rows.parquet_extra import require_pyarrow
+from queue_service.rows.table import (
+    Format,
+    Kind,
+    Row,
+    Style,
+    Table,
+    folded,
+    format_named,
+    free_name,
+)
+from queue_service.rows.values import as_text, plain, whole
 
 __all__ = ["Kind", "Writer", "atomic", "check_output", "open_writer"]
 
 _Put = Callable[[Row, list[Any]], object]
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_NUMBER = re.compile(r"\s*[+-]?[0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
+_NUMBER = re.compile(r"\s*[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,11 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
+    except OSError as error:
+        # Any other may come from the caller's own work inside the block.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise TableError(f"Can't write {path}: {error.strerror}. Make room for it.") from None
     finally:
         draft.unlink(missing_ok=True)
 
@@ -102,25 +119,24 @@ def _format_of(path: Path) -> Format:
             f"Can't tell which format to write to {path}. "
             "End its name in .csv, .tsv, .json or .jsonl, with .gz if you like, or in .parquet."
         )
+    if form == "parquet":
+        require_pyarrow(path)
     return form
 
 
 def _free_names(table: Table, added: Mapping[str, Kind]) -> dict[str, str]:
-    taken, names = set(map(folded, table.columns)), {}
-    for name in added:
-        free, number = name, 1
-        while folded(free) in taken or (free != name and free in added):
-            free = f"{name}_{(number := number + 1)}"
-        taken.add(folded(free))
-        names[name] = free
-    return names
+    own = set(map(folded, table.columns))
+    taken = own | set(map(folded, added))
+    return {name: free_name(name, taken) if folded(name) in own else name for name in added}
 
 
 def _format_writer(
     form: Format, file: BinaryIO, table: Table, added: dict[str, Kind]
 ) -> AbstractContextManager[_Put]:
     if form == "parquet":
-        return _parquet(file, table, added)
+        from queue_service.rows.parquet_writing import parquet_writer
+
+        return parquet_writer(file, table, added)
     if form in ("json", "jsonl"):
         return _json(file, table, added, is_array=form == "json")
     style = table.style
@@ -130,22 +146,12 @@ def _format_writer(
 
 
 @contextmanager
-def _parquet(file: BinaryIO, table: Table, added: dict[str, Kind]) -> Iterator[_Put]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    rows: list[dict[str, Any]] = []
-    yield lambda row, more: rows.append(row.values | dict(zip(added, more, strict=True)))
-    pq.write_table(pa.Table.from_pylist(rows), file)
-
-
-@contextmanager
 def _json(file: BinaryIO, table: Table, added: dict[str, Kind], is_array: bool) -> Iterator[_Put]:
     before = b"\n"
 
     def put(row: Row, more: list[Any]) -> None:
         nonlocal before
-        values = plain(row.values) if table.format == "parquet" else row.values
+        values = plain(row.values) if table.format == "parquet" else row.saved or row.values
         line = as_line(strict_json.dumps(values | dict(zip(added, more, strict=True))))
         file.write(before + line[:-1] if is_array else line)
         before = b",\n"
@@ -159,13 +165,30 @@ def _json(file: BinaryIO, table: Table, added: dict[str, Kind], is_array: bool) 
 def _delimited(
     file: BinaryIO, table: Table, added: dict[str, Kind], style: Style
 ) -> Iterator[_Put]:
-    text = io.TextIOWrapper(file, "utf-8-sig" if style.has_mark else "utf-8", newline="")
-    writer = csv.writer(text, delimiter=style.delimiter, lineterminator=style.newline)
-    writer.writerow([*table.columns, *added])
-    yield lambda row, more: writer.writerow(
-        [*(as_text(row.values.get(name)) for name in table.columns), *map(_guarded, more)]
-    )
-    text.detach()
+    # The writer quotes only those line breaks that are in its own line end, so it is given both.
+    format_row = csv.writer(_Echo(), delimiter=style.delimiter, lineterminator="\r\n").writerow
+
+    def write(cells: list[str]) -> None:
+        line = format_row(cells)[:-2] + style.newline
+        try:
+            file.write(line.encode())
+        except UnicodeEncodeError:
+            file.write(whole(line).encode())
+
+    def put(row: Row, more: list[Any]) -> None:
+        cells = map((row.saved or row.values).get, table.columns)
+        write([*map(as_text, cells), *map(_guarded, more)])
+
+    file.write(codecs.BOM_UTF8 if style.has_mark else b"")
+    if style.declares_delimiter:
+        file.write(f"sep={style.delimiter}{style.newline}".encode())
+    write([*(style.header or table.columns), *added])
+    yield put
+
+
+class _Echo:
+    def write(self, line: str) -> str:
+        return line
 
 
 def _guarded(value: Any) -> str:
