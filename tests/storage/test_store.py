@@ -160,8 +160,8 @@ async def test_uploads_at_once_share_the_limit_and_outputs_pass_it(store, databa
 
 async def test_a_part_whose_reply_was_lost_is_stored_and_counted_once(database):
     file_id = await files.begin(database, "a", None, 60)
-    for _ in range(2):
-        await files.append(database, file_id, 0, 3, b"abc", Terms(limit=3, seconds=60))
+    for limit in (3, 3, None):
+        await files.append(database, file_id, 0, 3, b"abc", Terms(limit, seconds=60))
     assert await read(new_store(database), file_id) == b"abc"
     assert await files.stored_bytes(database, "a") == 3
 
