@@ -8,6 +8,7 @@ from queue_service.envelope import Options, RefusedError, check_size
 _OUTER = Options.model_fields.keys() | {"url", "method"}
 _INPUTS = {"messages", "prompt", "input"}
 _TOKEN_LIMITS = {"max_tokens", "max_completion_tokens"}
+_AS_IN_RESPONSES = {"prompt": "input", "max_tokens": "max_output_tokens"}
 
 
 def with_changes(original: dict[str, Any], changes: Any) -> dict[str, Any]:
@@ -44,6 +45,8 @@ def _body_changes(changes: dict[str, Any], url: Any) -> dict[str, Any]:
             message = "prompt: must be a string that is not empty."
             raise RefusedError("invalid_request", message, param="prompt")
         flat["messages"] = [{"role": "user", "content": prompt}]
+    if url == bodies.RESPONSES:
+        flat = {_AS_IN_RESPONSES.get(name, name): value for name, value in flat.items()}
     return flat | nested
 
 

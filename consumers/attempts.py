@@ -10,10 +10,12 @@ from typing import Any
 import orjson
 import structlog
 
-from queue_service import strict_json, usage
+from queue_service import bodies, strict_json, usage
 from queue_service.backoff import backoff
+from queue_service.consumers.drafts import Draft
 from queue_service.consumers.recorder import Recorder
 from queue_service.consumers.shares import Shares
+from queue_service.consumers.steady import SteadyDraft
 from queue_service.consumers.suspects import Suspects
 from queue_service.consumers.watchdog import Watchdog, explain
 from queue_service.engines.protocol import (
@@ -29,6 +31,7 @@ from queue_service.engines.protocol import (
 from queue_service.engines.resuming import is_resumable
 from queue_service.ledger.claims import Claim
 from queue_service.ledger.endings import Ending
+from queue_service.responses import answering, asking
 from queue_service.settings.service import WorkerSettings
 
 _LONGEST_RETRY_SECONDS = 60
@@ -52,8 +55,8 @@ class Attempts:
     async def run(self, claim: Claim) -> None:
         """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
         try:
-            response = await self._generate(claim)
-            stored, used = strict_json.dumps(response), usage.Usage.of(response)
+            response, result = await self._answer(claim)
+            stored, used = strict_json.dumps(result), usage.Usage.of(response)
             tokens = self.shares.close(claim.token, usage.count(response, "total_tokens") or None)
             self.recorder.end(
                 Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
@@ -68,11 +71,26 @@ class Attempts:
     def fail(self, claim: Claim, code: str, message: str) -> None:
         self.recorder.end(Ending(claim, self.engine.revision, None, code, message))
 
-    async def _generate(self, claim: Claim) -> dict[str, Any]:
+    async def _answer(self, claim: Claim) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The engine's response, and the result. They differ where chat stood in for Responses."""
         body, draft = orjson.loads(claim.body), self.recorder.begin(claim)
-        checkpoint = draft.begin(self.lineage, resumable=is_resumable(claim.url, body))
-        attempt_id = f"{claim.request_id}-{secrets.token_hex(4)}"
-        attempt = Attempt(attempt_id, claim.tenant, claim.url, body, checkpoint)
+        if claim.url != bodies.RESPONSES:
+            response = await self._generate(claim, self._begin(draft, claim.url, body), draft)
+            return response, response
+        attempt = self._begin(draft, bodies.CHAT, asking.to_chat(body))
+        steady = SteadyDraft(draft, attempt) if body.get("background") else None
+        chat = await self._generate(claim, attempt, steady or draft)
+        mark = {answering.STARTED_OVER: True} if steady and steady.has_started_over else {}
+        return chat, answering.from_chat(claim.request_id, body, chat) | mark
+
+    def _begin(self, draft: Draft, url: str, body: dict[str, Any]) -> Attempt:
+        checkpoint = draft.begin(self.lineage, resumable=is_resumable(url, body))
+        attempt_id = f"{draft.claim.request_id}-{secrets.token_hex(4)}"
+        return Attempt(attempt_id, draft.claim.tenant, url, body, checkpoint)
+
+    async def _generate(
+        self, claim: Claim, attempt: Attempt, draft: Draft | SteadyDraft
+    ) -> dict[str, Any]:
         self._generating.add(claim.token)
         has_begun = False
         try:

@@ -11,11 +11,13 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from queue_service import addresses, ids, wording
+from queue_service import addresses, bodies, ids, wording
 from queue_service.envelope import Envelope, Options, RefusedError, parse_envelope, salvage_options
+from queue_service.responses.asking import to_chat
 from queue_service.settings import Settings
 
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
+_WINDOW_SECONDS = {"2h": 2 * 3600, "8h": 8 * 3600}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,7 +70,9 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     options = envelope.options
     model = choose_model(envelope.body.get("model"), settings)
     check_webhook(options.webhook, settings)
-    _check_media(envelope.body, settings)
+    _check_media(envelope, settings)
+    is_background = _is_background(envelope, arrival)
+    usual_webhook = settings.tenant(arrival.tenant).webhook if is_background else None
     return Request(
         **_identity(options, arrival),
         fingerprint=_fingerprint(envelope, arrival.retry_of),
@@ -76,10 +80,21 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
         url=envelope.url,
         body=orjson.dumps(envelope.body | {"model": model}),
         priority=min(options.priority or 0, settings.max_priority(arrival.tenant)),
-        expires_in=options.expires_in,
-        webhook=options.webhook,
+        expires_in=options.expires_in or (_window(envelope) if is_background else None),
+        webhook=options.webhook or usual_webhook,
         retry_of=arrival.retry_of,
+        is_background=is_background,
     )
+
+
+def _is_background(envelope: Envelope, arrival: Arrival) -> bool:
+    """A batch has its own window and its own event, whatever its lines say."""
+    return bool(envelope.body.get("background")) and arrival.batch_id is None
+
+
+def _window(envelope: Envelope) -> int | None:
+    options = envelope.body.get("background_options") or {}
+    return _WINDOW_SECONDS.get(options.get("completion_window", ""))
 
 
 def accept_as_failed(
@@ -147,16 +162,18 @@ def check_webhook(url: str | None, settings: Settings) -> None:
         )
 
 
-def _check_media(body: dict[str, Any], settings: Settings) -> None:
+def _check_media(envelope: Envelope, settings: Settings) -> None:
     """An engine fetches media from inside the operator's network, so only from listed hosts."""
-    for url in _media_urls(body):
+    is_response = envelope.url == bodies.RESPONSES
+    field = "input" if is_response else "messages"
+    for url in _media_urls(to_chat(envelope.body) if is_response else envelope.body):
         plain = re.match(r"https?://([A-Za-z0-9.-]{1,253})(:[0-9]+)?(/|$)", url)
         if not url.startswith("data:") and not (plain and plain[1].lower() in settings.media_hosts):
             message = (
-                f"messages: {wording.quoted(url)} is not on a host in the setting media_hosts. "
+                f"{field}: {wording.quoted(url)} is not on a host in the setting media_hosts. "
                 "Send the media itself, as a data: URL."
             )
-            raise RefusedError("invalid_request", message, param="messages")
+            raise RefusedError("invalid_request", message, param=field)
 
 
 def _media_urls(body: dict[str, Any]) -> Iterator[str]:

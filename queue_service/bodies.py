@@ -4,44 +4,21 @@ These models only check: the engine gets the sender's own JSON, in its own key o
 the allowlist for engine parameters, since tenants share engines.
 """
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from queue_service.body_fields import Body, Decoding, Inputs, Items, TokenCount, refuse_template
+from queue_service.body_fields import Object as Object
+from queue_service.body_fields import Strict as Strict
+from queue_service.body_fields import Text as Text
 from queue_service.limits import MAX_CONTENT_PARTS, MAX_MESSAGES
-from queue_service.validation import Document
+from queue_service.responses.body import ResponseBody
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
-
-MAX_INPUTS = 2048
-
-T = TypeVar("T")
-
-# Without fail_fast, each bad item of a long list would cost a kilobyte of error.
-Items = Annotated[list[T], Field(fail_fast=True)]
-TokenCount = Annotated[int, Field(ge=1, le=100_000_000)]
-TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-TokenIds = Annotated[Items[TokenId], Field(min_length=1)]
-Text = Annotated[str, Field(min_length=1)]
-Inputs = (
-    Text
-    | Annotated[Items[Text], Field(min_length=1, max_length=MAX_INPUTS)]
-    | TokenIds
-    | Annotated[Items[TokenIds], Field(min_length=1, max_length=MAX_INPUTS)]
-)
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
-Object = dict[str, Any]
-LogitBias = Annotated[
-    dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
-    Field(max_length=1024, fail_fast=True),
-]
-
-
-class Strict(Document):
-    model_config = ConfigDict(strict=True)
-    key_kind: ClassVar[str] = "field"
+RESPONSES = "/v1/responses"
 
 
 class _Open(BaseModel):
@@ -83,34 +60,10 @@ class ResponseFormat(_Open):
         return self
 
 
-class _Body(Strict):
-    model: str | None = None
-    user: str | None = None
-
-
-class _Sampling(_Body):
+class _Sampling(Decoding):
     max_tokens: TokenCount | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
     n: int | None = Field(None, ge=1, le=128)
-    stop: Stop | Annotated[Items[Stop], Field(max_length=16)] | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    logit_bias: LogitBias | None = None
     response_format: ResponseFormat | None = None
-    stream: bool | None = Field(None, description="Ignored.")
-    stream_options: Object | None = Field(None, description="Ignored.")
-
-    # Beyond OpenAI, as vLLM spells them.
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0, le=100)
-    min_tokens: int | None = Field(None, ge=0, le=100_000_000)
-    ignore_eos: bool | None = None
-    stop_token_ids: Items[TokenId] | None = Field(None, max_length=64)
-    skip_special_tokens: bool | None = None
-    structured_outputs: Object | None = None
 
 
 class ChatParameters(_Sampling):
@@ -141,8 +94,7 @@ class ChatParameters(_Sampling):
 
     @model_validator(mode="after")
     def _refuse_templates(self) -> Self:
-        if "chat_template" in (self.chat_template_kwargs or {}):
-            raise ValueError("chat_template_kwargs can't replace the model's chat_template")
+        refuse_template(self.chat_template_kwargs)
         return self
 
 
@@ -176,14 +128,15 @@ class CompletionBody(_Sampling):
     best_of: int | None = Field(None, ge=1, le=20)
 
 
-class EmbeddingBody(_Body):
+class EmbeddingBody(Body):
     input: Inputs
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1, le=1_000_000)
 
 
-BODIES: dict[str, type[_Body]] = {
+BODIES: dict[str, type[Body]] = {
     CHAT: ChatBody,
     COMPLETIONS: CompletionBody,
     EMBEDDINGS: EmbeddingBody,
+    RESPONSES: ResponseBody,
 }

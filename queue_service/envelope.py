@@ -175,7 +175,7 @@ def _with_integers(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_flat(document: dict[str, Any]) -> Envelope:
-    options = _check(FlatEnvelope, document)
+    options = check_fields(FlatEnvelope, document)
     body = {key: value for key, value in document.items() if key not in _NOT_IN_BODY}
     if options.prompt is not None:
         body["messages"] = [{"role": "user", "content": options.prompt}]
@@ -183,17 +183,21 @@ def _parse_flat(document: dict[str, Any]) -> Envelope:
 
 
 def _parse_nested(document: dict[str, Any]) -> Envelope:
-    nested = _check(NestedEnvelope, document)
+    nested = check_fields(NestedEnvelope, document)
     if nested.url not in bodies.BODIES:
         message = f"url: {wording.quoted(nested.url)} is not one of {', '.join(bodies.BODIES)}."
         raise RefusedError("invalid_request", message, param="url")
     given = _with_integers(nested.body)
-    _check(bodies.BODIES[nested.url], given, within="body")
+    check_fields(bodies.BODIES[nested.url], given, within="body")
     body = {key: value for key, value in given.items() if key not in _NOT_FOR_ENGINES}
+    if nested.url == bodies.RESPONSES and nested.metadata is None and body.get("metadata"):
+        nested = check_fields(NestedEnvelope, document | {"metadata": body["metadata"]})
     return Envelope(nested.url, body, nested)
 
 
-def _check(model: type[ModelT], document: dict[str, Any], within: str | None = None) -> ModelT:
+def check_fields(
+    model: type[ModelT], document: dict[str, Any], within: str | None = None
+) -> ModelT:
     try:
         return model.model_validate(document)
     except ValidationError as error:

@@ -1,5 +1,148 @@
-"""Routes."""
+"""OpenAI's Responses API. A response is a request, under an id with another prefix."""
 
-from fastapi import APIRouter
+import math
+from typing import Annotated, Any
 
-router = APIRouter()
+from fastapi import APIRouter, Query, Request, Response
+
+from queue_service import wording
+from queue_service.api import sse
+from queue_service.api.auth import Tenant
+from queue_service.api.incoming import IdempotencyKey, as_sent, read_body
+from queue_service.api.openai import calls, response_schemas, waiting
+from queue_service.api.openai.calls import Call
+from queue_service.api.openai.response_lookup import find, with_earlier_turns
+from queue_service.api.openai.response_schemas import DeletedResponse, ResponseObject
+from queue_service.api.openai.response_streams import ResponseStream, check_streamable
+from queue_service.api.replies import refusal_reply, reply
+from queue_service.api.services import Services, Using
+from queue_service.bodies import RESPONSES
+from queue_service.body_fields import Object
+from queue_service.envelope import RefusedError, parse_json
+from queue_service.responses import answering, listing
+
+router = APIRouter(prefix=RESPONSES, tags=["responses"])
+
+_MAY_STREAM: dict[str, Any] = {
+    "response_model": ResponseObject,
+    "responses": {200: {"content": {sse.EventStream.media_type: {}}}},
+}
+
+
+@router.post("", **_MAY_STREAM, openapi_extra=response_schemas.request_body())
+async def create_response(
+    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """As OpenAI's. Without `background`, the reply is held until the queue has run the request."""
+    call, body = await _submit(request, services, tenant, as_sent(idempotency_key))
+    try:
+        if body.get("stream"):
+            await sse.unless_left(request.receive, call.confirm())
+            return ResponseStream(call, body, is_first=True).reply()
+        if body.get("background"):
+            return reply(answering.from_status(call.status, body), 200, call.headers)
+        return reply(await _answer(call), 200, call.headers)
+    except RefusedError as refusal:
+        error = refusal_reply(refusal)
+        error.headers.update(call.headers)
+        return error
+
+
+@router.get("/{response_id}", **_MAY_STREAM)
+async def get_response(
+    response_id: str,
+    query: Annotated[response_schemas.RetrieveQuery, Query()],
+    request: Request,
+    services: Using,
+    tenant: Tenant,
+) -> Response:
+    """The response as it stands, or with `stream` the events of a background response."""
+    found = await find(services, tenant, response_id)
+    if not query.stream:
+        return reply(found.response)
+    check_streamable(found)
+    call = Call(
+        services=services,
+        request=request,
+        tenant=tenant,
+        url=RESPONSES,
+        status=found.status,
+        has_key=False,
+        unconfirmed=None,
+        until=math.inf,
+    )
+    return ResponseStream(call, found.body, after=query.starting_after, is_first=False).reply()
+
+
+@router.post("/{response_id}/cancel", response_model=ResponseObject)
+async def cancel_response(response_id: str, services: Using, tenant: Tenant) -> Response:
+    """Cancel a response. One that has ended stays as it is."""
+    found = await find(services, tenant, response_id)
+    status = await services.actions.cancel(tenant, found.status["id"])
+    if status["status"] == "pending":
+        # The ledger has the cancel, and ends the request as it arrives.
+        status = status | {"status": "cancelled"}
+    return reply(answering.from_status(status, found.body))
+
+
+@router.delete("/{response_id}", response_model=DeletedResponse)
+async def delete_response(response_id: str, services: Using, tenant: Tenant) -> Response:
+    """Erase a response in any state, with its input and its owed deliveries."""
+    found = await find(services, tenant, response_id, if_unstored=True)
+    await services.actions.erase(tenant, found.status["id"])
+    return reply(DeletedResponse(id=response_id).model_dump())
+
+
+@router.get("/{response_id}/input_items", response_model=response_schemas.InputItems)
+async def list_input_items(
+    response_id: str,
+    query: Annotated[response_schemas.ItemsQuery, Query()],
+    services: Using,
+    tenant: Tenant,
+) -> Response:
+    """The input of a response, with the turns of any that it goes on from."""
+    found = await find(services, tenant, response_id)
+    if not found.body:
+        message = f"{response_id} is still on Kafka, so its input can't be read yet. Try again."
+        raise RefusedError("unavailable", message, http_status=503)
+    items = listing.input_items(found.status["id"], found.body)
+    rest = _after(items if query.order == "asc" else items[::-1], query.after)
+    page = rest[: query.limit]
+    ends = {
+        "first_id": page[0]["id"] if page else None,
+        "last_id": page[-1]["id"] if page else None,
+    }
+    return reply({"object": "list", "data": page, **ends, "has_more": len(rest) > len(page)})
+
+
+async def _submit(
+    request: Request, services: Services, tenant: str, key: bytes
+) -> tuple[Call, Object]:
+    """The call, and its body without the input, which may be megabytes and the wait an hour."""
+    envelope = calls.to_envelope(RESPONSES, parse_json(await read_body(request)), key)
+    # Here `metadata` is OpenAI's, which is echoed. The request's own follows from it.
+    metadata = {"metadata": envelope.pop("metadata")} if "metadata" in envelope else {}
+    body = await with_earlier_turns(services, tenant, envelope["body"] | metadata)
+    call = await calls.submit(services, request, tenant, envelope | {"body": body})
+    if body.get("background"):
+        call.until = math.inf
+    return call, body | {"input": None}
+
+
+async def _answer(call: Call) -> Object:
+    status = await waiting.wait_for_end(
+        call.services, call.request, call.tenant, call.request_id, cancel_if_left=not call.has_key
+    )
+    await call.confirm()
+    call.check_api_key()
+    return calls.response_of(status)
+
+
+def _after(items: list[Object], item_id: str | None) -> list[Object]:
+    if item_id is None:
+        return items
+    for place, item in enumerate(items, 1):
+        if item["id"] == item_id:
+            return items[place:]
+    message = f"after: {wording.quoted(item_id)} is not the id of an item of this response."
+    raise RefusedError("invalid_request", message, param="after")

@@ -1,4 +1,4 @@
-"""The records that the service itself writes: accepted requests, results and dead letters."""
+"""The records that the service itself writes: accepted requests and dead letters."""
 
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -10,7 +10,7 @@ from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 from queue_service import ids
 from queue_service.acceptance import Request
 from queue_service.envelope import Label, Lifetime, Priority, Webhook
-from queue_service.kafka.writer import Record
+from queue_service.kafka.writer import Headers, Record
 from queue_service.settings import KafkaSettings
 from queue_service.settings.models import Name
 
@@ -42,6 +42,7 @@ class _Accepted(BaseModel):
     metadata: dict[str, Any] | None
     retry_of: Annotated[str, Field(pattern=ids.PATTERN)] | None = None
     in_array: bool = False
+    is_background: bool = False
 
 
 def accepted_record(request: Request, topic: str) -> Record:
@@ -76,19 +77,10 @@ def read_accepted(value: bytes | None) -> Request:
     return Request(**fields)
 
 
-def result_record(status: dict[str, Any], settings: KafkaSettings) -> Record:
-    return Record(settings.results_topic, status["id"].encode(), orjson.dumps(status))
-
-
-def short_result_record(status: dict[str, Any], settings: KafkaSettings) -> Record:
-    """For a status too large for the topic. The API still has all of it."""
-    record = result_record(status | {"text": None, "response": None}, settings)
-    return replace(record, headers=[("qs-truncated", b"true")])
-
-
 def dead_letter(origin: ConsumerRecord, reason: str, settings: KafkaSettings) -> Record:
     headers = [(name, value) for name, value in origin.headers if not name.startswith("qs-")]
-    key = origin.key or f"{origin.topic}/{origin.partition}/{origin.offset}".encode()
+    place = f"{origin.topic}/{origin.partition}/{origin.offset}".encode()
+    key = place if origin.key is None else origin.key
     return Record(settings.dead_letters_topic, key, origin.value, headers + _about(origin, reason))
 
 
@@ -97,13 +89,13 @@ def short_dead_letter(origin: ConsumerRecord, reason: str, settings: KafkaSettin
     letter = dead_letter(origin, reason, settings)
     return replace(
         letter,
-        key=letter.key[:1024],
+        key=(letter.key or b"")[:1024],
         value=(letter.value or b"")[:_KEPT_OF_A_LARGE_LETTER],
         headers=[*_about(origin, reason), ("qs-truncated", b"true")],
     )
 
 
-def _about(origin: ConsumerRecord, reason: str) -> list[tuple[str, bytes]]:
+def _about(origin: ConsumerRecord, reason: str) -> Headers:
     facts = {
         "qs-reason": reason,
         "qs-topic": origin.topic,

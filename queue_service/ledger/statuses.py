@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from queue_service import ids
+from queue_service import bodies, ids
 from queue_service.ledger import originals, selection
 from queue_service.ledger.database import DEADLINE_SECONDS, Database, fits
+from queue_service.responses import answering
 from queue_service.selector import Selector
 from queue_service.status import status_document, timestamp
 
@@ -18,7 +19,7 @@ SEARCH_SECONDS = 1.0
 
 _ALL_BUT_RESPONSE = """
     r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
-    r.batch_id,
+    r.batch_id, r.url,
     coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
     coalesce(x.attempts, q.attempts) AS attempts,
     coalesce(x.started_at, q.started_at) AS started_at,
@@ -192,11 +193,16 @@ def to_status(row: Any) -> dict[str, Any]:
         batch_id=row["batch_id"],
         **{name: row[name] for name in plain},
         **{name: timestamp(row[name]) for name in times},
-        **({} if row["response"] is None else _answer(orjson.loads(row["response"]))),
+        **({} if row["response"] is None else _answer(row)),
     )
 
 
-def _answer(response: dict[str, Any]) -> dict[str, Any]:
+def _answer(row: Any) -> dict[str, Any]:
+    response = orjson.loads(row["response"])
+    if row["url"] == bodies.RESPONSES:
+        # Its replica did not know when it was accepted.
+        response["created_at"] = int(row["created_at"].timestamp())
+        return answering.summary(response) | {"response": response}
     # The response may be any server's, so no part of it is taken for granted.
     choice = _part(response, "choices", 0)
     text = (

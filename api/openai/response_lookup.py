@@ -1,0 +1,89 @@
+"""Find the request that a response's id stands for, and the turns that a new one goes on from."""
+
+from dataclasses import dataclass
+
+from queue_service import bodies, strict_json, wording
+from queue_service.api.services import Services
+from queue_service.body_fields import Object
+from queue_service.envelope import RefusedError, check_fields, check_size
+from queue_service.ledger import statuses
+from queue_service.responses import answering, asking, listing, naming
+from queue_service.responses.body import ResponseBody
+
+_PREVIOUS = "previous_response_id"
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    status: Object
+    body: Object
+    """Empty while the request is on Kafka."""
+
+    @property
+    def response(self) -> Object:
+        return answering.from_status(self.status, self.body)
+
+
+async def find(
+    services: Services, tenant: str, response_id: str, *, if_unstored: bool = False
+) -> Found:
+    """Through the read barrier. A request of another url is like one that never existed."""
+    if (request_id := naming.request_id(response_id)) is None:
+        raise _not_found(response_id)
+    try:
+        status = await services.lookup.status(tenant, request_id)
+    except RefusedError:
+        raise _not_found(response_id) from None
+    if status["status"] == "pending":
+        return Found(status, {})
+    asked = await statuses.envelope(services.database, tenant, request_id) or {}
+    if asked.get("url") != bodies.RESPONSES or not (if_unstored or _is_stored(asked["body"])):
+        raise _not_found(response_id)
+    return Found(status, asked["body"])
+
+
+async def with_earlier_turns(services: Services, tenant: str, body: Object) -> Object:
+    """Copy in the input and output of `previous_response_id`, which may then be deleted."""
+    if (previous_id := body.get(_PREVIOUS)) is None:
+        return body
+    if not isinstance(previous_id, str):
+        raise RefusedError("invalid_request", f"{_PREVIOUS}: must be a string.", param=_PREVIOUS)
+    previous = await _answered(services, tenant, previous_id)
+    own = {name: value for name, value in body.items() if name != _PREVIOUS}
+    # Checked alone first, so that an error names the place in the caller's own input.
+    if own.get("input") not in (None, []):
+        _check_alone(own)
+    new = asking.items_of(own) if own.get("input") else []
+    answer = listing.input_items(previous.status["id"], {"input": previous.response["output"]})
+    turns = [*asking.items_of(previous.body), *answer, *new]
+    whole = own | {"input": turns, "expanded_from": previous_id}
+    check_size(len(strict_json.dumps(whole)))
+    return whole
+
+
+async def _answered(services: Services, tenant: str, response_id: str) -> Found:
+    try:
+        found = await find(services, tenant, response_id)
+    except RefusedError as refusal:
+        raise RefusedError("previous_response_not_found", str(refusal), param=_PREVIOUS) from None
+    if found.status["status"] != "succeeded":
+        state = naming.state(found.status)
+        message = f"{_PREVIOUS}: {response_id} is {state}, so it has no output to go on from."
+        raise RefusedError("invalid_request", message, param=_PREVIOUS)
+    return found
+
+
+def _check_alone(body: Object) -> None:
+    if flaw := strict_json.find_flaw(body):
+        raise RefusedError("invalid_request", flaw)
+    check_fields(ResponseBody, {"input": body["input"]})
+
+
+def _is_stored(body: Object) -> bool:
+    """A background response is of no use unless it can be read."""
+    return body.get("store") is not False or bool(body.get("background"))
+
+
+def _not_found(response_id: str) -> RefusedError:
+    message = f"No response has the id {wording.quoted(response_id)}."
+    return RefusedError("response_not_found", message, http_status=404)

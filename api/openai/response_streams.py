@@ -1,0 +1,145 @@
+"""A response's stream: live text from the ledger, and all else from the result."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from contextlib import AsyncExitStack, aclosing, suppress
+
+from fastapi import Response
+
+from queue_service.api import sse
+from queue_service.api.following import Done, Event, Moved, Reset, Text
+from queue_service.api.openai import response_lookup, waiting
+from queue_service.api.openai.calls import Call
+from queue_service.api.replies import error_document, outage_refusal
+from queue_service.body_fields import Object
+from queue_service.envelope import RefusedError
+from queue_service.responses import answering, naming
+from queue_service.responses.events import Events
+from queue_service.sdk import streaming as sdk
+from queue_service.sdk.errors import StreamResetError
+from queue_service.status import Status
+
+
+class ResponseStream:
+    """`body` is empty where it is not known yet. `after` is the last number that the client has."""
+
+    def __init__(self, call: Call, body: Object, *, after: int = -1, is_first: bool) -> None:
+        self._call = call
+        # The input may be megabytes, and the wait hours.
+        self._body = body and body | {"input": None}
+        self._after = after
+        self._is_first = is_first
+        """Whether it is the reply to the creation, before which a client can have had no text."""
+        self._is_background = not body or bool(body.get("background"))
+        self._events = Events(call.request_id)
+        self._transcript = sdk.Transcript(call.request_id)
+        self._status = call.status
+        self._is_text_vouched_for = is_first
+        self._has_ended = False
+
+    def reply(self) -> Response:
+        reply = sse.EventStream(self._frames())
+        reply.headers.update(self._call.headers)
+        return reply
+
+    async def _frames(self) -> AsyncGenerator[bytes]:
+        call = self._call
+        try:
+            # At once, so that the client has the id whatever follows.
+            created = self._events.of_creation(self._response, is_background=self._is_background)
+            yield self._framed(created) or sse.KEEP_ALIVE
+            async with aclosing(self._rest()) as frames:
+                async for frame in frames:
+                    call.check_api_key()
+                    yield frame
+        except RefusedError as refusal:
+            yield sse.frame("error", error_document(refusal))
+        except waiting.OUTAGES as outage:
+            yield sse.frame("error", error_document(outage_refusal(outage)))
+        finally:
+            if not (self._has_ended or self._is_background or call.has_key):
+                await waiting.abandon(call.services, call.tenant, call.request_id)
+
+    async def _rest(self) -> AsyncGenerator[bytes]:
+        async with AsyncExitStack() as stack:
+            async for event in await self._follow(stack):
+                await self._take_in(event)
+                yield self._framed(self._told_by(event)) or sse.KEEP_ALIVE
+                # A long text that is there already would hold the loop until it is all cut.
+                await asyncio.sleep(0)
+        if not self._has_ended:
+            raise waiting.cut_short(self._call.services, self._call.request_id)
+
+    async def _follow(self, stack: AsyncExitStack) -> AsyncIterator[Event]:
+        call = self._call
+        while True:
+            with suppress(*waiting.OUTAGES):
+                follow = call.services.following.follow
+                events = follow(call.tenant, call.request_id, seconds=call.seconds_left)
+                return await stack.enter_async_context(events)
+            await call.rest(waiting.OUTAGE_REST_SECONDS)
+
+    async def _take_in(self, event: Event) -> None:
+        if isinstance(event, Moved | Done) and event.status["status"] != "pending":
+            self._status, self._has_ended = event.status, isinstance(event, Done)
+            if not self._body:
+                await self._look_again()
+        # Only the result can differ from what an earlier stream gave, and then it says so. Text
+        # that follows other text goes on from it, or else there is a reset.
+        if isinstance(event, Reset):
+            self._is_text_vouched_for = self._is_first
+        elif isinstance(event, Text | Done) and not self._is_text_vouched_for:
+            await self._look_again()
+            self._is_text_vouched_for = True
+
+    async def _look_again(self) -> None:
+        call, response_id = self._call, naming.response_id(self._call.request_id)
+        found = await response_lookup.find(call.services, call.tenant, response_id)
+        check_streamable(found)
+        self._body = found.body | {"input": None}
+        if self._status["status"] == "pending":
+            self._status = found.status
+
+    def _told_by(self, event: Event) -> Iterator[Object]:
+        if isinstance(event, Text) or self._status["attempts"]:
+            yield from self._events.of_start(self._response)
+        try:
+            match event:
+                case Reset():
+                    self._transcript.add(sdk.Event("reset"))
+                case Text(text):
+                    yield from self._events.of_text(self._transcript.add(sdk.Event("delta", text)))
+                case Done(status):
+                    if status["status"] == "succeeded":
+                        self._transcript.add(
+                            sdk.Event("done", status=Status.model_validate(status))
+                        )
+                    yield from self._events.of_end(self._response)
+        except StreamResetError:
+            raise _started_over(is_background=self._is_background) from None
+
+    @property
+    def _response(self) -> Object:
+        return answering.from_status(self._status, self._body)
+
+    def _framed(self, events: Iterable[Object]) -> bytes:
+        wanted = (event for event in events if event["sequence_number"] > self._after)
+        return b"".join(sse.frame(event["type"], event) for event in wanted)
+
+
+def check_streamable(found: response_lookup.Found) -> None:
+    """For a stream that may not be its client's first."""
+    if found.body and not found.body.get("background"):
+        message = "stream: only a response made with `background: true` can be streamed later."
+        raise RefusedError("invalid_request", message, param="stream")
+    if found.response.get(answering.STARTED_OVER):
+        raise _started_over(is_background=True)
+
+
+def _started_over(*, is_background: bool) -> RefusedError:
+    remedy = "retrieve the response without `stream`" if is_background else "call again"
+    message = (
+        "The answer was started over after a fault, so it may not go on from the text so far. "
+        f"Discard that text, and {remedy}."
+    )
+    return RefusedError("stream_reset", message, http_status=409)

@@ -1,0 +1,67 @@
+"""The fields that several of OpenAI's bodies share."""
+
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from queue_service.validation import Document
+
+MAX_INPUTS = 2048
+
+T = TypeVar("T")
+
+# Without fail_fast, each bad item of a long list would cost a kilobyte of error.
+Items = Annotated[list[T], Field(fail_fast=True)]
+TokenCount = Annotated[int, Field(ge=1, le=100_000_000)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[Items[TokenId], Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1)]
+Inputs = (
+    Text
+    | Annotated[Items[Text], Field(min_length=1, max_length=MAX_INPUTS)]
+    | TokenIds
+    | Annotated[Items[TokenIds], Field(min_length=1, max_length=MAX_INPUTS)]
+)
+Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+Object = dict[str, Any]
+LogitBias = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=1024, fail_fast=True),
+]
+
+
+class Strict(Document):
+    model_config = ConfigDict(strict=True)
+    key_kind: ClassVar[str] = "field"
+
+
+class Body(Strict):
+    model: str | None = None
+    user: str | None = None
+
+
+class Decoding(Body):
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    stop: Stop | Annotated[Items[Stop], Field(max_length=16)] | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: LogitBias | None = None
+    stream: bool | None = Field(None, description="Ignored.")
+    stream_options: Object | None = Field(None, description="Ignored.")
+
+    # Beyond OpenAI, as vLLM spells them.
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0, le=100)
+    min_tokens: int | None = Field(None, ge=0, le=100_000_000)
+    ignore_eos: bool | None = None
+    stop_token_ids: Items[TokenId] | None = Field(None, max_length=64)
+    skip_special_tokens: bool | None = None
+    structured_outputs: Object | None = None
+
+
+def refuse_template(chat_template_kwargs: Object | None) -> None:
+    if "chat_template" in (chat_template_kwargs or {}):
+        raise ValueError("chat_template_kwargs can't replace the model's chat_template")

@@ -1,0 +1,56 @@
+"""What the tests of the response routes share."""
+
+import contextlib
+
+import openai
+import pytest
+
+from queue_service.settings import parse_settings
+from tests.consumers.held import HeldEngine, add_replica
+from tests.service import Service, simulated
+
+SECRET = "whsec_" + "c2VjcmV0" * 4
+
+
+def sdk(service, key=None):
+    return openai.OpenAI(
+        base_url=f"{service.url}/v1",
+        api_key=key or service.key,
+        webhook_secret=SECRET,
+        _strict_response_validation=True,
+        max_retries=0,
+        timeout=30,
+    )
+
+
+@contextlib.contextmanager
+def serving(new_document, **tenant):
+    """`held` is answered by the test, and only a watch makes it save a running answer."""
+    document = new_document(
+        models=[simulated("held"), simulated()],
+        default_model="chat",
+        auth="keys",
+        workers={"checkpoint": 3600},
+        tenants={"default": {"webhook_secrets": [SECRET]} | tenant},
+    )
+    with contextlib.closing(Service(parse_settings(document))) as shared:
+        shared.stop("held")
+        yield shared
+
+
+@pytest.fixture(scope="module")
+def client(service):
+    with sdk(service) as opened:
+        yield opened
+
+
+@pytest.fixture
+def engine(service):
+    yield add_replica(service, HeldEngine())
+    for status in service.client.list(status="running"):
+        service.client.get(status.id).cancel()
+    service.stop("held")
+
+
+def request_of(service, response_id):
+    return service.client.get(response_id.replace("resp_", "req_"))
