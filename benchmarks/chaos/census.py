@@ -11,7 +11,7 @@ from benchmarks.chaos.stack import Stack
 from queue_service.ledger import fleet
 from queue_service.ledger.database import Database, LedgerUnavailableError
 
-ROLES = ("intake", "delivery", "upkeep")
+ROLES = ("intake", "delivery", "upkeep", "batches")
 _LOOK_SECONDS = 0.5
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.chaos.history import NOT_FOUND, Answer, History, Sighting, Submit
+from benchmarks.chaos.history import NOT_FOUND, Answer, Filed, History, Sighting, Submit
 
 # An engine that ignores SIGTERM, as a frozen one does, is killed after 10 s.
 ORPHAN_SECONDS = 15
@@ -46,6 +46,8 @@ def _check_submit(submit: Submit, sightings: list[Sighting], history: History) -
     elif submit.outcome == "accepted" or has_run:
         yield from _check_life(submit, own)
         yield from _check_delivery(own, history.forgets)
+        if submit.route == "batch" and not history.forgets:
+            yield from _check_files(own, history.filed.get(submit.name, []))
 
 
 def _check_replies(submit: Submit) -> Iterator[Finding]:
@@ -113,6 +115,12 @@ def _check_delivery(sightings: list[Sighting], forgets: bool) -> Iterator[Findin
         yield "webhook_id_changed", f"its webhooks have the ids {events}"
 
 
+def _check_files(sightings: list[Sighting], filed: list[Filed]) -> Iterator[Finding]:
+    due = [Filed(seen.id, seen.end.response_id) for seen in sightings if seen.end][:1]
+    if filed != due:
+        yield "not_filed_once", f"its batch's files have {filed}, and not {due}"
+
+
 def _check_fence(history: History) -> Iterator[Violation]:
     for name, holder, writer in history.writes:
         if holder is None or writer not in (None, holder):
@@ -126,6 +134,8 @@ def _check_service(history: History) -> Iterator[Violation]:
     for place, count in history.leftovers.items():
         if count:
             yield Violation("left_over", place, f"{count} after the drain")
+    for batch_id, detail in history.bad_batches.items():
+        yield Violation("wrong_batch", batch_id, detail)
     for pid, seconds in history.orphans.items():
         if seconds > ORPHAN_SECONDS:
             yield Violation("orphan_engine", f"pid {pid}", f"{seconds:.0f} s without its actor")

@@ -1,5 +1,6 @@
 """One plain call to the API. The SDK would retry, and hide what the history must hold."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
@@ -23,12 +24,26 @@ class Client:
         self._session = session
         self._keys = keys
 
-    async def call(self, tenant: str, path: str, document: Any = None) -> Reply:
-        method, body = ("GET", None) if document is None else ("POST", orjson.dumps(document))
+    async def read(self, tenant: str, path: str, mishaps: list[str]) -> Any:
+        """What a GET gives once the faults are over, or None."""
+        for _ in range(5):
+            reply = await self.call(tenant, path)
+            if reply.status == 200:
+                return reply.document
+            await asyncio.sleep(1)
+        mishaps.append(f"{path} got {reply.status} at the end")
+        return None
+
+    async def call(self, tenant: str, path: str, document: Any = None, key: str = "") -> Reply:
+        method = "GET" if document is None else "POST"
+        body = orjson.dumps(document) if isinstance(document, dict | list) else document
         headers = {"Authorization": f"Bearer {self._keys[tenant]}"}
+        headers |= {"Idempotency-Key": key} if key else {}
         try:
             async with self._session.request(method, path, data=body, headers=headers) as reply:
-                return Reply(reply.status, orjson.loads(await reply.read()))
+                content = await reply.read()
+                is_file = reply.content_type != "application/json"
+                return Reply(reply.status, content if is_file else orjson.loads(content))
         except aiohttp.ClientConnectorError:
             return Reply(None, was_sent=False)
         except (aiohttp.ClientError, TimeoutError):

@@ -26,6 +26,7 @@ _LEFTOVERS = """
     SELECT (SELECT count(*) FROM ledger.queue) AS queue,
            (SELECT count(*) FROM ledger.checkpoints) AS checkpoints,
            (SELECT count(*) FROM ledger.outbox) AS outbox,
+           (SELECT count(*) FROM ledger.batches WHERE ended_at IS NULL) AS batches,
            (SELECT coalesce(sum(abs(n)), 0)::bigint
             FROM (SELECT sum(unfinished) AS n FROM ledger.counters GROUP BY flow) c)
            AS counters
@@ -44,7 +45,7 @@ async def drain(stack: Stack, client: Client, database: Database, history: Histo
             history.leftovers = dict(row) | {"intake's lag": int(reply.status != 404)}
             if not any(history.leftovers.values()):
                 return
-            owed = 3 * row["queue"] + row["outbox"]
+            owed = 3 * row["queue"] + row["outbox"] + row["batches"]
             if least is None or owed < least:
                 least, shrank_at = owed, time.monotonic()
         await asyncio.sleep(0.25)
@@ -53,8 +54,8 @@ async def drain(stack: Stack, client: Client, database: Database, history: Histo
 
 async def read_listing(client: Client, history: History) -> None:
     for tenant in TENANTS:
-        after = ""
-        while page := await _page(client, tenant, after, history):
+        first, after = f"/v1/requests?limit={MAX_PAGE_ITEMS}", ""
+        while page := await client.read(tenant, first + after, history.mishaps):
             now = time.time()
             for status in page["data"]:
                 history.sightings.append(sighting("listing", status, now)._replace(tenant=tenant))
@@ -91,16 +92,6 @@ def _stretches(path: Path) -> Iterator[tuple[str, Stretch]]:
                 yield prompt, earlier
             latest[prompt] = Stretch(float(at), float(at), int(first), int(end))
     yield from latest.items()
-
-
-async def _page(client: Client, tenant: str, after: str, history: History) -> Any:
-    for _ in range(5):
-        reply = await client.call(tenant, f"/v1/requests?limit={MAX_PAGE_ITEMS}{after}")
-        if reply.status == 200:
-            return reply.document
-        await asyncio.sleep(1)
-    history.mishaps.append(f"the final listing got {reply.status}")
-    return None
 
 
 def _records(stack: Stack, topic: str) -> Iterator[Any]:

@@ -156,7 +156,9 @@ def _first_deliveries(history: History) -> tuple[list[float], list[float]]:
     trips = sorted(
         (submit.sent_at, max(first[name, "webhook"], first[name, "record"]))
         for name, submit in history.submits.items()
-        if submit.route != "kafka" and (name, "webhook") in first and (name, "record") in first
+        if submit.route in ("single", "array")
+        and (name, "webhook") in first
+        and (name, "record") in first
     )
     earliest = itertools.accumulate((done for _, done in reversed(trips)), min)
     return [sent for sent, _ in trips], list(earliest)[::-1]

@@ -66,6 +66,13 @@ class Sighting(NamedTuple):
     event_id: str | None = None
 
 
+class Filed(NamedTuple):
+    """A line of a batch's output or error file."""
+
+    id: str | None
+    response_id: str | None
+
+
 class Write(NamedTuple):
     """A success being stored, as Postgres's own triggers saw it. Replicas are named by lease."""
 
@@ -106,6 +113,9 @@ class Fault:
 class History:
     submits: dict[str, Submit] = field(default_factory=dict)
     sightings: list[Sighting] = field(default_factory=list)
+    filed: dict[str, list[Filed]] = field(default_factory=dict)
+    bad_batches: dict[str, str] = field(default_factory=dict)
+    """What is wrong with each batch whose state or counts its files don't bear out."""
     faults: list[Fault] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     claims: list[Claim] = field(default_factory=list)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _PROCESSES = (
-    *("replica", "engine", "intake", "delivery", "upkeep"),
+    *("replica", "engine", "intake", "delivery", "upkeep", "batches"),
     *("api", "workers", "ray", "kafka", "postgres"),
 )
 KINDS = (

@@ -111,7 +111,7 @@ class Stack:
             "auth": "keys",
             "workers": {name: getattr(rules, name) * scale for name in times},
             "webhooks": {"allow_private": [HOST], "timeout": WebhookSettings().timeout * scale},
-            "retention": {"results": kept, "ids": kept} if kept else {},
+            "retention": dict.fromkeys(("results", "ids", "files"), kept) if kept else {},
             "tenants": {name: {"webhook_secrets": [s]} for name, s in self.secrets.items()},
             "models": self._models(),
         }

@@ -11,6 +11,7 @@ from typing import Any
 import confluent_kafka
 import orjson
 
+from benchmarks.chaos.batches import post_batch
 from benchmarks.chaos.client import Client, Reply
 from benchmarks.chaos.history import (
     NOT_FOUND,
@@ -94,7 +95,10 @@ class Traffic:
         envelopes = [envelope for _, envelope in call.items]
         document = envelopes if call.route == "array" else envelopes[0]
         for _ in range(_KEYED_TRIES if call.is_keyed else 1):
-            reply = await self._client.call(call.tenant, "/v1/requests", document)
+            if call.route == "batch":
+                reply = await post_batch(self._client, call)
+            else:
+                reply = await self._client.call(call.tenant, "/v1/requests", document)
             self._note_reply(call, reply)
             is_answered = reply.status is not None and reply.status < 429
             if not call.is_keyed or (is_answered and self._chance.random() > _REPEATED_SHARE):
@@ -103,6 +107,10 @@ class Traffic:
         self._open_calls -= 1
 
     def _note_reply(self, call: Call, reply: Reply) -> None:
+        if call.route == "batch" and reply.status == 200:
+            for submit, _ in call.items:
+                self._note(submit, "accepted")
+            return
         if reply.status != 202:
             # The API says of its 503 that the submit may have gone through.
             is_open = reply.was_sent and (reply.status is None or reply.status >= 500)

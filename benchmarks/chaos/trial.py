@@ -14,7 +14,7 @@ from typing import Any
 import asyncpg
 from pydantic import SecretStr
 
-from benchmarks.chaos import audit, evidence
+from benchmarks.chaos import audit, batches, evidence
 from benchmarks.chaos.census import Census
 from benchmarks.chaos.checker import ORPHAN_SECONDS
 from benchmarks.chaos.client import Client, open_client
@@ -132,6 +132,7 @@ async def _gather_evidence(trial: Trial) -> None:
     # Where retention is short, a page's last request may be gone before the next is asked for.
     if not history.forgets:
         await evidence.read_listing(trial.client, history)
+        await batches.read_files(trial.client, history)
         async with _connected(stack) as connection:
             await audit.read(connection, history)
     deadline = time.monotonic() + ORPHAN_SECONDS + 2

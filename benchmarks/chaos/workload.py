@@ -28,8 +28,9 @@ ENGINE = SimulatedArgs(
     faults=SimulatedFaults(kill_marker=_KILLS, exit_marker=_EXITS),
 )
 
-# Shares of calls. An array has 2 to 14 requests, so each route brings a fifth or more of them.
-_ROUTES = {"single": 0.48, "array": 0.12, "kafka": 0.40}
+# Shares of calls. With the sizes below, each route brings a sixth or more of the requests.
+_ROUTES = {"single": 0.47, "array": 0.09, "kafka": 0.42, "batch": 0.02}
+_SIZES = {"array": (2, 14), "batch": (2, 40)}
 _SORTS = {"short": 0.986, "long": 0.01, "too long": 0.002, "invalid": 0.002}
 _INLINE_SHARE = 0.2
 _LONG_LEASES = (3, 4)
@@ -60,8 +61,8 @@ class Workload:
         while True:
             route = _draw(chance, _ROUTES)
             tenant = DEFAULT_TENANT if route == "kafka" else chance.choice(TENANTS)
-            call = Call(route, tenant, chance.random() < 0.5, [])
-            for _ in range(chance.randint(2, 14) if route == "array" else 1):
+            call = Call(route, tenant, chance.random() < 0.5 or route == "batch", [])
+            for _ in range(chance.randint(*_SIZES.get(route, (1, 1)))):
                 item = self._item(chance, next(numbers), call)
                 item.envelope["webhook"] = f"{receiver_url}/{tenant}"
                 call.items.append(item)
@@ -69,6 +70,8 @@ class Workload:
 
     def _item(self, chance: random.Random, number: int, call: Call) -> Item:
         sort = "poison" if number in self.poisons else _draw(chance, _SORTS)
+        if sort == "invalid" and call.route == "batch":
+            sort = "too long"  # An unknown model would fail the whole batch.
         name, body = f"r{number}", self._body(chance, number, sort)
         prompt = hashlib.sha256(body["prompt"].encode()).hexdigest()[:16]
         expected = _expected(sort, body, call.route)

@@ -7,6 +7,7 @@ from benchmarks.chaos.history import (
     NOT_FOUND,
     Answer,
     End,
+    Filed,
     History,
     Sighting,
     Stretch,
@@ -36,7 +37,15 @@ def history(sightings=None, outcome="accepted", expected=RIGHT, statuses=(), **f
     return History({"r1": submit}, ended() if sightings is None else sightings, **facts)
 
 
+def batched(*filed):
+    made = history(filed={"r1": list(filed)})
+    made.submits["r1"].route = "batch"
+    return made
+
+
+FILED = Filed("req_1", "chatcmpl-1")
 SOUND = {
+    "a line of a batch": batched(FILED),
     "an ordinary life": history(
         [seen("submit", "pending", 1), seen("poll", "running", 2), seen("poll", at=6), *ended()],
         statuses=(503, 429, 202),
@@ -57,6 +66,10 @@ SOUND = {
 
 TRACE = {"prompt": [Stretch(1, 2, 0, 5)]}
 BROKEN = [
+    ("not_filed_once", batched()),
+    ("not_filed_once", batched(FILED, FILED)),
+    ("not_filed_once", batched(FILED._replace(response_id="chatcmpl-2"))),
+    ("wrong_batch", history(bad_batches={"batch_1": "it counts one line too many"})),
     ("lost", history([])),
     ("lost", history([seen("submit", "pending"), seen("listing", "running")])),
     ("lost", history([seen("listing", "queued")], "unknown")),

@@ -12,7 +12,7 @@ from tests.local.dev_process import TIED_TO_US
 SMALL = ["--lease=2", "--replicas=2", "--inline-replicas=0", "--rate=50", "--json"]
 KINDS = [
     *("kill:replica", "kill:engine", "kill:intake", "kill:api", "kill:postgres", "kill:kafka"),
-    *("freeze:replicas", "blip:kafka"),
+    *("kill:batches", "freeze:replicas", "blip:kafka"),
 ]
 
 pytestmark = pytest.mark.timeout(300)
@@ -33,6 +33,7 @@ def test_nothing_is_lost_under_the_main_faults(tmp_path):
     assert status == 0
     assert sorted(report["recovery"]) == sorted(KINDS)
     assert report["submits"]["accepted"] >= 500
+    assert report["routes"]["batch"] > 0
     assert report["audited_results"] == report["ends"]["succeeded"]
     assert report["unattributed_results"] < report["audited_results"] / 10
     assert report["tokens_twice"]["all"]["interruptions"] > 0
