@@ -82,7 +82,7 @@ def free_name(name: str, taken: set[str]) -> str:
 
 def format_named(path: Path) -> Format | None:
     """The format that a file's suffix promises."""
-    return _SUFFIXES.get(path.name.lower().removesuffix(".gz").rpartition(".")[2])
+    return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix[1:])
 
 
 _SUFFIXES: dict[str, Format] = {
