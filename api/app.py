@@ -31,7 +31,10 @@ from queue_service.open_files import allow_open_files
 from queue_service.settings import Settings
 
 _OPEN_FILES = 65_536
-_EXPOSED_HEADERS = ("Location", "Retry-After", "WWW-Authenticate", "x-should-retry")
+_EXPOSED_HEADERS = (
+    *("Location", "Retry-After", "WWW-Authenticate", "x-should-retry", "x-request-id"),
+    *("Content-Disposition", "Content-Range", "ETag"),
+)
 
 log = structlog.get_logger()
 

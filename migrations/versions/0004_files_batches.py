@@ -40,6 +40,7 @@ def _files() -> None:
         sa.Column("tenant", sa.Text, nullable=False),
         *(sa.Column(name, sa.Text) for name in ("purpose", "filename", "location")),
         sa.Index("files_by_tenant", "tenant", "id"),
+        sa.Index("files_by_purpose", "tenant", "purpose", "id"),
         sa.Index("files_by_age", "expires_at"),
         schema="ledger",
     )
@@ -48,6 +49,17 @@ def _files() -> None:
         sa.Column("file_id", sa.Text, sa.ForeignKey("ledger.files.id"), primary_key=True),
         sa.Column("start", sa.BigInteger, primary_key=True),
         sa.Column("data", sa.LargeBinary),
+        schema="ledger",
+    )
+    # Compressing a part took four times as long as storing it.
+    op.execute("ALTER TABLE ledger.file_parts ALTER data SET STORAGE EXTERNAL")
+    of_file = sa.ForeignKey("ledger.files.id", ondelete="CASCADE")
+    op.create_table(
+        "upload_keys",
+        sa.Column("key", sa.LargeBinary, primary_key=True),
+        sa.Column("file_id", sa.Text, of_file, nullable=False),
+        sa.Column("fingerprint", sa.Text, nullable=False),
+        sa.Index("upload_keys_by_file", "file_id"),
         schema="ledger",
     )
     op.create_table(

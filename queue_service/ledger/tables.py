@@ -329,6 +329,7 @@ files = Table(
     # The object store that has the parts' data, unless they have it themselves.
     Column("location", Text),
     Index("files_by_tenant", "tenant", "id"),
+    Index("files_by_purpose", "tenant", "purpose", "id"),
     Index("files_by_age", "expires_at"),
 )
 
@@ -338,6 +339,16 @@ file_parts = Table(
     Column("file_id", Text, ForeignKey("files.id"), primary_key=True),
     Column("start", BigInteger, primary_key=True),
     Column("data", LargeBinary),
+)
+
+upload_keys = Table(
+    "upload_keys",
+    metadata,
+    # A hash of the tenant and the idempotency key.
+    Column("key", LargeBinary, primary_key=True),
+    Column("file_id", Text, ForeignKey("files.id", ondelete="CASCADE"), nullable=False),
+    Column("fingerprint", Text, nullable=False),
+    Index("upload_keys_by_file", "file_id"),
 )
 
 file_totals = Table(
