@@ -19,7 +19,7 @@ from queue_service.ledger import statuses
 
 Object = dict[str, Any]
 
-_UNANSWERED = {"cancelled": 409, "expired": 504}
+_UNANSWERED = {"cancelled": 409, "expired": 408}
 _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.01, 1
 
 

@@ -153,6 +153,7 @@ async def test_the_async_client_parses_and_streams(service, remote):
     assert remote.bodies[-1]["response_format"]["json_schema"]["name"] == "City"
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 @pytest.mark.parametrize("fields", [{}, {"prompt": ["a", "b"], "n": 2}, {"echo": True}], ids=str)
 def test_a_completion_is_the_same_streamed_or_not(service, client, fields):
     asked = {"model": "org/live", "prompt": "Once", "max_tokens": 9} | fields

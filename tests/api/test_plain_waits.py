@@ -152,7 +152,7 @@ def test_a_key_that_another_body_took_on_kafka_never_gives_its_answer(
         ("refused", (400, "bad")),
         ("broken", (500, "engine_error")),
         ("cancelled", (409, "cancelled")),
-        ("expired", (504, "expired")),
+        ("expired", (408, "expired")),
         ("erased", (404, "request_not_found")),
     ],
 )
