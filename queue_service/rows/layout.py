@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, pairwise
 
 from queue_service.rows.errors import TableError
 from queue_service.rows.table import folded
@@ -87,22 +87,46 @@ def _first_lines(text: Text) -> Iterator[str]:
 def _candidates(lines: list[str], delimiter: str, wanted: set[str]) -> Iterator[Layout]:
     """Each line that could be the header, because those above it could be a title."""
     starts = (start for start, line in enumerate(lines) if line.strip(f" \r\n{_DELIMITERS}"))
-    seen: set[frozenset[str]] = set()
-    widest = block = 0
-    previous = -1
+    above: list[Layout] = []
     for start in islice(starts, MAX_TITLE_LINES + 1):
-        # What an empty row parts from the table, such as `Exported,today`, may have any width.
-        if start > previous + 1 and block <= _SAMPLE_ROWS // 2:
-            widest = 0
         layout = _layout(lines, start, delimiter, wanted)
-        names = frozenset(map(folded, layout.header))
-        is_below_title = widest < max(layout.width, 2) and (layout.matches or block < _SAMPLE_ROWS)
-        if layout.width and names not in seen and (is_below_title or layout.matches > 1):
+        if layout.width and not _is_in_a_table(layout, above):
             yield layout
-        seen.add(names)
-        previous = start
         if not layout.is_comment:
-            widest, block = max(widest, layout.width), block + 1
+            above.append(layout)
+
+
+def _is_in_a_table(layout: Layout, above: list[Layout]) -> bool:
+    """Whether a line above is the better header, so that this one is a row or a second header."""
+    if _names(layout) in map(_names, above):
+        return True
+    for one, below in pairwise(above):
+        has_rows = one.width > 1 and len(one.header) == len(below.header)
+        if has_rows and one.matches >= layout.matches > 0:
+            return True
+    if layout.matches > 1 or not above:
+        return False
+    if len(above) >= _SAMPLE_ROWS and not layout.matches:
+        return True
+    # What an empty row parts from the table, such as `Exported,today`, may look like anything.
+    gaps = [n for n, (a, b) in enumerate(pairwise([*above, layout]), 1) if b.start > a.start + 1]
+    parted = max((n for n in gaps if n <= _SAMPLE_ROWS // 2), default=0)
+    return any(_could_head(one, layout) for one in above[parted:])
+
+
+def _could_head(line: Layout, row: Layout) -> bool:
+    if line.width < max(row.width, 2):
+        return False
+    is_alike = len(line.header) == len(row.header) and line.is_spaced == row.is_spaced
+    return not row.fits or (is_alike and not _has_numbers(line))
+
+
+def _names(layout: Layout) -> set[str]:
+    return {name.strip().lower() for name in layout.header}
+
+
+def _has_numbers(layout: Layout) -> bool:
+    return any(_NUMBER.fullmatch(name.strip()) for name in layout.header)
 
 
 def _layout(lines: list[str], start: int, delimiter: str, wanted: set[str]) -> Layout:
@@ -132,7 +156,7 @@ def _without_false_single_columns(layouts: list[Layout]) -> list[Layout]:
 
 def _is_likely(layout: Layout) -> bool:
     """Whether there is reason enough to skip the lines above it."""
-    has_numbers = any(_NUMBER.fullmatch(name.strip()) for name in layout.header)
+    has_numbers = _has_numbers(layout)
     if layout.matches:
         return layout.matches > 1 or not has_numbers or layout.width > 2
     return layout.fits and layout.width > 1 and not has_numbers and not layout.is_spaced
@@ -140,4 +164,4 @@ def _is_likely(layout: Layout) -> bool:
 
 def _rank(layout: Layout) -> tuple[int, ...]:
     is_table = layout.fits and layout.width > 1
-    return layout.matches, not layout.is_comment, is_table, layout.width, -layout.start
+    return layout.matches, not layout.is_comment, is_table, -layout.start, layout.width

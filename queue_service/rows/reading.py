@@ -96,7 +96,9 @@ def _open_text(
     if layout and _is_table(layout, wants_more, is_named_lines=named == "lines"):
         notes.append(f"Read as a table, with its header on line {layout.start + 1}.")
         return open_delimited(text, layout, wanted, notes)
-    if named is None:
+    if _JSON.match(head):
+        notes.append("Read as plain lines. If it is JSON, end its name in .jsonl.")
+    elif named is None:
         notes.append("Read as plain lines. If it is a table, end its name in .csv.")
     return _open_lines(text, notes)
 

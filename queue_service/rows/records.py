@@ -111,8 +111,9 @@ class Records:
         if sum(map(len, cells)) > 2 * sum(map(len, header)) + len(cells):
             return False
         found, names = ([folded(name) for name in row if name.strip()] for row in (cells, header))
-        if found != names and sorted(found) == sorted(names):
-            cause = "The header comes again with its columns in another order."
+        is_resized = len(cells) != len(header) and len(set(found) & set(names)) > 1
+        if found != names and (is_resized or sorted(found) == sorted(names)):
+            cause = "The header comes again, with other columns or in another order."
             raise self.text.error(line, f"{cause} Run the joined files one by one.")
         return found == names
 

@@ -88,7 +88,9 @@ def open_text(path: Path, head: bytes, encoding: str | None, notes: list[str]) -
             raise TableError(f"{path} is {what}.")
     is_marked = head.startswith(_MARKS)
     given = encoding and _codec(encoding)
-    text = Text(path, given if given and not is_marked else json.detect_encoding(head))
+    # Without a mark, NULs are the sign of UTF-16 and -32, but one may be part of a cell.
+    found = json.detect_encoding(head) if is_marked or head.count(0) > 1 else "utf-8"
+    text = Text(path, given if given and not is_marked else found)
     if _decodes(text):
         return text
     if text.encoding == "utf-8" and not given:

@@ -91,6 +91,13 @@ def test_the_layout_is_found_without_wanted_names(read, name):
     assert cells(read(SAVED[name][0], wanted=())) == ROWS
 
 
+@pytest.mark.parametrize(
+    "title", ["Reviews, by month", "Exported,2024-01-02", "Made,by,a,tool", "From,shop\n"]
+)
+def test_one_wanted_name_finds_the_header_below_a_title_with_commas(read, title):
+    assert cells(read(f"{title}\n{CLEAN}", wanted=["review_text"])) == ROWS
+
+
 def test_rows_have_the_physical_line_on_which_they_start(read):
     assert [row.line for row in read("Title\n\n" + CLEAN).rows()] == [4, 5, 7]
 
@@ -109,6 +116,8 @@ REFUSED = {
     "shifted into an empty cell": ("id,text,x\n1,Hi, you,\n", "line 2: The row has 4 cells"),
     "unquoted line break": ("id,text\n1,a\nb\n2,c\n", "line 3: The row has 1 cell"),
     "joined in another order": ("id,text\n1,a\ntext,id\nb,2\n", "line 3: .* another order"),
+    "joined with more columns": ("id,text\n1,a\nid,text,x\n2,b,c\n3,d,e\n", "line 3: The header"),
+    "joined with fewer": ("id,text,x\n1,a,b\nid,text\n2,c\n3,d\n", "line 3: The header"),
     "wanted twice": ("id,text,id\n1,a,2\n", "Columns 1 and 3 are both 'id'"),
     "cyrillic": ("id,text\n1,Привет\n".encode("cp1251"), "line 2: .*--encoding"),
     "polish": ("id,text\n1,Zażółć gęślą\n".encode("cp1250"), "line 2: .*--encoding"),
