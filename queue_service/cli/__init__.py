@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from queue_service import wording
-from queue_service.cli import client, dead_letters, dev, keys, server
+from queue_service.cli import client, dead_letters, dev, keys, run, server
 from queue_service.cli.options import CommandError, OnceEach
 from queue_service.local import StackError
 from queue_service.sdk.errors import QueueServiceError
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
-    "On one machine": [dev.dev, client.run],
+    "On one machine": [dev.dev, run.run],
     "Client": client.COMMANDS,
     "Production": [server.api, server.workers, server.migrate],
 }

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from typer.testing import CliRunner
 
-from queue_service.cli import app, client
+from queue_service.cli import app
 from queue_service.engines.simulated import expected_text
+from queue_service.jobs import holdups
 from tests.service import closed_port, eventually
 
 
@@ -80,9 +81,9 @@ def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_rece
     assert (code, "was erased" in err) == (1, True)
 
     # The replicas start only once `run` has asked what holds its request up.
-    asked, fleet_entry = [], client._fleet_entry
-    monkeypatch.setattr(client, "_REPORT_SECONDS", 0.05)
-    monkeypatch.setattr(client, "_fleet_entry", lambda *call: asked.append(fleet_entry(*call)))
+    asked, holdup_of = [], holdups.holdup_of
+    monkeypatch.setattr(holdups, "REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(holdups, "holdup_of", lambda *call: asked.append(1) or holdup_of(*call))
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(output, "run", "Hi")
         eventually(lambda: asked or running.done())

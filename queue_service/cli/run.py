@@ -1,0 +1,171 @@
+"""`queue-service run`: a prompt or a file to its end, on a service or on a stack of its own."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from queue_service import wording
+from queue_service.cli.options import (
+    ApiKey,
+    CommandError,
+    Config,
+    Json,
+    MaxTokens,
+    Model,
+    Stream,
+    Temperature,
+    Url,
+)
+from queue_service.cli.printing import check_form, print_answer, print_json, print_stream
+from queue_service.cli.prompts import envelope
+from queue_service.jobs import holdups
+from queue_service.sdk.client import Client
+from queue_service.sdk.errors import WaitTimeoutError
+from queue_service.sdk.handles import Handle
+from queue_service.sdk.operations import answered
+
+T = TypeVar("T")
+
+
+def _for_files(*names: str, metavar: str, help: str, min: int | None = None) -> object:
+    return typer.Option(*names, metavar=metavar, help=help, min=min, rich_help_panel="Files")
+
+
+Subject = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="PROMPT | FILE", help="A prompt or, with -o, a file. - is standard input."
+    ),
+]
+Output = Annotated[
+    Path | None,
+    _for_files("-o", "--output", "--output-file", metavar="OUT", help="Where the answers go."),
+]
+Input = Annotated[
+    Path | None,
+    _for_files("-i", "--input-file", metavar="FILE", help="FILE, as vllm run-batch takes it."),
+]
+TemplateFile = Annotated[
+    Path | None, _for_files(metavar="YAML", help="A request with {{ column }} in its strings.")
+]
+IdColumn = Annotated[str | None, _for_files(metavar="NAME", help="The column that names a row.")]
+Limit = Annotated[int | None, _for_files(metavar="N", help="Only the first N rows.", min=1)]
+Delimiter = Annotated[str | None, _for_files(metavar="CHAR", help="A table's, if it is misread.")]
+Encoding = Annotated[str | None, _for_files(metavar="NAME", help="The file's, if it is misread.")]
+
+
+def run(
+    subject: Subject = None,
+    output: Output = None,
+    input_file: Input = None,
+    template: TemplateFile = None,
+    id_column: IdColumn = None,
+    limit: Limit = None,
+    delimiter: Delimiter = None,
+    encoding: Encoding = None,
+    url: Url = None,
+    api_key: ApiKey = None,
+    model: Model = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = None,
+    config: Config = None,
+    data_dir: Annotated[Path | None, typer.Option(help="As for dev.")] = None,
+    port: Annotated[int | None, typer.Option(min=1, max=65535, help="As for dev.")] = None,
+    stream: Stream = False,
+    as_json: Json = False,
+) -> None:
+    """Run a prompt, or every row of a file. Without --url, it starts the service for this.
+
+    Run a file again, and only what is unfinished, failed or changed is redone.
+    """
+    if (subject is None) == (input_file is None):
+        raise CommandError("Give one prompt, or one file and -o OUT.")
+    reach = functools.partial(_service, url, config, data_dir, port)
+    if output is not None:
+        if stream:
+            raise CommandError("--stream prints one answer, so it can't go with -o.")
+        from queue_service.cli.run_file import run_file
+        from queue_service.jobs.forms import Job
+        from queue_service.jobs.items import Overrides
+        from queue_service.jobs.running import Service
+
+        source, overrides = (
+            input_file or Path(subject or ""),
+            Overrides(model, max_tokens, temperature),
+        )
+        job = Job(source, output, template, id_column, limit, delimiter, encoding, overrides)
+        return run_file(job, Service(reach, api_key, is_own=url is None), as_json=as_json)
+    if any([input_file, template, id_column, limit, delimiter, encoding]):
+        raise CommandError("A file needs -o OUT, which says where the answers go.")
+    _refuse_file_as_prompt(subject or "")
+    check_form(stream=stream, as_json=as_json)
+    asked = envelope(subject, model=model, max_tokens=max_tokens, temperature=temperature)
+    with reach() as found, Client(found, api_key) as client:
+        _run_prompt(client, client.submit(asked), url is None, stream=stream, as_json=as_json)
+    return None
+
+
+def _refuse_file_as_prompt(subject: str) -> None:
+    # Unlike Path's, this takes a prompt that is too long to be a name.
+    if subject != "-" and os.path.isfile(subject):  # noqa: PTH113
+        raise CommandError(
+            f"{subject} is a file. To run its rows, add -o OUT. "
+            "To make its text one prompt, pipe it to `queue-service run -`."
+        )
+
+
+def _run_prompt(
+    client: Client, handle: Handle, own_stack: bool, *, stream: bool, as_json: bool
+) -> None:
+    if stream:
+        _reporting(client, handle, own_stack, functools.partial(_wait_for_start, handle))
+        print_stream(handle)
+        return
+    status = _reporting(client, handle, own_stack, handle.wait)
+    if as_json:
+        print_json(status)
+    elif status.text is not None:
+        print_answer(status.text)
+    answered(status)
+
+
+@contextmanager
+def _service(
+    url: str | None, config: Path | None, data_dir: Path | None, port: int | None
+) -> Iterator[str]:
+    if url is not None:
+        yield url
+        return
+    from queue_service.local.stack import running_stack
+
+    with running_stack(config, data_dir, port) as started:
+        yield started
+
+
+def _wait_for_start(handle: Handle, timeout: float) -> None:
+    with closing(handle.events(timeout)) as events:
+        for event in events:
+            if not event.status or event.status.status not in ("pending", "queued"):
+                return
+
+
+def _reporting(client: Client, handle: Handle, own_stack: bool, wait: Callable[[float], T]) -> T:
+    """Wait, and say what holds the request up."""
+    said = None
+    while True:
+        with suppress(WaitTimeoutError):
+            return wait(holdups.REPORT_SECONDS)
+        now = handle.status()
+        holdup = holdups.holdup_of(now, client.fleet)
+        if own_stack and holdup.cannot_start:
+            raise CommandError(
+                f"The model can't start, so {handle.id} stays queued: {holdup.reason}"
+            )
+        if (news := f"{handle.id} is {now.status}. {holdup.reason}".strip()) != said:
+            print(wording.printable(said := news), file=sys.stderr)

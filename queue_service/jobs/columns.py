@@ -1,0 +1,77 @@
+"""The columns that a job adds to a table."""
+
+from typing import Any
+
+import orjson
+
+from queue_service import bodies
+from queue_service.jobs.items import Item, body_of
+from queue_service.jobs.outcomes import Outcome
+from queue_service.rows.table import Kind
+from queue_service.rows.values import as_text
+
+MAX_PROPERTY_COLUMNS = 100
+
+_KINDS: tuple[Kind, ...] = ("string", "integer", "number", "boolean")
+
+
+class Columns:
+    """Their types follow from the requests, so that they don't depend on what a model says."""
+
+    def __init__(self) -> None:
+        self._is_text = True
+        self._last_schema: bytes | None = None
+        self._properties: dict[str, Kind] = {}
+
+    def see(self, envelope: dict[str, Any], schema: bytes | None) -> None:
+        body = body_of(envelope)
+        is_single = body.get("n") in (None, 1) and not isinstance(body.get("prompt"), list)
+        if schema or not is_single or "tools" in body or envelope.get("url") == bodies.EMBEDDINGS:
+            self._is_text = False
+        if schema and is_single and schema != self._last_schema:
+            self._last_schema = schema
+            self._add_properties(orjson.loads(schema))
+
+    def kinds(self) -> dict[str, Kind]:
+        answer: Kind = "string" if self._is_text else "json"
+        kinds: dict[str, Kind] = {"answer": answer, "status": "string", "error": "string"}
+        return kinds | {f"answer.{name}": kind for name, kind in self._properties.items()}
+
+    def values(self, item: Item, outcome: Outcome, place: str) -> dict[str, Any]:
+        answer = outcome.answer
+        if self._is_text and answer is not None:
+            answer = as_text(answer)
+        if fault := outcome.fault:
+            error = f"{fault.code}: {fault.message} ({place} {item.line})"
+            return {"answer": answer, "status": "failed", "error": error}
+        values = {"answer": answer, "status": "succeeded"}
+        if isinstance(answer, dict):
+            values |= {
+                f"answer.{name}": _cell(answer.get(name), kind)
+                for name, kind in self._properties.items()
+            }
+        return values
+
+    def _add_properties(self, schema: Any) -> None:
+        properties = schema.get("properties", {}) if isinstance(schema, dict) else {}
+        for name, rule in properties.items():
+            kind = _kind_of(rule)
+            if name in self._properties:
+                self._properties[name] = kind if kind == self._properties[name] else "json"
+            elif len(self._properties) < MAX_PROPERTY_COLUMNS:
+                self._properties[name] = kind
+
+
+def _cell(value: Any, kind: Kind) -> Any:
+    """To JSON Schema, 1.0 is an integer."""
+    return int(value) if kind == "integer" and isinstance(value, float) else value
+
+
+def _kind_of(rule: Any) -> Kind:
+    if not isinstance(rule, dict):
+        return "json"
+    if rule.get("enum") and all(isinstance(choice, str | None) for choice in rule["enum"]):
+        return "string"
+    given = rule.get("type")
+    types = [name for name in (given if isinstance(given, list) else [given]) if name != "null"]
+    return next((kind for kind in _KINDS if types == [kind]), "json")

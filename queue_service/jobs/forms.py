@@ -1,0 +1,96 @@
+"""What the two forms of a job have in common, and which of them a file is."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from queue_service import strict_json
+from queue_service.envelope import FlatEnvelope
+from queue_service.jobs.errors import Fault, JobError
+from queue_service.jobs.items import Item, Overrides
+from queue_service.jobs.outcomes import Outcome
+from queue_service.json_lines import UnreadableError, read_lines
+from queue_service.limits import MAX_REQUEST_BYTES
+from queue_service.rows.table import format_named
+
+Write = Callable[[Item, Outcome], None]
+
+_SAMPLE_LINES = 100
+_TABLE_FORMATS = ("csv", "tsv", "parquet")
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    input: Path
+    output: Path
+    template: Path | None = None
+    id_column: str | None = None
+    limit: int | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    overrides: Overrides = field(default_factory=Overrides)
+
+
+class Form(Protocol):
+    notes: list[str]
+    place: str
+    """What an item's `line` counts."""
+    count: int | None
+
+    def items(self) -> Iterator[Item]: ...
+
+    def writing(self) -> AbstractContextManager[Write]:
+        """Once the items have been read."""
+
+
+def holds_requests(job: Job) -> bool:
+    """Whether the file is JSON lines that are envelopes, and not a table's rows."""
+    if job.template or job.id_column or format_named(job.input) in _TABLE_FORMATS:
+        return False
+    objects = _first_objects(job)
+    if any(isinstance(each.get("body"), dict) for each in objects):
+        return True
+    flat = [each for each in objects if "prompt" in each or "messages" in each]
+    if not flat:
+        return False
+    if any("messages" in each for each in flat):
+        return True
+    is_plain = any(each.keys() <= FlatEnvelope.model_fields.keys() for each in flat)
+    return is_plain and format_named(job.output) not in _TABLE_FORMATS
+
+
+def parsed_lines(job: Job) -> Iterator[tuple[int, Any]]:
+    """Each line's physical number, and its document or else a `Fault`."""
+    with job.input.open("rb") as file:
+        try:
+            yield from ((number, _parsed(line, job.encoding)) for number, line in read_lines(file))
+        except UnreadableError as error:
+            raise JobError(f"{job.input}, line {error.line}: {error}") from None
+
+
+def _parsed(line: bytes | None, encoding: str | None) -> Any:
+    if line is None:
+        limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
+        return Fault("request_too_large", f"The line is over the limit of {limit}.")
+    # `read_lines` finds Unicode's encodings by itself, and passes other bytes on.
+    if encoding is not None and not encoding.lower().startswith("utf"):
+        line = line.decode(encoding, "surrogateescape").encode(errors="surrogateescape")
+    try:
+        return strict_json.loads(line)
+    except strict_json.NotJsonError as error:
+        return Fault("invalid_json", str(error).replace("line 1, ", ""))
+
+
+def _first_objects(job: Job) -> list[dict[str, Any]]:
+    """Only their keys, and which values are objects. None of a JSON array, whose items are rows."""
+    objects: list[dict[str, Any]] = []
+    with job.input.open("rb") as file, suppress(UnreadableError):
+        for index, (_, line) in enumerate(itertools.islice(read_lines(file), _SAMPLE_LINES)):
+            if index == 0 and line and line.startswith(b"[") and job.input.suffix != ".jsonl":
+                break
+            if isinstance(document := _parsed(line, job.encoding), dict):
+                objects.append({k: {} if isinstance(v, dict) else 0 for k, v in document.items()})
+    return objects

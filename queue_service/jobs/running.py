@@ -1,0 +1,163 @@
+"""A job from its input to its output: read, send, wait, write."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass, replace
+
+import orjson
+
+from queue_service import wording
+from queue_service.jobs import paths
+from queue_service.jobs.dispatch import Dispatch
+from queue_service.jobs.errors import Fault, JobError
+from queue_service.jobs.forms import Form, Job, holds_requests
+from queue_service.jobs.items import Item
+from queue_service.jobs.journal import Journal
+from queue_service.jobs.journal_file import journal_path, open_journal
+from queue_service.jobs.outcomes import INVALID_OUTPUT, Outcome, judge
+from queue_service.jobs.progress import Progress
+from queue_service.jobs.remote import Remote
+from queue_service.jobs.request_lines import RequestLines
+from queue_service.jobs.spool import Spool
+from queue_service.jobs.summary import Summary
+from queue_service.rows.errors import TableError
+from queue_service.templates import TemplateError
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    reach: Callable[[], AbstractContextManager[str]]
+    """Gives its URL. Called only if there is work for it, since it may start a stack."""
+    api_key: str | None
+    is_own: bool
+
+
+class InterruptedJob(KeyboardInterrupt):
+    def __init__(self, batch_ids: list[str]) -> None:
+        self.batch_ids = batch_ids
+
+
+def run_job(job: Job, service: Service) -> Summary:
+    try:
+        with ExitStack() as stack:
+            paths.check_paths(job)
+            job = replace(job, input=stack.enter_context(paths.rereadable(job.input)))
+            form = _form_of(job)
+            journal = Journal(stack.enter_context(open_journal(journal_path(job.output))))
+            spool = stack.enter_context(closing(Spool(job.output.resolve().parent)))
+            try:
+                return _Run(job, form, journal, spool).through(service)
+            except KeyboardInterrupt:
+                raise InterruptedJob([b.id for b in journal.batches() if b.id]) from None
+    except (TableError, TemplateError) as error:
+        raise JobError(str(error)) from None
+    except OSError as error:
+        raise JobError(f"{error.filename or job.output}: {error.strerror or error}.") from None
+
+
+def _form_of(job: Job) -> Form:
+    if holds_requests(job):
+        return RequestLines(job)
+    from queue_service.jobs.table_rows import TableRows
+
+    return TableRows(job)
+
+
+@dataclass
+class _Run:
+    job: Job
+    form: Form
+    journal: Journal
+    spool: Spool
+    total: int = 0
+    faulty: int = 0
+
+    def through(self, service: Service) -> Summary:
+        models: list[str | None] = []
+        with Progress() as progress:
+            left = self._read(progress)
+        if left or self.journal.batches():
+            # The bar is down while a stack starts and stops, since that has its own say.
+            with service.reach() as url, Progress() as progress:
+                models = self._dispatch(url, service, progress)
+        with Progress() as progress:
+            return self._write(models, progress)
+
+    def _read(self, progress: Progress) -> int:
+        """Returns how many rows need the service."""
+        self._say_notes(progress)
+        items = self._counted(itertools.islice(self.form.items(), self.job.limit))
+        most = min(filter(None, [self.form.count, self.job.limit]), default=None)
+        self.journal.take_in(self.spool.keep(progress.counting("Reading", items, most)))
+        if not self.total:
+            raise JobError(f"{self.job.input} has no rows.")
+        if repeat := self.journal.repeat():
+            progress.say(
+                f"Repeated ids: {repeat.rows:,}, such as {wording.quoted(repeat.label)} in "
+                f"{self.form.place}s {repeat.first_line} and {repeat.line}. "
+                "Each row is run, and gets its own answer."
+            )
+        self.journal.forget_failures()
+        left, _ = self.journal.counts()
+        if done := self.total - self.faulty - left:
+            progress.say(f"{done:,} of {self.total:,} rows are done already.")
+        return left
+
+    def _counted(self, items: Iterator[Item]) -> Iterator[Item]:
+        for item in items:
+            self.total += 1
+            self.faulty += item.fault is not None
+            yield item
+
+    def _dispatch(self, url: str, service: Service, progress: Progress) -> list[str | None]:
+        folder = self.job.output.resolve().parent
+        with closing(Remote(url, service.api_key, progress.held_up)) as remote:
+            parts = (self.journal, remote, self.spool, progress, folder)
+            return Dispatch(*parts, self.total, self.faulty, service.is_own).run()
+
+    def _write(self, models: list[str | None], progress: Progress) -> Summary:
+        output, summary = self.job.output, Summary(self.form.place)
+        paths.remove_drafts(output)
+        if (stamp := paths.stamp(output)) and not self.journal.wrote(stamp):
+            kept = paths.set_aside(output)
+            progress.say(f"{output} is not as this job left it, so a copy is kept as {kept}.")
+        with self.form.writing() as write:
+            for item, outcome in progress.counting("Writing", self._outcomes(models), self.total):
+                write(item, outcome)
+                summary.add(item.line, outcome.fault)
+            self.journal.commit()
+        self.journal.note_output(paths.stamp(output) or "")
+        self._say_notes(progress)
+        return summary
+
+    def _outcomes(self, models: list[str | None]) -> Iterator[tuple[Item, Outcome]]:
+        stored = self.journal.results()
+        for item in self.spool:
+            number, result = (None, None) if item.fault else next(stored)
+            if number is None or result is None:
+                yield item, Outcome(item.fault or _why_unsent(item, models))
+                continue
+            outcome = judge(orjson.loads(result), item.schema)
+            if outcome.fault and outcome.fault.code == INVALID_OUTPUT:
+                self.journal.reject(number)
+            yield item, outcome
+
+    def _say_notes(self, progress: Progress) -> None:
+        while self.form.notes:
+            progress.say(self.form.notes.pop(0))
+
+
+def _why_unsent(item: Item, models: list[str | None]) -> Fault:
+    if item.model in models:
+        return Fault("unfinished", "The service kept losing the batch that held this row.")
+    if not (names := [name for name in models if name]):
+        return Fault("model_not_found", "The service has no models.")
+    cause = "No model is named, and none is the default"
+    if item.model is not None:
+        cause = f"Unknown model {wording.quoted(item.model)}"
+    return Fault(
+        "model_not_found",
+        f"{cause}; the service has {', '.join(names[:12])}. "
+        f"To run every row on one of these, add --model {names[0]}.",
+    )

@@ -1,0 +1,125 @@
+"""A job whose rows a template turns into requests."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from queue_service import wording
+from queue_service.jobs.broken_lines import Broken, open_despite_faults
+from queue_service.jobs.columns import Columns
+from queue_service.jobs.errors import Fault, JobError
+from queue_service.jobs.forms import Job, Write
+from queue_service.jobs.items import Item, make_item
+from queue_service.jobs.outcomes import Outcome
+from queue_service.jobs.schemas import INVALID_SCHEMA
+from queue_service.rows.errors import TableError
+from queue_service.rows.reading import Row, Table, open_table
+from queue_service.rows.table import format_named
+from queue_service.rows.values import plain
+from queue_service.rows.writing import check_output, open_writer
+from queue_service.templates import Template, TemplateError, load_template
+
+_WHOLE_ROW = "row"
+_PROMPT = "prompt"
+
+
+class TableRows:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        check_output(job.output)
+        self._template = (
+            load_template(job.template) if job.template else Template({_PROMPT: "{{ prompt }}"})
+        )
+        names = sorted(self._template.names - {_WHOLE_ROW})
+        wanted = [*names, *filter(None, [job.id_column])]
+        self._table = table = _open(job, wanted)
+        self.notes = list(table.notes)
+        self.place = "row" if table.format in ("parquet", "json") else "line"
+        self.count: int | None = table.count
+        self._added = Columns()
+        self._id_column = job.id_column and table.find(job.id_column)
+        if job.id_column and not self._id_column and table.count:
+            raise JobError(f"--id-column: {self._unknown(job.id_column)}")
+        self._columns = {name: column for name in names if (column := table.find(name))}
+        if table.format == "lines" and len(names) == 1:
+            self._columns = dict(zip(names, table.columns, strict=False))
+        self._aliases = {name: c for name, c in self._columns.items() if name != c}
+        self._missing = [name for name in names if name not in self._columns]
+        if not job.template and table.format in ("json", "jsonl") and len(table.columns) > 1:
+            self.notes.append(f"With no --template, only `{_PROMPT}` is sent of each row.")
+
+    def items(self) -> Iterator[Item]:
+        for row in self._table.rows():
+            item = self._item(row)
+            if item.fault and item.fault.code == INVALID_SCHEMA:
+                where = f"{self._job.template}, for {self.place} {row.line}"
+                raise JobError(f"{where}: {item.fault.message}")
+            yield item
+
+    @contextmanager
+    def writing(self) -> Iterator[Write]:
+        if self._table.format == "parquet" == format_named(self._job.output):
+            # Its cells are then copied from the file itself. Reading it shows if it has changed.
+            next(self._table.rows(), None)
+        kinds = self._added.kinds()
+        with open_writer(self._job.output, self._table, kinds) as writer:
+            self.notes += [
+                f"The input has a column {name!r}, so the new one is {free!r}."
+                for name, free in writer.names.items()
+                if name != free
+            ]
+
+            def write(item: Item, outcome: Outcome) -> None:
+                row = Row(*pickle.loads(item.values))
+                writer.write(row, self._added.values(item, outcome, self.place))
+
+            yield write
+
+    def _item(self, row: Row) -> Item:
+        values = pickle.dumps(tuple(row))
+        if isinstance(row.values, Broken):
+            return Item(row.line, fault=row.values.fault, values=values)
+        try:
+            envelope = self._template.render(self._variables(row))
+        except TemplateError as error:
+            self._refuse_missing_column(str(error))
+            return Item(row.line, fault=Fault("template_error", str(error)), values=values)
+        if self._id_column:
+            envelope["custom_id"] = plain(row.values.get(self._id_column))
+        item = make_item(row.line, envelope, self._job.overrides, values)
+        if item.fault is None:
+            self._added.see(envelope, item.schema)
+        return item
+
+    def _variables(self, row: Row) -> dict[str, Any]:
+        cells = plain(row.values) if self._table.format == "parquet" else row.values
+        if self._aliases:
+            cells = cells | {name: cells[c] for name, c in self._aliases.items() if c in cells}
+        return cells | {_WHOLE_ROW: cells}
+
+    def _refuse_missing_column(self, complaint: str) -> None:
+        """Only once it is needed, since a template may give a default for it."""
+        for name in self._missing:
+            if any(
+                f"Unknown {kind} {wording.quoted(name)}" in complaint for kind in ("name", "key")
+            ):
+                if self._job.template:
+                    raise JobError(f"{self._job.template}: {self._unknown(name)}")
+                columns = ", ".join(map(wording.quoted, self._table.columns[:12]))
+                raise JobError(
+                    f"{self._job.input} has no column `{_PROMPT}`, only {columns}. Give --template "
+                    'a YAML file with a line such as  prompt: "Summarise: {{ COLUMN }}"'
+                )
+
+    def _unknown(self, name: str) -> str:
+        return f"{wording.unknown('column', name, self._table.columns)} (in {self._job.input})"
+
+
+def _open(job: Job, wanted: list[str]) -> Table:
+    try:
+        return open_table(job.input, wanted=wanted, delimiter=job.delimiter, encoding=job.encoding)
+    except TableError:
+        if format_named(job.input) == "jsonl" and (table := open_despite_faults(job)):
+            return table
+        raise

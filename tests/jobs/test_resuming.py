@@ -1,0 +1,254 @@
+"""Running again, after an edit or a kill."""
+
+import os
+import pty
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from queue_service.cli import run as run_command
+from queue_service.jobs import dispatch, holdups, sending
+from queue_service.jobs.journal import Journal
+from queue_service.jobs.progress import Progress
+from queue_service.jobs.remote import Remote
+from tests.jobs.runs import (
+    COMMAND,
+    answer,
+    files_in,
+    read_lines,
+    requests_in,
+    run,
+    text_of,
+    write_lines,
+)
+from tests.service import closed_port, eventually, simulated
+
+IN, OUT = Path("in.jsonl"), Path("out.jsonl")
+
+
+class Killed(BaseException):
+    """Nothing catches it, so the journal is left as a kill would leave it."""
+
+
+def write(prompts):
+    write_lines(IN, *({"prompt": prompt} for prompt in prompts))
+
+
+def texts():
+    return [text_of(line) for line in read_lines(OUT)]
+
+
+def runs(service, prompts, *flags):
+    """Run these to the right end, and say how many requests that made."""
+    before = requests_in(service)
+    write(prompts)
+    ran = run(service.url, IN, "-o", OUT, *flags)
+    assert ran.code == 0, ran.said
+    assert flags or texts() == [answer(prompt) for prompt in prompts]
+    return requests_in(service) - before
+
+
+def killed_after(service, kind, step):
+    original = getattr(kind, step)
+
+    def and_die(*arguments):
+        original(*arguments)
+        raise Killed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(kind, step, and_die)
+        run(service.url, IN, "-o", OUT)
+
+
+@contextmanager
+def paused(service):
+    service.client.pause(all=True)
+    try:
+        yield
+    finally:
+        service.client.resume(all=True)
+
+
+def leave_open_batch(service, prompts):
+    """Within `paused`. Returns the batch's id once all of its lines are queued."""
+    before = requests_in(service)
+    write(prompts)
+    killed_after(service, Remote, "batch")
+    eventually(lambda: requests_in(service) == before + len(prompts))
+    return service.http.get("/v1/batches").json()["first_id"]
+
+
+def test_an_edit_costs_only_the_rows_that_it_changes(service):
+    assert runs(service, "abca") == 4
+    first = read_lines(OUT)
+    assert first[0]["id"] != first[3]["id"]
+    assert runs(service, "caab") == 0
+    assert sorted(map(str, read_lines(OUT))) == sorted(map(str, first))
+    assert runs(service, "adaac") == 2
+    assert runs(service, "abcde", "--limit", 2) == 0
+    assert len(texts()) == 2
+    assert runs(service, "abcde") == 1
+    assert runs(service, "abcde", "--max-tokens", 1) == 5
+
+
+def test_rows_that_ask_the_same_keep_their_own_answers_by_id(service):
+    def ids_of(labels):
+        write_lines(IN, *({"custom_id": label, "prompt": "Hi"} for label in labels))
+        run(service.url, IN, "-o", OUT)
+        return {line["custom_id"]: line["id"] for line in read_lines(OUT)}
+
+    assert ids_of("xyz") == ids_of("zxy")
+
+
+def test_a_finished_job_needs_no_service(service):
+    runs(service, "ab")
+    OUT.unlink()
+    with closed_port() as port:
+        assert run(f"http://127.0.0.1:{port}", IN, "-o", OUT).code == 0
+    assert texts() == [answer("a"), answer("b")]
+
+
+def test_only_what_failed_is_redone(service):
+    write(["a", "word " * 200_000])
+    before = requests_in(service)
+    assert [run(service.url, IN, "-o", OUT).code for _ in range(2)] == [1, 1]
+    assert requests_in(service) == before + 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [
+        (Journal, "open_batch"),
+        (Remote, "upload"),
+        (Journal, "save"),
+        (Remote, "create_batch"),
+        (Remote, "batch"),
+        (Journal, "store"),
+        (Remote, "delete_file"),
+        (Journal, "close_batch"),
+        (Journal, "commit"),
+    ],
+)
+def test_a_kill_after_any_step_repeats_nothing(service, kind, step):
+    before = requests_in(service)
+    write("abca")
+    killed_after(service, kind, step)
+    runs(service, "caba")
+    assert (requests_in(service) - before, files_in(service)) == (4, [])
+
+
+def test_a_large_job_is_split(service, monkeypatch):
+    monkeypatch.setattr(sending, "MAX_BATCH_LINES", 2)
+    assert runs(service, "abcda") == 5
+    batches = service.http.get("/v1/batches?limit=3").json()["data"]
+    assert [batch["request_counts"]["total"] for batch in batches] == [1, 2, 2]
+
+
+@pytest.mark.parametrize(("most", "cancelled"), [(10, 1), (0, 3)], ids=["lines", "batch"])
+def test_the_work_of_a_removed_row_is_stopped(service, monkeypatch, most, cancelled):
+    monkeypatch.setattr(dispatch, "MAX_SINGLE_CANCELS", most)
+    before = requests_in(service, "cancelled"), requests_in(service, "succeeded")
+    with ThreadPoolExecutor(1) as pool:
+        with paused(service):
+            leave_open_batch(service, "abc")
+            running = pool.submit(runs, service, "cda")
+            eventually(lambda: requests_in(service, "cancelled") == before[0] + cancelled)
+        running.result()
+    assert requests_in(service, "succeeded") == before[1] + 3
+
+
+def test_a_batch_that_was_cancelled_or_is_unknown_is_sent_again(service, new_service):
+    with paused(service):
+        service.http.post(f"/v1/batches/{leave_open_batch(service, 'ab')}/cancel")
+    assert runs(service, "ab") == 2
+    with paused(service):
+        batch_id = leave_open_batch(service, "cd")
+    assert runs(new_service(), "cd") == 2
+    state = lambda: service.http.get(f"/v1/batches/{batch_id}").json()  # noqa: E731
+    eventually(lambda: state()["output_file_id"])
+    for file in files_in(service):
+        service.http.delete(f"/v1/files/{file['id']}")
+
+
+def test_a_cancel_during_the_run_stands_and_an_edit_mixes_nothing_up(service):
+    before = requests_in(service)
+    write_lines(IN, *({"custom_id": label, "prompt": label} for label in "ab"))
+    with paused(service), ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run, service.url, IN, "-o", OUT)
+        eventually(lambda: requests_in(service) == before + 2)
+        write("xyz")
+        service.http.post(
+            f"/v1/batches/{service.http.get('/v1/batches').json()['first_id']}/cancel"
+        )
+        assert "2 batch_cancelled" in running.result().said
+    assert [line["custom_id"] for line in read_lines(OUT)] == ["a", "b"]
+
+
+def test_lost_replies_and_a_broken_stream_are_ridden_out(service, monkeypatch):
+    """The service does each thing, and the first reply of each kind never arrives whole."""
+    send, seen = httpx.Client.send, set()
+
+    def cut_short(chunks):
+        data = b"".join(chunks)
+        yield data[: len(data) // 2]
+        raise httpx.ReadError("gone")
+
+    def lossy(self, request, **options):
+        reply = send(self, request, **options)
+        if (kind := (request.method, *request.url.path.split("/")[2::2])) in seen:
+            return reply
+        seen.add(kind)
+        if "results" in kind:
+            return httpx.Response(200, content=cut_short(reply.iter_bytes()))
+        raise httpx.ReadError("gone")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(httpx.Client, "send", lossy)
+        assert runs(service, "abcde") == 5
+    assert (("GET", "batches", "results") in seen, files_in(service)) == (True, [])
+
+
+def test_ctrl_c_says_how_to_go_on_and_a_terminal_gets_a_bar(service):
+    before, shown = requests_in(service), b""
+    write("ab")
+    ours, theirs = pty.openpty()
+    arguments = [*COMMAND, IN, "-o", OUT, "--url", service.url]
+    environ = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    with paused(service), subprocess.Popen(arguments, stderr=theirs, env=environ) as command:
+        os.close(theirs)
+        while b"0/2 rows, 0 tokens/s, 0 failed, ETA" not in shown:
+            shown += os.read(ours, 4096)
+        command.send_signal(signal.SIGINT)
+        with suppress(OSError):
+            while more := os.read(ours, 4096):
+                shown += more
+    os.close(ours)
+    assert command.returncode == 130
+    assert b"run the same command again" in shown
+    assert b"queue-service cancel --batch batch_" in shown
+    runs(service, "ab")
+    assert requests_in(service) == before + 2
+
+
+def test_a_model_that_cannot_start_is_named_and_ends_a_run_on_its_own_stack(
+    new_service, monkeypatch
+):
+    service = new_service(models=[simulated(faults={"start_error": "No memory"})])
+    monkeypatch.setattr(holdups, "REPORT_SECONDS", 0.05)
+    write("a")
+
+    def stop_at_cause(_, reason):
+        if "No memory" in reason:
+            raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Progress, "held_up", stop_at_cause)
+        run(service.url, IN, "-o", OUT)
+    monkeypatch.setattr(run_command, "_service", lambda *_: nullcontext(service.url))
+    for arguments in ([IN, "-o", OUT], ["Hi"], ["Hi", "--stream"]):
+        assert "can't start" in run(None, *arguments).said
