@@ -78,7 +78,9 @@ class Dispatch:
         if not batch.id or not (state := self.remote.batch(batch.id)):
             self._collector.drop(batch)
             return None
-        if state["status"] in (*_ENDED, "cancelling"):
+        counts = state["request_counts"]
+        is_through = 0 < counts["total"] == counts["completed"] + counts["failed"]
+        if is_through or state["status"] in (*_ENDED, "cancelling"):
             return _Open(batch, batch.id, is_given_up=True)
         unwanted = self.journal.unwanted(batch, MAX_SINGLE_CANCELS + 1)
         if len(unwanted) > min(MAX_SINGLE_CANCELS, batch.count - 1):
@@ -153,7 +155,10 @@ class Dispatch:
 
     def _holdup(self, each: _Open) -> str:
         if (status := each.state["status"]) != "in_progress":
-            return f"{each.id} is {status}. That needs `queue-service workers`, and time."
+            advice = (
+                "" if self.own_stack else " If that lasts, see that `queue-service workers` runs."
+            )
+            return f"{each.id} is {status}.{advice}"
         queued = self.remote.get("/v1/requests", batch=each.id, status="queued", limit=1)["data"]
         if not queued:
             return ""
@@ -161,6 +166,8 @@ class Dispatch:
         holdup = holdups.holdup_of(waiting, lambda: self.remote.get("/v1/fleet"))
         if self.own_stack and holdup.cannot_start:
             raise JobError(f"The model can't start, so {each.id} stays queued: {holdup.reason}")
+        if not holdup.reason and each.state["request_counts"]["completed"]:
+            return ""  # Long answers, and no fault.
         return f"{each.id} is waiting for {waiting.model}. {holdup.reason}".strip()
 
 

@@ -1,0 +1,69 @@
+"""The peak memory of each process of a `dev`, and of a command beside it. Needs Linux's /proc."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+METHOD = """\
+Memory is the kernel's peak resident size (VmHWM) of each process, over all of its lives.
+Postgres is its largest process's private memory (RssAnon), sampled. Its shared buffers have a fixed
+size and count in the resident size of every backend that touches them, so they have their own row,
+which is no process and is not held to the goal.
+Kafka is resident size with the Java heap, which is capped at 1 GiB and counts once touched."""
+SHARED_BUFFERS = "postgres: shared buffers"
+
+_ROLL_CALL = Path(__file__).with_name("chaos") / "roll_call.py"
+
+
+class Peaks:
+    def __init__(self, folder: Path) -> None:
+        self.mebibytes: dict[str, float] = defaultdict(float)
+        self._actors_file = folder / "actors.json"
+        self._pids: dict[str, int] = {}
+
+    @contextlib.contextmanager
+    def watching(self, facts: dict[str, Any]) -> Iterator[None]:
+        self._pids = facts["pids"]
+        self._actors_file.unlink(missing_ok=True)
+        command = [sys.executable, "-P", _ROLL_CALL, facts["ray"], self._actors_file]
+        environ = os.environ | facts["ray_env"]
+        with subprocess.Popen(command, env=environ, stderr=subprocess.DEVNULL) as roll_call:
+            try:
+                yield
+            finally:
+                roll_call.kill()
+
+    def actors(self) -> dict[str, int]:
+        """By role."""
+        with contextlib.suppress(FileNotFoundError):
+            named = json.loads(self._actors_file.read_bytes())
+            return {name.split("-")[0]: pid for name, pid in named.items()}
+        return {}
+
+    def sample(self, command_pid: int) -> None:
+        self._note("the command", command_pid)
+        for role, pid in self.actors().items():
+            self._note(f"actor: {role}", pid)
+        for name in ("dev", "api", "workers", "kafka"):
+            self._note(name, self._pids[name])
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._pids["ray"]).children():
+                if process.name() in ("gcs_server", "raylet"):
+                    self._note(f"ray: {process.name()}", process.pid)
+            for process in psutil.Process(self._pids["postgres"]).children():
+                self._note("postgres", process.pid, "RssAnon")
+                self._note(SHARED_BUFFERS, process.pid, "RssShmem")
+
+    def _note(self, name: str, pid: int, figure: str = "VmHWM") -> None:
+        with contextlib.suppress(OSError):
+            if found := re.search(rf"{figure}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+                self.mebibytes[name] = max(self.mebibytes[name], int(found[1]) / 1024)
