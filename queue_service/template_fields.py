@@ -18,7 +18,7 @@ _WRITING = {"prompt", "content", "text", "input"}
 
 
 def types_at(steps: Sequence[str | int], url: object) -> frozenset[str]:
-    """JSON's names for what may stand at a place. None, where anything may."""
+    """JSON's names for what may stand at a place. Empty, where anything may."""
     models: list[type[BaseModel]] = [FlatEnvelope, NestedEnvelope]
     if steps[0] == "body" and len(steps) > 1:
         steps = steps[1:]
@@ -40,6 +40,15 @@ def fit(value: Any, name: str | int, types: frozenset[str]) -> Any:
     if isinstance(value, list) and "array" in types and (name != "content" or _are_parts(value)):
         return value
     return value if isinstance(value, dict) and "object" in types else text(value)
+
+
+def stand_in(source: str, name: str | int, types: frozenset[str]) -> Any:
+    """Something of the field's type, with which the rest of a template can be checked."""
+    if not types or "string" in types:
+        return "user" if name == "role" else source
+    if name == "messages":
+        return [{"role": "user", "content": source}]
+    return {} if "object" in types else None
 
 
 def _are_parts(items: list[Any]) -> bool:

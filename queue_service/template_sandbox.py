@@ -6,7 +6,7 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
-from jinja2 import StrictUndefined, Template, TemplateSyntaxError, filters, nodes
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError, nodes
 from jinja2.exceptions import TemplateRuntimeError
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -15,17 +15,12 @@ from jinja2.visitor import NodeTransformer
 
 from queue_service import template_values as values
 from queue_service import wording
+from queue_service.template_filters import Functions, filters_for, tests_for
 from queue_service.template_values import budget, text
 
-_FUNCTIONS = {"range": values.bounded_range, "namespace": Namespace, "dict": dict}
+_FUNCTIONS: Functions = {"range": values.bounded_range, "namespace": Namespace, "dict": dict}
 _UNSUPPORTED = (nodes.Macro, nodes.CallBlock, nodes.Block, nodes.Extends, nodes.Include)
 _IMPORTS = (nodes.Import, nodes.FromImport, nodes.EvalContextModifier)
-_FREE_FILTERS = ("abs", "count", "d", "default", "first", "float", "int", "last", "length")
-_LIST_FILTERS = (
-    *("dictsort", "groupby", "items", "list", "map", "max", "min", "reject", "rejectattr"),
-    *("reverse", "select", "selectattr", "sort", "unique"),
-)
-_TEXT_FILTERS = ("capitalize", "lower", "striptags", "title", "trim", "upper", "wordcount")
 _MAX_SUGGESTIONS = 200
 
 
@@ -89,6 +84,8 @@ class _Metering(NodeTransformer):
         if isinstance(node, nodes.For):
             fixed = sum(len(data.data) for data in node.find_all(nodes.TemplateData))
             node.iter = _filtered(node.iter, "_turns", nodes.Const(fixed))
+        elif isinstance(node, nodes.CondExpr) and node.expr2 is None:
+            node.expr2 = nodes.Const(None)
         elif isinstance(node, nodes.Concat):
             return _filtered(nodes.List(node.nodes, lineno=node.lineno), "join")
         elif isinstance(node, nodes.Call):
@@ -99,7 +96,7 @@ class _Metering(NodeTransformer):
         return node
 
 
-def _filtered(node: nodes.Expr, name: str, *arguments: nodes.Expr) -> nodes.Filter:
+def _filtered(node: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
 
 
@@ -113,8 +110,8 @@ def _metered_call(call: nodes.Call) -> nodes.Filter:
     else:
         message = wording.unknown("function", getattr(callee, "name", "…"), _FUNCTIONS)
         raise TemplateSyntaxError(message, call.lineno)
-    metered.kwargs, metered.dyn_args = list(call.kwargs), call.dyn_args
-    metered.dyn_kwargs = call.dyn_kwargs
+    for part in ("kwargs", "dyn_args", "dyn_kwargs"):
+        setattr(metered, part, getattr(call, part))
     return metered
 
 
@@ -123,59 +120,12 @@ def _write(value: Any) -> str:
     return printed
 
 
-def _on_text(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda value, *arguments, **options: function(text(value), *arguments, **options)
-
-
-def _join(items: Any, d: str = "", attribute: str | None = None) -> str:
-    pick = filters.make_attrgetter(sandbox(), attribute)
-    return values.join(map(pick, () if items is None else items), d)
-
-
-def _center(value: str, width: int = 80) -> str:
-    budget.handle(width)
-    return value.center(width)
-
-
-def _indent(value: str, width: int | str = 4, first: bool = False, blank: bool = False) -> str:
-    step = len(width) if isinstance(width, str) else width
-    budget.handle(step * (len(value.splitlines()) + 2))
-    return filters.do_indent(value, width, first, blank)
-
-
-def _round(value: float, precision: int = 0, method: Any = "common") -> float:
-    if abs(precision) > 100:
-        raise TemplateRuntimeError("The precision of round is over the limit of 100")
-    return filters.do_round(value, precision, method)
-
-
-def _sum(items: Any, attribute: str | None = None, start: float = 0) -> Any:
-    # Only numbers: to add up lists takes the square of their count.
-    return sum(map(filters.make_attrgetter(sandbox(), attribute), items), 0 + start)
-
-
 @cache
 def sandbox() -> _Sandbox:
     jinja = _Sandbox(undefined=_Missing, finalize=_write, keep_trailing_newline=True)
-    own = jinja.filters
-    listed: dict[str, Callable[..., Any]] = {
-        **{name: own[name] for name in _LIST_FILTERS},
-        **{name: _on_text(own[name]) for name in _TEXT_FILTERS},
-        "center": _on_text(_center),
-        "format": lambda pattern, *args, **named: values.interpolate(text(pattern), named or args),
-        "indent": _on_text(_indent),
-        "join": _join,
-        "replace": values.replace,
-        "round": _round,
-        "string": text,
-        "sum": _sum,
-        "tojson": values.to_json,
-        "truncate": _on_text(lambda *args, **named: filters.do_truncate(jinja, *args, **named)),
-    }
     jinja.globals = {}
-    jinja.filters = {
-        **{name: own[name] for name in _FREE_FILTERS},
-        **{name: values.charged(function) for name, function in listed.items()},
+    jinja.tests = tests_for(jinja)  # type: ignore[assignment]
+    jinja.filters = filters_for(jinja) | {
         "_function": lambda name, /, *args, **named: _FUNCTIONS[name](*args, **named),
         "_method": values.call_method,
         "_turns": values.turns,

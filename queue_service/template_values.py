@@ -33,7 +33,8 @@ MAX_INTEGER_BITS = 4096
 _ITEM = 64
 """What an item of a list or an object is charged, in characters."""
 
-_WIDTH = re.compile(r"%(?:\([^)]*\))?[-#0 +]*(\d*|\*)(?:\.(\d*|\*))?")
+_WIDTH = re.compile(r"%(?:\(\w+\))?[-#0 +]*(\*|\d*)(?:\.(\*|\d*))?")
+_ODD_NAME = re.compile(r"%\((?!\w+\))")
 _TEXT_METHODS = {
     *("capitalize", "casefold", "count", "endswith", "find", "isalnum", "isalpha", "isdigit"),
     *("islower", "isspace", "isupper", "join", "lower", "lstrip", "partition", "removeprefix"),
@@ -136,17 +137,17 @@ def join(items: Iterable[Any], separator: Any = "") -> str:
 
 
 def replace(value: Any, old: Any, new: Any, count: int = -1) -> str:
-    value, old, new = text(value), text(old), text(new)
-    budget.handle(len(value) + value.count(old) * len(new))
-    return value.replace(old, new, count)
+    whole, old, new = text(value), text(old), text(new)
+    budget.handle(len(whole) + whole.count(old) * len(new))
+    return whole.replace(old, new, count)
 
 
 def interpolate(pattern: str, values: Any) -> str:
     """Python's `%`, whose widths are read first."""
     places = _WIDTH.findall(pattern)
     widths = [width for place in places for width in place if width]
-    if "*" in widths:
-        raise TemplateRuntimeError("A format can't take its width from a value")
+    if "*" in widths or _ODD_NAME.search(pattern):
+        raise TemplateRuntimeError("A format can have no width of *, and only words as names")
     given = plain(list(values) if isinstance(values, tuple) else values)
     budget.handle(sum(map(int, widths)) + len(places) * len(text(given)))
     if isinstance(values, dict) and "%(" in pattern:

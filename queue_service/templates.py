@@ -33,13 +33,16 @@ class Template:
     names: frozenset[str]
     """The variables that it reads, and the keys that it names in `row["…"]` or `row.x`."""
 
+    opened: frozenset[str]
+    """The variables in which it looks up a key."""
+
     def __init__(self, document: Any) -> None:
         if not isinstance(document, dict) or not document:
             raise TemplateError(f"A template is an envelope: keys and values, {_EXAMPLE}.")
         self.document = document
-        self.names = frozenset()
+        self.names = self.opened = frozenset()
         self._values = 0
-        self._open: list[str] = []
+        self._stand_ins: dict[Steps, Any] = {}
         budget.reset({})
         self._render = self._compile(document, ())
         self._check_envelope()
@@ -74,10 +77,14 @@ class Template:
 
     def _compile_string(self, source: str, steps: Steps) -> Renderer:
         types = template_fields.types_at(steps, self.document.get("url", bodies.CHAT))
-        self._open.append(wording.path(steps))
+        self._stand_ins[steps] = template_fields.stand_in(source, steps[-1], types)
+        is_text = not types or "string" in types
         try:
-            tree = template_sandbox.parse(source if "string" in types else source.strip())
-            self.names |= {*meta.find_undeclared_variables(tree), *_row_keys(tree)}
+            tree = template_sandbox.parse(source if is_text else source.strip())
+            lookups = list(_lookups(tree))
+            self.opened |= {name for name, _ in lookups}
+            self.names |= meta.find_undeclared_variables(tree)
+            self.names |= {key for name, key in lookups if name == "row" and isinstance(key, str)}
             whole = template_sandbox.only_expression(tree)
             evaluate = template_sandbox.as_value(whole) if whole else template_sandbox.as_text(tree)
         except jinja2.TemplateSyntaxError as error:
@@ -99,11 +106,17 @@ class Template:
     def _check_envelope(self) -> None:
         """Refuse now what would fail for every row. A fault in a rendered field may not."""
         try:
-            parse_envelope(_sample(self.document))
+            parse_envelope(self._sample(self.document, ()))
         except RefusedError as refusal:
-            place = refusal.param
-            if place is None or not any(_is_within(place, field) for field in self._open):
+            if not any(_is_within(refusal.param or "", steps) for steps in self._stand_ins):
                 raise TemplateError(f"The template is no envelope. {refusal}") from None
+
+    def _sample(self, part: Any, steps: Steps) -> Any:
+        if isinstance(part, dict):
+            return {_key(k): self._sample(v, (*steps, _key(k))) for k, v in part.items()}
+        if isinstance(part, list):
+            return [self._sample(item, (*steps, index)) for index, item in enumerate(part)]
+        return self._stand_ins.get(steps, part.isoformat() if isinstance(part, date) else part)
 
 
 def load_template(path: Path) -> Template:
@@ -121,25 +134,20 @@ def _key(key: object) -> str:
     return str(key).lower() if isinstance(key, bool) else str(key)
 
 
-def _sample(part: Any) -> Any:
-    if isinstance(part, dict):
-        return {_key(key): _sample(value) for key, value in part.items()}
-    if isinstance(part, list):
-        return [_sample(item) for item in part]
-    return part.isoformat() if isinstance(part, date) else part
-
-
-def _is_within(place: str, field: str) -> bool:
+def _is_within(place: str, steps: Steps) -> bool:
+    field = wording.path(steps)
     return place == field or place.startswith((f"{field}.", f"{field}["))
 
 
-def _row_keys(tree: nodes.Template) -> Iterator[str]:
+def _lookups(tree: nodes.Template) -> Iterator[tuple[str, object]]:
+    """Each variable in which a key is looked up, and that key if it is written out."""
     for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
         match node:
-            case nodes.Getattr(node=nodes.Name(name="row"), attr=key):
-                yield key
-            case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(key))):
-                yield key
+            case nodes.Getattr(node=nodes.Name(name=name), attr=key):
+                yield name, key
+            case nodes.Getitem(node=nodes.Name(name=name), arg=index):
+                if not isinstance(index, nodes.Slice):
+                    yield name, index.value if isinstance(index, nodes.Const) else None
 
 
 def _syntax_fault(error: jinja2.TemplateSyntaxError, source: str) -> str:

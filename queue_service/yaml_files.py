@@ -1,6 +1,7 @@
 """Read a YAML or JSON file that a person wrote, and say clearly what is wrong with it."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from queue_service import wording
 
 MAX_FILE_BYTES = 1 << 20
 _QUOTE_IT = 'A value that holds {{ … }} needs quotes around it, as in prompt: "{{ text }}"'
+_CUT_TEMPLATE = re.compile(r"[ \t]+#\{\{")
 
 
 class YamlFileError(ValueError):
@@ -25,9 +27,17 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
-                raise _repeated(key.value, key.start_mark)
+                problem = f"the key {wording.quoted(key.value)} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+    def construct_scalar(self, node: Any) -> Any:
+        """In `prompt: Ticket #{{ id }}`, YAML would drop the end in silence."""
+        if _CUT_TEMPLATE.match(node.end_mark.buffer, node.end_mark.pointer):
+            problem = "the # starts a comment"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.end_mark)
+        return super().construct_scalar(node)
 
 
 def read_yaml(path: Path, what: str) -> Any:
@@ -62,11 +72,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(document := dict(pairs)) < len(pairs):
         raise ValueError("left to the YAML reader, which knows the line")
     return document
-
-
-def _repeated(key: object, mark: Any) -> yaml.MarkedYAMLError:
-    problem = f"the key {wording.quoted(key)} is given twice"
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:
