@@ -70,8 +70,11 @@ async def _check_names(scope: Scope, services: Services) -> None:
     """A misspelt name would pause nothing, and nobody would notice."""
     settings = services.settings
     _check("model", scope.model, set(settings.model_names))
-    _check("source", scope.source, {settings.kafka.requests_topic})
-    if scope.tenant and scope.tenant not in (named := {DEFAULT_TENANT, *settings.tenants}):
+    # Another tenant's topic is like one that does not exist.
+    sources = {source.topic for source in settings.sources if scope.tenant in ("", source.tenant)}
+    _check("source", scope.source, sources | {settings.kafka.requests_topic})
+    named = {DEFAULT_TENANT, *settings.tenants, *(source.tenant for source in settings.sources)}
+    if scope.tenant and scope.tenant not in named:
         _check("tenant", scope.tenant, named | await pauses.tenants(services.database))
 
 

@@ -1,15 +1,15 @@
-"""What a Kafka record asks for."""
+"""What a record on one of the service's own topics asks for."""
 
-from datetime import UTC, datetime
 from typing import Any
 
 from aiokafka import ConsumerRecord
 
-from queue_service import ids, strict_json
-from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
+from queue_service import strict_json
+from queue_service.acceptance import Request, accept, accept_as_failed
 from queue_service.envelope import RefusedError, check_size, is_meant_as_request, with_header_key
 from queue_service.kafka.letters import raw_header_key
 from queue_service.kafka.records import NotARequestError, read_accepted
+from queue_service.kafka.sources import arrival_of
 from queue_service.settings import Settings
 from queue_service.settings.service import DEFAULT_TENANT
 
@@ -20,14 +20,7 @@ def decode(record: ConsumerRecord, settings: Settings) -> Request:
         return read_accepted(record.value)
     document = _parse(record)
     keyed = with_header_key(document, raw_header_key(record))
-    arrival = Arrival(
-        DEFAULT_TENANT,
-        _time_of(record),
-        ids.from_record(
-            record.topic, record.partition, record.offset, record.timestamp, record.value
-        ),
-        source=record.topic,
-    )
+    arrival = arrival_of(record, DEFAULT_TENANT)
     try:
         check_size(len(record.value))
         return accept(keyed, arrival, settings)
@@ -44,11 +37,3 @@ def _parse(record: ConsumerRecord) -> Any:
         return strict_json.loads(record.value)
     except strict_json.NotJsonError as error:
         raise NotARequestError(str(error)) from None
-
-
-def _time_of(record: ConsumerRecord) -> datetime:
-    """Producers set timestamps themselves, to any number. Some send seconds, or nothing."""
-    now = datetime.now(UTC)
-    seconds = record.timestamp / 1000
-    believable = now.timestamp() - 10 * 365 * 86_400 < seconds < now.timestamp()
-    return datetime.fromtimestamp(seconds, UTC) if believable else now

@@ -1,4 +1,4 @@
-"""Delivery empties the outbox: to the results topic, and to webhooks. Each is at least once."""
+"""Delivery empties the outbox: to results topics, and to webhooks. Each is at least once."""
 
 import asyncio
 from collections import Counter
@@ -7,10 +7,8 @@ import structlog
 
 from queue_service.backoff import backoff
 from queue_service.consumers.pacing import Alarm, keep_trying
+from queue_service.consumers.publishing import ResultsPublisher
 from queue_service.consumers.webhooks import Parcel, WebhookSender, pack
-from queue_service.kafka import records
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.writer import Writer
 from queue_service.ledger import outbox, signals
 from queue_service.ledger.database import Database
 from queue_service.ledger.webhook_secrets import webhook_secrets
@@ -21,7 +19,6 @@ MAX_OPEN_FOR_A_TENANT = 256
 MAX_OPEN_BYTES = 256 << 20
 MAX_DESTINATION_BYTES = 8 << 20
 _WEBHOOK_GROUP = 128
-_RESULTS_GROUP = 500
 _GATHER_SECONDS = 0.02
 _SETTLE_SECONDS = 5
 _LONGEST_RETRY_SECONDS = 3600
@@ -43,55 +40,6 @@ class Delivery:
     def _on_ended(self, _: str) -> None:
         for part in self._parts:
             part.alarm.ring()
-
-
-class ResultsPublisher:
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self.alarm = Alarm()
-        self._kafka = settings.kafka
-        self._database = database
-        self._writer = Writer(settings.kafka)
-
-    async def run(self) -> None:
-        try:
-            while True:
-                if not await self._publish_group():
-                    await self.alarm.sleep()
-                await asyncio.sleep(_GATHER_SECONDS)
-        finally:
-            await self._writer.close()
-
-    async def _publish_group(self) -> int:
-        group = await keep_trying("results topic", self._take)
-        try:
-            await self._publish(group)
-        except KafkaUnavailableError:
-            await keep_trying("results topic", lambda: self._publish_unless_erased(group))
-        await keep_trying(
-            "results topic", lambda: outbox.remove(self._database, [d.id for d in group])
-        )
-        return len(group)
-
-    async def _take(self) -> list[outbox.Owed]:
-        size = _RESULTS_GROUP
-        return await outbox.take(
-            self._database,
-            "topic",
-            busy={},
-            per_destination=size,
-            limit=size,
-            seconds=_SETTLE_SECONDS,
-        )
-
-    async def _publish_unless_erased(self, group: list[outbox.Owed]) -> None:
-        await self._publish(await outbox.still_owed(self._database, group))
-
-    async def _publish(self, group: list[outbox.Owed]) -> None:
-        kafka = self._kafka
-        refused = await self._writer.write([records.result_record(d.status, kafka) for d in group])
-        await self._writer.write(
-            [records.short_result_record(group[i].status, kafka) for i in refused]
-        )
 
 
 class WebhookDispatcher:

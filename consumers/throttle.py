@@ -1,4 +1,4 @@
-"""Pause the requests topic while its tenant's backlog is full. What is not read waits in Kafka."""
+"""Pause a source while its tenant's backlog is full. What is not read waits in Kafka."""
 
 import math
 import time
@@ -18,19 +18,20 @@ log = structlog.get_logger()
 
 
 class Throttle:
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self.topic = settings.kafka.requests_topic
-        self._limit = settings.tenant(DEFAULT_TENANT).max_queued
+    def __init__(self, settings: Settings, database: Database, topic: str) -> None:
+        self.topic = topic
+        self._tenant = source.tenant if (source := settings.source(topic)) else DEFAULT_TENANT
+        self._limit = settings.tenant(self._tenant).max_queued
         self._database = database
         self._full_at = -math.inf
 
     async def apply(self, reader: Reader) -> None:
         """Called after each group from the topic, it lets one group at most pass the limit."""
-        backlog = (await unfinished_by_tenant(self._database)).get(DEFAULT_TENANT, 0)
+        backlog = (await unfinished_by_tenant(self._database)).get(self._tenant, 0)
         is_full = backlog >= self._limit
         reader.set_paused(self.topic, is_full)
         if is_full:
             if time.monotonic() - self._full_at > CALM_SECONDS:
-                facts = {"topic": self.topic, "tenant": DEFAULT_TENANT, "max_queued": self._limit}
+                facts = {"topic": self.topic, "tenant": self._tenant, "max_queued": self._limit}
                 log.warning("a topic is paused until its tenant's backlog has room", **facts)
             self._full_at = time.monotonic()

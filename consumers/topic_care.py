@@ -15,16 +15,20 @@ from queue_service.settings import KafkaSettings
 log = structlog.get_logger()
 
 
-async def keep_topics(settings: KafkaSettings) -> None:
+async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
     """Make a topic again when it is deleted, or else keep saying which one is missing."""
-    surveyor = Surveyor(settings)
+    surveyor = Surveyor(settings, topics)
+    announced: list[str] = []
 
     async def check() -> None:
         if missing := await surveyor.missing():
             if not settings.create_topics:
                 raise KafkaUnavailableError(f"Kafka lacks {', '.join(missing)}: create them")
-            log.warning("creating missing topics", topics=missing)
-            await create_topics(settings)
+            if missing != announced:
+                log.warning("creating missing topics", topics=missing)
+                announced[:] = missing
+            await create_topics(settings, missing)
+        announced.clear()
 
     try:
         while True:

@@ -11,17 +11,20 @@ from aiokafka import ConsumerRecord
 
 from queue_service.acceptance import Request
 from queue_service.consumers.decoding import decode
+from queue_service.consumers.lookout import Lookout
 from queue_service.consumers.pacing import POLL_SECONDS, keep_trying
+from queue_service.consumers.starting import find_starts
 from queue_service.consumers.throttle import Throttle
 from queue_service.kafka import records
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.lenient import Unreadable
 from queue_service.kafka.letters import stamped
 from queue_service.kafka.reader import Reader, open_reader
-from queue_service.kafka.topics import Partition, Position, Surveyor
+from queue_service.kafka.sources import Source
+from queue_service.kafka.topics import Partition, Position
 from queue_service.kafka.writer import Writer
 from queue_service.ledger import admission
-from queue_service.ledger.database import Database
+from queue_service.ledger.database import GROUP_BYTES, Database
 from queue_service.settings import Settings
 from queue_service.turns import in_turns
 
@@ -37,39 +40,42 @@ class TopicIntake:
     """Reads every partition whose number, modulo the count of intakes, is `index`."""
 
     def __init__(
-        self, settings: Settings, database: Database, topic: str, index: int, surveyor: Surveyor
+        self, settings: Settings, database: Database, topic: str, index: int, lookout: Lookout
     ) -> None:
         self.admitted: dict[Partition, int] = {}
         self._settings = settings
         self._database = database
         self._topic = topic
         self._index = index
-        self._surveyor = surveyor
+        self._lookout = lookout
         self._writer = Writer(settings.kafka)
-        is_source = topic not in settings.kafka.api_topics
-        self._throttle = Throttle(settings, database) if is_source else None
+        self._source = Source(source, settings) if (source := settings.source(topic)) else None
+        is_promised = topic in settings.kafka.api_topics
+        self._throttle = None if is_promised else Throttle(settings, database, topic)
         self._reopen_at = math.inf
+        self._stored: dict[Partition, Position] = {}
 
     async def run(self) -> None:
         try:
             while True:
-                await keep_trying("intake", self._follow)
+                await keep_trying(f"intake of {self._topic}", self._follow)
         finally:
             await self._writer.close()
 
     async def _follow(self) -> None:
         """Read on from the ledger's positions, until the topic changes or something fails."""
-        starts = await self._find_starts()
-        if not starts:
+        found = await find_starts(self._topic, self._settings, self._database, self._lookout)
+        if not (starts := self._mine(found)):
             await asyncio.sleep(POLL_SECONDS)
             return
-        generations, self._reopen_at = _generations(starts), math.inf
+        generations, self._reopen_at, found_at = _generations(starts), math.inf, time.monotonic()
+        self._stored = {}
         offsets = {partition: start.offset for partition, start in starts.items()}
         async with open_reader(self._settings.kafka, offsets) as reader:
             # A topic made anew is seen within a second. What was read of it by then is read again.
-            while _generations(ends := self._mine(await self._surveyor.ends())) == generations:
+            while _generations(ends := await self._ends(found_at)) == generations:
                 if await reader.is_stalled(ends):
-                    raise KafkaUnavailableError("reading has stalled, or a transaction is open")
+                    raise KafkaUnavailableError("reading has stalled")
                 if time.monotonic() > self._reopen_at:
                     return
                 if self._throttle:
@@ -88,16 +94,21 @@ class TopicIntake:
             self._hold(letters, reader, error)
         offsets = await reader.offsets()
         positions = {at: Position(generations[at], offset) for at, offset in offsets.items()}
-        await admission.admit(self._database, requests, positions)
-        self.admitted = offsets
+        if requests or positions != self._stored:
+            await admission.admit(self._database, requests, positions)
+        self._stored, self.admitted = positions, offsets
         if group and self._throttle:
             await self._throttle.apply(reader)
 
     async def _sort(
         self, group: list[ConsumerRecord], reader: Reader
     ) -> tuple[list[Request], list[Letter]]:
-        requests, letters, held = [], [], set()
+        requests: list[Request] = []
+        letters, held, size = [], set(), 0
         async for record in in_turns(group):
+            if size >= GROUP_BYTES:  # A template can make far more of a record than was fetched.
+                await admission.admit(self._database, requests, {})
+                requests, size = [], 0
             partition = (record.topic, record.partition)
             if partition in held:
                 continue
@@ -106,7 +117,8 @@ class TopicIntake:
                 letters.append((replace(record, value=None), record.value.reason))
                 continue
             try:
-                requests.append(decode(record, self._settings))
+                requests.append(self._decode(record))
+                size += len(requests[-1].body or b"")
             except records.NotARequestError as error:
                 letters.append((record, str(error)))
             except records.NewerVersionError as error:
@@ -119,6 +131,9 @@ class TopicIntake:
                 letters.append((record, f"The service can't read it: {type(error).__name__}."))
         return requests, letters
 
+    def _decode(self, record: ConsumerRecord) -> Request:
+        return self._source.request(record) if self._source else decode(record, self._settings)
+
     async def _bury(self, letters: list[Letter]) -> None:
         if not letters:
             return
@@ -127,7 +142,7 @@ class TopicIntake:
         too_large = [letters[index] for index in await self._writer.write(whole)]
         short = [stamped(records.short_dead_letter(r, why, kafka), r) for r, why in too_large]
         await self._writer.write(short)
-        log.warning("records went to the dead letters", count=len(letters))
+        log.warning("records went to the dead letters", topic=self._topic, count=len(letters))
 
     def _hold(self, letters: list[Letter], reader: Reader, cause: Exception) -> None:
         """A dead letter is not dropped: its partition waits, and the others go on."""
@@ -137,35 +152,13 @@ class TopicIntake:
             reader.hold_at((record.topic, record.partition), record.offset)
         self._reopen_at = min(self._reopen_at, time.monotonic() + HOLD_SECONDS)
 
-    async def _find_starts(self) -> dict[Partition, Position]:
-        ends = await self._surveyor.ends()
-        firsts = self._mine(await self._surveyor.starts())
-        stored = await admission.read_positions(self._database)
-        return {
-            at: _resume(at, stored.get(at), first, ends.get(at)) for at, first in firsts.items()
-        }
+    async def _ends(self, since: float) -> dict[Partition, Position]:
+        return self._mine((await self._lookout.survey(since)).of(self._topic))
 
     def _mine(self, positions: Mapping[Partition, Position]) -> dict[Partition, Position]:
         intakes = self._settings.workers.intakes
-        mine = (self._topic, self._index)
-        return {at: to for at, to in positions.items() if (at[0], at[1] % intakes) == mine}
+        return {at: to for at, to in positions.items() if at[1] % intakes == self._index}
 
 
 def _generations(positions: Mapping[Partition, Position]) -> dict[Partition, str]:
     return {partition: position.generation for partition, position in positions.items()}
-
-
-def _resume(
-    partition: Partition, stored: Position | None, first: Position, end: Position | None
-) -> Position:
-    """Where to read on. Going back too far is harmless, since a replay changes nothing."""
-    if stored is None or end is None or stored.generation != first.generation:
-        return first
-    if stored.offset < first.offset:
-        lost = first.offset - stored.offset
-        log.error("Kafka deleted records before intake read them", partition=partition, lost=lost)
-        return first
-    if stored.offset > end.offset:
-        log.error("Kafka's log is shorter than it was, and is read anew", partition=partition)
-        return first
-    return stored

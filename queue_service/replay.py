@@ -1,26 +1,31 @@
 """Send dead letters back through the door.
 
-A replay carries an idempotency key that follows from its letter. So however often it is sent, it
+A replay carries a key or a mark that follows from its letter. So however often it is sent, it
 is one request, and the ledger tells by that request's id whether a letter has been replayed.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
+
+from aiokafka import ConsumerRecord
+from aiokafka.errors import TopicAuthorizationFailedError
 
 from queue_service import ids, strict_json
 from queue_service.acceptance import Arrival, accept
 from queue_service.envelope import RefusedError, check_size, is_meant_as_request, parse_envelope
+from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.letterbox import Letterbox, NoLetterError
-from queue_service.kafka.letters import Letter, field_key, own_headers
+from queue_service.kafka.letters import Letter, field_key, marked_headers, own_headers
+from queue_service.kafka.records import NotARequestError
+from queue_service.kafka.sources import Source
 from queue_service.kafka.writer import Record, Writer
-from queue_service.ledger import statuses
-from queue_service.ledger.database import GROUP_BYTES, Database, LedgerUnavailableError
+from queue_service.ledger.database import GROUP_BYTES
+from queue_service.replayed import Becoming, States, becoming
 from queue_service.settings import Settings
 from queue_service.settings.service import DEFAULT_TENANT
 
-_LOOKUP_IDS = 100
 _REMEMBERED = 100_000
 
 
@@ -36,37 +41,13 @@ class _Refusal(Exception):
     """A letter is not sent. The message says why."""
 
 
-def request_id_of(idempotency_key: str) -> str:
-    return ids.from_key(DEFAULT_TENANT, idempotency_key)
-
-
-class States:
-    """What the ledger knows of replays. Listing and replaying both go on without it."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        self.outage: str | None = None
-
-    async def of(self, request_ids: Collection[str]) -> dict[str, str]:
-        wanted = list(request_ids)
-        found: dict[str, str] = {}
-        while wanted and self.outage is None:
-            some, wanted = wanted[:_LOOKUP_IDS], wanted[_LOOKUP_IDS:]
-            try:
-                known = await statuses.known(self._database, DEFAULT_TENANT, some)
-            except LedgerUnavailableError as error:
-                self.outage = str(error)
-            else:
-                found |= {i: k.status["status"] if k.status else "erased" for i, k in known.items()}
-        return found
-
-
 class Replay:
     def __init__(self, settings: Settings, box: Letterbox, writer: Writer, states: States) -> None:
         self._settings = settings
         self._box = box
         self._writer = writer
         self._states = states
+        self._sources = {source.topic: Source(source, settings) for source in settings.sources}
         self._seen: set[int] = set()
 
     def unseen(self, letters: Sequence[Letter]) -> list[Letter]:
@@ -75,26 +56,27 @@ class Replay:
             self._seen.clear()
         fresh = []
         for letter in letters:
-            if (same := hash((letter.header_key, letter.record.value))) not in self._seen:
+            request = becoming(self._settings, letter.origin, letter.header_key, letter.replay_mark)
+            if (same := hash((request, letter.record.value))) not in self._seen:
                 self._seen.add(same)
                 fresh.append(letter)
         return fresh
 
     async def send(self, letters: Sequence[Letter], mended: bytes | None = None) -> list[Outcome]:
         """An outcome for each letter, in order, once Kafka has those that are sent."""
-        keys = {letter.id: _keys(letter, mended) for letter in letters}
-        states = await self._states.of({request_id_of(k) for its in keys.values() for k in its})
+        requests = {letter.id: self._requests(letter, mended) for letter in letters}
+        states = await self._states.of({request for its in requests.values() for request in its})
         outcomes: list[Outcome] = []
         unsent: dict[int, Record] = {}
         size = 0
         for letter in letters:
             try:
-                self._check_origin(letter)
-                if known := [i for i in map(request_id_of, keys[letter.id]) if i in states]:
+                topic = self._topic_for(letter)
+                if known := [r.id for r in requests[letter.id] if r.id in states]:
                     said = f"Nothing was sent. Its request has the status {states[known[0]]}."
                     outcomes.append(Outcome(str(letter.id), "already_replayed", known[0], said))
                     continue
-                record = await self._record(letter, mended)
+                record = await self._record(letter, topic, mended)
                 outcomes.append(self._foresee(letter, record, is_mended=mended is not None))
             except _Refusal as refusal:
                 outcomes.append(Outcome(str(letter.id), "refused", message=str(refusal)))
@@ -106,18 +88,29 @@ class Replay:
         await self._write(unsent, outcomes)
         return outcomes
 
-    def _check_origin(self, letter: Letter) -> None:
-        """Only the requests topic is ever written, where no record can choose its tenant."""
+    def _requests(self, letter: Letter, mended: bytes | None) -> list[Becoming]:
+        """Those that the letter may have become."""
+        keys = (field_key(mended), field_key(letter.record.value) or letter.header_key)
+        return [becoming(self._settings, letter.origin, k, letter.replay_mark) for k in keys if k]
+
+    def _topic_for(self, letter: Letter) -> str:
+        """Only topics are ever written whose tenant the settings name, and no record can choose."""
         kafka, origin = self._settings.kafka, letter.origin
         if origin and origin.topic in kafka.api_topics:
             raise _Refusal(
                 f"It is from {origin.topic}, where a record names its tenant. Submit it anew "
                 "through the API, with a key of the tenant."
             )
-        if not origin or origin.topic != kafka.requests_topic:
-            raise _Refusal(f"Its headers don't say that it is from {kafka.requests_topic}.")
+        if not origin or origin.topic not in (kafka.requests_topic, *self._sources):
+            raise _Refusal(
+                f"Its headers don't say that it is from {kafka.requests_topic}, or from a source "
+                "in these settings."
+            )
+        if not self._box.has_topic(origin.topic):
+            raise _Refusal(f"Its topic, {origin.topic}, is missing or forbidden.")
+        return origin.topic
 
-    async def _record(self, letter: Letter, mended: bytes | None) -> Record:
+    async def _record(self, letter: Letter, topic: str, mended: bytes | None) -> Record:
         try:
             whole = await self._box.whole(letter)
         except NoLetterError as error:
@@ -127,12 +120,15 @@ class Replay:
         if not (value := mended or whole.value):
             raise _Refusal("It has no value. Give the request with --value.")
         # The letter of a record with no key has its origin for one.
-        key = b"" if whole.key in (None, str(letter.origin).encode()) else whole.key
-        headers = own_headers(whole, letter.header_key)
-        return Record(self._settings.kafka.requests_topic, key, value, headers)
+        key = None if whole.key == str(letter.origin).encode() else whole.key
+        if topic in self._sources:
+            return Record(topic, key, value, marked_headers(whole, letter.replay_mark))
+        return Record(topic, key, value, own_headers(whole, letter.header_key))
 
     def _foresee(self, letter: Letter, record: Record, *, is_mended: bool) -> Outcome:
         """What intake will make of the record."""
+        if source := self._sources.get(record.topic):
+            return Outcome(str(letter.id), "sent", self._foresee_from(source, letter, record))
         document = None
         try:
             document = strict_json.loads(record.value or b"")
@@ -145,8 +141,19 @@ class Replay:
             return Outcome(str(letter.id), "still_bad", message=str(error))
         except Exception as error:
             raise _Refusal(f"This release can't read it: {type(error).__name__}.") from None
-        request_id = request_id_of(field_key(record.value) or letter.header_key)
+        request_id = ids.from_key(DEFAULT_TENANT, field_key(record.value) or letter.header_key)
         return Outcome(str(letter.id), "sent", request_id)
+
+    def _foresee_from(self, source: Source, letter: Letter, record: Record) -> str:
+        """Others read a source's topic too, so nothing is sent there that would not run."""
+        arriving: ConsumerRecord = replace(letter.record, **asdict(record))
+        try:
+            request = source.request(arriving)
+        except NotARequestError as error:
+            raise _Refusal(f"It would not run. {error}") from None
+        if request.refusal and (self._settings.models or request.refusal.param != "model"):
+            raise _Refusal(f"It would not run. {request.refusal}")
+        return request.id
 
     def _check(self, document: object) -> None:
         # An operator's settings may name nothing but Kafka.
@@ -157,14 +164,14 @@ class Replay:
             parse_envelope(document)
 
     async def _write(self, unsent: dict[int, Record], outcomes: list[Outcome]) -> None:
-        places = list(unsent)
-        said = f"It is larger than max.message.bytes of {self._settings.kafka.requests_topic}."
-        for index in await self._writer.write(list(unsent.values())):
-            at = places[index]
-            outcomes[at] = replace(outcomes[at], outcome="refused", request_id=None, message=said)
-
-
-def _keys(letter: Letter, mended: bytes | None) -> list[str]:
-    """The keys under which the letter may have become a request."""
-    keys = (field_key(mended), field_key(letter.record.value) or letter.header_key)
-    return [key for key in keys if key]
+        for topic in {record.topic for record in unsent.values()}:
+            places = [place for place, record in unsent.items() if record.topic == topic]
+            said = f"It is larger than max.message.bytes of {topic}."
+            try:
+                refused = await self._writer.write([unsent[place] for place in places])
+            except KafkaUnavailableError as error:
+                if not isinstance(error.__cause__, TopicAuthorizationFailedError):
+                    raise
+                refused, said = list(range(len(places))), f"Kafka forbids us to write to {topic}."
+            for at in (places[index] for index in refused):
+                outcomes[at] = Outcome(outcomes[at].id, "refused", message=said)

@@ -22,7 +22,8 @@ from queue_service.settings import Settings
 if TYPE_CHECKING:
     from queue_service.kafka.letterbox import Letterbox, Summary
     from queue_service.kafka.letters import LetterId
-    from queue_service.replay import Outcome, States
+    from queue_service.replay import Outcome
+    from queue_service.replayed import States
 
 T = TypeVar("T")
 
@@ -74,13 +75,13 @@ def replay(
     every: Annotated[bool, typer.Option("--all", help="Every letter that is there now.")] = False,
     value: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="A mended envelope to send, or - for standard input."),
+        typer.Option(metavar="FILE", help="A mended value to send, or - for standard input."),
     ] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
 ) -> None:
-    """Send letters back to the requests topic. A letter becomes at most one request."""
+    """Send letters back to their topic. A letter becomes at most one request."""
     wanted = list(dict.fromkeys(map(_parse_id, letter_ids or ())))
     if every == bool(wanted):
         raise CommandError("Give either the ids of letters or --all.")
@@ -96,14 +97,14 @@ def replay(
 async def _page(
     settings: Settings, limit: int, after: "list[LetterId] | None"
 ) -> tuple[list[dict[str, Any]], str]:
-    from queue_service.replay import request_id_of
+    from queue_service.replayed import becoming
 
     async with _open(settings) as (box, states):
         letters, rest = await box.page(limit, after)
-        request_ids = [request_id_of(letter.idempotency_key) for letter in letters]
-        found = await states.of(request_ids)
+        requests = [becoming(settings, x.origin, x.idempotency_key, x.replay_mark) for x in letters]
+        found = await states.of(requests)
     rows = []
-    for letter, request_id in zip(letters, request_ids, strict=True):
+    for letter, (_, request_id) in zip(letters, requests, strict=True):
         status = found.get(request_id)
         replayed = None if states.outage else status is not None
         request = {"replayed": replayed, "request_id": status and request_id, "status": status}
@@ -174,9 +175,10 @@ async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Coun
 async def _open(settings: Settings) -> "AsyncIterator[tuple[Letterbox, States]]":
     from queue_service.kafka.letterbox import open_letterbox
     from queue_service.ledger.database import open_database
-    from queue_service.replay import States
+    from queue_service.replayed import States
 
-    async with open_letterbox(settings.kafka) as box, open_database(settings.postgres) as database:
+    letterbox = open_letterbox(settings.kafka, [source.topic for source in settings.sources])
+    async with letterbox as box, open_database(settings.postgres) as database:
         yield box, (states := States(database))
     if states.outage:
         _say(f"What was replayed before is not known. {states.outage}")

@@ -39,6 +39,7 @@ class Summary:
     preview: str | None
     is_truncated: bool
     idempotency_key: str
+    replay_mark: str
 
 
 class Letterbox:
@@ -46,6 +47,9 @@ class Letterbox:
         self._topic = topic
         self._reader = reader
         self._spans = spans
+
+    def has_topic(self, topic: str) -> bool:
+        return (topic, 0) in self._spans
 
     async def get(self, letter_id: LetterId) -> Letter:
         if record := await self._record(Origin(self._topic, letter_id.partition, letter_id.offset)):
@@ -123,17 +127,27 @@ class Letterbox:
 
 
 @asynccontextmanager
-async def open_letterbox(settings: KafkaSettings) -> AsyncIterator[Letterbox]:
+async def open_letterbox(
+    settings: KafkaSettings, sources: Sequence[str] = ()
+) -> AsyncIterator[Letterbox]:
     topic = settings.dead_letters_topic
-    surveyor = Surveyor(settings, [topic, *settings.intake_topics])
+    surveyor = Surveyor(settings, [topic, *settings.intake_topics, *sources])
     try:
-        starts, ends = await surveyor.starts(), await surveyor.ends()
+        starts, ends = await surveyor.starts(), await surveyor.committed_ends()
     finally:
         await surveyor.close()
-    spans = {at: range(starts[at].offset, ends[at].offset) for at in starts.keys() & ends.keys()}
-    if (topic, 0) not in spans:
+    if not (starts.of(topic) and ends.of(topic)):
         raise NoLetterError(f"Kafka has no topic {topic}. Check the setting kafka.topic_prefix.")
+    # An origin that can't be asked costs only the letters that need it.
+    topics = starts.found.keys() & ends.found.keys()
+    spans = {
+        at: range(starts.of(name)[at].offset, ends.of(name)[at].offset)
+        for name in topics
+        for at in starts.of(name).keys() & ends.of(name).keys()
+    }
     async with open_reader(settings, {at: span.stop for at, span in spans.items()}) as reader:
+        for name in topics:
+            reader.set_paused(name, True)
         yield Letterbox(topic, reader, spans)
 
 
@@ -151,4 +165,5 @@ def _summary(letter: Letter) -> Summary:
         None if value is None else wording.one_line(value, PREVIEW_CHARACTERS),
         letter.is_truncated,
         field_key(value) or letter.header_key,
+        letter.replay_mark,
     )

@@ -11,16 +11,15 @@ from aiokafka import ConsumerRecord
 
 from queue_service import strict_json, wording
 from queue_service.envelope import salvage_options, with_header_key
-from queue_service.kafka.writer import Record
+from queue_service.kafka.writer import Headers, Record
 
 KEY_HEADER = "Idempotency-Key"
+REPLAY_HEADER = "qs-replay"
 
 # Less than a truncated letter keeps, so that it has the mark of the whole record.
 _MARKED_BYTES = 16 << 10
 _NUMBER = "[0-9]{1,18}"
 _LAST_SECOND = 253_402_300_799
-
-Headers = list[tuple[str, bytes]]
 
 
 @dataclass(frozen=True, slots=True, order=True)
@@ -88,6 +87,11 @@ class Letter:
         """The idempotency key that a replay has in its header."""
         return header_key(self.record) or f"dead-letter:{self.mark}"
 
+    @property
+    def replay_mark(self) -> str:
+        """What a replay to a source has in its header. The letter of a replay keeps it."""
+        return replay_mark(self.record) or self.mark
+
     def is_about(self, record: ConsumerRecord) -> bool:
         """Whether this is still that record: a topic made anew has others at the same offsets."""
         time = self._header("qs-timestamp") and b"%d" % record.timestamp
@@ -101,9 +105,16 @@ class Letter:
 def stamped(letter: Record, origin: ConsumerRecord) -> Record:
     """With what a replay needs to know of the origin, even where the letter is truncated."""
     headers = [*letter.headers, ("qs-timestamp", b"%d" % origin.timestamp)]
+    if mark := replay_mark(origin):
+        headers.append((REPLAY_HEADER, mark.encode()))
     if (key := header_key(origin)) and not any(map(_is_key, headers)):
         headers.append((KEY_HEADER, key.encode()))
     return replace(letter, headers=headers)
+
+
+def replay_mark(record: ConsumerRecord) -> str | None:
+    marks = (value for name, value in record.headers if name == REPLAY_HEADER and value)
+    return next((mark[:64].decode(errors="replace") for mark in marks), None)
 
 
 def raw_header_key(record: ConsumerRecord) -> bytes | None:
@@ -130,7 +141,13 @@ def own_headers(record: ConsumerRecord, key: str) -> Headers:
     return [*kept, (KEY_HEADER, key.encode())]
 
 
-def _is_key(header: tuple[str, bytes]) -> bool:
+def marked_headers(record: ConsumerRecord, mark: str) -> Headers:
+    """All the headers that the record's writer gave it, and the mark of a replay to a source."""
+    kept = [header for header in record.headers if not header[0].startswith("qs-")]
+    return [*kept, (REPLAY_HEADER, mark.encode())]
+
+
+def _is_key(header: tuple[str, bytes | None]) -> bool:
     return header[0].lower() == KEY_HEADER.lower()
 
 

@@ -90,15 +90,18 @@ class Topic:
     leaders: dict[int, int]
 
 
-async def describe(client: AIOKafkaClient, names: list[str]) -> list[Topic]:
-    """Those of the topics that exist."""
+async def describe(client: AIOKafkaClient, names: list[str]) -> tuple[list[Topic], dict[str, str]]:
+    """Those of the topics that exist, and why Kafka says nothing of some, such as an ACL."""
     reply = await client.send(client.get_random_node(), _Call(names))
-    topics = []
+    topics, faults = [], {}
     for error, name, high, low, _, partitions, _ in reply.topics:
-        if error == UnknownTopicOrPartitionError.errno:
-            continue
-        if error:
-            raise for_code(error)(name)
-        leaders = {index: leader for _, index, leader, *_ in partitions}
-        topics.append(Topic(name, f"{high % 2**64:016x}{low % 2**64:016x}", leaders))
-    return topics
+        if not error:
+            leaders = {index: leader for _, index, leader, *_ in partitions}
+            topics.append(Topic(name, f"{high % 2**64:016x}{low % 2**64:016x}", leaders))
+        elif error != UnknownTopicOrPartitionError.errno:
+            faults[name] = fault(error, name)
+    return topics, faults
+
+
+def fault(code: int, topic: str) -> str:
+    return f"Kafka answers {for_code(code).message} for the topic {topic}"

@@ -10,8 +10,10 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka import client as plain_client
 from aiokafka.client import AIOKafkaClient, CoordinationType
 from aiokafka.protocol.commit import OffsetCommitRequest
+from aiokafka.protocol.metadata import MetadataRequest
 
 from queue_service.kafka import lenient
 from queue_service.kafka.connection import (
@@ -128,6 +130,7 @@ async def open_reader(
     settings: KafkaSettings, offsets: Mapping[Partition, int]
 ) -> AsyncIterator[Reader]:
     lenient.install()
+    plain_client.MetadataRequest = _metadata_request
     connection = Connection(
         lambda: _create(settings), AIOKafkaConsumer.start, AIOKafkaConsumer.stop
     )
@@ -139,6 +142,11 @@ async def open_reader(
         yield Reader(consumer)
     finally:
         await connection.close()
+
+
+def _metadata_request(topics: list[str] | None = None) -> MetadataRequest:
+    """aiokafka's own lets a broker create the topics, and so would bring back a deleted source."""
+    return MetadataRequest(topics, allow_auto_topic_creation=not topics)
 
 
 def _create(settings: KafkaSettings) -> tuple[AIOKafkaConsumer, AIOKafkaClient]:

@@ -1,21 +1,28 @@
 """Create the service's topics, and see how far each partition reaches."""
 
+import asyncio
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import TopicAlreadyExistsError, for_code
 from aiokafka.protocol.offset import OffsetRequest
 
-from queue_service.kafka.connection import Connection, client_options, plain_connection
-from queue_service.kafka.metadata import Topic, describe
+from queue_service.kafka.connection import (
+    Connection,
+    KafkaUnavailableError,
+    client_options,
+    plain_connection,
+)
+from queue_service.kafka.metadata import Topic, describe, fault
 from queue_service.limits import MAX_RECORD_BYTES
 from queue_service.settings import KafkaSettings
 
 _LATEST, _EARLIEST = -1, -2
 _NOT_A_BROKER = -1
-_READ_UNCOMMITTED = 0
+_READ_UNCOMMITTED, _READ_COMMITTED = 0, 1
 
 Partition = tuple[str, int]
 
@@ -28,8 +35,25 @@ class Position:
     offset: int
 
 
-async def create_topics(settings: KafkaSettings) -> None:
-    """Create the topics that are missing, and leave the others as they are."""
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """A topic that is in neither of the two does not exist."""
+
+    found: dict[str, dict[Partition, Position]] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+
+    def of(self, topic: str) -> dict[Partition, Position]:
+        if topic in self.faults:
+            raise KafkaUnavailableError(self.faults[topic])
+        return self.found.get(topic, {})
+
+    def whole(self) -> dict[Partition, Position]:
+        topics = (*self.faults, *self.found)
+        return {at: position for topic in topics for at, position in self.of(topic).items()}
+
+
+async def create_topics(settings: KafkaSettings, names: list[str] | None = None) -> None:
+    """Create the service's topics, or else those named. One that exists is left as it is."""
 
     def create() -> tuple[AIOKafkaAdminClient, AIOKafkaClient]:
         admin = AIOKafkaAdminClient(**client_options(settings))
@@ -47,7 +71,7 @@ async def create_topics(settings: KafkaSettings) -> None:
             reply = await admin.create_topics(
                 [
                     NewTopic(name, settings.partitions, copies, topic_configs=config)
-                    for name in settings.topics
+                    for name in names or settings.topics
                 ]
             )
             for name, code, message in reply.topic_errors:
@@ -61,40 +85,60 @@ class Surveyor:
     """Asks for the ends of partitions, on a connection that no long fetch holds up."""
 
     def __init__(self, settings: KafkaSettings, topics: list[str] | None = None) -> None:
-        self._settings = settings
-        self._topics = topics or settings.intake_topics
+        self.topics = topics or settings.intake_topics
         self._connection = plain_connection(settings)
 
     async def ends(self) -> dict[Partition, Position]:
         """Past the last record of each partition, open transactions included."""
-        return await self._survey(_LATEST)
+        return (await self._survey(self.topics, _LATEST)).whole()
 
-    async def starts(self) -> dict[Partition, Position]:
-        return await self._survey(_EARLIEST)
+    async def committed_ends(self, *topics: str) -> Survey:
+        """As far as can be read now, which is up to the first open transaction."""
+        return await self._survey(list(topics) or self.topics, _LATEST, _READ_COMMITTED)
+
+    async def starts(self, *topics: str) -> Survey:
+        return await self._survey(list(topics) or self.topics, _EARLIEST)
 
     async def missing(self) -> list[str]:
-        """Those of the service's topics that don't exist."""
+        """Those of the topics that are known not to exist."""
         async with self._connection.use() as client:
-            found = {topic.name for topic in await describe(client, self._settings.topics)}
-        return [name for name in self._settings.topics if name not in found]
+            topics, faults = await describe(client, self.topics)
+        there = {topic.name for topic in topics} | faults.keys()
+        return [name for name in self.topics if name not in there]
 
     async def close(self) -> None:
         await self._connection.close()
 
-    async def _survey(self, end: int) -> dict[Partition, Position]:
+    async def _survey(
+        self, names: list[str], end: int, isolation: int = _READ_UNCOMMITTED
+    ) -> Survey:
         async with self._connection.use() as client:
-            topics = await describe(client, self._topics)
-            generations = {topic.name: topic.generation for topic in topics}
-            found: dict[Partition, Position] = {}
+            topics, faults = await describe(client, names)
+        generations = {topic.name: topic.generation for topic in topics}
+        found: dict[str, dict[Partition, Position]] = defaultdict(dict)
+
+        async def ask(leader: int, wanted: dict[str, list[int]]) -> None:
+            query = [(name, [(index, end) for index in its]) for name, its in wanted.items()]
+            try:
+                replies = await self._ask(leader, OffsetRequest(_NOT_A_BROKER, isolation, query))
+            except KafkaUnavailableError as error:
+                faults.update(dict.fromkeys(wanted, str(error)))
+                return
+            for name, partitions in replies:
+                for index, code, _, offset in partitions:
+                    found[name][name, index] = Position(generations[name], offset)
+                    faults.update({name: fault(code, name)} if code else {})
+
+        async with asyncio.TaskGroup() as tasks:
             for leader, wanted in _by_leader(topics).items():
-                query = [(name, [(index, end) for index in its]) for name, its in wanted.items()]
-                request = OffsetRequest(_NOT_A_BROKER, _READ_UNCOMMITTED, query)
-                for name, partitions in (await client.send(leader, request)).topics:
-                    for index, code, _, offset in partitions:
-                        if code:
-                            raise for_code(code)(name)
-                        found[name, index] = Position(generations[name], offset)
-            return found
+                tasks.create_task(ask(leader, wanted))
+        return Survey({name: its for name, its in found.items() if name not in faults}, faults)
+
+    async def _ask(self, leader: int, request: OffsetRequest) -> Any:
+        if leader == _NOT_A_BROKER:
+            raise KafkaUnavailableError("A partition has no leader")
+        async with self._connection.use() as client:
+            return (await client.send(leader, request)).topics
 
 
 def _by_leader(topics: list[Topic]) -> dict[int, dict[str, list[int]]]:

@@ -7,33 +7,43 @@ from dataclasses import dataclass, field
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.client import AIOKafkaClient
-from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError, RecordListTooLargeError
+from aiokafka.errors import (
+    CorruptRecordException,
+    KafkaConnectionError,
+    MessageSizeTooLargeError,
+    RecordListTooLargeError,
+    UnknownError,
+)
 
 from queue_service.kafka.connection import DEADLINE_SECONDS, Connection, client_options
 from queue_service.limits import MAX_RECORD_BYTES
 from queue_service.settings import KafkaSettings
 
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
+# aiokafka has no class for INVALID_RECORD, a compacted topic's reply to a record with no key.
+_INVALID = (CorruptRecordException, UnknownError)
 _SLOWEST_BYTES_A_SECOND = 4 << 20
+
+Headers = list[tuple[str, bytes | None]]
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     topic: str
-    key: bytes
-    """Empty for a record with no key."""
+    key: bytes | None
     value: bytes | None
-    headers: list[tuple[str, bytes]] = field(default_factory=list)
+    headers: Headers = field(default_factory=list)
 
 
 class Writer:
     def __init__(self, settings: KafkaSettings) -> None:
         self._connection = Connection(lambda: _create(settings), AIOKafkaProducer.start, _stop)
 
-    async def write(self, records: Sequence[Record]) -> list[int]:
+    async def write(self, records: Sequence[Record], *, or_invalid: bool = False) -> list[int]:
         """Write the records, and return the indexes of those that Kafka refused as too large."""
         if not records:
             return []
+        refusals = _TOO_LARGE + _INVALID if or_invalid else _TOO_LARGE
         size = sum(len(record.value or b"") for record in records)
         seconds = DEADLINE_SECONDS + size // _SLOWEST_BYTES_A_SECOND
         async with self._connection.use(seconds) as producer:
@@ -46,9 +56,9 @@ class Writer:
                 for ack in acks:
                     ack.cancel()
             for outcome in outcomes:
-                if isinstance(outcome, BaseException) and not isinstance(outcome, _TOO_LARGE):
+                if isinstance(outcome, BaseException) and not isinstance(outcome, refusals):
                     raise outcome
-        return [index for index, outcome in enumerate(outcomes) if isinstance(outcome, _TOO_LARGE)]
+        return [index for index, outcome in enumerate(outcomes) if isinstance(outcome, refusals)]
 
     async def close(self) -> None:
         await self._connection.close()
@@ -82,8 +92,7 @@ async def _stop(producer: AIOKafkaProducer) -> None:
 async def _send(producer: AIOKafkaProducer, record: Record) -> "asyncio.Future[object]":
     ack: asyncio.Future[object]
     try:
-        key = record.key or None
-        ack = await producer.send(record.topic, record.value, key, headers=record.headers)
+        ack = await producer.send(record.topic, record.value, record.key, headers=record.headers)
     except MessageSizeTooLargeError as error:
         ack = asyncio.get_running_loop().create_future()
         ack.set_exception(error)

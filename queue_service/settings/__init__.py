@@ -3,6 +3,7 @@
 from queue_service.settings.loading import SettingsError, load_settings, parse_settings
 from queue_service.settings.models import ModelSettings
 from queue_service.settings.service import KafkaSettings, PostgresSettings, Settings
+from queue_service.settings.sources import SourceSettings
 
 __all__ = [
     "KafkaSettings",
@@ -10,6 +11,7 @@ __all__ = [
     "PostgresSettings",
     "Settings",
     "SettingsError",
+    "SourceSettings",
     "load_settings",
     "parse_settings",
 ]

@@ -20,9 +20,9 @@ from queue_service import wording
 from queue_service.envelope import Webhook
 from queue_service.settings.files import FileSettings
 from queue_service.settings.models import ModelSettings, Name
+from queue_service.settings.sources import DEFAULT_TENANT as DEFAULT_TENANT
+from queue_service.settings.sources import MAX_SOURCES, SourceSettings, check_sources
 from queue_service.validation import Document
-
-DEFAULT_TENANT = "default"
 
 _HOST = r"(\[[^\]]+\]|[^@/?#:,\[\]]*)(:[0-9]{1,5})?"
 _OPTION = r"\w+=[^&#]*"
@@ -191,6 +191,7 @@ class Settings(Document):
     retention: RetentionSettings = RetentionSettings()
     files: FileSettings = FileSettings()
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
+    sources: list[SourceSettings] = Field(default_factory=list, max_length=MAX_SOURCES)
     media_hosts: list[Annotated[str, AfterValidator(str.lower)]] = Field(default_factory=list)
     default_model: str | None = None
     models: list[ModelSettings] = Field(default_factory=list)
@@ -200,6 +201,19 @@ class Settings(Document):
         if self.default_model is not None and self.default_model not in self.model_names:
             raise ValueError(wording.unknown("default_model", self.default_model, self.model_names))
         return self
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        check_sources(self.sources, self.kafka.topics, self.model_names)
+        return self
+
+    @property
+    def results_topics(self) -> list[str]:
+        """Those that sources name."""
+        return list(dict.fromkeys(s.results_topic for s in self.sources if s.results_topic))
+
+    def source(self, topic: str) -> SourceSettings | None:
+        return next((source for source in self.sources if source.topic == topic), None)
 
     @property
     def model_names(self) -> list[str]:

@@ -1,0 +1,88 @@
+"""Topics that other systems write, and the topics that take their answers."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from queue_service import wording
+from queue_service.settings.models import Name
+from queue_service.validation import Document
+
+DEFAULT_TENANT = "default"
+MAX_SOURCES = 100
+VARIABLES = frozenset(("value", "key", "headers", "topic", "partition", "offset", "timestamp"))
+
+
+def _check_topic(name: str) -> str:
+    if name in (".", "..") or not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", name):
+        raise ValueError("must be the name of one topic: up to 249 of A-Z, a-z, 0-9, ., _ and -")
+    if name in ("__consumer_offsets", "__transaction_state", "__share_group_state"):
+        raise ValueError("is one of Kafka's own topics")
+    return name
+
+
+def _check_template(document: Any) -> Any:
+    # Here, so that only those who have a template wait for Jinja to load.
+    from queue_service.templates import Template
+
+    if unknown := sorted(Template(document).names - VARIABLES):
+        hint = f'A field of the record is written value["{wording.quoted(unknown[0])[1:-1]}"].'
+        raise ValueError(f"{wording.unknown('name', unknown[0], VARIABLES)} {hint}")
+    return document
+
+
+Topic = Annotated[str, AfterValidator(_check_topic)]
+
+
+class SourceSettings(Document):
+    topic: Topic
+    tenant: Name = DEFAULT_TENANT
+    start: Literal["latest", "earliest"] = "latest"
+    template: Annotated[dict[Any, Any], BeforeValidator(_check_template)] | None = None
+    results_topic: Topic | None = None
+
+
+def check_sources(
+    sources: Sequence[SourceSettings], own_topics: Collection[str], models: Collection[str]
+) -> None:
+    """Raise `ValueError` for a fault that no source shows by itself."""
+    for index, source in enumerate(sources):
+        fault = _clash(source, sources[:index], own_topics) or _chain_fault(source, sources)
+        if fault := fault or _model_fault(source, models):
+            raise ValueError(f"sources[{index}].{fault}")
+
+
+def _clash(
+    source: SourceSettings, earlier: Sequence[SourceSettings], own_topics: Collection[str]
+) -> str | None:
+    for field, topic in (("topic", source.topic), ("results_topic", source.results_topic)):
+        if topic in own_topics:
+            return f"{field}: {topic} is one of the service's own topics. Name another."
+    if any(other.topic == source.topic for other in earlier):
+        return f"topic: {source.topic} is listed twice. A topic can be one source only."
+    return None
+
+
+def _chain_fault(source: SourceSettings, sources: Sequence[SourceSettings]) -> str | None:
+    onward = {other.topic: other.results_topic for other in sources}
+    path = [source.topic]
+    while (following := onward.get(path[-1])) and following not in path:
+        path.append(following)
+    if following == source.topic:
+        loop = " -> ".join([*path, following])
+        return f"results_topic: {loop} is a loop, in which each answer would be asked again."
+    if source.template is None and source.topic in onward.values():
+        return f"template: is needed, since {source.topic} holds answers, which are no envelopes."
+    return None
+
+
+def _model_fault(source: SourceSettings, models: Collection[str]) -> str | None:
+    template = source.template or {}
+    body = template.get("body")
+    model = (body if isinstance(body, dict) else template).get("model")
+    # An operator's settings may name no models, and `dev` adds its own.
+    if models and isinstance(model, str) and "{" not in model and model not in models:
+        return f"template: {wording.unknown('model', model, models)}"
+    return None
