@@ -167,6 +167,9 @@ def test_a_batch_that_was_cancelled_or_is_unknown_is_sent_again(service, new_ser
         service.http.post(f"/v1/batches/{leave_open_batch(service, 'ab')}/cancel")
     assert runs(service, "ab") == 2
     with paused(service):
+        service.client.cancel(batch=leave_open_batch(service, "ef"))
+    assert runs(service, "ef") == 2
+    with paused(service):
         batch_id = leave_open_batch(service, "cd")
     assert runs(new_service(), "cd") == 2
     state = lambda: service.http.get(f"/v1/batches/{batch_id}").json()  # noqa: E731
