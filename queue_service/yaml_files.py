@@ -74,12 +74,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return document
 
 
+def _hint(lines: list[str]) -> str:
+    """For the line at which YAML gave up, which is the last. The cause is often the one before."""
+    if any(":\xa0" in line or line.lstrip(" ").startswith("\xa0") for line in lines):
+        return " Here or just before is a no-break space, as in text copied from a web page."
+    if any(line.lstrip().startswith("//") for line in lines):
+        return " A comment starts with #, and not with //."
+    return f" {_QUOTE_IT}." if re.search(r"\{[{%]", "".join(lines[-1:])) else ""
+
+
 def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:
     """Not str(error): that quotes the line, which may hold a password."""
     if error.problem_mark is None:
         return f"{path} is not valid YAML: {error.problem}."
     number = error.problem_mark.line
     lines = data.decode(json.detect_encoding(data), "replace").splitlines()
-    line = "".join(lines[number : number + 1])
-    hint = f" {_QUOTE_IT}." if "{{" in line or "{%" in line else ""
+    hint = _hint(["", *lines, ""][number : number + 2])
     return f"{path}, line {number + 1} is not valid YAML: {error.problem}.{hint}"

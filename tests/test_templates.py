@@ -148,6 +148,8 @@ def test_a_rendering_that_fails_says_why_and_spoils_no_other(source, value, said
         ("prompt: Ticket #{{ id }}", "starts a comment.* needs quotes"),
         ("Summarise {{ text }}", "keys and values"),
         ("", "keys and values"),
+        ("max_tokens:\xa05\nprompt: '{{ a }}'", "no-break space"),
+        ('// Mine\n{"prompt": "{{ a }}"}', "starts with #"),
         ('{"prompt": "a", "prompt": "b"}', "given twice"),
         ("promt: '{{ a }}'", "Did you mean 'prompt'"),
         ("max_tokens: '{{ a }}'", "exactly one of"),

@@ -254,9 +254,7 @@ def test_latest_skips_the_history_once_and_nothing_that_comes_later(new_service)
     kafka = service.settings.kafka
     create(kafka, old["topic"])
     produce(kafka, old["topic"], [ticket("history")])
-    service.start("intake")
-    eventually(lambda: service.sql("SELECT FROM ledger.positions WHERE topic = $1", old["topic"]))
-    service.stop("intake")
+    service.run(fix_starts(service.settings))
 
     client = admin(kafka)
     client.create_partitions([NewPartitions(old["topic"], 3)])[old["topic"]].result()
