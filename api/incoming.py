@@ -57,9 +57,21 @@ def read_query(request: Request, model: type[ModelT], *, repeatable: str) -> Mod
 
 
 def body_of(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
-    """What OpenAPI should say of a route that calls `read_order`."""
-    content = {"application/json": {"schema": model.model_json_schema()}}
+    """What OpenAPI should say of a route that parses its body itself."""
+    schema = model.model_json_schema(ref_template="{model}")
+    content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
     return {"requestBody": {"required": required, "content": content}}
+
+
+def _inlined(schema: Any, parts: dict[str, Any]) -> Any:
+    """The framework does not know of the parts, so they are not among OpenAPI's components."""
+    if isinstance(schema, list):
+        return [_inlined(member, parts) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inlined(parts[schema["$ref"]], parts)
+    return {key: _inlined(value, parts) for key, value in schema.items()}
 
 
 def _check(model: type[ModelT], document: dict[str, Any]) -> ModelT:

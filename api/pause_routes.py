@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request
 
 from queue_service import wording
 from queue_service.api.incoming import body_of, read_order
+from queue_service.api.openai.batch_routes import find_batch
 from queue_service.api.schemas import PauseOrder, Pauses
 from queue_service.api.services import Services, Using
 from queue_service.envelope import RefusedError
@@ -76,6 +77,8 @@ async def _check_names(scope: Scope, services: Services) -> None:
     named = {DEFAULT_TENANT, *settings.tenants, *(source.tenant for source in settings.sources)}
     if scope.tenant and scope.tenant not in named:
         _check("tenant", scope.tenant, named | await pauses.tenants(services.database))
+    if scope.batch_id:
+        await find_batch(services, scope.tenant, scope.batch_id)
 
 
 def _check(kind: str, name: str, known: set[str]) -> None:

@@ -9,6 +9,7 @@ from queue_service.envelope import FlatEnvelope, Label, NestedEnvelope
 from queue_service.ledger.claims import ReplicaState
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_PAGE_ITEMS, MAX_WAIT_SECONDS
 from queue_service.pausing import Pause
+from queue_service.responses.body import ResponseBody
 from queue_service.selector import METADATA_PREFIX, BulkResult, Selector
 from queue_service.status import Status
 from queue_service.validation import Document
@@ -182,7 +183,7 @@ class Probe(BaseModel):
 class BatchLine(NestedEnvelope):
     """The nested spelling of a request: a line of an OpenAI batch."""
 
-    body: bodies.ChatBody | bodies.CompletionBody | bodies.EmbeddingBody  # type: ignore[assignment]
+    body: bodies.ChatBody | bodies.CompletionBody | bodies.EmbeddingBody | ResponseBody  # type: ignore[assignment]
 
 
 _One = FlatEnvelope | BatchLine

@@ -54,7 +54,7 @@ class TokenRequest(Document):
     expires_in: float = Field(tokens.DEFAULT_SECONDS, gt=0, le=tokens.MAX_SECONDS)
 
 
-_TOKEN_BODY = {"requestBody": body_of(TokenRequest)["requestBody"] | {"required": False}}
+_TOKEN_BODY = body_of(TokenRequest, required=False)
 
 
 class Token(BaseModel):

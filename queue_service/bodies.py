@@ -86,6 +86,7 @@ class ChatParameters(_Sampling):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
+    prompt_cache_options: Object | None = None
 
     # Beyond OpenAI, as vLLM spells them.
     chat_template_kwargs: Object | None = None

@@ -33,7 +33,7 @@ def locate(error: ErrorDetails, document: Any) -> str:
             steps.append(step)
             document = document[step]
     if error["type"] == "missing":
-        steps.append(error["loc"][-1])
+        steps += error["loc"][-1:]
     return wording.path(steps)
 
 

@@ -33,6 +33,9 @@ class JsonLines(EventStream):
     media_type = "application/jsonl"
 
 
+_LINES: dict[str, Any] = {"content": {JsonLines.media_type: {}}}
+
+
 @router.post("", openapi_extra=body_of(BatchOrder))
 async def create_batch(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
@@ -62,7 +65,7 @@ async def list_batches(
 ) -> Batches:
     """Newest first."""
     if after is not None:
-        await _find(services, tenant, after)
+        await find_batch(services, tenant, after)
     found = await batches.listing(services.database, tenant, after, limit + 1)
     data = [describe(report) for report in found[:limit]]
     first, last = (data[0].id, data[-1].id) if data else (None, None)
@@ -71,14 +74,14 @@ async def list_batches(
 
 @router.get("/{batch_id}")
 async def get_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
-    return describe(await _find(services, tenant, batch_id))
+    return describe(await find_batch(services, tenant, batch_id))
 
 
 @router.post("/{batch_id}/cancel")
 async def cancel_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
     """Start no more lines, and stop those that run. The results so far are kept."""
     await batches.cancel(services.database, tenant, batch_id)
-    report = await _find(services, tenant, batch_id)
+    report = await find_batch(services, tenant, batch_id)
     if report.batch.cancelling_at is None:
         message = f"The batch is {report.batch.status}, and too far on to cancel."
         raise RefusedError("batch_not_cancellable", message, http_status=409)
@@ -95,7 +98,7 @@ async def retry_batch(
 ) -> Batch:
     """Make a new batch of the lines that are in an ended batch's error file."""
     changes = (await read_order(request, RetryOrder)).model_dump(exclude_none=True)
-    first = (await _find(services, tenant, batch_id)).batch
+    first = (await find_batch(services, tenant, batch_id)).batch
     if first.error_file_id is None:
         fact = "has no error file" if first.ended_at else "has not ended"
         message = f"The batch is {first.status} and {fact}, so it has no lines to retry."
@@ -108,7 +111,7 @@ async def retry_batch(
     return describe(await _place(services, retry))
 
 
-@router.get("/{batch_id}/results", response_class=JsonLines)
+@router.get("/{batch_id}/results", response_class=Response, responses={200: _LINES})
 async def get_results(
     batch_id: str,
     services: Using,
@@ -116,7 +119,7 @@ async def get_results(
     after: Annotated[int, Query(ge=0, le=ids.LAST_LINE, description="A line's number.")] = 0,
 ) -> Response:
     """The lines that have ended so far, well or badly, in input order."""
-    await _find(services, tenant, batch_id)
+    await find_batch(services, tenant, batch_id)
     return JsonLines(_ended_lines(services, batch_id, after))
 
 
@@ -128,7 +131,7 @@ async def _ended_lines(services: Services, batch_id: str, after: int) -> AsyncGe
             yield b"".join(map(batch_output.encode, ended))
 
 
-async def _find(services: Services, tenant: str, batch_id: str) -> Report:
+async def find_batch(services: Services, tenant: str, batch_id: str) -> Report:
     if (report := await batches.find(services.database, tenant, batch_id)) is None:
         message = f"There is no batch {wording.quoted(batch_id)}."
         raise RefusedError("batch_not_found", message, http_status=404)

@@ -6,10 +6,9 @@ from fastapi import APIRouter, Request, Response
 
 from queue_service.api import sse
 from queue_service.api.auth import Tenant
-from queue_service.api.incoming import IdempotencyKey, as_sent, read_body
+from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_body
 from queue_service.api.openai import calls, chunks, plain_schemas, plain_streams, waiting
 from queue_service.api.openai.calls import Call
-from queue_service.api.openai.plain_schemas import body_of
 from queue_service.api.openai.plain_streams import Streaming
 from queue_service.api.replies import refusal_reply, reply
 from queue_service.api.services import Services, Using

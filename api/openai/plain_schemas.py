@@ -1,6 +1,6 @@
 """What OpenAPI says of the plain calls. The checking is done by `queue_service.envelope`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -46,10 +46,3 @@ class Completion(_Answer):
 class Embeddings(_Answer):
     object: Literal["list"]
     data: list[bodies.Object]
-
-
-def body_of(call: type[BaseModel]) -> dict[str, Any]:
-    # The parts that it refers to are among the components already, for `POST /v1/requests`.
-    schema = call.model_json_schema(ref_template="#/components/schemas/{model}")
-    schema.pop("$defs", None)
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

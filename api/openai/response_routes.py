@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from queue_service import wording
 from queue_service.api import sse
 from queue_service.api.auth import Tenant
-from queue_service.api.incoming import IdempotencyKey, as_sent, read_body
+from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_body
 from queue_service.api.openai import calls, response_schemas, waiting
 from queue_service.api.openai.calls import Call
 from queue_service.api.openai.response_lookup import find, with_earlier_turns
@@ -29,7 +29,7 @@ _MAY_STREAM: dict[str, Any] = {
 }
 
 
-@router.post("", **_MAY_STREAM, openapi_extra=response_schemas.request_body())
+@router.post("", **_MAY_STREAM, openapi_extra=body_of(response_schemas.ResponseCall))
 async def create_response(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:

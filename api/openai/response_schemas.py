@@ -1,6 +1,6 @@
 """The queries of the response routes, and what OpenAPI says of their bodies and replies."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,23 +14,6 @@ class ResponseCall(ResponseBody, Options):
 
     previous_response_id: str | None = None  # type: ignore[assignment]
     stream: bool | None = Field(None, description="Reply with server-sent events.")
-
-
-def request_body() -> Object:
-    """The route parses its body itself, so the parts are not among OpenAPI's components."""
-    schema = ResponseCall.model_json_schema(ref_template="{model}")
-    content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs"))}}
-    return {"requestBody": {"required": True, "content": content}}
-
-
-def _inlined(schema: Any, parts: Object) -> Any:
-    if isinstance(schema, list):
-        return [_inlined(member, parts) for member in schema]
-    if not isinstance(schema, dict):
-        return schema
-    if "$ref" in schema:
-        return _inlined(parts[schema["$ref"]], parts)
-    return {key: _inlined(value, parts) for key, value in schema.items()}
 
 
 class RetrieveQuery(BaseModel):

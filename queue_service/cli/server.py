@@ -57,6 +57,7 @@ def workers(
 def migrate(config: Config = None) -> None:
     """Bring the ledger's tables up to date, and create the Kafka topics."""
     settings = _prepare(config)
+    from queue_service.consumers.starting import fix_starts
     from queue_service.kafka.connection import KafkaUnavailableError
     from queue_service.kafka.topics import create_topics
     from queue_service.ledger import schema
@@ -68,6 +69,7 @@ def migrate(config: Config = None) -> None:
         if settings.kafka.create_topics:
             asyncio.run(create_topics(settings.kafka))
             print("The topics exist.")
+        asyncio.run(fix_starts(settings))
     except LedgerUnavailableError as error:
         raise CommandError(f"{error}. Check the setting postgres.url.") from None
     except KafkaUnavailableError as error:

@@ -10,7 +10,13 @@ from aiokafka import ConsumerRecord
 
 from queue_service import ids, strict_json
 from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
-from queue_service.envelope import RefusedError, check_size, is_meant_as_request, salvage_options
+from queue_service.envelope import (
+    RefusedError,
+    check_size,
+    is_meant_as_request,
+    salvage_options,
+    with_header_key,
+)
 from queue_service.kafka import results
 from queue_service.kafka.letters import REPLAY_HEADER, raw_header_key, replay_mark
 from queue_service.kafka.records import NotARequestError
@@ -41,19 +47,22 @@ class Source:
     def request(self, record: ConsumerRecord) -> Request:
         """Sound or faulty. Raises `NotARequestError` if the record makes none."""
         value = self._value(record)
-        document = self._render(self._template, record, value) if self._template else value
+        if self._template:
+            document = self._render(self._template, record, value)
+        else:
+            document = with_header_key(value, raw_header_key(record))
         arrival = arrival_of(record, self._source.tenant)
         try:
             check_size(0 if self._template else len(record.value))
             request = accept(document, arrival, self._settings)
             check_size(len(request.body or b"") if self._template else 0)
         except RefusedError as refusal:
-            if not is_meant_as_request(document):
+            if not is_meant_as_request(document if self._template else value):
                 raise NotARequestError(str(refusal)) from None
             request = accept_as_failed(document, arrival, self._settings, refusal)
         return replace(
             request,
-            id=self._keyed_id(record, value, document) or arrival.id,
+            id=self._keyed_id(record, value, document) or request.id,
             results_topic=self._source.results_topic,
             return_address=_address(record) if self._source.results_topic else None,
         )
@@ -92,6 +101,8 @@ class Source:
         """The id by which a record that comes twice is one request."""
         if mark := replay_mark(record):
             return replay_id(self._source, mark)
+        if not self._template:
+            return None  # An envelope's key is its tenant's, however it comes.
         given = {"idempotency_key": document.get("idempotency_key")}
         if given["idempotency_key"] and (key := salvage_options(given).idempotency_key):
             return _id_within(self._source, "key", key.encode())
@@ -100,15 +111,12 @@ class Source:
             return _id_within(self._source, "answer", value["id"].encode())
         if not (header := raw_header_key(record)):
             return None
-        # Where records are not envelopes, the header was not written for us, and several events
-        # may share it.
-        if self._template:
-            return _id_within(self._source, "event", header, record.key or b"", record.value)
-        return _id_within(self._source, "key", header)
+        # The header was not written for us, and several events may share it.
+        return _id_within(self._source, "event", header, record.key or b"", record.value)
 
 
 def _id_within(source: SourceSettings, kind: str, *parts: bytes) -> str:
-    """Headers travel from topic to topic, so a key counts only within its source.
+    """Headers travel from topic to topic, so with a template a key counts within its source.
 
     No key of a tenant's own can hold the NUL.
     """

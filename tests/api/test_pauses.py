@@ -1,6 +1,5 @@
 import asyncio
 import json
-from datetime import UTC, datetime
 
 import pytest
 from typer.testing import CliRunner
@@ -10,14 +9,13 @@ from queue_service import (
     InvalidRequestError,
     NotFoundError,
     PermissionDeniedError,
-    ids,
 )
-from queue_service.acceptance import Arrival, accept
 from queue_service.cli import app
 from queue_service.kafka import Producer
-from queue_service.ledger import admission, pauses, signals
+from queue_service.ledger import pauses, signals
 from queue_service.limits import MAX_PAUSES
 from queue_service.settings import parse_settings
+from tests.batching import line, sdk, start
 from tests.service import Service, eventually, simulated
 
 
@@ -72,18 +70,19 @@ def test_paused_work_is_kept_in_order_and_can_end_in_other_ways(service, plain):
 
 def test_a_batch_and_a_source_are_paused_alone(service):
     client, kafka = service.client, service.settings.kafka
-    client.pause(batch="b")
+    service.stop("batches")
+    batch = start(sdk(service), [line(1)]).id
+    client.pause(batch=batch)
     client.pause(source=kafka.requests_topic)
-    arrival = Arrival("default", datetime.now(UTC), ids.fresh(), batch_id="b")
-    line = accept({"prompt": "Hi"}, arrival, service.settings)
-    service.run(admission.admit(service.database, [line], {}))
+    service.start("batches")
+    [its_line] = eventually(lambda: list(client.list(batch=batch)))
     with Producer(kafka.bootstrap_servers, topic_prefix=kafka.topic_prefix) as producer:
         record = client.get(producer.submit("Hi").id)
     eventually(lambda: record.status().status != "pending")
     assert is_held(service, record)
-    assert is_held(service, client.get(line.id))
-    assert client.resume(batch="b").still_paused == []
-    client.get(line.id).result(30)
+    assert is_held(service, client.get(its_line.id))
+    assert client.resume(batch=batch).still_paused == []
+    client.get(its_line.id).result(30)
     assert is_held(service, record)
     client.resume(source=kafka.requests_topic)
     record.result(30)
@@ -93,7 +92,7 @@ def test_a_plain_key_reaches_only_its_own_tenant_and_its_own_pauses(service, pla
     for act in (plain.pause, plain.resume):
         with pytest.raises(PermissionDeniedError, match="another tenant"):
             act(tenant="default")
-    service.client.pause(batch="private")
+    service.client.pause(batch=start(sdk(service), [line(1)]).id)
     assert service.client.pause(tenant="plain", model="chat").by_admin
     assert plain.pause(model="chat").tenant == "plain"
     handle = queued(plain)
@@ -164,9 +163,13 @@ def test_a_wrong_name_is_refused_unless_a_pause_has_it(service, plain):
 
 
 def test_a_tenants_pauses_have_a_limit_that_does_not_bind_an_admin(service, plain):
-    for number in range(MAX_PAUSES):
-        plain.pause(batch=f"b{number}")
-    assert plain.pause(batch="b0").batch == "b0"
+    own = sdk(service, service.new_key("plain"))
+    one_more, *batches = (start(own, b"").id for _ in range(MAX_PAUSES + 1))
+    for batch in batches:
+        plain.pause(batch=batch)
+    assert plain.pause(batch=batch).batch == batch
+    with pytest.raises(NotFoundError, match="no batch"):
+        service.client.pause(batch=batch)
     with pytest.raises(ConflictError, match=str(MAX_PAUSES)):
-        plain.pause(batch="one more")
+        plain.pause(batch=one_more)
     assert service.client.pause(tenant="plain").by_admin

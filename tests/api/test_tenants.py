@@ -16,6 +16,11 @@ ROUTES = {(method.upper(), path) for path in PATHS for method in PATHS[path]}
 # DELETE comes last, since it changes what the others would say.
 BY_ID = sorted((route for route in ROUTES if "{request_id}" in route[1]), reverse=True)
 SECRETS = "/v1/webhooks/secrets"
+FILE, BATCH, RESPONSE = (
+    "/v1/files/{file_id}",
+    "/v1/batches/{batch_id}",
+    "/v1/responses/{response_id}",
+)
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +80,14 @@ def test_these_tests_know_every_route():
         ("POST", "/v1/pause"),
         ("POST", "/v1/resume"),
         ("GET", "/v1/pauses"),
+        # So do the tests of OpenAI's routes.
+        *(("POST", f"/v1/{path}") for path in ("chat/completions", "completions", "embeddings")),
+        *(("POST", f"/v1/{kind}") for kind in ("files", "batches", "responses")),
+        *(("GET", p) for p in ("/v1/files", FILE, f"{FILE}/content")),
+        *(("GET", p) for p in ("/v1/batches", BATCH, f"{BATCH}/results")),
+        *(("GET", p) for p in (RESPONSE, f"{RESPONSE}/input_items")),
+        *(("POST", p) for p in (f"{BATCH}/cancel", f"{BATCH}/retry", f"{RESPONSE}/cancel")),
+        *(("DELETE", p) for p in (FILE, RESPONSE)),
         # These hold nothing of a tenant's.
         *(("GET", p) for p in ("/v1/models", "/v1/models/{name}", "/v1/fleet")),
         *(("GET", p) for p in ("/healthz", "/readyz")),

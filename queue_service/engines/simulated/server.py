@@ -18,7 +18,7 @@ from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
 from queue_service import strict_json
-from queue_service.bodies import BODIES, COMPLETIONS
+from queue_service.bodies import BODIES, COMPLETIONS, RESPONSES
 from queue_service.engines import parameters
 from queue_service.engines.protocol import (
     Answer,
@@ -74,7 +74,7 @@ class _Front:
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_reply_to_errors])
-        app.add_routes(web.post(url, self._run) for url in BODIES)
+        app.add_routes(web.post(url, self._run) for url in BODIES if url != RESPONSES)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._models)

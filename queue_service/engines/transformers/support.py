@@ -12,7 +12,8 @@ _HONOURED = {
 }
 _NO_EFFECT_ON_THE_ANSWER = {
     *("user", "store", "metadata", "stream", "stream_options", "service_tier", "prediction"),
-    *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"),
+    *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    "parallel_tool_calls",
 }
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),

@@ -320,6 +320,10 @@ def test_an_idempotency_key_is_one_batch(client):
         ({"endpoint": "/v1/moderations"}, "is not one of /v1/chat/completions"),
         ({"metadata": {"a": 1}}, "metadata.a"),
         ({"webhook": "http://10.0.0.1/"}, "allow_private"),
+        (
+            {"output_expires_after": {"seconds": 3600}},
+            "output_expires_after.anchor: Field required",
+        ),
         ({"priorty": 1}, "Did you mean 'priority'?"),
     ],
 )
