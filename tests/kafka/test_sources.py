@@ -108,3 +108,9 @@ def test_a_log_that_got_shorter_is_read_anew_but_not_the_history_that_was_skippe
     stored, start, first, end = (Position("g", offset) for offset in (90, 50, 10, 70))
     assert _resume(("t", 0), stored, start, first, end) == start
     assert _resume(("t", 0), stored, None, first, end) == first
+
+
+def test_an_envelopes_key_is_its_tenants():
+    its = ids.from_key("default", "k")
+    assert request(b'{"prompt": "a", "idempotency_key": "k"}', None).id == its
+    assert request(b'{"prompt": "a"}', None, headers=[("idempotency-key", b"k")]).id == its

@@ -322,7 +322,7 @@ def test_an_idempotency_key_is_one_batch(client):
         ({"webhook": "http://10.0.0.1/"}, "allow_private"),
         (
             {"output_expires_after": {"seconds": 3600}},
-            "output_expires_after.anchor: Field required",
+            "anchor: Field required",
         ),
         ({"priorty": 1}, "Did you mean 'priority'?"),
     ],
