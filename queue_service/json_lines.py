@@ -9,6 +9,8 @@ from typing import cast
 
 from queue_service.limits import MAX_FILE_BYTES, MAX_REQUEST_BYTES
 
+MAX_PHYSICAL_LINES = 100_000_000
+
 _GZIP = b"\x1f\x8b"
 _BREAKS = [(c.encode(), json.dumps(c)[1:-1].encode()) for c in "\x85\u2028\u2029"]
 
@@ -35,6 +37,9 @@ def read_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes | None]]:
             while not is_whole and size <= MAX_FILE_BYTES:
                 rest = text.readline(MAX_REQUEST_BYTES)
                 size, is_whole = size + len(rest), rest[-1:] in ("", "\n")
+            if number > MAX_PHYSICAL_LINES:
+                message = f"The file has over {MAX_PHYSICAL_LINES:,} lines, blank ones included."
+                raise UnreadableError(number, message)
             if size > MAX_FILE_BYTES:
                 message = f"The file's text is over the limit of {MAX_FILE_BYTES >> 30} GiB."
                 raise UnreadableError(number, message)

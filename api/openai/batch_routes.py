@@ -120,15 +120,18 @@ async def get_results(
 ) -> Response:
     """The lines that have ended so far, well or badly, in input order."""
     await find_batch(services, tenant, batch_id)
-    return JsonLines(_ended_lines(services, batch_id, after))
+    return JsonLines(_ended_lines(services, tenant, batch_id, after))
 
 
-async def _ended_lines(services: Services, batch_id: str, after: int) -> AsyncGenerator[bytes]:
+async def _ended_lines(
+    services: Services, tenant: str, batch_id: str, after: int
+) -> AsyncGenerator[bytes]:
     line: int | None = after
-    while line is not None:
-        ended, line = await batch_lines.ended_after(services.database, batch_id, line)
-        if ended or line is None:
-            yield b"".join(map(batch_output.encode, ended))
+    async with services.store.transfers.place(tenant):
+        while line is not None:
+            ended, line = await batch_lines.ended_after(services.database, batch_id, line)
+            if ended or line is None:
+                yield b"".join(map(batch_output.encode, ended))
 
 
 async def find_batch(services: Services, tenant: str, batch_id: str) -> Report:

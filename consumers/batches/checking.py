@@ -52,6 +52,8 @@ class Checker:
         return Line(custom_id, body)
 
     def _check_url(self, url: object) -> None:
+        if not isinstance(url, str):
+            raise RefusedError("invalid_request", "`url` must be a string.", param="url")
         if self._endpoint == ANY_ENDPOINT or url == self._endpoint:
             return
         message = f"The line's url is {wording.quoted(url)}, and the batch's is {self._endpoint}."

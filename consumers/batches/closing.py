@@ -1,6 +1,7 @@
 """End the lines that a batch has left, and write its output and error files."""
 
 import asyncio
+import math
 from contextlib import suppress
 from functools import partial
 
@@ -15,28 +16,33 @@ from queue_service.storage.store import Draft, Store
 _BUSY_SECONDS = 0.02
 
 
-class Closing:
-    def __init__(self, settings: Settings, database: Database, store: Store, job: Job) -> None:
-        self._database = database
-        self._store = store
-        self._job = job
-        self._lifetime = job.batch.output_seconds or settings.retention.files
+async def stop_lines(database: Database, batch_id: str, status: str) -> None:
+    """End all that are unfinished, the running ones first."""
 
-    async def run(self) -> None:
-        if stop := self._job.batch.stop:
-            await keep_trying("batches", partial(self._stop_lines, stop))
-        written = await keep_trying("batches", self._write_files)
-        end = partial(batch_work.end, self._database, self._job, written, self._lifetime)
-        await keep_trying("batches", end)
-
-    async def _stop_lines(self, status: str) -> None:
-        database, batch_id = self._database, self._job.batch.id
+    async def stop_all() -> None:
         while await batch_lines.has_unfinished(database, batch_id):
             await batch_lines.stop_running(database, batch_id, status)
             seq: int | None = 0
             while seq is not None:
                 seq = await batch_lines.stop_after(database, batch_id, seq, status)
             await asyncio.sleep(_BUSY_SECONDS)
+
+    await keep_trying("batches", stop_all)
+
+
+class Closing:
+    def __init__(self, settings: Settings, database: Database, store: Store, job: Job) -> None:
+        self._database = database
+        self._store = store
+        self._job = job
+        self._lifetime = min(job.batch.output_seconds or math.inf, settings.retention.files)
+
+    async def run(self) -> None:
+        if stop := self._job.batch.stop:
+            await stop_lines(self._database, self._job.batch.id, stop)
+        written = await keep_trying("batches", self._write_files)
+        end = partial(batch_work.end, self._database, self._job, written, self._lifetime)
+        await keep_trying("batches", end)
 
     async def _write_files(self) -> dict[str, str]:
         drafts: dict[str, Draft] = {}

@@ -15,12 +15,13 @@ import structlog
 from queue_service import ids, strict_json
 from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
 from queue_service.consumers.batches.checking import Checker, Fault
+from queue_service.consumers.batches.closing import stop_lines
+from queue_service.consumers.batches.room import room
 from queue_service.consumers.batches.spool import Spool
 from queue_service.consumers.pacing import keep_trying
 from queue_service.envelope import RefusedError
 from queue_service.ledger import admission, batch_lines, batch_work
 from queue_service.ledger.batch_work import Job
-from queue_service.ledger.counters import unfinished_by_tenant
 from queue_service.ledger.database import Database
 from queue_service.ledger.endings import BATCH_STOPS
 from queue_service.settings import Settings
@@ -29,10 +30,7 @@ from queue_service.turns import in_turns
 
 T = TypeVar("T")
 
-BACKLOG_SHARE = 0.9
-"""Of a tenant's `max_queued`. The rest is kept for its requests that are in no batch."""
-
-_FULL_SECONDS = 0.1
+_FULL_SECONDS = 0.2
 _GONE = Fault(None, "file_not_found", "The input file was gone before all of it was read.")
 
 log = structlog.get_logger()
@@ -42,7 +40,7 @@ class Loading:
     def __init__(
         self, settings: Settings, database: Database, store: Store, turn: asyncio.Lock, job: Job
     ) -> None:
-        """Loads share `turn`, so that intake waits behind one group of lines at most."""
+        """Loads share `turn`, so that intake waits behind one group, and no two fill one room."""
         self._turn = turn
         self._settings = settings
         self._database = database
@@ -55,7 +53,10 @@ class Loading:
 
     async def run(self) -> None:
         try:
-            await self._load()
+            async with asyncio.TaskGroup() as tasks:
+                stopping = tasks.create_task(self._stop_lines_when_asked())
+                await self._load()
+                stopping.cancel()
         finally:
             self._spool.interrupt()
             self._thread.submit(self._spool.close)
@@ -108,25 +109,31 @@ class Loading:
             last = lines[-1]
 
     async def _admit_all(self) -> None:
-        while group := await self._aside(self._spool.take, await self._room()):
+        while group := await self._aside(self._spool.take):
             requests = [self._request(*line) async for line in in_turns(group)]
-            await keep_trying("batches", partial(self._admit, requests))
+            while requests:
+                del requests[: await keep_trying("batches", partial(self._admit_some, requests))]
+                self._job.is_waiting = bool(requests)
+                if requests:
+                    await asyncio.sleep(_FULL_SECONDS)
 
-    async def _admit(self, requests: list[Request]) -> None:
+    async def _admit_some(self, requests: list[Request]) -> int:
+        """As many as the tenant's backlog has room for, or all if they are not to run."""
+        batch = self._job.batch
         async with self._turn:
-            await admission.admit(self._database, requests, {})
+            if not batch.stop:
+                backlogs = await batch_lines.backlogs(self._database, batch.tenant, batch.id)
+                limit = self._settings.tenant(batch.tenant).max_queued
+                requests = requests[: room(limit, *backlogs)]
+            if requests:
+                await admission.admit(self._database, requests, {})
+        return len(requests)
 
-    async def _room(self) -> int:
-        """Wait until the tenant's backlog has room, and say for how many lines."""
-        batch, database = self._job.batch, self._database
-        limit = max(int(self._settings.tenant(batch.tenant).max_queued * BACKLOG_SHARE), 1)
-        while (stop := self._job.batch.stop) is None:
-            backlogs = await keep_trying("batches", partial(unfinished_by_tenant, database))
-            if (room := limit - backlogs.get(batch.tenant, 0)) > 0:
-                return room
+    async def _stop_lines_when_asked(self) -> None:
+        """Those that were admitted don't wait until the others have been read."""
+        while (stop := self._job.batch.stop) is None:  # noqa: ASYNC110
             await asyncio.sleep(_FULL_SECONDS)
-        await keep_trying("batches", partial(batch_lines.stop_running, database, batch.id, stop))
-        return self._spool.total
+        await stop_lines(self._database, self._job.batch.id, stop)
 
     def _request(self, line: int, data: bytes) -> Request:
         batch = self._job.batch

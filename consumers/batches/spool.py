@@ -8,14 +8,13 @@ import io
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from queue_service import ids, wording
+from queue_service import wording
 from queue_service.consumers.batches import ranking
 from queue_service.consumers.batches.checking import MAX_FAULTS, Checker, Fault
 from queue_service.envelope import RefusedError
 from queue_service.json_lines import UnreadableError, read_lines
 from queue_service.limits import MAX_BATCH_LINES
 
-_GROUP_LINES = 1000
 _GROUP_BYTES = 4 << 20
 
 _SCHEMA = """
@@ -78,10 +77,10 @@ class Spool:
     def drop(self, lines: list[int]) -> None:
         self._database.executemany("DELETE FROM lines WHERE line = ?", zip(lines))
 
-    def take(self, most: int) -> list[tuple[int, bytes]]:
+    def take(self, most: int = 1000) -> list[tuple[int, bytes]]:
         """The next lines in their order, with their numbers."""
         group, size = [], 0
-        rows = self._database.execute(_NEXT, (self._turn, min(most, _GROUP_LINES)))
+        rows = self._database.execute(_NEXT, (self._turn, most))
         for self._turn, line, data in rows:
             group.append((line, data))
             if (size := size + len(data)) >= _GROUP_BYTES:
@@ -106,7 +105,7 @@ class Spool:
         run = self._database.execute
         for number, data in lines:
             self.total += 1
-            if self.total > MAX_BATCH_LINES or number > ids.LAST_LINE:
+            if self.total > MAX_BATCH_LINES:
                 message = f"The file is over the limit of {MAX_BATCH_LINES:,} lines."
                 faults.append(Fault(number, "too_many_tasks", message))
                 return

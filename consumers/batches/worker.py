@@ -9,7 +9,7 @@ import structlog
 
 from queue_service.consumers.batches.closing import Closing
 from queue_service.consumers.batches.loading import Loading
-from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
+from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.ledger import batch_work, signals
 from queue_service.ledger.batch_work import Job, Kind
 from queue_service.ledger.database import Database
@@ -18,7 +18,8 @@ from queue_service.storage.store import Store
 
 MAX_JOBS = 32
 MAX_JOBS_OF_A_TENANT = 4
-"""Both are for each kind of job, so that a load which waits for room never holds up a cancel."""
+"""Both are for each kind of job, and leave out the loads that wait for room."""
+MAX_HELD_OF_A_TENANT = 32
 
 _LOOK_SECONDS = 0.25
 _LOOKS_A_SECOND = 2000
@@ -37,25 +38,34 @@ class Batches:
             "close": partial(Closing, *parts),
         }
         self._alarm = Alarm()
-        self._held: dict[Kind, dict[str, str]] = {"load": {}, "close": {}}
-        """The tenant of each batch in hand."""
+        self._held: dict[Kind, dict[str, Job]] = {"load": {}, "close": {}}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(signals.listen(self._database, signals.BATCHES, self._alarm.ring))
+            tasks.create_task(self._keep_advancing())
             while True:
-                running = await keep_trying("batches", partial(batch_work.advance, self._database))
                 for kind, held in self._held.items():
                     while job := await keep_trying("batches", partial(self._take, kind)):
-                        held[job.batch.id] = job.batch.tenant
+                        held[job.batch.id] = job
                         tasks.create_task(self._hold(kind, job))
-                pause = max(_LOOK_SECONDS, running / _LOOKS_A_SECOND) if running else POLL_SECONDS
-                await self._alarm.sleep(pause)
+                await self._alarm.sleep()
+
+    async def _keep_advancing(self) -> None:
+        while True:
+            running = await keep_trying("batches", partial(batch_work.advance, self._database))
+            await asyncio.sleep(max(_LOOK_SECONDS, running / _LOOKS_A_SECOND))
 
     async def _take(self, kind: Kind) -> Job | None:
-        if len(held := self._held[kind]) >= MAX_JOBS:
+        held = self._held[kind]
+        working = Counter(job.batch.tenant for job in held.values() if not job.is_waiting)
+        if working.total() >= MAX_JOBS:
             return None
-        full = [tenant for tenant, n in Counter(held.values()).items() if n >= MAX_JOBS_OF_A_TENANT]
+        full = [
+            tenant
+            for tenant, count in Counter(job.batch.tenant for job in held.values()).items()
+            if count >= MAX_HELD_OF_A_TENANT or working[tenant] >= MAX_JOBS_OF_A_TENANT
+        ]
         return await batch_work.take(
             self._database, kind, self._lease, held=held, full_tenants=full
         )

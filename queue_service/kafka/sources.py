@@ -70,16 +70,19 @@ class Source:
     def _value(self, record: ConsumerRecord) -> Any:
         if not record.value:
             raise NotARequestError("The record has no value.")
+        # To a template that looks for no keys in it, any text is as good as JSON.
+        takes_text = self._template and "value" not in self._template.opened
         try:
             value = _parse(record.value)
         except strict_json.NotJsonError as error:
-            # To a template that looks for no keys in it, any text is as good as JSON.
-            if self._template and "value" not in self._template.opened:
+            if takes_text:
                 with suppress(UnicodeDecodeError):
                     return record.value.decode("utf-8-sig")
             raise NotARequestError(str(error)) from None
         if value is None:
             raise NotARequestError("The record's value is null.")
+        if takes_text and isinstance(value, float):
+            return record.value.decode("utf-8-sig", "replace")  # As it was written: 12.50, NaN.
         return value
 
     def _render(self, template: Template, record: ConsumerRecord, value: Any) -> dict[str, Any]:

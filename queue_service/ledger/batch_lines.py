@@ -9,6 +9,7 @@ from queue_service.ledger.database import Database, fits
 
 GROUP = 1000
 _NUMBERS_GROUP = 20_000
+_PAGE_BYTES = 2 << 20
 
 
 class EndedLine(NamedTuple):
@@ -36,7 +37,7 @@ def _next_lines(columns: str, size: int) -> str:
 
 _ENDED = f"""
     SELECT * FROM (
-        SELECT r.id, r.custom_id, x.*, {fits("x.response", "r.id")} AS fits
+        SELECT r.id, r.custom_id, x.*, {fits("x.response", "r.id", _PAGE_BYTES)} AS fits
         FROM ({_next_lines("id, seq, custom_id", GROUP)}) r LEFT JOIN LATERAL (
             SELECT status, response, error_code, error_message FROM ledger.results
             WHERE seq = r.seq LIMIT 1
@@ -60,6 +61,12 @@ _UNFINISHED_AMONG_NEXT = f"""
         )
     )
     SELECT ARRAY(SELECT seq FROM ledger.queue WHERE seq = ANY (seqs)), seqs[{GROUP}] FROM page
+"""
+
+_BACKLOGS = f"""
+    SELECT coalesce(sum(unfinished), 0)::bigint,
+           coalesce(sum(unfinished) FILTER (WHERE batch_id = $2), 0)::bigint
+    FROM {COUNTED} WHERE tenant = $1
 """
 
 _HAS_UNFINISHED = f"SELECT FROM {COUNTED} WHERE batch_id = $1 HAVING sum(unfinished) > 0"
@@ -95,6 +102,12 @@ async def stop_after(database: Database, batch_id: str, seq: int, status: str) -
     [(seqs, reached)] = await database.fetch(_UNFINISHED_AMONG_NEXT, batch_id, seq)
     await endings.stop_lines(database, seqs, status)
     return None if reached is None else int(reached)
+
+
+async def backlogs(database: Database, tenant: str, batch_id: str) -> tuple[int, int]:
+    """How many requests of the tenant are unfinished, and how many of those are the batch's."""
+    [(in_all, own)] = await database.fetch(_BACKLOGS, tenant, batch_id)
+    return in_all, own
 
 
 async def has_unfinished(database: Database, batch_id: str) -> bool:

@@ -15,10 +15,13 @@ from queue_service.ledger.batches import COLUMNS, Batch, to_batch
 from queue_service.ledger.counters import COUNTED
 from queue_service.ledger.database import Database
 from queue_service.ledger.outbox import DESTINATION
-from queue_service.ledger.signals import ENDED
+from queue_service.ledger.signals import BATCHES, ENDED
 
 SAMPLE_SECONDS = 15
 """A batch's rates are over one to two of these."""
+
+LATE_CHECK_SECONDS = 600
+"""How long past its window a file may still be checked, so that its lines are in the error file."""
 
 Kind = Literal["load", "close"]
 
@@ -37,6 +40,8 @@ class Job:
     batch: Batch
     """As of the last renewal."""
     token: int
+    is_waiting: bool = False
+    """For room in its tenant's backlog."""
 
 
 def _take(kind: Kind) -> str:
@@ -88,7 +93,19 @@ _ADVANCE = f"""
         FROM due, LATERAL ({tallies.totals("due.id")}) t
         WHERE b.id = ANY (ARRAY(SELECT id FROM due)) AND b.id = due.id
     )
-    SELECT count(*) FROM running
+    SELECT count(*), (SELECT pg_notify('{BATCHES}', '') FROM due WHERE is_over LIMIT 1) FROM running
+"""
+
+# As with a cancel, taking the claim away fences the one who checks the file.
+_GIVE_UP_UNCHECKED = f"""
+    UPDATE ledger.batches
+    SET status = 'finalizing', finalizing_at = now(), is_overdue = true, is_loaded = true,
+        {_RELEASED}
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM ledger.batches WHERE ended_at IS NULL AND status = 'validating'
+          AND expires_at <= now() - interval '{LATE_CHECK_SECONDS} seconds'
+        FOR UPDATE SKIP LOCKED
+    ))
 """
 
 _END = f"""
@@ -96,7 +113,7 @@ _END = f"""
         UPDATE ledger.batches
         SET status = $3, ended_at = now(), errors = coalesce($4, errors), output_file_id = $5,
             error_file_id = $6, {_RELEASED}
-        WHERE {_FENCED} AND ($3 <> 'failed' OR status = 'validating')
+        WHERE {_FENCED}
         RETURNING id, tenant, webhook
     ), owed AS (
         INSERT INTO ledger.outbox (batch_id, kind, destination)
@@ -143,6 +160,7 @@ async def mark_loaded(database: Database, job: Job, errors: bytes | None = None)
 
 async def advance(database: Database) -> int:
     """Move on the batches whose lines are done or late, and sample the others. Count them all."""
+    await database.fetch(_GIVE_UP_UNCHECKED)
     [row] = await database.fetch(_ADVANCE)
     return int(row["count"])
 
@@ -150,7 +168,8 @@ async def advance(database: Database) -> int:
 async def end(database: Database, job: Job, written: Mapping[str, str], seconds: float) -> None:
     """End a batch and list its files, as one. `written` has an id for `output` and for `error`."""
     batch = job.batch
-    outcome = (batch.stop or "completed", None, written.get("output"), written.get("error"))
+    status = batch.stop or ("failed" if batch.errors else "completed")
+    outcome = (status, None, written.get("output"), written.get("error"))
     async with database.transaction(_ENDING_LOCK) as connection:
         if await connection.fetch(_END, batch.id, job.token, *outcome):
             for kind, file_id in written.items():

@@ -138,10 +138,10 @@ def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     return list(zip(*rows, strict=True))
 
 
-def fits(column: str, order: str) -> str:
+def fits(column: str, order: str, most: int = GROUP_BYTES) -> str:
     """SQL for whether a row still belongs in a group. It reads lengths, and not the values."""
     size = f"coalesce(octet_length({column}), 0)"
-    return f"sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} < {GROUP_BYTES}"
+    return f"sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} < {most}"
 
 
 def storable(message: str | None) -> str | None:

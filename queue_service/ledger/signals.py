@@ -23,7 +23,7 @@ OUTPUT = "qs_output"
 """Watched requests have new output. The payload is as that of `ENDED`."""
 
 BATCHES = "qs_batches"
-"""A batch was made or cancelled."""
+"""A batch needs loading or closing."""
 
 _PROBE_SECONDS = 2
 

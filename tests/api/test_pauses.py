@@ -92,7 +92,7 @@ def test_a_plain_key_reaches_only_its_own_tenant_and_its_own_pauses(service, pla
     for act in (plain.pause, plain.resume):
         with pytest.raises(PermissionDeniedError, match="another tenant"):
             act(tenant="default")
-    service.client.pause(batch=start(sdk(service), [line(1)]).id)
+    service.client.pause(batch=start(sdk(service), b"").id)
     assert service.client.pause(tenant="plain", model="chat").by_admin
     assert plain.pause(model="chat").tenant == "plain"
     handle = queued(plain)

@@ -51,7 +51,7 @@ async def test_a_failed_client_is_replaced_and_its_other_calls_go_on(kafka_serve
         with pytest.raises(KafkaUnavailableError):
             async with connection.use(0.01):
                 await asyncio.Event().wait()
-        assert await describe(first, ["absent"]) == []
+        assert await describe(first, ["absent"]) == ([], {})
     async with connection.use() as second:
         assert second is not first
     await connection.close()

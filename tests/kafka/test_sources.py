@@ -114,3 +114,8 @@ def test_an_envelopes_key_is_its_tenants():
     its = ids.from_key("default", "k")
     assert request(b'{"prompt": "a", "idempotency_key": "k"}', None).id == its
     assert request(b'{"prompt": "a"}', None, headers=[("idempotency-key", b"k")]).id == its
+
+
+@pytest.mark.parametrize("text", ["12.50", "1e5", "NaN", "007", "42"])
+def test_text_that_looks_like_a_number_stays_as_it_was_written(text):
+    assert prompt_of(request(text.encode(), WHOLE)) == text

@@ -140,6 +140,7 @@ def test_a_faulty_file_fails_with_each_cause_and_its_physical_line(service, clie
             as_file([line(11) | {"body": "Hi"}]).strip(),
             as_file([line(12, "x" * (16 << 20))]).strip(),
             as_file([line(1)]).strip(),
+            b'{"custom_id": "14", "body": {}, "url": %b}' % (b"[" * 1020 + b"]" * 1020),
         ]
     )
     batch = ended(client, start(client, content))
@@ -157,6 +158,7 @@ def test_a_faulty_file_fails_with_each_cause_and_its_physical_line(service, clie
         (11, "invalid_request", "body"),
         (12, "request_too_large", None),
         (13, "duplicate_custom_id", "custom_id"),
+        (14, "invalid_request", "url"),
     ]
     assert "also on line 1" in batch.errors.data[1].message
     assert "Did you mean 'chat'?" in batch.errors.data[3].message

@@ -250,4 +250,4 @@ def test_openapi_has_every_part_that_the_calls_refer_to(service):
     document = service.http.get("/openapi.json").json()
     text = json.dumps([document["paths"][url] for url in URLS])
     names = set(re.findall(r'"\$ref": "#/(?:components/schemas/)?([^"]+)"', text))
-    assert "Message" in names <= document["components"]["schemas"].keys()
+    assert "ErrorReply" in names <= document["components"]["schemas"].keys()

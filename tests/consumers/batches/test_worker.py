@@ -5,6 +5,8 @@ import pytest
 from queue_service.consumers.batches.worker import Batches
 from queue_service.ledger import batch_work
 from queue_service.storage.drafts import Draft
+from queue_service.storage.outages import StorageUnavailableError
+from queue_service.storage.parts import Parts
 from tests.batching import answers, counts, ended, expected, line, once, read, sdk, start
 from tests.service import eventually, simulated
 
@@ -113,7 +115,9 @@ def test_retention_waits_for_a_batch_and_then_takes_all_of_it(new_service):
     service = new_service(models=models, default_model="chat", retention=retention)
     client, lines = sdk(service), [*LINES[:3], line("last", model="later")]
     service.client.pause(model="later")
-    batch = once(client, start(client, lines), lambda now: counts(now) == (4, 3, 0))
+    longer = {"anchor": "created_at", "seconds": 3600}
+    batch = start(client, lines, output_expires_after=longer)
+    batch = once(client, batch, lambda now: counts(now) == (4, 3, 0))
     service.client.submit("Ends after them, and is forgotten")
     eventually(lambda: count(service, "tombstones"))
 
@@ -146,3 +150,53 @@ def test_lines_with_one_prefix_start_together_and_the_tenants_webhook_hears(
     rows = service.sql("SELECT custom_id::int % 3 FROM ledger.requests ORDER BY seq")
     assert [len({row[0] for row in rows[at : at + 20]}) for at in (0, 20, 40)] == [1, 1, 1]
     assert batch.id.encode() in eventually(lambda: receiver.received)[0].body
+
+
+def test_loads_that_wait_for_room_keep_to_it_and_hold_up_no_other_batch(new_service):
+    models, tenants = [simulated(), simulated("held")], {"default": {"max_queued": 100}}
+    service = new_service(models=models, default_model="chat", tenants=tenants)
+    service.client.pause(model="held")
+    client = sdk(service)
+    waiting = [start(client, [line(i, model="held") for i in range(200)]) for _ in range(5)]
+    for batch in waiting:
+        once(client, batch, lambda now: now.status == "in_progress")
+    assert counts(ended(client, start(client, LINES[:3]))) == (3, 3, 0)
+    assert count(service, "queue") == 90 + 4
+
+
+def test_a_cancel_ends_admitted_lines_while_the_file_can_not_be_read(half_loaded, monkeypatch):
+    service, client, batch = half_loaded
+
+    async def away(*_):
+        raise StorageUnavailableError("It is away")
+
+    service.stop("batches")
+    with monkeypatch.context() as patch:
+        patch.setattr(Parts, "read", away)
+        client.batches.cancel(batch.id)
+        service.start("batches")
+        eventually(lambda: count(service, "results") == 18)
+    assert counts(ended(client, batch)) == (60, 0, 60)
+
+
+def test_a_batch_whose_input_is_lost_halfway_fails_and_keeps_what_it_has(half_loaded):
+    service, client, batch = half_loaded
+    service.stop("batches")
+    service.sql("DELETE FROM ledger.file_parts")
+    service.start("batches")
+    service.start("replicas")
+    batch = ended(client, batch)
+    assert (batch.status, counts(batch)) == ("failed", (60, 18, 0))
+    assert batch.errors.data[0].code == "file_not_found"
+    assert len(read(client, batch.output_file_id)) == 18
+
+
+def test_a_batch_that_is_never_checked_expires(new_service):
+    service = new_service(without=["batches"])
+    client = sdk(service)
+    batch = start(client, LINES)
+    job = service.run(batch_work.take(service.database, "load", 600))
+    service.sql("UPDATE ledger.batches SET expires_at = now() - interval '11 minutes'")
+    service.start("batches")
+    assert ended(client, batch).status == "expired"
+    assert not service.run(batch_work.begin(service.database, job, 60, "chat"))
