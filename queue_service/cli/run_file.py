@@ -27,6 +27,8 @@ def run_file(job: Job, service: Service, *, as_json: bool) -> None:
     if as_json:
         print_json({"output": str(job.output)} | summary.document())
     _say(f"Wrote {job.output}: {summary.succeeded:,} succeeded, {summary.failed:,} failed.")
+    if cut_short := summary.cut_short():
+        _say(cut_short)
     if summary.failed:
         _say("\n".join([*summary.causes(), "Run this again to redo only the rows that failed."]))
         raise typer.Exit(1)

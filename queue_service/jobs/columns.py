@@ -53,9 +53,9 @@ class Columns:
         return values
 
     def _add_properties(self, schema: Any) -> None:
-        properties = schema.get("properties", {}) if isinstance(schema, dict) else {}
-        for name, rule in properties.items():
-            kind = _kind_of(rule)
+        properties = _followed(schema, schema).get("properties")
+        for name, rule in properties.items() if isinstance(properties, dict) else ():
+            kind = _kind_of(rule, schema)
             if name in self._properties:
                 self._properties[name] = kind if kind == self._properties[name] else "json"
             elif len(self._properties) < MAX_PROPERTY_COLUMNS:
@@ -64,13 +64,27 @@ class Columns:
 
 def _cell(value: Any, kind: Kind) -> Any:
     """To JSON Schema, 1.0 is an integer."""
-    return int(value) if kind == "integer" and isinstance(value, float) else value
+    return int(value) if kind == "integer" and type(value) is float and value % 1 == 0 else value
 
 
-def _kind_of(rule: Any) -> Kind:
+def _followed(rule: Any, schema: Any) -> dict[str, Any]:
+    """Pydantic and Zod put an enum, or the whole object, behind a `$ref`."""
     if not isinstance(rule, dict):
-        return "json"
-    if rule.get("enum") and all(isinstance(choice, str | None) for choice in rule["enum"]):
+        return {}
+    for key in ("$defs", "definitions"):
+        name = str(rule.get("$ref")).removeprefix(f"#/{key}/")
+        if isinstance(named := schema.get(key), dict) and isinstance(named.get(name), dict):
+            return dict(named[name]) | rule
+    return rule
+
+
+def _kind_of(rule: Any, schema: Any) -> Kind:
+    rule = _followed(rule, schema)
+    if isinstance(choices := rule.get("anyOf"), list):
+        # An optional field is its type or null.
+        choices = [choice for choice in choices if choice != {"type": "null"}]
+        rule = _followed(choices[0], schema) if len(choices) == 1 else rule
+    if isinstance(enum := rule.get("enum"), list) and all(isinstance(x, str | None) for x in enum):
         return "string"
     given = rule.get("type")
     types = [name for name in (given if isinstance(given, list) else [given]) if name != "null"]

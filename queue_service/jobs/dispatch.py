@@ -76,6 +76,12 @@ class Dispatch:
             except (NotFoundError, InvalidRequestError):
                 batch.id = None  # Its file has gone, or this is another service.
         if not batch.id or not (state := self.remote.batch(batch.id)):
+            if batch.id:
+                self.progress.say(
+                    f"The service doesn't know {batch.id}, so its rows are sent again. If it is "
+                    "under another --url or key, stop it there: "
+                    f"queue-service cancel --batch {batch.id}"
+                )
             self._collector.drop(batch)
             return None
         counts = state["request_counts"]
@@ -134,10 +140,12 @@ class Dispatch:
 
     def _cancel_unwanted(self, each: _Open) -> None:
         while each.unwanted:
-            if not self.remote.cancel_line(each.id, line := each.unwanted.pop()):
+            status = self.remote.cancel_line(each.id, line := each.unwanted.pop())
+            if status == "pending":
                 each.unwanted.insert(0, line)
                 return
-            self.journal.disown(each.batch, line)
+            if status != "succeeded":
+                self.journal.disown(each.batch, line)
 
     def _show(self, waiting: list[_Open], left: int, failed_before: int) -> int:
         counts = [each.state.get("request_counts") or {} for each in waiting]

@@ -17,6 +17,7 @@ from queue_service.limits import MAX_REQUEST_BYTES
 from queue_service.rows.table import format_named
 
 Write = Callable[[Item, Outcome], None]
+Loads = Callable[[bytes], Any]
 
 _SAMPLE_LINES = 100
 _TABLE_FORMATS = ("csv", "tsv", "parquet")
@@ -62,16 +63,17 @@ def holds_requests(job: Job) -> bool:
     return is_plain and format_named(job.output) not in _TABLE_FORMATS
 
 
-def parsed_lines(job: Job) -> Iterator[tuple[int, Any]]:
+def parsed_lines(job: Job, loads: Loads = strict_json.loads) -> Iterator[tuple[int, Any]]:
     """Each line's physical number, and its document or else a `Fault`."""
     with job.input.open("rb") as file:
         try:
-            yield from ((number, _parsed(line, job.encoding)) for number, line in read_lines(file))
+            for number, line in read_lines(file):
+                yield number, _parsed(line, job.encoding, loads)
         except UnreadableError as error:
             raise JobError(f"{job.input}, line {error.line}: {error}") from None
 
 
-def _parsed(line: bytes | None, encoding: str | None) -> Any:
+def _parsed(line: bytes | None, encoding: str | None, loads: Loads = strict_json.loads) -> Any:
     if line is None:
         limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
         return Fault("request_too_large", f"The line is over the limit of {limit}.")
@@ -79,7 +81,7 @@ def _parsed(line: bytes | None, encoding: str | None) -> Any:
     if encoding is not None and not encoding.lower().startswith("utf"):
         line = line.decode(encoding, "surrogateescape").encode(errors="surrogateescape")
     try:
-        return strict_json.loads(line)
+        return loads(line)
     except strict_json.NotJsonError as error:
         return Fault("invalid_json", str(error).replace("line 1, ", ""))
 

@@ -10,6 +10,7 @@ from queue_service import bodies, strict_json, wording
 from queue_service.envelope import RefusedError, check_size, parse_envelope
 from queue_service.jobs import schemas
 from queue_service.jobs.errors import Fault
+from queue_service.json_lines import as_line
 
 _ROOM_FOR_ID = 4096
 _NOT_ASKED = frozenset({"priority", "expires_in"})
@@ -54,7 +55,7 @@ def make_item(line: int, document: Any, overrides: Overrides, values: bytes = b"
     try:
         envelope = _sendable(document, overrides)
         request = orjson.dumps(envelope)
-        check_size(len(request) + _ROOM_FOR_ID)
+        check_size(len(as_line(request)) + _ROOM_FOR_ID)
         body = body_of(envelope)
         schema = schemas.asked_for(body)
     except RefusedError as error:

@@ -14,6 +14,7 @@ class Outcome(NamedTuple):
     result: dict[str, Any] | None = None
     """The line of the batch's results, if the row was sent."""
     answer: Any = None
+    is_cut: bool = False
 
 
 class _Reply(NamedTuple):
@@ -41,7 +42,8 @@ def judge(result: dict[str, Any], schema: bytes | None) -> Outcome:
             answers = [_parsed(reply, schema) for reply in replies]
         except ValueError as error:
             fault = Fault(INVALID_OUTPUT, str(error))
-    return Outcome(fault, result, answers[0] if len(answers) == 1 else answers)
+    answer = answers[0] if len(answers) == 1 else answers
+    return Outcome(fault, result, answer, any(reply.is_cut for reply in replies))
 
 
 def _replies(body: dict[str, Any]) -> list[_Reply]:

@@ -72,10 +72,10 @@ class Remote:
         if reply.status_code not in (404, 409):
             self._document(reply)
 
-    def cancel_line(self, batch_id: str, line: int) -> bool:
-        """False while the service has not yet read as far as the line."""
+    def cancel_line(self, batch_id: str, line: int) -> str:
+        """The line's status, which is `pending` while the service has not read as far as it."""
         reply = self._send("POST", f"{path_of(ids.from_line(batch_id, line))}/cancel")
-        return reply.status_code != 404 and self._document(reply)["status"] != "pending"
+        return "pending" if reply.status_code == 404 else str(self._document(reply)["status"])
 
     def results(self, batch_id: str, after: int) -> Iterator[tuple[dict[str, Any], bytes]]:
         """Each result after a line, parsed and as it came. A broken stream is taken up again."""

@@ -1,5 +1,6 @@
 """A job from its input to its output: read, send, wait, write."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -125,7 +126,7 @@ class _Run:
         with self.form.writing() as write:
             for item, outcome in progress.counting("Writing", self._outcomes(models), self.total):
                 write(item, outcome)
-                summary.add(item.line, outcome.fault)
+                summary.add(item.line, outcome)
             self.journal.commit()
         self.journal.note_output(paths.stamp(output) or "")
         self._say_notes(progress)
@@ -153,11 +154,13 @@ def _why_unsent(item: Item, models: list[str | None]) -> Fault:
         return Fault("unfinished", "The service kept losing the batch that held this row.")
     if not (names := [name for name in models if name]):
         return Fault("model_not_found", "The service has no models.")
-    cause = "No model is named, and none is the default"
-    if item.model is not None:
-        cause = f"Unknown model {wording.quoted(item.model)}"
-    return Fault(
-        "model_not_found",
-        f"{cause}; the service has {', '.join(names[:12])}. "
-        f"To run every row on one of these, add --model {names[0]}.",
-    )
+    return _unknown_model(item.model, tuple(names))
+
+
+@functools.lru_cache(maxsize=128)
+def _unknown_model(model: str | None, names: tuple[str, ...]) -> Fault:
+    cause = f"No model is named, and none is the default. Choose from: {', '.join(names[:12])}."
+    if model is not None:
+        cause = wording.unknown("model", model, names)
+    advice = "Set `model`, or give --model NAME to run every row on one model."
+    return Fault("model_not_found", f"{cause} {advice}")

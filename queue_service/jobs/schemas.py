@@ -1,7 +1,6 @@
 """The JSON schema that a request asks its answer to fit."""
 
 import functools
-import re
 from typing import TYPE_CHECKING, Any
 
 import orjson
@@ -21,7 +20,7 @@ _MAX_MESSAGE = 300
 
 def asked_for(body: dict[str, Any]) -> bytes | None:
     """The schema as JSON, if there is one. One that is itself invalid is a `RefusedError`."""
-    if (found := _find(body)) is None:
+    if (found := find(body)) is None:
         return None
     schema = found.encode() if isinstance(found, str) else orjson.dumps(found)
     if isinstance(complaint := _compile(schema), str):
@@ -32,18 +31,18 @@ def asked_for(body: dict[str, Any]) -> bytes | None:
 def misfit(answer: Any, schema: bytes) -> str | None:
     """Where and how an answer departs from a schema that `asked_for` gave."""
     from jsonschema.exceptions import best_match
-    from referencing.exceptions import Unresolvable
 
     validator = _compile(schema)
     assert not isinstance(validator, str)
     try:
         error = best_match(validator.iter_errors(answer))
-    except (Unresolvable, RecursionError, re.error, ArithmeticError) as failure:
+    except Exception as failure:
+        # The library raises whatever Python can at an odd schema, which is this row's fault alone.
         return f"it can't be checked ({type(failure).__name__})."
     return None if error is None else _describe(error)
 
 
-def _find(body: dict[str, Any]) -> Any:
+def find(body: dict[str, Any]) -> Any:
     """In chat's spelling, that of /v1/responses, or vLLM's own."""
     form = body.get("response_format") or _within(body.get("text"), "format")
     if (kind := _within(form, "type")) == "json_schema":
@@ -76,22 +75,25 @@ def _compile(encoded: bytes) -> "Validator | str":
         # An empty registry fetches nothing, where the default would follow a $ref to any URL.
         registry: Registry[Any] = Registry()
         root = DRAFT202012.detect(schema).create_resource(schema)
-        _check_references(root, registry.resolver_with_root(root))
+        _check_references(root, registry.resolver_with_root(root), kind)
     except SchemaError as error:
         return _describe(error)
     except Unresolvable as error:
         return f"the $ref {wording.quoted(error.ref)} is not in it, and none is fetched."
-    except (ValueError, RecursionError) as error:
-        return f"{error}."
+    except Exception as error:
+        return f"it can't be checked ({type(error).__name__}: {str(error)[:_MAX_MESSAGE]})."
     validator: Validator = kind(schema, registry=registry)
     return validator
 
 
-def _check_references(resource: Any, resolver: Any) -> None:
+def _check_references(resource: Any, resolver: Any, kind: Any) -> None:
     if isinstance(reference := _within(resource.contents, "$ref"), str):
-        resolver.lookup(reference)
+        target = resolver.lookup(reference).contents
+        # The check of the whole passes over keys that it doesn't know, such as `components`.
+        if not reference.startswith(("#/$defs/", "#/definitions/")):
+            kind.check_schema(target)
     for part in resource.subresources():
-        _check_references(part, resolver.in_subresource(part))
+        _check_references(part, resolver.in_subresource(part), kind)
 
 
 def _describe(error: "SchemaError | ValidationError") -> str:

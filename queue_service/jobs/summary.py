@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from queue_service import wording
-from queue_service.jobs.errors import Fault
+from queue_service.jobs.outcomes import Outcome
 
 MAX_CAUSES = 20
 MAX_EXAMPLES = 3
@@ -23,11 +23,15 @@ class Summary:
     """What the rows' numbers count."""
     succeeded: int = 0
     failed: int = 0
+    _cut: int = 0
+    _first_cut: int = 0
     _causes: dict[str, _Cause] = field(default_factory=dict)
 
-    def add(self, line: int, fault: Fault | None) -> None:
-        if fault is None:
+    def add(self, line: int, outcome: Outcome) -> None:
+        if (fault := outcome.fault) is None:
             self.succeeded += 1
+            if outcome.is_cut:
+                self._cut, self._first_cut = self._cut + 1, self._first_cut or line
             return
         self.failed += 1
         is_listed = fault.code in self._causes or len(self._causes) < MAX_CAUSES
@@ -39,6 +43,15 @@ class Summary:
     def document(self) -> dict[str, Any]:
         causes = {code: cause.count for code, cause in self._causes.items()}
         return {"succeeded": self.succeeded, "failed": self.failed, "causes": causes}
+
+    def cut_short(self) -> str | None:
+        """Such rows succeed, and a table has nothing else to show that their text stops early."""
+        if not self._cut:
+            return None
+        return (
+            f"Answers cut short by max_tokens or the context: {self._cut:,}, "
+            f"the first in {self.place} {self._first_cut}."
+        )
 
     def causes(self) -> list[str]:
         """The most frequent first."""

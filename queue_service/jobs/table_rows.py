@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from queue_service import wording
+from queue_service.jobs import schemas
 from queue_service.jobs.broken_lines import Broken, open_despite_faults
 from queue_service.jobs.columns import Columns
 from queue_service.jobs.errors import Fault, JobError
 from queue_service.jobs.forms import Job, Write
-from queue_service.jobs.items import Item, make_item
+from queue_service.jobs.items import Item, body_of, make_item
 from queue_service.jobs.outcomes import Outcome
-from queue_service.jobs.schemas import INVALID_SCHEMA
 from queue_service.rows.errors import TableError
 from queue_service.rows.reading import Row, Table, open_table
 from queue_service.rows.table import format_named
@@ -22,6 +22,15 @@ from queue_service.templates import Template, TemplateError, load_template
 
 _WHOLE_ROW = "row"
 _PROMPT = "prompt"
+
+
+class _Cells(dict[str, Any]):
+    """A row that also answers to the template's spelling of a column, and doesn't list that."""
+
+    aliased: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.aliased[name]
 
 
 class TableRows:
@@ -46,16 +55,10 @@ class TableRows:
             self._columns = dict(zip(names, table.columns, strict=False))
         self._aliases = {name: c for name, c in self._columns.items() if name != c}
         self._missing = [name for name in names if name not in self._columns]
-        if not job.template and table.format in ("json", "jsonl") and len(table.columns) > 1:
-            self.notes.append(f"With no --template, only `{_PROMPT}` is sent of each row.")
+        self.notes += self._doubts()
 
     def items(self) -> Iterator[Item]:
-        for row in self._table.rows():
-            item = self._item(row)
-            if item.fault and item.fault.code == INVALID_SCHEMA:
-                where = f"{self._job.template}, for {self.place} {row.line}"
-                raise JobError(f"{where}: {item.fault.message}")
-            yield item
+        return map(self._item, self._table.rows())
 
     @contextmanager
     def writing(self) -> Iterator[Write]:
@@ -76,6 +79,20 @@ class TableRows:
 
             yield write
 
+    def _doubts(self) -> Iterator[str]:
+        """What runs without a fault, and may not be what was meant."""
+        table, template = self._table, self._template
+        if not self._job.template:
+            if table.format in ("json", "jsonl") and len(table.columns) > 1:
+                yield f"With no --template, only `{_PROMPT}` is sent of each row."
+        elif _WHOLE_ROW not in template.names and not self._columns:
+            yield (
+                "The template uses no column, so every row asks the same. "
+                "A column is written {{ NAME }}."
+            )
+        elif _WHOLE_ROW in template.names - template.opened and _WHOLE_ROW in table.columns:
+            yield '{{ row }} is the whole row. The column of that name is {{ row["row"] }}.'
+
     def _item(self, row: Row) -> Item:
         values = pickle.dumps(tuple(row))
         if isinstance(row.values, Broken):
@@ -90,13 +107,22 @@ class TableRows:
         item = make_item(row.line, envelope, self._job.overrides, values)
         if item.fault is None:
             self._added.see(envelope, item.schema)
+        elif item.fault.code == schemas.INVALID_SCHEMA and self._has_fixed_schema(envelope):
+            raise JobError(f"{self._job.template}: {item.fault.message}")
         return item
+
+    def _has_fixed_schema(self, envelope: dict[str, Any]) -> bool:
+        """Whether no data went into it, so that its fault is every row's."""
+        written = body_of(self._template.document)
+        return bool(schemas.find(body_of(envelope)) == schemas.find(written))
 
     def _variables(self, row: Row) -> dict[str, Any]:
         cells = plain(row.values) if self._table.format == "parquet" else row.values
-        if self._aliases:
-            cells = cells | {name: cells[c] for name, c in self._aliases.items() if c in cells}
-        return cells | {_WHOLE_ROW: cells}
+        if not self._aliases:
+            return cells | {_WHOLE_ROW: cells}
+        whole = _Cells(cells)
+        whole.aliased = {name: cells[c] for name, c in self._aliases.items() if c in cells}
+        return cells | whole.aliased | {_WHOLE_ROW: whole}
 
     def _refuse_missing_column(self, complaint: str) -> None:
         """Only once it is needed, since a template may give a default for it."""
@@ -106,6 +132,11 @@ class TableRows:
             ):
                 if self._job.template:
                     raise JobError(f"{self._job.template}: {self._unknown(name)}")
+                if self._table.format == "json" and {"custom_id", "body"} <= {*self._table.columns}:
+                    raise JobError(
+                        f"{self._job.input} is a JSON array of requests. Save one request a line, "
+                        "as `jq -c '.[]'` does."
+                    )
                 columns = ", ".join(map(wording.quoted, self._table.columns[:12]))
                 raise JobError(
                     f"{self._job.input} has no column `{_PROMPT}`, only {columns}. Give --template "
@@ -120,6 +151,6 @@ def _open(job: Job, wanted: list[str]) -> Table:
     try:
         return open_table(job.input, wanted=wanted, delimiter=job.delimiter, encoding=job.encoding)
     except TableError:
-        if format_named(job.input) == "jsonl" and (table := open_despite_faults(job)):
+        if table := open_despite_faults(job):
             return table
         raise

@@ -15,7 +15,7 @@ _LONGEST_TOKEN = 16
 _TOKEN = re.compile(r"[^ \t\r\n\ufeff\x1a]")
 
 
-class _RepeatedKeyError(Exception):
+class RepeatedKeyError(Exception):
     pass
 
 
@@ -28,7 +28,7 @@ class JsonStream:
 
     def __init__(self, text: Text, file: TextIO, checks_keys: bool = False) -> None:
         self._text, self._file = text, file
-        hook = _without_repeats if checks_keys else None
+        hook = without_repeats if checks_keys else None
         self._decode = json.JSONDecoder(object_pairs_hook=hook).raw_decode
         self._buffer, self._at = "", 0
         self._line, self._counted = 1, 0
@@ -63,9 +63,8 @@ class JsonStream:
                 if (is_near_end or error.msg.startswith("Unterminated")) and self._read_more():
                     continue
                 raise fault from None
-            except _RepeatedKeyError as error:
-                key = wording.quoted(error.args[0])
-                raise self.error(f"An object has the key {key} twice. Rename one.") from None
+            except RepeatedKeyError as error:
+                raise self.error(str(error)) from None
             except (RecursionError, ValueError):
                 raise self.error("A value is nested too deep, or is too long a number.") from None
             size = end - self._at
@@ -127,11 +126,13 @@ class JsonStream:
         return self._text.error(line, f"Not JSON: {cause}{row}. Mend it there.")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(members := dict(pairs)) < len(pairs):
         seen = set()
         for key, _ in pairs:
             if key in seen:
-                raise _RepeatedKeyError(key)
+                raise RepeatedKeyError(
+                    f"An object has the key {wording.quoted(key)} twice. Rename one."
+                )
             seen.add(key)
     return members

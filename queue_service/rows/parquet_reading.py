@@ -19,6 +19,7 @@ from queue_service.rows.text import unpacked
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 2048
+_SAMPLE_ROWS = 16
 
 
 def open_parquet(path: Path) -> Table:
@@ -45,9 +46,21 @@ def schema_of(path: Path) -> Any:
 def batches(path: Path) -> Generator[Any]:
     with _opened(path) as file:
         for index in range(file.num_row_groups):
-            group = file.metadata.row_group(index)
-            size = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+            size = _BATCH_BYTES // _row_bytes(file, index)
             yield from file.iter_batches(min(size + 1, _BATCH_ROWS), [index], use_threads=False)
+
+
+def _row_bytes(file: Any, index: int) -> int:
+    """A row group's own size counts a repeated value once, so its first rows are measured too."""
+    group = file.metadata.row_group(index)
+    sizes = [1, group.total_byte_size // max(group.num_rows, 1)]
+    if sample := next(file.iter_batches(_SAMPLE_ROWS, [index], use_threads=False), None):
+        columns = (
+            column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            for column in sample.columns
+        )
+        sizes.append(sum(column.nbytes for column in columns) // len(sample))
+    return int(max(sizes))
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class _Groups:
     def __init__(self, file: BinaryIO, table: Table, added: dict[str, Kind]) -> None:
         self._original = _Original(table) if table.format == "parquet" else None
         self._own = {} if self._original else _kinds_of(table)
-        self._kinds = self._own | added
+        self._kinds, self._added = self._own | added, list(added.values())
         before = schema_of(table.path) if self._original else pa.schema([])
         self._schema = pa.schema(
             [*before, *((whole(name), _TYPES[kind]) for name, kind in self._kinds.items())],
@@ -78,7 +78,7 @@ class _Groups:
         self._piece_size = self._group_size = 0
 
     def put(self, row: Row, more: list[Any]) -> None:
-        cells = [*map((row.saved or row.values).get, self._own), *more]
+        cells = [*map((row.saved or row.values).get, self._own), *map(_held, more, self._added)]
         for place, kind in enumerate(self._kinds.values()):
             if (cell := cells[place]) is not None and kind in ("string", "json"):
                 cells[place] = text = as_text(cell) if kind == "string" else _as_json(cell)
@@ -120,6 +120,15 @@ def parquet_writer(
     with closing(_Groups(file, table, added)) as groups:
         yield groups.put
         groups.flush()
+
+
+def _held(value: Any, kind: Kind) -> Any:
+    """Null for what its column can't hold, since one row's answer must not cost the whole file."""
+    if kind == "integer":
+        return value if type(value) is int and -(2**63) <= value < 2**63 else None
+    if kind == "number":
+        return value if type(value) in (int, float) else None
+    return value if kind != "boolean" or type(value) is bool else None
 
 
 def _array(name: str, kind: Kind, cells: tuple[Any, ...]) -> Any:

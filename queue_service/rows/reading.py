@@ -2,7 +2,7 @@
 
 import re
 import stat
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from queue_service.rows.parquet_extra import require_pyarrow
 from queue_service.rows.table import Row, Style, Table, folded, format_named
 from queue_service.rows.text import Text, open_text, unpacked
 
-__all__ = ["Row", "Table", "open_table"]
+__all__ = ["Row", "Table", "open_table", "while_unchanged"]
 
 _HEAD = 4096
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
@@ -33,19 +33,24 @@ def open_table(
 
     `wanted` names the columns that will be used, which shows the separator and the header's line.
     """
+    guard = while_unchanged(path)
+    return guard(_open(path, wanted, delimiter, encoding))
+
+
+def while_unchanged(path: Path) -> Callable[[Table], Table]:
+    """A guard for the file's table, which refuses its rows once the file is not as it is now."""
     version = _version(path)
-    table = _open(path, wanted, delimiter, encoding)
 
     def check_unchanged() -> None:
         if _version(path) != version:
             raise TableError(f"{path} changed while it was in use. Run the command again.")
 
-    def rows() -> Iterator[Row]:
+    def rows(table: Table) -> Iterator[Row]:
         check_unchanged()
         yield from table.rows()
         check_unchanged()
 
-    return replace(table, rows=rows)
+    return lambda table: replace(table, rows=lambda: rows(table))
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -108,6 +113,8 @@ def _is_table(layout: Layout, wants_more: bool, is_named_lines: bool) -> bool:
     is_regular = layout.fits and layout.width > 1
     if layout.matches and wants_more:
         return is_regular or layout.start == 0
+    if wants_more and is_regular and layout.delimiter == "\t" and layout.start == 0:
+        return True  # Or else a misspelt column would stand for each whole line.
     return is_regular and not layout.is_spaced and (layout.matches > 0 or not is_named_lines)
 
 

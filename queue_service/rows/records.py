@@ -92,7 +92,8 @@ class Records:
     def _is_skipped(self, line: int, cells: list[str], below: int, oddities: Oddities) -> bool:
         header = self.layout.header
         if not "".join(cells).strip(BLANK):
-            if len(cells) > 1:
+            # A blank line has no cells. `""` is how pandas writes an empty row of one column.
+            if len(cells) > 1 or cells == [""]:
                 oddities.add(_EMPTY, line)
         elif len(cells) == 1 and (cells[0] == "```" or (len(header) > 1 and is_comment(cells[0]))):
             oddities.add(_COMMENT, line)

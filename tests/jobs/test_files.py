@@ -118,7 +118,7 @@ def test_each_bad_line_fails_alone_with_its_physical_number(service):
         '{"custom_id": "x", "body": 1}': "invalid_request",
         json.dumps(chat("x", "a") | {"method": "GET"}): "invalid_request",
         json.dumps(chat("x", "a") | {"url": "/v1/score"}): "invalid_request",
-        json.dumps(chat("x", "a", model="llama")): "model_not_found",
+        json.dumps(chat("x", "a", model="caht")): "model_not_found",
         json.dumps(chat("x", "a", **with_schema({"type": "text"}))): "invalid_schema",
         json.dumps(chat("y", "word " * 200_000)): "context_length_exceeded",
     }
@@ -133,21 +133,29 @@ def test_each_bad_line_fails_alone_with_its_physical_number(service):
         "2 succeeded, 13 failed",
         "9 invalid_request",
         "line 3: Not JSON",
-        "--model chat",
+        "Unknown model 'caht'. Did you mean 'chat'?",
     ):
         assert words in ran.said
 
 
+def test_a_line_that_is_too_large_only_once_escaped_fails_alone(service):
+    IN.write_text('{"prompt": "Hi"}\n{"prompt": "' + "\u2028" * 2_900_000 + '"}')
+    run(service.url, IN, "-o", OUT)
+    good, bad = read_lines(OUT)
+    assert (good["error"], bad["error"]["code"]) == (None, "request_too_large")
+
+
 def test_flags_override_each_line(service):
     write_lines(IN, chat("a", "Hi", model="llama", max_completion_tokens=99))
-    assert run(service.url, IN, "-o", OUT, "--model", "chat", "--max-tokens", 2).code == 0
+    ran = run(service.url, IN, "-o", OUT, "--model", "chat", "--max-tokens", 2)
+    assert (ran.code, "cut short by max_tokens or the context: 1," in ran.said) == (0, True)
     assert text_of(read_lines(OUT)[0]) == answer("Hi", max_tokens=2)
 
 
 def test_without_a_default_model_only_the_lines_that_name_none_fail(new_service):
     service = new_service(models=[simulated(), simulated("other")])
     write_lines(IN, chat("a", "Hi"), chat("b", "Hi", model="other"))
-    assert "--model chat" in run(service.url, IN, "-o", OUT).said
+    assert "Choose from: chat, other" in run(service.url, IN, "-o", OUT).said
     assert [line["error"] is None for line in read_lines(OUT)] == [False, True]
 
 
@@ -236,6 +244,32 @@ def test_a_line_that_does_not_fit_keeps_its_response(service):
     assert (good["error"], bad["error"]["code"], text_of(bad)) == (None, "invalid_output", "[]")
 
 
+def test_a_row_with_a_bad_schema_or_too_large_an_integer_costs_no_other(service):
+    rows = [
+        (SCHEMA, '{"n": 1}', "succeeded", 1),
+        (SCHEMA, '{"n": 1e30}', "succeeded", None),
+        ({}, '{"n": "one"}', "succeeded", None),
+        ({"type": "text"}, "{}", "invalid_schema", None),
+        (
+            {"$ref": "#/components/a", "components": {"a": {"type": "int"}}},
+            "1",
+            "invalid_schema",
+            None,
+        ),
+        ({"$ref": "#/a/b", "a": 1}, "1", "invalid_schema", None),
+        ({"pattern": "a{99999999999999999999}"}, "1", "invalid_schema", None),
+        ({"$ref": "#/a", "a": {"$ref": "#/b"}, "b": {"type": "int"}}, "1", "invalid_output", None),
+    ]
+    write_lines(IN, *({"schema": json.dumps(schema), "say": say} for schema, say, *_ in rows))
+    asked = {"model": "parrot", "prompt": "{{ say }}"} | with_schema("{{ schema }}")
+    TEMPLATE.write_text(json.dumps(asked))
+    run(service.url, IN, "-o", "out.parquet", "--template", TEMPLATE)
+    written = pq.read_table("out.parquet").to_pylist()
+    ends = [((row["error"] or row["status"]).split(":")[0], row["answer.n"]) for row in written]
+    assert ends == [row[2:] for row in rows]
+    assert written[1]["answer"] == '{"n":1e+30}'
+
+
 def test_a_schema_that_is_invalid_or_remote_is_refused_first(nowhere, new_receiver):
     host = new_receiver()
     CSV.write_text("q\nHi\n")
@@ -268,12 +302,14 @@ def test_the_example(service):
         ("in.csv -o out.csv --id-column n", "--id-column: Unknown column"),
         ("in.csv -o out.csv --encoding klingon", "Unknown --encoding"),
         ("in.jsonl -o out.csv", "JSON lines"),
+        ("in.json -o out.jsonl", "Save one request a line"),
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(nowhere, arguments, words):
     CSV.write_text("question\nHi\n")
     TEMPLATE.write_text("prompt: '{{ questoin }}'")
     write_lines(IN, chat("a", "Hi"))
+    write_lines(Path("in.json"), [chat("a", "Hi")])
     Path("link.csv").symlink_to(CSV)
     ran = run(nowhere, *arguments.split())
     assert (ran.code, CSV.read_text()) == (1, "question\nHi\n")

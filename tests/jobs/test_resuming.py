@@ -162,6 +162,26 @@ def test_the_work_of_a_removed_row_is_stopped(service, monkeypatch, most, cancel
     assert requests_in(service, "succeeded") == before[1] + 3
 
 
+def test_a_removed_row_keeps_the_answer_that_it_had_in_an_open_batch(new_service, monkeypatch):
+    service = new_service(models=[simulated(), simulated("held")], default_model="chat")
+    done, held = {"prompt": "a"}, {"prompt": "b", "model": "held"}
+    service.client.pause(model="held")
+    write_lines(IN, done, held)
+    killed_after(service, Remote, "batch")
+    eventually(lambda: (requests_in(service), requests_in(service, "succeeded")) == (2, 1))
+    cancel_line = Remote.cancel_line
+
+    def and_resume(*arguments):
+        service.client.resume(model="held")
+        return cancel_line(*arguments)
+
+    monkeypatch.setattr(Remote, "cancel_line", and_resume)
+    for lines in ([held], [done, held]):
+        write_lines(IN, *lines)
+        assert run(service.url, IN, "-o", OUT).code == 0
+    assert (texts(), requests_in(service)) == ([answer("a"), answer("b")], 2)
+
+
 def test_a_batch_that_was_cancelled_or_is_unknown_is_sent_again(service, new_service):
     with paused(service):
         service.http.post(f"/v1/batches/{leave_open_batch(service, 'ab')}/cancel")
@@ -171,7 +191,9 @@ def test_a_batch_that_was_cancelled_or_is_unknown_is_sent_again(service, new_ser
     assert runs(service, "ef") == 2
     with paused(service):
         batch_id = leave_open_batch(service, "cd")
-    assert runs(new_service(), "cd") == 2
+    other = new_service()
+    assert f"cancel --batch {batch_id}" in run(other.url, IN, "-o", OUT).said
+    assert (texts(), requests_in(other)) == ([answer("c"), answer("d")], 2)
     state = lambda: service.http.get(f"/v1/batches/{batch_id}").json()  # noqa: E731
     eventually(lambda: state()["output_file_id"])
     for file in files_in(service):

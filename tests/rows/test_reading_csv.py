@@ -144,6 +144,7 @@ def test_a_file_that_could_be_misread_is_refused_on_opening(read, content, messa
     ("content", "rows", "note"),
     [
         ("id,text,x\n1,a\n", [("1", "a", "")], "Filled 1 row"),
+        ('text\na\n""\n\nb\n', [("a",), ("b",)], "Skipped 1 row with only empty cells, on line 3"),
         ('id,text\n1,"a\n2,b\n3,c"\n', [("1", "a\n2,b\n3,c")], "quote were stray"),
         ('id\ttext\n1\t"A" b\n2\t"c\n', [("1", '"A" b'), ("2", '"c')], "ordinary characters"),
         ("id,text\n1,a\nTotal,1\n", [("1", "a"), ("Total", "1")], "Line 3 looks like a total"),

@@ -188,6 +188,20 @@ def test_json_gets_parquet_types_that_lose_nothing(tmp_path):
     }
 
 
+@pytest.mark.parametrize("is_categorical", [False, True])
+def test_parquet_that_repeats_a_long_text_is_read_in_small_batches(tmp_path, is_categorical):
+    texts = pa.DictionaryArray.from_arrays([0] * 400, ["x" * 100_000])
+    path = tmp_path / "in.parquet"
+    pq.write_table(pa.table({"text": texts}), path, store_schema=is_categorical)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in open_table(path).rows()) == 400
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 16 << 20
+
+
 def test_damaged_parquet_is_refused(typed):
     with pytest.raises(TableError, match="can't be read as Parquet"):
         open_table(saved(typed, typed.read_bytes()[:-20]))
