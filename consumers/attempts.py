@@ -78,9 +78,9 @@ class Attempts:
             response = await self._generate(claim, self._begin(draft, claim.url, body), draft)
             return response, response
         attempt = self._begin(draft, bodies.CHAT, asking.to_chat(body))
-        steady = SteadyDraft(draft, attempt) if body.get("background") else None
-        chat = await self._generate(claim, attempt, steady or draft)
-        mark = {answering.STARTED_OVER: True} if steady and steady.has_started_over else {}
+        output = SteadyDraft(draft, attempt) if body.get("background") else draft
+        chat = await self._generate(claim, attempt, output)
+        mark = {answering.STARTED_OVER: True} if draft.has_started_over else {}
         return chat, answering.from_chat(claim.request_id, body, chat) | mark
 
     def _begin(self, draft: Draft, url: str, body: dict[str, Any]) -> Attempt:

@@ -37,6 +37,8 @@ class Draft:
         self.claim = claim
         self.gaining_since = math.inf
         """When the first token came that no checkpoint has counted. Other saves count none."""
+        self.has_started_over = False
+        """Set by `SteadyDraft`, which lasts for one attempt, for the attempts that follow."""
         self._on_stale = on_stale
         saved = claim.checkpoint or Part(number=0, lineage="", text="", token_ids=())
         self._lineage, self._last_part = saved.lineage, saved.number
@@ -60,6 +62,10 @@ class Draft:
     @property
     def has_unsaved_text(self) -> bool:
         return bool(self._text_only) or any(self._texts[self._saved_texts :])
+
+    @property
+    def may_have_saved_text(self) -> bool:
+        return self._has_checkpoint or self._may_have_text_only
 
     @property
     def is_stale(self) -> bool:
