@@ -6,13 +6,22 @@ the allowlist for engine parameters, since tenants share engines.
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from queue_service.body_fields import Body, Decoding, Inputs, Items, TokenCount, refuse_template
+from queue_service.body_fields import (
+    Body,
+    Decoding,
+    Inputs,
+    Items,
+    Open,
+    TokenCount,
+    count_parts,
+    refuse_template,
+)
 from queue_service.body_fields import Object as Object
 from queue_service.body_fields import Strict as Strict
 from queue_service.body_fields import Text as Text
-from queue_service.limits import MAX_CONTENT_PARTS, MAX_MESSAGES
+from queue_service.limits import MAX_MESSAGES
 from queue_service.responses.body import ResponseBody
 
 CHAT = "/v1/chat/completions"
@@ -21,13 +30,7 @@ EMBEDDINGS = "/v1/embeddings"
 RESPONSES = "/v1/responses"
 
 
-class _Open(BaseModel):
-    """A part whose further keys differ from model to model."""
-
-    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
-
-
-class ContentPart(_Open):
+class ContentPart(Open):
     type: str
     text: str | None = None
 
@@ -38,7 +41,7 @@ class ContentPart(_Open):
         return self
 
 
-class Message(_Open):
+class Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[ContentPart] | None = None
 
@@ -49,7 +52,7 @@ class Message(_Open):
         return self
 
 
-class ResponseFormat(_Open):
+class ResponseFormat(Open):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Object | None = None
 
@@ -100,14 +103,8 @@ class ChatParameters(_Sampling):
 
 
 def _count_parts(messages: Any) -> Any:
-    """Before they are checked one by one, which is what takes the time."""
     if isinstance(messages, list):
-        contents = (message.get("content") for message in messages if isinstance(message, dict))
-        parts = sum(len(content) for content in contents if isinstance(content, list))
-        if parts > MAX_CONTENT_PARTS:
-            raise ValueError(
-                f"has {parts:,} content parts, over the limit of {MAX_CONTENT_PARTS:,}"
-            )
+        count_parts(message.get("content") for message in messages if isinstance(message, dict))
     return messages
 
 

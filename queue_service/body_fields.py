@@ -1,9 +1,11 @@
 """The fields that several of OpenAI's bodies share."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
+from queue_service.limits import MAX_CONTENT_PARTS
 from queue_service.validation import Document
 
 MAX_INPUTS = 2048
@@ -35,6 +37,12 @@ class Strict(Document):
     key_kind: ClassVar[str] = "field"
 
 
+class Open(BaseModel):
+    """A part whose further keys differ from model to model, or from client to client."""
+
+    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
+
+
 class Body(Strict):
     model: str | None = None
     user: str | None = None
@@ -60,6 +68,12 @@ class Decoding(Body):
     stop_token_ids: Items[TokenId] | None = Field(None, max_length=64)
     skip_special_tokens: bool | None = None
     structured_outputs: Object | None = None
+
+
+def count_parts(contents: Iterable[Any]) -> None:
+    """Before they are checked one by one, which is what takes the time."""
+    if (parts := sum(len(c) for c in contents if isinstance(c, list))) > MAX_CONTENT_PARTS:
+        raise ValueError(f"has {parts:,} content parts, over the limit of {MAX_CONTENT_PARTS:,}")
 
 
 def refuse_template(chat_template_kwargs: Object | None) -> None:

@@ -3,25 +3,12 @@
 Items and their content are open, since clients send output back with fields of their own.
 """
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
-)
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from queue_service.limits import MAX_CONTENT_PARTS, MAX_MESSAGES
-from queue_service.validation import Document
-
-T = TypeVar("T")
-
-_Many = Annotated[list[T], Field(fail_fast=True)]
-_Name = Annotated[str, Field(min_length=1)]
+from queue_service.body_fields import Items, Open, Strict, Text, count_parts
+from queue_service.limits import MAX_MESSAGES
 
 
 def absent(reason: str) -> BeforeValidator:
@@ -42,29 +29,20 @@ def _by_type(refusal: str, default: str | None = None) -> Discriminator:
     return Discriminator(tag, custom_error_type="unsupported_type", custom_error_message=refusal)
 
 
-class _Open(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
-
-
-class _Closed(Document):
-    model_config = ConfigDict(strict=True)
-    key_kind: ClassVar[str] = "field"
-
-
-class TextContent(_Open):
+class TextContent(Open):
     type: Literal["input_text", "output_text"]
     text: str
 
 
-class RefusalContent(_Open):
+class RefusalContent(Open):
     type: Literal["refusal"]
     refusal: str
 
 
-class ImageContent(_Open):
+class ImageContent(Open):
     type: Literal["input_image"]
     file_id: Annotated[None, absent("give `image_url`, which may be a data: URL")] = None
-    image_url: _Name
+    image_url: Text
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
@@ -77,14 +55,14 @@ _Content = Annotated[
 ]
 
 
-class _Item(_Open):
+class _Item(Open):
     id: str | None = None
 
 
 class MessageItem(_Item):
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | _Many[_Content]
+    content: str | Items[_Content]
 
     @model_validator(mode="after")
     def _check_images(self) -> Self:
@@ -96,15 +74,15 @@ class MessageItem(_Item):
 
 class FunctionCallItem(_Item):
     type: Literal["function_call"]
-    call_id: _Name
-    name: _Name
+    call_id: Text
+    name: Text
     arguments: str
 
 
 class FunctionOutputItem(_Item):
     type: Literal["function_call_output"]
-    call_id: _Name
-    output: str | _Many[_Content]
+    call_id: Text
+    output: str | Items[_Content]
 
 
 class ReasoningItem(_Item):
@@ -121,20 +99,15 @@ _InputItem = Annotated[
 
 
 def _count_parts(items: Any) -> Any:
-    """Before they are checked one by one, which is what takes the time."""
     if isinstance(items, list):
-        contents = (
-            x.get(key) for x in items if isinstance(x, dict) for key in ("content", "output")
-        )
-        if (parts := sum(len(c) for c in contents if isinstance(c, list))) > MAX_CONTENT_PARTS:
-            limit = f"{MAX_CONTENT_PARTS:,}"
-            raise ValueError(f"has {parts:,} content parts, over the limit of {limit}")
+        keys = ("content", "output")
+        count_parts(item.get(key) for item in items if isinstance(item, dict) for key in keys)
     return items
 
 
 Input = Annotated[
     Annotated[str, Field(min_length=1), Tag("<text>")]
-    | Annotated[_Many[_InputItem], Field(min_length=1, max_length=MAX_MESSAGES), Tag("<items>")],
+    | Annotated[Items[_InputItem], Field(min_length=1, max_length=MAX_MESSAGES), Tag("<items>")],
     Discriminator(lambda value: "<items>" if isinstance(value, list) else "<text>"),
     BeforeValidator(_count_parts),
 ]
@@ -146,27 +119,27 @@ def _only_functions(tool: Any) -> Any:
     return tool
 
 
-class FunctionTool(_Closed):
+class FunctionTool(Strict):
     type: Literal["function"]
-    name: _Name
+    name: Text
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class NamedFunction(_Closed):
+class NamedFunction(Strict):
     type: Literal["function"]
-    name: _Name
+    name: Text
 
 
-class AllowedTools(_Closed):
+class AllowedTools(Strict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: _Many[NamedFunction] = Field(min_length=1, max_length=128)
+    tools: Items[NamedFunction] = Field(min_length=1, max_length=128)
 
 
 Tools = Annotated[
-    _Many[Annotated[FunctionTool, BeforeValidator(_only_functions)]], Field(max_length=128)
+    Items[Annotated[FunctionTool, BeforeValidator(_only_functions)]], Field(max_length=128)
 ]
 ToolChoice = Annotated[
     Annotated[Literal["none", "auto", "required"], Tag("<mode>")]
@@ -180,13 +153,13 @@ ToolChoice = Annotated[
 ]
 
 
-class PlainFormat(_Closed):
+class PlainFormat(Strict):
     type: Literal["text", "json_object"]
 
 
-class SchemaFormat(_Open):
+class SchemaFormat(Open):
     type: Literal["json_schema"]
-    name: _Name
+    name: Text
     json_schema: dict[str, Any] = Field(alias="schema")
     description: str | None = None
     strict: bool | None = None
@@ -200,15 +173,15 @@ _Format = Annotated[
 ]
 
 
-class TextOptions(_Closed):
+class TextOptions(Strict):
     format: _Format | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
-class ReasoningOptions(_Closed):
+class ReasoningOptions(Strict):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: Literal["auto", "concise", "detailed"] | None = Field(None, description="Ignored.")
 
 
-class BackgroundOptions(_Closed):
+class BackgroundOptions(Strict):
     completion_window: Literal["soonest", "2h", "8h"] | None = None
