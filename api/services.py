@@ -13,6 +13,7 @@ from queue_service.api.backlog import Backlog
 from queue_service.api.barrier import Barrier
 from queue_service.api.following import Following
 from queue_service.api.lookup import Lookup
+from queue_service.api.openai.orphans import Orphans
 from queue_service.api.submission import Submission
 from queue_service.api.tokens import Tokens
 from queue_service.api.waiters import Waiters
@@ -35,6 +36,7 @@ class Services:
     actions: Actions
     watchers: Watchers
     following: Following
+    orphans: Orphans
     tokens: Tokens
     store: Store
 
@@ -49,7 +51,9 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
             backlog = Backlog(settings, database, barrier)
             lookup = Lookup(database, barrier, waiters)
             watchers = Watchers(database, barrier, lookup)
-            running = [tasks.create_task(part.run()) for part in (waiters, watchers, backlog)]
+            orphans = Orphans(database)
+            parts = (waiters, watchers, backlog, orphans)
+            running = [tasks.create_task(part.run()) for part in parts]
             submission = Submission(settings, writer, database, backlog)
             actions = Actions(settings, database, lookup, submission)
             yield Services(
@@ -62,6 +66,7 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
                 actions=actions,
                 watchers=watchers,
                 following=Following(watchers, lookup),
+                orphans=orphans,
                 tokens=Tokens(database),
                 store=Store(settings, database),
             )

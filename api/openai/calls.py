@@ -3,21 +3,23 @@
 import asyncio
 import re
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fastapi import Request
+from fastapi import Request, Response
 
 from queue_service import bodies, failures, wording
 from queue_service.api import auth
+from queue_service.api.following import Event
 from queue_service.api.openai import waiting
+from queue_service.api.replies import refusal_reply
 from queue_service.api.services import Services
 from queue_service.backoff import backoff
+from queue_service.body_fields import Object
 from queue_service.envelope import Options, RefusedError, with_header_key
 from queue_service.ledger import statuses
-
-Object = dict[str, Any]
 
 _UNANSWERED = {"cancelled": 409, "expired": 408}
 _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.01, 1
@@ -54,7 +56,33 @@ class Call:
         if keyring is not None and keyring.held(auth.key_hash(self.request)) is None:
             raise auth.unknown_key()
 
-    async def rest(self, seconds: float) -> None:
+    def refused(self, refusal: RefusedError) -> Response:
+        error = refusal_reply(refusal)
+        error.headers.update(self.headers)
+        return error
+
+    async def final_status(self) -> Object:
+        status = await waiting.wait_for_end(
+            self.services,
+            self.request,
+            self.tenant,
+            self.request_id,
+            cancel_if_left=not self.has_key,
+        )
+        await self.confirm()
+        self.check_api_key()
+        return status
+
+    async def follow(self, stack: AsyncExitStack) -> AsyncIterator[Event]:
+        """Once they have begun, the events wait through an outage by themselves."""
+        follow = self.services.following.follow
+        while True:
+            with suppress(*waiting.OUTAGES):
+                events = follow(self.tenant, self.request_id, seconds=self.seconds_left)
+                return await stack.enter_async_context(events)
+            await self._rest(waiting.OUTAGE_REST_SECONDS)
+
+    async def _rest(self, seconds: float) -> None:
         """Before another try, unless the wait is over."""
         if self.services.waiters.dismissed or self.seconds_left <= 0:
             raise waiting.cut_short(self.services, self.request_id)
@@ -70,9 +98,9 @@ class Call:
                 if first := found.get(self.request_id):
                     if first.status is not None and first.fingerprint != self.unconfirmed:
                         raise _conflict(self.request_id)
-                    self.status = first.status or self.status
+                    self.status, self.unconfirmed = first.status or self.status, None
                     return
-            await self.rest(backoff(looks, _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS))
+            await self._rest(backoff(looks, _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS))
 
 
 def to_envelope(url: str, body: Any, header_key: bytes) -> Object:

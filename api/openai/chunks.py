@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
 
 from queue_service.bodies import CHAT
-
-Object = dict[str, Any]
+from queue_service.body_fields import Object
 
 _KNOWN_AT_THE_END = ("system_fingerprint", "service_tier")
 _OUTPUT = ("index", "message", "text", "logprobs")

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Request, Response
 from queue_service.api import sse
 from queue_service.api.auth import Tenant
 from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_body
-from queue_service.api.openai import calls, chunks, plain_schemas, plain_streams, waiting
+from queue_service.api.openai import calls, chunks, plain_schemas, plain_streams
 from queue_service.api.openai.calls import Call
 from queue_service.api.openai.plain_streams import Streaming
-from queue_service.api.replies import refusal_reply, reply
+from queue_service.api.replies import reply
 from queue_service.api.services import Services, Using
 from queue_service.bodies import CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.envelope import RefusedError, parse_json
@@ -61,16 +61,10 @@ async def _serve(
     try:
         return await (plain_streams.stream(call, streaming) if streaming else _answer(call))
     except RefusedError as refusal:
-        error = refusal_reply(refusal)
-        error.headers.update(call.headers)
-        return error
+        return call.refused(refusal)
 
 
 async def _answer(call: Call) -> Response:
-    status = await waiting.wait_for_end(
-        call.services, call.request, call.tenant, call.request_id, cancel_if_left=not call.has_key
-    )
-    await call.confirm()
-    call.check_api_key()
+    status = await call.final_status()
     identity = {} if call.url == EMBEDDINGS else chunks.identity(call.url, status)
     return reply(calls.response_of(status) | identity, 200, call.headers)

@@ -1,7 +1,7 @@
 """A plain call with `stream`: live text from the ledger, and the rest from the final response."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -73,7 +73,7 @@ async def _frames(call: Call, streaming: Streaming) -> AsyncGenerator[bytes]:
         await call.confirm()
         chunks = Chunks(call.url, call.status, include_usage=streaming.include_usage)
         async with AsyncExitStack() as stack:
-            async for event in await _follow(call, stack):
+            async for event in await call.follow(stack):
                 if isinstance(event, Done):
                     is_owed_a_cancel, response = False, response_of(event.status)
                     _new_text(transcript, event)
@@ -86,19 +86,7 @@ async def _frames(call: Call, streaming: Streaming) -> AsyncGenerator[bytes]:
         raise waiting.cut_short(call.services, call.request_id)
     finally:
         if is_owed_a_cancel:
-            await waiting.abandon(call.services, call.tenant, call.request_id)
-
-
-async def _follow(call: Call, stack: AsyncExitStack) -> AsyncIterator[Event]:
-    """Once they have begun, the events wait through an outage by themselves."""
-    while True:
-        with suppress(*waiting.OUTAGES):
-            return await stack.enter_async_context(
-                call.services.following.follow(
-                    call.tenant, call.request_id, seconds=call.seconds_left
-                )
-            )
-        await call.rest(waiting.OUTAGE_REST_SECONDS)
+            await call.services.orphans.cancel(call.tenant, call.request_id)
 
 
 def _new_text(transcript: sdk.Transcript, event: Event) -> str:

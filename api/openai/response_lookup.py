@@ -50,9 +50,11 @@ async def with_earlier_turns(services: Services, tenant: str, body: Object) -> O
         raise RefusedError("invalid_request", f"{_PREVIOUS}: must be a string.", param=_PREVIOUS)
     previous = await _answered(services, tenant, previous_id)
     own = {name: value for name, value in body.items() if name != _PREVIOUS}
+    if flaw := strict_json.find_flaw(own):
+        raise RefusedError("invalid_request", flaw)
     # Checked alone first, so that an error names the place in the caller's own input.
     if own.get("input") not in (None, []):
-        _check_alone(own)
+        check_fields(ResponseBody, {"input": own["input"]})
     new = asking.items_of(own) if own.get("input") else []
     answer = listing.input_items(previous.status["id"], {"input": previous.response["output"]})
     turns = [*asking.items_of(previous.body), *answer, *new]
@@ -71,12 +73,6 @@ async def _answered(services: Services, tenant: str, response_id: str) -> Found:
         message = f"{_PREVIOUS}: {response_id} is {state}, so it has no output to go on from."
         raise RefusedError("invalid_request", message, param=_PREVIOUS)
     return found
-
-
-def _check_alone(body: Object) -> None:
-    if flaw := strict_json.find_flaw(body):
-        raise RefusedError("invalid_request", flaw)
-    check_fields(ResponseBody, {"input": body["input"]})
 
 
 def _is_stored(body: Object) -> bool:

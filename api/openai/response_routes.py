@@ -9,12 +9,12 @@ from queue_service import wording
 from queue_service.api import sse
 from queue_service.api.auth import Tenant
 from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_body
-from queue_service.api.openai import calls, response_schemas, waiting
+from queue_service.api.openai import calls, response_schemas
 from queue_service.api.openai.calls import Call
 from queue_service.api.openai.response_lookup import find, with_earlier_turns
 from queue_service.api.openai.response_schemas import DeletedResponse, ResponseObject
 from queue_service.api.openai.response_streams import ResponseStream, check_streamable
-from queue_service.api.replies import refusal_reply, reply
+from queue_service.api.replies import reply
 from queue_service.api.services import Services, Using
 from queue_service.bodies import RESPONSES
 from queue_service.body_fields import Object
@@ -37,15 +37,12 @@ async def create_response(
     call, body = await _submit(request, services, tenant, as_sent(idempotency_key))
     try:
         if body.get("stream"):
-            await sse.unless_left(request.receive, call.confirm())
             return ResponseStream(call, body, is_first=True).reply()
         if body.get("background"):
             return reply(answering.from_status(call.status, body), 200, call.headers)
-        return reply(await _answer(call), 200, call.headers)
+        return reply(calls.response_of(await call.final_status()), 200, call.headers)
     except RefusedError as refusal:
-        error = refusal_reply(refusal)
-        error.headers.update(call.headers)
-        return error
+        return call.refused(refusal)
 
 
 @router.get("/{response_id}", **_MAY_STREAM)
@@ -127,15 +124,6 @@ async def _submit(
     if body.get("background"):
         call.until = math.inf
     return call, body | {"input": None}
-
-
-async def _answer(call: Call) -> Object:
-    status = await waiting.wait_for_end(
-        call.services, call.request, call.tenant, call.request_id, cancel_if_left=not call.has_key
-    )
-    await call.confirm()
-    call.check_api_key()
-    return calls.response_of(status)
 
 
 def _after(items: list[Object], item_id: str | None) -> list[Object]:

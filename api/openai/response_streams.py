@@ -1,8 +1,8 @@
 """A response's stream: live text from the ledger, and all else from the result."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import AsyncExitStack, aclosing
 
 from fastapi import Response
 
@@ -58,11 +58,11 @@ class ResponseStream:
             yield sse.frame("error", error_document(outage_refusal(outage)))
         finally:
             if not (self._has_ended or self._is_background or call.has_key):
-                await waiting.abandon(call.services, call.tenant, call.request_id)
+                await call.services.orphans.cancel(call.tenant, call.request_id)
 
     async def _rest(self) -> AsyncGenerator[bytes]:
         async with AsyncExitStack() as stack:
-            async for event in await self._follow(stack):
+            async for event in await self._call.follow(stack):
                 await self._take_in(event)
                 yield self._framed(self._told_by(event)) or sse.KEEP_ALIVE
                 # A long text that is there already would hold the loop until it is all cut.
@@ -70,17 +70,12 @@ class ResponseStream:
         if not self._has_ended:
             raise waiting.cut_short(self._call.services, self._call.request_id)
 
-    async def _follow(self, stack: AsyncExitStack) -> AsyncIterator[Event]:
-        call = self._call
-        while True:
-            with suppress(*waiting.OUTAGES):
-                follow = call.services.following.follow
-                events = follow(call.tenant, call.request_id, seconds=call.seconds_left)
-                return await stack.enter_async_context(events)
-            await call.rest(waiting.OUTAGE_REST_SECONDS)
-
     async def _take_in(self, event: Event) -> None:
-        if isinstance(event, Moved | Done) and event.status["status"] != "pending":
+        # No sooner, or a call with a key would hear nothing for as long as intake is down.
+        if isinstance(event, Text):
+            await self._call.confirm()
+        elif isinstance(event, Moved | Done) and event.status["status"] != "pending":
+            await self._call.confirm()
             self._status, self._has_ended = event.status, isinstance(event, Done)
             if not self._body:
                 await self._look_again()

@@ -1,11 +1,9 @@
 """Submit one request, and hold the call until it ends. Work that nobody awaits is cancelled."""
 
-import asyncio
 import time
 from contextlib import suppress
 from typing import Any
 
-import structlog
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
@@ -13,7 +11,6 @@ from queue_service.api import sse
 from queue_service.api.services import Services
 from queue_service.envelope import RefusedError
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger import cancelling
 from queue_service.ledger.database import LedgerUnavailableError
 from queue_service.status import END_STATES
 from queue_service.waiting import wait_for
@@ -24,15 +21,6 @@ OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
 OUTAGE_REST_SECONDS = 0.5
 
 _RECHECK_SECONDS = 60
-_CANCEL_SECONDS = 600
-"""How long a cancel is tried while Postgres is down."""
-_CANCEL_PATIENCE_SECONDS = 3
-"""How long a cancel holds up the reply. It is less than a stopping process gives its calls."""
-
-_cancels: set[asyncio.Task[None]] = set()
-"""The loop alone would let a task be collected."""
-
-log = structlog.get_logger()
 
 
 async def submit_one(services: Services, tenant: str, document: Any) -> dict[str, Any]:
@@ -57,16 +45,8 @@ async def wait_for_end(
         return await sse.unless_left(request.receive, _final_status(services, tenant, request_id))
     except (ClientDisconnect, RefusedError):
         if cancel_if_left:
-            await abandon(services, tenant, request_id)
+            await services.orphans.cancel(tenant, request_id)
         raise
-
-
-async def abandon(services: Services, tenant: str, request_id: str) -> None:
-    """Cancel a request whose caller won't get the answer. In an outage, that goes on behind."""
-    task = asyncio.create_task(_cancel(services, tenant, request_id))
-    _cancels.add(task)
-    task.add_done_callback(_cancels.discard)
-    await asyncio.wait([task], timeout=_CANCEL_PATIENCE_SECONDS)
 
 
 def cut_short(services: Services, request_id: str) -> RefusedError:
@@ -101,14 +81,3 @@ async def _final_status(services: Services, tenant: str, request_id: str) -> dic
                 raise cut_short(services, request_id)
             await wait_for(ended, min(rest, left))
             read = services.lookup.status
-
-
-async def _cancel(services: Services, tenant: str, request_id: str) -> None:
-    until = time.monotonic() + _CANCEL_SECONDS
-    while True:
-        with suppress(LedgerUnavailableError):
-            return await cancelling.cancel(services.database, tenant, request_id)
-        if services.waiters.dismissed or time.monotonic() >= until:
-            log.warning("a request whose caller left could not be cancelled", id=request_id)
-            return None
-        await asyncio.sleep(OUTAGE_REST_SECONDS)

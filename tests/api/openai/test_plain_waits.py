@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from queue_service.api.openai import plain_streams, waiting
+from queue_service.api.openai import orphans, plain_streams, waiting
 from queue_service.engines.protocol import BadRequestError, Delta, PassingError
 from queue_service.ledger import keys
 from queue_service.settings import parse_settings
 from tests.api.plain import asking, hanging_up, sdk, status_of, text_of
 from tests.api.streams import another_api
 from tests.api.test_streams import lose_replica
-from tests.consumers.held import HeldEngine, add_replica, holds
+from tests.consumers.held import HeldEngine, add_replica, holds, queue_up
 from tests.relay import Relay
 from tests.service import Service, eventually
 
@@ -78,13 +78,16 @@ def begun(client, engine, threads, **options):
     return chunks
 
 
+def services_of(api):
+    return api.server._app.state.services
+
+
 def callers(api):
-    services = api.server._app.state.services
-    return len(api.server.server_state.tasks), services.watchers.count
+    return len(api.server.server_state.tasks), services_of(api).watchers.count
 
 
 def log_ends(service):
-    return service.run(service.server._app.state.services.barrier.ends())
+    return service.run(services_of(service).barrier.ends())
 
 
 def failure(call):
@@ -212,6 +215,24 @@ def test_an_outage_of_postgres_is_waited_out_and_puts_off_a_cancel(
             relay.mend()
             assert call.result(30) == "one"
             status_of(service, label, "cancelled")
+
+
+def test_the_cancels_that_wait_for_postgres_are_bounded(service, engine, monkeypatch):
+    monkeypatch.setattr(orphans, "MAX_ORPHANS", 6)
+    monkeypatch.setattr(orphans, "PATIENCE_SECONDS", 0)
+    handles = queue_up(service, *"abcdefg")
+    with Relay(service.settings.postgres.url.get_secret_value()) as relay:
+        postgres = parse_settings({"postgres": {"url": relay.url}}).postgres
+        with another_api(service, postgres=postgres) as api:
+            cancel = eventually(lambda: api.server.started and services_of(api)).orphans.cancel
+            relay.cut()
+            for handle in handles:
+                api.run(cancel("default", handle.id))
+            relay.mend()
+            holds(engine, ["g"])
+            eventually(lambda: all(h.status().status == "cancelled" for h in handles[:6]))
+            api.run(cancel("default", handles[6].id))
+            holds(engine, [])
 
 
 def test_a_queued_stream_is_kept_alive_and_a_late_error_is_an_event(service, monkeypatch):

@@ -97,6 +97,25 @@ def test_a_stream_can_be_joined_while_the_request_is_on_kafka(service, client):
     assert outline(events) == outline(client.responses.retrieve(response.id, stream=True))
 
 
+@pytest.mark.parametrize("background", [True, False])
+def test_a_stream_with_a_key_opens_on_kafka_and_never_gives_another_bodys_text(
+    service, client, background
+):
+    key = {"Idempotency-Key": f"on-kafka-{background}"}
+    asked = {"stream": True, "background": background, "extra_headers": key, "timeout": 10}
+    service.stop("intake")
+    try:
+        first, second = (client.responses.create(input=text, **asked) for text in ("Why?", "How?"))
+        assert next(first).response.id == next(second).response.id
+    finally:
+        service.start("intake")
+    assert text_of(first) == expected_text({"prompt": "Why?"})
+    seen = []
+    with pytest.raises(openai.APIError) as raised:
+        seen.extend(second)
+    assert (raised.value.code, text_of(seen)) == ("idempotency_conflict", "")
+
+
 def test_a_death_that_resumes_does_not_show(service, client, engine):
     stream, seen = begun(client, engine, Delta("one ", (1,)))
     successor = lose_replica(service)
@@ -134,6 +153,12 @@ def engine_deaths(service, engine):
     return engine
 
 
+def engine_back_with_other_weights(service, engine):
+    engine.revision = "other"
+    engine.end("a", EngineDeadError("Gone."))
+    return engine
+
+
 @pytest.mark.parametrize(
     ("token_ids", "start_over"),
     [
@@ -142,6 +167,7 @@ def engine_deaths(service, engine):
         ((1,), no_continuation),
         (None, two_deaths),
         (None, engine_deaths),
+        ((1,), engine_back_with_other_weights),
     ],
 )
 def test_a_start_over_is_an_error_on_every_stream_and_the_answer_stands(

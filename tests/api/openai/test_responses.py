@@ -172,6 +172,13 @@ def test_errors_name_the_field_as_the_caller_wrote_it(client):
     assert refused.value.code == "context_length_exceeded"
 
 
+def test_a_body_that_is_too_deep_is_refused_before_earlier_turns_are_added(service, client):
+    earlier, deep = client.responses.create(input="a").id, "[" * 1000 + "]" * 1000
+    body = f'{{"previous_response_id": "{earlier}", "tools": {deep}}}'
+    refused = service.http.post("/v1/responses", content=body)
+    assert (refused.status_code, "nested deeper" in refused.text) == (400, True)
+
+
 def test_a_caller_who_leaves_cancels_a_foreground_call(service, client, engine):
     with pytest.raises(openai.APITimeoutError):
         client.responses.create(model="held", input="a", metadata={"left": "yes"}, timeout=0.3)

@@ -1,0 +1,77 @@
+"""Cancel the requests whose callers won't get the answer, also once an outage is over."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import structlog
+
+from queue_service.ledger import cancelling
+from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.waiting import wait_for
+
+MAX_ORPHANS = 100_000
+"""Those that wait for their cancel in one process. Any more are left to run."""
+CANCEL_SECONDS = 600
+"""How long a cancel is tried while Postgres is down."""
+PATIENCE_SECONDS = 3
+"""How long a cancel holds up the reply. It is less than a stopping process gives its calls."""
+
+_AT_ONCE = 4
+"""Half of the usual pool, so that a crowd that leaves does not hold up those who stay."""
+_OUTAGE_REST_SECONDS = 0.5
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class _Orphan:
+    tenant: str
+    request_id: str
+    until: float
+    settled: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Orphans:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._waiting: asyncio.Queue[_Orphan] = asyncio.Queue()
+        self._unsettled = 0
+
+    async def cancel(self, tenant: str, request_id: str) -> None:
+        """It goes on behind if it takes long, or if the task that asks is cancelled."""
+        if self._unsettled >= MAX_ORPHANS:
+            _log_left_running(id=request_id)
+            return
+        orphan = _Orphan(tenant, request_id, time.monotonic() + CANCEL_SECONDS)
+        self._unsettled += 1
+        self._waiting.put_nowait(orphan)
+        await wait_for(orphan.settled, PATIENCE_SECONDS)
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for _ in range(_AT_ONCE):
+                    tasks.create_task(self._keep_cancelling())
+        finally:
+            if self._unsettled:
+                _log_left_running(count=self._unsettled)
+
+    async def _keep_cancelling(self) -> None:
+        while True:
+            orphan = await self._waiting.get()
+            await self._cancel(orphan)
+            self._unsettled -= 1
+            orphan.settled.set()
+
+    async def _cancel(self, orphan: _Orphan) -> None:
+        while time.monotonic() < orphan.until:
+            with suppress(LedgerUnavailableError):
+                return await cancelling.cancel(self._database, orphan.tenant, orphan.request_id)
+            await asyncio.sleep(_OUTAGE_REST_SECONDS)
+        return _log_left_running(id=orphan.request_id)
+
+
+def _log_left_running(**which: object) -> None:
+    log.warning("a request whose caller left could not be cancelled", **which)
