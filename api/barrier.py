@@ -12,8 +12,8 @@ The order matters twice. The ends must be read after the question came, so a sur
 under way can't be shared, only the next one. And the id must be looked up after the positions.
 
 The topics under `sources` stand outside the barrier. Nobody is told the id of their records before
-the ledger has it, and their keys give ids that no other door can, so there is no promise to keep.
-One that is missing, paused or far behind therefore changes no answer, even for its own tenant.
+the ledger has it, so there is no promise to keep. One that is missing, paused or far behind
+therefore changes no answer, even for its own tenant.
 """
 
 import asyncio

@@ -10,6 +10,8 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from queue_service.json_lines import as_line
+
 T = TypeVar("T")
 
 KEEP_ALIVE = b": keep-alive\n\n"
@@ -18,8 +20,6 @@ RETRY = b"retry: 1000\n"
 
 _SLICE_BYTES = 64 << 10
 _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
-# JSON allows these in a string, but some readers of lines break at them.
-_LINE_BREAKS = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
 
 
 def frame(event: str, data: Any, event_id: object = None) -> bytes:
@@ -32,11 +32,7 @@ def unnamed_frame(data: Any) -> bytes:
 
 
 def _frame(head: bytes, data: Any) -> bytes:
-    line = orjson.dumps(data)
-    if not line.isascii():
-        for character, escape in _LINE_BREAKS.items():
-            line = line.replace(character, escape)
-    return b"%bdata: %b\n\n" % (head, line)
+    return b"%bdata: %b\n" % (head, as_line(orjson.dumps(data)))
 
 
 class EventStream(Response):

@@ -2,22 +2,11 @@
 
 import json
 
-import openai
-
 from queue_service.engines.simulated.model import expected_text
 from tests.service import eventually
 
 CHAT = "/v1/chat/completions"
 ENDS = ("completed", "failed", "expired", "cancelled")
-
-
-def sdk(service, key=None):
-    return openai.OpenAI(
-        base_url=f"{service.url}/v1",
-        api_key=key or service.key or "none",
-        max_retries=0,
-        _strict_response_validation=True,
-    )
 
 
 def line(custom_id, text=None, url=CHAT, **body):

@@ -1,16 +1,18 @@
 """Find the request that a response's id stands for, and the turns that a new one goes on from."""
 
+import asyncio
 from dataclasses import dataclass
 
 from queue_service import bodies, strict_json, wording
 from queue_service.api.services import Services
 from queue_service.body_fields import Object
 from queue_service.envelope import RefusedError, check_fields, check_size
-from queue_service.ledger import statuses
+from queue_service.ledger import cancelling, statuses
 from queue_service.responses import answering, asking, listing, naming
 from queue_service.responses.body import ResponseBody
 
 _PREVIOUS = "previous_response_id"
+_ADMISSION_PAUSES = (0.02, 0.08, 0.3)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +33,12 @@ async def find(
     if (request_id := naming.request_id(response_id)) is None:
         raise _not_found(response_id)
     try:
-        status = await services.lookup.status(tenant, request_id)
+        status = await _once_admitted(services, tenant, request_id)
     except RefusedError:
         raise _not_found(response_id) from None
     if status["status"] == "pending":
+        if await cancelling.is_cancelled(services.database, tenant, request_id):
+            status = status | {"status": "cancelled"}
         return Found(status, {})
     asked = await statuses.envelope(services.database, tenant, request_id) or {}
     if asked.get("url") != bodies.RESPONSES or not (if_unstored or _is_stored(asked["body"])):
@@ -61,6 +65,17 @@ async def with_earlier_turns(services: Services, tenant: str, body: Object) -> O
     whole = own | {"input": turns, "expanded_from": previous_id}
     check_size(len(strict_json.dumps(whole)))
     return whole
+
+
+async def _once_admitted(services: Services, tenant: str, request_id: str) -> Object:
+    """Or else pending. A client that reads what it has just made should see all of it."""
+    status = await services.lookup.status(tenant, request_id)
+    for pause in _ADMISSION_PAUSES:
+        if status["status"] != "pending":
+            break
+        await asyncio.sleep(pause)
+        status = await services.lookup.status(tenant, request_id)
+    return status
 
 
 async def _answered(services: Services, tenant: str, response_id: str) -> Found:

@@ -1,9 +1,18 @@
 """Cancel a request, wherever it is, or a group of them."""
 
+from queue_service import ids
 from queue_service.ledger import admission, endings, statuses
 from queue_service.ledger.database import Database
 
 _UNFINISHED = "SELECT seq FROM ledger.queue WHERE seq = ANY ($1)"
+
+# One snapshot, since admission swaps the first for the second.
+_IS_CANCELLED = """
+    SELECT FROM ledger.tombstones WHERE id = $1 AND tenant = $2 AND kind = 'cancelled'
+    UNION ALL
+    SELECT FROM ledger.requests r JOIN ledger.results x USING (seq)
+    WHERE id = $1 AND (r.tenant = $2 AND status = 'cancelled') IS TRUE
+"""
 
 
 async def cancel(database: Database, tenant: str, request_id: str) -> None:
@@ -12,6 +21,11 @@ async def cancel(database: Database, tenant: str, request_id: str) -> None:
         if await admission.forestall(database, tenant, request_id, "cancelled"):
             return
     await endings.cancel(database, [seq])
+
+
+async def is_cancelled(database: Database, tenant: str, request_id: str) -> bool:
+    """Also if it is not here yet."""
+    return bool(await database.fetch(_IS_CANCELLED, ids.to_uuid(request_id), tenant))
 
 
 async def cancel_group(database: Database, seqs: list[int]) -> tuple[int, list[int]]:

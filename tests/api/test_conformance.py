@@ -4,7 +4,8 @@ import os
 import subprocess
 import sys
 
-from tests.batching import ended, line, sdk, start
+from tests.api.plain import sdk
+from tests.batching import ended, line, start
 
 CHECKS = (
     "not_a_server_error",

@@ -2,10 +2,10 @@
 
 import contextlib
 
-import openai
 import pytest
 
 from queue_service.settings import parse_settings
+from tests.api import plain
 from tests.consumers.held import HeldEngine, add_replica
 from tests.service import Service, simulated
 
@@ -13,14 +13,7 @@ SECRET = "whsec_" + "c2VjcmV0" * 4
 
 
 def sdk(service, key=None):
-    return openai.OpenAI(
-        base_url=f"{service.url}/v1",
-        api_key=key or service.key,
-        webhook_secret=SECRET,
-        _strict_response_validation=True,
-        max_retries=0,
-        timeout=30,
-    )
+    return plain.sdk(service, key, webhook_secret=SECRET)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from openai.types.responses import Response
 
 from queue_service.ledger import batches
 from queue_service.settings import parse_settings
+from tests.api.plain import sdk
 from tests.batching import (
     CHAT,
     answers,
@@ -20,7 +21,6 @@ from tests.batching import (
     line,
     once,
     read,
-    sdk,
     start,
     upload,
 )

@@ -226,3 +226,18 @@ def test_an_end_without_an_answer_ends_every_stream(client, engine, state, kind)
     [end] = stream
     assert (end.type, end.response.status) == (f"response.{kind}", state)
     assert list(client.responses.retrieve(response_id, stream=True, starting_after=last)) == [end]
+
+
+def test_a_response_that_is_cancelled_on_kafka_reads_so_from_then_on(service, client):
+    service.stop("intake")
+    try:
+        gone, kept = (client.responses.create(input="Hi", background=True).id for _ in range(2))
+        assert client.responses.cancel(gone).status == "cancelled"
+        assert client.responses.retrieve(gone).status == "cancelled"
+        assert client.responses.retrieve(kept).status == "queued"
+        stream = client.responses.retrieve(gone, stream=True)
+    finally:
+        service.start("intake")
+    first, *_, last = stream
+    assert (first.response.status, last.response.status) == ("queued", "cancelled")
+    assert request_of(service, gone).wait(30).status == "cancelled"

@@ -7,7 +7,8 @@ from queue_service.ledger import batch_work
 from queue_service.storage.drafts import Draft
 from queue_service.storage.outages import StorageUnavailableError
 from queue_service.storage.parts import Parts
-from tests.batching import answers, counts, ended, expected, line, once, read, sdk, start
+from tests.api.plain import sdk
+from tests.batching import answers, counts, ended, expected, line, once, read, start
 from tests.service import eventually, simulated
 
 LINES = [line(i, f"Rules {i % 3}. " * 60 + f"Row {i}", max_tokens=2) for i in range(60)]
