@@ -6,6 +6,7 @@ the size. The content is JSON lines of random words, and is never on the client'
 
 import argparse
 import hashlib
+import itertools
 import json
 import random
 import string
@@ -16,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
@@ -73,19 +75,22 @@ def watching_memory(pid: int) -> Iterator[list[int]]:
         watcher.join()
 
 
+def upload(http: httpx.Client, blocks: Iterator[bytes]) -> Any:
+    form = itertools.chain([_HEAD], blocks, [b"\r\n--B--\r\n"])
+    headers = {"Content-Type": "multipart/form-data; boundary=B"}
+    return http.post("/v1/files", content=form, headers=headers).raise_for_status().json()
+
+
 def transfer(http: httpx.Client, size: int) -> tuple[float, float]:
     sent, received = hashlib.sha256(), hashlib.sha256()
 
-    def form() -> Iterator[bytes]:
-        yield _HEAD
+    def blocks() -> Iterator[bytes]:
         for block in generate(size):
             sent.update(block)
             yield block
-        yield b"\r\n--B--\r\n"
 
     started = time.perf_counter()
-    headers = {"Content-Type": "multipart/form-data; boundary=B"}
-    file = http.post("/v1/files", content=form(), headers=headers).raise_for_status().json()
+    file = upload(http, blocks())
     uploaded = time.perf_counter()
     with http.stream("GET", f"/v1/files/{file['id']}/content") as content:
         for chunk in content.raise_for_status().iter_raw():

@@ -49,8 +49,9 @@ class Peaks:
             return {name.split("-")[0]: pid for name, pid in named.items()}
         return {}
 
-    def sample(self, command_pid: int) -> None:
-        self._note("the command", command_pid)
+    def sample(self, command_pid: int | None = None) -> None:
+        if command_pid:
+            self._note("the command", command_pid)
         for role, pid in self.actors().items():
             self._note(f"actor: {role}", pid)
         for name in ("dev", "api", "workers", "kafka"):

@@ -285,6 +285,9 @@ def test_the_example(service):
     rows = read_csv(Path("sorted.csv"))
     assert [row["id"] for row in rows if row["answer.needs_reply"] == "true"] == ["104"]
     assert {row["answer.sentiment"] for row in rows} == {"mixed"}
+    flags = ("--template", EXAMPLE / "reply.yaml", "--id-column", "id")
+    assert run(service.url, EXAMPLE / "reviews.csv", "-o", "replies.csv", *flags).code == 0
+    assert [bool(row["answer"]) for row in read_csv(Path("replies.csv"))] == [True] * 6
 
 
 @pytest.mark.parametrize(
