@@ -27,7 +27,7 @@ class Collector:
     def collect(self, batch: Batch, state: dict[str, Any], keeps: Callable[[str], bool]) -> None:
         """`keeps` says by its code whether a failure stands. Otherwise its row is unsent again."""
         after = self._journal.last_stored_line(batch)
-        if state["status"] == "failed":
+        if state["status"] == "failed" and not state["request_counts"]["total"]:
             results = _refusals(batch, state, after)
         else:
             results = self._remote.results(state["id"], after)
@@ -55,7 +55,7 @@ class Collector:
 
 
 def _refusals(batch: Batch, state: dict[str, Any], after: int) -> Results:
-    """A batch that failed has run no line. Those that it names get their own error."""
+    """A batch that was refused has run no line. Those that it names get their own error."""
     errors = (state.get("errors") or {}).get("data") or [{}]
     named = {error.get("line"): error for error in errors}
     cause = errors[0].get("message") or "It gave no reason."

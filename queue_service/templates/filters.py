@@ -7,8 +7,8 @@ from typing import Any
 from jinja2 import Environment, filters
 from jinja2.exceptions import TemplateRuntimeError
 
-from queue_service import template_values as values
-from queue_service.template_values import budget, charged, text
+from queue_service.templates import values
+from queue_service.templates.values import budget, charged, text
 
 Functions = dict[str, Callable[..., Any]]
 

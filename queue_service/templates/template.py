@@ -12,9 +12,10 @@ from typing import Any
 import jinja2
 from jinja2 import meta, nodes
 
-from queue_service import bodies, strict_json, template_fields, template_sandbox, wording
+from queue_service import bodies, strict_json, wording
 from queue_service.envelope import RefusedError, parse_envelope
-from queue_service.template_values import budget, size
+from queue_service.templates import fields, sandbox
+from queue_service.templates.values import budget, size
 from queue_service.yaml_files import YamlFileError, read_yaml
 
 MAX_TEMPLATE_VALUES = 10_000
@@ -63,8 +64,8 @@ class Template:
             limits = f"{MAX_TEMPLATE_VALUES:,} values and {strict_json.MAX_DEPTH} levels"
             raise TemplateError(f"The template is over the limits of {limits}.")
         if isinstance(part, dict):
-            fields = [(_key(k), self._compile(v, (*steps, _key(k)))) for k, v in part.items()]
-            return lambda variables: {key: field(variables) for key, field in fields}
+            members = [(_key(k), self._compile(v, (*steps, _key(k)))) for k, v in part.items()]
+            return lambda variables: {key: field(variables) for key, field in members}
         if isinstance(part, list):
             items = [self._compile(item, (*steps, index)) for index, item in enumerate(part)]
             return lambda variables: [item(variables) for item in items]
@@ -76,17 +77,17 @@ class Template:
         return lambda _: fixed
 
     def _compile_string(self, source: str, steps: Steps) -> Renderer:
-        types = template_fields.types_at(steps, self.document.get("url", bodies.CHAT))
-        self._stand_ins[steps] = template_fields.stand_in(source, steps[-1], types)
+        types = fields.types_at(steps, self.document.get("url", bodies.CHAT))
+        self._stand_ins[steps] = fields.stand_in(source, steps[-1], types)
         is_text = not types or "string" in types
         try:
-            tree = template_sandbox.parse(source if is_text else source.strip())
+            tree = sandbox.parse(source if is_text else source.strip())
             lookups = list(_lookups(tree))
             self.opened |= {name for name, _ in lookups}
             self.names |= meta.find_undeclared_variables(tree)
             self.names |= {key for name, key in lookups if name == "row" and isinstance(key, str)}
-            whole = template_sandbox.only_expression(tree)
-            evaluate = template_sandbox.as_value(whole) if whole else template_sandbox.as_text(tree)
+            whole = sandbox.only_expression(tree)
+            evaluate = sandbox.as_value(whole) if whole else sandbox.as_text(tree)
         except jinja2.TemplateSyntaxError as error:
             raise _failure(steps, _syntax_fault(error, source)) from None
         except (RecursionError, SyntaxError):
@@ -94,7 +95,7 @@ class Template:
 
         def render(variables: Mapping[str, Any]) -> Any:
             try:
-                value = template_fields.fit(evaluate(variables), steps[-1], types)
+                value = fields.fit(evaluate(variables), steps[-1], types)
                 budget.write(size(value) if whole and isinstance(value, str) else 0)
             except Exception as error:
                 # An expression can raise whatever Python can, and each is this row's fault alone.

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from queue_service import bodies, strict_json
 from queue_service.envelope import FlatEnvelope, NestedEnvelope
-from queue_service.template_values import text
+from queue_service.templates.values import text
 
 Schema = dict[str, Any]
 

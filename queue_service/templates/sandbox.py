@@ -13,10 +13,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
-from queue_service import template_values as values
 from queue_service import wording
-from queue_service.template_filters import Functions, filters_for, tests_for
-from queue_service.template_values import budget, text
+from queue_service.templates import values
+from queue_service.templates.filters import Functions, filters_for, tests_for
+from queue_service.templates.values import budget, text
 
 _FUNCTIONS: Functions = {"range": values.bounded_range, "namespace": Namespace, "dict": dict}
 _UNSUPPORTED = (nodes.Macro, nodes.CallBlock, nodes.Block, nodes.Extends, nodes.Include)
