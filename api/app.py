@@ -19,11 +19,14 @@ from queue_service.api import (
     secret_routes,
     service_routes,
     stream_routes,
+    usage_routes,
 )
 from queue_service.api.auth import OPEN_PATHS, Gate
 from queue_service.api.connections import Connection
+from queue_service.api.dashboard import routes as dashboard_routes
 from queue_service.api.following import MAX_STREAMS
 from queue_service.api.keyring import open_keyring
+from queue_service.api.monitoring import routes as monitoring_routes
 from queue_service.api.openai import batch_routes, file_routes, plain_routes, response_routes
 from queue_service.api.replies import handle_errors
 from queue_service.api.services import open_services
@@ -97,6 +100,9 @@ def create_app(settings: Settings) -> FastAPI:
     app.include_router(pause_routes.router)
     app.include_router(secret_routes.router)
     app.include_router(service_routes.router)
+    app.include_router(monitoring_routes.router)
+    app.include_router(usage_routes.router)
+    app.include_router(dashboard_routes.router)
     for routes in (file_routes, batch_routes, response_routes, plain_routes):
         app.include_router(routes.router)
     app.add_middleware(Gate)

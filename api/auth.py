@@ -15,7 +15,8 @@ from queue_service.ledger.database import LedgerUnavailableError
 from queue_service.ledger.keys import Caller, hashed
 from queue_service.settings.service import DEFAULT_TENANT
 
-OPEN_PATHS = frozenset({"/healthz", "/readyz", "/docs", "/openapi.json"})
+OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"})
+ASSETS = "/assets/"
 """Every other path needs a key, so a new route can't forget to ask for one."""
 
 _ANYONE = Caller(DEFAULT_TENANT, admin=True)
@@ -33,6 +34,7 @@ class Gate:
         if (
             scope["type"] != "lifespan"
             and scope["path"] not in OPEN_PATHS
+            and not scope["path"].startswith(ASSETS)
             and not _has_token(scope)
         ):
             state, headers = scope["app"].state, Headers(scope=scope)

@@ -8,7 +8,9 @@ from functools import partial
 
 import structlog
 
+from queue_service.consumers.accounts import keep_accounts
 from queue_service.consumers.census import Census
+from queue_service.consumers.chronicle import keep_history
 from queue_service.consumers.pacing import keep_trying
 from queue_service.ledger import batches, claims, endings, flows, forgetting, outbox
 from queue_service.ledger.database import Database
@@ -29,6 +31,7 @@ log = structlog.get_logger()
 
 class Upkeep:
     def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings = settings
         self._lease = settings.workers.lease
         self._retention = settings.retention
         self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
@@ -45,6 +48,8 @@ class Upkeep:
             tasks.create_task(self._keep_heads())
             tasks.create_task(self._keep_flows())
             tasks.create_task(self._keep_outlooks())
+            tasks.create_task(keep_accounts(self._settings, self._database))
+            tasks.create_task(keep_history(self._database))
             while True:
                 if await keep_trying("upkeep", self._round):
                     await asyncio.sleep(_ROUND_SECONDS)

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 from queue_service import bodies, wording
 from queue_service.envelope import Priority, Webhook
 from queue_service.ledger.batches import ANY_ENDPOINT, Report, State
-from queue_service.settings.service import Retention
+from queue_service.settings.durations import Retention
 
 MAX_WINDOW_DAYS = 3650
 

@@ -9,7 +9,7 @@ import asyncpg
 
 from queue_service.settings import PostgresSettings
 
-SCHEMA_VERSION = "0004"
+SCHEMA_VERSION = "0007"
 DEADLINE_SECONDS = 10
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20

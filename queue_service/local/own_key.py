@@ -4,7 +4,8 @@ from queue_service.ledger import keys
 from queue_service.ledger.database import LedgerUnavailableError, open_database
 from queue_service.local import StackError
 from queue_service.local.folder import DataFolder, write_private
-from queue_service.settings.service import DEFAULT_TENANT, PostgresSettings
+from queue_service.settings import PostgresSettings
+from queue_service.settings.service import DEFAULT_TENANT
 
 
 def read_own_key(folder: DataFolder) -> str | None:

@@ -5,7 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from queue_service.settings.accelerators import Accelerator
 from queue_service.settings.engines import EngineSettings
+from queue_service.settings.scaling import Replicas
 from queue_service.validation import Document
 
 
@@ -16,44 +18,6 @@ def _check_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_check_name)]
-
-
-class Accelerator(Document):
-    """What one replica holds. `type` is Ray's name for it, such as L4 or TPU-V6E."""
-
-    type: str | None = None
-    count: int = Field(1, ge=1, le=64)
-
-    @property
-    def is_tpu(self) -> bool:
-        return (self.type or "").upper().startswith("TPU")
-
-
-class Replicas(Document):
-    min: int = Field(1, ge=0, le=10_000)
-    max: int = Field(1, ge=0, le=10_000)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _fill_in(cls, data: Any) -> Any:
-        if isinstance(data, int | str):
-            return {"min": data, "max": data}
-        if isinstance(data, dict) and data.keys() == {"min"}:
-            return data | {"max": data["min"] or 1}
-        if data == {"max": 0}:
-            return {"min": 0, "max": 0}
-        return data
-
-    @model_validator(mode="after")
-    def _check_order(self) -> Self:
-        if self.min > self.max:
-            raise ValueError(f"min ({self.min}) is above max ({self.max})")
-        return self
-
-    @property
-    def desired(self) -> int:
-        """The fixed size of the pool. A `min` of 0 still gets one, or its queue would not move."""
-        return min(max(self.min, 1), self.max)
 
 
 class ModelSettings(Document):

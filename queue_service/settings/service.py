@@ -3,45 +3,37 @@
 import base64
 import binascii
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     ByteSize,
     Field,
     IPvAnyNetwork,
     SecretStr,
-    field_validator,
     model_validator,
 )
 
 from queue_service import wording
 from queue_service.envelope import Webhook
+from queue_service.settings.accelerators import Labels
+from queue_service.settings.durations import Retention, Seconds
 from queue_service.settings.files import FileSettings
+from queue_service.settings.kafka import KafkaSettings
 from queue_service.settings.models import ModelSettings, Name
+from queue_service.settings.postgres import PostgresSettings
+from queue_service.settings.prices import Price
 from queue_service.settings.sources import DEFAULT_TENANT as DEFAULT_TENANT
 from queue_service.settings.sources import MAX_SOURCES, SourceSettings, check_sources
+from queue_service.settings.telemetry import LogSettings, TraceSettings
 from queue_service.validation import Document
 
-_HOST = r"(\[[^\]]+\]|[^@/?#:,\[\]]*)(:[0-9]{1,5})?"
-_OPTION = r"\w+=[^&#]*"
-_POSTGRES_URL = re.compile(
-    rf"([^@/?#\[\]]*@)?{_HOST}(,{_HOST})*(/[^@?#]*)?(\?{_OPTION}(&{_OPTION})*)?"
-)
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def revealed(value: object) -> str:
     """A setting that JSON has no type for, as text. A secret is shown, and not masked."""
     return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-
-
-def _seconds(value: Any) -> Any:
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?(ms|[smhd])", value)):
-        return float(match[1]) * _UNITS[match[2]]
-    return value
 
 
 def _check_webhook_secret(secret: SecretStr) -> SecretStr:
@@ -55,19 +47,6 @@ def _check_webhook_secret(secret: SecretStr) -> SecretStr:
     raise ValueError("must be whsec_ and padded base64, such as `openssl rand -base64 32` prints")
 
 
-def _check_postgres_url(url: SecretStr) -> SecretStr:
-    scheme, _, rest = url.get_secret_value().strip().partition("://")
-    if scheme.partition("+")[0] not in ("postgres", "postgresql"):
-        raise ValueError("must start with postgresql://")
-    # Left to asyncpg, a stray character ends in an error that quotes the password.
-    if not _POSTGRES_URL.fullmatch(rest):
-        raise ValueError(
-            "must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @/?#[] in the "
-            "password percent-encoded"
-        )
-    return SecretStr(f"postgresql://{rest}")
-
-
 def _check_origin(origin: str) -> str:
     """As a browser writes it, since the two are compared letter by letter."""
     origin = origin.lower().removesuffix("/")
@@ -76,69 +55,11 @@ def _check_origin(origin: str) -> str:
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=365 * 86_400)]
-Retention = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=36_500 * 86_400)]
-PostgresUrl = Annotated[SecretStr, AfterValidator(_check_postgres_url)]
-
-
-class KafkaSettings(Document):
-    bootstrap_servers: str = Field("127.0.0.1:9092", min_length=1)
-    topic_prefix: str = Field("qs", pattern=r"^[A-Za-z0-9._-]{1,200}$")
-    create_topics: bool = True
-    partitions: int = Field(4, ge=1, le=1024)
-    replication_factor: int | None = Field(None, ge=1)
-
-    @field_validator("bootstrap_servers", mode="before")
-    @classmethod
-    def _join(cls, value: Any) -> Any:
-        return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-
-    @property
-    def servers(self) -> list[str]:
-        return [server.strip() for server in self.bootstrap_servers.split(",")]
-
-    @property
-    def requests_topic(self) -> str:
-        return f"{self.topic_prefix}.requests"
-
-    @property
-    def accepted_topic(self) -> str:
-        return f"{self.topic_prefix}.accepted"
-
-    @property
-    def overflow_topic(self) -> str:
-        return f"{self.topic_prefix}.overflow"
-
-    @property
-    def api_topics(self) -> list[str]:
-        """Those that the API alone writes, whose records name their tenant."""
-        return [self.accepted_topic, self.overflow_topic]
-
-    @property
-    def results_topic(self) -> str:
-        return f"{self.topic_prefix}.results"
-
-    @property
-    def dead_letters_topic(self) -> str:
-        return f"{self.topic_prefix}.dead-letters"
-
-    @property
-    def intake_topics(self) -> list[str]:
-        return [*self.api_topics, self.requests_topic]
-
-    @property
-    def topics(self) -> list[str]:
-        return [*self.intake_topics, self.results_topic, self.dead_letters_topic]
-
-
-class PostgresSettings(Document):
-    url: PostgresUrl = SecretStr("postgresql://127.0.0.1:5432/queue_service")
-    pool_size: int = Field(8, ge=2, le=200)
-
-
 class RaySettings(Document):
     address: str = "auto"
     namespace: str = "queue-service"
+    labels: Labels = Field(default_factory=dict)
+    """Those of the nodes for the actors that hold no accelerator."""
 
 
 class WebhookSettings(Document):
@@ -172,12 +93,17 @@ class WorkerSettings(Document):
     first_retry: Seconds = 1
     checkpoint: Seconds = 2
     stall: Seconds = 60
+    patience: Seconds = 300
+    """How long a replica waits for a new node before another gives up its accelerators."""
+    turn: Seconds = 900
+    """How long a model keeps its last replica while another model has none."""
 
 
 class RetentionSettings(Document):
     results: Retention = 30 * 86_400
     ids: Retention = 30 * 86_400
     files: Retention = 30 * 86_400
+    usage: Retention = 400 * 86_400
 
 
 class Settings(Document):
@@ -190,6 +116,9 @@ class Settings(Document):
     workers: WorkerSettings = WorkerSettings()
     retention: RetentionSettings = RetentionSettings()
     files: FileSettings = FileSettings()
+    logs: LogSettings = LogSettings()
+    traces: TraceSettings = TraceSettings()
+    prices: dict[Name, Price] = Field(default_factory=dict)
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
     sources: list[SourceSettings] = Field(default_factory=list, max_length=MAX_SOURCES)
     media_hosts: list[Annotated[str, AfterValidator(str.lower)]] = Field(default_factory=list)
@@ -205,6 +134,12 @@ class Settings(Document):
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
         check_sources(self.sources, self.kafka.topics, self.model_names)
+        return self
+
+    @model_validator(mode="after")
+    def _check_prices(self) -> Self:
+        for name in sorted(self.prices.keys() - set(self.model_names)):
+            raise ValueError("prices: " + wording.unknown("model", name, self.model_names))
         return self
 
     @property

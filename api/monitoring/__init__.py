@@ -1,0 +1,1 @@
+"""What operators see of the service: the fleet, its history, and metrics."""

@@ -1,0 +1,5 @@
+"""Tokens and cost."""
+
+from fastapi import APIRouter
+
+router = APIRouter()

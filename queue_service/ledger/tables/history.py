@@ -1,0 +1,1 @@
+"""The recent past of each model's queue."""

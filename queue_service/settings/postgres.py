@@ -1,0 +1,35 @@
+"""How to reach Postgres."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, SecretStr
+
+from queue_service.validation import Document
+
+_HOST = r"(\[[^\]]+\]|[^@/?#:,\[\]]*)(:[0-9]{1,5})?"
+_OPTION = r"\w+=[^&#]*"
+_POSTGRES_URL = re.compile(
+    rf"([^@/?#\[\]]*@)?{_HOST}(,{_HOST})*(/[^@?#]*)?(\?{_OPTION}(&{_OPTION})*)?"
+)
+
+
+def _check_postgres_url(url: SecretStr) -> SecretStr:
+    scheme, _, rest = url.get_secret_value().strip().partition("://")
+    if scheme.partition("+")[0] not in ("postgres", "postgresql"):
+        raise ValueError("must start with postgresql://")
+    # Left to asyncpg, a stray character ends in an error that quotes the password.
+    if not _POSTGRES_URL.fullmatch(rest):
+        raise ValueError(
+            "must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @/?#[] in the "
+            "password percent-encoded"
+        )
+    return SecretStr(f"postgresql://{rest}")
+
+
+PostgresUrl = Annotated[SecretStr, AfterValidator(_check_postgres_url)]
+
+
+class PostgresSettings(Document):
+    url: PostgresUrl = SecretStr("postgresql://127.0.0.1:5432/queue_service")
+    pool_size: int = Field(8, ge=2, le=200)
