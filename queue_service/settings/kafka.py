@@ -1,10 +1,31 @@
 """How to reach Kafka, and the names of the topics."""
 
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from queue_service.validation import Document
+
+_SASL = ("sasl_mechanism", "sasl_username", "sasl_password")
+_TLS = ("ssl_ca_location", "ssl_certificate_location", "ssl_key_location", "ssl_key_password")
+
+PLAIN_TEXT = {"security_protocol": "PLAINTEXT", **dict.fromkeys(_SASL + _TLS)}
+"""Laid over any settings, these suit a broker with no security."""
+
+
+def _upper(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
+def _without_newline(value: Any) -> Any:
+    """A secret that was read from a file often ends in one."""
+    return value.rstrip("\r\n") if isinstance(value, str) else value
+
+
+Protocol = Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"]
+Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"]
+Text = Annotated[str, BeforeValidator(_without_newline)]
+Password = Annotated[SecretStr, BeforeValidator(_without_newline)]
 
 
 class KafkaSettings(Document):
@@ -13,11 +34,44 @@ class KafkaSettings(Document):
     create_topics: bool = True
     partitions: int = Field(4, ge=1, le=1024)
     replication_factor: int | None = Field(None, ge=1)
+    # librdkafka's names, with underscores for its dots.
+    security_protocol: Annotated[Protocol, BeforeValidator(_upper)] = "PLAINTEXT"
+    sasl_mechanism: Annotated[Mechanism, BeforeValidator(_upper)] | None = None
+    sasl_username: Text | None = None
+    sasl_password: Password | None = None
+    ssl_ca_location: str | None = None
+    ssl_certificate_location: str | None = None
+    ssl_key_location: str | None = None
+    ssl_key_password: Password | None = None
 
     @field_validator("bootstrap_servers", mode="before")
     @classmethod
     def _join(cls, value: Any) -> Any:
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @model_validator(mode="after")
+    def _check_security(self) -> Self:
+        """A setting that would be ignored is refused, since its writer believes it to be in use."""
+        protocol = self.security_protocol
+        for name in _SASL:
+            if self.uses_sasl and not getattr(self, name):
+                raise ValueError(f"security_protocol {protocol} needs {name}")
+            if getattr(self, name) and not self.uses_sasl:
+                raise ValueError(f"{name} needs security_protocol SASL_SSL or SASL_PLAINTEXT")
+        for name in _TLS:
+            if getattr(self, name) and not self.uses_tls:
+                raise ValueError(f"{name} needs security_protocol SSL or SASL_SSL")
+        if (self.ssl_key_location or self.ssl_key_password) and not self.ssl_certificate_location:
+            raise ValueError("a client's key needs ssl_certificate_location")
+        return self
+
+    @property
+    def uses_tls(self) -> bool:
+        return self.security_protocol.endswith("SSL")
+
+    @property
+    def uses_sasl(self) -> bool:
+        return self.security_protocol.startswith("SASL")
 
     @property
     def servers(self) -> list[str]:

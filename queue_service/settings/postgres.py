@@ -32,4 +32,10 @@ PostgresUrl = Annotated[SecretStr, AfterValidator(_check_postgres_url)]
 
 class PostgresSettings(Document):
     url: PostgresUrl = SecretStr("postgresql://127.0.0.1:5432/queue_service")
+    direct_url: PostgresUrl | None = None
+    """Postgres itself, where `url` is a pooler: for LISTEN, the leader's lock and migrations."""
     pool_size: int = Field(8, ge=2, le=200)
+
+    @property
+    def session_url(self) -> SecretStr:
+        return self.direct_url or self.url
