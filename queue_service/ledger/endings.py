@@ -11,6 +11,7 @@ from queue_service.ledger.database import Database, columns, storable
 from queue_service.ledger.outbox import DESTINATION
 from queue_service.ledger.signals import ENDED, READY, name_requests
 from queue_service.ledger.tallies import tally
+from queue_service.ledger.usage import meter
 from queue_service.usage import NO_USAGE, Usage
 
 EXPIRY_GROUP = 1000
@@ -45,7 +46,7 @@ def _transition(ending: str) -> str:
                      message, usage) AS ({ending}),
         ended AS MATERIALIZED (
             SELECT e.*, r.* FROM ending e, LATERAL (
-                SELECT id, tenant, webhook, results_topic, batch_id FROM ledger.requests
+                SELECT id, tenant, model, webhook, results_topic, batch_id FROM ledger.requests
                 WHERE seq = e.seq LIMIT 1
             ) r
         ), stored AS (
@@ -60,7 +61,8 @@ def _transition(ending: str) -> str:
             UNION ALL
             SELECT seq, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
         ), counted AS ({count_out("ending")} RETURNING flow),
-        tallied AS ({tally("ended", after="counted")})
+        tallied AS ({tally("ended", after="counted")} RETURNING batch_id),
+        metered AS ({meter("ended", after="tallied")})
         {name_requests(ENDED, "ended")}
     """
 
