@@ -1,0 +1,149 @@
+"""The cluster's nodes, and which of them a replica could use."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from queue_service.settings.accelerators import Accelerator
+from queue_service.settings.topologies import TOPOLOGIES, shape
+
+NODE_ID = "ray.io/node-id"
+TYPE = "ray.io/accelerator-type"
+SLICE = "ray.io/tpu-slice-name"
+TOPOLOGY = "ray.io/tpu-topology"
+WORKER = "ray.io/tpu-worker-id"
+
+_OF_TYPE = "accelerator_type:"
+_LISTED_KINDS = 5
+
+Resources = Mapping[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    id: str
+    total: Resources
+    free: Resources
+    labels: Mapping[str, str] = field(default_factory=dict)
+    is_draining: bool = False
+
+
+def read_nodes() -> list[Node]:
+    """The live ones, in a process that has joined Ray."""
+    import ray
+
+    # Ray has no public call for these two. Its own libraries use the same.
+    free = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
+    draining = ray._private.state.state.get_draining_nodes()
+    return [
+        Node(id_, node["Resources"], free.get(id_, {}), node["Labels"], id_ in draining)
+        for node in ray.nodes()  # type: ignore[no-untyped-call]
+        if node["Alive"] and (id_ := node["NodeID"])
+    ]
+
+
+def has_autoscaler() -> bool:
+    """Whether it is worth waiting for a new node."""
+    import ray
+
+    config = ray._private.state.state.get_cluster_config()
+    # With no autoscaler, Ray's monitor lists each node that is there as a group of its own.
+    return bool(config) and any(
+        not group.name.startswith("node_") for group in config.node_group_configs
+    )
+
+
+def device(accelerator: Accelerator) -> str:
+    return "TPU" if accelerator.is_tpu else "GPU"
+
+
+def of_type(accelerator: Accelerator) -> dict[str, float]:
+    """What Ray's own `accelerator_type` option asks for."""
+    return {f"{_OF_TYPE}{accelerator.type}": 0.001} if accelerator.type else {}
+
+
+def needs(accelerator: Accelerator) -> dict[str, float]:
+    """What a replica holds on each of its hosts."""
+    cpus = {"CPU": accelerator.cpus} if accelerator.cpus else {}
+    devices = {device(accelerator): accelerator.per_host}
+    return devices | of_type(accelerator) | cpus | accelerator.resources
+
+
+def selector(accelerator: Accelerator) -> dict[str, str]:
+    """A TPU replica must not take part of a larger slice, whose hosts only work together.
+
+    It names what is ruled out, since a node that the autoscaler has yet to start may lack the label.
+    """
+    if not accelerator.is_tpu:
+        return accelerator.labels
+    kind, wanted = accelerator.type or "", accelerator.topology
+    others = [
+        each
+        for each in TOPOLOGIES[kind]
+        if (each != wanted if wanted else shape(kind, each).hosts > 1)
+    ]
+    return {TOPOLOGY: f"!in({','.join(others)})"} | accelerator.labels
+
+
+def matches(wanted: Mapping[str, str], node: Node) -> bool:
+    """As Ray reads a label selector."""
+    for key, rule in wanted.items():
+        values = rule.removeprefix("!")
+        listed = values[3:-1].split(",") if values.startswith("in(") else [values]
+        if (node.labels.get(key) in listed) == rule.startswith("!"):
+            return False
+    return True
+
+
+def covers(resources: Resources, wanted: Resources) -> bool:
+    return all(resources.get(name, 0) >= amount - 1e-6 for name, amount in wanted.items())
+
+
+def suitable(accelerator: Accelerator, nodes: Iterable[Node]) -> list[Node]:
+    """Those that could be one of its hosts if they were empty."""
+    wanted, labels = needs(accelerator), selector(accelerator)
+    return [
+        n for n in nodes if not n.is_draining and covers(n.total, wanted) and matches(labels, n)
+    ]
+
+
+def sites(accelerator: Accelerator, nodes: Iterable[Node]) -> list[list[Node]]:
+    """A replica's hosts all come from one of these lists: a whole slice, or else any nodes."""
+    found = suitable(accelerator, nodes)
+    if not accelerator.is_tpu or accelerator.hosts == 1:
+        return [found] if len(found) >= accelerator.hosts else []
+    slices: dict[str, dict[str | None, Node]] = defaultdict(dict)
+    for node in found:
+        if SLICE in node.labels:
+            slices[node.labels[SLICE]][node.labels.get(WORKER)] = node
+    ranks = [str(rank) for rank in range(accelerator.hosts)]
+    return [[hosts[r] for r in ranks] for hosts in slices.values() if hosts.keys() == set(ranks)]
+
+
+def shortfall(accelerator: Accelerator, nodes: Sequence[Node]) -> str | None:
+    """What the cluster lacks for one replica, however idle it is."""
+    if sites(accelerator, nodes):
+        return None
+    if found := suitable(accelerator, nodes):
+        what = "a whole slice" if accelerator.is_tpu else f"{accelerator.hosts} nodes"
+        return f"The accelerator {accelerator} needs {what}, and only {len(found)} nodes suit it."
+    return f"No node has the accelerator {accelerator}. {_nearest(accelerator, nodes)}"
+
+
+def _nearest(accelerator: Accelerator, nodes: Sequence[Node]) -> str:
+    devices = {device(accelerator): accelerator.per_host} | of_type(accelerator)
+    node = next((n for n in nodes if covers(n.total, devices) and not n.is_draining), None)
+    if node is None:
+        kinds = sorted({kind for n in nodes if not n.is_draining and (kind := _kind(n))})
+        return f"The cluster's nodes have: {', '.join(kinds[:_LISTED_KINDS]) or 'no accelerator'}."
+    if lacking := [k for k, n in needs(accelerator).items() if not covers(node.total, {k: n})]:
+        return f"Those of its type have too little of the resource {', '.join(lacking)}."
+    key = next(k for k, rule in selector(accelerator).items() if not matches({k: rule}, node))
+    has = f"have {key}={node.labels[key]}" if key in node.labels else f"lack the label {key}"
+    return f"Those of its type {has}."
+
+
+def _kind(node: Node) -> str | None:
+    types = (name.removeprefix(_OF_TYPE) for name in node.total if name.startswith(_OF_TYPE))
+    count = node.total.get("GPU") or node.total.get("TPU")
+    return f"{count:g} x {next(types, 'GPU')}" if count else None

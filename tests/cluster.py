@@ -1,0 +1,137 @@
+"""A real Ray cluster of several nodes on loopback, whose accelerators are only declared."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+
+from queue_service.local import supervisor
+from queue_service.local.children import PYTHON, Command, children_of
+from queue_service.local.folder import DataFolder
+from queue_service.local.ports import HOST
+from queue_service.local.ray_head import RayHead
+from tests.fixtures import run
+from tests.service import eventually
+
+_NODE_OPTIONS = [
+    "--block",
+    f"--node-ip-address={HOST}",
+    "--disable-usage-stats",
+    f"--object-store-memory={80 << 20}",
+    "--min-worker-port=0",
+    "--max-worker-port=0",
+    "--dashboard-agent-listen-port=0",
+]
+# A killed node is noticed in seconds, and not in half a minute.
+_HEAD_ENV = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0"}
+_NODE_ENV = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+
+_OBSERVER = """
+import json, sys, ray
+ray.init(sys.argv[1], logging_level="ERROR", log_to_driver=False)
+for line in sys.stdin:
+    print("=", json.dumps(eval(line), default=str), flush=True)
+"""
+
+
+class _Head(RayHead):
+    async def prepare(self):
+        command = await super().prepare()
+        self.node_env = dict(command.env) | _NODE_ENV
+        return Command(command.arguments, env=self.node_env | _HEAD_ENV)
+
+
+class Cluster:
+    """Has `address`, and `env`: what a driver adds to its environment to join."""
+
+    def __init__(self, children, head):
+        self.address, self.env = head.address, head.env
+        self._children, self._head = children, head
+        self._expected = set()
+        self._observer = subprocess.Popen(
+            [sys.executable, "-P", "-c", _OBSERVER, self.address],
+            env=os.environ | self.env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def add_gpus(self, name, kind, count, labels=None, resources=None):
+        """Start a node. `wait` returns once it has joined."""
+        labels = {"ray.io/accelerator-type": kind} | (labels or {})
+        resources = {f"accelerator_type:{kind}": 1} | (resources or {})
+        self._add(name, [f"--num-gpus={count}"], resources, labels, {})
+
+    def add_slice(self, name, hosts=range(4)):
+        """Start the hosts of a TPU v6e 4x4, which are called NAME-0 to NAME-3."""
+        for host in hosts:
+            # Without all four, a node with a TPU asks the cloud's metadata server.
+            env = {
+                "TPU_NAME": name,
+                "TPU_WORKER_ID": str(host),
+                "TPU_ACCELERATOR_TYPE": "v6e-16",
+                "TPU_TOPOLOGY": "4x4",
+            }
+            self._add(f"{name}-{host}", [], {"TPU": 4}, {}, env)
+
+    def wait(self):
+        eventually(lambda: self.nodes().keys() >= self._expected, 180)
+
+    def kill(self, name):
+        self._expected.discard(name)
+        self._children.kill(name)
+
+    def ask(self, expression):
+        """The value of a Python expression in a driver that has imported `ray`."""
+        print(expression, file=self._observer.stdin, flush=True)
+        answer = next(line for line in self._observer.stdout if line.startswith("= "))
+        return json.loads(answer[2:])
+
+    def nodes(self):
+        """The id of each live node but the head, by name."""
+        alive = (node for node in self.ask("ray.nodes()") if node["Alive"])
+        return {n["Labels"]["name"]: n["NodeID"] for n in alive if "name" in n["Labels"]}
+
+    def groups(self):
+        """The placement groups that hold resources or wait for them."""
+        table = self.ask("ray.util.placement_group_table()")
+        return [group for group in table.values() if group["state"] != "REMOVED"]
+
+    def hosts_of(self, group):
+        """The node of each bundle, in order."""
+        names = {node_id: name for name, node_id in self.nodes().items()}
+        placed = sorted(group["bundles_to_node_id"].items(), key=lambda pair: int(pair[0]))
+        return [names.get(node_id) for _, node_id in placed]
+
+    def node_of(self, pid):
+        """The name of the node that runs a process, or None on the head."""
+        family = {pid, *(parent.pid for parent in psutil.Process(pid).parents())}
+        return next((name for name in self._expected if family & self._children.pids(name)), None)
+
+    def close(self):
+        self._observer.kill()
+        self._observer.communicate()
+
+    def _add(self, name, options, resources, labels, env):
+        labels = ",".join(f"{key}={value}" for key, value in (labels | {"name": name}).items())
+        declared = ["--num-cpus=8", f"--resources={json.dumps(resources)}", f"--labels={labels}"]
+        start = [*PYTHON, "-m", "ray.scripts.scripts", "start", f"--address={self.address}"]
+        command = Command([*start, *_NODE_OPTIONS, *declared, *options], self._head.node_env | env)
+        self._expected.add(name)
+        self._children.spawn(name, command)
+
+
+@contextlib.contextmanager
+def open_cluster(folder):
+    """A head with no accelerator. Every node ends with the block, or with this process."""
+    with children_of(DataFolder(folder)) as children:
+        head = _Head(children)
+        try:
+            run(head.start())
+            with contextlib.closing(Cluster(children, head)) as cluster:
+                yield cluster
+        finally:
+            supervisor.stop([head])
