@@ -98,7 +98,7 @@ class Gauge:
         flow.weight, flow.running = tally.weight, tally.running
         flow.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
         # A batch has an end, however long it takes to come in.
-        self._arrived[tally.name] += 0 if tally.is_batch else admitted
+        self._arrived[tally.name] += 0 if tally.batch_id else admitted
         return served, tokens
 
     def _time(self, tallies: Sequence[Tally], served: int, tokens: int, seconds: float) -> None:

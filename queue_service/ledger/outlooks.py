@@ -1,6 +1,6 @@
 """What upkeep measures of each model's queue, kept where every API process can read it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from pydantic import BaseModel, Field, ValidationError
@@ -59,7 +59,7 @@ class Tally:
     tenant: str
     priority: int
     weight: float = 1
-    is_batch: bool = False
+    batch_id: str = ""
     is_paused: bool = False
     has_ready: bool
     admitted: int
@@ -69,6 +69,10 @@ class Tally:
     running: int
     replicas: int
     """How many of its model's are ready."""
+
+    @property
+    def queued(self) -> int:
+        return max(self.unfinished - self.running, 0)
 
 
 def ready_replicas(model: str) -> str:
@@ -87,7 +91,7 @@ _TALLIES = f"""
         FROM (SELECT DISTINCT model FROM ledger.flows) m
     )
     SELECT id, {NAME} AS name, model, f.tenant, f.priority, {flows.WEIGHT} AS weight,
-           f.batch_id <> '' AS is_batch, {flows.PAUSED} AS is_paused,
+           f.batch_id, {flows.PAUSED} AS is_paused,
            coalesce((SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
                     (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r)
            ) IS NOT NULL AS has_ready,
@@ -113,6 +117,11 @@ _READ = f"""
     FROM (SELECT) one LEFT JOIN ledger.outlooks ON model = $1
 """
 
+_READ_MANY = f"""
+    SELECT model, figures, measured_at > now() - interval '{FRESH_SECONDS} seconds' AS is_fresh
+    FROM unnest($1::text[]) model LEFT JOIN ledger.outlooks USING (model)
+"""
+
 
 async def tallies(database: Database) -> list[Tally]:
     return [Tally(**row) for row in await database.fetch(_TALLIES)]
@@ -127,12 +136,21 @@ async def publish(database: Database, figures: Mapping[str, bytes]) -> None:
 async def read(database: Database, model: str) -> tuple[Outlook, int]:
     """The model's outlook, which may be blank, and how many of its replicas are ready now."""
     [row] = await database.fetch(_READ, model)
+    return _outlook(row["figures"], is_fresh=row["is_fresh"]), row["replicas"]
+
+
+async def read_many(database: Database, models: Collection[str]) -> dict[str, Outlook]:
+    rows = await database.fetch(_READ_MANY, list(models)) if models else []
+    return {model: _outlook(figures, is_fresh=is_fresh) for model, figures, is_fresh in rows}
+
+
+def _outlook(figures: bytes | None, *, is_fresh: bool) -> Outlook:
     try:
-        outlook = Outlook.model_validate_json(row["figures"] or b"{}")
+        outlook = Outlook.model_validate_json(figures or b"{}")
     except ValidationError:
         # Another version wrote it.
         outlook = Outlook()
-    if not row["is_fresh"]:
+    if not is_fresh:
         for flow in outlook.flows.values():
             flow.arrivals, flow.running = 0, 0
-    return outlook, row["replicas"]
+    return outlook

@@ -83,7 +83,7 @@ def test_a_bulk_load_is_not_taken_for_steady_arrivals():
         assert queue.arrivals == pytest.approx(3)
     queue.go(25, served=50)
     assert queue.arrivals == 0
-    queue.go(60, served=50, admitted=30_000, is_batch=True)
+    queue.go(60, served=50, admitted=30_000, batch_id="b")
     assert queue.arrivals == 0
 
 

@@ -1,0 +1,114 @@
+"""One pool: how it stands, what has been seen of it, and the delays on its count."""
+
+import math
+import statistics
+from collections import deque
+from dataclasses import dataclass
+
+from queue_service.settings import ModelSettings
+
+_ASSUMED_START_SECONDS = {True: 120, False: 3}
+"""With an accelerator and without, until a start has been seen."""
+_STARTS_KEPT = 5
+_IDLE_STARTS = 1
+"""Idling for as long as a start takes costs at most twice what foresight would have."""
+_IDLE_SECONDS = (30, 900)
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    existing: int
+    """Those that start or wait for a node included."""
+    ready: int
+    is_stuck: bool
+    """Whether the pool can't get more than `ready` for now."""
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    count: int
+    reason: str
+
+
+class Peak:
+    """The highest of the recent values. It holds at most one entry for each distinct value."""
+
+    def __init__(self) -> None:
+        self._values: deque[tuple[int, float]] = deque()
+        """Each with the time at which a lower one took its place."""
+
+    def add(self, value: int, now: float, seconds: float) -> int:
+        if self._values:
+            self._values[-1] = (self._values[-1][0], now)
+        while self._values and self._values[-1][0] <= value:
+            self._values.pop()
+        self._values.append((value, math.inf))
+        while self._values[0][1] + seconds <= now:
+            self._values.popleft()
+        return self._values[0][0]
+
+
+class Pool:
+    def __init__(self, settings: ModelSettings) -> None:
+        self.rules = settings.replicas
+        self.standing = Standing(0, 0, is_stuck=False)
+        self.count = 0
+        self.speed: float | None = None
+        """Tokens a second of one of its replicas."""
+        self._assumed_start = _ASSUMED_START_SECONDS[settings.accelerator is not None]
+        self._starts: deque[float] = deque(maxlen=_STARTS_KEPT)
+        self._starting: deque[float | None] = deque()
+        """Since when each has been on its way, or None if that would not be the time of a start."""
+        self._initial = 0
+        self._highs, self._lows = Peak(), Peak()
+
+    @property
+    def start_seconds(self) -> float:
+        return statistics.median(self._starts) if self._starts else self._assumed_start
+
+    @property
+    def down_delay(self) -> float:
+        if self.rules.down_delay is not None:
+            return self.rules.down_delay
+        least, most = _IDLE_SECONDS
+        return min(max(_IDLE_STARTS * self.start_seconds, least), most)
+
+    @property
+    def most(self) -> int:
+        return self.delivers(self.rules.max)
+
+    def delivers(self, count: int) -> int:
+        """How many of `count` can be counted on."""
+        return min(count, self.standing.ready) if self.standing.is_stuck else count
+
+    def adopt(self, standing: Standing, now: float, *, is_cold: bool) -> None:
+        self._initial = (self.rules.initial or 0) if is_cold else 0
+        self.count = min(max(standing.existing, self._initial, self.rules.min), self.rules.max)
+        self.standing = standing
+        self._starting.extend([None] * max(standing.existing - standing.ready, 0))
+        self._highs.add(self.count, now, math.inf)
+        self._lows.add(-self.count, now, math.inf)
+
+    def observe(self, standing: Standing, now: float) -> None:
+        for _ in range(min(standing.ready - self.standing.ready, len(self._starting))):
+            if (since := self._starting.popleft()) is not None:
+                self._starts.append(now - since)
+        on_their_way = max(standing.existing - standing.ready, 0)
+        while len(self._starting) > on_their_way:
+            self._starting.pop()
+        self._starting.extend([now] * (on_their_way - len(self._starting)))
+        if standing.is_stuck:
+            self._starting = deque([None] * on_their_way)
+        if standing.is_stuck or standing.ready >= self._initial:
+            self._initial = 0
+        self.standing = standing
+
+    def move(self, wanted: int, now: float) -> None:
+        """Rise to what was wanted throughout one delay, or fall to the most wanted in the other."""
+        high = self._highs.add(max(wanted, self._initial), now, self.down_delay)
+        low = -self._lows.add(-wanted, now, self.rules.up_delay)
+        self.count = min(max(self.count, low), high)
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self._initial >= self.count > 0
