@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import subprocess
 import sys
 
@@ -16,15 +17,23 @@ from queue_service.local.ray_head import RayHead
 from tests.fixtures import run
 from tests.service import eventually
 
-_NODE_OPTIONS = [
-    "--block",
-    f"--node-ip-address={HOST}",
-    "--disable-usage-stats",
-    f"--object-store-memory={80 << 20}",
-    "--min-worker-port=0",
-    "--max-worker-port=0",
-    "--dashboard-agent-listen-port=0",
-]
+# `ray start` joins no cluster that is kept on loopback, so this does what Ray's own tests do.
+_NODE = """
+import json, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+node = Node(RayParams(**json.loads(sys.argv[1])), head=False, spawn_reaper=False)
+signal.pause()
+"""
+_NODE_OPTIONS = {
+    "node_ip_address": HOST,
+    "num_cpus": 8,
+    "object_store_memory": 80 << 20,
+    "min_worker_port": 0,
+    "max_worker_port": 0,
+    "dashboard_agent_listen_port": 0,
+    "include_log_monitor": False,
+}
 # A killed node is noticed in seconds, and not in half a minute.
 _HEAD_ENV = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0"}
 _NODE_ENV = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
@@ -63,7 +72,7 @@ class Cluster:
         """Start a node. `wait` returns once it has joined."""
         labels = {"ray.io/accelerator-type": kind} | (labels or {})
         resources = {f"accelerator_type:{kind}": 1} | (resources or {})
-        self._add(name, [f"--num-gpus={count}"], resources, labels, {})
+        self._add(name, {"num_gpus": count, "resources": resources}, labels, {})
 
     def add_slice(self, name, hosts=range(4)):
         """Start the hosts of a TPU v6e 4x4, which are called NAME-0 to NAME-3."""
@@ -75,7 +84,7 @@ class Cluster:
                 "TPU_ACCELERATOR_TYPE": "v6e-16",
                 "TPU_TOPOLOGY": "4x4",
             }
-            self._add(f"{name}-{host}", [], {"TPU": 4}, {}, env)
+            self._add(f"{name}-{host}", {"resources": {"TPU": 4}}, {}, env)
 
     def wait(self):
         eventually(lambda: self.nodes().keys() >= self._expected, 180)
@@ -115,11 +124,13 @@ class Cluster:
         self._observer.kill()
         self._observer.communicate()
 
-    def _add(self, name, options, resources, labels, env):
-        labels = ",".join(f"{key}={value}" for key, value in (labels | {"name": name}).items())
-        declared = ["--num-cpus=8", f"--resources={json.dumps(resources)}", f"--labels={labels}"]
-        start = [*PYTHON, "-m", "ray.scripts.scripts", "start", f"--address={self.address}"]
-        command = Command([*start, *_NODE_OPTIONS, *declared, *options], self._head.node_env | env)
+    def _add(self, name, declared, labels, env):
+        options = _NODE_OPTIONS | declared
+        options |= {"gcs_address": self.address, "labels": labels | {"name": name}}
+        # Nodes that start together would all pick the same free names.
+        for socket in ("raylet_socket_name", "plasma_store_socket_name"):
+            options[socket] = str(self._children.scratch / f"{socket[:6]}-{secrets.token_hex(4)}")
+        command = Command([*PYTHON, "-c", _NODE, json.dumps(options)], self._head.node_env | env)
         self._expected.add(name)
         self._children.spawn(name, command)
 

@@ -42,15 +42,13 @@ def read_nodes() -> list[Node]:
     ]
 
 
-def has_autoscaler() -> bool:
-    """Whether it is worth waiting for a new node."""
+def are_nodes_coming() -> bool:
+    """Whether Ray's autoscaler is starting any."""
     import ray
+    from ray.autoscaler.v2.sdk import get_cluster_status
 
-    config = ray._private.state.state.get_cluster_config()
-    # With no autoscaler, Ray's monitor lists each node that is there as a group of its own.
-    return bool(config) and any(
-        not group.name.startswith("node_") for group in config.node_group_configs
-    )
+    status = get_cluster_status(ray.get_runtime_context().gcs_address)
+    return bool(status.pending_launches or status.pending_nodes)
 
 
 def device(accelerator: Accelerator) -> str:
