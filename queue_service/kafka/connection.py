@@ -9,7 +9,11 @@ from typing import Any, Generic, TypeVar
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaError
 
+from queue_service.kafka.dials import Dials
+from queue_service.kafka.errors import KafkaUnavailableError as KafkaUnavailableError
+from queue_service.kafka.errors import of_call
 from queue_service.kafka.sockets import Sockets
+from queue_service.kafka.tls import tls_context
 from queue_service.settings import KafkaSettings
 
 DEADLINE_SECONDS = 5
@@ -18,16 +22,19 @@ _CLOSE_SECONDS = 2
 ClientT = TypeVar("ClientT")
 
 
-class KafkaUnavailableError(Exception):
-    """Kafka did not answer in time. A write may or may not have happened."""
-
-
 def client_options(settings: KafkaSettings) -> dict[str, Any]:
-    return {
+    options: dict[str, Any] = {
         "bootstrap_servers": settings.servers,
         "client_id": "queue-service",
         "request_timeout_ms": DEADLINE_SECONDS * 1000,
+        "security_protocol": settings.security_protocol,
+        "ssl_context": tls_context(settings) if settings.uses_tls else None,
     }
+    if settings.sasl_password:
+        options["sasl_mechanism"] = settings.sasl_mechanism
+        options["sasl_plain_username"] = settings.sasl_username
+        options["sasl_plain_password"] = settings.sasl_password.get_secret_value()
+    return options
 
 
 @asynccontextmanager
@@ -40,7 +47,7 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
     except TimeoutError:
         raise KafkaUnavailableError(f"Kafka did not answer within {seconds} s") from None
     except (KafkaError, OSError) as error:
-        raise KafkaUnavailableError(f"Kafka is unavailable: {error}") from error
+        raise of_call(error) from error
     except asyncio.CancelledError:
         # aiokafka lets the cancellation of its own tasks escape, which would end ours in silence.
         raise KafkaUnavailableError("Kafka's client gave up on a call") from None
@@ -77,6 +84,7 @@ class Connection(Generic[ClientT]):
     ) -> None:
         self._create, self._start, self._stop = create, start, stop
         self._held: _Held[ClientT] | None = None
+        self._last_start: Dials | None = None
         self._starting = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
 
@@ -88,9 +96,11 @@ class Connection(Generic[ClientT]):
                 held = self._held or await self._connect()
                 held.users += 1
                 yield held.client
-        except KafkaUnavailableError:
+        except KafkaUnavailableError as error:
             if held is self._held:
                 self._held = None
+            if dials := held.sockets.outcomes if held else self._last_start:
+                raise dials.explain(error, at_start=held is None) from error.__cause__
             raise
         finally:
             if held is not None:
@@ -108,13 +118,17 @@ class Connection(Generic[ClientT]):
     async def _connect(self) -> _Held[ClientT]:
         async with self._starting:
             if self._held is None:
+                self._last_start = None
                 client, plain = self._create()
                 held = _Held(client, plain, Sockets(plain))
+                self._last_start = held.sockets.outcomes
                 try:
-                    await self._start(client)
+                    with self._last_start.watched():
+                        await self._start(client)
                 except BaseException:
                     self._discard(held)
                     raise
+                held.sockets.outcomes.forget()
                 self._held = held
             return self._held
 

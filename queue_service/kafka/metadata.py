@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiokafka.client import AIOKafkaClient
-from aiokafka.errors import UnknownTopicOrPartitionError, for_code
+from aiokafka.errors import TopicAuthorizationFailedError, UnknownTopicOrPartitionError, for_code
 from aiokafka.protocol.api import Request, RequestStruct, Response
 from aiokafka.protocol.types import (
     Boolean,
@@ -76,11 +76,13 @@ class _Query(RequestStruct):  # type: ignore[misc]
 class _Call(Request[_Query]):  # type: ignore[misc]
     API_KEY = 3
 
-    def __init__(self, topics: list[str]) -> None:
+    def __init__(self, topics: list[str], with_operations: bool) -> None:
         self._topics = topics
+        self._with_operations = with_operations
 
     def build(self, request_struct_class: type[_Query]) -> _Query:
-        return request_struct_class([(0, 0, name) for name in self._topics], False, False, False)
+        topics = [(0, 0, name) for name in self._topics]
+        return request_struct_class(topics, False, False, self._with_operations)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,20 +90,31 @@ class Topic:
     name: str
     generation: str
     leaders: dict[int, int]
+    copies: int
+    in_sync: int
+    """Like `copies`, of the partition that has the fewest."""
+    operations: int
+    """A bit for each that the ACLs allow this user, if that was asked for."""
 
 
-async def describe(client: AIOKafkaClient, names: list[str]) -> tuple[list[Topic], dict[str, str]]:
+async def describe(
+    client: AIOKafkaClient, names: list[str], *, with_operations: bool = False
+) -> tuple[list[Topic], dict[str, str]]:
     """Those of the topics that exist, and why Kafka says nothing of some, such as an ACL."""
-    reply = await client.send(client.get_random_node(), _Call(names))
+    reply = await client.send(client.get_random_node(), _Call(names, with_operations))
     topics, faults = [], {}
-    for error, name, high, low, _, partitions, _ in reply.topics:
+    for error, name, high, low, _, partitions, operations in reply.topics:
         if not error:
+            generation = f"{high % 2**64:016x}{low % 2**64:016x}"
             leaders = {index: leader for _, index, leader, *_ in partitions}
-            topics.append(Topic(name, f"{high % 2**64:016x}{low % 2**64:016x}", leaders))
+            copies = min((len(nodes) for *_, nodes, _, _ in partitions), default=0)
+            in_sync = min((len(nodes) for *_, nodes, _ in partitions), default=0)
+            topics.append(Topic(name, generation, leaders, copies, in_sync, operations))
         elif error != UnknownTopicOrPartitionError.errno:
             faults[name] = fault(error, name)
     return topics, faults
 
 
 def fault(code: int, topic: str) -> str:
-    return f"Kafka answers {for_code(code).message} for the topic {topic}"
+    why = ": its ACLs deny it to this user" if code == TopicAuthorizationFailedError.errno else ""
+    return f"Kafka answers {for_code(code).message} for the topic {topic}{why}"

@@ -4,13 +4,14 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Sequence
-from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from pydantic import ValidationError
 
 from queue_service import ids, strict_json
 from queue_service.backoff import backoff
 from queue_service.envelope import RefusedError, parse_envelope
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
 from queue_service.kafka.writer import Record, Writer
 from queue_service.sdk import envelopes
 from queue_service.sdk.async_client import AsyncClient
@@ -19,14 +20,28 @@ from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import api_error
 from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.operations import maybe_submitted
-from queue_service.settings import KafkaSettings
+from queue_service.settings import KafkaSettings, SettingsError
 from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.validation import describe
 
 T = TypeVar("T")
 
 Servers = str | Sequence[str] | None
 
 _TRIES = 5
+
+
+class Security(TypedDict, total=False):
+    """As the settings under `kafka` of the same names."""
+
+    security_protocol: str
+    sasl_mechanism: str
+    sasl_username: str
+    sasl_password: str
+    ssl_ca_location: str | os.PathLike[str]
+    ssl_certificate_location: str | os.PathLike[str]
+    ssl_key_location: str | os.PathLike[str]
+    ssl_key_password: str
 
 
 class AsyncProducer:
@@ -39,8 +54,9 @@ class AsyncProducer:
         topic_prefix: str | None = None,
         url: str | None = None,
         api_key: str | None = None,
+        **security: Unpack[Security],
     ) -> None:
-        self._door = _Door(bootstrap_servers, topic_prefix)
+        self._door = _Door(_settings(bootstrap_servers, topic_prefix, security))
         self._client = AsyncClient(url, api_key)
 
     async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
@@ -60,8 +76,9 @@ class AsyncProducer:
 class Producer:
     """Writes requests of the tenant `default` to the requests topic. Threads can share one.
 
-    The servers default to QS_KAFKA__BOOTSTRAP_SERVERS. Handles ask the API at `url` (or QS_URL)
-    with `api_key` (or QS_API_KEY). It need not be up for a submit.
+    The servers default to QS_KAFKA__BOOTSTRAP_SERVERS, and each setting of `Security` to its own
+    QS_KAFKA__… variable. Handles ask the API at `url` (or QS_URL) with `api_key` (or QS_API_KEY).
+    It need not be up for a submit.
     """
 
     def __init__(
@@ -71,8 +88,9 @@ class Producer:
         topic_prefix: str | None = None,
         url: str | None = None,
         api_key: str | None = None,
+        **security: Unpack[Security],
     ) -> None:
-        self._door = _Door(bootstrap_servers, topic_prefix)
+        self._door = _Door(_settings(bootstrap_servers, topic_prefix, security))
         self._client = Client(url, api_key)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -102,13 +120,24 @@ class Producer:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
+def _settings(servers: Servers, topic_prefix: str | None, security: Security) -> KafkaSettings:
+    given = {"bootstrap_servers": servers, "topic_prefix": topic_prefix}
+    given = given | dict.fromkeys(Security.__annotations__) | _with_plain_paths(security)
+    found = {k: v or os.environ.get(f"QS_KAFKA__{k.upper()}") for k, v in given.items()}
+    document = {name: value for name, value in found.items() if value}
+    try:
+        return KafkaSettings.model_validate(document)
+    except ValidationError as error:
+        # Pydantic's own message would quote the password.
+        raise SettingsError(describe(error.errors()[0], document)) from None
+
+
+def _with_plain_paths(security: Security) -> dict[str, Any]:
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in security.items()}
+
+
 class _Door:
-    def __init__(self, servers: Servers, topic_prefix: str | None) -> None:
-        given = {
-            "bootstrap_servers": servers or os.environ.get("QS_KAFKA__BOOTSTRAP_SERVERS"),
-            "topic_prefix": topic_prefix or os.environ.get("QS_KAFKA__TOPIC_PREFIX"),
-        }
-        settings = KafkaSettings.model_validate({k: v for k, v in given.items() if v})
+    def __init__(self, settings: KafkaSettings) -> None:
         self._topic = settings.requests_topic
         self.writer = Writer(settings)
 
@@ -123,6 +152,8 @@ class _Door:
         request_id = ids.from_key(DEFAULT_TENANT, key)
         try:
             too_large = await self._write(Record(self._topic, request_id.encode(), value))
+        except KafkaRefusedError as error:
+            raise maybe_submitted(f"{error}.", key) from None
         except KafkaUnavailableError as error:
             cause = f"{error}. Check the servers, and that the topic {self._topic} exists."
             raise maybe_submitted(cause, key) from None
@@ -133,7 +164,10 @@ class _Door:
 
     async def _write(self, record: Record) -> list[int]:
         for failures in range(1, _TRIES):
-            with suppress(KafkaUnavailableError):
+            try:
                 return await self.writer.write([record])
-            await asyncio.sleep(backoff(failures, first=0.5, cap=4))
+            except KafkaRefusedError:
+                raise
+            except KafkaUnavailableError:
+                await asyncio.sleep(backoff(failures, first=0.5, cap=4))
         return await self.writer.write([record])

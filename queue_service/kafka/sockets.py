@@ -11,11 +11,14 @@ from typing import Any
 
 from aiokafka.client import AIOKafkaClient
 
+from queue_service.kafka.dials import Dials
+
 
 class Sockets:
     def __init__(self, client: AIOKafkaClient) -> None:
         # Every call of a client gets its connection here. aiokafka has no hook for it.
         self._dial, client._get_conn = client._get_conn, self._connection
+        self.outcomes = Dials()
         self._dials: set[asyncio.Timeout] = set()
         self._transports: set[asyncio.WriteTransport] = set()
         self._is_cut = False
@@ -36,7 +39,8 @@ class Sockets:
             async with asyncio.timeout(None) as dial:
                 self._dials.add(dial)
                 try:
-                    connection = await self._dial(node, **options)
+                    with self.outcomes.watched():
+                        connection = await self._dial(node, **options)
                 finally:
                     self._dials.discard(dial)
         if connection is not None and connection.connected():

@@ -7,7 +7,7 @@ from typing import Any
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.client import AIOKafkaClient
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.errors import TopicAlreadyExistsError, TopicAuthorizationFailedError, for_code
 from aiokafka.protocol.offset import OffsetRequest
 
 from queue_service.kafka.connection import (
@@ -16,6 +16,7 @@ from queue_service.kafka.connection import (
     client_options,
     plain_connection,
 )
+from queue_service.kafka.errors import KafkaRefusedError
 from queue_service.kafka.metadata import Topic, describe, fault
 from queue_service.limits import MAX_RECORD_BYTES
 from queue_service.settings import KafkaSettings
@@ -62,6 +63,11 @@ async def create_topics(settings: KafkaSettings, names: list[str] | None = None)
     connection = Connection(create, AIOKafkaAdminClient.start, AIOKafkaAdminClient.close)
     try:
         async with connection.use(15) as admin:
+            wanted = names or settings.topics
+            # Asking for one that exists would take the right to create it.
+            there = {topic.name for topic in (await describe(admin._client, wanted))[0]}
+            if not (missing := [name for name in wanted if name not in there]):
+                return
             brokers = len((await admin.describe_cluster())["brokers"])
             copies = settings.replication_factor or min(brokers, 3)
             config = {
@@ -71,10 +77,12 @@ async def create_topics(settings: KafkaSettings, names: list[str] | None = None)
             reply = await admin.create_topics(
                 [
                     NewTopic(name, settings.partitions, copies, topic_configs=config)
-                    for name in names or settings.topics
+                    for name in missing
                 ]
             )
             for name, code, message in reply.topic_errors:
+                if code == TopicAuthorizationFailedError.errno:
+                    raise KafkaRefusedError(f"Kafka's ACLs don't let this user create {name}")
                 if code not in (0, TopicAlreadyExistsError.errno):
                     raise for_code(code)(f"{name}: {message}")
     finally:

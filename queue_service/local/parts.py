@@ -19,6 +19,7 @@ from queue_service.local.ray_head import RayHead
 from queue_service.local.services import Api, Workers, service_command
 from queue_service.local.weights import provide_weights
 from queue_service.settings import Settings
+from queue_service.settings.kafka import PLAIN_TEXT
 
 LOOK_SECONDS = 0.25
 UNREADY_SECONDS = 60
@@ -35,11 +36,12 @@ class Parts:
             settings,
             children.folder,
             kafka={
+                **PLAIN_TEXT,
                 "bootstrap_servers": self.kafka.servers,
                 "create_topics": True,
                 "replication_factor": 1,
             },
-            postgres={"url": self.postgres.url},
+            postgres={"url": self.postgres.url, "direct_url": None},
             ray={"address": self.ray.address},
         )
         self.api = Api(children, self._settings_file, port)
