@@ -1,16 +1,18 @@
 """Connections to Postgres: each call has a deadline, and an outage is one kind of error."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import asyncpg
 
+from queue_service.ledger import connecting
+from queue_service.ledger.connecting import BEGIN_POOLED, PooledConnection
+from queue_service.ledger.connecting import DEADLINE_SECONDS as DEADLINE_SECONDS
 from queue_service.settings import PostgresSettings
 
 SCHEMA_VERSION = "0007"
-DEADLINE_SECONDS = 10
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
 """A group of bodies or responses ends with the one that takes it past this size."""
@@ -19,20 +21,6 @@ ADMISSION_LOCK = 0x7173_0001
 """One admission at a time: `seq` and ranks then grow in commit order, which paging and claiming
 rely on, and two intakes that hold the same ids can't deadlock."""
 
-_SESSION = {
-    "application_name": "queue-service",
-    # A plan cached while the queue was empty reads all of it once it is not.
-    "plan_cache_mode": "force_custom_plan",
-    # So does a plan made from statistics that a burst has outrun. Each statement has its index.
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
-    # These two cost more to start than any of our statements takes.
-    "jit": "off",
-    "max_parallel_workers_per_gather": "0",
-    # A client that is frozen or cut off must not keep its locks.
-    "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",
-    "statement_timeout": f"{DEADLINE_SECONDS}s",
-}
 _OUR_OWN_FAULTS = (
     asyncpg.AmbiguousColumnError,
     asyncpg.DataError,
@@ -50,6 +38,10 @@ _OUTAGES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.Inte
 
 class LedgerUnavailableError(Exception):
     """Postgres did not answer. A write may or may not have happened."""
+
+
+class NoSessionError(LedgerUnavailableError):
+    """The settings name only a pooler, and what was asked for needs a session."""
 
 
 @asynccontextmanager
@@ -78,23 +70,26 @@ class Database:
         self, statement: str, *arguments: Any, seconds: float = DEADLINE_SECONDS
     ) -> list[Any]:
         async with self._borrow(seconds) as connection:
+            if is_pooled := _is_pooled(connection):
+                await connection.execute(BEGIN_POOLED)
             rows: list[Any] = await connection.fetch(statement, *arguments)
+            if is_pooled:
+                await connection.execute("COMMIT")
         return rows
 
     @asynccontextmanager
     async def transaction(self, lock: int) -> AsyncIterator["asyncpg.Connection[Any]"]:
         """A transaction that runs alone among those with the same `lock`."""
         async with self._borrow(DEADLINE_SECONDS) as connection:
-            await connection.execute(f"BEGIN; SELECT pg_advisory_xact_lock({lock:d})")
+            begin = BEGIN_POOLED if _is_pooled(connection) else "BEGIN"
+            await connection.execute(f"{begin}; SELECT pg_advisory_xact_lock({lock:d})")
             yield connection
             await connection.execute("COMMIT")
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
         """A connection of one's own, for what lasts as long as it does."""
-        async with deadline():
-            url = self._settings.url.get_secret_value()
-            connection = await asyncpg.connect(url, server_settings=_SESSION)
+        connection = await open_session(self._settings, connecting.SESSION)
         try:
             yield connection
         finally:
@@ -114,16 +109,29 @@ class Database:
 @asynccontextmanager
 async def open_database(settings: PostgresSettings) -> AsyncIterator[Database]:
     pool = await asyncpg.create_pool(
-        settings.url.get_secret_value(),
         min_size=0,
         max_size=settings.pool_size,
-        server_settings=_SESSION,
+        connect=connecting.Connector(settings).connect,
         reset=_keep_as_it_is,
     )
     try:
         yield Database(settings, pool)
     finally:
         pool.terminate()
+
+
+async def open_session(
+    settings: PostgresSettings, server_settings: Mapping[str, str]
+) -> "asyncpg.Connection[Any]":
+    async with deadline():
+        url = settings.session_url.get_secret_value()
+        if connection := await connecting.own_session(url, server_settings):
+            return connection
+    raise NoSessionError(
+        f"postgres.{'direct_url' if settings.direct_url else 'url'} is a pooler such as PgBouncer, "
+        "which can't carry LISTEN, the leader's lock or a migration. Set postgres.direct_url to "
+        "Postgres itself"
+    )
 
 
 async def check_version(database: Database) -> None:
@@ -149,6 +157,11 @@ def storable(message: str | None) -> str | None:
     if message is None:
         return None
     return message[:MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode().replace("\0", "\\0")
+
+
+def _is_pooled(connection: Any) -> bool:
+    # `isinstance` would take the pool's proxy for a connection of any class.
+    return type(connection._con) is PooledConnection
 
 
 def _terminate(connection: Any) -> None:

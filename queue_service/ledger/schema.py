@@ -2,7 +2,6 @@
 
 from importlib import resources
 
-import asyncpg
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
@@ -10,7 +9,7 @@ from sqlalchemy import Connection, NullPool, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
-from queue_service.ledger.database import LedgerUnavailableError, deadline
+from queue_service.ledger.database import LedgerUnavailableError, open_session
 from queue_service.ledger.tables import SCHEMA
 from queue_service.settings import PostgresSettings
 
@@ -33,11 +32,11 @@ async def migrate(settings: PostgresSettings) -> None:
 
 def connect(settings: PostgresSettings) -> AsyncEngine:
     # asyncpg reads the URL, as it does everywhere else: SQLAlchemy would refuse `sslmode`.
-    async def dial() -> "asyncpg.Connection[asyncpg.Record]":
-        async with deadline():
-            return await asyncpg.connect(settings.url.get_secret_value())
-
-    return create_async_engine("postgresql+asyncpg://", async_creator=dial, poolclass=NullPool)
+    return create_async_engine(
+        "postgresql+asyncpg://",
+        async_creator=lambda: open_session(settings, {}),
+        poolclass=NullPool,
+    )
 
 
 def alembic_config(connection: Connection) -> Config:

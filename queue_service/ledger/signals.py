@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
-from queue_service.ledger.database import Database, LedgerUnavailableError, deadline
+import structlog
+
+from queue_service.ledger.database import Database, LedgerUnavailableError, NoSessionError, deadline
 
 READY = "qs_ready"
 """A model has work to claim. The payload is its name, then a space and the flow if that is known.
@@ -26,6 +27,9 @@ BATCHES = "qs_batches"
 """A batch needs loading or closing."""
 
 _PROBE_SECONDS = 2
+_COMPLAINT_SECONDS = 60
+
+log = structlog.get_logger()
 
 
 def announce(model: str, flow: str) -> str:
@@ -49,7 +53,7 @@ async def listen(
         on_signal(str(call[-1]))
 
     while True:
-        with suppress(LedgerUnavailableError):
+        try:
             async with database.session() as connection:
                 async with deadline():
                     for channel in (channels,) if isinstance(channels, str) else channels:
@@ -58,4 +62,8 @@ async def listen(
                     await asyncio.sleep(_PROBE_SECONDS)
                     async with deadline():
                         await connection.execute("SELECT 1")
-        await asyncio.sleep(1)
+        except NoSessionError as error:
+            log.warning("polling, since nothing can wake this process", cause=str(error))
+            await asyncio.sleep(_COMPLAINT_SECONDS)
+        except LedgerUnavailableError:
+            await asyncio.sleep(1)

@@ -1,0 +1,90 @@
+"""Connect to Postgres itself, or to a pooler such as PgBouncer in transaction mode.
+
+A pooler lends a server's session for one transaction. Whatever is left in that session is lost to
+us and found by a stranger: a setting, a prepared statement, a LISTEN, a lock. So through a pooler
+every statement runs in a transaction that brings its settings along, and has no name.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import asyncpg
+
+from queue_service.settings import PostgresSettings
+
+DEADLINE_SECONDS = 10
+APPLICATION = "queue-service"
+
+# A plan cached while the queue was empty reads all of it once it is not.
+_MARK = {"plan_cache_mode": "force_custom_plan"}
+SESSION = _MARK | {
+    # So does a plan made from statistics that a burst has outrun. Each statement has its index.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    # These two cost more to start than any of our statements takes.
+    "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    # A client that is frozen or cut off must not keep its locks.
+    "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",
+    "statement_timeout": f"{DEADLINE_SECONDS}s",
+}
+BEGIN_POOLED = "BEGIN" + "".join(f"; SET LOCAL {name} = '{v}'" for name, v in SESSION.items())
+
+# Only a session that was started for us can have a setting from our first message. A pooler
+# refuses that setting or drops it, and a plain proxy passes it on.
+_IS_OUR_OWN = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
+
+
+class PooledConnection(asyncpg.Connection):  # type: ignore[type-arg]
+    """Parses each statement anew as it is run, and remembers only the types that go in and out."""
+
+    __slots__ = ()
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Before it looks up a type, asyncpg would turn JIT off for the whole session.
+        self._server_caps: Any = self._server_caps._replace(jit=False)
+
+    async def _get_statement(self, *arguments: Any, **options: Any) -> Any:
+        # `statement_cache_size=0` is as safe, but asks for the types in a round trip each time.
+        base: Any = super()
+        statement = await base._get_statement(*arguments, **options | {"named": ""})
+        statement.mark_unprepared()
+        return statement
+
+
+class Connector:
+    """Makes the connections of a pool. What it learns of `url` from one holds for the rest."""
+
+    def __init__(self, settings: PostgresSettings) -> None:
+        self._url = settings.url.get_secret_value()
+        self._is_pooler = settings.session_url != settings.url
+
+    async def connect(self, *_: Any, **__: Any) -> Any:
+        if not self._is_pooler and (connection := await own_session(self._url, SESSION)):
+            return connection
+        self._is_pooler = True
+        named = {"application_name": APPLICATION}
+        return await asyncpg.connect(
+            self._url, server_settings=named, connection_class=PooledConnection
+        )
+
+
+async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connection[Any] | None":
+    """A session with these settings, or None if `url` is a pooler and so has none to give."""
+    try:
+        first = {"application_name": APPLICATION, **_MARK, **settings}
+        connection = await asyncpg.connect(url, server_settings=first)
+    except asyncpg.ProtocolViolationError as error:
+        if "startup parameter" in str(error):
+            return None
+        raise
+    try:
+        # With no arguments, `execute` prepares nothing.
+        if await connection.execute(_IS_OUR_OWN) == "SELECT 1":
+            return connection
+    except BaseException:
+        connection.terminate()
+        raise
+    connection.terminate()
+    return None

@@ -1,0 +1,109 @@
+"""A real PgBouncer in transaction mode, with stock settings otherwise.
+
+`python -m tests.pooler` prints the program's path. Where the machine has none, it unpacks the
+distribution's package into the user's cache, which takes no root and starts no service.
+"""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import filelock
+
+from queue_service.local import ports, postgres_programs
+from queue_service.local.folder import cache_folder
+from queue_service.local.ports import HOST
+from tests.service import eventually
+
+
+def provide():
+    if found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"):
+        return Path(found)
+    prefix = cache_folder() / "programs" / "pgbouncer"
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{prefix}.lock"):
+        if not prefix.exists():
+            assert shutil.which("apt-get"), "The tests need PgBouncer. Install it, on PATH."
+            with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
+                _unpack(Path(scratch)).rename(prefix)
+    return prefix / "usr" / "sbin" / "pgbouncer"
+
+
+def _unpack(scratch):
+    def output(*command):
+        return subprocess.check_output(command, cwd=scratch, text=True, timeout=300)
+
+    # With lists of its own, since the machine's may be empty and only root can fill them.
+    (scratch / "lists" / "partial").mkdir(parents=True)
+    own = ["-o", f"Dir::State::Lists={scratch}/lists", "-o", f"Dir::Cache={scratch}"]
+    own += ["-o", "APT::Sandbox::User=root"]
+    subprocess.run(["apt-get", *own, "-qq", "update"], timeout=300, capture_output=True)
+    needs = output("apt-cache", *own, "depends", "pgbouncer").split()
+    libraries = [name for name in needs if name.startswith(("libevent", "libc-ares", "libcares"))]
+    output("apt-get", *own, "-qq", "download", "pgbouncer", *libraries)
+    for package in scratch.glob("*.deb"):
+        output("dpkg-deb", "--extract", package, "root")
+    return scratch / "root"
+
+
+class Pooler:
+    """Stands before every database of the server at `url`."""
+
+    def __init__(self, url, **options):
+        server = urlsplit(url)
+        self.port = ports.free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="qs-pooler-"))
+        (self.folder / "users").write_text(f'"{server.username}" "{server.password}"\n')
+        self.options = {
+            "listen_addr": HOST,
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "scram-sha-256",
+            "auth_file": self.folder / "users",
+            "pool_mode": "transaction",
+        } | options
+        self._databases = f"* = host={server.hostname} port={server.port}"
+        self._process = None
+
+    def before(self, url):
+        """The URL that reaches the same database through the pooler."""
+        parts = urlsplit(url)
+        login = parts.netloc.rpartition("@")[0]
+        return parts._replace(netloc=f"{login}@{HOST}:{self.port}").geturl()
+
+    def start(self):
+        lines = ["[databases]", self._databases, "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in self.options.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        program = provide()
+        command = [program, self.folder / "pgbouncer.ini"]
+        if user := postgres_programs.account():  # It refuses to stay root.
+            for path in [self.folder, *self.folder.iterdir()]:
+                os.chown(path, user.pw_uid, user.pw_gid)
+            command += ["--user", user.pw_name]
+        libraries = ":".join(map(str, program.parent.parent.glob("lib/*-linux-gnu")))
+        with (self.folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                command, env={"LD_LIBRARY_PATH": libraries}, stdout=log, stderr=log
+            )
+        eventually(lambda: self._process.poll() is not None or ports.is_listening(self.port))
+        assert self._process.poll() is None, (self.folder / "log").read_text()
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        shutil.rmtree(self.folder)
+
+
+if __name__ == "__main__":
+    print(provide())
