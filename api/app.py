@@ -27,6 +27,7 @@ from queue_service.api.dashboard import routes as dashboard_routes
 from queue_service.api.following import MAX_STREAMS
 from queue_service.api.keyring import open_keyring
 from queue_service.api.monitoring import routes as monitoring_routes
+from queue_service.api.monitoring.traffic import Traffic
 from queue_service.api.openai import batch_routes, file_routes, plain_routes, response_routes
 from queue_service.api.replies import handle_errors
 from queue_service.api.services import open_services
@@ -45,7 +46,7 @@ log = structlog.get_logger()
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         """CORS goes outside all else: a preflight has no key, and a page must see a 500 too."""
-        stack = super().build_middleware_stack()
+        stack: ASGIApp = self.state.traffic.around(super().build_middleware_stack())
         if not (origins := self.state.allow_origins):
             return stack
         return CORSMiddleware(
@@ -90,11 +91,13 @@ def create_app(settings: Settings) -> FastAPI:
         title="queue-service",
         version=version("queue-service"),
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         responses={code: {"model": schemas.ErrorReply} for code in ("4XX", "5XX")},
     )
     app.state.allow_origins = settings.cors.allow_origins
+    app.state.traffic = Traffic()
     app.include_router(request_routes.router)
     app.include_router(stream_routes.router)
     app.include_router(pause_routes.router)

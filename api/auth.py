@@ -94,6 +94,13 @@ def key_hash(request: Request) -> bytes:
     return hashed(_secret(request.headers)) if request.app.state.keyring else b""
 
 
+def is_admin(request: Request) -> bool:
+    """For a path that needs no key. It asks nothing of Postgres, whatever key a stranger tries."""
+    keyring: Keyring | None = request.app.state.keyring
+    caller = keyring.held(key_hash(request)) if keyring else _ANYONE
+    return caller is not None and caller.admin
+
+
 async def _tenant(request: Request) -> str:
     caller: Caller = request.auth
     return caller.tenant

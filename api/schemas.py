@@ -6,7 +6,6 @@ from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter, mode
 
 from queue_service import bodies, ids
 from queue_service.envelope import FlatEnvelope, Label, NestedEnvelope
-from queue_service.ledger.claims import ReplicaState
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_PAGE_ITEMS, MAX_WAIT_SECONDS
 from queue_service.pausing import Pause
 from queue_service.responses.body import ResponseBody
@@ -137,30 +136,6 @@ class Model(BaseModel):
 class Models(BaseModel):
     object: Literal["list"] = "list"
     data: list[Model]
-
-
-class FleetReplica(BaseModel):
-    name: str
-    state: ReplicaState
-    host: str
-    pid: int
-    in_flight: int
-    revision: str | None
-    error: str | None
-
-
-class FleetModel(BaseModel):
-    name: str
-    queued: int
-    running: int
-    desired_replicas: int
-    blocked_reason: str | None
-    replicas: list[FleetReplica]
-
-
-class Fleet(BaseModel):
-    models: list[FleetModel]
-    pauses: list[Pause]
 
 
 class Secrets(BaseModel):

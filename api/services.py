@@ -13,6 +13,7 @@ from queue_service.api.backlog import Backlog
 from queue_service.api.barrier import Barrier
 from queue_service.api.following import Following
 from queue_service.api.lookup import Lookup
+from queue_service.api.monitoring.monitor import Monitor
 from queue_service.api.openai.orphans import Orphans
 from queue_service.api.submission import Submission
 from queue_service.api.tokens import Tokens
@@ -39,6 +40,7 @@ class Services:
     orphans: Orphans
     tokens: Tokens
     store: Store
+    monitor: Monitor
 
 
 @asynccontextmanager
@@ -51,8 +53,8 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
             backlog = Backlog(settings, database, barrier)
             lookup = Lookup(database, barrier, waiters)
             watchers = Watchers(database, barrier, lookup)
-            orphans = Orphans(database)
-            parts = (waiters, watchers, backlog, orphans)
+            orphans, monitor = Orphans(database), Monitor(settings, database)
+            parts = (waiters, watchers, backlog, orphans, monitor)
             running = [tasks.create_task(part.run()) for part in parts]
             submission = Submission(settings, writer, database, backlog)
             actions = Actions(settings, database, lookup, submission)
@@ -69,6 +71,7 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
                 orphans=orphans,
                 tokens=Tokens(database),
                 store=Store(settings, database),
+                monitor=monitor,
             )
             for task in running:
                 task.cancel()

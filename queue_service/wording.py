@@ -29,6 +29,17 @@ def path(steps: Sequence[str | int]) -> str:
     return "".join(parts).removeprefix(".")
 
 
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 10 else f"{per_second:.2g}"
+
+
 def one_line(data: bytes, length: int) -> str:
     """The start of any bytes as one line, with all that is not visible text spelt out."""
     text = data[: 4 * length + 4].decode(errors="backslashreplace")

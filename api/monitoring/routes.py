@@ -1,5 +1,58 @@
 """The routes for operators and their monitors."""
 
-from fastapi import APIRouter
+from datetime import timedelta
+from typing import Annotated
 
-router = APIRouter()
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from queue_service.api.auth import ADMIN_ONLY, is_admin
+from queue_service.api.monitoring.schemas import (
+    Fleet,
+    FleetHistory,
+    HistoryPoint,
+    HistoryQuery,
+    ModelHistory,
+)
+from queue_service.api.services import Using
+from queue_service.ledger import history
+
+router = APIRouter(tags=["service"])
+
+
+@router.get("/v1/fleet", dependencies=[ADMIN_ONLY])
+async def get_fleet(services: Using) -> Fleet:
+    """Each model's backlog and replicas, and why it moves as it does. Needs an admin key."""
+    return await services.monitor.fleet()
+
+
+@router.get("/v1/fleet/history", dependencies=[ADMIN_ONLY])
+async def get_fleet_history(
+    services: Using, query: Annotated[HistoryQuery, Query()]
+) -> FleetHistory:
+    """Each model's queue over time, in at most 360 points. Needs an admin key."""
+    past = await history.read(services.database, query.seconds, query.model)
+    known = dict.fromkeys([*services.settings.model_names, *sorted(past.models)])
+    return FleetHistory(
+        start=past.end - timedelta(seconds=query.seconds),
+        end=past.end,
+        step_seconds=past.step,
+        models=[_model_history(name, past) for name in known if query.model in (None, name)],
+    )
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def get_metrics(request: Request, services: Using) -> Response:
+    """Prometheus's metrics. It needs no key, and only an admin key adds those by tenant."""
+    shared = await services.monitor.metrics(with_tenants=is_admin(request))
+    own = generate_latest(request.app.state.traffic.registry)
+    return Response(shared + own, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def _model_history(name: str, past: history.Past) -> ModelHistory:
+    points = [
+        HistoryPoint(at=at, **{key: round(mean, 3) for key, mean in figures._asdict().items()})
+        for at, figures in zip(past.sampled, past.of(name), strict=True)
+    ]
+    return ModelHistory(name=name, points=points)

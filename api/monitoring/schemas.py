@@ -1,11 +1,14 @@
 """The replies about the fleet and its past. A figure that can't be told just now is null."""
 
 from datetime import datetime
-from typing import Literal
+from typing import ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from queue_service.envelope import Label
+from queue_service.ledger.history import MAX_SECONDS
 from queue_service.pausing import Pause
+from queue_service.validation import Document
 
 State = Literal["waiting", "starting", "ready", "draining", "failed"]
 Condition = Literal[
@@ -40,7 +43,7 @@ class FleetReplica(_Shape):
     revision: str | None
     error: str | None
     pool: int | None
-    """Its place in the model's `pools`. Null if it is outdated, or no `workers` leads."""
+    """Its place in the model's `pools`. Null if it is outdated, or that can't be told."""
     outdated: bool
     """It runs on earlier settings, until its successor is ready."""
     accelerators: int
@@ -143,6 +146,14 @@ class Fleet(_Shape):
     oldest_transaction_seconds: float
 
 
+class HistoryQuery(Document):
+    model_config = ConfigDict(defer_build=False)
+    key_kind: ClassVar[str] = "parameter"
+
+    seconds: int = Field(3600, ge=60, le=MAX_SECONDS, description="How far to look back.")
+    model: Label | None = Field(None, description="Without it, every model.")
+
+
 class HistoryPoint(_Shape):
     """Means over one step. The last three are each a second."""
 
@@ -163,8 +174,6 @@ class ModelHistory(_Shape):
 
 
 class FleetHistory(_Shape):
-    """The reply to `GET /v1/fleet/history?seconds=3600&model=NAME`."""
-
     start: datetime
     end: datetime
     step_seconds: int

@@ -24,8 +24,9 @@ from queue_service.cli.printing import (
     print_submitted,
 )
 from queue_service.cli.prompts import envelope
-from queue_service.cli.reading import get, list_requests, status
+from queue_service.cli.reading import get, list_requests
 from queue_service.cli.selecting import pairs
+from queue_service.cli.status import status
 from queue_service.sdk.client import Client
 
 Prompt = Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")]

@@ -1,12 +1,12 @@
-"""The commands that show requests and the fleet."""
+"""The commands that show requests."""
 
 import itertools
 from typing import Annotated
 
 import typer
 
+from queue_service import wording
 from queue_service.cli.options import ApiKey, Json, RequestId, Stream, Url
-from queue_service.cli.pauses import print_pauses
 from queue_service.cli.printing import (
     check_form,
     print_answer,
@@ -24,7 +24,6 @@ from queue_service.cli.selecting import (
     States,
     criteria,
 )
-from queue_service.pausing import Pause
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import WaitTimeoutError
 from queue_service.status import Status
@@ -85,38 +84,11 @@ def list_requests(
     print_table(headings[:shown], (row[:shown] for row in rows))
 
 
-def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
-    """Show each model's backlog and replicas, and any pauses. This needs an admin key."""
-    with Client(url, api_key) as client:
-        fleet = client.fleet()
-    if as_json:
-        print_json(fleet)
-        return
-    rows = []
-    for model in fleet["models"]:
-        ready = sum(replica["state"] == "ready" for replica in model["replicas"])
-        replicas = f"{ready}/{model['desired_replicas']}"
-        rows.append(
-            (model["name"], model["queued"], model["running"], replicas, model["blocked_reason"])
-        )
-    print_table(("model", "queued", "running", "ready", "blocked"), rows)
-    if fleet["pauses"]:
-        print()
-        print_pauses(map(Pause.model_validate, fleet["pauses"]))
-
-
 def place(status: Status) -> str:
     """Where a queued request stands, as far as that is known."""
     parts = ["paused"] if status.paused else []
     if status.position is not None:
         parts.append(f"position {status.position}")
     if status.eta_seconds is not None:
-        parts.append(f"ETA {_duration(status.eta_seconds)}")
+        parts.append(f"ETA {wording.duration(status.eta_seconds)}")
     return ", ".join(parts)
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"

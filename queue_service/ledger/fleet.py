@@ -3,13 +3,40 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 
+from queue_service.ledger import flows
 from queue_service.ledger.counters import COUNTED
 from queue_service.ledger.database import Database, deadline
 
+MAX_COUNTED = 100_000
+"""Where rows must be counted one by one, the count stops here."""
+
 _LEADER_LOCK = 0x7173_0002
 _LEADER_SILENCE = "30s"
+
+HAS_LEADER = f"""EXISTS (
+    SELECT FROM pg_locks
+    WHERE locktype = 'advisory' AND granted AND (classid, objid) = (0, {_LEADER_LOCK})
+      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+)"""
+"""SQL for whether a `workers` leads."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Share:
+    """One tenant's unfinished requests of one model."""
+
+    model: str
+    tenant: str
+    queued: int
+    running: int
+    paused: int
+    retrying: int
+    oldest_wait: float | None
+    """Of those that could be claimed, now or after a retry's delay."""
+
 
 _BACKLOG = f"""
     SELECT model, unfinished - coalesce(running, 0) AS queued, coalesce(running, 0) AS running
@@ -17,6 +44,44 @@ _BACKLOG = f"""
     LEFT JOIN (SELECT model, count(*) AS running FROM ledger.queue
                WHERE replica IS NOT NULL GROUP BY model) q USING (model)
     WHERE unfinished > 0
+"""
+
+_SHARES = f"""
+    WITH held AS MATERIALIZED (
+        SELECT flow AS id, count(*) FROM ledger.queue WHERE replica IS NOT NULL GROUP BY flow
+    ), postponed AS MATERIALIZED (
+        SELECT flow AS id, count(*), min(seq) AS seq FROM (
+            SELECT flow, seq FROM ledger.queue WHERE retry_at IS NOT NULL
+            ORDER BY retry_at LIMIT {MAX_COUNTED}
+        ) soonest GROUP BY flow
+    ), busy AS MATERIALIZED (
+        SELECT f.model, f.tenant, {flows.PAUSED} AS is_paused,
+               unfinished - coalesce(held.count, 0) AS queued, held.count AS running,
+               postponed.count AS retrying,
+               CASE WHEN NOT {flows.HELD} THEN least(
+                   (SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
+                   (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r),
+                   postponed.seq
+               ) END AS oldest
+        FROM ledger.flows f LEFT JOIN held USING (id) LEFT JOIN postponed USING (id),
+             LATERAL (SELECT sum(unfinished) AS unfinished FROM ledger.counters WHERE flow = f.id) c
+        WHERE unfinished > 0
+    )
+    SELECT model, tenant, sum(queued)::bigint AS queued,
+           coalesce(sum(running), 0)::bigint AS running,
+           coalesce(sum(queued) FILTER (WHERE is_paused), 0)::bigint AS paused,
+           coalesce(sum(retrying) FILTER (WHERE NOT is_paused), 0)::bigint AS retrying,
+           extract(epoch FROM clock_timestamp() - min(
+               (SELECT created_at FROM ledger.requests WHERE seq = oldest)
+           ))::float8 AS oldest_wait
+    FROM busy GROUP BY model, tenant ORDER BY queued DESC, running DESC, tenant
+"""
+
+_ADMITTED = f"""
+    SELECT model, sum(admitted)::bigint FROM (
+        SELECT model, admitted FROM {COUNTED}
+        UNION ALL SELECT model, admitted FROM ledger.closed_flows
+    ) ever GROUP BY model
 """
 
 _REPLICAS = """
@@ -29,6 +94,16 @@ _REPLICAS = """
 async def backlog(database: Database) -> dict[str, tuple[int, int]]:
     """How many requests are queued and running, for each model that has any."""
     return {r["model"]: (r["queued"], r["running"]) for r in await database.fetch(_BACKLOG)}
+
+
+async def shares(database: Database) -> list[Share]:
+    """The largest backlog first."""
+    return [Share(**row) for row in await database.fetch(_SHARES)]
+
+
+async def admitted(database: Database) -> dict[str, int]:
+    """How many requests each model's queue has ever taken in."""
+    return dict(await database.fetch(_ADMITTED))
 
 
 async def replicas(database: Database) -> list[dict[str, Any]]:

@@ -109,6 +109,11 @@ _CLOSE = """
         )
     ), uncounted AS (
         DELETE FROM ledger.counters WHERE flow = ANY ((SELECT ids FROM still)::bigint[])
+        RETURNING flow, admitted
+    ), kept AS (
+        INSERT INTO ledger.closed_flows AS c (model, admitted)
+        SELECT model, sum(admitted) FROM uncounted JOIN ledger.flows ON id = flow GROUP BY model
+        ON CONFLICT (model) DO UPDATE SET admitted = c.admitted + excluded.admitted
     )
     DELETE FROM ledger.flows WHERE id = ANY ((SELECT ids FROM still)::bigint[])
 """

@@ -65,13 +65,6 @@ _LIFT = f"""
 
 _OVERLAPPING = _described(f"ledger.pauses p WHERE {_OVERLAPS}", "$1")
 
-_STALLED = f"""
-    SELECT model FROM (
-        SELECT f.model, {flows.PAUSED} AS is_paused FROM {COUNTED}
-        GROUP BY f.id HAVING sum(unfinished) > 0
-    ) busy GROUP BY model HAVING bool_and(is_paused)
-"""
-
 _TENANTS = "SELECT tenant FROM ledger.api_keys UNION SELECT tenant FROM ledger.flows"
 
 
@@ -95,11 +88,6 @@ async def resume(database: Database, scope: Scope, *, by_admin: bool) -> list[Pa
 async def overlapping(database: Database, scope: Scope) -> list[Pause]:
     """Those that can hold any work in the scope, oldest first, with counts for its tenant."""
     return [_to_pause(row) for row in await database.fetch(_OVERLAPPING, *scope)]
-
-
-async def stalled_models(database: Database) -> set[str]:
-    """Those that have unfinished requests, all of them paused."""
-    return {row["model"] for row in await database.fetch(_STALLED)}
 
 
 async def tenants(database: Database) -> set[str]:

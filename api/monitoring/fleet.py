@@ -1,0 +1,73 @@
+"""The whole service at one moment."""
+
+from collections.abc import Iterator
+
+from queue_service import wording
+from queue_service.api.monitoring.intake import IntakeWatch, Log
+from queue_service.api.monitoring.models import Facts, describe_models, rounded
+from queue_service.api.monitoring.pace import PACE_SECONDS
+from queue_service.api.monitoring.schemas import Deliveries, Fleet
+from queue_service.ledger import fleet, history, pauses, plans, vitals
+from queue_service.ledger.database import Database
+from queue_service.settings import Settings
+
+_LONG_SECONDS = 300
+_LATE = {
+    "webhook": "its receiver fails or is slow, or no delivery runs",
+    "topic": "Kafka refuses it, or no delivery runs",
+}
+
+
+async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch, log: Log) -> Fleet:
+    """`log` is read before the ledger is, so that no lag is overstated."""
+    signs, planned = await vitals.read(database), await plans.read(database)
+    facts = Facts(
+        shares=await fleet.shares(database),
+        replicas=await fleet.replicas(database),
+        plans=planned,
+        pauses=await pauses.overlapping(database, pauses.Scope()),
+        last_minute=await history.read(database, PACE_SECONDS),
+        workers_up=signs.has_leader or bool(planned),
+    )
+    intake = await watch.topics(log)
+    lags = [topic.lag for topic in intake if topic.lag is not None]
+    letters = log.totals(settings.kafka.dead_letters_topic)
+    found = Fleet(
+        measured_at=facts.last_minute.end,
+        models=describe_models(settings, facts),
+        pauses=facts.pauses,
+        problems=[],
+        workers_up=facts.workers_up,
+        kafka_up=log.outage is None,
+        intake_lag=sum(lags) if lags else None,
+        intake=intake,
+        deliveries=[
+            Deliveries(kind=debt.kind, owed=debt.owed, oldest_seconds=rounded(debt.oldest_seconds))
+            for debt in await vitals.debts(database)
+        ],
+        open_batches=signs.open_batches,
+        dead_letters=letters[0] if letters else None,
+        oldest_transaction_seconds=round(signs.oldest_transaction, 3),
+    )
+    found.problems.extend(_problems(found, log))
+    return found
+
+
+def _problems(found: Fleet, log: Log) -> Iterator[str]:
+    if not found.workers_up:
+        yield "No `queue-service workers` leads, so nothing is scaled or replaced. Start it."
+    if log.outage:
+        yield f"{log.outage}. Submits get 503 meanwhile, and queued work goes on."
+    for topic in found.intake:
+        if topic.state not in ("ok", "paused") and not log.outage:
+            yield f"{topic.topic}: {topic.reason}"
+    for owed in found.deliveries:
+        if (seconds := owed.oldest_seconds or 0) > _LONG_SECONDS:
+            age = wording.duration(seconds)
+            yield f"A {owed.kind} delivery has been owed for {age}: {_LATE[owed.kind]}."
+    if found.oldest_transaction_seconds > _LONG_SECONDS:
+        yield (
+            f"A transaction has been open for {wording.duration(found.oldest_transaction_seconds)} "
+            "in the ledger's database. It holds back vacuum, which slows the queue: find it in "
+            "pg_stat_activity."
+        )

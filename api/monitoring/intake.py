@@ -1,0 +1,181 @@
+"""How far intake is behind on each topic, and whether it still moves."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from queue_service.api.monitoring.schemas import IntakeState, TopicIntake
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.topics import Partition, Position, Survey, Surveyor
+from queue_service.ledger import admission, counters, pauses, starts
+from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.settings import Settings
+from queue_service.settings.service import DEFAULT_TENANT
+
+STUCK_SECONDS = 30
+"""How long a partition with unread records may stand still."""
+
+_PATIENCE_SECONDS = 2
+_WATCH_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Log:
+    """What Kafka holds."""
+
+    firsts: Survey = field(default_factory=Survey)
+    ends: Survey = field(default_factory=Survey)
+    outage: str | None = None
+
+    def fault(self, topic: str) -> str | None:
+        return self.outage or self.ends.faults.get(topic) or self.firsts.faults.get(topic)
+
+    def totals(self, topic: str) -> tuple[int, int] | None:
+        """How many records a topic keeps, and how many were ever written to it."""
+        if self.fault(topic) or not self.ends.of(topic):
+            return None
+        first, end = (sum(p.offset for p in s.of(topic).values()) for s in (self.firsts, self.ends))
+        return max(end - first, 0), end
+
+
+class IntakeWatch:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings = settings
+        self._database = database
+        self._topics = [*settings.kafka.intake_topics, *(s.topic for s in settings.sources)]
+        self._surveyor = Surveyor(
+            settings.kafka, [*self._topics, settings.kafka.dead_letters_topic]
+        )
+        self._survey: asyncio.Task[Log] | None = None
+        self._behind: dict[Partition, tuple[Position, float]] = {}
+
+    async def run(self) -> None:
+        """Keep looking, so that even the first caller hears of a partition that is stuck."""
+        try:
+            while True:
+                await asyncio.sleep(_WATCH_SECONDS)
+                with suppress(LedgerUnavailableError):
+                    await self.topics(await self.log())
+        finally:
+            if self._survey:
+                self._survey.cancel()
+                await asyncio.wait([self._survey])
+            await self._surveyor.close()
+
+    async def log(self) -> Log:
+        """Callers share one survey, and none waits long for a broker that hangs."""
+        if self._survey is None or self._survey.done():
+            self._survey = asyncio.create_task(self._ask_kafka())
+        done, _ = await asyncio.wait([self._survey], timeout=_PATIENCE_SECONDS)
+        if not done:
+            return Log(outage=f"Kafka did not answer within {_PATIENCE_SECONDS} s")
+        return done.pop().result()
+
+    async def topics(self, log: Log) -> list[TopicIntake]:
+        positions = await admission.read_positions(self._database)
+        backlogs = await counters.unfinished_by_tenant(self._database)
+        paused = {p.source for p in await pauses.overlapping(self._database, pauses.Scope())}
+        found = []
+        for topic in self._topics:
+            if fault := log.fault(topic):
+                found.append(_intake(topic, "unknown", None, f"{fault}."))
+            elif not log.ends.of(topic):
+                found.append(self._missing(topic))
+            else:
+                reached = await self._reached(topic, log, positions)
+                found.append(self._judge(topic, log, reached, backlogs, topic in paused))
+        return found
+
+    async def _ask_kafka(self) -> Log:
+        try:
+            return Log(await self._surveyor.starts(), await self._surveyor.committed_ends())
+        except KafkaUnavailableError as error:
+            return Log(outage=str(error))
+
+    async def _reached(
+        self, topic: str, log: Log, positions: Mapping[Partition, Position]
+    ) -> dict[Partition, Position]:
+        """Where intake will read on in each partition."""
+        ends, firsts, source = (
+            log.ends.of(topic),
+            log.firsts.of(topic),
+            self._settings.source(topic),
+        )
+        fixed: Mapping[Partition, Position] | None = {}
+        if source and source.start == "latest" and not ends.keys() <= positions.keys():
+            fixed = await starts.read(self._database, topic)
+        if fixed is None:  # It will start where the topic ends when it is first seen.
+            return ends
+        reached = {}
+        for at, end in ends.items():
+            marks = (positions.get(at), fixed.get(at), firsts.get(at))
+            offsets = [mark.offset for mark in marks if mark and mark.generation == end.generation]
+            reached[at] = Position(end.generation, max(offsets, default=0))
+        return reached
+
+    def _judge(
+        self,
+        topic: str,
+        log: Log,
+        reached: Mapping[Partition, Position],
+        backlogs: Mapping[str, int],
+        is_paused: bool,
+    ) -> TopicIntake:
+        lags = {
+            at: max(end.offset - reached[at].offset, 0) for at, end in log.ends.of(topic).items()
+        }
+        lag, full = sum(lags.values()), self._fullness(topic, backlogs)
+        stuck = sorted(
+            at[1] for at in lags if self._is_stuck(at, reached[at], lags[at] > 0 and not full)
+        )
+        if lag and full:
+            return _intake(topic, "full", lag, full)
+        if stuck:
+            reason = (
+                f"Intake has not moved in partition {', '.join(map(str, stuck))} for "
+                f"{STUCK_SECONDS} s or more. If `queue-service workers` runs, its log says why: "
+                "a record of a newer version, or a dead letter that can't be written."
+            )
+            return _intake(topic, "stuck", lag, reason, stuck)
+        if is_paused:
+            reason = "Its records are read, but a pause keeps them from running."
+            return _intake(topic, "paused", lag, reason)
+        return _intake(topic, "ok", lag, None)
+
+    def _is_stuck(self, at: Partition, position: Position, should_move: bool) -> bool:
+        last, since = self._behind.pop(at, (None, 0.0))
+        if not should_move:
+            return False
+        self._behind[at] = (position, since if last == position else time.monotonic())
+        return last == position and time.monotonic() - since >= STUCK_SECONDS
+
+    def _fullness(self, topic: str, backlogs: Mapping[str, int]) -> str | None:
+        """Why intake leaves the topic unread on purpose, if it does."""
+        if topic in self._settings.kafka.api_topics:
+            return None
+        tenant = source.tenant if (source := self._settings.source(topic)) else DEFAULT_TENANT
+        if backlogs.get(tenant, 0) < (limit := self._settings.tenant(tenant).max_queued):
+            return None
+        return (
+            f"Its tenant is at its limit of {limit:,} unfinished requests "
+            f"(tenants.{tenant}.max_queued), so records wait on Kafka until some end."
+        )
+
+    def _missing(self, topic: str) -> TopicIntake:
+        is_source = self._settings.source(topic) is not None
+        advice = "It is read once it is created." if is_source else "Run `queue-service migrate`."
+        return _intake(topic, "missing", 0, f"Kafka has no such topic. {advice}")
+
+
+def _intake(
+    topic: str,
+    state: IntakeState,
+    lag: int | None,
+    reason: str | None,
+    stuck: list[int] | None = None,
+) -> TopicIntake:
+    return TopicIntake(
+        topic=topic, state=state, lag=lag, stuck_partitions=stuck or [], reason=reason
+    )

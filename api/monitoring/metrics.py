@@ -1,0 +1,121 @@
+"""The fleet's figures as Prometheus's metrics. docs/monitoring.md lists them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from queue_service.api.monitoring.intake import Log
+from queue_service.api.monitoring.schemas import Condition, Fleet, FleetModel, IntakeState, State
+from queue_service.ledger.usage import ENDINGS, Total
+from queue_service.ledger.vitals import PERCENTILES, Timing
+from queue_service.settings import Settings
+
+Rows = Iterable[tuple[Any, ...]]
+"""Each has its labels' values, and then its own. One whose own is None is left out."""
+
+_OF_A_MODEL: dict[str, tuple[str, Callable[[FleetModel], float]]] = {
+    "requests_queued": ("The backlog.", lambda m: m.queued),
+    "requests_running": ("Requests that replicas hold.", lambda m: m.running),
+    "requests_paused": ("Queued requests that a pause holds.", lambda m: m.paused),
+    "requests_retrying": ("Queued requests that wait out a failed attempt.", lambda m: m.retrying),
+    "oldest_wait_seconds": (
+        "The age of the oldest queued request that is not paused.",
+        lambda m: m.oldest_wait_seconds or 0,
+    ),
+    "model_blocked": ("1 if /v1/fleet has a blocked_reason.", lambda m: bool(m.blocked_reason)),
+    "rollout_broken": ("1 if a new version can't start.", lambda m: bool(m.rollout_error)),
+    "replicas_desired": ("What the fleet aims for.", lambda m: m.desired_replicas),
+    "replicas_max": ("What the settings allow.", lambda m: sum(pool.max for pool in m.pools)),
+    "replicas_outdated": (
+        "Replicas that run on earlier settings.",
+        lambda m: sum(replica.outdated for replica in m.replicas),
+    ),
+    "accelerators_held": (
+        "GPUs and TPU chips that replicas hold.",
+        lambda m: sum(replica.accelerators for replica in m.replicas),
+    ),
+}
+
+
+def of_connections(log: Log, settings: Settings, *, postgres_up: bool) -> Iterator[Metric]:
+    """What can be told without the ledger."""
+    yield _gauge("postgres_up", "1 if the ledger answered.", "", [(postgres_up,)])
+    yield _gauge("kafka_up", "1 if Kafka answered.", "", [(log.outage is None,)])
+    kept, written = log.totals(settings.kafka.dead_letters_topic) or (None, None)
+    yield _gauge("dead_letters", "Dead letters that Kafka still keeps.", "", [(kept,)])
+    yield _counter("dead_letters_written", "All that were ever written.", "", [(written,)])
+
+
+def of_models(models: Sequence[FleetModel]) -> Iterator[Metric]:
+    for name, (meaning, figure) in _OF_A_MODEL.items():
+        yield _gauge(name, meaning, "model", ((m.name, figure(m)) for m in models))
+    conditions = ((m.name, c, m.condition == c) for m in models for c in get_args(Condition))
+    yield _gauge("model_condition", "1 for the present one.", "model condition", conditions)
+    counts = Counter((m.name, replica.state) for m in models for replica in m.replicas)
+    states = ((m.name, s, counts[m.name, s]) for m in models for s in get_args(State))
+    yield _gauge("replicas", "Replicas in each state.", "model state", states)
+
+
+def of_service(fleet: Fleet) -> Iterator[Metric]:
+    yield _gauge("workers_up", "1 if a `queue-service workers` leads.", "", [(fleet.workers_up,)])
+    yield _gauge("batches_open", "Batches that have not ended.", "", [(fleet.open_batches,)])
+    age = [(fleet.oldest_transaction_seconds,)]
+    yield _gauge("oldest_transaction_seconds", "The oldest open transaction's age.", "", age)
+    owed = ((d.kind, d.owed) for d in fleet.deliveries)
+    yield _gauge("deliveries_owed", "The outbox's depth.", "kind", owed)
+    ages = ((d.kind, d.oldest_seconds or 0) for d in fleet.deliveries)
+    yield _gauge("oldest_delivery_seconds", "The age of the oldest that is owed.", "kind", ages)
+    topics = fleet.intake if fleet.kafka_up else []
+    lags = ((t.topic, t.lag) for t in topics)
+    yield _gauge("intake_lag_records", "Records that the ledger lacks so far.", "topic", lags)
+    states = ((t.topic, s, t.state == s) for t in topics for s in get_args(IntakeState))
+    yield _gauge("intake_state", "1 for the present one.", "topic state", states)
+
+
+def of_totals(
+    models: Sequence[FleetModel], admitted: Mapping[str, int], totals: Sequence[Total]
+) -> Iterator[Metric]:
+    """A series starts at 0, or `rate` would miss its first rise."""
+    names = sorted({"", *(m.name for m in models), *admitted, *(t.model for t in totals)})
+    sums = Counter[tuple[str, str]]()
+    for total in totals:
+        for count in (*ENDINGS, "input_tokens", "output_tokens"):
+            sums[total.model, count] += getattr(total, count)
+    arrived = ((name, admitted.get(name, 0)) for name in names if name)
+    yield _counter("requests_admitted", "Requests that have been queued.", "model", arrived)
+    ended = ((name, status, sums[name, status]) for name in names for status in ENDINGS)
+    yield _counter("requests_ended", "Requests that have ended.", "model status", ended)
+    tokens = ((n, k, sums[n, f"{k}_tokens"]) for n in names if n for k in ("input", "output"))
+    yield _counter("tokens", "Tokens of the requests that succeeded.", "model kind", tokens)
+
+
+def of_timings(timings: Sequence[Timing]) -> Iterator[Metric]:
+    waits = ((t.model, *pair) for t in timings for pair in zip(PERCENTILES, t.waits, strict=True))
+    yield _gauge("recent_wait_seconds", "From acceptance to start.", "model percentile", waits)
+    runs = ((t.model, *pair) for t in timings for pair in zip(PERCENTILES, t.runs, strict=True))
+    yield _gauge("recent_run_seconds", "From start to end.", "model percentile", runs)
+
+
+def of_tenants(unfinished: Mapping[str, int], settings: Settings) -> Iterator[Metric]:
+    names = sorted({*settings.tenants, *unfinished})
+    counts = ((name, unfinished.get(name, 0)) for name in names)
+    yield _gauge("tenant_requests_unfinished", "Queued and running.", "tenant", counts)
+    limits = ((name, settings.tenant(name).max_queued) for name in names)
+    yield _gauge("tenant_requests_limit", "The setting max_queued.", "tenant", limits)
+
+
+def _gauge(name: str, meaning: str, labels: str, rows: Rows) -> Metric:
+    return _filled(GaugeMetricFamily(f"qs_{name}", meaning, labels=labels.split()), rows)
+
+
+def _counter(name: str, meaning: str, labels: str, rows: Rows) -> Metric:
+    return _filled(CounterMetricFamily(f"qs_{name}", meaning, labels=labels.split()), rows)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+    for *labels, value in rows:
+        if value is not None:
+            family.add_metric([str(label) for label in labels], float(value))
+    return family

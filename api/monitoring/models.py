@@ -1,0 +1,159 @@
+"""One model's part of the fleet: the ledger's counts, laid beside the plan of `workers`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from queue_service.api.monitoring.diagnosis import Case, diagnose
+from queue_service.api.monitoring.pace import pace_of, rates_of
+from queue_service.api.monitoring.schemas import FleetModel, FleetPool, FleetReplica, TenantBacklog
+from queue_service.ledger.fleet import Share
+from queue_service.ledger.history import Past
+from queue_service.ledger.plans import ModelPlan, PoolPlan
+from queue_service.pausing import Pause
+from queue_service.settings import ModelSettings, Settings
+
+MAX_TENANTS = 50
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Facts:
+    """What the ledger says of all models."""
+
+    shares: list[Share]
+    replicas: list[dict[str, Any]]
+    plans: dict[str, ModelPlan]
+    pauses: list[Pause]
+    last_minute: Past
+    workers_up: bool
+
+
+def describe_models(settings: Settings, facts: Facts) -> list[FleetModel]:
+    """Those of the settings, and then any other that has work or replicas."""
+    others = {*facts.plans, *(s.model for s in facts.shares), *(r["model"] for r in facts.replicas)}
+    names = dict.fromkeys([*settings.model_names, *sorted(others)])
+    return [_describe(name, settings, facts) for name in names]
+
+
+def _describe(name: str, settings: Settings, facts: Facts) -> FleetModel:
+    shares = [share for share in facts.shares if share.model == name]
+    rows = [row for row in facts.replicas if row["model"] == name]
+    plan = _plan(
+        name, settings, facts, has_work=any(s.running or s.queued > s.paused for s in shares)
+    )
+    replicas = _replicas(rows, plan, is_planned=name in facts.plans)
+    steps = facts.last_minute.of(name)
+    case = Case(
+        name=name,
+        queued=sum(share.queued for share in shares),
+        running=sum(share.running for share in shares),
+        paused=sum(share.paused for share in shares),
+        retrying=sum(share.retrying for share in shares),
+        oldest_wait=max((s.oldest_wait for s in shares if s.oldest_wait is not None), default=None),
+        pace=pace_of(steps),
+        pools=[_pool(place, plan, replicas) for place in range(len(plan.pools))],
+        replicas=replicas,
+        pauses=facts.pauses,
+        workers_up=facts.workers_up,
+    )
+    eta = case.pace.seconds_to_clear(case.runnable + case.running)
+    return FleetModel(
+        name=name,
+        **diagnose(case)._asdict(),
+        queued=case.queued,
+        running=case.running,
+        paused=case.paused,
+        retrying=case.retrying,
+        oldest_wait_seconds=rounded(case.oldest_wait),
+        eta_seconds=rounded(eta) if case.runnable and case.count("ready") else None,
+        rates=rates_of(steps),
+        tenants=[_tenant(share) for share in shares[:MAX_TENANTS]],
+        desired_replicas=case.desired,
+        replicas=replicas,
+        pools=case.pools,
+        rollout_error=plan.rollout_error,
+    )
+
+
+def rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds, 3)
+
+
+def _plan(name: str, settings: Settings, facts: Facts, *, has_work: bool) -> ModelPlan:
+    """The leader's settings count, and this process's only where no leader has told its own."""
+    if facts.plans:
+        return facts.plans.get(name) or ModelPlan()
+    return ModelPlan(
+        pools=[_least(pool, has_work) for pool in settings.models if pool.name == name]
+    )
+
+
+def _least(pool: ModelSettings, has_work: bool) -> PoolPlan:
+    least, most = pool.replicas.min, pool.replicas.max
+    return PoolPlan(
+        accelerator=str(pool.accelerator) if pool.accelerator else None,
+        accelerators=pool.accelerator.count if pool.accelerator else 0,
+        min=least,
+        max=most,
+        desired=min(max(least, int(has_work)), most),
+        reason="The least that it needs, since no `workers` has made a plan.",
+        version="",
+    )
+
+
+def _replicas(
+    rows: Sequence[Mapping[str, Any]], plan: ModelPlan, *, is_planned: bool
+) -> list[FleetReplica]:
+    places = {name: place for place, pool in enumerate(plan.pools) for name in pool.replicas}
+    # With no plan, a model's one pool is the only one that its replicas can be of.
+    otherwise = 0 if len(plan.pools) == 1 and not is_planned else None
+    found = [_running(row, plan, places.get(row["name"], otherwise)) for row in rows]
+    placed = {replica.name for replica in found}
+    for place, pool in enumerate(plan.pools):
+        for name in sorted({*pool.replicas, *pool.waiting} - placed):
+            found.append(_not_running(name, place, pool))
+    return found
+
+
+def _running(row: Mapping[str, Any], plan: ModelPlan, place: int | None) -> FleetReplica:
+    held = plan.outdated.get(row["name"], 0) if place is None else plan.pools[place].accelerators
+    return FleetReplica(
+        **{key: value for key, value in row.items() if key != "model"},
+        pool=place,
+        outdated=row["name"] in plan.outdated,
+        accelerators=held,
+        waiting_seconds=None,
+    )
+
+
+def _not_running(name: str, place: int, pool: PoolPlan) -> FleetReplica:
+    """One that the plan has and the ledger lacks: it waits for a node, or has just got one."""
+    is_waiting = name in pool.waiting
+    return FleetReplica(
+        name=name,
+        state="waiting" if is_waiting else "starting",
+        host=None,
+        pid=None,
+        in_flight=0,
+        revision=None,
+        error=None,
+        pool=place,
+        outdated=False,
+        accelerators=0 if is_waiting else pool.accelerators,
+        waiting_seconds=rounded(pool.waiting.get(name)),
+    )
+
+
+def _pool(place: int, plan: ModelPlan, replicas: Sequence[FleetReplica]) -> FleetPool:
+    told = plan.pools[place].model_dump(include=set(FleetPool.model_fields))
+    return FleetPool(**told, ready=sum(r.pool == place and r.state == "ready" for r in replicas))
+
+
+def _tenant(share: Share) -> TenantBacklog:
+    return TenantBacklog(
+        tenant=share.tenant,
+        queued=share.queued,
+        running=share.running,
+        paused=share.paused,
+        oldest_wait_seconds=rounded(share.oldest_wait),
+    )

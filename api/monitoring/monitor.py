@@ -1,0 +1,85 @@
+"""Read the service's state for operators, and for scrapers at a bounded cost."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from queue_service.api.monitoring import metrics
+from queue_service.api.monitoring.fleet import read_fleet
+from queue_service.api.monitoring.intake import IntakeWatch, Log
+from queue_service.api.monitoring.schemas import Fleet
+from queue_service.ledger import counters, fleet, usage, vitals
+from queue_service.ledger.database import Database, LedgerUnavailableError, deadline
+from queue_service.settings import Settings
+
+CACHE_SECONDS = 2
+"""The rest between two readings for /metrics, however many strangers ask."""
+
+_LEDGER_SECONDS = 4
+"""With Kafka's two, well within the 10 seconds that Prometheus waits for a scrape."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Families(Collector):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+class Monitor:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings = settings
+        self._database = database
+        self._watch = IntakeWatch(settings, database)
+        self._one_at_a_time = asyncio.Lock()
+        self._public = self._private = b""
+        self._read_at = -math.inf
+
+    async def run(self) -> None:
+        await self._watch.run()
+
+    async def fleet(self) -> Fleet:
+        return await self._fleet(await self._watch.log())
+
+    async def metrics(self, *, with_tenants: bool) -> bytes:
+        asked_at = time.monotonic()
+        async with self._one_at_a_time:
+            if asked_at - self._read_at >= CACHE_SECONDS:
+                public, private = await self._measure()
+                self._public, self._private = _text(public), _text(private)
+                self._read_at = time.monotonic()
+        return self._public + (self._private if with_tenants else b"")
+
+    async def _fleet(self, log: Log) -> Fleet:
+        return await read_fleet(self._settings, self._database, self._watch, log)
+
+    async def _measure(self) -> tuple[list[Metric], list[Metric]]:
+        """What anyone may see, and what names tenants."""
+        settings, database, log = self._settings, self._database, await self._watch.log()
+        try:
+            async with deadline(_LEDGER_SECONDS):
+                found = await self._fleet(log)
+                admitted, totals = await fleet.admitted(database), await usage.totals(database)
+                timings = await vitals.timings(database)
+                unfinished = await counters.unfinished_by_tenant(database)
+        except LedgerUnavailableError:
+            return list(metrics.of_connections(log, settings, postgres_up=False)), []
+        public = [
+            *metrics.of_connections(log, settings, postgres_up=True),
+            *metrics.of_service(found),
+            *metrics.of_models(found.models),
+            *metrics.of_totals(found.models, admitted, totals),
+            *metrics.of_timings(timings),
+        ]
+        return public, list(metrics.of_tenants(unfinished, settings))
+
+
+def _text(families: list[Metric]) -> bytes:
+    return generate_latest(_Families(families))

@@ -1,0 +1,46 @@
+"""How fast a model's queue fills and empties, from its last minute."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from queue_service.api.monitoring.schemas import Rates
+from queue_service.ledger.history import Figures
+
+PACE_SECONDS = 65
+"""A minute, and the step that is under way."""
+
+_NOISE = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """Requests a second, in the form that says best what will happen next."""
+
+    arriving: float = 0
+    """Those that keep coming. A burst does not."""
+    ending: float = 0
+    """While there was work."""
+
+    @property
+    def is_losing(self) -> bool:
+        return self.arriving > self.ending * (1 + _NOISE)
+
+    def seconds_to_clear(self, requests: int) -> float | None:
+        gain = self.ending - self.arriving
+        return requests / gain if requests and gain > self.ending * _NOISE else None
+
+
+def pace_of(steps: Sequence[Figures]) -> Pace:
+    busy = [step.ending for step in steps if step.queued or step.running]
+    half = len(steps) // 2
+    halves = (steps[:half], steps[half:]) if half else ()
+    arriving = min((fmean(step.arriving for step in part) for part in halves), default=0)
+    return Pace(arriving, fmean(busy) if busy else 0)
+
+
+def rates_of(steps: Sequence[Figures]) -> Rates | None:
+    if not steps:
+        return None
+    mean = Figures(*(round(fmean(column), 3) for column in zip(*steps, strict=True)))
+    return Rates(arriving=mean.arriving, ending=mean.ending, tokens=mean.tokens)

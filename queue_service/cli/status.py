@@ -1,0 +1,160 @@
+"""The command that shows how the service stands, with what is wrong first."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from queue_service import wording
+from queue_service.cli.options import ApiKey, Json, Url
+from queue_service.cli.pauses import print_pauses
+from queue_service.cli.printing import print_json, print_table
+from queue_service.pausing import Pause
+from queue_service.sdk.client import Client
+
+Figures = dict[str, Any]
+
+_PATIENCE_SECONDS = 3
+"""Whoever asks during an outage wants to hear of it, and not to wait it out."""
+_MOST_CHARACTERS = 1000
+_MOST_LISTED = 5
+_HEADINGS = ("model", "condition", "queued", "running", "ready", "in/s", "out/s", "oldest", "ETA")
+_CALM = ("idle", "working")
+_PASSING = ("starting", "scaling_up", "paused")
+
+
+def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
+    """Show each model's backlog and replicas, and why it grows. This needs an admin key."""
+    with Client(url, api_key, retry_for=_PATIENCE_SECONDS) as client:
+        fleet = client.fleet()
+    if as_json:
+        print_json(fleet)
+    else:
+        print_fleet(fleet)
+
+
+def print_fleet(fleet: Figures) -> None:
+    for problem in fleet["problems"]:
+        _say(f"! {problem}", "bold red")
+    if fleet["problems"]:
+        print()
+    print_table(_HEADINGS, map(_row, fleet["models"]))
+    for model in fleet["models"]:
+        _print_model(model)
+    if fleet["pauses"]:
+        print()
+        print_pauses(map(Pause.model_validate, fleet["pauses"]))
+    print()
+    _say(", ".join(_connections(fleet)) + ".")
+    _say(", ".join(_loose_ends(fleet)) + ".")
+
+
+def _say(line: str, style: str = "", indent: int = 0) -> None:
+    """As one line, so that an error's text can't pass for a line of ours."""
+    shown = wording.one_line(" ".join(line.split()).encode(errors="replace"), _MOST_CHARACTERS)
+    if sys.stdout.isatty():
+        Console().print(Padding.indent(Text(shown, style), indent))
+    else:
+        print(" " * indent + shown)
+
+
+def _row(model: Figures) -> tuple[str, ...]:
+    ready = sum(replica["state"] == "ready" for replica in model["replicas"])
+    rates = model["rates"]
+    return (
+        model["name"],
+        model["condition"],
+        f"{model['queued']:,}",
+        f"{model['running']:,}",
+        f"{ready}/{model['desired_replicas']}",
+        *(wording.rate(rates[kind]) if rates else "-" for kind in ("arriving", "ending")),
+        _time(model["oldest_wait_seconds"]),
+        _time(model["eta_seconds"]),
+    )
+
+
+def _time(seconds: float | None) -> str:
+    return "-" if seconds is None else wording.duration(seconds)
+
+
+def _print_model(model: Figures) -> None:
+    """A model with nothing queued and nothing wrong has only its row."""
+    condition, troubles = model["condition"], list(_troubles(model))
+    if condition in _CALM and not (model["queued"] or troubles):
+        return
+    print()
+    style = "" if condition in _CALM else "yellow" if condition in _PASSING else "red"
+    _say(f"{model['name']}: {model['explanation']}", style)
+    for trouble in troubles:
+        _say(trouble, "red", indent=2)
+    for detail in _details(model):
+        _say(detail, indent=2)
+
+
+def _troubles(model: Figures) -> Iterator[str]:
+    """Those that the explanation has not told."""
+    told = [model["explanation"]]
+    causes = [("The new version can't start", model["rollout_error"])]
+    causes += [(f"{_pool_name(pool)} is short", pool["blocked_reason"]) for pool in model["pools"]]
+    causes += [(f"{r['name']} is {r['state']}", r["error"]) for r in model["replicas"]]
+    for subject, cause in causes:
+        if cause and len(told) <= _MOST_LISTED and not any(cause in line for line in told):
+            told.append(cause)
+            yield f"{subject}: {cause}"
+
+
+def _details(model: Figures) -> Iterator[str]:
+    for pool in model["pools"]:
+        size = f"{pool['ready']} of {pool['desired']} ready ({pool['min']} to {pool['max']})"
+        yield f"{_pool_name(pool)}: {size}. {pool['reason']}"
+    if any(r["state"] != "ready" or r["outdated"] for r in model["replicas"]):
+        yield f"Replicas: {_replicas(model['replicas'])}."
+    if tenants := model["tenants"]:
+        rest = model["queued"] - sum(tenant["queued"] for tenant in tenants[:_MOST_LISTED])
+        parts = [*map(_tenant, tenants[:_MOST_LISTED]), *([f"others {rest:,}"] if rest else [])]
+        yield f"Queued by tenant: {', '.join(parts)}."
+    if model["rates"] and model["rates"]["tokens"]:
+        yield f"Tokens a second: {wording.rate(model['rates']['tokens'])}."
+
+
+def _pool_name(pool: Figures) -> str:
+    return f"Pool {pool['accelerator']}" if pool["accelerator"] else "Pool"
+
+
+def _replicas(replicas: list[Figures]) -> str:
+    longest = max(replica["waiting_seconds"] or 0 for replica in replicas)
+    words = {"waiting": f"waiting for a node (up to {wording.duration(longest)})"}
+    counts = Counter(
+        words.get(r["state"], r["state"]) + (" on earlier settings" if r["outdated"] else "")
+        for r in replicas
+    )
+    return ", ".join(f"{count} {state}" for state, count in counts.items())
+
+
+def _tenant(tenant: Figures) -> str:
+    paused = f" ({tenant['paused']:,} paused)" if tenant["paused"] else ""
+    return f"{tenant['tenant']} {tenant['queued']:,}{paused}"
+
+
+def _connections(fleet: Figures) -> Iterator[str]:
+    yield "Workers up" if fleet["workers_up"] else "Workers DOWN"
+    yield "Kafka up" if fleet["kafka_up"] else "Kafka DOWN"
+    behind = sorted((t for t in fleet["intake"] if t["lag"]), key=lambda t: -t["lag"])
+    where = ", ".join(f"{topic['topic']} {topic['lag']:,}" for topic in behind[:_MOST_LISTED])
+    yield f"intake lag {_count(fleet['intake_lag'])}" + (f" ({where})" if where else "")
+
+
+def _loose_ends(fleet: Figures) -> Iterator[str]:
+    owed = {deliveries["kind"]: deliveries["owed"] for deliveries in fleet["deliveries"]}
+    yield f"Open batches {fleet['open_batches']:,}"
+    yield f"webhooks owed {owed['webhook']:,}"
+    yield f"results to publish {owed['topic']:,}"
+    yield f"dead letters {_count(fleet['dead_letters'])}"
+
+
+def _count(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"
