@@ -23,11 +23,11 @@ x-service: &service
     QS_KAFKA__BOOTSTRAP_SERVERS: kafka:19092
     QS_POSTGRES__URL: postgresql://queue_service@postgres:5432/queue_service
     QS_RAY__ADDRESS: ray-head:6379
+    QS_RAY__LABELS: "{queue-service/node: cpu}"
     PGPASSFILE: /secrets/pgpass
     RAY_AUTH_MODE: token
     RAY_AUTH_TOKEN_PATH: /secrets/ray-token
     RAY_USAGE_STATS_ENABLED: "0"
-    RAY_process_group_cleanup_enabled: "1"
     HF_TOKEN:
   volumes:
     - ${SETTINGS:-./deploy/settings.yaml}:/etc/queue-service/settings.yaml:ro
@@ -37,6 +37,8 @@ x-service: &service
 x-ray-node: &ray-node
   <<: *service
   shm_size: 1gb
+  # Ray drains a node for up to 30 s.
+  stop_grace_period: 1m
   depends_on:
     ray-head: {condition: service_healthy}
   healthcheck:
@@ -134,9 +136,9 @@ services:
 
   ray-worker:
     <<: *ray-node
-    command: &join >
+    command: >
       ray start --block --address=ray-head:6379 --object-store-memory=268435456
-      --disable-usage-stats
+      --labels=queue-service/node=cpu --disable-usage-stats
 
   ray-gpu-worker:
     <<: *ray-node
@@ -144,7 +146,9 @@ services:
     build:
       <<: *build
       target: gpu
-    command: *join
+    command: >
+      ray start --block --address=ray-head:6379 --object-store-memory=268435456
+      --disable-usage-stats
     shm_size: 8gb
     deploy:
       resources:
@@ -161,7 +165,6 @@ services:
       - >
         ray start --address=ray-head:6379 --num-cpus=0 --object-store-memory=268435456
         --disable-usage-stats && exec queue-service workers --drain-on-exit
-    stop_grace_period: 1m
     depends_on:
       migrate: {condition: service_completed_successfully}
       ray-worker: {condition: service_healthy}

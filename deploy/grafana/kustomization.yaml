@@ -1,0 +1,9 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+configMapGenerator:
+  - name: queue-service-grafana
+    files: [queue-service.json]
+    options:
+      disableNameSuffixHash: true
+      # Grafana's sidecar loads the boards that have the first.
+      labels: {grafana_dashboard: "1", app.kubernetes.io/component: monitoring}

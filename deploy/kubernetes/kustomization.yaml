@@ -1,0 +1,36 @@
+# kubectl apply --server-side -k deploy/kubernetes. See docs/deploy.md for what must exist first.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: queue-service
+
+resources:
+  - migrate.yaml
+  - api.yaml
+  - workers.yaml
+  - ray.yaml
+  - network.yaml
+  # These two need prometheus-operator and Grafana's sidecar. Nothing else needs them.
+  - ../prometheus
+  - ../grafana
+
+patches:
+  - path: pod.yaml
+    target: {kind: Deployment|Job}
+
+# Its name holds a hash, so a change restarts the API and `workers`. Ray's nodes stay as they are,
+# since each actor gets its settings from `workers`.
+configMapGenerator:
+  - name: queue-service-settings
+    files: [settings.yaml]
+    options:
+      labels: {app.kubernetes.io/component: settings}
+
+# The Dockerfile's targets `service`, `gpu` and `tpu`. Give each a `newName` in your registry.
+images:
+  - {name: queue-service, newTag: 0.1.0}
+  - {name: queue-service-gpu, newTag: 0.1.0}
+  - {name: queue-service-tpu, newTag: 0.1.0}
+
+labels:
+  - pairs: {app.kubernetes.io/part-of: queue-service}
+    includeTemplates: true
