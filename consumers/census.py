@@ -63,6 +63,9 @@ class Gauge:
             for name, flow in outlook.flows.items()
         }
         self._timed_requests = 0
+        self._was_full = False
+        self._warming = 0
+        """How many requests must end before the replicas that were added are in their stride."""
 
     @property
     def has_work(self) -> bool:
@@ -104,11 +107,17 @@ class Gauge:
     def _time(self, tallies: Sequence[Tally], served: int, tokens: int, seconds: float) -> None:
         """Only time in which the replicas had all they could take says how fast they are."""
         before = list(self._last.values())
+        was_full, self._was_full = self._was_full, any(map(self._has_waited, tallies))
+        if tallies and before and tallies[0].replicas > before[0].replicas:
+            self._warming = sum(tally.running for tally in tallies) * self.outlook.has_speed
+        if self._warming:
+            self._warming = max(self._warming - served, 0)
+            return
         if not (tallies and _has_backlog(before) and 0 < seconds <= _LONGEST_GAP_SECONDS):
             return
         held = sum(tally.running for tally in before)
-        is_still_busy = _has_backlog(tallies) or 2 * sum(t.running for t in tallies) > held
-        if not (is_still_busy and before[0].replicas and tallies[0].replicas):
+        is_still_busy = was_full and 2 * sum(t.running for t in tallies) > held
+        if not ((self._was_full or is_still_busy) and before[0].replicas and tallies[0].replicas):
             return
         # Requests that began together end in waves, so the mean must span more than one of them.
         faded = min(seconds / _SPEED_SECONDS, served / max(_SPEED_REQUESTS, 3 * held))
@@ -117,6 +126,16 @@ class Gauge:
         self._timed_requests += served
         # The first to end are the shortest, and most of the work so far is in those that haven't.
         self.outlook.has_speed |= self._timed_requests >= max(held / 2, 1)
+
+    def _has_waited(self, tally: Tally) -> bool:
+        """Whether a request has been queued since the last reading.
+
+        A reading can also fall between an arrival and its claim. If that counted, a light load
+        would pass for the speed of idle replicas, and the fleet would never shrink.
+        """
+        last = self._last.get(tally.id)
+        arrived = tally.admitted - (last.admitted if last else 0)
+        return _has_backlog([tally]) and tally.queued > arrived
 
     def _period_seconds(self, tallies: Sequence[Tally]) -> float:
         least, most = _PERIOD_SECONDS

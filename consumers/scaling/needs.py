@@ -16,6 +16,8 @@ _CLEARING_STARTS = 3
 _LEAST_CLEARING_SECONDS = 10
 _SETTLED_SECONDS = 2
 """A backlog that lasts this long shows replicas that are full, and not just about to claim."""
+_LONG_RUN_SECONDS = 30
+"""A replica is kept for so much running work, which would otherwise be handed back and queue."""
 _UNLIKE = 20
 """No pool is taken to be further than this factor from the mean speed."""
 
@@ -29,21 +31,24 @@ class Needs:
     def __init__(self, pools: Sequence[Pool]) -> None:
         self._pools = pools
         self._last: Demand | None = None
+        self._now = 0.0
         self._full_since: float | None = None
         self._slots: float | None = None
         """The requests that a replica held when it was last full."""
         self._pace = Need(sum(pool.count for pool in pools), "the backlog is being cleared")
 
     def assess(self, demand: Demand, now: float) -> Need:
-        last, self._last = self._last or demand, demand
-        self._learn_slots(demand, now)
+        last, self._last, self._now = self._last or demand, demand, now
+        # A reading can fall between an arrival and its claim, and that is no backlog.
+        arrived = max(demand.admitted - last.admitted, 0)
+        self._learn_slots(demand, is_full=demand.queued > arrived)
         if demand.speed and (demand.speed != last.speed or not self._pools[0].speed):
             self._learn_speeds(demand.speed)
-        if not demand.backlog:
+        if demand.backlog <= arrived:
             self._pace = Need(0, "")
-        if not demand.has_work and demand.admitted <= last.admitted:
+        if not (demand.has_work or arrived):
             return Need(0, "nothing is queued or running")
-        needs = self._measured(demand, demand.speed) if demand.speed else self._guessed(demand, now)
+        needs = self._measured(demand, demand.speed) if demand.speed else self._guessed(demand)
         unfinished = demand.backlog + demand.running + demand.retrying
         least = Need(1, f"{_requests(unfinished)} unfinished" if unfinished else "requests come in")
         return max(*needs, least, key=lambda need: need.count)
@@ -52,12 +57,12 @@ class Needs:
     def _ready(self) -> int:
         return sum(pool.standing.ready for pool in self._pools)
 
-    def _learn_slots(self, demand: Demand, now: float) -> None:
-        if not (demand.queued and demand.running and self._ready):
+    def _learn_slots(self, demand: Demand, *, is_full: bool) -> None:
+        if not (is_full and demand.running and self._ready):
             self._full_since = None
         elif self._full_since is None:
-            self._full_since = now
-        elif now - self._full_since >= _SETTLED_SECONDS:
+            self._full_since = self._now
+        elif self._now - self._full_since >= _SETTLED_SECONDS:
             self._slots = max(demand.running / self._ready, 1)
 
     def _learn_speeds(self, mean: float) -> None:
@@ -69,26 +74,31 @@ class Needs:
         speed = rest / last.standing.ready if others else mean
         last.speed = min(max(speed, mean / _UNLIKE), mean * _UNLIKE)
 
-    def _guessed(self, demand: Demand, now: float) -> Iterator[Need]:
+    def _guessed(self, demand: Demand) -> Iterator[Need]:
         """Until enough requests have ended, with a backlog, to give a speed."""
         unfinished = demand.backlog + demand.running
         if target := next(filter(None, (p.rules.target_in_flight for p in self._pools)), None):
             cause = f"{_requests(unfinished)} unfinished, at {target:g} a replica"
             yield Need(math.ceil(unfinished / target), cause)
-        elif self._slots and self._full_since is not None:
+            return
+        if self._slots and self._full_since is not None:
             # Those that run have taken this long already, so this errs on the side of too few.
-            seconds = demand.backlog / self._slots * (now - self._full_since)
+            seconds = demand.backlog / self._slots * (self._now - self._full_since)
             count = min(math.ceil(seconds / self._clearing_seconds()), self._fillable(demand))
             yield Need(count, f"{_requests(demand.backlog)} queued, and few have ended yet")
-        yield Need(min(self._ready, self._fillable(demand)), f"{_requests(demand.running)} running")
+        # Only fewer replicas can show how many are enough.
+        kept = self._ready if demand.backlog or self._slots else self._ready - 1
+        yield Need(min(kept, self._fillable(demand)), f"{_requests(unfinished)} unfinished")
 
     def _measured(self, demand: Demand, speed: float) -> Iterator[Need]:
         each = f"{_rate(speed / demand.size)} a replica"
         cause = f"requests arrive at {_rate(demand.arrivals / demand.size)}, and end at {each}"
         yield Need(self._replicas_for(demand.arrivals / _BUSY, speed), cause)
+        fillable, seconds = self._fillable(demand), self._clearing_seconds()
+        long_runs = math.ceil(demand.running * demand.size / speed / _LONG_RUN_SECONDS)
+        yield Need(min(long_runs, fillable, self._ready), f"{_requests(demand.running)} running")
         if not demand.backlog:
             return
-        fillable, seconds = self._fillable(demand), self._clearing_seconds()
         count = self._replicas_to_end(demand.tokens, seconds, demand, speed)
         cause = f"{_requests(demand.backlog)} queued, to clear within {span(seconds)} at {each}"
         yield Need(min(count, fillable), cause)
@@ -118,14 +128,15 @@ class Needs:
     def _replicas_to_end(self, tokens: float, seconds: float, demand: Demand, speed: float) -> int:
         """Only those that are ready work from now. Others must start first."""
         output = sum(pool.standing.ready * (pool.speed or speed) for pool in self._pools)
-        spare = max(output - demand.arrivals, 0)
+        spare = output - demand.arrivals
         if tokens <= spare * seconds:
             return self._replicas_for(demand.arrivals + tokens / seconds, speed)
         start = self._growing_pool().start_seconds
         # What is due before a replica could start can't be saved, but more like it may follow.
         working = max(seconds - start, start / 2, 1)
-        more = max(tokens - spare * (start + working), 0) / working
-        return self._replicas_for(demand.arrivals + spare + more, speed)
+        early = sum(pool.head_start(self._now) * (pool.speed or speed) for pool in self._pools)
+        more = max(tokens - spare * (start + working) - early, 0) / working
+        return self._replicas_for(output + more, speed)
 
     def _replicas_for(self, output: float, mean: float) -> int:
         """Each pool's `min` counts first, and then the pools in their order."""

@@ -10,9 +10,8 @@ from queue_service.settings import ModelSettings
 _ASSUMED_START_SECONDS = {True: 120, False: 3}
 """With an accelerator and without, until a start has been seen."""
 _STARTS_KEPT = 5
-_IDLE_STARTS = 1
-"""Idling for as long as a start takes costs at most twice what foresight would have."""
 _IDLE_SECONDS = (30, 900)
+"""Within these, a replica idles as long as a start takes: at most twice the cost of foresight."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +70,7 @@ class Pool:
         if self.rules.down_delay is not None:
             return self.rules.down_delay
         least, most = _IDLE_SECONDS
-        return min(max(_IDLE_STARTS * self.start_seconds, least), most)
+        return min(max(self.start_seconds, least), most)
 
     @property
     def most(self) -> int:
@@ -80,6 +79,11 @@ class Pool:
     def delivers(self, count: int) -> int:
         """How many of `count` can be counted on."""
         return min(count, self.standing.ready) if self.standing.is_stuck else count
+
+    def head_start(self, now: float) -> float:
+        """The seconds by which the replicas on their way are ahead of new ones, in all."""
+        start = self.start_seconds
+        return sum(min(now - since, start) for since in self._starting if since is not None)
 
     def adopt(self, standing: Standing, now: float, *, is_cold: bool) -> None:
         self._initial = (self.rules.initial or 0) if is_cold else 0

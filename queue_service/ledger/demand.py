@@ -15,9 +15,8 @@ from queue_service.ledger.outlooks import Outlook, Tally
 SAMPLED_FLOWS = 200
 """Requests' deadlines are looked for in so many of the longest flows."""
 _SAMPLE_SECONDS = 2
-_FLOWS_A_SECOND = 1000
-"""With more flows than this allows for, a reading is used again. A few are read every time."""
-_FEW_FLOWS = 250
+_FEW_ROWS, _ROWS_A_SECOND, _LONGEST_REUSE_SECONDS = 500, 1000, 10
+"""A reading of more than a few flows and deadlines is used again, for a time that fits its cost."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +88,8 @@ async def read(database: Database) -> dict[str, Demand]:
         model: weigh(its, figures[model], [b for b in batches if b.model in (model, None)], aged)
         for model, its in by_model.items()
     }
-    good_until = now + (len(tallies) - _FEW_FLOWS) / _FLOWS_A_SECOND
+    rows = len(tallies) + len(batches) + len(expiries)
+    good_until = now + min((rows - _FEW_ROWS) / _ROWS_A_SECOND, _LONGEST_REUSE_SECONDS)
     _memories[database] = _Memory(demands, good_until, expiries, sampled_at)
     return dict(demands)
 

@@ -13,7 +13,7 @@ BLANK = Tally(
     priority=0,
     has_ready=True,
     admitted=0,
-    unfinished=1,
+    unfinished=100_000,
     served=0,
     tokens=0,
     running=0,
@@ -55,6 +55,20 @@ def test_the_speed_is_that_of_one_replica_with_a_backlog():
     assert queue.speed == pytest.approx(5000)
     queue.go(40, served=100)
     assert queue.speed == pytest.approx(2500, rel=0.05)
+
+
+def test_requests_seen_between_arrival_and_claim_are_no_backlog():
+    queue = Queue(running=8)
+    queue.go(20, served=50)
+    queue.go(600, served=5, admitted=5, running=2, unfinished=4)
+    assert queue.speed == pytest.approx(5000)
+
+
+def test_new_replicas_that_have_ended_nothing_yet_do_not_lower_the_speed():
+    queue = Queue(running=250)
+    queue.go(20, served=50)
+    queue.go(5, served=50, replicas=4, running=1000)
+    assert queue.speed == pytest.approx(5000)
 
 
 def test_a_request_a_minute_gives_a_speed_that_holds_between_them():
