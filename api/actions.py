@@ -10,6 +10,7 @@ from queue_service.ledger import cancelling, forgetting, outbox, statuses
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
 from queue_service.status import END_STATES
+from queue_service.tracing import Family
 
 
 class Actions:
@@ -28,12 +29,12 @@ class Actions:
         await cancelling.cancel(self._database, tenant, request_id)
         return await self._lookup.in_ledger(tenant, request_id) or status
 
-    async def retry(self, tenant: str, request_id: str, changes: Any) -> Outcome:
+    async def retry(self, tenant: str, request_id: str, changes: Any, family: Family) -> Outcome:
         await self._ended(tenant, request_id, "retried")
         if (original := await statuses.envelope(self._database, tenant, request_id)) is None:
             raise ErasedError(request_id)
         document = with_changes(original, changes)
-        [outcome] = await self._submission.submit(tenant, [document], retry_of=[request_id])
+        [outcome] = await self._submission.submit(tenant, [document], [request_id], family=family)
         return outcome
 
     async def redeliver(self, tenant: str, request_id: str) -> dict[str, Any]:

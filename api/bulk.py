@@ -28,6 +28,7 @@ from queue_service.ledger import cancelling, forgetting, selection
 from queue_service.ledger.selection import Span
 from queue_service.selector import Action, Selector, Skipped
 from queue_service.status import State
+from queue_service.tracing import Family
 
 GROUP = 1000
 WORK_SECONDS = 5.0
@@ -42,11 +43,19 @@ _UNFINISHED: list[State] = ["queued", "running"]
 class Bulk:
     """One call."""
 
-    def __init__(self, services: Services, tenant: str, action: Action, order: BulkOrder) -> None:
+    def __init__(
+        self,
+        services: Services,
+        tenant: str,
+        action: Action,
+        order: BulkOrder,
+        family: Family | None = None,
+    ) -> None:
         self._services = services
         self._tenant = tenant
         self._action = action
         self._order = order
+        self._family = family or Family()
         self._count = 0
 
     async def run(self) -> BulkPart:
@@ -91,7 +100,7 @@ class Bulk:
     async def _act(self, cursor: Cursor) -> tuple[Span | None, list[Skipped]]:
         database, order = self._services.database, self._order
         if isinstance(order, RetryOrder):
-            retries = Retries(self._services, self._tenant, order, cursor.key)
+            retries = Retries(self._services, self._tenant, order, cursor.key, self._family)
             rest = await self._sweep(order, cursor.span, retries.step)
             if retries.no_room and not (self._count or retries.skipped):
                 raise retries.no_room

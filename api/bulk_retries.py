@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import orjson
@@ -16,17 +17,21 @@ from queue_service.ledger import originals
 from queue_service.ledger.database import GROUP_BYTES
 from queue_service.ledger.originals import Original
 from queue_service.selector import Skipped
+from queue_service.tracing import Family
 from queue_service.turns import in_turns
 
 
 class Retries:
-    def __init__(self, services: Services, tenant: str, order: RetryOrder, key: bytes) -> None:
+    def __init__(
+        self, services: Services, tenant: str, order: RetryOrder, key: bytes, family: Family
+    ) -> None:
         self.no_room: RefusedError | None = None
         """Set once the tenant's backlog is full. The requests that are left wait for room."""
         self._services = services
         self._tenant = tenant
         self._order = order
         self._key = key.hex()
+        self._family = family
         # Every retry carries a copy of the changes.
         self._most = max(GROUP_BYTES // len(orjson.dumps(order.changes)), 1)
         self._counts: Counter[str] = Counter()
@@ -70,7 +75,8 @@ class Retries:
             except RefusedError as refusal:
                 refusals[original.id] = refusal
         submission = self._services.submission
-        send = submission.check if self._order.dry_run else submission.submit
+        submit = partial(submission.submit, family=self._family)
+        send = submission.check if self._order.dry_run else submit
         outcomes: Sequence[object] = await send(
             self._tenant, list(documents.values()), list(documents), in_array=True
         )

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request
 
 from queue_service.api.auth import Tenant
 from queue_service.api.bulk import Bulk
-from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_order
+from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, family_of, read_order
 from queue_service.api.schemas import BulkOrder, BulkPart, RetryOrder
 from queue_service.api.services import Using
 from queue_service.envelope import RefusedError, with_header_key
@@ -28,7 +28,8 @@ async def retry_many(
         message = "changes: each retry has a key of its own. Give `idempotency_key` beside them."
         raise RefusedError("invalid_request", message, param="changes")
     key = with_header_key({"idempotency_key": order.idempotency_key}, as_sent(idempotency_key))
-    return await Bulk(services, tenant, "retry", order.model_copy(update=key)).run()
+    keyed = order.model_copy(update=key)
+    return await Bulk(services, tenant, "retry", keyed, family_of(request)).run()
 
 
 @router.post("/erase", openapi_extra=body_of(BulkOrder))

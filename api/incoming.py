@@ -5,8 +5,9 @@ from typing import Annotated, Any, TypeVar
 from fastapi import Header, Request
 from pydantic import BaseModel, ValidationError
 
-from queue_service import strict_json, wording
+from queue_service import strict_json, traceparent, wording
 from queue_service.envelope import RefusedError, check_size, parse_json
+from queue_service.tracing import Family
 from queue_service.validation import describe
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -17,6 +18,11 @@ IdempotencyKey = Annotated[str | None, Header(max_length=500)]
 def as_sent(header: str | None) -> bytes:
     """The framework reads headers as Latin-1, and the same key in a field is UTF-8."""
     return (header or "").encode("latin-1")
+
+
+def family_of(request: Request) -> Family:
+    """The caller's trace, for the requests of this call. A faulty header is as good as none."""
+    return Family(traceparent.parse(",".join(request.headers.getlist(traceparent.HEADER))))
 
 
 async def read_body(request: Request) -> bytes:

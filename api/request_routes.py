@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from queue_service.api import bulk_routes, schemas
 from queue_service.api.auth import Tenant
 from queue_service.api.backlog import QUEUE_FULL
-from queue_service.api.incoming import IdempotencyKey, as_sent, read_body, read_query
+from queue_service.api.incoming import IdempotencyKey, as_sent, family_of, read_body, read_query
 from queue_service.api.lookup import not_found
 from queue_service.api.replies import COME_BACK, error_document, reply
 from queue_service.api.services import Using
@@ -36,14 +36,16 @@ async def submit(
 ) -> Response:
     """Submit a request, or an array of them. The reply comes once Kafka has them."""
     document, key = parse_json(await read_body(request)), as_sent(idempotency_key)
+    family = family_of(request)
     if not isinstance(document, list):
-        [outcome] = await services.submission.submit(tenant, [with_header_key(document, key)])
+        keyed = with_header_key(document, key)
+        [outcome] = await services.submission.submit(tenant, [keyed], family=family)
         return _submitted(outcome)
     if len(document) > MAX_ARRAY_ITEMS:
         message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
     items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
-    outcomes = await services.submission.submit(tenant, items, in_array=True)
+    outcomes = await services.submission.submit(tenant, items, family=family, in_array=True)
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
     return reply({"data": data}, 202, COME_BACK if is_full else None)
@@ -102,7 +104,7 @@ async def retry(
     """Make a new request from one that has ended. Fields in the body replace the original's."""
     body = await read_body(request)
     changes = with_header_key(parse_json(body) if body.strip() else {}, as_sent(idempotency_key))
-    return _submitted(await services.actions.retry(tenant, request_id, changes))
+    return _submitted(await services.actions.retry(tenant, request_id, changes, family_of(request)))
 
 
 @router.post("/{request_id}/redeliver", status_code=202, response_model=Status)

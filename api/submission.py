@@ -2,16 +2,18 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import zip_longest
 from typing import Any
 
 import orjson
 
-from queue_service import ids
+from queue_service import ids, tracing
 from queue_service.acceptance import Arrival, Request, accept
 from queue_service.api.backlog import Backlog
 from queue_service.envelope import RefusedError
+from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.records import accepted_record
 from queue_service.kafka.writer import Writer
 from queue_service.ledger import statuses
@@ -19,6 +21,7 @@ from queue_service.ledger.database import Database, LedgerUnavailableError
 from queue_service.ledger.statuses import Known
 from queue_service.settings import Settings
 from queue_service.status import status_document, timestamp
+from queue_service.tracing import Family, Span
 from queue_service.turns import in_turns
 
 Outcome = dict[str, Any] | RefusedError
@@ -44,6 +47,7 @@ class Submission:
         documents: list[Any],
         retry_of: Sequence[str] = (),
         *,
+        family: Family,
         in_array: bool = False,
     ) -> list[Outcome]:
         """A status or a refusal for each document, once Kafka has all those that are new.
@@ -65,7 +69,7 @@ class Submission:
             if request.id not in firsts:
                 firsts[request.id] = Known(request.fingerprint, _pending(request))
                 new.append(request)
-        refusals = await self._write(tenant, new, repeats, self._topic(tenant, in_array))
+        refusals = await self._write(tenant, new, repeats, self._topic(tenant, in_array), family)
         return [
             refusals.get(item.id) or _outcome(item, firsts[item.id])
             if isinstance(item, Request)
@@ -112,7 +116,7 @@ class Submission:
         return kafka.overflow_topic if in_array and is_ahead else kafka.accepted_topic
 
     async def _write(
-        self, tenant: str, requests: list[Request], repeats: set[str], topic: str
+        self, tenant: str, requests: list[Request], repeats: set[str], topic: str, family: Family
     ) -> dict[str, RefusedError]:
         """Write those that there is room for, and return why the others were refused, by id."""
         wanted = [request.id for request in requests if request.id not in repeats]
@@ -120,10 +124,34 @@ class Submission:
         with self._backlog.reserve(tenant, wanted) as placed:
             refusals = {i: self._backlog.refusal(tenant) for i in wanted if i not in placed}
             going = [request for request in requests if request.id not in refusals]
-            records = [accepted_record(request, topic) for request in going]
-            refusals |= {going[i].id: _too_large() for i in await self._writer.write(records)}
+            refusals |= await self._send(going, topic, family)
             self._backlog.confirm(tenant, (r.id for r in going if r.id not in refusals))
         return refusals
+
+    async def _send(
+        self, requests: list[Request], topic: str, family: Family
+    ) -> dict[str, RefusedError]:
+        spans, records = [], []
+        async for request in in_turns(requests):
+            spans.append(_begin_span(request, topic, family))
+            trace = spans[-1].traceparent
+            records.append(
+                accepted_record(replace(request, trace=trace) if trace else request, topic)
+            )
+        try:
+            refusals = {requests[i].id: _too_large() for i in await self._writer.write(records)}
+        except KafkaUnavailableError:
+            for span in spans:
+                span.end(error="unavailable")
+            raise
+        for request, span in zip(requests, spans, strict=True):
+            span.end(error=refusals[request.id].code if request.id in refusals else None)
+        return refusals
+
+
+def _begin_span(r: Request, topic: str, family: Family) -> Span:
+    attributes = tracing.about(r.id, r.tenant, r.model) | tracing.on_kafka(topic)
+    return family.begin("accept", attributes, kind="PRODUCER", at=r.created_at)
 
 
 def _too_large() -> RefusedError:

@@ -10,8 +10,9 @@ from typing import Any
 import orjson
 import structlog
 
-from queue_service import bodies, strict_json, usage
+from queue_service import bodies, logs, strict_json, tracing, usage
 from queue_service.backoff import backoff
+from queue_service.consumers.attempt_spans import AttemptSpan
 from queue_service.consumers.drafts import Draft
 from queue_service.consumers.recorder import Recorder
 from queue_service.consumers.shares import Shares
@@ -54,32 +55,52 @@ class Attempts:
 
     async def run(self, claim: Claim) -> None:
         """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
+        about = tracing.for_the_log(claim.request_id, claim.trail.parent if claim.trail else None)
+        with structlog.contextvars.bound_contextvars(**about):
+            await self._run(claim, AttemptSpan(claim, self.engine.revision))
+
+    async def _run(self, claim: Claim, span: AttemptSpan) -> None:
         try:
-            response, result = await self._answer(claim)
+            response, result = await self._answer(claim, span)
             stored, used = strict_json.dumps(result), usage.Usage.of(response)
             tokens = self.shares.close(claim.token, usage.count(response, "total_tokens") or None)
             self.recorder.end(
                 Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
             )
+            span.succeed(response, used)
+            if logs.is_verbose():
+                log.debug("an attempt succeeded", **used._asdict())
         except BadRequestError as error:
+            span.fail(error.code)
+            if logs.is_verbose():
+                log.debug("the engine refused a request", code=tracing.as_code(error.code))
             self.fail(claim, error.code, str(error))
-        except (BusyError, EngineDeadError):
+        except BusyError:
+            raise
+        except EngineDeadError:
+            span.fail("engine_crashed")
+            raise
+        except asyncio.CancelledError:
+            span.interrupt()
             raise
         except Exception as error:
+            span.fail("engine_error")
             await self._on_fault(claim, error)
 
     def fail(self, claim: Claim, code: str, message: str) -> None:
         self.recorder.end(Ending(claim, self.engine.revision, None, code, message))
 
-    async def _answer(self, claim: Claim) -> tuple[dict[str, Any], dict[str, Any]]:
+    async def _answer(
+        self, claim: Claim, span: AttemptSpan
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The engine's response, and the result. They differ where chat stood in for Responses."""
         body, draft = orjson.loads(claim.body), self.recorder.begin(claim)
         if claim.url != bodies.RESPONSES:
-            response = await self._generate(claim, self._begin(draft, claim.url, body), draft)
+            response = await self._generate(claim, self._begin(draft, claim.url, body), draft, span)
             return response, response
         attempt = self._begin(draft, bodies.CHAT, asking.to_chat(body))
         output = SteadyDraft(draft, attempt) if body.get("background") else draft
-        chat = await self._generate(claim, attempt, output)
+        chat = await self._generate(claim, attempt, output, span)
         mark = {answering.STARTED_OVER: True} if draft.has_started_over else {}
         return chat, answering.from_chat(claim.request_id, body, chat) | mark
 
@@ -89,7 +110,7 @@ class Attempts:
         return Attempt(attempt_id, draft.claim.tenant, url, body, checkpoint)
 
     async def _generate(
-        self, claim: Claim, attempt: Attempt, draft: Draft | SteadyDraft
+        self, claim: Claim, attempt: Attempt, draft: Draft | SteadyDraft, span: AttemptSpan
     ) -> dict[str, Any]:
         self._generating.add(claim.token)
         has_begun = False
@@ -98,6 +119,8 @@ class Attempts:
                 async for event in events:
                     self.watchdog.feed()
                     if isinstance(event, Delta):
+                        if not has_begun:
+                            span.notice_output()
                         has_begun = True
                         draft.add(event)
                         self.shares.add(claim.token, len(event.token_ids or ()) or 1)
@@ -114,7 +137,7 @@ class Attempts:
 
     async def _on_fault(self, claim: Claim, error: Exception) -> None:
         faults = claim.faults + 1
-        log.warning("an attempt failed", id=claim.request_id, faults=faults, **_for_the_log(error))
+        log.warning("an attempt failed", faults=faults, **_for_the_log(error))
         if faults < self.rules.max_faults:
             pause = backoff(faults, self.rules.first_retry, _LONGEST_RETRY_SECONDS)
             self.recorder.postpone(claim, pause)

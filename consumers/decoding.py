@@ -4,7 +4,7 @@ from typing import Any
 
 from aiokafka import ConsumerRecord
 
-from queue_service import strict_json
+from queue_service import strict_json, traceparent
 from queue_service.acceptance import Request, accept, accept_as_failed
 from queue_service.envelope import RefusedError, check_size, is_meant_as_request, with_header_key
 from queue_service.kafka.letters import raw_header_key
@@ -17,7 +17,7 @@ from queue_service.settings.service import DEFAULT_TENANT
 def decode(record: ConsumerRecord, settings: Settings) -> Request:
     """The request in a record, sound or faulty. Raises `NotARequestError` if it holds none."""
     if record.topic in settings.kafka.api_topics:
-        return read_accepted(record.value)
+        return read_accepted(record.value, traceparent.of_record(record.headers))
     document = _parse(record)
     keyed = with_header_key(document, raw_header_key(record))
     arrival = arrival_of(record, DEFAULT_TENANT)

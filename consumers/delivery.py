@@ -5,6 +5,7 @@ from collections import Counter
 
 import structlog
 
+from queue_service import logs, tracing
 from queue_service.backoff import backoff
 from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.consumers.publishing import ResultsPublisher
@@ -99,8 +100,11 @@ class WebhookDispatcher:
     async def _try(self, sender: WebhookSender, parcel: Parcel, secrets: list[str]) -> None:
         rules = self._settings.webhooks
         failure = await sender.send(parcel, secrets)
-        facts = {"request": parcel.request_id, "to": parcel.destination, "tries": parcel.tries}
+        about = tracing.for_the_log(parcel.request_id, parcel.trace)
+        facts = about | {"to": parcel.destination, "tries": parcel.tries}
         if failure is None:
+            if logs.is_verbose():
+                log.debug("a webhook was delivered", **facts)
             self._over.append(parcel.id)
         elif parcel.age >= rules.give_up_after:
             log.error("a webhook is given up", cause=failure, **facts)

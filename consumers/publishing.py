@@ -7,6 +7,7 @@ from typing import Any
 
 import structlog
 
+from queue_service import tracing
 from queue_service.backoff import backoff
 from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.kafka import results
@@ -16,6 +17,7 @@ from queue_service.ledger import outbox
 from queue_service.ledger.database import Database
 from queue_service.ledger.outbox import Owed
 from queue_service.settings import Settings
+from queue_service.tracing import Span
 
 _GROUP = 500
 _GATHER_SECONDS = 0.02
@@ -77,7 +79,8 @@ class ResultsPublisher:
         delays = {owed.id: backoff(owed.tries, 1, _LONGEST_RETRY_SECONDS) for owed in refused}
         if refused:
             cause = "it is over max.message.bytes, or has no key and the topic is compacted"
-            facts = {"topic": topic, "request": refused[0].status["id"], "count": len(refused)}
+            first = tracing.for_the_log(refused[0].status["id"], refused[0].trace)
+            facts = first | {"topic": topic, "count": len(refused)}
             log.error("a result is refused, and will be tried again", cause=cause, **facts)
         done = [owed.id for owed in group if owed.id not in delays]
         await keep_trying(job, lambda: outbox.remove(self._database, done))
@@ -98,5 +101,19 @@ class ResultsPublisher:
     async def _write(
         self, topic: str, group: list[Owed], make: Callable[[Any, str, bytes | None], Record]
     ) -> list[Owed]:
-        records = [make(owed.status, topic, owed.return_address) for owed in group]
-        return [group[i] for i in await self._writers[topic].write(records, or_invalid=True)]
+        spans = [_begin_span(owed, topic) for owed in group]
+        records = [
+            results.in_trace(make(owed.status, topic, owed.return_address), span.traceparent)
+            for owed, span in zip(group, spans, strict=True)
+        ]
+        refused = await self._writers[topic].write(records, or_invalid=True)
+        for place, span in enumerate(spans):
+            span.end(error="record_refused" if place in refused else None)
+        return [group[place] for place in refused]
+
+
+def _begin_span(owed: Owed, topic: str) -> Span:
+    status = owed.status
+    about = tracing.about(status["id"], status["tenant"], status["model"])
+    attributes = about | tracing.on_kafka(topic) | {"queue_service.status": status["status"]}
+    return Span.follow("publish", owed.trace, attributes, kind="PRODUCER")

@@ -10,10 +10,11 @@ import aiohttp
 import orjson
 from standardwebhooks import Webhook
 
-from queue_service import addresses
+from queue_service import addresses, traceparent, tracing
 from queue_service.ledger.outbox import Owed
 from queue_service.responses import naming
 from queue_service.settings.service import WebhookSettings
+from queue_service.tracing import Span
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,6 +30,8 @@ class Parcel:
     tries: int
     age: float
     body: bytes
+    state: str
+    trace: str | None
 
 
 def pack(owed: Owed) -> Parcel:
@@ -53,6 +56,8 @@ def pack(owed: Owed) -> Parcel:
         tries=owed.tries,
         age=owed.age,
         body=orjson.dumps(event),
+        state=status["status"],
+        trace=owed.trace,
     )
 
 
@@ -77,24 +82,38 @@ class WebhookSender:
 
     async def send(self, parcel: Parcel, secrets: Sequence[str]) -> str | None:
         """Return why the try failed, or None. The reason holds no path, which may be a secret."""
+        attributes = tracing.about(parcel.request_id, parcel.tenant) | {
+            "queue_service.status": parcel.state,
+            "queue_service.try": parcel.tries,
+        }
+        span = Span.follow("webhook", parcel.trace, attributes, kind="CLIENT")
+        code, failure = await self._post(parcel, secrets, span.traceparent)
+        error = failure and str(code or "no_reply")
+        span.end({"http.response.status_code": code}, error=error)
+        return failure
+
+    async def _post(
+        self, parcel: Parcel, secrets: Sequence[str], parent: str | None
+    ) -> tuple[int | None, str | None]:
+        """The reply's status if there was one, and why the try failed if it did."""
         event_id, body = parcel.event_id, parcel.body
         now = datetime.now(UTC)
         headers = {
             "webhook-id": event_id,
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": " ".join(Webhook(s).sign(event_id, now, body) for s in secrets),
-        }
+        } | ({traceparent.HEADER: parent} if parent else {})
         try:
             async with self._session.post(
                 parcel.url, data=body, headers=headers, allow_redirects=False
             ) as reply:
-                return None if 200 <= reply.status < 300 else f"HTTP {reply.status}"
+                return reply.status, None if 200 <= reply.status < 300 else f"HTTP {reply.status}"
         except TimeoutError:
-            return f"no answer within {self._settings.timeout} s"
+            return None, f"no answer within {self._settings.timeout} s"
         except aiohttp.ClientConnectorError as error:
-            return str(error.os_error)
+            return None, str(error.os_error)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            return type(error).__name__
+            return None, type(error).__name__
 
     async def close(self) -> None:
         await self._session.close()

@@ -44,6 +44,8 @@ class Request:
     return_address: bytes | None = None
     """The key and headers for its record on `results_topic`."""
     is_background: bool = False
+    trace: str | None = None
+    """The `traceparent` that its spans hang from."""
     refusal: RefusedError | None = None
     """Set where the request has a fault of its own, and so enters the ledger as `failed`."""
 
@@ -62,6 +64,7 @@ class Arrival:
     source: str | None = None
     """The topic, where another system wrote it."""
     batch_id: str | None = None
+    trace: str | None = None
 
 
 def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
@@ -118,6 +121,7 @@ def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
         "in_array": arrival.in_array,
         "source": arrival.source,
         "batch_id": arrival.batch_id,
+        "trace": arrival.trace,
         "custom_id": options.custom_id,
         "metadata": orjson.dumps(options.metadata) if options.metadata else None,
     }

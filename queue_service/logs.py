@@ -4,6 +4,7 @@ An unforeseen error's message often quotes the value that caused it, which may b
 secret. So a logged traceback has every frame and type, and only those messages that hold no value.
 """
 
+import json
 import logging
 import os
 import re
@@ -11,39 +12,109 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any, TextIO
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import structlog
-from structlog.typing import ExcInfo
+from structlog.typing import EventDict, Processor
+
+from queue_service.settings.telemetry import LogSettings
 
 # Python words these from names in the code.
 _ABOUT_CODE = (AttributeError, ImportError, NameError, RecursionError, ZeroDivisionError)
 
+_is_verbose = False
 
-def configure_logging() -> None:
-    """One line an event on stderr. Values are quoted, so users' text can't forge a line."""
+
+def configure_logging(settings: LogSettings | None = None, **fields: str) -> None:
+    """One line an event on stderr. Values are quoted, so users' text can't forge a line.
+
+    `fields` say who is logging, and are in every JSON line.
+    """
+    global _is_verbose
+    settings = settings or LogSettings()
+    _is_verbose = settings.level == "debug"
+    level = logging.getLevelNamesMapping()[settings.level.upper()]
+    is_text = settings.format == "text" or (settings.format == "auto" and sys.stderr.isatty())
+    steps: list[Processor] = [
+        structlog.contextvars.merge_contextvars,
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.ExceptionRenderer(lambda raised: _traceback(raised[1])),
+        structlog.dev.ConsoleRenderer(
+            colors=sys.stderr.isatty(),
+            repr_native_str=True,
+            exception_formatter=structlog.dev.plain_traceback,
+        )
+        if is_text
+        else partial(_as_json, fields),
+    ]
     structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(),
-                repr_native_str=True,
-                exception_formatter=_write_traceback,
-            ),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        processors=steps,
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=lambda *_: _Stderr(),
     )
-    # Not a handler or a formatter: uvicorn, Ray and transformers each bring their own.
-    logging.setLogRecordFactory(_library_record)
+    _take_over_libraries(steps, level)
     threading.excepthook = _log_thread_crash
+
+
+def is_verbose() -> bool:
+    """Whether each request gets lines of its own. Ask before making them, on a hot path."""
+    return _is_verbose
+
+
+def log_crashes() -> None:
+    """Make the error that ends the process an event like any other."""
+    sys.excepthook = lambda _kind, error, _frames: structlog.get_logger().critical(
+        "the process crashed", exc_info=error
+    )
+
+
+class _Stderr:
+    def write(self, line: str) -> None:
+        """In one write, so that threads don't mix. A closed or full stderr must not stop work."""
+        with suppress(OSError, ValueError):
+            sys.stderr.write(line + "\n")
+            sys.stderr.flush()
+
+    debug = info = warning = error = critical = write
+
+
+def _as_json(fields: dict[str, str], _logger: object, _method: str, event: EventDict) -> str:
+    """In ASCII, so that no character can pass for a line break or steer a terminal."""
+    first = {name: event.pop(name, None) for name in ("timestamp", "level", "event")}
+    return json.dumps({**first, **fields, **event}, default=str, separators=(",", ":"))
+
+
+def _take_over_libraries(steps: list[Processor], level: int) -> None:
+    """uvicorn, Ray and Hugging Face each add a handler and a formatter, at a time of their own.
+
+    So the change is made to the class that those share. Handlers of files are left as they are.
+    """
+
+    def render(handler: logging.Handler, record: logging.LogRecord) -> str:
+        if isinstance(handler, logging.FileHandler):
+            return logging.Handler.format(handler, record)
+        event: Any = {"event": record.getMessage().strip(), "logger": record.name}
+        if record.exc_text:
+            event["exception"] = record.exc_text
+        for step in steps:
+            event = step(None, _level_name(record.levelno), event)
+        return str(event)
+
+    logging.StreamHandler.format = render  # type: ignore[assignment, method-assign]
+    logging.setLogRecordFactory(_library_record)
+    # A library's debug lines may quote a request, so ours can be turned on without them.
+    logging.disable(max(level, logging.INFO) - 1)
+    logging.captureWarnings(capture=True)
+    logging.getLogger("py.warnings").addHandler(logging.lastResort or logging.NullHandler())
     # It logs each failed reconnection, ten times a second. Its errors reach us as exceptions.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
 
-def _write_traceback(output: TextIO, exc_info: ExcInfo) -> None:
-    output.write("\n" + _traceback(exc_info[1]))
+def _level_name(number: int) -> str:
+    return logging.getLevelName(min(max(number // 10, 1), 5) * 10).lower()
 
 
 def _library_record(*arguments: Any, **options: Any) -> logging.LogRecord:

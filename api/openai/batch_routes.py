@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import orjson
 from fastapi import APIRouter, Query, Request, Response
 
-from queue_service import batch_output, ids, wording
+from queue_service import batch_output, ids, tracing, wording
 from queue_service.acceptance import check_webhook
 from queue_service.api.auth import Tenant
-from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_order
+from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, family_of, read_order
 from queue_service.api.openai.batch_schemas import (
     Batch,
     Batches,
@@ -25,6 +25,7 @@ from queue_service.api.sse import EventStream
 from queue_service.envelope import RefusedError
 from queue_service.ledger import batch_lines, batches, files
 from queue_service.ledger.batches import Order, Report
+from queue_service.tracing import Span
 
 router = APIRouter(prefix="/v1/batches", tags=["batches"])
 
@@ -53,7 +54,7 @@ async def create_batch(
         priority=asked.priority,
         output_seconds=asked.output_expires_after.seconds if asked.output_expires_after else None,
     )
-    return describe(await _place(services, order))
+    return describe(await _place(services, order, request))
 
 
 @router.get("")
@@ -108,7 +109,7 @@ async def retry_batch(
         changes["metadata"] = orjson.dumps(changes["metadata"])
     order = Order(**{f.name: getattr(first, f.name) for f in fields(Order)} | identity | changes)
     retry = replace(order, retry_of=first.id, only_file_id=first.error_file_id)
-    return describe(await _place(services, retry))
+    return describe(await _place(services, retry, request))
 
 
 @router.get("/{batch_id}/results", response_class=Response, responses={200: _LINES})
@@ -149,10 +150,14 @@ def _identity(tenant: str, key: str | None, asked: Any) -> dict[str, Any]:
     }
 
 
-async def _place(services: Services, order: Order) -> Report:
+async def _place(services: Services, order: Order, request: Request) -> Report:
     """A repeat finds its batch first, since the file may have been deleted meanwhile."""
     report = await batches.find(services.database, order.tenant, order.id)
-    report = report or await _create(services, order)
+    if report is None:
+        about = tracing.about(order.id, order.tenant)
+        span = Span.begin("accept", family_of(request).parent, about)
+        report = await _create(services, replace(order, trace=span.traceparent))
+        span.end()
     if report.batch.fingerprint != order.fingerprint:
         message = f"This idempotency key belongs to {order.id}, which was asked for otherwise."
         raise RefusedError("idempotency_conflict", message, http_status=409)

@@ -13,6 +13,7 @@ from fastapi import Request, Response
 from queue_service import bodies, failures, wording
 from queue_service.api import auth
 from queue_service.api.following import Event
+from queue_service.api.incoming import family_of
 from queue_service.api.openai import waiting
 from queue_service.api.replies import refusal_reply
 from queue_service.api.services import Services
@@ -119,7 +120,7 @@ def to_envelope(url: str, body: Any, header_key: bytes) -> Object:
 
 async def submit(services: Services, request: Request, tenant: str, envelope: Object) -> Call:
     try:
-        status = await waiting.submit_one(services, tenant, envelope)
+        status = await waiting.submit_one(services, tenant, envelope, family_of(request))
     except RefusedError as refusal:
         raise _as_written(refusal) from None
     has_key, unconfirmed = envelope.get("idempotency_key") is not None, None

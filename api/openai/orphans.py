@@ -42,7 +42,7 @@ class Orphans:
     async def cancel(self, tenant: str, request_id: str) -> None:
         """It goes on behind if it takes long, or if the task that asks is cancelled."""
         if self._unsettled >= MAX_ORPHANS:
-            _log_left_running(id=request_id)
+            _log_left_running(request_id=request_id)
             return
         orphan = _Orphan(tenant, request_id, time.monotonic() + CANCEL_SECONDS)
         self._unsettled += 1
@@ -70,7 +70,7 @@ class Orphans:
             with suppress(LedgerUnavailableError):
                 return await cancelling.cancel(self._database, orphan.tenant, orphan.request_id)
             await asyncio.sleep(_OUTAGE_REST_SECONDS)
-        return _log_left_running(id=orphan.request_id)
+        return _log_left_running(request_id=orphan.request_id)
 
 
 def _log_left_running(**which: object) -> None:

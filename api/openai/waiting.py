@@ -13,6 +13,7 @@ from queue_service.envelope import RefusedError
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
 from queue_service.status import END_STATES
+from queue_service.tracing import Family
 from queue_service.waiting import wait_for
 
 MAX_CALL_SECONDS = 3600
@@ -23,11 +24,13 @@ OUTAGE_REST_SECONDS = 0.5
 _RECHECK_SECONDS = 60
 
 
-async def submit_one(services: Services, tenant: str, document: Any) -> dict[str, Any]:
+async def submit_one(
+    services: Services, tenant: str, document: Any, family: Family
+) -> dict[str, Any]:
     """The status once Kafka has the request, or `RefusedError`."""
     if services.waiters.dismissed:
         raise _stopping()
-    [outcome] = await services.submission.submit(tenant, [document])
+    [outcome] = await services.submission.submit(tenant, [document], family=family)
     if isinstance(outcome, RefusedError):
         raise outcome
     return outcome

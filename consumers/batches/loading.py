@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import orjson
 import structlog
 
-from queue_service import ids, strict_json
+from queue_service import ids, strict_json, traceparent
 from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
 from queue_service.consumers.batches.checking import Checker, Fault
 from queue_service.consumers.batches.closing import stop_lines
@@ -143,7 +143,8 @@ class Loading:
         if document.get("priority") is None and batch.priority is not None:
             document["priority"] = batch.priority
         its_id = ids.from_line(batch.id, line)
-        arrival = Arrival(batch.tenant, batch.created_at, its_id, batch_id=batch.id)
+        trace = batch.trace if line <= traceparent.MAX_IN_ONE_TRACE else None
+        arrival = Arrival(batch.tenant, batch.created_at, its_id, batch_id=batch.id, trace=trace)
         if batch.stop:
             return accept_as_failed(document, arrival, self._settings, BATCH_STOPS[batch.stop])
         try:

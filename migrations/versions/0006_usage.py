@@ -1,4 +1,4 @@
-"""Add what each tenant has used."""
+"""Add what each tenant has used, and each batch's trace."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,6 +21,7 @@ def upgrade() -> None:
         schema="ledger",
     )
     op.create_table("usage_totals", _name("tenant"), _name("model"), *_counts(), schema="ledger")
+    op.add_column("batches", sa.Column("trace", sa.Text), schema="ledger")
 
 
 def _name(column: str) -> sa.Column[str]:

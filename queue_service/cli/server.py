@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 from ipaddress import ip_address
 from pathlib import Path
@@ -23,7 +24,7 @@ def api(
     ] = False,
 ) -> None:
     """Serve the REST API."""
-    settings = _prepare(config)
+    settings = _prepare(config, "api")
     import structlog
 
     from queue_service.api.app import Server
@@ -31,6 +32,8 @@ def api(
     loopback_only = settings.auth == "none" and not allow_unauthenticated
     listener = _listen(host, port, loopback_only=loopback_only)
     structlog.get_logger().info("the API is listening", host=host, port=listener.getsockname()[1])
+    # Once uvicorn has stopped, it raises the signal again, which would skip Python's exit hooks.
+    signal.signal(signal.SIGTERM, _flush_and_end)
     Server(settings).run([listener])
 
 
@@ -41,7 +44,12 @@ def workers(
     ] = False,
 ) -> None:
     """Keep intake, the replicas and delivery running on Ray."""
-    settings = _prepare(config)
+    settings = _prepare(config, "workers")
+    # Ray reads these at import. It would hold back actors' lines that are alike, and break JSON.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    if settings.logs.format == "json":
+        os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     import structlog
 
     from queue_service.consumers.workers import RayLostError, run_workers
@@ -56,13 +64,15 @@ def workers(
 
 def migrate(config: Config = None) -> None:
     """Bring the ledger's tables up to date, and create the Kafka topics."""
-    settings = _prepare(config)
+    settings = load_settings(config)
     from queue_service.consumers.starting import fix_starts
     from queue_service.kafka.connection import KafkaUnavailableError
     from queue_service.kafka.topics import create_topics
     from queue_service.ledger import schema
     from queue_service.ledger.database import LedgerUnavailableError
+    from queue_service.logs import configure_logging
 
+    configure_logging(settings.logs, role="migrate")
     try:
         asyncio.run(schema.migrate(settings.postgres))
         print("The ledger is up to date.")
@@ -76,11 +86,24 @@ def migrate(config: Config = None) -> None:
         raise CommandError(f"{error}. Check the settings under kafka.") from None
 
 
-def _prepare(config: Path | None) -> Settings:
+def _prepare(config: Path | None, role: str) -> Settings:
+    from queue_service import telemetry
+    from queue_service.local.processes import MARK
     from queue_service.logs import configure_logging
 
-    configure_logging()
-    return load_settings(config)
+    # Reading the settings can have something to say.
+    configure_logging(role=role)
+    settings = telemetry.resolve(load_settings(config), os.environ, is_local=MARK in os.environ)
+    telemetry.start(settings, role)
+    return settings
+
+
+def _flush_and_end(number: int, _frame: object) -> None:
+    from queue_service import telemetry
+
+    telemetry.stop()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
 
 
 def _listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:

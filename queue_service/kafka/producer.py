@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import ValidationError
 
-from queue_service import ids, strict_json
+from queue_service import ids, strict_json, traceparent
 from queue_service.backoff import backoff
 from queue_service.envelope import RefusedError, parse_envelope
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
@@ -150,8 +150,9 @@ class _Door:
             raise api_error(error.http_status, str(error), error.code, error.param) from None
         key = envelope["idempotency_key"]
         request_id = ids.from_key(DEFAULT_TENANT, key)
+        headers = traceparent.for_record(traceparent.of_application())
         try:
-            too_large = await self._write(Record(self._topic, request_id.encode(), value))
+            too_large = await self._write(Record(self._topic, request_id.encode(), value, headers))
         except KafkaRefusedError as error:
             raise maybe_submitted(f"{error}.", key) from None
         except KafkaUnavailableError as error:

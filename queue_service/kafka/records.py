@@ -7,7 +7,7 @@ import orjson
 from aiokafka import ConsumerRecord
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
-from queue_service import ids
+from queue_service import ids, traceparent
 from queue_service.acceptance import Request
 from queue_service.envelope import Label, Lifetime, Priority, Webhook
 from queue_service.kafka.writer import Headers, Record
@@ -52,11 +52,12 @@ def accepted_record(request: Request, topic: str) -> Record:
         "body": request.body and orjson.Fragment(request.body),
         "metadata": request.metadata and orjson.Fragment(request.metadata),
     }
+    headers = traceparent.for_record(request.trace)
     # Keyed by id, so that two bodies under one idempotency key stay in order, and the first wins.
-    return Record(topic, request.id.encode(), orjson.dumps(value))
+    return Record(topic, request.id.encode(), orjson.dumps(value), headers)
 
 
-def read_accepted(value: bytes | None) -> Request:
+def read_accepted(value: bytes | None, trace: str | None = None) -> Request:
     try:
         document = orjson.loads(value or b"")
         version = document.get("version") if isinstance(document, dict) else None
@@ -74,7 +75,7 @@ def read_accepted(value: bytes | None) -> Request:
         ) from None
     fields: dict[str, Any] = vars(record) | encoded
     del fields["version"]
-    return Request(**fields)
+    return Request(**fields, trace=trace)
 
 
 def dead_letter(origin: ConsumerRecord, reason: str, settings: KafkaSettings) -> Record:

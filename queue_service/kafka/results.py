@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from queue_service import traceparent
 from queue_service.kafka.writer import Headers, Record
 
 MAX_RETURN_ADDRESS_BYTES = 64 << 10
@@ -38,6 +39,14 @@ def short_result_record(status: dict[str, Any], topic: str, address: bytes | Non
     """For a status too large for the topic. The API still has all of it."""
     record = result_record(status | {"text": None, "response": None}, topic, address)
     return replace(record, headers=[*record.headers, (TRUNCATED_HEADER, b"true")])
+
+
+def in_trace(record: Record, parent: str | None) -> Record:
+    """The record with `parent` in place of any `traceparent` that its source's record had."""
+    if parent is None or parent == traceparent.of_record(record.headers):
+        return record
+    others = [header for header in record.headers if header[0].lower() != traceparent.HEADER]
+    return replace(record, headers=others + traceparent.for_record(parent))
 
 
 def _read_address(address: bytes) -> tuple[bytes | None, Headers]:

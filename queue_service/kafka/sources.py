@@ -8,7 +8,7 @@ from typing import Any
 
 from aiokafka import ConsumerRecord
 
-from queue_service import ids, strict_json
+from queue_service import ids, strict_json, traceparent
 from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
 from queue_service.envelope import (
     RefusedError,
@@ -30,7 +30,8 @@ _REGISTRY_PREFIX = 5
 def arrival_of(record: ConsumerRecord, tenant: str) -> Arrival:
     place = (record.topic, record.partition, record.offset, record.timestamp)
     request_id = ids.from_record(*place, record.value)
-    return Arrival(tenant, _time_of(record), request_id, source=record.topic)
+    trace = traceparent.of_record(record.headers)
+    return Arrival(tenant, _time_of(record), request_id, source=record.topic, trace=trace)
 
 
 def replay_id(source: SourceSettings, mark: str) -> str:

@@ -1,22 +1,24 @@
 """Requests enter the ledger, in one transaction with intake's position in the log."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
-from queue_service import ids
+from queue_service import ids, traceparent, tracing
 from queue_service.acceptance import Request
 from queue_service.kafka.topics import Partition, Position
 from queue_service.ledger import counters, endings, flows
 from queue_service.ledger.database import ADMISSION_LOCK, GROUP_BYTES, Database, columns
 from queue_service.ledger.labels import labels_of
 from queue_service.ledger.signals import announce
+from queue_service.tracing import Span
 
 EARLY_SECONDS = 30 * 86_400
 """The least time for which a cancel or an erase waits for a request that is still on Kafka."""
 
 _AS_GIVEN = """
     priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
-    retry_of, in_array, source, batch_id, results_topic, return_address, is_background
+    retry_of, in_array, source, batch_id, results_topic, return_address, is_background, trace
 """
 _FLOW = "model, tenant, priority, in_array, source, batch_id"
 _FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.in_array, g.source, g.batch_id"
@@ -29,7 +31,7 @@ _ADMIT = f"""
             $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
             $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
             $13::uuid[], $14::bool[], $15::text[], $16::text[], $17::text[], $18::bytea[],
-            $19::bool[]
+            $19::bool[], $20::text[]
         ) WITH ORDINALITY AS g (id, created_at, {_AS_GIVEN}, place)
     ), fresh AS (
         INSERT INTO ledger.requests (id, created_at, {_AS_GIVEN})
@@ -125,12 +127,30 @@ def _groups(requests: list[Request]) -> list[list[Request]]:
 async def _admit_group(
     database: Database, requests: list[Request], positions: Mapping[Partition, Position]
 ) -> None:
+    spans = [_begin_span(request) for request in requests] if tracing.is_on() else []
+    if spans:
+        requests = list(map(_in_trace, requests, spans))
     async with database.transaction(ADMISSION_LOCK) as connection:
         if requests:
             await _store(connection, requests)
         if positions:
             moves = ((*at, to.generation, to.offset) for at, to in positions.items())
             await connection.execute(_MOVE, *columns(moves))
+    for request, span in zip(requests, spans, strict=False):
+        span.end(error=request.refusal.code if request.refusal else None)
+
+
+def _begin_span(r: Request) -> Span:
+    about = tracing.about(r.id, r.tenant, r.model) | tracing.on_kafka(r.source)
+    attributes = about | {"queue_service.batch.id": r.batch_id}
+    return Span.begin("admit", r.trace, attributes, kind="INTERNAL" if r.batch_id else "CONSUMER")
+
+
+def _in_trace(request: Request, span: Span) -> Request:
+    """A request that came with no trace takes the one that its admission starts, if it is kept."""
+    own = span.traceparent
+    is_first = request.trace is None and own is not None and traceparent.is_sampled(own)
+    return replace(request, trace=own) if is_first else request
 
 
 async def _store(connection: Any, requests: list[Request]) -> None:
@@ -166,4 +186,5 @@ def _row(r: Request) -> tuple[Any, ...]:
     head = (ids.to_uuid(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
     retry_of = r.retry_of and ids.to_uuid(r.retry_of)
     origin = (r.in_array, r.source, r.batch_id, r.results_topic, r.return_address, r.is_background)
-    return (*head, r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of, *origin)
+    asked = (r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)
+    return (*head, *asked, *origin, r.trace)

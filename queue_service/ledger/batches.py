@@ -45,6 +45,7 @@ class Order:
     output_seconds: float | None = None
     retry_of: str | None = None
     only_file_id: str | None = None
+    trace: str | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -28,6 +28,7 @@ from queue_service import ids
 from queue_service.ledger import checkpoints, flows
 from queue_service.ledger.database import Database, columns, fits, storable
 from queue_service.ledger.signals import announce
+from queue_service.tracing import Trail
 
 ReplicaState = Literal["starting", "ready", "draining", "failed"]
 
@@ -59,6 +60,7 @@ class Claim:
     losses: int = 0
     """How many replicas in a row were lost with it, or gave it up, since its last checkpoint."""
     checkpoint: checkpoints.Part | None = field(default=None, compare=False)
+    trail: Trail | None = field(default=None, compare=False)
 
 
 class Quota(NamedTuple):
@@ -92,9 +94,10 @@ _TAKE = f"""
         SET claim = nextval('ledger.claim_tokens'), replica = $1, is_fresh = false,
             attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
         FROM sized s WHERE q.seq = s.seq AND s.fits
-        RETURNING q.seq, q.flow, q.rank, q.claim, q.faults, q.losses, s.is_fresh, s.nth, s.place
+        RETURNING q.seq, q.flow, q.rank, q.claim, q.faults, q.losses, q.attempts, s.is_fresh,
+                  s.nth, s.place
     )
-    SELECT c.*, r.id, r.tenant, r.url, r.body, saved.*
+    SELECT c.*, r.id, r.tenant, r.url, r.body, r.trace, r.model, r.created_at, saved.*
     FROM claimed c JOIN ledger.requests r USING (seq), LATERAL ({checkpoints.joined("c.seq")}) saved
     ORDER BY c.nth, c.place
 """
@@ -180,6 +183,8 @@ def _to_claim(row: Any) -> Claim:
         faults=row["faults"],
         losses=row["losses"],
         checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
+        trail=row["trace"]
+        and Trail(row["trace"], row["model"], row["created_at"], row["attempts"]),
     )
 
 

@@ -28,6 +28,7 @@ class Owed:
     """That of a request. Of a batch, only its `id`, `tenant`, `status` and `finished_at`."""
     subject: Literal["request", "response", "batch"] = "request"
     return_address: bytes | None = None
+    trace: str | None = None
 
 
 # The index of due rows is read one destination at a time, so one with a long backlog costs no more
@@ -60,10 +61,10 @@ _TAKE = f"""
     SELECT t.id AS delivery, t.destination, t.tries, request.*, batch.*,
            extract(epoch FROM now() - t.created_at)::float8 AS age
     FROM taken t LEFT JOIN LATERAL (
-        SELECT r.webhook, r.is_background, r.return_address, {statuses.COLUMNS}
+        SELECT r.webhook, r.is_background, r.return_address, r.trace, {statuses.COLUMNS}
         FROM {statuses.TABLES} WHERE r.seq = t.seq LIMIT 1
     ) request ON true LEFT JOIN LATERAL (
-        SELECT (id, tenant, status, ended_at, webhook) AS batch
+        SELECT (id, tenant, status, ended_at, webhook, trace) AS batch
         FROM ledger.batches WHERE id = t.batch_id LIMIT 1
     ) batch ON true
     ORDER BY t.id
@@ -118,16 +119,17 @@ async def take(
 def _to_owed(row: Any) -> Owed:
     delivery = {"id": row["delivery"]} | {n: row[n] for n in ("destination", "tries", "age")}
     if row["batch"]:
-        batch_id, tenant, state, ended_at, url = row["batch"]
+        batch_id, tenant, state, ended_at, url, trace = row["batch"]
         status = {"id": batch_id, "tenant": tenant, "status": state}
         status["finished_at"] = timestamp(ended_at)
-        return Owed(**delivery, url=url, status=status, subject="batch")
+        return Owed(**delivery, url=url, status=status, subject="batch", trace=trace)
     return Owed(
         **delivery,
         url=row["webhook"],
         status=statuses.to_status(row),
         subject="response" if row["is_background"] else "request",
         return_address=row["return_address"],
+        trace=row["trace"],
     )
 
 

@@ -13,6 +13,7 @@ from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import APIError, NotFoundError, QueueFullError
 from queue_service.sdk.operations import Operation, Operations
 from queue_service.status import Failure, Status
+from queue_service.traceparent import MAX_IN_ONE_TRACE
 
 _OFFER_SECONDS = 1
 _SMALLEST_OFFER = 8
@@ -53,6 +54,7 @@ class Window:
         self._places: deque[_Place] = deque()
         self._unsent: deque[_Place] = deque()
         self._unsent_bytes = 0
+        self._sent = 0
         self._held_until: float | None = None
 
     def __bool__(self) -> bool:
@@ -96,7 +98,9 @@ class Window:
         self._held_until = None
         while self._unsent and self._held_until is None:
             array = self._take_array()
-            outcomes = yield from self._operations.submit_array([place.data for place in array])
+            encoded, is_traced = [place.data for place in array], self._sent < MAX_IN_ONE_TRACE
+            outcomes = yield from self._operations.submit_array(encoded, is_traced=is_traced)
+            self._sent += len(array)
             for place, outcome in zip(array, outcomes, strict=True):
                 self._settle(place, outcome)
             held = [place for place in array if place.status is None]

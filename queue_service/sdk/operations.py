@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 import httpx
 
+from queue_service import traceparent
 from queue_service.backoff import backoff
 from queue_service.sdk import envelopes
 from queue_service.sdk.errors import (
@@ -44,11 +45,15 @@ class Call:
     params: Mapping[str, Any] | None = None
     timeout: float = _CALL_SECONDS
     is_safe_to_repeat: bool = True
+    is_traced: bool = False
+    """Whether what it submits joins the application's OpenTelemetry trace, if it has one."""
 
     def to_request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         if http.is_closed:
             raise QueueServiceError("This client is closed. For a new handle: Client().get(id).")
         parts: dict[str, Any] = {"content": self.content, "params": self.params}
+        if self.is_traced and (parent := traceparent.of_application()):
+            parts["headers"] = {traceparent.HEADER: parent}
         try:
             return http.build_request(self.method, self.path, timeout=self.timeout, **parts)
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
@@ -77,14 +82,18 @@ class Operations:
         return {"base_url": self.url, "headers": headers, "trust_env": not direct, "limits": limits}
 
     def submit(self, envelope: Mapping[str, Any], path: str = "/v1/requests") -> Operation[Status]:
+        call = Call("POST", path, envelopes.encode(envelope), is_traced=True)
         try:
-            document = yield from self.call(Call("POST", path, envelopes.encode(envelope)))
+            document = yield from self.call(call)
         except UnavailableError as error:
             raise maybe_submitted(str(error), envelope["idempotency_key"]) from None
         return Status.model_validate(document)
 
-    def submit_array(self, encoded: list[bytes]) -> Operation[list[dict[str, Any]]]:
-        document = yield from self.call(Call("POST", "/v1/requests", b"[%b]" % b",".join(encoded)))
+    def submit_array(
+        self, encoded: list[bytes], *, is_traced: bool
+    ) -> Operation[list[dict[str, Any]]]:
+        call = Call("POST", "/v1/requests", b"[%b]" % b",".join(encoded), is_traced=is_traced)
+        document = yield from self.call(call)
         return list(document["data"])
 
     def status(self, request_id: str) -> Operation[Status]:

@@ -59,6 +59,8 @@ batches = Table(
     # Each is the time, the lines ended and the output tokens. Rates are since the earlier one.
     Column("earlier_sample", ARRAY(Double)),
     Column("later_sample", ARRAY(Double)),
+    # The W3C `traceparent` of its first lines and its webhook.
+    Column("trace", Text),
     CheckConstraint(
         "(ended_at IS NULL) = "
         "(status IN ('validating', 'in_progress', 'finalizing', 'cancelling'))",
