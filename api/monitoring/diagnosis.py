@@ -13,8 +13,6 @@ STALL_SECONDS = 30
 _RETRY_SECONDS = 5
 """Retries that the fleet would end within this time are no news."""
 
-_NO_WORKERS = "Start `queue-service workers`: none leads"
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Case:
@@ -102,8 +100,7 @@ def _failing(case: Case) -> Diagnosis | None:
 def _unplaced(case: Case) -> Diagnosis | None:
     for place, pool in enumerate(case.pools):
         if pool.blocked_reason:
-            states = {replica.state for replica in case.replicas if replica.pool == place}
-            lacks_node = "waiting" in states or (pool.accelerator and "failed" not in states)
+            lacks_node = any(r.pool == place and r.state == "waiting" for r in case.replicas)
             return _blocked("no_accelerator" if lacks_node else "start_failed", pool.blocked_reason)
     return None
 
@@ -144,10 +141,12 @@ def _served(case: Case) -> Diagnosis:
             "whether the engine turns it away, or Postgres is out of their reach."
         )
         return _blocked("stalled", reason)
-    if shortage:
+    if shortage and case.count("ready") < case.desired:
         has = f"It has {case.count('ready')} of {case.desired} replicas."
         return shortage._replace(explanation=f"{_trend(case)} {has} {shortage.explanation}")
-    return _capacity(case)
+    # Outdated replicas may stand in for a pool that is short.
+    found = _capacity(case)
+    return found._replace(blocked_reason=shortage.blocked_reason) if shortage else found
 
 
 def _capacity(case: Case) -> Diagnosis:
@@ -161,7 +160,7 @@ def _capacity(case: Case) -> Diagnosis:
         advice = f"It is at its replicas.max of {case.most}: raise that, add a pool, or send less."
         return Diagnosis("overloaded", f"{trend} {advice}")
     if not case.workers_up:
-        return _blocked("no_workers", f"{trend} {_NO_WORKERS}, so no replica is added.")
+        return _blocked("no_workers", f"{trend} To add replicas, start `queue-service workers`.")
     return Diagnosis("scaling_up", f"{trend} It has {ready} replicas, and may grow to {case.most}.")
 
 
@@ -169,6 +168,8 @@ def _trend(case: Case) -> str:
     pace = case.pace
     arriving, ending = wording.rate(pace.arriving), wording.rate(pace.ending)
     flow = f"{arriving} requests a second keep arriving, and {ending} end"
+    if not pace.arriving:
+        flow = f"{ending} requests a second end"
     if pace.is_losing:
         return f"The backlog grows: {flow}."
     if (eta := pace.seconds_to_clear(case.runnable + case.running)) is not None:

@@ -128,11 +128,11 @@ def _pool_name(pool: Figures) -> str:
 def _replicas(replicas: list[Figures]) -> str:
     longest = max(replica["waiting_seconds"] or 0 for replica in replicas)
     words = {"waiting": f"waiting for a node (up to {wording.duration(longest)})"}
-    counts = Counter(
-        words.get(r["state"], r["state"]) + (" on earlier settings" if r["outdated"] else "")
-        for r in replicas
+    counts = Counter((replica["state"], replica["outdated"]) for replica in replicas)
+    return ", ".join(
+        f"{count} {words.get(state, state)}{' on earlier settings' * is_outdated}"
+        for (state, is_outdated), count in counts.items()
     )
-    return ", ".join(f"{count} {state}" for state, count in counts.items())
 
 
 def _tenant(tenant: Figures) -> str:

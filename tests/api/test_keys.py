@@ -38,7 +38,15 @@ def test_every_route_needs_a_key_but_the_probes_and_the_docs(service):
                 let_in.add(route.path)
             if operations := documented["paths"].get(route.path_format):
                 assert ("security" in operations[method.lower()]) == is_refused
-    assert let_in == {"/healthz", "/readyz", "/docs", "/openapi.json"}
+    assert let_in == {
+        "/",
+        "/assets/{name}",
+        "/docs",
+        "/openapi.json",
+        "/healthz",
+        "/readyz",
+        "/metrics",
+    }
     assert stranger.get("/v1/not-yet-written").status_code == 401
 
 

@@ -57,7 +57,8 @@ def test_submit_get_list_and_status(service):
     ].splitlines()
     assert row.split()[:2] == [request_id, "succeeded"]
     assert row.split()[-1] == "[red]\\x1b[2J\\xfc"
-    assert command("status", QS_URL=service.url)[1].split()[-4:] == ["chat", "0", "0", "1/1"]
+    rows = [line.split()[:5] for line in command("status", QS_URL=service.url)[1].splitlines()]
+    assert ["chat", "idle", "0", "0", "1/1"] in rows
 
 
 def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_receiver, monkeypatch):

@@ -1,0 +1,99 @@
+import pytest
+
+from queue_service.api.monitoring.diagnosis import Case, diagnose
+from queue_service.api.monitoring.pace import Pace, pace_of
+from queue_service.api.monitoring.schemas import FleetPool, FleetReplica
+from queue_service.ledger.history import Figures
+
+LOSING, GAINING = Pace(arriving=30, ending=10), Pace(arriving=5, ending=10)
+
+
+def pool(**changes):
+    plain = {"accelerator": None, "min": 0, "max": 1, "desired": 1, "blocked_reason": None}
+    return FleetPool.model_construct(**plain | changes)
+
+
+def replica(state="ready", error=None):
+    return FleetReplica.model_construct(name="chat-0", state=state, error=error, pool=0)
+
+
+def case(**changes):
+    counts = {"queued": 100, "running": 0, "paused": 0, "retrying": 0, "oldest_wait": 1}
+    fleet = {"pools": [pool()], "replicas": [], "pauses": [], "workers_up": True}
+    return Case(**{"name": "chat", "pace": Pace()} | counts | fleet | changes)
+
+
+def served(**changes):
+    return case(**{"replicas": [replica()], "running": 8} | changes)
+
+
+SHORT = pool(accelerator="1 x L4", max=4, desired=2, blocked_reason="No node has an L4.")
+
+
+@pytest.mark.parametrize(
+    ("given", "condition", "words"),
+    [
+        (case(queued=0, pools=[pool(desired=0)], workers_up=False), "idle", "Nothing is queued"),
+        (case(queued=0, pools=[]), "idle", "Nothing is queued"),
+        (served(queued=0, running=0), "idle", "Nothing waits"),
+        (served(queued=0, pace=LOSING), "working", "Nothing waits"),
+        (served(paused=100), "working", "what is paused"),
+        (served(pace=GAINING), "working", "gone in about 22 s"),
+        (served(pace=Pace(10.1, 10)), "working", "holds steady"),
+        (served(pace=GAINING, retrying=20), "working", "shrinks"),
+        (served(oldest_wait=900), "working", "at work"),
+        (served(running=0), "working", "at work"),
+        (served(pace=LOSING), "overloaded", "30 requests a second keep arriving, and 10 end"),
+        (served(pace=LOSING, pools=[pool(max=4)]), "scaling_up", "may grow to 4"),
+        (served(pools=[pool(max=4, desired=3)]), "scaling_up", "1 of 3"),
+    ],
+)
+def test_a_model_that_nothing_holds_back_is_not_blocked(given, condition, words):
+    found = diagnose(given)
+    assert (found.condition, found.blocked_reason) == (condition, None)
+    assert words in found.explanation
+
+
+@pytest.mark.parametrize(
+    ("given", "condition", "words"),
+    [
+        (case(paused=100), "paused", "are paused"),
+        (case(pools=[]), "no_model", "no such model"),
+        (case(pools=[pool(max=0, desired=0)]), "no_replicas", "replicas.max"),
+        (case(workers_up=False), "no_workers", "queue-service workers"),
+        (case(pools=[SHORT], replicas=[replica("waiting")]), "no_accelerator", "L4"),
+        (case(pools=[SHORT], replicas=[replica("failed", "Gated.")]), "start_failed", "Gated."),
+        (
+            case(pools=[pool(accelerator="1 x L4", blocked_reason="It died.")]),
+            "start_failed",
+            "died",
+        ),
+        (case(replicas=[replica("starting")], workers_up=False), "starting", "chat-0"),
+        (case(replicas=[replica("starting", "It stalled.")]), "starting", "It stalled."),
+        (case(pools=[pool(accelerator="1 x L4")]), "starting", "1 x L4"),
+        (served(pools=[SHORT], replicas=[replica(), replica("waiting")]), "no_accelerator", "L4"),
+        (served(retrying=90), "retrying", "90 waiting"),
+        (served(running=0, oldest_wait=60), "stalled", "take no work"),
+        (served(pace=LOSING, pools=[pool(max=4)], workers_up=False), "no_workers", "workers`"),
+    ],
+)
+def test_a_blocked_model_says_by_what(given, condition, words):
+    found = diagnose(given)
+    assert found.condition == condition
+    assert words in found.blocked_reason
+    assert words in found.explanation
+
+
+def test_an_old_version_that_serves_for_a_broken_one_is_working():
+    found = diagnose(served(pools=[pool(blocked_reason="Gated.")], pace=GAINING))
+    assert (found.condition, found.blocked_reason) == ("working", "Gated.")
+
+
+def test_a_burst_is_no_overload_and_the_calm_before_it_does_not_stretch_the_eta():
+    burst, draining = Figures(9000, 8, 1, 2000, 10), Figures(9000, 8, 1, 0, 10)
+    pace = pace_of([Figures()] * 9 + [burst, draining, draining])
+    assert not pace.is_losing
+    assert pace.seconds_to_clear(9000) == 900
+    steady = pace_of([burst] * 12)
+    assert steady.is_losing
+    assert steady.seconds_to_clear(9000) is None

@@ -1,0 +1,113 @@
+from datetime import timedelta
+
+import pytest
+
+from queue_service.consumers.chronicle import Chronicle
+from queue_service.ledger import claims, endings, fleet, flows, forgetting, history, pauses, vitals
+from queue_service.ledger.history import Figures
+from queue_service.usage import Usage
+from tests.ledger.claiming import claim_next
+
+
+async def succeed(database, held):
+    done = [endings.Ending(claim, response=b"{}", usage=Usage(3, 0, 7, 0)) for claim in held]
+    await endings.finish(database, done)
+
+
+async def close_flows(database):
+    await flows.close_idle(database, await flows.close_idle(database, {}))
+    assert not await database.fetch("SELECT FROM ledger.counters")
+
+
+async def test_the_count_of_arrivals_outlasts_erasure_and_closed_flows(database, admit):
+    for total in (2, 4):
+        for request_id in await admit({}, {}):
+            await forgetting.erase(database, "default", request_id, keep_id=60)
+        assert await fleet.admitted(database) == {"chat": total}
+        await close_flows(database)
+        assert await fleet.admitted(database) == {"chat": total}
+
+
+async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
+    database, admit, new_holder
+):
+    chronicle, holder = Chronicle(database), await new_holder()
+    began = await chronicle.sample()
+    await admit({}, {}, {})
+    await succeed(database, await claim_next(database, holder, 3))
+    await close_flows(database)
+    await admit({}, {})
+    await claim_next(database, holder, 1)
+    holder.state = "ready"
+    await claims.renew(database, holder, 60)
+    seconds = (await chronicle.sample() - began).total_seconds()
+
+    for span in (60, 86_400, history.MAX_SECONDS):
+        past = await history.read(database, span)
+        rates = (5 / seconds, 3 / seconds, 30 / seconds)
+        assert past.of("chat") == [pytest.approx((1, 1, 1, *rates))]
+        assert past.of("other") == [Figures()]
+
+
+async def test_idle_time_lowers_a_mean_and_a_second_upkeep_does_not_raise_it(database):
+    at = await vitals.clock(database)
+    for _ in range(2):
+        await history.add(database, at, 1, {"chat": Figures(queued=8, arriving=4)})
+        await history.add(database, at, 3, {"chat": Figures()})
+    assert (await history.read(database, 60)).of("chat") == [Figures(queued=2, arriving=1)]
+
+
+async def test_points_and_rows_are_bounded_whatever_the_span(database):
+    await database.fetch("""
+        INSERT INTO ledger.history
+        SELECT step, date_bin(step * interval '1 s', now(), 'epoch') - n * step * interval '1 s',
+               model, step, 9 * step, 0, 0, 0, 0, 0
+        FROM unnest(ARRAY[5, 60, 600]) step, unnest(ARRAY['', 'chat']) model,
+             generate_series(0, 2500) n
+    """)
+    await history.forget_old(database)
+    [[rows]] = await database.fetch("SELECT count(*) FROM ledger.history WHERE model = 'chat'")
+    assert rows < 5100
+    for span in (60, 1800, 1801, 3600, 10_800, 10_801, 86_400, 108_000, history.MAX_SECONDS):
+        past = await history.read(database, span)
+        assert span // past.step - 1 <= len(past.sampled) <= history.MAX_POINTS
+        assert past.sampled[0] >= past.end - timedelta(seconds=span)
+        assert set(past.of("chat")) == {Figures(queued=9)}
+
+
+async def test_a_backlog_is_told_by_tenant_with_its_oldest_wait(database, admit, new_holder):
+    await admit({}, {}, {}, {}, tenant="big")
+    running, failing = await claim_next(database, await new_holder(), 2)
+    await claims.postpone(database, {failing: 600})
+    await admit({}, tenant="held")
+    await pauses.pause(database, pauses.Scope(tenant="held"), by_admin=True)
+    ages = "UPDATE ledger.requests SET created_at = now() - $2 * interval '1 h' WHERE seq = $1"
+    await database.fetch(ages, running.seq, 2)
+    await database.fetch(ages, failing.seq, 1)
+
+    big, held = await fleet.shares(database)
+    assert (big.tenant, big.queued, big.running, big.retrying, big.paused) == ("big", 3, 1, 1, 0)
+    assert big.oldest_wait == pytest.approx(3600, abs=100)
+    assert (held.queued, held.paused, held.oldest_wait) == (1, 1, None)
+
+
+async def test_deliveries_are_counted_whether_due_or_put_off(database, admit, new_holder):
+    assert [(d.owed, d.oldest_seconds) for d in await vitals.debts(database)] == [(0, None)] * 2
+    await admit({"webhook": "https://example.com/a"}, {"webhook": "https://example.com/b"}, {})
+    await succeed(database, await claim_next(database, await new_holder(), 3))
+    await database.fetch("""
+        UPDATE ledger.outbox SET retry_at = now(), created_at = now() - interval '1 h'
+        WHERE id = (SELECT max(id) FROM ledger.outbox WHERE kind = 'webhook')
+    """)
+    webhooks, topics = await vitals.debts(database)
+    assert (webhooks.owed, topics.owed) == (2, 3)
+    assert topics.oldest_seconds < 3600 <= webhooks.oldest_seconds
+
+
+async def test_a_leader_and_an_open_transaction_are_seen(database):
+    assert not (await vitals.read(database)).has_leader
+    async with fleet.leadership(database, lambda: None), database.session() as other:
+        await other.execute("BEGIN; SELECT pg_sleep(0.2)")
+        seen = await vitals.read(database)
+    assert seen.has_leader
+    assert seen.oldest_transaction >= 0.2
