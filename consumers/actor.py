@@ -5,19 +5,25 @@ import os
 import signal
 import threading
 from concurrent.futures import Future
+from typing import Any
 
+import ray
 import structlog
 import uvloop
 
+from queue_service import telemetry
 from queue_service.consumers.batches.worker import Batches
 from queue_service.consumers.delivery import Delivery
+from queue_service.consumers.fleet.posts import Pool, Post
 from queue_service.consumers.intake import Intake
-from queue_service.consumers.plan import Post
 from queue_service.consumers.replica import Replica
 from queue_service.consumers.upkeep import Upkeep
 from queue_service.ledger.database import Database, open_database
-from queue_service.logs import configure_logging
 from queue_service.settings import Settings
+
+_Consumer = Intake | Replica | Delivery | Upkeep | Batches
+
+_AT_WORK = {"state": "ready", "error": None, "in_flight": 0, "failed_starts": 0, "start_seconds": 0}
 
 log = structlog.get_logger()
 
@@ -26,27 +32,37 @@ class Actor:
     """Work starts in the constructor, because that is all that Ray runs again after a death."""
 
     def __init__(self, settings: Settings, post: Post) -> None:
-        configure_logging()
+        telemetry.start(settings, post.role, post.name)
         self._settings = settings
         self._post = post
         self._wake = asyncio.Event()
-        self._loop: Future[asyncio.AbstractEventLoop] = Future()
+        self._running: Future[tuple[asyncio.AbstractEventLoop, _Consumer]] = Future()
         self._thread = threading.Thread(target=self._main, name=post.role, daemon=True)
         self._thread.start()
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
-    def ping(self) -> bool:
-        """Whether it works, once its event loop has shown that it turns. False after `stop`."""
+    def ping(self) -> dict[str, Any] | None:
+        """How it is, once its event loop has shown that it turns. None after `stop`.
+
+        A later release's `workers` reads this, so it is plain data whose keys stay.
+        """
         if not self._thread.is_alive():
-            return False
-        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), self._loop.result()).result()
-        return True
+            return None
+        loop, consumer = self._running.result()
+        asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
+        report = consumer.report() if isinstance(consumer, Replica) else _AT_WORK
+        return report | {"node": ray.get_runtime_context().get_node_id()}
+
+    def pool(self) -> Pool | None:
+        """What another `workers` needs to start this version again."""
+        return self._post.pool
 
     def stop(self) -> None:
         """Return once the consumer has finished or handed back its work."""
         if self._thread.is_alive():
-            self._loop.result().call_soon_threadsafe(self._wake.set)
+            self._running.result()[0].call_soon_threadsafe(self._wake.set)
             self._thread.join()
+        telemetry.stop()
 
     def _on_sigterm(self, *_: object) -> None:
         """Ray's own handler would exit at once. It starts the actor again, unless the node ends."""
@@ -59,19 +75,19 @@ class Actor:
 
     def _main(self) -> None:
         try:
-            uvloop.run(_work(self._settings, self._post, self._wake, self._loop))
+            uvloop.run(_work(self._settings, self._post, self._wake, self._running))
         except BaseException:
             log.exception("a consumer crashed, and Ray will start it again", actor=self._post.name)
             os._exit(1)
 
 
 async def _work(
-    settings: Settings, post: Post, wake: asyncio.Event, loop: "Future[asyncio.AbstractEventLoop]"
+    settings: Settings, post: Post, wake: asyncio.Event, started: "Future[Any]"
 ) -> None:
     """Not a method: Ray builds a class with an async one off the main thread, away from signals."""
-    loop.set_result(asyncio.get_running_loop())
     async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
         consumer = _consumer(settings, database, post)
+        started.set_result((asyncio.get_running_loop(), consumer))
         running = tasks.create_task(consumer.run())
         running.add_done_callback(lambda _: wake.set())
         await wake.wait()
@@ -82,11 +98,9 @@ async def _work(
         running.cancel()
 
 
-def _consumer(
-    settings: Settings, database: Database, post: Post
-) -> Intake | Replica | Delivery | Upkeep | Batches:
-    if post.model is not None:
-        return Replica(settings, database, post.model, post.name)
+def _consumer(settings: Settings, database: Database, post: Post) -> _Consumer:
+    if post.pool is not None:
+        return Replica(settings, database, post.pool.model, post.name, is_on_trial=post.is_on_trial)
     if post.role == "intake":
         return Intake(settings, database, post.index)
     if post.role == "batches":

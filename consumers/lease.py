@@ -23,6 +23,7 @@ class Lease:
         """`on_beat` gets the claims that the ledger has taken away, after each heartbeat."""
         self.holder = holder
         self.held: dict[int, Claim] = {}
+        self.has_begun = False
         self.claimant = Claimant(database, holder)
         self._database = database
         self._seconds = seconds
@@ -67,6 +68,7 @@ class Lease:
 
     async def beat(self) -> None:
         await claims.renew(self._database, self.holder, self._seconds)
+        self.has_begun = True
         # Claims go on during this reading, which is slow where vacuum has long been held back.
         before = list(self.held)
         standing = await claims.standing(self._database, self.holder)

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 from uuid import uuid4
 
 import structlog
@@ -36,6 +37,8 @@ class Replica:
         model: ModelSettings,
         name: str,
         make_engine: Callable[[ModelSettings], Engine] = create_engine,
+        *,
+        is_on_trial: bool = False,
     ) -> None:
         holder = Holder(
             id=uuid4(), name=name, model=model.name, host=socket.gethostname(), pid=os.getpid()
@@ -53,7 +56,10 @@ class Replica:
             model, self._rules, self._lease, self._recorder, self._suspects, self._watchdog
         )
         self._is_serving = False
-        self._is_in_doubt = False
+        self._is_in_doubt = is_on_trial
+        self._failed_starts = 0
+        self._born_at = time.monotonic()
+        self._start_seconds = 0.0
         self._died_at = 0.0
         self._log = log.bind(replica=name)
 
@@ -84,15 +90,27 @@ class Replica:
                 while self._lease.held and self._is_serving:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
 
+    def report(self) -> dict[str, Any]:
+        """For the fleet. One that can't reach the ledger is of no use, whatever its engine does."""
+        holder = self._lease.holder
+        is_cut_off = holder.state == "ready" and not self._lease.has_begun
+        return {
+            "state": "starting" if is_cut_off else holder.state,
+            "error": holder.error,
+            "in_flight": len(self._lease.held),
+            "failed_starts": self._failed_starts,
+            "start_seconds": self._start_seconds,
+        }
+
     async def _keep_an_engine(self) -> None:
-        failed_starts = 0
         while True:
             self._engine = engine = self._make_engine(self._model)
-            failed_starts = 0 if await self._start(engine) else failed_starts + 1
-            if not failed_starts:
+            self._failed_starts = 0 if await self._start(engine) else self._failed_starts + 1
+            if not self._failed_starts:
+                self._start_seconds = self._start_seconds or time.monotonic() - self._born_at
                 await self._serve(engine)
             await self._stop_engine()
-            await asyncio.sleep(backoff(failed_starts + 1, 0.25, _LONGEST_PAUSE_SECONDS))
+            await asyncio.sleep(backoff(self._failed_starts + 1, 0.25, _LONGEST_PAUSE_SECONDS))
 
     async def _start(self, engine: Engine) -> bool:
         try:

@@ -3,19 +3,25 @@
 import asyncio
 import signal
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from logging import WARNING
+from typing import TypeVar
 
 import ray
 import structlog
 from ray.exceptions import RayError
 
-from queue_service.consumers.fleet import Fleet
+from queue_service.consumers.fleet.rounds import Fleet
 from queue_service.consumers.pacing import keep_trying
-from queue_service.ledger.database import Database, open_database
+from queue_service.ledger import demand, plans
+from queue_service.ledger.database import Database, LedgerUnavailableError, open_database
 from queue_service.ledger.fleet import leadership
 from queue_service.settings import Settings
+
+T = TypeVar("T")
 
 _ROUND_SECONDS = 0.5
 _RAY_SECONDS = 20
@@ -40,6 +46,7 @@ class _Workers:
         self._settings = settings
         self._fleet = Fleet(settings)
         self._one_at_a_time = threading.Lock()
+        self._demands: dict[str, demand.Demand] | None = None
         self._leads = False
 
     async def run(self, drain_on_exit: bool) -> None:
@@ -51,7 +58,7 @@ class _Workers:
                 await leading
         draining = drain_on_exit and self._leads
         log.info("stopping on a signal", actors="draining" if draining else "left as they are")
-        while draining and await self._reconcile(wanted=False):  # noqa: ASYNC110
+        while draining and await self._on_ray(self._fleet.dismiss):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
     async def _lead(self, database: Database) -> None:
@@ -59,28 +66,44 @@ class _Workers:
             self._leads = True
             log.info("leading the fleet")
             while True:
-                await self._reconcile(wanted=True)
+                await self._round(database)
                 await asyncio.sleep(_ROUND_SECONDS)
                 await check_lead()
+
+    async def _round(self, database: Database) -> None:
+        try:
+            self._demands = await demand.read(database)
+        except LedgerUnavailableError:
+            # A slow ledger must not keep a lost actor from being replaced.
+            if self._demands is None:
+                raise
+        decided = await self._on_ray(partial(self._fleet.reconcile, self._demands))
+        if decided is not None:
+            await plans.publish(database, decided)
 
     def _stand_by(self) -> None:
         self._leads = False
         log.info("standing by, as another `workers` leads")
+        self._in_a_thread(self._fleet.stand_down)
 
-    async def _reconcile(self, *, wanted: bool) -> bool:
-        """In a daemon thread, since a call to a dead Ray head may never return."""
-        outcome: Future[bool] = Future()
+    async def _on_ray(self, step: Callable[[], T]) -> T:
+        try:
+            outcome = asyncio.wrap_future(self._in_a_thread(step))
+            return await asyncio.wait_for(outcome, _RAY_SECONDS)
+        except (TimeoutError, ConnectionError, RayError) as error:
+            raise RayLostError(f"Ray is lost: {str(error) or 'it does not answer'}") from error
+
+    def _in_a_thread(self, step: Callable[[], T]) -> "Future[T]":
+        """A daemon, since a call to a dead Ray head may never return."""
+        outcome: Future[T] = Future()
         outcome.set_running_or_notify_cancel()
 
-        def step() -> None:
+        def take() -> None:
             try:
                 with self._one_at_a_time:
-                    outcome.set_result(self._fleet.reconcile(wanted=wanted))
+                    outcome.set_result(step())
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=step, daemon=True).start()
-        try:
-            return await asyncio.wait_for(asyncio.wrap_future(outcome), _RAY_SECONDS)
-        except (TimeoutError, ConnectionError, RayError) as error:
-            raise RayLostError(f"Ray is lost: {str(error) or 'it does not answer'}") from error
+        threading.Thread(target=take, daemon=True).start()
+        return outcome

@@ -93,6 +93,12 @@ class Cluster:
         self._expected.discard(name)
         self._children.kill(name)
 
+    def drain(self, name):
+        """Give the notice that a spot node gets."""
+        client = "ray._raylet.GcsClient(address=sys.argv[1])"
+        accepted, _ = self.ask(f"{client}.drain_node('{self.nodes()[name]}', 2, 'preempted', 0)")
+        assert accepted
+
     def ask(self, expression):
         """The value of a Python expression in a driver that has imported `ray`."""
         print(expression, file=self._observer.stdin, flush=True)

@@ -70,7 +70,7 @@ def needs(accelerator: Accelerator) -> dict[str, float]:
 def selector(accelerator: Accelerator) -> dict[str, str]:
     """A TPU replica must not take part of a larger slice, whose hosts only work together.
 
-    It names what is ruled out, since a node that the autoscaler has yet to start may lack the label.
+    It names what is ruled out, since a node that has yet to be started may lack the label.
     """
     if not accelerator.is_tpu:
         return accelerator.labels

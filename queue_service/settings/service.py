@@ -94,8 +94,8 @@ class WorkerSettings(Document):
     checkpoint: Seconds = 2
     stall: Seconds = 60
     patience: Seconds = 300
-    """How long a replica waits for a new node before another gives up its accelerators."""
-    turn: Seconds = 900
+    """The longest that a replica waits for a new node before another gives up its accelerators."""
+    turn: Seconds | None = None
     """How long a model keeps its last replica while another model has none."""
 
 

@@ -1,77 +1,23 @@
 """`queue-service workers` on a real Ray cluster. The tests share one, and the last ends it."""
 
 import os
-import secrets
 import signal
-import subprocess
-import sys
 
 import psutil
 import pytest
-import yaml
 
 from queue_service.engines.simulated import expected_text
-from queue_service.settings import parse_settings
-from tests.service import Service, eventually, simulated
+from tests.consumers.deployment import Deployment
+from tests.service import eventually, simulated
 
 pytestmark = pytest.mark.timeout(240)
-
-
-class Cluster:
-    """An API in this process, and any number of `workers` beside it."""
-
-    def __init__(self, document, ray_cluster, folder):
-        self.document = document | {
-            "ray": {"address": ray_cluster.address, "namespace": secrets.token_hex(4)}
-        }
-        self.service = Service(
-            parse_settings(self.document), ["intake", "delivery", "upkeep", "replicas"]
-        )
-        self.client = self.service.client
-        self.processes = []
-        self._env = os.environ | ray_cluster.env
-        self._folder = folder
-
-    def start_workers(self, *flags, **changes):
-        config = self._folder / f"{len(self.processes)}.yaml"
-        config.write_text(yaml.safe_dump(self.document | changes))
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "queue_service",
-            "workers",
-            "--config",
-            config,
-            *flags,
-        ]
-        log = config.with_suffix(".log")
-        with log.open("w") as output:
-            process = subprocess.Popen(command, env=self._env, stdout=output, stderr=output)
-        process.log, process.changes = log.read_text, changes
-        self.processes.append(process)
-        return process
-
-    def ready(self, count, model="chat"):
-        def probe():
-            found = [r for r in self.service.model(model)["replicas"] if r["state"] == "ready"]
-            return found if len(found) == count else None
-
-        return eventually(probe, 90)
-
-    def close(self):
-        for process in self.processes:
-            process.terminate()
-            process.wait(90)
-        self.service.close()
 
 
 @pytest.fixture(scope="module")
 def cluster(new_document, ray_cluster, tmp_path_factory):
     chat = simulated(slots=4, token_seconds=0.01) | {"replicas": 2}
-    absent = simulated("absent") | {"accelerator": {"type": "L4"}}
-    document = new_document(models=[chat, simulated("other"), absent], default_model="chat")
-    made = Cluster(document, ray_cluster, tmp_path_factory.mktemp("workers"))
+    document = new_document(models=[chat, simulated("other")], default_model="chat")
+    made = Deployment(document, ray_cluster, tmp_path_factory.mktemp("workers"))
     made.start_workers("--drain-on-exit")
     yield made
     made.close()
@@ -87,13 +33,6 @@ def test_each_model_is_served_by_its_own_replicas(cluster, new_receiver):
             cluster.client.submit("Hi", model=model, webhook=receiver.url).result(60).model == model
         )
     eventually(lambda: len(receiver.received) == 2)
-
-
-def test_a_replica_waits_for_its_accelerator(cluster):
-    cluster.ready(2)
-    absent = cluster.service.model("absent")
-    assert absent["replicas"] == []
-    assert "accelerator" in absent["blocked_reason"]
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)

@@ -1,0 +1,115 @@
+"""Move accelerators from one pool to another, one handover at a time."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from queue_service.consumers.fleet import rationing
+from queue_service.consumers.fleet.members import Member
+from queue_service.consumers.fleet.nodes import Node, suitable
+from queue_service.consumers.fleet.posts import Pool
+from queue_service.consumers.fleet.rolling import Roster, Target
+from queue_service.ledger.demand import Demand
+from queue_service.settings.service import WorkerSettings
+
+PLACING_SECONDS = 2
+"""Ray has placed by then what it has room for."""
+_IDLE_SECONDS = 10
+_SPARE_SECONDS = 45
+"""What a handover may take beyond the donors' drain."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Handover:
+    target: Target
+    goal: int
+    nodes: Sequence[Node]
+    until: float
+
+
+class Handovers:
+    def __init__(self, rules: WorkerSettings) -> None:
+        self._rules = rules
+        self._open: _Handover | None = None
+        self._busy_at: dict[str, float] = {}
+        self._placed_at: dict[str, float] = {}
+        self._admitted: dict[str, int] = {}
+        self._demands: Mapping[str, Demand] = {}
+
+    def observe(self, demands: Mapping[str, Demand], members: Sequence[Member], now: float) -> None:
+        self._demands = demands
+        for model, demand in demands.items():
+            if demand.has_work or demand.admitted > self._admitted.get(model, math.inf):
+                self._busy_at[model] = now
+        self._admitted = {model: demand.admitted for model, demand in demands.items()}
+        self._placed_at |= {member.model: now for member in members if member.is_placed}
+        if self._open is None:
+            return
+        target = self._open.target
+        if now > self._open.until:
+            # Somebody outside the fleet has taken the room. The wait begins again.
+            target.record.short_since, self._open = now, None
+        elif target.placed >= min(self._open.goal, target.desired) or target.record.rests_until:
+            self._open = None
+
+    def holds_back(self, pool: Pool | None) -> bool:
+        """Whether a pool must not ask for a replica, as Ray might give it the room being made."""
+        if self._open is None or pool is None or (wanted := pool.model.accelerator) is None:
+            return False
+        is_rival = pool.version != self._open.target.pool.version
+        return is_rival and bool(suitable(wanted, self._open.nodes))
+
+    def begin(
+        self,
+        rosters: Mapping[str, Roster],
+        members: Sequence[Member],
+        nodes: Sequence[Node],
+        patience: float,
+        now: float,
+    ) -> list[tuple[Member, str]]:
+        """The replicas to retire for a new handover, and why."""
+        if self._open:
+            return []
+        scene = rationing.Scene(
+            members=members,
+            nodes=nodes,
+            idle={m for m in rosters if now - self._busy_at.get(m, -math.inf) > _IDLE_SECONDS},
+            least={
+                model: sum(target.pool.model.replicas.min for target in roster.targets)
+                for model, roster in rosters.items()
+            },
+            turn=self._rules.turn,
+            now=now,
+        )
+        # The model that has gone longest without a replica comes first.
+        for model in sorted(rosters, key=lambda model: self._placed_at.get(model, -math.inf)):
+            for target in rosters[model].targets:
+                seeker = self._seeker(rosters[model], target, patience, now)
+                donors, gained = rationing.make_room(seeker, scene) if seeker else ([], 0)
+                if donors:
+                    freed = [n for n in nodes if any(n.id in donor.holds for donor in donors)]
+                    until = now + self._rules.drain + _SPARE_SECONDS
+                    self._open = _Handover(target, target.placed + gained, freed, until)
+                    return [(donor, f"{model} needs its accelerators") for donor in donors]
+        return []
+
+    def _seeker(
+        self, roster: Roster, target: Target, patience: float, now: float
+    ) -> rationing.Seeker | None:
+        model = target.pool.model
+        waiting = sum(
+            member.state == "waiting" and now - member.created_at > PLACING_SECONDS
+            for member in target.members
+        )
+        # Nothing that works is taken down for a version that has just failed.
+        if not waiting or model.accelerator is None or roster.rollout_error:
+            return None
+        return rationing.Seeker(
+            model=model.name,
+            accelerator=model.accelerator,
+            waiting=waiting,
+            has_work=self._demands.get(model.name, Demand()).has_work,
+            is_overdue=target.record.short_for(now) >= patience,
+            outdated=set(roster.outdated),
+            replaceable=roster.replaceable(target),
+        )

@@ -1,0 +1,36 @@
+from queue_service.consumers.fleet import posts
+from queue_service.settings import parse_settings
+from tests.service import simulated
+
+
+def pools(*models, **settings):
+    return posts.pools(parse_settings({"models": list(models)} | settings))
+
+
+def versions(*models, **settings):
+    return [pool.version for pool in pools(*models, **settings)]
+
+
+def test_two_pools_that_are_alike_have_their_own_replicas():
+    assert len(set(versions(simulated(), simulated()))) == 2
+
+
+def test_only_a_change_that_concerns_a_replica_is_a_new_version():
+    [version] = versions(simulated())
+    others = {"webhooks": {"timeout": 1}, "workers": {"turn": 5}, "prices": {"chat": {"input": 1}}}
+    assert version in versions(simulated() | {"replicas": 2}, simulated("b"), **others)
+    assert version not in versions(simulated(slots=1))
+    assert version not in versions(simulated() | {"revision": "2"})
+    assert version not in versions(simulated(), postgres={"url": "postgresql://elsewhere"})
+
+
+def test_a_replicas_name_gives_its_model_and_version_back():
+    [pool] = pools(simulated("org/llama-3-8b"))
+    name = posts.replica_name(pool, 12)
+    assert posts.model_and_version(name) == ("org/llama-3-8b", pool.version)
+    assert {posts.model_and_version(p.name) for p in posts.staff(parse_settings({}))} == {("", "")}
+
+
+def test_vllm_is_told_the_media_hosts():
+    [pool] = pools({"name": "m", "weights": "w", "engine": "vllm"}, media_hosts=["A.example"])
+    assert pool.model.engine.args == {"allowed_media_domains": ["a.example"]}
