@@ -25,6 +25,8 @@ def lineage(model: ModelSettings, revision: str | None) -> str:
     engine = model.engine
     weights = model.weights or (engine.base_url if engine.type == "openai" else None)
     shaping = [engine.args.get(name) for name in _SHAPING_ARGS] if engine.type == "vllm" else []
+    if model.prompt_format or model.stop:
+        shaping.append(model.model_dump(include={"prompt_format", "stop"}))
     described = orjson.dumps([engine.type, weights, revision, shaping], default=str)
     return hashlib.sha256(described).hexdigest()[:16]
 

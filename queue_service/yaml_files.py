@@ -40,14 +40,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_scalar(node)
 
 
-def read_yaml(path: Path, what: str) -> Any:
+def read_yaml(path: Path, what: str, *, last_key_wins: bool = False) -> Any:
     """The document in `path`. `what` names it in errors, such as "the settings"."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if len(data) > MAX_FILE_BYTES:
             raise YamlFileError(f"{path} is larger than 1 MiB, the limit for {what}.")
-        return _parse(data)
+        return _parse(data, yaml.SafeLoader if last_key_wins else _Loader)
     except OSError as error:
         raise YamlFileError(f"Can't read {what} in {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -58,12 +58,12 @@ def read_yaml(path: Path, what: str) -> Any:
         raise YamlFileError(f"{path} is nested too deeply to be {what}.") from None
 
 
-def _parse(data: bytes) -> Any:
+def _parse(data: bytes, loader: type[yaml.SafeLoader]) -> Any:
     # YAML 1.1 refuses JSON's tabs, reads 1e-3 as text, and splits an escaped emoji in two.
     with suppress(ValueError):
         return json.loads(data, object_pairs_hook=_without_repeats)
     try:
-        return yaml.load(data, _Loader)
+        return yaml.load(data, loader)
     except ValueError as error:
         raise ConstructorError(problem=f"a date or number is impossible ({error})") from None
 

@@ -1,97 +1,136 @@
-"""Find a model's weights: in a folder, in the hub's local cache, or else on the hub."""
+"""Find a model's weights on this node: in a folder, or in the hub's cache."""
 
+import hashlib
 import json
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from queue_service.settings.models import ModelSettings
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
-# Repositories often hold the same weights several times. The first format that is there wins.
-_FORMATS = ["model*.safetensors", "pytorch_model*.bin"]
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
+FORMATS = ("model*.safetensors", "pytorch_model*.bin")
 # Subfolders hold exports such as ONNX, but for sentence-transformers' own, such as 1_Pooling.
 _EXPORTS = ["[!0-9]*/*"]
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SAMPLES, _SAMPLE_BYTES, _MOST_FILES = 16, 4096, 4096
+_WHOLE_BYTES = 1 << 20
 
 
 class WeightsError(Exception):
     """The weights can't be had. The message says why, and what to do."""
 
 
-def download(model: ModelSettings) -> Path:
-    """The folder of the model's weights. It uses the network only if they are not all here."""
-    if not model.weights:
-        raise WeightsError(f"The model {model.name!r} has no `weights`.")
-    folder = Path(model.weights).expanduser()
-    if folder.is_dir():
-        return folder
-    if not _HUB_ID.fullmatch(model.weights):
-        raise WeightsError(f"The weights {model.weights!r} are neither a folder nor a hub id.")
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """What an engine needs on a node."""
+
+    name: str
+    revision: str | None = None
+    formats: tuple[str, ...] = FORMATS
+    """Repositories often hold the same weights several times. The first that is there wins."""
+    files: tuple[str, ...] = SMALL_FILES
+    cache: str | None = None
+    token: str | None = field(default=None, repr=False)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.name).expanduser()
+
+    @property
+    def is_on_hub(self) -> bool:
+        return bool(_HUB_ID.fullmatch(self.name)) and not self.path.exists()
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    folder: str
+    version: str
+    """The hub's commit, or a fingerprint of the files."""
+    is_from_hub: bool = False
+    format: str | None = None
+    """Which of those wanted. None where the repository has none, or it is no repository."""
+
+    def revision(self, model: ModelSettings) -> str:
+        return self.version if self.is_from_hub else model.revision or self.version
+
+
+def wanted_by(model: ModelSettings) -> Wanted:
+    return Wanted(model.weights or "", model.revision)
+
+
+def require_format(model: ModelSettings, found: Weights) -> None:
+    if wanted_by(model).is_on_hub and not found.format:
+        formats = " or ".join(FORMATS)
+        raise WeightsError(f"{model.weights!r} has no config.json with weights as {formats}.")
+
+
+def find(wanted: Wanted) -> Weights | None:
+    """None if they must first be downloaded. It uses no network."""
     try:
-        return _cached(model.weights, model.revision) or _fetch(model.weights, model.revision)
+        if wanted.is_on_hub:
+            return _cached(wanted)
+        if not wanted.name or not wanted.path.exists():
+            raise WeightsError(f"The weights {wanted.name!r} are neither a folder nor a hub id.")
+        path = wanted.path
+        if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
+            return Weights(str(path), path.name, is_from_hub=True)
+        return Weights(str(path), _fingerprint(path))
     except ImportError:
         raise WeightsError("Downloads need `pip install huggingface-hub`.") from None
+    except (OSError, RuntimeError) as error:
+        raise WeightsError(f"Can't read the weights {wanted.name!r}: {error}") from None
 
 
-def revision_of(model: ModelSettings, folder: Path | None) -> str | None:
-    """The hub's commit, which names a folder in its cache, or else what the settings say."""
-    return folder.name if folder and folder.parent.name == "snapshots" else model.revision
-
-
-def cached_revision(model: ModelSettings) -> str | None:
-    """The revision of weights that another program has fetched into the hub's cache."""
-    name = model.weights or ""
-    on_hub = _HUB_ID.fullmatch(name) and not Path(name).is_dir()
-    try:
-        return revision_of(model, _cached(name, model.revision) if on_hub else None)
-    except ImportError:
-        return model.revision
-
-
-def _cached(name: str, revision: str | None) -> Path | None:
-    for pattern in _FORMATS:
-        try:
-            folder = _snapshot(name, revision, pattern, offline=True)
-        except (OSError, ValueError):
-            continue
-        if _is_whole(folder, pattern):
-            return folder
-    return None
-
-
-def _fetch(name: str, revision: str | None) -> Path:
-    for pattern in _FORMATS:
-        try:
-            folder = _snapshot(name, revision, pattern, offline=False)
-        except ImportError:
-            raise
-        except Exception as error:  # The hub's client lets its HTTP library's errors through.
-            cause = " ".join(str(error).split())[:400] or type(error).__name__
-            raise WeightsError(
-                f"Can't download the weights {name!r}. Check the name, the revision and the "
-                f"network, and set HF_TOKEN for a gated or private model. The cause: {cause}"
-            ) from error
-        if _is_whole(folder, pattern):
-            return folder
-    raise WeightsError(f"{name!r} has no config.json with weights as {' or '.join(_FORMATS)}.")
-
-
-def _snapshot(name: str, revision: str | None, pattern: str, *, offline: bool) -> Path:
+def snapshot(wanted: Wanted, revision: str | None, *patterns: str, offline: bool) -> Path:
+    """The folder in the hub's cache with the small files, and those that match `patterns`."""
     from huggingface_hub import snapshot_download
 
     folder = snapshot_download(
-        name,
+        wanted.name,
         revision=revision,
-        allow_patterns=[*_SMALL_FILES, pattern],
+        allow_patterns=[*wanted.files, *patterns],
         ignore_patterns=_EXPORTS,
         local_files_only=offline,
+        cache_dir=wanted.cache,
+        token=wanted.token,
     )
     return Path(folder)
 
 
-def _is_whole(folder: Path, pattern: str) -> bool:
-    """A download that was cut short leaves a folder too."""
-    needed = {"config.json"}
+def whole(folder: Path, pattern: str) -> Weights | None:
+    """The weights in this format, if all are there. A download that was cut leaves a folder too."""
+    needed: set[str] = set()
     for index in folder.glob(f"{pattern}.index.json"):
-        needed.update(json.loads(index.read_bytes())["weight_map"].values())
-    return any(folder.glob(pattern)) and all((folder / name).exists() for name in needed)
+        needed.update(json.loads(index.read_bytes()).get("weight_map", {}).values())
+    has_config = (folder / "config.json").exists() or (folder / "params.json").exists()
+    if has_config and any(folder.glob(pattern)) and all((folder / n).exists() for n in needed):
+        return Weights(str(folder), folder.name, is_from_hub=True, format=pattern)
+    return None
+
+
+def _cached(wanted: Wanted) -> Weights | None:
+    for pattern in wanted.formats:
+        try:
+            if found := whole(snapshot(wanted, wanted.revision, pattern, offline=True), pattern):
+                return found
+        except (OSError, ValueError):
+            continue
+    return None
+
+
+def _fingerprint(path: Path) -> str:
+    """From names, sizes and samples, and not from times, so that copies on two nodes agree."""
+    digest = hashlib.sha256()
+    members = [*path.glob("[!.]*"), *path.glob("[0-9]*/*")] if path.is_dir() else [path]
+    for member in sorted(filter(Path.is_file, members))[:_MOST_FILES]:
+        size = member.stat().st_size
+        digest.update(ascii((str(member.relative_to(path)), size)).encode())
+        with member.open("rb", buffering=0) as file:
+            if size <= _WHOLE_BYTES:
+                digest.update(file.read(size))
+                continue
+            for sample in range(_SAMPLES):
+                file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
+    return f"files-{digest.hexdigest()[:16]}"

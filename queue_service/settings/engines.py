@@ -12,8 +12,8 @@ Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 
 # The engine sets these, and could not reach a server that had other values.
-_RESERVED_VLLM_ARGS = ("model", "served_model_name", "uds", "host", "port", "api_key", "headless")
-_PROMPT_LOGGING_VLLM_ARGS = ("enable_log_requests", "enable_log_outputs")
+RESERVED_VLLM_ARGS = ("model", "served_model_name", "uds", "host", "port", "api_key", "headless")
+PROMPT_LOGGING_VLLM_ARGS = ("enable_log_requests", "enable_log_outputs")
 
 
 class HttpSettings(Document):
@@ -38,10 +38,10 @@ class VllmSettings(HttpSettings):
     @classmethod
     def _check_args(cls, args: dict[str, Any]) -> dict[str, Any]:
         spelt = {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
-        for name in _RESERVED_VLLM_ARGS:
+        for name in RESERVED_VLLM_ARGS:
             if name in spelt:
                 raise ValueError(f"the service sets vLLM's {name!r} itself: remove it")
-        for name in _PROMPT_LOGGING_VLLM_ARGS:
+        for name in PROMPT_LOGGING_VLLM_ARGS:
             if spelt.get(name):
                 raise ValueError(f"vLLM's {name!r} would put tenants' text in the log: remove it")
         return spelt

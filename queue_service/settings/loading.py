@@ -7,7 +7,9 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
+from queue_service.settings import model_files
 from queue_service.settings.service import Settings
 from queue_service.validation import describe
 from queue_service.yaml_files import YamlFileError, read_yaml
@@ -20,19 +22,48 @@ class SettingsError(ValueError):
 def load_settings(path: Path | None, environ: Mapping[str, str] = os.environ) -> Settings:
     """The settings in `path`, or the defaults, with the `QS_…` overrides."""
     document = {} if path is None else _read(path)
-    for name, value in sorted(environ.items()):
-        _override(document, name, value)
-    return parse_settings(document, origin=str(path or "the environment"))
+    # QS_MODELS may name files, and QS_MODELS__0__… may change what a file says.
+    within_models = sorted(name for name in environ if name.upper().startswith("QS_MODELS__"))
+    for name in sorted(environ.keys() - within_models):
+        _override(document, name, environ[name])
+    files = _read_model_files(document, path.parent if path else Path())
+    for name in within_models:
+        _override(document, name, environ[name])
+    return _validate(document, str(path or "the environment"), files)
 
 
 def parse_settings(document: Mapping[str, Any], origin: str = "the given values") -> Settings:
+    document = dict(document)
+    return _validate(document, origin, _read_model_files(document, Path()))
+
+
+def _read_model_files(document: dict[str, Any], folder: Path) -> dict[int | str, Path]:
+    """Put their content in the place of their paths. Returns the paths, by place."""
+    if not isinstance(entries := document.get("models"), list):
+        return {}
+    try:
+        expanded = model_files.expand(entries, folder)
+    except ValueError as error:
+        raise SettingsError(str(error)) from None
+    document["models"] = [entry for entry, _ in expanded]
+    return {place: path for place, (_, path) in enumerate(expanded) if path}
+
+
+def _validate(document: dict[str, Any], origin: str, files: dict[int | str, Path]) -> Settings:
     # A heading whose lines are all commented out reads as null.
     present = {key: value for key, value in document.items() if value is not None}
     try:
         return Settings.model_validate(present)
     except ValidationError as error:
-        faults = "".join(f"\n  {describe(fault, present)}" for fault in error.errors())
-        raise SettingsError(f"Bad settings in {origin}:{faults}") from None
+        faults = (f"\n  {describe(each, present)}{_source(each, files)}" for each in error.errors())
+        raise SettingsError(f"Bad settings in {origin}:{''.join(faults)}") from None
+
+
+def _source(fault: ErrorDetails, files: dict[int | str, Path]) -> str:
+    match fault["loc"]:
+        case ("models", place, *_) if place in files:
+            return f" That model is read from {files[place]}."
+    return ""
 
 
 def _read(path: Path) -> dict[str, Any]:

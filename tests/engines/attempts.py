@@ -2,16 +2,19 @@
 
 import asyncio
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import orjson
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from queue_service.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
-from queue_service.engines import create_engine
+from queue_service.engines import create_engine, downloads
 from queue_service.engines.protocol import Answer, Attempt, Checkpoint, Delta
+from queue_service.engines.weights import Wanted
 from queue_service.settings import ModelSettings
 
 CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,6 +26,12 @@ TYPES = {CHAT: ChatCompletion, COMPLETIONS: Completion, EMBEDDINGS: CreateEmbedd
 
 def model(engine, **settings):
     return ModelSettings.model_validate({"name": NAME, "engine": engine, **settings})
+
+
+def downloaded(name):
+    """The folder of these weights. In a thread, since the caller's may have a running loop."""
+    with ThreadPoolExecutor() as pool:
+        return Path(pool.submit(asyncio.run, downloads.provide(Wanted(name), 60)).result().folder)
 
 
 @asynccontextmanager

@@ -83,11 +83,10 @@ def tiny_weights(tmp_path_factory):
     import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-    from queue_service.engines.weights import download
-    from tests.engines.attempts import CHAT_WEIGHTS, model
+    from tests.engines.attempts import CHAT_WEIGHTS, downloaded
 
     folder = tmp_path_factory.mktemp("tiny")
-    tokenizer = AutoTokenizer.from_pretrained(download(model("transformers", weights=CHAT_WEIGHTS)))
+    tokenizer = AutoTokenizer.from_pretrained(downloaded(CHAT_WEIGHTS))
     refusal = "{% if messages[0].role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
     tokenizer.chat_template = refusal + tokenizer.chat_template
     tokenizer.save_pretrained(folder)

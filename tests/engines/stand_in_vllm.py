@@ -36,12 +36,13 @@ if options.report:
     # Like vLLM's engine core, this child does not watch its parent.
     core = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
     report = {"pids": [os.getpid(), core.pid], "socket": options.uds, "group": os.getpgrp()}
+    report |= {"words": sys.argv, "offline": os.environ.get("HF_HUB_OFFLINE")}
     draft = Path(f"{options.report}.draft")
     draft.write_text(json.dumps(report))
     draft.rename(options.report)
-if options.weights == "too-large":
+if options.weights == "s3://too-large":
     sys.exit(FAILED_START)
-if options.weights == "never-ready":
+if options.weights == "s3://never-ready":
     time.sleep(120)
 signal.signal(signal.SIGUSR1, lambda *_: print(FAULT_WITH_A_PROMPT, flush=True))
 server.main(

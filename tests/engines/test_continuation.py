@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from queue_service.bodies import CHAT, COMPLETIONS
 from queue_service.engines.protocol import BusyError, Checkpoint, Delta, Restart
-from queue_service.engines.weights import download
 from tests.engines.attempts import (
     CHAT_WEIGHTS,
     chat,
     checkpoints,
     completion,
+    downloaded,
     events_of,
     model,
     outcome,
@@ -104,7 +104,7 @@ class Reciter:
 
 @pytest.fixture(scope="module")
 def byte_level():
-    folder = download(model("transformers", weights=CHAT_WEIGHTS))
+    folder = downloaded(CHAT_WEIGHTS)
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 

@@ -276,7 +276,7 @@ async def test_a_failed_start_gives_its_cause_and_can_be_stopped(kind, stand_in_
                 None,
                 "Can't connect to http://127.0.0.1",
             ),
-            "vllm": ({"command": stand_in_vllm}, "too-large", "ValueError: No available memory"),
+            "vllm": ({"command": stand_in_vllm}, "s3://too-large", "ValueError: No available"),
             "transformers": ({}, str(tmp_path), "Can't load"),
         }[kind]
         engine = create_engine(model({"type": kind, **options}, weights=weights))

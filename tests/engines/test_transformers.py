@@ -21,7 +21,6 @@ from queue_service.engines.protocol import (
 from queue_service.engines.transformers import stopping
 from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.sampling import Sampling
-from queue_service.engines.weights import download
 from tests.engines.attempts import (
     EMBEDDING_WEIGHTS,
     answer,
@@ -29,6 +28,7 @@ from tests.engines.attempts import (
     chat,
     checkpoints,
     completion,
+    downloaded,
     embedding,
     endless,
     events_of,
@@ -70,7 +70,7 @@ async def embedder():
 @pytest.fixture
 def embedding_folder(tmp_path):
     """A copy of the embedding model whose settings a test may change."""
-    source = download(model("transformers", weights=EMBEDDING_WEIGHTS))
+    source = downloaded(EMBEDDING_WEIGHTS)
     return shutil.copytree(source, tmp_path / "copy")
 
 

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from queue_service.engines import create_engine
 from queue_service.engines.protocol import EngineDeadError, PassingError
-from queue_service.engines.vllm import command, lifeline
+from queue_service.engines.vllm import command, lifeline, loading
 from tests.engines.attempts import answer, chat, endless, model, running, started, until, until_load
 
 
@@ -28,7 +28,7 @@ def report(tmp_path):
 
 @pytest.fixture
 def vllm(stand_in_vllm, report):
-    def settings(weights="weights", simulated=None, **options):
+    def settings(weights="s3://weights", simulated=None, **options):
         flags = ["--report", str(report), "--simulated", json.dumps(simulated or {})]
         return model({"type": "vllm", "command": stand_in_vllm + flags, **options}, weights=weights)
 
@@ -61,7 +61,9 @@ async def until_nothing_is_left(report):
 
 def command_line(args=None, **settings):
     entry = model({"type": "vllm", "command": "vllm", "args": args or {}}, weights="w", **settings)
-    return " ".join(command.command_line(entry, entry.engine, "/s"))
+    return " ".join(
+        command.command_line(entry, entry.engine, loading.source(entry, entry.engine, None), "/s")
+    )
 
 
 def test_the_default_command_line():
@@ -87,19 +89,6 @@ def test_the_default_command_line():
 )
 def test_args_become_flags(args, flags):
     assert flags in command_line(args)
-
-
-@pytest.mark.parametrize(
-    ("accelerator", "args", "size", "backend"),
-    [
-        ({"type": "L4", "count": 4}, {}, 4, "mp"),
-        ({"type": "L4", "count": 4}, {"pipeline_parallel_size": 2}, 2, "mp"),
-        ({"type": "TPU-V6E", "count": 4}, {}, 4, "uni"),
-    ],
-)
-def test_the_accelerators_are_shared_out(accelerator, args, size, backend):
-    flags = f"--tensor-parallel-size={size} --distributed-executor-backend={backend}"
-    assert flags in command_line(args, accelerator=accelerator)
 
 
 def test_args_can_not_move_the_server():
@@ -130,7 +119,7 @@ def test_the_environment_is_quiet_and_holds_only_vllms_own_secrets(monkeypatch):
 async def test_a_missing_command_is_named(options, cause, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
     with pytest.raises(EngineDeadError, match=cause):
-        async with started(model({"type": "vllm", **options}, weights="w")):
+        async with started(model({"type": "vllm", **options}, weights="s3://w")):
             pass
 
 
@@ -224,12 +213,12 @@ async def test_a_frozen_child_is_stopped_with_no_grace(vllm, report):
 
 async def test_a_start_has_a_deadline(vllm):
     with pytest.raises(EngineDeadError, match="not ready after"):
-        async with started(vllm("never-ready", start_timeout_seconds=0.2)):
+        async with started(vllm("s3://never-ready", start_timeout_seconds=0.2)):
             pass
 
 
 async def test_stopping_during_the_start_leaves_nothing(vllm, report):
-    engine = create_engine(vllm("never-ready"))
+    engine = create_engine(vllm("s3://never-ready"))
     starting = asyncio.create_task(engine.start())
     facts = await child(report)
     starting.cancel()
@@ -251,7 +240,7 @@ async def test_the_child_does_not_outlive_a_killed_parent(vllm, report, frozen):
         "import asyncio, sys; from queue_service.engines import ModelSettings, create_engine;"
         "asyncio.run(create_engine(ModelSettings.model_validate_json(sys.argv[1])).start())"
     )
-    settings = vllm("never-ready").model_dump_json()
+    settings = vllm("s3://never-ready").model_dump_json()
     with subprocess.Popen([sys.executable, "-c", program, settings]) as parent:
         try:
             assert all(map(is_alive, (await child(report))["pids"]))

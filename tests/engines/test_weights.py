@@ -1,78 +1,219 @@
+"""Downloads, by the hub's real client from a hub on loopback."""
+
+import asyncio
 import json
-import socket
+import shutil
+import sys
+import time
+from email.utils import formatdate
 
+import psutil
 import pytest
-from huggingface_hub.utils import filter_repo_objects
 
-from queue_service.engines.weights import WeightsError, download, revision_of
-from tests.engines.attempts import EMBEDDING_WEIGHTS, model
+from queue_service.engines import create_engine, downloads
+from queue_service.engines.hub import Pause
+from queue_service.engines.protocol import EngineDeadError
+from queue_service.engines.vllm import loading
+from queue_service.engines.weights import Wanted, Weights, WeightsError, find
+from tests.engines.attempts import model, started, until
+from tests.engines.hub import open_hub
 
-INDEX = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
-
-
-def entry(weights):
-    return model("transformers", weights=str(weights))
+PLAIN = {"config.json": "{}", "model.safetensors": "weights"}
+WANTED = Wanted("org/name")
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The files of a repository, by name, which download into `tmp_path`."""
-    files = {}
-
-    def snapshot_download(name, *, revision, local_files_only, **patterns):
-        if not local_files_only and not files:
-            raise OSError("403 Forbidden")
-        for path in () if local_files_only else filter_repo_objects(files, **patterns):
-            (tmp_path / path).parent.mkdir(exist_ok=True)
-            (tmp_path / path).write_text(files[path])
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    return files
+    with open_hub(tmp_path / "home") as hub:
+        for name, value in hub.env.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(hub.cache))
+        hub.commit = hub.publish("org/name", PLAIN)
+        yield hub
 
 
-def names(folder):
+def names(hub):
+    (folder,) = hub.cache.glob("*/snapshots/*")
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_folder_is_taken_as_it_is(tmp_path):
-    assert download(entry(tmp_path)) == tmp_path
+def downloaders():
+    family = psutil.Process().children(recursive=True)
+    living = [each for each in family if each.status() != psutil.STATUS_ZOMBIE]
+    return [each for each in living if downloads.__name__ in each.cmdline()]
+
+
+async def eventually(holds):
+    async def check():
+        return holds()
+
+    await until(check)
+
+
+async def test_replicas_that_start_together_make_one_download_and_later_ones_none(hub):
+    found = await asyncio.gather(downloads.provide(WANTED), downloads.provide(WANTED))
+    assert {each.version for each in found} == {hub.commit}
+    assert sum("/api/" in path and "/tree/" not in path for _, _, path in hub.requests) == 1
+    assert hub.downloads("model.safetensors") == 1
+    hub.requests.clear()
+    assert (await downloads.provide(WANTED), hub.requests) == (found[0], [])
+
+
+async def test_a_cancelled_download_is_killed_holds_nobody_up_and_leaves_no_waste(hub):
+    hub.flowing.clear()
+    first = asyncio.create_task(downloads.provide(WANTED))
+    await eventually(lambda: hub.downloads("model.safetensors"))
+    assert list(hub.cache.rglob("*.incomplete"))
+    assert find(WANTED) is None
+    first.cancel()
+    await eventually(lambda: not downloaders())
+    hub.flowing.set()
+    assert (await downloads.provide(WANTED)).version == hub.commit
+    assert not list(hub.cache.rglob("*.incomplete"))
+
+
+async def test_a_download_ends_with_a_killed_replica(hub):
+    hub.flowing.clear()
+    program = (
+        "import asyncio; from queue_service.engines.downloads import Wanted, provide;"
+        "asyncio.run(provide(Wanted('org/name')))"
+    )
+    replica = await asyncio.create_subprocess_exec(sys.executable, "-c", program)
+    try:
+        await eventually(lambda: hub.downloads("model.safetensors"))
+        (child,) = downloaders()
+    finally:
+        replica.kill()
+        await replica.wait()
+    await eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+async def test_a_short_pause_is_waited_out(hub):
+    hub.refusals = [("model.safetensors", {"Retry-After": "2"})]
+    assert (await downloads.provide(WANTED)).format
+    times = [at for at, _, path in hub.requests if path.endswith("model.safetensors")]
+    assert times[1] - times[0] >= 2
+
+
+async def test_a_long_pause_is_the_starts_error_and_binds_the_whole_node(hub):
+    hub.refusals = [("/api/models", {"Retry-After": "600"})]
+    for name in ("org/name", "org/other"):
+        with pytest.raises(EngineDeadError, match=rf"429.*'{name}' goes on in (600|5\d\d) s"):
+            await create_engine(model("transformers", weights=name)).start()
+    assert len([path for _, _, path in hub.requests if "/org/" in path]) == 1
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry-after": "90"}, 90),
+        ({"retry-after": "date"}, 90),
+        ({"ratelimit": '"api";r=0;t=90'}, 90),
+        ({"retry-after": "1e99"}, 3600),
+    ],
+)
+def test_each_way_of_asking_for_a_pause_is_honoured(tmp_path, headers, seconds):
+    if "date" in headers.values():
+        headers = {"retry-after": formatdate(time.time() + 90, usegmt=True)}
+    Pause(tmp_path).begin(headers)
+    assert Pause(tmp_path).seconds_left == pytest.approx(seconds, abs=10)
+
+
+def test_pauses_grow_where_the_hub_names_none(tmp_path, monkeypatch):
+    pause, now = Pause(tmp_path), 0
+    monkeypatch.setattr("queue_service.engines.hub.time.time", lambda: now)
+    for longest in (1, 2, 4, 8):
+        pause.begin({"retry-after": "soon"})
+        pause.begin({})
+        assert 0.74 * longest <= pause.seconds_left <= 1.01 * longest
+        now += 100
+
+
+async def test_only_one_format_is_fetched_and_a_missing_shard_is_noticed(hub):
+    index = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
+    needed = {"config.json": "{}", "1_Pooling/config.json": "{}"}
+    needed |= {"model.safetensors.index.json": index}
+    needed |= {"model-1.safetensors": "1", "model-2.safetensors": "2"}
+    spare = ("pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "consolidated.safetensors")
+    hub.publish("org/name", needed | dict.fromkeys(spare, "x"))
+    await downloads.provide(WANTED)
+    assert names(hub) == set(needed)
+    next(hub.cache.rglob("model-2.safetensors")).unlink()
+    assert find(WANTED) is None
+
+
+async def test_a_refusal_says_what_to_do(hub):
+    with pytest.raises(WeightsError, match=r"'org/absent'.*HF_TOKEN.*404"):
+        await downloads.provide(Wanted("org/absent"))
+
+
+async def test_vllm_is_given_the_folder_of_the_pinned_commit_offline(hub, stand_in_vllm, tmp_path):
+    files = {"config.json": "{}", "pytorch_model.bin": "old"}
+    commit, report = hub.publish("org/name", files, "v2"), tmp_path / "report.json"
+    command = [*stand_in_vllm, "--report", str(report)]
+    engine = {"type": "vllm", "command": command, "args": {"hf_token": "hf_secret"}}
+    async with started(model(engine, weights="org/name", revision="v2")) as engine:
+        facts = json.loads(report.read_text())
+        assert engine.revision == commit
+    assert str(hub.cache / "models--org--name/snapshots" / commit) in facts["words"]
+    assert (facts["offline"], names(hub)) == ("1", set(files))
+    assert "Bearer hf_secret" in hub.tokens
+
+
+async def test_a_format_that_only_vllm_knows_is_left_to_it_at_a_fixed_commit(hub):
+    commit = hub.publish("org/name", {"README.md": "x", "q4.gguf": "x", "q8.gguf": "x"})
+    entry = model("vllm", weights="org/name")
+    found = await downloads.provide(loading.wanted_by(entry, entry.engine))
+    assert loading.source(entry, entry.engine, found) == loading.Source("org/name", commit)
+    assert not hub.downloads(".gguf")
+
+
+@pytest.mark.parametrize(
+    ("args", "config", "is_offline"),
+    [
+        ({"trust_remote_code": True}, "{}", True),
+        ({"trust_remote_code": True}, '{"auto_map": {}}', False),
+        ({"tokenizer": "org/other"}, "{}", False),
+        ({"speculative_config.model": "org/draft"}, "{}", False),
+    ],
+)
+def test_vllm_stays_online_where_it_may_need_more(tmp_path, args, config, is_offline):
+    (tmp_path / "config.json").write_text(config)
+    entry = model({"type": "vllm", "args": args}, weights="org/name")
+    found = Weights(str(tmp_path), "c0ffee", is_from_hub=True, format="*.safetensors")
+    offline = loading.Source(str(tmp_path), None, {"HF_HUB_OFFLINE": "1"})
+    expected = offline if is_offline else loading.Source("org/name", "c0ffee")
+    assert loading.source(entry, entry.engine, found) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [("s3://b/model", {}), ("org/name:Q4_K_M", {}), ("org/name", {"load_format": "dummy"})],
+)
+def test_other_sources_are_left_to_vllm(name, args):
+    entry = model({"type": "vllm", "args": args}, weights=name)
+    assert loading.wanted_by(entry, entry.engine) is None
+
+
+def test_a_folders_revision_follows_its_content_alone(tmp_path):
+    def revision(folder, **settings):
+        return find(Wanted(str(tmp_path / folder))).revision(model("simulated", **settings))
+
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/model.safetensors").write_bytes(bytes(2 << 20))
+    shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
+    assert revision("a") == revision("b")
+    (tmp_path / "b/model.safetensors").write_bytes(bytes(1 << 20) + b"1" * (1 << 20))
+    assert revision("a") != revision("b")
+    assert revision("a/model.safetensors") != revision("b/model.safetensors")
+    assert revision("a", revision="v3") == "v3"
 
 
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(WeightsError, match="neither a folder nor a hub id"):
-        download(entry(tmp_path / "absent"))
+        find(Wanted(str(tmp_path / "absent")))
 
 
-def test_cached_weights_need_no_network(monkeypatch):
-    settings = entry(EMBEDDING_WEIGHTS)
-    folder = download(settings)
-    calls = []
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **_: calls.append(args))
-    monkeypatch.setattr(socket.socket, "connect", lambda *args: calls.append(args))
-    assert (download(settings), calls) == (folder, [])
-    assert len(revision_of(settings, folder)) == 40
-
-
-def test_exports_and_second_copies_are_left_on_the_hub(hub):
-    needed = {"config.json", "model.safetensors", "vocab.txt", "1_Pooling/config.json"}
-    spare = {"pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "consolidated.safetensors"}
-    hub.update(dict.fromkeys(needed | spare, ""))
-    assert names(download(entry("org/name"))) == needed
-
-
-def test_the_older_format_serves_where_there_is_no_other(hub):
-    hub.update({"config.json": "", "pytorch_model.bin": ""})
-    assert names(download(entry("org/name"))) == set(hub)
-
-
-def test_a_download_that_was_cut_short_is_finished(hub, tmp_path):
-    hub.update({"config.json": "", "model.safetensors.index.json": INDEX})
-    hub.update({"model-1.safetensors": "", "model-2.safetensors": ""})
-    (download(entry("org/name")) / "model-2.safetensors").unlink()
-    assert names(download(entry("org/name"))) == set(hub)
-
-
-def test_a_refusal_says_what_to_do(hub):
-    with pytest.raises(WeightsError, match=r"'org/name'.*HF_TOKEN.*403 Forbidden"):
-        download(entry("org/name"))
+@pytest.mark.parametrize("engine", ["simulated", {"type": "openai", "base_url": "http://a.test"}])
+def test_an_engine_with_no_weights_reports_the_setting(engine):
+    assert create_engine(model(engine, revision="v2", stop="x")).revision == "v2"

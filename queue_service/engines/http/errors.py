@@ -50,7 +50,7 @@ def from_reply(
     answered = f"The server answered {status}"
     if status in (429, 503):
         kind = BusyError if status == 429 else NotReadyError
-        return kind(f"{answered}: {text}", _seconds(retry_after))
+        return kind(f"{answered}: {text}", retry_seconds(retry_after))
     if status in (401, 402, 403, 407):
         # Without the server's words, which may quote a part of the key.
         refusal = ForbiddenError if status == 403 else UnavailableError
@@ -90,7 +90,7 @@ def _code(code: Any, text: str, secret: str | None) -> str:
     return str(code) if usable else "invalid_request"
 
 
-def _seconds(retry_after: str | None) -> float | None:
+def retry_seconds(retry_after: str | None, most: float = MAX_RETRY_AFTER) -> float | None:
     """Retry-After holds seconds or a date."""
     if not retry_after:
         return None
@@ -101,4 +101,4 @@ def _seconds(retry_after: str | None) -> float | None:
             seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
         except (ValueError, OverflowError):
             return None
-    return None if math.isnan(seconds) else min(max(seconds, 0), MAX_RETRY_AFTER)
+    return None if math.isnan(seconds) else min(max(seconds, 0), most)

@@ -47,9 +47,8 @@ class _Step(NamedTuple):
 
 
 class SimulatedEngine:
-    revision = "simulated"
-
-    def __init__(self, args: SimulatedArgs) -> None:
+    def __init__(self, args: SimulatedArgs, revision: str | None = None) -> None:
+        self.revision = revision or "simulated"
         self.slots = args.slots
         self._args = args
         self._slots = Slots(args.slots)

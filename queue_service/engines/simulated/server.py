@@ -132,6 +132,7 @@ async def _read_object(request: web.Request) -> Object:
 def _attempt(url: str, body: Object, model: str) -> Attempt:
     tenant = str(body.pop("cache_salt", ""))
     body.pop("include_reasoning", None)
+    body.pop("add_special_tokens", None)
     answered = _take_answer_so_far(body) if url == COMPLETIONS else ()
     try:
         BODIES[url].model_validate(body)

@@ -1,19 +1,19 @@
 """The engine for a machine with no accelerator: Hugging Face transformers, in this process."""
 
 import asyncio
-import threading
-from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
-from queue_service.engines import weights
+from queue_service.engines import downloads, weights
 from queue_service.engines.protocol import Answer, Attempt, Delta, EngineDeadError, Load, Restart
 from queue_service.settings.engines import TransformersArgs
 from queue_service.settings.models import ModelSettings
+from queue_service.settings.prompt_format import PromptFormat
 
-T = TypeVar("T")
+_DOWNLOAD_SECONDS = 3600
 
 
 class Runner(Protocol):
@@ -39,9 +39,10 @@ class TransformersEngine:
 
     async def start(self) -> None:
         try:
-            folder = await _in_daemon_thread(lambda: weights.download(self._model))
-            self.revision = weights.revision_of(self._model, folder)
-            self._runner = await _in_daemon_thread(lambda: _load(folder, self._args))
+            found = await self._provide_weights()
+            self.revision = found.revision(self._model)
+            load = partial(_load, Path(found.folder), self._args, self._model.prompt_format)
+            self._runner = await downloads.in_daemon_thread(load)
             await self._runner.start()
         except (weights.WeightsError, EngineDeadError) as error:
             raise EngineDeadError(str(error)) from error
@@ -71,6 +72,15 @@ class TransformersEngine:
         if runner:
             await runner.stop()
 
+    async def _provide_weights(self) -> weights.Weights:
+        try:
+            async with asyncio.timeout(_DOWNLOAD_SECONDS):
+                found = await downloads.provide(weights.wanted_by(self._model))
+        except TimeoutError:
+            raise EngineDeadError("The weights were not downloaded after an hour.") from None
+        weights.require_format(self._model, found)
+        return found
+
     def _alive(self) -> Runner:
         if self._runner is None:
             raise EngineDeadError("The engine is not running.")
@@ -78,26 +88,13 @@ class TransformersEngine:
         return self._runner
 
 
-def _load(folder: Path, args: TransformersArgs) -> Runner:
+def _load(folder: Path, args: TransformersArgs, form: PromptFormat | None) -> Runner:
     try:
         from queue_service.engines.transformers.embedder import Embedder
         from queue_service.engines.transformers.generator import Generator
     except ModuleNotFoundError as error:
         advice = "Run `pip install 'queue-service[transformers]'`."
         raise EngineDeadError(f"The module {error.name} is not installed. {advice}") from None
-    return (Embedder if (folder / "modules.json").exists() else Generator)(folder, args)
-
-
-async def _in_daemon_thread(work: Callable[[], T]) -> T:
-    """A download can't be interrupted, and in `asyncio.to_thread` it would hold up the exit."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def settle() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=settle, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    if (folder / "modules.json").exists():
+        return Embedder(folder, args)
+    return Generator(folder, args, form)

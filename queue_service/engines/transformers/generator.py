@@ -29,13 +29,14 @@ from queue_service.engines.transformers.prompts import Prompts
 from queue_service.engines.transformers.sampling import Sampling
 from queue_service.engines.transformers.support import check_parameters
 from queue_service.settings.engines import TransformersArgs
+from queue_service.settings.prompt_format import PromptFormat
 
 
 class Generator:
-    def __init__(self, folder: Path, args: TransformersArgs) -> None:
+    def __init__(self, folder: Path, args: TransformersArgs, form: PromptFormat | None) -> None:
         model = load_model(AutoModelForCausalLM, folder, args)
         self._vocabulary = range(model.get_input_embeddings().num_embeddings)
-        self._prompts = Prompts(folder, len(self._vocabulary))
+        self._prompts = Prompts(folder, len(self._vocabulary), form)
         self._end_tokens = _end_tokens(model, self._prompts)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._context = min(positions or args.cache_tokens, args.cache_tokens)

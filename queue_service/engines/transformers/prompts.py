@@ -6,9 +6,11 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from queue_service.engines import parameters
+from queue_service.engines.chat_template import chat_template
 from queue_service.engines.parameters import Body, Prompt
 from queue_service.engines.protocol import BadRequestError
 from queue_service.engines.transformers.support import unsupported
+from queue_service.settings.prompt_format import PromptFormat
 
 _FIRST_CUT = 1 << 18
 # Cutting a text splits one word, which changes the count by less than this.
@@ -22,10 +24,14 @@ _NOT_FOR_TEMPLATES = {
 
 
 class Prompts:
-    def __init__(self, folder: Path, vocabulary: int) -> None:
+    def __init__(self, folder: Path, vocabulary: int, form: PromptFormat | None = None) -> None:
         self._tokenizer: Any = AutoTokenizer.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
         )
+        if form:
+            self._tokenizer.chat_template = chat_template(form)
+        # A model's own template writes the token that begins a text, and a prompt format doesn't.
+        self._chat_needs_special = form is not None
         self.max_length: int = self._tokenizer.model_max_length
         self.end_token: int | None = self._tokenizer.eos_token_id
         self.pad_token: int = self._tokenizer.pad_token_id or 0
@@ -47,7 +53,7 @@ class Prompts:
         return ids
 
     def encode_chat(self, body: Body, context: int) -> list[int]:
-        return self.encode(self._render(body), context, add_special=False)
+        return self.encode(self._render(body), context, add_special=self._chat_needs_special)
 
     def decode(self, ids: list[int], *, skip_special: bool) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special))

@@ -7,9 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from queue_service.engines.chat_template import chat_template
 from queue_service.engines.protocol import EngineDeadError
+from queue_service.engines.vllm.interpreter import launched
+from queue_service.engines.vllm.loading import Source
 from queue_service.settings.engines import VllmSettings
-from queue_service.settings.models import ModelSettings
+from queue_service.settings.models import MAX_STOPS, ModelSettings
+from queue_service.settings.parallelism import BACKEND, PIPELINE, TENSOR, parallel_args
 
 # To vLLM an empty list means every host. No host can have this name.
 _NO_MEDIA_HOSTS = ["none.invalid"]
@@ -19,12 +23,12 @@ _WITHHELD = ("QS_", "VLLM_API_KEY", "VLLM_DEBUG_LOG_API_SERVER_RESPONSE")
 _PLAIN_SWITCHES = ("disable_log_stats", "aggregate_engine_logging")
 
 
-def command_line(model: ModelSettings, settings: VllmSettings, socket: str) -> list[str]:
-    weights = model.weights or ""
-    if weights.startswith("~"):
-        weights = str(Path(weights).expanduser())
-    words = [*(settings.command or [_require_vllm()]), "serve", weights]
-    for name, value in (_args(model, settings) | {"uds": socket}).items():
+def command_line(
+    model: ModelSettings, settings: VllmSettings, source: Source, socket: str
+) -> list[str]:
+    program = settings.command or [_require_vllm()]
+    words = [*(launched(program) if spans_hosts(model) else program), "serve", source.name]
+    for name, value in (_args(model, settings, source) | {"uds": socket}).items():
         words += _flag(name, value)
     return words
 
@@ -34,51 +38,58 @@ def environment(model: ModelSettings, settings: VllmSettings) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
         # A listed host could otherwise send vLLM on to any other.
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
+        # A request's and the model's. Its own limit is 4.
+        "VLLM_MAX_STOP_STRINGS": str(2 * MAX_STOPS),
         "PYTHONUNBUFFERED": "1",
     }
-    if _args(model, settings)["distributed_executor_backend"] in ("uni", "mp"):
+    if (parallel_args(model.accelerator, settings.args) | settings.args)[BACKEND] in ("uni", "mp"):
         # Or it looks for a route to the internet to learn its address, and listens there.
         defaults["VLLM_HOST_IP"] = "127.0.0.1"
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(_WITHHELD)}
+    # With it, a replica on one host would claim every TPU of the cluster.
+    inherited.pop("TPU_MULTIHOST_BACKEND", None)
+    if model.accelerator and model.accelerator.is_tpu and spans_hosts(model):
+        defaults["TPU_MULTIHOST_BACKEND"] = "ray"
     # Any user of the machine can read a command line.
     token = settings.args.get("hf_token")
     return defaults | inherited | ({"HF_TOKEN": token} if isinstance(token, str) else {})
 
 
-def _args(model: ModelSettings, settings: VllmSettings) -> dict[str, Any]:
+def spans_hosts(model: ModelSettings) -> bool:
+    return model.accelerator is not None and model.accelerator.hosts > 1
+
+
+def _args(model: ModelSettings, settings: VllmSettings, source: Source) -> dict[str, Any]:
     defaults = {
         "served_model_name": model.name,
-        "revision": model.revision,
-        "tokenizer_revision": None if "tokenizer" in settings.args else model.revision,
+        "revision": source.revision,
+        "tokenizer_revision": None if "tokenizer" in settings.args else source.revision,
         "generation_config": "vllm",
         "enable_prompt_tokens_details": True,
         "disable_uvicorn_access_log": True,
         "enable_log_requests": False,
-        **_parallelism(model, settings.args),
+        **parallel_args(model.accelerator, settings.args),
+        **_prompt_args(model),
     }
-    args = defaults | settings.args | {"hf_token": None}
+    given = {name: value for name, value in settings.args.items() if not _is_unset(name, value)}
+    args = defaults | given | {"hf_token": None, "revision": source.revision}
     return args | {"allowed_media_domains": args.get("allowed_media_domains") or _NO_MEDIA_HOSTS}
 
 
-def _parallelism(model: ModelSettings, args: dict[str, Any]) -> dict[str, Any]:
-    """Left to itself, vLLM turns to Ray as soon as it finds itself in a placement group."""
-    accelerator = model.accelerator
-    stages, copies = _size(args, "pipeline_parallel_size"), _size(args, "data_parallel_size")
-    share = max(1, (accelerator.count if accelerator else 1) // (stages * copies))
-    tensors = _size(args, "tensor_parallel_size", share)
-    # On a TPU host one process drives all the chips.
-    alone = stages * (1 if accelerator and accelerator.is_tpu else tensors) == 1
+def _is_unset(name: str, value: Any) -> bool:
+    """Otherwise null takes a flag away, and without these vLLM would leave devices idle."""
+    return value is None and name in (TENSOR, PIPELINE)
+
+
+def _prompt_args(model: ModelSettings) -> dict[str, Any]:
+    if model.prompt_format is None:
+        return {}
     return {
-        "tensor_parallel_size": tensors,
-        "distributed_executor_backend": "uni" if alone else "mp",
+        "chat_template": chat_template(model.prompt_format),
+        "chat_template_content_format": "string",
+        # The others, such as Mistral's, ignore a template.
+        "tokenizer_mode": "hf",
     }
-
-
-def _size(args: dict[str, Any], name: str, default: int = 1) -> int:
-    size = args.get(name) or default
-    if not str(size).isdecimal() or int(size) < 1:
-        raise EngineDeadError(f"The engine's argument {name} must be a whole number above 0.")
-    return int(size)
 
 
 def _flag(name: str, value: Any) -> list[str]:

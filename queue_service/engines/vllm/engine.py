@@ -2,11 +2,12 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 
 from queue_service.bodies import CHAT
-from queue_service.engines import weights
+from queue_service.engines import downloads
 from queue_service.engines.http import running
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.protocol import (
@@ -20,8 +21,9 @@ from queue_service.engines.protocol import (
     PassingError,
     Restart,
 )
-from queue_service.engines.vllm import command
+from queue_service.engines.vllm import command, loading
 from queue_service.engines.vllm.process import VllmProcess
+from queue_service.engines.weights import Wanted, Weights, WeightsError
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import ModelSettings
 
@@ -44,19 +46,29 @@ class VllmEngine:
 
     async def start(self) -> None:
         seconds = self._settings.start_timeout_seconds
-        process, client = self._launch()
+        deadline = asyncio.get_running_loop().time() + seconds
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout_at(deadline):
+                source = await self._prepare()
+        except TimeoutError:
+            raise EngineDeadError(f"The weights were not here after {seconds:g} s.") from None
+        except WeightsError as error:
+            raise EngineDeadError(str(error)) from None
+        process, client = self._launch(source)
+        try:
+            async with asyncio.timeout_at(deadline):
                 await self._wait_until_ready(process, client)
         except TimeoutError:
             cause = await process.cause()
             raise EngineDeadError(f"vLLM was not ready after {seconds:g} s: {cause}") from None
         process.hide_quotations()
         await process.note_family()
-        self.revision = await asyncio.to_thread(weights.cached_revision, self._model)
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         _, client = self._running()
+        if self._model.prompt_format and attempt.url == CHAT:
+            # A model's own template writes the token that begins a text, and this one doesn't.
+            attempt = replace(attempt, body=attempt.body | {"add_special_tokens": True})
         try:
             async with aclosing(running.run(client, self._dialect, attempt)) as events:
                 async for event in events:
@@ -82,14 +94,30 @@ class VllmEngine:
             process, client = parts
             await asyncio.gather(client.close(), process.stop())
 
-    def _launch(self) -> tuple[VllmProcess, HttpClient]:
+    async def _prepare(self) -> loading.Source:
+        """Put the weights on each of the replica's hosts."""
+        provide: Callable[[Wanted], Awaitable[Weights]] = downloads.provide
+        joining: dict[str, str] = {}
+        if command.spans_hosts(self._model):
+            # Only here, so that the engines need no Ray.
+            from queue_service.engines.vllm.hosts import find_hosts
+
+            hosts = await downloads.in_daemon_thread(find_hosts)
+            provide, joining = hosts.provide, hosts.environment
+        wanted = loading.wanted_by(self._model, self._settings)
+        found = await provide(wanted) if wanted else None
+        source = await asyncio.to_thread(loading.source, self._model, self._settings, found)
+        self.revision = found.revision(self._model) if found else source.revision
+        return replace(source, environment=source.environment | joining)
+
+    def _launch(self, source: loading.Source) -> tuple[VllmProcess, HttpClient]:
         try:
             process = VllmProcess()
             client = HttpClient("http://vllm/v1", self._settings, socket=process.socket)
             self._parts = process, client
             process.start(
-                command.command_line(self._model, self._settings, process.socket),
-                command.environment(self._model, self._settings),
+                command.command_line(self._model, self._settings, source, process.socket),
+                command.environment(self._model, self._settings) | source.environment,
             )
         except (OSError, ValueError) as error:
             raise EngineDeadError(f"Can't start vLLM: {error}") from None

@@ -1,0 +1,131 @@
+"""Download weights from the hub, once a node. Only a process of its own may use this."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from filelock import FileLock
+from huggingface_hub import constants
+
+from queue_service.backoff import backoff
+from queue_service.engines import weights
+from queue_service.engines.http.errors import retry_seconds
+from queue_service.engines.weights import Wanted, Weights, WeightsError
+
+FIRST_PAUSE_SECONDS, LONGEST_BACKOFF_SECONDS, LONGEST_PAUSE_SECONDS = 1, 300, 3600
+_SILENT_SECONDS = 60
+# The hub's own header, as in `"api";r=0;t=55`: none remain, for 55 seconds.
+_RESET = re.compile(r"\br=0\s*;\s*t=(\d{1,9})")
+
+
+class LimitedError(Exception):
+    """The hub has answered 429. Not an OSError, which its client would take for an outage."""
+
+
+class Pause:
+    """Until when this node leaves the hub alone. It is a file, so every replica obeys it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "pause.json"
+
+    @property
+    def seconds_left(self) -> float:
+        left = self._read()[0] - time.time()
+        # Any more means that the clock has been set back.
+        return left if 0 < left <= LONGEST_PAUSE_SECONDS else 0
+
+    def begin(self, headers: Mapping[str, str]) -> None:
+        # Several files are fetched at once, and their refusals count as one.
+        left, refusals = self.seconds_left, self._read()[1]
+        refusals = refusals if left else refusals + 1
+        reset = _RESET.search(headers.get("ratelimit", ""))
+        seconds = max(
+            retry_seconds(headers.get("retry-after"), LONGEST_PAUSE_SECONDS) or 0,
+            min(int(reset[1]), LONGEST_PAUSE_SECONDS) if reset else 0,
+            left or backoff(refusals, FIRST_PAUSE_SECONDS, LONGEST_BACKOFF_SECONDS),
+        )
+        draft = self._path.with_name(f"pause.{os.urandom(8).hex()}")
+        draft.write_text(json.dumps([time.time() + seconds, refusals]))
+        draft.replace(self._path)
+
+    def forget(self) -> None:
+        if not self.seconds_left:
+            self._path.unlink(missing_ok=True)
+
+    def _read(self) -> tuple[float, int]:
+        try:
+            until, refusals = json.loads(self._path.read_bytes())
+            return float(until), int(refusals)
+        except (OSError, ValueError, TypeError):
+            return 0, 0
+
+
+def fetch(wanted: Wanted) -> Weights | float:
+    """The weights, or the seconds for which the hub wants to be left alone."""
+    try:
+        folder = Path(wanted.cache or constants.HF_HUB_CACHE).expanduser() / ".locks/queue-service"
+        folder.mkdir(parents=True, exist_ok=True)
+        pause = Pause(folder)
+        _obey(pause)
+        # The kernel frees this lock when its holder dies. The parent bounds the wait.
+        with FileLock(folder / f"{wanted.name.replace('/', '--')}.lock"):
+            return weights.find(wanted) or _download(wanted, pause)
+    except WeightsError:
+        raise
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        # A signed URL's query is a credential.
+        cause = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", " ".join(str(error).split()))[:400]
+        raise WeightsError(
+            f"Can't download the weights {wanted.name!r}. Check the name, the revision and the "
+            "network, and set HF_TOKEN for a gated or private model. The cause: "
+            f"{cause or type(error).__name__}"
+        ) from error
+
+
+def _download(wanted: Wanted, pause: Pause) -> Weights | float:
+    try:
+        # The small files first: they fix the commit, and an index tells if all shards have come.
+        folder = weights.snapshot(wanted, wanted.revision, offline=False)
+        found = None
+        for pattern in wanted.formats:
+            weights.snapshot(wanted, folder.name, pattern, offline=False)
+            if found := weights.whole(folder, pattern):
+                break
+    except LimitedError:
+        return pause.seconds_left
+    pause.forget()
+    _sweep(folder.parent.parent / "blobs")
+    return found or Weights(str(folder), folder.name, is_from_hub=True)
+
+
+def _obey(pause: Pause) -> None:
+    """The hub's client would sleep through some refusals unseen, and give up on others."""
+
+    def before(_: Any) -> None:
+        if pause.seconds_left:
+            raise LimitedError
+
+    def after(response: Any) -> None:
+        if response.status_code == 429:
+            pause.begin(response.headers)
+            raise LimitedError
+
+    usual = huggingface_hub.get_session()
+    hooks = {"request": [*usual.event_hooks["request"], before], "response": [after]}
+    huggingface_hub.set_client_factory(
+        lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=_SILENT_SECONDS)
+    )
+
+
+def _sweep(blobs: Path) -> None:
+    """Remove what killed downloads left of files that are now whole. It can be gigabytes."""
+    for part in blobs.glob("*.incomplete"):
+        if (blobs / part.name.partition(".")[0]).exists():
+            with suppress(OSError):
+                part.unlink()

@@ -1,0 +1,172 @@
+"""Translate a model file of RayLLM into an entry of `models`."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from queue_service import wording
+from queue_service.settings.parallelism import PIPELINE, TENSOR
+from queue_service.settings.rayllm_args import modernise
+
+Object = dict[str, Any]
+
+_SECTIONS = ("engine_config", "scaling_config", "deployment_config")
+_REPLICAS = {
+    "min_replicas": "min",
+    "max_replicas": "max",
+    "initial_replicas": "initial",
+    "upscale_delay_s": "up_delay",
+    "downscale_delay_s": "down_delay",
+    "target_num_ongoing_requests_per_replica": "target_in_flight",
+    "target_ongoing_requests": "target_in_flight",
+}
+_CONTEXTS = {"VLLMEngine": 2048, "EmbeddingEngine": 512}
+_STRATEGIES = ("PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD")
+_GPUS_A_HOST = 8
+_MOST_IN_FLIGHT = 10_000
+
+
+class _Section:
+    """A mapping from which keys are taken, so that what is left has had no effect."""
+
+    def __init__(self, values: Any, place: str = "") -> None:
+        if not isinstance(values, dict | None):
+            raise ValueError(f"{place.rstrip('.')} must hold keys and values.")
+        self.values: Object = {str(k): v for k, v in (values or {}).items() if v is not None}
+        self.place = place
+        self._parts: list[_Section] = []
+
+    def take(self, key: str, default: Any = None) -> Any:
+        return self.values.pop(key, default)
+
+    def part(self, key: str) -> "_Section":
+        self._parts.append(_Section(self.take(key), f"{self.place}{key}."))
+        return self._parts[-1]
+
+    def number(self, key: str, default: float) -> float:
+        """From text too, which is what YAML makes of 1e-2."""
+        try:
+            if 0 <= (number := float(self.take(key, default))) < math.inf:
+                return number
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise ValueError(f"{self.place}{key} must be a number, 0 or more.")
+
+    def choice(self, key: str, choices: tuple[str, ...]) -> str:
+        """The first is the default."""
+        if (value := self.take(key, choices[0])) not in choices:
+            given = wording.quoted(value)
+            raise ValueError(f"{self.place}{key} must be {' or '.join(choices)}, not {given}.")
+        return str(value)
+
+    def left(self) -> Iterator[str]:
+        yield from (self.place + key for key in self.values)
+        for part in self._parts:
+            yield from part.left()
+
+
+def is_rayllm(document: Object) -> bool:
+    return any(section in document for section in _SECTIONS)
+
+
+def translate(document: Object) -> tuple[Object | None, list[str]]:
+    """The entry, unless it is turned off, and the keys that have no effect. Raises ValueError."""
+    root = _Section(document)
+    if not isinstance(enabled := root.take("enabled", True), bool):
+        raise ValueError("enabled must be true or false.")
+    if not enabled:
+        return None, []
+    deployment, config = root.part("deployment_config"), root.part("engine_config")
+    if (name := config.take("model_id")) is None:
+        raise ValueError("engine_config.model_id is missing.")
+    accelerator = _accelerator(root.part("scaling_config"), deployment)
+    entry = {
+        "name": name,
+        "weights": _weights(config, name),
+        "engine": _engine(config, accelerator),
+        "accelerator": accelerator,
+        **_generation(config.part("generation")),
+        **_scaling(deployment),
+    }
+    return {key: value for key, value in entry.items() if value is not None}, list(root.left())
+
+
+def _weights(config: _Section, name: Any) -> Any:
+    """A mirror wins, as it did: it may hold a tuned model that the hub lacks."""
+    mirrors = [config.part(f"{cloud}_mirror_config").take("bucket_uri") for cloud in ("s3", "gcs")]
+    return next(filter(None, mirrors), None) or config.take("hf_model_id", name)
+
+
+def _engine(config: _Section, accelerator: Object | None) -> Object:
+    kind = config.choice("type", tuple(_CONTEXTS))
+    kwargs = config.part("engine_kwargs")
+    if accelerator is None:
+        return {"type": "transformers"}
+    args = {"max_model_len": config.take("max_total_tokens", _CONTEXTS[kind])}
+    if kind == "EmbeddingEngine":
+        args["runner"] = "pooling"
+    if tokenizer := config.take("tokenizer_id"):
+        args["tokenizer"] = tokenizer
+    if accelerator["hosts"] > 1 and PIPELINE not in kwargs.values:
+        args[TENSOR] = accelerator["count"]
+    current, kwargs.values = modernise(kwargs.values)
+    return {"type": "vllm", "args": args | current}
+
+
+def _accelerator(scaling: _Section, deployment: _Section) -> Object | None:
+    workers, gpus = scaling.number("num_workers", 1), scaling.number("num_gpus_per_worker", 1)
+    if workers < 1 or workers % 1:
+        raise ValueError("scaling_config.num_workers must be a whole number above 0.")
+    if gpus > 1:
+        raise ValueError("scaling_config.num_gpus_per_worker is above 1: raise num_workers.")
+    if not gpus:
+        return None
+    if gpus < 1:
+        scaling.values["num_gpus_per_worker"] = gpus  # A replica holds whole GPUs.
+    hosts = _hosts(int(workers), scaling.choice("placement_strategy", _STRATEGIES))
+    on_a_host = int(workers) // hosts
+    amounts = _resources(scaling, deployment)
+    return {
+        "count": int(workers),
+        "hosts": hosts,
+        "cpus": scaling.number("num_cpus_per_worker", 1) * on_a_host,
+        "resources": {name: round(each * on_a_host, 4) for name, each in amounts.items() if each},
+    }
+
+
+def _hosts(workers: int, strategy: str) -> int:
+    if "SPREAD" in strategy:
+        return workers
+    return workers // _GPUS_A_HOST if strategy == "PACK" and not workers % _GPUS_A_HOST else 1
+
+
+def _resources(scaling: _Section, deployment: _Section) -> dict[str, float]:
+    """Those of a worker. RayLLM's front actor had others, perhaps of a node with no GPU."""
+    worker = scaling.part("resources_per_worker")
+    front = deployment.part("ray_actor_options").part("resources")
+    amounts = {name: worker.number(name, 0) for name in list(worker.values)}
+    kinds = [name for name in front.values if name.startswith("accelerator_type")]
+    shared = [name for name in front.values if name in amounts] if amounts else kinds
+    return {name: front.number(name, 0) for name in shared} | amounts
+
+
+def _generation(generation: _Section) -> Object:
+    stops = generation.take("stopping_sequences", [])
+    stops = stops if isinstance(stops, list) else [stops]
+    if any(isinstance(stop, list) for stop in stops):
+        generation.values["stopping_sequences that are lists"] = stops
+    generation.part("generate_kwargs")
+    return {
+        "prompt_format": generation.take("prompt_format") or None,
+        "stop": [stop for stop in stops if not isinstance(stop, list) and stop != ""],
+    }
+
+
+def _scaling(deployment: _Section) -> Object:
+    config = deployment.part("autoscaling_config")
+    replicas = {ours: config.take(key) for key, ours in _REPLICAS.items() if key in config.values}
+    cap = deployment.take("max_ongoing_requests") or deployment.take("max_concurrent_queries")
+    return {
+        "replicas": replicas or deployment.take("num_replicas"),
+        "max_in_flight": min(cap, _MOST_IN_FLIGHT) if isinstance(cap, int) else cap,
+    }
