@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from queue_service.consumers.scaling.pools import Pool
 from queue_service.ledger.demand import Demand
@@ -22,7 +22,8 @@ _UNLIKE = 20
 """No pool is taken to be further than this factor from the mean speed."""
 
 
-class Need(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Need:
     count: int
     cause: str
 
