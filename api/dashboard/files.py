@@ -1,0 +1,41 @@
+"""The files that the pages are made of, read once."""
+
+import hashlib
+from functools import cache
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from typing import NamedTuple
+
+# Not `mimetypes`, which follows the machine's tables: a browser refuses a module of another type.
+_MEDIA_TYPES = {
+    "css": "text/css",
+    "html": "text/html",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
+}
+_SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
+
+
+class Asset(NamedTuple):
+    content: bytes
+    media_type: str
+    etag: str
+    """Of the content, since two builds of an image can give a file the same time and size."""
+
+
+@cache
+def assets() -> dict[str, Asset]:
+    """By name, so that no path of a caller's ever reaches the file system."""
+    own = (files(__package__) / "assets").iterdir()
+    swagger_ui = (files("fastapi_offline") / "static" / name for name in _SWAGGER_UI)
+    return {file.name: _read(file) for file in (*own, *swagger_ui) if _kind(file) in _MEDIA_TYPES}
+
+
+def _kind(file: Traversable) -> str:
+    return file.name.rpartition(".")[2]
+
+
+def _read(file: Traversable) -> Asset:
+    content = file.read_bytes()
+    digest = hashlib.sha256(content).hexdigest()[:32]
+    return Asset(content, _MEDIA_TYPES[_kind(file)], f'"{digest}"')
