@@ -136,7 +136,8 @@ _TOTALS = f"""
     ) counts GROUP BY tenant, model ORDER BY tenant, model
 """
 
-# The first row is the sum of all groups, whichever page is asked for.
+# The first row is the sum of all groups, whichever page is asked for. Comparing rows keeps one
+# tenant's question off the index of everybody's hours.
 _REPORT = f"""
     WITH groups AS MATERIALIZED (
         SELECT coalesce(extract(epoch FROM date_trunc($10, hour, 'UTC'))::bigint, 0) AS start,
@@ -148,7 +149,8 @@ _REPORT = f"""
             SELECT {_KEY}, {_COLUMNS}, cost, unpriced_tokens FROM ledger.usage
             UNION ALL {_priced("ledger.meters")}
         ) hours
-        WHERE hour >= $5 AND hour < $6 AND ($7::text IS NULL OR tenant = $7)
+        WHERE CASE WHEN $7::text IS NULL THEN hour >= $5 AND hour < $6
+                   ELSE (tenant, hour) >= ($7, $5) AND (tenant, hour) < ($7, $6) END
           AND ($8::text IS NULL OR model = $8) AND ($9::text IS NULL OR batch_id = $9)
         GROUP BY 1, 2, 3, 4
     )
