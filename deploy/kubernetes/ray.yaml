@@ -189,7 +189,10 @@ spec:
       minReplicas: 0
       maxReplicas: 3
       numOfHosts: 4
-      labels: {ray.io/accelerator-type: TPU-V6E, ray.io/market-type: on-demand}
+      labels:
+        ray.io/accelerator-type: TPU-V6E
+        ray.io/market-type: on-demand
+        ray.io/tpu-topology: 4x4
       resources: {"accelerator_type:TPU-V6E": "1"}
       rayStartParams: *start
       template:

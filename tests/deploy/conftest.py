@@ -1,0 +1,31 @@
+import subprocess
+
+import pytest
+import yaml
+
+from queue_service.settings import load_settings
+from tests.deploy import tools
+
+
+@pytest.fixture(scope="session")
+def manifests():
+    command = [tools.kustomize(), "build", tools.DEPLOY / "kubernetes"]
+    built = subprocess.run(command, capture_output=True, text=True)
+    assert (built.returncode, built.stderr) == (0, "")
+    return list(yaml.load_all(built.stdout, yaml.CSafeLoader))
+
+
+@pytest.fixture(scope="session")
+def find(manifests):
+    def one(kind, name=""):
+        (found,) = (m for m in manifests if m["kind"] == kind and name in m["metadata"]["name"])
+        return found
+
+    return one
+
+
+@pytest.fixture(scope="session")
+def settings(find, tmp_path_factory):
+    file = tmp_path_factory.mktemp("mounted") / "settings.yaml"
+    file.write_text(find("ConfigMap", "settings")["data"]["settings.yaml"])
+    return load_settings(file, {})

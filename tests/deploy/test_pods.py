@@ -1,0 +1,151 @@
+"""What no schema knows: that names, commands, labels and times fit each other."""
+
+import re
+import shlex
+from importlib import metadata
+
+import pytest
+import typer
+
+from queue_service.cli import app
+from tests.deploy.tools import ROOT
+
+ENGINE_STOP_SECONDS = 15
+
+
+@pytest.fixture(scope="module")
+def groups(find):
+    spec = find("RayCluster")["spec"]
+    return {"head": spec["headGroupSpec"]} | {g["groupName"]: g for g in spec["workerGroupSpecs"]}
+
+
+@pytest.fixture(scope="module")
+def pods(find, groups):
+    ours = {name: find("Deployment", name)["spec"] for name in ("api", "workers")}
+    owners = ours | {"migrate": find("Job")["spec"]} | groups
+    return {name: owner["template"] for name, owner in owners.items()}
+
+
+def container(pod):
+    (only,) = pod["spec"]["containers"]
+    return only
+
+
+def variables(pod):
+    return {
+        each["name"]: each.get("value", each.get("valueFrom")) for each in container(pod)["env"]
+    }
+
+
+def commands(pod, program):
+    words = container(pod)["command"]
+    lines = re.split(r"[;\n]", words[2].replace("\\\n", "")) if words[0] == "sh" else None
+    for line in [words] if lines is None else map(shlex.split, lines):
+        if program in line:
+            yield line[line.index(program) + 1 :]
+
+
+def parsed(group, name, *arguments):
+    return group.commands[name].make_context(name, list(arguments)).params
+
+
+def selected(pods, selector):
+    def matches(labels):
+        lists = selector.get("matchExpressions", [])
+        is_listed = all(labels.get(each["key"]) in each["values"] for each in lists)
+        return is_listed and selector["matchLabels"].items() <= labels.items()
+
+    return {name for name, pod in pods.items() if matches(pod["metadata"]["labels"])}
+
+
+def test_our_commands_parse_and_find_the_settings(pods, find):
+    for name in ("migrate", "api", "workers"):
+        (command,) = commands(pods[name], "queue-service")
+        options = parsed(typer.main.get_command(app), *command)
+        assert command[0] == name
+        assert not options.get("drain_on_exit") and not options.get("allow_unauthenticated")
+
+        folder, _, file = variables(pods[name])["QS_CONFIG"].rpartition("/")
+        mounts = {each["mountPath"]: each["name"] for each in container(pods[name])["volumeMounts"]}
+        volumes = {each["name"]: each for each in pods[name]["spec"]["volumes"]}
+        assert file in find("ConfigMap", volumes[mounts[folder]]["configMap"]["name"])["data"]
+
+
+def test_rays_options_parse_and_turn_reports_off(groups, pods):
+    from ray.scripts.scripts import cli
+
+    for name, group in groups.items():
+        pairs = group["rayStartParams"].items()
+        flags = [f"--{key}" if value == "true" else f"--{key}={value}" for key, value in pairs]
+        assert parsed(cli, "start", *flags)["disable_usage_stats"]
+        assert variables(pods[name])["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert groups["head"]["rayStartParams"]["num-cpus"] == "0"
+
+
+def test_workers_joins_the_cluster_by_a_node_that_takes_no_work(pods, find, settings):
+    from ray.scripts.scripts import cli
+
+    waiting, joining = (parsed(cli, *words) for words in commands(pods["workers"], "ray"))
+    assert waiting["address"] == joining["address"] == "$RAY_ADDRESS"
+    assert (joining["num_cpus"], joining["num_gpus"], joining["block"]) == (0, 0, False)
+    assert joining["node_manager_port"] == container(pods["workers"])["ports"][0]["containerPort"]
+
+    # KubeRay names the head's Service and the token's Secret after the cluster.
+    cluster, given = find("RayCluster"), variables(pods["workers"])
+    name = cluster["metadata"]["name"]
+    assert given["RAY_ADDRESS"] == settings.ray.address == f"{name}-head-svc:6379"
+    assert given["RAY_AUTH_TOKEN"] == {"secretKeyRef": {"name": name, "key": "auth_token"}}
+    assert given["RAY_AUTH_MODE"] == cluster["spec"]["authOptions"]["mode"] == "token"
+
+
+def test_only_the_first_probe_of_the_api_needs_postgres(pods):
+    api = container(pods["api"])
+    paths = [
+        api[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")
+    ]
+    assert paths == ["/readyz", "/healthz", "/healthz"]
+    assert f"--port={api['ports'][0]['containerPort']}" in api["command"]
+
+
+def test_a_node_has_the_time_to_drain(groups, pods, settings):
+    for name in groups.keys() - {"head"}:
+        waits = int(variables(pods[name])["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        grace = pods[name]["spec"]["terminationGracePeriodSeconds"]
+        assert settings.workers.drain + ENGINE_STOP_SECONDS < waits < grace, name
+
+
+def test_selectors_pick_the_pods_that_they_are_for(pods, groups, find):
+    assert selected(pods, {"matchLabels": find("Service")["spec"]["selector"]}) == {"api"}
+    assert selected(pods, find("PodMonitor")["spec"]["selector"]) == {"api"}
+    assert selected(pods, find("NetworkPolicy", "api")["spec"]["podSelector"]) == {"api"}
+    for name in ("api", "workers"):
+        for kind in ("Deployment", "PodDisruptionBudget"):
+            assert selected(pods, find(kind, name)["spec"]["selector"]) == {name}
+    policy = find("NetworkPolicy", "ray")["spec"]
+    peers = policy["ingress"][0]["from"][0]["podSelector"]
+    assert selected(pods, policy["podSelector"]) == selected(pods, peers) == {"workers", *groups}
+
+
+def test_no_pod_has_privileges_or_mounts_what_it_lacks(pods):
+    for name, pod in pods.items():
+        assert pod["spec"]["securityContext"]["runAsNonRoot"], name
+        confined = container(pod)["securityContext"]
+        assert confined["capabilities"] == {"drop": ["ALL"]}, name
+        assert confined["allowPrivilegeEscalation"] is False, name
+        mounted = {mount["name"] for mount in container(pod).get("volumeMounts", [])}
+        assert mounted == {volume["name"] for volume in pod["spec"].get("volumes", [])}, name
+
+
+def test_each_image_is_the_dockerfiles_for_that_hardware_and_this_release(pods, find):
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    stages = dict(re.findall(r"(?ms)^FROM \S+ AS (\w+)$(.*?)(?=^FROM|\Z)", dockerfile))
+    for pod in pods.values():
+        limits = container(pod)["resources"]["limits"]
+        device = next((name.partition("/")[2] for name in limits if "/" in name), None)
+        image = f"queue-service-{device}" if device else "queue-service"
+        assert container(pod)["image"] == f"{image}:{metadata.version('queue-service')}"
+        stage = stages[device or "service"]
+        assert f"\nUSER {pod['spec']['securityContext']['runAsUser']}\n" in stage
+        assert ("vllm" in stage) == bool(device)
+    pinned = f"ray=={find('RayCluster')['spec']['rayVersion']}"
+    assert pinned in (ROOT / "constraints.txt").read_text().splitlines()
