@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from queue_service import wording
-from queue_service.cli import client, dead_letters, dev, keys, run, server
+from queue_service.cli import client, dead_letters, dev, doctor, keys, run, server
 from queue_service.cli.options import CommandError, OnceEach
 from queue_service.local import StackError
 from queue_service.sdk.errors import QueueServiceError
@@ -24,7 +24,7 @@ app = typer.Typer(
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "On one machine": [dev.dev, run.run],
     "Client": client.COMMANDS,
-    "Production": [server.api, server.workers, server.migrate],
+    "Production": [server.api, server.workers, server.migrate, doctor.doctor],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:

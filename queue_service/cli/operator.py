@@ -17,18 +17,24 @@ _DEFAULT_DATA_DIR = Path(".queue-service")
 
 
 def find_settings(config: Path | None, data_dir: Path | None) -> Settings:
-    """Settings that name a Postgres or a Kafka win over a `dev` that nobody asked for."""
+    if folder := find_dev(config, data_dir):
+        return load_settings(folder / "state" / "settings.yaml", {})
+    return load_settings(config)
+
+
+def find_dev(config: Path | None, data_dir: Path | None) -> Path | None:
+    """Its data folder. Settings that name a Postgres or a Kafka win over one nobody asked for."""
     if data_dir is None:
         settings = load_settings(config)
         names_servers = "url" in settings.postgres.model_fields_set or (
             "bootstrap_servers" in settings.kafka.model_fields_set
         )
         if names_servers or (data_dir := _folder_of_dev(config)) is None:
-            return settings
+            return None
     folder = data_dir.expanduser()
     if not os.access(folder / "dev.json", os.R_OK):
         raise CommandError(f"No `queue-service dev` of yours is running on {folder}.")
-    return load_settings(folder / "state" / "settings.yaml", {})
+    return folder
 
 
 def _folder_of_dev(config: Path | None) -> Path | None:

@@ -103,7 +103,7 @@ class Committer:
     """Tells Kafka how far intake is, as the group `PREFIX.intake`. Only lag monitors read this."""
 
     def __init__(self, settings: KafkaSettings) -> None:
-        self._group = f"{settings.topic_prefix}.intake"
+        self._group = settings.intake_group
         self._connection = plain_connection(settings)
 
     async def commit(self, offsets: Mapping[Partition, int]) -> None:

@@ -35,7 +35,7 @@ BEGIN_POOLED = "BEGIN" + "".join(f"; SET LOCAL {name} = '{v}'" for name, v in SE
 _IS_OUR_OWN = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
 
 
-class PooledConnection(asyncpg.Connection):  # type: ignore[type-arg]
+class PooledConnection(asyncpg.Connection):
     """Parses each statement anew as it is run, and remembers only the types that go in and out."""
 
     __slots__ = ()
@@ -58,12 +58,12 @@ class Connector:
 
     def __init__(self, settings: PostgresSettings) -> None:
         self._url = settings.url.get_secret_value()
-        self._is_pooler = settings.session_url != settings.url
+        self.is_pooler = settings.session_url != settings.url
 
     async def connect(self, *_: Any, **__: Any) -> Any:
-        if not self._is_pooler and (connection := await own_session(self._url, SESSION)):
+        if not self.is_pooler and (connection := await own_session(self._url, SESSION)):
             return connection
-        self._is_pooler = True
+        self.is_pooler = True
         named = {"application_name": APPLICATION}
         return await asyncpg.connect(
             self._url, server_settings=named, connection_class=PooledConnection

@@ -8,7 +8,7 @@ from typing import Any
 import asyncpg
 
 from queue_service.ledger import connecting
-from queue_service.ledger.connecting import BEGIN_POOLED, PooledConnection
+from queue_service.ledger.connecting import BEGIN_POOLED, Connector, PooledConnection
 from queue_service.ledger.connecting import DEADLINE_SECONDS as DEADLINE_SECONDS
 from queue_service.settings import PostgresSettings
 
@@ -62,9 +62,17 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
 class Database:
     """A pool that connects on first use, so that a process can start while Postgres is down."""
 
-    def __init__(self, settings: PostgresSettings, pool: "asyncpg.Pool[Any]") -> None:
+    def __init__(
+        self, settings: PostgresSettings, pool: "asyncpg.Pool[Any]", connector: Connector
+    ) -> None:
         self._settings = settings
         self._pool = pool
+        self._connector = connector
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether `url` is taken for a pooler. That is known after the first statement."""
+        return self._connector.is_pooler
 
     async def fetch(
         self, statement: str, *arguments: Any, seconds: float = DEADLINE_SECONDS
@@ -108,14 +116,15 @@ class Database:
 
 @asynccontextmanager
 async def open_database(settings: PostgresSettings) -> AsyncIterator[Database]:
+    connector = Connector(settings)
     pool = await asyncpg.create_pool(
         min_size=0,
         max_size=settings.pool_size,
-        connect=connecting.Connector(settings).connect,
+        connect=connector.connect,
         reset=_keep_as_it_is,
     )
     try:
-        yield Database(settings, pool)
+        yield Database(settings, pool, connector)
     finally:
         pool.terminate()
 

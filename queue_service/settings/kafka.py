@@ -103,6 +103,10 @@ class KafkaSettings(Document):
         return f"{self.topic_prefix}.dead-letters"
 
     @property
+    def intake_group(self) -> str:
+        return f"{self.topic_prefix}.intake"
+
+    @property
     def intake_topics(self) -> list[str]:
         return [*self.api_topics, self.requests_topic]
 

@@ -5,12 +5,14 @@ import pytest
 import trustme
 
 from queue_service import UnavailableError
+from queue_service.doctor.kafka import check_kafka
 from queue_service.kafka import Producer
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.reader import open_reader
 from queue_service.kafka.topics import Surveyor, create_topics
 from queue_service.kafka.writer import Record, Writer
 from queue_service.settings import KafkaSettings, SettingsError, parse_settings
+from tests.doctor.examining import examine, said
 from tests.fixtures import run
 from tests.kafka.secured import PASSWORD, secured_kafka, write_identity
 from tests.service import Service, eventually, simulated
@@ -21,6 +23,7 @@ def broker(tmp_path_factory):
     """The user `service` has the ACLs that the manual lists, and no others."""
     with secured_kafka(tmp_path_factory.mktemp("secured")) as broker:
         broker.allow("service", "TOPIC", "qs.", "READ", "WRITE", "CREATE", pattern="PREFIXED")
+        broker.allow("service", "TOPIC", "qs.", "DESCRIBE_CONFIGS", pattern="PREFIXED")
         broker.allow("service", "GROUP", "qs.intake", "READ")
         broker.allow("onlooker", "TOPIC", "qs.", "DESCRIBE", pattern="PREFIXED")
         run(create_topics(KafkaSettings(**broker.settings(partitions=1))))
@@ -118,6 +121,22 @@ async def test_a_reader_without_the_right_is_told_so(broker):
     with pytest.raises(KafkaUnavailableError, match=r"topic qs\.accepted: its ACLs deny"):
         await surveyor.ends()
     await surveyor.close()
+
+
+async def test_doctor_names_the_acls_that_a_user_lacks(broker):
+    async def findings_as(user, **changes):
+        settings = parse_settings({"kafka": broker.settings(user=user, **changes)})
+        return await examine(check_kafka(settings, is_dev=True))
+
+    assert {finding.status for finding in await findings_as("service")} == {"ok"}
+    for user in ("stranger", "onlooker"):
+        findings = await findings_as(user)
+        assert said(findings, "failed").keys() == {"kafka.acls"}
+        assert "lacks Read on qs.accepted" in said(findings, "failed")["kafka.acls"]
+        assert "Write on qs.accepted" in said(findings, "failed")["kafka.acls"]
+        assert "group qs.intake" in said(findings, "warning")["kafka.acls"]
+    misnamed = await findings_as("service", **at(broker, "MISNAMED"))
+    assert "1 of 1 brokers can't be used" in said(misnamed, "failed")["kafka"]
 
 
 async def test_topics_that_exist_need_no_right_to_create(broker):

@@ -48,6 +48,13 @@ def test_the_lines_to_try_make_a_key_and_run_a_request(dev):
     assert httpx.get(f"{dev.facts['url']}/v1/requests/{request_id}").status_code == 401
 
 
+def test_doctor_finds_it_and_finds_it_well(dev):
+    command = [*SERVICE, "doctor", "--json", "--data-dir", dev.data]
+    checks = json.loads(subprocess.run(command, capture_output=True).stdout)["checks"]
+    assert [check for check in checks if check["status"] not in ("ok", "warning")] == []
+    assert {"ray.nodes", "workers"} <= {c["check"] for c in checks if c["status"] == "ok"}
+
+
 def test_other_users_can_read_no_secret_and_no_data(dev):
     entries = [entry for entry in dev.data.iterdir() if entry.name != ".gitignore"]
     assert {"dev.json", "logs", "kafka", "postgres", "state"} <= {entry.name for entry in entries}

@@ -1,0 +1,94 @@
+"""`queue-service doctor`."""
+
+import asyncio
+import json
+import logging
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from queue_service import wording
+from queue_service.cli.operator import DataDir, find_dev, find_settings
+from queue_service.cli.options import Config, Json
+from queue_service.cli.printing import print_json
+from queue_service.doctor.findings import Finding, failed
+from queue_service.settings import Settings, SettingsError
+
+if TYPE_CHECKING:
+    from queue_service.doctor.pools import Survey
+
+# KubeRay and Ray's own launcher give each node this label. Nothing else tells of an autoscaler.
+_NODE_GROUP = "ray.io/node-group"
+_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
+
+
+def doctor(config: Config = None, data_dir: DataDir = None, as_json: Json = False) -> None:
+    """Check settings, connections, permissions and accelerators, and say how to mend each."""
+    findings = _examine(config, data_dir)
+    is_well = all(finding.status != "failed" for finding in findings)
+    if as_json:
+        print_json({"ok": is_well, "checks": [asdict(finding) for finding in findings]})
+    else:
+        _print(findings)
+    if not is_well:
+        raise typer.Exit(1)
+
+
+def _examine(config: Path | None, data_dir: Path | None) -> list[Finding]:
+    from queue_service.doctor.checkup import check_all
+
+    # It logs each failure that a finding names.
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    try:
+        folder = find_dev(config, data_dir)
+        settings = find_settings(config, folder)
+    except SettingsError as error:
+        return [failed("settings", str(error), "Mend that. The other checks need the settings.")]
+    ray_env = json.loads((folder / "dev.json").read_bytes())["ray_env"] if folder else None
+    return asyncio.run(check_all(settings, survey, ray_env))
+
+
+def survey(settings: Settings) -> "Survey":
+    """The cluster by the fleet's own rules of placement."""
+    import ray
+
+    from queue_service.consumers.fleet import nodes
+    from queue_service.doctor.pools import Pool, Survey
+
+    live = nodes.read_nodes()
+    plain = [node.id for node in live if nodes.matches(settings.ray.labels, node)]
+    pools = [
+        Pool([node.id for node in nodes.suitable(wanted, live)], nodes.shortfall(wanted, live))
+        if (wanted := model.accelerator)
+        else Pool(plain)
+        for model in settings.models
+    ]
+    hosts = {n["NodeID"]: n["NodeManagerHostname"] for n in ray.nodes()}  # type: ignore[no-untyped-call]
+    names = {node.id: f"{hosts[node.id]} ({node.id[:8]})" for node in live}
+    return Survey(names, plain, pools, any(_NODE_GROUP in node.labels for node in live))
+
+
+def _print(findings: list[Finding]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    for finding in findings:
+        text = Text(wording.printable(finding.message))
+        if finding.remedy:
+            text.append(f"\nTo mend: {wording.printable(finding.remedy)}", "bold")
+        table.add_row(Text(finding.status, _STYLES[finding.status]), finding.check, text)
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    counts: Counter[str] = Counter(finding.status for finding in findings)
+    print("\n" + ", ".join(f"{status}: {counts[status]}" for status in _STYLES if counts[status]))

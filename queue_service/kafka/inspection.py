@@ -1,0 +1,52 @@
+"""What the brokers say of themselves, of some topics and of this user. Nothing is written."""
+
+from dataclasses import dataclass
+
+from aiokafka.client import AIOKafkaClient
+from aiokafka.errors import GroupAuthorizationFailedError
+from aiokafka.protocol.admin import ApiVersionRequest, DescribeConfigsRequest, DescribeGroupsRequest
+
+from queue_service.kafka.connection import Connection, KafkaUnavailableError
+
+READ, WRITE = 1 << 3, 1 << 4
+"""Bits of `Topic.operations`."""
+
+_TOPIC = 2
+_CONFIGS = ["max.message.bytes", "min.insync.replicas", "cleanup.policy"]
+
+
+@dataclass(frozen=True, slots=True)
+class Broker:
+    id: int
+    address: str
+
+
+def brokers(client: AIOKafkaClient) -> list[Broker]:
+    return [Broker(b.nodeId, f"{b.host}:{b.port}") for b in sorted(client.cluster.brokers())]
+
+
+async def fault_of(connection: Connection[AIOKafkaClient], broker: Broker) -> str | None:
+    """Why it can't be used at the address that it advertises."""
+    try:
+        async with connection.use() as client:
+            await client.send(broker.id, ApiVersionRequest())
+    except KafkaUnavailableError as error:
+        return str(error)
+    return None
+
+
+async def configs(client: AIOKafkaClient, topics: list[str]) -> dict[str, dict[str, str]]:
+    """Of those that this user may see."""
+    request = DescribeConfigsRequest([(_TOPIC, name, _CONFIGS) for name in topics])
+    reply = await client.send(client.get_random_node(), request)
+    return {
+        name: {key: value for key, value, *_ in entries}
+        for error, _, _, name, entries in reply.resources
+        if not error
+    }
+
+
+async def is_group_denied(client: AIOKafkaClient, group: str) -> bool:
+    """Any broker checks the ACLs. To look for the coordinator could create Kafka's own topic."""
+    reply = await client.send(client.get_random_node(), DescribeGroupsRequest([group]))
+    return bool(reply.groups[0][0] == GroupAuthorizationFailedError.errno)
