@@ -117,9 +117,12 @@ def _obey(pause: Pause) -> None:
             raise LimitedError
 
     usual = huggingface_hub.get_session()
-    hooks = {"request": [*usual.event_hooks["request"], before], "response": [after]}
+    hooks: dict[str, Any] = {"request": [*usual.event_hooks["request"], before]}
+    hooks["response"] = [after]
+    # Its own client has no deadline for the hub's API.
+    seconds = max(_SILENT_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
     huggingface_hub.set_client_factory(
-        lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=_SILENT_SECONDS)
+        lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=seconds)
     )
 
 

@@ -14,19 +14,24 @@ WATCH_SECONDS = 5
 # A replica that Ray can't place says nothing, so only time tells. A missing GPU is the usual cause.
 ACCELERATOR_SECONDS, PLACING_SECONDS = 30, 180
 READY, STARTING = "is ready", "is starting"
+IDLE = "is idle, and starts with its next request"
 
 
 class ModelWatch:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._accelerated = {model.name for model in settings.models if model.accelerator}
-        self._since = 0.0
+        kept = {model.name for model in settings.models if model.replicas.min}
+        self._may_idle = {model.name for model in settings.models if model.replicas.max} - kept
+        self._wanted_since: dict[str, tuple[int, float]] = {}
         self.any_ready = False
         self._states: dict[str, str] = {}
 
     @property
     def troubles(self) -> list[str]:
-        return [_sentence(*entry) for entry in self._states.items() if entry[1] != READY]
+        return [
+            _sentence(*entry) for entry in self._states.items() if entry[1] not in (READY, IDLE)
+        ]
 
     async def look(self, pids: Collection[int] | None = None) -> bool:
         """Show what has changed. True if each model is ready, or has said why it is not.
@@ -35,12 +40,11 @@ class ModelWatch:
         """
         if (response := await self._api.get("/v1/fleet")) is None:
             return False
-        self._since = self._since or time.monotonic()
         for model in response.json()["models"]:
             name = model["name"]
             replicas = [each for each in model["replicas"] if pids is None or each["pid"] in pids]
-            self.any_ready |= any(replica["state"] == "ready" for replica in replicas)
             state = self._state(model, replicas)
+            self.any_ready |= state == IDLE or any(each["state"] == "ready" for each in replicas)
             # A failed replica is `starting` again at each retry, which is no news.
             if self._states.get(name) != state and (state != STARTING or name not in self._states):
                 self._states[name] = state
@@ -54,15 +58,24 @@ class ModelWatch:
 
     def _state(self, model: dict[str, Any], replicas: list[dict[str, Any]]) -> str:
         states, desired = [replica["state"] for replica in replicas], model["desired_replicas"]
+        waited = self._seconds_at(model["name"], desired)
+        if not desired and model["name"] in self._may_idle and not model["blocked_reason"]:
+            return IDLE
         if desired and states.count("ready") >= desired:
             return READY
         if errors := [replica["error"] for replica in replicas if replica["error"]]:
             return f"can't run: {errors[0]}"
         patience = ACCELERATOR_SECONDS if model["name"] in self._accelerated else PLACING_SECONDS
-        if desired and ("starting" in states or time.monotonic() < self._since + patience):
+        if desired and ("starting" in states or waited < patience):
             return STARTING
         reason = model["blocked_reason"] or "The machine has no room for the rest."
         return f"has {states.count('ready')} of {desired} replicas. {reason}"
+
+    def _seconds_at(self, name: str, desired: int) -> float:
+        """For how long the model has wanted this many replicas."""
+        if name not in self._wanted_since or self._wanted_since[name][0] != desired:
+            self._wanted_since[name] = desired, time.monotonic()
+        return time.monotonic() - self._wanted_since[name][1]
 
 
 def _sentence(name: str, state: str) -> str:

@@ -99,7 +99,7 @@ class Parts:
 
     async def _fetch_weights(self) -> None:
         try:
-            await provide_weights(self._children, self._settings, self._settings_file)
+            await provide_weights(self._children, self._settings, self._settings_file, patience=30)
         except StackError as error:
             say(str(error))  # The other models can run, and this one's replicas will try again.
 

@@ -10,13 +10,15 @@ from queue_service.local import say
 from queue_service.local.children import PYTHON, Children, Command
 from queue_service.settings import ModelSettings, Settings, load_settings
 
-_PATIENCE_SECONDS = 3600
 
-
-async def provide_weights(children: Children, settings: Settings, settings_file: Path) -> None:
+async def provide_weights(
+    children: Children, settings: Settings, settings_file: Path, patience: int = 3600
+) -> None:
+    """`patience` is how many seconds a model waits in all for a hub that answers 429."""
     # In a child, whose whole family ends on Ctrl-C.
     if _with_weights(settings):
-        command = Command([*PYTHON, "-m", __name__, settings_file], shows_stderr=True)
+        words = [__name__, str(settings_file), str(patience)]
+        command = Command([*PYTHON, "-m", *words], shows_stderr=True)
         await children.run("weights", command, "Not all the weights are here.")
 
 
@@ -24,20 +26,20 @@ def _with_weights(settings: Settings) -> list[ModelSettings]:
     return [model for model in settings.models if model.engine.type in ("vllm", "transformers")]
 
 
-async def _provide(model: ModelSettings) -> None:
+async def _provide(model: ModelSettings, patience: int) -> None:
     engine = model.engine
     if engine.type != "vllm":
-        found = await downloads.provide(weights.wanted_by(model), _PATIENCE_SECONDS, say)
+        found = await downloads.provide(weights.wanted_by(model), patience, say)
         weights.require_format(model, found)
     elif wanted := loading.wanted_by(model, engine):
-        await downloads.provide(wanted, _PATIENCE_SECONDS, say)
+        await downloads.provide(wanted, patience, say)
 
 
-def _main(settings_file: Path) -> int:
+def _main(settings_file: Path, patience: int) -> int:
     status = 0
     for model in _with_weights(load_settings(settings_file)):
         try:
-            asyncio.run(_provide(model))
+            asyncio.run(_provide(model, patience))
         except weights.WeightsError as error:
             print(error)
             status = 1
@@ -45,4 +47,4 @@ def _main(settings_file: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_main(Path(sys.argv[1])))
+    sys.exit(_main(Path(sys.argv[1]), int(sys.argv[2])))

@@ -110,6 +110,8 @@ def test_vllms_python_is_found_behind_a_wrapper_or_a_shell_script(tmp_path):
         (tmp_path / name).write_text("#!/bin/sh\n")
         (tmp_path / name).chmod(0o755)
     assert interpreter.launched([str(tmp_path / "vllm")])[0] == str(tmp_path / "python")
+    (tmp_path / "vllm").write_text("#!/opt/vllm/bin/python3.12\n")
+    assert interpreter.launched([str(tmp_path / "vllm")])[0] == "/opt/vllm/bin/python3.12"
     with pytest.raises(EngineDeadError, match="must end in `vllm`"):
         interpreter.launched(["./start.sh"])
 
@@ -123,7 +125,7 @@ async def test_several_hosts_are_never_tried_without_a_group():
 @pytest.fixture
 def environment(tmp_path):
     """Another Python environment, which alone has a `vllm`."""
-    folder = tmp_path / "environment"
+    folder = tmp_path / "its own"
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     ours = site.getsitepackages()[0]

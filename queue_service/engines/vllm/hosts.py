@@ -70,10 +70,11 @@ def find_hosts() -> Hosts:
     if group is None:
         raise EngineDeadError("A replica on several hosts must run in a placement group of Ray.")
     context = ray.get_runtime_context()
-    names = {node["NodeID"]: node["NodeManagerHostname"] for node in ray.nodes()}
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    names = {node["NodeID"]: node["NodeManagerHostname"] for node in nodes}
     placed = ray.util.placement_group_table(group)["bundles_to_node_id"]
     bundles = {node: bundle for bundle, node in placed.items() if node != context.get_node_id()}
-    address = ray.util.get_node_ip_address()
+    address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     environment = {
         launcher.GROUP: group.id.hex(),
         "VLLM_HOST_IP": os.environ.get("VLLM_HOST_IP", address),

@@ -9,6 +9,7 @@ vLLM's Python runs this, and may be another environment: it imports nothing of o
 """
 
 import os
+import shlex
 import signal
 import sys
 from importlib import import_module
@@ -26,7 +27,7 @@ def _join_ray() -> None:
     ray.init(
         address=os.environ["RAY_ADDRESS"],
         # Ray would start the workers with its own Python, which may have no vLLM.
-        runtime_env={"py_executable": sys.executable, "env_vars": variables},
+        runtime_env={"py_executable": shlex.quote(sys.executable), "env_vars": variables},
         _node_ip_address=os.environ[NODE],
     )
     # Ray's handler would abort the process in the middle of vLLM's shutdown.

@@ -1,0 +1,21 @@
+import httpx
+import pytest
+
+from queue_service.local.models import ModelWatch
+from queue_service.settings import parse_settings
+
+
+class Fleet:
+    def __init__(self, **figures):
+        self.model = {"name": "m", "replicas": [], "blocked_reason": None} | figures
+
+    async def get(self, _):
+        return httpx.Response(200, json={"models": [self.model]})
+
+
+@pytest.mark.parametrize(("most", "can_run"), [(2, True), (0, False)])
+async def test_a_model_that_has_scaled_to_zero_is_no_trouble(most, can_run):
+    model = {"name": "m", "engine": "simulated", "replicas": {"min": 0, "max": most}}
+    watch = ModelWatch(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
+    assert await watch.look()
+    assert (watch.any_ready, not watch.troubles) == (can_run, can_run)
