@@ -39,8 +39,3 @@ class Replicas(Document):
         if self.initial is not None and self.initial > self.max:
             raise ValueError(f"initial ({self.initial}) is above max ({self.max})")
         return self
-
-    @property
-    def desired(self) -> int:
-        """The fixed size of the pool. A `min` of 0 still gets one, or its queue would not move."""
-        return min(max(self.min, 1), self.max)

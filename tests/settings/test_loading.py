@@ -28,7 +28,7 @@ def load(tmp_path):
 
 def test_the_engine_follows_from_the_accelerator(load):
     settings = load()
-    assert [(m.engine.type, m.replicas.desired) for m in settings.models] == [
+    assert [(m.engine.type, m.replicas.max) for m in settings.models] == [
         ("transformers", 1),
         ("vllm", 3),
     ]
