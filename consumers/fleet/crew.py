@@ -46,7 +46,7 @@ class Crew:
             if cause := watch.check():
                 self._kill(watch, cause)
         # After the groups, so that no group is seen on a node that has joined since.
-        self.nodes = nodes.read_nodes()
+        self.nodes = self._read_nodes()
         self._mind_nodes()
         if self._has_found_all and time.monotonic() > self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
@@ -74,17 +74,15 @@ class Crew:
     def place(self) -> None:
         """Take each actor that has yet to be made one step towards its node."""
         unmade = [watch for watch in self._watches.values() if watch.actor is None]
+        # A reservation would take the chosen hosts from under a group.
+        is_pinning = any(watch.placement.pinned for watch in self._watches.values())
         for watch in unmade:
-            watch.placement.look_at_reservation()
-        for watch in unmade:
-            was_pinning = self._is_pinning()
-            cluster = self._as_seen_by(watch) if watch.member.model else self.nodes
-            patience = self._settings.workers.patience
-            watch.placement.seek(cluster, patience, may_reserve=not was_pinning)
+            placement = watch.placement
+            placement.seek(self.nodes, self._settings.workers.patience, may_reserve=not is_pinning)
             watch.launch(self.nodes)
-            if watch.placement.is_pinning and not was_pinning:
-                # A reservation that waits would take the hosts from under the group.
-                for other in (other for other in unmade if not other.placement.promised):
+            if placement.pinned:
+                is_pinning, self.nodes = True, self._without_ours(self.nodes)
+                for other in unmade:
                     other.placement.unreserve()
 
     def stand_down(self) -> None:
@@ -116,26 +114,21 @@ class Crew:
             elif watch.node_ids & draining:
                 self.retire(watch.member, "Ray is draining its node")
 
-    def _is_pinning(self) -> bool:
-        return any(watch.placement.is_pinning for watch in self._watches.values())
+    def _read_nodes(self) -> list[nodes.Node]:
+        reserved = _sum(watch.placement.reserved() for watch in self._watches.values())
+        cluster = (replace(n, free=reserved[n.id] + Counter(n.free)) for n in nodes.read_nodes())
+        return self._without_ours(cluster)
 
-    def _as_seen_by(self, seeker: Watch) -> list[nodes.Node]:
+    def _without_ours(self, cluster: Iterable[nodes.Node]) -> list[nodes.Node]:
         """Ray's figures lag behind what has just been given out."""
-        accelerator = seeker.member.pool.model.accelerator if seeker.member.pool else None
-        if accelerator is None or accelerator.hosts == 1:
-            return self.nodes
-        others = (watch for watch in self._watches.values() if watch is not seeker)
-        taken = _sum(w.member.holds or w.placement.promised for w in others)
-        own = seeker.placement.promised
+        ours = _sum(w.member.holds or w.placement.pinned for w in self._watches.values())
 
-        def free(node: nodes.Node) -> dict[str, float]:
-            reserved = own.get(node.id, {})
+        def free(node: nodes.Node) -> nodes.Resources:
             return {
-                name: min(node.free.get(name, 0) + reserved.get(name, 0), n - taken[node.id][name])
-                for name, n in node.total.items()
+                k: min(n, node.total.get(k, 0) - ours[node.id][k]) for k, n in node.free.items()
             }
 
-        return [replace(node, free=free(node)) for node in self.nodes]
+        return [replace(node, free=free(node)) for node in cluster]
 
     def _kill(self, watch: Watch, cause: str) -> None:
         log.info("ending an actor", actor=watch.member.name, cause=cause)

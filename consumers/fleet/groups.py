@@ -2,7 +2,8 @@
 
 A group for one host is simply asked for. One for several is pinned to hosts that we choose: left to
 itself, Ray scatters a replica's GPUs over any number of nodes, and reserves a TPU slice that is
-already in use. While no hosts are free, a reservation shows the autoscaler what is wanted.
+already in use. While no hosts are free, a reservation shows the autoscaler what is wanted. It is
+no more than that: it may land across several slices, so whatever it holds counts as free.
 
 A group is detached, as its actor is. A reservation is not, and so ends with this process.
 """
@@ -11,7 +12,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray._private.accelerators.tpu import infer_tpu_pod_type_from_topology
@@ -34,71 +35,70 @@ class Placement:
     def __init__(self, name: str, accelerator: Accelerator | None) -> None:
         """With no accelerator, it stands for the group that has the name, if there is one."""
         self.group = None if accelerator else _find(name)
-        self.promised: Holdings = {}
-        """What is set aside for it before its group is ready: chosen hosts, or a reservation's."""
+        self.pinned: Holdings = {}
+        """The hosts that were chosen, until Ray has given them."""
         self._name, self._accelerator = name, accelerator
+        self._pinned_at = 0.0
         self._reservation: PlacementGroup | None = None
+        self._incomplete_since: dict[str, float] = {}
         self._shunned: set[str] = set()
-        self._since = time.monotonic()
-
-    @property
-    def is_pinning(self) -> bool:
-        return self.group is not None and bool(self.promised)
 
     @property
     def is_stale(self) -> bool:
-        return self.is_pinning and time.monotonic() > self._since + _PINNED_SECONDS
+        return bool(self.pinned) and time.monotonic() > self._pinned_at + _PINNED_SECONDS
 
     def holdings(self) -> Holdings:
         """Empty until the whole group is placed."""
         if found := _holdings(self.group):
-            self.promised = {}
+            self.pinned = {}
         return found
 
+    def reserved(self) -> Holdings:
+        return _holdings(self._reservation)
+
     def seek(self, cluster: Sequence[Node], patience: float, *, may_reserve: bool) -> None:
-        """Ask for the group, if that can be done now. `cluster` counts its own promise as free."""
+        """Ask for the group, if that can be done now."""
         accelerator = self._accelerator
         if self.group or accelerator is None:
             return
         if accelerator.hosts == 1:
             self._create(accelerator, [])
-        elif hosts := _free_hosts(accelerator, cluster, preferred=self.promised):
+        elif hosts := _free_hosts(accelerator, cluster):
             self._create(accelerator, hosts)
-            self.unreserve()
-            self.promised = dict.fromkeys((host.id for host in hosts), nodes.needs(accelerator))
-            self._since = time.monotonic()
+            self.pinned = dict.fromkeys((host.id for host in hosts), nodes.needs(accelerator))
+            self._pinned_at = time.monotonic()
         elif may_reserve:
-            self._reserve(accelerator, cluster, patience)
-
-    def look_at_reservation(self) -> None:
-        if self._reservation and not self.promised:
-            self.promised, self._since = _holdings(self._reservation), time.monotonic()
+            self._shun_broken_slices(accelerator, cluster, patience)
+            self._reservation = self._reservation or _reservation(accelerator, self._shunned)
 
     def unreserve(self) -> None:
         if self._reservation:
             ray.util.remove_placement_group(self._reservation)
-            self._reservation, self.promised = None, {}
+            self._reservation = None
 
     def release(self) -> None:
         self.unreserve()
         if self.group:
             ray.util.remove_placement_group(self.group)
-            self.group, self.promised = None, {}
+            self.group, self.pinned = None, {}
 
     def _create(self, accelerator: Accelerator, hosts: Sequence[Node]) -> None:
         _remove(self._name)
         self.group = _group(accelerator, hosts, name=self._name, lifetime="detached")
 
-    def _reserve(self, accelerator: Accelerator, cluster: Sequence[Node], patience: float) -> None:
-        # A slice's hosts join one by one. One that stays incomplete must not hold the reservation.
-        here = [node for node in cluster if node.id in self.promised]
-        if len(here) < len(self.promised) or (here and time.monotonic() > self._since + patience):
-            self._shunned = {n.labels[nodes.SLICE] for n in here if nodes.SLICE in n.labels} | (
-                self._shunned & {node.labels.get(nodes.SLICE, "") for node in cluster}
-            )
+    def _shun_broken_slices(
+        self, accelerator: Accelerator, cluster: Sequence[Node], patience: float
+    ) -> None:
+        """A slice's hosts join one by one. What stays incomplete must not pass for room."""
+        now, seen = time.monotonic(), self._incomplete_since
+        whole = {node.id for site in nodes.sites(accelerator, cluster) for node in site}
+        rest = (node for node in nodes.suitable(accelerator, cluster) if node.id not in whole)
+        names = {node.labels[nodes.SLICE] for node in rest if nodes.SLICE in node.labels}
+        self._incomplete_since = {name: seen.get(name, now) for name in names}
+        broken = {name for name in names if now > self._incomplete_since[name] + patience}
+        if broken != self._shunned:
+            self._shunned = broken
             self.unreserve()
-        if self._reservation is None:
-            self._reservation = _reservation(accelerator, self._shunned)
 
 
 def remove_strays(prefix: str, wanted: Collection[str]) -> list[str]:
@@ -119,37 +119,38 @@ def _group(accelerator: Accelerator, hosts: Sequence[Node], **options: Any) -> P
             bundle_label_selector=[selector | chosen] * accelerator.hosts,
             **options,
         )
-        group: PlacementGroup = whole.placement_group
-        return group
+        return cast(PlacementGroup, whole.placement_group)
     bundles, selectors = [bundle], [selector]
     if hosts:
         # vLLM wants one bundle a GPU. The first on each host holds the rest of what it needs.
         one = {"GPU": 1.0} | nodes.of_type(accelerator)
         bundles = [bundle | one, *[one] * (accelerator.per_host - 1)] * len(hosts)
         selectors = [{nodes.NODE_ID: h.id} for h in hosts for _ in range(accelerator.per_host)]
-    return ray.util.placement_group(bundles, bundle_label_selector=selectors, **options)
+    return _ask_for(bundles, selectors, **options)
 
 
 def _reservation(accelerator: Accelerator, shunned: Collection[str]) -> PlacementGroup:
-    bundles, selector = [nodes.needs(accelerator)] * accelerator.hosts, accelerator.labels
+    # One bundle a host, also for a slice: KubeRay rounds a request for fewer hosts down to none.
+    bundles, selector = [nodes.needs(accelerator)] * accelerator.hosts, nodes.selector(accelerator)
     if accelerator.topology:
-        # The chips keep it off a slice that is in use. The autoscaler brings the other hosts.
         pod = infer_tpu_pod_type_from_topology(accelerator.topology, accelerator.type or "")
-        bundles = [{f"TPU-{pod}-head": 1, "TPU": accelerator.per_host}]
+        bundles[0] = bundles[0] | {f"TPU-{pod}-head": 1}
         selector = ({nodes.SLICE: f"!in({','.join(shunned)})"} if shunned else {}) | selector
-    selectors = [selector] * len(bundles)
-    return ray.util.placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=selectors)
+    return _ask_for(bundles, [selector] * len(bundles), strategy="STRICT_SPREAD")
 
 
-def _free_hosts(
-    accelerator: Accelerator, cluster: Sequence[Node], preferred: Collection[str]
-) -> list[Node]:
+def _ask_for(
+    bundles: Sequence[Resources], selectors: Sequence[Mapping[str, str]], **options: Any
+) -> PlacementGroup:
+    group = ray.util.placement_group(bundles, bundle_label_selector=selectors, **options)
+    return cast(PlacementGroup, group)
+
+
+def _free_hosts(accelerator: Accelerator, cluster: Sequence[Node]) -> list[Node]:
     wanted = nodes.needs(accelerator)
-    sites = nodes.sites(accelerator, cluster)
-    for site in sorted(sites, key=lambda site: site[0].id not in preferred):
-        free = [node for node in site if nodes.covers(node.free, wanted)]
-        if len(free) >= accelerator.hosts:
-            return sorted(free, key=lambda node: node.id not in preferred)[: accelerator.hosts]
+    for site in nodes.sites(accelerator, cluster):
+        if len(free := [n for n in site if nodes.covers(n.free, wanted)]) >= accelerator.hosts:
+            return free[: accelerator.hosts]
     return []
 
 
@@ -167,7 +168,7 @@ def _holdings(group: PlacementGroup | None) -> Holdings:
 def _find(name: str) -> PlacementGroup | None:
     """Names are looked up in our namespace alone."""
     with suppress(ValueError):
-        return ray.util.get_placement_group(name)
+        return cast(PlacementGroup, ray.util.get_placement_group(name))
     return None
 
 

@@ -89,8 +89,10 @@ class Fleet:
             if not roster.targets:
                 del self._rosters[model]
         for member in (m for m in self._crew.members if m.model and m.state != "draining"):
-            target = by_version.get(member.version)
-            (target.members if target else self._rosters[member.model].outdated).append(member)
+            if member.version in by_version:
+                by_version[member.version].members.append(member)
+            else:
+                self._rosters[member.model].outdated.append(member)
 
     def _scale(self, demands: Mapping[str, Demand], patience: float, now: float) -> None:
         standings = [self._standing(target, patience, now) for target in self._targets]

@@ -32,9 +32,6 @@ ray.util.placement_group([{"TPU": 4}], name="replica-gone-0badc0de-0", lifetime=
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with open_cluster(tmp_path_factory.mktemp("slices")) as opened:
-        opened.add_slice("east")
-        opened.add_slice("west")
-        opened.wait()
         yield opened
 
 
@@ -59,6 +56,22 @@ def held_slices(cluster):
     return sorted(cluster.hosts_of(g) for g in cluster.groups() if g["state"] == "CREATED")
 
 
+def test_two_slices_that_come_up_together_are_each_given_whole(cluster, deployment):
+    for _ in range(2):
+        deployment.client.submit("Hi", **ENDLESS)
+    deployment.blocked("chat", "No node has the accelerator TPU-V6E 4x4")
+    eventually(lambda: [group["state"] for group in cluster.groups()] == ["PENDING"] * 2)
+    # Enough for one reservation, and for no replica.
+    for name in ("east", "west"):
+        cluster.add_slice(name, hosts=[0, 1])
+    [scattered] = eventually(lambda: held_slices(cluster), 90)
+    assert sorted(scattered) == ["east-0", "east-1", "west-0", "west-1"]
+    for name in ("east", "west"):
+        cluster.add_slice(name, hosts=[2, 3])
+    deployment.ready(2)
+    assert (held_slices(cluster), len(cluster.groups())) == (WHOLE, 2)
+
+
 def test_two_slices_are_held_at_once_and_a_killed_workers_leaves_no_reservation(
     cluster, deployment
 ):
@@ -68,7 +81,7 @@ def test_two_slices_are_held_at_once_and_a_killed_workers_leaves_no_reservation(
     assert held_slices(cluster) == WHOLE
     assert {cluster.node_of(replica["pid"]) for replica in replicas} == {"east-0", "west-0"}
     [reservation] = eventually(lambda: [g for g in cluster.groups() if g["state"] == "PENDING"])
-    assert reservation["bundles"] == {"0": {"TPU-v6e-16-head": 1, "TPU": 4}}
+    assert (reservation["name"], reservation["bundles"]["0"]["TPU-v6e-16-head"]) == ("", 1)
 
     deployment.processes[-1].kill()
     eventually(lambda: len(cluster.groups()) == 2)
@@ -120,7 +133,8 @@ def test_a_slice_is_taken_once_its_last_host_has_joined_and_its_reservation_goes
     for _ in range(2):
         deployment.client.submit("Hi", **ENDLESS)
     deployment.ready(1)
-    eventually(lambda: [f"{missing[:4]}-0"] in held_slices(cluster))
+    deployment.blocked("chat", "held by replicas of chat")
+    assert sorted(group["state"] for group in cluster.groups()) == ["CREATED", "PENDING"]
     cluster.add_slice(missing[:4], hosts=[2])
     deployment.ready(2)
     assert (held_slices(cluster), len(cluster.groups())) == (WHOLE, 2)
