@@ -10,7 +10,7 @@ class Fleet:
         self.model = {"name": "m", "replicas": [], "blocked_reason": None} | figures
 
     async def get(self, _):
-        return httpx.Response(200, json={"models": [self.model]})
+        return httpx.Response(200, json={"models": [self.model], "workers_up": True})
 
 
 @pytest.mark.parametrize(("most", "can_run"), [(2, True), (0, False)])
