@@ -4,6 +4,8 @@ import argparse
 import json
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,9 @@ import httpx
 
 from benchmarks.chromium import chromium
 from benchmarks.dev_stack import dev_with
+from queue_service.local.ports import free_port
+
+_START_SECONDS = 120
 
 
 def _model(name: str, slots: int, **more: Any) -> dict[str, Any]:
@@ -42,13 +47,25 @@ def _start_batch(http: httpx.Client, lines: int, job: str) -> None:
     http.post("/v1/batches", json=order | {"input_file_id": file_id}).raise_for_status()
 
 
-def apply_load(http: httpx.Client, seconds: int) -> None:
+def _await_replica(http: httpx.Client) -> None:
+    until = time.monotonic() + _START_SECONDS
+    while time.monotonic() < until:
+        with suppress(httpx.HTTPError):
+            chat = http.get("/v1/fleet").raise_for_status().json()["models"][0]
+            if any(replica["state"] == "ready" for replica in chat["replicas"]):
+                return
+        time.sleep(0.2)
+    raise SystemExit(f"No replica was ready in {_START_SECONDS} s.")
+
+
+def _apply_load(http: httpx.Client, seconds: int) -> None:
     """A steady trickle with one rush in it, two batches, and a model that finds no GPU."""
-    batches = {seconds // 10: (12 * seconds, "nightly"), seconds // 2: (8 * seconds, "backfill")}
+    batches = {seconds // 8: (14 * seconds, "nightly"), seconds * 2 // 3: (9 * seconds, "backfill")}
+    _await_replica(http)
     began = time.monotonic()
     for second in range(seconds):
-        rush = math.exp(-(((second / seconds - 0.4) / 0.17) ** 2))
-        models = ["chat"] * round(22 + 85 * rush) + ["chat-large"] * 2
+        rush = math.exp(-(((second / seconds - 0.5) / 0.2) ** 2))
+        models = ["chat"] * round(20 + 92 * rush) + ["chat-large"] * 2
         envelopes = [_envelope(model, f"{second}-{n}") for n, model in enumerate(models)]
         http.post("/v1/requests", json=envelopes).raise_for_status()
         if second in batches:
@@ -56,7 +73,7 @@ def apply_load(http: httpx.Client, seconds: int) -> None:
         time.sleep(max(0, began + second + 1 - time.monotonic()))
 
 
-def take_picture(url: str, path: Path) -> None:
+def _take_picture(url: str, path: Path) -> None:
     with chromium() as browser:
         page = browser.new_page(viewport={"width": 1280, "height": 960}, device_scale_factor=1.5)
         page.goto(url)
@@ -72,10 +89,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=80, help="how long the load lasts")
     parser.add_argument("--output", type=Path, default=Path("docs/dashboard.png"))
     options = parser.parse_args()
-    with dev_with(SETTINGS) as facts:
-        with httpx.Client(base_url=facts["url"], timeout=30, trust_env=False) as http:
-            apply_load(http, options.seconds)
-        take_picture(facts["url"], options.output)
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    http = httpx.Client(base_url=url, timeout=30, trust_env=False)
+    with http, ThreadPoolExecutor() as threads:
+        # `dev` is not ready until it has given up on the GPU, and the charts would be flat so long.
+        load = threads.submit(_apply_load, http, options.seconds)
+        with dev_with(SETTINGS, f"--port={port}"):
+            load.result()
+            _take_picture(url, options.output)
     print(f"{options.output}: {options.output.stat().st_size / 1000:.0f} KB")
 
 

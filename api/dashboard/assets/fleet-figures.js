@@ -27,7 +27,9 @@ export function fleetFigures(fleet, models) {
 
 function longestWait(models) {
   const seconds = Math.max(0, ...models.map((model) => model.oldest_wait_seconds ?? 0));
-  return seconds ? `the oldest for ${duration(seconds)}` : "none is waiting for a turn";
+  const paused = sum(models, (model) => model.paused);
+  if (seconds) return `the oldest for ${duration(seconds)}`;
+  return paused ? `${count(paused)} paused` : "nothing waits";
 }
 
 function onKafka({ intake_lag: lag }) {

@@ -12,7 +12,7 @@ const MAX_PIPS = 24;
 const MAX_REPLICA_ROWS = 200;
 
 const POOLS = [
-  ["Pool", "", (pool) => pool.accelerator ?? "No accelerator"],
+  ["Pool", "", (pool) => pool.accelerator ?? "Needs no accelerator"],
   ["Ready", "number", (pool) => `${pool.ready} of ${pool.desired}`],
   ["Bounds", "number", (pool) => `${pool.min} to ${pool.max}`],
   ["Why", "prose", (pool) => withCode(pool.blocked_reason ?? pool.reason)],

@@ -48,7 +48,10 @@ export function requestPage({ id }, signal) {
 
   function draw() {
     const request = source.error ? null : source.data?.request;
-    const title = ["Request", request && requestBadge(request)];
+    const title = [
+      "Request",
+      h("span.actions", { role: "status" }, request && requestBadge(request)),
+    ];
     return [
       heading(title, [h("span.mono", id), copyButton("id", id)], request && action(request)),
       loaded(source, show),
@@ -109,7 +112,9 @@ function requestFacts(request) {
   const search = (name) =>
     request[name] && h("a", { href: href("requests", { [name]: request[name] }) }, request[name]);
   const tagHref = (key, value) =>
-    typeof value !== "object" && href("requests", { [`metadata.${key}`]: String(value) });
+    typeof value !== "object" &&
+    value !== "" &&
+    href("requests", { [`metadata.${key}`]: String(value) });
   const tokens = (value) => typeof value === "number" && count(value);
   return facts(
     ["Model", search("model")],

@@ -25,7 +25,7 @@ export function tryPage({ models }, signal) {
   const draw = () => [
     heading("Try it", "A prompt from here goes through the queue like any other request."),
     h(
-      "div.pair.top",
+      "div.pair.trial",
       promptForm(models, (fields) => act("Send", () => send(fields))),
       outcome(source),
     ),
