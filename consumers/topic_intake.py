@@ -29,6 +29,8 @@ from queue_service.settings import Settings
 from queue_service.turns import in_turns
 
 HOLD_SECONDS = 30
+CONFIRM_SECONDS = 5
+"""How often an idle intake makes sure that the ledger still has what it admitted."""
 
 Letter = tuple[ConsumerRecord, str]
 """A record that is no request, and the reason."""
@@ -54,6 +56,7 @@ class TopicIntake:
         self._throttle = None if is_promised else Throttle(settings, database, topic)
         self._reopen_at = math.inf
         self._stored: dict[Partition, Position] = {}
+        self._confirm_at = 0.0
 
     async def run(self) -> None:
         try:
@@ -94,8 +97,9 @@ class TopicIntake:
             self._hold(letters, reader, error)
         offsets = await reader.offsets()
         positions = {at: Position(generations[at], offset) for at, offset in offsets.items()}
-        if requests or positions != self._stored:
-            await admission.admit(self._database, requests, positions)
+        if requests or positions != self._stored or time.monotonic() > self._confirm_at:
+            await admission.admit(self._database, requests, positions, self._stored)
+            self._confirm_at = time.monotonic() + CONFIRM_SECONDS
         self._stored, self.admitted = positions, offsets
         if group and self._throttle:
             await self._throttle.apply(reader)

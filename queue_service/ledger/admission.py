@@ -8,7 +8,13 @@ from queue_service import ids, traceparent, tracing
 from queue_service.acceptance import Request
 from queue_service.kafka.topics import Partition, Position
 from queue_service.ledger import counters, endings, flows
-from queue_service.ledger.database import ADMISSION_LOCK, GROUP_BYTES, Database, columns
+from queue_service.ledger.database import (
+    ADMISSION_LOCK,
+    GROUP_BYTES,
+    Database,
+    LedgerUnavailableError,
+    columns,
+)
 from queue_service.ledger.labels import labels_of
 from queue_service.ledger.signals import announce
 from queue_service.tracing import Span
@@ -90,25 +96,41 @@ _FORESTALL = """
 """
 
 _MOVE = """
-    INSERT INTO ledger.positions AS p (topic, partition, generation, next_offset)
-    SELECT * FROM unnest($1::text[], $2::int[], $3::text[], $4::bigint[])
-    ON CONFLICT (topic, partition) DO UPDATE
-    SET generation = excluded.generation, next_offset = excluded.next_offset
-    WHERE (p.generation, p.next_offset) <> (excluded.generation, excluded.next_offset)
+    WITH given AS (
+        SELECT * FROM unnest($1::text[], $2::int[], $3::text[], $4::bigint[], $5::bigint[])
+             AS g (topic, partition, generation, next_offset, stored)
+    ), moved AS (
+        INSERT INTO ledger.positions AS p (topic, partition, generation, next_offset)
+        SELECT topic, partition, generation, next_offset FROM given
+        ON CONFLICT (topic, partition) DO UPDATE
+        SET generation = excluded.generation, next_offset = excluded.next_offset
+        WHERE (p.generation, p.next_offset) <> (excluded.generation, excluded.next_offset)
+    )
+    SELECT FROM given g LEFT JOIN ledger.positions p USING (topic, partition, generation)
+    WHERE g.stored > coalesce(p.next_offset, -1)
 """
+_WENT_BACK = "The ledger is behind where intake left it, as after a restore or a failover"
 
 
 async def admit(
-    database: Database, requests: Sequence[Request], positions: Mapping[Partition, Position]
+    database: Database,
+    requests: Sequence[Request],
+    positions: Mapping[Partition, Position],
+    stored: Mapping[Partition, Position] | None = None,
 ) -> None:
-    """Store the requests that are new. Of two with one id, the earlier in `requests` wins."""
+    """Store the requests that are new. Of two with one id, the earlier in `requests` wins.
+
+    `stored` is where the caller last put the positions. If the ledger has lost that, this raises.
+    """
     firsts = {request.id: request for request in reversed(requests)}
     # Partitions come one after the other; the queue should follow the order of arrival.
     ordered = sorted((r for r in requests if firsts[r.id] is r), key=lambda r: r.created_at)
     *earlier, last = _groups(ordered)
     for group in earlier:
-        await _admit_group(database, group, {})
-    await _admit_group(database, last, positions)
+        await _admit_group(database, group, [])
+    before = {at: position.offset for at, position in (stored or {}).items()}
+    moves = [(*at, to.generation, to.offset, before.get(at)) for at, to in positions.items()]
+    await _admit_group(database, last, moves)
 
 
 def _groups(requests: list[Request]) -> list[list[Request]]:
@@ -125,7 +147,7 @@ def _groups(requests: list[Request]) -> list[list[Request]]:
 
 
 async def _admit_group(
-    database: Database, requests: list[Request], positions: Mapping[Partition, Position]
+    database: Database, requests: list[Request], moves: list[tuple[Any, ...]]
 ) -> None:
     spans = [_begin_span(request) for request in requests] if tracing.is_on() else []
     if spans:
@@ -133,9 +155,8 @@ async def _admit_group(
     async with database.transaction(ADMISSION_LOCK) as connection:
         if requests:
             await _store(connection, requests)
-        if positions:
-            moves = ((*at, to.generation, to.offset) for at, to in positions.items())
-            await connection.execute(_MOVE, *columns(moves))
+        if moves and await connection.fetch(_MOVE, *columns(moves)):
+            raise LedgerUnavailableError(_WENT_BACK)
     for request, span in zip(requests, spans, strict=False):
         span.end(error=request.refusal.code if request.refusal else None)
 

@@ -12,6 +12,7 @@ from typing import Literal
 
 from queue_service.ledger import files, tallies
 from queue_service.ledger.batches import COLUMNS, Batch, to_batch
+from queue_service.ledger.claims import NEW_TOKEN
 from queue_service.ledger.counters import COUNTED
 from queue_service.ledger.database import Database
 from queue_service.ledger.outbox import DESTINATION
@@ -47,7 +48,7 @@ class Job:
 def _take(kind: Kind) -> str:
     return f"""
         UPDATE ledger.batches
-        SET claim = nextval('ledger.claim_tokens'), lease_until = now() + $1 * interval '1 second'
+        SET claim = {NEW_TOKEN}, lease_until = now() + $1 * interval '1 second'
         WHERE id = (
             SELECT id FROM ledger.batches
             WHERE ended_at IS NULL AND {_NEEDS[kind]} AND coalesce(lease_until < now(), true)

@@ -5,11 +5,11 @@ lease runs out, its claims are taken away and the requests go back to the queue 
 
 That decision can be wrong: the replica may be slow or cut off, not dead, and may go on generating.
 So time decides only who *should* run a request, never whose result counts. The fence does that.
-Each claim gets a token from a sequence, which never gives a number twice, and every write about a
-running request names its token in the WHERE clause. Once the claim has been taken away, the row has
-another token or none, and the late write matches nothing. Ending a request deletes its queue row
-in the statement that stores its result, so of any two writers only one finds the row. Generation
-may happen twice; a result can't.
+Each claim gets a token that is never given twice, and every write about a running request names its
+token in the WHERE clause. Once the claim has been taken away, the row has another token or none,
+and the late write matches nothing. Ending a request deletes its queue row in the statement that
+stores its result, so of any two writers only one finds the row. Generation may happen twice; a
+result can't.
 
 A reply can also be lost, so that the ledger has given a claim which the replica never saw. No lease
 would run out for that one. So each heartbeat reads the tokens that stand in the replica's name. The
@@ -29,6 +29,9 @@ from queue_service.ledger import checkpoints, flows
 from queue_service.ledger.database import Database, columns, fits, storable
 from queue_service.ledger.signals import announce
 from queue_service.tracing import Trail
+
+NEW_TOKEN = "(extract(epoch FROM now())::bigint << 28) + nextval('ledger.claim_tokens') % (1 << 28)"
+"""With the time in it, since a sequence goes back when a standby that lagged takes over."""
 
 ReplicaState = Literal["starting", "ready", "draining", "failed"]
 
@@ -91,7 +94,7 @@ _TAKE = f"""
         FROM next n JOIN ledger.requests r USING (seq)
     ), claimed AS (
         UPDATE ledger.queue q
-        SET claim = nextval('ledger.claim_tokens'), replica = $1, is_fresh = false,
+        SET claim = {NEW_TOKEN}, replica = $1, is_fresh = false,
             attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
         FROM sized s WHERE q.seq = s.seq AND s.fits
         RETURNING q.seq, q.flow, q.rank, q.claim, q.faults, q.losses, q.attempts, s.is_fresh,

@@ -2,9 +2,15 @@
 
 import json
 import subprocess
+import time
+from uuid import uuid4
 
 import pytest
 
+from queue_service.consumers import topic_intake
+from queue_service.consumers.claimant import Claimant
+from queue_service.ledger import claims, endings
+from queue_service.ledger.claims import Holder
 from queue_service.local import postgres_programs
 from queue_service.settings import parse_settings
 from tests.consumers.held import HeldEngine, add_replica, holds, queue_up
@@ -69,3 +75,34 @@ def test_a_restored_ledger_catches_up_from_kafka(
         calls[about] += 1
     assert [calls[handle.id] >= 2 for handle in (ended, running, later)] == [False, True, True]
     assert [len(each) for each in events.values()] == [1] * len(handles)
+
+
+def test_actors_that_outlive_a_restore_lose_no_request_and_mix_up_no_answers(
+    programs, new_service, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(topic_intake, "CONFIRM_SECONDS", 0.1)
+    service, dump = (
+        new_service(without=["replicas", "upkeep", "batches", "delivery"]),
+        tmp_path / "dump",
+    )
+    url = service.settings.postgres.url.get_secret_value()
+    eventually(lambda: len(service.sql("SELECT FROM ledger.positions")) == 6)
+    subprocess.run([programs / "pg_dump", "--format=custom", "-f", dump, url], check=True)
+    holder = Holder(id=uuid4(), name="survivor", model="chat", host="here", pid=1)
+
+    async def claim():
+        await claims.renew(service.database, holder, 600)
+        return await Claimant(service.database, holder).claim(1)
+
+    (forgotten,) = queue_up(service, "forgotten")
+    [before] = service.run(claim())
+    claimed_at = time.time()
+    # A token holds whole seconds, and no failover is quicker than that.
+    eventually(lambda: time.time() > claimed_at + 1)
+    subprocess.run([programs / "pg_restore", "--clean", "-1", "-d", url, dump], check=True)
+
+    path = f"/v1/requests/{forgotten.id}"
+    eventually(lambda: service.http.get(path).json().get("status") == "queued")
+    [after] = service.run(claim())
+    assert after.seq == before.seq
+    assert service.run(endings.finish(service.database, [endings.Ending(before, None, b"{}")])) == 0
