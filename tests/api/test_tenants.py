@@ -90,7 +90,9 @@ def test_these_tests_know_every_route():
         *(("DELETE", p) for p in (FILE, RESPONSE)),
         # These hold nothing of a tenant's.
         *(("GET", p) for p in ("/v1/models", "/v1/models/{name}", "/v1/fleet")),
-        *(("GET", p) for p in ("/healthz", "/readyz")),
+        *(("GET", p) for p in ("/healthz", "/readyz", "/v1/fleet/history")),
+        # The tests of usage and of metrics have the cases for these.
+        *(("GET", p) for p in ("/v1/usage", "/metrics")),
     }
 
 
