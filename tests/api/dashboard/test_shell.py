@@ -73,6 +73,11 @@ def test_a_chart_has_a_range_gaps_and_values_for_pointer_and_keyboard(service, n
     page.keyboard.press("ArrowRight")
     expect(backlog.get_by_role("slider")).to_have_attribute("aria-valuetext", re.compile("t 700$"))
 
+    crowd = {f"m{n}": history.Figures(1000 + n, 0, 1, 0, 0, 0) for n in range(7)}
+    service.run(history.add(service.database, first, 5, crowd))
+    page.get_by_label("Model", exact=True).select_option("")
+    expect(backlog.get_by_role("listitem")).to_contain_text(["m2", "m6", "past", "5 more"])
+
 
 @pytest.mark.parametrize(
     ("system", "own", "other"), [("light", LIGHT, DARK), ("dark", DARK, LIGHT)]

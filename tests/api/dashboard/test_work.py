@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from queue_service.engines.protocol import BadRequestError, Delta, Restart
 from queue_service.engines.simulated.model import expected_text
 from tests.api.dashboard.visitor import MARKUP
+from tests.api.streams import another_api
 from tests.batching import CHAT, as_file, line
 from tests.consumers.held import HeldEngine, add_replica
 from tests.service import eventually
@@ -178,6 +179,14 @@ def test_a_batch_shows_its_progress_and_is_cancelled_saved_and_retried(visitor):
     visitor.sees("Retry of")
     retry = page.url.rpartition("/")[2]
     assert visitor.http.get(f"/v1/batches/{retry}").json()["retry_of"] == batch
+
+
+def test_without_keys_a_file_is_saved_by_a_plain_link(service, new_visitor):
+    with another_api(service, auth="none") as api:
+        visitor = new_visitor(api.url)
+        visitor.http = api.http
+        visitor.page.goto(f"{api.url}/#/batches/{start_batch(visitor, as_file([line('a')]))}")
+        assert saved(visitor, "Output") == ["a"]
 
 
 def test_a_faulty_file_shows_its_faults(visitor):
