@@ -23,6 +23,7 @@ class ModelWatch:
         self._accelerated = {model.name for model in settings.models if model.accelerator}
         kept = {model.name for model in settings.models if model.replicas.min}
         self._may_idle = {model.name for model in settings.models if model.replicas.max} - kept
+        self._owed = {model.name for model in settings.models if model.replicas.initial}
         self._wanted_since: dict[str, tuple[int, float]] = {}
         self.any_ready = False
         self._states: dict[str, str] = {}
@@ -40,11 +41,10 @@ class ModelWatch:
         """
         if (response := await self._api.get("/v1/fleet")) is None:
             return False
-        fleet = response.json()
-        for model in fleet["models"]:
+        for model in response.json()["models"]:
             name = model["name"]
             replicas = [each for each in model["replicas"] if pids is None or each["pid"] in pids]
-            state = self._state(model, replicas, is_planned=fleet["workers_up"])
+            state = self._state(model, replicas)
             self.any_ready |= state == IDLE or any(each["state"] == "ready" for each in replicas)
             # A failed replica is `starting` again at each retry, which is no news.
             if self._states.get(name) != state and (state != STARTING or name not in self._states):
@@ -57,14 +57,13 @@ class ModelWatch:
             await asyncio.sleep(WATCH_SECONDS)
             await self.look()
 
-    def _state(
-        self, model: dict[str, Any], replicas: list[dict[str, Any]], is_planned: bool
-    ) -> str:
+    def _state(self, model: dict[str, Any], replicas: list[dict[str, Any]]) -> str:
         states, desired = [replica["state"] for replica in replicas], model["desired_replicas"]
         waited = self._seconds_at(model["name"], desired)
         if not desired and model["name"] in self._may_idle and not model["blocked_reason"]:
             # Before the first plan, a model with an `initial` count looks the same.
-            return IDLE if is_planned or waited > PLACING_SECONDS else STARTING
+            return STARTING if model["name"] in self._owed and waited < PLACING_SECONDS else IDLE
+        self._owed.discard(model["name"])
         if desired and states.count("ready") >= desired:
             return READY
         if errors := [replica["error"] for replica in replicas if replica["error"]]:

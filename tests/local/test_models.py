@@ -10,7 +10,7 @@ class Fleet:
         self.model = {"name": "m", "replicas": [], "blocked_reason": None} | figures
 
     async def get(self, _):
-        return httpx.Response(200, json={"models": [self.model], "workers_up": True})
+        return httpx.Response(200, json={"models": [self.model]})
 
 
 @pytest.mark.parametrize(("most", "can_run"), [(2, True), (0, False)])
@@ -19,3 +19,9 @@ async def test_a_model_that_has_scaled_to_zero_is_no_trouble(most, can_run):
     watch = ModelWatch(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
     assert await watch.look()
     assert (watch.any_ready, not watch.troubles) == (can_run, can_run)
+
+
+async def test_a_model_with_an_initial_count_is_not_idle_before_the_first_plan():
+    model = {"name": "m", "engine": "simulated", "replicas": {"min": 0, "max": 1, "initial": 1}}
+    watch = ModelWatch(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
+    assert not await watch.look()
