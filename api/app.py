@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from queue_service.api import (
+    envelope_routes,
     pause_routes,
     request_routes,
     schemas,
@@ -99,6 +100,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.allow_origins = settings.cors.allow_origins
     app.state.traffic = Traffic()
     app.include_router(request_routes.router)
+    app.include_router(envelope_routes.router)
     app.include_router(stream_routes.router)
     app.include_router(pause_routes.router)
     app.include_router(secret_routes.router)

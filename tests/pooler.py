@@ -11,42 +11,20 @@ import tempfile
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import filelock
-
 from queue_service.local import ports, postgres_programs
-from queue_service.local.folder import cache_folder
 from queue_service.local.ports import HOST
+from tests.debian import cached, unpack
 from tests.service import eventually
 
 
 def provide():
     if found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin"):
         return Path(found)
-    prefix = cache_folder() / "programs" / "pgbouncer"
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{prefix}.lock"):
-        if not prefix.exists():
-            assert shutil.which("apt-get"), "The tests need PgBouncer. Install it, on PATH."
-            with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
-                _unpack(Path(scratch)).rename(prefix)
-    return prefix / "usr" / "sbin" / "pgbouncer"
-
-
-def _unpack(scratch):
-    def output(*command):
-        return subprocess.check_output(command, cwd=scratch, text=True, timeout=300)
-
-    # With lists of its own, since the machine's may be empty and only root can fill them.
-    (scratch / "lists" / "partial").mkdir(parents=True)
-    own = ["-o", f"Dir::State::Lists={scratch}/lists", "-o", f"Dir::Cache={scratch}"]
-    own += ["-o", "APT::Sandbox::User=root"]
-    subprocess.run(["apt-get", *own, "-qq", "update"], timeout=300, capture_output=True)
-    needs = output("apt-cache", *own, "depends", "pgbouncer").split()
-    libraries = [name for name in needs if name.startswith(("libevent", "libc-ares", "libcares"))]
-    output("apt-get", *own, "-qq", "download", "pgbouncer", *libraries)
-    for package in scratch.glob("*.deb"):
-        output("dpkg-deb", "--extract", package, "root")
-    return scratch / "root"
+    libraries = ("libevent", "libc-ares", "libcares")
+    return (
+        cached("pgbouncer", lambda work: unpack(work, "pgbouncer", libraries))
+        / "usr/sbin/pgbouncer"
+    )
 
 
 class Pooler:

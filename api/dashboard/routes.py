@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from queue_service.api import envelope_routes
 from queue_service.api.dashboard.files import assets
 
 _POLICY = (
@@ -15,7 +14,6 @@ _TEXT_ONLY = f"{_POLICY}; require-trusted-types-for 'script'; trusted-types 'non
 _READ = ["GET", "HEAD"]
 
 router = APIRouter()
-router.include_router(envelope_routes.router)
 
 
 @router.api_route("/", methods=_READ, include_in_schema=False)

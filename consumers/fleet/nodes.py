@@ -133,7 +133,10 @@ def _nearest(accelerator: Accelerator, nodes: Sequence[Node]) -> str:
     node = next((n for n in nodes if covers(n.total, devices) and not n.is_draining), None)
     if node is None:
         kinds = sorted({kind for n in nodes if not n.is_draining and (kind := _kind(n))})
-        return f"The cluster's nodes have: {', '.join(kinds[:_LISTED_KINDS]) or 'no accelerator'}."
+        listed = ", ".join(kinds[:_LISTED_KINDS])
+        return (
+            f"The cluster's nodes have {listed}." if kinds else "The cluster has none of any type."
+        )
     if lacking := [k for k, n in needs(accelerator).items() if not covers(node.total, {k: n})]:
         return f"Those of its type have too little of the resource {', '.join(lacking)}."
     key = next(k for k, rule in selector(accelerator).items() if not matches({k: rule}, node))

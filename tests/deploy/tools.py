@@ -6,17 +6,14 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
-import tempfile
 import zipfile
 from pathlib import Path
 
-import filelock
 import yaml
 
 from queue_service.local import conda
-from queue_service.local.folder import cache_folder
+from tests.debian import cached, output, unpack
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -37,61 +34,33 @@ def kustomize():
 
 
 def promtool():
-    return shutil.which("promtool") or _cached("promtool", _unpack_promtool)
+    return shutil.which("promtool") or cached("promtool", _unpack_promtool)
 
 
 def definition(kind):
     module, path = DEFINITIONS[kind]
     name = f"{kind}-{module.partition('@')[2]}.json"
-    return json.loads(_cached(name, lambda work: _extract(module, path, work)).read_text())
+    return json.loads(cached(name, lambda work: _extract(module, path, work)).read_text())
 
 
 def from_conda(spec):
-    return Path(_run(sys.executable, "-m", conda.__name__, spec).strip())
-
-
-def _cached(name, make):
-    kept = cache_folder() / "deploy" / name
-    kept.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{kept}.lock"):
-        if not kept.exists():
-            with tempfile.TemporaryDirectory(dir=kept.parent) as work:
-                make(Path(work)).rename(kept)
-    return kept
+    return Path(output(sys.executable, "-m", conda.__name__, spec).strip())
 
 
 def _unpack_promtool(work):
-    """conda-forge's Prometheus lacks it. With package lists of its own, apt needs no root."""
-    if not shutil.which("apt-get"):
-        raise RuntimeError("Put Prometheus's `promtool` on PATH.")
-    (work / "lists/partial").mkdir(parents=True)
-    apt = ["apt-get", f"-oDir::State::Lists={work}/lists", f"-oDir::Cache={work}"]
-    _run(*apt, "update")
-    # Later releases give it a package of its own.
-    for package in ("prometheus", "promtool"):
-        _run(*apt, "download", package, cwd=work)
-        _run("dpkg-deb", "--extract", next(work.glob(f"{package}_*.deb")), work)
-        if (found := work / "usr/bin/promtool").exists():
-            return found
-    raise RuntimeError("No package has `promtool`. Put it on PATH.")
+    """conda-forge's Prometheus lacks it. Later releases of Debian give it a package of its own."""
+    return unpack(work, "prometheus", ("promtool",)) / "usr/bin/promtool"
 
 
 def _extract(module, path, work):
     go = shutil.which("go") or from_conda("go-nocgo") / "go"
     environment = os.environ | {"GOMODCACHE": str(work), "GOFLAGS": "-modcacherw"}
-    fetched = json.loads(_run(go, "mod", "download", "-json", module, cwd=work, env=environment))
+    fetched = json.loads(output(go, "mod", "download", "-json", module, cwd=work, env=environment))
     with zipfile.ZipFile(fetched["Zip"]) as archive:
         # The operator's enums have a bare `=`, to which YAML 1.1 gives a meaning.
         text = archive.read(f"{module}/{path}").replace(b"- =\n", b"- '='\n")
     (work / "found").write_text(json.dumps(yaml.load(text, yaml.CSafeLoader)))
     return work / "found"
-
-
-def _run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
-    if done.returncode:
-        raise RuntimeError(f"{command} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def test_a_selector_reads_as_rays_does_and_a_negation_passes_a_node_with_no_labe
 @pytest.mark.parametrize(
     ("wanted", "words"),
     [
-        ({"type": "H100"}, "The cluster's nodes have: 2 x L4."),
+        ({"type": "H100"}, "The cluster's nodes have 2 x L4."),
         ({"type": "L4", "count": 4}, "No node has the accelerator 4 x L4."),
         ({"type": "L4", "count": 4, "hosts": 2}, "needs 2 nodes"),
         ({"labels": {"zone": "b"}}, "have zone=a"),
