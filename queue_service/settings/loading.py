@@ -89,7 +89,8 @@ def _override(document: dict[str, Any], name: str, value: str) -> None:
                 node[key] = {}
             node = node[key]
         # The schema converts text to a field's type. Lists and engine arguments have none.
-        typed = value.startswith(("[", "{")) or "args" in steps
+        is_secret = steps[-1].endswith(("password", "api_key"))
+        typed = not is_secret and (value.startswith(("[", "{")) or "args" in steps)
         node[_key(node, steps[-1])] = yaml.safe_load(value) if typed else value
     except (LookupError, TypeError, ValueError):
         raise SettingsError(f"{name} names no place in the settings.") from None
