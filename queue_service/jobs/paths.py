@@ -1,6 +1,5 @@
 """Keep a job from writing over a file that it did not write."""
 
-import glob
 import itertools
 import shutil
 import sys
@@ -56,10 +55,3 @@ def set_aside(path: Path) -> Path:
     copy = next(other for other in map(path.with_name, names) if not other.exists())
     shutil.copy2(path, copy)
     return copy
-
-
-def remove_drafts(output: Path) -> None:
-    """Those that `rows.writing.atomic` was killed over. Only the journal's holder may."""
-    target = output.resolve()
-    for draft in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.part"):
-        draft.unlink(missing_ok=True)

@@ -23,6 +23,7 @@ from queue_service.jobs.request_lines import RequestLines
 from queue_service.jobs.spool import Spool
 from queue_service.jobs.summary import Summary
 from queue_service.rows.errors import TableError
+from queue_service.rows.writing import remove_drafts
 from queue_service.templates import TemplateError
 
 
@@ -119,7 +120,7 @@ class _Run:
 
     def _write(self, models: list[str | None], progress: Progress) -> Summary:
         output, summary = self.job.output, Summary(self.form.place)
-        paths.remove_drafts(output)
+        remove_drafts(output)
         if (stamp := paths.stamp(output)) and not self.journal.wrote(stamp):
             kept = paths.set_aside(output)
             progress.say(f"{output} is not as this job left it, so a copy is kept as {kept}.")

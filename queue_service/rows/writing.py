@@ -4,6 +4,7 @@ import codecs
 import csv
 import errno
 import gzip
+import hashlib
 import io
 import os
 import re
@@ -102,7 +103,21 @@ def _draft_for(path: Path) -> Path:
         raise TableError(f"{path} is {what}. Give a file's name for the output.")
     if not target.parent.is_dir():
         raise TableError(f"Can't write {path}: there is no folder {target.parent}.")
-    return target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.part")
+    return target.with_name(f"{_stem(target)}.{secrets.token_hex(4)}.part")
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that `atomic` was killed over. Only the one writer of `path` may."""
+    target = path.resolve()
+    for draft in target.parent.glob(f"{_stem(target)}.{'[0-9a-f]' * 8}.part"):
+        draft.unlink(missing_ok=True)
+
+
+def _stem(target: Path) -> str:
+    """The target's own name may be as long as any can be."""
+    if len(target.name) <= 48:
+        return f".{target.name}"
+    return f".{target.name[:32]}{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}"
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from queue_service.rows import parquet_reading, parquet_writing
 from queue_service.rows.errors import TableError
 from queue_service.rows.reading import open_table
 from queue_service.rows.values import plain
-from queue_service.rows.writing import atomic, check_output, open_writer
+from queue_service.rows.writing import atomic, check_output, open_writer, remove_drafts
 
 SUFFIXES = ["csv", "tsv.gz", "json", "ndjson.gz", "parquet", "parquet.gz"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -259,3 +259,11 @@ def test_memory_does_not_follow_the_size_of_the_file(tmp_path, suffix):
     finally:
         tracemalloc.stop()
     assert peak < 4 << 20
+
+
+def test_the_drafts_of_a_long_name_are_removed_and_those_of_a_similar_one_stay(tmp_path):
+    ours, theirs = (tmp_path / f"{'long' * 50}{end}.csv" for end in "ab")
+    with atomic(theirs), pytest.raises(TableError), atomic(ours):
+        remove_drafts(ours)
+        assert len(list(tmp_path.iterdir())) == 1
+    assert list(tmp_path.iterdir()) == [theirs]
