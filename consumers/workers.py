@@ -56,6 +56,9 @@ class _Workers:
                 asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
             with suppress(asyncio.CancelledError):
                 await leading
+            if drain_on_exit and self._leads:
+                with suppress(LedgerUnavailableError):  # Otherwise they go stale by themselves.
+                    await plans.publish(database, {})
         draining = drain_on_exit and self._leads
         log.info("stopping on a signal", actors="draining" if draining else "left as they are")
         while draining and await self._on_ray(self._fleet.dismiss):  # noqa: ASYNC110

@@ -21,6 +21,19 @@ from queue_service.local.ray_head import LOOPBACK_ENV, RayHead
 # Before any test imports Ray, which reads these once.
 os.environ.update(LOOPBACK_ENV)
 
+# Whole stacks, which take minutes a file. Left to the end, they would keep the other workers idle.
+SLOW = (
+    "tests/local",
+    "tests/chaos",
+    "tests/consumers/fleet",
+    "tests/packaging",
+    "tests/consumers/test_workers.py",
+)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+
 
 @pytest.fixture(scope="session")
 def docker_answers():

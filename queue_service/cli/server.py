@@ -81,7 +81,7 @@ def migrate(config: Config = None) -> None:
             print("The topics exist.")
         asyncio.run(fix_starts(settings))
     except LedgerUnavailableError as error:
-        raise CommandError(f"{error}. Check the settings under postgres.") from None
+        raise CommandError(f"{error}. Check postgres.url, and any postgres.direct_url.") from None
     except KafkaUnavailableError as error:
         raise CommandError(f"{error}. Check the settings under kafka.") from None
 
