@@ -263,7 +263,7 @@ def test_memory_does_not_follow_the_size_of_the_file(tmp_path, suffix):
 
 def test_the_drafts_of_a_long_name_are_removed_and_those_of_a_similar_one_stay(tmp_path):
     ours, theirs = (tmp_path / f"{'long' * 50}{end}.csv" for end in "ab")
-    with atomic(theirs), pytest.raises(TableError), atomic(ours):
+    with atomic(theirs), pytest.raises(FileNotFoundError), atomic(ours):
         remove_drafts(ours)
         assert len(list(tmp_path.iterdir())) == 1
     assert list(tmp_path.iterdir()) == [theirs]
