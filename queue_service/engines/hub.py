@@ -22,6 +22,8 @@ FIRST_PAUSE_SECONDS, LONGEST_BACKOFF_SECONDS, LONGEST_PAUSE_SECONDS = 1, 300, 36
 _SILENT_SECONDS = 60
 # The hub's own header, as in `"api";r=0;t=55`: none remain, for 55 seconds.
 _RESET = re.compile(r"\br=0\s*;\s*t=(\d{1,9})")
+# A mirror's user and password, a signed URL's query, and a token in a header that was refused.
+_CREDENTIALS = re.compile(r"(?<=://)[^\s/]+(?=@)|(?<=\w\?)\S+|(?<=Bearer )\S+")
 
 
 class LimitedError(Exception):
@@ -69,18 +71,19 @@ class Pause:
 def fetch(wanted: Wanted) -> Weights | float:
     """The weights, or the seconds for which the hub wants to be left alone."""
     try:
-        folder = Path(wanted.cache or constants.HF_HUB_CACHE).expanduser() / ".locks/queue-service"
+        cache = Path(wanted.cache or constants.HF_HUB_CACHE).expanduser()
+        folder, repository = cache / ".locks/queue-service", wanted.name.replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)
         pause = Pause(folder)
         _obey(pause)
         # The kernel frees this lock when its holder dies. The parent bounds the wait.
-        with FileLock(folder / f"{wanted.name.replace('/', '--')}.lock"):
+        with FileLock(folder / f"{repository}.lock"):
+            _sweep(cache, f"models--{repository}")
             return weights.find(wanted) or _download(wanted, pause)
     except WeightsError:
         raise
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
-        # A signed URL's query is a credential.
-        cause = re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", " ".join(str(error).split()))[:400]
+        cause = _CREDENTIALS.sub("…", " ".join(str(error).split()))[:400]
         raise WeightsError(
             f"Can't download the weights {wanted.name!r}. Check the name, the revision and the "
             "network, and set HF_TOKEN for a gated or private model. The cause: "
@@ -100,7 +103,6 @@ def _download(wanted: Wanted, pause: Pause) -> Weights | float:
     except LimitedError:
         return pause.seconds_left
     pause.forget()
-    _sweep(folder.parent.parent / "blobs")
     return found or Weights(str(folder), folder.name, is_from_hub=True)
 
 
@@ -126,9 +128,10 @@ def _obey(pause: Pause) -> None:
     )
 
 
-def _sweep(blobs: Path) -> None:
-    """Remove what killed downloads left of files that are now whole. It can be gigabytes."""
-    for part in blobs.glob("*.incomplete"):
-        if (blobs / part.name.partition(".")[0]).exists():
-            with suppress(OSError):
-                part.unlink()
+def _sweep(cache: Path, repository: str) -> None:
+    """Killed downloads leave gigabytes that can't be resumed, and the next may need the room."""
+    for part in (cache / repository / "blobs").glob("*.*.incomplete"):
+        # Another program that is writing the file holds the hub client's lock on it.
+        lock = cache / ".locks" / repository / f"{part.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):
+            part.unlink()

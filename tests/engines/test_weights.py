@@ -9,6 +9,7 @@ from email.utils import formatdate
 
 import psutil
 import pytest
+from filelock import FileLock
 
 from queue_service.engines import create_engine, downloads
 from queue_service.engines.hub import Pause
@@ -67,9 +68,15 @@ async def test_a_cancelled_download_is_killed_holds_nobody_up_and_leaves_no_wast
     assert find(WANTED) is None
     first.cancel()
     await eventually(lambda: not downloaders())
+    (waste,) = hub.cache.rglob("*.incomplete")
+    (strangers := waste.with_name("busy.1234.incomplete")).touch()
+    with FileLock(hub.cache / ".locks/models--org--name/busy.lock"):
+        second = asyncio.create_task(downloads.provide(WANTED))
+        await eventually(lambda: hub.downloads("model.safetensors") == 2)
+    assert not waste.exists()
     hub.flowing.set()
-    assert (await downloads.provide(WANTED)).version == hub.commit
-    assert not list(hub.cache.rglob("*.incomplete"))
+    assert (await second).version == hub.commit
+    assert list(hub.cache.rglob("*.incomplete")) == [strangers]
 
 
 async def test_a_download_ends_with_a_killed_replica(hub):
@@ -142,9 +149,13 @@ async def test_only_one_format_is_fetched_and_a_missing_shard_is_noticed(hub):
     assert find(WANTED) is None
 
 
-async def test_a_refusal_says_what_to_do(hub):
-    with pytest.raises(WeightsError, match=r"'org/absent'.*HF_TOKEN.*404"):
+async def test_a_refusal_says_what_to_do_and_shows_no_credential(hub, monkeypatch):
+    with pytest.raises(WeightsError, match="header") as of_token:
+        await downloads.provide(Wanted("org/absent", token="hidden\n"))
+    monkeypatch.setenv("HF_ENDPOINT", hub.env["HF_ENDPOINT"].replace("//", "//me:hidden@"))
+    with pytest.raises(WeightsError, match=r"'org/absent'.*HF_TOKEN.*404") as of_mirror:
         await downloads.provide(Wanted("org/absent"))
+    assert "hidden" not in f"{of_token.value}{of_mirror.value}"
 
 
 async def test_vllm_is_given_the_folder_of_the_pinned_commit_offline(hub, stand_in_vllm, tmp_path):
