@@ -20,6 +20,10 @@ class Document(BaseModel):
         if isinstance(data, dict):
             for key in data:
                 if key not in cls.__pydantic_fields__:
+                    # To YAML, `{password:x}` is a key with no value, which must not be shown.
+                    name, colon, _ = str(key).partition(":")
+                    if colon and data[key] is None and name in cls.__pydantic_fields__:
+                        raise ValueError(f"{name} needs a space after its colon")
                     raise ValueError(wording.unknown(cls.key_kind, key, cls.model_fields))
         return data
 

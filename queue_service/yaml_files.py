@@ -14,6 +14,7 @@ from queue_service import wording
 MAX_FILE_BYTES = 1 << 20
 _QUOTE_IT = 'A value that holds {{ … }} needs quotes around it, as in prompt: "{{ text }}"'
 _CUT_TEMPLATE = re.compile(r"[ \t]+#\{\{")
+_NAMES_A_VALUE = re.compile("constructor for the tag|undefined alias|undefined tag handle")
 
 
 class YamlFileError(ValueError):
@@ -85,9 +86,12 @@ def _hint(lines: list[str]) -> str:
 
 def _describe(error: yaml.MarkedYAMLError, path: Path, data: bytes) -> str:
     """Not str(error): that quotes the line, which may hold a password."""
+    problem = error.problem or ""
+    if _NAMES_A_VALUE.search(problem):
+        problem = "a value that starts with ! or * needs quotes around it"
     if error.problem_mark is None:
-        return f"{path} is not valid YAML: {error.problem}."
+        return f"{path} is not valid YAML: {problem}."
     number = error.problem_mark.line
     lines = data.decode(json.detect_encoding(data), "replace").splitlines()
     hint = _hint(["", *lines, ""][number : number + 2])
-    return f"{path}, line {number + 1} is not valid YAML: {error.problem}.{hint}"
+    return f"{path}, line {number + 1} is not valid YAML: {problem}.{hint}"

@@ -7,8 +7,13 @@ from queue_service.settings import Settings
 
 
 async def check_settings(settings: Settings, *, is_dev: bool) -> Findings:
-    whose = "Those of the running `dev`" if is_dev else "They"
-    yield ok("settings", f"{whose} load. Models: {listed(settings.model_names) or 'none'}.")
+    if settings.model_fields_set:
+        whose = "Those of the running `dev`" if is_dev else "They"
+        yield ok("settings", f"{whose} load. Models: {listed(settings.model_names) or 'none'}.")
+    else:
+        message = "None are given and no `dev` was found, so the defaults are checked."
+        remedy = "Give --config, or the --data-dir of a running `queue-service dev`."
+        yield warning("settings", message, remedy)
     for finding in _of_models(settings):
         yield finding
     if settings.auth == "none" and not is_dev:

@@ -6,7 +6,7 @@ every statement runs in a transaction that brings its settings along, and has no
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import asyncpg
 
@@ -65,16 +65,14 @@ class Connector:
             return connection
         self.is_pooler = True
         named = {"application_name": APPLICATION}
-        return await asyncpg.connect(
-            self._url, server_settings=named, connection_class=PooledConnection
-        )
+        return await _connect(self._url, server_settings=named, connection_class=PooledConnection)
 
 
 async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connection[Any] | None":
     """A session with these settings, or None if `url` is a pooler and so has none to give."""
     try:
         first = {"application_name": APPLICATION, **_MARK, **settings}
-        connection = await asyncpg.connect(url, server_settings=first)
+        connection = await _connect(url, server_settings=first)
     except asyncpg.ProtocolViolationError as error:
         if "startup parameter" in str(error):
             return None
@@ -88,3 +86,10 @@ async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connect
         raise
     connection.terminate()
     return None
+
+
+async def _connect(url: str, **options: Any) -> "asyncpg.Connection[Any]":
+    try:
+        return cast("asyncpg.Connection[Any]", await asyncpg.connect(url, **options))
+    except FileNotFoundError:  # OpenSSL's names no file.
+        raise OSError("the URL's sslrootcert, sslcert, sslkey or socket does not exist") from None

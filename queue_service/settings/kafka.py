@@ -1,11 +1,13 @@
 """How to reach Kafka, and the names of the topics."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from queue_service.validation import Document
 
+_SERVER = re.compile(r"(\[[^\]]+\]|[\w.-]+)(:(?P<port>[0-9]{1,5}))?")
 _SASL = ("sasl_mechanism", "sasl_username", "sasl_password")
 _TLS = ("ssl_ca_location", "ssl_certificate_location", "ssl_key_location", "ssl_key_password")
 
@@ -48,6 +50,17 @@ class KafkaSettings(Document):
     @classmethod
     def _join(cls, value: Any) -> Any:
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+    @field_validator("bootstrap_servers")
+    @classmethod
+    def _check_servers(cls, servers: str) -> str:
+        servers = servers.rstrip(", \r\n")
+        for server in servers.split(","):
+            if "://" in server:
+                raise ValueError("must be HOST:PORT with no scheme, which security_protocol gives")
+            if not (found := _SERVER.fullmatch(server.strip())) or int(found["port"] or 0) > 65535:
+                raise ValueError("must be HOST:PORT, or several with commas between")
+        return servers
 
     @model_validator(mode="after")
     def _check_security(self) -> Self:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from queue_service.settings import model_files
+from queue_service.settings import model_files, rayllm
 from queue_service.settings.service import Settings
 from queue_service.validation import describe
 from queue_service.yaml_files import YamlFileError, read_yaml
@@ -55,8 +56,17 @@ def _validate(document: dict[str, Any], origin: str, files: dict[int | str, Path
     try:
         return Settings.model_validate(present)
     except ValidationError as error:
-        faults = (f"\n  {describe(each, present)}{_source(each, files)}" for each in error.errors())
+        faults = (
+            f"\n  {describe(each, present)}{_hint(each)}{_source(each, files)}"
+            for each in error.errors()
+        )
         raise SettingsError(f"Bad settings in {origin}:{''.join(faults)}") from None
+
+
+def _hint(fault: ErrorDetails) -> str:
+    """Not converted, since YAML has already made 1.1 of `1.10`, and 8 of `010`."""
+    is_bare = fault["type"] == "string_type" and isinstance(fault["input"], int | float | date)
+    return " Put quotes around it." if is_bare else ""
 
 
 def _source(fault: ErrorDetails, files: dict[int | str, Path]) -> str:
@@ -73,6 +83,10 @@ def _read(path: Path) -> dict[str, Any]:
         raise SettingsError(str(error)) from None
     if not isinstance(document, dict):
         raise SettingsError(f"{path} must hold keys and values, such as `models:`.")
+    if rayllm.is_rayllm(document):
+        raise SettingsError(
+            f"{path} is a RayLLM model file. Name it in a settings file: `models: [{path.name}]`."
+        )
     return document
 
 

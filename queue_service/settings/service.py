@@ -1,7 +1,6 @@
 """The settings of the service as a whole."""
 
 import base64
-import binascii
 import re
 from typing import Annotated, Literal, Self
 
@@ -42,7 +41,7 @@ def _check_webhook_secret(secret: SecretStr) -> SecretStr:
     try:
         if prefix == "whsec" and base64.b64decode(encoded, validate=True):
             return secret
-    except binascii.Error:
+    except ValueError:
         pass
     raise ValueError("must be whsec_ and padded base64, such as `openssl rand -base64 32` prints")
 

@@ -88,6 +88,11 @@ async def test_every_part_that_is_down_is_named_and_no_secret_is(web):
     assert KEY not in repr(findings)
 
 
+async def test_having_no_settings_is_not_called_well():
+    findings = await examine(check_settings(parse_settings({}), is_dev=False))
+    assert "--config" in said(findings, "warning")["settings"]
+
+
 async def test_settings_that_load_and_are_unwise():
     idle = {"name": "idle", "weights": "w", "engine": "vllm", "replicas": 0}
     settings = parse_settings({"auth": "none", "models": [simulated(), idle]})

@@ -115,5 +115,7 @@ async def test_sslmode_and_its_friends_in_the_url(ledger_url):
         assert await ask(f"sslmode=verify-full&sslrootcert={files['ca']}&{own}") == 1
         with pytest.raises(LedgerUnavailableError, match="certificate verify failed"):
             await ask(f"sslmode=verify-full&sslrootcert={files['other']}&{own}")
+        with pytest.raises(LedgerUnavailableError, match=r"sslrootcert.*does not exist"):
+            await ask(f"sslmode=verify-full&sslrootcert={pooler.folder / 'absent.pem'}")
         with pytest.raises(LedgerUnavailableError, match="SSL required"):
             await ask("sslmode=disable")

@@ -75,8 +75,14 @@ def test_the_environment_overrides_any_scalar(load):
         ("# caf\xe9".encode("latin-1") + b"\n", {}, "Save it as UTF-8"),
         ("", {"QS_POSTGRES__ULR": "x"}, "postgres: Unknown key 'ulr'. Did you mean 'url'?"),
         (CLEAN, {"QS_MODELS__5__NAME": "x"}, "QS_MODELS__5__NAME names no place"),
+        ("models: [{name: a, weights: b, revision: 1.10}]", {}, "string. Put quotes around it."),
+        ("engine_config: {model_id: a}", {}, "is a RayLLM model file"),
+        ("tenants: {a: {webhook_secrets: [whsec_…]}}", {}, "must be whsec_ and padded base64"),
+        ("kafka: {bootstrap_servers: 'SASL_SSL://a:9092'}", {}, "with no scheme"),
+        ("kafka: {bootstrap_servers: 'a:9092 b:9092'}", {}, "with commas between"),
+        ("kafka: {bootstrap_servers: '[::1]:9092, b:90920'}", {}, "must be HOST:PORT"),
     ],
-    ids=range(12),
+    ids=range(18),
 )
 def test_an_error_names_its_cause(load, content, environ, said):
     with pytest.raises(SettingsError) as caught:
@@ -92,6 +98,10 @@ def test_an_error_names_its_cause(load, content, environ, said):
         "postgres: {url: 'postgresql://u:hidden/x@h:1/d'}",
         "postgres: {url: 'postgresql://u:1?hidden@h/d'}",
         "tenants: {a: {webhook_secrets: [hidden]}}",
+        "postgres: {url:postgresql://u:hidden@h/d}",
+        "kafka:\n  sasl_password: !hidden",
+        "kafka:\n  sasl_password: !hidden!x",
+        "kafka:\n  sasl_password: *hidden",
     ],
 )
 def test_an_error_shows_no_secret(load, content):
