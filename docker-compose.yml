@@ -18,7 +18,7 @@ x-service: &service
   restart: unless-stopped
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-  environment:
+  environment: &environment
     QS_CONFIG: /etc/queue-service/settings.yaml
     QS_KAFKA__BOOTSTRAP_SERVERS: kafka:19092
     QS_POSTGRES__URL: postgresql://queue_service@postgres:5432/queue_service
@@ -44,6 +44,13 @@ x-ray-node: &ray-node
   healthcheck:
     <<: *health
     test: [CMD, ray, health-check, --address=ray-head:6379]
+
+# Actors' lines go to the log of their node's container, whichever `workers` started them.
+x-worker-environment: &worker-environment
+  <<: *environment
+  RAY_LOG_TO_STDERR: "1"
+  RAY_BACKEND_LOG_LEVEL: warning
+  RAY_LOGGER_LEVEL: warning
 
 services:
   # Makes Postgres's password and Ray's token on the first start, so that neither has a default.
@@ -136,6 +143,7 @@ services:
 
   ray-worker:
     <<: *ray-node
+    environment: *worker-environment
     command: >
       ray start --block --address=ray-head:6379 --object-store-memory=268435456
       --labels=queue-service/node=cpu --disable-usage-stats
@@ -143,6 +151,7 @@ services:
   ray-gpu-worker:
     <<: *ray-node
     profiles: [gpu]
+    environment: *worker-environment
     build:
       <<: *build
       target: gpu

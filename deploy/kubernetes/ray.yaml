@@ -94,6 +94,11 @@ spec:
                   # On SIGTERM Ray marks the node as draining, and waits this long for the fleet to
                   # take its actors off. It must cover `workers.drain` and an engine's exit.
                   - &drain {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "50"}
+                  # Actors' lines go to the pod's log. Ray's copies end with the `workers` that
+                  # started the actor, and its files with the pod.
+                  - &to-pod-log {name: RAY_LOG_TO_STDERR, value: "1"}
+                  - &quiet-core {name: RAY_BACKEND_LOG_LEVEL, value: warning}
+                  - &quiet-agents {name: RAY_LOGGER_LEVEL, value: warning}
                   - &hub-token
                     name: HF_TOKEN
                     valueFrom:
@@ -211,6 +216,9 @@ spec:
               env:
                 - *no-reports
                 - *drain
+                - *to-pod-log
+                - *quiet-core
+                - *quiet-agents
                 - *hub-token
                 - name: NODE_IP
                   valueFrom:

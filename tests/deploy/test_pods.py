@@ -114,6 +114,12 @@ def test_a_node_has_the_time_to_drain(groups, pods, settings):
         assert settings.workers.drain + ENGINE_STOP_SECONDS < waits < grace, name
 
 
+def test_actors_lines_go_to_the_log_of_their_pod(groups, pods):
+    from ray._private.ray_constants import LOGGING_REDIRECT_STDERR_ENVIRONMENT_VARIABLE as SWITCH
+
+    assert {variables(pods[name]).get(SWITCH) for name in groups.keys() - {"head"}} == {"1"}
+
+
 def test_selectors_pick_the_pods_that_they_are_for(pods, groups, find):
     assert selected(pods, {"matchLabels": find("Service")["spec"]["selector"]}) == {"api"}
     assert selected(pods, find("PodMonitor")["spec"]["selector"]) == {"api"}

@@ -87,6 +87,8 @@ def test_rays_commands_parse_with_a_token_and_no_reports(services):
     assert cli.commands[name].make_context(name, arguments).params["address"]
     ours = [service for service in services.values() if "build" in service]
     assert {service["environment"]["RAY_AUTH_MODE"] for service in ours} == {"token"}
+    nodes = [service for name, service in services.items() if name.endswith("-worker")]
+    assert {node["environment"]["RAY_LOG_TO_STDERR"] for node in nodes} == {"1"}
 
 
 def test_each_image_is_a_stage_that_drops_root_and_copies_what_is_there(services):
