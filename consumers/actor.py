@@ -51,7 +51,7 @@ class Actor:
         loop, consumer = self._running.result()
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
         report = consumer.report() if isinstance(consumer, Replica) else _AT_WORK
-        return report | {"node": ray.get_runtime_context().get_node_id()}
+        return report | {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}
 
     def pool(self) -> Pool | None:
         """What another `workers` needs to start this version again."""

@@ -73,13 +73,17 @@ class Crew:
 
     def place(self) -> None:
         """Take each actor that has yet to be made one step towards its node."""
+        patience = self._settings.workers.patience
         unmade = [watch for watch in self._watches.values() if watch.actor is None]
         # A reservation would take the chosen hosts from under a group.
         is_pinning = any(watch.placement.pinned for watch in self._watches.values())
         for watch in unmade:
             placement = watch.placement
-            placement.seek(self.nodes, self._settings.workers.patience, may_reserve=not is_pinning)
-            watch.launch(self.nodes)
+            try:
+                placement.seek(self.nodes, patience, may_reserve=not is_pinning)
+                watch.launch(self.nodes)
+            except ValueError as error:
+                watch.member.crash(f"Ray refuses the replica: {error}")
             if placement.pinned:
                 is_pinning, self.nodes = True, self._without_ours(self.nodes)
                 for other in unmade:

@@ -22,9 +22,16 @@ _SPARE_SECONDS = 45
 @dataclass(frozen=True, slots=True)
 class _Handover:
     target: Target
+    version: str
+    """The target's own, or the one that it has fallen back on."""
     goal: int
+    failures: int
     nodes: Sequence[Node]
     until: float
+
+    def is_done(self, members: Sequence[Member]) -> bool:
+        has_failed = self.target.record.failures > self.failures
+        return has_failed or _placed(members, self.version) >= min(self.goal, self.target.desired)
 
 
 class Handovers:
@@ -49,14 +56,19 @@ class Handovers:
         if now > self._open.until:
             # Somebody outside the fleet has taken the room. The wait begins again.
             target.record.short_since, self._open = now, None
-        elif target.placed >= min(self._open.goal, target.desired) or target.record.rests_until:
+        elif self._open.is_done(members):
             self._open = None
+
+    @property
+    def receiver(self) -> Target | None:
+        """The pool that room is being made for."""
+        return self._open.target if self._open else None
 
     def holds_back(self, pool: Pool | None) -> bool:
         """Whether a pool must not ask for a replica, as Ray might give it the room being made."""
         if self._open is None or pool is None or (wanted := pool.model.accelerator) is None:
             return False
-        is_rival = pool.version != self._open.target.pool.version
+        is_rival = pool.version != self._open.version
         return is_rival and bool(suitable(wanted, self._open.nodes))
 
     def begin(
@@ -84,25 +96,35 @@ class Handovers:
         # The model that has gone longest without a replica comes first.
         for model in sorted(rosters, key=lambda model: self._placed_at.get(model, -math.inf)):
             for target in rosters[model].targets:
-                seeker = self._seeker(rosters[model], target, patience, now)
-                donors, gained = rationing.make_room(seeker, scene) if seeker else ([], 0)
+                # Nothing that works is taken down for a version that has just failed.
+                pool = target.fallback if rosters[model].is_broken(target) else target.pool
+                seeker = pool and self._seeker(rosters[model], target, pool, patience, now)
+                if not (pool and seeker):
+                    continue
+                donors, gained = rationing.make_room(seeker, scene)
                 if donors:
-                    freed = [n for n in nodes if any(n.id in donor.holds for donor in donors)]
-                    until = now + self._rules.drain + _SPARE_SECONDS
-                    self._open = _Handover(target, target.placed + gained, freed, until)
+                    self._open = _Handover(
+                        target=target,
+                        version=pool.version,
+                        goal=_placed(members, pool.version) + gained,
+                        failures=target.record.failures,
+                        nodes=[n for n in nodes if any(n.id in donor.holds for donor in donors)],
+                        until=now + self._rules.drain + _SPARE_SECONDS,
+                    )
                     return [(donor, f"{model} needs its accelerators") for donor in donors]
+                scene = rationing.keep_place(seeker, scene)
         return []
 
     def _seeker(
-        self, roster: Roster, target: Target, patience: float, now: float
+        self, roster: Roster, target: Target, pool: Pool, patience: float, now: float
     ) -> rationing.Seeker | None:
-        model = target.pool.model
+        model = pool.model
         waiting = sum(
             member.state == "waiting" and now - member.created_at > PLACING_SECONDS
-            for member in target.members
+            for member in (*target.members, *roster.outdated)
+            if member.version == pool.version
         )
-        # Nothing that works is taken down for a version that has just failed.
-        if not waiting or model.accelerator is None or roster.rollout_error:
+        if not waiting or model.accelerator is None:
             return None
         return rationing.Seeker(
             model=model.name,
@@ -113,3 +135,7 @@ class Handovers:
             outdated=set(roster.outdated),
             replaceable=roster.replaceable(target),
         )
+
+
+def _placed(members: Sequence[Member], version: str) -> int:
+    return sum(member.is_placed for member in members if member.version == version)

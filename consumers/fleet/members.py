@@ -12,6 +12,7 @@ from queue_service.consumers.fleet.posts import Pool
 State = Literal["waiting", "starting", "ready", "failed", "draining"]
 
 _STARTS_TO_GIVE_UP = 3
+_DIES = "The replica's process keeps dying while its engine starts. The node may lack memory."
 _REST_SECONDS = (10, 300)
 """The first and the longest time before a replica that gave up is replaced."""
 _WORTH: dict[State, int] = {"draining": 0, "waiting": 1, "failed": 2, "starting": 3, "ready": 4}
@@ -34,7 +35,9 @@ class Member:
     error: str | None = None
     failed_starts: int = 0
     has_crashed: bool = False
-    """Its actor can't be made, so it won't try again by itself."""
+    """Its actor can't be made, or keeps dying before it is ready."""
+    _starting_pid: int | None = None
+    _deaths: int = 0
 
     @property
     def is_placed(self) -> bool:
@@ -53,6 +56,17 @@ class Member:
     def gives_up(self) -> bool:
         """An engine that can't start must not keep accelerators from the others."""
         return self.has_crashed or (bool(self.holds) and self.failed_starts >= _STARTS_TO_GIVE_UP)
+
+    def crash(self, cause: str) -> None:
+        self.state, self.error, self.has_crashed = "failed", cause, True
+
+    def note_process(self, pid: int | None, *, is_starting: bool) -> None:
+        """Ray would restart it for ever, and each new process knows of no failed start."""
+        has_died = self._starting_pid not in (None, pid)
+        self._deaths = self._deaths + has_died if is_starting else 0
+        self._starting_pid = pid if is_starting else None
+        if self._deaths >= _STARTS_TO_GIVE_UP:
+            self.crash(_DIES)
 
 
 def count(members: Sequence[Member], state: State) -> int:
@@ -84,6 +98,8 @@ class Record:
         for _ in (member for member in members if member.gives_up):
             self.failures += 1
             self.rests_until.append(now + backoff(self.failures, *_REST_SECONDS))
+
+    def observe_room(self, members: Sequence[Member], desired: int, now: float) -> None:
         if sum(member.is_placed for member in members) >= desired:
             self.short_since = None
         elif self.short_since is None and count(members, "waiting"):

@@ -1,12 +1,12 @@
 """Which replicas give up their accelerators when there are too few. Nothing here touches Ray.
 
-Ray serves whoever asked first, and never takes anything back. So a model with an endless backlog
-would keep the others out for ever, and a full cluster could never roll.
+Ray gives what is free to anybody who asks, and never takes it back. So a model with an endless
+backlog would keep the others out for ever, and a full cluster could never roll.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 
 from queue_service.consumers.fleet.members import Member
@@ -50,6 +50,9 @@ class Scene:
     """Each model's `min`, over its pools."""
     turn: float | None
     now: float
+    promised: frozenset[str] = frozenset()
+    """Nodes where no turn ends, as a pool that is ahead in line waits for several to end."""
+    are_turns_over: bool = False
 
 
 def make_room(seeker: Seeker, scene: Scene) -> tuple[list[Member], int]:
@@ -59,6 +62,18 @@ def make_room(seeker: Seeker, scene: Scene) -> tuple[list[Member], int]:
     while search.gained < seeker.waiting and search.clear_one_of(places):
         pass
     return search.donors, search.gained
+
+
+def keep_place(seeker: Seeker, scene: Scene) -> Scene:
+    """The scene for those behind a seeker that got no room.
+
+    Smaller replicas would take each turn as it ends, so that a large one never found enough over.
+    """
+    is_served = any(m.is_placed and m.model == seeker.model for m in scene.members)
+    if is_served or not make_room(seeker, replace(scene, are_turns_over=True))[0]:
+        return scene
+    usable = (node.id for site in sites(seeker.accelerator, scene.nodes) for node in site)
+    return replace(scene, promised=scene.promised.union(usable))
 
 
 class _Search:
@@ -159,6 +174,10 @@ class _Search:
 
     def _had_its_turn(self, donor: Member) -> bool:
         """Unless it is set, a turn is long enough for loading to take a tenth of the time."""
+        if not self._scene.promised.isdisjoint(donor.holds):
+            return False
+        if self._scene.are_turns_over:
+            return True
         if donor.ready_at is None or donor.placed_at is None:
             return False
         loading = donor.ready_at - donor.placed_at

@@ -20,10 +20,11 @@ class Reporter:
         labels: Mapping[str, str],
         *,
         are_nodes_coming: bool,
+        receiver: Target | None,
         now: float,
     ) -> None:
         self._members, self._cluster, self._labels = members, cluster, labels
-        self._are_nodes_coming, self._now = are_nodes_coming, now
+        self._are_nodes_coming, self._receiver, self._now = are_nodes_coming, receiver, now
 
     def plan(self, roster: Roster) -> ModelPlan:
         return ModelPlan(
@@ -55,7 +56,7 @@ class Reporter:
         if accelerator is None:
             has_node = any(nodes.matches(self._labels, node) for node in self._cluster)
             return None if has_node else "No node has the labels in the setting ray.labels."
-        if target.record.short_for(self._now) < PLACING_SECONDS:
+        if target is self._receiver or target.record.short_for(self._now) < PLACING_SECONDS:
             return None
         lack = nodes.shortfall(accelerator, self._cluster)
         if lack is None and not any(member.state == "waiting" for member in target.members):

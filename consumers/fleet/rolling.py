@@ -5,6 +5,7 @@ place, so a version that can't start takes nothing away.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from queue_service.consumers.fleet.members import Member, Record, count
@@ -15,7 +16,7 @@ _MOST_WAITING = 64
 """Of one pool. Each is a placement group, which is looked at in every round."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Target:
     """A pool of the settings, and the replicas of its version."""
 
@@ -24,6 +25,10 @@ class Target:
     desired: int = 0
     reason: str = ""
     members: list[Member] = field(default_factory=list)
+    is_stuck: bool = False
+    """It gets no nodes, or its starts fail."""
+    fallback: Pool | None = None
+    """The last outdated version that was seen to serve for it, until the new one has taken over."""
 
     @property
     def ready(self) -> int:
@@ -32,6 +37,10 @@ class Target:
     @property
     def placed(self) -> int:
         return sum(member.is_placed for member in self.members)
+
+    @property
+    def missing(self) -> int:
+        return max(self.desired - self.ready, 0)
 
     @property
     def step(self) -> int:
@@ -51,18 +60,15 @@ class Roster:
 
     targets: list[Target] = field(default_factory=list)
     outdated: list[Member] = field(default_factory=list)
-    fallback: Pool | None = None
-    """The last outdated version that was seen to serve, until the new one has taken over."""
 
     @property
     def rollout_error(self) -> str | None:
-        errors = (t.record.error for t in self.targets if t.desired and t.record.error)
-        return next(errors, None) if self.fallback or self.outdated else None
+        errors = (target.record.error for target in self.targets if self.is_broken(target))
+        return next(errors, None)
 
-    @property
-    def uncovered(self) -> int:
-        """How many of the desired replicas are not both new and ready."""
-        return sum(max(target.desired - target.ready, 0) for target in self.targets)
+    def is_broken(self, target: Target) -> bool:
+        """Whether a pool's new version fails, where there is an old one."""
+        return bool(target.desired and target.record.error and (target.fallback or self.outdated))
 
     def replaced_by(self, target: Target) -> list[Member]:
         """The outdated replicas that count with one pool."""
@@ -70,49 +76,63 @@ class Roster:
 
     def replaceable(self, target: Target) -> int:
         """How many outdated replicas may go ahead of their heirs, for want of room."""
-        return 0 if self.rollout_error else max(target.step - (target.placed - target.ready), 0)
+        # A backlog can make `desired` many times what the cluster holds.
+        share = math.ceil((target.placed + len(self.outdated)) * _SHARE_AT_ONCE)
+        starting = target.placed - target.ready
+        return 0 if self.rollout_error else max(min(target.step, share) - starting, 0)
 
     def moves(self) -> Moves:
-        self._remember()
-        moves = Moves()
-        kept = self._keep_outdated(moves)
+        moves, stand_ins = Moves(), self._stand_ins()
+        kept = [member for members in stand_ins.values() for member in members]
+        moves.retire += set(self.outdated) - set(kept)
+        for target, members in stand_ins.items():
+            if target.fallback and self.is_broken(target):
+                room = _MOST_WAITING - count(members, "waiting")
+                moves.start += [target.fallback] * min(target.missing - len(members), room)
         # The old version gets its accelerators back before the new one is tried again.
         may_start = not (moves.start or count(kept, "waiting"))
-        for target in self.targets:
-            standing_in = len(set(kept) & set(self.replaced_by(target)))
-            _resize(target, standing_in, moves, may_start=may_start or not target.record.error)
+        for target, members in stand_ins.items():
+            _resize(target, len(members), moves, may_start=may_start or not target.record.error)
         return moves
 
     def _heir(self, member: Member) -> Target | None:
-        had = member.pool.model.accelerator if member.pool else None
-
         def likeness(target: Target) -> tuple[bool, bool, bool]:
-            model = target.pool.model
-            return model.replicas.max > 0, model.accelerator == had, not target.record.has_served
+            may_run = target.pool.model.replicas.max > 0
+            return may_run, _is_like(member, target), not target.record.has_served
 
         return max(self.targets, key=likeness, default=None)
 
-    def _remember(self) -> None:
-        if any(target.desired for target in self.targets) and not self.uncovered:
-            self.fallback = None
-        elif served := next((m.pool for m in self.outdated if m.state == "ready" and m.pool), None):
-            self.fallback = served
+    def _stand_ins(self) -> dict[Target, list[Member]]:
+        """The outdated replicas that stay, by the pool whose missing ones they stand in for."""
+        found: dict[Target, list[Member]] = {}
+        spare: list[Member] = []
+        for target in self.targets:
+            old = sorted(self.replaced_by(target), key=lambda member: member.worth, reverse=True)
+            _remember(target, old)
+            may_wait = self.is_broken(target)
+            useful = [m for m in old if not m.gives_up and (m.is_placed or may_wait)]
+            found[target] = useful[: target.missing]
+            spare += (member for member in useful[target.missing :] if member.is_placed)
+        for target, own in found.items():
+            # A pool that may never fill must not keep another's old version alive for ever.
+            fitting = [m for m in spare if not target.is_stuck or _is_like(m, target)]
+            lent = set(fitting[: target.missing - len(own)])
+            own += lent
+            spare = [member for member in spare if member not in lent]
+        return found
 
-    def _keep_outdated(self, moves: Moves) -> list[Member]:
-        restored = self.fallback if self.rollout_error else None
-        useful = [
-            member
-            for member in self.outdated
-            if not member.gives_up and (member.state != "waiting" or restored)
-        ]
-        kept = sorted(useful, key=lambda member: member.worth, reverse=True)[: self.uncovered]
-        moves.retire += set(self.outdated) - set(kept)
-        if any(member.gives_up for member in self.outdated):
-            self.fallback = None
-        elif restored:
-            room = _MOST_WAITING - count(kept, "waiting")
-            moves.start += [restored] * min(self.uncovered - len(kept), room)
-        return kept
+
+def _is_like(member: Member, target: Target) -> bool:
+    had = member.pool.model.accelerator if member.pool else None
+    return had == target.pool.model.accelerator
+
+
+def _remember(target: Target, old: Sequence[Member]) -> None:
+    has_taken_over = target.ready and not (old and target.missing)
+    if has_taken_over or any(member.gives_up for member in old):
+        target.fallback = None
+    elif served := next((m.pool for m in old if m.state == "ready" and m.pool), None):
+        target.fallback = served
 
 
 def _resize(target: Target, standing_in: int, moves: Moves, *, may_start: bool) -> None:

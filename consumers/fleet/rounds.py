@@ -76,6 +76,7 @@ class Fleet:
             self._crew.nodes,
             self._settings.ray.labels,
             are_nodes_coming=are_nodes_coming,
+            receiver=self._handovers.receiver,
             now=now,
         )
         return {model: reporter.plan(roster) for model, roster in self._rosters.items()}
@@ -90,24 +91,31 @@ class Fleet:
                 del self._rosters[model]
         for member in (m for m in self._crew.members if m.model and m.state != "draining"):
             if member.version in by_version:
+                # One that another `workers` left waiting has no actor yet that could say.
+                member.pool = by_version[member.version].pool
                 by_version[member.version].members.append(member)
             else:
                 self._rosters[member.model].outdated.append(member)
 
     def _scale(self, demands: Mapping[str, Demand], patience: float, now: float) -> None:
-        standings = [self._standing(target, patience, now) for target in self._targets]
+        for target in self._targets:
+            record = target.record
+            target.is_stuck = record.error is not None or record.short_for(now) >= patience
+        standings = [self._standing(target) for target in self._targets]
         decisions = self._scaler.decide(demands, standings, now)
         for target, decision in zip(self._targets, decisions, strict=True):
             target.desired, target.reason = decision.count, decision.reason
             target.record.observe(target.members, target.desired, now)
+            roster = self._rosters[target.pool.model.name]
+            old = roster.replaced_by(target) if roster.is_broken(target) else []
+            target.record.observe_room(target.members + old, target.desired, now)
 
-    def _standing(self, target: Target, patience: float, now: float) -> Standing:
+    def _standing(self, target: Target) -> Standing:
         old = self._rosters[target.pool.model.name].replaced_by(target)
-        is_stuck = target.record.error is not None or target.record.short_for(now) >= patience
         return Standing(
             existing=max(len(target.members), target.ready + len(old)),
             ready=target.ready + count(old, "ready"),
-            is_stuck=is_stuck,
+            is_stuck=target.is_stuck,
         )
 
     def _hand_over(self, demands: Mapping[str, Demand], patience: float, now: float) -> None:
@@ -126,6 +134,7 @@ class Fleet:
             for member in moves.retire:
                 cause = member.error if member.gives_up else None
                 self._crew.retire(member, cause or "it is no longer wanted")
+            is_on_trial = any(target.fallback for target in roster.targets)
             for pool in moves.start[:_STARTS_A_ROUND]:
                 if not self._handovers.holds_back(pool):
-                    self._crew.start_replica(pool, is_on_trial=roster.fallback is not None)
+                    self._crew.start_replica(pool, is_on_trial=is_on_trial)

@@ -23,6 +23,7 @@ _ENGINE_STOP_SECONDS = 15
 _SILENT_LEASES = 3
 _UNHEARD_LEASES = 12
 _INTRODUCTION_SECONDS = 10
+_UNREADY = ("starting", "failed")
 
 log = structlog.get_logger()
 
@@ -71,6 +72,8 @@ class Watch:
         """Why it must be killed. Ray restarts an actor that dies, but not one that hangs."""
         if self.member.state == "draining":
             return "it has drained" if self._has_stopped() else None
+        if self.member.has_crashed:
+            return None
         if self.member.state == "waiting" and not self._find_place():
             return "its hosts went to another" if self.placement.is_stale else None
         if self._ping is None or _is_over(self._ping):
@@ -122,7 +125,7 @@ class Watch:
         except RayError as error:
             member.state = "starting"
             if cause := _why_unmade(error):
-                member.state, member.error, member.has_crashed = "failed", cause, True
+                member.crash(cause)
             return True
         if report is None:
             return False
@@ -130,6 +133,7 @@ class Watch:
         member.state = "starting" if report["state"] == "draining" else report["state"]
         member.in_flight, member.error = report["in_flight"], report["error"]
         member.failed_starts = report["failed_starts"]
+        member.note_process(report.get("pid"), is_starting=report["state"] in _UNREADY)
         if member.state == "ready" and member.ready_at is None:
             member.ready_at = time.monotonic()
             member.placed_at = member.ready_at - report["start_seconds"]

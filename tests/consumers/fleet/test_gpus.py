@@ -18,6 +18,7 @@ MODELS = [
     pool("wide", {"type": "H100", "count": 4, "hosts": 2}),
     pool("absent", {"type": "B200"}),
     pool("broken", {"type": "L4"}, faults={"start_error": "No memory for the cache."}),
+    pool("refused", {"type": "L4", "cpus": 0.00001}),
     pool("first", {"type": "A10G"}),
     pool("second", {"type": "A10G"}),
     pool("any-l4", {"type": "L4"}),
@@ -89,6 +90,13 @@ def test_an_engine_that_cannot_start_gives_its_accelerator_back(cluster, deploym
     eventually(lambda: cluster.groups() == [])
     assert "No memory for the cache." in deployment.service.model("broken")["blocked_reason"]
     assert (handle.status().status, handle.status().attempts) == ("queued", 0)
+
+
+def test_a_replica_that_ray_refuses_says_why_and_stops_no_other(cluster, deployment):
+    deployment.client.submit("Hi", model="refused")
+    deployment.blocked("refused", "cannot go beyond 0.0001")
+    eventually(lambda: cluster.groups() == [])
+    assert deployment.processes[-1].poll() is None
 
 
 def test_two_models_with_endless_work_take_turns_on_one_gpu(deployment):

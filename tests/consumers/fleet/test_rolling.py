@@ -46,7 +46,7 @@ def test_a_rollout_never_has_fewer_ready_nor_a_quarter_more_than_desired(desired
         everyone = target.members + roster.outdated
         assert count(everyone, "ready") == desired
         assert len(everyone) <= desired + (desired + 3) // 4
-    assert (roster.outdated, roster.fallback, target.ready) == ([], None, desired)
+    assert (roster.outdated, target.fallback, target.ready) == ([], None, desired)
 
 
 def test_while_the_new_version_is_broken_the_old_one_scales_and_one_trial_is_made_at_a_time():
@@ -54,7 +54,7 @@ def test_while_the_new_version_is_broken_the_old_one_scales_and_one_trial_is_mad
     [target] = roster.targets
     step(roster)
     [trial] = target.members
-    trial.state, trial.error, trial.has_crashed = "failed", "No memory.", True
+    trial.crash("No memory.")
     assert step(roster).retire == [trial]
     assert (roster.rollout_error, roster.replaceable(target)) == ("No memory.", 0)
 
@@ -73,7 +73,7 @@ def test_an_old_version_that_no_longer_starts_is_not_started_for_ever():
     roster = rolling(1)
     step(roster)
     for each in (*roster.targets[0].members, *roster.outdated):
-        each.state, each.error, each.has_crashed = "failed", "Gone.", True
+        each.crash("Gone.")
     assert [step(roster, now).start for now in (0, 1, 11)] == [[], [], [NEW]]
 
 
@@ -85,3 +85,13 @@ def test_a_model_that_the_settings_have_lost_keeps_no_replica():
 def test_a_large_pool_asks_for_its_nodes_in_parts():
     target = Target(NEW, desired=500, members=[member(NEW, "waiting") for _ in range(60)])
     assert len(Roster([target]).moves().start) == 4
+
+
+def test_a_replica_gives_up_when_its_process_dies_three_times_in_a_row_while_it_starts():
+    replica = member(NEW, "starting")
+    for pid, is_starting in enumerate([True, True, True, False, True, True, True]):
+        replica.note_process(pid, is_starting=is_starting)
+        replica.note_process(pid, is_starting=is_starting)
+    assert not replica.gives_up
+    replica.note_process(9, is_starting=True)
+    assert (replica.gives_up, replica.state) == (True, "failed")
