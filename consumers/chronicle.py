@@ -27,6 +27,7 @@ class _Reading:
     ready: Counter[str]
     admitted: Counter[str]
     ended: Counter[str]
+    """By replicas. A cancel or an expiry is no throughput."""
     tokens: Counter[str]
 
 
@@ -62,7 +63,7 @@ async def keep_history(database: Database) -> None:
 async def _read(database: Database) -> _Reading:
     at, ended, tokens = await vitals.clock(database), Counter[str](), Counter[str]()
     for total in await usage.totals(database):
-        ended[total.model] += sum(getattr(total, status) for status in usage.ENDINGS)
+        ended[total.model] += total.succeeded + total.failed
         tokens[total.model] += total.input_tokens + total.output_tokens
     return _Reading(
         at=at,

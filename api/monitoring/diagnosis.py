@@ -171,9 +171,11 @@ def _trend(case: Case) -> str:
     if not pace.arriving:
         flow = f"{ending} requests a second end"
     if pace.is_losing:
-        return f"The backlog grows: {flow}."
+        return f"Replicas fall behind: {flow}."
     if (eta := pace.seconds_to_clear(case.runnable + case.running)) is not None:
-        return f"The backlog shrinks, and will be gone in about {wording.duration(eta)}: {flow}."
+        # A load that has only just begun can't be told from a burst yet.
+        lead = "The backlog shrinks, and" if pace.arriving else "If no more arrive, the backlog"
+        return f"{lead} will be gone in about {wording.duration(eta)}: {flow}."
     if pace.ending:
         return f"The backlog holds steady: {flow}."
     return "Replicas are at work, and no rate has been measured yet."

@@ -11,6 +11,8 @@ PACE_SECONDS = 65
 """A minute, and the step that is under way."""
 
 _NOISE = 0.05
+_STREAK = 3
+"""Arrivals in this many steps running are no burst, which may straddle two."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +22,7 @@ class Pace:
     arriving: float = 0
     """Those that keep coming. A burst does not."""
     ending: float = 0
-    """While there was work."""
+    """Those that replicas ended, while they had work."""
 
     @property
     def is_losing(self) -> bool:
@@ -32,11 +34,17 @@ class Pace:
 
 
 def pace_of(steps: Sequence[Figures]) -> Pace:
-    busy = [step.ending for step in steps if step.queued or step.running]
-    half = len(steps) // 2
-    halves = (steps[:half], steps[half:]) if half else ()
-    arriving = min((fmean(step.arriving for step in part) for part in halves), default=0)
-    return Pace(arriving, fmean(busy) if busy else 0)
+    # A backlog that stood still, in a pause or a cold start, says nothing of the replicas' speed.
+    busy = [step.ending for step in steps if step.running or (step.queued and step.ending)]
+    return Pace(_lasting([step.arriving for step in steps]), fmean(busy) if busy else 0)
+
+
+def _lasting(arrivals: Sequence[float]) -> float:
+    """The rate that has held all through the minute, or else through its last steps."""
+    if len(arrivals) < _STREAK:
+        return 0
+    half = len(arrivals) // 2
+    return max(min(fmean(arrivals[:half]), fmean(arrivals[half:])), min(arrivals[-_STREAK:]))
 
 
 def rates_of(steps: Sequence[Figures]) -> Rates | None:

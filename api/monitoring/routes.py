@@ -16,7 +16,9 @@ from queue_service.api.monitoring.schemas import (
     ModelHistory,
 )
 from queue_service.api.services import Using
+from queue_service.envelope import RefusedError
 from queue_service.ledger import history
+from queue_service.ledger.database import LedgerUnavailableError
 
 router = APIRouter(tags=["service"])
 
@@ -24,7 +26,13 @@ router = APIRouter(tags=["service"])
 @router.get("/v1/fleet", dependencies=[ADMIN_ONLY])
 async def get_fleet(services: Using) -> Fleet:
     """Each model's backlog and replicas, and why it moves as it does. Needs an admin key."""
-    return await services.monitor.fleet()
+    try:
+        return await services.monitor.fleet()
+    except LedgerUnavailableError as outage:
+        # Other routes withhold the cause, which names hosts and roles. This one is the operator's.
+        effect = "No request starts or ends meanwhile, and submits wait on Kafka."
+        message = f"{str(outage).rstrip('.')}. {effect}"
+        raise RefusedError("unavailable", message, http_status=503) from None
 
 
 @router.get("/v1/fleet/history", dependencies=[ADMIN_ONLY])

@@ -71,6 +71,7 @@ class Rates(_Shape):
 
     arriving: float
     ending: float
+    """Those that succeed or fail. Cancels and expiries don't count."""
     tokens: float
     """Prompt and answer together."""
 

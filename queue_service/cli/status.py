@@ -18,8 +18,6 @@ from queue_service.sdk.client import Client
 
 Figures = dict[str, Any]
 
-_PATIENCE_SECONDS = 3
-"""Whoever asks during an outage wants to hear of it, and not to wait it out."""
 _MOST_CHARACTERS = 1000
 _MOST_LISTED = 5
 _HEADINGS = ("model", "condition", "queued", "running", "ready", "in/s", "out/s", "oldest", "ETA")
@@ -29,7 +27,8 @@ _PASSING = ("starting", "scaling_up", "paused")
 
 def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
     """Show each model's backlog and replicas, and why it grows. This needs an admin key."""
-    with Client(url, api_key, retry_for=_PATIENCE_SECONDS) as client:
+    # Whoever asks during an outage wants to hear of it, and not to wait it out.
+    with Client(url, api_key, retry_for=0) as client:
         fleet = client.fleet()
     if as_json:
         print_json(fleet)

@@ -49,6 +49,17 @@ async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
         assert past.of("other") == [Figures()]
 
 
+async def test_a_cancel_is_no_throughput(database, admit, new_holder):
+    chronicle = Chronicle(database)
+    await chronicle.sample()
+    await admit({})
+    [held] = await claim_next(database, await new_holder(), 1)
+    assert await endings.cancel(database, [held.seq]) == 1
+    await chronicle.sample()
+    [step] = (await history.read(database, 60)).of("chat")
+    assert step.arriving > step.ending == 0
+
+
 async def test_idle_time_lowers_a_mean_and_a_second_upkeep_does_not_raise_it(database):
     at = await vitals.clock(database)
     for _ in range(2):

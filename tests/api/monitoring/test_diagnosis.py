@@ -39,6 +39,7 @@ SHORT = pool(accelerator="1 x L4", max=4, desired=2, blocked_reason="No node has
         (served(queued=0, pace=LOSING), "working", "Nothing waits"),
         (served(paused=100), "working", "what is paused"),
         (served(pace=GAINING), "working", "gone in about 22 s"),
+        (served(pace=Pace(0, 10)), "working", "If no more arrive, the backlog will be gone"),
         (served(pace=Pace(10.1, 10)), "working", "holds steady"),
         (served(pace=GAINING, retrying=20), "working", "shrinks"),
         (served(oldest_wait=900), "working", "at work"),
@@ -97,3 +98,14 @@ def test_a_burst_is_no_overload_and_the_calm_before_it_does_not_stretch_the_eta(
     steady = pace_of([burst] * 12)
     assert steady.is_losing
     assert steady.seconds_to_clear(9000) is None
+
+
+@pytest.mark.parametrize("calm", [0, 9])
+def test_an_overload_shows_from_its_third_sample(calm):
+    rising = Figures(100, 8, 1, 20, 10)
+    assert not pace_of([Figures()] * calm + [rising] * 2).is_losing
+    assert pace_of([Figures()] * calm + [rising] * 3) == Pace(20, 10)
+
+
+def test_a_pause_or_a_cold_start_does_not_lower_the_replicas_speed():
+    assert pace_of([Figures(queued=900)] * 10 + [Figures(900, 8, 1, 0, 10)] * 2) == Pace(0, 10)

@@ -51,7 +51,7 @@ def test_status_says_that_arrivals_outrun_a_full_fleet(backlog):
     assert (model["condition"], model["eta_seconds"]) == ("overloaded", None)
     assert [(t["tenant"], t["queued"]) for t in model["tenants"]] == [("default", 3)]
     assert model["oldest_wait_seconds"] > 0
-    assert "grows: 40 requests a second keep arriving, and 25 end" in status(backlog)
+    assert "behind: 40 requests a second keep arriving, and 25 end" in status(backlog)
     assert "replicas.max" in status(backlog)
 
     past = backlog.http.get("/v1/fleet/history", params={"seconds": 60}).json()
@@ -165,3 +165,10 @@ def test_the_fleet_is_told_while_kafka_is_down(new_ledger):
     assert "Kafka DOWN, intake lag unknown" in text
     assert "\nqs_kafka_up 0.0\n" in metrics
     assert "\nqs_postgres_up 1.0\n" in metrics
+
+
+def test_status_says_why_the_ledger_cannot_be_read(new_service):
+    service = new_service(without=CONSUMERS)
+    service.run(service.database.fetch("ALTER TABLE ledger.history RENAME TO hidden"))
+    result = CliRunner().invoke(app, ["status", "--url", service.url])
+    assert "run `queue-service migrate`" in str(result.exception)
