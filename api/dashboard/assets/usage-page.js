@@ -33,6 +33,7 @@ const RANGES = {
     when: (at) => `${utcDay(at)}, UTC`,
   },
 };
+const ENDINGS = ["succeeded", "failed", "cancelled", "expired"];
 const MAX_ROWS = 500;
 const MAX_BARS = 10_000;
 
@@ -88,12 +89,9 @@ function usageFigures(total) {
   const unpriced = total.unpriced_tokens
     ? `${compact(total.unpriced_tokens)} tokens have no price`
     : "at the settings' prices";
+  const endings = ENDINGS.filter((name) => total[name]).map((n) => `${count(total[n])} ${n}`);
   return figures(
-    [
-      "Requests",
-      count(total.requests),
-      `${count(total.succeeded)} succeeded, ${count(total.failed)} failed`,
-    ],
+    ["Requests", count(total.requests), endings.join(", ")],
     ["Tokens in", compact(total.input_tokens), `${compact(total.cached_tokens)} from the cache`],
     [
       "Tokens out",
