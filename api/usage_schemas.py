@@ -30,6 +30,8 @@ def _spelt_out(moment: str) -> str:
     """pydantic would take 20270104 as seconds since 1970."""
     if not re.match(r"\d{4}-\d\d-\d\d", moment):
         raise ValueError("must be a day or a time, such as 2027-01-04 or 2027-01-04T09:00:00Z")
+    # The + of a zone, which a URL turns into a space unless it is escaped.
+    moment = re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$", r"\1+\2", moment)
     return f"{moment}T00:00:00Z" if len(moment) == len("2027-01-04") else moment
 
 

@@ -124,7 +124,7 @@ def shortfall(accelerator: Accelerator, nodes: Sequence[Node]) -> str | None:
         return None
     if found := suitable(accelerator, nodes):
         what = "a whole slice" if accelerator.is_tpu else f"{accelerator.hosts} nodes"
-        return f"The accelerator {accelerator} needs {what}, and only {len(found)} nodes suit it."
+        return f"The accelerator {accelerator} needs {what}. Nodes that suit it: {len(found)}."
     return f"No node has the accelerator {accelerator}. {_nearest(accelerator, nodes)}"
 
 

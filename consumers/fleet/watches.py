@@ -1,5 +1,6 @@
 """One actor: where it runs, whether it answers, and how it ends."""
 
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -155,6 +156,8 @@ class Watch:
 
 @cache
 def _actor_class() -> Any:
+    # Ray warns, at each start, that an actor ends with its group. That is what we want.
+    logging.getLogger("ray.actor").addFilter(lambda line: "restartable" not in line.getMessage())
     return ray.remote(Actor)
 
 

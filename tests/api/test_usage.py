@@ -84,6 +84,7 @@ def test_periods_and_ranges_are_whole_hours_in_utc(past):
     part = usage(past, group_by="", since="2020-02-01T00:30:00+01:00", until="2020-02-01T00:01:00Z")
     assert (part["since"], part["until"]) == ("2020-01-31T23:00:00Z", "2020-02-01T01:00:00Z")
     assert [group["requests"] for group in part["data"]] == [2]
+    assert past.get("/v1/usage?since=2020-02-01T00:30:00+01:00").json()["since"] == part["since"]
     assert usage(past, until="2020-02-01")["total"]["requests"] == 2
     assert datetime.fromisoformat(usage(past)["since"]) > datetime.now(UTC) - timedelta(days=31)
 

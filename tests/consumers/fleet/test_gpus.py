@@ -8,7 +8,7 @@ from tests.cluster import open_cluster
 from tests.consumers.deployment import Deployment, pool
 from tests.service import ENDLESS, eventually
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("no_group_is_left")]
 
 MARKET = "ray.io/market-type"
 LONG = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 500, "ignore_eos": True}
@@ -45,14 +45,6 @@ def deployment(new_document, cluster, tmp_path_factory):
     made.start_workers()
     yield made
     made.close()
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left(cluster, deployment):
-    yield
-    for status in ("queued", "running"):
-        deployment.service.http.post("/v1/requests/cancel", json={"status": status})
-    eventually(lambda: cluster.groups() == [], 90)
 
 
 def test_two_pools_rise_from_zero_on_their_own_nodes_and_drain_one_queue(cluster, deployment):

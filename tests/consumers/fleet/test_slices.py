@@ -10,7 +10,7 @@ from tests.cluster import open_cluster
 from tests.consumers.deployment import Deployment, pool
 from tests.service import ENDLESS, eventually
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("no_group_is_left")]
 
 SLICE = {"type": "TPU-V6E", "topology": "4x4"}
 WHOLE = [[f"{name}-{host}" for host in range(4)] for name in ("east", "west")]
@@ -42,14 +42,6 @@ def deployment(new_document, cluster, tmp_path_factory):
     made.start_workers()
     yield made
     made.close()
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_left(cluster, deployment):
-    yield
-    for status in ("queued", "running"):
-        deployment.service.http.post("/v1/requests/cancel", json={"status": status})
-    eventually(lambda: cluster.groups() == [], 90)
 
 
 def held_slices(cluster):

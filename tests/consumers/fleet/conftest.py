@@ -1,0 +1,12 @@
+import pytest
+
+from tests.service import eventually
+
+
+@pytest.fixture
+def no_group_is_left(cluster, deployment):
+    """Once the test's work is gone."""
+    yield
+    for status in ("queued", "running"):
+        deployment.service.http.post("/v1/requests/cancel", json={"status": status})
+    eventually(lambda: cluster.groups() == [], 90)
