@@ -50,8 +50,8 @@ def revision_that_answers(deployment, model):
 
 
 def test_a_change_rolls_with_no_request_lost_and_each_result_has_its_revision(cluster, deployment):
+    seen = {model: [revision_that_answers(deployment, model)] for model in GPUS}
     deployment.restart_workers(models=models("v2"))
-    seen = {model: [] for model in GPUS}
 
     def has_rolled():
         assert any(r["state"] == "ready" for r in deployment.service.model("roomy")["replicas"])
