@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 
 from queue_service.consumers.fleet.rounds import Fleet
 from queue_service.consumers.pacing import keep_trying
+from queue_service.daemons import start_daemon
 from queue_service.ledger import demand, plans
 from queue_service.ledger.database import Database, LedgerUnavailableError, open_database
 from queue_service.ledger.fleet import leadership
@@ -93,20 +94,14 @@ class _Workers:
         try:
             outcome = asyncio.wrap_future(self._in_a_thread(step))
             return await asyncio.wait_for(outcome, _RAY_SECONDS)
-        except (TimeoutError, ConnectionError, RayError) as error:
+        except (TimeoutError, ConnectionError, RayError, SystemExit) as error:
             raise RayLostError(f"Ray is lost: {str(error) or 'it does not answer'}") from error
 
     def _in_a_thread(self, step: Callable[[], T]) -> "Future[T]":
         """A daemon, since a call to a dead Ray head may never return."""
-        outcome: Future[T] = Future()
-        outcome.set_running_or_notify_cancel()
 
-        def take() -> None:
-            try:
-                with self._one_at_a_time:
-                    outcome.set_result(step())
-            except Exception as error:
-                outcome.set_exception(error)
+        def take() -> T:
+            with self._one_at_a_time:
+                return step()
 
-        threading.Thread(target=take, daemon=True).start()
-        return outcome
+        return start_daemon(take)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from queue_service import wording
 from queue_service.consumers.scaling.pools import Pool
 from queue_service.ledger.demand import Demand
 
@@ -163,7 +164,7 @@ def _requests(count: int) -> str:
 
 
 def _rate(per_second: float) -> str:
-    return f"{per_second:,.0f}/s" if per_second >= 10 else f"{per_second:.2g}/s"
+    return f"{wording.rate(per_second)}/s"
 
 
 def span(seconds: float) -> str:

@@ -1,12 +1,12 @@
 """Whether each pool has nodes, and whether those have what its replicas need."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 
 from queue_service.doctor.findings import Finding, failed, listed, ok, skipped, warning
 from queue_service.doctor.node_probe import Need
+from queue_service.engines.weights import HUB_ID
 from queue_service.settings import ModelSettings, Settings
 
 Reports = dict[str, dict[Need, str | None] | None]
@@ -14,7 +14,6 @@ Reports = dict[str, dict[Need, str | None] | None]
 
 _PACKAGE = ("package", "queue_service")
 _SERVER_EXTRA = ("module", "asyncpg")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _REMEDIES = {
     "package": "Install queue-service[server] there.",
     "module": "Install queue-service there, with the extra [server] and that of the engine.",
@@ -128,7 +127,7 @@ def _plain_needs(settings: Settings) -> list[Need]:
 
 def _needs_of(model: ModelSettings) -> list[Need]:
     weights = model.weights or ""
-    folder = [] if _HUB_ID.fullmatch(weights) or "://" in weights else [("path", weights)]
+    folder = [] if HUB_ID.fullmatch(weights) or "://" in weights else [("path", weights)]
     if model.engine.type == "vllm":
         return [("program", (model.engine.command or ["vllm"])[0]), *folder]
     if model.engine.type == "transformers":

@@ -1,9 +1,8 @@
 """The server behind an `openai` engine, as this machine sees it."""
 
-from pathlib import PurePosixPath
-
 from queue_service.doctor.findings import Findings, failed, listed, ok, warning
 from queue_service.engines.http.client import HttpClient
+from queue_service.engines.openai import name_on_server
 from queue_service.engines.protocol import EngineError
 from queue_service.settings import ModelSettings
 
@@ -26,15 +25,8 @@ async def check_server(model: ModelSettings) -> Findings:
     server = f"{model.name}: {engine.base_url}"
     if not names:
         yield warning(_CHECK, f"{server} lists no models.", "Check that base_url ends in /v1.")
-    elif _is_among(model, names):
+    elif name_on_server(model, names) in names:
         yield ok(_CHECK, f"{server} answers, and serves {listed(names)}.")
     else:
         message = f"{server} serves {listed(names)}, and not {model.weights or model.name}."
         yield warning(_CHECK, message, "Set `weights` to the server's name for the model.")
-
-
-def _is_among(model: ModelSettings, names: list[str]) -> bool:
-    if model.weights:
-        return model.weights in names
-    short = [PurePosixPath(name).name.lower() for name in names]
-    return len(names) == 1 or model.name in names or short.count(model.name.lower()) == 1

@@ -8,14 +8,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
+from queue_service.daemons import in_daemon_thread
 from queue_service.engines import weights
 from queue_service.engines.weights import Wanted, Weights, WeightsError
-
-T = TypeVar("T")
 
 # A start that has waited this long for the hub fails, which shows the cause, and is tried again.
 PATIENCE_SECONDS = 5
@@ -72,21 +70,6 @@ def _converse(child: "subprocess.Popen[bytes]", question: dict[str, Any]) -> dic
             return dict(json.loads(child.stdout.readline()))
     except (OSError, ValueError):
         return {"error": f"The download of the weights ended with status {child.wait()}."}
-
-
-async def in_daemon_thread(work: Callable[[], T]) -> T:
-    """For work that can't be interrupted, and in `asyncio.to_thread` would hold up the exit."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def settle() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=settle, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 def _main() -> None:

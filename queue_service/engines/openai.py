@@ -58,7 +58,7 @@ class OpenAIEngine:
             cards = await self._client.list_models() or {}
         except EngineError as error:
             raise EngineDeadError(str(error)) from None
-        name = _name_on_server(self._model, list(cards))
+        name = name_on_server(self._model, list(cards))
         self._client.use_model(name, cards.get(name, {}))
         self._base_url_works = bool(cards)
         self._dialect = self._dialect_of(is_vllm=cards.get(name, {}).get("owned_by") == "vllm")
@@ -134,7 +134,7 @@ class OpenAIEngine:
         return self._client
 
 
-def _name_on_server(model: ModelSettings, names: list[str]) -> str:
+def name_on_server(model: ModelSettings, names: list[str]) -> str:
     if model.weights or model.name in names:
         return model.weights or model.name
     matches = [name for name in names if PurePosixPath(name).name.lower() == model.name.lower()]

@@ -12,7 +12,7 @@ SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja")
 FORMATS = ("model*.safetensors", "pytorch_model*.bin")
 # Subfolders hold exports such as ONNX, but for sentence-transformers' own, such as 1_Pooling.
 _EXPORTS = ["[!0-9]*/*"]
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SAMPLES, _SAMPLE_BYTES, _MOST_FILES = 16, 4096, 4096
 _WHOLE_BYTES = 1 << 20
 
@@ -39,7 +39,7 @@ class Wanted:
 
     @property
     def is_on_hub(self) -> bool:
-        return bool(_HUB_ID.fullmatch(self.name)) and not self.path.exists()
+        return bool(HUB_ID.fullmatch(self.name)) and not self.path.exists()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from queue_service.daemons import in_daemon_thread
 from queue_service.engines import downloads, weights
 from queue_service.engines.protocol import Answer, Attempt, Delta, EngineDeadError, Load, Restart
 from queue_service.settings.engines import TransformersArgs
@@ -42,7 +43,7 @@ class TransformersEngine:
             found = await self._provide_weights()
             self.revision = found.revision(self._model)
             load = partial(_load, Path(found.folder), self._args, self._model.prompt_format)
-            self._runner = await downloads.in_daemon_thread(load)
+            self._runner = await in_daemon_thread(load)
             await self._runner.start()
         except (weights.WeightsError, EngineDeadError) as error:
             raise EngineDeadError(str(error)) from error

@@ -7,6 +7,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from queue_service.bodies import CHAT
+from queue_service.daemons import in_daemon_thread
 from queue_service.engines import downloads
 from queue_service.engines.http import running
 from queue_service.engines.http.client import HttpClient
@@ -102,7 +103,7 @@ class VllmEngine:
             # Only here, so that the engines need no Ray.
             from queue_service.engines.vllm.hosts import find_hosts
 
-            hosts = await downloads.in_daemon_thread(find_hosts)
+            hosts = await in_daemon_thread(find_hosts)
             provide, joining = hosts.provide, hosts.environment
         wanted = loading.wanted_by(self._model, self._settings)
         found = await provide(wanted) if wanted else None

@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from queue_service.daemons import in_daemon_thread
 from queue_service.engines import downloads, weights
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import launcher
@@ -27,7 +28,7 @@ class Hosts:
     async def provide(self, wanted: Wanted) -> Weights:
         """The same weights on every host. A branch may move, so this host decides the commit."""
         if wanted.is_on_hub:
-            cached = await downloads.in_daemon_thread(partial(weights.find, wanted))
+            cached = await in_daemon_thread(partial(weights.find, wanted))
             known = cached or await downloads.provide(replace(wanted, formats=()))
             wanted = replace(wanted, revision=known.version)
         here, *others = await self._provide_everywhere(wanted)
