@@ -54,7 +54,7 @@ class Parts:
         """Start each part as soon as what it needs is there, and wait for the models."""
         say(f"Starting Kafka, Postgres and Ray, with their data in {self._children.folder.path}")
         async with asyncio.TaskGroup() as group:
-            storage = group.create_task(self._start_storage())
+            storage = group.create_task(self.start_storage())
             ray = group.create_task(self.ray.start())
             weights = group.create_task(self._fetch_weights())
             group.create_task(_after([storage], self.api.start))
@@ -87,7 +87,7 @@ class Parts:
         }
         write_private(self._children.folder.ready_file, json.dumps(facts, indent=2) + "\n")
 
-    async def _start_storage(self) -> None:
+    async def start_storage(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.kafka.start())
             group.create_task(self.postgres.start())
