@@ -31,10 +31,12 @@ def dev_in(folder: Path, *flags: str) -> Iterator[dict[str, Any]]:
 
 
 @contextmanager
-def dev_with(settings: dict[str, Any], *flags: str) -> Iterator[dict[str, Any]]:
-    """The same, in a new data folder."""
+def dev_with(
+    settings: dict[str, Any], *flags: str, data: Path | None = None
+) -> Iterator[dict[str, Any]]:
+    """The same with these settings, and in a new data folder unless one is given."""
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "settings.yaml")
         config.write_text(yaml.safe_dump(settings))
-        with dev_in(Path(folder, "data"), f"--config={config}", *flags) as facts:
+        with dev_in(data or Path(folder, "data"), f"--config={config}", *flags) as facts:
             yield facts

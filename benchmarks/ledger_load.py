@@ -27,9 +27,12 @@ _GROUP = 2000
 
 
 @contextmanager
-def running_postgres() -> Iterator[str]:
-    """The URL of a server like `dev`'s."""
-    with tempfile.TemporaryDirectory() as folder, children_of(DataFolder(Path(folder))) as children:
+def running_postgres(data: Path | None = None) -> Iterator[str]:
+    """The URL of a server like `dev`'s, in a new data folder unless one is given."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        children_of(DataFolder(data or Path(folder))) as children,
+    ):
         postgres = Postgres(children)
         try:
             asyncio.run(postgres.start())
@@ -44,7 +47,12 @@ async def new_ledger(server: str) -> AsyncIterator[Database]:
     connection = await asyncpg.connect(server)
     await connection.execute(f"CREATE DATABASE {name}")
     await connection.close()
-    url = urlsplit(server)._replace(path=f"/{name}").geturl()
+    async with ledger_at(urlsplit(server)._replace(path=f"/{name}").geturl()) as database:
+        yield database
+
+
+@asynccontextmanager
+async def ledger_at(url: str) -> AsyncIterator[Database]:
     settings = PostgresSettings.model_validate({"url": url})
     await schema.migrate(settings)
     async with open_database(settings) as database:

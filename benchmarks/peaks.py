@@ -6,6 +6,8 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +24,16 @@ Kafka is resident size with the Java heap, which is capped at 1 GiB and counts o
 SHARED_BUFFERS = "postgres: shared buffers"
 
 _ROLL_CALL = Path(__file__).with_name("chaos") / "roll_call.py"
+
+
+def actors_of(facts: dict[str, Any]) -> dict[str, int]:
+    """The pid of each actor of a `dev` that is ready, by role."""
+    with tempfile.TemporaryDirectory() as folder, (peaks := Peaks(Path(folder))).watching(facts):
+        for _ in range(300):
+            if actors := peaks.actors():
+                return actors
+            time.sleep(0.1)
+    raise SystemExit("Ray does not list its actors.")
 
 
 class Peaks:

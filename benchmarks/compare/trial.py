@@ -5,7 +5,6 @@ python -m benchmarks.compare.trial SIDE JOB --requests N
 
 import argparse
 import importlib
-import json
 import random
 import tempfile
 import time
@@ -16,6 +15,7 @@ from typing import Any, get_args
 import psutil
 
 from benchmarks.compare import servers, workload
+from benchmarks.compare.options import hand_in, parse_options
 from benchmarks.compare.sides import Job, Response, Setup, Side
 from queue_service.settings.engines import SimulatedArgs
 
@@ -24,13 +24,13 @@ _GAP_SECONDS = (0.02, 0.06)
 """Between two requests on an idle system. It is random, so as to keep step with no poller."""
 
 
-def run(name: str, job: Job, requests: int, seed: int) -> dict[str, Any]:
+def run(name: str, job: Job, requests: int, seed: int, data: Path | None = None) -> dict[str, Any]:
     module = importlib.import_module(f"benchmarks.compare.sides.{name}")
     args = workload.ACCELERATOR if job == "tokens" else workload.INSTANT
     with (
         tempfile.TemporaryDirectory() as folder,
         servers.engine(args) if job == "tokens" else nullcontext() as engine,
-        module.start(Setup(job, Path(folder), engine)) as side,
+        module.start(Setup(job, data or Path(folder), engine)) as side,
     ):
         figures = measure(side, job, requests, seed)
     return {"title": module.TITLE, "settings": module.describe(job)} | figures
@@ -89,15 +89,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", help="a module of benchmarks/compare/sides")
     parser.add_argument("job", choices=get_args(Job))
-    parser.add_argument("--requests", type=int, required=True)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--out", type=Path, help="a file for the figures, in place of stdout")
-    options = parser.parse_args()
-    figures = json.dumps(run(options.side, options.job, options.requests, options.seed))
-    if options.out:
-        options.out.write_text(figures)
-    else:
-        print(figures)
+    options = parse_options(parser)
+    figures = run(options.side, options.job, options.requests, options.seed, options.data)
+    hand_in(figures, options.out)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ Response = dict[str, Any]
 class Setup:
     job: Job
     folder: Path
-    """Empty, and removed afterwards."""
+    """For its data. It is empty, unless one of our own sides is tried on an aged ledger."""
     engine: str | None
     """The base URL of the simulated accelerator, for `tokens`. The other jobs' takes no time."""
 

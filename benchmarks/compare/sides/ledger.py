@@ -1,0 +1,123 @@
+"""The ledger alone: admit, claim and finish, with no REST, Kafka, Ray or engine."""
+
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from uuid import uuid4
+
+import orjson
+import uvloop
+
+from benchmarks.compare import workload
+from benchmarks.compare.sides import Job, Response, Setup
+from benchmarks.compare.sides.service import stored_responses
+from benchmarks.ledger_load import ledger_at, running_postgres
+from queue_service import ids
+from queue_service.acceptance import Request
+from queue_service.bodies import CHAT
+from queue_service.consumers.claimant import Claimant
+from queue_service.ledger import admission, claims, endings
+from queue_service.ledger.claims import Claim, Holder
+from queue_service.ledger.database import Database
+from queue_service.ledger.endings import Ending
+from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.usage import Usage
+
+TITLE = "queue-service's ledger alone"
+
+_GROUP = 500
+_WORKERS = 2
+_LEASE_SECONDS = 3600
+_IDLE_SECONDS = 0.005
+
+
+def describe(job: Job) -> str:
+    return (
+        f"One process, in which one task admits and {_WORKERS} claim and finish, in groups of "
+        f"{_GROUP}. Each result is stored, with its usage and its row in the outbox."
+    )
+
+
+@contextmanager
+def start(setup: Setup) -> Iterator["Ledger"]:
+    with (
+        running_postgres(setup.folder) as url,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
+    ):
+        opening = ledger_at(url)
+        database = runner.run(opening.__aenter__())
+        try:
+            yield Ledger(database, runner)
+        finally:
+            # Nothing here publishes them, and a later trial on this ledger would have to.
+            runner.run(database.fetch("TRUNCATE ledger.outbox"))
+            runner.run(opening.__aexit__(None, None, None))
+
+
+class Ledger:
+    def __init__(self, database: Database, runner: asyncio.Runner) -> None:
+        self._database = database
+        self._runner = runner
+        self._ids: list[str] = []
+        self._left = 0
+
+    def load(self, prompts: list[str]) -> None:
+        self._runner.run(self.work_through(prompts))
+
+    def responses(self) -> list[Response]:
+        return self._runner.run(stored_responses(self._database, self._ids))
+
+    def ask(self, prompt: str) -> Response:
+        self.load([prompt])
+        return self.responses()[0]
+
+    async def work_through(self, prompts: list[str]) -> None:
+        self._left = len(prompts)
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(_WORKERS):
+                tasks.create_task(self._work())
+            self._ids = await admit(self._database, DEFAULT_TENANT, prompts)
+
+    async def _work(self) -> None:
+        own = uuid4()
+        holder = Holder(id=own, name=own.hex, model=workload.MODEL, host="", pid=os.getpid())
+        await claims.renew(self._database, holder, _LEASE_SECONDS)
+        claimant = Claimant(self._database, holder)
+        while self._left:
+            if not (taken := await claimant.claim(_GROUP)):
+                await asyncio.sleep(_IDLE_SECONDS)
+                claimant.notice()
+            stored = await endings.finish(self._database, [_answered(claim) for claim in taken])
+            self._left -= stored
+            for claim in taken:
+                claimant.shares.close(claim.token)
+        await claims.resign(self._database, holder)
+
+
+async def admit(database: Database, tenant: str, prompts: list[str]) -> list[str]:
+    admitted = []
+    for at in range(0, len(prompts), _GROUP):
+        group = [_request(tenant, prompt) for prompt in prompts[at : at + _GROUP]]
+        await admission.admit(database, group, {})
+        admitted += [request.id for request in group]
+    return admitted
+
+
+def _request(tenant: str, prompt: str) -> Request:
+    return Request(
+        id=ids.fresh(),
+        tenant=tenant,
+        created_at=datetime.now(UTC),
+        fingerprint=bytes(16),
+        model=workload.MODEL,
+        url=CHAT,
+        body=orjson.dumps(workload.body(prompt)),
+        in_array=True,
+    )
+
+
+def _answered(claim: Claim) -> Ending:
+    response = workload.answer(orjson.loads(claim.body))
+    return Ending(claim, "simulated", orjson.dumps(response), usage=Usage.of(response))
