@@ -55,6 +55,11 @@ def to_uuid(request_id: str) -> UUID:
     return UUID(request_id.removeprefix(_PREFIX))
 
 
+def to_hex(request_id: str) -> str:
+    """The driver takes this for a UUID too, which spares making one for each of a large group."""
+    return request_id.removeprefix(_PREFIX)
+
+
 def from_hex(digits: str) -> str:
     return _PREFIX + digits
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, Literal
 
 from queue_service import ids, traceparent, tracing
@@ -29,8 +30,8 @@ _AS_GIVEN = """
 _FLOW = "model, tenant, priority, in_array, source, batch_id"
 _FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.in_array, g.source, g.batch_id"
 
-# Erasure swaps a request for a tombstone without the admission lock. One snapshot shows one or the
-# other, whereas ON CONFLICT alone would miss a row that was deleted since the snapshot.
+# Under the admission lock, the snapshot has every id that was admitted. Erasure swaps a request for
+# a tombstone without that lock, but one snapshot shows one or the other.
 _ADMIT = f"""
     WITH given AS (
         SELECT * FROM unnest(
@@ -47,7 +48,6 @@ _ADMIT = f"""
               SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
           )
         ORDER BY place
-        ON CONFLICT (id) DO NOTHING
         RETURNING seq, id, model, tenant, priority, in_array, coalesce(source, '') AS source,
                   coalesce(batch_id, '') AS batch_id, metadata IS NOT NULL AS has_metadata,
                   created_at + expires_in * interval '1 second' AS expires_at
@@ -122,9 +122,11 @@ async def admit(
 
     `stored` is where the caller last put the positions. If the ledger has lost that, this raises.
     """
-    firsts = {request.id: request for request in reversed(requests)}
+    firsts: dict[str, Request] = {}
+    for request in requests:
+        firsts.setdefault(request.id, request)
     # Partitions come one after the other; the queue should follow the order of arrival.
-    ordered = sorted((r for r in requests if firsts[r.id] is r), key=lambda r: r.created_at)
+    ordered = sorted(firsts.values(), key=attrgetter("created_at"))
     *earlier, last = _groups(ordered)
     for group in earlier:
         await _admit_group(database, group, [])
@@ -152,7 +154,7 @@ async def _admit_group(
     spans = [_begin_span(request) for request in requests] if tracing.is_on() else []
     if spans:
         requests = list(map(_in_trace, requests, spans))
-    async with database.transaction(ADMISSION_LOCK) as connection:
+    async with database.transaction(ADMISSION_LOCK, keep_plan=True) as connection:
         if requests:
             await _store(connection, requests)
         if moves and await connection.fetch(_MOVE, *columns(moves)):
@@ -204,7 +206,7 @@ async def read_positions(database: Database) -> dict[Partition, Position]:
 
 
 def _row(r: Request) -> tuple[Any, ...]:
-    head = (ids.to_uuid(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
+    head = (ids.to_hex(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
     retry_of = r.retry_of and ids.to_uuid(r.retry_of)
     origin = (r.in_array, r.source, r.batch_id, r.results_topic, r.return_address, r.is_background)
     asked = (r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)

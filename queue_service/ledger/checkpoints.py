@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from queue_service.ledger.database import Database, columns
+from queue_service.ledger.planning import looked_up
 from queue_service.ledger.signals import OUTPUT, name_requests
 
 TEXT_ONLY = ""
@@ -50,12 +51,12 @@ _SAVE = f"""
                     $7::int[], $8::text[], $9::bytea[], $10::bytea[])
              AS g (seq, token, is_first, drops, is_watched, is_progress,
                    part, lineage, text, token_ids)
-        WHERE q.seq = ANY ($1) AND q.seq = g.seq AND q.claim = g.token
+        WHERE {looked_up("q.seq", "g.seq")} AND q.claim = g.token
         RETURNING g.*
     ), discarded AS (
         DELETE FROM ledger.checkpoints c USING fenced f
-        WHERE c.seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_first OR drops))
-          AND c.seq = f.seq AND c.part < f.part AND (f.is_first OR c.lineage = '{TEXT_ONLY}')
+        WHERE (f.is_first OR f.drops) AND {looked_up("c.seq", "f.seq")}
+          AND c.part < f.part AND (f.is_first OR c.lineage = '{TEXT_ONLY}')
     ), stored AS (
         INSERT INTO ledger.checkpoints (seq, part, lineage, text, token_ids)
         SELECT seq, part, lineage, text, token_ids FROM fenced
@@ -65,14 +66,14 @@ _SAVE = f"""
 """
 
 
-def joined(seq: str) -> str:
+def joined(seq: str, unless: str = "false") -> str:
     """SQL for one row, which `read` takes, with all that the request `seq` can go on from."""
     resumable = f"FILTER (WHERE lineage <> '{TEXT_ONLY}')"
     return f"""
         SELECT max(part) AS part, max(lineage) AS lineage,
                coalesce(string_agg(text, '' ORDER BY part) {resumable}, '') AS text,
                string_agg(token_ids, '' ORDER BY part) AS token_ids
-        FROM ledger.checkpoints WHERE seq = {seq}
+        FROM ledger.checkpoints WHERE seq = {seq} AND NOT {unless}
     """
 
 
@@ -88,7 +89,7 @@ async def save(database: Database, additions: Sequence[Addition]) -> None:
     """Store the parts that pass the fence, at most one a request. A repeat changes nothing."""
     if additions:
         rows = ((a.seq, a.token, *_flags(a), *_encode(a.part)) for a in additions)
-        await database.fetch(_SAVE, *columns(rows))
+        await database.fetch(_SAVE, *columns(rows), keep_plan=True)
 
 
 def _flags(addition: Addition) -> tuple[bool, ...]:

@@ -27,6 +27,7 @@ from uuid import UUID
 from queue_service import ids
 from queue_service.ledger import checkpoints, flows
 from queue_service.ledger.database import Database, columns, fits, storable
+from queue_service.ledger.planning import looked_up
 from queue_service.ledger.signals import announce
 from queue_service.tracing import Trail
 
@@ -89,19 +90,20 @@ _TAKE = f"""
         ) n
         WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
           AND (SELECT NOT {flows.HELD} FROM ledger.flows f WHERE f.id = a.flow)
-    ), sized AS (
-        SELECT n.*, {fits("r.body", "n.nth, n.place")} AS fits
-        FROM next n JOIN ledger.requests r USING (seq)
+    ), sized AS MATERIALIZED (
+        SELECT n.*, r.*, {fits("r.body", "n.nth, n.place")} AS fits
+        FROM next n, LATERAL (
+            SELECT id, tenant, url, body, trace, created_at FROM ledger.requests
+            WHERE seq = n.seq LIMIT 1
+        ) r
     ), claimed AS (
         UPDATE ledger.queue q
         SET claim = {NEW_TOKEN}, replica = $1, is_fresh = false,
             attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
-        FROM sized s WHERE q.seq = s.seq AND s.fits
-        RETURNING q.seq, q.flow, q.rank, q.claim, q.faults, q.losses, q.attempts, s.is_fresh,
-                  s.nth, s.place
+        FROM sized s WHERE {looked_up("q.seq", "s.seq")} AND s.fits
+        RETURNING s.*, q.flow, q.rank, q.model, q.claim, q.faults, q.losses, q.attempts
     )
-    SELECT c.*, r.id, r.tenant, r.url, r.body, r.trace, r.model, r.created_at, saved.*
-    FROM claimed c JOIN ledger.requests r USING (seq), LATERAL ({checkpoints.joined("c.seq")}) saved
+    SELECT * FROM claimed c, LATERAL ({checkpoints.joined("c.seq", unless="c.is_fresh")}) saved
     ORDER BY c.nth, c.place
 """
 
@@ -169,7 +171,7 @@ async def take(
     database: Database, holder: Holder, quotas: Sequence[Quota]
 ) -> tuple[list[Claim], dict[int, int]]:
     """Claim from some flows, and say where their heads are now. With no lease, it gets none."""
-    rows = await database.fetch(_TAKE, holder.id, *columns(quotas))
+    rows = await database.fetch(_TAKE, holder.id, *columns(quotas), keep_plan=True)
     heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"]}
     return [_to_claim(row) for row in rows], heads
 

@@ -10,15 +10,15 @@ from typing import Any, cast
 
 import asyncpg
 
+from queue_service.ledger.planning import EACH_CALL, Planning
 from queue_service.settings import PostgresSettings
 
 DEADLINE_SECONDS = 10
 APPLICATION = "queue-service"
 
-# A plan cached while the queue was empty reads all of it once it is not.
-_MARK = {"plan_cache_mode": "force_custom_plan"}
+_MARK = {"plan_cache_mode": EACH_CALL}
 SESSION = _MARK | {
-    # So does a plan made from statistics that a burst has outrun. Each statement has its index.
+    # A burst outruns the statistics, and a plan made from them would read a whole table.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     # These two cost more to start than any of our statements takes.
@@ -28,17 +28,34 @@ SESSION = _MARK | {
     "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",
     "statement_timeout": f"{DEADLINE_SECONDS}s",
 }
-BEGIN_POOLED = "BEGIN" + "".join(f"; SET LOCAL {name} = '{v}'" for name, v in SESSION.items())
+_BEGIN_POOLED = ["BEGIN", *(f"SET LOCAL {name} = '{value}'" for name, value in SESSION.items())]
 
 # Only a session that was started for us can have a setting from our first message. A pooler
 # refuses that setting or drops it, and a plain proxy passes it on.
 _IS_OUR_OWN = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
 
 
-class PooledConnection(asyncpg.Connection):
+class Connection(asyncpg.Connection):
+    """One to Postgres itself."""
+
+    __slots__ = ("_planning",)
+    is_pooled = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._planning = Planning(is_pooled=self.is_pooled)
+
+    def opening(self, *, keep_plan: bool, in_transaction: bool) -> list[str]:
+        """What must run before a statement. Through a pooler, that always begins a transaction."""
+        begin = _BEGIN_POOLED if self.is_pooled else ["BEGIN"] * in_transaction
+        return [*begin, *self._planning.change(keep_plan)]
+
+
+class PooledConnection(Connection):
     """Parses each statement anew as it is run, and remembers only the types that go in and out."""
 
     __slots__ = ()
+    is_pooled = True
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -72,7 +89,7 @@ async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connect
     """A session with these settings, or None if `url` is a pooler and so has none to give."""
     try:
         first = {"application_name": APPLICATION, **_MARK, **settings}
-        connection = await _connect(url, server_settings=first)
+        connection = await _connect(url, server_settings=first, connection_class=Connection)
     except asyncpg.ProtocolViolationError as error:
         if "startup parameter" in str(error):
             return None

@@ -47,6 +47,6 @@ async def unfinished_and_arrived(
     database: Database, request_ids: Collection[str]
 ) -> tuple[dict[str, int], list[tuple[str, str]]]:
     """Each tenant's count, and the tenant and id of each request that it already allows for."""
-    asked = [ids.to_uuid(request_id) for request_id in request_ids]
+    asked = list(map(ids.to_hex, request_ids))
     [(counts, kept, erased)] = await database.fetch(_UNFINISHED_AND_ARRIVED, asked)
     return dict(counts), [(tenant, ids.from_hex(found.hex)) for tenant, found in kept + erased]

@@ -8,8 +8,8 @@ from typing import Any
 import asyncpg
 
 from queue_service.ledger import connecting
-from queue_service.ledger.connecting import BEGIN_POOLED, Connector, PooledConnection
 from queue_service.ledger.connecting import DEADLINE_SECONDS as DEADLINE_SECONDS
+from queue_service.ledger.connecting import Connector
 from queue_service.settings import PostgresSettings
 
 SCHEMA_VERSION = "0007"
@@ -75,22 +75,30 @@ class Database:
         return self._connector.is_pooler
 
     async def fetch(
-        self, statement: str, *arguments: Any, seconds: float = DEADLINE_SECONDS
+        self,
+        statement: str,
+        *arguments: Any,
+        seconds: float = DEADLINE_SECONDS,
+        keep_plan: bool = False,
     ) -> list[Any]:
+        """`planning` says which statements may keep their plans."""
         async with self._borrow(seconds) as connection:
-            if is_pooled := _is_pooled(connection):
-                await connection.execute(BEGIN_POOLED)
+            if opening := connection.opening(keep_plan=keep_plan, in_transaction=False):
+                await connection.execute("; ".join(opening))
             rows: list[Any] = await connection.fetch(statement, *arguments)
-            if is_pooled:
+            if connection.is_pooled:
                 await connection.execute("COMMIT")
         return rows
 
     @asynccontextmanager
-    async def transaction(self, lock: int) -> AsyncIterator["asyncpg.Connection[Any]"]:
+    async def transaction(
+        self, lock: int, *, keep_plan: bool = False
+    ) -> AsyncIterator["asyncpg.Connection[Any]"]:
         """A transaction that runs alone among those with the same `lock`."""
         async with self._borrow(DEADLINE_SECONDS) as connection:
-            begin = BEGIN_POOLED if _is_pooled(connection) else "BEGIN"
-            await connection.execute(f"{begin}; SELECT pg_advisory_xact_lock({lock:d})")
+            opening = connection.opening(keep_plan=keep_plan, in_transaction=True)
+            opening.append(f"SELECT pg_advisory_xact_lock({lock:d})")
+            await connection.execute("; ".join(opening))
             yield connection
             await connection.execute("COMMIT")
 
@@ -166,11 +174,6 @@ def storable(message: str | None) -> str | None:
     if message is None:
         return None
     return message[:MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode().replace("\0", "\\0")
-
-
-def _is_pooled(connection: Any) -> bool:
-    # `isinstance` would take the pool's proxy for a connection of any class.
-    return type(connection._con) is PooledConnection
 
 
 def _terminate(connection: Any) -> None:

@@ -9,6 +9,7 @@ from queue_service.ledger.claims import Claim
 from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, columns, storable
 from queue_service.ledger.outbox import DESTINATION
+from queue_service.ledger.planning import looked_up
 from queue_service.ledger.signals import ENDED, READY, name_requests
 from queue_service.ledger.tallies import tally
 from queue_service.ledger.usage import meter
@@ -67,12 +68,12 @@ def _transition(ending: str) -> str:
     """
 
 
-_FINISH = _transition("""
+_FINISH = _transition(f"""
     DELETE FROM ledger.queue q
     USING unnest($1::bigint[], $2::bigint[], $3::text[], $4::bytea[], $5::text[], $6::text[],
                  $7::bigint[], $8::int[], $9::int[], $10::int[], $11::int[])
           AS g (seq, token, revision, response, code, message, tokens, u1, u2, u3, u4)
-    WHERE q.seq = ANY ($1) AND q.seq = g.seq AND q.claim = g.token
+    WHERE {looked_up("q.seq", "g.seq")} AND q.claim = g.token
     RETURNING q.seq, q.flow, g.tokens, q.started_at, q.attempts,
               CASE WHEN g.code IS NULL THEN 'succeeded' ELSE 'failed' END,
               g.revision, g.response, g.code, g.message, ARRAY[u1, u2, u3, u4]
@@ -127,7 +128,7 @@ async def finish(database: Database, endings: Sequence[Ending]) -> int:
     """Store the endings that pass the fence, and return how many did."""
     if not endings:
         return 0
-    return _count(await database.fetch(_FINISH, *columns(map(_row, endings))))
+    return _count(await database.fetch(_FINISH, *columns(map(_row, endings)), keep_plan=True))
 
 
 async def expire(database: Database) -> int:

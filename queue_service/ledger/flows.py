@@ -75,16 +75,20 @@ def tail(flow: str) -> str:
     return f"(SELECT coalesce(sum(admitted), 0)::bigint FROM ledger.counters WHERE flow = {flow})"
 
 
-_SURVEY = f"""
-    SELECT f.id, f.tenant, f.priority, coalesce(fresh.rank, f.head) AS head,
-           coalesce(returned.seq, fresh.seq) AS oldest,
-           {WEIGHT} AS weight
-    FROM ledger.flows f
-    LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true
-    LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true
-    WHERE f.model = $1 AND ($2::bigint[] IS NULL OR f.id = ANY ($2)) AND NOT {HELD}
-      AND coalesce(returned.seq, fresh.seq) IS NOT NULL
-"""
+def _survey(which: str) -> str:
+    return f"""
+        SELECT f.id, f.tenant, f.priority, coalesce(fresh.rank, f.head) AS head,
+               coalesce(returned.seq, fresh.seq) AS oldest,
+               {WEIGHT} AS weight
+        FROM ledger.flows f
+        LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true
+        LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true
+        WHERE {which} AND NOT {HELD} AND coalesce(returned.seq, fresh.seq) IS NOT NULL
+    """
+
+
+_SURVEY = _survey("f.model = $1")
+_SURVEY_SOME = _survey("(f.model = $1) IS TRUE AND f.id = ANY ($2)")
 
 _MOVE_HEADS = f"""
     WITH found AS MATERIALIZED (
@@ -129,7 +133,10 @@ async def survey(
     database: Database, model: str, among: Collection[int] | None = None
 ) -> list[Flow]:
     """The model's flows that have work to claim and are not paused."""
-    rows = await database.fetch(_SURVEY, model, None if among is None else list(among))
+    if among is None:
+        rows = await database.fetch(_SURVEY, model, keep_plan=True)
+    else:
+        rows = await database.fetch(_SURVEY_SOME, model, list(among), keep_plan=True)
     return [Flow(**row) for row in rows]
 
 

@@ -31,31 +31,36 @@ class Owed:
     trace: str | None = None
 
 
+_DUE = "ledger.outbox WHERE kind = $1 AND retry_at IS NULL"
+
 # The index of due rows is read one destination at a time, so one with a long backlog costs no more
 # than any other, and one with nothing due costs nothing. Destinations then take turns.
+# BETWEEN asks for an order that only this index has, and IS TRUE keeps the update off it.
 _TAKE = f"""
     WITH RECURSIVE destinations (destination) AS (
-        SELECT min(destination) FROM ledger.outbox WHERE kind = $1 AND retry_at IS NULL
+        (SELECT destination FROM {_DUE} ORDER BY destination LIMIT 1)
         UNION ALL
-        SELECT (SELECT min(destination) FROM ledger.outbox
-                WHERE kind = $1 AND retry_at IS NULL AND destination > d.destination)
+        SELECT (SELECT destination FROM {_DUE} AND destination > d.destination
+                ORDER BY destination LIMIT 1)
         FROM destinations d WHERE d.destination IS NOT NULL
     ), due AS (
         SELECT o.id, o.seq, o.turn + coalesce(busy.count, 0) AS turn FROM destinations d
         LEFT JOIN unnest($2::text[], $3::int[]) AS busy (destination, count) USING (destination),
         LATERAL (
-            SELECT id, seq, row_number() OVER (ORDER BY id) AS turn FROM ledger.outbox
-            WHERE kind = $1 AND retry_at IS NULL AND destination = d.destination
-            ORDER BY id LIMIT greatest($4 - coalesce(busy.count, 0), 0)
+            SELECT id, seq, row_number() OVER () AS turn FROM (
+                SELECT id, seq FROM {_DUE} AND destination BETWEEN d.destination AND d.destination
+                ORDER BY destination, id LIMIT greatest($4 - coalesce(busy.count, 0), 0)
+            ) first
         ) o
         WHERE split_part(d.destination, ' ', 1) <> ALL ($7::text[])
         ORDER BY turn, o.id LIMIT $5
     ), sized AS (
-        SELECT id, {fits("x.response", "turn, id")} AS fits
-        FROM due LEFT JOIN ledger.results x USING (seq)
+        SELECT id, {fits("x.response", "turn, id")} AS fits FROM due LEFT JOIN LATERAL (
+            SELECT response FROM ledger.results WHERE seq = due.seq LIMIT 1
+        ) x ON true
     ), taken AS (
         UPDATE ledger.outbox SET retry_at = now() + $6 * interval '1 second', tries = tries + 1
-        WHERE id = ANY (ARRAY(SELECT id FROM sized WHERE fits)) AND retry_at IS NULL
+        WHERE id = ANY (ARRAY(SELECT id FROM sized WHERE fits)) AND (retry_at IS NULL) IS TRUE
         RETURNING *
     )
     SELECT t.id AS delivery, t.destination, t.tries, request.*, batch.*,
@@ -113,7 +118,8 @@ async def take(
 ) -> list[Owed]:
     """Take deliveries that are due. Unless settled, they are due again in `seconds`."""
     arguments = (kind, list(busy), list(busy.values()), per_destination, limit, seconds)
-    return [_to_owed(row) for row in await database.fetch(_TAKE, *arguments, list(full_tenants))]
+    rows = await database.fetch(_TAKE, *arguments, list(full_tenants), keep_plan=True)
+    return [_to_owed(row) for row in rows]
 
 
 def _to_owed(row: Any) -> Owed:
@@ -151,7 +157,8 @@ async def still_owed(database: Database, group: list[Owed]) -> list[Owed]:
 
 async def remove(database: Database, delivery_ids: Collection[int]) -> None:
     if delivery_ids:
-        await database.fetch("DELETE FROM ledger.outbox WHERE id = ANY ($1)", list(delivery_ids))
+        statement = "DELETE FROM ledger.outbox WHERE id = ANY ($1)"
+        await database.fetch(statement, list(delivery_ids), keep_plan=True)
 
 
 async def postpone(database: Database, delays: Mapping[int, float]) -> None:

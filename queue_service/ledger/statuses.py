@@ -27,15 +27,19 @@ _ALL_BUT_RESPONSE = """
 """
 COLUMNS = f"{_ALL_BUT_RESPONSE}, x.response"
 TABLES = """
-    ledger.requests r LEFT JOIN ledger.queue q USING (seq) LEFT JOIN ledger.results x USING (seq)
+    ledger.requests r
+    LEFT JOIN LATERAL (SELECT * FROM ledger.results WHERE seq = r.seq LIMIT 1) x ON true
+    LEFT JOIN LATERAL (
+        SELECT * FROM ledger.queue WHERE seq = r.seq AND x.seq IS NULL LIMIT 1
+    ) q ON true
 """
 
 # One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
-# the planner off the index of all the tenant's requests.
+# the planner off the index of all the tenant's requests, and + 0 off that of all requests.
 _KNOWN = f"""
     SELECT * FROM (
         SELECT r.fingerprint, {_ALL_BUT_RESPONSE},
-               CASE WHEN {fits("x.response", "r.seq")} THEN x.response END AS response
+               CASE WHEN {fits("x.response", "r.seq + 0")} THEN x.response END AS response
         FROM {TABLES} WHERE r.id = ANY ($1) AND (r.tenant = $2) IS TRUE
     ) kept FULL JOIN (
         SELECT id, tenant FROM ledger.tombstones
@@ -89,12 +93,6 @@ class Known:
     status: dict[str, Any] | None = None
 
 
-async def get(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
-    statement = f"SELECT {COLUMNS} FROM {TABLES} WHERE r.id = $1 AND r.tenant = $2"
-    rows = await database.fetch(statement, ids.to_uuid(request_id), tenant)
-    return to_status(rows[0]) if rows else None
-
-
 async def known(
     database: Database, tenant: str, request_ids: Collection[str], seconds: float = DEADLINE_SECONDS
 ) -> dict[str, Known]:
@@ -102,8 +100,8 @@ async def known(
 
     Past `GROUP_BYTES` of responses, one that has succeeded is given as `pending`, to be asked for.
     """
-    uuids = [ids.to_uuid(i) for i in request_ids]
-    rows = await database.fetch(_KNOWN, uuids, tenant, seconds=seconds)
+    asked = list(map(ids.to_hex, request_ids))
+    rows = await database.fetch(_KNOWN, asked, tenant, seconds=seconds, keep_plan=True)
     return {ids.from_hex(row["id"].hex): _to_known(row) for row in rows}
 
 
@@ -183,18 +181,26 @@ async def _place(database: Database, tenant: str, request_id: str) -> int:
 
 def to_status(row: Any) -> dict[str, Any]:
     """The status in a row that has `COLUMNS`."""
-    plain = ("status", "tenant", "model", "revision", "custom_id", "priority", "attempts")
-    times = ("created_at", "started_at", "finished_at")
-    return status_document(
+    status = status_document(
         id=ids.from_hex(row["id"].hex),
+        status=row["status"],
+        tenant=row["tenant"],
+        model=row["model"],
+        revision=row["revision"],
+        custom_id=row["custom_id"],
+        batch_id=row["batch_id"],
         retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
         metadata=orjson.loads(row["metadata"] or b"{}"),
+        priority=row["priority"],
+        attempts=row["attempts"],
+        created_at=timestamp(row["created_at"]),
+        started_at=timestamp(row["started_at"]),
+        finished_at=timestamp(row["finished_at"]),
         error=row["error_code"] and {"code": row["error_code"], "message": row["error_message"]},
-        batch_id=row["batch_id"],
-        **{name: row[name] for name in plain},
-        **{name: timestamp(row[name]) for name in times},
-        **({} if row["response"] is None else _answer(row)),
     )
+    if row["response"] is not None:
+        status |= _answer(row)
+    return status
 
 
 def _answer(row: Any) -> dict[str, Any]:

@@ -2,10 +2,10 @@ import asyncio
 
 import orjson
 
-from queue_service.ledger import endings, fleet, statuses
+from queue_service.ledger import endings, fleet
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
-from tests.ledger.paging import page_of
+from tests.ledger.reading import page_of, status_of
 
 
 async def test_the_first_body_of_a_key_wins(database, admit, new_holder):
@@ -36,6 +36,6 @@ async def test_tenants_share_neither_keys_nor_requests(database, admit):
     [ours] = await admit({"idempotency_key": "k"})
     [theirs] = await admit({"idempotency_key": "k"}, tenant="other")
     assert ours != theirs
-    assert await statuses.get(database, "default", theirs) is None
+    assert await status_of(database, "default", theirs) is None
     [listed], _ = await page_of(database, "other", limit=9)
     assert listed["id"] == theirs

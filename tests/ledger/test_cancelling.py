@@ -3,13 +3,14 @@ import asyncio
 import pytest
 
 from queue_service import ids
-from queue_service.ledger import cancelling, endings, fleet, forgetting, signals, statuses
+from queue_service.ledger import cancelling, endings, fleet, forgetting, signals
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
+from tests.ledger.reading import status_of
 
 
 async def state(database, request_id):
-    return (await statuses.get(database, "default", request_id))["status"]
+    return (await status_of(database, "default", request_id))["status"]
 
 
 async def test_a_cancel_is_an_ending_like_any_other_and_happens_once(database, admit, new_holder):

@@ -1,9 +1,9 @@
 import asyncio
 
-from queue_service.ledger import claims, endings, fleet, statuses
+from queue_service.ledger import claims, endings, fleet
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next, square
-from tests.ledger.paging import page_of
+from tests.ledger.reading import page_of, status_of
 
 
 def answer(claim, text="yes"):
@@ -54,7 +54,7 @@ async def test_a_late_write_fails_the_fence(database, admit, new_holder):
     assert await endings.finish(database, [answer(current, "current")]) == 1
     assert await endings.finish(database, [answer(current, "repeated")]) == 0
 
-    status = await statuses.get(database, "default", request_id)
+    status = await status_of(database, "default", request_id)
     assert (status["text"], status["attempts"]) == ("current", 2)
     assert len(await database.fetch("SELECT FROM ledger.outbox")) == 1
 
@@ -100,7 +100,7 @@ async def test_a_heartbeat_takes_back_a_claim_whose_reply_was_lost(database, adm
     holder = await new_holder()
     held, unseen = await claim_next(database, holder, 2)
     assert await square(database, holder, [held.token, -1]) == {held.token}
-    status = await statuses.get(database, "default", unseen.request_id)
+    status = await status_of(database, "default", unseen.request_id)
     assert (status["status"], status["attempts"], status["started_at"]) == ("queued", 0, None)
 
 
@@ -133,7 +133,7 @@ async def test_any_error_message_can_be_stored(database, admit, new_holder):
     [claim] = await claim_next(database, await new_holder(), 1)
     message = "a\0b\ud83d" + "c" * 100_000
     await endings.finish(database, [Ending(claim, error_code="bad", error_message=message)])
-    stored = (await statuses.get(database, "default", request_id))["error"]["message"]
+    stored = (await status_of(database, "default", request_id))["error"]["message"]
     assert stored.startswith("a\\0b?ccc")
     assert len(stored) < 3000
 

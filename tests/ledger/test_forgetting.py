@@ -14,7 +14,7 @@ from queue_service.ledger import (
 )
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
-from tests.ledger.paging import page_of
+from tests.ledger.reading import page_of
 
 HOOKED = {"webhook": "https://a.example/"}
 COPIES = ("requests", "queue", "checkpoints", "results", "outbox")

@@ -2,7 +2,7 @@ from queue_service.ledger import endings, outbox, statuses
 from queue_service.ledger.database import GROUP_BYTES
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
-from tests.ledger.paging import page_of
+from tests.ledger.reading import page_of
 
 LARGE = "a" * (GROUP_BYTES * 2 // 3)
 

@@ -6,7 +6,7 @@ import pytest
 from queue_service.ledger import endings, outbox
 from queue_service.ledger.endings import Ending
 from tests.ledger.claiming import claim_next
-from tests.ledger.paging import page_of
+from tests.ledger.reading import page_of
 
 
 @pytest.fixture

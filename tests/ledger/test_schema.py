@@ -18,7 +18,7 @@ from queue_service.ledger.webhook_secrets import webhook_secrets
 from queue_service.settings import PostgresSettings, Settings
 from tests.fixtures import execute
 from tests.ledger.claiming import claim_next
-from tests.ledger.paging import page_of
+from tests.ledger.reading import page_of, status_of
 
 # Postgres's own account of a schema. Alembic's comparison misses checks and index predicates.
 DEFINITIONS = """
@@ -53,7 +53,7 @@ async def test_migrations_build_exactly_the_tables(ledger_url, empty):
 async def test_migrating_again_keeps_the_data(database, ledger_url, admit):
     [request_id] = await admit({})
     await schema.migrate(PostgresSettings(url=ledger_url))
-    assert (await statuses.get(database, "default", request_id))["status"] == "queued"
+    assert (await status_of(database, "default", request_id))["status"] == "queued"
 
 
 FIRST_SCHEMA_ROWS = r"""

@@ -22,6 +22,7 @@ from queue_service.ledger.selection import Span
 from queue_service.selector import Selector
 from queue_service.settings import parse_settings
 from tests.ledger.claiming import claim_next
+from tests.ledger.reading import status_of
 from tests.service import simulated
 
 SETTINGS = parse_settings({"default_model": "chat", "models": [simulated(), simulated("other")]})
@@ -57,7 +58,7 @@ async def mixed_ledger(database, holder, dice, batches):
     await claims.give_up(database, dict.fromkeys(held[90:120], False))
     await cancelling.cancel_group(database, dice.sample(await seqs_of(database), 60))
     await forgetting.erase_group(database, dice.sample(await seqs_of(database), 30), keep_id=60)
-    found = [await statuses.get(database, "a", request.id) for request in requests]
+    found = [await status_of(database, "a", request.id) for request in requests]
     return [status for status in found if status]
 
 

@@ -33,7 +33,7 @@ from queue_service.ledger.database import open_database
 from queue_service.ledger.endings import Ending
 from queue_service.settings import PostgresSettings, parse_settings
 from tests.ledger.claiming import claim_next, square
-from tests.ledger.paging import page_of
+from tests.ledger.reading import page_of
 from tests.service import simulated
 
 SETTINGS = parse_settings({"models": [simulated()]})

@@ -7,3 +7,8 @@ async def page_of(database, tenant, *, limit, after=None, state=None):
     selector = Selector(status=[state] if state else None)
     found = await statuses.listing(database, tenant, selector, limit=limit, after=after)
     return found.data, found.has_more
+
+
+async def status_of(database, tenant, request_id):
+    known = (await statuses.known(database, tenant, [request_id])).get(request_id)
+    return known and known.status
