@@ -8,9 +8,21 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from queue_service import wording
-from queue_service.cli import client, dead_letters, dev, doctor, keys, run, server
+from queue_service.cli import (
+    actions,
+    dead_letters,
+    dev,
+    doctor,
+    keys,
+    pauses,
+    reading,
+    run,
+    server,
+    status,
+    submit,
+)
 from queue_service.cli.options import CommandError, OnceEach
+from queue_service.cli.printing import say
 from queue_service.local import StackError
 from queue_service.sdk.errors import QueueServiceError
 from queue_service.settings import SettingsError
@@ -23,7 +35,11 @@ app = typer.Typer(
 )
 _PANELS: dict[str, list[Callable[..., None]]] = {
     "On one machine": [dev.dev, run.run],
-    "Client": client.COMMANDS,
+    "Client": [
+        *(submit.submit, reading.get, reading.list_requests),
+        *(actions.cancel, actions.retry, actions.redeliver, actions.erase),
+        *(pauses.pause, pauses.resume, pauses.pauses, status.status),
+    ],
     "Production": [server.api, server.workers, server.migrate, doctor.doctor],
 }
 for _panel, _commands in _PANELS.items():
@@ -66,5 +82,5 @@ def main() -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"error: {wording.printable(message)}", file=sys.stderr)
+    say(f"error: {message}")
     sys.exit(1)

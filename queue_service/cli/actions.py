@@ -21,19 +21,12 @@ from queue_service.cli.options import (
 from queue_service.cli.printing import print_json, print_submitted
 from queue_service.cli.prompts import envelope
 from queue_service.cli.selecting import (
-    CreatedAfter,
-    CreatedBefore,
     DryRun,
     Everything,
-    Metadata,
-    OfBatch,
-    OfCustomId,
-    OfModel,
     OneId,
-    States,
     check_one_or_many,
-    criteria,
     report,
+    with_selector,
     working,
 )
 from queue_service.sdk.client import Client
@@ -43,23 +36,17 @@ from queue_service.status import Status
 _CHANGES = """Any other fields, as JSON: '{"stop": "END", "webhook": null}'. A null removes one."""
 
 
+@with_selector
 def cancel(
+    selector: Criteria,
     request_id: OneId = None,
     url: Url = None,
     api_key: ApiKey = None,
-    status: States = None,
-    model: OfModel = None,
-    batch: OfBatch = None,
-    custom_id: OfCustomId = None,
-    metadata: Metadata = None,
-    created_after: CreatedAfter = None,
-    created_before: CreatedBefore = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Cancel a request, or all that match. One that has ended stays as it is."""
-    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
     check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
         if request_id is not None:
@@ -70,17 +57,12 @@ def cancel(
     report(result, as_json=as_json)
 
 
+@with_selector
 def retry(
+    selector: Criteria,
     request_id: OneId = None,
     url: Url = None,
     api_key: ApiKey = None,
-    status: States = None,
-    model: OfModel = None,
-    batch: OfBatch = None,
-    custom_id: OfCustomId = None,
-    metadata: Metadata = None,
-    created_after: CreatedAfter = None,
-    created_before: CreatedBefore = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     again: Annotated[bool, typer.Option("--again", help="Also those retried before.")] = False,
@@ -101,9 +83,8 @@ def retry(
         prompt, max_tokens=max_tokens, temperature=temperature, priority=priority, webhook=webhook
     )
     if request_id is not None:
+        model, custom_id = selector.pop("model", None), selector.pop("custom_id", None)
         fields |= envelope(None, model=model, custom_id=custom_id, idempotency_key=idempotency_key)
-        model = custom_id = None
-    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
     check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
         if request_id is not None:
@@ -133,24 +114,18 @@ def redeliver(
         print(f"{status.id} will be delivered again")
 
 
+@with_selector
 def erase(
+    selector: Criteria,
     request_id: OneId = None,
     url: Url = None,
     api_key: ApiKey = None,
-    status: States = None,
-    model: OfModel = None,
-    batch: OfBatch = None,
-    custom_id: OfCustomId = None,
-    metadata: Metadata = None,
-    created_after: CreatedAfter = None,
-    created_before: CreatedBefore = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", help="Erase many without asking.")] = False,
     as_json: Json = False,
 ) -> None:
     """Erase a request and its answer for good, or all that match. Unfinished ones are stopped."""
-    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
     check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
         if request_id is not None:

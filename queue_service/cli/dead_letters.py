@@ -2,28 +2,27 @@
 
 import asyncio
 import json
+import logging
 import sys
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from queue_service import wording
 from queue_service.cli.operator import DataDir, find_settings
 from queue_service.cli.options import CommandError, Config, Json
-from queue_service.cli.printing import print_json
+from queue_service.cli.printing import print_json, say
 from queue_service.limits import MAX_PAGE_ITEMS, MAX_REQUEST_BYTES
 from queue_service.settings import Settings
 
 if TYPE_CHECKING:
-    from queue_service.kafka.letterbox import Letterbox, Summary
+    from queue_service.dead_letters.office import Office
+    from queue_service.dead_letters.replay import Outcome
     from queue_service.kafka.letters import LetterId
-    from queue_service.replay import Outcome
-    from queue_service.replayed import States
 
 T = TypeVar("T")
 
@@ -40,7 +39,8 @@ def list_letters(
 ) -> None:
     """List dead letters, newest first."""
     places = None if after is None else [_parse_id(place) for place in after.split(",")]
-    rows, rest = _run(_page(find_settings(config, data_dir), limit, places))
+    rows, left = _run(find_settings(config, data_dir), lambda office: office.page(limit, places))
+    rest = ",".join(map(str, left))
     if as_json:
         print_json({"data": rows, "has_more": bool(rest), "after": rest or None})
         return
@@ -50,7 +50,7 @@ def list_letters(
         print(f"{row['id']}  {row['time']}  {row['origin'] or 'no origin'}{cut}{replayed}")
         print(f"    reason: {row['reason']}\n    value:  {row['preview'] or '(none)'}")
     if rest or not rows:
-        _say(f"There are more: --after {rest}" if rest else "No dead letters.")
+        say(f"There are more: --after {rest}" if rest else "No dead letters.")
 
 
 @app.command()
@@ -60,9 +60,12 @@ def show(
     data_dir: DataDir = None,
 ) -> None:
     """Print a letter's value: byte for byte, or on a terminal with control characters spelt out."""
-    value = _run(_value(find_settings(config, data_dir), _parse_id(letter_id)))
+    wanted = _parse_id(letter_id)
+    value, why_cut = _run(find_settings(config, data_dir), lambda office: office.value(wanted))
+    if why_cut:
+        say(f"{why_cut} This is only its start.")
     if value is None:
-        _say("The record has no value.")
+        say("The record has no value.")
     elif sys.stdout.isatty():
         print(wording.printable(value.decode(errors="backslashreplace")))
     else:
@@ -88,76 +91,11 @@ def replay(
     if value is not None and len(wanted) != 1:
         raise CommandError("--value mends one letter: give exactly one id.")
     mended = None if value is None else _read_value(value)
-    counts = _run(_report(_replay(find_settings(config, data_dir), wanted, mended), as_json))
-    _say(", ".join(f"{n} {name}" for name, n in counts.items()) or "No dead letters.")
+    settings = find_settings(config, data_dir)
+    counts = _run(settings, lambda office: _report(office.replay(wanted, mended), as_json))
+    say(", ".join(f"{n} {name}" for name, n in counts.items()) or "No dead letters.")
     if counts["refused"] or counts["still_bad"]:
         raise typer.Exit(1)
-
-
-async def _page(
-    settings: Settings, limit: int, after: "list[LetterId] | None"
-) -> tuple[list[dict[str, Any]], str]:
-    from queue_service.replayed import becoming
-
-    async with _open(settings) as (box, states):
-        letters, rest = await box.page(limit, after)
-        requests = [becoming(settings, x.origin, x.idempotency_key, x.replay_mark) for x in letters]
-        found = await states.of(requests)
-    rows = []
-    for letter, (_, request_id) in zip(letters, requests, strict=True):
-        status = found.get(request_id)
-        replayed = None if states.outage else status is not None
-        request = {"replayed": replayed, "request_id": status and request_id, "status": status}
-        rows.append(_row(letter) | request)
-    return rows, ",".join(map(str, rest))
-
-
-def _row(letter: "Summary") -> dict[str, Any]:
-    return {
-        "id": str(letter.id),
-        "time": f"{letter.time:%FT%TZ}",
-        "origin": letter.origin and str(letter.origin),
-        "reason": letter.reason,
-        "preview": letter.preview,
-        "truncated": letter.is_truncated,
-    }
-
-
-async def _value(settings: Settings, letter_id: "LetterId") -> bytes | None:
-    from queue_service.kafka.letterbox import NoLetterError
-
-    async with _open(settings) as (box, _):
-        letter = await box.get(letter_id)
-        try:
-            record = await box.whole(letter)
-        except NoLetterError as error:
-            _say(f"{error} This is only its start.")
-            record = letter.record
-    value: bytes | None = record.value
-    return value
-
-
-async def _replay(
-    settings: Settings, wanted: "list[LetterId]", mended: bytes | None
-) -> "AsyncIterator[list[Outcome]]":
-    from queue_service.kafka.letterbox import NoLetterError
-    from queue_service.kafka.writer import Writer
-    from queue_service.replay import Outcome, Replay
-
-    writer = Writer(settings.kafka)
-    try:
-        async with _open(settings) as (box, states):
-            sender = Replay(settings, box, writer, states)
-            for letter_id in wanted:
-                try:
-                    yield await sender.send([await box.get(letter_id)], mended)
-                except NoLetterError as error:
-                    yield [Outcome(str(letter_id), "refused", message=str(error))]
-            if not wanted:
-                async for letters in box.every():
-                    yield await sender.send(sender.unseen(letters))
-    finally:
-        await writer.close()
 
 
 async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Counter[str]:
@@ -171,28 +109,21 @@ async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Coun
     return counts
 
 
-@asynccontextmanager
-async def _open(settings: Settings) -> "AsyncIterator[tuple[Letterbox, States]]":
-    from queue_service.kafka.letterbox import open_letterbox
-    from queue_service.ledger.database import open_database
-    from queue_service.replayed import States
-
-    letterbox = open_letterbox(settings.kafka, [source.topic for source in settings.sources])
-    async with letterbox as box, open_database(settings.postgres) as database:
-        yield box, (states := States(database))
-    if states.outage:
-        _say(f"What was replayed before is not known. {states.outage}")
-
-
-def _run(work: Coroutine[Any, Any, T]) -> T:
-    import logging
-
-    from queue_service.kafka.connection import KafkaUnavailableError
+def _run(settings: Settings, work: Callable[["Office"], Awaitable[T]]) -> T:
+    from queue_service.dead_letters.office import open_office
+    from queue_service.kafka.errors import KafkaUnavailableError
     from queue_service.kafka.letterbox import NoLetterError
+
+    async def in_office() -> T:
+        async with open_office(settings) as office:
+            done = await work(office)
+        if office.outage:
+            say(f"What was replayed before is not known. {office.outage}")
+        return done
 
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     try:
-        return asyncio.run(work)
+        return asyncio.run(in_office())
     except NoLetterError as error:
         raise CommandError(str(error)) from None
     except KafkaUnavailableError as error:
@@ -224,7 +155,3 @@ def _read_value(name: str) -> bytes:
     if not text.strip():
         raise CommandError("The value is empty.")
     return text.lstrip("\ufeff").encode()
-
-
-def _say(message: str) -> None:
-    print(wording.printable(message), file=sys.stderr)

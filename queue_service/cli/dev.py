@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from queue_service.cli.operator import DEFAULT_DATA_DIR
 from queue_service.local import say
 from queue_service.settings.service import DEFAULT_TENANT, Settings
 
@@ -27,7 +28,7 @@ Prepare = Annotated[
 
 def dev(
     config: Config = None,
-    data_dir: DataDir = Path(".queue-service"),
+    data_dir: DataDir = DEFAULT_DATA_DIR,
     port: Port = DEFAULT_PORT,
     prepare: Prepare = False,
 ) -> None:

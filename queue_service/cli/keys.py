@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from queue_service import wording
 from queue_service.cli.operator import DataDir, find_settings
 from queue_service.cli.options import CommandError, Config, Json
-from queue_service.cli.printing import print_json, print_table
+from queue_service.cli.printing import print_json, print_table, say
 from queue_service.settings.models import Name
 from queue_service.status import timestamp
 from queue_service.validation import describe
@@ -32,7 +32,10 @@ app = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True
 @app.command()
 def create(
     tenant: Annotated[str, typer.Argument(help="Whose key it is. The settings need not list it.")],
-    admin: Annotated[bool, typer.Option("--admin", help="Let it read /v1/fleet too.")] = False,
+    admin: Annotated[
+        bool,
+        typer.Option("--admin", help="Let it see the fleet and all usage, and pause any work."),
+    ] = False,
     name: Annotated[str | None, typer.Option(help="A note on what it is for.")] = None,
     config: Config = None,
     data_dir: DataDir = None,
@@ -53,7 +56,7 @@ def create(
     if as_json:
         print_json({"key": secret} | _document(key))
         return
-    print(f"Made {key.id} for the tenant {tenant}. It is shown only this once.", file=sys.stderr)
+    say(f"Made {key.id} for the tenant {tenant}. It is shown only this once.")
     print(secret)
 
 
@@ -118,7 +121,7 @@ def _on_ledger(
 
     settings = find_settings(config, data_dir)
     if settings.auth == "none":
-        print("These settings have `auth: none`, under which keys are ignored.", file=sys.stderr)
+        say("These settings have `auth: none`, under which keys are ignored.")
 
     async def run() -> T:
         async with open_database(settings.postgres) as database:

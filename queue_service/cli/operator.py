@@ -13,7 +13,7 @@ DataDir = Annotated[
     Path | None, typer.Option("--data-dir", help="The data folder of a running `dev`.")
 ]
 
-_DEFAULT_DATA_DIR = Path(".queue-service")
+DEFAULT_DATA_DIR = Path(".queue-service")
 
 
 def find_settings(config: Path | None, data_dir: Path | None) -> Settings:
@@ -47,4 +47,4 @@ def _folder_of_dev(config: Path | None) -> Path | None:
         raise CommandError(f"Several `dev`s run with {config}. Choose a --data-dir: {choices}.")
     if folders:
         return folders[0]
-    return _DEFAULT_DATA_DIR if (_DEFAULT_DATA_DIR / "dev.json").exists() else None
+    return DEFAULT_DATA_DIR if (DEFAULT_DATA_DIR / "dev.json").exists() else None

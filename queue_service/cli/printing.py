@@ -16,6 +16,11 @@ from queue_service.sdk.handles import Handle
 from queue_service.status import Reply
 
 
+def say(message: str) -> None:
+    """On standard error, which leaves standard output to the command's answer."""
+    print(wording.printable(message), file=sys.stderr)
+
+
 def check_form(*, stream: bool, as_json: bool) -> None:
     if stream and as_json:
         raise CommandError("--stream prints text, so it can't go with --json.")
@@ -43,7 +48,7 @@ def print_stream(handle: Handle, timeout: float | None = None) -> None:
         except StreamResetError:
             if not sys.stdout.isatty():
                 raise
-            print("[The answer was started over.]", file=sys.stderr)
+            say("[The answer was started over.]")
 
 
 def _print_pieces(pieces: Iterable[str]) -> None:

@@ -14,18 +14,10 @@ from queue_service.cli.printing import (
     print_stream,
     print_table,
 )
-from queue_service.cli.selecting import (
-    CreatedAfter,
-    CreatedBefore,
-    Metadata,
-    OfBatch,
-    OfCustomId,
-    OfModel,
-    States,
-    criteria,
-)
+from queue_service.cli.selecting import with_selector
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import WaitTimeoutError
+from queue_service.sdk.selecting import Criteria
 from queue_service.status import Status
 
 
@@ -51,26 +43,20 @@ def get(
     if as_json:
         print_json(status)
         return
-    print(f"{status.id} {status.status}" + (f" ({where})" if (where := place(status)) else ""))
+    print(f"{status.id} {status.status}" + (f" ({where})" if (where := _place(status)) else ""))
     if detail := status.error.message if status.error else status.text:
         print_answer(detail)
 
 
+@with_selector
 def list_requests(
+    selector: Criteria,
     url: Url = None,
     api_key: ApiKey = None,
-    status: States = None,
-    model: OfModel = None,
-    batch: OfBatch = None,
-    custom_id: OfCustomId = None,
-    metadata: Metadata = None,
-    created_after: CreatedAfter = None,
-    created_before: CreatedBefore = None,
     limit: Annotated[int, typer.Option(min=1)] = 20,
     as_json: Json = False,
 ) -> None:
     """List requests, newest first."""
-    selector = criteria(status, model, batch, custom_id, metadata, created_after, created_before)
     with Client(url, api_key) as client:
         found = list(itertools.islice(client.list(**selector), limit))
     if as_json:
@@ -78,13 +64,13 @@ def list_requests(
         return
     headings = ("id", "status", "model", "created", "custom id", "place")
     rows = [
-        (s.id, s.status, s.model, f"{s.created_at:%F %TZ}", s.custom_id, place(s)) for s in found
+        (s.id, s.status, s.model, f"{s.created_at:%F %TZ}", s.custom_id, _place(s)) for s in found
     ]
     shown = None if any(row[-1] for row in rows) else -1
     print_table(headings[:shown], (row[:shown] for row in rows))
 
 
-def place(status: Status) -> str:
+def _place(status: Status) -> str:
     """Where a queued request stands, as far as that is known."""
     parts = ["paused"] if status.paused else []
     if status.position is not None:

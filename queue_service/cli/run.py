@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from queue_service import wording
 from queue_service.cli.options import (
     ApiKey,
     CommandError,
@@ -22,7 +20,7 @@ from queue_service.cli.options import (
     Temperature,
     Url,
 )
-from queue_service.cli.printing import check_form, print_answer, print_json, print_stream
+from queue_service.cli.printing import check_form, print_answer, print_json, print_stream, say
 from queue_service.cli.prompts import envelope
 from queue_service.jobs import holdups
 from queue_service.sdk.client import Client
@@ -95,12 +93,10 @@ def run(
         from queue_service.jobs.items import Overrides
         from queue_service.jobs.running import Service
 
-        source, overrides = (
-            input_file or Path(subject or ""),
-            Overrides(model, max_tokens, temperature),
-        )
+        source = input_file or Path(subject or "")
+        overrides = Overrides(model, max_tokens, temperature)
         job = Job(source, output, template, id_column, limit, delimiter, encoding, overrides)
-        return run_file(job, Service(reach, api_key, is_own=url is None), as_json=as_json)
+        return run_file(job, Service(reach, api_key, is_own_stack=url is None), as_json=as_json)
     if any([input_file, template, id_column, limit, delimiter, encoding]):
         raise CommandError("A file needs -o OUT, which says where the answers go.")
     _refuse_file_as_prompt(subject or "")
@@ -121,13 +117,13 @@ def _refuse_file_as_prompt(subject: str) -> None:
 
 
 def _run_prompt(
-    client: Client, handle: Handle, own_stack: bool, *, stream: bool, as_json: bool
+    client: Client, handle: Handle, is_own_stack: bool, *, stream: bool, as_json: bool
 ) -> None:
     if stream:
-        _reporting(client, handle, own_stack, functools.partial(_wait_for_start, handle))
+        _reporting(client, handle, is_own_stack, functools.partial(_wait_for_start, handle))
         print_stream(handle)
         return
-    status = _reporting(client, handle, own_stack, handle.wait)
+    status = _reporting(client, handle, is_own_stack, handle.wait)
     if as_json:
         print_json(status)
     elif status.text is not None:
@@ -155,7 +151,7 @@ def _wait_for_start(handle: Handle, timeout: float) -> None:
                 return
 
 
-def _reporting(client: Client, handle: Handle, own_stack: bool, wait: Callable[[float], T]) -> T:
+def _reporting(client: Client, handle: Handle, is_own_stack: bool, wait: Callable[[float], T]) -> T:
     """Wait, and say what holds the request up."""
     said = None
     while True:
@@ -163,9 +159,9 @@ def _reporting(client: Client, handle: Handle, own_stack: bool, wait: Callable[[
             return wait(holdups.REPORT_SECONDS)
         now = handle.status()
         holdup = holdups.holdup_of(now, client.fleet)
-        if own_stack and holdup.cannot_start:
+        if is_own_stack and holdup.cannot_start:
             raise CommandError(
                 f"The model can't start, so {handle.id} stays queued: {holdup.reason}"
             )
         if (news := f"{handle.id} is {now.status}. {holdup.reason}".strip()) != said:
-            print(wording.printable(said := news), file=sys.stderr)
+            say(said := news)

@@ -1,6 +1,8 @@
 """The selector's flags, and how a command reports on many requests."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any, cast
 
 import typer
@@ -21,15 +23,6 @@ def _flag(name: str, metavar: str | None, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Selector")
 
 
-States = Annotated[list[str] | None, _flag("--status", "STATE", "Repeat it for any of several.")]
-OfModel = Annotated[str | None, _flag("--model", "NAME", "Those of one model.")]
-OfBatch = Annotated[str | None, _flag("--batch", "ID", "Those of one batch.")]
-OfCustomId = Annotated[str | None, _flag("--custom-id", "TEXT", "Those with this label.")]
-Metadata = Annotated[
-    list[str] | None, _flag("--metadata", "KEY=VALUE", "Repeat it for all of several.")
-]
-CreatedAfter = Annotated[str | None, _flag("--created-after", "TIME", f"From a time, {_TIME}.")]
-CreatedBefore = Annotated[str | None, _flag("--created-before", "TIME", "Until a time.")]
 Everything = Annotated[bool, _flag("--all", None, "Every request of the tenant.")]
 DryRun = Annotated[bool, _flag("--dry-run", None, "Count them, and change nothing.")]
 OneId = Annotated[
@@ -37,14 +30,22 @@ OneId = Annotated[
 ]
 
 
-def criteria(
-    status: list[str] | None,
-    model: str | None,
-    batch: str | None,
-    custom_id: str | None,
-    metadata: list[str] | None,
-    created_after: str | None,
-    created_before: str | None,
+def _criteria(
+    status: Annotated[
+        list[str] | None, _flag("--status", "STATE", "Repeat it for any of several.")
+    ] = None,
+    model: Annotated[str | None, _flag("--model", "NAME", "Those of one model.")] = None,
+    batch: Annotated[str | None, _flag("--batch", "ID", "Those of one batch.")] = None,
+    custom_id: Annotated[str | None, _flag("--custom-id", "TEXT", "Those with this label.")] = None,
+    metadata: Annotated[
+        list[str] | None, _flag("--metadata", "KEY=VALUE", "Repeat it for all of several.")
+    ] = None,
+    created_after: Annotated[
+        str | None, _flag("--created-after", "TIME", f"From a time, {_TIME}.")
+    ] = None,
+    created_before: Annotated[
+        str | None, _flag("--created-before", "TIME", "Until a time.")
+    ] = None,
 ) -> Criteria:
     """The flags that were given. The service checks their values."""
     given = {
@@ -57,6 +58,21 @@ def criteria(
         "created_before": created_before,
     }
     return cast(Criteria, {name: value for name, value in given.items() if value is not None})
+
+
+def with_selector(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the selector's flags, which reach it as its first argument."""
+    flags = inspect.signature(_criteria).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    def call(**given: Any) -> None:
+        selector = _criteria(**{name: given.pop(name) for name in flags})
+        command(selector, **given)
+
+    # Typer reads a command's name, help and options from these.
+    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    call.__signature__ = inspect.Signature([*flags.values(), *own])  # type: ignore[attr-defined]
+    return call
 
 
 def check_one_or_many(request_id: str | None, selected: bool, dry_run: bool) -> None:

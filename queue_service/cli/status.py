@@ -33,12 +33,12 @@ def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> No
     if as_json:
         print_json(fleet)
     else:
-        print_fleet(fleet)
+        _print_fleet(fleet)
 
 
-def print_fleet(fleet: Figures) -> None:
+def _print_fleet(fleet: Figures) -> None:
     for problem in fleet["problems"]:
-        _say(f"! {problem}", "bold red")
+        _print_line(f"! {problem}", "bold red")
     if fleet["problems"]:
         print()
     print_table(_HEADINGS, map(_row, fleet["models"]))
@@ -48,11 +48,11 @@ def print_fleet(fleet: Figures) -> None:
         print()
         print_pauses(map(Pause.model_validate, fleet["pauses"]))
     print()
-    _say(", ".join(_connections(fleet)) + ".")
-    _say(", ".join(_loose_ends(fleet)) + ".")
+    _print_line(", ".join(_connections(fleet)) + ".")
+    _print_line(", ".join(_loose_ends(fleet)) + ".")
 
 
-def _say(line: str, style: str = "", indent: int = 0) -> None:
+def _print_line(line: str, style: str = "", indent: int = 0) -> None:
     """As one line, so that an error's text can't pass for a line of ours."""
     shown = wording.one_line(" ".join(line.split()).encode(errors="replace"), _MOST_CHARACTERS)
     if sys.stdout.isatty():
@@ -87,11 +87,11 @@ def _print_model(model: Figures) -> None:
         return
     print()
     style = "" if condition in _CALM else "yellow" if condition in _PASSING else "red"
-    _say(f"{model['name']}: {model['explanation']}", style)
+    _print_line(f"{model['name']}: {model['explanation']}", style)
     for trouble in troubles:
-        _say(trouble, "red", indent=2)
+        _print_line(trouble, "red", indent=2)
     for detail in _details(model):
-        _say(detail, indent=2)
+        _print_line(detail, indent=2)
 
 
 def _troubles(model: Figures) -> Iterator[str]:

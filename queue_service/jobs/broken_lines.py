@@ -16,7 +16,7 @@ _TOO_DEEP = f"{strict_json.MAX_DEPTH} levels."
 
 
 class Broken(dict[str, Any]):
-    """The values of a line that has none."""
+    """Stands in for the values of a line that is no row."""
 
     fault: Fault
 

@@ -30,7 +30,7 @@ class _Open:
     id: str
     is_inherited: bool = False
     is_given_up: bool = False
-    """Its end was not this run's to report: it came before, or from an edit."""
+    """It had ended before this run, or is cancelled for an edit. Only its answers are kept."""
     unwanted: list[int] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)
 
@@ -48,7 +48,7 @@ class Dispatch:
     folder: Path
     total: int
     faulty: int
-    own_stack: bool
+    is_own_stack: bool
     _models: list[str | None] = field(default_factory=list)
 
     def run(self) -> list[str | None]:
@@ -163,16 +163,14 @@ class Dispatch:
 
     def _holdup(self, each: _Open) -> str:
         if (status := each.state["status"]) != "in_progress":
-            advice = (
-                "" if self.own_stack else " If that lasts, see that `queue-service workers` runs."
-            )
-            return f"{each.id} is {status}.{advice}"
+            advice = " If that lasts, see that `queue-service workers` runs."
+            return f"{each.id} is {status}.{'' if self.is_own_stack else advice}"
         queued = self.remote.get("/v1/requests", batch=each.id, status="queued", limit=1)["data"]
         if not queued:
             return ""
         waiting = Status.model_validate(queued[0])
         holdup = holdups.holdup_of(waiting, lambda: self.remote.get("/v1/fleet"))
-        if self.own_stack and holdup.cannot_start:
+        if self.is_own_stack and holdup.cannot_start:
             raise JobError(f"The model can't start, so {each.id} stays queued: {holdup.reason}")
         if not holdup.reason and each.state["request_counts"]["completed"]:
             return ""  # Long answers, and no fault.

@@ -1,4 +1,4 @@
-"""What the two forms of a job have in common, and which of them a file is."""
+"""A job's file holds either requests or a table: which, and what the two forms share."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -20,7 +20,8 @@ Write = Callable[[Item, Outcome], None]
 Loads = Callable[[bytes], Any]
 
 _SAMPLE_LINES = 100
-_TABLE_FORMATS = ("csv", "tsv", "parquet")
+TABLE_FORMATS = ("csv", "tsv", "parquet")
+"""Those that only a table can have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,7 @@ class Form(Protocol):
 
 def holds_requests(job: Job) -> bool:
     """Whether the file is JSON lines that are envelopes, and not a table's rows."""
-    if job.template or job.id_column or format_named(job.input) in _TABLE_FORMATS:
+    if job.template or job.id_column or format_named(job.input) in TABLE_FORMATS:
         return False
     objects = _first_objects(job)
     if any(isinstance(each.get("body"), dict) for each in objects):
@@ -60,7 +61,7 @@ def holds_requests(job: Job) -> bool:
     if any("messages" in each for each in flat):
         return True
     is_plain = any(each.keys() <= FlatEnvelope.model_fields.keys() for each in flat)
-    return is_plain and format_named(job.output) not in _TABLE_FORMATS
+    return is_plain and format_named(job.output) not in TABLE_FORMATS
 
 
 def parsed_lines(job: Job, loads: Loads = strict_json.loads) -> Iterator[tuple[int, Any]]:

@@ -101,6 +101,6 @@ def _sendable(document: Any, overrides: Overrides) -> dict[str, Any]:
 
 
 def _limit_name(body: dict[str, Any], url: str) -> str:
-    if url == "/v1/responses":
+    if url == bodies.RESPONSES:
         return "max_output_tokens"
     return "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"

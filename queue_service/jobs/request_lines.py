@@ -7,7 +7,7 @@ from typing import Any
 
 from queue_service import failures, strict_json
 from queue_service.jobs.errors import Fault, JobError
-from queue_service.jobs.forms import Job, Write, parsed_lines
+from queue_service.jobs.forms import TABLE_FORMATS, Job, Write, parsed_lines
 from queue_service.jobs.items import Item, make_item
 from queue_service.jobs.outcomes import Outcome
 from queue_service.json_lines import as_line
@@ -22,7 +22,7 @@ class RequestLines:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.notes: list[str] = []
-        if format_named(job.output) in ("csv", "tsv", "parquet"):
+        if format_named(job.output) in TABLE_FORMATS:
             raise JobError(
                 f"{job.input} holds requests, whose results are JSON lines. "
                 "End the output's name in .jsonl, or make a table of it with --template."

@@ -32,7 +32,7 @@ class Service:
     reach: Callable[[], AbstractContextManager[str]]
     """Gives its URL. Called only if there is work for it, since it may start a stack."""
     api_key: str | None
-    is_own: bool
+    is_own_stack: bool
 
 
 class InterruptedJob(KeyboardInterrupt):
@@ -116,7 +116,7 @@ class _Run:
         folder = self.job.output.resolve().parent
         with closing(Remote(url, service.api_key, progress.held_up)) as remote:
             parts = (self.journal, remote, self.spool, progress, folder)
-            return Dispatch(*parts, self.total, self.faulty, service.is_own).run()
+            return Dispatch(*parts, self.total, self.faulty, service.is_own_stack).run()
 
     def _write(self, models: list[str | None], progress: Progress) -> Summary:
         output, summary = self.job.output, Summary(self.form.place)

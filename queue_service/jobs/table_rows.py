@@ -14,8 +14,8 @@ from queue_service.jobs.forms import Job, Write
 from queue_service.jobs.items import Item, body_of, make_item
 from queue_service.jobs.outcomes import Outcome
 from queue_service.rows.errors import TableError
-from queue_service.rows.reading import Row, Table, open_table
-from queue_service.rows.table import format_named
+from queue_service.rows.reading import open_table
+from queue_service.rows.table import Row, Table, format_named
 from queue_service.rows.values import plain
 from queue_service.rows.writing import check_output, open_writer
 from queue_service.templates import Template, TemplateError, load_template

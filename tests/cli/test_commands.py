@@ -8,6 +8,7 @@ import pytest
 from typer.testing import CliRunner
 
 from queue_service.cli import app
+from queue_service.cli.options import CommandError
 from queue_service.engines.simulated import expected_text
 from queue_service.jobs import holdups
 from tests.service import closed_port, eventually
@@ -25,6 +26,12 @@ def command(*arguments, stdin=b"", **environ):
     return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
+def printed(service, *arguments):
+    """In this process, which saves the second that `command` takes to start one."""
+    given = [*map(str, arguments), "--url", service.url]
+    return CliRunner().invoke(app, given, catch_exceptions=False).stdout
+
+
 @pytest.mark.parametrize(("prompt", "stdin"), [("a\nü", b""), ("-", "a\r\nü\r\n".encode("utf-16"))])
 def test_run_prints_the_answer_alone(service, prompt, stdin):
     answer = expected_text({"messages": [{"role": "user", "content": "a\nü"}]})
@@ -33,12 +40,13 @@ def test_run_prints_the_answer_alone(service, prompt, stdin):
 
 def test_an_answer_can_be_streamed(service):
     answer = expected_text({"messages": [{"role": "user", "content": "Hi"}]}) + "\n"
-    assert command("run", "Hi", "--stream", QS_URL=service.url)[:2] == (0, answer)
+    assert printed(service, "run", "Hi", "--stream") == answer
     options = ("--metadata", "job=a=b", "--expires-in", 600)
-    request_id = command("submit", "Hi", *options, QS_URL=service.url)[1].strip()
+    request_id = printed(service, "submit", "Hi", *options).strip()
     assert command("get", request_id, "--stream", QS_URL=service.url)[:2] == (0, answer)
     assert [s.id for s in service.client.list(metadata={"job": "a=b"})] == [request_id]
-    assert "--json" in command("get", request_id, "--stream", "--json")[2]
+    with pytest.raises(CommandError, match="--json"):
+        printed(service, "get", request_id, "--stream", "--json")
 
 
 def test_run_exits_non_zero_when_the_request_fails(service):
@@ -49,15 +57,14 @@ def test_run_exits_non_zero_when_the_request_fails(service):
 
 def test_submit_get_list_and_status(service):
     label = "[red]\x1b[2Jü"
-    request_id = command("submit", "Hi", "--custom-id", label, QS_URL=service.url)[1].strip()
-    status = json.loads(command("get", request_id, "--wait", 30, "--json", QS_URL=service.url)[1])
+    request_id = printed(service, "submit", "Hi", "--custom-id", label).strip()
+    status = json.loads(printed(service, "get", request_id, "--wait", 30, "--json"))
     assert (status["status"], status["custom_id"]) == ("succeeded", label)
-    [_, row] = command("list", "--custom-id", label, QS_URL=service.url, PYTHONIOENCODING="ascii")[
-        1
-    ].splitlines()
+    listed = command("list", "--custom-id", label, QS_URL=service.url, PYTHONIOENCODING="ascii")
+    [_, row] = listed[1].splitlines()
     assert row.split()[:2] == [request_id, "succeeded"]
     assert row.split()[-1] == "[red]\\x1b[2J\\xfc"
-    rows = [line.split()[:5] for line in command("status", QS_URL=service.url)[1].splitlines()]
+    rows = [line.split()[:5] for line in printed(service, "status").splitlines()]
     assert ["chat", "idle", "0", "0", "1/1"] in rows
 
 
@@ -66,8 +73,7 @@ def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_rece
     key = service.new_key()
 
     def output(*arguments):
-        given = [*arguments, "--url", service.url, "--api-key", key]
-        return CliRunner().invoke(app, given, catch_exceptions=False).stdout
+        return printed(service, *arguments, "--api-key", key)
 
     first = output("submit", "Hi", "--webhook", receiver.url).strip()
     eventually(lambda: output("get", first).startswith(f"{first} queued (position "))
@@ -75,7 +81,14 @@ def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_rece
     eventually(lambda: receiver.received)
     assert json.loads(output("redeliver", first, "--json"))["id"] == first
     eventually(lambda: receiver.received[1:])
-    changes = ("--max-tokens", "2", "--changes", '{"webhook": null, "metadata": {"n": 1}}')
+    changes = (
+        "--max-tokens",
+        "2",
+        "--custom-id",
+        "new",
+        "--changes",
+        '{"webhook": null, "metadata": {"n": 1}}',
+    )
     second = service.client.get(output("retry", first, *changes).strip())
     assert json.loads(output("erase", first, "--json"))["deleted"]
     code, _, err = command("get", first, QS_URL=service.url, QS_API_KEY=key)
@@ -92,6 +105,7 @@ def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_rece
         assert running.result().strip()
     status = second.result(30)
     assert (status.usage["completion_tokens"], status.metadata) == (2, {"n": 1})
+    assert status.custom_id == "new"
 
 
 def test_the_api_names_a_taken_port(service):

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from queue_service.jobs.journal_file import open_journal
+from queue_service.settings import parse_settings
 from tests.jobs.runs import (
     COMMAND,
     answer,
@@ -26,7 +27,7 @@ from tests.jobs.runs import (
     text_of,
     write_lines,
 )
-from tests.service import closed_port, simulated
+from tests.service import Service, closed_port, simulated
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "table"
 IN, CSV, OUT, TEMPLATE = map(Path, ("in.jsonl", "in.csv", "out.jsonl", "t.yaml"))
@@ -72,12 +73,14 @@ class Parrot(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def service(start_shared):
+def service(new_document):
     with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         engine = {"type": "openai", "base_url": f"http://127.0.0.1:{server.server_port}/v1"}
         parrot = {"name": "parrot", "engine": engine, "max_in_flight": 4}
-        yield start_shared(models=[simulated(), parrot], default_model="chat")
+        document = new_document(models=[simulated(), parrot], default_model="chat")
+        with closing(Service(parse_settings(document))) as shared:
+            yield shared
         server.shutdown()
 
 

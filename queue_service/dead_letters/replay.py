@@ -14,6 +14,7 @@ from aiokafka.errors import TopicAuthorizationFailedError
 
 from queue_service import ids, strict_json
 from queue_service.acceptance import Arrival, accept
+from queue_service.dead_letters.becoming import Becoming, States, becoming
 from queue_service.envelope import RefusedError, check_size, is_meant_as_request, parse_envelope
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.letterbox import Letterbox, NoLetterError
@@ -22,7 +23,6 @@ from queue_service.kafka.records import NotARequestError
 from queue_service.kafka.sources import Source
 from queue_service.kafka.writer import Record, Writer
 from queue_service.ledger.database import GROUP_BYTES
-from queue_service.replayed import Becoming, States, becoming
 from queue_service.settings import Settings
 from queue_service.settings.service import DEFAULT_TENANT
 

@@ -1,11 +1,9 @@
-"""The commands that talk to a running service."""
+"""`queue-service submit`."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from queue_service.cli.actions import cancel, erase, redeliver, retry
 from queue_service.cli.options import (
     ApiKey,
     CustomId,
@@ -19,14 +17,9 @@ from queue_service.cli.options import (
     Url,
     Webhook,
 )
-from queue_service.cli.pauses import pause, pauses, resume
-from queue_service.cli.printing import (
-    print_submitted,
-)
+from queue_service.cli.printing import print_submitted
 from queue_service.cli.prompts import envelope
-from queue_service.cli.reading import get, list_requests
 from queue_service.cli.selecting import pairs
-from queue_service.cli.status import status
 from queue_service.sdk.client import Client
 
 Prompt = Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")]
@@ -64,18 +57,3 @@ def submit(
     )
     with Client(url, api_key) as client:
         print_submitted(client.submit(asked), as_json=as_json)
-
-
-COMMANDS: list[Callable[..., None]] = [
-    submit,
-    get,
-    list_requests,
-    cancel,
-    retry,
-    redeliver,
-    erase,
-    pause,
-    resume,
-    pauses,
-    status,
-]

@@ -1,0 +1,1 @@
+"""What an operator does with records that were not requests: list, read and replay them."""
