@@ -1,4 +1,4 @@
-"""Phrases for error messages that repeat what a user wrote."""
+"""Phrases for messages: what a user wrote, made safe to show, and times and rates."""
 
 import difflib
 from collections.abc import Iterable, Sequence

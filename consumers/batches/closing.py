@@ -11,7 +11,8 @@ from queue_service.ledger import batch_lines, batch_work
 from queue_service.ledger.batch_work import Job
 from queue_service.ledger.database import Database, LedgerUnavailableError
 from queue_service.settings import Settings
-from queue_service.storage.store import Draft, Store
+from queue_service.storage.drafts import Draft
+from queue_service.storage.store import Store
 
 _BUSY_SECONDS = 0.02
 

@@ -24,8 +24,9 @@ from queue_service.ledger import admission, batch_lines, batch_work
 from queue_service.ledger.batch_work import Job
 from queue_service.ledger.database import Database
 from queue_service.ledger.endings import BATCH_STOPS
+from queue_service.ledger.files import FileGoneError
 from queue_service.settings import Settings
-from queue_service.storage.store import FileGoneError, Store
+from queue_service.storage.store import Store
 from queue_service.turns import in_turns
 
 T = TypeVar("T")

@@ -14,8 +14,6 @@ from queue_service.rows.parquet_extra import require_pyarrow
 from queue_service.rows.table import Row, Style, Table, folded, format_named
 from queue_service.rows.text import Text, open_text, unpacked
 
-__all__ = ["Row", "Table", "open_table", "while_unchanged"]
-
 _HEAD = 4096
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype html|html)", re.IGNORECASE)

@@ -32,8 +32,6 @@ from queue_service.rows.table import (
 )
 from queue_service.rows.values import as_text, plain, whole
 
-__all__ = ["Kind", "Writer", "atomic", "check_output", "open_writer"]
-
 _Put = Callable[[Row, list[Any]], object]
 _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
@@ -107,7 +105,7 @@ def _draft_for(path: Path) -> Path:
 
 
 def remove_drafts(path: Path) -> None:
-    """Those that `atomic` was killed over. Only the one writer of `path` may."""
+    """Those that a killed `atomic` has left. Only for whoever alone writes `path`."""
     target = path.resolve()
     for draft in target.parent.glob(f"{_stem(target)}.{'[0-9a-f]' * 8}.part"):
         draft.unlink(missing_ok=True)

@@ -5,16 +5,14 @@ from functools import partial
 
 from queue_service.ledger import files
 from queue_service.ledger.database import Database
-from queue_service.ledger.files import FileGoneError, Terms
+from queue_service.ledger.files import Terms
 from queue_service.settings import Settings
 from queue_service.storage.drafts import Draft
 from queue_service.storage.objects import Buckets
-from queue_service.storage.outages import StorageUnavailableError, ride_out
+from queue_service.storage.outages import ride_out
 from queue_service.storage.parts import Parts
 from queue_service.storage.sweeping import sweep
 from queue_service.storage.transfers import Transfers
-
-__all__ = ["Draft", "FileGoneError", "StorageUnavailableError", "Store"]
 
 UPLOAD_SECONDS = 600
 """How long a silent upload lasts. It takes up its tenant's room until then."""

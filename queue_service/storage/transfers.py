@@ -10,7 +10,7 @@ from queue_service.envelope import RefusedError
 MAX_TRANSFERS = 64
 MAX_TENANT_TRANSFERS = 16
 CROWDED, MODEST_TRANSFERS = 48, 2
-"""Past the first, the rest is for tenants that hold less than the second."""
+"""Once `CROWDED` are running, the other places are for tenants below `MODEST_TRANSFERS`."""
 WAIT_SECONDS = 30
 
 

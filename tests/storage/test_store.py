@@ -9,11 +9,11 @@ import pytest
 from queue_service.envelope import RefusedError
 from queue_service.ledger import files
 from queue_service.ledger.database import LedgerUnavailableError, open_database
-from queue_service.ledger.files import NoRoomError, Terms
+from queue_service.ledger.files import FileGoneError, NoRoomError, Terms
 from queue_service.settings import SettingsError, parse_settings
 from queue_service.storage import drafts, objects, outages, transfers
-from queue_service.storage.outages import OtherStoreError
-from queue_service.storage.store import FileGoneError, StorageUnavailableError, Store
+from queue_service.storage.outages import OtherStoreError, StorageUnavailableError
+from queue_service.storage.store import Store
 from tests.relay import Relay
 from tests.service import closed_port
 
