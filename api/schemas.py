@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, TypeAdapter, model_validator
 
 from queue_service import bodies, ids
+from queue_service.body_fields import Strict
 from queue_service.envelope import FlatEnvelope, Label, NestedEnvelope
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_PAGE_ITEMS, MAX_WAIT_SECONDS
 from queue_service.pausing import Pause
@@ -14,12 +15,14 @@ from queue_service.status import Status
 from queue_service.validation import Document
 
 
-class _Query(Document):
+class KnownParameters(Document):
+    """A query that the framework reads. One parameter that it doesn't know refuses the call."""
+
     model_config = ConfigDict(defer_build=False)
     key_kind: ClassVar[str] = "parameter"
 
 
-class StatusQuery(_Query):
+class StatusQuery(KnownParameters):
     wait: float = Field(
         0,
         ge=0,
@@ -38,16 +41,17 @@ class ListQuery(Selector):
     def parameters(cls) -> list[dict[str, Any]]:
         """For OpenAPI, which has no way to say that a name stands for many."""
         fields = cls.model_json_schema()["properties"]
-        fields["metadata"] = {"type": "string", "description": "With any key in place of KEY."}
-        return [
-            {
-                "name": f"{METADATA_PREFIX}KEY" if name == "metadata" else name,
-                "in": "query",
-                "description": schema.get("description", ""),
-                "schema": schema,
-            }
-            for name, schema in fields.items()
-        ]
+        del fields["metadata"]
+        metadata = {"type": "string", "description": "With any key in place of KEY."}
+        return as_parameters(fields | {f"{METADATA_PREFIX}KEY": metadata})
+
+
+def as_parameters(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    """What OpenAPI should say of a query that its route reads itself."""
+    return [
+        {"name": name, "in": "query", "description": its.get("description", ""), "schema": its}
+        for name, its in fields.items()
+    ]
 
 
 class _Order(Document):
@@ -142,12 +146,11 @@ class Secrets(BaseModel):
     data: list[str]
 
 
-class Rotation(Document):
-    model_config = ConfigDict(strict=True)
-    key_kind: ClassVar[str] = "field"
-
+class Rotation(Strict):
     grace: Annotated[float, Field(ge=0, le=365 * 86_400)] | None = Field(
-        None, description="Seconds for which the old secrets go on signing. 24 hours unless given."
+        None,
+        description="Seconds for which the old secrets go on signing. 24 hours unless given.",
+        examples=[3600],
     )
 
 

@@ -1,19 +1,16 @@
 """The routes under /v1/webhooks/secrets."""
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ValidationError
 
 from queue_service.api import schemas
 from queue_service.api.auth import Tenant
+from queue_service.api.incoming import body_of, read_order
 from queue_service.api.replies import reply
 from queue_service.api.services import Using
-from queue_service.envelope import RefusedError, parse_json
+from queue_service.envelope import RefusedError
 from queue_service.ledger.webhook_secrets import rotate, webhook_secrets
-from queue_service.validation import describe, locate
 
 DEFAULT_GRACE_SECONDS = 24 * 3600
-_MAX_BODY_BYTES = 4096
-_ROTATION = {"schema": schemas.Rotation.model_json_schema(), "example": {"grace": 3600}}
 
 router = APIRouter(prefix="/v1/webhooks/secrets", tags=["webhooks"])
 
@@ -28,11 +25,11 @@ async def get_webhook_secrets(services: Using, tenant: Tenant) -> Response:
 @router.post(
     "/rotate",
     response_model=schemas.Secrets,
-    openapi_extra={"requestBody": {"content": {"application/json": _ROTATION}}},
+    openapi_extra=body_of(schemas.Rotation, required=False),
 )
 async def rotate_webhook_secret(request: Request, services: Using, tenant: Tenant) -> Response:
     """Make a new secret, which comes first in the reply. The old ones sign too, for `grace`."""
-    asked = _parse_rotation(await _read_body(request))
+    asked = await read_order(request, schemas.Rotation)
     if services.settings.tenant(tenant).webhook_secrets:
         message = (
             f"This tenant's secrets are listed in the setting tenants.{tenant}.webhook_secrets, "
@@ -45,25 +42,3 @@ async def rotate_webhook_secret(request: Request, services: Using, tenant: Tenan
 
 def _secrets_reply(secrets: list[str]) -> Response:
     return reply({"data": secrets}, headers={"Cache-Control": "no-store"})
-
-
-async def _read_body(request: Request) -> bytes:
-    """Not left to the framework, which reads any size, and takes `curl -d` for a form."""
-    body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > _MAX_BODY_BYTES:
-            message = f"The body is over this route's limit of {_MAX_BODY_BYTES} bytes."
-            raise RefusedError("request_too_large", message, http_status=413)
-    return body
-
-
-def _parse_rotation(body: bytes) -> schemas.Rotation:
-    document = parse_json(body.strip() or b"{}")
-    if not isinstance(document, dict):
-        raise RefusedError("invalid_request", 'The body is a JSON object such as {"grace": 3600}.')
-    try:
-        return schemas.Rotation.model_validate(document)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = locate(fault, document) or None
-        raise RefusedError("invalid_request", describe(fault, document), param=place) from None

@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from queue_service import wording
 from queue_service.api import auth, sse, tokens
@@ -18,13 +18,14 @@ from queue_service.api.following import START, Done, Event, Moved, Place, Reset,
 from queue_service.api.incoming import body_of, read_order
 from queue_service.api.keyring import Keyring
 from queue_service.api.replies import error_document, outage_refusal, reply
+from queue_service.api.schemas import KnownParameters
 from queue_service.api.services import Using
+from queue_service.body_fields import Strict
 from queue_service.envelope import RefusedError
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
 from queue_service.settings.service import DEFAULT_TENANT
 from queue_service.status import timestamp
-from queue_service.validation import Document
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
 
@@ -36,10 +37,7 @@ _REPLIES: dict[int | str, dict[str, Any]] = {
 }
 
 
-class EventsQuery(Document):
-    model_config = ConfigDict(defer_build=False)
-    key_kind: ClassVar[str] = "parameter"
-
+class EventsQuery(KnownParameters):
     last_event_id: str | None = Field(None, description="Where no Last-Event-ID header is sent.")
     token: str | None = Field(None, description="From the token route, in the place of a key.")
     wait: float | None = Field(
@@ -47,10 +45,7 @@ class EventsQuery(Document):
     )
 
 
-class TokenRequest(Document):
-    model_config = ConfigDict(strict=True)
-    key_kind: ClassVar[str] = "field"
-
+class TokenRequest(Strict):
     expires_in: float = Field(tokens.DEFAULT_SECONDS, gt=0, le=tokens.MAX_SECONDS)
 
 

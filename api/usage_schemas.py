@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, Field
 
 from queue_service import wording
+from queue_service.api.schemas import as_parameters
 from queue_service.envelope import Label
 from queue_service.ledger.usage import PERIODS
 from queue_service.validation import Document
@@ -63,10 +64,7 @@ class UsageQuery(Document):
 
     @classmethod
     def parameters(cls) -> list[dict[str, Any]]:
-        return [
-            {"name": name, "in": "query", "description": s.get("description", ""), "schema": s}
-            for name, s in cls.model_json_schema()["properties"].items()
-        ]
+        return as_parameters(cls.model_json_schema()["properties"])
 
 
 class UsageFigures(BaseModel):

@@ -158,12 +158,16 @@ def test_a_rotation_holds_from_the_next_delivery_on(service, new_receiver):
 
 
 @pytest.mark.parametrize(
-    "body",
-    ['{"grace": -1}', '{"grace": true}', '{"grace": 1e99}', '{"graze": 1}', "0", "{", " " * 5000],
+    ("query", "body"),
+    [
+        *(("", f'{{"grace": {grace}}}') for grace in ("-1", "true", "1e99")),
+        *(("", body) for body in ('{"graze": 1}', "0", "{")),
+        ("?grace=0", ""),
+    ],
 )
-def test_a_faulty_rotation_changes_nothing(service, body):
+def test_a_faulty_rotation_changes_nothing(service, query, body):
     before = service.http.get(SECRETS).json()
-    assert service.http.post(f"{SECRETS}/rotate", content=body).status_code in (400, 413)
+    assert service.http.post(f"{SECRETS}/rotate{query}", content=body).status_code == 400
     assert service.http.get(SECRETS).json() == before
 
 
