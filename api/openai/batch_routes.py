@@ -16,7 +16,7 @@ from queue_service.api.openai.batch_schemas import (
     Batch,
     Batches,
     BatchOrder,
-    RetryOrder,
+    BatchRetryOrder,
     describe,
     to_seconds,
 )
@@ -89,7 +89,7 @@ async def cancel_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
     return describe(report)
 
 
-@router.post("/{batch_id}/retry", openapi_extra=body_of(RetryOrder, required=False))
+@router.post("/{batch_id}/retry", openapi_extra=body_of(BatchRetryOrder, required=False))
 async def retry_batch(
     batch_id: str,
     request: Request,
@@ -98,7 +98,7 @@ async def retry_batch(
     idempotency_key: IdempotencyKey = None,
 ) -> Batch:
     """Make a new batch of the lines that are in an ended batch's error file."""
-    changes = (await read_order(request, RetryOrder)).model_dump(exclude_none=True)
+    changes = (await read_order(request, BatchRetryOrder)).model_dump(exclude_none=True)
     first = (await find_batch(services, tenant, batch_id)).batch
     if first.error_file_id is None:
         fact = "has no error file" if first.ended_at else "has not ended"

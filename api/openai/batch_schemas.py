@@ -53,7 +53,7 @@ class _Choices(bodies.Strict):
     priority: Priority | None = Field(None, description="For lines that have none of their own.")
 
 
-class RetryOrder(_Choices):
+class BatchRetryOrder(_Choices):
     """What is left out stays as the original had it."""
 
     completion_window: Window | None = None

@@ -1,14 +1,14 @@
 """The shapes of the calls under /v1/files, and of their replies."""
 
 import re
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from queue_service import wording
+from queue_service.api.schemas import KnownParameters
 from queue_service.envelope import RefusedError
 from queue_service.ledger.files import ID_PATTERN, File
-from queue_service.validation import Document
 
 MAX_PAGE_FILES = 10_000
 PURPOSES = ("assistants", "batch", "evals", "fine-tune", "user_data", "vision")
@@ -30,10 +30,7 @@ _FORM = {
 UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}}
 
 
-class FileQuery(Document):
-    model_config = ConfigDict(defer_build=False)
-    key_kind: ClassVar[str] = "parameter"
-
+class FileQuery(KnownParameters):
     after: str | None = Field(
         None, pattern=ID_PATTERN, description="A page's `last_id`, even if that file is deleted."
     )

@@ -8,15 +8,15 @@ from typing import Any, Self
 from fastapi import Response
 
 from queue_service.api import sse
-from queue_service.api.following import Done, Event, Reset, Text
+from queue_service.api.following import Done, Event
 from queue_service.api.openai import waiting
 from queue_service.api.openai.calls import Call, response_of
 from queue_service.api.openai.chunks import Chunks
+from queue_service.api.openai.transcripts import new_text
 from queue_service.api.replies import error_document
 from queue_service.envelope import RefusedError
-from queue_service.sdk import streaming as sdk
 from queue_service.sdk.errors import StreamResetError
-from queue_service.status import Status
+from queue_service.sdk.streaming import Transcript
 
 KEEP_ALIVE_SECONDS = 5
 """Also how long the headers wait for the first chunk, so that an early error has its status."""
@@ -68,7 +68,7 @@ async def _after_headers(
 
 
 async def _frames(call: Call, streaming: Streaming) -> AsyncGenerator[bytes]:
-    is_owed_a_cancel, transcript = not call.has_key, sdk.Transcript(call.request_id)
+    is_owed_a_cancel, transcript = not call.has_key, Transcript(call.request_id)
     try:
         await call.confirm()
         chunks = Chunks(call.url, call.status, include_usage=streaming.include_usage)
@@ -89,20 +89,12 @@ async def _frames(call: Call, streaming: Streaming) -> AsyncGenerator[bytes]:
             await call.services.orphans.cancel(call.tenant, call.request_id)
 
 
-def _new_text(transcript: sdk.Transcript, event: Event) -> str:
-    """OpenAI's streams can't take text back, so an answer that starts over must repeat it."""
+def _new_text(transcript: Transcript, event: Event) -> str:
     try:
-        match event:
-            case Text(text):
-                return transcript.add(sdk.Event("delta", text))
-            case Reset():
-                return transcript.add(sdk.Event("reset"))
-            case Done(status):
-                return transcript.add(sdk.Event("done", status=Status.model_validate(status)))
+        return new_text(transcript, event)
     except StreamResetError:
         message = (
             "The answer was started over after a fault, and the new one differs from the text so "
             "far. Discard that text, and call again."
         )
         raise RefusedError("stream_reset", message, http_status=503) from None
-    return ""

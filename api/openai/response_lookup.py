@@ -1,6 +1,7 @@
 """Find the request that a response's id stands for, and the turns that a new one goes on from."""
 
 import asyncio
+import time
 from dataclasses import dataclass
 
 from queue_service import bodies, strict_json, wording
@@ -11,8 +12,11 @@ from queue_service.ledger import cancelling, statuses
 from queue_service.responses import answering, asking, listing, naming
 from queue_service.responses.body import ResponseBody
 
+ADMISSION_SECONDS = 2
+"""How long a call waits for a request that is still on Kafka."""
+
 _PREVIOUS = "previous_response_id"
-_ADMISSION_PAUSES = (0.02, 0.08, 0.3)
+_REST_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,14 +72,13 @@ async def with_earlier_turns(services: Services, tenant: str, body: Object) -> O
 
 
 async def _once_admitted(services: Services, tenant: str, request_id: str) -> Object:
-    """Or else pending. A client that reads what it has just made should see all of it."""
-    status = await services.lookup.status(tenant, request_id)
-    for pause in _ADMISSION_PAUSES:
-        if status["status"] != "pending":
-            break
-        await asyncio.sleep(pause)
+    """Its status, or at last `pending`. A client should see all of what it has just made."""
+    until = time.monotonic() + ADMISSION_SECONDS
+    while True:
         status = await services.lookup.status(tenant, request_id)
-    return status
+        if status["status"] != "pending" or time.monotonic() >= until:
+            return status
+        await asyncio.sleep(_REST_SECONDS)
 
 
 async def _answered(services: Services, tenant: str, response_id: str) -> Found:

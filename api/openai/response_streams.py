@@ -10,14 +10,14 @@ from queue_service.api import sse
 from queue_service.api.following import Done, Event, Moved, Reset, Text
 from queue_service.api.openai import response_lookup, waiting
 from queue_service.api.openai.calls import Call
+from queue_service.api.openai.transcripts import new_text
 from queue_service.api.replies import error_document, outage_refusal
 from queue_service.body_fields import Object
 from queue_service.envelope import RefusedError
 from queue_service.responses import answering, naming
 from queue_service.responses.events import Events
-from queue_service.sdk import streaming as sdk
 from queue_service.sdk.errors import StreamResetError
-from queue_service.status import Status
+from queue_service.sdk.streaming import Transcript
 
 
 class ResponseStream:
@@ -32,7 +32,7 @@ class ResponseStream:
         """Whether it is the reply to the creation, before which a client can have had no text."""
         self._is_background = not body or bool(body.get("background"))
         self._events = Events(call.request_id)
-        self._transcript = sdk.Transcript(call.request_id)
+        self._transcript = Transcript(call.request_id)
         self._status = call.status
         self._is_text_vouched_for = is_first
         self._has_ended = False
@@ -99,19 +99,12 @@ class ResponseStream:
         if isinstance(event, Text) or self._status["attempts"]:
             yield from self._events.of_start(self._response)
         try:
-            match event:
-                case Reset():
-                    self._transcript.add(sdk.Event("reset"))
-                case Text(text):
-                    yield from self._events.of_text(self._transcript.add(sdk.Event("delta", text)))
-                case Done(status):
-                    if status["status"] == "succeeded":
-                        self._transcript.add(
-                            sdk.Event("done", status=Status.model_validate(status))
-                        )
-                    yield from self._events.of_end(self._response)
+            text = new_text(self._transcript, event)
         except StreamResetError:
             raise _started_over(is_background=self._is_background) from None
+        yield from self._events.of_text(text)
+        if isinstance(event, Done):
+            yield from self._events.of_end(self._response)
 
     @property
     def _response(self) -> Object:

@@ -11,6 +11,7 @@ from queue_service.usage import Usage
 
 STARTED_OVER = "started_over"
 """A field of a result whose text need not go on from what a stream gave earlier."""
+NO_OUTCOME = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
 
 _ECHOED: Object = {
     "model": "",
@@ -95,7 +96,7 @@ def _blank(request_id: str, body: Object) -> Object:
         "id": naming.response_id(request_id),
         "object": "response",
         "output": [],
-        **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
+        **NO_OUTCOME,
         **echo,
         "text": text | {"format": text.get("format") or {"type": "text"}},
         "previous_response_id": body.get("expanded_from"),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from queue_service.body_fields import Object
-from queue_service.responses.answering import message_item, text_part
+from queue_service.responses.answering import NO_OUTCOME, message_item, text_part
 
 LAST_NUMBER = 2**31 - 1
 """Ends a failed or cancelled response. Its text is gone, so its events can't be counted."""
@@ -18,7 +18,6 @@ LAST_NUMBER = 2**31 - 1
 # spaces. Each is known to be whole without a look at what follows.
 _BREAK = r"\s\u2e80-\U0010ffff"
 _DELTA = re.compile(rf"[^{_BREAK}]{{0,15}}[{_BREAK}]|[^{_BREAK}]{{16}}", re.ASCII)
-_OUTCOME = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
 # For each kind of content: the stem of its events' types, and the field with its text.
 _CONTENT = {
     "output_text": ("response.output_text", "text"),
@@ -115,4 +114,4 @@ class Events:
 
 
 def _unfinished(response: Object, state: str) -> Object:
-    return response | _OUTCOME | {"status": state, "output": []}
+    return response | NO_OUTCOME | {"status": state, "output": []}

@@ -1,4 +1,4 @@
-"""Read an event stream as a browser does, and start a second API on a service's ledger."""
+"""Read an event stream as a browser does, across API processes and replicas."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from httpx_sse import EventSource
 
+from tests.consumers.held import HeldEngine, add_replica
 from tests.service import Service
 
 
@@ -57,3 +58,12 @@ def another_api(service, **changes):
     return contextlib.closing(
         Service(settings, without=("intake", "delivery", "upkeep", "replicas"))
     )
+
+
+def lose_replica(service, **engine):
+    """As after a kill: nothing more is saved, and its successor finds the claims orphaned."""
+    model = service.settings.models[0].name
+    service.sql("DELETE FROM ledger.replicas WHERE name = 'held'")
+    service.sql("UPDATE ledger.queue SET claim = NULL, replica = NULL WHERE model = $1", model)
+    service.stop("held")
+    return add_replica(service, HeldEngine(**engine))

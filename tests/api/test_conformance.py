@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.api.plain import sdk
+from tests.api.openai.plain import sdk
 from tests.batching import ended, line, start
 
 CHECKS = (

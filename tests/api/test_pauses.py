@@ -15,7 +15,7 @@ from queue_service.kafka import Producer
 from queue_service.ledger import pauses, signals
 from queue_service.limits import MAX_PAUSES
 from queue_service.settings import parse_settings
-from tests.api.plain import sdk
+from tests.api.openai.plain import sdk
 from tests.batching import line, start
 from tests.service import Service, eventually, simulated
 

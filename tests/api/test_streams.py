@@ -23,7 +23,7 @@ from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadErr
 from queue_service.ledger import watches
 from queue_service.sdk.client import Client
 from queue_service.settings import parse_settings
-from tests.api.streams import another_api, kinds, read_all, read_until, text_of, watch
+from tests.api.streams import another_api, kinds, lose_replica, read_all, read_until, text_of, watch
 from tests.consumers.held import HeldEngine, add_replica, queue_up
 from tests.relay import Relay
 from tests.service import Service, closed_port, eventually, simulated
@@ -52,14 +52,6 @@ def engine(service):
     for status in service.client.list(status="running"):
         service.client.get(status.id).cancel()
     service.stop("held")
-
-
-def lose_replica(service):
-    """As after a kill: nothing more is saved, and its successor finds the claims orphaned."""
-    service.sql("DELETE FROM ledger.replicas WHERE name = 'held'")
-    service.sql("UPDATE ledger.queue SET claim = NULL, replica = NULL WHERE model = 'chat'")
-    service.stop("held")
-    return add_replica(service, HeldEngine())
 
 
 def test_a_stream_goes_from_pending_to_done_and_on_from_every_id(service, other, engine):

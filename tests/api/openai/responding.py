@@ -4,8 +4,9 @@ import contextlib
 
 import pytest
 
+from queue_service.api.openai import response_lookup
 from queue_service.settings import parse_settings
-from tests.api import plain
+from tests.api.openai import plain
 from tests.consumers.held import HeldEngine, add_replica
 from tests.service import Service, simulated
 
@@ -43,6 +44,18 @@ def engine(service):
     for status in service.client.list(status="running"):
         service.client.get(status.id).cancel()
     service.stop("held")
+
+
+@contextlib.contextmanager
+def on_kafka(service):
+    """Requests stay there during the block, and calls don't wait for them to leave."""
+    service.stop("intake")
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(response_lookup, "ADMISSION_SECONDS", 0)
+            yield
+    finally:
+        service.start("intake")
 
 
 def request_of(service, response_id):

@@ -10,7 +10,7 @@ from openai.types.responses import Response
 
 from queue_service.ledger import batches
 from queue_service.settings import parse_settings
-from tests.api.plain import sdk
+from tests.api.openai.plain import sdk
 from tests.batching import (
     CHAT,
     answers,

@@ -11,7 +11,7 @@ import pytest
 from queue_service.api.openai import plain_streams
 from queue_service.consumers.replica import Replica
 from queue_service.settings import ModelSettings, parse_settings
-from tests.api.plain import asking, sdk, text_of
+from tests.api.openai.plain import asking, sdk, text_of
 from tests.engines.conftest import ScriptedServer
 from tests.engines.test_openai import END, HELLO, chunk, event
 from tests.service import Service, eventually, simulated

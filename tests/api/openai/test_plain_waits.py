@@ -10,9 +10,8 @@ from queue_service.api.openai import orphans, plain_streams, waiting
 from queue_service.engines.protocol import BadRequestError, Delta, PassingError
 from queue_service.ledger import keys
 from queue_service.settings import parse_settings
-from tests.api.plain import asking, hanging_up, sdk, status_of, text_of
-from tests.api.streams import another_api
-from tests.api.test_streams import lose_replica
+from tests.api.openai.plain import asking, hanging_up, sdk, status_of, text_of
+from tests.api.streams import another_api, lose_replica
 from tests.consumers.held import HeldEngine, add_replica, holds, queue_up
 from tests.relay import Relay
 from tests.service import Service, eventually

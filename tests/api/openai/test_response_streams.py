@@ -5,9 +5,8 @@ import pytest
 
 from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadError, Restart
 from queue_service.engines.simulated.model import expected_text
-from tests.api.openai.responding import client, engine, request_of, sdk, serving
-from tests.api.streams import another_api
-from tests.consumers.held import HeldEngine, add_replica
+from tests.api.openai.responding import client, engine, on_kafka, request_of, sdk, serving
+from tests.api.streams import another_api, lose_replica
 from tests.service import eventually
 
 __all__ = ["client", "engine"]
@@ -35,14 +34,6 @@ def begun(client, engine, *deltas, background=True):
     while text_of(seen) != "".join(delta.text for delta in deltas):
         seen.append(next(stream))
     return stream, seen
-
-
-def lose_replica(service, **engine):
-    """As after a kill: nothing more is saved, and its successor finds the claims orphaned."""
-    service.sql("DELETE FROM ledger.replicas WHERE name = 'held'")
-    service.sql("UPDATE ledger.queue SET claim = NULL, replica = NULL WHERE model = 'held'")
-    service.stop("held")
-    return add_replica(service, HeldEngine(**engine))
 
 
 def test_the_sdks_helper_streams_a_foreground_call(client):
@@ -88,11 +79,10 @@ def test_any_process_gives_exactly_the_rest_while_it_runs_and_afterwards(service
 
 
 def test_a_stream_can_be_joined_while_the_request_is_on_kafka(service, client):
-    service.stop("intake")
-    response = client.responses.create(input="Why?", background=True)
-    with client.responses.retrieve(response.id, stream=True) as stream:
-        service.start("intake")
-        events = list(stream)
+    with on_kafka(service):
+        response = client.responses.create(input="Why?", background=True)
+        stream = client.responses.retrieve(response.id, stream=True)
+    events = list(stream)
     assert text_of(events) == expected_text({"prompt": "Why?"})
     assert outline(events) == outline(client.responses.retrieve(response.id, stream=True))
 
@@ -103,12 +93,9 @@ def test_a_stream_with_a_key_opens_on_kafka_and_never_gives_another_bodys_text(
 ):
     key = {"Idempotency-Key": f"on-kafka-{background}"}
     asked = {"stream": True, "background": background, "extra_headers": key, "timeout": 10}
-    service.stop("intake")
-    try:
+    with on_kafka(service):
         first, second = (client.responses.create(input=text, **asked) for text in ("Why?", "How?"))
         assert next(first).response.id == next(second).response.id
-    finally:
-        service.start("intake")
     assert text_of(first) == expected_text({"prompt": "Why?"})
     seen = []
     with pytest.raises(openai.APIError) as raised:
@@ -229,15 +216,12 @@ def test_an_end_without_an_answer_ends_every_stream(client, engine, state, kind)
 
 
 def test_a_response_that_is_cancelled_on_kafka_reads_so_from_then_on(service, client):
-    service.stop("intake")
-    try:
+    with on_kafka(service):
         gone, kept = (client.responses.create(input="Hi", background=True).id for _ in range(2))
         assert client.responses.cancel(gone).status == "cancelled"
         assert client.responses.retrieve(gone).status == "cancelled"
         assert client.responses.retrieve(kept).status == "queued"
         stream = client.responses.retrieve(gone, stream=True)
-    finally:
-        service.start("intake")
     first, *_, last = stream
     assert (first.response.status, last.response.status) == ("queued", "cancelled")
     assert request_of(service, gone).wait(30).status == "cancelled"

@@ -10,7 +10,7 @@ from openai.types.responses import Response
 from queue_service import verify_webhook
 from queue_service.engines.protocol import BadRequestError
 from queue_service.engines.simulated.model import expected_text
-from tests.api.openai.responding import SECRET, client, engine, request_of, sdk, serving
+from tests.api.openai.responding import SECRET, client, engine, on_kafka, request_of, sdk, serving
 from tests.receiver import Receiver
 from tests.service import eventually
 
@@ -75,13 +75,12 @@ def test_an_envelope_takes_the_url_and_a_retry_changes_it_in_the_flat_spelling(s
 
 
 def test_a_background_response_is_there_at_every_stage(service, client, engine):
-    service.stop("intake")
-    response = client.responses.create(model="held", input="a", background=True)
-    assert (response.status, response.model, response.background) == ("queued", "held", True)
-    assert client.responses.retrieve(response.id).status == "queued"
-    unwanted = client.responses.create(model="held", input="b", background=True)
-    assert client.responses.cancel(unwanted.id).status == "cancelled"
-    service.start("intake")
+    with on_kafka(service):
+        response = client.responses.create(model="held", input="a", background=True)
+        assert (response.status, response.model, response.background) == ("queued", "held", True)
+        assert client.responses.retrieve(response.id).status == "queued"
+        unwanted = client.responses.create(model="held", input="b", background=True)
+        assert client.responses.cancel(unwanted.id).status == "cancelled"
     assert polled(client, response, "in_progress").created_at == response.created_at
     engine.end("a", "Done.")
     assert polled(client, response, "completed").created_at == response.created_at

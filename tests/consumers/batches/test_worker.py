@@ -7,7 +7,7 @@ from queue_service.ledger import batch_work
 from queue_service.storage.drafts import Draft
 from queue_service.storage.outages import StorageUnavailableError
 from queue_service.storage.parts import Parts
-from tests.api.plain import sdk
+from tests.api.openai.plain import sdk
 from tests.batching import answers, counts, ended, expected, line, once, read, start
 from tests.service import eventually, simulated
 
