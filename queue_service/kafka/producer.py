@@ -8,7 +8,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import ValidationError
 
-from queue_service import ids, strict_json, traceparent
+from queue_service import ids, strict_json, traceparent, wording
 from queue_service.backoff import backoff
 from queue_service.envelope import RefusedError, parse_envelope
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
@@ -63,6 +63,7 @@ class AsyncProducer:
         return self._client.get(await self._door.submit(prompt, fields))
 
     async def close(self) -> None:
+        """Leave Kafka and the API. Unlike those of `Producer`, its handles then stop working."""
         await self._door.writer.close()
         await self._client.close()
 
@@ -121,6 +122,8 @@ class Producer:
 
 
 def _settings(servers: Servers, topic_prefix: str | None, security: Security) -> KafkaSettings:
+    if stray := next((name for name in security if name not in Security.__annotations__), None):
+        raise SettingsError(wording.unknown("argument", stray, Security.__annotations__))
     given = {"bootstrap_servers": servers, "topic_prefix": topic_prefix}
     given = given | dict.fromkeys(Security.__annotations__) | _with_plain_paths(security)
     found = {k: v or os.environ.get(f"QS_KAFKA__{k.upper()}") for k, v in given.items()}

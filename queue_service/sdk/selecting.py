@@ -11,6 +11,8 @@ from queue_service.selector import METADATA_PREFIX, Action, BulkResult, as_text
 from queue_service.status import State, Status
 
 _PAGE_ITEMS = 100
+_PAGING = ("after", "limit", "cursor")
+"""The routes take these beside a selector, but only the SDK itself may send them."""
 
 
 class Criteria(TypedDict, total=False):
@@ -78,6 +80,8 @@ def retry(
 
 
 def _plain(criteria: Criteria) -> dict[str, Any]:
+    if name := next((name for name in _PAGING if name in criteria), None):
+        raise TypeError(f"{name!r} is no criterion of a selector. The client pages by itself.")
     return {name: _as_json(value) for name, value in criteria.items()}
 
 

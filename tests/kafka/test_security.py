@@ -179,6 +179,7 @@ def test_the_producer_does_not_repeat_a_wrong_password(broker, monkeypatch):
         ({"ssl_ca_location": "ca.pem"}, "ssl_ca_location needs security_protocol SSL"),
         ({"security_protocol": "SSL", "ssl_key_location": "k"}, "needs ssl_certificate_location"),
         ({"sasl_pasword": PASSWORD}, "sasl_password"),
+        ({"partitions": 3}, "Unknown argument 'partitions'"),
     ],
 )
 def test_settings_that_would_be_ignored_are_refused(security, fault):
