@@ -12,6 +12,7 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
+from queue_service import garbage
 from queue_service.api import (
     envelope_routes,
     pause_routes,
@@ -136,6 +137,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=10,
         )
         super().__init__(config)
+        garbage.calm()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("the API is stopping")

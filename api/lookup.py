@@ -16,6 +16,7 @@ from queue_service.waiting import wait_for
 
 _GRACE_SECONDS = 0.5
 """How long a caller who doesn't wait is kept, for intake to settle whether an id exists."""
+_ON_ITS_WAY_SECONDS = 0.1
 
 
 class ErasedError(RefusedError):
@@ -42,6 +43,8 @@ class Lookup:
         with self._waiters.watch(request_id) as ended:
             status = await self.in_ledger(tenant, request_id)
             if status is None:
+                status = await self._await_quick_end(tenant, request_id, ended, until)
+            if status is None:
                 patience = max(until, time.monotonic() + _GRACE_SECONDS)
                 status = await self._await_admission(tenant, request_id, ended, patience)
             if status is None:
@@ -59,6 +62,19 @@ class Lookup:
         if known and known.status is None:
             raise ErasedError(request_id)
         return known.status if known else None
+
+    async def _await_quick_end(
+        self, tenant: str, request_id: str, ended: asyncio.Event, until: float
+    ) -> dict[str, Any] | None:
+        """One that is awaited right after its submit is on its way. The barrier would slow it."""
+        until = min(until, time.monotonic() + _ON_ITS_WAY_SECONDS)
+        # To the end, even if what ended is another tenant's: that must not show in an early reply.
+        while not self._is_over(until):
+            await wait_for(ended, until - time.monotonic())
+            ended.clear()
+            if status := await self.in_ledger(tenant, request_id):
+                return status
+        return None
 
     async def _await_admission(
         self, tenant: str, request_id: str, ended: asyncio.Event, until: float

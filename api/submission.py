@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import zip_longest
 from typing import Any
@@ -131,22 +130,27 @@ class Submission:
     async def _send(
         self, requests: list[Request], topic: str, family: Family
     ) -> dict[str, RefusedError]:
-        spans, records = [], []
-        async for request in in_turns(requests):
-            spans.append(_begin_span(request, topic, family))
-            trace = spans[-1].traceparent
-            records.append(
-                accepted_record(replace(request, trace=trace) if trace else request, topic)
-            )
+        spans = await _begin_spans(requests, topic, family)
+        records = [accepted_record(request, topic) async for request in in_turns(requests)]
         try:
             refusals = {requests[i].id: _too_large() for i in await self._writer.write(records)}
         except KafkaUnavailableError:
             for span in spans:
                 span.end(error="unavailable")
             raise
-        for request, span in zip(requests, spans, strict=True):
+        for request, span in zip(requests, spans, strict=False):
             span.end(error=refusals[request.id].code if request.id in refusals else None)
         return refusals
+
+
+async def _begin_spans(requests: list[Request], topic: str, family: Family) -> list[Span]:
+    """Put each request in its trace. There are none unless we trace, or the caller does."""
+    spans = []
+    if tracing.is_on() or family.parent:
+        async for request in in_turns(requests):
+            spans.append(_begin_span(request, topic, family))
+            request.trace = spans[-1].traceparent or request.trace
+    return spans
 
 
 def _begin_span(r: Request, topic: str, family: Family) -> Span:

@@ -11,7 +11,7 @@ import ray
 import structlog
 import uvloop
 
-from queue_service import telemetry
+from queue_service import garbage, telemetry
 from queue_service.consumers.batches.worker import Batches
 from queue_service.consumers.delivery import Delivery
 from queue_service.consumers.fleet.posts import Pool, Post
@@ -33,6 +33,7 @@ class Actor:
 
     def __init__(self, settings: Settings, post: Post) -> None:
         telemetry.start(settings, post.role, post.name)
+        garbage.calm()
         self._settings = settings
         self._post = post
         self._wake = asyncio.Event()

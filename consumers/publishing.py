@@ -19,7 +19,7 @@ from queue_service.ledger.outbox import Owed
 from queue_service.settings import Settings
 from queue_service.tracing import Span
 
-_GROUP = 500
+_GROUP = 2000
 _GATHER_SECONDS = 0.02
 _PATIENCE_SECONDS = 0.1
 _SETTLE_SECONDS = 5
@@ -48,7 +48,8 @@ class ResultsPublisher:
                     if begun:
                         await asyncio.wait(begun, timeout=_PATIENCE_SECONDS)
                     await self.alarm.sleep()
-                    await asyncio.sleep(_GATHER_SECONDS)
+                    if sum(map(len, groups.values())) < _GROUP:
+                        await asyncio.sleep(_GATHER_SECONDS)
         finally:
             await asyncio.gather(*(writer.close() for writer in self._writers.values()))
 
@@ -113,6 +114,8 @@ class ResultsPublisher:
 
 
 def _begin_span(owed: Owed, topic: str) -> Span:
+    if owed.trace is None:
+        return Span(None)
     status = owed.status
     about = tracing.about(status["id"], status["tenant"], status["model"])
     attributes = about | tracing.on_kafka(topic) | {"queue_service.status": status["status"]}

@@ -20,7 +20,8 @@ _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
 _WINDOW_SECONDS = {"2h": 2 * 3600, "8h": 8 * 3600}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# Not frozen, like the other classes of which each request makes one: that trebles their cost.
+@dataclass(slots=True, kw_only=True)
 class Request:
     """A request on its way to the ledger. `body` and `metadata` are JSON."""
 
@@ -50,7 +51,7 @@ class Request:
     """Set where the request has a fault of its own, and so enters the ledger as `failed`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Arrival:
     """What is known of a request from the way it came."""
 
@@ -155,7 +156,9 @@ def choose_model(asked: str | None, settings: Settings) -> str:
 
 def check_webhook(url: str | None, settings: Settings) -> None:
     """Tell the sender now of what can be told now. A name is judged when it is dialled."""
-    host = urlsplit(url or "").hostname or ""
+    if url is None:
+        return
+    host = urlsplit(url).hostname or ""
     try:
         allowed = addresses.is_allowed(host, settings.webhooks.allow_private)
     except ValueError:

@@ -98,7 +98,7 @@ class NestedEnvelope(Options):
     stream: bool | None = Field(None, description="Ignored.")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Envelope:
     url: str
     body: dict[str, Any]

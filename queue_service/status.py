@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
+import orjson
 from pydantic import BaseModel, ConfigDict, Field
 
 State = Literal["pending", "queued", "running", "succeeded", "failed", "cancelled", "expired"]
@@ -56,11 +57,13 @@ _BLANK = dict.fromkeys(Status.model_fields) | {"paused": False, "attempts": 0}
 
 def status_document(**fields: Any) -> dict[str, Any]:
     """A status as plain JSON with every key, without the cost of a model."""
-    return _BLANK | {"metadata": {}} | fields
+    return {**_BLANK, "metadata": {}, **fields}
 
 
 def timestamp(moment: datetime | None) -> str | None:
     """A UTC time as the service writes it."""
     if moment is None:
         return None
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    # A third of the time of `isoformat`. A whole second has no fraction here.
+    whole, _, fraction = orjson.dumps(moment).decode()[1:-7].partition(".")
+    return f"{whole}.{fraction[:3] or '000'}Z"

@@ -45,16 +45,27 @@ class _Accepted(BaseModel):
     is_background: bool = False
 
 
-def accepted_record(request: Request, topic: str) -> Record:
-    value = {name: getattr(request, name, None) for name in _Accepted.model_fields} | {
+def accepted_record(r: Request, topic: str) -> Record:
+    value = {
         "version": VERSION,
-        "fingerprint": request.fingerprint.hex(),
-        "body": request.body and orjson.Fragment(request.body),
-        "metadata": request.metadata and orjson.Fragment(request.metadata),
+        "id": r.id,
+        "tenant": r.tenant,
+        "created_at": r.created_at,
+        "fingerprint": r.fingerprint.hex(),
+        "model": r.model,
+        "url": r.url,
+        "body": r.body and orjson.Fragment(r.body),
+        "custom_id": r.custom_id,
+        "priority": r.priority,
+        "expires_in": r.expires_in,
+        "webhook": r.webhook,
+        "metadata": r.metadata and orjson.Fragment(r.metadata),
+        "retry_of": r.retry_of,
+        "in_array": r.in_array,
+        "is_background": r.is_background,
     }
-    headers = traceparent.for_record(request.trace)
     # Keyed by id, so that two bodies under one idempotency key stay in order, and the first wins.
-    return Record(topic, request.id.encode(), orjson.dumps(value), headers)
+    return Record(topic, r.id.encode(), orjson.dumps(value), traceparent.for_record(r.trace))
 
 
 def read_accepted(value: bytes | None, trace: str | None = None) -> Request:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaProducer, TopicPartition
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import (
     CorruptRecordException,
@@ -15,6 +15,7 @@ from aiokafka.errors import (
     UnknownError,
 )
 
+from queue_service.kafka import packing
 from queue_service.kafka.connection import DEADLINE_SECONDS, Connection, client_options
 from queue_service.limits import MAX_RECORD_BYTES
 from queue_service.settings import KafkaSettings
@@ -23,16 +24,23 @@ _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)
 # aiokafka has no class for INVALID_RECORD, a compacted topic's reply to a record with no key.
 _INVALID = (CorruptRecordException, UnknownError)
 _SLOWEST_BYTES_A_SECOND = 4 << 20
+_BATCH_BYTES = 128 << 10
+_PACKED_FROM = 64
+"""Fewer records are sent one by one, and so share batches with those of other callers."""
 
 Headers = list[tuple[str, bytes | None]]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Record:
     topic: str
     key: bytes | None
     value: bytes | None
     headers: Headers = field(default_factory=list)
+
+
+_Acks = dict["asyncio.Future[object]", list[int]]
+"""What is awaited, each with the indexes of the records that it stands for."""
 
 
 class Writer:
@@ -44,21 +52,18 @@ class Writer:
         if not records:
             return []
         refusals = _TOO_LARGE + _INVALID if or_invalid else _TOO_LARGE
-        size = sum(len(record.value or b"") for record in records)
-        seconds = DEADLINE_SECONDS + size // _SLOWEST_BYTES_A_SECOND
+        sizes = [len(record.value or b"") for record in records]
+        seconds = DEADLINE_SECONDS + sum(sizes) // _SLOWEST_BYTES_A_SECOND
+        send = _send_packed if max(sizes) < _BATCH_BYTES and _are_bulk(records) else _send_singly
+        acks: _Acks = {}
         async with self._connection.use(seconds) as producer:
-            acks: list[asyncio.Future[object]] = []
             try:
-                for record in records:
-                    acks.append(await _send(producer, record))
-                outcomes = await asyncio.gather(*acks, return_exceptions=True)
-            finally:
+                await send(producer, records, acks)
+                return await _refused_among(acks, refusals)
+            except BaseException:
                 for ack in acks:
-                    ack.cancel()
-            for outcome in outcomes:
-                if isinstance(outcome, BaseException) and not isinstance(outcome, refusals):
-                    raise outcome
-        return [index for index, outcome in enumerate(outcomes) if isinstance(outcome, refusals)]
+                    ack.add_done_callback(_ignore)
+                raise
 
     async def close(self) -> None:
         await self._connection.close()
@@ -71,7 +76,8 @@ def _create(settings: KafkaSettings) -> tuple[AIOKafkaProducer, AIOKafkaClient]:
         **client_options(settings),
         acks="all",
         max_request_size=MAX_RECORD_BYTES,
-        max_batch_size=128 << 10,
+        max_batch_size=_BATCH_BYTES,
+        partitioner=packing.partitioner,
     )
     return producer, producer.client
 
@@ -89,11 +95,42 @@ async def _stop(producer: AIOKafkaProducer) -> None:
         await producer.stop()
 
 
-async def _send(producer: AIOKafkaProducer, record: Record) -> "asyncio.Future[object]":
-    ack: asyncio.Future[object]
-    try:
-        ack = await producer.send(record.topic, record.value, record.key, headers=record.headers)
-    except MessageSizeTooLargeError as error:
-        ack = asyncio.get_running_loop().create_future()
-        ack.set_exception(error)
-    return ack
+def _are_bulk(records: Sequence[Record]) -> bool:
+    topic = records[0].topic
+    return len(records) >= _PACKED_FROM and all(r.key and r.topic == topic for r in records)
+
+
+async def _send_packed(producer: AIOKafkaProducer, records: Sequence[Record], acks: _Acks) -> None:
+    topic, unsent = records[0].topic, producer._message_accumulator
+    for batch in packing.pack(producer, records, len(await producer.partitions_for(topic))):
+        # `send_batch` waits until a partition has nothing unsent, which may be never.
+        queued = unsent._append_batch(batch.builder, TopicPartition(topic, batch.partition))
+        acks[queued.future] = batch.places
+
+
+async def _send_singly(producer: AIOKafkaProducer, records: Sequence[Record], acks: _Acks) -> None:
+    for place, record in enumerate(records):
+        try:
+            ack = await producer.send(
+                record.topic, record.value, record.key, headers=record.headers
+            )
+        except MessageSizeTooLargeError as error:
+            ack = asyncio.get_running_loop().create_future()
+            ack.set_exception(error)
+        acks[ack] = [place]
+
+
+async def _refused_among(acks: _Acks, refusals: tuple[type[Exception], ...]) -> list[int]:
+    refused = []
+    for ack, places in acks.items():
+        try:
+            await asyncio.shield(ack)  # A batch's future is the producer's own.
+        except refusals:
+            refused += places
+    return sorted(refused)
+
+
+def _ignore(ack: "asyncio.Future[object]") -> None:
+    """The caller has been told that the write failed, and asyncio would log each part of it."""
+    if not ack.cancelled():
+        ack.exception()

@@ -27,7 +27,7 @@ TELL_REPLICA = f"CASE WHEN replica IS NOT NULL THEN pg_notify('{READY}', replica
 """For the RETURNING list of a deleted queue row: the replica that runs it should stop."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Ending:
     """A response, or else an error."""
 

@@ -16,7 +16,7 @@ DESTINATION = f"tenant || ' ' || {_HOST}"
 """SQL for a request's tenant, and the host and port of its webhook."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Owed:
     id: int
     destination: str

@@ -85,7 +85,7 @@ class UnknownPlaceError(Exception):
     """A listing can't go on from an id that the ledger has no trace of."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Known:
     """An id that is taken. Of an erased request, nothing else is left."""
 
