@@ -5,10 +5,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
+from queue_service.settings.durations import Delay, Seconds
 from queue_service.validation import Document
 
-Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Text = Annotated[str, Field(min_length=1)]
 
 # The engine sets these, and could not reach a server that had other values.
@@ -19,7 +18,7 @@ PROMPT_LOGGING_VLLM_ARGS = ("enable_log_requests", "enable_log_outputs")
 class HttpSettings(Document):
     """The bounds on a reply from an OpenAI-compatible server."""
 
-    stall_seconds: Timeout = 600
+    stall_seconds: Seconds = 600
     max_response_bytes: int = Field(256 << 20, ge=1)
 
 
@@ -27,7 +26,7 @@ class VllmSettings(HttpSettings):
     type: Literal["vllm"]
     args: dict[str, Any] = Field(default_factory=dict)
     command: list[Text] | None = Field(None, min_length=1)
-    start_timeout_seconds: Timeout = 3600
+    start_timeout_seconds: Seconds = 3600
 
     @field_validator("command", mode="before")
     @classmethod
@@ -112,11 +111,11 @@ class SimulatedServer(Document):
 
 class SimulatedArgs(Document):
     slots: int = Field(64, ge=1)
-    token_seconds: Seconds = 0.01
-    batch_token_seconds: Seconds = 0
-    prefill_token_seconds: Seconds | None = None
-    delta_seconds: Seconds = 0.1
-    start_seconds: Seconds = 0
+    token_seconds: Delay = 0.01
+    batch_token_seconds: Delay = 0
+    prefill_token_seconds: Delay | None = None
+    delta_seconds: Delay = 0.1
+    start_seconds: Delay = 0
     context_tokens: int = Field(131_072, ge=2)
     cache_tokens: int = Field(1_000_000, ge=0)
     kv_tokens: int | None = Field(None, ge=2)

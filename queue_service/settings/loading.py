@@ -1,5 +1,6 @@
 """Read the settings file, lay the environment over it, and say clearly what is wrong."""
 
+import copy
 import os
 from collections.abc import Mapping
 from datetime import date
@@ -14,6 +15,9 @@ from queue_service.settings import model_files, rayllm
 from queue_service.settings.service import Settings
 from queue_service.validation import describe
 from queue_service.yaml_files import YamlFileError, read_yaml
+
+_SHORTHANDS = {"engine": ["type"], "accelerator": ["type"], "replicas": ["min", "max"]}
+"""The keys that a bare value stands for, as in `replicas: 2`."""
 
 
 class SettingsError(ValueError):
@@ -99,8 +103,7 @@ def _override(document: dict[str, Any], name: str, value: str) -> None:
         node: Any = document
         for step in steps[:-1]:
             key = _key(node, step)
-            if isinstance(node, dict) and node.get(key) is None:
-                node[key] = {}
+            node[key] = _opened(step, node.get(key) if isinstance(node, dict) else node[key])
             node = node[key]
         # The schema converts text to a field's type. Lists and engine arguments have none.
         is_secret = steps[-1].endswith(("password", "api_key"))
@@ -110,6 +113,15 @@ def _override(document: dict[str, Any], name: str, value: str) -> None:
         raise SettingsError(f"{name} names no place in the settings.") from None
     except yaml.YAMLError:
         raise SettingsError(f"The value of {name} is not valid YAML or JSON.") from None
+
+
+def _opened(step: str, value: Any) -> Any:
+    """A value with room for an override. It is a copy, since YAML's aliases share one object."""
+    if value is None:
+        return {}
+    if step in _SHORTHANDS and isinstance(value, str | int):
+        return dict.fromkeys(_SHORTHANDS[step], value)
+    return copy.copy(value)
 
 
 def _key(node: Any, step: str) -> Any:

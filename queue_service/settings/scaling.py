@@ -7,6 +7,9 @@ from pydantic import Field, model_validator
 from queue_service.settings.durations import Delay, Seconds
 from queue_service.validation import Document
 
+_NONE = (0, "0")
+"""The environment gives text."""
+
 
 class Replicas(Document):
     min: int = Field(1, ge=0, le=10_000)
@@ -27,8 +30,8 @@ class Replicas(Document):
         if isinstance(data, int | str):
             return {"min": data, "max": data}
         if isinstance(data, dict) and "min" in data and "max" not in data:
-            return data | {"max": data["min"] or 1}
-        if isinstance(data, dict) and data.get("max") == 0:
+            return data | {"max": 1 if data["min"] in _NONE else data["min"]}
+        if isinstance(data, dict) and data.get("max") in _NONE:
             return {"min": 0} | data
         return data
 

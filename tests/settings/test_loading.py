@@ -122,3 +122,39 @@ def test_postgres_urls_of_every_form_are_taken(load, url):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SettingsError, match=r"absent\.yaml: No such file"):
         load_settings(tmp_path / "absent.yaml", {})
+
+
+def test_the_environment_reaches_into_a_shorthand(load):
+    [model] = load(
+        "models: [{name: a, weights: b, engine: vllm, accelerator: L4, replicas: 2}]",
+        QS_MODELS__0__ENGINE__ARGS__MAX_NUM_SEQS="8",
+        QS_MODELS__0__ACCELERATOR__COUNT="2",
+        QS_MODELS__0__REPLICAS__MAX="5",
+    ).models
+    assert (model.engine.type, model.engine.args) == ("vllm", {"max_num_seqs": 8})
+    assert str(model.accelerator) == "2 x L4"
+    assert (model.replicas.min, model.replicas.max) == (2, 5)
+
+
+@pytest.mark.parametrize(("bound", "bounds"), [("min", (0, 1)), ("max", (0, 0))])
+def test_a_bound_of_zero_means_the_same_in_the_environment_as_in_the_file(load, bound, bounds):
+    overridden = load(**{f"QS_MODELS__0__REPLICAS__{bound.upper()}": "0"})
+    written = load(f"models: [{{name: a, weights: b, replicas: {{{bound}: 0}}}}]")
+    for settings in (overridden, written):
+        assert (settings.models[0].replicas.min, settings.models[0].replicas.max) == bounds
+
+
+def test_an_override_changes_one_place_where_an_alias_fills_two(load):
+    settings = load(
+        "models: [{name: a, weights: w, replicas: &few {max: 2}},"
+        " {name: b, weights: w, replicas: *few}]",
+        QS_MODELS__0__REPLICAS__MAX="9",
+    )
+    assert [model.replicas.max for model in settings.models] == [9, 2]
+
+
+def test_an_engines_times_take_a_unit_like_any_other(load):
+    [model] = load(
+        "models: [{name: a, weights: b, engine: {type: vllm, stall_seconds: 2m}}]"
+    ).models
+    assert model.engine.stall_seconds == 120
