@@ -9,7 +9,6 @@ from queue_service.kafka.reader import Reader
 from queue_service.ledger.counters import unfinished_by_tenant
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
-from queue_service.settings.service import DEFAULT_TENANT
 
 CALM_SECONDS = 60
 """A long topic is read in bursts, as room is made. Pauses closer than this are logged as one."""
@@ -20,18 +19,17 @@ log = structlog.get_logger()
 class Throttle:
     def __init__(self, settings: Settings, database: Database, topic: str) -> None:
         self.topic = topic
-        self._tenant = source.tenant if (source := settings.source(topic)) else DEFAULT_TENANT
-        self._limit = settings.tenant(self._tenant).max_queued
+        self._settings = settings
         self._database = database
         self._full_at = -math.inf
 
     async def apply(self, reader: Reader) -> None:
         """Called after each group from the topic, it lets one group at most pass the limit."""
-        backlog = (await unfinished_by_tenant(self._database)).get(self._tenant, 0)
-        is_full = backlog >= self._limit
-        reader.set_paused(self.topic, is_full)
-        if is_full:
+        tenant = self._settings.full_tenant(self.topic, await unfinished_by_tenant(self._database))
+        reader.set_paused(self.topic, tenant is not None)
+        if tenant:
             if time.monotonic() - self._full_at > CALM_SECONDS:
-                facts = {"topic": self.topic, "tenant": self._tenant, "max_queued": self._limit}
+                limit = self._settings.tenant(tenant).max_queued
+                facts = {"topic": self.topic, "tenant": tenant, "max_queued": limit}
                 log.warning("a topic is paused until its tenant's backlog has room", **facts)
             self._full_at = time.monotonic()

@@ -11,7 +11,7 @@ from queue_service.ledger import fleet, history, pauses, plans, vitals
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
 
-_LONG_SECONDS = 300
+_LATE_SECONDS = 300
 _LATE = {
     "webhook": "its receiver fails or is slow, or no delivery runs",
     "topic": "Kafka refuses it, or no delivery runs",
@@ -22,7 +22,7 @@ async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch,
     """`log` is read before the ledger is, so that no lag is overstated."""
     signs, planned = await vitals.read(database), await plans.read(database)
     facts = Facts(
-        shares=await fleet.shares(database),
+        backlogs=await fleet.backlog_by_tenant(database),
         replicas=await fleet.replicas(database),
         plans=planned,
         pauses=await pauses.overlapping(database, pauses.Scope()),
@@ -47,7 +47,7 @@ async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch,
         ],
         open_batches=signs.open_batches,
         dead_letters=letters[0] if letters else None,
-        oldest_transaction_seconds=round(signs.oldest_transaction, 3),
+        oldest_transaction_seconds=round((await vitals.oldest_transaction(database)).seconds, 3),
     )
     found.problems.extend(_problems(found, log))
     return found
@@ -62,10 +62,10 @@ def _problems(found: Fleet, log: Log) -> Iterator[str]:
         if topic.state not in ("ok", "paused") and not log.outage:
             yield f"{topic.topic}: {topic.reason}"
     for owed in found.deliveries:
-        if (seconds := owed.oldest_seconds or 0) > _LONG_SECONDS:
+        if (seconds := owed.oldest_seconds or 0) > _LATE_SECONDS:
             age = wording.duration(seconds)
             yield f"A {owed.kind} delivery has been owed for {age}: {_LATE[owed.kind]}."
-    if found.oldest_transaction_seconds > _LONG_SECONDS:
+    if found.oldest_transaction_seconds > vitals.LONG_TRANSACTION_SECONDS:
         yield (
             f"A transaction has been open for {wording.duration(found.oldest_transaction_seconds)} "
             "in the ledger's database. It holds back vacuum, which slows the queue: find it in "

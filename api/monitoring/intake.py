@@ -12,7 +12,6 @@ from queue_service.kafka.topics import Partition, Position, Survey, Surveyor
 from queue_service.ledger import admission, counters, pauses, starts
 from queue_service.ledger.database import Database, LedgerUnavailableError
 from queue_service.settings import Settings
-from queue_service.settings.service import DEFAULT_TENANT
 
 STUCK_SECONDS = 30
 """How long a partition with unread records may stand still."""
@@ -44,7 +43,7 @@ class IntakeWatch:
     def __init__(self, settings: Settings, database: Database) -> None:
         self._settings = settings
         self._database = database
-        self._topics = [*settings.kafka.intake_topics, *(s.topic for s in settings.sources)]
+        self._topics = settings.read_topics
         self._surveyor = Surveyor(
             settings.kafka, [*self._topics, settings.kafka.dead_letters_topic]
         )
@@ -98,11 +97,8 @@ class IntakeWatch:
         self, topic: str, log: Log, positions: Mapping[Partition, Position]
     ) -> dict[Partition, Position]:
         """Where intake will read on in each partition."""
-        ends, firsts, source = (
-            log.ends.of(topic),
-            log.firsts.of(topic),
-            self._settings.source(topic),
-        )
+        ends, firsts = log.ends.of(topic), log.firsts.of(topic)
+        source = self._settings.source(topic)
         fixed: Mapping[Partition, Position] | None = {}
         if source and source.start == "latest" and not ends.keys() <= positions.keys():
             fixed = await starts.read(self._database, topic)
@@ -153,11 +149,9 @@ class IntakeWatch:
 
     def _fullness(self, topic: str, backlogs: Mapping[str, int]) -> str | None:
         """Why intake leaves the topic unread on purpose, if it does."""
-        if topic in self._settings.kafka.api_topics:
+        if (tenant := self._settings.full_tenant(topic, backlogs)) is None:
             return None
-        tenant = source.tenant if (source := self._settings.source(topic)) else DEFAULT_TENANT
-        if backlogs.get(tenant, 0) < (limit := self._settings.tenant(tenant).max_queued):
-            return None
+        limit = self._settings.tenant(tenant).max_queued
         return (
             f"Its tenant is at its limit of {limit:,} unfinished requests "
             f"(tenants.{tenant}.max_queued), so records wait on Kafka until some end."

@@ -62,7 +62,7 @@ def of_service(fleet: Fleet) -> Iterator[Metric]:
     yield _gauge("workers_up", "1 if a `queue-service workers` leads.", "", [(fleet.workers_up,)])
     yield _gauge("batches_open", "Batches that have not ended.", "", [(fleet.open_batches,)])
     age = [(fleet.oldest_transaction_seconds,)]
-    yield _gauge("oldest_transaction_seconds", "The oldest open transaction's age.", "", age)
+    yield _gauge("oldest_transaction_seconds", "How long vacuum has been held back.", "", age)
     owed = ((d.kind, d.owed) for d in fleet.deliveries)
     yield _gauge("deliveries_owed", "The outbox's depth.", "kind", owed)
     ages = ((d.kind, d.oldest_seconds or 0) for d in fleet.deliveries)

@@ -7,7 +7,7 @@ from typing import Any
 from queue_service.api.monitoring.diagnosis import Case, diagnose
 from queue_service.api.monitoring.pace import pace_of, rates_of
 from queue_service.api.monitoring.schemas import FleetModel, FleetPool, FleetReplica, TenantBacklog
-from queue_service.ledger.fleet import Share
+from queue_service.ledger.fleet import Backlog
 from queue_service.ledger.history import Past
 from queue_service.ledger.plans import ModelPlan, PoolPlan
 from queue_service.pausing import Pause
@@ -20,7 +20,7 @@ MAX_TENANTS = 50
 class Facts:
     """What the ledger says of all models."""
 
-    shares: list[Share]
+    backlogs: list[Backlog]
     replicas: list[dict[str, Any]]
     plans: dict[str, ModelPlan]
     pauses: list[Pause]
@@ -30,26 +30,27 @@ class Facts:
 
 def describe_models(settings: Settings, facts: Facts) -> list[FleetModel]:
     """Those of the settings, and then any other that has work or replicas."""
-    others = {*facts.plans, *(s.model for s in facts.shares), *(r["model"] for r in facts.replicas)}
+    with_work = (backlog.model for backlog in facts.backlogs)
+    others = {*facts.plans, *with_work, *(row["model"] for row in facts.replicas)}
     names = dict.fromkeys([*settings.model_names, *sorted(others)])
     return [_describe(name, settings, facts) for name in names]
 
 
 def _describe(name: str, settings: Settings, facts: Facts) -> FleetModel:
-    shares = [share for share in facts.shares if share.model == name]
+    backlogs = [backlog for backlog in facts.backlogs if backlog.model == name]
     rows = [row for row in facts.replicas if row["model"] == name]
-    plan = _plan(
-        name, settings, facts, has_work=any(s.running or s.queued > s.paused for s in shares)
-    )
+    has_work = any(backlog.running or backlog.queued > backlog.paused for backlog in backlogs)
+    waits = [backlog.oldest_wait for backlog in backlogs if backlog.oldest_wait is not None]
+    plan = _plan(name, settings, facts, has_work=has_work)
     replicas = _replicas(rows, plan, is_planned=name in facts.plans)
     steps = facts.last_minute.of(name)
     case = Case(
         name=name,
-        queued=sum(share.queued for share in shares),
-        running=sum(share.running for share in shares),
-        paused=sum(share.paused for share in shares),
-        retrying=sum(share.retrying for share in shares),
-        oldest_wait=max((s.oldest_wait for s in shares if s.oldest_wait is not None), default=None),
+        queued=sum(backlog.queued for backlog in backlogs),
+        running=sum(backlog.running for backlog in backlogs),
+        paused=sum(backlog.paused for backlog in backlogs),
+        retrying=sum(backlog.retrying for backlog in backlogs),
+        oldest_wait=max(waits, default=None),
         pace=pace_of(steps),
         pools=[_pool(place, plan, replicas) for place in range(len(plan.pools))],
         replicas=replicas,
@@ -67,7 +68,7 @@ def _describe(name: str, settings: Settings, facts: Facts) -> FleetModel:
         oldest_wait_seconds=rounded(case.oldest_wait),
         eta_seconds=rounded(eta) if case.runnable and case.count("ready") else None,
         rates=rates_of(steps),
-        tenants=[_tenant(share) for share in shares[:MAX_TENANTS]],
+        tenants=[_tenant(backlog) for backlog in backlogs[:MAX_TENANTS]],
         desired_replicas=case.desired,
         replicas=replicas,
         pools=case.pools,
@@ -149,11 +150,11 @@ def _pool(place: int, plan: ModelPlan, replicas: Sequence[FleetReplica]) -> Flee
     return FleetPool(**told, ready=sum(r.pool == place and r.state == "ready" for r in replicas))
 
 
-def _tenant(share: Share) -> TenantBacklog:
+def _tenant(backlog: Backlog) -> TenantBacklog:
     return TenantBacklog(
-        tenant=share.tenant,
-        queued=share.queued,
-        running=share.running,
-        paused=share.paused,
-        oldest_wait_seconds=rounded(share.oldest_wait),
+        tenant=backlog.tenant,
+        queued=backlog.queued,
+        running=backlog.running,
+        paused=backlog.paused,
+        oldest_wait_seconds=rounded(backlog.oldest_wait),
     )

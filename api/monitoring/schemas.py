@@ -145,6 +145,7 @@ class Fleet(_Shape):
     dead_letters: int | None
     """How many Kafka still keeps."""
     oldest_transaction_seconds: float
+    """The age of the oldest transaction that holds vacuum back in the ledger's database, or 0."""
 
 
 class HistoryQuery(Document):

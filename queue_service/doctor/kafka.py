@@ -44,8 +44,7 @@ async def check_kafka(settings: Settings, *, is_dev: bool) -> Findings:
 
 
 def _needs(settings: Settings) -> dict[str, int]:
-    kafka = settings.kafka
-    read = [*kafka.intake_topics, *(source.topic for source in settings.sources)]
+    kafka, read = settings.kafka, settings.read_topics
     written = [*kafka.api_topics, kafka.results_topic, kafka.dead_letters_topic]
     written += settings.results_topics
     return {name: READ * (name in read) | WRITE * (name in written) for name in read + written}

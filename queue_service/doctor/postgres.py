@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from queue_service import wording
 from queue_service.doctor.findings import Finding, Findings, failed, listed, ok, warning
-from queue_service.ledger import inspection, plans
+from queue_service.ledger import inspection, plans, vitals
 from queue_service.ledger.database import (
     SCHEMA_VERSION,
     Database,
@@ -14,9 +14,8 @@ from queue_service.ledger.database import (
 )
 from queue_service.ledger.inspection import Server
 from queue_service.settings import Settings
+from queue_service.settings.postgres import OLDEST_MAJOR
 
-_OLDEST_MAJOR = 15
-_LONG_SECONDS = 600
 _SIGNAL_SECONDS = 3
 _MIGRATE = "Run `queue-service migrate`."
 _WITHOUT = {
@@ -48,8 +47,8 @@ async def check_postgres(settings: Settings) -> Findings:
 def _of_server(server: Server, *, is_pooled: bool) -> Iterator[Finding]:
     way = ", through a pooler" if is_pooled else ""
     reached = f"Reached version {server.major} as {server.role}, database {server.database}{way}."
-    if server.major < _OLDEST_MAJOR:
-        yield failed("postgres", reached, f"Upgrade to {_OLDEST_MAJOR} or later.")
+    if server.major < OLDEST_MAJOR:
+        yield failed("postgres", reached, f"Upgrade to {OLDEST_MAJOR} or later.")
     elif server.is_read_only:
         yield failed("postgres", f"{reached} It is read-only.", "Name the primary in postgres.url.")
     elif server.encoding != "UTF8":
@@ -99,11 +98,12 @@ def _of_connections(settings: Settings, server: Server, *, is_pooled: bool) -> F
 
 async def _of_transactions(database: Database) -> Finding:
     check = "postgres.transactions"
-    pid, seconds = await inspection.oldest_transaction(database) or (0, 0)
-    if seconds < _LONG_SECONDS:
+    oldest = await vitals.oldest_transaction(database)
+    if oldest.seconds <= vitals.LONG_TRANSACTION_SECONDS:
         return ok(check, "None that this role can see has long been open.")
-    message = f"One has been open for {wording.duration(seconds)}, and holds vacuum back."
-    return warning(check, message, f"Unless it is a backup, end it: pg_terminate_backend({pid}).")
+    message = f"One has been open for {wording.duration(oldest.seconds)}, and holds vacuum back."
+    remedy = f"Unless it is a backup, end it: pg_terminate_backend({oldest.pid})."
+    return warning(check, message, remedy)
 
 
 async def _of_ledger(database: Database, server: Server) -> Finding:

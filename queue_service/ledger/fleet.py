@@ -23,9 +23,14 @@ HAS_LEADER = f"""EXISTS (
 )"""
 """SQL for whether a `workers` leads."""
 
+RUNNING_BY_FLOW = """
+    SELECT flow AS id, count(*) FROM ledger.queue WHERE replica IS NOT NULL GROUP BY flow
+"""
+"""SQL for each flow's `id` and the `count` of its requests that replicas hold."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Share:
+class Backlog:
     """One tenant's unfinished requests of one model."""
 
     model: str
@@ -46,10 +51,8 @@ _BACKLOG = f"""
     WHERE unfinished > 0
 """
 
-_SHARES = f"""
-    WITH held AS MATERIALIZED (
-        SELECT flow AS id, count(*) FROM ledger.queue WHERE replica IS NOT NULL GROUP BY flow
-    ), postponed AS MATERIALIZED (
+_BACKLOG_BY_TENANT = f"""
+    WITH held AS MATERIALIZED ({RUNNING_BY_FLOW}), postponed AS MATERIALIZED (
         SELECT flow AS id, count(*), min(seq) AS seq FROM (
             SELECT flow, seq FROM ledger.queue WHERE retry_at IS NOT NULL
             ORDER BY retry_at LIMIT {MAX_COUNTED}
@@ -96,9 +99,9 @@ async def backlog(database: Database) -> dict[str, tuple[int, int]]:
     return {r["model"]: (r["queued"], r["running"]) for r in await database.fetch(_BACKLOG)}
 
 
-async def shares(database: Database) -> list[Share]:
+async def backlog_by_tenant(database: Database) -> list[Backlog]:
     """The largest backlog first."""
-    return [Share(**row) for row in await database.fetch(_SHARES)]
+    return [Backlog(**row) for row in await database.fetch(_BACKLOG_BY_TENANT)]
 
 
 async def admitted(database: Database) -> dict[str, int]:

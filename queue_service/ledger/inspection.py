@@ -41,14 +41,6 @@ _DENIED = """
     END
 """
 
-_OLDEST = """
-    SELECT pid, extract(epoch FROM now() - xact_start)::float AS seconds FROM pg_stat_activity
-    WHERE datname = current_database() AND backend_type = 'client backend'
-      AND pid <> pg_backend_pid() AND xact_start IS NOT NULL
-      AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
-    ORDER BY xact_start LIMIT 1
-"""
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Server:
@@ -75,11 +67,6 @@ async def version(database: Database) -> str | None:
 async def denied(database: Database) -> list[str]:
     """The parts of the ledger on which this role lacks a right that the service uses."""
     return sorted(row[0] for row in await database.fetch(_DENIED))
-
-
-async def oldest_transaction(database: Database) -> tuple[int, float] | None:
-    """The pid and the age of that which holds vacuum back, among those that this role may see."""
-    return next(((pid, seconds) for pid, seconds in await database.fetch(_OLDEST)), None)
 
 
 async def has_leader(database: Database) -> bool:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from queue_service.ledger import flows
 from queue_service.ledger.database import Database, columns
+from queue_service.ledger.fleet import RUNNING_BY_FLOW
 
 FRESH_SECONDS = 30
 """Older figures still tell what a replica can do, but not what is arriving or running."""
@@ -84,9 +85,7 @@ def ready_replicas(model: str) -> str:
 
 
 _TALLIES = f"""
-    WITH held AS MATERIALIZED (
-        SELECT flow AS id, count(*) FROM ledger.queue WHERE replica IS NOT NULL GROUP BY flow
-    ), fleet AS MATERIALIZED (
+    WITH held AS MATERIALIZED ({RUNNING_BY_FLOW}), fleet AS MATERIALIZED (
         SELECT model, {ready_replicas("m.model")} AS replicas
         FROM (SELECT DISTINCT model FROM ledger.flows) m
     )

@@ -9,13 +9,20 @@ from queue_service.ledger.outbox import Kind
 
 PERCENTILES = (50, 95, 99)
 RECENT_SECONDS, RECENT_REQUESTS = 300, 5000
+LONG_TRANSACTION_SECONDS = 300
+"""An older one is reported, by `/v1/fleet` and by `doctor`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Vitals:
     has_leader: bool
     open_batches: int
-    oldest_transaction: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transaction:
+    pid: int | None = None
+    seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,11 +43,16 @@ class Timing:
 
 _VITALS = f"""
     SELECT {HAS_LEADER} AS has_leader,
-           (SELECT count(*) FROM ledger.batches WHERE ended_at IS NULL) AS open_batches,
-           (SELECT greatest(extract(epoch FROM now() - min(xact_start)), 0)::float8
-            FROM pg_stat_activity
-            WHERE datname = current_database() AND backend_type = 'client backend'
-           ) AS oldest_transaction
+           (SELECT count(*) FROM ledger.batches WHERE ended_at IS NULL) AS open_batches
+"""
+
+_OLDEST_TRANSACTION = """
+    SELECT pid, greatest(extract(epoch FROM now() - xact_start), 0)::float8 AS seconds
+    FROM pg_stat_activity
+    WHERE datname = current_database() AND backend_type = 'client backend'
+      AND pid <> pg_backend_pid() AND xact_start IS NOT NULL
+      AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
+    ORDER BY xact_start LIMIT 1
 """
 
 _DEBTS = f"""
@@ -87,6 +99,12 @@ async def clock(database: Database) -> datetime:
 async def read(database: Database) -> Vitals:
     [row] = await database.fetch(_VITALS)
     return Vitals(**row)
+
+
+async def oldest_transaction(database: Database) -> Transaction:
+    """Of those that hold vacuum back and that this role may see. It needs none of our tables."""
+    rows = await database.fetch(_OLDEST_TRANSACTION)
+    return Transaction(**rows[0]) if rows else Transaction()
 
 
 async def debts(database: Database) -> list[Debt]:

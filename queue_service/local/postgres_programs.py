@@ -12,8 +12,8 @@ from pathlib import Path
 from queue_service.local import StackError, conda
 from queue_service.local.children import Children
 from queue_service.local.folder import DataFolder
+from queue_service.settings.postgres import OLDEST_MAJOR
 
-OLDEST_MAJOR = 15
 DOWNLOADED_MAJOR = 18
 # Distributions keep the server's programs off PATH.
 USUAL_PLACES = (

@@ -7,6 +7,9 @@ from pydantic import AfterValidator, Field, SecretStr
 
 from queue_service.validation import Document
 
+OLDEST_MAJOR = 15
+"""The oldest version of Postgres that can hold the ledger."""
+
 _HOST = r"(\[[^\]]+\]|[^@/?#:,\[\]]*)(:[0-9]{1,5})?"
 _OPTION = r"\w+=[^&#]*"
 _POSTGRES_URL = re.compile(

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -58,7 +59,7 @@ class RaySettings(Document):
     address: str = "auto"
     namespace: str = "queue-service"
     labels: Labels = Field(default_factory=dict)
-    """Those of the nodes for the actors that hold no accelerator."""
+    """The labels that a node needs to run the actors that hold no accelerator."""
 
 
 class WebhookSettings(Document):
@@ -142,6 +143,11 @@ class Settings(Document):
         return self
 
     @property
+    def read_topics(self) -> list[str]:
+        """All that intake reads: the service's own, and the sources."""
+        return [*self.kafka.intake_topics, *(source.topic for source in self.sources)]
+
+    @property
     def results_topics(self) -> list[str]:
         """Those that sources name."""
         return list(dict.fromkeys(s.results_topic for s in self.sources if s.results_topic))
@@ -155,6 +161,13 @@ class Settings(Document):
 
     def tenant(self, name: str) -> TenantSettings:
         return self.tenants.get(name) or _PLAIN_TENANT
+
+    def full_tenant(self, topic: str, unfinished: Mapping[str, int]) -> str | None:
+        """The topic's tenant, if it is at `max_queued`. Intake then leaves the topic unread."""
+        if topic in self.kafka.api_topics:  # The API has checked the limit, and promised these.
+            return None
+        tenant = source.tenant if (source := self.source(topic)) else DEFAULT_TENANT
+        return tenant if unfinished.get(tenant, 0) >= self.tenant(tenant).max_queued else None
 
     def max_priority(self, tenant: str) -> int:
         if (limit := self.tenant(tenant).max_priority) is not None:

@@ -177,7 +177,7 @@ async def test_a_role_is_told_which_rights_it_lacks(ledger_url):
 
 
 async def test_risks_in_postgres_are_warnings(ledger_url, monkeypatch):
-    monkeypatch.setattr("queue_service.doctor.postgres._LONG_SECONDS", 1e-6)
+    monkeypatch.setattr("queue_service.ledger.vitals.LONG_TRANSACTION_SECONDS", 1e-6)
     name = urlsplit(ledger_url).path[1:]
     await execute(ledger_url, f"ALTER DATABASE {name} SET synchronous_commit = off")
     report = await asyncpg.connect(ledger_url)

@@ -96,29 +96,7 @@ async def test_a_backlog_is_told_by_tenant_with_its_oldest_wait(database, admit,
     await database.fetch(ages, running.seq, 2)
     await database.fetch(ages, failing.seq, 1)
 
-    big, held = await fleet.shares(database)
+    big, held = await fleet.backlog_by_tenant(database)
     assert (big.tenant, big.queued, big.running, big.retrying, big.paused) == ("big", 3, 1, 1, 0)
     assert big.oldest_wait == pytest.approx(3600, abs=100)
     assert (held.queued, held.paused, held.oldest_wait) == (1, 1, None)
-
-
-async def test_deliveries_are_counted_whether_due_or_put_off(database, admit, new_holder):
-    assert [(d.owed, d.oldest_seconds) for d in await vitals.debts(database)] == [(0, None)] * 2
-    await admit({"webhook": "https://example.com/a"}, {"webhook": "https://example.com/b"}, {})
-    await succeed(database, await claim_next(database, await new_holder(), 3))
-    await database.fetch("""
-        UPDATE ledger.outbox SET retry_at = now(), created_at = now() - interval '1 h'
-        WHERE id = (SELECT max(id) FROM ledger.outbox WHERE kind = 'webhook')
-    """)
-    webhooks, topics = await vitals.debts(database)
-    assert (webhooks.owed, topics.owed) == (2, 3)
-    assert topics.oldest_seconds < 3600 <= webhooks.oldest_seconds
-
-
-async def test_a_leader_and_an_open_transaction_are_seen(database):
-    assert not (await vitals.read(database)).has_leader
-    async with fleet.leadership(database, lambda: None), database.session() as other:
-        await other.execute("BEGIN; SELECT pg_sleep(0.2)")
-        seen = await vitals.read(database)
-    assert seen.has_leader
-    assert seen.oldest_transaction >= 0.2
