@@ -48,6 +48,13 @@ class Member:
         return round(sum(on.get("GPU", 0) + on.get("TPU", 0) for on in self.holds.values()))
 
     @property
+    def loading_seconds(self) -> float | None:
+        """From its placing until it was first ready."""
+        if self.ready_at is None or self.placed_at is None:
+            return None
+        return self.ready_at - self.placed_at
+
+    @property
     def worth(self) -> tuple[int, int]:
         """The lowest goes first."""
         return _WORTH[self.state], self.in_flight

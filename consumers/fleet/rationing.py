@@ -178,8 +178,7 @@ class _Search:
             return False
         if self._scene.are_turns_over:
             return True
-        if donor.ready_at is None or donor.placed_at is None:
+        if donor.ready_at is None or (loading := donor.loading_seconds) is None:
             return False
-        loading = donor.ready_at - donor.placed_at
         turn = self._scene.turn or max(_STARTS_A_TURN * loading, _SHORTEST_TURN_SECONDS)
         return self._scene.now - donor.ready_at >= turn

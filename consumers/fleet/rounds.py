@@ -112,10 +112,14 @@ class Fleet:
 
     def _standing(self, target: Target) -> Standing:
         old = self._rosters[target.pool.model.name].replaced_by(target)
+        # One with no accelerator never gives up, so its loading may span any number of failures.
+        loaded = (member for member in target.members if member.holds and member.state == "ready")
+        newest = max(loaded, key=lambda member: member.ready_at or 0, default=None)
         return Standing(
             existing=max(len(target.members), target.ready + len(old)),
             ready=target.ready + count(old, "ready"),
             is_stuck=target.is_stuck,
+            loading_seconds=newest.loading_seconds if newest else None,
         )
 
     def _hand_over(self, demands: Mapping[str, Demand], patience: float, now: float) -> None:

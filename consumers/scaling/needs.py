@@ -102,7 +102,8 @@ class Needs:
         if not demand.backlog:
             return
         count = self._replicas_to_end(demand.tokens, seconds, demand, speed)
-        cause = f"{_requests(demand.backlog)} queued, to clear within {span(seconds)} at {each}"
+        within = wording.duration(seconds)
+        cause = f"{_requests(demand.backlog)} queued, to clear within {within} at {each}"
         yield Need(min(count, fillable), cause)
         # A need that fell with the backlog would stretch its end out without limit.
         kept = min(max(count, self._pace.count), fillable, sum(pool.count for pool in self._pools))
@@ -113,7 +114,7 @@ class Needs:
             count = self._replicas_to_end(deadline.tokens, seconds, demand, speed)
             what = "a batch's window ends" if deadline.is_batch else "a deadline comes"
             work = f"about {max(round(deadline.tokens / demand.size), 1):,} to run by then"
-            cause = f"{what} in {span(deadline.seconds)}, with {work} at {each}"
+            cause = f"{what} in {wording.duration(deadline.seconds)}, with {work} at {each}"
             yield Need(min(count, fillable), cause)
 
     def _fillable(self, demand: Demand) -> int:
@@ -165,9 +166,3 @@ def _requests(count: int) -> str:
 
 def _rate(per_second: float) -> str:
     return f"{wording.rate(per_second)}/s"
-
-
-def span(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"

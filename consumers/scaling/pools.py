@@ -21,6 +21,8 @@ class Standing:
     ready: int
     is_stuck: bool
     """Whether the pool can't get more than `ready` for now."""
+    loading_seconds: float | None = None
+    """What its newest ready replica took to load, once it had its accelerators."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,7 @@ class Pool:
         self._assumed_start = _ASSUMED_START_SECONDS[settings.accelerator is not None]
         self._starts: deque[float] = deque(maxlen=_STARTS_KEPT)
         self._starting: deque[float | None] = deque()
-        """Since when each has been on its way, or None if that would not be the time of a start."""
+        """Since when each has been on its way. None if it was found so, or has been stuck."""
         self._initial = 0
         self._highs, self._lows = Peak(), Peak()
 
@@ -97,6 +99,9 @@ class Pool:
         for _ in range(min(standing.ready - self.standing.ready, len(self._starting))):
             if (since := self._starting.popleft()) is not None:
                 self._starts.append(now - since)
+            elif standing.loading_seconds is not None:
+                # A wait that lasted as long as a shortage did says nothing of the next one.
+                self._starts.append(standing.loading_seconds)
         on_their_way = max(standing.existing - standing.ready, 0)
         while len(self._starting) > on_their_way:
             self._starting.pop()

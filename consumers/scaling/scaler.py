@@ -6,7 +6,8 @@ and each pool's count follows its part after a delay.
 
 from collections.abc import Mapping, Sequence
 
-from queue_service.consumers.scaling.needs import Need, Needs, span
+from queue_service import wording
+from queue_service.consumers.scaling.needs import Need, Needs
 from queue_service.consumers.scaling.pools import Decision, Pool, Standing
 from queue_service.ledger.demand import Demand
 from queue_service.settings import ModelSettings
@@ -76,13 +77,14 @@ def _reason(need: Need, pool: Pool, part: int, cover: int, earlier: Sequence[Poo
     if rules.min == rules.max:
         return f"The size is fixed at {rules.max}."
     if pool.count < part:
-        return f"Rising to {part} if the need lasts {span(rules.up_delay)}: {cause}."
+        return f"Rising to {part} if the need lasts {wording.duration(rules.up_delay)}: {cause}."
     if pool.count > part:
         if pool.is_warming_up:
             return f"The pool starts with {pool.count}, its `initial` count."
         if cover >= pool.count:
             return "Kept until the replicas of another pool are ready."
-        return f"Falling to {part} once no more were needed for {span(pool.down_delay)}: {cause}."
+        delay = wording.duration(pool.down_delay)
+        return f"Falling to {part} once no more were needed for {delay}: {cause}."
     if part == rules.min > 0 and need.count < part:
         return f"At its `min` of {part}: {cause}."
     if part == rules.min and need.count > part:

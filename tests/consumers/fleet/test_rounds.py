@@ -98,3 +98,11 @@ def test_a_model_whose_new_version_is_broken_goes_on_taking_turns_with_its_old_o
     world.run(200, a=9)
     served = world.run(600, a=9, b=9)
     assert min(served["a"], served["b"]) > 200
+
+
+def test_a_start_that_waited_out_a_shortage_is_timed_by_its_loading():
+    world = World([], model("a", loading=400))
+    world.run(3600, a=1)
+    world.nodes = [node(1)]
+    world.run(420, a=1)
+    assert 390 <= world.run(1000)["a"] <= 420
