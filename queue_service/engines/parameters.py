@@ -1,5 +1,6 @@
 """The parts of an OpenAI body that have several spellings, read into one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from queue_service.engines.protocol import BadRequestError
@@ -31,7 +32,7 @@ def held_characters(body: Body) -> int:
     return max(map(len, stop_strings(body)), default=1) - 1
 
 
-def find_stop(text: str, stops: list[str]) -> tuple[int, str] | None:
+def find_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:
     """The stop string that ends first, and where it starts."""
     found = [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]
     return min(found, key=lambda match: match[0] + len(match[1]), default=None)

@@ -17,7 +17,7 @@ DEFAULT_FOLDER = Path(".queue-service")
 MAX_LOG_BYTES = 16 << 20
 
 
-class FolderInUse(StackError):
+class FolderInUseError(StackError):
     """Another stack holds the folder."""
 
 
@@ -50,7 +50,7 @@ class DataFolder:
             self._create()
             lock.acquire(timeout=0.2)  # Someone may only be looking.
         except filelock.Timeout:
-            raise FolderInUse(self._describe_holder()) from None
+            raise FolderInUseError(self._describe_holder()) from None
         except OSError as error:
             raise StackError(
                 f"Can't keep data in {self.path}: {error.strerror}. Choose another --data-dir."

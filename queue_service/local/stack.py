@@ -13,7 +13,7 @@ import psutil
 
 from queue_service.local import StackError, configuration, ports, say
 from queue_service.local.children import POLL_SECONDS, Children, children_of
-from queue_service.local.folder import DataFolder, FolderInUse
+from queue_service.local.folder import DataFolder, FolderInUseError
 from queue_service.local.interrupts import Interrupts
 from queue_service.local.kafka import provide_kafka
 from queue_service.local.own_key import read_own_key
@@ -72,7 +72,7 @@ def running_stack(config: Path | None, data_dir: Path | None, port: int | None) 
     with contextlib.ExitStack() as stack:
         is_waiting = False
         while not (url := _url_of_live_dev(folder, config)):
-            with contextlib.suppress(FolderInUse):
+            with contextlib.suppress(FolderInUseError):
                 url = stack.enter_context(_borrowed(configuration.load(config), folder, port))
                 break
             if not is_waiting:

@@ -39,3 +39,8 @@ def test_the_text_ends_before_the_first_stop_string(text, stop):
     detokenizer = Detokenizer(decode_bytes, [stop])
     assert "".join(pieces(detokenizer, text.encode())) == text.partition(stop)[0]
     assert detokenizer.stopped == (stop in text)
+
+
+def test_the_stop_string_that_ends_first_wins_however_the_tokens_fall():
+    for tokens in (["abc"], ["a", "b", "c"]):
+        assert "".join(pieces(Detokenizer("".join, ["abc", "b"]), tokens)) == "a"

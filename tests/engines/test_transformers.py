@@ -18,7 +18,7 @@ from queue_service.engines.protocol import (
     EngineStuckError,
     Restart,
 )
-from queue_service.engines.transformers import stopping
+from queue_service.engines.transformers import threads
 from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.sampling import Sampling
 from tests.engines.attempts import (
@@ -169,7 +169,7 @@ async def test_a_thread_that_hangs_is_reported_by_stop(tiny_weights, monkeypatch
         released.wait(30)
         return 0
 
-    monkeypatch.setattr(stopping, "STOP_SECONDS", 0.1)
+    monkeypatch.setattr(threads, "STOP_SECONDS", 0.1)
     async with on(EMBEDDING_WEIGHTS if embeds else tiny_weights) as engine:
         monkeypatch.setattr(Pooling, "pool", hang)
         monkeypatch.setattr(Sampling, "choose", hang)

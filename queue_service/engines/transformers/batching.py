@@ -15,7 +15,7 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
 )
 
 from queue_service.engines.protocol import EngineDeadError, PassingError
-from queue_service.engines.transformers import salting, stopping
+from queue_service.engines.transformers import salting, threads
 from queue_service.engines.transformers.sampling import Sampler, Sampling
 from queue_service.settings.engines import TransformersArgs
 
@@ -85,7 +85,7 @@ class Batcher:
             status = self._manager.background_thread_status
             status.request_stop(status.HARD_STOP, self._manager.distributed_helper.global_rank)
             self._wake_streams()
-            await stopping.wait_for_thread(self._manager.is_running)
+            await threads.wait_for_end(self._manager.is_running)
             await asyncio.to_thread(self._manager.stop, hard_stop=True)
 
     async def _next_output(self, stream: "_Stream") -> Any:

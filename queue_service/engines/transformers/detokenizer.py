@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from queue_service.engines.parameters import find_stop
+
 _BROKEN = "\ufffd"
 _LEAD_TOKENS = 4
 
@@ -40,9 +42,9 @@ class Detokenizer:
 
     def _release(self, new: str) -> str:
         text = self._held + new
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if found := find_stop(text, self._stops):
             self.stopped, self._held = True, ""
-            return text[: min(starts)]
+            return text[: found[0]]
         places = range(len(text)) if self._stops else ()
         open_ends = (i for i in places if any(stop.startswith(text[i:]) for stop in self._stops))
         cut = next(open_ends, len(text))

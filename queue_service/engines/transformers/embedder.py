@@ -14,7 +14,7 @@ from queue_service.bodies import EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, EngineDeadError
-from queue_service.engines.transformers import stopping
+from queue_service.engines.transformers import threads
 from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.prompts import Prompts
@@ -72,7 +72,7 @@ class Embedder:
         if self._worker:
             self._worker.cancel()
             await asyncio.wait([self._worker])
-        await stopping.wait_for_thread(self._computing.locked)
+        await threads.wait_for_end(self._computing.locked)
 
     def _prepare(self, body: Body) -> Rows:
         if body.get("dimensions") not in (None, self._dimensions):

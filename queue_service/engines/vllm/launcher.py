@@ -15,7 +15,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-GROUP, NODE = "QS_PLACEMENT_GROUP", "QS_NODE_ADDRESS"
+GROUP, NODE = "QUEUE_SERVICE_PLACEMENT_GROUP", "QUEUE_SERVICE_NODE_ADDRESS"
 # vLLM copies its environment to the workers only after they have imported what reads these.
 _EARLY = ("HF_HUB_OFFLINE", "TPU_MULTIHOST_BACKEND", "VLLM_NO_USAGE_STATS")
 

@@ -9,7 +9,7 @@ STOP_SECONDS = 10.0
 _POLL_SECONDS = 0.02
 
 
-async def wait_for_thread(is_running: Callable[[], bool]) -> None:
+async def wait_for_end(is_running: Callable[[], bool]) -> None:
     for _ in range(int(STOP_SECONDS / _POLL_SECONDS)):
         if not is_running():
             return
