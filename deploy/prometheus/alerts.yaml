@@ -120,7 +120,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Intake does not read {{ $labels.topic }}. Kafka's retention will delete what waits.
-      # A pause or a full tenant holds a topic back on purpose, and still can't outlast retention.
+      # A full tenant holds a topic back on purpose, but Kafka's retention does not wait for it.
       - alert: QueueServiceIntakeBehind
         expr: max without (instance, pod) (qs_intake_lag_records) > 10000
         for: 30m
