@@ -6,6 +6,7 @@ import os
 import secrets
 import subprocess
 import sys
+import time
 
 import psutil
 
@@ -14,8 +15,8 @@ from queue_service.local.children import PYTHON, Command, children_of
 from queue_service.local.folder import DataFolder
 from queue_service.local.ports import HOST
 from queue_service.local.ray_head import RayHead
+from tests import service
 from tests.fixtures import run
-from tests.service import eventually
 
 # `ray start` joins no cluster that is kept on loopback, so this does what Ray's own tests do.
 _NODE = """
@@ -44,6 +45,11 @@ ray.init(sys.argv[1], logging_level="ERROR", log_to_driver=False)
 for line in sys.stdin:
     print("=", json.dumps(eval(line), default=str), flush=True)
 """
+
+
+def eventually(probe, seconds=90):
+    """A look at Ray or at the fleet is costly, and takes the cores from what it waits for."""
+    return service.eventually(lambda: probe() or time.sleep(0.2), seconds)
 
 
 class _Head(RayHead):

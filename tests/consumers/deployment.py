@@ -3,12 +3,13 @@
 import os
 import secrets
 import subprocess
-import sys
 
 import yaml
 
+from queue_service.local.services import service_command
 from queue_service.settings import parse_settings
-from tests.service import Service, eventually, simulated
+from tests.cluster import eventually
+from tests.service import Service, simulated
 
 ON_DEMAND = {"min": 0, "up_delay": 0, "down_delay": 0.5, "target_in_flight": 1}
 
@@ -38,16 +39,7 @@ class Deployment:
     def start_workers(self, *flags, **changes):
         config = self._folder / f"{len(self.processes)}.yaml"
         config.write_text(yaml.safe_dump(self.document | changes))
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "queue_service",
-            "workers",
-            "--config",
-            config,
-            *flags,
-        ]
+        command = service_command("workers", config, *flags)
         log = config.with_suffix(".log")
         with log.open("w") as output:
             process = subprocess.Popen(command, env=self.env, stdout=output, stderr=output)
@@ -60,7 +52,7 @@ class Deployment:
             found = [r for r in self.service.model(model)["replicas"] if r["state"] == "ready"]
             return found if len(found) == count else None
 
-        return eventually(probe, 90)
+        return eventually(probe)
 
     def restart_workers(self, **changes):
         """Kill the leader, and start another with the last one's changes and these."""
@@ -72,7 +64,7 @@ class Deployment:
         def probe():
             return words in (reason := self.service.model(model)[by] or "") and reason
 
-        return eventually(probe, 90)
+        return eventually(probe)
 
     def close(self):
         for process in self.processes:

@@ -58,7 +58,9 @@ class Dev:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.terminate()
             self.process.wait(40)
-        self.kill_everything()
+        while self.family():
+            self.signal_everything(signal.SIGKILL)
+        self.process.wait()
         print(self.output)
 
     @property
@@ -97,11 +99,7 @@ class Dev:
             os.killpg(self.process.pid, number)
         return self.process.wait(60)
 
-    def kill_everything(self):
-        while doomed := self.family():
-            # All paused first, so that none sees another die.
-            for number in (signal.SIGSTOP, signal.SIGKILL):
-                for process in doomed:
-                    with contextlib.suppress(psutil.NoSuchProcess):
-                        process.send_signal(number)
-        self.process.wait()
+    def signal_everything(self, number):
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
 
@@ -40,7 +39,7 @@ def use_dev(strace, work):
         facts = dev.ready()
         with Client(facts["url"]) as client:
             question = client.submit("What is the capital of France?", max_tokens=24, temperature=0)
-            seen = {"answer": question.result(timeout=100).text, **race(client, facts["url"])}
+            seen = {"answer": question.result(timeout=100).text, **race(client)}
         sockets = psutil.net_connections("inet")
         seen["listening"] = [s.laddr.ip for s in sockets if s.status in ("LISTEN", "NONE")]
         os.kill(facts["pids"]["dev"], signal.SIGINT)
@@ -48,16 +47,13 @@ def use_dev(strace, work):
         return seen | {"ports": [facts[key].rpartition(":")[2] for key in ("kafka", "ray")]}
 
 
-def race(client, url):
-    def status(request):
-        return httpx.get(f"{url}/v1/requests/{request.id}").json()["status"]
-
-    long = client.submit("Tell a long story.", max_tokens=160, ignore_eos=True)
-    eventually(lambda: status(long) == "running")
+def race(client):
+    long = client.submit("Tell a long story.", max_tokens=4000, ignore_eos=True)
+    eventually(lambda: long.status().status == "running")
     client.submit("Say hi.", max_tokens=2).result(timeout=100)
-    overtaken = status(long)
-    long.result(timeout=200)
-    return {"long_when_short_ended": overtaken, "long_at_last": status(long)}
+    overtaken = long.status().status
+    long.cancel()
+    return {"long_when_short_ended": overtaken, "long_at_last": long.wait(100).status}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +72,7 @@ def test_prepare_only_downloads_and_then_the_model_answers_without_a_network(see
 
 def test_a_short_request_overtakes_a_long_one_that_is_running(seen):
     assert seen["long_when_short_ended"] == "running"
-    assert seen["long_at_last"] == "succeeded"
+    assert seen["long_at_last"] == "cancelled"
 
 
 def test_nothing_is_dialled_or_bound_beyond_loopback(seen):

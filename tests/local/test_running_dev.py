@@ -1,4 +1,4 @@
-"""One `dev`, shared by these tests, with keys, in a folder with an awkward name."""
+"""These share one `dev` with keys, in a folder with an awkward name. The last ends it."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import pytest
 from queue_service import Client
 from queue_service.local.stack import running_stack
 from tests.local import leaks
-from tests.local.dev_process import SERVICE, Dev, runs
+from tests.local.dev_process import SERVICE, Dev, eventually, runs
 
 ADDRESSES = ["url", "kafka", "postgres", "ray"]
 
@@ -105,7 +105,7 @@ def test_a_killed_part_comes_back_at_the_same_address(dev, part):
 
 
 def test_no_log_holds_a_prompt_an_answer_or_a_secret(dev):
-    """It comes last, so that the logs also tell of the deaths above."""
+    """It comes after the deaths above, so that the logs also tell of those."""
     traffic = leaks.Traffic(dev, dev.key)
     traffic.run()
     own = ("api-key", "postgres-password", "ray-token")
@@ -121,3 +121,10 @@ def test_no_log_holds_a_prompt_an_answer_or_a_secret(dev):
         if any(needle in line for needle in needles)
     ]
     assert found == []
+
+
+def test_kill_9_of_dev_alone_ends_every_part(dev):
+    assert len(dev.family()) > 5
+    dev.process.kill()
+    eventually(lambda: not dev.family())
+    assert dev.facts is None

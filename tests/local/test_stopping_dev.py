@@ -19,43 +19,29 @@ models:
 
 
 @pytest.mark.timeout(300)
-def test_data_outlives_kill_9_of_everything_and_of_dev_alone(tmp_path):
+def test_after_a_crash_the_next_dev_ends_the_orphans_and_has_the_data(tmp_path):
     data = tmp_path / "data"
     with Dev(tmp_path, data) as first:
         with Client(first.ready()["url"]) as client:
             done = client.submit("Before the crash", max_tokens=8)
             text = done.result(timeout=60).text
             accepted = client.submit("At the crash", max_tokens=8)
-        first.kill_everything()
-
-    with Dev(tmp_path, data) as second:
-        second.wait_for(lambda: "Starting" in second.output)
-        assert second.facts is None or second.facts["pids"]["dev"] == second.process.pid
-        with Client(second.ready()["url"]) as client:
-            assert client.get(done.id).result(timeout=60).text == text
-            assert client.get(accepted.id).result(timeout=60).text
-        second.process.kill()
-        eventually(lambda: not second.family())
-        assert second.facts is None
-
-
-@pytest.mark.timeout(300)
-def test_the_next_dev_ends_the_orphans_and_shows_a_model_that_cannot_start(tmp_path):
-    data = tmp_path / "data"
-    with Dev(tmp_path, data) as first:
-        first.wait_for(lambda: "Starting the API" in first.output)
+        # No part gets to run again, so to the data this is a kill -9 of everything.
+        first.signal_everything(signal.SIGSTOP)
         children = psutil.Process(first.process.pid).children()
         next(c for c in children if "processes.py" in " ".join(c.cmdline())).kill()
         first.process.kill()
         assert len(first.family()) > 3
 
         with Dev(tmp_path, data, ONE_BROKEN) as second:
-            url = second.ready()["url"]
+            second.wait_for(lambda: "Starting" in second.output)
             assert first.family() == set()
+            assert second.facts is None or second.facts["pids"]["dev"] == second.process.pid
+            with Client(second.ready()["url"]) as client:
+                assert client.get(done.id).result(timeout=60).text == text
+                assert client.get(accepted.id).result(timeout=60).text
             assert "'broken' can't run" in second.output
             assert "no memory today" in second.output
-            with Client(url) as client:
-                assert client.submit("Hello", max_tokens=8).result(timeout=60).text
 
             assert second.interrupt(signal.SIGINT) == 0
             assert second.family() == set()

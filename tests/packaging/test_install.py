@@ -6,8 +6,6 @@ import zipfile
 
 import pytest
 
-from tests.local.dev_process import SIMULATED
-
 pytestmark = pytest.mark.timeout(600)
 
 PLACES = {
@@ -62,6 +60,11 @@ def test_a_bare_install_is_light_and_lives_beside_an_applications_api(install, w
 
 def test_the_wheel_answers_a_prompt_with_the_real_model(install, wheel, tmp_path):
     programs = install(f"queue-service[local] @ {wheel.as_uri()}")
+    # Neither may be taken for ours, by any process of the stack.
+    for name in ("api", "queue_service"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
+
     job = ["run", "What is the capital of France?", "--max-tokens", "8"]
     done = run(programs / "queue-service", *job, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -69,13 +72,11 @@ def test_the_wheel_answers_a_prompt_with_the_real_model(install, wheel, tmp_path
     assert "Starting" not in done.stdout
 
 
-def test_a_git_url_runs_the_main_job(install, checkout, tmp_path):
-    programs = install(f"queue-service[local] @ git+{checkout.as_uri()}")
-    (tmp_path / "settings.yaml").write_text(SIMULATED)
-    # Neither may be taken for ours, by any process of the stack.
-    for name in ("api", "queue_service"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "__init__.py").write_text("raise SystemExit('the wrong package')")
-    done = run(programs / "queue-service", "run", "Hi", "--config=settings.yaml", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.strip()
+def test_a_git_url_installs_just_what_the_wheel_does(install, checkout, wheel, tmp_path):
+    programs = install(f"queue-service @ git+{checkout.as_uri()}")
+    [packages] = programs.parent.glob("lib/*/site-packages")
+    with zipfile.ZipFile(wheel) as archive:
+        for name in archive.namelist():
+            if not name.endswith(".dist-info/RECORD"):  # The installer adds to it.
+                assert (packages / name).read_bytes() == archive.read(name), name
+    assert run(programs / "queue-service", "--help", cwd=tmp_path).returncode == 0

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.service import eventually
+from tests.cluster import eventually
 
 
 @pytest.fixture
@@ -9,4 +9,4 @@ def no_group_is_left(cluster, deployment):
     yield
     for status in ("queued", "running"):
         deployment.service.http.post("/v1/requests/cancel", json={"status": status})
-    eventually(lambda: cluster.groups() == [], 90)
+    eventually(lambda: cluster.groups() == [])

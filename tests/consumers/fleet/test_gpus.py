@@ -4,9 +4,9 @@ import psutil
 import pytest
 
 from queue_service.engines.simulated import expected_text
-from tests.cluster import open_cluster
+from tests.cluster import eventually, open_cluster
 from tests.consumers.deployment import Deployment, pool
-from tests.service import ENDLESS, eventually
+from tests.service import ENDLESS
 
 pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("no_group_is_left")]
 

@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 from queue_service.engines.simulated import expected_text
-from tests.cluster import open_cluster
+from tests.cluster import eventually, open_cluster
 from tests.consumers.deployment import Deployment
-from tests.service import eventually, simulated
+from tests.service import simulated
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -79,7 +79,7 @@ def test_a_removed_models_backlog_waits_visibly_for_its_return(cluster, deployme
     [kept] = deployment.ready(1, "roomy")
     roomy, tight = models("v2")
     deployment.restart_workers(models=[roomy])
-    eventually(lambda: [cluster.hosts_of(group) for group in cluster.groups()] == [["two"]], 90)
+    eventually(lambda: [cluster.hosts_of(group) for group in cluster.groups()] == [["two"]])
     handle = deployment.client.submit(BODY | {"model": "tight"})
     eventually(lambda: deployment.service.model("tight")["queued"] == 1)
     deployment.blocked("tight", "no such model")

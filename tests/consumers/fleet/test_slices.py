@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from queue_service.engines.simulated import expected_text
-from tests.cluster import open_cluster
+from tests.cluster import eventually, open_cluster
 from tests.consumers.deployment import Deployment, pool
-from tests.service import ENDLESS, eventually
+from tests.service import ENDLESS
 
 pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("no_group_is_left")]
 
@@ -56,7 +56,7 @@ def test_two_slices_that_come_up_together_are_each_given_whole(cluster, deployme
     # Enough for one reservation, and for no replica.
     for name in ("east", "west"):
         cluster.add_slice(name, hosts=[0, 1])
-    [scattered] = eventually(lambda: held_slices(cluster), 90)
+    [scattered] = eventually(lambda: held_slices(cluster))
     assert sorted(scattered) == ["east-0", "east-1", "west-0", "west-1"]
     for name in ("east", "west"):
         cluster.add_slice(name, hosts=[2, 3])
@@ -79,7 +79,7 @@ def test_two_slices_are_held_at_once_and_a_killed_workers_leaves_no_reservation(
     eventually(lambda: len(cluster.groups()) == 2)
     assert {b["TPU"] for group in cluster.groups() for b in group["bundles"].values()} == {4}
     deployment.restart_workers()
-    eventually(lambda: len(cluster.groups()) == 3, 90)
+    eventually(lambda: len(cluster.groups()) == 3)
     assert [r["pid"] for r in deployment.ready(2)] == [r["pid"] for r in replicas]
 
 
@@ -90,7 +90,7 @@ def test_a_new_leader_removes_a_group_that_has_no_actor(cluster, deployment):
     subprocess.run(command, env=deployment.env, check=True)
     assert len(cluster.groups()) == 1
     leader = deployment.restart_workers()
-    eventually(lambda: "removed a placement group" in leader.log(), 90)
+    eventually(lambda: "removed a placement group" in leader.log())
 
 
 def test_a_replica_of_one_host_takes_no_part_of_a_larger_slice(cluster, deployment):
@@ -111,10 +111,10 @@ def test_a_failed_start_gives_the_slice_back(cluster, deployment):
 def test_a_lost_host_replaces_the_slice(cluster, deployment):
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 800, "ignore_eos": True}
     handle = deployment.client.submit(body | {"model": "single"})
-    eventually(lambda: handle.status().status == "running", 90)
+    eventually(lambda: handle.status().status == "running")
     [first] = held_slices(cluster)
     cluster.kill(first[2])
-    eventually(lambda: held_slices(cluster) == [each for each in WHOLE if each != first], 90)
+    eventually(lambda: held_slices(cluster) == [each for each in WHOLE if each != first])
     assert (handle.result(90).text, handle.status().attempts) == (expected_text(body), 2)
 
 

@@ -14,7 +14,7 @@ import typer
 from queue_service.cli import app
 from queue_service.local.java import KAFKA_VERSION
 from queue_service.settings import load_settings
-from tests.packaging.conftest import ROOT
+from tests.deploy.tools import ROOT
 
 ALWAYS = {"secrets", "kafka", "postgres", "migrate", "api", "workers", "ray-head", "ray-worker"}
 
