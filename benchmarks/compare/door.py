@@ -36,7 +36,7 @@ Envelopes = list[dict[str, Any]]
 
 _SINGLE_CALLERS = 64
 _ARRAY_CALLERS = 4
-_PRODUCER_CALLERS = 1000
+_PRODUCER_CALLERS = 256
 _RAW = {"acks": "all", "max_batch_size": 1 << 20, "max_request_size": 8 << 20, "linger_ms": 5}
 
 
@@ -51,6 +51,7 @@ class Way(NamedTuple):
     submit: Callable[[Door, Envelopes], Awaitable[object]]
     share: float = 1
     """Of the requests, so that a slow way takes no longer than the others."""
+    is_peer: bool = False
 
 
 async def _raw(door: Door, envelopes: Envelopes, *, keyed: bool) -> None:
@@ -84,11 +85,13 @@ WAYS = {
         "Raw aiokafka, keyed by id as ours are",
         "One producer with `acks=all`, batches of 1 MiB and `linger_ms=5`. It checks nothing.",
         lambda door, envelopes: _raw(door, envelopes, keyed=True),
+        is_peer=True,
     ),
     "raw_keyless": Way(
         "Raw aiokafka, with no keys",
         "The same.",
         lambda door, envelopes: _raw(door, envelopes, keyed=False),
+        is_peer=True,
     ),
     "arrays": Way(
         "REST, arrays",
@@ -139,7 +142,8 @@ async def measure(door: Door, way: Way, envelopes: Envelopes) -> dict[str, Any]:
     seconds = time.perf_counter() - started
     if (written := await _records(door.kafka) - before) != len(envelopes):
         raise SystemExit(f"{way.title}: Kafka has {written} of {len(envelopes)} records.")
-    return {"title": way.title, "settings": way.settings, "requests": written, "seconds": seconds}
+    about = {"title": way.title, "settings": way.settings, "is_peer": way.is_peer}
+    return about | {"requests": written, "seconds": seconds}
 
 
 async def _records(kafka: KafkaSettings) -> int:

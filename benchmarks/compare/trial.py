@@ -6,6 +6,7 @@ python -m benchmarks.compare.trial SIDE JOB --requests N
 import argparse
 import importlib
 import random
+import sys
 import tempfile
 import time
 from contextlib import nullcontext
@@ -26,6 +27,9 @@ _GAP_SECONDS = (0.02, 0.06)
 
 def run(name: str, job: Job, requests: int, seed: int, data: Path | None = None) -> dict[str, Any]:
     module = importlib.import_module(f"benchmarks.compare.sides.{name}")
+    if not getattr(module, "is_installed", lambda: True)():
+        print(f"{module.TITLE} is not installed, and is left out.", file=sys.stderr)
+        return {}
     args = workload.ACCELERATOR if job == "tokens" else workload.INSTANT
     with (
         tempfile.TemporaryDirectory() as folder,

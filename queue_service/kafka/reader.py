@@ -26,7 +26,7 @@ from queue_service.kafka.connection import (
 from queue_service.kafka.topics import Partition, Position
 from queue_service.settings import KafkaSettings
 
-MAX_GROUP_RECORDS = 500
+MAX_GROUP_RECORDS = 1000
 STALL_SECONDS = 10
 
 

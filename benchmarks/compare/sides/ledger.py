@@ -51,8 +51,7 @@ def start(setup: Setup) -> Iterator["Ledger"]:
         try:
             yield Ledger(database, runner)
         finally:
-            # Nothing here publishes them, and a later trial on this ledger would have to.
-            runner.run(database.fetch("TRUNCATE ledger.outbox"))
+            runner.run(forget_deliveries(database))
             runner.run(opening.__aexit__(None, None, None))
 
 
@@ -61,10 +60,9 @@ class Ledger:
         self._database = database
         self._runner = runner
         self._ids: list[str] = []
-        self._left = 0
 
     def load(self, prompts: list[str]) -> None:
-        self._runner.run(self.work_through(prompts))
+        self._ids = self._runner.run(work_through(self._database, prompts))
 
     def responses(self) -> list[Response]:
         return self._runner.run(stored_responses(self._database, self._ids))
@@ -73,27 +71,40 @@ class Ledger:
         self.load([prompt])
         return self.responses()[0]
 
-    async def work_through(self, prompts: list[str]) -> None:
-        self._left = len(prompts)
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(_WORKERS):
-                tasks.create_task(self._work())
-            self._ids = await admit(self._database, DEFAULT_TENANT, prompts)
 
-    async def _work(self) -> None:
+async def work_through(database: Database, prompts: list[str]) -> list[str]:
+    """Their ids, once all have ended."""
+    left = len(prompts)
+
+    async def work() -> None:
+        nonlocal left
         own = uuid4()
         holder = Holder(id=own, name=own.hex, model=workload.MODEL, host="", pid=os.getpid())
-        await claims.renew(self._database, holder, _LEASE_SECONDS)
-        claimant = Claimant(self._database, holder)
-        while self._left:
-            if not (taken := await claimant.claim(_GROUP)):
-                await asyncio.sleep(_IDLE_SECONDS)
-                claimant.notice()
-            stored = await endings.finish(self._database, [_answered(claim) for claim in taken])
-            self._left -= stored
-            for claim in taken:
-                claimant.shares.close(claim.token)
-        await claims.resign(self._database, holder)
+        await claims.renew(database, holder, _LEASE_SECONDS)
+        claimant = Claimant(database, holder)
+        while left:
+            stored = await _serve_a_group(database, claimant)
+            left -= stored
+        await claims.resign(database, holder)
+
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(_WORKERS):
+            tasks.create_task(work())
+        return await admit(database, DEFAULT_TENANT, prompts)
+
+
+async def forget_deliveries(database: Database) -> None:
+    """Nothing here publishes them, and a later trial on this ledger would have to."""
+    await database.fetch("TRUNCATE ledger.outbox")
+
+
+async def _serve_a_group(database: Database, claimant: Claimant) -> int:
+    if not (taken := await claimant.claim(_GROUP)):
+        await asyncio.sleep(_IDLE_SECONDS)
+        claimant.notice()
+    for claim in taken:
+        claimant.shares.close(claim.token)
+    return await endings.finish(database, [_answered(claim) for claim in taken])
 
 
 async def admit(database: Database, tenant: str, prompts: list[str]) -> list[str]:
