@@ -47,7 +47,7 @@ async def compare_endings(database: Database, size: int, samples: int) -> tuple[
             ended = (endings.Ending(c, None, b"{}", usage=Usage(500, 10, 90)) for c in group)
             arguments = columns(map(endings._row, ended))
             started = time.perf_counter()
-            await database.fetch(statement, *arguments)
+            await database.fetch(statement, *arguments, keep_plan=True)
             taken.append(1000 * (time.perf_counter() - started))
     return statistics.median(times[bare]), statistics.median(times[metered])
 

@@ -17,7 +17,7 @@ class Intake:
     def __init__(self, settings: Settings, database: Database, index: int = 0) -> None:
         self._kafka = settings.kafka
         self._ours = [*settings.kafka.topics, *settings.results_topics]
-        topics = [*settings.kafka.intake_topics, *(source.topic for source in settings.sources)]
+        topics = settings.read_topics
         self._surveyor = Surveyor(settings.kafka, topics)
         self._lookout = Lookout(self._surveyor)
         self._topics = [

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.compare import workload
+from benchmarks.compare.options import hand_in, parse_options
 from benchmarks.compare.sides import Response
 from benchmarks.dev_stack import dev_with
 from queue_service import Client
@@ -24,9 +25,6 @@ from queue_service.local.configuration import DEFAULT_MODEL
 from queue_service.settings import ModelSettings
 from queue_service.settings.engines import TransformersArgs
 
-REQUESTS = 60
-"""About 30 s on one core."""
-
 _SUBJECTS = "rivers bread chess bees trains glass comets maps violins deserts clocks ships"
 _FORMS = "story poem letter riddle speech report"
 _MAX_TOKENS = (16, 24, 32, 40, 48, 64)
@@ -36,15 +34,10 @@ _RUN_SECONDS = 1800
 Body = dict[str, Any]
 
 
-def dev_settings() -> dict[str, Any]:
-    """Its default model, named outright so that it stays on this engine where there is vLLM."""
-    return {"models": [DEFAULT_MODEL]}
-
-
-def measure_service(url: str, requests: int, seed: int) -> dict[str, Any]:
-    """`url` is that of a `dev` with `dev_settings`."""
+def measure_service(requests: int, seed: int, data: Path | None) -> dict[str, Any]:
     bodies = _bodies(requests, seed)
-    with Client(url) as client:
+    # The default model is named outright, so that it stays on this engine where there is vLLM.
+    with dev_with({"models": [DEFAULT_MODEL]}, data=data) as facts, Client(facts["url"]) as client:
         _through_service(client, _warm_up(seed))
         started = time.perf_counter()
         responses = _through_service(client, bodies)
@@ -63,7 +56,8 @@ async def measure_direct(requests: int, seed: int) -> dict[str, Any]:
         seconds = time.perf_counter() - started
     finally:
         await engine.stop()
-    return _figures("Engine alone", "given all prompts at once in one process", responses, seconds)
+    how = "given all prompts at once in one process"
+    return _figures("Engine alone", how, responses, seconds) | {"is_peer": True}
 
 
 def _bodies(count: int, seed: int) -> list[Body]:
@@ -118,25 +112,15 @@ def _figures(title: str, how: str, responses: list[Response], seconds: float) ->
     }
 
 
-def run(side: str, requests: int, seed: int) -> dict[str, Any]:
-    if side == "direct":
-        return asyncio.run(measure_direct(requests, seed))
-    with dev_with(dev_settings()) as facts:
-        return measure_service(facts["url"], requests, seed)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=("direct", "service"))
-    parser.add_argument("--requests", type=int, default=REQUESTS)
-    parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--out", type=Path, help="a file for the figures, in place of stdout")
-    options = parser.parse_args()
-    figures = json.dumps(run(options.side, options.requests, options.seed))
-    if options.out:
-        options.out.write_text(figures)
+    options = parse_options(parser)
+    if options.side == "direct":
+        figures = asyncio.run(measure_direct(options.requests, options.seed))
     else:
-        print(figures)
+        figures = measure_service(options.requests, options.seed, options.data)
+    hand_in(figures, options.out)
 
 
 if __name__ == "__main__":

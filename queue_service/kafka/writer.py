@@ -48,7 +48,11 @@ class Writer:
         self._connection = Connection(lambda: _create(settings), AIOKafkaProducer.start, _stop)
 
     async def write(self, records: Sequence[Record], *, or_invalid: bool = False) -> list[int]:
-        """Write the records, and return the indexes of those that Kafka refused as too large."""
+        """Write the records, and return the indexes of those that Kafka refused as too large.
+
+        It refuses whole batches. So where a topic's limit is below `_BATCH_BYTES`, some of those
+        may go through when they are written alone.
+        """
         if not records:
             return []
         refusals = _TOO_LARGE + _INVALID if or_invalid else _TOO_LARGE

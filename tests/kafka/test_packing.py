@@ -1,4 +1,5 @@
 import asyncio
+from collections import defaultdict
 
 import pytest
 from aiokafka.partitioner import DefaultPartitioner
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 
 from queue_service.kafka.packing import partition_of
 from queue_service.kafka.writer import Record, Writer
+from queue_service.settings import parse_settings
+from tests import outsider
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -14,3 +17,69 @@ from queue_service.kafka.writer import Record, Writer
 def test_a_key_goes_where_other_clients_put_it(key, count):
     partitions = list(range(count))
     assert partition_of(key, count) == DefaultPartitioner()(key, partitions, partitions)
+
+
+@pytest.fixture
+def kafka(new_document):
+    return parse_settings(new_document()).kafka
+
+
+@pytest.fixture
+async def writer(kafka):
+    opened = Writer(kafka)
+    yield opened
+    await opened.close()
+
+
+def numbered(topic, count, padding=0):
+    return [
+        Record(topic, b"key%d" % (n % 7), b"%d " % n + b"x" * padding, [("n", b"%d" % n)])
+        for n in range(count)
+    ]
+
+
+def by_partition(records):
+    found = defaultdict(list)
+    for record in records:
+        found[record.partition()].append((record.key(), record.value(), record.headers()))
+    return found
+
+
+async def test_packed_records_land_where_and_as_single_ones_do(kafka, writer):
+    """These fill several batches in each partition."""
+    packed, single = kafka.requests_topic, kafka.results_topic
+    assert await writer.write(numbered(packed, 300, padding=4000)) == []
+    for record in numbered(single, 300, padding=4000):
+        await writer.write([record])
+    found = by_partition(outsider.consume(kafka, packed, 300))
+    assert len(found) == kafka.partitions
+    assert found == by_partition(outsider.consume(kafka, single, 300))
+
+
+async def test_no_record_of_a_refused_batch_is_taken_for_written(kafka, writer):
+    topic = kafka.requests_topic
+    outsider.set_topic_config(kafka, topic, "max.message.bytes", 50_000)
+    records = numbered(topic, 100)
+    records[40].value += b"x" * 60_000
+    refused = await writer.write(records)
+    kept = [record.value for place, record in enumerate(records) if place not in refused]
+    assert 40 in refused
+    assert kept
+    assert sorted(r.value() for r in outsider.consume(kafka, topic, len(kept))) == sorted(kept)
+
+
+async def test_a_packed_write_gets_its_turn_among_endless_single_ones(kafka, writer):
+    topic = kafka.requests_topic
+
+    async def chatter(record):
+        while True:
+            await writer.write([record])
+
+    chatters = [asyncio.create_task(chatter(record)) for record in numbered(topic, 50)]
+    try:
+        for _ in range(5):
+            assert await writer.write(numbered(topic, 200)) == []
+    finally:
+        for task in chatters:
+            task.cancel()
+        await asyncio.wait(chatters)

@@ -8,8 +8,11 @@ Small blocks matter too: a block of one-row batches is slow to store, and only t
 storing leaves the engine idle.
 """
 
+import importlib
 import math
+import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -21,16 +24,12 @@ from benchmarks.compare.sides import Job, Response, Setup, Side, ray_cluster
 
 TITLE = "Ray Data"
 _BLOCK_ROWS = 64
-_BLOCKS_AT_ONCE = 24
+_BLOCKS_AT_ONCE = 40
 """A block lasts four times as long as its mean row, so 16 would only just fill 256 slots."""
 _OVERLAP = "RAY_DATA_DEFAULT_ASYNC_BATCH_UDF_MAX_CONCURRENCY"
-_ENV = {
-    _OVERLAP: str(_BLOCK_ROWS),
-    # Each run starts an actor of its own, which is quick only in a worker that has these already.
-    "RAY_preload_python_modules": "ray.data.llm,ray.llm._internal.batch.stages.http_request_stage",
-}
 _CPUS = 9
-"""Ray starts a worker for each. Its own actors and the warm-up's use up most of them."""
+"""Ray keeps an idle worker for each. Its own actors and the warm-up's use up four."""
+_START_SECONDS = 120
 _LOAD_SECONDS = 1800
 
 
@@ -45,7 +44,7 @@ def describe(job: Job) -> str:
 
 @contextmanager
 def start(setup: Setup) -> Iterator[Side]:
-    with ray_cluster.joined(setup.folder, _CPUS, _ENV):
+    with ray_cluster.joined(setup.folder, _CPUS, {_OVERLAP: str(_BLOCK_ROWS)}):
         from ray.data import ActorPoolStrategy
 
         processor = http_processor(setup, batch_size=1)
@@ -53,7 +52,23 @@ def start(setup: Setup) -> Iterator[Side]:
         stage.map_batches_kwargs["compute"] = ActorPoolStrategy(
             size=1, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE, enable_true_multi_threading=True
         )
+        _warm_workers()
         yield Pipeline(processor, _BLOCK_ROWS)
+
+
+def _warm_workers() -> None:
+    """Each run starts an actor of its own, which is quick only in a warm worker."""
+    import ray
+
+    @ray.remote
+    def import_all() -> int:
+        importlib.import_module("ray.llm._internal.batch.stages.http_request_stage")
+        time.sleep(1)  # Or one worker would take them all.
+        return os.getpid()
+
+    with _deadline(_START_SECONDS):
+        while len(set(ray.get([import_all.remote() for _ in range(_CPUS)]))) < _CPUS:
+            pass
 
 
 def http_processor(setup: Setup, **config: int) -> Any:
