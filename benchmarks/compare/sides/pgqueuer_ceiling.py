@@ -67,7 +67,7 @@ class _Caller:
     async def _load(self) -> None:
         async with asyncio.timeout(workers.LOAD_SECONDS):
             self._jobs = await result_table.submit_all(self._submit, self._prompts)
-            while await self._connection.fetchval(_LAST_JOB) is not None:
+            while await self._connection.fetchval(_LAST_JOB) is not None:  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_SECONDS)
 
 
