@@ -13,13 +13,12 @@ from contextlib import contextmanager, suppress
 
 from queue_service.api.barrier import Barrier
 from queue_service.envelope import RefusedError
+from queue_service.failures import QUEUE_FULL
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger import counters
 from queue_service.ledger.database import Database, LedgerUnavailableError
 from queue_service.settings import Settings
 from queue_service.waiting import wait_for
-
-QUEUE_FULL = "queue_full"
 
 _READ_SECONDS = 0.25
 _HURRIED_READ_SECONDS = 0.05

@@ -8,11 +8,11 @@ from typing import Any
 import orjson
 
 from queue_service import ids
-from queue_service.api.backlog import QUEUE_FULL
 from queue_service.api.retrying import with_changes
 from queue_service.api.schemas import RetryOrder
 from queue_service.api.services import Services
 from queue_service.envelope import RefusedError
+from queue_service.failures import QUEUE_FULL
 from queue_service.ledger import originals
 from queue_service.ledger.database import GROUP_BYTES
 from queue_service.ledger.originals import Original

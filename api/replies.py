@@ -11,12 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from queue_service import wording
-from queue_service.api.backlog import QUEUE_FULL
 from queue_service.envelope import RefusedError
+from queue_service.failures import QUEUE_FULL
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
 
 COME_BACK = {"Retry-After": "1"}
+OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
 
 _REFUSAL_HEADERS = {
     QUEUE_FULL: COME_BACK,

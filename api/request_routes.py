@@ -7,13 +7,13 @@ from pydantic import BaseModel
 
 from queue_service.api import bulk_routes, schemas
 from queue_service.api.auth import Tenant
-from queue_service.api.backlog import QUEUE_FULL
 from queue_service.api.incoming import IdempotencyKey, as_sent, family_of, read_body, read_query
 from queue_service.api.lookup import not_found
 from queue_service.api.replies import COME_BACK, error_document, reply
 from queue_service.api.services import Using
 from queue_service.api.submission import Outcome
 from queue_service.envelope import RefusedError, parse_json, with_header_key
+from queue_service.failures import QUEUE_FULL
 from queue_service.ledger import statuses
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.status import Status

@@ -17,12 +17,11 @@ from queue_service.api.auth import Tenant
 from queue_service.api.following import START, Done, Event, Moved, Place, Reset, Text
 from queue_service.api.incoming import body_of, read_order
 from queue_service.api.keyring import Keyring
-from queue_service.api.replies import error_document, outage_refusal, reply
+from queue_service.api.replies import OUTAGES, error_document, outage_refusal, reply
 from queue_service.api.schemas import KnownParameters
 from queue_service.api.services import Using
 from queue_service.body_fields import Strict
 from queue_service.envelope import RefusedError
-from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
 from queue_service.settings.service import DEFAULT_TENANT
 from queue_service.status import timestamp
@@ -30,7 +29,6 @@ from queue_service.status import timestamp
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
 
 _DONE = "done"
-_OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
 _REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"content": {sse.EventStream.media_type: {}}, "description": "The events."},
     204: {"description": "The last event that the client had was `done`."},
@@ -128,7 +126,7 @@ async def follow_events(
                     is_guest=viewer.is_guest,
                 )
                 events = await stack.enter_async_context(following)
-            except (RefusedError, *_OUTAGES) as error:
+            except (RefusedError, *OUTAGES) as error:
                 refusal = error if isinstance(error, RefusedError) else outage_refusal(error)
                 if refusal.http_status != 503 or not may_be_browser:
                     raise refusal from None

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+QUEUE_FULL = "queue_full"
+
 _HTTP_STATUSES = {
     "model_not_found": 404,
     "request_too_large": 413,

@@ -15,7 +15,7 @@ from queue_service.api import auth
 from queue_service.api.following import Event
 from queue_service.api.incoming import family_of
 from queue_service.api.openai import waiting
-from queue_service.api.replies import refusal_reply
+from queue_service.api.replies import OUTAGES, refusal_reply
 from queue_service.api.services import Services
 from queue_service.backoff import backoff
 from queue_service.body_fields import Object
@@ -78,7 +78,7 @@ class Call:
         """Once they have begun, the events wait through an outage by themselves."""
         follow = self.services.following.follow
         while True:
-            with suppress(*waiting.OUTAGES):
+            with suppress(*OUTAGES):
                 events = follow(self.tenant, self.request_id, seconds=self.seconds_left)
                 return await stack.enter_async_context(events)
             await self._rest(waiting.OUTAGE_REST_SECONDS)
@@ -94,7 +94,7 @@ class Call:
         looks = 0
         while self.unconfirmed is not None:
             looks += 1
-            with suppress(*waiting.OUTAGES):
+            with suppress(*OUTAGES):
                 found = await statuses.known(self.services.database, self.tenant, [self.request_id])
                 if first := found.get(self.request_id):
                     if first.status is not None and first.fingerprint != self.unconfirmed:

@@ -11,7 +11,7 @@ from queue_service.api.following import Done, Event, Moved, Reset, Text
 from queue_service.api.openai import response_lookup, waiting
 from queue_service.api.openai.calls import Call
 from queue_service.api.openai.transcripts import new_text
-from queue_service.api.replies import error_document, outage_refusal
+from queue_service.api.replies import OUTAGES, error_document, outage_refusal
 from queue_service.body_fields import Object
 from queue_service.envelope import RefusedError
 from queue_service.responses import answering, naming
@@ -54,7 +54,7 @@ class ResponseStream:
                     yield frame
         except RefusedError as refusal:
             yield sse.frame("error", error_document(refusal))
-        except waiting.OUTAGES as outage:
+        except OUTAGES as outage:
             yield sse.frame("error", error_document(outage_refusal(outage)))
         finally:
             if not (self._has_ended or self._is_background or call.has_key):

@@ -8,17 +8,15 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from queue_service.api import sse
+from queue_service.api.replies import OUTAGES
 from queue_service.api.services import Services
 from queue_service.envelope import RefusedError
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger.database import LedgerUnavailableError
 from queue_service.status import END_STATES
 from queue_service.tracing import Family
 from queue_service.waiting import wait_for
 
 MAX_CALL_SECONDS = 3600
 """The longest that one call is held."""
-OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
 OUTAGE_REST_SECONDS = 0.5
 
 _RECHECK_SECONDS = 60

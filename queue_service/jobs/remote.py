@@ -11,8 +11,9 @@ import httpx
 import orjson
 
 from queue_service import ids
+from queue_service.sdk.calls import Call, is_final
 from queue_service.sdk.errors import NotFoundError, UnavailableError
-from queue_service.sdk.operations import Call, Operations, is_final, path_of
+from queue_service.sdk.operations import Operations, path_of
 
 OUTAGE_SECONDS = 600
 WINDOW = "365d"

@@ -8,10 +8,11 @@ import httpx
 
 from queue_service.pausing import Pause, Resumption
 from queue_service.sdk import envelopes, pauses, selecting
+from queue_service.sdk.calls import Call, Operation, Reply
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import AsyncHandle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import Call, Operation, Operations, Reply
+from queue_service.sdk.operations import Operations
 from queue_service.sdk.pauses import Names
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages

@@ -52,8 +52,6 @@ class ConflictError(APIError):
 class QueueFullError(APIError):
     """The tenant stayed at its limit of unfinished requests. Submit again when some have ended."""
 
-    CODE = "queue_full"
-
 
 class UnavailableError(QueueServiceError):
     """The service could not be reached, for as long as the client was willing to try.

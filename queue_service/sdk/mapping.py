@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from queue_service.backoff import backoff
+from queue_service.failures import QUEUE_FULL
 from queue_service.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
 from queue_service.sdk import envelopes
+from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import Prompt
-from queue_service.sdk.errors import APIError, NotFoundError, QueueFullError
-from queue_service.sdk.operations import Operation, Operations
+from queue_service.sdk.errors import APIError, NotFoundError
+from queue_service.sdk.operations import Operations
 from queue_service.status import Failure, Status
 from queue_service.traceparent import MAX_IN_ONE_TRACE
 
@@ -123,7 +125,7 @@ class Window:
     def _settle(self, place: _Place, outcome: dict[str, Any]) -> None:
         if "id" in outcome:
             place.status = Status.model_validate(outcome)
-        elif (error := outcome["error"])["code"] == QueueFullError.CODE:
+        elif (error := outcome["error"])["code"] == QUEUE_FULL:
             return
         else:
             place.status = _refused(place, error["code"], error["message"])

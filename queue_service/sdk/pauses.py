@@ -3,7 +3,8 @@
 from typing import TypedDict
 
 from queue_service.pausing import Pause, Resumption
-from queue_service.sdk.operations import Operation, Operations
+from queue_service.sdk.calls import Operation
+from queue_service.sdk.operations import Operations
 
 
 class Names(TypedDict, total=False):

@@ -14,21 +14,14 @@ from httpx_sse import EventSource, ServerSentEvent
 
 from queue_service.backoff import backoff
 from queue_service.sdk import envelopes
+from queue_service.sdk.calls import Call, Operation, Reply, is_final
 from queue_service.sdk.errors import (
     StreamResetError,
     UnavailableError,
     WaitTimeoutError,
     api_error,
 )
-from queue_service.sdk.operations import (
-    Call,
-    Operation,
-    Operations,
-    Reply,
-    answered,
-    is_final,
-    path_of,
-)
+from queue_service.sdk.operations import Operations, answered, path_of
 from queue_service.status import Status
 
 _SILENCE_SECONDS = 40

@@ -1,0 +1,180 @@
+"""A call to the service: where it goes, when it is tried again, and what its reply means.
+
+An operation does no I/O. It is a generator that yields calls and pauses, and is sent each reply, so
+that the blocking client and the asyncio one share all that can go wrong.
+"""
+
+import math
+import os
+import time
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any, TypeVar
+
+import httpx
+
+from queue_service import traceparent
+from queue_service.backoff import backoff
+from queue_service.failures import QUEUE_FULL
+from queue_service.sdk.errors import (
+    QueueServiceError,
+    UnavailableError,
+    api_error,
+)
+
+T = TypeVar("T")
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+_CALL_SECONDS = 30
+_FIRST_CONTACT_SECONDS = 5
+_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    method: str
+    path: str
+    content: bytes | None = None
+    params: Mapping[str, Any] | None = None
+    timeout: float = _CALL_SECONDS
+    is_safe_to_repeat: bool = True
+    is_traced: bool = False
+    """Whether what it submits joins the application's OpenTelemetry trace, if it has one."""
+
+    def to_request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
+        if http.is_closed:
+            raise QueueServiceError("This client is closed. For a new handle: Client().get(id).")
+        parts: dict[str, Any] = {"content": self.content, "params": self.params}
+        if self.is_traced and (parent := traceparent.of_application()):
+            parts["headers"] = {traceparent.HEADER: parent}
+        try:
+            return http.build_request(self.method, self.path, timeout=self.timeout, **parts)
+        except (httpx.InvalidURL, UnicodeEncodeError) as error:
+            raise api_error(400, f"That can't go in a URL: {error}.", "invalid_request") from None
+
+
+Reply = httpx.Response | httpx.RequestError | None
+Operation = Generator[Call | float, Reply, T]
+
+
+class Caller:
+    def __init__(self, url: str | None, api_key: str | None, retry_for: float) -> None:
+        self.url = _clean_url(url or os.environ.get("QS_URL") or DEFAULT_URL)
+        self._api_key = _clean_key(api_key or os.environ.get("QS_API_KEY") or "")
+        self._retry_for = retry_for
+        self.has_answered = False
+
+    def http_options(self) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json", "User-Agent": "queue-service"}
+        if self._api_key:
+            headers["Authorization"] = f"Bearer {self._api_key}"
+        # A proxy in the environment is not meant for this machine. Waits are long, so a bounded
+        # pool would let a few of them hold up every other call.
+        direct = _is_loopback(httpx.URL(self.url).host)
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
+        return {"base_url": self.url, "headers": headers, "trust_env": not direct, "limits": limits}
+
+    def call(self, call: Call, until: float | None = None) -> Operation[Any]:
+        """Anything short of a refusal is tried again, unless a repeat could do harm."""
+        failures, first_failure = 0, math.inf
+        while True:
+            reply = yield call
+            if isinstance(reply, httpx.Response):
+                self.has_answered = True
+                if is_final(reply):
+                    return self.read(reply)
+            failures, first_failure = failures + 1, min(first_failure, time.monotonic())
+            left = (until or first_failure + self.patience(reply)) - time.monotonic()
+            if left <= 0 or not (call.is_safe_to_repeat or isinstance(reply, _NEVER_SENT)):
+                raise self.give_up(reply)
+            yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
+
+    def patience(self, reply: Reply) -> float:
+        """A service that has never answered is more likely not started than restarting."""
+        if isinstance(reply, httpx.ConnectError) and not self.has_answered:
+            return min(self._retry_for, _FIRST_CONTACT_SECONDS)
+        return self._retry_for
+
+    def read(self, reply: httpx.Response) -> Any:
+        document = _json(reply)
+        if reply.is_success and document:
+            return document
+        stranger = f"{self._shown_url} gave HTTP {reply.status_code}, not a reply of queue-service."
+        error = _error(reply) or {
+            "message": f"{stranger} Check the URL, or QS_URL.",
+            "code": "unexpected_reply",
+        }
+        message = str(error["message"])
+        if reply.status_code in (401, 403) and "QS_API_KEY" not in message:
+            message += f" {'Check' if self._api_key else 'Set'} QS_API_KEY, or pass `api_key`."
+        raise api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
+
+    def give_up(self, reply: Reply) -> QueueServiceError:
+        if isinstance(reply, httpx.Response):
+            error = _error(reply)
+            if error.get("code") == QUEUE_FULL:
+                waited = f"No room came free in {self._retry_for:g} s (retry_for)."
+                return api_error(reply.status_code, f"{error['message']} {waited}", error["code"])
+            said = f": {error['message']}" if error else "."
+            return UnavailableError(
+                f"{self._shown_url} keeps giving HTTP {reply.status_code}{said}"
+            )
+        return UnavailableError(
+            f"Can't reach {self._shown_url} ({str(reply) or type(reply).__name__}). "
+            "Start it with `queue-service dev`, or set QS_URL to where it runs."
+        )
+
+    @property
+    def _shown_url(self) -> str:
+        return str(httpx.URL(self.url).copy_with(userinfo=b""))
+
+
+def is_final(reply: httpx.Response) -> bool:
+    """Whether the same call would get the same reply."""
+    return reply.status_code < 500 and reply.status_code not in (408, 429)
+
+
+def _json(reply: httpx.Response) -> dict[str, Any]:
+    try:
+        document = reply.json()
+    except ValueError:
+        return {}
+    return document if isinstance(document, dict) else {}
+
+
+def _error(reply: httpx.Response) -> dict[str, Any]:
+    error = _json(reply).get("error")
+    return error if isinstance(error, dict) and "message" in error else {}
+
+
+def _retry_after(reply: Reply) -> float:
+    seconds = reply.headers.get("retry-after", "") if isinstance(reply, httpx.Response) else ""
+    return float(seconds) if seconds.isdecimal() else 0
+
+
+def _clean_url(url: str) -> str:
+    """Also takes `host:port`, and OpenAI's habit of a base URL that ends in /v1."""
+    url = url.strip().rstrip("/").removesuffix("/v1")
+    url = url if "://" in url else f"http://{url}"
+    try:
+        parts = httpx.URL(url)
+        if parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 2**16:
+            return url
+    except httpx.InvalidURL:
+        pass
+    raise QueueServiceError(f"The service's URL must look like {DEFAULT_URL}.")
+
+
+def _clean_key(key: str) -> str:
+    # Left to the HTTP library, a stray character ends in an error that quotes the key.
+    if (key := key.strip()).isascii() and key.isprintable():
+        return key
+    raise QueueServiceError("The API key holds a character that no key has. Check QS_API_KEY.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
