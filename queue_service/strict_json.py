@@ -118,7 +118,7 @@ def _is_plain(container: dict[str, Any] | list[Any], depth: int) -> bool:
 
 def _check_structure(data: bytes) -> None:
     """Parsing 16 MiB of brackets takes seconds and a gigabyte. Counting them takes neither."""
-    if len(data) <= MAX_PARSED_CONTAINERS or not _excess(data):
+    if len(data) <= MAX_PARSED_CONTAINERS or not _excess(data.translate(None, _NO_STRUCTURE)):
         return
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = data.decode(encoding, "replace").encode()

@@ -8,12 +8,13 @@ the same model. That tenant is paused, or its work would be timed with the trial
 
 import argparse
 import time
+from pathlib import Path
 
 import uvloop
 
 from benchmarks.compare import workload
 from benchmarks.compare.options import hand_in, parse_options
-from benchmarks.compare.sides import ledger
+from benchmarks.compare.sides import Setup, ledger
 from benchmarks.ledger_load import ledger_at, running_postgres
 from queue_service.ledger import pauses
 
@@ -21,14 +22,17 @@ _TENANT = "waiting"
 _STEP = 50_000
 
 
-async def age(url: str, requests: int, seed: int) -> int:
+def add_history(data: Path, requests: int, prompts: list[str]) -> None:
+    with ledger.start(Setup("rate", data, None)) as side:
+        for done in range(0, requests, _STEP):
+            side.load(prompts[: requests - done])
+
+
+async def add_backlog(url: str, requests: int, prompts: list[str]) -> int:
     """Return the ledger's size in bytes."""
-    prompts = workload.prompts(min(requests, _STEP), seed)
     async with ledger_at(url) as database:
         await pauses.pause(database, pauses.Scope(_TENANT), by_admin=True)
         for done in range(0, requests, _STEP):
-            await ledger.work_through(database, prompts[: requests - done])
-            await ledger.forget_deliveries(database)
             await ledger.admit(database, _TENANT, prompts[: requests - done])
         # As autovacuum and the checkpointer would have by now, in a ledger that had grown slowly.
         async with database.session() as connection:
@@ -40,8 +44,10 @@ async def age(url: str, requests: int, seed: int) -> int:
 def main() -> None:
     options = parse_options(argparse.ArgumentParser(description=__doc__))
     started = time.monotonic()
+    prompts = workload.prompts(min(options.requests, _STEP), options.seed)
+    add_history(options.data, options.requests, prompts)
     with running_postgres(options.data) as url:
-        size = uvloop.run(age(url, options.requests, options.seed))
+        size = uvloop.run(add_backlog(url, options.requests, prompts))
     seconds = time.monotonic() - started
     hand_in({"requests": options.requests, "bytes": size, "seconds": seconds}, options.out)
 

@@ -5,6 +5,7 @@ python -m benchmarks.compare.trial SIDE JOB --requests N
 
 import argparse
 import importlib
+import math
 import random
 import sys
 import tempfile
@@ -20,7 +21,8 @@ from benchmarks.compare.options import hand_in, parse_options
 from benchmarks.compare.sides import Job, Response, Setup, Side
 from queue_service.settings.engines import SimulatedArgs
 
-_WARM_UP = {"rate": 2000, "delay": 50, "tokens": 32}
+_WARM_UP = {"rate": 1 / 5, "delay": 1 / 4, "tokens": 1 / 80}
+"""As a share of the requests that are timed."""
 _GAP_SECONDS = (0.02, 0.06)
 """Between two requests on an idle system. It is random, so as to keep step with no poller."""
 
@@ -42,7 +44,7 @@ def run(name: str, job: Job, requests: int, seed: int, data: Path | None = None)
 
 def measure(side: Side, job: Job, requests: int, seed: int) -> dict[str, Any]:
     prompts = workload.prompts(requests, seed)
-    spares = workload.prompts(min(_WARM_UP[job], requests), -seed - 1)
+    spares = workload.prompts(math.ceil(_WARM_UP[job] * requests), -seed - 1)
     if job == "delay":
         _time_each(side, spares)
         return {"delays": _time_each(side, prompts)}

@@ -5,10 +5,14 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aiokafka import AIOKafkaProducer
+from aiokafka.producer.message_accumulator import BatchBuilder
 
 if TYPE_CHECKING:
     from queue_service.kafka.writer import Record
+
+_BATCH_BYTES = 900 << 10
+"""A partition has one batch under way at a time. Kafka's default limit is 1 MiB."""
+_UNCOMPRESSED = 0
 
 _MASK = 0xFFFFFFFF
 _SEED = 0x9747B28C
@@ -22,9 +26,7 @@ class Batch(NamedTuple):
     """Those of its records, among all that were packed."""
 
 
-def pack(
-    producer: AIOKafkaProducer, records: Sequence["Record"], partitions: int
-) -> Iterator[Batch]:
+def pack(records: Sequence["Record"], partitions: int) -> Iterator[Batch]:
     """The batches as they fill up. The records have keys, and each partition keeps their order."""
     filling: dict[int, Batch] = {}
     for place, record in enumerate(records):
@@ -34,7 +36,8 @@ def pack(
             if batch is not None:
                 yield batch
             # A batch takes its first record whatever its size.
-            batch = filling[partition] = Batch(partition, producer.create_batch(), [])
+            builder = BatchBuilder(_BATCH_BYTES, _UNCOMPRESSED)
+            batch = filling[partition] = Batch(partition, builder, [])
             _append(batch, record)
         batch.places.append(place)
     yield from filling.values()

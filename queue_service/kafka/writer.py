@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from aiokafka import AIOKafkaProducer, TopicPartition
@@ -41,6 +41,8 @@ class Record:
 
 _Acks = dict["asyncio.Future[object]", list[int]]
 """What is awaited, each with the indexes of the records that it stands for."""
+_Send = Callable[[AIOKafkaProducer, Sequence[Record], _Acks], Awaitable[None]]
+_Kinds = tuple[type[Exception], ...]
 
 
 class Writer:
@@ -53,12 +55,19 @@ class Writer:
         It refuses whole batches. So where a topic's limit is below `_BATCH_BYTES`, some of those
         may go through when they are written alone.
         """
+        refusals = _TOO_LARGE + _INVALID if or_invalid else _TOO_LARGE
+        if _are_bulk(records):
+            # A topic with a low limit may refuse a packed batch, and yet take the smaller ones.
+            places = await self._write(_send_packed, records, refusals)
+            again = [records[place] for place in places]
+            return [places[at] for at in await self._write(_send_singly, again, refusals)]
+        return await self._write(_send_singly, records, refusals)
+
+    async def _write(self, send: _Send, records: Sequence[Record], refusals: _Kinds) -> list[int]:
         if not records:
             return []
-        refusals = _TOO_LARGE + _INVALID if or_invalid else _TOO_LARGE
-        sizes = [len(record.value or b"") for record in records]
-        seconds = DEADLINE_SECONDS + sum(sizes) // _SLOWEST_BYTES_A_SECOND
-        send = _send_packed if max(sizes) < _BATCH_BYTES and _are_bulk(records) else _send_singly
+        size = sum(len(record.value or b"") for record in records)
+        seconds = DEADLINE_SECONDS + size // _SLOWEST_BYTES_A_SECOND
         acks: _Acks = {}
         async with self._connection.use(seconds) as producer:
             try:
@@ -100,13 +109,15 @@ async def _stop(producer: AIOKafkaProducer) -> None:
 
 
 def _are_bulk(records: Sequence[Record]) -> bool:
-    topic = records[0].topic
-    return len(records) >= _PACKED_FROM and all(r.key and r.topic == topic for r in records)
+    return len(records) >= _PACKED_FROM and all(
+        r.key and r.topic == records[0].topic and len(r.value or b"") < _BATCH_BYTES
+        for r in records
+    )
 
 
 async def _send_packed(producer: AIOKafkaProducer, records: Sequence[Record], acks: _Acks) -> None:
     topic, unsent = records[0].topic, producer._message_accumulator
-    for batch in packing.pack(producer, records, len(await producer.partitions_for(topic))):
+    for batch in packing.pack(records, len(await producer.partitions_for(topic))):
         # `send_batch` waits until a partition has nothing unsent, which may be never.
         queued = unsent._append_batch(batch.builder, TopicPartition(topic, batch.partition))
         acks[queued.future] = batch.places
@@ -124,7 +135,7 @@ async def _send_singly(producer: AIOKafkaProducer, records: Sequence[Record], ac
         acks[ack] = [place]
 
 
-async def _refused_among(acks: _Acks, refusals: tuple[type[Exception], ...]) -> list[int]:
+async def _refused_among(acks: _Acks, refusals: _Kinds) -> list[int]:
     refused = []
     for ack, places in acks.items():
         try:

@@ -48,8 +48,8 @@ def by_partition(records):
 async def test_packed_records_land_where_and_as_single_ones_do(kafka, writer):
     """These fill several batches in each partition."""
     packed, single = kafka.requests_topic, kafka.results_topic
-    assert await writer.write(numbered(packed, 300, padding=4000)) == []
-    for record in numbered(single, 300, padding=4000):
+    assert await writer.write(numbered(packed, 300, padding=20_000)) == []
+    for record in numbered(single, 300, padding=20_000):
         await writer.write([record])
     found = by_partition(outsider.consume(kafka, packed, 300))
     assert len(found) == kafka.partitions
@@ -66,6 +66,15 @@ async def test_no_record_of_a_refused_batch_is_taken_for_written(kafka, writer):
     assert 40 in refused
     assert kept
     assert sorted(r.value() for r in outsider.consume(kafka, topic, len(kept))) == sorted(kept)
+
+
+async def test_a_topic_that_refuses_packed_batches_still_gets_every_record(kafka, writer):
+    topic = kafka.requests_topic
+    outsider.set_topic_config(kafka, topic, "max.message.bytes", 150_000)
+    records = numbered(topic, 100, padding=10_000)
+    assert await writer.write(records) == []
+    found = outsider.consume(kafka, topic, len(records))
+    assert sorted(r.value() for r in found) == sorted(record.value for record in records)
 
 
 async def test_a_packed_write_gets_its_turn_among_endless_single_ones(kafka, writer):

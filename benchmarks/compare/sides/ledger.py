@@ -1,7 +1,8 @@
-"""The ledger alone: admit, claim and finish, with no REST, Kafka, Ray or engine."""
+"""The ledger alone, with no REST, Kafka, Ray or engine. As a program, this claims and finishes."""
 
 import asyncio
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -10,9 +11,9 @@ from uuid import uuid4
 import orjson
 import uvloop
 
-from benchmarks.compare import workload
+from benchmarks.compare import workers, workload
 from benchmarks.compare.sides import Job, Response, Setup
-from benchmarks.compare.sides.service import stored_responses
+from benchmarks.compare.sides.service import stored_responses, succeeded, until_succeeded
 from benchmarks.ledger_load import ledger_at, running_postgres
 from queue_service import ids
 from queue_service.acceptance import Request
@@ -28,14 +29,14 @@ from queue_service.usage import Usage
 TITLE = "queue-service's ledger alone"
 
 _GROUP = 500
-_WORKERS = 2
+_PROCESSES = 2
 _LEASE_SECONDS = 3600
 _IDLE_SECONDS = 0.005
 
 
 def describe(job: Job) -> str:
     return (
-        f"One process, in which one task admits and {_WORKERS} claim and finish, in groups of "
+        f"The caller admits, and {_PROCESSES} worker processes claim and finish, in groups of "
         f"{_GROUP}. Each result is stored, with its usage and its row in the outbox."
     )
 
@@ -49,9 +50,12 @@ def start(setup: Setup) -> Iterator["Ledger"]:
         opening = ledger_at(url)
         database = runner.run(opening.__aenter__())
         try:
-            yield Ledger(database, runner)
+            with workers.running(__name__, _PROCESSES, url):
+                yield Ledger(database, runner)
         finally:
-            runner.run(forget_deliveries(database))
+            # Nothing here publishes results, and a later trial on this ledger would have to.
+            runner.run(database.fetch("TRUNCATE ledger.outbox"))
+            runner.run(database.fetch("DELETE FROM ledger.replicas"))
             runner.run(opening.__aexit__(None, None, None))
 
 
@@ -62,7 +66,7 @@ class Ledger:
         self._ids: list[str] = []
 
     def load(self, prompts: list[str]) -> None:
-        self._ids = self._runner.run(work_through(self._database, prompts))
+        self._ids = self._runner.run(self._load(prompts))
 
     def responses(self) -> list[Response]:
         return self._runner.run(stored_responses(self._database, self._ids))
@@ -71,40 +75,31 @@ class Ledger:
         self.load([prompt])
         return self.responses()[0]
 
+    async def _load(self, prompts: list[str]) -> list[str]:
+        goal = await succeeded(self._database) + len(prompts)
+        admitted = await admit(self._database, DEFAULT_TENANT, prompts)
+        await until_succeeded(self._database, goal)
+        return admitted
 
-async def work_through(database: Database, prompts: list[str]) -> list[str]:
-    """Their ids, once all have ended."""
-    left = len(prompts)
 
-    async def work() -> None:
-        nonlocal left
-        own = uuid4()
-        holder = Holder(id=own, name=own.hex, model=workload.MODEL, host="", pid=os.getpid())
+async def _work(url: str) -> None:
+    own = uuid4()
+    holder = Holder(id=own, name=own.hex, model=workload.MODEL, host="", pid=os.getpid())
+    async with ledger_at(url) as database:
         await claims.renew(database, holder, _LEASE_SECONDS)
         claimant = Claimant(database, holder)
-        while left:
-            stored = await _serve_a_group(database, claimant)
-            left -= stored
-        await claims.resign(database, holder)
-
-    async with asyncio.TaskGroup() as tasks:
-        for _ in range(_WORKERS):
-            tasks.create_task(work())
-        return await admit(database, DEFAULT_TENANT, prompts)
+        workers.announce()
+        while True:
+            await _serve_a_group(database, claimant)
 
 
-async def forget_deliveries(database: Database) -> None:
-    """Nothing here publishes them, and a later trial on this ledger would have to."""
-    await database.fetch("TRUNCATE ledger.outbox")
-
-
-async def _serve_a_group(database: Database, claimant: Claimant) -> int:
+async def _serve_a_group(database: Database, claimant: Claimant) -> None:
     if not (taken := await claimant.claim(_GROUP)):
         await asyncio.sleep(_IDLE_SECONDS)
         claimant.notice()
     for claim in taken:
         claimant.shares.close(claim.token)
-    return await endings.finish(database, [_answered(claim) for claim in taken])
+    await endings.finish(database, [_answered(claim) for claim in taken])
 
 
 async def admit(database: Database, tenant: str, prompts: list[str]) -> list[str]:
@@ -132,3 +127,7 @@ def _request(tenant: str, prompt: str) -> Request:
 def _answered(claim: Claim) -> Ending:
     response = workload.answer(orjson.loads(claim.body))
     return Ending(claim, "simulated", orjson.dumps(response), usage=Usage.of(response))
+
+
+if __name__ == "__main__":
+    uvloop.run(_work(sys.argv[1]))
