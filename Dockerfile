@@ -18,6 +18,8 @@ RUN useradd --create-home --uid 10001 --user-group queue \
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=file:///dev/null DO_NOT_TRACK=1
 # An engine dies with its actor.
 ENV RAY_process_group_cleanup_enabled=1
+# Or an engine gives way to every other process.
+ENV RAY_worker_niceness=0
 
 FROM base AS wheel
 COPY README.md LICENSE ./

@@ -55,9 +55,9 @@ MEASURES = {
         "Tokens a second, real model on the CPU",
         "tokens",
         [
-            Trial("direct", "real_model direct", 60),
-            Trial("service", "real_model service", 60),
-            Trial("service" + AGED, "real_model service", 60),
+            Trial("direct", "real_model direct", 48),
+            Trial("service", "real_model service", 48),
+            Trial("service" + AGED, "real_model service", 48),
         ],
         [Goal("service", "direct", 0.97), *_as_when_new("service")],
     ),

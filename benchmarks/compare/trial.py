@@ -21,8 +21,9 @@ from benchmarks.compare.options import hand_in, parse_options
 from benchmarks.compare.sides import Job, Response, Setup, Side
 from queue_service.settings.engines import SimulatedArgs
 
-_WARM_UP = {"rate": 1 / 5, "delay": 1 / 4, "tokens": 1 / 80}
-"""As a share of the requests that are timed."""
+_WARM_UP = {"rate": 1 / 3, "delay": 1 / 4, "tokens": 1 / 2}
+"""As a share of the requests that are timed. That of `tokens` is enough to fill every slot."""
+_LONGEST_WARM_UP = 10_000
 _GAP_SECONDS = (0.02, 0.06)
 """Between two requests on an idle system. It is random, so as to keep step with no poller."""
 
@@ -44,7 +45,7 @@ def run(name: str, job: Job, requests: int, seed: int, data: Path | None = None)
 
 def measure(side: Side, job: Job, requests: int, seed: int) -> dict[str, Any]:
     prompts = workload.prompts(requests, seed)
-    spares = workload.prompts(math.ceil(_WARM_UP[job] * requests), -seed - 1)
+    spares = workload.prompts(min(math.ceil(_WARM_UP[job] * requests), _LONGEST_WARM_UP), ~seed)
     if job == "delay":
         _time_each(side, spares)
         return {"delays": _time_each(side, prompts)}

@@ -62,6 +62,7 @@ class RayHead(Part):
         self._prepare_sessions()
         options = [*HEAD_OPTIONS, f"--port={self._port}", f"--temp-dir={self._short_name}"]
         env = self.env | self._private_home()
+        env["RAY_worker_niceness"] = "0"  # Or an engine gives way to every other process.
         env["RAY_process_group_cleanup_enabled"] = "1"  # An engine dies with its actor.
         env["SPT_NOENV"] = "1"  # Process titles leave the environment, and our mark, in place.
         return Command([*PYTHON, "-m", "ray.scripts.scripts", "start", *options], env=env)

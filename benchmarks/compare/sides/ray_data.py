@@ -47,13 +47,13 @@ def start(setup: Setup) -> Iterator[Side]:
     with ray_cluster.joined(setup.folder, _CPUS, {_OVERLAP: str(_BLOCK_ROWS)}):
         from ray.data import ActorPoolStrategy
 
-        processor = http_processor(setup, batch_size=1)
+        processor = _processor(setup)
         stage = processor.get_stage_by_name("HttpRequestStage")
         stage.map_batches_kwargs["compute"] = ActorPoolStrategy(
             size=1, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE, enable_true_multi_threading=True
         )
         _warm_workers()
-        yield Pipeline(processor, _BLOCK_ROWS)
+        yield _Pipeline(processor)
 
 
 def _warm_workers() -> None:
@@ -71,7 +71,7 @@ def _warm_workers() -> None:
             pass
 
 
-def http_processor(setup: Setup, **config: int) -> Any:
+def _processor(setup: Setup) -> Any:
     from ray.data import DataContext
     from ray.data.llm import HttpRequestProcessorConfig, build_processor
 
@@ -79,22 +79,21 @@ def http_processor(setup: Setup, **config: int) -> Any:
         raise SystemExit("Ray Data has only the job `tokens`.")
     DataContext.get_current().enable_progress_bars = False
     return build_processor(
-        HttpRequestProcessorConfig(url=f"{setup.engine}/chat/completions", **config),
+        HttpRequestProcessorConfig(url=f"{setup.engine}/chat/completions", batch_size=1),
         postprocess=lambda row: {"place": row["place"], "response": row["http_response"]},
     )
 
 
-class Pipeline:
-    def __init__(self, processor: Any, block_rows: int | None = None) -> None:
+class _Pipeline:
+    def __init__(self, processor: Any) -> None:
         self._processor = processor
-        self._block_rows = block_rows
         self._results: Any = None
 
     def load(self, prompts: list[str]) -> None:
         from ray.data import from_items
 
         rows = [{"place": n, "payload": workload.body(p)} for n, p in enumerate(prompts)]
-        blocks = self._block_rows and math.ceil(len(rows) / self._block_rows)
+        blocks = math.ceil(len(rows) / _BLOCK_ROWS)
         with _deadline(_LOAD_SECONDS):
             dataset = from_items(rows, override_num_blocks=blocks)
             self._results = self._processor(dataset).materialize()

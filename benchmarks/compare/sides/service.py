@@ -42,6 +42,7 @@ def settings_for(engine_url: str | None) -> dict[str, Any]:
 def start(setup: Setup) -> Iterator["Service"]:
     with dev_with(settings_for(setup.engine), data=setup.folder) as facts, side_of(facts) as side:
         yield side
+        side.wait_until_published()  # Or the next trial on this ledger would have that to do.
 
 
 @contextmanager
