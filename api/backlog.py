@@ -20,7 +20,7 @@ from queue_service.ledger.database import Database, LedgerUnavailableError
 from queue_service.settings import Settings
 from queue_service.waiting import wait_for
 
-_READ_SECONDS = 0.25
+_READ_SECONDS, _LONGEST_READ_SECONDS = 0.25, 2
 _HURRIED_READ_SECONDS = 0.05
 _IDS_A_SECOND = 4000
 """While intake is far behind, a reading asks after many ids, so unhurried ones are rarer."""
@@ -113,16 +113,19 @@ class Backlog:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_writing_off())
             while True:
-                seconds = max(_READ_SECONDS, await self._read() / _IDS_A_SECOND)
+                await self._read()
                 await asyncio.sleep(_HURRIED_READ_SECONDS)
-                await wait_for(self._hurry, seconds - _HURRIED_READ_SECONDS)
+                await wait_for(self._hurry, self._interval() - _HURRIED_READ_SECONDS)
+
+    def _interval(self) -> float:
+        awaited = 0 if self._is_cut_off else sum(len(u.written) for u in self._unseen.values())
+        return min(max(awaited / _IDS_A_SECOND, _READ_SECONDS), _LONGEST_READ_SECONDS)
 
     def _room(self, tenant: str) -> int:
         backlog = (self._counts or {}).get(tenant, 0) + len(self._unseen[tenant])
         return max(self._settings.tenant(tenant).max_queued - backlog, 0)
 
-    async def _read(self) -> int:
-        """Return how many ids are still unseen."""
+    async def _read(self) -> None:
         self._hurry.clear()
         done, self._next_reading = self._next_reading, asyncio.Event()
         awaited = [i for u in self._unseen.values() for i in (*u.writing, *u.written)]
@@ -135,7 +138,6 @@ class Backlog:
             for tenant, request_id in arrived:
                 self._unseen[tenant].discard(request_id)
         done.set()
-        return sum(len(unseen.written) for unseen in self._unseen.values())
 
     async def _keep_writing_off(self) -> None:
         while True:

@@ -17,6 +17,7 @@ import yaml
 def dev_in(folder: Path, *flags: str) -> Iterator[dict[str, Any]]:
     """What it writes to dev.json once it is ready."""
     ready_file = folder / "dev.json"
+    ready_file.unlink(missing_ok=True)  # One that was killed leaves it behind.
     command = [sys.executable, "-P", "-m", "queue_service", "dev", "--port=0"]
     command += [f"--data-dir={folder}", *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as dev:

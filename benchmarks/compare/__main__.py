@@ -10,26 +10,26 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.compare.measures import COSTS, MEASURES, Trial
 from benchmarks.compare.results import Sides, report
-from benchmarks.compare.running import Runner
+from benchmarks.compare.runner import Runner
 from benchmarks.report import machine
 
 _ALL = [*MEASURES, "costs"]
 
 
-def _repeat(runner: Runner, trials: list[Trial], repeats: int) -> Sides:
+def _repeat(runner: Runner, trials: list[Trial], repeats: int) -> Iterator[Sides]:
+    """The figures so far, after each repeat."""
     sides: Sides = defaultdict(list)
     for repeat in range(repeats):
         for trial in reversed(trials) if repeat % 2 else trials:
             for name, figures in runner.run(trial, seed=repeat + 1).items():
                 sides[name].append(figures)
-        if len({repeats[-1].get("digest") for repeats in sides.values()}) > 1:
-            print("  The sides' texts differ, though their lengths don't.", file=sys.stderr)
-    return sides
+        yield sides
 
 
 def _parse() -> argparse.Namespace:
@@ -61,11 +61,10 @@ def main() -> None:
         runner = Runner(Path(scratch), options.scale, options.aged and options.aged.resolve())
         for name in options.only:
             print(name, file=sys.stderr, flush=True)
-            if name == "costs":
-                results[name] = _repeat(runner, COSTS, 1)
-            else:
-                results[name] = _repeat(runner, MEASURES[name].trials, options.repeats)
-            file.write_text(json.dumps(results))
+            plan = (COSTS, 1) if name == "costs" else (MEASURES[name].trials, options.repeats)
+            for sides in _repeat(runner, *plan):
+                results |= {name: sides, "ageing": runner.ageing or results.get("ageing")}
+                file.write_text(json.dumps(results))
     print(*report(results), sep="\n")
     if not results.keys().isdisjoint(MEASURES):
         subprocess.run(

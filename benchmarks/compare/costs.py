@@ -21,22 +21,23 @@ from benchmarks.peaks import actors_of
 LOADS = {
     "idle": "Nothing is asked. `--requests` is the seconds to watch for.",
     "single": "One request at a time, through the SDK, on an engine that takes no time.",
-    "accelerator": "A backlog on the simulated accelerator, with an event for each token, as vLLM.",
+    "accelerator": "A backlog on the simulated accelerator.",
     "flat_out": "A backlog on an engine that takes no time.",
 }
-_EACH_TOKEN = workload.ACCELERATOR.model_copy(update={"delta_seconds": 0})
+_LOOK_SECONDS = 1
+"""Seldom, since our own looks at the ledger are counted too."""
 _SHOWN_STATEMENTS = 12
 
 
 def run(load: str, requests: int, seed: int, data: Path) -> dict[str, Any]:
     count_statements_in(data)
     with (
-        servers.engine(_EACH_TOKEN) if load == "accelerator" else nullcontext() as engine,
+        servers.engine(workload.ACCELERATOR) if load == "accelerator" else nullcontext() as engine,
         dev_with(settings_for(engine), data=data) as facts,
-        side_of(facts) as side,
+        side_of(facts, _LOOK_SECONDS) as side,
     ):
         gauges = Gauges(facts, actors_of(facts))
-        _apply(side, load, workload.prompts(max(requests // 50, 1), -seed))
+        _apply(side, load, workload.prompts(max(requests // 50, 1), ~seed))
         prompts = workload.prompts(requests, seed)
         before, started = gauges.start(), time.monotonic()
         _apply(side, load, prompts)

@@ -83,7 +83,7 @@ def _keyed(envelopes: Envelopes) -> Envelopes:
 WAYS = {
     "raw": Way(
         "Raw aiokafka, keyed by id as ours are",
-        "One producer with `acks=all`, batches of 1 MiB and `linger_ms=5`. It checks nothing.",
+        "One producer with `acks=all`, batches of 1 MiB, `linger_ms=5` and a `send` a record.",
         lambda door, envelopes: _raw(door, envelopes, keyed=True),
         is_peer=True,
     ),
@@ -159,7 +159,9 @@ def main() -> None:
     options = parse_options(parser)
     envelopes = [workload.body(p) for p in workload.prompts(options.requests, options.seed)]
     with tempfile.TemporaryDirectory() as folder, open_door(options.data or Path(folder)) as door:
-        figures = {name: uvloop.run(measure(door, WAYS[name], envelopes)) for name in options.ways}
+        uvloop.run(_raw(door, envelopes, keyed=True))  # The broker's warm-up.
+        names = options.ways if options.seed % 2 else reversed(options.ways)
+        figures = {name: uvloop.run(measure(door, WAYS[name], envelopes)) for name in names}
     hand_in(figures, options.out)
 
 

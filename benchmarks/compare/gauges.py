@@ -61,8 +61,8 @@ class Gauges:
         sizes = Counter[str]()
         for name, process in self._processes():
             with contextlib.suppress(psutil.Error):
-                sizes[name] += process.memory_full_info().pss >> 20
-        return sizes
+                sizes[name] += process.memory_full_info().pss
+        return Counter({name: round(size / 2**20) for name, size in sizes.items()})
 
     def _processes(self) -> list[tuple[str, psutil.Process]]:
         found = [(name, psutil.Process(pid)) for name, pid in self._pids.items()]

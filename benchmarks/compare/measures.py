@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 AGED = "_aged"
 """Ends the name of a trial on the ledger with a long history and backlog."""
 AGED_REQUESTS = 1_000_000
+LONGEST_DELAYS = {50: 25, 99: 100}
+"""The goals for the service's delay: milliseconds, by percentile."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ MEASURES = {
             *_ours("service", "rate", 30_000),
             Trial("tenfold" + AGED, "trial service rate", 300_000, remark="ten times the requests"),
             *_ours("ledger", "rate", 60_000),
-            *_peers("rate", procrastinate_queue=6000, celery_queue=10_000, llm_d_async=20_000),
+            *_peers("rate", procrastinate_queue=8000, celery_queue=10_000, llm_d_async=20_000),
             *_peers("rate", pgqueuer_queue=60_000, pgqueuer_ceiling=60_000),
         ],
         [
@@ -106,9 +108,12 @@ MEASURES = {
         [Goal("service", "ray_serve"), Goal("service", "llm_d_async"), *_as_when_new("service")],
     ),
     "submits": Measure(
-        "Accepted submits a second",
+        "Accepted submits a second, with no workers running",
         "requests",
-        [Trial("door", "door", 60_000), Trial("door" + AGED, "door", 60_000)],
+        [
+            Trial("door", "door", 60_000),
+            Trial("door" + AGED, "door --ways arrays keyed_arrays single producer", 60_000),
+        ],
         [
             Goal("arrays", "raw", 0.5),
             Goal("arrays", "raw_keyless", 0.5),

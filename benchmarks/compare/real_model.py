@@ -29,7 +29,7 @@ _SUBJECTS = "rivers bread chess bees trains glass comets maps violins deserts cl
 _FORMS = "story poem letter riddle speech report"
 _MAX_TOKENS = (16, 24, 32, 40, 48, 64)
 _WARM_UP_REQUESTS, _WARM_UP_TOKENS = 16, 4
-_RUN_SECONDS = 1800
+_RUN_SECONDS = 600
 
 Body = dict[str, Any]
 

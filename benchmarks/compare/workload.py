@@ -20,9 +20,17 @@ INSTANT = SimulatedArgs(
 """An engine that takes no time."""
 
 ACCELERATOR = SimulatedArgs(
-    slots=256, token_seconds=0.02, min_output_tokens=16, max_output_tokens=1024, cache_tokens=0
+    slots=256,
+    token_seconds=0.02,
+    min_output_tokens=16,
+    max_output_tokens=1024,
+    cache_tokens=0,
+    delta_seconds=0,
 )
-"""Lengths are log-uniform with a mean of 242, so it ends about 52 requests a second."""
+"""Lengths are log-uniform with a mean of 242, so it ends about 52 requests a second.
+
+Like vLLM, it streams an event for each token.
+"""
 
 
 def prompts(count: int, seed: int) -> list[str]:

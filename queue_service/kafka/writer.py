@@ -47,7 +47,11 @@ _Kinds = tuple[type[Exception], ...]
 
 class Writer:
     def __init__(self, settings: KafkaSettings) -> None:
-        self._connection = Connection(lambda: _create(settings), AIOKafkaProducer.start, _stop)
+        # Two producers, or a single record would join a packed batch and share its refusal.
+        self._connections = {
+            send: Connection(lambda: _create(settings), AIOKafkaProducer.start, _stop)
+            for send in (_send_singly, _send_packed)
+        }
 
     async def write(self, records: Sequence[Record], *, or_invalid: bool = False) -> list[int]:
         """Write the records, and return the indexes of those that Kafka refused as too large.
@@ -69,7 +73,7 @@ class Writer:
         size = sum(len(record.value or b"") for record in records)
         seconds = DEADLINE_SECONDS + size // _SLOWEST_BYTES_A_SECOND
         acks: _Acks = {}
-        async with self._connection.use(seconds) as producer:
+        async with self._connections[send].use(seconds) as producer:
             try:
                 await send(producer, records, acks)
                 return await _refused_among(acks, refusals)
@@ -79,7 +83,7 @@ class Writer:
                 raise
 
     async def close(self) -> None:
-        await self._connection.close()
+        await asyncio.gather(*(connection.close() for connection in self._connections.values()))
 
 
 def _create(settings: KafkaSettings) -> tuple[AIOKafkaProducer, AIOKafkaClient]:
@@ -110,9 +114,15 @@ async def _stop(producer: AIOKafkaProducer) -> None:
 
 def _are_bulk(records: Sequence[Record]) -> bool:
     return len(records) >= _PACKED_FROM and all(
-        r.key and r.topic == records[0].topic and len(r.value or b"") < _BATCH_BYTES
-        for r in records
+        r.key and r.topic == records[0].topic and _size(r) < _BATCH_BYTES for r in records
     )
+
+
+def _size(record: Record) -> int:
+    size = len(record.key or b"") + len(record.value or b"")
+    for name, value in record.headers:
+        size += len(name) + len(value or b"")
+    return size
 
 
 async def _send_packed(producer: AIOKafkaProducer, records: Sequence[Record], acks: _Acks) -> None:

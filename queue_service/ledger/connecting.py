@@ -18,6 +18,8 @@ APPLICATION = "queue-service"
 
 _MARK = {"plan_cache_mode": EACH_CALL}
 SESSION = _MARK | {
+    # A statement that has waited for a lock must see what its last holder wrote.
+    "default_transaction_isolation": "read committed",
     # A burst outruns the statistics, and a plan made from them would read a whole table.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
@@ -28,7 +30,10 @@ SESSION = _MARK | {
     "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",
     "statement_timeout": f"{DEADLINE_SECONDS}s",
 }
-_BEGIN_POOLED = ["BEGIN", *(f"SET LOCAL {name} = '{value}'" for name, value in SESSION.items())]
+_BEGIN_POOLED = [
+    "BEGIN ISOLATION LEVEL READ COMMITTED",
+    *(f"SET LOCAL {name} = '{value}'" for name, value in SESSION.items()),
+]
 
 # Only a session that was started for us can have a setting from our first message. A pooler
 # refuses that setting or drops it, and a plain proxy passes it on.

@@ -10,6 +10,7 @@ for each row, which doubles the cost. So these *keep their plans*. Two things ma
 - They leave the planner no bad choice. Each reaches a table that can grow by an array of keys, by a
   lateral subquery with a LIMIT, or by `looked_up`, and never by a plain join.
 - A kept plan lasts only seconds. That also covers the plans of the foreign keys, which aren't ours.
+  Through a pooler it is only likely, since we can't choose the session whose plans are discarded.
 """
 
 import time

@@ -71,10 +71,19 @@ async def test_no_record_of_a_refused_batch_is_taken_for_written(kafka, writer):
 async def test_a_topic_that_refuses_packed_batches_still_gets_every_record(kafka, writer):
     topic = kafka.requests_topic
     outsider.set_topic_config(kafka, topic, "max.message.bytes", 150_000)
-    records = numbered(topic, 100, padding=10_000)
-    assert await writer.write(records) == []
-    found = outsider.consume(kafka, topic, len(records))
-    assert sorted(r.value() for r in found) == sorted(record.value for record in records)
+    bulk, singles = numbered(topic, 100, padding=10_000), numbered(topic, 7)
+    await writer.write(singles)  # So that no write below has to wait for a connection.
+    writes = [writer.write(bulk), *(writer.write([record]) for record in singles)]
+    assert not any(await asyncio.gather(*writes))
+    values = sorted(record.value for record in (*singles, *bulk, *singles))
+    assert sorted(r.value() for r in outsider.consume(kafka, topic, len(values))) == values
+
+
+async def test_huge_headers_among_many_records_are_refused_alone(kafka, writer):
+    records = numbered(kafka.requests_topic, 100)
+    for record in records[:7]:
+        record.headers = [("huge", bytes(60 << 20))]
+    assert await writer.write(records) == list(range(7))
 
 
 async def test_a_packed_write_gets_its_turn_among_endless_single_ones(kafka, writer):

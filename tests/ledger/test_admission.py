@@ -3,7 +3,10 @@ import asyncio
 import orjson
 
 from queue_service.ledger import endings, fleet
+from queue_service.ledger.database import ADMISSION_LOCK, open_database
 from queue_service.ledger.endings import Ending
+from queue_service.settings import PostgresSettings
+from tests.fixtures import execute
 from tests.ledger.claiming import claim_next
 from tests.ledger.reading import page_of, status_of
 
@@ -30,6 +33,18 @@ async def test_two_intakes_with_the_same_requests_in_opposite_order(database, ad
     documents = [{"idempotency_key": str(i)} for i in range(500)]
     await asyncio.gather(admit(*documents), admit(*reversed(documents)))
     assert await fleet.backlog(database) == {"chat": (500, 0)}
+
+
+async def test_the_databases_own_isolation_level_is_not_taken_over(ledger_url):
+    name = ledger_url.rpartition("/")[2]
+    await execute(
+        ledger_url, f"ALTER DATABASE {name} SET default_transaction_isolation = serializable"
+    )
+    async with (
+        open_database(PostgresSettings(url=ledger_url)) as database,
+        database.transaction(ADMISSION_LOCK) as connection,
+    ):
+        assert await connection.fetchval("SHOW transaction_isolation") == "read committed"
 
 
 async def test_tenants_share_neither_keys_nor_requests(database, admit):

@@ -37,7 +37,8 @@ _IDLE_SECONDS = 0.005
 def describe(job: Job) -> str:
     return (
         f"The caller admits, and {_PROCESSES} worker processes claim and finish, in groups of "
-        f"{_GROUP}. Each result is stored, with its usage and its row in the outbox."
+        f"{_GROUP}. Each result is stored, with its usage and its row in the outbox. Sessions "
+        "are held to index scans, as in the service."
     )
 
 

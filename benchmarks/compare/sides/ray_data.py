@@ -30,7 +30,7 @@ _OVERLAP = "RAY_DATA_DEFAULT_ASYNC_BATCH_UDF_MAX_CONCURRENCY"
 _CPUS = 9
 """Ray keeps an idle worker for each. Its own actors and the warm-up's use up four."""
 _START_SECONDS = 120
-_LOAD_SECONDS = 1800
+_LOAD_SECONDS = 600
 
 
 def describe(job: Job) -> str:

@@ -35,7 +35,7 @@ _CELERY = {
     "worker_prefetch_multiplier": 0,
 }
 _TASK = "answer"
-_ANSWER_SECONDS, _LOAD_SECONDS = 300, 1800
+_ANSWER_SECONDS, _LOAD_SECONDS = 300, 600
 _POLL_SECONDS, _POLL_KEYS = 0.005, 50
 
 

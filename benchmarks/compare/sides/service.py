@@ -27,8 +27,10 @@ _ANY_OWED = "SELECT FROM ledger.outbox ORDER BY id DESC LIMIT 1"
 
 
 def describe(job: Job) -> str:
-    way = "the SDK's `submit(…).result()`" if job == "delay" else "arrays of 1,000 over REST"
-    engine = "the `openai` engine, not told the slots" if job == "tokens" else "one replica"
+    way = "the SDK's `submit(…).result()`" if job == "delay" else "arrays of 1,000, without keys"
+    engine = "one replica"
+    if job == "tokens":
+        engine = "the `openai` engine, which streams, and learns the slots in the warm-up"
     return f"`dev` with its defaults and {engine}. Submits are {way}. Every write is synced."
 
 
@@ -46,18 +48,21 @@ def start(setup: Setup) -> Iterator["Service"]:
 
 
 @contextmanager
-def side_of(facts: dict[str, Any]) -> Iterator["Service"]:
+def side_of(facts: dict[str, Any], look_seconds: float = _LOOK_SECONDS) -> Iterator["Service"]:
     opening = open_database(PostgresSettings.model_validate({"url": facts["postgres"]}))
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner, Client(facts["url"]) as sdk:
         database = runner.run(opening.__aenter__())
         try:
-            yield Service(facts["url"], sdk, database, runner)
+            yield Service(facts["url"], sdk, database, runner, look_seconds)
         finally:
             runner.run(opening.__aexit__(None, None, None))
 
 
 class Service:
-    def __init__(self, url: str, sdk: Client, database: Database, runner: asyncio.Runner) -> None:
+    def __init__(
+        self, url: str, sdk: Client, database: Database, runner: asyncio.Runner, look_seconds: float
+    ) -> None:
+        self._look_seconds = look_seconds
         self._url = url
         self._sdk = sdk
         self._database = database
@@ -76,26 +81,28 @@ class Service:
     def wait_until_published(self) -> None:
         """Until `qs.results` has a record of every result."""
         while self._runner.run(self._database.fetch(_ANY_OWED)):
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(self._look_seconds)
 
     async def _load(self, prompts: list[str]) -> None:
         goal = await succeeded(self._database) + len(prompts)
         self._ids = await post_in_arrays(self._url, [workload.body(p) for p in prompts], callers=1)
-        await until_succeeded(self._database, goal)
+        await until_succeeded(self._database, goal, self._look_seconds)
 
 
 async def succeeded(database: Database) -> int:
     return sum(total.succeeded for total in await usage.totals(database))
 
 
-async def until_succeeded(database: Database, goal: int) -> None:
+async def until_succeeded(
+    database: Database, goal: int, look_seconds: float = _LOOK_SECONDS
+) -> None:
     reached, reached_at = -1, 0.0
     while (count := await succeeded(database)) < goal:
         if count > reached:
             reached, reached_at = count, time.monotonic()
         elif time.monotonic() > reached_at + _STALL_SECONDS:
             raise SystemExit(f"{goal - count} requests have not succeeded.")
-        await asyncio.sleep(_LOOK_SECONDS)
+        await asyncio.sleep(look_seconds)
 
 
 async def stored_responses(database: Database, ids: list[str]) -> list[Response]:

@@ -23,6 +23,8 @@ class Runner:
         self._scratch = scratch
         self._scale = scale
         self._aged = aged or scratch / "aged"
+        self.ageing: Figures = {}
+        """The size of the aged ledger, once a trial has used it."""
 
     @cached_property
     def peers_python(self) -> Path:
@@ -45,16 +47,25 @@ class Runner:
 
     @cached_property
     def _aged_folder(self) -> Path:
+        """Its figures are written last, and so show that it is whole."""
+        record = self._aged / "aged.json"
         if not self._aged.exists():
-            self._run(Trial("ageing", "ageing", AGED_REQUESTS), f"--data={self._aged}")
+            figures = self._run(Trial("ageing", "ageing", AGED_REQUESTS), f"--data={self._aged}")
+            record.write_text(json.dumps(figures))
+        self.ageing = json.loads(record.read_text()) if record.exists() else {}
+        if self.ageing.get("requests") != self._scaled(AGED_REQUESTS):
+            raise SystemExit(f"{self._aged} was not aged to the end at this --scale. Delete it.")
         return self._aged
+
+    def _scaled(self, requests: int) -> int:
+        return max(round(requests * self._scale), 2)
 
     def _run(self, trial: Trial, *options: str) -> Figures:
         out, started = self._scratch / "figures.json", time.monotonic()
         module, *arguments = trial.command.split()
         python = self.peers_python if trial.is_peer else sys.executable
         command = [python, "-m", f"{__package__}.{module}", *arguments, *options, f"--out={out}"]
-        command.append(f"--requests={max(round(trial.requests * self._scale), 2)}")
+        command.append(f"--requests={self._scaled(trial.requests)}")
         # Not a pipe, which would be waited on for as long as any stray process holds it.
         with tempfile.TemporaryFile() as log:
             ended = subprocess.run(
