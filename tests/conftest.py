@@ -21,18 +21,23 @@ from queue_service.local.ray_head import LOOPBACK_ENV, RayHead
 # Before any test imports Ray, which reads these once.
 os.environ.update(LOOPBACK_ENV)
 
-# Whole stacks, which take minutes a file. Left to the end, they would keep the other workers idle.
-SLOW = (
-    "tests/local",
-    "tests/chaos",
-    "tests/consumers/fleet",
-    "tests/packaging",
-    "tests/consumers/test_workers.py",
-)
+# Whole stacks, which take longest and so start first. Each lane keeps to one worker: three at once
+# starve each other on two cores, and the chaos run's short leases don't last beside many Ray nodes.
+LANES = {
+    "clusters": ("tests/consumers/fleet", "tests/chaos"),
+    "stacks": ("tests/local", "tests/packaging", "tests/consumers/test_workers.py"),
+}
 
 
+def lane_of(item):
+    return next((lane for lane, paths in LANES.items() if item.nodeid.startswith(paths)), None)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+    items.sort(key=lambda item: lane_of(item) is None)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(lane_of(item) or item.nodeid.partition("::")[0]))
 
 
 @pytest.fixture(scope="session")

@@ -28,10 +28,11 @@ def simulated(name="chat", **args):
 
 def eventually(probe, seconds=30):
     """What `probe` returns once that is true. The limit only keeps a failing test from hanging."""
-    until = time.monotonic() + seconds
+    started = time.monotonic()
     while not (found := probe()):
-        assert time.monotonic() < until, "it never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "it never came true"
+        time.sleep(min(0.02 + waited / 50, 0.2))  # A long wait should leave the cores to its cause.
     return found
 
 

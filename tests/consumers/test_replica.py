@@ -16,7 +16,7 @@ def bare(new_service):
 
 def test_each_freed_slot_is_filled_while_the_others_still_run(bare):
     queue_up(bare, *"abcdef")
-    engine = add_replica(bare, HeldEngine(slots=2))
+    engine = add_replica(bare, HeldEngine(slots=2), max_in_flight=3)
     assert holds(engine, "abc")
     engine.end("b")
     assert holds(engine, "acd")
