@@ -48,7 +48,7 @@ _Kinds = tuple[type[Exception], ...]
 class Writer:
     def __init__(self, settings: KafkaSettings) -> None:
         # Two producers, or a single record would join a packed batch and share its refusal.
-        self._connections = {
+        self._connections: dict[_Send, Connection[AIOKafkaProducer]] = {
             send: Connection(lambda: _create(settings), AIOKafkaProducer.start, _stop)
             for send in (_send_singly, _send_packed)
         }
