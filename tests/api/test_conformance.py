@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.api.openai.plain import sdk
 from tests.batching import ended, line, start
 
@@ -43,6 +45,7 @@ def fuzz(command, folder):
     assert done.returncode == 0
 
 
+@pytest.mark.timeout(400)
 def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path):
     # Without delivery, so that no generated webhook is ever dialled.
     service = new_service(auth="keys", without=["delivery"])
