@@ -17,9 +17,11 @@ async def post_singly(url: str, envelopes: Sequence[dict[str, Any]], callers: in
     return [status["id"] for status in await _post(url, envelopes, callers)]
 
 
-async def post_in_arrays(url: str, envelopes: Sequence[dict[str, Any]], callers: int) -> list[str]:
-    starts = range(0, len(envelopes), MAX_ARRAY_ITEMS)
-    replies = await _post(url, (envelopes[at : at + MAX_ARRAY_ITEMS] for at in starts), callers)
+async def post_in_arrays(
+    url: str, envelopes: Sequence[dict[str, Any]], callers: int, size: int = MAX_ARRAY_ITEMS
+) -> list[str]:
+    starts = range(0, len(envelopes), size)
+    replies = await _post(url, (envelopes[at : at + size] for at in starts), callers)
     return [status["id"] for reply in replies for status in reply["data"]]
 
 

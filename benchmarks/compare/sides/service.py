@@ -15,11 +15,14 @@ from benchmarks.dev_stack import dev_with
 from queue_service import Client
 from queue_service.ledger import statuses, usage
 from queue_service.ledger.database import Database, open_database
+from queue_service.limits import MAX_ARRAY_ITEMS
 from queue_service.settings import PostgresSettings
 from queue_service.settings.service import DEFAULT_TENANT
 
 TITLE = "queue-service"
 
+_ARRAY_SIZES: dict[Job, int] = {"rate": 1000, "tokens": 100}
+"""Large arrays cost less, and a small first one reaches the engine sooner."""
 _LOOK_SECONDS = 0.05
 _STALL_SECONDS = 60
 _PAGE = 2000
@@ -27,7 +30,8 @@ _ANY_OWED = "SELECT FROM ledger.outbox ORDER BY id DESC LIMIT 1"
 
 
 def describe(job: Job) -> str:
-    way = "the SDK's `submit(…).result()`" if job == "delay" else "arrays of 1,000, without keys"
+    size = _ARRAY_SIZES.get(job)
+    way = f"arrays of {size:,}, without keys" if size else "the SDK's `submit(…).result()`"
     engine = "one replica"
     if job == "tokens":
         engine = "the `openai` engine, which streams, and learns the slots in the warm-up"
@@ -43,6 +47,7 @@ def settings_for(engine_url: str | None) -> dict[str, Any]:
 @contextmanager
 def start(setup: Setup) -> Iterator["Service"]:
     with dev_with(settings_for(setup.engine), data=setup.folder) as facts, side_of(facts) as side:
+        side.array_size = _ARRAY_SIZES.get(setup.job, MAX_ARRAY_ITEMS)
         yield side
         side.wait_until_published()  # Or the next trial on this ledger would have that to do.
 
@@ -62,6 +67,7 @@ class Service:
     def __init__(
         self, url: str, sdk: Client, database: Database, runner: asyncio.Runner, look_seconds: float
     ) -> None:
+        self.array_size = MAX_ARRAY_ITEMS
         self._look_seconds = look_seconds
         self._url = url
         self._sdk = sdk
@@ -85,7 +91,8 @@ class Service:
 
     async def _load(self, prompts: list[str]) -> None:
         goal = await succeeded(self._database) + len(prompts)
-        self._ids = await post_in_arrays(self._url, [workload.body(p) for p in prompts], callers=1)
+        bodies = [workload.body(prompt) for prompt in prompts]
+        self._ids = await post_in_arrays(self._url, bodies, callers=1, size=self.array_size)
         await until_succeeded(self._database, goal, self._look_seconds)
 
 
