@@ -58,10 +58,15 @@ MEASURES = {
         "tokens",
         [
             Trial("direct", "real_model direct", 48),
+            Trial("beside", "real_model beside", 48),
             Trial("service", "real_model service", 48),
             Trial("service" + AGED, "real_model service", 48),
         ],
-        [Goal("service", "direct", 0.97), *_as_when_new("service")],
+        [
+            Goal("service", "direct", 0.97),
+            Goal("service", "beside", 0.97),
+            *_as_when_new("service"),
+        ],
     ),
     "accelerator": Measure(
         "Tokens a second, simulated accelerator",

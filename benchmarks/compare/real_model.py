@@ -45,6 +45,13 @@ def measure_service(requests: int, seed: int, data: Path | None) -> dict[str, An
     return _figures("queue-service", "through `dev` and `Client.map`", responses, seconds)
 
 
+def measure_beside(requests: int, seed: int) -> dict[str, Any]:
+    """Tells what feeding costs the engine from what sharing the machine with the service does."""
+    with dev_with({"models": [{"name": "idle", "engine": {"type": "simulated"}}]}):
+        figures = asyncio.run(measure_direct(requests, seed))
+    return figures | {"title": "Engine alone, beside an idle service"}
+
+
 async def measure_direct(requests: int, seed: int) -> dict[str, Any]:
     bodies = _bodies(requests, seed)
     engine = create_engine(ModelSettings.model_validate(DEFAULT_MODEL))
@@ -114,10 +121,12 @@ def _figures(title: str, how: str, responses: list[Response], seconds: float) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("side", choices=("direct", "service"))
+    parser.add_argument("side", choices=("direct", "beside", "service"))
     options = parse_options(parser)
     if options.side == "direct":
         figures = asyncio.run(measure_direct(options.requests, options.seed))
+    elif options.side == "beside":
+        figures = measure_beside(options.requests, options.seed)
     else:
         figures = measure_service(options.requests, options.seed, options.data)
     hand_in(figures, options.out)
