@@ -244,6 +244,16 @@ async def test_a_server_that_went_down_costs_requests_nothing(server):
             await answer(engine, chat())
 
 
+async def test_stopping_wakes_an_attempt_that_waits_in_mid_answer(server):
+    server.streams([chunk(role="assistant", content="Hé")], then="ping")
+    async with on(server) as engine, running(engine, chat()) as events:
+        reading = asyncio.ensure_future(anext(events))
+        await asyncio.sleep(0)
+        await engine.stop()
+        with pytest.raises(EngineDeadError, match="stopped"):
+            await asyncio.wait_for(reading, 30)
+
+
 @pytest.mark.parametrize("status", [502, 503])
 async def test_only_what_a_server_went_down_on_behind_a_proxy_is_a_fault(server, status):
     async with on(server) as engine:

@@ -54,9 +54,13 @@ class HttpClient:
         self._bounds = bounds
         self._api_key = api_key
         self._session = open_session(socket, api_key)
+        self._replies: set[aiohttp.ClientResponse] = set()
         self._line = Line()
 
     async def close(self) -> None:
+        # Closing the session alone would wake no read that already waits.
+        for reply in list(self._replies):
+            reply.close()
         await self._session.close()
 
     async def list_models(self) -> dict[str, Object] | None:
@@ -198,9 +202,13 @@ class HttpClient:
         """A good response. No error keeps its cause, since aiohttp's hold the request's headers."""
         try:
             async with await self._send(url, body) as response:
-                if response.status >= 300:
-                    raise await self._refusal(response)
-                yield response
+                self._replies.add(response)
+                try:
+                    if response.status >= 300:
+                        raise await self._refusal(response)
+                    yield response
+                finally:
+                    self._replies.remove(response)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = getattr(error, "os_error", "no answer")
             raise UnavailableError(f"Can't connect to {self._base}: {cause}.") from None
