@@ -23,6 +23,8 @@ _ANSWER_SECONDS = 3
 _ENGINE_STOP_SECONDS = 15
 _SILENT_LEASES = 3
 _UNHEARD_LEASES = 12
+_START_SECONDS = 120
+"""However short the lease. On a busy node, each actor would be killed before it had started."""
 _INTRODUCTION_SECONDS = 10
 _UNREADY = ("starting", "failed")
 
@@ -115,7 +117,8 @@ class Watch:
         if self.actor is None or (self.placement.group and not member.holds):
             return False
         member.state, member.placed_at = "starting", time.monotonic()
-        self._silent_until = self._after(_UNHEARD_LEASES)
+        to_start = _START_SECONDS if self._post else 0
+        self._silent_until = max(self._after(_UNHEARD_LEASES), member.placed_at + to_start)
         return True
 
     def _hear(self, ping: Any) -> bool:
