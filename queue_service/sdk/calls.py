@@ -6,6 +6,7 @@ that the blocking client and the asyncio one share all that can go wrong.
 
 import math
 import os
+import ssl
 import time
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
@@ -71,9 +72,13 @@ class Caller:
             headers["Authorization"] = f"Bearer {self._api_key}"
         # A proxy in the environment is not meant for this machine. Waits are long, so a bounded
         # pool would let a few of them hold up every other call.
-        direct = _is_loopback(httpx.URL(self.url).host)
+        url = httpx.URL(self.url)
+        direct = _is_loopback(url.host)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
-        return {"base_url": self.url, "headers": headers, "trust_env": not direct, "limits": limits}
+        # Loading certificates takes longer than a call. This context trusts nobody.
+        verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.scheme == "http" else True
+        options = {"base_url": self.url, "headers": headers, "limits": limits}
+        return options | {"trust_env": not direct, "verify": verify}
 
     def call(self, call: Call, until: float | None = None) -> Operation[Any]:
         """Anything short of a refusal is tried again, unless a repeat could do harm."""
