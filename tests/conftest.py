@@ -1,9 +1,11 @@
-"""Real Kafka, Postgres and Ray, started once for the whole run."""
+"""Real Kafka and Postgres, started once for the whole run."""
 
 import asyncio
 import contextlib
+import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,33 +13,38 @@ from pathlib import Path
 import docker
 import pytest
 
+from queue_service import garbage
 from queue_service.local import conda, supervisor
 from queue_service.local.children import children_of
 from queue_service.local.folder import DataFolder
 from queue_service.local.kafka import BROKER_SETTINGS, Kafka
 from queue_service.local.postgres import SERVER_SETTINGS, Postgres
-from queue_service.local.ray_head import LOOPBACK_ENV, RayHead
+from queue_service.local.ray_head import LOOPBACK_ENV
 
 # Before any test imports Ray, which reads these once.
 os.environ.update(LOOPBACK_ENV)
+# A run in the background ignores Ctrl-C, and so would each process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# Whole stacks, which take longest and so start first. Each lane keeps to one worker: three at once
-# starve each other on two cores, and the chaos run's short leases don't last beside many Ray nodes.
-LANES = {
-    "clusters": ("tests/consumers/fleet", "tests/chaos"),
-    "stacks": ("tests/local", "tests/packaging", "tests/consumers/test_workers.py"),
-}
-
-
-def lane_of(item):
-    return next((lane for lane, paths in LANES.items() if item.nodeid.startswith(paths)), None)
+# Whole stacks take longest and so start first. They keep to one worker, since two at once starve
+# each other on two cores.
+STACKS = (
+    *("tests/chaos/test_runs.py", "tests/consumers/fleet", "tests/consumers/test_workers.py"),
+    *("tests/local", "tests/packaging"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: lane_of(item) is None)
+    items.sort(key=lambda item: not item.nodeid.startswith(STACKS))
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(lane_of(item) or item.nodeid.partition("::")[0]))
+        group = "stacks" if item.nodeid.startswith(STACKS) else item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group(group))
+    garbage.calm()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or torch's extensions report what is frozen as leaked.
 
 
 @pytest.fixture(scope="session")
@@ -103,9 +110,3 @@ def postgres_url(docker_answers, start_part):
     container = PostgresContainer("postgres:18", driver=None)
     with container.with_command(f"-c max_connections={SERVER_SETTINGS['max_connections']}"):
         yield container.get_connection_url()
-
-
-@pytest.fixture(scope="session")
-def ray_cluster(start_part):
-    """Has `address`, and `env`: what a driver adds to its environment to join."""
-    return start_part(RayHead)

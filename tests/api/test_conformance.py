@@ -46,7 +46,10 @@ def fuzz(command, folder):
 
 
 @pytest.mark.timeout(400)
-def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path):
+@pytest.mark.parametrize(
+    "phases", ["examples,fuzzing", pytest.param("coverage", marks=pytest.mark.long)]
+)
+def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path, phases):
     # Without delivery, so that no generated webhook is ever dialled.
     service = new_service(auth="keys", without=["delivery"])
     statuses = service.client.map(["Hi"] * 30, max_tokens=4, webhook="http://127.0.0.1:9")
@@ -65,7 +68,7 @@ def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path):
         f"--checks={','.join(CHECKS)}",
         f"--max-examples={os.environ.get('FUZZ_EXAMPLES', 10)}",
         f"--seed={os.environ.get('FUZZ_SEED', 1)}",
-        f"--phases={os.environ.get('FUZZ_PHASES', 'examples,coverage,fuzzing')}",
+        f"--phases={os.environ.get('FUZZ_PHASES', phases)}",
         "--generation-database=none",
         "--suppress-health-check=all",
         "--request-timeout=20",

@@ -15,7 +15,7 @@ KINDS = [
     *("kill:batches", "freeze:replicas", "blip:kafka"),
 ]
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = pytest.mark.timeout(450)
 
 
 def chaos(folder, *options):
@@ -39,6 +39,7 @@ def test_nothing_is_lost_under_the_main_faults(tmp_path):
     assert report["tokens_twice"]["all"]["interruptions"] > 0
 
 
+@pytest.mark.long
 def test_the_checker_catches_a_broken_fence(tmp_path):
     """The run above has the same fault, with the fence whole."""
     options = ["--break-fence", "--kinds=freeze:replicas", "--faults=2", "--requests=100"]

@@ -1,13 +1,15 @@
-"""`queue-service workers` on a real Ray cluster. The tests share one, and the last ends it."""
+"""`queue-service workers` on a real Ray cluster. Tests share one, and the last ends it."""
 
+import contextlib
 import os
 import signal
+import time
 
 import psutil
 import pytest
 
 from queue_service.engines.simulated import expected_text
-from tests.cluster import eventually
+from tests.cluster import eventually, open_cluster
 from tests.consumers.deployment import Deployment
 from tests.service import simulated
 
@@ -15,10 +17,16 @@ pytestmark = pytest.mark.timeout(240)
 
 
 @pytest.fixture(scope="module")
-def deployment(new_document, ray_cluster, tmp_path_factory):
+def cluster(tmp_path_factory):
+    with open_cluster(tmp_path_factory.mktemp("head")) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def deployment(new_document, cluster, tmp_path_factory):
     chat = simulated(slots=4, token_seconds=0.01) | {"replicas": 2}
     document = new_document(models=[chat, simulated("other")], default_model="chat")
-    made = Deployment(document, ray_cluster, tmp_path_factory.mktemp("workers"))
+    made = Deployment(document, cluster, tmp_path_factory.mktemp("workers"))
     made.start_workers("--drain-on-exit")
     yield made
     made.close()
@@ -98,6 +106,17 @@ def test_a_new_leader_replaces_actors_that_are_already_stopped_or_frozen(deploym
     eventually(lambda: not before & {r["pid"] for r in deployment.ready(2)})
     assert handle.result(30).attempts == 1
     assert deployment.client.submit("Hi", model="other").result(90).text
+
+
+@pytest.mark.long
+def test_a_short_lease_leaves_a_new_actor_time_to_start(cluster, new_document, tmp_path):
+    document = new_document(workers={"lease": 1})
+    with contextlib.closing(Deployment(document, cluster, tmp_path)) as late:
+        leader = late.start_workers(ray=late.document["ray"] | {"labels": {"node": "to-come"}})
+        eventually(lambda: "starting an actor" in leader.log())
+        time.sleep(15)  # More than twelve leases.
+        assert leader.poll() is None
+        assert "ending an actor" not in leader.log()
 
 
 def test_a_drain_finishes_running_work_and_leaves_no_actor(deployment):

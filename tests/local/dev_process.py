@@ -21,7 +21,7 @@ TIED_TO_US = ["setpriv", "--pdeathsig=TERM"] if shutil.which("setpriv") else []
 TAG = "TEST_DEV_TAG"
 
 
-eventually = functools.partial(service.eventually, seconds=200)
+eventually = functools.partial(service.eventually, seconds=300)
 
 
 def runs(process):

@@ -17,6 +17,8 @@ from queue_service.local.stack import running_stack
 from tests.local import leaks
 from tests.local.dev_process import SERVICE, Dev, eventually, runs
 
+pytestmark = pytest.mark.long
+
 ADDRESSES = ["url", "kafka", "postgres", "ray"]
 
 

@@ -10,6 +10,8 @@ from queue_service.local import StackError
 from queue_service.local.stack import running_stack
 from tests.local.dev_process import Dev, eventually
 
+pytestmark = pytest.mark.long
+
 ONE_BROKEN = """
 default_model: chat
 models:

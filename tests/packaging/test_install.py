@@ -58,6 +58,7 @@ def test_a_bare_install_is_light_and_lives_beside_an_applications_api(install, w
     assert "Traceback" not in refused.stderr
 
 
+@pytest.mark.long
 def test_the_wheel_answers_a_prompt_with_the_real_model(install, wheel, tmp_path):
     programs = install(f"queue-service[local] @ {wheel.as_uri()}")
     # Neither may be taken for ours, by any process of the stack.

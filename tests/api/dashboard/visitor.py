@@ -15,6 +15,7 @@ class Visitor:
         self.expected_errors = []
         """Chromium logs each call that fails, also one that the page then deals with."""
         self.page = context.new_page()
+        self.page.set_default_timeout(90_000)  # Swagger UI draws slowly on a busy machine.
         self.page.on("request", self._check_call)
         self.page.on("console", self._check_message)
         self.page.on("pageerror", self.faults.append)

@@ -8,7 +8,11 @@ from tests.cluster import eventually, open_cluster
 from tests.consumers.deployment import Deployment, pool
 from tests.service import ENDLESS
 
-pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("no_group_is_left")]
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.timeout(300),
+    pytest.mark.usefixtures("no_group_is_left"),
+]
 
 MARKET = "ray.io/market-type"
 LONG = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 500, "ignore_eos": True}

@@ -9,7 +9,7 @@ from tests.cluster import eventually, open_cluster
 from tests.consumers.deployment import Deployment
 from tests.service import simulated
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 
 BODY = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 40, "ignore_eos": True}
 GPUS = {"roomy": "L4", "tight": "A10G"}

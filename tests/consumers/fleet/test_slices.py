@@ -10,7 +10,11 @@ from tests.cluster import eventually, open_cluster
 from tests.consumers.deployment import Deployment, pool
 from tests.service import ENDLESS
 
-pytestmark = [pytest.mark.timeout(300), pytest.mark.usefixtures("no_group_is_left")]
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.timeout(300),
+    pytest.mark.usefixtures("no_group_is_left"),
+]
 
 SLICE = {"type": "TPU-V6E", "topology": "4x4"}
 WHOLE = [[f"{name}-{host}" for host in range(4)] for name in ("east", "west")]
