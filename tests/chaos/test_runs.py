@@ -10,10 +10,8 @@ import pytest
 from tests.local.dev_process import TIED_TO_US
 
 SMALL = ["--lease=2", "--replicas=2", "--inline-replicas=0", "--rate=50", "--json"]
-KINDS = [
-    *("kill:replica", "kill:engine", "kill:intake", "kill:api", "kill:postgres", "kill:kafka"),
-    *("kill:batches", "freeze:replicas", "blip:kafka"),
-]
+MAIN = ["kill:replica", "kill:intake", "kill:postgres", "freeze:replicas"]
+MORE = ["kill:engine", "kill:api", "kill:kafka", "kill:batches", "blip:kafka"]
 
 pytestmark = pytest.mark.timeout(450)
 
@@ -27,11 +25,14 @@ def chaos(folder, *options):
     return done.returncode, json.loads(done.stdout)
 
 
-def test_nothing_is_lost_under_the_main_faults(tmp_path):
-    status, report = chaos(tmp_path, f"--kinds={','.join(KINDS)}", "--requests=500")
+@pytest.mark.parametrize(
+    "kinds", [MAIN, pytest.param(MAIN + MORE, marks=pytest.mark.long)], ids=["main", "more"]
+)
+def test_nothing_is_lost_under_faults(tmp_path, kinds):
+    status, report = chaos(tmp_path, f"--kinds={','.join(kinds)}", "--requests=500")
     assert report["violations"][:10] == []
     assert status == 0
-    assert sorted(report["recovery"]) == sorted(KINDS)
+    assert sorted(report["recovery"]) == sorted(kinds)
     assert report["submits"]["accepted"] >= 500
     assert report["routes"]["batch"] > 0
     assert report["audited_results"] == report["ends"]["succeeded"]

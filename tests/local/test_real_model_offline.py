@@ -13,7 +13,7 @@ from queue_service import Client
 from tests.local import namespace
 from tests.local.dev_process import SERVICE, Dev, eventually
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 # It listens on every interface of its namespace, and talks to itself at that address.
 LEAK = """

@@ -17,7 +17,7 @@ from queue_service.local.stack import running_stack
 from tests.local import leaks
 from tests.local.dev_process import SERVICE, Dev, eventually, runs
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.timeout(300)
 
 ADDRESSES = ["url", "kafka", "postgres", "ray"]
 
@@ -92,6 +92,7 @@ def test_a_job_on_the_folder_uses_the_live_dev(dev):
     assert dev.process.poll() is None
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", ["kafka", "postgres", "api", "workers", "ray"])
 def test_a_killed_part_comes_back_at_the_same_address(dev, part):
     before = dev.facts
@@ -106,6 +107,7 @@ def test_a_killed_part_comes_back_at_the_same_address(dev, part):
     assert [process for process in old_family if runs(process)] == []
 
 
+@pytest.mark.long
 def test_no_log_holds_a_prompt_an_answer_or_a_secret(dev):
     """It comes after the deaths above, so that the logs also tell of those."""
     traffic = leaks.Traffic(dev, dev.key)
