@@ -91,6 +91,7 @@ def test_a_standby_takes_over_without_reloading_a_model_and_applies_its_settings
     assert [r["pid"] for r in deployment.ready(2)] == [r["pid"] for r in kept]
 
 
+@pytest.mark.long
 def test_a_new_leader_replaces_actors_that_are_already_stopped_or_frozen(deployment):
     before = {r["pid"] for r in deployment.ready(2)}
     [frozen] = deployment.ready(1, "other")

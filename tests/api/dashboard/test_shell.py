@@ -133,6 +133,7 @@ def test_a_hidden_tab_makes_no_calls(visitor):
         visitor.set_hidden(False)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(240)
 def test_both_pages_work_under_a_prefix_and_without_keys(service, new_visitor):
     with another_api(service, auth="none") as api:
