@@ -21,8 +21,8 @@ class ModelWatch:
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
         self._accelerated = {model.name for model in settings.models if model.accelerator}
-        kept = {model.name for model in settings.models if model.replicas.min}
-        self._may_idle = {model.name for model in settings.models if model.replicas.max} - kept
+        self._kept = {model.name for model in settings.models if model.replicas.min}
+        self._may_idle = {m.name for m in settings.models if m.replicas.max} - self._kept
         self._owed = {model.name for model in settings.models if model.replicas.initial}
         self._wanted_since: dict[str, tuple[int, float]] = {}
         self.any_ready = False
@@ -69,7 +69,9 @@ class ModelWatch:
         if errors := [replica["error"] for replica in replicas if replica["error"]]:
             return f"can't run: {errors[0]}"
         patience = ACCELERATOR_SECONDS if model["name"] in self._accelerated else PLACING_SECONDS
-        if desired and ("starting" in states or waited < patience):
+        # The plan of a killed run lacks a model that has been added since.
+        is_wanted = desired or (model["name"] in self._kept and not model["blocked_reason"])
+        if is_wanted and ("starting" in states or waited < patience):
             return STARTING
         reason = model["blocked_reason"] or "The machine has no room for the rest."
         return f"has {states.count('ready')} of {desired} replicas. {reason}"

@@ -21,7 +21,8 @@ async def test_a_model_that_has_scaled_to_zero_is_no_trouble(most, can_run):
     assert (watch.any_ready, not watch.troubles) == (can_run, can_run)
 
 
-async def test_a_model_with_an_initial_count_is_not_idle_before_the_first_plan():
-    model = {"name": "m", "engine": "simulated", "replicas": {"min": 0, "max": 1, "initial": 1}}
+@pytest.mark.parametrize("replicas", [{"min": 0, "max": 1, "initial": 1}, 1])
+async def test_a_model_that_is_owed_a_replica_is_starting_before_its_first_plan(replicas):
+    model = {"name": "m", "engine": "simulated", "replicas": replicas}
     watch = ModelWatch(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
     assert not await watch.look()
