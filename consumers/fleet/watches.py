@@ -45,6 +45,7 @@ class Watch:
         self._settings, self._post = settings, post
         self._node_id: str | None = None
         self._silent_until = self._after(_UNHEARD_LEASES)
+        self._has_start_time = False
         self._ping: Any = None
         self._stop: Any = None
         self._stop_sent_at = 0.0
@@ -117,9 +118,18 @@ class Watch:
         if self.actor is None or (self.placement.group and not member.holds):
             return False
         member.state, member.placed_at = "starting", time.monotonic()
-        to_start = _START_SECONDS if self._post else 0
-        self._silent_until = max(self._after(_UNHEARD_LEASES), member.placed_at + to_start)
+        self._silent_until = self._after(_UNHEARD_LEASES)
+        if self._post:
+            self._give_start_time()
         return True
+
+    def _give_start_time(self) -> None:
+        """Once between answers, or one that never comes up would never be replaced."""
+        if not self._has_start_time:
+            self._has_start_time = True
+            self._silent_until = max(
+                self._after(_UNHEARD_LEASES), time.monotonic() + _START_SECONDS
+            )
 
     def _hear(self, ping: Any) -> bool:
         """False if the actor answers that it no longer works."""
@@ -128,12 +138,14 @@ class Watch:
             report = ray.get(ping)
         except RayError as error:
             member.state = "starting"
+            self._give_start_time()  # It has died, and Ray starts it again.
             if cause := _why_unmade(error):
                 member.crash(cause)
             return True
         if report is None:
             return False
         self._silent_until, self._node_id = self._after(_SILENT_LEASES), report["node"]
+        self._has_start_time = False
         member.state = "starting" if report["state"] == "draining" else report["state"]
         member.in_flight, member.error = report["in_flight"], report["error"]
         member.failed_starts = report["failed_starts"]

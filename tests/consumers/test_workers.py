@@ -77,6 +77,20 @@ def test_sigterm_drains_a_replica_and_costs_no_attempt(deployment):
     eventually(lambda: busy["pid"] not in {r["pid"] for r in deployment.ready(2)})
 
 
+@pytest.mark.long
+def test_a_short_lease_leaves_ray_time_to_restart_an_actor(deployment):
+    victim = psutil.Process(deployment.ready(2)[0]["pid"])
+    raylet, leader = victim.parent(), deployment.processes[-1]
+    time.sleep(2)  # For the leader to hear from it.
+    ended = leader.log().count("ending an actor")
+    raylet.suspend()
+    victim.kill()
+    time.sleep(9)  # More than four leases.
+    raylet.resume()
+    eventually(lambda: victim.pid not in {r["pid"] for r in deployment.ready(2)})
+    assert leader.log().count("ending an actor") == ended
+
+
 def test_a_standby_takes_over_without_reloading_a_model_and_applies_its_settings(deployment):
     kept, [retired] = deployment.ready(2), deployment.ready(1, "other")
     leader = deployment.processes[-1]
