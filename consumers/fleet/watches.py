@@ -45,7 +45,7 @@ class Watch:
         self._settings, self._post = settings, post
         self._node_id: str | None = None
         self._silent_until = self._after(_UNHEARD_LEASES)
-        self._has_start_time = False
+        self._was_answering = False
         self._ping: Any = None
         self._stop: Any = None
         self._stop_sent_at = 0.0
@@ -118,18 +118,8 @@ class Watch:
         if self.actor is None or (self.placement.group and not member.holds):
             return False
         member.state, member.placed_at = "starting", time.monotonic()
-        self._silent_until = self._after(_UNHEARD_LEASES)
-        if self._post:
-            self._give_start_time()
+        self._silent_until = self._started_by() if self._post else self._after(_UNHEARD_LEASES)
         return True
-
-    def _give_start_time(self) -> None:
-        """Once between answers, or one that never comes up would never be replaced."""
-        if not self._has_start_time:
-            self._has_start_time = True
-            self._silent_until = max(
-                self._after(_UNHEARD_LEASES), time.monotonic() + _START_SECONDS
-            )
 
     def _hear(self, ping: Any) -> bool:
         """False if the actor answers that it no longer works."""
@@ -138,14 +128,16 @@ class Watch:
             report = ray.get(ping)
         except RayError as error:
             member.state = "starting"
-            self._give_start_time()  # It has died, and Ray starts it again.
+            # Then it has died, and Ray starts it again. One that we never reached may be frozen.
+            if self._was_answering:
+                self._silent_until, self._was_answering = self._started_by(), False
             if cause := _why_unmade(error):
                 member.crash(cause)
             return True
         if report is None:
             return False
         self._silent_until, self._node_id = self._after(_SILENT_LEASES), report["node"]
-        self._has_start_time = False
+        self._was_answering = True
         member.state = "starting" if report["state"] == "draining" else report["state"]
         member.in_flight, member.error = report["in_flight"], report["error"]
         member.failed_starts = report["failed_starts"]
@@ -164,6 +156,9 @@ class Watch:
         to_stop = self._settings.workers.drain + _ENGINE_STOP_SECONDS
         patience = to_stop if _is_over(self._ping) else _ANSWER_SECONDS
         return _is_over(self._stop) or time.monotonic() > self._stop_sent_at + patience
+
+    def _started_by(self) -> float:
+        return max(self._after(_UNHEARD_LEASES), time.monotonic() + _START_SECONDS)
 
     def _after(self, leases: int) -> float:
         return time.monotonic() + leases * self._settings.workers.lease
