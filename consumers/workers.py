@@ -92,8 +92,9 @@ class _Workers:
 
     async def _on_ray(self, step: Callable[[], T]) -> T:
         try:
-            outcome = asyncio.wrap_future(self._in_a_thread(step))
-            return await asyncio.wait_for(outcome, _RAY_SECONDS)
+            # Python 3.11's `wait_for` would swallow a signal that comes just as the step ends.
+            async with asyncio.timeout(_RAY_SECONDS):
+                return await asyncio.wrap_future(self._in_a_thread(step))
         except (TimeoutError, ConnectionError, RayError, SystemExit) as error:
             raise RayLostError(f"Ray is lost: {str(error) or 'it does not answer'}") from error
 
