@@ -80,7 +80,8 @@ def test_after_a_refusal_ended_requests_are_replaced_and_no_more(bare):
 
 def test_a_request_that_is_always_refused_does_not_close_the_slots_one_by_one(bare):
     queue_up(bare, *"xabcdefghij")
-    engine = add_replica(bare, HeldEngine(slots=5))
+    # Nothing ever waits in this engine, so without a cap the level would soon rise.
+    engine = add_replica(bare, HeldEngine(slots=5), max_in_flight=6)
     assert holds(engine, "xabcde")
     for ending in ("a", "b", None):
         engine.end("x", BusyError("429", retry_after=60))
