@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import time
+from contextlib import suppress
 from email.utils import formatdate
 
 import psutil
@@ -18,6 +19,7 @@ from queue_service.engines.vllm import loading
 from queue_service.engines.weights import Wanted, Weights, WeightsError, find
 from tests.engines.attempts import model, started, until
 from tests.engines.hub import open_hub
+from tests.local.dev_process import runs
 
 PLAIN = {"config.json": "{}", "model.safetensors": "weights"}
 WANTED = Wanted("org/name")
@@ -39,9 +41,12 @@ def names(hub):
 
 
 def downloaders():
-    family = psutil.Process().children(recursive=True)
-    living = [each for each in family if each.status() != psutil.STATUS_ZOMBIE]
-    return [each for each in living if downloads.__name__ in each.cmdline()]
+    found = []
+    for each in filter(runs, psutil.Process().children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            if downloads.__name__ in each.cmdline():
+                found.append(each)
+    return found
 
 
 async def eventually(holds):
@@ -92,7 +97,7 @@ async def test_a_download_ends_with_a_killed_replica(hub):
     finally:
         replica.kill()
         await replica.wait()
-    await eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    await eventually(lambda: not runs(child))
 
 
 async def test_a_short_pause_is_waited_out(hub):
