@@ -10,6 +10,36 @@ Prompt = str | list[int]
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_tokens": (0,),
+    "logit_bias": ({},),
+    "top_logprobs": (0,),
+    "echo": (False,),
+    "suffix": ("",),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"], []),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+}
+
+
+def is_neutral(name: str, value: Any) -> bool:
+    """Whether the answer is the same without this parameter."""
+    # A completion's `logprobs: 0` equals False, but asks for the chosen tokens' figures.
+    if name == "logprobs":
+        return value is None or value is False
+    return value is None or value in _NEUTRAL.get(name, ())
+
 
 def prompts(body: Body) -> list[Prompt]:
     """The prompts of a completion, or the inputs of an embedding: each is text or token ids."""

@@ -16,7 +16,7 @@ import pytest
 from pydantic import ValidationError
 
 from queue_service.engines import create_engine
-from queue_service.engines.protocol import EngineDeadError, PassingError
+from queue_service.engines.protocol import BadRequestError, EngineDeadError, PassingError
 from queue_service.engines.vllm import command, lifeline, loading
 from tests.engines.attempts import answer, chat, endless, model, running, started, until, until_load
 
@@ -91,9 +91,18 @@ def test_args_become_flags(args, flags):
     assert flags in command_line(args)
 
 
-def test_args_can_not_move_the_server():
-    with pytest.raises(ValidationError, match="'port'"):
-        command_line({"port": 8000})
+@pytest.mark.parametrize("name", ["port", "grpc", "ssl_keyfile"])
+def test_args_can_not_move_the_server(name):
+    with pytest.raises(ValidationError, match=f"'{name}'"):
+        command_line({name: 8000})
+
+
+async def test_what_vllm_would_drop_in_silence_fails_by_name(vllm):
+    async with started(vllm()) as engine:
+        with pytest.raises(BadRequestError, match=r"`functions`\. Use `tools`") as caught:
+            await answer(engine, chat(functions=[{"name": "f"}]))
+        assert caught.value.code == "unsupported_parameter"
+        await answer(engine, chat(functions=[], modalities=["text"], store=True, max_tokens=1))
 
 
 def test_args_can_not_put_prompts_in_the_log():

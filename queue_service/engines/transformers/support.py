@@ -1,8 +1,6 @@
 """Which parameters the transformers engine can honour. Any other fails its request by name."""
 
-from typing import Any
-
-from queue_service.engines.parameters import Body
+from queue_service.engines.parameters import Body, is_neutral
 from queue_service.engines.protocol import BadRequestError
 
 _HONOURED = {
@@ -15,36 +13,11 @@ _NO_EFFECT_ON_THE_ANSWER = {
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     "parallel_tool_calls",
 }
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_tokens": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"], []),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-}
 
 
 def check_parameters(body: Body) -> None:
     for name, value in body.items():
-        if value is None or name in _HONOURED or name in _NO_EFFECT_ON_THE_ANSWER:
-            continue
-        # A completion's `logprobs: 0` equals False, but asks for the chosen tokens' figures.
-        if value not in _NEUTRAL.get(name, ()) or (name == "logprobs" and value is not False):
+        if not (name in _HONOURED or name in _NO_EFFECT_ON_THE_ANSWER or is_neutral(name, value)):
             raise unsupported(f"`{name}`")
     for message in body.get("messages", ()):
         content = message.get("content")

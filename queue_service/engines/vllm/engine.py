@@ -22,7 +22,7 @@ from queue_service.engines.protocol import (
     PassingError,
     Restart,
 )
-from queue_service.engines.vllm import command, loading
+from queue_service.engines.vllm import command, loading, support
 from queue_service.engines.vllm.process import VllmProcess
 from queue_service.engines.weights import Wanted, Weights, WeightsError
 from queue_service.settings.engines import VllmSettings
@@ -67,6 +67,7 @@ class VllmEngine:
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         _, client = self._running()
+        support.check_parameters(attempt.body)
         if self._model.prompt_format and attempt.url == CHAT:
             # A model's own template writes the token that begins a text, and this one doesn't.
             attempt = replace(attempt, body=attempt.body | {"add_special_tokens": True})
