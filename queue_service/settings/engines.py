@@ -10,8 +10,11 @@ from queue_service.validation import Document
 
 Text = Annotated[str, Field(min_length=1)]
 
-# The engine sets these, and could not reach a server that had other values.
-RESERVED_VLLM_ARGS = ("model", "served_model_name", "uds", "host", "port", "api_key", "headless")
+# The engine decides how the server is reached, and by no one else.
+RESERVED_VLLM_ARGS = (
+    *("model", "served_model_name", "uds", "host", "port", "api_key", "headless"),
+    *("grpc", "grpc_port", "data_parallel_multi_port_external_lb", "ssl_keyfile", "ssl_certfile"),
+)
 PROMPT_LOGGING_VLLM_ARGS = ("enable_log_requests", "enable_log_outputs")
 
 
@@ -39,7 +42,7 @@ class VllmSettings(HttpSettings):
         spelt = {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
         for name in RESERVED_VLLM_ARGS:
             if name in spelt:
-                raise ValueError(f"the service sets vLLM's {name!r} itself: remove it")
+                raise ValueError(f"the service decides vLLM's {name!r} itself: remove it")
         for name in PROMPT_LOGGING_VLLM_ARGS:
             if spelt.get(name):
                 raise ValueError(f"vLLM's {name!r} would put tenants' text in the log: remove it")

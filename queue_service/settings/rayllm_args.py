@@ -7,7 +7,7 @@ from queue_service.settings.parallelism import BACKEND
 
 _GONE = (
     *("worker_use_ray", "engine_use_ray", "load_s3_path", "use_np_weights", "use_dummy_weights"),
-    *("max_log_len", "disable_log_requests", "swap_space", "max_paddings", "device", "task"),
+    *("disable_log_requests", "swap_space", "max_paddings", "device", "task"),
     *("max_context_len_to_capture", "max_seq_len_to_capture", "use_v2_block_manager"),
     *("tokenizer_pool_size", "tokenizer_pool_type", "tokenizer_pool_extra_config"),
     *("num_lookahead_slots", "scheduler_delay_factor", "num_scheduler_steps", "preemption_mode"),
