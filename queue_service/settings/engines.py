@@ -10,7 +10,7 @@ from queue_service.validation import Document
 
 Text = Annotated[str, Field(min_length=1)]
 
-# The engine decides how the server is reached, and by no one else.
+# With any of these, the engine could not reach the server, or others could.
 RESERVED_VLLM_ARGS = (
     *("model", "served_model_name", "uds", "host", "port", "api_key", "headless"),
     *("grpc", "grpc_port", "data_parallel_multi_port_external_lb", "ssl_keyfile", "ssl_certfile"),

@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+STAND_IN = (sys.executable, str(Path(__file__).with_name("stand_in_vllm.py")))
+
 
 @pytest.fixture(scope="session")
 def stand_in_vllm():
     """A `command` for the vllm engine."""
-    return [sys.executable, str(Path(__file__).with_name("stand_in_vllm.py"))]
+    return list(STAND_IN)
 
 
 class ScriptedServer:

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -17,13 +16,13 @@ from queue_service.local.configuration import ON_GPU
 from queue_service.settings import ModelSettings, load_settings, rayllm_args
 from queue_service.settings.engines import PROMPT_LOGGING_VLLM_ARGS, RESERVED_VLLM_ARGS
 from tests.engines import attempts
+from tests.engines.conftest import STAND_IN
 from tests.engines.test_prompt_format import TAGS
 from tests.real_vllm import official
 from tests.real_vllm.no_device import INSIDE
 from tests.settings.test_model_files import RAYLLM
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-STAND_IN = str(Path(attempts.__file__).with_name("stand_in_vllm.py"))
 FUNCTION = {"name": "f", "parameters": {"type": "object"}}
 DECODING = {
     "user": "u",
@@ -266,7 +265,7 @@ async def sent(monkeypatch):
 
 
 def stand_in(**settings):
-    words = [sys.executable, STAND_IN, "--simulated", '{"delta_seconds": 0}']
+    words = [*STAND_IN, "--simulated", '{"delta_seconds": 0}']
     return attempts.started(
         attempts.model({"type": "vllm", "command": words}, weights="s3://w", **settings)
     )
