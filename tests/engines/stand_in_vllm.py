@@ -20,9 +20,11 @@ FAILED_START = """\
 (APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.
 Goodbye."""
 FAULT_WITH_A_PROMPT = f"""\
+Traceback (most recent call last):
   File "/vllm/serving.py", line 9, in run
 ValueError: can't read {{'content': "it's private {"private " * 5000}"}}
-The end."""
+private
+INFO:     The end."""
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 for flag in ("--report", "--uds", "--served-model-name"):

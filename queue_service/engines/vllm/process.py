@@ -8,23 +8,19 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from queue_service.engines.vllm import lifeline
+from queue_service.engines.vllm.output import Cause, Censor
 
 _MAX_LINE = 1 << 14
-_MAX_CAUSE = 1000
 _POLL_SECONDS = 0.02
-_FAULT = re.compile(r"[\w.]*(Error|Exception|\berror): .+")
-# vLLM's outer processes end with errors that only point at the one that matters.
-_POINTER = "root cause"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
-# To the end of the line, since a quotation may hold quotes itself. A traceback keeps its files.
-_QUOTATION = re.compile(r"""(?<!  File )(?<![\w.>])b?['"].*""")
 
 
 class VllmProcess:
@@ -38,8 +34,8 @@ class VllmProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._family: list[psutil.Process] = []
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
-        self._fault = self._last_line = ""
-        self._hides_quotations = False
+        self._cause = Cause()
+        self._censor: Censor | None = None
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
         # -P, or the modules beside the script could shadow others of the same name.
@@ -54,7 +50,7 @@ class VllmProcess:
 
     def hide_quotations(self) -> None:
         """From now on it has requests, and its errors and crash dumps may quote them."""
-        self._hides_quotations = True
+        self._censor = Censor()
 
     def ending(self) -> str | None:
         """How it ended, if it has."""
@@ -69,7 +65,7 @@ class VllmProcess:
         """What its output gives as the reason for a failed start."""
         if self.ending():
             await asyncio.to_thread(self._relay.join, 2)
-        return (self._fault or self._last_line or "It printed nothing.")[:_MAX_CAUSE]
+        return str(self._cause)
 
     async def note_family(self) -> None:
         """Remember its processes, for the case that the lifeline itself is killed."""
@@ -109,16 +105,14 @@ class VllmProcess:
             while data := output.readline(_MAX_LINE):
                 line = _COLOUR.sub("", data.decode(errors="replace")).rstrip()
                 line = _HUB_TOKEN.sub("[token]", line)
-                if not self._hides_quotations:
+                if self._censor is None:
                     self._note(line)
-                elif is_new_line:
-                    self._note(_QUOTATION.sub("[hidden]", line))
+                elif is_new_line and (passed := self._censor.passed(line, time.monotonic())):
+                    self._note(passed)
                 is_new_line = data.endswith(b"\n")
 
     def _note(self, line: str) -> None:
-        self._last_line = line or self._last_line
-        if _POINTER not in line and (fault := _FAULT.search(line[: 2 * _MAX_CAUSE])):
-            self._fault = fault.group()
+        self._cause.note(line)
         # The child would block on a full pipe if a closed log ended this thread.
         with suppress(OSError, ValueError):
             print(line, file=sys.stderr, flush=True)
