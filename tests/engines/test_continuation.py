@@ -159,10 +159,11 @@ async def test_every_cut_gives_the_undisturbed_answer(server, request, tokenizer
     assert len(cuts) >= 3
 
 
-async def test_the_rest_is_asked_for_with_the_same_salt_and_sampling(server, byte_level):
+@pytest.mark.parametrize("limit", [None, CONTEXT])
+async def test_the_rest_is_asked_for_with_the_same_salt_and_sampling(server, byte_level, limit):
     reciter = Reciter(server, byte_level)
     async with on(server) as engine:
-        attempt = chat(top_k=5, logit_bias={"7": 1}, stop=["no"])
+        attempt = chat(top_k=5, logit_bias={"7": 1}, stop=["no"], max_tokens=limit)
         await events_of(engine, attempt)
         await events_of(engine, half_done(reciter, attempt))
     first, last = server.bodies[0], server.bodies[-1]

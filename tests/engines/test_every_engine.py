@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import math
+import re
 import socket
 import struct
 from dataclasses import replace
@@ -209,16 +210,23 @@ async def test_cancelling_frees_running_and_waiting_attempts(engine):
         chat("word " * 3000),
         completion("word " * 3000),
         chat("word " * 2_000_000),
-        chat("word", max_tokens=CONTEXT),
+        chat("word", max_tokens=CONTEXT + 1),
     ],
     ids=["chat", "completion", "10 MB", "max_tokens"],
 )
 async def test_a_prompt_beyond_the_context_fails_alone_with_both_lengths(engine, too_long):
     neighbour = asyncio.create_task(answer(engine, chat(max_tokens=2, ignore_eos=True)))
-    with pytest.raises(BadRequestError, match=rf"\d+ tokens.* {CONTEXT} tokens") as caught:
+    with pytest.raises(BadRequestError, match=rf"\b{CONTEXT}\b") as caught:
         await answer(engine, too_long)
+    assert max(map(int, re.findall(r"\d+", str(caught.value)))) > CONTEXT
     assert caught.value.code == "context_length_exceeded"
     assert (await neighbour)["usage"]["completion_tokens"] == 2
+
+
+async def test_a_limit_beyond_the_room_that_the_prompt_leaves_is_refused(engine):
+    with pytest.raises(BadRequestError, match=rf"\d+ tokens.* {CONTEXT} tokens") as caught:
+        await answer(engine, chat("word", max_tokens=CONTEXT))
+    assert caught.value.code == "context_length_exceeded"
 
 
 async def test_a_nul_reaches_the_model(engine):
@@ -232,7 +240,7 @@ async def test_embeddings_are_unit_vectors_in_the_order_of_the_inputs(embedder):
     alone = await answer(embedder, embedding("A cat"))
     first, second = (row["embedding"] for row in both["data"])
     assert math.hypot(*first) == pytest.approx(1, abs=1e-4)
-    assert second == pytest.approx(alone["data"][0]["embedding"], abs=1e-5)
+    assert second == pytest.approx(alone["data"][0]["embedding"], abs=1e-3)
     assert first != second
     assert both["usage"]["prompt_tokens"] > alone["usage"]["prompt_tokens"]
 

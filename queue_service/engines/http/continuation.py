@@ -92,7 +92,8 @@ class Continuation:
         body, context = self._attempt.body, self._client.context
         limit = parameters.max_tokens(body)
         if context:
-            limit = parameters.output_limit(body, len(self._prompt), context)
+            # vLLM cuts an answer at the end of the context, also where more was asked for.
+            limit = min(limit or context, context - len(self._prompt))
         if limit is None or limit < len(self._output):
             raise NoWayOnError("The answer's limit is unknown, or behind the checkpoint.")
         return limit
