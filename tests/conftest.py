@@ -26,7 +26,7 @@ os.environ.update(LOOPBACK_ENV)
 # A run in the background ignores Ctrl-C, and so would each process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# They need vLLM: scripts/test-vllm names the folder.
+# They need vLLM: scripts/test-vllm and scripts/check-device name the folder.
 collect_ignore = ["real_vllm"]
 
 # Whole stacks take longest and so start first. They keep to one worker, since two at once starve

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from queue_service.engines.vllm import command, interpreter
-from tests.engines.attempts import CHAT_WEIGHTS, model
+from tests.cluster import eventually
+from tests.engines.attempts import CHAT_WEIGHTS, NAME, model
 from tests.engines.test_every_engine import CONTEXT, SLOTS
 
 # Room for one request of the full context, and not for two.
@@ -42,6 +43,8 @@ def needs_no_device():
 
 
 def entry(weights=CHAT_WEIGHTS, args=None, **settings):
+    if not platform():
+        pytest.exit("This vLLM would start its CPU worker. Use scripts/test-vllm.", 2)
     small = {
         "max_num_seqs": SLOTS,
         "max_model_len": CONTEXT if weights == CHAT_WEIGHTS else None,
@@ -67,8 +70,17 @@ def named(title, parent=None):
     return [member for member in family(parent) if title in " ".join(member.cmdline())]
 
 
-def socket():
-    return next(word for word in family()[0].cmdline() if word.startswith("--uds="))[6:]
+def socket(parent=None):
+    return next(word for word in family(parent)[0].cmdline() if word.startswith("--uds="))[6:]
+
+
+def ready_replica(service):
+    def probe():
+        replicas = service.model(NAME)["replicas"]
+        assert "failed" not in [replica["state"] for replica in replicas], replicas
+        return next((replica for replica in replicas if replica["state"] == "ready"), None)
+
+    return eventually(probe, 400)
 
 
 if __name__ == "__main__":

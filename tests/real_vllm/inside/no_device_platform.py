@@ -17,7 +17,8 @@ class NoDevicePlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        vllm_config.parallel_config.worker_cls = "no_device_worker.Worker"
+        worker = "PacedWorker" if "step_seconds" in vllm_config.additional_config else "Worker"
+        vllm_config.parallel_config.worker_cls = f"no_device_worker.{worker}"
         vllm_config.parallel_config.numa_bind = False
 
     @classmethod
