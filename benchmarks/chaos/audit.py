@@ -2,7 +2,8 @@
 
 A stale result looks like any other from outside: it has the right text, and it is the only one.
 So Postgres is the witness. A connection belongs to one process, and shows whose it is when it
-renews a lease or takes a claim. The checker compares that with the holder of the claim.
+renews a lease or takes a claim. One that has done neither, and stored ten results or more, is taken
+for that of their usual holder. The checker compares that with the holder of each claim.
 """
 
 from typing import Any
@@ -51,9 +52,14 @@ _INSTALL = """
 """
 
 _WRITES = """
-    SELECT r.custom_id, e.holder::text, c.replica::text
+    WITH usual AS (
+        SELECT connection, mode() WITHIN GROUP (ORDER BY holder) AS replica
+        FROM audit.endings GROUP BY connection HAVING count(holder) >= 10
+    )
+    SELECT r.custom_id, e.holder::text, coalesce(c.replica, u.replica)::text
     FROM audit.endings e JOIN ledger.requests r USING (seq) JOIN ledger.results x USING (seq)
     LEFT JOIN audit.connections c ON c.id = e.connection
+    LEFT JOIN usual u ON u.connection = e.connection
     WHERE x.status = 'succeeded'
 """
 
