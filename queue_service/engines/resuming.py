@@ -6,20 +6,10 @@ from queue_service.engines.parameters import Body
 
 # A resumed attempt has the earlier output in its prompt. Each of these either keeps a state that
 # the prompt does not restore, or puts more than text into the response.
-_NEEDS_A_WHOLE_RUN = (
-    "presence_penalty",
-    "frequency_penalty",
-    "min_tokens",
-    "tools",
-    "functions",
-    "top_logprobs",
-    "echo",
-    "suffix",
-    "audio",
-    "prediction",
+_MUST_BE_NEUTRAL = (
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "n", "best_of"),
+    *("tools", "functions", "web_search_options", "logprobs", "top_logprobs", "echo", "suffix"),
 )
-_MUST_BE_ONE = ("n", "best_of", "repetition_penalty")
-_MUST_BE_ABSENT = ("structured_outputs", "web_search_options")
 # Some servers tell a part's kind by its keys, whatever its type says.
 _TEXT_PART_KEYS = {"type", "text", "cache_control"}
 
@@ -28,9 +18,8 @@ def is_resumable(url: str, body: Body) -> bool:
     """Whether prompt plus token ids holds all that decides the rest of the answer."""
     return (
         _has_one_text_prompt(url, body)
-        and not any(body.get(name) for name in _NEEDS_A_WHOLE_RUN)
-        and all(body.get(name) in (None, 1) for name in _MUST_BE_ONE)
-        and all(body.get(name) is None for name in _MUST_BE_ABSENT)
+        and all(parameters.is_neutral(name, body.get(name)) for name in _MUST_BE_NEUTRAL)
+        and not (body.get("audio") or body.get("prediction"))
         and _wants_plain_text(body)
         and (body.get("seed") is None or body.get("temperature") == 0)
     )
@@ -51,10 +40,8 @@ def _is_text(message: Body) -> bool:
 
 
 def _wants_plain_text(body: Body) -> bool:
-    # A completion's `logprobs: 0` asks for those of the chosen tokens.
-    logprobs = body.get("logprobs")
     return (
-        (logprobs is None or logprobs is False)
+        body.get("structured_outputs") is None
         and (body.get("response_format") or {}).get("type", "text") == "text"
         and set(body.get("modalities") or ()) <= {"text"}
     )
