@@ -83,6 +83,12 @@ async def embedder(settings):
         yield engine
 
 
+@pytest.fixture
+def rounding():
+    """How far a number of an embedding may move with its batch."""
+    return 1e-5
+
+
 async def test_a_chat_runs_to_its_end(engine):
     response = await answer(engine, chat("What is the capital of France?", temperature=0))
     usage = response["usage"]
@@ -235,12 +241,12 @@ async def test_a_nul_reaches_the_model(engine):
     assert with_nul["usage"]["prompt_tokens"] > plain["usage"]["prompt_tokens"]
 
 
-async def test_embeddings_are_unit_vectors_in_the_order_of_the_inputs(embedder):
+async def test_embeddings_are_unit_vectors_in_the_order_of_the_inputs(embedder, rounding):
     both = await answer(embedder, embedding(["A much longer text, to force padding.", "A cat"]))
     alone = await answer(embedder, embedding("A cat"))
     first, second = (row["embedding"] for row in both["data"])
     assert math.hypot(*first) == pytest.approx(1, abs=1e-4)
-    assert second == pytest.approx(alone["data"][0]["embedding"], abs=1e-3)
+    assert second == pytest.approx(alone["data"][0]["embedding"], abs=rounding)
     assert first != second
     assert both["usage"]["prompt_tokens"] > alone["usage"]["prompt_tokens"]
 

@@ -21,6 +21,12 @@ def no_seed_on_a_tpu(request):
         pytest.skip("vLLM refuses a request's seed on a TPU.")
 
 
+@pytest.fixture
+def rounding():
+    """A device may multiply float32 with fewer bits."""
+    return 1e-3
+
+
 class Shared:
     def __init__(self):
         self._weights = self._engine = None
