@@ -21,10 +21,11 @@ import orjson
 from queue_service.api import cursors
 from queue_service.api.bulk_retries import Retries
 from queue_service.api.cursors import Cursor
+from queue_service.api.openai.batch_routes import find_batch
 from queue_service.api.schemas import BulkOrder, BulkPart, RetryOrder
 from queue_service.api.services import Services
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger import cancelling, forgetting, selection
+from queue_service.ledger import cancelling, forgetting, line_filters, selection
 from queue_service.ledger.selection import Span
 from queue_service.selector import Action, Selector, Skipped
 from queue_service.status import State
@@ -57,6 +58,7 @@ class Bulk:
         self._order = order
         self._family = family or Family()
         self._count = 0
+        self._stopped: list[str] = []
 
     async def run(self) -> BulkPart:
         order = self._order
@@ -64,11 +66,14 @@ class Bulk:
         identity = orjson.dumps(asked, option=orjson.OPT_SORT_KEYS)
         cursor = cursors.read(order.cursor, identity) if order.cursor else await self._begin()
         rest, skipped = await self._act(cursor)
+        if order.batch and not (order.cursor or self._count or skipped):
+            await find_batch(self._services, self._tenant, order.batch)  # Raises if there is none.
         return BulkPart(
             action=self._action,
             dry_run=order.dry_run,
             count=self._count,
             skipped=skipped,
+            stopped_batches=self._stopped,
             intake_behind=cursor.intake_behind,
             has_more=rest is not None,
             cursor=cursors.write(replace(cursor, span=rest), identity) if rest else None,
@@ -79,7 +84,13 @@ class Bulk:
         database, asked_at = self._services.database, datetime.now(UTC)
         # Our own clock, since it is an API's clock that says when a request was accepted.
         moment = selection.Moment(await selection.last_seq(database), asked_at)
-        intake_behind = not await self._pass_barrier()
+        if self._action != "retry":
+            kind: line_filters.Kind = "cancelled" if self._action == "cancel" else "erased"
+            self._stopped, self._count = await line_filters.reach_batches(
+                database, self._tenant, self._order, kind, dry_run=self._order.dry_run
+            )
+        # The lines of a batch don't come through Kafka.
+        intake_behind = not (self._order.batch or await self._pass_barrier())
         high = await selection.last_seq(database) + 1
         span = Span(high=high, is_oldest_first=self._action == "retry", up_to=moment)
         given = self._order.idempotency_key if isinstance(self._order, RetryOrder) else None

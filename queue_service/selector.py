@@ -102,5 +102,7 @@ class BulkResult(Reply):
     count: int
     """How many requests were acted on, or in a dry run would have been."""
     skipped: list[Skipped]
+    stopped_batches: list[str] = []  # noqa: RUF012
+    """The batches that were cancelled because all of their lines were selected."""
     intake_behind: bool
     """Some requests that were accepted before the call may still be on Kafka, untouched."""

@@ -137,7 +137,7 @@ async def _ended_lines(
 
 async def find_batch(services: Services, tenant: str, batch_id: str) -> Report:
     if (report := await batches.find(services.database, tenant, batch_id)) is None:
-        message = f"There is no batch {wording.quoted(batch_id)}."
+        message = f"There is no batch {wording.quoted(batch_id)} in the tenant {tenant!r}."
         raise RefusedError("batch_not_found", message, http_status=404)
     return report
 

@@ -41,7 +41,8 @@ class Closing:
     async def run(self) -> None:
         if stop := self._job.batch.stop:
             await stop_lines(self._database, self._job.batch.id, stop)
-        written = await keep_trying("batches", self._write_files)
+        is_erased = self._job.batch.is_erased
+        written = {} if is_erased else await keep_trying("batches", self._write_files)
         end = partial(batch_work.end, self._database, self._job, written, self._lifetime)
         await keep_trying("batches", end)
 

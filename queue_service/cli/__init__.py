@@ -10,6 +10,7 @@ import typer
 
 from queue_service.cli import (
     actions,
+    batches,
     dead_letters,
     dev,
     doctor,
@@ -47,6 +48,7 @@ for _panel, _commands in _PANELS.items():
         _name = _command.__name__.removesuffix("_requests")
         _kind = OnceEach if _panel == "Client" else None
         app.command(_name, cls=_kind, rich_help_panel=_panel)(_command)
+app.add_typer(batches.app, name="batches", rich_help_panel="Client")
 app.add_typer(keys.app, name="keys", rich_help_panel="Production")
 app.add_typer(dead_letters.app, name="dead-letters", rich_help_panel="Production")
 

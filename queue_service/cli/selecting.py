@@ -91,7 +91,12 @@ def report(result: BulkResult, *, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
-        print(f"{result.count} {'would be ' if result.dry_run else ''}{_DONE[result.action]}")
+        would = "would be " if result.dry_run else ""
+        for batch_id in result.stopped_batches:
+            print(f"{batch_id} {would}stopped")
+        # A batch whose file is still being checked has no lines to count.
+        if result.count or not result.stopped_batches:
+            print(f"{result.count} {would}{_DONE[result.action]}")
         for reason in result.skipped:
             line = f"{reason.count} skipped ({reason.code}), such as {reason.id}: {reason.message}"
             print(wording.printable(line))

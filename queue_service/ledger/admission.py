@@ -8,7 +8,7 @@ from typing import Any, Literal
 from queue_service import ids, traceparent, tracing
 from queue_service.acceptance import Request
 from queue_service.kafka.topics import Partition, Position
-from queue_service.ledger import counters, endings, flows
+from queue_service.ledger import counters, endings, flows, line_filters
 from queue_service.ledger.database import (
     ADMISSION_LOCK,
     GROUP_BYTES,
@@ -177,6 +177,7 @@ def _in_trace(request: Request, span: Span) -> Request:
 
 
 async def _store(connection: Any, requests: list[Request]) -> None:
+    await line_filters.apply(connection, requests, EARLY_SECONDS)
     rows = await connection.fetch(_ADMIT, *columns(map(_row, requests)))
     seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
     new = [(seqs[request.id], request) for request in requests if request.id in seqs]

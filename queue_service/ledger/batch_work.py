@@ -119,7 +119,7 @@ _END = f"""
     ), owed AS (
         INSERT INTO ledger.outbox (batch_id, kind, destination)
         SELECT id, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
-    )
+    ), unfiltered AS (DELETE FROM ledger.line_filters WHERE batch_id = (SELECT id FROM ended))
     SELECT pg_notify('{ENDED}', '') FROM ended
 """
 

@@ -8,6 +8,7 @@ from queue_service import ids
 from queue_service.ledger import tallies
 from queue_service.ledger.batch_lines import id_range
 from queue_service.ledger.database import Database
+from queue_service.ledger.files import Fetcher
 from queue_service.ledger.signals import BATCHES
 from queue_service.usage import Usage
 
@@ -55,6 +56,7 @@ class Batch(Order):
     total: int | None
     errors: bytes | None
     is_overdue: bool
+    is_erased: bool
     output_file_id: str | None
     error_file_id: str | None
     created_at: datetime
@@ -126,7 +128,7 @@ _CANCEL = f"""
     SET status = 'cancelling', cancelling_at = now(), is_loaded = is_loaded OR total IS NULL,
         claim = CASE WHEN total IS NOT NULL THEN claim END,
         lease_until = CASE WHEN total IS NOT NULL THEN lease_until END
-    WHERE id = $1 AND tenant = $2 AND status IN ('validating', 'in_progress')
+    WHERE id = ANY ($1) AND tenant = $2 AND status IN ('validating', 'in_progress')
     RETURNING pg_notify('{BATCHES}', '')
 """
 
@@ -170,7 +172,12 @@ async def listing(database: Database, tenant: str, after: str | None, limit: int
 async def cancel(database: Database, tenant: str, batch_id: str) -> None:
     """One whose lines have all ended stays as it is."""
     if ids.is_batch_id(batch_id):
-        await database.fetch(_CANCEL, batch_id, tenant)
+        await cancel_many(database, tenant, [batch_id])
+
+
+async def cancel_many(through: Fetcher, tenant: str, batch_ids: list[str]) -> None:
+    if batch_ids:
+        await through.fetch(_CANCEL, batch_ids, tenant)
 
 
 async def forget_old(database: Database, age: float) -> None:

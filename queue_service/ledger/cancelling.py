@@ -6,6 +6,11 @@ from queue_service.ledger.database import Database
 
 _UNFINISHED = "SELECT seq FROM ledger.queue WHERE seq = ANY ($1)"
 
+_OF_CANCELLED_BATCHES = """
+    SELECT seq FROM ledger.requests WHERE seq = ANY ($1)
+      AND (SELECT cancelling_at FROM ledger.batches WHERE id = batch_id) IS NOT NULL
+"""
+
 # One snapshot, since admission swaps the first for the second.
 _IS_CANCELLED = """
     SELECT FROM ledger.tombstones WHERE id = $1 AND tenant = $2 AND kind = 'cancelled'
@@ -31,8 +36,12 @@ async def is_cancelled(database: Database, tenant: str, request_id: str) -> bool
 async def cancel_group(database: Database, seqs: list[int]) -> tuple[int, list[int]]:
     """Return how many were cancelled, and those that are left for another call, in order.
 
-    The first that is busy is waited for, with no lock held, so that every call gets on.
+    The first that is busy is waited for, with no lock held, so that every call gets on. The lines
+    of a cancelled batch end as it has, and are not counted again.
     """
+    if lines := {row["seq"] for row in await database.fetch(_OF_CANCELLED_BATCHES, seqs)}:
+        await endings.stop_lines(database, lines, "cancelled")
+        seqs = [seq for seq in seqs if seq not in lines]
     if (count := await endings.cancel_unless_busy(database, seqs)) == len(seqs):
         return count, []
     unfinished = {row["seq"] for row in await database.fetch(_UNFINISHED, seqs)}

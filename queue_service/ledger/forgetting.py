@@ -15,16 +15,22 @@ from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, fits
 from queue_service.ledger.endings import TELL_REPLICA
 from queue_service.ledger.signals import ENDED, name_requests
+from queue_service.ledger.tallies import tally
 
 GROUP = 500
 
 _RETENTION_LOCK = 0x7173_0F01
 
+# A line that is erased before its end counts as failed, so that its batch's counts add up.
 _UNQUEUE = f"""
     WITH gone AS (
         DELETE FROM ledger.queue WHERE seq = ANY ($1)
         RETURNING flow, NULL::bigint AS tokens, {TELL_REPLICA}
-    ), counted AS ({count_out("gone")})
+    ), counted AS ({count_out("gone")} RETURNING flow), lines AS (
+        SELECT (SELECT batch_id FROM ledger.flows WHERE id = flow), 'erased' AS status,
+               NULL::int[] AS usage
+        FROM gone
+    ), tallied AS ({tally("lines", after="counted")})
     {name_requests(ENDED, "ledger.requests WHERE seq = ANY ($1)")}
 """
 

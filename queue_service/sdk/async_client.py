@@ -89,6 +89,19 @@ class AsyncClient:
             selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
 
+    async def batches(self) -> AsyncIterator[dict[str, Any]]:
+        page: dict[str, Any] = {"has_more": True, "last_id": None}
+        while page["has_more"]:
+            page = await self._run(self._operations.batches(page["last_id"]))
+            for batch in page["data"]:
+                yield batch
+
+    async def get_batch(self, batch_id: str) -> dict[str, Any]:
+        return await self._run(self._operations.get_batch(batch_id))
+
+    async def cancel_batch(self, batch_id: str) -> dict[str, Any]:
+        return await self._run(self._operations.cancel_batch(batch_id))
+
     async def pause(self, **names: Unpack[Names]) -> Pause:
         return await self._run(pauses.pause(self._operations, names))
 

@@ -121,6 +121,20 @@ class Client:
             selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
 
+    def batches(self) -> Iterator[dict[str, Any]]:
+        """Yield the tenant's batches as OpenAI's batch objects, newest first."""
+        page: dict[str, Any] = {"has_more": True, "last_id": None}
+        while page["has_more"]:
+            page = self._run(self._operations.batches(page["last_id"]))
+            yield from page["data"]
+
+    def get_batch(self, batch_id: str) -> dict[str, Any]:
+        return self._run(self._operations.get_batch(batch_id))
+
+    def cancel_batch(self, batch_id: str) -> dict[str, Any]:
+        """Stop a batch, and return it. It keeps the answers that it has."""
+        return self._run(self._operations.cancel_batch(batch_id))
+
     def pause(self, **names: Unpack[Names]) -> Pause:
         """Start no more of the work that matches `tenant`, `model`, `source` and `batch`, or `all`.
 

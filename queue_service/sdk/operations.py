@@ -74,6 +74,15 @@ class Operations(Caller):
         """For a call that is safe to repeat."""
         return dict((yield from self.call(Call("POST", path, envelopes.encode(body)))))
 
+    def batches(self, after: str | None) -> Operation[dict[str, Any]]:
+        return self.get("/v1/batches", {"limit": 100} | ({"after": after} if after else {}))
+
+    def get_batch(self, batch_id: str) -> Operation[dict[str, Any]]:
+        return self.get(path_of(batch_id, "batches"))
+
+    def cancel_batch(self, batch_id: str) -> Operation[dict[str, Any]]:
+        return self.post(f"{path_of(batch_id, 'batches')}/cancel", {})
+
     def fleet(self) -> Operation[dict[str, Any]]:
         return self.get("/v1/fleet")
 
@@ -106,6 +115,6 @@ def _how_to_resume(request_id: str) -> str:
     return f"Nothing is lost: wait again with client.get({request_id!r}).result()."
 
 
-def path_of(request_id: str) -> str:
+def path_of(its_id: str, kind: str = "requests") -> str:
     # Dots too: an id of ".." must not become a step in the path.
-    return "/v1/requests/" + (quote(request_id, safe="").replace(".", "%2E") or "%20")
+    return f"/v1/{kind}/" + (quote(its_id, safe="").replace(".", "%2E") or "%20")

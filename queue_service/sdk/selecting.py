@@ -103,7 +103,7 @@ def _sum(earlier: BulkResult | None, later: BulkResult) -> BulkResult:
         count = reason.count + (first.count if first else 0)
         skipped[reason.code] = (first or reason).model_copy(update={"count": count})
     sums = {"count": earlier.count + later.count, "skipped": list(skipped.values())}
-    return later.model_copy(update=sums)
+    return later.model_copy(update=sums | {"stopped_batches": earlier.stopped_batches})
 
 
 def _how_to_go_on(order: dict[str, Any], total: BulkResult | None) -> str:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from typer.testing import CliRunner
 
-from queue_service import AsyncClient, InvalidRequestError, QueueFullError, ids
+from queue_service import AsyncClient, InvalidRequestError, NotFoundError, QueueFullError, ids
 from queue_service.acceptance import Arrival, accept
 from queue_service.api import bulk
 from queue_service.cli import app
@@ -175,6 +175,8 @@ def test_an_action_leaves_other_tenants_alone(service, tenant, action):
     tenant.client.get(tenant.listed()[0]).cancel()
     before = [(status.id, status.status) for status in tenant.client.list()]
     admin = service.client_with(service.new_key("stranger", admin=True))
+    with pytest.raises(NotFoundError, match="no batch 'same' in the tenant 'stranger'"):
+        getattr(admin, action)(batch=labels.pop("batch"))
     for selector in ({"all": True}, *({name: value} for name, value in labels.items())):
         result = getattr(admin, action)(**selector)
         assert (result.count, result.skipped) == (0, [])

@@ -14,6 +14,7 @@ from sqlalchemy import (
     SmallInteger,
     Table,
     Text,
+    Uuid,
     false,
     text,
 )
@@ -61,6 +62,8 @@ batches = Table(
     Column("later_sample", ARRAY(Double)),
     # The W3C `traceparent` of its first lines and its webhook.
     Column("trace", Text),
+    # All of its lines are being erased, so it gets no files.
+    Column("is_erased", Boolean, nullable=False, server_default=false()),
     CheckConstraint(
         "(ended_at IS NULL) = "
         "(status IN ('validating', 'in_progress', 'finalizing', 'cancelling'))",
@@ -69,6 +72,15 @@ batches = Table(
     Index("batches_by_tenant", "tenant", "seq"),
     Index("batches_open", "tenant", postgresql_where=text("ended_at IS NULL")),
     Index("batches_by_age", "ended_at", postgresql_where=text("ended_at IS NOT NULL")),
+)
+
+# Lines that have all of these labels are cancelled or erased as they are admitted.
+line_filters = Table(
+    "line_filters",
+    metadata,
+    Column("batch_id", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("labels", ARRAY(Uuid), primary_key=True),
 )
 
 # A batch's counts, in shards as `counters` are.

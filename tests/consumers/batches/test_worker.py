@@ -137,7 +137,7 @@ def test_an_erased_line_is_left_out_and_holds_nothing_up(new_service):
     service.http.delete(f"/v1/requests/{status['id']}").raise_for_status()
     service.start("replicas")
     batch = ended(client, batch)
-    assert (batch.status, counts(batch), batch.error_file_id) == ("completed", (3, 2, 0), None)
+    assert (batch.status, counts(batch), batch.error_file_id) == ("completed", (3, 2, 1), None)
     assert answers(read(client, batch.output_file_id)) == expected(LINES[:3:2])
 
 

@@ -1,0 +1,73 @@
+"""`queue-service batches`: list, show and cancel batches."""
+
+import itertools
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+import typer
+
+from queue_service import wording
+from queue_service.cli.options import ApiKey, Json, Url
+from queue_service.cli.printing import print_json, print_table
+from queue_service.sdk.client import Client
+
+BatchId = Annotated[str, typer.Argument(metavar="ID")]
+
+app = typer.Typer(help="List, show and cancel batches.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_batches(
+    url: Url = None,
+    api_key: ApiKey = None,
+    limit: Annotated[int, typer.Option(min=1)] = 20,
+    as_json: Json = False,
+) -> None:
+    """List the tenant's batches, newest first."""
+    with Client(url, api_key) as client:
+        found = list(itertools.islice(client.batches(), limit))
+    if as_json:
+        print_json({"data": found})
+        return
+    headings = ("id", "status", "model", "created", "total", "completed", "failed")
+    print_table(headings, map(_row, found))
+
+
+@app.command()
+def get(batch_id: BatchId, url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
+    """Print a batch's state, its counts and its files."""
+    with Client(url, api_key) as client:
+        _print_batch(client.get_batch(batch_id), as_json=as_json)
+
+
+@app.command()
+def cancel(
+    batch_id: BatchId, url: Url = None, api_key: ApiKey = None, as_json: Json = False
+) -> None:
+    """Stop a batch. It keeps the answers that it has."""
+    with Client(url, api_key) as client:
+        _print_batch(client.cancel_batch(batch_id), as_json=as_json)
+
+
+def _row(batch: dict[str, Any]) -> tuple[Any, ...]:
+    created = f"{datetime.fromtimestamp(batch['created_at'], UTC):%F %TZ}"
+    counts = (batch["request_counts"][name] for name in ("total", "completed", "failed"))
+    return (batch["id"], batch["status"], batch["model"], created, *counts)
+
+
+def _print_batch(batch: dict[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        print_json(batch)
+        return
+    counts = "{completed} completed and {failed} failed of {total}".format(
+        **batch["request_counts"]
+    )
+    if (eta := (batch["progress"] or {}).get("eta_seconds")) is not None:
+        counts += f", ETA {wording.duration(eta)}"
+    print(f"{batch['id']} {batch['status']} ({counts})")
+    for kind in ("output", "error"):
+        if file_id := batch[f"{kind}_file_id"]:
+            print(f"{kind} file: {file_id}")
+    for fault in (batch["errors"] or {}).get("data", ()):
+        place = f"line {fault['line']}: " if fault["line"] else ""
+        print(wording.printable(f"{place}{fault['message']}"))

@@ -1,0 +1,128 @@
+"""Make a bulk cancel or erase reach the lines of open batches that are not admitted yet.
+
+Those lines are only in their batch's file, where no search finds them. A batch whose every line is
+selected is cancelled itself. Otherwise the selector is stored as a filter, and admission gives each
+line that matches a tombstone, which cancels it or turns it away. Filters are written and read under
+the admission lock, so each line either meets the filter or is in the ledger when the search begins.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+from uuid import UUID
+
+from queue_service import ids
+from queue_service.acceptance import Request
+from queue_service.ledger import batches, tallies
+from queue_service.ledger.counters import COUNTED
+from queue_service.ledger.database import ADMISSION_LOCK, Database, columns
+from queue_service.ledger.labels import label, labels_of
+from queue_service.selector import Selector
+
+Kind = Literal["cancelled", "erased"]
+
+# A line's time of creation is its batch's.
+_OPEN = f"""
+    SELECT id, model, is_loaded, is_erased, status IN ('validating', 'in_progress') AS is_running,
+           coalesce(total, 0) - completed - failed AS unfinished,
+           (SELECT coalesce(sum(unfinished), 0)::bigint FROM {COUNTED} WHERE batch_id = b.id)
+           AS in_queue
+    FROM ledger.batches b, LATERAL ({tallies.totals("b.id")}) t
+    WHERE tenant = $1 AND ended_at IS NULL AND (id = $2) IS NOT FALSE
+      AND (model = $3) IS NOT FALSE
+      AND (created_at >= $4) IS NOT FALSE AND (created_at < $5) IS NOT FALSE
+    ORDER BY seq
+"""
+
+_ADD = """
+    INSERT INTO ledger.line_filters (batch_id, kind, labels)
+    SELECT unnest($1::text[]), $2, $3::uuid[] ON CONFLICT DO NOTHING
+"""
+
+_MARK_ERASED = "UPDATE ledger.batches SET is_erased = true WHERE id = ANY ($1)"
+
+# Erasures come first, since they win over cancels.
+_FILTERS = "SELECT * FROM ledger.line_filters WHERE batch_id = ANY ($1) ORDER BY kind DESC"
+
+# An erased line never ends, so it is counted as failed here.
+_LAY_TOMBSTONES = f"""
+    WITH given AS (
+        SELECT * FROM unnest($1::uuid[], $2::text[], $3::text[], $4::text[])
+             AS g (id, tenant, batch_id, kind)
+    ), laid AS (
+        INSERT INTO ledger.tombstones (id, tenant, kind, kept_until)
+        SELECT id, tenant, kind, now() + $5 * interval '1 second' FROM given
+        WHERE id NOT IN (SELECT id FROM ledger.requests WHERE id = ANY ($1))
+        ON CONFLICT DO NOTHING RETURNING id
+    ), erased AS (
+        SELECT batch_id, kind AS status, NULL::int[] AS usage FROM given
+        WHERE kind = 'erased' AND id IN (SELECT id FROM laid)
+    )
+    {tallies.tally("erased", after="laid")}
+"""
+
+
+class Reached(NamedTuple):
+    stopped: list[str]
+    """The batches that were cancelled as a whole."""
+    lines: int
+    """How many lines were reached that the search of the ledger will not count."""
+
+
+async def reach_batches(
+    database: Database, tenant: str, selector: Selector, kind: Kind, *, dry_run: bool
+) -> Reached:
+    """Cancel or filter each open batch that may have lines which the selector matches."""
+    states = selector.status or ("queued", "running")
+    if "queued" not in states:
+        return Reached([], 0)
+    labels = {label(tenant, key, value) for key, value in (selector.metadata or {}).items()}
+    labels |= _field_labels(custom_id=selector.custom_id)
+    bounds = (selector.batch, selector.model, selector.created_after, selector.created_before)
+    async with database.transaction(ADMISSION_LOCK) as connection:
+        found = await connection.fetch(_OPEN, tenant, *bounds)
+        found = [b for b in found if b["is_running"] or (kind == "erased" and not b["is_erased"])]
+        of_model = [b for b in found if selector.model in (None, b["model"])]
+        whole = of_model if not labels and "running" in states else []
+        stopped = [b["id"] for b in whole if b["is_running"]]
+        if not dry_run:
+            await batches.cancel_many(connection, tenant, stopped)
+            # The lines of a cancelled batch arrive with no model, so only a mixed batch tests it.
+            mixed = [b for b in found if selector.model not in (None, b["model"])]
+            await _add(connection, mixed, kind, labels | _field_labels(model=selector.model))
+            if kind == "erased" or not whole:
+                await _add(connection, of_model, kind, labels)
+            if kind == "erased" and not selector.status:
+                await connection.execute(_MARK_ERASED, [b["id"] for b in whole])
+    if whole and kind == "cancelled" and not dry_run:
+        return Reached(stopped, sum(b["unfinished"] for b in whole))
+    unadmitted = (b["unfinished"] - b["in_queue"] for b in of_model if not b["is_loaded"])
+    return Reached(stopped, 0 if labels else sum(unadmitted))
+
+
+async def apply(connection: Any, requests: Sequence[Request], keep_id: float) -> None:
+    """Give a tombstone to each line that a filter matches, in the transaction that admits it."""
+    if not (lines := [request for request in requests if request.batch_id]):
+        return
+    rows = await connection.fetch(_FILTERS, list({line.batch_id for line in lines}))
+    filters = [(row["batch_id"], set(row["labels"]), row["kind"]) for row in rows]
+    matches = []
+    for line in lines if filters else ():
+        its = _field_labels(model=line.model, custom_id=line.custom_id)
+        its.update(labels_of(line.tenant, line.metadata or b"{}"))
+        kinds = (
+            kind for batch, labels, kind in filters if batch == line.batch_id and labels <= its
+        )
+        if kind := next(kinds, None):
+            matches.append((ids.to_hex(line.id), line.tenant, line.batch_id, kind))
+    if matches:
+        await connection.execute(_LAY_TOMBSTONES, *columns(matches), keep_id)
+
+
+async def _add(connection: Any, found: list[Any], kind: Kind, labels: set[UUID]) -> None:
+    if loading := [batch["id"] for batch in found if not batch["is_loaded"]]:
+        await connection.execute(_ADD, loading, kind, sorted(labels))
+
+
+def _field_labels(**fields: str | None) -> set[UUID]:
+    """No tenant has an empty name, so these differ from every label of metadata."""
+    return {label("", name, value) for name, value in fields.items() if value is not None}
