@@ -6,8 +6,6 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from queue_service.engines.vllm.command import find_vllm
 from queue_service.local.folder import DataFolder, write_private
 from queue_service.settings import ModelSettings, Settings, load_settings
@@ -43,7 +41,7 @@ def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -
         if (model["weights"] or "").startswith("~"):  # Ray's actors have another home.
             model["weights"] = os.path.expanduser(model["weights"])  # noqa: PTH111
     path = folder.subfolder("state") / "settings.yaml"
-    write_private(path, yaml.safe_dump(document, sort_keys=False))
+    write_private(path, json.dumps(document, indent=2))
     return path
 
 

@@ -17,6 +17,15 @@ RESERVED_VLLM_ARGS = (
 )
 PROMPT_LOGGING_VLLM_ARGS = ("enable_log_requests", "enable_log_outputs")
 
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def parse_switches(value: Any) -> Any:
+    """Make booleans of yes, no, on and off, where no schema does. In a list they stay words."""
+    if isinstance(value, dict):
+        return {key: parse_switches(each) for key, each in value.items()}
+    return _SWITCH_WORDS.get(value.lower(), value) if isinstance(value, str) else value
+
 
 class HttpSettings(Document):
     """The bounds on a reply from an OpenAI-compatible server."""
@@ -39,7 +48,7 @@ class VllmSettings(HttpSettings):
     @field_validator("args")
     @classmethod
     def _check_args(cls, args: dict[str, Any]) -> dict[str, Any]:
-        spelt = {name.lstrip("-").replace("-", "_"): value for name, value in args.items()}
+        spelt = {k.lstrip("-").replace("-", "_"): parse_switches(v) for k, v in args.items()}
         for name in RESERVED_VLLM_ARGS:
             if name in spelt:
                 raise ValueError(f"the service decides vLLM's {name!r} itself: remove it")

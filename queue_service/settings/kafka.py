@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
 from queue_service.validation import Document
+from queue_service.yaml_files import parse_yaml
 
-_SERVER = re.compile(r"(\[[^\]]+\]|[\w.-]+)(:(?P<port>[0-9]{1,5}))?")
+_IPV6 = r"\[([0-9A-Fa-f]*:){2}[\w:.%]*\]"
+_SERVER = re.compile(rf"({_IPV6}|[\w.-]+)(:(?P<port>[0-9]{{1,5}}))?")
 _SASL = ("sasl_mechanism", "sasl_username", "sasl_password")
 _TLS = ("ssl_ca_location", "ssl_certificate_location", "ssl_key_location", "ssl_key_password")
 
@@ -49,6 +51,9 @@ class KafkaSettings(Document):
     @field_validator("bootstrap_servers", mode="before")
     @classmethod
     def _join(cls, value: Any) -> Any:
+        """A list may come as text, from a variable."""
+        if isinstance(value, str) and re.match(rf"\s*(?!{_IPV6})\[", value):
+            value = parse_yaml(value.encode(), "the list")
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
     @field_validator("bootstrap_servers")

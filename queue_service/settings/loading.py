@@ -2,19 +2,19 @@
 
 import copy
 import os
-from collections.abc import Mapping
-from datetime import date
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
 
-import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from queue_service.settings import model_files, rayllm
 from queue_service.settings.service import Settings
 from queue_service.validation import describe
-from queue_service.yaml_files import YamlFileError, read_yaml
+from queue_service.yaml_files import YamlFileError, parse_yaml, read_yaml
 
 _SHORTHANDS = {"engine": ["type"], "accelerator": ["type"], "replicas": ["min", "max"]}
 """The keys that a bare value stands for, as in `replicas: 2`."""
@@ -68,8 +68,8 @@ def _validate(document: dict[str, Any], origin: str, files: dict[int | str, Path
 
 
 def _hint(fault: ErrorDetails) -> str:
-    """Not converted, since YAML has already made 1.1 of `1.10`, and 8 of `010`."""
-    is_bare = fault["type"] == "string_type" and isinstance(fault["input"], int | float | date)
+    """Not converted, since YAML has already made 1.1 of `1.10`."""
+    is_bare = fault["type"] == "string_type" and isinstance(fault["input"], int | float)
     return " Put quotes around it." if is_bare else ""
 
 
@@ -105,14 +105,39 @@ def _override(document: dict[str, Any], name: str, value: str) -> None:
             key = _key(node, step)
             node[key] = _opened(step, node.get(key) if isinstance(node, dict) else node[key])
             node = node[key]
-        # The schema converts text to a field's type. Lists and engine arguments have none.
-        is_secret = steps[-1].endswith(("password", "api_key"))
-        typed = not is_secret and (value.startswith(("[", "{")) or "args" in steps)
-        node[_key(node, steps[-1])] = yaml.safe_load(value) if typed else value
+        node[_key(node, steps[-1])] = _parse_variable(name, value, set(_types_at(Settings, steps)))
+    except YamlFileError as error:
+        raise SettingsError(str(error)) from None
     except (LookupError, TypeError, ValueError):
         raise SettingsError(f"{name} names no place in the settings.") from None
-    except yaml.YAMLError:
-        raise SettingsError(f"The value of {name} is not valid YAML or JSON.") from None
+
+
+def _parse_variable(name: str, value: str, types: set[Any]) -> Any:
+    """Only a list, a mapping or an argument of vLLM is YAML. The schema converts all other text."""
+    is_collection = value.lstrip().startswith(("[", "{"))
+    is_word = Any in types and re.fullmatch(r"-?[\w.][\w.+-]*\s*", value)
+    if types & {str, SecretStr} or not (is_collection or is_word):
+        return value
+    try:
+        return parse_yaml(os.fsencode(value), f"The value of {name}")
+    except YamlFileError:
+        if Any in types:  # Such as a chat template.
+            return value
+        raise
+
+
+def _types_at(annotation: Any, steps: list[str]) -> Iterator[Any]:
+    """The types that the schema allows at a place below `annotation`."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, UnionType):
+        for each in arguments[:1] if origin is Annotated else arguments:
+            yield from _types_at(each, steps)
+    elif not steps or annotation is Any:
+        yield origin or annotation
+    elif origin in (list, dict):
+        yield from _types_at(arguments[-1], steps[1:])
+    elif isinstance(annotation, type(BaseModel)) and steps[0] in annotation.model_fields:
+        yield from _types_at(annotation.model_fields[steps[0]].annotation, steps[1:])
 
 
 def _opened(step: str, value: Any) -> Any:

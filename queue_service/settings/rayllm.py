@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from queue_service import wording
+from queue_service.settings.engines import parse_switches
 from queue_service.settings.parallelism import PIPELINE, TENSOR
 from queue_service.settings.rayllm_args import modernise
 
@@ -44,7 +45,6 @@ class _Section:
         return self._parts[-1]
 
     def number(self, key: str, default: float) -> float:
-        """From text too, which is what YAML makes of 1e-2."""
         try:
             if 0 <= (number := float(self.take(key, default))) < math.inf:
                 return number
@@ -72,7 +72,7 @@ def is_rayllm(document: Object) -> bool:
 def translate(document: Object) -> tuple[Object | None, list[str]]:
     """The entry, unless it is turned off, and the keys that have no effect. Raises ValueError."""
     root = _Section(document)
-    if not isinstance(enabled := root.take("enabled", True), bool):
+    if not isinstance(enabled := parse_switches(root.take("enabled", True)), bool):
         raise ValueError("enabled must be true or false.")
     if not enabled:
         return None, []

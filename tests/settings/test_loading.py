@@ -1,5 +1,6 @@
 import pytest
 
+from queue_service.kafka import producer
 from queue_service.settings import SettingsError, load_settings
 
 CLEAN = """\
@@ -158,3 +159,60 @@ def test_an_engines_times_take_a_unit_like_any_other(load):
         "models: [{name: a, weights: b, engine: {type: vllm, stall_seconds: 2m}}]"
     ).models
     assert model.engine.stall_seconds == 120
+
+
+def test_a_switch_still_takes_yes_no_on_and_off(load):
+    settings = load(
+        "kafka: {create_topics: no, topic_prefix: NO, partitions: 010}\n"
+        "tenants: {on: {max_queued: 1_000}}\n"
+        "models: [{name: off, weights: b, revision: 2027-01-04, engine: {type: vllm, args: {\n"
+        "  enforce_eager: yes, enable_log_requests: Off, more: {think: no, tokens: [no, yes]}}}}]",
+        QS_MODELS__0__ENGINE__ARGS__TRUST_REMOTE_CODE="on",
+    )
+    kafka, [model] = settings.kafka, settings.models
+    assert (kafka.create_topics, kafka.topic_prefix, kafka.partitions) == (False, "NO", 10)
+    assert settings.tenant("on").max_queued == 1000
+    assert (model.name, model.revision) == ("off", "2027-01-04")
+    assert model.engine.args == {
+        "enforce_eager": True,
+        "enable_log_requests": False,
+        "more": {"think": False, "tokens": ["no", "yes"]},
+        "trust_remote_code": True,
+    }
+
+
+@pytest.mark.parametrize(
+    ("value", "servers"),
+    [
+        ("[::1]:9092", ["[::1]:9092"]),
+        ("[::1]:9092,[fe80::2]:9093", ["[::1]:9092", "[fe80::2]:9093"]),
+        ('["a:9092","b:9092"]', ["a:9092", "b:9092"]),
+        ('["[::1]:9092"]\n', ["[::1]:9092"]),
+        ("[a:9092]", ["a:9092"]),
+    ],
+)
+def test_the_service_and_the_producer_read_the_same_servers(load, monkeypatch, value, servers):
+    monkeypatch.setenv("QS_KAFKA__BOOTSTRAP_SERVERS", value)
+    assert load(QS_KAFKA__BOOTSTRAP_SERVERS=value).kafka.servers == servers
+    assert producer._settings(None, None, {}).servers == servers
+
+
+@pytest.mark.parametrize("text", ["[a]", "{a}", "[INST] {a: b", "a: b #c", "{{ a }}"])
+def test_a_variable_that_looks_like_yaml_stays_text_where_text_is_meant(load, text):
+    settings = load(
+        QS_KAFKA__SECURITY_PROTOCOL="SASL_SSL",
+        QS_KAFKA__SASL_MECHANISM="PLAIN",
+        QS_KAFKA__SASL_USERNAME=text,
+        QS_KAFKA__SASL_PASSWORD=text,
+        QS_RAY__ADDRESS=text,
+        QS_FILES__URL="s3://bucket",
+        QS_FILES__OPTIONS__ACCESS_KEY_ID="id",
+        QS_FILES__OPTIONS__SECRET_ACCESS_KEY=text,
+        QS_MODELS__1__STOP='["a"]',
+        QS_MODELS__1__STOP__0=text,
+        QS_MODELS__1__ENGINE__ARGS__CHAT_TEMPLATE="{% if a %}" + text,
+    )
+    kafka, model = settings.kafka, settings.models[1]
+    assert kafka.sasl_username == kafka.sasl_password.get_secret_value() == text
+    assert settings.ray.address == settings.files.revealed_options["secret_access_key"] == text
+    assert (model.stop[0], model.engine.args) == (text, {"chat_template": "{% if a %}" + text})
