@@ -20,12 +20,13 @@ class SteadyDraft:
         checkpoint = attempt.checkpoint
         self._draft = draft
         self._has_resumable_text = bool(checkpoint and checkpoint.text)
+        self._has_added_text = False
         self._is_open = is_resumable(attempt.url, attempt.body)
         if checkpoint is None and draft.may_have_saved_text:
             draft.has_started_over = True
 
     def restart(self) -> None:
-        self._draft.has_started_over |= self._has_resumable_text
+        self._draft.has_started_over |= self._has_resumable_text or self._has_added_text
         self._draft.restart()
 
     def add(self, delta: Delta) -> None:
@@ -36,4 +37,5 @@ class SteadyDraft:
                 self._draft.restart()
         self._has_resumable_text |= self._is_open and bool(delta.text)
         if not self._draft.has_started_over and (self._is_open or not self._has_resumable_text):
+            self._has_added_text |= bool(delta.text)
             self._draft.add(delta)

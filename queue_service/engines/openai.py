@@ -26,6 +26,7 @@ from queue_service.engines.protocol import (
     PassingError,
     Restart,
 )
+from queue_service.engines.vllm import support
 from queue_service.settings.engines import OpenAISettings
 from queue_service.settings.models import ModelSettings
 
@@ -51,6 +52,7 @@ class OpenAIEngine:
         self._outage: str | None = None
         self._has_metrics = True
         self._base_url_works = False
+        self._is_vllm = False
 
     async def start(self) -> None:
         self._client = HttpClient(self._settings.base_url, self._settings, api_key=self._api_key)
@@ -61,10 +63,13 @@ class OpenAIEngine:
         name = name_on_server(self._model, list(cards))
         self._client.use_model(name, cards.get(name, {}))
         self._base_url_works = bool(cards)
-        self._dialect = self._dialect_of(is_vllm=cards.get(name, {}).get("owned_by") == "vllm")
+        self._is_vllm = cards.get(name, {}).get("owned_by") == "vllm"
+        self._dialect = self._dialect_of(is_vllm=self._is_vllm)
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         client, seemed_up = self._started(), self._outage is None
+        if self._is_vllm:
+            support.check_parameters(attempt.body)
         try:
             async with aclosing(running.run(client, self._dialect, attempt)) as events:
                 async for event in events:

@@ -1,12 +1,13 @@
 """The parts of an OpenAI body that have several spellings, read into one."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from queue_service.engines.protocol import BadRequestError
 
 Body = dict[str, Any]
 Prompt = str | list[int]
+Cuttable = TypeVar("Cuttable", str, list[int])
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
@@ -21,6 +22,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "echo": (False,),
     "suffix": ("",),
+    "bad_words": ([],),
+    "include_stop_str_in_output": (False,),
+    "spaces_between_special_tokens": (True,),
+    "include_reasoning": (True,),
     "response_format": ({"type": "text"},),
     "structured_outputs": ({},),
     "tools": ([],),
@@ -52,6 +57,26 @@ def max_tokens(body: Body) -> int | None:
     return limit
 
 
+def prompt_limit(body: Body, context: int) -> int | None:
+    """How many tokens `truncate_prompt_tokens` keeps. With -1, all that leave the answer room."""
+    kept: int | None = body.get("truncate_prompt_tokens")
+    if kept != -1:
+        return kept
+    asked = 0 if "input" in body else max_tokens(body)
+    return max(1, context - (1 if asked is None else asked))
+
+
+def truncation_side(body: Body) -> str:
+    """As on vLLM, a prompt loses its start and an embedding's input its end."""
+    return str(body.get("truncation_side") or ("right" if "input" in body else "left"))
+
+
+def truncated(whole: Cuttable, limit: int | None, side: str) -> Cuttable:
+    if limit is None:
+        return whole
+    return whole[-limit:] if side == "left" else whole[:limit]
+
+
 def stop_strings(body: Body) -> list[str]:
     stop = body.get("stop") or []
     return [stop] if isinstance(stop, str) else stop
@@ -79,7 +104,7 @@ def message_text(message: Body) -> str:
 def output_limit(body: Body, prompt_tokens: int, context: int) -> int:
     """How many tokens may follow the prompt. As at OpenAI, asking for more is an error."""
     room, asked = context - prompt_tokens, max_tokens(body)
-    if room < 1:
+    if room < (0 if asked == 0 else 1):
         raise too_long(prompt_tokens, context)
     if asked and asked > room:
         raise BadRequestError(
@@ -87,7 +112,7 @@ def output_limit(body: Body, prompt_tokens: int, context: int) -> int:
             f"The prompt has {prompt_tokens} tokens and max_tokens asks for {asked} more, but the "
             f"model's maximum context length is {context} tokens. Lower max_tokens to {room}.",
         )
-    return asked or room
+    return room if asked is None else asked
 
 
 def too_long(prompt_tokens: int | str, context: int) -> BadRequestError:

@@ -46,7 +46,7 @@ class Delta:
 
 @dataclass(frozen=True, slots=True)
 class Restart:
-    """The engine can't go on from the checkpoint, and starts over. It comes before any delta."""
+    """The answer starts over: the checkpoint, and any deltas before this, no longer count."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,21 +1,49 @@
-"""Put a stream's chunks together into the response that the server would have sent whole."""
+"""Put a stream's chunks together into the response that the server would have sent whole.
 
+Servers differ in how they cut a reply, and add fields of their own. A field is joined only where
+its rule is known. For anything else that comes in pieces, `UnjoinableError` tells the caller to
+ask again without streaming.
+"""
+
+import base64
+import codecs
+import json
+import re
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from queue_service.bodies import CHAT, EMBEDDINGS
-from queue_service.engines import parameters, responses
+import orjson
+
+from queue_service import strict_json
+from queue_service.bodies import CHAT
+from queue_service.engines.http import replies
 from queue_service.engines.protocol import Answer, Attempt, PassingError
 
 Object = dict[str, Any]
 
-# What OpenAI gives for a token that is too unlikely to have a figure.
-LOWEST_LOGPROB = -9999.0
+# Fields that only a chunk has, or that we asked for in order to resume.
+_NOT_IN_HEAD = {"choices", "object", "obfuscation", "prompt_token_ids"}
+_NOT_IN_CHOICE = {"index", "token_ids", "prompt_token_ids"}
 
-_HEAD = ("id", "created", "system_fingerprint", "service_tier", "usage")
-_STREAMED = {"content", "text", "refusal", "reasoning", "reasoning_content", "arguments"}
-_NOT_KEPT = {"index", "token_ids", "prompt_token_ids"}
-_BROKEN_OFF = ("abort", "error")
+# The fields of a message, each under the name of the field that holds it.
+_CONCATENATED = {
+    "delta": {"content", "refusal", "reasoning", "reasoning_content", "annotations"},
+    "function": {"name", "arguments"},
+    "function_call": {"name", "arguments"},
+    "custom": {"name", "input"},
+    "audio": {"transcript", "data"},
+    "reasoning_details": {"text", "summary"},
+}
+_REPEATED = {"role", "id", "type", "name", "format", "channel"}
+# Lists whose items come in pieces, and the fields by which a piece names its item.
+_ITEM_KEYS = {"tool_calls": ("id", "index"), "reasoning_details": ("id", "index", "type")}
+
+
+class UnjoinableError(PassingError):
+    """The chunks don't show what the whole reply would have been."""
+
+    def __init__(self) -> None:
+        super().__init__("The server streamed its reply in pieces that can't be put together.")
 
 
 class Piece(NamedTuple):
@@ -45,140 +73,177 @@ class _Fragments(list[str]):
 
 
 class Assembly:
+    """One streamed reply. `add` takes each chunk, and `answer` gives the whole."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._head: Object = {}
         self._choices: dict[int, Object] = defaultdict(dict)
+        # A server that counts in UTF-16 may cut an emoji in two. This holds the first half back.
+        self._decoder = codecs.getincrementaldecoder("utf-16-le")("replace")
 
     def add(self, chunk: Object) -> Piece:
-        self._head |= {key: chunk[key] for key in _HEAD if chunk.get(key)}
+        self._head |= {key: chunk[key] for key in chunk.keys() - _NOT_IN_HEAD if chunk[key]}
         pieces = []
         for choice in chunk.get("choices") or ():
+            if delta := choice.get("delta"):
+                choice["delta"] = replies.normalized(delta)
             index = choice.get("index") or 0
-            _merge(self._choices[index], choice)
+            _merge_choice(self._choices[index], choice)
             if index == 0:
-                pieces.append(_piece(chunk, choice))
+                pieces.append(self._piece(chunk, choice))
         return join(pieces)
 
     def answer(self, *, saw_done: bool) -> Answer:
         # Some servers send no [DONE]. Their stream is whole once every choice and the usage came.
-        if not saw_done and not ("usage" in self._head and self._has_every_choice()):
+        if not saw_done and "usage" not in self._head:
             raise PassingError("The server's stream ended before the answer did.")
-        choices = [self._whole_choice(index) for index in sorted(self._choices)]
-        return checked(self._attempt, self._head | {"choices": choices})
+        choices = [self._whole_choice(index) for index in self._choices]
+        response = dict(sorted(self._head.items())) | {"choices": choices}
+        # This joins the halves of characters, and makes an infinity null.
+        return replies.checked(self._attempt, orjson.loads(strict_json.dumps(response)))
 
-    def _has_every_choice(self) -> bool:
-        body = self._attempt.body
-        prompts = 1 if self._attempt.url == CHAT else len(parameters.prompts(body))
-        return len(self._choices) >= prompts * int(body.get("n") or 1)
+    def _piece(self, chunk: Object, choice: Object) -> Piece:
+        delta, token_ids = choice.get("delta") or {}, choice.get("token_ids")
+        text = delta.get("content") or choice.get("text") or ""
+        if not isinstance(text, str) or not all(map(_is_token_id, token_ids or ())):
+            raise PassingError("The server's reply does not have OpenAI's shape.")
+        is_parsed = any(value for key, value in delta.items() if key not in ("role", "content"))
+        is_last = bool(choice.get("finish_reason"))
+        return Piece(
+            self._decoder.decode(text.encode("utf-16-le", "surrogatepass"), is_last),
+            None if is_parsed or (text and token_ids is None) else tuple(token_ids or ()),
+            chunk.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+            is_last,
+        )
 
     def _whole_choice(self, index: int) -> Object:
-        choice: Object = {"index": index, "logprobs": None} | _joined(self._choices[index])
-        delta = choice.pop("delta", {})
+        choice: Object = {"index": index, "logprobs": None} | self._choices[index]
+        delta, text = choice.pop("delta", {}), "".join(choice.pop("text", ()))
         if self._attempt.url != CHAT:
-            return {"text": ""} | choice
-        message = {"role": "assistant", "content": ""} | delta
-        if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = [_whole_call(calls[place]) for place in sorted(calls)]
-        if (calls or "function_call" in message) and not message["content"]:
-            message["content"] = None
+            return choice | {"text": text}
+        message = _whole_message(delta, _tool_names(self._attempt.body))
+        has_output = any(value for key, value in message.items() if key != "role")
+        if not has_output and (text or choice.get("message")):
+            raise UnjoinableError  # The output came in some other field than `delta`.
         return choice | {"message": message}
 
 
-def checked(attempt: Attempt, response: Object) -> Answer:
-    """A whole response, if it is one, under the queue's name for the model."""
-    named = response | {"model": attempt.body.get("model")}
-    if attempt.url == EMBEDDINGS:
-        _check_embeddings(attempt, response.get("data") or [])
-        return Answer(named)
-    reasons = [choice.get("finish_reason") for choice in response.get("choices") or ()]
-    if not reasons or not all(reasons):
-        raise PassingError("The server's reply ended before the answer did.")
-    if any(reason in _BROKEN_OFF for reason in reasons):
-        raise PassingError("The server broke the answer off.")
-    for choice in response["choices"]:
-        _mend_logprobs(choice.get("logprobs") or {}, echo=bool(attempt.body.get("echo")))
-    return Answer(responses.head(attempt) | named)
-
-
-def first_text(response: Object) -> str:
-    choice = (response.get("choices") or [{}])[0]
-    return str((choice.get("message") or {}).get("content") or choice.get("text") or "")
-
-
-def _piece(chunk: Object, choice: Object) -> Piece:
-    delta, token_ids = choice.get("delta") or {}, choice.get("token_ids")
-    text = delta.get("content") or choice.get("text") or ""
-    if not isinstance(text, str) or not all(map(_is_token_id, token_ids or ())):
-        raise PassingError("The server's reply does not have OpenAI's shape.")
-    is_parsed = any(value for key, value in delta.items() if key not in ("role", "content"))
-    return Piece(
-        text,
-        None if is_parsed or (text and token_ids is None) else tuple(token_ids or ()),
-        chunk.get("prompt_token_ids") or choice.get("prompt_token_ids"),
-        bool(choice.get("finish_reason")),
-    )
-
-
-def _merge(whole: Object, part: Object) -> None:
+def _merge_choice(whole: Object, part: Object) -> None:
     for key, value in part.items():
-        if value is None or key in _NOT_KEPT:
+        if value is None or key in _NOT_IN_CHOICE:
             continue
-        if key == "tool_calls":
-            _merge_calls(whole.setdefault(key, {}), value)
-        elif isinstance(value, str):
-            if key in _STREAMED:
-                whole.setdefault(key, _Fragments()).append(value)
-            elif value:
-                whole[key] = value
-        elif isinstance(value, dict):
-            _merge(whole.setdefault(key, {}), value)
-        elif isinstance(value, list):
-            whole.setdefault(key, []).extend(value)
-        else:
+        if key == "delta":
+            _merge(whole.setdefault(key, {}), value, key)
+        elif key == "text":
+            whole.setdefault(key, []).append(value)
+        elif key == "logprobs":
+            for name, figures in value.items():
+                if figures is not None:
+                    whole.setdefault(key, {}).setdefault(name, []).extend(figures)
+        elif value or key not in whole:
             whole[key] = value
 
 
-def _merge_calls(calls: dict[int, Object], parts: list[Object]) -> None:
-    for part in parts:
-        # Where a server gives no index, an id opens the next call.
-        place = part.get("index", len(calls) if part.get("id") else len(calls) - 1)
-        _merge(calls.setdefault(place, {}), part)
+def _merge(whole: Object, part: Object, holder: str) -> None:
+    """Add a piece of a message, or of the object that is its field `holder`."""
+    for key, value in part.items():
+        if value is None:
+            continue
+        if key in _CONCATENATED.get(holder, ()) and isinstance(value, list):
+            whole.setdefault(key, []).extend(value)
+        elif key in _CONCATENATED.get(holder, ()):
+            whole.setdefault(key, _Fragments()).append(value)
+        elif key in _ITEM_KEYS:
+            for piece in value:
+                _merge(_item_of(piece, whole.setdefault(key, []), _ITEM_KEYS[key]), piece, key)
+        elif isinstance(value, dict):
+            _merge(whole.setdefault(key, {}), value, key)
+        elif not isinstance(value, str | list) or not whole.get(key):
+            whole[key] = value
+        elif value and not (key in _REPEATED and value == whole[key]):
+            raise UnjoinableError
+
+
+def _item_of(piece: Object, items: list[Object], keys: tuple[str, ...]) -> Object:
+    """The latest item that agrees with the piece in each key that both have, or else a new one."""
+    named = {key: piece[key] for key in keys if piece.get(key) not in (None, "")}
+    for item in reversed(items) if named.keys() & {"id", "index"} else items[-1:]:
+        if all(item.get(key) in (None, "", value) for key, value in named.items()):
+            return item
+    items.append({})
+    return items[-1]
+
+
+def _whole_message(delta: Object, tools: set[str]) -> Object:
+    if calls := delta.pop("tool_calls", None):
+        delta["tool_calls"] = [_whole_call(call, tools) for call in sorted(calls, key=_index)]
+    delta.get("reasoning_details", []).sort(key=_index)
+    if function := delta.pop("function_call", None):
+        delta["function_call"] = _whole_function(function, tools)
+    message: Object = {"role": "assistant", "content": ""} | _joined(delta)
+    if data := (message.get("audio") or {}).get("data"):
+        message["audio"]["data"] = _joined_base64(data)
+    if not message["content"] and any(message[key] for key in message.keys() - {"role", "name"}):
+        message["content"] = None
+    return message
+
+
+def _index(item: Object) -> int:
+    return int(item.get("index", 0))
+
+
+def _whole_call(call: Object, tools: set[str]) -> Object:
+    call.pop("index", None)
+    if custom := call.get("custom"):
+        return call | {"custom": custom | {"name": _name(custom, tools)}}
+    function = _whole_function(call.get("function", {}), tools)
+    return {"type": "function"} | call | {"function": function}
+
+
+def _whole_function(function: Object, tools: set[str]) -> Object:
+    name, arguments = _name(function, tools), "".join(function.get("arguments", ()))
+    if name != "".join(function["name"]):
+        # A name that comes again may also open another call, or come with all arguments so far.
+        try:
+            json.loads(arguments)
+        except (ValueError, RecursionError):
+            raise UnjoinableError from None
+    return function | {"name": name, "arguments": arguments}
+
+
+def _name(function: Object, tools: set[str]) -> str:
+    """Some servers cut a name into pieces, and others repeat it in each chunk."""
+    pieces = function.get("name", ())
+    if (joined := "".join(pieces)) in tools:
+        return joined
+    try:
+        (name,) = set(pieces) - {""}
+    except ValueError:
+        raise UnjoinableError from None
+    return str(name)
+
+
+def _tool_names(body: Object) -> set[str]:
+    tools = [tool.get("function") or tool.get("custom") for tool in body.get("tools") or ()]
+    return {str(tool.get("name")) for tool in (*tools, *(body.get("functions") or ())) if tool}
 
 
 def _joined(value: Any) -> Any:
+    if isinstance(value, _Fragments):
+        return "".join(value)
     if isinstance(value, dict):
         return {key: _joined(item) for key, item in value.items()}
-    return "".join(value) if isinstance(value, _Fragments) else value
+    return [_joined(item) for item in value] if isinstance(value, list) else value
 
 
-def _whole_call(call: Object) -> Object:
-    if "function" not in call:
-        return call
-    return {"type": "function"} | call | {"function": {"arguments": ""} | call["function"]}
-
-
-def _check_embeddings(attempt: Attempt, data: list[Object]) -> None:
-    if len(data) != len(parameters.prompts(attempt.body)):
-        raise PassingError("The server's reply does not hold one embedding for each input.")
-    if any(isinstance(row["embedding"], list) and None in row["embedding"] for row in data):
-        raise PassingError("The server's embedding holds a number that is not finite.")
-
-
-def _mend_logprobs(logprobs: Object, *, echo: bool) -> None:
-    """An infinite logprob has become null by now, here or in the server."""
-    for token in (*(logprobs.get("content") or ()), *(logprobs.get("refusal") or ())):
-        for entry in (token, *(token.get("top_logprobs") or ())):
-            entry["logprob"] = _finite(entry.get("logprob"))
-    if figures := logprobs.get("token_logprobs"):
-        # The first token of an echoed prompt rightly has none.
-        figures[int(echo) :] = map(_finite, figures[int(echo) :])
-    for likeliest in filter(None, logprobs.get("top_logprobs") or ()):
-        likeliest.update({token: _finite(figure) for token, figure in likeliest.items()})
-
-
-def _finite(logprob: float | None) -> float:
-    return LOWEST_LOGPROB if logprob is None else logprob
+def _joined_base64(text: str) -> str:
+    """Each piece may have been encoded alone, with its own padding."""
+    try:
+        data = b"".join(map(base64.b64decode, re.findall("[^=]+=*", text)))
+    except ValueError:
+        raise UnjoinableError from None
+    return base64.b64encode(data).decode()
 
 
 def _is_token_id(token: object) -> bool:

@@ -13,11 +13,12 @@ from queue_service import strict_json
 from queue_service.bodies import COMPLETIONS, EMBEDDINGS
 from queue_service.engines import parameters
 from queue_service.engines.http import errors
-from queue_service.engines.http.assembly import Assembly, Piece, checked, first_text, join
+from queue_service.engines.http.assembly import Assembly, Piece, join
 from queue_service.engines.http.errors import NoRouteError, UnavailableError
 from queue_service.engines.http.line import Line
 from queue_service.engines.http.metrics import parse_load
-from queue_service.engines.http.reading import Reader, parse
+from queue_service.engines.http.reading import Reader, parse, parse_chunk
+from queue_service.engines.http.replies import checked, first_text
 from queue_service.engines.http.session import PROBE_SECONDS, open_session
 from queue_service.engines.protocol import (
     Answer,
@@ -34,6 +35,8 @@ Object = dict[str, Any]
 
 _MAX_ERROR_BYTES = 1 << 16
 _MAX_ADDED_TOKENS = 8
+# vLLM refuses a top_p of 0. This too leaves only the likeliest token.
+_LEAST_TOP_P = 1e-6
 
 
 class HttpClient:
@@ -96,13 +99,15 @@ class HttpClient:
             raise PassingError("The server's reply holds no text.")
         return text
 
-    async def run(self, attempt: Attempt, extras: Object) -> AsyncGenerator[Piece | Answer]:
+    async def run(
+        self, attempt: Attempt, extras: Object, *, stream: bool = True
+    ) -> AsyncGenerator[Piece | Answer]:
         """Leaving early closes the connection, which is how these servers learn of a cancel."""
         self.in_flight += 1
         ticket = self._line.join(time.monotonic())
         try:
             with self._minding_close():
-                body = await self._body(attempt) | extras
+                body = await self._body(attempt, stream=stream) | extras
                 async with (
                     self._call(self._base + attempt.url.removeprefix("/v1"), body) as response,
                     aclosing(self._read(attempt, response)) as events,
@@ -114,19 +119,20 @@ class HttpClient:
             self._line.leave(ticket)
             self.in_flight -= 1
 
-    async def _body(self, attempt: Attempt) -> Object:
+    async def _body(self, attempt: Attempt, *, stream: bool) -> Object:
         body = {key: value for key, value in attempt.body.items() if value is not None}
         body["model"] = self.model
         if attempt.url == EMBEDDINGS:
             return body
         # A server's own defaults often come from the model, and ours are OpenAI's.
         body.setdefault("temperature", 1.0)
-        body.setdefault("top_p", 1.0)
+        body["top_p"] = body.get("top_p", 1.0) or _LEAST_TOP_P
         if attempt.url == COMPLETIONS and "max_tokens" not in body and self.context:
             body |= await self._rest_of_context(body, self.context)
         body.pop("stream_options", None)
-        # The best of several is known only at the end.
-        if body.get("best_of", 1) > 1:
+        # The best of several is known only at the end, and most audio formats can't be streamed.
+        has_audio = "audio" in body or "audio" in body.get("modalities", ())
+        if not stream or has_audio or body.get("best_of", 1) > 1:
             return body | {"stream": False}
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -139,6 +145,7 @@ class HttpClient:
                 # No tokenizer makes more than a token of a byte.
                 tokens = min(len(str(prompt).encode()) + _MAX_ADDED_TOKENS, context - 16)
             longest = max(longest, tokens)
+        longest = min(longest, parameters.prompt_limit(body, context) or longest)
         return {"max_tokens": parameters.output_limit(body, longest, context)}
 
     async def _count_tokens(self, prompt: str) -> int | None:
@@ -166,7 +173,7 @@ class HttpClient:
     ) -> AsyncGenerator[Piece | Answer]:
         reader = Reader(response, self._bounds)
         if response.content_type != "text/event-stream":
-            answer = checked(attempt, self._parse(await reader.whole()))
+            answer = checked(attempt, self._without_error(parse(await reader.whole())))
             if text := first_text(answer.response):
                 yield Piece(text, None, is_last=True)
             yield answer
@@ -177,13 +184,13 @@ class HttpClient:
                 done = b"[DONE]" in events
                 chunks = events[: events.index(b"[DONE]")] if done else events
                 if chunks:
-                    yield join([assembly.add(self._parse(chunk)) for chunk in chunks])
+                    documents = (self._without_error(parse_chunk(chunk)) for chunk in chunks)
+                    yield join([assembly.add(document) for document in documents])
                 if done:
                     break
         yield assembly.answer(saw_done=done)
 
-    def _parse(self, data: bytes) -> Object:
-        document = parse(data)
+    def _without_error(self, document: Object) -> Object:
         if errors.is_error(document):
             raise errors.from_event(document, self._api_key)
         return document

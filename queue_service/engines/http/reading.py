@@ -1,7 +1,7 @@
 """Read a server's reply, whole or as server-sent events, within bounds on size and silence."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import aiohttp
@@ -14,11 +14,20 @@ from queue_service.settings.engines import HttpSettings
 
 def parse(data: bytes) -> dict[str, Any]:
     """A JSON object. What strict JSON can't hold is mended, as `strict_json.dumps` does."""
+    return _parse(data, lambda lenient: orjson.loads(strict_json.dumps(lenient)))
+
+
+def parse_chunk(data: bytes) -> dict[str, Any]:
+    """A JSON object, with nothing mended: the other half of a character may be in the next one."""
+    return _parse(data, lambda lenient: lenient)
+
+
+def _parse(data: bytes, mend: Callable[[Any], Any]) -> dict[str, Any]:
     try:
         document = orjson.loads(data)
     except orjson.JSONDecodeError:
         try:
-            document = orjson.loads(strict_json.dumps(strict_json.loads(data)))
+            document = mend(strict_json.loads(data))
         except (ValueError, RecursionError):
             document = None
     if not isinstance(document, dict):

@@ -9,6 +9,7 @@ from typing import Any
 import structlog
 
 from queue_service.bodies import CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.engines.http.assembly import Piece, UnjoinableError
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.http.continuation import Continuation, NoWayOnError
 from queue_service.engines.http.errors import UnavailableError
@@ -50,17 +51,24 @@ async def run(
                 raise
             # Without the message, in which a server may quote the prompt.
             log.info("checkpoint not used", attempt=attempt.id, cause=type(error).__name__)
-    async with aclosing(_from_the_start(client, attempt, extras, resumes=resumes)) as fresh:
-        async for fresh_event in fresh:
-            yield fresh_event
+    try:
+        streamed = _from_the_start(client.run(attempt, extras), bool(attempt.checkpoint), resumes)
+        async with aclosing(streamed):
+            async for fresh_event in streamed:
+                yield fresh_event
+    except UnjoinableError:
+        log.info("asking again without streaming", attempt=attempt.id)
+        reply = client.run(attempt, _extras(dialect, attempt, resumes=False), stream=False)
+        async with aclosing(_from_the_start(reply, owes_restart=True, resumes=False)) as whole:
+            async for fresh_event in whole:
+                yield fresh_event
 
 
 async def _from_the_start(
-    client: HttpClient, attempt: Attempt, extras: Object, *, resumes: bool
+    events: AsyncGenerator[Piece | Answer], owes_restart: bool, resumes: bool
 ) -> AsyncGenerator[Restart | Delta | Answer]:
-    # Only once the server has answered, so that an outage costs no checkpoint.
-    owes_restart = attempt.checkpoint is not None
-    async with aclosing(client.run(attempt, extras)) as events:
+    """A restart waits until the server has answered, so that an outage costs no checkpoint."""
+    async with aclosing(events):
         async for event in events:
             if owes_restart:
                 owes_restart = False

@@ -4,7 +4,7 @@ from typing import Any
 
 from queue_service.bodies import CHAT
 from queue_service.engines import responses
-from queue_service.engines.http.assembly import first_text
+from queue_service.engines.http.replies import first_text
 from queue_service.engines.protocol import Attempt, Delta
 from queue_service.engines.simulated import vocabulary
 from queue_service.engines.simulated.engine import LastDelta

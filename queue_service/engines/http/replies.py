@@ -1,0 +1,122 @@
+"""Check that a server's whole reply answers the request, and give it OpenAI's shape."""
+
+import base64
+from typing import Any
+
+import orjson
+
+from queue_service.bodies import CHAT, EMBEDDINGS
+from queue_service.engines import parameters, responses
+from queue_service.engines.protocol import Answer, Attempt, BadRequestError, PassingError
+
+Object = dict[str, Any]
+
+# What OpenAI gives for a token that is too unlikely to have a figure.
+LOWEST_LOGPROB = -9999.0
+
+_BROKEN_OFF = ("abort", "error", "cancelled", "insufficient_system_resource")
+# For each type of content part, the field of a message that takes its text.
+_PART_FIELDS = {
+    **dict.fromkeys(("text", "output_text"), "content"),
+    **dict.fromkeys(("thinking", "reasoning"), "reasoning"),
+    "refusal": "refusal",
+}
+_FLOAT_BYTES = 4
+
+
+def checked(attempt: Attempt, response: Object) -> Answer:
+    """A whole response, if it is one, under the queue's name for the model."""
+    named = response | {"model": attempt.body.get("model")}
+    if attempt.url == EMBEDDINGS:
+        return Answer(named | {"data": _embeddings(attempt, response.get("data") or [])})
+    reasons = [choice.get("finish_reason") for choice in response.get("choices") or ()]
+    if not reasons or not all(reasons):
+        raise PassingError("The server's reply ended before the answer did.")
+    if any(reason in _BROKEN_OFF for reason in reasons):
+        raise PassingError("The server broke the answer off.")
+    prompts = 1 if attempt.url == CHAT else len(parameters.prompts(attempt.body))
+    choices = _in_order(response["choices"], prompts * (attempt.body.get("n") or 1), "choices")
+    for choice in choices:
+        if attempt.url == CHAT:
+            choice["message"] = normalized(choice["message"])
+        if not isinstance(_text(choice), str):
+            raise PassingError("The server's reply does not have OpenAI's shape.")
+        _mend_logprobs(choice.get("logprobs") or {}, echo=bool(attempt.body.get("echo")))
+    return Answer(responses.head(attempt) | named | {"choices": choices})
+
+
+def first_text(response: Object) -> str:
+    return str(_text((response.get("choices") or [{}])[0]))
+
+
+def normalized(message: Object) -> Object:
+    """A message or a delta with text where OpenAI has text: as `content` and as arguments.
+
+    Content parts that hold no text, such as images, are kept under `content_parts`.
+    """
+    for call in message.get("tool_calls") or ():
+        if isinstance((function := call.get("function") or {}).get("arguments"), dict):
+            function["arguments"] = orjson.dumps(function["arguments"]).decode()
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    plain: Object = message | {"content": None}
+    for part in parts:
+        if field := "content" if isinstance(part, str) else _PART_FIELDS.get(part["type"]):
+            plain[field] = (plain.get(field) or "") + _part_text(part)
+        else:
+            plain.setdefault("content_parts", []).append(part)
+    return plain
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, list):
+        return "".join(map(_part_text, part))
+    return _part_text(part.get("text") or part.get(part["type"]) or part.get("summary") or "")
+
+
+def _text(choice: Object) -> Any:
+    return (choice.get("message") or {}).get("content") or choice.get("text") or ""
+
+
+def _in_order(items: list[Object], wanted: int, kind: str) -> list[Object]:
+    """By their own indexes. Some servers leave out an index of 0, or give it to every item."""
+    if len(items) != wanted:
+        raise PassingError(f"The request needs {wanted} {kind}, and the server gave {len(items)}.")
+    indexes = [item.get("index") or 0 for item in items]
+    if any(indexes) and sorted(indexes) != list(range(wanted)):
+        raise PassingError(f"The server's {kind} are not numbered from 0 to {wanted - 1}.")
+    in_order = sorted(items, key=lambda item: item.get("index") or 0)
+    return [item | {"index": index} for index, item in enumerate(in_order)]
+
+
+def _embeddings(attempt: Attempt, data: list[Object]) -> list[Object]:
+    rows = _in_order(data, len(parameters.prompts(attempt.body)), "embeddings")
+    for vector in (row["embedding"] for row in rows):
+        if not vector or (isinstance(vector, list) and None in vector):
+            raise PassingError("The server's embedding is empty, or holds an infinity or NaN.")
+        if (asked := attempt.body.get("dimensions")) and asked != (given := _length(vector)):
+            message = f"The server ignores `dimensions`: it gave {given} and not {asked}."
+            raise BadRequestError("unsupported_parameter", message)
+    return rows
+
+
+def _length(vector: str | list[float]) -> int:
+    return len(base64.b64decode(vector)) // _FLOAT_BYTES if isinstance(vector, str) else len(vector)
+
+
+def _mend_logprobs(logprobs: Object, *, echo: bool) -> None:
+    """An infinite logprob has become null by now, here or in the server."""
+    for token in (*(logprobs.get("content") or ()), *(logprobs.get("refusal") or ())):
+        for entry in (token, *(token.get("top_logprobs") or ())):
+            entry["logprob"] = _finite(entry.get("logprob"))
+    if figures := logprobs.get("token_logprobs"):
+        # The first token of an echoed prompt rightly has none.
+        figures[int(echo) :] = map(_finite, figures[int(echo) :])
+    for likeliest in filter(None, logprobs.get("top_logprobs") or ()):
+        likeliest.update({token: _finite(figure) for token, figure in likeliest.items()})
+
+
+def _finite(logprob: float | None) -> float:
+    return LOWEST_LOGPROB if logprob is None else logprob
