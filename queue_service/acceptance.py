@@ -75,6 +75,8 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     model = choose_model(envelope.body.get("model"), settings)
     check_webhook(options.webhook, settings)
     _check_media(envelope, settings)
+    if envelope.url == bodies.EMBEDDINGS:
+        _check_token_ids(envelope.body["input"], model, settings)
     is_background = _is_background(envelope, arrival)
     usual_webhook = settings.tenant(arrival.tenant).webhook if is_background else None
     return Request(
@@ -167,6 +169,18 @@ def check_webhook(url: str | None, settings: Settings) -> None:
         raise RefusedError(
             "invalid_request", f"webhook: {addresses.refusal(host)}.", param="webhook"
         )
+
+
+def _check_token_ids(inputs: str | list[Any], model: str, settings: Settings) -> None:
+    """Ids of another tokenizer would give a vector that looks fine and means nothing."""
+    allowed = any(each.allow_token_ids for each in settings.models if each.name == model)
+    if not (isinstance(inputs[0], str) or allowed):
+        message = (
+            f"input: holds token ids, which the model {model!r} may read as other words. Send "
+            "text: with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False. For "
+            "ids of the model's own tokenizer, set `allow_token_ids: true` in its settings."
+        )
+        raise RefusedError("invalid_request", message, param="input")
 
 
 def _check_media(envelope: Envelope, settings: Settings) -> None:

@@ -64,12 +64,12 @@ class ResponseFormat(Open):
 
 
 class _Sampling(Decoding):
-    max_tokens: TokenCount | None = None
     n: int | None = Field(None, ge=1, le=128)
     response_format: ResponseFormat | None = None
 
 
 class ChatParameters(_Sampling):
+    max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
@@ -95,6 +95,8 @@ class ChatParameters(_Sampling):
     chat_template_kwargs: Object | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    include_reasoning: bool | None = None
+    thinking_token_budget: int | None = Field(None, ge=0, le=100_000_000)
 
     @model_validator(mode="after")
     def _refuse_templates(self) -> Self:
@@ -120,10 +122,17 @@ class ChatBody(ChatParameters):
 
 class CompletionBody(_Sampling):
     prompt: Inputs
+    max_tokens: int | None = Field(None, ge=0, le=100_000_000)
     logprobs: int | None = Field(None, ge=0, le=20)
     echo: bool | None = None
     suffix: str | None = None
     best_of: int | None = Field(None, ge=1, le=20)
+
+    @model_validator(mode="after")
+    def _check_output(self) -> Self:
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("`max_tokens` of 0 gives nothing, unless `echo` is true")
+        return self
 
 
 class EmbeddingBody(Body):

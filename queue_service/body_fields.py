@@ -1,9 +1,9 @@
 """The fields that several of OpenAI's bodies share."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from queue_service.limits import MAX_CONTENT_PARTS
 from queue_service.validation import Document
@@ -15,6 +15,7 @@ T = TypeVar("T")
 # Without fail_fast, each bad item of a long list would cost a kilobyte of error.
 Items = Annotated[list[T], Field(fail_fast=True)]
 TokenCount = Annotated[int, Field(ge=1, le=100_000_000)]
+TokenLimit = Annotated[int, Field(ge=-1, le=100_000_000)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[Items[TokenId], Field(min_length=1)]
 Text = Annotated[str, Field(min_length=1)]
@@ -32,6 +33,12 @@ LogitBias = Annotated[
 ]
 
 
+def _refuse_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("must be the number of tokens to keep, or -1 for as many as fit")
+    return count
+
+
 class Strict(Document):
     model_config = ConfigDict(strict=True)
     key_kind: ClassVar[str] = "field"
@@ -47,10 +54,14 @@ class Body(Strict):
     model: str | None = None
     user: str | None = None
 
+    # Beyond OpenAI, as vLLM spells them.
+    truncate_prompt_tokens: Annotated[TokenLimit, AfterValidator(_refuse_zero)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
+
 
 class Decoding(Body):
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     stop: Stop | Annotated[Items[Stop], Field(max_length=16)] | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     presence_penalty: float | None = Field(None, ge=-2, le=2)
@@ -67,6 +78,10 @@ class Decoding(Body):
     ignore_eos: bool | None = None
     stop_token_ids: Items[TokenId] | None = Field(None, max_length=64)
     skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    bad_words: Items[Stop] | None = Field(None, max_length=128)
+    allowed_token_ids: Annotated[TokenIds, Field(max_length=1024)] | None = None
     structured_outputs: Object | None = None
 
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_va
 
 from queue_service import bodies, strict_json, wording
 from queue_service.limits import MAX_METADATA_BYTES, MAX_METADATA_KEYS, MAX_REQUEST_BYTES
-from queue_service.validation import describe, locate
+from queue_service.validation import describe, locate, main_fault
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -175,6 +175,7 @@ def _with_integers(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parse_flat(document: dict[str, Any]) -> Envelope:
+    _refuse_misplaced(document, FlatEnvelope, "A flat request is a chat")
     options = check_fields(FlatEnvelope, document)
     body = {key: value for key, value in document.items() if key not in _NOT_IN_BODY}
     if options.prompt is not None:
@@ -188,11 +189,35 @@ def _parse_nested(document: dict[str, Any]) -> Envelope:
         message = f"url: {wording.quoted(nested.url)} is not one of {', '.join(bodies.BODIES)}."
         raise RefusedError("invalid_request", message, param="url")
     given = _with_integers(nested.body)
+    if nested.url != bodies.RESPONSES:  # It has its own advice on chat's fields.
+        _refuse_misplaced(given, bodies.BODIES[nested.url], f"This request is for {nested.url}")
     check_fields(bodies.BODIES[nested.url], given, within="body")
     body = {key: value for key, value in given.items() if key not in _NOT_FOR_ENGINES}
     if nested.url == bodies.RESPONSES and nested.metadata is None and body.get("metadata"):
         nested = check_fields(NestedEnvelope, document | {"metadata": body["metadata"]})
     return Envelope(nested.url, body, nested)
+
+
+def _refuse_misplaced(fields: dict[str, Any], model: type[BaseModel], situation: str) -> None:
+    """Say where a field belongs that is spelt right, but that `model` doesn't have."""
+    for name in fields:
+        if name in model.__pydantic_fields__:
+            continue
+        if name in _NESTED_KEYS and model is FlatEnvelope:
+            advice = f"`{name}` belongs to the nested spelling, which has the prompt inside `body`."
+        elif name in Options.model_fields:
+            advice = f"`{name}` goes beside `body`, and not inside it."
+        elif urls := [url for url in bodies.BODIES if _takes(url, name)]:
+            spelling = f'{{"url": "{urls[0]}", "body": {{"{name}": …}}}}'
+            advice = f"{situation}, and `{name}` is for {' or '.join(urls)}. Write {spelling}."
+        else:
+            return
+        raise RefusedError("invalid_request", advice)
+
+
+def _takes(url: str, name: str) -> bool:
+    field = bodies.BODIES[url].model_fields.get(name)
+    return field is not None and field.annotation is not type(None)
 
 
 def check_fields(
@@ -201,9 +226,7 @@ def check_fields(
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        # Of a union's complaints, the deepest is about the member that the sender meant.
-        fault = max(error.errors(include_url=False), key=lambda fault: len(fault["loc"]))
-        whole = document
+        fault, whole = main_fault(error), document
         if within is not None:
             whole, fault["loc"] = {within: document}, (within, *fault["loc"])
         raise RefusedError(

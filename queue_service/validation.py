@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from queue_service import wording
@@ -26,6 +26,19 @@ class Document(BaseModel):
                         raise ValueError(f"{name} needs a space after its colon")
                     raise ValueError(wording.unknown(cls.key_kind, key, cls.model_fields))
         return data
+
+
+def main_fault(error: ValidationError) -> ErrorDetails:
+    """The one to tell. Each member of a union complains, and only one is what the sender meant.
+
+    That is one whose type fits, or else the one that got furthest into the value.
+    """
+
+    def progress(fault: ErrorDetails) -> tuple[bool, int, list[int]]:
+        places = [step for step in fault["loc"] if isinstance(step, int)]
+        return not fault["type"].endswith("_type"), len(fault["loc"]), places
+
+    return max(error.errors(include_url=False), key=progress)
 
 
 def locate(error: ErrorDetails, document: Any) -> str:

@@ -32,6 +32,10 @@ def with_parts(count):
     return {"role": "user", "content": [{"type": "text", "text": "a"}] * count}
 
 
+def embeddings(inputs, **fields):
+    return {"url": "/v1/embeddings", "body": {"input": inputs, **fields}}
+
+
 def with_image(url):
     return {
         "messages": [
@@ -78,6 +82,22 @@ def with_image(url):
             "body: Unknown field 'inputs'. Did you",
         ),
         ({"url": "/v1/completions", "body": {"prompt": [1, -1]}}, "body.prompt"),
+        (embeddings(["a"] * 2049), "body.input: List should have at most 2048 items"),
+        (embeddings([[1]] * 2049), "body.input: List should have at most 2048 items"),
+        (embeddings(["a", "b", 3]), "body.input[2]: Input should be a valid string"),
+        (embeddings(["a", ""]), "body.input[1]: String should have at least 1 character"),
+        (embeddings([]), "body.input: List should have at least 1 item"),
+        (embeddings([[9906, 1917]]), "check_embedding_ctx_length=False"),
+        (embeddings([9906, 1917]), "check_embedding_ctx_length=False"),
+        ({"prompt": "a", "stop": ["x"] * 17}, "stop: List should have at most 16 items"),
+        ({"prompt": "a", "stop": ""}, "stop: String should have at least 1 character"),
+        ({"prompt": "a", "truncate_prompt_tokens": 0}, "the number of tokens to keep"),
+        ({"url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 0}}, "`echo`"),
+        ({"input": "a"}, "is a chat, and `input` is for /v1/embeddings or /v1/responses"),
+        ({"prompt": "a", "echo": True}, '`echo` is for /v1/completions. Write {"url"'),
+        ({"body": {"prompt": "a"}}, "`prompt` is for /v1/completions. Write"),
+        ({"url": "/v1/completions", "prompt": "a"}, "`url` belongs to the nested spelling"),
+        (embeddings("a", priority=1), "`priority` goes beside `body`"),
         (with_image("http://other.example/a.png"), "media_hosts"),
         (with_image("http://media.example@other.example/a.png"), "media_hosts"),
         (with_image("file:///etc/hostname"), "media_hosts"),
@@ -127,6 +147,11 @@ def test_media_can_be_inline_or_on_a_listed_host(url):
 @pytest.mark.parametrize(("tenant", "granted"), [("default", 9), ("a", 3), ("unlisted", 0)])
 def test_priority_is_capped_for_each_tenant(tenant, granted):
     assert accept({"prompt": "a", "priority": 9}, arrival(tenant), SETTINGS).priority == granted
+
+
+def test_a_model_may_allow_token_ids_as_input():
+    allowing = parse_settings({"models": [simulated() | {"allow_token_ids": True}]})
+    assert b"[[7,8]]" in accept(embeddings([[7, 8]]), arrival(), allowing).body
 
 
 def test_several_models_need_a_choice():

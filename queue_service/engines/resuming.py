@@ -9,6 +9,8 @@ from queue_service.engines.parameters import Body
 _MUST_BE_NEUTRAL = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "n", "best_of"),
     *("tools", "functions", "web_search_options", "logprobs", "top_logprobs", "echo", "suffix"),
+    *("bad_words", "allowed_token_ids", "include_stop_str_in_output", "include_reasoning"),
+    *("spaces_between_special_tokens", "thinking_token_budget"),
 )
 # Some servers tell a part's kind by its keys, whatever its type says.
 _TEXT_PART_KEYS = {"type", "text", "cache_control"}

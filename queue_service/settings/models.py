@@ -36,6 +36,8 @@ class ModelSettings(Document):
     prompt_format: PromptFormat | None = None
     stop: list[Stop | Annotated[TokenId, Field(strict=True)]] = Field([], max_length=MAX_STOPS)
     """Texts and token ids that end every answer, beside a request's own."""
+    allow_token_ids: bool = False
+    """Whether an embedding's input may be token ids. They must be of this model's tokenizer."""
 
     @field_validator("stop", mode="before")
     @classmethod

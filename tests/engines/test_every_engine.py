@@ -124,6 +124,35 @@ async def test_a_prompt_may_be_token_ids(engine):
     assert response["usage"]["prompt_tokens"] == 3
 
 
+async def test_a_top_p_of_zero_takes_the_likeliest_token(engine):
+    options = {"prompt": "Tell a story.", "max_tokens": 8}
+    greedy = text(await answer(engine, chat(temperature=0, **options)))
+    assert text(await answer(engine, chat(top_p=0, temperature=2, **options))) == greedy
+
+
+async def test_an_echo_may_be_all_of_the_answer(engine):
+    response = await answer(engine, completion("Once upon a time", max_tokens=0, echo=True))
+    assert (text(response), response["usage"]["completion_tokens"]) == ("Once upon a time", 0)
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(8, 8), (-1, CONTEXT - 2)])
+async def test_a_truncated_prompt_keeps_its_end(engine, limit, kept):
+    options = {"truncate_prompt_tokens": limit, "max_tokens": 2, "temperature": 0}
+    end = " one two" * (CONTEXT if limit == -1 else 8)
+    first = await answer(engine, completion("Cats" + end, **options))
+    assert first["usage"]["prompt_tokens"] == kept
+    if limit != -1:
+        assert text(first) == text(await answer(engine, completion("Dogs" + end, **options)))
+
+
+async def test_a_truncated_input_keeps_its_start(embedder):
+    inputs = ["one two " * 9 + end * CONTEXT for end in ("cats ", "dogs ")]
+    response = await answer(embedder, embedding(inputs, truncate_prompt_tokens=8))
+    first, second = (row["embedding"] for row in response["data"])
+    assert first == pytest.approx(second, abs=1e-3)
+    assert response["usage"]["prompt_tokens"] == 16
+
+
 async def test_a_stop_string_ends_the_answer_and_is_left_out(engine):
     options = {"prompt": "Why is the sky blue?", "max_tokens": 8, "temperature": 0}
     whole = text(await answer(engine, chat(**options)))

@@ -24,7 +24,9 @@ from tests.settings.test_model_files import RAYLLM
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 FUNCTION = {"name": "f", "parameters": {"type": "object"}}
+TRUNCATION = {"truncate_prompt_tokens": 8, "truncation_side": "left"}
 DECODING = {
+    **TRUNCATION,
     "user": "u",
     "temperature": 0.5,
     "top_p": 0.5,
@@ -45,6 +47,10 @@ DECODING = {
     "stop_token_ids": [1],
     "model": "ours",
     "skip_special_tokens": False,
+    "spaces_between_special_tokens": False,
+    "include_stop_str_in_output": True,
+    "bad_words": ["no"],
+    "allowed_token_ids": [1, 2],
     "response_format": {"type": "json_object"},
     "structured_outputs": {"choice": ["a"]},
 }
@@ -76,10 +82,13 @@ EVERY_PARAMETER = {
         "chat_template_kwargs": {"a": 1},
         "add_generation_prompt": False,
         "continue_final_message": True,
+        "include_reasoning": False,
+        "thinking_token_budget": 8,
     },
     COMPLETIONS: DECODING
     | {"prompt": "A", "logprobs": 2, "echo": True, "suffix": "Z", "best_of": 2},
     EMBEDDINGS: {
+        **TRUNCATION,
         "model": "ours",
         "user": "u",
         "input": [[1, 2]],

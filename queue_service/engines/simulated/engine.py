@@ -75,7 +75,8 @@ class SimulatedEngine:
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         self._check_alive()
-        prompts, given = prompt_texts(attempt.body), attempt.checkpoint or NOTHING_YET
+        prompts = prompt_texts(attempt.body, self._args)
+        given = attempt.checkpoint or NOTHING_YET
         if attempt.checkpoint and not is_resumable(attempt.url, attempt.body):
             given = NOTHING_YET
             yield Restart()
@@ -120,7 +121,8 @@ class SimulatedEngine:
     ) -> AsyncGenerator[_Step]:
         steps = list(self._script(attempt, given))
         seconds, length, *_ = steps[-1]
-        context = max(map(count_tokens, prompt_texts(attempt.body))) + len(given.token_ids)
+        prompts = prompt_texts(attempt.body, self._args)
+        context = max(map(count_tokens, prompts)) + len(given.token_ids)
         # An embedding may fill the context, and its one step needs no further place.
         context = min(context, self._args.longest_request - max(length, 1))
         sequence = Sequence(context, length, seconds - length * self._args.token_seconds)
@@ -142,7 +144,7 @@ class SimulatedEngine:
 
     def _script(self, attempt: Attempt, given: Checkpoint) -> Iterator[_Step]:
         self._check_alive()
-        self._inject_faults(prompts := prompt_texts(attempt.body))
+        self._inject_faults(prompts := prompt_texts(attempt.body, self._args))
         if attempt.url == EMBEDDINGS:
             return self._embed(attempt, prompts)
         return self._generate(attempt, prompts, given)

@@ -15,6 +15,7 @@ from queue_service.engines.simulated.vocabulary import (
     WORDS,
     count_tokens,
     decode,
+    encode,
     spell_words,
 )
 from queue_service.settings.engines import SimulatedArgs
@@ -36,13 +37,18 @@ def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
 
     A flat `{"prompt": …}` gives the same as a chat with that one message.
     """
-    return generate(prompt_texts(body)[0], body, args).choice.text
+    return generate(prompt_texts(body, args)[0], body, args).choice.text
 
 
-def prompt_texts(body: Body) -> list[str]:
+def prompt_texts(body: Body, args: SimulatedArgs = _DEFAULTS) -> list[str]:
     if "messages" in body:
-        return ["\n".join(map(parameters.message_text, body["messages"]))]
-    return [p if isinstance(p, str) else decode(p) for p in parameters.prompts(body)]
+        texts = ["\n".join(map(parameters.message_text, body["messages"]))]
+    else:
+        texts = [p if isinstance(p, str) else decode(p) for p in parameters.prompts(body)]
+    if limit := parameters.prompt_limit(body, args.longest_request):
+        side = parameters.truncation_side(body)
+        return [decode(parameters.truncated(encode(text), limit, side)) for text in texts]
+    return texts
 
 
 def generate(
@@ -63,7 +69,8 @@ def generate(
         at, stop = found
         text, reason = text[:at], "stop"
         del token_ids[math.ceil((at + len(stop)) / WORD_LENGTH) :]
-    return Output(token_ids, Choice(given.text + text[len(given.text) :], reason, len(token_ids)))
+    text = (prompt if body.get("echo") else "") + given.text + text[len(given.text) :]
+    return Output(token_ids, Choice(text, reason, len(token_ids)))
 
 
 def embed(prompt: str, body: Body, args: SimulatedArgs) -> list[float]:

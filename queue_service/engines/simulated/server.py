@@ -140,7 +140,8 @@ def _attempt(url: str, body: Object, model: str) -> Attempt:
         raise BadRequestError("invalid_request", describe(error.errors()[0], body)) from None
     body["model"] = body.get("model") or model
     if url == COMPLETIONS:
-        body["max_tokens"] = (body.get("max_tokens") or COMPLETION_MAX_TOKENS) + len(answered)
+        asked = body.get("max_tokens")
+        body["max_tokens"] = (COMPLETION_MAX_TOKENS if asked is None else asked) + len(answered)
     attempt = Attempt(uuid.uuid4().hex, tenant, url, body)
     if not answered:
         return attempt

@@ -80,7 +80,7 @@ class Embedder:
         inputs = parameters.prompts(body)
         if self._pooling.lower_case:
             inputs = [text.lower() if isinstance(text, str) else text for text in inputs]
-        return [self._prompts.encode(text, self._context) for text in inputs]
+        return [self._prompts.encode(text, body, self._context) for text in inputs]
 
     async def _take_turn(self, rows: Rows) -> Vectors:
         self.check_alive()

@@ -62,10 +62,13 @@ class Generator:
         # One after the other, since an attempt holds one slot.
         for prompt, limit in prompts:
             output = resumed or self._new_output(attempt, prompt, limit)
+            echo = self._echo(attempt.body, prompt)
+            if echo and not choices:
+                yield Delta(echo)
             async with aclosing(self._complete(attempt, prompt, output)) as deltas:
                 async for delta in deltas:
                     yield Delta("") if choices else delta
-            choices.append(output.choice())
+            choices.append(output.choice()._replace(text=echo + output.text))
         yield responses.generation(attempt, choices, sum(len(prompt) for prompt, _ in prompts))
 
     def check_alive(self) -> None:
@@ -81,8 +84,12 @@ class Generator:
         if attempt.url == CHAT:
             prompts = [self._prompts.encode_chat(body, context)]
         else:
-            prompts = [self._prompts.encode(p, context) for p in parameters.prompts(body)]
+            prompts = [self._prompts.encode(p, body, context) for p in parameters.prompts(body)]
         return [(prompt, parameters.output_limit(body, len(prompt), context)) for prompt in prompts]
+
+    def _echo(self, body: Body, prompt: list[int]) -> str:
+        skip_special = body.get("skip_special_tokens") is not False
+        return self._prompts.decode(prompt, skip_special=skip_special) if body.get("echo") else ""
 
     def _replay(
         self, attempt: Attempt, checkpoint: Checkpoint, prompt: list[int], limit: int

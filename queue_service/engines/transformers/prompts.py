@@ -41,8 +41,16 @@ class Prompts:
         self._backend.no_truncation()
         self._backend.no_padding()
 
-    def encode(self, prompt: Prompt, context: int, *, add_special: bool = True) -> list[int]:
-        ids = self._tokenize(prompt, context, add_special) if isinstance(prompt, str) else prompt
+    def encode(
+        self, prompt: Prompt, body: Body, context: int, *, add_special: bool = True
+    ) -> list[int]:
+        limit, side = parameters.prompt_limit(body, context), parameters.truncation_side(body)
+        if not isinstance(prompt, str):
+            ids = parameters.truncated(prompt, limit, side)
+        elif limit:
+            ids = self._tokenize_part(prompt, min(limit, context + 1), side, add_special)
+        else:
+            ids = self._tokenize(prompt, context, add_special)
         if len(ids) > context:
             raise parameters.too_long(len(ids), context)
         if not ids:
@@ -53,7 +61,7 @@ class Prompts:
         return ids
 
     def encode_chat(self, body: Body, context: int) -> list[int]:
-        return self.encode(self._render(body), context, add_special=self._chat_needs_special)
+        return self.encode(self._render(body), body, context, add_special=self._chat_needs_special)
 
     def decode(self, ids: list[int], *, skip_special: bool) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special))
@@ -69,6 +77,22 @@ class Prompts:
             if len(encoding) > context + _CUT_SLACK:
                 raise parameters.too_long(f"more than {len(encoding) - _CUT_SLACK}", context)
             cut *= 4
+
+    def _tokenize_part(self, text: str, limit: int, side: str, add_special: bool) -> list[int]:
+        """At most `limit` tokens, with the special ones, from as little of the text as it takes."""
+        room = limit - (self._backend.num_special_tokens_to_add(False) if add_special else 0)
+        if room < 1:
+            message = f"truncate_prompt_tokens of {limit} leaves room only for special tokens."
+            raise BadRequestError("invalid_request", message)
+        cut = _FIRST_CUT
+        while True:
+            part = parameters.truncated(text, cut, side)
+            (encoding,) = self._backend.encode_batch_fast([part], False, False)
+            if cut >= len(text) or len(encoding) > room + _CUT_SLACK:
+                break
+            cut *= 4
+        encoding.truncate(room, direction=side)
+        return list(self._backend.post_process(encoding, None, add_special).ids)
 
     def _render(self, body: Body) -> str:
         if not self._tokenizer.chat_template:

@@ -31,10 +31,10 @@ class Sampling:
 
     @classmethod
     def of(cls, body: Body) -> Self:
-        temperature, seed = body.get("temperature"), body.get("seed")
+        temperature, top_p, seed = body.get("temperature"), body.get("top_p"), body.get("seed")
         return cls(
             temperature=1.0 if temperature is None else temperature,
-            top_p=body.get("top_p") or 1.0,
+            top_p=1.0 if top_p is None else top_p,
             top_k=max(0, body.get("top_k") or 0),
             min_p=body.get("min_p") or 0.0,
             seed=secrets.randbits(63) if seed is None else seed,

@@ -7,6 +7,7 @@ _HONOURED = {
     *("model", "messages", "prompt", "max_tokens", "max_completion_tokens", "stop", "ignore_eos"),
     *("temperature", "top_p", "top_k", "min_p", "seed", "stop_token_ids", "skip_special_tokens"),
     *("chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+    *("truncate_prompt_tokens", "truncation_side", "echo"),
 }
 _NO_EFFECT_ON_THE_ANSWER = {
     *("user", "store", "metadata", "stream", "stream_options", "service_tier", "prediction"),
