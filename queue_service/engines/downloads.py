@@ -43,7 +43,10 @@ async def provide(
 
 
 async def _ask_child(wanted: Wanted, *, is_watched: bool) -> Weights | float:
-    quiet = {} if is_watched else {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    # The hub's client would log each of its retries, before our one message.
+    quiet = {"HF_HUB_VERBOSITY": os.environ.get("HF_HUB_VERBOSITY", "error")}
+    if not (is_watched and sys.stderr.isatty()):
+        quiet["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     # Not asyncio's own: under uvloop, that forks a process which may have Ray's threads.
     child = subprocess.Popen(  # noqa: ASYNC220
         [sys.executable, "-P", "-m", __name__],

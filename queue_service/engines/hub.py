@@ -1,11 +1,13 @@
 """Download weights from the hub, once a node. Only a process of its own may use this."""
 
+import errno
 import json
 import os
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +18,12 @@ from huggingface_hub import constants
 from queue_service.backoff import backoff
 from queue_service.engines import weights
 from queue_service.engines.http.errors import retry_seconds
+from queue_service.engines.hub_files import download_by_name, http_error
 from queue_service.engines.weights import Wanted, Weights, WeightsError
 
 FIRST_PAUSE_SECONDS, LONGEST_BACKOFF_SECONDS, LONGEST_PAUSE_SECONDS = 1, 300, 3600
 _SILENT_SECONDS = 60
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 # The hub's own header, as in `"api";r=0;t=55`: none remain, for 55 seconds.
 _RESET = re.compile(r"\br=0\s*;\s*t=(\d{1,9})")
 # A mirror's user and password, a signed URL's query, and a token in a header that was refused.
@@ -70,40 +74,61 @@ class Pause:
 
 def fetch(wanted: Wanted) -> Weights | float:
     """The weights, or the seconds for which the hub wants to be left alone."""
+    cache = Path(wanted.cache or constants.HF_HUB_CACHE).expanduser()
+    folder, repository = cache / ".locks/queue-service", wanted.name.replace("/", "--")
+    pause = Pause(folder)
     try:
-        cache = Path(wanted.cache or constants.HF_HUB_CACHE).expanduser()
-        folder, repository = cache / ".locks/queue-service", wanted.name.replace("/", "--")
         folder.mkdir(parents=True, exist_ok=True)
-        pause = Pause(folder)
         _obey(pause)
         # The kernel frees this lock when its holder dies. The parent bounds the wait.
         with FileLock(folder / f"{repository}.lock"):
             _sweep(cache, f"models--{repository}")
-            return weights.find(wanted) or _download(wanted, pause)
+            found = weights.find(wanted) or _download(wanted)
+        pause.forget()
+        return found
     except WeightsError:
         raise
+    except LimitedError:
+        return pause.seconds_left
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
-        cause = _CREDENTIALS.sub("…", " ".join(str(error).split()))[:400]
-        raise WeightsError(
-            f"Can't download the weights {wanted.name!r}. Check the name, the revision and the "
-            "network, and set HF_TOKEN for a gated or private model. The cause: "
-            f"{cause or type(error).__name__}"
-        ) from error
+        explained = _CREDENTIALS.sub("…", " ".join(_explain(error).split()))
+        raise WeightsError(f"Can't download the weights {wanted.name!r}. {explained}") from error
 
 
-def _download(wanted: Wanted, pause: Pause) -> Weights | float:
+def _download(wanted: Wanted) -> Weights:
     try:
         # The small files first: they fix the commit, and an index tells if all shards have come.
         folder = weights.snapshot(wanted, wanted.revision, offline=False)
-        found = None
         for pattern in wanted.formats:
             weights.snapshot(wanted, folder.name, pattern, offline=False)
             if found := weights.whole(folder, pattern):
-                break
+                return found
     except LimitedError:
-        return pause.seconds_left
-    pause.forget()
-    return found or Weights(str(folder), folder.name, is_from_hub=True)
+        raise
+    except Exception:
+        return download_by_name(wanted)
+    # With no list of files, the hub's client gives whatever the cache has, and no error.
+    if wanted.formats and (folder / "config.json").exists():
+        return download_by_name(replace(wanted, revision=folder.name))
+    return Weights(str(folder), folder.name, is_from_hub=True)
+
+
+def _explain(error: BaseException) -> str:
+    """The cause, and what to do about it."""
+    if reply := http_error(error):
+        status = reply.response.status_code
+        cure = "Try again later, or set HF_ENDPOINT to another mirror."
+        if status in (401, 403, 404):
+            cure = "Check the name and the revision. A gated or private model needs HF_TOKEN."
+        return f"The hub answered {status} for {reply.response.url}. {cure}"
+    if error.__cause__:
+        return _explain(error.__cause__)
+    cause = f"{type(error).__name__}: {error}".rstrip(".: ")
+    if constants.HF_HUB_OFFLINE:
+        return "They are not in the cache, and HF_HUB_OFFLINE is set. Unset it for one start."
+    if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        return f"{cause}. Make room in the cache, or set HF_HOME to a folder that you can write to."
+    return f"{cause}. Check the network, and that {constants.ENDPOINT} can be reached."
 
 
 def _obey(pause: Pause) -> None:

@@ -13,6 +13,8 @@ FORMATS = ("model*.safetensors", "pytorch_model*.bin")
 # Subfolders hold exports such as ONNX, but for sentence-transformers' own, such as 1_Pooling.
 _EXPORTS = ["[!0-9]*/*"]
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+_TOKENIZERS = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 _SAMPLES, _SAMPLE_BYTES, _MOST_FILES = 16, 4096, 4096
 _WHOLE_BYTES = 1 << 20
 
@@ -112,7 +114,10 @@ def whole(folder: Path, pattern: str) -> Weights | None:
 def _cached(wanted: Wanted) -> Weights | None:
     for pattern in wanted.formats:
         try:
-            if found := whole(snapshot(wanted, wanted.revision, pattern, offline=True), pattern):
+            folder = snapshot(wanted, wanted.revision, pattern, offline=True)
+            # Another program may have fetched the model, and not its tokenizer.
+            has_tokenizer = any(any(folder.glob(name)) for name in _TOKENIZERS)
+            if has_tokenizer and (found := whole(folder, pattern)):
                 return found
         except (OSError, ValueError):
             continue

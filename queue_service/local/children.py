@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -19,6 +20,8 @@ from queue_service.local.processes import Run
 
 POLL_SECONDS = 0.1
 TAIL_LINES = 15
+_TAIL_BYTES = 1 << 15
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 JANITOR = "janitor"
 # -P keeps the working directory off the import path, where a user's folders could shadow ours.
 PYTHON = (sys.executable, "-P")
@@ -69,21 +72,28 @@ class Children:
 
     async def run(self, name: str, command: Command, failure: str) -> None:
         """Run a command to its end. `failure` opens the error if it fails."""
+        if not await self.succeeds(name, command):
+            raise StackError(self.explain(name, failure))
+
+    async def succeeds(self, name: str, command: Command) -> bool:
         child = self.spawn(name, command)
         await until(lambda: child.poll() is not None)
-        if child.returncode != 0:
-            raise StackError(self.explain(name, failure))
+        return child.returncode == 0
 
     def explain(self, name: str, failure: str) -> str:
         """`failure`, and the last that the child wrote."""
+        quoted = "".join(f"\n  {line}" for line in self.output(name)[-TAIL_LINES:])
+        return f"{failure} From {self.folder.log(name)}:{quoted}" if quoted else failure
+
+    def output(self, name: str) -> list[str]:
+        """The lines at the end of a child's log, as plain text."""
         path = self.folder.log(name)
         with path.open("rb") as log:
-            log.seek(max(self._log_starts[name], path.stat().st_size - 8192))
-            lines = log.read().decode(errors="replace").splitlines()
+            log.seek(max(self._log_starts[name], path.stat().st_size - _TAIL_BYTES))
+            lines = _COLOUR.sub("", log.read().decode(errors="replace")).splitlines()
         # Java's stack frames would crowd out the message above them.
-        tail = [line for line in lines if line.strip() and not line.startswith("\tat ")]
-        quoted = "".join(f"\n  {wording.printable(line)}" for line in tail[-TAIL_LINES:])
-        return f"{failure} From {path}:{quoted}" if quoted else failure
+        kept = [line for line in lines if line.strip() and not line.startswith("\tat ")]
+        return [wording.printable(line) for line in kept]
 
     def pids(self, name: str) -> set[int]:
         return {process.pid for process in self._run.members(name)}

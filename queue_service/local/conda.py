@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from queue_service.local import say
+from queue_service.local import StackError, say
 from queue_service.local.children import PYTHON, Children, Command
 from queue_service.local.folder import cache_folder
 
@@ -33,9 +33,10 @@ async def provide(children: Children, spec: str, otherwise: str) -> Path:
     prefix = prefix_of(spec)
     if not (prefix / COMPLETE).exists():
         say(f"Downloading {spec} from conda-forge into {prefix}")
-        failure = f"Can't download {spec}. Check the network, or install {otherwise}."
-        command = Command([*PYTHON, "-m", __name__, spec])
-        await children.run(f"install-{prefix.name}", command, failure)
+        name = f"install-{prefix.name}"
+        if not await children.succeeds(name, Command([*PYTHON, "-m", __name__, spec])):
+            failure = f"Can't download {spec}. Check the network, or install {otherwise}."
+            raise StackError("\n  ".join([f"{failure} The cause:", *children.output(name)]))
     return prefix
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import filelock
 
-from queue_service.local import conda, say
+from queue_service.local import StackError, conda, say
 from queue_service.local.children import Children, Command
 from queue_service.local.folder import cache_folder
 
@@ -70,8 +70,19 @@ async def _download(children: Children, java: Path, jars: Path) -> None:
             env={**JAVA_ENV, "JAVA_HOME": _property(java, "java.home")},
             cwd=project,
         )
-        await children.run("install-kafka", command, "Maven can't download Kafka.")
+        if not await children.succeeds("install-kafka", command):
+            raise StackError(_explain(children.output("install-kafka")))
         (project / "jars").rename(jars)
+
+
+def _explain(output: list[str]) -> str:
+    """Maven's first error has the cause. The rest is advice on Maven's own flags."""
+    errors = [line.removeprefix("[ERROR]") for line in output if line.startswith("[ERROR]")]
+    cause = "\n  ".join(errors[:1] or output).partition(" -> [Help")[0].strip()
+    return (
+        "Can't download Kafka with Maven. Check the network. Behind a proxy or a mirror, name it "
+        f"in ~/.m2/settings.xml. The cause:\n  {cause}"
+    )
 
 
 def _major_version(java: str) -> int:

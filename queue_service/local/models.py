@@ -14,6 +14,7 @@ WATCH_SECONDS = 5
 # A replica that Ray can't place says nothing, so only time tells. A missing GPU is the usual cause.
 ACCELERATOR_SECONDS, PLACING_SECONDS = 30, 180
 READY, STARTING = "is ready", "is starting"
+NO_WEIGHTS = "can't run without its weights"
 IDLE = "is idle, and starts with its next request"
 
 
@@ -26,13 +27,13 @@ class ModelWatch:
         self._owed = {model.name for model in settings.models if model.replicas.initial}
         self._wanted_since: dict[str, tuple[int, float]] = {}
         self.any_ready = False
+        self.without_weights: set[str] = set()
+        """The models whose download has failed, which the user has been told of."""
         self._states: dict[str, str] = {}
 
     @property
-    def troubles(self) -> list[str]:
-        return [
-            _sentence(*entry) for entry in self._states.items() if entry[1] not in (READY, IDLE)
-        ]
+    def has_trouble(self) -> bool:
+        return any(state not in (READY, IDLE) for state in self._states.values())
 
     async def look(self, pids: Collection[int] | None = None) -> bool:
         """Show what has changed. True if each model is ready, or has said why it is not.
@@ -65,9 +66,11 @@ class ModelWatch:
             return STARTING if model["name"] in self._owed and waited < PLACING_SECONDS else IDLE
         self._owed.discard(model["name"])
         if desired and states.count("ready") >= desired:
+            self.without_weights.discard(model["name"])
             return READY
         if errors := [replica["error"] for replica in replicas if replica["error"]]:
-            return f"can't run: {errors[0]}"
+            is_told = model["name"] in self.without_weights and "weights" in errors[0]
+            return NO_WEIGHTS if is_told else f"can't run: {errors[0]}"
         patience = ACCELERATOR_SECONDS if model["name"] in self._accelerated else PLACING_SECONDS
         # The plan of a killed run lacks a model that has been added since.
         is_wanted = desired or (model["name"] in self._kept and not model["blocked_reason"])

@@ -10,6 +10,7 @@ from typing import Any
 
 from queue_service.local import StackError, configuration, say, supervisor
 from queue_service.local.children import Children, Command
+from queue_service.local.downloads import download_programs, download_weights
 from queue_service.local.folder import write_private
 from queue_service.local.kafka import Kafka
 from queue_service.local.models import ModelWatch
@@ -17,7 +18,6 @@ from queue_service.local.own_key import provide_own_key
 from queue_service.local.postgres import Postgres
 from queue_service.local.ray_head import RayHead
 from queue_service.local.services import Api, Workers, service_command
-from queue_service.local.weights import provide_weights
 from queue_service.settings import Settings
 from queue_service.settings.kafka import PLAIN_TEXT
 
@@ -54,9 +54,12 @@ class Parts:
         """Start each part as soon as what it needs is there, and wait for the models."""
         say(f"Starting Kafka, Postgres and Ray, with their data in {self._children.folder.path}")
         async with asyncio.TaskGroup() as group:
-            storage = group.create_task(self.start_storage())
             ray = group.create_task(self.ray.start())
             weights = group.create_task(self._fetch_weights())
+            if missing := await download_programs(self._children, self._children.folder):
+                await weights
+                raise StackError(f"Can't start without {' and '.join(missing)}.")
+            storage = group.create_task(self.start_storage())
             group.create_task(_after([storage], self.api.start))
             group.create_task(_after([storage, ray, weights], self.workers.start))
         await self._wait_for_models()
@@ -98,10 +101,10 @@ class Parts:
         say("Starting the API and the workers")
 
     async def _fetch_weights(self) -> None:
-        try:
-            await provide_weights(self._children, self._settings, self._settings_file, patience=30)
-        except StackError as error:
-            say(str(error))  # The other models can run, and this one's replicas will try again.
+        """Where that fails, the other models can run, and this one's replicas try again."""
+        self.models.without_weights.update(
+            await download_weights(self._children, self._settings, self._settings_file, patience=30)
+        )
 
     async def _wait_for_models(self) -> None:
         """For as long as they take to load, while all else is well."""

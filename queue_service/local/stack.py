@@ -13,13 +13,11 @@ import psutil
 
 from queue_service.local import StackError, configuration, ports, say
 from queue_service.local.children import POLL_SECONDS, Children, children_of
+from queue_service.local.downloads import download_programs, download_weights
 from queue_service.local.folder import DataFolder, FolderInUseError
 from queue_service.local.interrupts import Interrupts
-from queue_service.local.kafka import provide_kafka
 from queue_service.local.own_key import read_own_key
 from queue_service.local.parts import Parts
-from queue_service.local.postgres_programs import provide_postgres
-from queue_service.local.weights import provide_weights
 from queue_service.settings import Settings
 
 SECOND_SIGNAL = "Stopping. A second Ctrl-C skips the wait for running requests."
@@ -47,10 +45,12 @@ def prepare(config: Path | None, data_dir: Path | None) -> None:
 
     async def work(children: Children) -> None:
         settings_file = configuration.write(settings, children.folder)
-        async with asyncio.TaskGroup() as group:
-            group.create_task(provide_kafka(children))
-            group.create_task(provide_postgres(children, DataFolder(data_dir)))
-            group.create_task(provide_weights(children, settings, settings_file))
+        programs, models = await asyncio.gather(
+            download_programs(children, DataFolder(data_dir)),
+            download_weights(children, settings, settings_file),
+        )
+        if missing := [*programs, *(f"the weights of {name!r}" for name in models)]:
+            raise StackError(f"Still missing: {', '.join(missing)}. The rest is downloaded.")
 
     with (
         interrupts.caught(),
@@ -109,8 +109,8 @@ def _borrowed(settings: Settings, folder: DataFolder, port: int | None) -> Itera
 
     async def work(parts: Parts) -> None:
         await parts.start()
-        if parts.models.troubles and not parts.models.any_ready:
-            raise StackError("\n".join(["No model can run.", *parts.models.troubles]))
+        if parts.models.has_trouble and not parts.models.any_ready:
+            raise StackError("No model can run, for the causes above.")
         url.set_result(parts.api.url)
         await parts.keep(on_change=lambda: None)
 

@@ -23,6 +23,10 @@ class Hub:
         """While it is clear, a download of weights hangs after its first byte."""
         self.flowing.set()
         self.commits = {}
+        self.lacks = set()
+        """What a mirror may not serve: "tree" (lists), "api" (any of it), "commits" (by hash)."""
+        self.broken = set()
+        """The names of files that get a server error."""
 
     def publish(self, name, files, branch="main"):
         commit = hashlib.sha1(json.dumps([name, files]).encode()).hexdigest()
@@ -36,6 +40,8 @@ class Hub:
         self.requests.append((time.time(), method, path))
         if self.refusals and self.refusals[0][0] in path:
             return 429, self.refusals.pop(0)[1], b""
+        if any(f"/{part}/" in path for part in self.lacks):
+            return 404, {}, b""
         if (api := _API.fullmatch(path)) and (api[1], api[3] or "main") in self.commits:
             commit, files = self.commits[api[1], api[3] or "main"]
             tree = [
@@ -44,8 +50,12 @@ class Hub:
             ]
             document = tree if api[2] == "tree" else {"id": api[1], "sha": commit}
             return 200, {}, json.dumps(document).encode()
-        if file := _FILE.fullmatch(path):
+        if (file := _FILE.fullmatch(path)) and (file[1], file[2]) in self.commits:
             commit, files = self.commits[file[1], file[2]]
+            if file[3] in self.broken:
+                return 501, {}, b""
+            if file[3] not in files or ("commits" in self.lacks and file[2] == commit):
+                return 404, {}, b""
             text = files[file[3]]
             return 200, {"X-Repo-Commit": commit, "ETag": _tag(file[3], text)}, text.encode()
         return 404, {"X-Error-Code": "RepoNotFound"}, b""

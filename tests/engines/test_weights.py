@@ -21,7 +21,7 @@ from tests.engines.attempts import model, started, until
 from tests.engines.hub import open_hub
 from tests.local.dev_process import runs
 
-PLAIN = {"config.json": "{}", "model.safetensors": "weights"}
+PLAIN = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
 WANTED = Wanted("org/name")
 
 
@@ -143,7 +143,7 @@ def test_pauses_grow_where_the_hub_names_none(tmp_path, monkeypatch):
 
 async def test_only_one_format_is_fetched_and_a_missing_shard_is_noticed(hub):
     index = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
-    needed = {"config.json": "{}", "1_Pooling/config.json": "{}"}
+    needed = {"config.json": "{}", "vocab.txt": "a", "1_Pooling/config.json": "{}"}
     needed |= {"model.safetensors.index.json": index}
     needed |= {"model-1.safetensors": "1", "model-2.safetensors": "2"}
     spare = ("pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "consolidated.safetensors")
@@ -154,11 +154,45 @@ async def test_only_one_format_is_fetched_and_a_missing_shard_is_noticed(hub):
     assert find(WANTED) is None
 
 
+@pytest.mark.parametrize("lacks", [{"tree"}, {"api", "commits"}], ids=["no list", "only files"])
+async def test_a_mirror_need_only_serve_files_by_name(hub, lacks):
+    index = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
+    files = {"config.json": "{}", "vocab.txt": "a", "model.safetensors.index.json": index}
+    files |= {
+        "modules.json": '[{"path": ""}, {"path": "1_Pooling"}]',
+        "1_Pooling/config.json": "{}",
+    }
+    files |= {"model-1.safetensors": "1", "model-2.safetensors": "2"}
+    commit, hub.lacks = hub.publish("org/name", files | {"pytorch_model.bin": "x"}), lacks
+    assert (await downloads.provide(Wanted("org/name", formats=()))).version == commit
+    found = await downloads.provide(Wanted("org/name", commit))
+    assert (found.version, found.format, names(hub)) == (commit, "model*.safetensors", set(files))
+    assert find(WANTED) == found
+
+
+async def test_a_file_that_a_mirror_fails_on_is_not_taken_for_absent(hub):
+    hub.lacks, hub.broken = {"tree"}, {"tokenizer.json"}
+    with pytest.raises(WeightsError, match=r"answered 501 for \S+/tokenizer.json. Try again"):
+        await downloads.provide(WANTED)
+    hub.broken = set()
+    await downloads.provide(WANTED)
+    assert names(hub) == set(PLAIN)
+
+
+async def test_a_tokenizer_that_another_program_left_out_of_the_cache_is_fetched(hub):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "model.safetensors"):
+        hf_hub_download("org/name", name, endpoint=hub.env["HF_ENDPOINT"], cache_dir=hub.cache)
+    await downloads.provide(WANTED)
+    assert names(hub) == set(PLAIN)
+
+
 async def test_a_refusal_says_what_to_do_and_shows_no_credential(hub, monkeypatch):
     with pytest.raises(WeightsError, match="header") as of_token:
         await downloads.provide(Wanted("org/absent", token="hidden\n"))
     monkeypatch.setenv("HF_ENDPOINT", hub.env["HF_ENDPOINT"].replace("//", "//me:hidden@"))
-    with pytest.raises(WeightsError, match=r"'org/absent'.*HF_TOKEN.*404") as of_mirror:
+    with pytest.raises(WeightsError, match=r"'org/absent'.*404.*HF_TOKEN") as of_mirror:
         await downloads.provide(Wanted("org/absent"))
     assert "hidden" not in f"{of_token.value}{of_mirror.value}"
 

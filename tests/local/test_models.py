@@ -18,7 +18,7 @@ async def test_a_model_that_has_scaled_to_zero_is_no_trouble(most, can_run):
     model = {"name": "m", "engine": "simulated", "replicas": {"min": 0, "max": most}}
     watch = ModelWatch(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
     assert await watch.look()
-    assert (watch.any_ready, not watch.troubles) == (can_run, can_run)
+    assert (watch.any_ready, not watch.has_trouble) == (can_run, can_run)
 
 
 @pytest.mark.parametrize("replicas", [{"min": 0, "max": 1, "initial": 1}, 1])

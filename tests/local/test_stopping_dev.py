@@ -68,17 +68,18 @@ def test_a_signal_during_the_start_stops_it_cleanly(tmp_path, moment, signals):
         assert "Traceback" not in dev.output
 
 
-def test_a_job_with_no_model_that_can_run_fails_and_leaves_nothing(tmp_path):
+def test_a_job_with_no_model_that_can_run_fails_and_leaves_nothing(tmp_path, capfd):
     config = tmp_path / "settings.yaml"
     config.write_text("{auth: keys, models: [{name: chat, weights: /no/such/folder}]}")
     before = set(psutil.Process().children(recursive=True))
     with (
-        pytest.raises(StackError, match=r"(?s)No model can run.*/no/such/folder"),
+        pytest.raises(StackError, match="No model can run"),
         running_stack(config, tmp_path / "data", None),
     ):
         pass
     new = set(psutil.Process().children()) - before
     assert new == set()
+    assert capfd.readouterr().err.count("/no/such/folder") == 1
 
 
 def test_a_second_signal_cuts_the_drain_short(tmp_path):
