@@ -1,13 +1,16 @@
-"""The jobs that actors can have. A name holds a hash of the settings that the job depends on."""
+"""The jobs that actors can have. A name holds a hash of the code, and of the job's settings."""
 
 import hashlib
 from collections import Counter
 from dataclasses import dataclass
-from importlib.metadata import version
+from functools import cache
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import orjson
 
+import queue_service
+from queue_service import consumers
 from queue_service.settings import ModelSettings, Settings
 from queue_service.settings.service import revealed
 
@@ -39,7 +42,9 @@ class Post:
 
 def staff(settings: Settings) -> list[Post]:
     """All the actors but the replicas."""
-    whole = _hash(settings.model_dump(exclude={"models": True, **_PACE}), settings.model_names)
+    with_token_ids = sorted({model.name for model in settings.models if model.allow_token_ids})
+    rest = settings.model_dump(exclude={"models": True, **_PACE})
+    whole = _hash(rest, settings.model_names, with_token_ids)
     posts = [Post(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
     return posts + [Post(f"{role}-{whole}", role) for role in _SINGLE_ROLES]
 
@@ -54,7 +59,7 @@ def pools(settings: Settings) -> list[Pool]:
     found, twins = [], Counter[str]()
     for model in (_with_media_hosts(model, settings) for model in settings.models):
         labels = None if model.accelerator else settings.ray.labels
-        same = _hash(model.model_dump(exclude={"replicas"}), rules, labels)
+        same = _hash(model.model_dump(exclude={"replicas", "allow_token_ids"}), rules, labels)
         found.append(Pool(model, _hash(same, twins[same])))
         twins[same] += 1
     return found
@@ -78,7 +83,17 @@ def _with_media_hosts(model: ModelSettings, settings: Settings) -> ModelSettings
     return model.model_copy(update={"engine": model.engine.model_copy(update={"args": args})})
 
 
+@cache
+def _code_hash() -> str:
+    """Of the source, and not of the version, which stays the same from one commit to the next."""
+    digest = hashlib.sha256()
+    for folder in map(Path, (*queue_service.__path__, *consumers.__path__)):
+        for path in sorted(folder.rglob("[!.]*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def _hash(*parts: Any) -> str:
     options = orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS
-    encoded = orjson.dumps([version("queue-service"), parts], default=revealed, option=options)
+    encoded = orjson.dumps([_code_hash(), parts], default=revealed, option=options)
     return hashlib.sha256(encoded).hexdigest()[:8]

@@ -1,3 +1,8 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 from queue_service.consumers.fleet import posts
 from queue_service.settings import parse_settings
 from tests.service import simulated
@@ -22,6 +27,35 @@ def test_only_a_change_that_concerns_a_replica_is_a_new_version():
     assert version not in versions(simulated(slots=1))
     assert version not in versions(simulated() | {"revision": "2"})
     assert version not in versions(simulated(), postgres={"url": "postgresql://elsewhere"})
+
+
+def test_allowing_token_ids_restarts_intake_and_reloads_no_model():
+    before, after = (simulated() | {"allow_token_ids": allowed} for allowed in (False, True))
+    assert versions(before) == versions(after)
+    assert posts.staff(parse_settings({"models": [before]})) != posts.staff(
+        parse_settings({"models": [after]})
+    )
+
+
+def test_new_code_gives_every_actor_a_new_name(tmp_path):
+    root, package = Path(__file__).parents[3], tmp_path / "queue_service"
+    shutil.copytree(root / "queue_service", package)
+    shutil.copytree(root / "consumers", package / "consumers")
+    program = (
+        "from queue_service.consumers.fleet import posts;"
+        "from queue_service.settings import parse_settings;"
+        "s = parse_settings({'models': [{'name': 'm', 'engine': 'simulated'}]});"
+        "print(*(p.name for p in posts.staff(s)), posts.replica_name(posts.pools(s)[0], 0))"
+    )
+
+    def names():
+        return set(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path).split())
+
+    before = names()
+    assert names() == before
+    with (package / "consumers/actor.py").open("a") as source:
+        source.write("# A later commit\n")
+    assert names().isdisjoint(before)
 
 
 def test_a_replicas_name_gives_its_model_and_version_back():
