@@ -15,6 +15,7 @@ from queue_service.api.following import Following
 from queue_service.api.lookup import Lookup
 from queue_service.api.monitoring.monitor import Monitor
 from queue_service.api.openai.orphans import Orphans
+from queue_service.api.reservation_sweeper import ReservationSweeper
 from queue_service.api.submission import Submission
 from queue_service.api.tokens import Tokens
 from queue_service.api.waiters import Waiters
@@ -54,7 +55,8 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
             lookup = Lookup(database, barrier, waiters)
             watchers = Watchers(database, barrier, lookup)
             orphans, monitor = Orphans(database), Monitor(settings, database)
-            parts = (waiters, watchers, backlog, orphans, monitor)
+            sweeper = ReservationSweeper(settings, database, barrier)
+            parts = (waiters, watchers, backlog, orphans, monitor, sweeper)
             running = [tasks.create_task(part.run()) for part in parts]
             submission = Submission(settings, writer, database, backlog)
             actions = Actions(settings, database, lookup, submission)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import zip_longest
 from typing import Any
@@ -15,8 +16,9 @@ from queue_service.envelope import RefusedError
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.records import accepted_record
 from queue_service.kafka.writer import Writer
-from queue_service.ledger import statuses
+from queue_service.ledger import key_reservations
 from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.ledger.key_reservations import Taken
 from queue_service.ledger.statuses import Known
 from queue_service.settings import Settings
 from queue_service.status import status_document, timestamp
@@ -55,22 +57,23 @@ class Submission:
         """
         checked = await self.check(tenant, documents, retry_of, in_array=in_array)
         requests = [item for item in checked if isinstance(item, Request)]
-        keyed = [
-            item.id
-            for item, document in zip(checked, documents, strict=True)
-            if isinstance(item, Request) and document.get("idempotency_key") is not None
-        ]
+        keyed: dict[str, bytes] = {}
+        for item, document in zip(checked, documents, strict=True):
+            if isinstance(item, Request) and document.get("idempotency_key") is not None:
+                keyed.setdefault(item.id, item.fingerprint)
         # In this order, a request that is admitted meanwhile is found by one of the two.
         repeats = self._backlog.unseen_among(tenant, keyed)
-        firsts = await self._look_up(tenant, keyed)
+        firsts, reserved = await self._reserve(tenant, keyed)
         new = []
         for request in requests:
-            if request.id not in firsts:
+            is_its_key = reserved.get(request.id) in (None, request.fingerprint)
+            if is_its_key and request.id not in firsts:
                 firsts[request.id] = Known(request.fingerprint, _pending(request))
                 new.append(request)
         refusals = await self._write(tenant, new, repeats, self._topic(tenant, in_array), family)
+        await self._release((refusals.keys() & keyed.keys()) - reserved.keys())
         return [
-            refusals.get(item.id) or _outcome(item, firsts[item.id])
+            refusals.get(item.id) or _outcome(item, firsts.get(item.id))
             if isinstance(item, Request)
             else item
             for item in checked
@@ -97,14 +100,22 @@ class Submission:
         except RefusedError as refusal:
             return refusal
 
-    async def _look_up(self, tenant: str, request_ids: list[str]) -> dict[str, Known]:
-        """Only a courtesy: the ledger keeps the first body of a key whether or not we look."""
-        if request_ids and time.monotonic() >= self._no_lookups_until:
+    async def _reserve(self, tenant: str, keyed: dict[str, bytes]) -> Taken:
+        """Skipped in an outage: the ledger keeps the first body of a key in any case."""
+        if keyed and time.monotonic() >= self._no_lookups_until:
             try:
-                return await statuses.known(self._database, tenant, request_ids, _LOOKUP_SECONDS)
+                return await key_reservations.reserve(
+                    self._database, tenant, keyed, _LOOKUP_SECONDS
+                )
             except LedgerUnavailableError:
                 self._no_lookups_until = time.monotonic() + _LOOKUP_REST_SECONDS
-        return {}
+        return Taken({}, {})
+
+    async def _release(self, request_ids: set[str]) -> None:
+        """The key of a request that was refused is free for another body."""
+        if request_ids and time.monotonic() >= self._no_lookups_until:
+            with suppress(LedgerUnavailableError):
+                await key_reservations.release(self._database, request_ids, _LOOKUP_SECONDS)
 
     def _topic(self, tenant: str, in_array: bool) -> str:
         """Arrays can come faster than intake takes them, and must not stand before other work.
@@ -163,13 +174,14 @@ def _too_large() -> RefusedError:
     return RefusedError("request_too_large", message, http_status=413)
 
 
-def _outcome(request: Request, first: Known) -> Outcome:
-    if first.status is None:
+def _outcome(request: Request, first: Known | None) -> Outcome:
+    """With no `first`, the key is reserved for another body."""
+    if first and first.status is None:
         code, fact = "request_erased", "was erased. Use another key"
-    elif first.fingerprint != request.fingerprint:
-        code, fact = "idempotency_conflict", "has another body"
-    else:
+    elif first and first.status and first.fingerprint == request.fingerprint:
         return first.status
+    else:
+        code, fact = "idempotency_conflict", "has another body"
     message = f"This idempotency key belongs to {request.id}, which {fact}."
     return RefusedError(code, message, param="idempotency_key", http_status=409)
 
@@ -183,6 +195,7 @@ def _pending(request: Request) -> dict[str, Any]:
         custom_id=request.custom_id,
         retry_of=request.retry_of,
         metadata=orjson.Fragment(request.metadata or b"{}"),
+        fingerprint=request.fingerprint.hex(),
         priority=request.priority,
         created_at=timestamp(request.created_at),
     )

@@ -81,7 +81,7 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     usual_webhook = settings.tenant(arrival.tenant).webhook if is_background else None
     return Request(
         **_identity(options, arrival),
-        fingerprint=_fingerprint(envelope, arrival.retry_of),
+        fingerprint=fingerprint_of(envelope, arrival.retry_of),
         model=model,
         url=envelope.url,
         body=orjson.dumps(envelope.body | {"model": model}),
@@ -130,7 +130,7 @@ def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
     }
 
 
-def _fingerprint(envelope: Envelope, retry_of: str | None) -> bytes:
+def fingerprint_of(envelope: Envelope, retry_of: str | None) -> bytes:
     """Equal for two envelopes that ask the same, whatever their spelling and key order."""
     o = envelope.options
     options = [o.custom_id, o.priority or 0, o.expires_in, o.webhook, o.metadata or {}]

@@ -31,6 +31,7 @@ class Status(Reply):
     custom_id: str | None = None
     batch_id: str | None = None
     retry_of: str | None = None
+    fingerprint: str | None = None
     metadata: dict[str, Any] = Field(default_factory=dict)
     priority: int | None = None
     position: int | None = None

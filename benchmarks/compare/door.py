@@ -100,13 +100,19 @@ WAYS = {
     ),
     "keyed_arrays": Way(
         "REST, arrays with idempotency keys",
-        "The same. Each array is also looked up in the ledger.",
+        "The same. Each array's keys are also looked up and reserved in the ledger.",
         lambda door, envelopes: post_in_arrays(door.url, _keyed(envelopes), _ARRAY_CALLERS),
     ),
     "single": Way(
         "REST, single",
         f"{_SINGLE_CALLERS} connections to one API process.",
         lambda door, envelopes: post_singly(door.url, envelopes, _SINGLE_CALLERS),
+        share=0.15,
+    ),
+    "keyed_single": Way(
+        "REST, single with idempotency keys",
+        "The same. Each key is also looked up and reserved in the ledger, as for the SDK.",
+        lambda door, envelopes: post_singly(door.url, _keyed(envelopes), _SINGLE_CALLERS),
         share=0.15,
     ),
     "producer": Way(

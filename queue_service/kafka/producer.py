@@ -3,12 +3,13 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import ValidationError
 
 from queue_service import ids, strict_json, traceparent, wording
+from queue_service.acceptance import fingerprint_of
 from queue_service.backoff import backoff
 from queue_service.envelope import RefusedError, parse_envelope
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
@@ -60,7 +61,7 @@ class AsyncProducer:
         self._client = AsyncClient(url, api_key)
 
     async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
-        return self._client.get(await self._door.submit(prompt, fields))
+        return AsyncHandle(self._client, *await self._door.submit(prompt, fields))
 
     async def close(self) -> None:
         """Leave Kafka and the API. Unlike those of `Producer`, its handles then stop working."""
@@ -101,7 +102,7 @@ class Producer:
         """As `Client.submit`. A fault that only the service can see makes the request `failed`."""
         if self._loop.is_closed():
             raise RuntimeError("This producer is closed.")
-        return self._client.get(self._run(self._door.submit(prompt, fields)))
+        return Handle(self._client, *self._run(self._door.submit(prompt, fields)))
 
     def close(self) -> None:
         """Leave Kafka. Handles go on working."""
@@ -144,11 +145,12 @@ class _Door:
         self._topic = settings.requests_topic
         self.writer = Writer(settings)
 
-    async def submit(self, prompt: Prompt | None, fields: dict[str, Any]) -> str:
+    async def submit(self, prompt: Prompt | None, fields: dict[str, Any]) -> tuple[str, str | None]:
+        """The request's id, and its fingerprint if the caller chose the key."""
         envelope = envelopes.build(prompt, fields)
         value = envelopes.encode(envelope)
         try:
-            parse_envelope(strict_json.loads(value))
+            parsed = parse_envelope(strict_json.loads(value))
         except RefusedError as error:
             raise api_error(error.http_status, str(error), error.code, error.param) from None
         key = envelope["idempotency_key"]
@@ -164,7 +166,9 @@ class _Door:
         if too_large:
             message = f"The request is larger than max.message.bytes of the topic {self._topic}."
             raise api_error(413, message, "request_too_large")
-        return request_id
+        given = prompt if isinstance(prompt, Mapping) else {}
+        is_chosen = key in (fields.get("idempotency_key"), given.get("idempotency_key"))
+        return request_id, fingerprint_of(parsed, None).hex() if is_chosen else None
 
     async def _write(self, record: Record) -> list[int]:
         for failures in range(1, _TRIES):

@@ -12,7 +12,7 @@ from queue_service.ledger.connecting import DEADLINE_SECONDS as DEADLINE_SECONDS
 from queue_service.ledger.connecting import Connector
 from queue_service.settings import PostgresSettings
 
-SCHEMA_VERSION = "0008"
+SCHEMA_VERSION = "0010"
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
 """A group of bodies or responses ends with the one that takes it past this size."""
@@ -27,17 +27,35 @@ _OUR_OWN_FAULTS = (
     asyncpg.IntegrityConstraintViolationError,
     asyncpg.PostgresSyntaxError,
 )
-_UNMIGRATED = (
-    asyncpg.InvalidSchemaNameError,
-    asyncpg.UndefinedTableError,
-    asyncpg.UndefinedColumnError,
-)
 _MIGRATE = "The ledger's tables are missing or out of date; run `queue-service migrate`"
+_REASONS = {
+    "25006": "Postgres is read-only; postgres.url must name the primary",
+    "28": "Postgres refuses the service's user or password",
+    "3D000": "Postgres has no database of the name in postgres.url",
+    "3F000": _MIGRATE,
+    "42501": "Postgres has not granted the service a right that it needs",
+    "42703": _MIGRATE,
+    "42P01": _MIGRATE,
+    "53100": "Postgres's disk is full",
+    "53200": "Postgres is out of memory",
+    "53300": "Postgres has no connection left for the service",
+    "XX": "Postgres reports an internal error or damaged data",
+}
+"""For an SQLSTATE or its class, what the operator must mend."""
 _OUTAGES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
 class LedgerUnavailableError(Exception):
     """Postgres did not answer. A write may or may not have happened."""
+
+
+class LedgerRefusedError(LedgerUnavailableError):
+    """Postgres answered, and waiting alone will not change its answer."""
+
+    def __init__(self, reason: str, detail: object = None) -> None:
+        super().__init__(reason if detail is None else f"{reason} ({detail})")
+        self.reason = reason
+        """The cause without any host, role or table, so that every caller may be told."""
 
 
 class NoSessionError(LedgerUnavailableError):
@@ -53,9 +71,10 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
         raise
     except TimeoutError:
         raise LedgerUnavailableError(f"Postgres did not answer within {seconds} s") from None
-    except _UNMIGRATED as error:
-        raise LedgerUnavailableError(_MIGRATE) from error
     except _OUTAGES as error:
+        state = getattr(error, "sqlstate", None) or ""
+        if reason := _REASONS.get(state) or _REASONS.get(state[:2]):
+            raise LedgerRefusedError(reason, None if reason is _MIGRATE else error) from error
         raise LedgerUnavailableError(f"Postgres is unavailable: {error}") from error
 
 
@@ -155,7 +174,7 @@ async def check_version(database: Database) -> None:
     """A newer ledger passes, since `migrate` comes first in an upgrade."""
     statement = "SELECT FROM ledger.alembic_version WHERE version_num >= $1"
     if not await database.fetch(statement, SCHEMA_VERSION):
-        raise LedgerUnavailableError(_MIGRATE)
+        raise LedgerRefusedError(_MIGRATE)
 
 
 def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:

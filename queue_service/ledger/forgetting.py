@@ -50,7 +50,7 @@ _FORGET_UNLESS_OWED = """
     ), gone AS (
         DELETE FROM ledger.requests WHERE seq = ANY ((SELECT seqs FROM settled)::bigint[])
         RETURNING seq, id, tenant
-    )
+    ), released AS (DELETE FROM ledger.key_reservations WHERE id = ANY (ARRAY(SELECT id FROM gone)))
     INSERT INTO ledger.tombstones (id, tenant, seq, kind, kept_until)
     SELECT id, tenant, seq, 'erased', now() + $2 * interval '1 second' FROM gone
     ON CONFLICT (id, tenant) DO UPDATE

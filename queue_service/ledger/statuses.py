@@ -19,7 +19,7 @@ SEARCH_SECONDS = 1.0
 
 _ALL_BUT_RESPONSE = """
     r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
-    r.batch_id, r.url,
+    r.batch_id, r.url, r.fingerprint,
     coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
     coalesce(x.attempts, q.attempts) AS attempts,
     coalesce(x.started_at, q.started_at) AS started_at,
@@ -36,9 +36,9 @@ TABLES = """
 
 # One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
 # the planner off the index of all the tenant's requests, and + 0 off that of all requests.
-_KNOWN = f"""
+KNOWN = f"""
     SELECT * FROM (
-        SELECT r.fingerprint, {_ALL_BUT_RESPONSE},
+        SELECT {_ALL_BUT_RESPONSE},
                CASE WHEN {fits("x.response", "r.seq + 0")} THEN x.response END AS response
         FROM {TABLES} WHERE r.id = ANY ($1) AND (r.tenant = $2) IS TRUE
     ) kept FULL JOIN (
@@ -101,11 +101,11 @@ async def known(
     Past `GROUP_BYTES` of responses, one that has succeeded is given as `pending`, to be asked for.
     """
     asked = list(map(ids.to_hex, request_ids))
-    rows = await database.fetch(_KNOWN, asked, tenant, seconds=seconds, keep_plan=True)
-    return {ids.from_hex(row["id"].hex): _to_known(row) for row in rows}
+    rows = await database.fetch(KNOWN, asked, tenant, seconds=seconds, keep_plan=True)
+    return {ids.from_hex(row["id"].hex): to_known(row) for row in rows}
 
 
-def _to_known(row: Any) -> Known:
+def to_known(row: Any) -> Known:
     if row["status"] is None:
         return Known()
     is_left_out = row["status"] == "succeeded" and row["response"] is None
@@ -191,6 +191,7 @@ def to_status(row: Any) -> dict[str, Any]:
         batch_id=row["batch_id"],
         retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
         metadata=orjson.loads(row["metadata"] or b"{}"),
+        fingerprint=row["fingerprint"].hex() or None,
         priority=row["priority"],
         attempts=row["attempts"],
         created_at=timestamp(row["created_at"]),

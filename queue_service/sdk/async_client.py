@@ -31,12 +31,12 @@ class AsyncClient:
 
     async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
         status = await self._run(self._operations.submit(envelopes.build(prompt, fields)))
-        return self.get(status.id)
+        return AsyncHandle(self, status.id, status.fingerprint)
 
     def get(self, request_id: str) -> AsyncHandle:
         return AsyncHandle(self, request_id)
 
-    async def map(
+    def map(
         self,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         *,
@@ -45,7 +45,14 @@ class AsyncClient:
         **fields: Any,
     ) -> AsyncIterator[Status]:
         check_prompts(prompts)
-        ahead = Window(self._operations, window, fields)
+        return self._map(prompts, Window(self._operations, window, fields), progress)
+
+    async def _map(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        ahead: Window,
+        progress: bool | None,
+    ) -> AsyncIterator[Status]:
         with progress_bar(prompts, progress) as count:
             async for prompt in _each(prompts):
                 await self._run(ahead.add(prompt))

@@ -43,7 +43,8 @@ class Client:
         `fields` are any OpenAI chat parameters, and `custom_id`, `idempotency_key`, `priority`,
         `expires_in`, `webhook` and `metadata`. For another endpoint, give `url` and `body`.
         """
-        return self.get(self._run(self._operations.submit(envelopes.build(prompt, fields))).id)
+        status = self._run(self._operations.submit(envelopes.build(prompt, fields)))
+        return Handle(self, status.id, status.fingerprint)
 
     def get(self, request_id: str) -> Handle:
         """A handle for an earlier request. This makes no call."""
@@ -63,7 +64,11 @@ class Client:
         refuses nothing: `map` waits for room.
         """
         check_prompts(prompts)
-        ahead = Window(self._operations, window, fields)
+        return self._map(prompts, Window(self._operations, window, fields), progress)
+
+    def _map(
+        self, prompts: Iterable[Prompt], ahead: Window, progress: bool | None
+    ) -> Iterator[Status]:
         with progress_bar(prompts, progress) as count:
             for prompt in prompts:
                 self._run(ahead.add(prompt))

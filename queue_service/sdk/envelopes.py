@@ -14,6 +14,8 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Always with an idempotency key, so that a retry can't run the request twice."""
+    if _is_numpy(prompt):
+        prompt = without_numpy(prompt)
     if isinstance(prompt, Mapping):
         given = dict(prompt)
     elif isinstance(prompt, list | tuple):
@@ -37,7 +39,10 @@ def with_key(fields: dict[str, Any]) -> dict[str, Any]:
 def encode(envelope: Mapping[str, Any]) -> bytes:
     # What strict JSON forbids is sent as it is, for the service to name.
     try:
-        text = json.dumps(envelope, ensure_ascii=False, separators=(",", ":"))
+        try:
+            text = _to_json(envelope)
+        except TypeError:
+            text = _to_json(without_numpy(envelope))
         data = text.encode(errors="backslashreplace")
         check_size(len(data))
     except (TypeError, ValueError, RecursionError) as error:
@@ -46,3 +51,26 @@ def encode(envelope: Mapping[str, Any]) -> bytes:
     except RefusedError as error:
         raise api_error(error.http_status, str(error), error.code) from None
     return data
+
+
+def without_numpy(value: Any) -> Any:
+    """A copy with Python's own values in the place of NumPy's scalars and arrays."""
+    if isinstance(value, Mapping):
+        return {without_numpy(key): without_numpy(each) for key, each in value.items()}
+    if isinstance(value, list | tuple) or (_is_numpy(value) and value.ndim):
+        return [without_numpy(each) for each in value]
+    if not _is_numpy(value):
+        return value
+    # `item` would make 4.699999809265137 of a float32's 4.7, and a bare number of a time.
+    if value.dtype.kind == "f":
+        return float(str(value))
+    return str(value) if value.dtype.kind in "mM" else value.item()
+
+
+def _is_numpy(value: object) -> bool:
+    """The SDK does not depend on NumPy, and so can't import its types."""
+    return type(value).__module__ == "numpy" and hasattr(value, "ndim")
+
+
+def _to_json(document: object) -> str:
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":"))

@@ -5,7 +5,7 @@ from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any
 
 from queue_service.sdk import streaming
-from queue_service.sdk.operations import answered
+from queue_service.sdk.operations import answered, check_own
 from queue_service.sdk.streaming import Event, Session, Transcript
 from queue_service.status import Status
 
@@ -14,19 +14,33 @@ if TYPE_CHECKING:
     from queue_service.sdk.client import Client
 
 
-class Handle:
+class _Submitted:
+    """A request's id, and the fingerprint of our body until a status shows that the id has it."""
+
+    def __init__(self, request_id: str, fingerprint: str | None) -> None:
+        self.id = request_id
+        self._unconfirmed = fingerprint
+
+    def _checked(self, status: Status) -> Status:
+        check_own(status, self._unconfirmed)
+        if status.status != "pending":
+            self._unconfirmed = None
+        return status
+
+
+class Handle(_Submitted):
     """A submitted request. Only its `id` needs keeping: `Client.get` makes a handle from it."""
 
-    def __init__(self, client: "Client", request_id: str) -> None:
+    def __init__(self, client: "Client", request_id: str, fingerprint: str | None = None) -> None:
+        super().__init__(request_id, fingerprint)
         self._client = client
-        self.id = request_id
 
     def status(self) -> Status:
-        return self._client._run(self._client._operations.status(self.id))
+        return self._checked(self._client._run(self._client._operations.status(self.id)))
 
     def wait(self, timeout: float | None = None) -> Status:
         """Return the status once the request has ended in any way, or raise `WaitTimeoutError`."""
-        return self._client._run(self._client._operations.wait(self.id, timeout))
+        return self._checked(self._client._run(self._client._operations.wait(self.id, timeout)))
 
     def result(self, timeout: float | None = None) -> Status:
         """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
@@ -45,7 +59,11 @@ class Handle:
     def events(self, timeout: float | None = None) -> Generator[Event, None, None]:
         """Yield each `status`, `delta` and `reset`, and then `done`, however the request ended."""
         session = Session(self._client._operations, self.id, timeout)
-        return streaming.events(self._client._http, session)
+        with closing(streaming.events(self._client._http, session)) as events:
+            for event in events:
+                if self._unconfirmed:
+                    self._checked(event.status or self.status())
+                yield event
 
     def events_url(self, expires_in: float | None = None) -> str:
         """A URL from which a browser can read this request's events, for an hour unless given."""
@@ -54,16 +72,16 @@ class Handle:
 
     def cancel(self) -> Status:
         """Stop the request. One that has ended stays as it is; a pending one ends on arrival."""
-        return self._client._run(self._client._operations.cancel(self.id))
+        return self._checked(self._client._run(self._client._operations.cancel(self.id)))
 
     def retry(self, /, **changes: Any) -> "Handle":
         """Submit this ended request anew. `changes` replace its fields, and None removes one."""
         status = self._client._run(self._client._operations.retry(self.id, changes))
-        return self._client.get(status.id)
+        return Handle(self._client, status.id, status.fingerprint)
 
     def redeliver(self) -> Status:
         """Have this ended request's webhook sent again."""
-        return self._client._run(self._client._operations.redeliver(self.id))
+        return self._checked(self._client._run(self._client._operations.redeliver(self.id)))
 
     def erase(self) -> None:
         """Remove the request and its answer for good, in any state."""
@@ -73,16 +91,20 @@ class Handle:
         return f"Handle({self.id!r})"
 
 
-class AsyncHandle:
-    def __init__(self, client: "AsyncClient", request_id: str) -> None:
+class AsyncHandle(_Submitted):
+    def __init__(
+        self, client: "AsyncClient", request_id: str, fingerprint: str | None = None
+    ) -> None:
+        super().__init__(request_id, fingerprint)
         self._client = client
-        self.id = request_id
 
     async def status(self) -> Status:
-        return await self._client._run(self._client._operations.status(self.id))
+        return self._checked(await self._client._run(self._client._operations.status(self.id)))
 
     async def wait(self, timeout: float | None = None) -> Status:
-        return await self._client._run(self._client._operations.wait(self.id, timeout))
+        return self._checked(
+            await self._client._run(self._client._operations.wait(self.id, timeout))
+        )
 
     async def result(self, timeout: float | None = None) -> Status:
         return answered(await self.wait(timeout))
@@ -94,23 +116,27 @@ class AsyncHandle:
                 if text := transcript.add(event):
                     yield text
 
-    def events(self, timeout: float | None = None) -> AsyncGenerator[Event]:
+    async def events(self, timeout: float | None = None) -> AsyncGenerator[Event]:
         session = Session(self._client._operations, self.id, timeout)
-        return streaming.async_events(self._client._http, session)
+        async with aclosing(streaming.async_events(self._client._http, session)) as events:
+            async for event in events:
+                if self._unconfirmed:
+                    self._checked(event.status or await self.status())
+                yield event
 
     async def events_url(self, expires_in: float | None = None) -> str:
         operation = streaming.events_url(self._client._operations, self.id, expires_in)
         return await self._client._run(operation)
 
     async def cancel(self) -> Status:
-        return await self._client._run(self._client._operations.cancel(self.id))
+        return self._checked(await self._client._run(self._client._operations.cancel(self.id)))
 
     async def retry(self, /, **changes: Any) -> "AsyncHandle":
         status = await self._client._run(self._client._operations.retry(self.id, changes))
-        return self._client.get(status.id)
+        return AsyncHandle(self._client, status.id, status.fingerprint)
 
     async def redeliver(self) -> Status:
-        return await self._client._run(self._client._operations.redeliver(self.id))
+        return self._checked(await self._client._run(self._client._operations.redeliver(self.id)))
 
     async def erase(self) -> None:
         await self._client._run(self._client._operations.erase(self.id))

@@ -12,8 +12,8 @@ from queue_service.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import Prompt
-from queue_service.sdk.errors import APIError, NotFoundError
-from queue_service.sdk.operations import Operations
+from queue_service.sdk.errors import APIError, ConflictError, NotFoundError
+from queue_service.sdk.operations import Operations, check_own
 from queue_service.status import Failure, Status
 from queue_service.traceparent import MAX_IN_ONE_TRACE
 
@@ -22,8 +22,12 @@ _SMALLEST_OFFER = 8
 
 
 def check_prompts(prompts: object) -> None:
-    if isinstance(prompts, str | bytes | Mapping):
-        raise TypeError("map takes many prompts. For one, use submit.")
+    """Refuse what would be iterated as its characters, its keys or its columns."""
+    if isinstance(prompts, str | bytes | bytearray | memoryview | Mapping):
+        kind = type(prompts).__name__
+        raise TypeError(f"map takes many prompts, and got a {kind}. For one, use submit.")
+    if hasattr(type(prompts), "columns"):
+        raise TypeError('map takes prompts, and got a table. Give one column, as in table["text"].')
 
 
 @dataclass(slots=True)
@@ -91,8 +95,9 @@ class Window:
             yield from self._send()
         place = self._places.popleft()
         try:
-            return status if status.ended else (yield from self._operations.wait(status.id, None))
-        except NotFoundError as error:
+            ended = status if status.ended else (yield from self._operations.wait(status.id, None))
+            return check_own(ended, status.fingerprint)
+        except (NotFoundError, ConflictError) as error:
             return _refused(place, error.code, str(error)).model_copy(update={"id": status.id})
 
     def _send(self) -> Operation[None]:

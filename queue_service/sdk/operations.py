@@ -8,7 +8,12 @@ from urllib.parse import quote
 
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import Call, Caller, Operation
-from queue_service.sdk.errors import RequestFailedError, UnavailableError, WaitTimeoutError
+from queue_service.sdk.errors import (
+    ConflictError,
+    RequestFailedError,
+    UnavailableError,
+    WaitTimeoutError,
+)
 from queue_service.status import Status
 
 _WAIT_SECONDS = 30
@@ -97,6 +102,16 @@ class Operations(Caller):
         except UnavailableError as error:
             advice = "The secret may have changed: read webhook_secret() before you rotate again."
             raise UnavailableError(f"{error} {advice}") from None
+
+
+def check_own(status: Status, fingerprint: str | None) -> Status:
+    """A submit that could not ask the ledger is accepted even if its key has another body."""
+    if fingerprint and status.fingerprint and status.fingerprint != fingerprint:
+        message = f"This idempotency key belongs to {status.id}, which has another body."
+        raise ConflictError(
+            message, status_code=409, code="idempotency_conflict", param="idempotency_key"
+        )
+    return status
 
 
 def answered(status: Status) -> Status:

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, TypedDict
 
 from queue_service.sdk.calls import Operation
+from queue_service.sdk.envelopes import without_numpy
 from queue_service.sdk.errors import QueueFullError, UnavailableError
 from queue_service.sdk.operations import Operations
 from queue_service.selector import METADATA_PREFIX, Action, BulkResult, as_text
@@ -89,9 +90,7 @@ def _plain(criteria: Criteria) -> dict[str, Any]:
 def _as_json(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
-    if isinstance(value, Mapping):
-        return dict(value)
-    return list(value) if isinstance(value, tuple | set | frozenset) else value
+    return without_numpy(list(value) if isinstance(value, set | frozenset) else value)
 
 
 def _sum(earlier: BulkResult | None, later: BulkResult) -> BulkResult:

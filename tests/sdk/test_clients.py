@@ -4,6 +4,8 @@ import pickle
 import subprocess
 import sys
 
+import numpy
+import pyarrow
 import pytest
 
 import queue_service
@@ -23,6 +25,7 @@ from queue_service import (
     ids,
 )
 from queue_service.engines.simulated import expected_text
+from queue_service.kafka import Producer
 from tests.relay import Relay
 from tests.service import closed_port
 
@@ -167,6 +170,40 @@ def test_map_shows_progress_on_stderr(service, capsys):
     shown = capsys.readouterr()
     assert shown.out == ""
     assert "3/3 1 failed" in shown.err
+
+
+class Frame:
+    """As a table of pandas: it has columns, and iterating it gives their names."""
+
+    columns = ("text", "label")
+
+    def __iter__(self):
+        return iter(self.columns)
+
+
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+@pytest.mark.parametrize(
+    "given", [Frame(), pyarrow.table({"text": ["a"]}), "Hi", b"Hi", bytearray(2), {"prompt": "Hi"}]
+)
+def test_map_refuses_at_once_what_is_no_iterable_of_prompts(kind, given):
+    with pytest.raises(TypeError, match="map takes"):
+        kind("http://127.0.0.1:1").map(given)
+
+
+def test_numpy_values_arrive_as_plain_ones(service):
+    metadata = {"row": numpy.int64(7), "score": numpy.float32(4.7), "seen": numpy.True_}
+    metadata |= {"grid": numpy.eye(2, dtype="f2").T, "day": numpy.datetime64("2027-01-04")}
+    messages = numpy.array([{"role": "user", "content": "Hi"}])
+    fields = {"max_tokens": numpy.int32(2), "logit_bias": {numpy.int64(5): numpy.float32(1)}}
+    kafka = service.settings.kafka
+    with Producer(kafka.servers, topic_prefix=kafka.topic_prefix, url=service.url) as producer:
+        handles = [
+            s.submit(messages, metadata=metadata, **fields) for s in (service.client, producer)
+        ]
+    plain = {"row": 7, "score": 4.7, "seen": True, "grid": [[1, 0], [0, 1]], "day": "2027-01-04"}
+    for status in (handle.result(30) for handle in handles):
+        assert (status.metadata, status.usage["completion_tokens"]) == (plain, 2)
+    assert len(list(service.client.list(metadata={"score": numpy.float32(4.7)}))) == 2
 
 
 def test_map_refuses_one_string(service):

@@ -103,6 +103,15 @@ tombstones = Table(
     Index("tombstones_by_age", "kept_until"),
 )
 
+key_reservations = Table(
+    "key_reservations",
+    metadata,
+    Column("id", Uuid, primary_key=True),
+    Column("fingerprint", LargeBinary, nullable=False),
+    Column("reserved_at", Time, nullable=False, server_default=func.now()),
+    prefixes=["UNLOGGED"],
+)
+
 # A row is due, unless it is being tried or waits for its next try (retry_at).
 outbox = Table(
     "outbox",

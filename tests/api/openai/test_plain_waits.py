@@ -139,6 +139,7 @@ def test_a_key_that_another_body_took_on_kafka_never_gives_its_answer(
 ):
     service.stop("intake")
     service.client.submit("first", idempotency_key=label)
+    service.sql("DELETE FROM ledger.key_reservations")  # As if Postgres had been down for it.
     before = log_ends(service)
     second = threads.submit(ask, client, "second", stream, idempotency_key=label)
     eventually(lambda: log_ends(service) != before)

@@ -94,7 +94,9 @@ def test_a_stream_with_a_key_opens_on_kafka_and_never_gives_another_bodys_text(
     key = {"Idempotency-Key": f"on-kafka-{background}"}
     asked = {"stream": True, "background": background, "extra_headers": key, "timeout": 10}
     with on_kafka(service):
-        first, second = (client.responses.create(input=text, **asked) for text in ("Why?", "How?"))
+        first = client.responses.create(input="Why?", **asked)
+        service.sql("DELETE FROM ledger.key_reservations")  # As if Postgres had been down for it.
+        second = client.responses.create(input="How?", **asked)
         assert next(first).response.id == next(second).response.id
     assert text_of(first) == expected_text({"prompt": "Why?"})
     seen = []
