@@ -26,8 +26,10 @@ def encode(ended: EndedLine) -> bytes:
         "line": ended.line,
         "response": response,
         "error": error,
+        "revision": ended.revision,
+        "finished_at": ended.finished_at,
     }
-    return as_line(orjson.dumps(document))
+    return as_line(orjson.dumps(document, option=orjson.OPT_UTC_Z))
 
 
 def _response(ended: EndedLine, status_code: int, body: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A batch's requests. Their ids end in their line numbers, so the index of ids has input order."""
 
+from datetime import datetime
 from typing import NamedTuple
 
 from queue_service import ids
@@ -20,6 +21,8 @@ class EndedLine(NamedTuple):
     response: bytes | None
     error_code: str | None
     error_message: str | None
+    revision: str | None
+    finished_at: datetime
 
 
 def id_range(batch_id: str) -> str:
@@ -39,8 +42,8 @@ _ENDED = f"""
     SELECT * FROM (
         SELECT r.id, r.custom_id, x.*, {fits("x.response", "r.id", _PAGE_BYTES)} AS fits
         FROM ({_next_lines("id, seq, custom_id", GROUP)}) r LEFT JOIN LATERAL (
-            SELECT status, response, error_code, error_message FROM ledger.results
-            WHERE seq = r.seq LIMIT 1
+            SELECT status, response, error_code, error_message, revision, finished_at
+            FROM ledger.results WHERE seq = r.seq LIMIT 1
         ) x ON true
     ) sized WHERE fits ORDER BY id
 """
@@ -78,7 +81,7 @@ async def ended_after(
     """Those of the next lines that have ended, and the line to go on after, or None at the end."""
     rows = await database.fetch(_ENDED, batch_id, ids.to_uuid(ids.from_line(batch_id, line)))
     ended = [
-        EndedLine(ids.line_of(row["id"]), ids.from_hex(row["id"].hex), *row[1:6])
+        EndedLine(ids.line_of(row["id"]), ids.from_hex(row["id"].hex), *row[1:8])
         for row in rows
         if row["status"]
     ]
