@@ -1,17 +1,25 @@
 """`queue-service batches`: list, show and cancel batches."""
 
 import itertools
+import time
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from queue_service import wording
-from queue_service.cli.options import ApiKey, Json, Url
+from queue_service.cli.options import ApiKey, CommandError, Config, Json, Url
 from queue_service.cli.printing import print_json, print_table
 from queue_service.sdk.client import Client
 
 BatchId = Annotated[str, typer.Argument(metavar="ID")]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="In place of --url, a local stack's folder. It is started if need be."),
+]
+
+_STOP_SECONDS = 60
 
 app = typer.Typer(help="List, show and cancel batches.", no_args_is_help=True)
 
@@ -42,11 +50,36 @@ def get(batch_id: BatchId, url: Url = None, api_key: ApiKey = None, as_json: Jso
 
 @app.command()
 def cancel(
-    batch_id: BatchId, url: Url = None, api_key: ApiKey = None, as_json: Json = False
+    batch_id: BatchId,
+    url: Url = None,
+    api_key: ApiKey = None,
+    data_dir: DataDir = None,
+    config: Config = None,
+    as_json: Json = False,
 ) -> None:
     """Stop a batch. It keeps the answers that it has."""
-    with Client(url, api_key) as client:
-        _print_batch(client.cancel_batch(batch_id), as_json=as_json)
+    if data_dir is not None:
+        batch = _cancel_in_folder(batch_id, data_dir, config, api_key)
+    else:
+        with Client(url, api_key) as client:
+            batch = client.cancel_batch(batch_id)
+    _print_batch(batch, as_json=as_json)
+
+
+def _cancel_in_folder(
+    batch_id: str, data_dir: Path, config: Path | None, api_key: str | None
+) -> dict[str, Any]:
+    """On the `dev` that holds the folder, or on a stack that runs until the batch has stopped."""
+    from queue_service.local.stack import running_stack
+
+    if not data_dir.expanduser().is_dir():
+        raise CommandError(f"There is no data folder {data_dir}.")
+    with running_stack(config, data_dir, None) as url, Client(url, api_key) as client:
+        batch, deadline = client.cancel_batch(batch_id), time.monotonic() + _STOP_SECONDS
+        while batch["status"] == "cancelling" and time.monotonic() < deadline:
+            time.sleep(0.2)
+            batch = client.get_batch(batch_id)
+    return batch
 
 
 def _row(batch: dict[str, Any]) -> tuple[Any, ...]:
