@@ -184,6 +184,9 @@ def _parse_flat(document: dict[str, Any]) -> Envelope:
 
 
 def _parse_nested(document: dict[str, Any]) -> Envelope:
+    if "input" in document:
+        advice = '`input` goes inside `body`. Write {"url": …, "body": {"input": …}}.'
+        raise RefusedError("invalid_request", advice)
     nested = check_fields(NestedEnvelope, document)
     if nested.url not in bodies.BODIES:
         message = f"url: {wording.quoted(nested.url)} is not one of {', '.join(bodies.BODIES)}."
@@ -207,6 +210,8 @@ def _refuse_misplaced(fields: dict[str, Any], model: type[BaseModel], situation:
             advice = f"`{name}` belongs to the nested spelling, which has the prompt inside `body`."
         elif name in Options.model_fields:
             advice = f"`{name}` goes beside `body`, and not inside it."
+        elif name == "system" and "messages" in model.__pydantic_fields__:
+            advice = 'A system prompt goes in `messages`, as {"role": "system", "content": …}.'
         elif urls := [url for url in bodies.BODIES if _takes(url, name)]:
             spelling = f'{{"url": "{urls[0]}", "body": {{"{name}": …}}}}'
             advice = f"{situation}, and `{name}` is for {' or '.join(urls)}. Write {spelling}."

@@ -21,7 +21,7 @@ from queue_service.kafka import results
 from queue_service.kafka.letters import REPLAY_HEADER, raw_header_key, replay_mark
 from queue_service.kafka.records import NotARequestError
 from queue_service.settings import Settings, SourceSettings
-from queue_service.templates import Template, TemplateError
+from queue_service.templates import Cell, Template, TemplateError
 
 _REGISTRY_PREFIX = 5
 """A Schema Registry's serializers write a zero byte and the schema's id before the value."""
@@ -48,8 +48,11 @@ class Source:
     def request(self, record: ConsumerRecord) -> Request:
         """Sound or faulty. Raises `NotARequestError` if the record makes none."""
         value = self._value(record)
+        emptiness = None
         if self._template:
-            document = self._render(self._template, record, value)
+            variables = _variables(record, value)
+            document = _render(self._template, variables)
+            emptiness = self._template.describe_if_empty(variables)
         else:
             document = with_header_key(value, raw_header_key(record))
         arrival = arrival_of(record, self._source.tenant)
@@ -57,6 +60,8 @@ class Source:
             check_size(0 if self._template else len(record.value))
             request = accept(document, arrival, self._settings)
             check_size(len(request.body or b"") if self._template else 0)
+            if emptiness:
+                raise RefusedError("invalid_request", emptiness)
         except RefusedError as refusal:
             if not is_meant_as_request(document if self._template else value):
                 raise NotARequestError(str(refusal)) from None
@@ -86,21 +91,6 @@ class Source:
             return record.value.decode("utf-8-sig", "replace")  # As it was written: 12.50, NaN.
         return value
 
-    def _render(self, template: Template, record: ConsumerRecord, value: Any) -> dict[str, Any]:
-        variables = {
-            "value": value,
-            "key": _text(record.key),
-            "headers": {name: _text(data) for name, data in record.headers},
-            "topic": record.topic,
-            "partition": record.partition,
-            "offset": record.offset,
-            "timestamp": record.timestamp,
-        }
-        try:
-            return template.render(variables)
-        except TemplateError as error:
-            raise NotARequestError(f"The template can't render it. {error}") from None
-
     def _keyed_id(self, record: ConsumerRecord, value: Any, document: Any) -> str | None:
         """The id by which a record that comes twice is one request."""
         if mark := replay_mark(record):
@@ -117,6 +107,25 @@ class Source:
             return None
         # The header was not written for us, and several events may share it.
         return _id_within(self._source, "event", header, record.key or b"", record.value)
+
+
+def _variables(record: ConsumerRecord, value: Any) -> dict[str, Any]:
+    return {
+        "value": value,
+        "key": _text(record.key),
+        "headers": {name: None if d is None else Cell(_text(d)) for name, d in record.headers},
+        "topic": record.topic,
+        "partition": record.partition,
+        "offset": record.offset,
+        "timestamp": record.timestamp,
+    }
+
+
+def _render(template: Template, variables: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return template.render(variables)
+    except TemplateError as error:
+        raise NotARequestError(f"The template can't render it. {error}") from None
 
 
 def _id_within(source: SourceSettings, kind: str, *parts: bytes) -> str:

@@ -1,23 +1,34 @@
 """The filters and tests of templates: Jinja's own, where they are bounded and print no Python."""
 
-from collections.abc import Callable
-from functools import partial
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping
+from decimal import ROUND_HALF_UP, Context, Decimal
+from functools import partial, wraps
 from typing import Any
 
-from jinja2 import Environment, filters
+from jinja2 import Environment, Undefined, filters
 from jinja2.exceptions import TemplateRuntimeError
 
-from queue_service.templates import values
-from queue_service.templates.values import budget, charged, text
+from queue_service.templates import conversions, values
+from queue_service.templates.conversions import COMPARISONS, Cell, as_number, equal, not_nested
+from queue_service.templates.values import budget, charged, items_of, text
 
 Functions = dict[str, Callable[..., Any]]
 
-_FREE = ("abs", "count", "d", "default", "first", "float", "int", "last", "length")
-_ON_LISTS = (
-    *("dictsort", "groupby", "items", "list", "map", "max", "min", "reject", "rejectattr"),
-    *("reverse", "select", "selectattr", "sort", "unique"),
-)
+_ON_LISTS = ("groupby", "map", "reject", "rejectattr", "select", "selectattr", "unique")
+_SORTING = ("max", "min", "sort")
 _ON_TEXT = ("capitalize", "lower", "title", "trim", "upper", "wordcount")
+_COMPARING_TESTS = {
+    "eq": ("==", "eq", "equalto"),
+    "ne": ("!=", "ne"),
+    "gt": (">", "gt", "greaterthan"),
+    "gteq": (">=", "ge"),
+    "lt": ("<", "lt", "lessthan"),
+    "lteq": ("<=", "le"),
+    "in": ("in",),
+}
 _COPIES_A_CHARACTER = 64
 """To copy text costs far less than to work on it."""
 
@@ -25,13 +36,20 @@ _COPIES_A_CHARACTER = 64
 def filters_for(jinja: Environment) -> Functions:
     own = jinja.filters
     listed: Functions = {
-        **{name: own[name] for name in _ON_LISTS},
+        **{name: _on_list(own[name]) for name in _ON_LISTS},
+        **{name: _sorting(own[name]) for name in _SORTING},
         **{name: _on_text(own[name]) for name in _ON_TEXT},
         "center": _on_text(_center),
+        "dictsort": _dictsort,
+        "float": conversions.to_float,
         "format": lambda pattern, *args, **named: values.interpolate(text(pattern), named or args),
         "indent": _on_text(_indent),
+        "int": conversions.to_int,
+        "items": lambda value: list(values.call_method(value, "items")),
         "join": partial(_join, jinja),
-        "replace": values.replace,
+        "list": own["list"],
+        "replace": _on_text(values.replace),
+        "reverse": own["reverse"],
         "round": _round,
         "string": text,
         "striptags": _on_text(_striptags),
@@ -39,38 +57,115 @@ def filters_for(jinja: Environment) -> Functions:
         "tojson": values.to_json,
         "truncate": _on_text(partial(filters.do_truncate, jinja)),
     }
-    return {name: own[name] for name in _FREE} | {n: charged(f) for n, f in listed.items()}
+    free: Functions = {
+        **dict.fromkeys(("count", "length"), lambda value: len(not_nested(value))),
+        **dict.fromkeys(("d", "default"), _default),
+        "abs": lambda value: abs(as_number(value)),
+        "first": lambda value: filters.sync_do_first(jinja, not_nested(value)),
+        "last": lambda value: filters.do_last(jinja, not_nested(value)),
+    }
+    return free | {name: charged(function) for name, function in listed.items()}
 
 
 def tests_for(jinja: Environment) -> Functions:
-    # Jinja's own use %, which on text is a format with any width.
-    arithmetic: Functions = {
-        "divisibleby": lambda value, num: divmod(value, num)[1] == 0,
-        "even": lambda value: divmod(value, 2)[1] == 0,
-        "odd": lambda value: divmod(value, 2)[1] == 1,
-    }
     own: Functions = dict(jinja.tests)  # type: ignore[arg-type]
-    return own | arithmetic | {"in": charged(own["in"])}
+    return own | {
+        **{name: COMPARISONS[sign] for sign, names in _COMPARING_TESTS.items() for name in names},
+        **{name: _of_spelt_number(own[name]) for name in ("float", "integer", "number")},
+        "divisibleby": lambda value, num: as_number(value) % as_number(num) == 0,
+        "even": lambda value: as_number(value) % 2 == 0,
+        "odd": lambda value: as_number(value) % 2 == 1,
+        "false": partial(_is, False),
+        "none": partial(_is, None),
+        "true": partial(_is, True),
+    }
+
+
+def call_method(owner: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    if name == "get" and isinstance(owner, Mapping) and arguments and arguments[0] not in owner:
+        budget.handle(values.size(owner))
+        key, *rest = arguments
+        arguments = (next((other for other in owner if equal(key, other)), key), *rest)
+    return _like(owner, values.call_method(owner, name, *arguments, **options))
+
+
+def _like(original: Any, result: Any) -> Any:
+    """A cell that is trimmed, or put in lower case, is still a cell."""
+    return Cell(result) if isinstance(original, Cell) and isinstance(result, str) else result
 
 
 def _on_text(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda value, *arguments, **options: function(text(value), *arguments, **options)
+    return lambda value, *args, **named: _like(value, function(text(value), *args, **named))
+
+
+def _on_list(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For those of Jinja's filters that take its context or environment before the list."""
+
+    @wraps(function)
+    def call(context: Any, items: Any, *args: Any, **named: Any) -> Any:
+        return function(context, items_of(items), *args, **named)
+
+    return call
+
+
+def _sorting(function: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def call(jinja: Environment, value: Any, *args: Any, **named: Any) -> Any:
+        items = list(items_of(value))
+        attribute = signature.bind(jinja, items, *args, **named).arguments.get("attribute")
+        keys = map(filters.make_multi_attrgetter(jinja, attribute), items)
+        for column in zip(*keys, strict=True):
+            conversions.check_sortable(column)
+        return function(jinja, items, *args, **named)
+
+    return call
+
+
+def _dictsort(
+    value: Any, case_sensitive: bool = False, by: Any = "key", reverse: bool = False
+) -> Any:
+    conversions.check_sortable(value.values() if by == "value" else ())
+    return filters.do_dictsort(value, case_sensitive, by, reverse)
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    """Unlike Jinja's own, it never replaces 0 or false, which are values."""
+    if isinstance(value, Undefined):
+        return default_value
+    is_empty = (
+        value in (None, [], {})
+        or (isinstance(value, str) and not value.strip())
+        or (isinstance(value, float) and math.isnan(value))
+    )
+    return default_value if boolean and is_empty else value
+
+
+def _is(constant: bool | None, value: Any) -> bool:
+    return equal(value, constant) if isinstance(value, Cell) else value is constant
+
+
+def _of_spelt_number(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: test(
+        as_number(value) if isinstance(value, Cell) and conversions.has_figures(value) else value
+    )
 
 
 def _join(jinja: Environment, items: Any, d: str = "", attribute: str | None = None) -> str:
-    pick = filters.make_attrgetter(jinja, attribute)
-    return values.join(map(pick, () if items is None else items), d)
+    return values.join(map(filters.make_attrgetter(jinja, attribute), items_of(items)), d)
 
 
 def _sum(jinja: Environment, items: Any, attribute: str | None = None, start: float = 0) -> Any:
-    # Only numbers: to add up lists takes the square of their count.
-    return sum(map(filters.make_attrgetter(jinja, attribute), items), 0 + start)
+    picked = map(filters.make_attrgetter(jinja, attribute), items_of(items))
+    return sum(map(as_number, picked), as_number(start))
 
 
 def _striptags(value: str) -> str:
     # It copies the whole text for each tag.
     budget.handle(len(value) * value.count("<") // _COPIES_A_CHARACTER)
-    return filters.do_striptags(value)
+    # Jinja would take the middle of "1 < 2 and 3 > 2" for a tag.
+    return filters.do_striptags(re.sub("<(?![A-Za-z/!?])", "&lt;", value))
 
 
 def _center(value: str, width: int = 80) -> str:
@@ -84,7 +179,12 @@ def _indent(value: str, width: int | str = 4, first: bool = False, blank: bool =
     return filters.do_indent(value, width, first, blank)
 
 
-def _round(value: float, precision: int = 0, method: Any = "common") -> float:
+def _round(value: Any, precision: int = 0, method: Any = "common") -> float:
     if abs(precision) > 100:
         raise TemplateRuntimeError("The precision of round is over the limit of 100")
-    return filters.do_round(value, precision, method)
+    value = as_number(value)
+    if method != "common" or isinstance(value, int):
+        return filters.do_round(value, precision, method)
+    # Python rounds 2.5 to the even 2, where a spreadsheet gives 3.
+    halves_up = Context(prec=500, rounding=ROUND_HALF_UP)
+    return float(halves_up.quantize(Decimal(str(value)), Decimal(1).scaleb(-precision)))

@@ -14,8 +14,8 @@ from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
 from queue_service import wording
-from queue_service.templates import values
-from queue_service.templates.filters import Functions, filters_for, tests_for
+from queue_service.templates import conversions, values
+from queue_service.templates.filters import Functions, call_method, filters_for, tests_for
 from queue_service.templates.values import budget, text
 
 _FUNCTIONS: Functions = {"range": values.bounded_range, "namespace": Namespace, "dict": dict}
@@ -41,7 +41,7 @@ class _Missing(StrictUndefined):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(("+", "*", "**", "%"))
+    intercepted_binops = frozenset(("+", "-", "*", "/", "//", "**", "%"))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         return self.getitem(obj, attribute)
@@ -49,7 +49,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getitem(self, obj: Any, argument: Any) -> Any:
         """Data has keys and no attributes, so `value.items` is never Python's method."""
         try:
-            return obj[argument]
+            return conversions.not_nested(obj)[argument]
         except (TypeError, LookupError):
             if isinstance(obj, LoopContext | Namespace | date | tuple):
                 found = super().getitem(obj, argument)
@@ -58,8 +58,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             return self.undefined(obj=obj, name=argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "%" and isinstance(left, str):
+        if operator == "%" and isinstance(left, str) and "%" in left:
             return values.interpolate(left, right)
+        conversions.check_arithmetic(operator, left, right)
         if operator == "+":
             budget.handle(values.size(left) + values.size(right))
         elif isinstance(left, int) and isinstance(right, int):
@@ -74,7 +75,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Metering(NodeTransformer):
-    """Sends loops, calls and `~` through filters of ours."""
+    """Sends loops, calls, comparisons and `~` through filters of ours."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, _UNSUPPORTED + _IMPORTS) or getattr(node, "recursive", False):
@@ -88,6 +89,9 @@ class _Metering(NodeTransformer):
             node.expr2 = nodes.Const(None)
         elif isinstance(node, nodes.Concat):
             return _filtered(nodes.List(node.nodes, lineno=node.lineno), "join")
+        elif isinstance(node, nodes.Compare):
+            operands = (part for each in node.ops for part in (nodes.Const(each.op), each.expr))
+            return _filtered(node.expr, "_compare", *operands)
         elif isinstance(node, nodes.Call):
             return _metered_call(node)
         elif isinstance(node, nodes.Filter) and node.name not in sandbox().filters:
@@ -115,6 +119,15 @@ def _metered_call(call: nodes.Call) -> nodes.Filter:
     return metered
 
 
+def _compare(left: Any, *rest: Any) -> bool:
+    """A chain such as `1 < x <= 5`, whose operators and operands take turns."""
+    for name, right in zip(rest[::2], rest[1::2], strict=True):
+        if not conversions.COMPARISONS[name](left, right):
+            return False
+        left = right
+    return True
+
+
 def _write(value: Any) -> str:
     budget.write(len(printed := text(value)))
     return printed
@@ -126,8 +139,9 @@ def sandbox() -> _Sandbox:
     jinja.globals = {}
     jinja.tests = tests_for(jinja)  # type: ignore[assignment]
     jinja.filters = filters_for(jinja) | {
+        "_compare": _compare,
         "_function": lambda name, /, *args, **named: _FUNCTIONS[name](*args, **named),
-        "_method": values.call_method,
+        "_method": call_method,
         "_turns": values.turns,
     }
     return jinja

@@ -13,8 +13,8 @@ import jinja2
 from jinja2 import meta, nodes
 
 from queue_service import bodies, strict_json, wording
-from queue_service.envelope import RefusedError, parse_envelope
-from queue_service.templates import fields, sandbox
+from queue_service.envelope import Options, RefusedError, parse_envelope
+from queue_service.templates import fields, inputs, sandbox
 from queue_service.templates.values import budget, size
 from queue_service.yaml_files import YamlFileError, read_yaml
 
@@ -23,6 +23,8 @@ MAX_TEMPLATE_VALUES = 10_000
 Steps = tuple[str | int, ...]
 Renderer = Callable[[Mapping[str, Any]], Any]
 
+_LABELS = {*Options.model_fields, "user"}
+_CONTENT = {"prompt", "messages", "input", "instructions", "suffix"}
 _EXAMPLE = 'such as prompt: "Summarise: {{ text }}"'
 
 
@@ -37,11 +39,16 @@ class Template:
     opened: frozenset[str]
     """The variables in which it looks up a key."""
 
+    varies: bool
+    """Whether a variable goes into what the model is asked, and not only into a label."""
+
     def __init__(self, document: Any) -> None:
         if not isinstance(document, dict) or not document:
             raise TemplateError(f"A template is an envelope: keys and values, {_EXAMPLE}.")
         self.document = document
         self.names = self.opened = frozenset()
+        self.varies = False
+        self._inputs: set[inputs.Input] = set()
         self._values = 0
         self._stand_ins: dict[Steps, Any] = {}
         budget.reset({})
@@ -56,6 +63,10 @@ class Template:
         budget.reset(variables)
         envelope: dict[str, Any] = self._render(variables)
         return envelope
+
+    def describe_if_empty(self, variables: Mapping[str, Any]) -> str | None:
+        """A sentence if the prompt would be only the template's own words, for want of data."""
+        return inputs.describe_if_empty(self._inputs, variables)
 
     def _compile(self, part: Any, steps: Steps) -> Renderer:
         # YAML's aliases let a small file stand for an endless document.
@@ -84,7 +95,10 @@ class Template:
             tree = sandbox.parse(source if is_text else source.strip())
             lookups = list(_lookups(tree))
             self.opened |= {name for name, _ in lookups}
-            self.names |= meta.find_undeclared_variables(tree)
+            self.names |= (read := meta.find_undeclared_variables(tree))
+            field = steps[1] if steps[0] == "body" and len(steps) > 1 else steps[0]
+            self.varies |= bool(read) and field not in _LABELS
+            self._inputs.update(inputs.inputs_of(tree, read) if field in _CONTENT else ())
             self.names |= {key for name, key in lookups if name == "row" and isinstance(key, str)}
             whole = sandbox.only_expression(tree)
             evaluate = sandbox.as_value(whole) if whole else sandbox.as_text(tree)
@@ -99,7 +113,10 @@ class Template:
                 budget.write(size(value) if whole and isinstance(value, str) else 0)
             except Exception as error:
                 # An expression can raise whatever Python can, and each is this row's fault alone.
-                raise _failure(steps, str(error)[:300] or type(error).__name__) from None
+                reason = str(error)[:300] or type(error).__name__
+                if isinstance(error, TypeError) and "Cell" in reason:
+                    reason += ". A cell is text: convert a number with `| int` or `| float`"
+                raise _failure(steps, reason) from None
             return value
 
         return render

@@ -90,11 +90,13 @@ def plain(value: Any, depth: int = 0) -> Any:
     """A copy that holds only JSON's types."""
     if isinstance(value, str):
         budget.handle(len(value))
-        return value
+        return str(value)
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        if math.isinf(value):
+            raise TemplateRuntimeError("A number is infinite, and JSON has no such number")
+        return None if math.isnan(value) else value
     if isinstance(value, Undefined):
         value._fail_with_undefined_error()
     if isinstance(value, bytes):
@@ -131,7 +133,7 @@ def _dumps(value: Any, indent: int | None = None) -> str:
 
 
 def join(items: Iterable[Any], separator: Any = "") -> str:
-    parts, between = [text(item) for item in items], text(separator)
+    parts, between = [text(item) for item in items_of(items)], text(separator)
     budget.handle(sum(map(len, parts)) + len(parts) * (len(between) + _ITEM))
     return between.join(parts)
 
@@ -159,8 +161,17 @@ def _formattable(value: Any) -> Any:
     return value if type(value) in (int, float) else text(value)
 
 
+def items_of(value: Any) -> Any:
+    """What a loop or a filter of lists goes through. Text would give its single characters."""
+    if isinstance(value, str) and value.strip():
+        raise TemplateRuntimeError(
+            f"{wording.quoted(value)} is text, and not a list. Split it, as in `x.split(',')`"
+        )
+    return () if value is None or isinstance(value, str) else value
+
+
 def turns(items: Iterable[Any], fixed_text: int) -> Iterator[Any]:
-    for item in () if items is None else items:
+    for item in items_of(items):
         budget.step()
         budget.write(fixed_text)
         yield item

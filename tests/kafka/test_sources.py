@@ -77,6 +77,17 @@ def test_a_rendered_request_with_a_fault_fails_and_is_still_answered():
     assert results.result_record({}, "out", made.return_address).key == b"k"
 
 
+def test_a_record_with_only_empty_values_fails_and_is_still_answered():
+    template = {"prompt": "Classify: {{ value.body }}", "custom_id": "{{ value.id }}"}
+    made = request(b'{"id": 1, "body": " "}', template)
+    assert (str(made.refusal).endswith("empty: value.body."), made.results_topic) == (True, "out")
+
+
+def test_a_header_means_what_it_spells_and_text_of_json_is_text():
+    template = {"prompt": "{{ 'Urgent: ' if headers.urgent }}{{ value.text if value.text }}"}
+    assert prompt_of(request(b'{"text": "No"}', template, headers=[("urgent", b"false")])) == "No"
+
+
 def test_a_return_address_has_a_limit():
     with pytest.raises(NotARequestError, match="64 KiB"):
         request(b"Hi", WHOLE, key=bytes(64 << 10))
