@@ -1,17 +1,14 @@
 """Files of one JSON document a line, read as people save them and written for any reader."""
 
-import gzip
 import io
 import json
-import zlib
 from collections.abc import Iterator
-from typing import cast
 
+from queue_service import text_files
 from queue_service.limits import MAX_FILE_BYTES, MAX_REQUEST_BYTES
 
 MAX_PHYSICAL_LINES = 100_000_000
 
-_GZIP = b"\x1f\x8b"
 _BREAKS = [(c.encode(), json.dumps(c)[1:-1].encode()) for c in "\x85\u2028\u2029"]
 
 
@@ -23,14 +20,20 @@ class UnreadableError(Exception):
         self.line = line
 
 
-def read_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes | None]]:
+def read_lines(
+    file: io.BufferedReader, encoding: str | None = None
+) -> Iterator[tuple[int, bytes | None]]:
     """Each line that is not blank, in UTF-8, with its physical number. None if it is too long.
 
-    The file may be gzipped, and in UTF-8, -16 or -32. Bytes that are no UTF-8 are passed on.
+    The file may be gzipped, and in UTF-8, -16 or -32 or the given encoding. Bytes that are not
+    valid in it are passed on, except in UTF-16 and -32, where they hide the ends of lines.
     """
     number = size = 0
     try:
-        text = _as_text(file)
+        file = text_files.unpack(file)
+        encoding = text_files.encoding_of(file.peek(4)[:4], encoding)
+        is_wide = encoding.startswith(("utf-16", "utf-32"))
+        text = io.TextIOWrapper(file, encoding, "strict" if is_wide else "surrogateescape")
         while line := text.readline(MAX_REQUEST_BYTES + 2):
             number, size = number + 1, size + len(line)
             is_whole = len(line) < MAX_REQUEST_BYTES + 2 or line.endswith("\n")
@@ -46,11 +49,11 @@ def read_lines(file: io.BufferedReader) -> Iterator[tuple[int, bytes | None]]:
             # Files that were joined have a mark at the start of each.
             if data := line.lstrip("\ufeff").encode(errors="surrogateescape").strip():
                 yield number, data if len(line) <= MAX_REQUEST_BYTES + 1 else None
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise UnreadableError(number + 1, "The gzip data is damaged or cut short.") from None
+    except text_files.GZIP_ERRORS:
+        raise UnreadableError(number + 1, text_files.GZIP_DAMAGE) from None
     except UnicodeError as error:
-        encoding = getattr(error, "encoding", "text").upper()
-        message = f"The file starts as {encoding}, and is something else here or soon after."
+        name = getattr(error, "encoding", "text").upper()
+        message = f"The file starts as {name}, and is something else here or soon after."
         raise UnreadableError(number + 1, message) from None
 
 
@@ -60,11 +63,3 @@ def as_line(encoded: bytes) -> bytes:
         for raw, escaped in _BREAKS:
             encoded = encoded.replace(raw, escaped)
     return encoded + b"\n"
-
-
-def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    if file.peek(2).startswith(_GZIP):
-        file = cast(io.BufferedReader, gzip.GzipFile(fileobj=file))
-    encoding = json.detect_encoding(file.peek(4)[:4])
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    return io.TextIOWrapper(file, encoding, errors)

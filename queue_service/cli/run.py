@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from queue_service.cli.operator import DEFAULT_DATA_DIR
 from queue_service.cli.options import (
     ApiKey,
     CommandError,
@@ -55,7 +56,15 @@ TemplateFile = Annotated[
 IdColumn = Annotated[str | None, _for_files(metavar="NAME", help="The column that names a row.")]
 Limit = Annotated[int | None, _for_files(metavar="N", help="Only the first N rows.", min=1)]
 Delimiter = Annotated[str | None, _for_files(metavar="CHAR", help="A table's, if it is misread.")]
-Encoding = Annotated[str | None, _for_files(metavar="NAME", help="The file's, if it is misread.")]
+Encoding = Annotated[str | None, _for_files(metavar="NAME", help="The file's, if not Unicode.")]
+MixRevisions = Annotated[
+    bool,
+    typer.Option(
+        "--mix-revisions",
+        help="Keep answers from the model's earlier weights.",
+        rich_help_panel="Files",
+    ),
+]
 
 
 def run(
@@ -67,6 +76,7 @@ def run(
     limit: Limit = None,
     delimiter: Delimiter = None,
     encoding: Encoding = None,
+    mix_revisions: MixRevisions = False,
     url: Url = None,
     api_key: ApiKey = None,
     model: Model = None,
@@ -95,9 +105,20 @@ def run(
 
         source = input_file or Path(subject or "")
         overrides = Overrides(model, max_tokens, temperature)
-        job = Job(source, output, template, id_column, limit, delimiter, encoding, overrides)
-        return run_file(job, Service(reach, api_key, is_own_stack=url is None), as_json=as_json)
-    if any([input_file, template, id_column, limit, delimiter, encoding]):
+        job = Job(
+            source,
+            output,
+            template,
+            id_column,
+            limit,
+            delimiter,
+            encoding,
+            overrides,
+            mix_revisions,
+        )
+        service = Service(reach, api_key, is_own_stack=url is None)
+        return run_file(job, service, _place(url, config, data_dir), as_json=as_json)
+    if any([input_file, template, id_column, limit, delimiter, encoding, mix_revisions]):
         raise CommandError("A file needs -o OUT, which says where the answers go.")
     _refuse_file_as_prompt(subject or "")
     check_form(stream=stream, as_json=as_json)
@@ -105,6 +126,14 @@ def run(
     with reach() as found, Client(found, api_key) as client:
         _run_prompt(client, client.submit(asked), url is None, stream=stream, as_json=as_json)
     return None
+
+
+def _place(url: str | None, config: Path | None, data_dir: Path | None) -> list[str]:
+    """The options that reach this service from any folder."""
+    if url is not None:
+        return ["--url", url]
+    folder = (data_dir or DEFAULT_DATA_DIR).expanduser().absolute()
+    return ["--data-dir", str(folder), *(["--config", str(config.absolute())] if config else [])]
 
 
 def _refuse_file_as_prompt(subject: str) -> None:

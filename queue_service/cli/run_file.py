@@ -1,53 +1,43 @@
 """How `queue-service run FILE` ends: what it says, and its exit status."""
 
-import codecs
+import os
+import shlex
 
 import typer
 
-from queue_service import wording
 from queue_service.cli.options import CommandError
 from queue_service.cli.printing import print_json, say
 from queue_service.jobs.errors import JobError
 from queue_service.jobs.forms import Job
 from queue_service.jobs.running import InterruptedJob, Service, run_job
 
-_GO_ON = "To go on from here, run the same command again."
 
-
-def run_file(job: Job, service: Service, *, as_json: bool) -> None:
-    _check_encoding(job.encoding)
+def run_file(job: Job, service: Service, place: list[str], *, as_json: bool) -> None:
+    """`place` is the options with which another command reaches the same service."""
     try:
         summary = run_job(job, service)
     except JobError as error:
         raise CommandError(str(error)) from None
     except InterruptedJob as interruption:
-        say(_how_to_go_on(interruption.batch_ids, service.is_own_stack))
+        say("Stopped. To go on from here, run the same command again.")
+        if batch_ids := interruption.batch_ids:
+            say(f"The work that was sent {_how_to_cancel(batch_ids, service, place)}")
         raise typer.Exit(130) from None
     if as_json:
         print_json({"output": str(job.output)} | summary.document())
     say(f"Wrote {job.output}: {summary.succeeded:,} succeeded, {summary.failed:,} failed.")
     if cut_short := summary.cut_short():
         say(cut_short)
+    if batch_ids := summary.open_batches:
+        say(f"The rest of an earlier run's work {_how_to_cancel(batch_ids, service, place)}")
     if summary.failed:
         say("\n".join([*summary.causes(), "Run this again to redo only the rows that failed."]))
         raise typer.Exit(1)
 
 
-def _check_encoding(encoding: str | None) -> None:
-    try:
-        b"a".decode(codecs.lookup(encoding or "utf-8").name, "ignore")
-    except (LookupError, UnicodeError):
-        raise CommandError(
-            f"Unknown --encoding {wording.quoted(encoding)}. Try utf-8, utf-16 or cp1252."
-        ) from None
-
-
-def _how_to_go_on(batch_ids: list[str], is_own_stack: bool) -> str:
-    if not batch_ids:
-        return f"Stopped. {_GO_ON}"
-    where = "whenever its stack runs" if is_own_stack else "on the service"
-    cancels = "".join(f"\n  queue-service cancel --batch {each}" for each in batch_ids)
-    return (
-        f"Stopped, but the work that was sent goes on {where}. {_GO_ON} "
-        f"To cancel it, with the service's --url:{cancels}"
-    )
+def _how_to_cancel(batch_ids: list[str], service: Service, place: list[str]) -> str:
+    where = "whenever its stack runs" if service.is_own_stack else "on the service"
+    has_own_key = service.api_key not in (None, os.environ.get("QS_API_KEY"))
+    key = ", adding the same --api-key" if has_own_key else ""
+    commands = (["queue-service", "batches", "cancel", each, *place] for each in batch_ids)
+    return "\n  ".join([f"goes on {where}. To cancel it{key}:", *map(shlex.join, commands)])

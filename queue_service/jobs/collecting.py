@@ -1,7 +1,8 @@
 """Move the results of a batch that has ended into the journal, and clear it off the service."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import takewhile
 from typing import Any
 
 import orjson
@@ -26,7 +27,7 @@ class Collector:
 
     def collect(self, batch: Batch, state: dict[str, Any], keeps: Callable[[str], bool]) -> None:
         """`keeps` says by its code whether a failure stands. Otherwise its row is unsent again."""
-        after = self._journal.last_stored_line(batch)
+        after = self._journal.stored_up_to(batch)
         if state["status"] == "failed" and not state["request_counts"]["total"]:
             results = _refusals(batch, state, after)
         else:
@@ -35,6 +36,14 @@ class Collector:
             self._store(batch, self._progress.counting("Fetching", results, batch.count), keeps)
         self.drop(batch, state.get("output_file_id"), state.get("error_file_id"))
 
+    def collect_lines(self, batch: Batch, lines: set[int], keeps: Callable[[str], bool]) -> None:
+        """Of a batch that is still open. The lines that have ended are taken out of `lines`."""
+        last = max(lines)
+        results = self._remote.results(str(batch.id), min(lines) - 1)
+        with suppress(NotFoundError), closing(results):
+            within = takewhile(lambda pair: pair[0]["line"] <= last, results)
+            self._store(batch, _taking(within, lines), keeps)
+
     def drop(self, batch: Batch, *more_files: str | None) -> None:
         inputs = [batch.file_id] if batch.file_id else self._remote.uploads(batch.key)
         for file_id in filter(None, [*inputs, *more_files]):
@@ -42,16 +51,26 @@ class Collector:
         self._journal.close_batch(batch)
 
     def _store(self, batch: Batch, results: Results, keeps: Callable[[str], bool]) -> None:
-        group, size = [], 0
+        group, size, dropped = [], 0, []
         for result, encoded in results:
             fault = fault_of(result)
             if fault is None or keeps(fault.code):
                 group.append((result["line"], fault is not None, encoded))
                 size += len(encoded)
+            else:
+                dropped.append(result["line"])
             if len(group) == _GROUP_RESULTS or size > _GROUP_BYTES:
                 self._journal.store(batch, group)
                 group, size = [], 0
         self._journal.store(batch, group)
+        self._journal.disown(batch, dropped)
+
+
+def _taking(results: Results, lines: set[int]) -> Results:
+    for result, encoded in results:
+        if result["line"] in lines:
+            lines.remove(result["line"])
+            yield result, encoded
 
 
 def _refusals(batch: Batch, state: dict[str, Any], after: int) -> Results:

@@ -19,33 +19,50 @@ class Columns:
     """Their types follow from the requests, so that they don't depend on what a model says."""
 
     def __init__(self) -> None:
-        self._is_text = True
+        self._is_text = self._is_single = True
+        self._has_tools = False
         self._last_schema: bytes | None = None
         self._properties: dict[str, Kind] = {}
 
     def see(self, envelope: dict[str, Any], schema: bytes | None) -> None:
         body = body_of(envelope)
         is_single = body.get("n") in (None, 1) and not isinstance(body.get("prompt"), list)
-        if schema or not is_single or "tools" in body or envelope.get("url") == bodies.EMBEDDINGS:
+        self._is_single &= is_single
+        self._has_tools |= bool(body.get("tools") or body.get("functions"))
+        is_text = is_single and not (schema or self._has_tools or body.get("audio"))
+        if not is_text or envelope.get("url") == bodies.EMBEDDINGS:
             self._is_text = False
         if schema and is_single and schema != self._last_schema:
             self._last_schema = schema
             self._add_properties(orjson.loads(schema))
 
-    def kinds(self) -> dict[str, Kind]:
-        answer: Kind = "string" if self._is_text else "json"
-        kinds: dict[str, Kind] = {"answer": answer, "status": "string", "error": "string"}
+    def kinds(self, shows_revision: bool) -> dict[str, Kind]:
+        kinds: dict[str, Kind] = {
+            "answer": "string" if self._is_text else "json",
+            "status": "string",
+            "error": "string",
+            "finish_reason": "string" if self._is_single else "json",
+        }
+        if self._has_tools:
+            kinds["tool_calls"] = "json"
+        if shows_revision:
+            kinds["revision"] = "string"
         return kinds | {f"answer.{name}": kind for name, kind in self._properties.items()}
 
     def values(self, item: Item, outcome: Outcome, place: str) -> dict[str, Any]:
         answer = outcome.answer
         if self._is_text and answer is not None:
             answer = as_text(answer)
+        values = {
+            "answer": answer,
+            "status": "failed" if outcome.fault else "succeeded",
+            "finish_reason": outcome.finish_reason,
+            "tool_calls": outcome.tool_calls,
+            "revision": (outcome.result or {}).get("revision"),
+        }
         if fault := outcome.fault:
-            error = f"{fault.code}: {fault.message} ({place} {item.line})"
-            return {"answer": answer, "status": "failed", "error": error}
-        values = {"answer": answer, "status": "succeeded"}
-        if isinstance(answer, dict):
+            values["error"] = f"{fault.code}: {fault.message} ({place} {item.line})"
+        elif isinstance(answer, dict):
             values |= {
                 f"answer.{name}": _cell(answer.get(name), kind)
                 for name, kind in self._properties.items()

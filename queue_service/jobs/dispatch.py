@@ -32,7 +32,17 @@ class _Open:
     is_given_up: bool = False
     """It had ended before this run, or is cancelled for an edit. Only its answers are kept."""
     unwanted: list[int] = field(default_factory=list)
+    awaited: set[int] | None = None
+    """With --limit, the only lines to wait for. The others go on, for a later run."""
     state: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def left(self) -> int:
+        """How many of the lines that this run waits for have not ended."""
+        if self.awaited is not None:
+            return len(self.awaited)
+        counts = self.state.get("request_counts") or {}
+        return int(self.batch.count - counts.get("completed", 0) - counts.get("failed", 0))
 
     def keeps(self, code: str) -> bool:
         """What failed in an earlier run's batch is tried again, unless somebody has stopped it."""
@@ -49,6 +59,9 @@ class Dispatch:
     total: int
     faulty: int
     is_own_stack: bool
+    is_limited: bool
+    """Whether --limit has left rows unread, which an open batch may be running."""
+    mixes_revisions: bool
     _models: list[str | None] = field(default_factory=list)
 
     def run(self) -> list[str | None]:
@@ -57,13 +70,30 @@ class Dispatch:
         self._models = [*names, None] if names else []
         waiting = [found for batch in self.journal.batches() if (found := self._take_up(batch))]
         self._wait([each for each in waiting if each.is_given_up])
-        waiting = [each for each in waiting if not each.is_given_up]
+        self._finish([each for each in waiting if not each.is_given_up])
+        if not self.mixes_revisions and self._forget_outdated():
+            self._finish([])
+        return self._models
+
+    def _finish(self, waiting: list[_Open]) -> None:
         for _ in range(MAX_ROUNDS):
             if not (waiting := waiting + self._send()):
                 break
             self._wait(waiting)
             waiting = []
-        return self._models
+
+    def _forget_outdated(self) -> bool:
+        """Drop the answers of other weights than those of the model's latest answer."""
+        has_forgotten = False
+        for latest, *earlier in self.journal.mixed_weights():
+            for weights in (each for each in earlier if each.is_known):
+                self.progress.say(
+                    f"Redoing {weights.rows:,} of {self.total:,} rows: {weights} answered them, "
+                    f"and the latest answer is from {latest}."
+                )
+                self.journal.forget_answers(weights)
+                has_forgotten = True
+        return has_forgotten
 
     @property
     def _collector(self) -> Collector:
@@ -79,8 +109,8 @@ class Dispatch:
             if batch.id:
                 self.progress.say(
                     f"The service doesn't know {batch.id}, so its rows are sent again. If it is "
-                    "under another --url or key, stop it there: "
-                    f"queue-service cancel --batch {batch.id}"
+                    "under another --url or key, stop it with those: "
+                    f"queue-service batches cancel {batch.id}"
                 )
             self._collector.drop(batch)
             return None
@@ -89,6 +119,9 @@ class Dispatch:
         if is_through or state["status"] in (*_ENDED, "cancelling"):
             return _Open(batch, batch.id, is_given_up=True)
         unwanted = self.journal.unwanted(batch, MAX_SINGLE_CANCELS + 1)
+        if unwanted and self.is_limited:
+            self.progress.say(f"Going on with {batch.id}.")
+            return _Open(batch, batch.id, is_inherited=True, awaited=self.journal.awaited(batch))
         if len(unwanted) > min(MAX_SINGLE_CANCELS, batch.count - 1):
             self.progress.say(f"Cancelling {batch.id}, whose rows have changed. Its answers stay.")
             self.remote.cancel_batch(batch.id)
@@ -134,6 +167,10 @@ class Dispatch:
             self._collector.drop(each.batch)
         elif state["status"] in _ENDED:
             self._collector.collect(each.batch, state, each.keeps)
+        elif each.awaited is not None:
+            if each.awaited and state["status"] == "in_progress":
+                self._collector.collect_lines(each.batch, each.awaited, each.keeps)
+            return bool(each.awaited)
         elif state["status"] == "in_progress":
             self._cancel_unwanted(each)
         return state["status"] not in _ENDED
@@ -145,7 +182,7 @@ class Dispatch:
                 each.unwanted.insert(0, line)
                 return
             if status != "succeeded":
-                self.journal.disown(each.batch, line)
+                self.journal.disown(each.batch, [line])
 
     def _show(self, waiting: list[_Open], left: int, failed_before: int) -> int:
         counts = [each.state.get("request_counts") or {} for each in waiting]
@@ -155,7 +192,7 @@ class Dispatch:
         etas = [pace["eta_seconds"] for pace in paces if pace["eta_seconds"] is not None]
         done = self.total - left
         if not any(each.is_given_up for each in waiting):
-            done = max(done, self.total - (sum(each.batch.count for each in waiting) - ended))
+            done = max(done, self.total - sum(each.left for each in waiting))
         rate = sum(pace["tokens_per_second"] or 0 for pace in paces)
         failed += failed_before + self.faulty
         self.progress.running(done, self.total, failed, rate, max(etas, default=None))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from queue_service import strict_json
+from queue_service import strict_json, text_files
 from queue_service.envelope import FlatEnvelope
 from queue_service.jobs.errors import Fault, JobError
 from queue_service.jobs.items import Item, Overrides
@@ -34,6 +34,7 @@ class Job:
     delimiter: str | None = None
     encoding: str | None = None
     overrides: Overrides = field(default_factory=Overrides)
+    mixes_revisions: bool = False
 
 
 class Form(Protocol):
@@ -44,7 +45,7 @@ class Form(Protocol):
 
     def items(self) -> Iterator[Item]: ...
 
-    def writing(self) -> AbstractContextManager[Write]:
+    def writing(self, shows_revision: bool) -> AbstractContextManager[Write]:
         """Once the items have been read."""
 
 
@@ -68,21 +69,21 @@ def parsed_lines(job: Job, loads: Loads = strict_json.loads) -> Iterator[tuple[i
     """Each line's physical number, and its document or else a `Fault`."""
     with job.input.open("rb") as file:
         try:
-            for number, line in read_lines(file):
-                yield number, _parsed(line, job.encoding, loads)
+            for number, line in read_lines(file, job.encoding):
+                yield number, _parsed(line, loads)
         except UnreadableError as error:
             raise JobError(f"{job.input}, line {error.line}: {error}") from None
 
 
-def _parsed(line: bytes | None, encoding: str | None, loads: Loads = strict_json.loads) -> Any:
+def _parsed(line: bytes | None, loads: Loads = strict_json.loads) -> Any:
     if line is None:
         limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
         return Fault("request_too_large", f"The line is over the limit of {limit}.")
-    # `read_lines` finds Unicode's encodings by itself, and passes other bytes on.
-    if encoding is not None and not encoding.lower().startswith("utf"):
-        line = line.decode(encoding, "surrogateescape").encode(errors="surrogateescape")
     try:
+        line.decode()
         return loads(line)
+    except UnicodeDecodeError:
+        return Fault("invalid_json", f"The line is not UTF-8 text. {text_files.ENCODING_ADVICE}")
     except strict_json.NotJsonError as error:
         return Fault("invalid_json", str(error).replace("line 1, ", ""))
 
@@ -91,9 +92,10 @@ def _first_objects(job: Job) -> list[dict[str, Any]]:
     """Only their keys, and which values are objects. None of a JSON array, whose items are rows."""
     objects: list[dict[str, Any]] = []
     with job.input.open("rb") as file, suppress(UnreadableError):
-        for index, (_, line) in enumerate(itertools.islice(read_lines(file), _SAMPLE_LINES)):
+        lines = read_lines(file, job.encoding)
+        for index, (_, line) in enumerate(itertools.islice(lines, _SAMPLE_LINES)):
             if index == 0 and line and line.startswith(b"[") and job.input.suffix != ".jsonl":
                 break
-            if isinstance(document := _parsed(line, job.encoding), dict):
+            if isinstance(document := _parsed(line), dict):
                 objects.append({k: {} if isinstance(v, dict) else 0 for k, v in document.items()})
     return objects

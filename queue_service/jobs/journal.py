@@ -11,6 +11,7 @@ import secrets
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from queue_service.jobs.items import Item, label_text
@@ -26,6 +27,12 @@ CREATE TEMP VIEW numbered AS
     LEFT JOIN sent USING (fingerprint, occurrence);
 CREATE TEMP VIEW unsent AS
     SELECT * FROM numbered WHERE number IS NULL AND coalesce(model, 0) IN served;
+CREATE TEMP VIEW answered AS
+    SELECT number, model AS asked_model,
+        json_extract(CAST(result AS TEXT), '$.response.body.model') AS model,
+        json_extract(CAST(result AS TEXT), '$.revision') AS revision,
+        julianday(json_extract(CAST(result AS TEXT), '$.finished_at')) AS finished_at
+    FROM numbered JOIN results USING (number) WHERE number NOT IN failures;
 """
 
 
@@ -48,6 +55,21 @@ class Repeat(NamedTuple):
     label: str
     first_line: int
     line: int
+
+
+class Weights(NamedTuple):
+    """The model and revision that some of this run's rows were answered by."""
+
+    asked_model: str | None
+    model: str | None
+    revision: str | None
+    is_known: bool
+    """False for answers from a release whose batches did not name the revision."""
+    rows: int
+
+    def __str__(self) -> str:
+        revision = f"revision {self.revision}" if self.revision else "an unknown revision"
+        return f"{self.model} at {revision}"
 
 
 class Journal:
@@ -145,15 +167,29 @@ class Journal:
         )
         return [number - batch.first + 1 for (number,) in found]
 
-    def disown(self, batch: Batch, line: int) -> None:
+    def disown(self, batch: Batch, lines: list[int]) -> None:
+        """Their rows are unsent again."""
+        numbers = ((batch.first + line - 1,) for line in lines)
         with self._db:
-            self._db.execute("DELETE FROM sent WHERE number = ?", (batch.first + line - 1,))
+            self._db.executemany("DELETE FROM sent WHERE number = ?", numbers)
 
-    def last_stored_line(self, batch: Batch) -> int:
-        [(last,)] = self._db.execute(
-            "SELECT max(number) FROM results WHERE number BETWEEN ? AND ?", batch.span
+    def awaited(self, batch: Batch) -> set[int]:
+        """The lines of a batch that have no result yet, and that a row of this run stands for."""
+        found = self._db.execute(
+            "SELECT number FROM numbered WHERE number BETWEEN ? AND ?"
+            " AND number NOT IN (SELECT number FROM results)",
+            batch.span,
         )
-        return 0 if last is None else int(last) - batch.first + 1
+        return {number - batch.first + 1 for (number,) in found}
+
+    def stored_up_to(self, batch: Batch) -> int:
+        """The line before the first one whose result is still to be stored."""
+        [(first,)] = self._db.execute(
+            "SELECT min(number) FROM sent WHERE number BETWEEN ? AND ?"
+            " AND number NOT IN (SELECT number FROM results)",
+            batch.span,
+        )
+        return batch.count if first is None else int(first) - batch.first
 
     def store(self, batch: Batch, results: list[tuple[int, bool, bytes]]) -> None:
         """Each is a line's number, whether it failed, and its result."""
@@ -183,6 +219,29 @@ class Journal:
             self._db.execute("DELETE FROM results WHERE number IN failures")
             self._db.execute("DELETE FROM sent WHERE number IN failures")
             self._db.execute("DELETE FROM failures")
+
+    def mixed_weights(self) -> list[list[Weights]]:
+        """For each model that rows ask for and that answered with several weights, those weights.
+
+        The weights of the latest answer come first.
+        """
+        found = self._db.execute(
+            "SELECT asked_model, model, revision, finished_at IS NOT NULL, count(*) FROM answered"
+            " GROUP BY 1, 2, 3, 4 ORDER BY 1, max(finished_at) DESC"
+        )
+        by_model = groupby(map(Weights._make, found), key=lambda weights: weights.asked_model)
+        groups = (list(group) for _, group in by_model)
+        return [group for group in groups if len({(w.model, w.revision) for w in group}) > 1]
+
+    def forget_answers(self, weights: Weights) -> None:
+        """Their rows are unsent again."""
+        with self._db:
+            self._db.execute(
+                "DELETE FROM sent WHERE number IN (SELECT number FROM answered"
+                " WHERE (asked_model, model, revision, finished_at IS NOT NULL) IS (?, ?, ?, ?))",
+                weights[:4],
+            )
+            self._db.execute("DELETE FROM results WHERE number NOT IN (SELECT number FROM sent)")
 
     def results(self) -> Iterator[tuple[int | None, bytes | None]]:
         """The number and result of each sound row, in order."""

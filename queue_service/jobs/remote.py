@@ -3,7 +3,7 @@
 import functools
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from typing import IO, Any
 
@@ -59,9 +59,14 @@ class Remote:
             self._document(self._send("DELETE", f"/v1/files/{file_id}"))
 
     def create_batch(self, file_id: str, key: str) -> str:
-        asked = {"input_file_id": file_id, "endpoint": "any", "completion_window": WINDOW}
-        reply = self._send("POST", "/v1/batches", json=asked, headers={"Idempotency-Key": key})
-        return str(self._document(reply)["id"])
+        return str(self._document(self._send("POST", "/v1/batches", **_order(file_id, key)))["id"])
+
+    def create_batch_once(self, file_id: str, key: str) -> str | None:
+        """One short try, for a command that is stopping."""
+        with suppress(httpx.RequestError):
+            reply = self._http.post("/v1/batches", **_order(file_id, key), timeout=5)
+            return str(reply.json()["id"]) if reply.is_success else None
+        return None
 
     def batch(self, batch_id: str) -> dict[str, Any] | None:
         with suppress(NotFoundError):
@@ -78,7 +83,7 @@ class Remote:
         reply = self._send("POST", f"{path_of(ids.from_line(batch_id, line))}/cancel")
         return "pending" if reply.status_code == 404 else str(self._document(reply)["status"])
 
-    def results(self, batch_id: str, after: int) -> Iterator[tuple[dict[str, Any], bytes]]:
+    def results(self, batch_id: str, after: int) -> Generator[tuple[dict[str, Any], bytes]]:
         """Each result after a line, parsed and as it came. A broken stream is taken up again."""
         moved_at = time.monotonic()
         while True:
@@ -133,6 +138,11 @@ class Remote:
 
     def _document(self, reply: httpx.Response) -> dict[str, Any]:
         return dict(self._operations.read(reply))
+
+
+def _order(file_id: str, key: str) -> dict[str, Any]:
+    asked = {"input_file_id": file_id, "endpoint": "any", "completion_window": WINDOW}
+    return {"json": asked, "headers": {"Idempotency-Key": key}}
 
 
 def _file_name(key: str) -> str:

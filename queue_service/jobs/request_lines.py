@@ -36,11 +36,14 @@ class RequestLines:
                 yield make_item(line, document, self._job.overrides)
 
     @contextmanager
-    def writing(self) -> Iterator[Write]:
+    def writing(self, shows_revision: bool) -> Iterator[Write]:
         with atomic(self._job.output) as file:
 
             def write(item: Item, outcome: Outcome) -> None:
-                file.write(as_line(strict_json.dumps(_output_line(item, outcome))))
+                line = _output_line(item, outcome)
+                if shows_revision:
+                    line["revision"] = (outcome.result or {}).get("revision")
+                file.write(as_line(strict_json.dumps(line)))
 
             yield write
 

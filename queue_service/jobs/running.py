@@ -16,13 +16,14 @@ from queue_service.jobs.forms import Form, Job, holds_requests
 from queue_service.jobs.items import Item
 from queue_service.jobs.journal import Journal
 from queue_service.jobs.journal_file import journal_path, open_journal
-from queue_service.jobs.outcomes import INVALID_OUTPUT, Outcome, judge
+from queue_service.jobs.outcomes import Outcome, judge
 from queue_service.jobs.progress import Progress
 from queue_service.jobs.remote import Remote
 from queue_service.jobs.request_lines import RequestLines
 from queue_service.jobs.spool import Spool
 from queue_service.jobs.summary import Summary
 from queue_service.rows.errors import TableError
+from queue_service.rows.text import codec_named
 from queue_service.rows.writing import remove_drafts
 from queue_service.templates import TemplateError
 
@@ -44,6 +45,7 @@ def run_job(job: Job, service: Service) -> Summary:
     try:
         with ExitStack() as stack:
             paths.check_paths(job)
+            job = replace(job, encoding=job.encoding and codec_named(job.encoding))
             job = replace(job, input=stack.enter_context(paths.rereadable(job.input)))
             form = _form_of(job)
             journal = Journal(stack.enter_context(open_journal(journal_path(job.output))))
@@ -51,11 +53,15 @@ def run_job(job: Job, service: Service) -> Summary:
             try:
                 return _Run(job, form, journal, spool).through(service)
             except KeyboardInterrupt:
-                raise InterruptedJob([b.id for b in journal.batches() if b.id]) from None
+                raise InterruptedJob(_open_batches(journal)) from None
     except (TableError, TemplateError) as error:
         raise JobError(str(error)) from None
     except OSError as error:
         raise JobError(f"{error.filename or job.output}: {error.strerror or error}.") from None
+
+
+def _open_batches(journal: Journal) -> list[str]:
+    return [batch.id for batch in journal.batches() if batch.id]
 
 
 def _form_of(job: Job) -> Form:
@@ -79,12 +85,16 @@ class _Run:
         models: list[str | None] = []
         with Progress() as progress:
             left = self._read(progress)
-        if left or self.journal.batches():
+        if left or self.journal.batches() or self._has_outdated():
             # The bar is down while a stack starts and stops, since that has its own say.
             with service.reach() as url, Progress() as progress:
                 models = self._dispatch(url, service, progress)
         with Progress() as progress:
             return self._write(models, progress)
+
+    def _has_outdated(self) -> bool:
+        mixed = [] if self.job.mixes_revisions else self.journal.mixed_weights()
+        return any(weights.is_known for _, *earlier in mixed for weights in earlier)
 
     def _read(self, progress: Progress) -> int:
         """Returns how many rows need the service."""
@@ -115,8 +125,12 @@ class _Run:
     def _dispatch(self, url: str, service: Service, progress: Progress) -> list[str | None]:
         folder = self.job.output.resolve().parent
         with closing(Remote(url, service.api_key, progress.held_up)) as remote:
-            parts = (self.journal, remote, self.spool, progress, folder)
-            return Dispatch(*parts, self.total, self.faulty, service.is_own_stack).run()
+            return Dispatch(
+                *(self.journal, remote, self.spool, progress, folder, self.total, self.faulty),
+                is_own_stack=service.is_own_stack,
+                is_limited=self.total == self.job.limit,
+                mixes_revisions=self.job.mixes_revisions,
+            ).run()
 
     def _write(self, models: list[str | None], progress: Progress) -> Summary:
         output, summary = self.job.output, Summary(self.form.place)
@@ -124,7 +138,11 @@ class _Run:
         if (stamp := paths.stamp(output)) and not self.journal.wrote(stamp):
             kept = paths.set_aside(output)
             progress.say(f"{output} is not as this job left it, so a copy is kept as {kept}.")
-        with self.form.writing() as write:
+        summary.open_batches = _open_batches(self.journal)
+        for group in (mixed := self.journal.mixed_weights()):
+            shares = ", ".join(f"{weights.rows:,} from {weights}" for weights in group)
+            progress.say(f"The weights differ, so each row names its `revision`: {shares}.")
+        with self.form.writing(shows_revision=bool(mixed)) as write:
             for item, outcome in progress.counting("Writing", self._outcomes(models), self.total):
                 write(item, outcome)
                 summary.add(item.line, outcome)
@@ -140,8 +158,8 @@ class _Run:
             if number is None or result is None:
                 yield item, Outcome(item.fault or _why_unsent(item, models))
                 continue
-            outcome = judge(orjson.loads(result), item.schema)
-            if outcome.fault and outcome.fault.code == INVALID_OUTPUT:
+            outcome = judge(orjson.loads(result), item)
+            if outcome.fault:
                 self.journal.reject(number)
             yield item, outcome
 

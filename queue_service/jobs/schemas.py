@@ -1,21 +1,20 @@
-"""The JSON schema that a request asks its answer to fit."""
+"""The JSON schemas that a request asks its answer and its tool calls to fit."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import jsonschema_rs
 import orjson
 
 from queue_service import wording
 from queue_service.envelope import RefusedError
 
-if TYPE_CHECKING:
-    from jsonschema.exceptions import SchemaError, ValidationError
-    from jsonschema.protocols import Validator
-
 INVALID_SCHEMA = "invalid_schema"
 
 _ANY_OBJECT = {"type": "object"}
 _MAX_MESSAGE = 300
+_NEWER_FORMATS = ("uuid", "duration")
+"""Schemas that name draft 7 use these too, though that draft does not have them."""
 
 
 def asked_for(body: dict[str, Any]) -> bytes | None:
@@ -28,18 +27,34 @@ def asked_for(body: dict[str, Any]) -> bytes | None:
     return schema
 
 
-def misfit(answer: Any, schema: bytes) -> str | None:
-    """Where and how an answer departs from a schema that `asked_for` gave."""
-    from jsonschema.exceptions import best_match
+def of_tools(body: dict[str, Any]) -> dict[str, bytes]:
+    """The schema of each tool's arguments, by the tool's name.
 
+    Engines only show a tool's schema to the model, and take one that is not valid. Such a tool
+    takes any object.
+    """
+    schemas = {}
+    for tool in map(function_of, [*(body.get("tools") or ()), *(body.get("functions") or ())]):
+        schema = orjson.dumps(tool.get("parameters") or {})
+        schemas[str(tool.get("name"))] = b"{}" if isinstance(_compile(schema), str) else schema
+    return schemas
+
+
+def function_of(holder: Any) -> dict[str, Any]:
+    """The name and the rest of a tool, a call or a `tool_choice`. Only chat nests them."""
+    inner = _within(holder, "function") or _within(holder, "custom") or holder
+    return inner if isinstance(inner, dict) else {}
+
+
+def misfit(answer: Any, schema: bytes) -> str | None:
+    """Where and how an answer departs from a schema that `asked_for` or `of_tools` gave."""
     validator = _compile(schema)
     assert not isinstance(validator, str)
     try:
-        error = best_match(validator.iter_errors(answer))
-    except Exception as failure:
-        # The library raises whatever Python can at an odd schema, which is this row's fault alone.
-        return f"it can't be checked ({type(failure).__name__})."
-    return None if error is None else _describe(error)
+        validator.validate(answer)
+    except ValueError as error:
+        return _describe(error)
+    return None
 
 
 def find(body: dict[str, Any]) -> Any:
@@ -59,46 +74,23 @@ def _within(holder: Any, key: str) -> Any:
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(encoded: bytes) -> "Validator | str":
-    # Late, since most jobs have no schema.
-    from jsonschema import Draft202012Validator, SchemaError, validators
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
+def _compile(encoded: bytes) -> "jsonschema_rs.Validator | str":
+    """A validator that checks formats and fetches no `$ref`, or else the schema's fault."""
+    formats = {
+        name: jsonschema_rs.validator_for({"format": name}, validate_formats=True).is_valid
+        for name in _NEWER_FORMATS
+    }
     try:
-        schema = orjson.loads(encoded)
-        kind: Any = Draft202012Validator
-        if isinstance(_within(schema, "$schema"), str):
-            kind = validators.validator_for(schema, default=kind)
-        kind.check_schema(schema)
-        # An empty registry fetches nothing, where the default would follow a $ref to any URL.
-        registry: Registry[Any] = Registry()
-        root = DRAFT202012.detect(schema).create_resource(schema)
-        _check_references(root, registry.resolver_with_root(root), kind)
-    except SchemaError as error:
+        return jsonschema_rs.validator_for(
+            orjson.loads(encoded), formats={**formats}, validate_formats=True, offline=True
+        )
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
         return _describe(error)
-    except Unresolvable as error:
-        return f"the $ref {wording.quoted(error.ref)} is not in it, and none is fetched."
-    except Exception as error:
-        return f"it can't be checked ({type(error).__name__}: {str(error)[:_MAX_MESSAGE]})."
-    validator: Validator = kind(schema, registry=registry)
-    return validator
 
 
-def _check_references(resource: Any, resolver: Any, kind: Any) -> None:
-    if isinstance(reference := _within(resource.contents, "$ref"), str):
-        target = resolver.lookup(reference).contents
-        # The check of the whole passes over keys that it doesn't know, such as `components`.
-        if not reference.startswith(("#/$defs/", "#/definitions/")):
-            kind.check_schema(target)
-    for part in resource.subresources():
-        _check_references(part, resolver.in_subresource(part), kind)
-
-
-def _describe(error: "SchemaError | ValidationError") -> str:
-    place = wording.path(list(error.absolute_path))
-    message = error.message
+def _describe(error: Exception) -> str:
+    place = wording.path(getattr(error, "instance_path", ()))
+    message = getattr(error, "message", str(error))
     if len(message) > _MAX_MESSAGE:
         # It opens with the value, and closes with the rule.
         message = f"{message[: _MAX_MESSAGE // 2]}…{message[-_MAX_MESSAGE // 2 :]}"

@@ -36,8 +36,14 @@ def send_next(
 
 def create(journal: Journal, remote: Remote, batch: Batch) -> None:
     assert batch.file_id is not None
-    batch.id = remote.create_batch(batch.file_id, batch.key)
-    journal.save(batch)
+    try:
+        batch.id = remote.create_batch(batch.file_id, batch.key)
+    except KeyboardInterrupt:
+        # The batch may exist by now, and the user needs its id to cancel it.
+        batch.id = remote.create_batch_once(batch.file_id, batch.key)
+        raise
+    finally:
+        journal.save(batch)
 
 
 def _fill(file: IO[bytes], lines: Iterator[tuple[int, bytes]]) -> int | None:

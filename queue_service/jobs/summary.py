@@ -23,6 +23,8 @@ class Summary:
     """What the rows' numbers count."""
     succeeded: int = 0
     failed: int = 0
+    open_batches: list[str] = field(default_factory=list)
+    """Those that go on with rows beyond --limit."""
     _cut: int = 0
     _first_cut: int = 0
     _causes: dict[str, _Cause] = field(default_factory=dict)
@@ -45,7 +47,7 @@ class Summary:
         return {"succeeded": self.succeeded, "failed": self.failed, "causes": causes}
 
     def cut_short(self) -> str | None:
-        """Such rows succeed, and a table has nothing else to show that their text stops early."""
+        """Such rows succeed, with the finish reason `length`."""
         if not self._cut:
             return None
         return (

@@ -13,24 +13,19 @@ from queue_service.jobs.errors import Fault, JobError
 from queue_service.jobs.forms import Job, Write
 from queue_service.jobs.items import Item, body_of, make_item
 from queue_service.jobs.outcomes import Outcome
-from queue_service.rows.errors import TableError
+from queue_service.jobs.variables import WHOLE_ROW, variables_of
+from queue_service.rows.errors import EncodingError, TableError
 from queue_service.rows.reading import open_table
 from queue_service.rows.table import Row, Table, format_named
 from queue_service.rows.values import plain
 from queue_service.rows.writing import check_output, open_writer
 from queue_service.templates import Template, TemplateError, load_template
 
-_WHOLE_ROW = "row"
 _PROMPT = "prompt"
-
-
-class _Cells(dict[str, Any]):
-    """A row that also answers to the template's spelling of a column, and doesn't list that."""
-
-    aliased: dict[str, Any]
-
-    def __missing__(self, name: str) -> Any:
-        return self.aliased[name]
+_PARAMETERS = (
+    *("system", "messages", "model", "max_tokens", "max_completion_tokens", "temperature"),
+    *("top_p", "stop", "seed", "tools", "response_format"),
+)
 
 
 class TableRows:
@@ -40,7 +35,7 @@ class TableRows:
         self._template = (
             load_template(job.template) if job.template else Template({_PROMPT: "{{ prompt }}"})
         )
-        names = sorted(self._template.names - {_WHOLE_ROW})
+        names = sorted(self._template.names - {WHOLE_ROW})
         wanted = [*names, *filter(None, [job.id_column])]
         self._table = table = _open(job, wanted)
         self.notes = list(table.notes)
@@ -55,17 +50,17 @@ class TableRows:
             self._columns = dict(zip(names, table.columns, strict=False))
         self._aliases = {name: c for name, c in self._columns.items() if name != c}
         self._missing = [name for name in names if name not in self._columns]
-        self.notes += self._doubts()
+        self._refuse_unused_data()
 
     def items(self) -> Iterator[Item]:
         return map(self._item, self._table.rows())
 
     @contextmanager
-    def writing(self) -> Iterator[Write]:
+    def writing(self, shows_revision: bool) -> Iterator[Write]:
         if self._table.format == "parquet" == format_named(self._job.output):
             # Its cells are then copied from the file itself. Reading it shows if it has changed.
             next(self._table.rows(), None)
-        kinds = self._added.kinds()
+        kinds = self._added.kinds(shows_revision)
         with open_writer(self._job.output, self._table, kinds) as writer:
             self.notes += [
                 f"The input has a column {name!r}, so the new one is {free!r}."
@@ -79,29 +74,44 @@ class TableRows:
 
             yield write
 
-    def _doubts(self) -> Iterator[str]:
-        """What runs without a fault, and may not be what was meant."""
-        table, template = self._table, self._template
-        if not self._job.template:
-            if table.format in ("json", "jsonl") and len(table.columns) > 1:
-                yield f"With no --template, only `{_PROMPT}` is sent of each row."
-        elif _WHOLE_ROW not in template.names and not self._columns:
-            yield (
-                "The template uses no column, so every row asks the same. "
+    def _refuse_unused_data(self) -> None:
+        """These would run without a fault, and ask something else than was meant."""
+        job, columns = self._job, self._table.columns
+        if not job.template:
+            unsent = [
+                name
+                for name in _PARAMETERS
+                if name in columns and getattr(job.overrides, name, None) is None
+            ]
+            if unsent and self._columns:
+                raise JobError(
+                    f"With no --template only `{_PROMPT}` is sent, and {job.input} also has "
+                    f"`{unsent[0]}`. Give --template a YAML file that names each column to send, "
+                    f'starting with  {_PROMPT}: "{{{{ {_PROMPT} }}}}"'
+                )
+        elif not self._template.varies:
+            raise JobError(
+                f"{job.template} uses no column, so every row would ask the same. "
                 "A column is written {{ NAME }}."
             )
-        elif _WHOLE_ROW in template.names - template.opened and _WHOLE_ROW in table.columns:
-            yield '{{ row }} is the whole row. The column of that name is {{ row["row"] }}.'
+        elif WHOLE_ROW in self._template.names - self._template.opened and WHOLE_ROW in columns:
+            raise JobError(
+                f"{job.template}: {{{{ row }}}} is the whole row, and {job.input} has a column of "
+                'that name. Write {{ row["row"] }} for the column, or rename it.'
+            )
 
     def _item(self, row: Row) -> Item:
         values = pickle.dumps(tuple(row))
         if isinstance(row.values, Broken):
             return Item(row.line, fault=row.values.fault, values=values)
+        variables = variables_of(self._used(row), self._table, self._aliases)
         try:
-            envelope = self._template.render(self._variables(row))
+            envelope = self._template.render(variables)
         except TemplateError as error:
             self._refuse_missing_column(str(error))
             return Item(row.line, fault=Fault("template_error", str(error)), values=values)
+        if emptiness := self._template.describe_if_empty(variables):
+            return Item(row.line, fault=Fault("empty_row", emptiness), values=values)
         if self._id_column:
             envelope["custom_id"] = plain(row.values.get(self._id_column))
         item = make_item(row.line, envelope, self._job.overrides, values)
@@ -111,18 +121,15 @@ class TableRows:
             raise JobError(f"{self._job.template}: {item.fault.message}")
         return item
 
+    def _used(self, row: Row) -> dict[str, Any]:
+        if WHOLE_ROW in self._template.names:
+            return row.values
+        return {name: row.values[name] for name in self._columns.values() if name in row.values}
+
     def _has_fixed_schema(self, envelope: dict[str, Any]) -> bool:
         """Whether no data went into it, so that its fault is every row's."""
         written = body_of(self._template.document)
         return bool(schemas.find(body_of(envelope)) == schemas.find(written))
-
-    def _variables(self, row: Row) -> dict[str, Any]:
-        cells = plain(row.values) if self._table.format == "parquet" else row.values
-        if not self._aliases:
-            return cells | {_WHOLE_ROW: cells}
-        whole = _Cells(cells)
-        whole.aliased = {name: cells[c] for name, c in self._aliases.items() if c in cells}
-        return cells | whole.aliased | {_WHOLE_ROW: whole}
 
     def _refuse_missing_column(self, complaint: str) -> None:
         """Only once it is needed, since a template may give a default for it."""
@@ -150,6 +157,8 @@ class TableRows:
 def _open(job: Job, wanted: list[str]) -> Table:
     try:
         return open_table(job.input, wanted=wanted, delimiter=job.delimiter, encoding=job.encoding)
+    except EncodingError:
+        raise
     except TableError:
         if table := open_despite_faults(job):
             return table

@@ -6,6 +6,7 @@ from typing import Any
 
 from queue_service import failures
 from queue_service.body_fields import Object
+from queue_service.finish_reasons import CALLED_TOOL, OUT_OF_TOKENS, STOPPED
 from queue_service.responses import naming
 from queue_service.usage import Usage
 
@@ -33,13 +34,13 @@ _ECHOED: Object = {
     "safety_identifier": None,
     "prompt_cache_key": None,
 }
-_CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_OUT_OF_TOKENS = "max_output_tokens"
 
 
 def from_chat(request_id: str, body: Object, chat: Object) -> Object:
     """The chat answer may be any server's, so no part of it is taken for granted."""
     choice = _object(next(iter(chat.get("choices") or ()), None))
-    reason = _CUT_SHORT.get(_string(choice.get("finish_reason")))
+    reason = _why_incomplete(_string(choice.get("finish_reason")).lower())
     state, now = "incomplete" if reason else "completed", int(time.time())
     return _blank(request_id, body) | {
         "created_at": now,
@@ -49,6 +50,12 @@ def from_chat(request_id: str, body: Object, chat: Object) -> Object:
         "output": _output(request_id, choice, state),
         "usage": Usage.of(chat).document(),
     }
+
+
+def _why_incomplete(finish_reason: str) -> str | None:
+    if finish_reason in ("", *STOPPED, *CALLED_TOOL):
+        return None
+    return _OUT_OF_TOKENS if finish_reason in OUT_OF_TOKENS else finish_reason
 
 
 def from_status(status: Object, body: Object) -> Object:
@@ -73,7 +80,7 @@ def summary(response: Object) -> Object:
     usual = "tool_calls" if any(item["type"] == "function_call" for item in output) else "stop"
     return {
         "text": next((part["text"] for part in parts if part["type"] == "output_text"), None),
-        "finish_reason": next((ours for ours, its in _CUT_SHORT.items() if its == cut), usual),
+        "finish_reason": "length" if cut == _OUT_OF_TOKENS else cut or usual,
         "usage": response["usage"],
     }
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from queue_service import wording
+from queue_service.rows import formulas
 from queue_service.rows.errors import TableError
 from queue_service.rows.layout import NO_DELIMITER, Layout
 from queue_service.rows.records import BLANK, Oddities, QuoteError, Records
@@ -13,14 +14,20 @@ from queue_service.rows.table import MAX_COLUMNS, Format, Row, Style, Table, fol
 from queue_service.rows.text import Text
 
 _RETURN = re.compile(r"\r\n?")
-_UNIT = re.compile(r"\s*(\(.{1,12}\)|\[.{1,12}\]|[-%$€£¥]|°[CF]|[kmc][gm]|USD|EUR)?\s*")
-_TOTAL = re.compile(r"\s*(grand |sub)?(totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
+_OF_OUR_OUTPUT = {"answer", "status", "error"}
+"""A file with these columns was written by `run`, so the apostrophes before formulas are ours."""
 
 
 def open_delimited(text: Text, layout: Layout, wanted: Collection[str], notes: list[str]) -> Table:
     if len(layout.header) > MAX_COLUMNS:
         raise text.error(
             layout.start + 1, f"It has more than the limit of {MAX_COLUMNS:,} columns."
+        )
+    if layout.is_doubtful and not wanted:
+        raise text.error(
+            layout.start + 1,
+            "This line may be the header, or a title or a row. Name one of the columns, in the "
+            "template or with --id-column, to show which line is the header.",
         )
     if title := [n for n, line in _above(text, layout) if line.strip(f"{BLANK},;|")]:
         lines = f"line {title[0]}" if len(title) == 1 else f"lines {title[0]} to {title[-1]}"
@@ -30,9 +37,12 @@ def open_delimited(text: Text, layout: Layout, wanted: Collection[str], notes: l
     reader, count, unused = _check(Records(text, layout), notes)
     places = [place for place in range(len(layout.header)) if place not in unused]
     columns = _columns(text, layout, places, wanted, notes)
+    is_escaped = _OF_OUR_OUTPUT.issubset(map(folded, columns))
 
     def rows() -> Iterator[Row]:
         for line, cells, is_tall in reader.cells(Oddities()):
+            if is_escaped:
+                cells = list(map(formulas.unescaped, cells))
             values = dict(
                 zip(columns, [cells[p] for p in places] if unused else cells, strict=True)
             )
@@ -59,11 +69,10 @@ def _above(text: Text, layout: Layout) -> Iterator[tuple[int, str]]:
 def _check(reader: Records, notes: list[str]) -> tuple[Records, int, set[int]]:
     """The reader that gets to the end, the number of rows, and the columns with nothing in them."""
     oddities, count = Oddities(), 0
-    ends: list[tuple[int, list[str]]] = []
     unused = {place for place, name in enumerate(reader.layout.header) if not name.strip()}
     try:
-        for line, cells, _ in reader.cells(oddities):
-            count, ends[1:] = count + 1, [(line, cells)]
+        for _, cells, _ in reader.cells(oddities):
+            count += 1
             if unused:
                 unused = {place for place in unused if not cells[place].strip()}
     except QuoteError as error:
@@ -76,17 +85,7 @@ def _check(reader: Records, notes: list[str]) -> tuple[Records, int, set[int]]:
         except TableError:
             raise error from None
     notes.extend(oddities.notes())
-    if count > 1 and reader.layout.width > 1:
-        notes.extend(_doubtful_ends(*ends))
     return reader, count, unused
-
-
-def _doubtful_ends(first: tuple[int, list[str]], last: tuple[int, list[str]]) -> Iterator[str]:
-    """Such a row may also be data, so it is kept."""
-    if all(map(_UNIT.fullmatch, first[1])):
-        yield f"Line {first[0]} looks like units, but is read as a row. If it is none, delete it."
-    if _TOTAL.fullmatch(next(cell for cell in last[1] if cell.strip())):
-        yield f"Line {last[0]} looks like a total, but is read as a row. If it is none, delete it."
 
 
 def _columns(

@@ -16,7 +16,9 @@ _TOKEN = re.compile(r"[^ \t\r\n\ufeff\x1a]")
 
 
 class RepeatedKeyError(Exception):
-    pass
+    def __init__(self, key: str) -> None:
+        super().__init__(f"An object has the key {wording.quoted(key)} twice. Rename one.")
+        self.key = key
 
 
 class JsonStream:
@@ -131,8 +133,6 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen = set()
         for key, _ in pairs:
             if key in seen:
-                raise RepeatedKeyError(
-                    f"An object has the key {wording.quoted(key)} twice. Rename one."
-                )
+                raise RepeatedKeyError(key)
             seen.add(key)
     return members

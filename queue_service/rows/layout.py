@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
+from itertools import compress, islice, pairwise
 
 from queue_service.rows.errors import TableError
 from queue_service.rows.table import folded
@@ -19,6 +19,7 @@ _SPELT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|",
 _DECLARATION = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 _COMMENT = re.compile(r"#[^,;\t|\r\n]|// ")
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/-]*")
+_NAME = re.compile(r"[^\W\d][\w.-]*( [\w-]+){0,2}")
 _SAMPLE_ROWS = 20
 _SAMPLE_CHARACTERS = 1 << 18
 
@@ -38,6 +39,10 @@ class Layout:
     is_comment: bool
     newline: str
     is_declared: bool = False
+    is_given: bool = False
+    """Whether the user has named the separator."""
+    is_doubtful: bool = False
+    """Whether the header may be a title or a row, and no wanted name shows that it is not."""
 
     @property
     def width(self) -> int:
@@ -48,7 +53,7 @@ def find_layout(text: Text, wanted: Collection[str], delimiter: str | None) -> L
     """The likeliest way to read the file, if it has any text."""
     # The limit is the process's, and 128 KiB to begin with.
     csv.field_size_limit(max(MAX_CHARACTERS, csv.field_size_limit()))
-    lines = list(_first_lines(text))
+    lines, is_given = list(_first_lines(text)), bool(delimiter)
     if declared := lines and _DECLARATION.fullmatch(lines[0]):
         lines[0], delimiter = "\n", delimiter or declared[1]
     if not any(line.strip(f" \r\n{_DELIMITERS}") for line in lines):
@@ -60,9 +65,10 @@ def find_layout(text: Text, wanted: Collection[str], delimiter: str | None) -> L
         return None
     top = min(layout.start for layout in layouts)
     best = max((one for one in layouts if one.start == top or _is_likely(one)), key=_rank)
+    is_doubtful = not best.matches and _may_be_no_header(best, lines)
     if len(best.header) == 1 and not delimiter:
         best = replace(best, delimiter=NO_DELIMITER)
-    return replace(best, is_declared=bool(declared))
+    return replace(best, is_declared=bool(declared), is_given=is_given, is_doubtful=is_doubtful)
 
 
 def is_comment(line: str) -> bool:
@@ -160,6 +166,48 @@ def _is_likely(layout: Layout) -> bool:
     if layout.matches:
         return layout.matches > 1 or not has_numbers or layout.width > 2
     return layout.fits and layout.width > 1 and not has_numbers and not layout.is_spaced
+
+
+def _may_be_no_header(layout: Layout, lines: list[str]) -> bool:
+    """Whether the line looks like a title or a row, or the next one looks more like a header."""
+    _, *below = islice(csv.reader(lines[layout.start :], delimiter=layout.delimiter), _SAMPLE_ROWS)
+    filled = [bool("".join(row).strip()) for row in below]
+    if not (rows := list(compress(below, filled))):
+        return False
+    first, *rest = rows
+    is_set_apart = not filled[0] and any(map(all, pairwise(filled)))
+    if is_set_apart or layout.is_comment or _has_numbers(layout):
+        return True
+    if rest and _is_lower_case(first) and not any(map(_is_lower_case, [layout.header, *rest])):
+        return True
+    if layout.width == 1:
+        body = lines[layout.start + 1 :]
+        has_table_below = any(
+            all(any(row[1:]) for row in filter(None, csv.reader(body, delimiter=one)))
+            for one in _DELIMITERS
+        )
+        after_gaps = [row for gap, row in pairwise(below[:5]) if row and not gap]
+        has_name_below = any(map(_has_only_names, [first, *after_gaps]))
+        return has_table_below or (has_name_below and not _is_lower_case(layout.header))
+    if any(cell and not name for name, cell in zip(layout.header[1:], first[1:], strict=False)):
+        return True
+    if layout.is_spaced and not any(cell.startswith(" ") for cell in first):
+        return True
+    above_numbers = [
+        cell
+        for cell, *column in zip(first, *rest, strict=False)
+        if column and all(_NUMBER.fullmatch(other.strip()) for other in column)
+    ]
+    return _has_only_names(above_numbers)
+
+
+def _has_only_names(cells: list[str]) -> bool:
+    return bool(cells) and all(_NAME.fullmatch(cell.strip()) for cell in cells)
+
+
+def _is_lower_case(cells: list[str]) -> bool:
+    """Whether they are names as programs write them, such as `review_text`."""
+    return _has_only_names(cells) and all(c.islower() and " " not in c.strip() for c in cells)
 
 
 def _rank(layout: Layout) -> tuple[int, ...]:

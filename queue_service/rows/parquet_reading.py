@@ -1,10 +1,12 @@
 """Reading Parquet, a batch of rows at a time."""
 
+import functools
 import shutil
+import struct
 import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from gzip import GzipFile
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from queue_service.rows.text import unpacked
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 2048
 _SAMPLE_ROWS = 16
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def open_parquet(path: Path) -> Table:
@@ -80,6 +83,58 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _values(path: Path, name: str, column: Any) -> list[Any]:
+    """A float32 or float16 is the shortest decimal that it stands for: 4.7, not 4.6999998."""
+    kind = column.type
+    if (as_text := _with_float32_as(pa.string(), kind)) != kind:
+        column = column.cast(as_text).cast(_with_float32_as(pa.float64(), kind))
+    values = _python_values(path, name, column)
+    if "halffloat" in str(kind):
+        return [_with_short_float16(value, kind) for value in values]
+    return values
+
+
+def _with_float32_as(other: Any, kind: Any) -> Any:
+    """A type in which `other` has the place of each float32, however deep."""
+    retyped = functools.partial(_with_float32_as, other)
+    if "float" not in str(kind):
+        return kind
+    if isinstance(kind, pa.BaseExtensionType):
+        return retyped(kind.storage_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(retyped(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(retyped(kind.key_type), retyped(kind.item_type))
+    if isinstance(kind, _LISTS):
+        return pa.large_list(retyped(kind.value_type))
+    return other if pa.types.is_float32(kind) else kind
+
+
+def _with_short_float16(value: Any, kind: Any) -> Any:
+    """Arrow prints a float16 with the digits of a float32, so this one is done by hand."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.BaseExtensionType):
+        return _with_short_float16(value, kind.storage_type)
+    if pa.types.is_struct(kind):
+        return {f.name: _with_short_float16(value[f.name], f.type) for f in kind}
+    if pa.types.is_map(kind):
+        return [(key, _with_short_float16(item, kind.item_type)) for key, item in value]
+    if isinstance(kind, _LISTS):
+        return [_with_short_float16(item, kind.value_type) for item in value]
+    return _shortest_float16(struct.pack("e", value)) if pa.types.is_float16(kind) else value
+
+
+@functools.cache
+def _shortest_float16(bits: bytes) -> float:
+    [exact] = struct.unpack("e", bits)
+    for digits in range(1, 6):
+        with suppress(OverflowError):
+            if struct.pack("e", short := float(f"{exact:.{digits}g}")) == bits:
+                return short
+    return float(exact)
+
+
+def _python_values(path: Path, name: str, column: Any) -> list[Any]:
     try:
         return list(column.to_pylist())
     except (ValueError, OverflowError):

@@ -74,7 +74,7 @@ def _open(
 
         return open_parquet(path)
     notes: list[str] = []
-    table = _open_text(open_text(path, head, encoding, notes), wanted, delimiter, notes)
+    table = _open_text(open_text(path, head, encoding), wanted, delimiter, notes)
     if table is None or not (table.columns or table.count):
         raise TableError(f"{path} is empty: it has no columns and no rows.")
     return table

@@ -18,13 +18,17 @@ BLANK = " \t\r\n\xa0\0\x1a"
 _RULE = re.compile(r"\s*(:?-{3,}:?)?\s*")
 _QUOTING = 'Put a cell in quotes if it holds a separator, a line break or a quote, written as "".'
 
+_SWALLOWED = (
+    "A quoted cell holds lines that look like rows, as if two quotes were stray. "
+    'Write each such quote as "" in a quoted cell. If the file is right, give --delimiter.'
+)
+
 _EMPTY = "Skipped {} with only empty cells"
 _COMMENT = "Skipped {} with a comment or a code fence"
 _REPEATED = "Skipped {} with the header again"
 _RULED = "Skipped {} with only dashes"
 _SHORT = "Filled {} with too few cells with empty ones"
 _LONG = "Ignored empty cells beyond the header in {}"
-_SWALLOWED = "Found a quoted cell whose lines look like rows, as if a quote were stray, in {}"
 
 
 class QuoteError(TableError):
@@ -61,15 +65,20 @@ class Records:
         names = {name.strip().lower() for name in header} | {"", "```"}
         is_padded = self.layout.is_spaced and header[key].endswith(" ")
         below = next(records)[0] + 1
+        short_line, short_cells = 0, 0
         for line, cells, is_tall in records:
             # One test lets the usual row through: nothing else is done a million times.
             is_usual = len(cells) == width and cells[key].strip(BLANK).lower() not in names
             if (not is_usual or line == below) and self._is_skipped(line, cells, below, oddities):
                 continue
             if len(cells) != width:
+                if line == short_line + 1 and short_cells + len(cells) == width + 1:
+                    cause = "This row and the next have too few cells, as if one row were split."
+                    raise self.text.error(short_line, f"{cause} {_QUOTING} Or fill the rows up.")
+                short_line, short_cells = line, len(cells) if all(header) else 0
                 cells = self._to_width(line, cells, oddities)
-            if is_tall and self._looks_swallowed(cells):
-                oddities.add(_SWALLOWED, line)
+            if is_tall and not self.layout.is_given and self._looks_swallowed(cells):
+                raise QuoteError(self.text.error(line, _SWALLOWED))
             yield line, [cell.rstrip(" ") for cell in cells] if is_padded else cells, is_tall
 
     def _records(self) -> Iterator[tuple[int, list[str], bool]]:
@@ -91,9 +100,10 @@ class Records:
 
     def _is_skipped(self, line: int, cells: list[str], below: int, oddities: Oddities) -> bool:
         header = self.layout.header
+        if cells == [""] and len(header) == 1:
+            return False  # A blank line has no cells. This is `""`, as pandas writes an empty cell.
         if not "".join(cells).strip(BLANK):
-            # A blank line has no cells. `""` is how pandas writes an empty row of one column.
-            if len(cells) > 1 or cells == [""]:
+            if len(cells) > 1:
                 oddities.add(_EMPTY, line)
         elif len(cells) == 1 and (cells[0] == "```" or (len(header) > 1 and is_comment(cells[0]))):
             oddities.add(_COMMENT, line)
@@ -108,7 +118,10 @@ class Records:
     def _repeats_header(self, line: int, cells: list[str]) -> bool:
         header = self.layout.header
         if len(header) == 1:
-            return cells == header
+            if cells == header:
+                cause = "This is the header again, or a row with the same text."
+                raise self.text.error(line, f"{cause} Delete the line, or rename the column.")
+            return False
         if sum(map(len, cells)) > 2 * sum(map(len, header)) + len(cells):
             return False
         found, names = ([folded(name) for name in row if name.strip()] for row in (cells, header))
@@ -142,7 +155,12 @@ class Records:
         """Two stray quotes in one column make valid CSV of the rows between them."""
         delimiter, gaps = self.layout.delimiter, len(cells) - 1
         lines = delimiter.join(cells).splitlines()
-        return (len(lines) - 1) * gaps > 1 and all(one.count(delimiter) == gaps for one in lines)
+        if not gaps or any(one.count(delimiter) != gaps for one in lines):
+            return False
+        # Prose has a space after a comma, and its lines don't all start with a number.
+        is_numbered = all(one.partition(delimiter)[0].isdigit() for one in lines)
+        is_prose = any(f"{delimiter} " in one for one in lines)
+        return is_numbered or ((len(lines) - 1) * gaps > 1 and not is_prose)
 
 
 def _quote_fault(error: str, first: int, last: int) -> str:

@@ -7,7 +7,6 @@ import gzip
 import hashlib
 import io
 import os
-import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +17,7 @@ from typing import Any, BinaryIO, cast
 
 from queue_service import strict_json
 from queue_service.json_lines import as_line
+from queue_service.rows import formulas
 from queue_service.rows.errors import TableError
 from queue_service.rows.parquet_extra import require_pyarrow
 from queue_service.rows.table import (
@@ -33,8 +33,6 @@ from queue_service.rows.table import (
 from queue_service.rows.values import as_text, plain, whole
 
 _Put = Callable[[Row, list[Any]], object]
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_NUMBER = re.compile(r"\s*[+-]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?%?\s*")
 
 
 @dataclass(frozen=True)
@@ -182,7 +180,7 @@ def _delimited(
     format_row = csv.writer(_Echo(), delimiter=style.delimiter, lineterminator="\r\n").writerow
 
     def write(cells: list[str]) -> None:
-        line = format_row(cells)[:-2] + style.newline
+        line = format_row(map(formulas.escaped, cells))[:-2] + style.newline
         try:
             file.write(line.encode())
         except UnicodeEncodeError:
@@ -190,7 +188,7 @@ def _delimited(
 
     def put(row: Row, more: list[Any]) -> None:
         cells = map((row.saved or row.values).get, table.columns)
-        write([*map(as_text, cells), *map(_guarded, more)])
+        write([*map(as_text, cells), *map(as_text, more)])
 
     file.write(codecs.BOM_UTF8 if style.has_mark else b"")
     if style.declares_delimiter:
@@ -202,9 +200,3 @@ def _delimited(
 class _Echo:
     def write(self, line: str) -> str:
         return line
-
-
-def _guarded(value: Any) -> str:
-    """A spreadsheet would run a cell that starts like a formula. An apostrophe makes it text."""
-    text = as_text(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -45,7 +45,10 @@ def with_schema(schema):
 
 
 class Parrot(BaseHTTPRequestHandler):
-    """An OpenAI server that says its prompt back, and gives the example's reviews one verdict."""
+    """An OpenAI server that says its prompt back, or sends the choice that a prompt spells out.
+
+    It gives the example's reviews one verdict.
+    """
 
     def do_GET(self):
         self._reply("application/json", json.dumps({"data": [{"id": "parrot"}]}))
@@ -57,6 +60,8 @@ class Parrot(BaseHTTPRequestHandler):
             text = json.dumps({"sentiment": "mixed", "needs_reply": "Please" in text})
         reason = "length" if text.endswith(":") else "stop"
         choice = {"index": 0, "delta": {"content": text}, "finish_reason": reason}
+        if text.startswith("Reply "):
+            choice |= json.loads(text.removeprefix("Reply "))
         usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
         chunk = json.dumps({"id": "c", "choices": [choice], "usage": usage})
         self._reply("text/event-stream", f"data: {chunk}\n\ndata: [DONE]\n\n")
@@ -162,14 +167,22 @@ def test_without_a_default_model_only_the_lines_that_name_none_fail(new_service)
     assert [line["error"] is None for line in read_lines(OUT)] == [False, True]
 
 
-def test_a_table_keeps_its_columns_and_gains_three(service):
+def test_a_table_keeps_its_columns_and_gains_four(service):
     CSV.write_text('Key,First Name,status\n1,Ann,new\n1,"B\n{{ 1 }}",old\n3,,new\n')
     TEMPLATE.write_text(
         "prompt: '{{ first_name[0] }}{{ row[\"first name\"] }} {{ x | default(1) }}'"
     )
     ran = run(service.url, CSV, "-o", "out.csv", "--template", TEMPLATE, "--id-column", "key")
     rows = read_csv(Path("out.csv"))
-    assert list(rows[0]) == ["Key", "First Name", "status", "answer", "status_2", "error"]
+    assert list(rows[0]) == [
+        "Key",
+        "First Name",
+        "status",
+        "answer",
+        "status_2",
+        "error",
+        "finish_reason",
+    ]
     assert [(row["status"], row["status_2"], row["answer"]) for row in rows] == [
         ("new", "succeeded", answer("AAnn 1")),
         ("old", "succeeded", answer("BB\n{{ 1 }} 1")),
@@ -231,12 +244,43 @@ def test_an_answer_that_does_not_fit_its_schema_fails_and_is_redone(service):
     assert (good["answer"], good["answer.n"]) == ({"n": 1, "status": "ok"}, 1)
     assert (good["status"], good["answer.status"]) == ("succeeded", "ok")
     assert [row["answer"] for row in bad] == said[1:]
-    for row, words in zip(bad, ("not JSON", "max_tokens", "n: 'one'", "finite"), strict=True):
+    for row, words in zip(bad, ("not JSON", "max_tokens", 'n: "one"', "finite"), strict=True):
         assert row["error"].startswith("invalid_output: ")
         assert words in row["error"]
     before = requests_in(service)
     run(service.url, IN, "-o", OUT, "--template", TEMPLATE)
     assert requests_in(service) == before + 4
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
+def test_a_reply_that_is_no_answer_fails_and_is_redone(service, out):
+    def calling(arguments):
+        function = {"name": "stock", "arguments": arguments}
+        return [{"index": 0, "id": "c", "type": "function", "function": function}]
+
+    replies = [
+        ({"content": "Once upon"}, "length"),
+        ({"content": "On it", "tool_calls": calling('{"sku": 1}')}, "tool_calls"),
+        ({"tool_calls": calling('{"sku":')}, "length"),
+        ({"reasoning_content": "Hm"}, "length"),
+        ({"refusal": "No"}, "stop"),
+        ({"content": "Half"}, "content_filter"),
+    ]
+    write_lines(IN, *({"say": {"delta": delta, "finish_reason": end}} for delta, end in replies))
+    tools = [{"type": "function", "function": {"name": "stock"}}]
+    TEMPLATE.write_text(
+        json.dumps({"model": "parrot", "prompt": "Reply {{ say }}", "tools": tools})
+    )
+    before = requests_in(service)
+    for _ in range(2):
+        assert run(service.url, IN, "-o", out, "--template", TEMPLATE).code == 1
+    assert requests_in(service) == before + 6 + 4
+    rows = read_lines(OUT) if out == OUT.name else pq.read_table(out).to_pylist()
+    assert [(row["error"] or row["status"]).split(":")[0] for row in rows] == [
+        *("succeeded", "succeeded", "invalid_output", "empty_answer", "refusal", "content_filter")
+    ]
+    assert [row["finish_reason"] for row in rows] == [end for _, end in replies]
+    assert ("On it" in rows[1]["answer"], "sku" in str(rows[1]["tool_calls"])) == (True, True)
 
 
 def test_a_line_that_does_not_fit_keeps_its_response(service):
@@ -261,7 +305,7 @@ def test_a_row_with_a_bad_schema_or_too_large_an_integer_costs_no_other(service)
         ),
         ({"$ref": "#/a/b", "a": 1}, "1", "invalid_schema", None),
         ({"pattern": "a{99999999999999999999}"}, "1", "invalid_schema", None),
-        ({"$ref": "#/a", "a": {"$ref": "#/b"}, "b": {"type": "int"}}, "1", "invalid_output", None),
+        ({"$ref": "#/a", "a": {"$ref": "#/b"}, "b": {"type": "int"}}, "1", "invalid_schema", None),
     ]
     write_lines(IN, *({"schema": json.dumps(schema), "say": say} for schema, say, *_ in rows))
     asked = {"model": "parrot", "prompt": "{{ say }}"} | with_schema("{{ schema }}")

@@ -2,15 +2,19 @@
 
 import os
 import pty
+import shlex
 import signal
+import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import httpx
 import pytest
+from typer.testing import CliRunner
 
+from queue_service.cli import app
 from queue_service.cli import run as run_command
 from queue_service.jobs import dispatch, holdups, sending
 from queue_service.jobs.journal import Journal
@@ -20,6 +24,7 @@ from tests.jobs.runs import (
     COMMAND,
     answer,
     files_in,
+    read_csv,
     read_lines,
     requests_in,
     run,
@@ -192,7 +197,7 @@ def test_a_batch_that_was_cancelled_or_is_unknown_is_sent_again(service, new_ser
     with paused(service):
         batch_id = leave_open_batch(service, "cd")
     other = new_service()
-    assert f"cancel --batch {batch_id}" in run(other.url, IN, "-o", OUT).said
+    assert f"batches cancel {batch_id}" in run(other.url, IN, "-o", OUT).said
     assert (texts(), requests_in(other)) == ([answer("c"), answer("d")], 2)
     state = lambda: service.http.get(f"/v1/batches/{batch_id}").json()  # noqa: E731
     eventually(lambda: state()["output_file_id"])
@@ -255,9 +260,89 @@ def test_ctrl_c_says_how_to_go_on_and_a_terminal_gets_a_bar(service):
     os.close(ours)
     assert command.returncode == 130
     assert b"run the same command again" in shown
-    assert b"queue-service cancel --batch batch_" in shown
+    assert b"queue-service batches cancel batch_" in shown
     runs(service, "ab")
     assert requests_in(service) == before + 2
+
+
+def interrupted_after(url, kind, step, *flags):
+    """What a run says when Ctrl-C comes just after a step."""
+    original = getattr(kind, step)
+
+    def and_interrupt(*arguments):
+        original(*arguments)
+        raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kind, step, and_interrupt)
+        ran = run(url, IN, "-o", OUT, *flags)
+    assert ran.code == 130
+    return ran.said
+
+
+@pytest.mark.parametrize(("step", "batches"), [("batch", 2), ("create_batch", 1)])
+def test_the_commands_that_ctrl_c_prints_stop_the_whole_job(
+    new_service, monkeypatch, step, batches
+):
+    service = new_service(tenants={"default": {"max_queued": 5}})
+    monkeypatch.setattr(sending, "MAX_BATCH_LINES", 100)
+    write(map(str, range(200)))
+    with paused(service):
+        said = interrupted_after(service.url, Remote, step)
+        eventually(lambda: requests_in(service))
+        commands = [shlex.split(line) for line in said.splitlines() if line.startswith("  queue-")]
+        assert len(commands) == batches
+        for _, *arguments in commands:
+            assert CliRunner().invoke(app, arguments).exit_code == 0
+        eventually(lambda: {batch["status"] for batch in service.client.batches()} == {"cancelled"})
+    assert requests_in(service, "cancelled") == requests_in(service)
+
+
+def test_a_limit_waits_for_its_own_rows_and_lets_an_open_batch_go_on(new_service, monkeypatch):
+    service = new_service(models=[simulated(), simulated("held")], default_model="chat")
+    monkeypatch.setattr(dispatch, "MAX_SINGLE_CANCELS", 1)
+    service.client.pause(model="held")
+    held = [{"prompt": prompt, "model": "held"} for prompt in "cde"]
+    write_lines(IN, {"prompt": "a"}, {"prompt": "b"}, *held, {"prompt": "f"})
+    interrupted_after(service.url, Remote, "batch")
+    for _ in ("waits", "has them"):
+        ran = run(service.url, IN, "-o", OUT, "--limit", 2)
+        assert (ran.code, texts()) == (0, [answer("a"), answer("b")])
+        assert "goes on" in ran.said
+    service.client.resume(model="held")
+    assert run(service.url, IN, "-o", OUT).code == 0
+    assert texts() == [answer(prompt) for prompt in "abcdef"]
+    assert requests_in(service) == requests_in(service, "succeeded") == 6
+
+
+def test_answers_of_earlier_weights_are_redone_unless_they_may_be_mixed(service, new_service):
+    newer = new_service(models=[simulated() | {"revision": "v2"}])
+    runs(service, "ab")
+    write("abc")
+    said = run(newer.url, IN, "-o", OUT, "--mix-revisions").said
+    assert "1 from chat at revision v2, 2 from chat at revision simulated" in said
+    assert [line["revision"] for line in read_lines(OUT)] == ["simulated", "simulated", "v2"]
+    assert "Redoing 2 of 3 rows" in run(newer.url, IN, "-o", OUT).said
+    assert (requests_in(newer), "revision" in read_lines(OUT)[0]) == (3, False)
+    assert runs(newer, "abcd") == 1
+    # Back on the first weights, one new row shows that the others are no longer the model's.
+    assert runs(service, "abcde") == 5
+
+
+def test_a_journal_of_the_first_release_opens_whole(service):
+    with closing(sqlite3.connect("out.csv.journal")) as database:
+        database.executescript(Path(__file__).with_name("journal_7c708ca.sql").read_text())
+    Path("in.csv").write_text("id,word\n1,pear\n2,pear\n3,plum\n5,kiwi\n")
+    Path("t.yaml").write_text('prompt: "Define {{ word }}"\nmax_tokens: 3\n')
+    before = requests_in(service)
+    ran = run(service.url, "in.csv", "-o", "out.csv", "--template", "t.yaml", "--id-column", "id")
+    assert (ran.code, requests_in(service) - before) == (0, 1)
+    assert "3 from chat at an unknown revision" in ran.said
+    rows = read_csv(Path("out.csv"))
+    assert [row["answer"] for row in rows] == [
+        answer(f"Define {row['word']}", max_tokens=3) for row in rows
+    ]
+    assert [row["revision"] for row in rows] == ["", "", "", "simulated"]
 
 
 def test_a_model_that_cannot_start_is_named_and_ends_a_run_on_its_own_stack(

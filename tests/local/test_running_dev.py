@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import stat
@@ -13,6 +14,8 @@ import psutil
 import pytest
 
 from queue_service import Client
+from queue_service.local.folder import DataFolder
+from queue_service.local.own_key import read_own_key
 from queue_service.local.stack import running_stack
 from tests.local import leaks
 from tests.local.dev_process import SERVICE, Dev, eventually, runs
@@ -90,6 +93,22 @@ def test_a_job_on_the_folder_uses_the_live_dev(dev):
     job = [*SERVICE, "run", "Hello", "--data-dir", dev.data]
     assert subprocess.run(job, capture_output=True, check=True).stdout.strip()
     assert dev.process.poll() is None
+
+
+def test_the_cancel_that_an_interrupted_job_prints_reaches_the_folder(dev, tmp_path):
+    (tmp_path / "in.txt").write_text("Hi\n" * 20)
+    job = [*SERVICE, "run", "in.txt", "-o", "out.jsonl", "--data-dir", dev.data]
+    with Client(dev.facts["url"], read_own_key(DataFolder(dev.data))) as admin:
+        admin.pause(all=True)
+        try:
+            with subprocess.Popen(job, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as running:
+                next(said for said in running.stderr if said.startswith("Sent 20"))
+                running.send_signal(signal.SIGINT)
+                _, *arguments = shlex.split(running.stderr.readlines()[-1])
+            printed = subprocess.check_output([*SERVICE, *arguments, "--json"])
+        finally:
+            admin.resume(all=True)
+    assert json.loads(printed)["status"] == "cancelled"
 
 
 @pytest.mark.long

@@ -54,7 +54,6 @@ SAVED = {
         encoding: (CLEAN.encode(encoding), None)
         for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
     },
-    "windows": (CLEAN.encode("cp1252"), "Windows-1252, since it is not UTF-8: line 2 has"),
     "gzip": (gzip.compress(CLEAN.encode("utf-16")), None),
     "semicolons": (parted(";"), None),
     "tabs": (parted("\t"), None),
@@ -119,6 +118,12 @@ REFUSED = {
     "joined with more columns": ("id,text\n1,a\nid,text,x\n2,b,c\n3,d,e\n", "line 3: The header"),
     "joined with fewer": ("id,text,x\n1,a,b\nid,text\n2,c\n3,d\n", "line 3: The header"),
     "wanted twice": ("id,text,id\n1,a,2\n", "Columns 1 and 3 are both 'id'"),
+    "western": ("id,text\n1,café\n".encode("cp1252"), "line 2: .*--encoding.* cp1252 .* Excel"),
+    "czech": ("id,text\r1,a\r2,Děkuji\r".encode("cp1250"), "line 3: .*--encoding"),
+    "one row on two lines": ("id,text,x\n1,Hi\nyou,b\n", "line 2: .* as if one row were split"),
+    "two stray quotes": ('id,text\n1,"a\n2,b\n3,c"\n', "line 2: .* two quotes were stray"),
+    "two stray inch marks": ('id,text\n1,"a\n2,5"\n', "line 2: .* two quotes were stray"),
+    "one column's name again": ("text\na\ntext\nb\n", "line 3: This is the header again"),
     "cyrillic": ("id,text\n1,Привет\n".encode("cp1251"), "line 2: .*--encoding"),
     "polish": ("id,text\n1,Zażółć gęślą\n".encode("cp1250"), "line 2: .*--encoding"),
     "japanese": ("id,text\n1,こんにちは\n".encode("cp932"), "line 2: .*--encoding"),
@@ -144,17 +149,54 @@ def test_a_file_that_could_be_misread_is_refused_on_opening(read, content, messa
     ("content", "rows", "note"),
     [
         ("id,text,x\n1,a\n", [("1", "a", "")], "Filled 1 row"),
-        ('text\na\n""\n\nb\n', [("a",), ("b",)], "Skipped 1 row with only empty cells, on line 3"),
-        ('id,text\n1,"a\n2,b\n3,c"\n', [("1", "a\n2,b\n3,c")], "quote were stray"),
+        ('id\ttext\n1\t"a\n2\t5"\n', [("1", '"a'), ("2", '5"')], "ordinary characters"),
         ('id\ttext\n1\t"A" b\n2\t"c\n', [("1", '"A" b'), ("2", '"c')], "ordinary characters"),
-        ("id,text\n1,a\nTotal,1\n", [("1", "a"), ("Total", "1")], "Line 3 looks like a total"),
-        ("id,text\n,(kg)\n1,a\n", [("", "(kg)"), ("1", "a")], "Line 2 looks like units"),
     ],
 )
 def test_a_doubtful_reading_is_noted(read, content, rows, note):
     table = read(content, wanted=["text"])
     assert cells(table) == rows
     assert note in " ".join(table.notes)
+
+
+def test_an_empty_cell_of_one_column_is_a_row(read):
+    assert cells(read('text\na\n""\n\nb\n', wanted=["text"])) == [("a",), ("",), ("b",)]
+
+
+def test_a_cell_of_several_lines_is_one_cell_if_it_is_prose_or_the_user_says_so(read):
+    prose = "Hi\nwell, yes\nor, no"
+    assert cells(read(f'id,text\n1,"{prose}"\n', wanted=["text"])) == [("1", prose)]
+    assert cells(read('id,text\n1,"a\n2,b"\n', delimiter=",")) == [("1", "a\n2,b")]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "name,review\nAnn,Good\nBo,Bad one\n",
+        "id,review\n1,Good\n2,Bad one\n",
+        "Id;Name;Review\n1;Ann;Good, really\n2;Bo;Bad\n",
+        "id, name, review\n1, Ann, Good\n2, Bo, Bad\n",
+        'review\nIt is good.\n"It broke, sadly."\n',
+        "Review text\nIt is good.\nIt broke.\n",
+    ],
+)
+def test_with_no_name_to_go_by_a_title_is_skipped_or_refused(read, table):
+    clean = [row.values for row in read(table, wanted=()).rows()]
+    assert len(clean) == 2
+    for title in (
+        *("Reviews", "Customer reviews Q3\n", "Reviews,,\n,,", "Reviews, by month", "# Mine"),
+        *("Exported,2024-01-02", "From,shop", "Report,Q3,Final", "Report\nBy Ann, 2024\n"),
+    ):
+        try:
+            assert [row.values for row in read(f"{title}\n{table}", wanted=()).rows()] == clean
+        except TableError as error:
+            assert "header" in str(error)
+
+
+def test_a_file_that_seems_to_have_no_header_needs_a_name(read):
+    with pytest.raises(TableError, match=r"line 1: .*--id-column"):
+        read("Ann,31\nBo,45\n", wanted=())
+    assert read("region,2023\nNorth,45\n", wanted=["region"]).columns == ["region", "2023"]
 
 
 def test_one_column_keeps_its_commas(read):
@@ -192,7 +234,7 @@ def test_the_options_settle_what_is_not_guessed(read):
     for options, message in [
         ({"encoding": "utf-8"}, "line 2: Not UTF-8"),
         ({"encoding": "utf-16"}, "--encoding"),
-        ({"encoding": "hex"}, "Unknown encoding"),
+        ({"encoding": "hex"}, "Unknown --encoding"),
         ({"encoding": "cp1251", "delimiter": "::"}, "one character"),
     ]:
         with pytest.raises(TableError, match=message):
@@ -200,9 +242,10 @@ def test_the_options_settle_what_is_not_guessed(read):
 
 
 def test_a_legacy_byte_far_into_the_file_is_found(read):
-    table = read(("id,text\n" + "1,plain\n" * 50_000 + "2,£5\n").encode("cp1252"))
-    assert cells(table)[-1] == ("2", "£5")
-    assert "line 50002" in table.notes[0]
+    content = ("id,text\n" + "1,plain\r\n" * 50_000 + "2,£5\n").encode("cp1252")
+    with pytest.raises(TableError, match="line 50002: Not UTF-8"):
+        read(content)
+    assert cells(read(content, encoding="cp1252"))[-1] == ("2", "£5")
 
 
 def test_cells_may_be_large_up_to_the_limit(read):

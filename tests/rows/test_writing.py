@@ -58,6 +58,10 @@ def test_any_cells_survive_from_csv_to_any_format(
     with (folder / "in.csv").open("w", encoding=encoding, newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([rows[0], *(r.values() for r in rows)])
     output = copy(folder / "in.csv", folder / f"out.{suffix}")
+    if suffix in ("csv", "tsv.gz"):
+        for row in rows:
+            is_formula = row["text"].lstrip().startswith("=") or row["text"][:1] in ("\t", "\r")
+            row["text"] = "'" * is_formula + row["text"]
     assert values(output) == [row | {"answer": "ok"} for row in rows]
 
 
@@ -88,11 +92,11 @@ def test_any_values_survive_from_json_to_json(tmp_path_factory, cells, suffix):
     ("content", "expected"),
     [
         ("\ufeffid;text\r\n1;a,b\r\n", "\ufeffid;text;answer\r\n1;a,b;ok\r\n"),
-        ("id;text\n1;é\n".encode("cp1252"), "\ufeffid;text;answer\n1;é;ok\n"),
+        ("id;text\n1;é\n".encode("utf-16"), "\ufeffid;text;answer\n1;é;ok\n"),
         ("sep=;\nid;text\n1;a\n", "sep=;\nid;text;answer\n1;a;ok\n"),
         ("id\ttext\n1\ta,b\n", 'id,text,answer\n1,"a,b",ok\n'),
         ('Title\n,text\n0,"a\rb"\n', ',text,answer\n0,"a\rb",ok\n'),
-        ("text,Answer\n=A1,x\n", "text,Answer,answer_2\n=A1,x,ok\n"),
+        ("text,Answer\n=A1,x\n", "text,Answer,answer_2\n'=A1,x,ok\n"),
     ],
 )
 def test_csv_comes_out_as_it_was_saved(tmp_path, content, expected):
@@ -104,12 +108,46 @@ def test_csv_comes_out_as_it_was_saved(tmp_path, content, expected):
     ("answer", "is_guarded"),
     [
         *((text, True) for text in ["=1+1", " =A1", "+A1", "-E1", "-1+1", "@SUM(A1)", "\tx"]),
-        *((text, False) for text in ["-5", "-1.5e-3", "+3%", "a=b", -2.5]),
+        *((text, False) for text in ["-5", "-1.5e-3", "+3%", "a=b", -2.5, "-$5", "-"]),
     ],
 )
 def test_an_answer_never_becomes_a_formula(tmp_path, answer, is_guarded):
     output = copy(saved(tmp_path / "in.csv", "id\n1\n"), tmp_path / "out.csv", answer)
     assert values(output)[0]["answer"] == "'" * is_guarded + str(answer)
+
+
+@pytest.mark.parametrize(("suffix", "gap"), [("csv", ","), ("tsv", "\t")])
+def test_no_input_cell_or_name_becomes_a_formula_and_a_second_pass_changes_none(
+    tmp_path, suffix, gap
+):
+    source = saved(tmp_path / "in.csv", "id,text,=B1,status,error\n-5,=1+1,'a,@x,\n")
+    first = copy(source, tmp_path / f"first.{suffix}", "- item")
+    lines = ["id,text,'=B1,status,error,answer", "-5,'=1+1,'a,'@x,,'- item"]
+    assert first.read_text().replace(gap, ",").splitlines() == lines
+    [row] = values(first)
+    assert (row["text"], row["answer"]) == ("=1+1", "- item")
+    second = copy(first, tmp_path / f"second.{suffix}").read_text().replace(gap, ",")
+    assert second.splitlines() == [f"{lines[0]},answer_2", f"{lines[1]},ok"]
+
+
+@pytest.mark.parametrize("kind", [pa.float32(), pa.float16()], ids=str)
+def test_a_narrow_float_has_the_digits_that_were_saved(tmp_path, kind):
+    def column(cells, wrap):
+        return pa.array(cells, wrap(pa.float64())).cast(wrap(kind))
+
+    columns = {
+        "id": column([4.7, None], lambda t: t),
+        "list": column([[0.1, None], None], pa.list_),
+        "pair": column([[0.1, -2.35], [0.0, 1.0]], lambda t: pa.list_(t, 2)),
+        "deep": column([{"a": [4.7]}, None], lambda t: pa.struct({"a": pa.list_(t)})),
+        "map": column([[("k", 4.7)], []], lambda t: pa.map_(pa.string(), t)),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "in.parquet")
+    assert values(tmp_path / "in.parquet") == [
+        {"id": 4.7, "list": [0.1, None], "pair": [0.1, -2.35], "deep": {"a": [4.7]}}
+        | {"map": [("k", 4.7)]},
+        {"id": None, "list": None, "pair": [0.0, 1.0], "deep": None, "map": []},
+    ]
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
