@@ -38,7 +38,8 @@ class Actions:
         return outcome
 
     async def redeliver(self, tenant: str, request_id: str) -> dict[str, Any]:
-        status = await self._ended(tenant, request_id, "redelivered")
+        ended = await self._ended(tenant, request_id, "redelivered")
+        status = await self._lookup.with_answer(tenant, ended)
         if await outbox.redeliver(self._database, tenant, request_id):
             return status
         if await statuses.seq_of(self._database, tenant, request_id) is None:
@@ -48,14 +49,14 @@ class Actions:
 
     async def erase(self, tenant: str, request_id: str) -> None:
         try:
-            await self._lookup.status(tenant, request_id)
+            await self._lookup.brief_status(tenant, request_id)
         except ErasedError:
             return  # So that a caller who missed the reply can ask again.
         keep_id = self._settings.retention.ids
         await forgetting.erase(self._database, tenant, request_id, keep_id=keep_id)
 
     async def _ended(self, tenant: str, request_id: str, done: str) -> dict[str, Any]:
-        status = await self._lookup.status(tenant, request_id)
+        status = await self._lookup.brief_status(tenant, request_id)
         if status["status"] not in END_STATES:
             message = (
                 f"{request_id} is {status['status']}, and only a request that has ended can be "

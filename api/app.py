@@ -24,6 +24,7 @@ from queue_service.api import (
     usage_routes,
 )
 from queue_service.api.auth import OPEN_PATHS, Gate
+from queue_service.api.back_pressure import BackPressure
 from queue_service.api.connections import Connection
 from queue_service.api.dashboard import routes as dashboard_routes
 from queue_service.api.following import MAX_STREAMS
@@ -33,6 +34,7 @@ from queue_service.api.monitoring.traffic import Traffic
 from queue_service.api.openai import batch_routes, file_routes, plain_routes, response_routes
 from queue_service.api.replies import handle_errors
 from queue_service.api.services import open_services
+from queue_service.memory import Memory
 from queue_service.open_files import allow_open_files
 from queue_service.settings import Settings
 
@@ -83,10 +85,13 @@ def _describe_keys(document: dict[str, Any]) -> None:
 
 
 def create_app(settings: Settings) -> FastAPI:
+    budgets = Memory()
+
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         keyring = nullcontext() if settings.auth == "none" else open_keyring(settings.postgres)
-        async with keyring as app.state.keyring, open_services(settings) as app.state.services:
+        services = open_services(settings, budgets)
+        async with keyring as app.state.keyring, services as app.state.services:
             yield
 
     app = _App(
@@ -111,6 +116,7 @@ def create_app(settings: Settings) -> FastAPI:
     app.include_router(dashboard_routes.router)
     for routes in (file_routes, batch_routes, response_routes, plain_routes):
         app.include_router(routes.router)
+    app.add_middleware(BackPressure, budgets)
     app.add_middleware(Gate)
     handle_errors(app)
     return app

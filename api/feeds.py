@@ -6,16 +6,22 @@ from typing import Any
 
 from queue_service.ledger import watches
 from queue_service.ledger.watches import News, Seen
+from queue_service.memory import Reservations
 from queue_service.status import END_STATES
 
 _Decoder = codecs.getincrementaldecoder("utf-16-le")
 
 
 class Feed:
-    def __init__(self, tenant: str, request_id: str) -> None:
+    def __init__(self, tenant: str, request_id: str, reservations: Reservations) -> None:
         self.tenant = tenant
         self.id = request_id
         self.followers = 0
+        self.reservations = reservations
+        """The memory for a large answer, which is kept until the last follower leaves."""
+        self.answer_bytes = 0
+        self.loading: asyncio.Task[Exception | None] | None = None
+        """The reading of a large answer, while that goes on. It gives the outage that ended it."""
         self.seq: int | None = None
         self.status: dict[str, Any] | None = None
         """None while the ledger lacks the request."""

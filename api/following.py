@@ -5,15 +5,16 @@ can tell whether the ledger's text still goes on from there, with no record of t
 even once the parts have given way to the result. If it does not, the follower starts over.
 """
 
+import asyncio
 import re
 import time
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from queue_service import ids
+from queue_service import ids, memory
 from queue_service.api.feeds import Feed
 from queue_service.api.lookup import Lookup, not_found
 from queue_service.api.watchers import Watchers
@@ -104,26 +105,29 @@ class Following:
         *,
         seconds: float = float("inf"),
         is_guest: bool = False,
+        copies_answer: bool = False,
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """The events from `place` on. Entering raises what reading the status would.
 
         They end with `Done`, or without it after `seconds` or when the process stops. They raise
         `RefusedError` if the request is erased, or turns out never to have been accepted.
+        `copies_answer` is for a follower that makes frames of its own, and so needs memory too.
         """
         if not ids.is_id(request_id):
             raise not_found(request_id)
         until = time.monotonic() + seconds
         with self._watchers.watch(tenant, request_id) as feed:
             self._check_room(feed, is_guest=is_guest)
-            await self._watchers.refresh(feed)
+            await self._watchers.catch_up(feed)
             if feed.status is None:
-                await self._lookup.status(tenant, request_id)
+                await self._lookup.brief_status(tenant, request_id)
                 # It may have been submitted since an earlier follower found that it never was.
                 feed.is_gone = False
-                await self._watchers.refresh(feed)
+                await self._watchers.catch_up(feed)
             if feed.is_queued and not feed.placed_at:
                 await self._watchers.place(feed)
-            async with aclosing(self._events(_Follower(feed, place), until)) as events:
+            events = self._events(_Follower(feed, place), until, copies_answer=copies_answer)
+            async with aclosing(events):
                 yield events
 
     def _check_room(self, feed: Feed, *, is_guest: bool) -> None:
@@ -139,10 +143,15 @@ class Following:
             return
         raise RefusedError(TOO_MANY_STREAMS, f"{full}. Try again.", http_status=503)
 
-    async def _events(self, follower: "_Follower", until: float) -> AsyncGenerator[Event]:
+    async def _events(
+        self, follower: "_Follower", until: float, *, copies_answer: bool
+    ) -> AsyncGenerator[Event]:
+        feed = follower.feed
         while True:
-            changed = follower.feed.changed
+            changed = feed.changed
             for event in follower.catch_up():
+                while copies_answer and feed.has_ended and not await _reserve(feed.answer_bytes):
+                    yield Quiet()
                 yield event
                 if isinstance(event, Done) or self._watchers.dismissed:
                     return
@@ -151,6 +160,15 @@ class Following:
             await wait_for(changed, min(left, QUIET_SECONDS))
             if not changed.is_set() and left > QUIET_SECONDS:
                 yield Quiet()
+
+
+async def _reserve(size: int) -> bool:
+    """Whether there was room in time. The answer is there, so a stream does not give up on it."""
+    with suppress(memory.OutOfRoomError):
+        await memory.reserve("answer", size)
+        return True
+    await asyncio.sleep(1)
+    return False
 
 
 class _Follower:

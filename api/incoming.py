@@ -1,12 +1,16 @@
 """Read the body, the query and the headers of a call."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, TypeVar
 
 from fastapi import Header, Request
 from pydantic import BaseModel, ValidationError
 
-from queue_service import strict_json, traceparent, wording
+from queue_service import memory, strict_json, traceparent, wording
+from queue_service.api.connections import STALL_SECONDS
 from queue_service.envelope import RefusedError, check_size, parse_json
+from queue_service.limits import MAX_REQUEST_BYTES
 from queue_service.tracing import Family
 from queue_service.validation import describe
 
@@ -30,12 +34,29 @@ async def read_body(request: Request) -> bytes:
     if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
         message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
         raise RefusedError("invalid_request", message, http_status=415)
-    check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():
+    check_size(length := int(request.headers.get("content-length", 0)))
+    if 0 < length <= memory.SMALL_BYTES:
+        return await request.body()
+    await memory.reserve("body", length)
+    body, chunks = bytearray(), request.stream()
+    while chunk := await next_chunk(chunks):
         body += chunk
         check_size(len(body))
+        if len(body) > max(length, memory.SMALL_BYTES):  # It has no Content-Length.
+            is_medium = len(body) <= memory.MEDIUM_BYTES
+            await memory.reserve("body", memory.MEDIUM_BYTES if is_medium else MAX_REQUEST_BYTES)
+    memory.release("body", keep=len(body))
     return bytes(body)
+
+
+async def next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
+    """More of a call's body, or nothing at its end. A client that stops sending is refused."""
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await anext(chunks, b"")
+    except TimeoutError:
+        message = f"Nothing of the upload arrived for {STALL_SECONDS} s."
+        raise RefusedError("upload_stalled", message, http_status=408) from None
 
 
 async def read_order(request: Request, model: type[ModelT]) -> ModelT:

@@ -37,11 +37,16 @@ class Lookup:
         await self._places.add(statuses)
 
     async def status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
+        status = await self.brief_status(tenant, request_id, wait)
+        return await self.with_answer(tenant, status)
+
+    async def brief_status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
+        """The status, without its answer if that is large. So it never waits for memory."""
         if not ids.is_id(request_id):
             raise not_found(request_id)
         until = time.monotonic() + wait
         with self._waiters.watch(request_id) as ended:
-            status = await self.in_ledger(tenant, request_id)
+            status = await self._read(tenant, request_id)
             if status is None:
                 status = await self._await_quick_end(tenant, request_id, ended, until)
             if status is None:
@@ -52,16 +57,29 @@ class Lookup:
             if status["status"] in END_STATES or self._is_over(until):
                 return status
             await wait_for(ended, until - time.monotonic())
-        if (status := await self.in_ledger(tenant, request_id)) is None:
+        if (status := await self._read(tenant, request_id)) is None:
             raise ErasedError(request_id)
         return status
 
     async def in_ledger(self, tenant: str, request_id: str) -> dict[str, Any] | None:
         """The status, without the barrier. Raises `ErasedError` while the bare id is kept."""
-        known = (await statuses.known(self._database, tenant, [request_id])).get(request_id)
+        status = await self._read(tenant, request_id)
+        return status and await self.with_answer(tenant, status)
+
+    async def _read(self, tenant: str, request_id: str) -> dict[str, Any] | None:
+        known = (await statuses.brief(self._database, tenant, [request_id])).get(request_id)
         if known and known.status is None:
             raise ErasedError(request_id)
         return known.status if known else None
+
+    async def with_answer(self, tenant: str, status: dict[str, Any]) -> dict[str, Any]:
+        """The whole of a brief status, once there is memory for it."""
+        if not statuses.lacks_answer(status):
+            return status
+        known = (await statuses.known(self._database, tenant, [status["id"]])).get(status["id"])
+        if known is None or known.status is None:
+            raise ErasedError(status["id"])
+        return known.status
 
     async def _await_quick_end(
         self, tenant: str, request_id: str, ended: asyncio.Event, until: float
@@ -72,7 +90,7 @@ class Lookup:
         while not self._is_over(until):
             await wait_for(ended, until - time.monotonic())
             ended.clear()
-            if status := await self.in_ledger(tenant, request_id):
+            if status := await self._read(tenant, request_id):
                 return status
         return None
 
@@ -85,7 +103,7 @@ class Lookup:
             passed = await self._barrier.is_passed(ends)
             # What ended may be another tenant's, which must not show in an early reply.
             ended.clear()
-            if status := await self.in_ledger(tenant, request_id):
+            if status := await self._read(tenant, request_id):
                 return status
             if passed:
                 raise not_found(request_id)

@@ -15,9 +15,10 @@ from queue_service.envelope import RefusedError
 from queue_service.failures import QUEUE_FULL
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.database import LedgerUnavailableError
+from queue_service.memory import OutOfRoomError
 
 COME_BACK = {"Retry-After": "1"}
-OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
+OUTAGES = (KafkaUnavailableError, LedgerUnavailableError, OutOfRoomError)
 
 _REFUSAL_HEADERS = {
     QUEUE_FULL: COME_BACK,
@@ -55,6 +56,8 @@ def outage_reply(error: Exception) -> Response:
 def outage_refusal(error: Exception) -> RefusedError:
     # The cause names hosts and roles, which are for the operator alone.
     log.warning("answered 503", cause=str(error))
+    if isinstance(error, OutOfRoomError):
+        return RefusedError("unavailable", f"{error} Try again.", http_status=503)
     part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
     message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
     return RefusedError("unavailable", message, http_status=503)
@@ -86,6 +89,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(KafkaUnavailableError)
     @app.exception_handler(LedgerUnavailableError)
+    @app.exception_handler(OutOfRoomError)
     async def unavailable(_: Request, error: Exception) -> Response:
         return outage_reply(error)
 

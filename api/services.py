@@ -23,6 +23,7 @@ from queue_service.api.watchers import Watchers
 from queue_service.kafka.topics import Surveyor
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.database import Database, open_database
+from queue_service.memory import Memory
 from queue_service.settings import Settings
 from queue_service.storage.store import Store
 
@@ -45,7 +46,7 @@ class Services:
 
 
 @asynccontextmanager
-async def open_services(settings: Settings) -> AsyncIterator[Services]:
+async def open_services(settings: Settings, budgets: Memory) -> AsyncIterator[Services]:
     """Nothing here waits for a connection, so the API starts whatever else is down."""
     writer, surveyor = Writer(settings.kafka), Surveyor(settings.kafka)
     try:
@@ -53,7 +54,7 @@ async def open_services(settings: Settings) -> AsyncIterator[Services]:
             barrier, waiters = Barrier(surveyor, database), Waiters(database)
             backlog = Backlog(settings, database, barrier)
             lookup = Lookup(database, barrier, waiters)
-            watchers = Watchers(database, barrier, lookup)
+            watchers = Watchers(database, barrier, lookup, budgets)
             orphans, monitor = Orphans(database), Monitor(settings, database)
             sweeper = ReservationSweeper(settings, database, barrier)
             parts = (waiters, watchers, backlog, orphans, monitor, sweeper)

@@ -147,7 +147,7 @@ async def make_token(
 ) -> Response:
     """An expiring URL from which a browser can read this request's events, and nothing else."""
     asked = await read_order(request, TokenRequest)
-    await services.lookup.status(tenant, request_id)
+    await services.lookup.brief_status(tenant, request_id)
     expires_at = round(time.time() + asked.expires_in, 3)
     token = await services.tokens.make(request_id, tokens.Grant(auth.key_hash(request), expires_at))
     url = request.url_for("follow_events", request_id=request_id).include_query_params(token=token)

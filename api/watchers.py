@@ -12,13 +12,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
-from queue_service import ids
+from queue_service import ids, memory
 from queue_service.api.barrier import Barrier
 from queue_service.api.feeds import Feed
 from queue_service.api.lookup import Lookup
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger import signals, statuses, watches
 from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.memory import Memory, OutOfRoomError, Reservations
 from queue_service.waiting import wait_for
 
 _POLL_SECONDS = 1
@@ -42,7 +43,10 @@ class _Round:
 
 
 class Watchers:
-    def __init__(self, database: Database, barrier: Barrier, lookup: Lookup) -> None:
+    def __init__(
+        self, database: Database, barrier: Barrier, lookup: Lookup, budgets: Memory
+    ) -> None:
+        self._budgets = budgets
         self._database = database
         self._barrier = barrier
         self._lookup = lookup
@@ -58,7 +62,10 @@ class Watchers:
     def watch(self, tenant: str, request_id: str) -> Iterator[Feed]:
         """The feed may lag behind what another process has told a client, until `refresh`."""
         by_tenant = self._feeds.setdefault(request_id, {})
-        feed = by_tenant[tenant] = by_tenant.get(tenant) or Feed(tenant, request_id)
+        if (feed := by_tenant.get(tenant)) is None:
+            # A share of its own, since a follower may reserve more while its feed holds this.
+            reservations = Reservations(self._budgets, f"{tenant} (streams)")
+            feed = by_tenant[tenant] = Feed(tenant, request_id, reservations)
         feed.followers += 1
         self.count += 1
         self.counts[tenant] += 1
@@ -73,11 +80,14 @@ class Watchers:
             if not feed.followers:
                 self._announced.discard(feed)
                 del by_tenant[tenant]
+                if feed.loading:
+                    feed.loading.cancel()
+                feed.reservations.release_all()
             if not by_tenant:
                 del self._feeds[request_id]
 
     async def refresh(self, *feeds: Feed) -> None:
-        """Return once the feeds have all that the ledger had at this call."""
+        """Return once the feeds have all that the ledger had at this call, but large answers."""
         waiting = set(feeds)
         while waiting:
             round_ = self._want(waiting)
@@ -85,6 +95,12 @@ class Watchers:
             if round_.outage:
                 raise LedgerUnavailableError(round_.outage)
             waiting &= round_.left_out
+
+    async def catch_up(self, feed: Feed) -> None:
+        """Like `refresh`, and wait also for a large answer."""
+        await self.refresh(feed)
+        if feed.loading and (outage := await asyncio.shield(feed.loading)):
+            raise outage
 
     async def place(self, *feeds: Feed) -> None:
         """Give those that are queued their position and ETA."""
@@ -135,8 +151,9 @@ class Watchers:
                 next_poll = time.monotonic() + _POLL_SECONDS
                 self._want(self._all())
             round_, self._next = self._next, _Round()
+            feeds = [feed for feed in round_.feeds if feed.followers and not feed.loading]
             try:
-                round_.left_out = await self._read([f for f in round_.feeds if f.followers])
+                round_.left_out = await self._read(feeds)
             except LedgerUnavailableError as error:
                 round_.outage = str(error)
             round_.over.set()
@@ -168,16 +185,34 @@ class Watchers:
         return left_out
 
     async def _read_statuses(self, tenant: str, feeds: list[Feed]) -> set[Feed]:
-        known = await statuses.known(self._database, tenant, [feed.id for feed in feeds])
+        known = await statuses.brief(self._database, tenant, [feed.id for feed in feeds])
         left_out = set()
         for feed in feeds:
             if feed.id not in known or (status := known[feed.id].status) is None:
                 feed.lose()
-            elif status["status"] == "pending":
-                left_out.add(feed)
-            else:
+            elif not statuses.lacks_answer(status):
                 feed.update(status)
+            elif known[feed.id].answer_bytes <= memory.SMALL_BYTES:
+                left_out.add(feed)
+            elif feed.followers:
+                feed.answer_bytes = known[feed.id].answer_bytes
+                feed.loading = asyncio.create_task(self._load_answer(feed))
         return left_out
+
+    async def _load_answer(self, feed: Feed) -> Exception | None:
+        """Apart from the rounds, since it may wait for memory. After an outage, one tries again."""
+        try:
+            with memory.charging(feed.reservations):
+                known = (await statuses.known(self._database, feed.tenant, [feed.id])).get(feed.id)
+        except (LedgerUnavailableError, OutOfRoomError) as outage:
+            return outage
+        finally:
+            feed.loading = None
+        if known and known.status:
+            feed.update(known.status)
+        else:
+            feed.lose()
+        return None
 
     async def _keep(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
         seqs = [feed.seq for feed in feeds if feed.seq is not None and not feed.has_ended]
@@ -212,5 +247,5 @@ class Watchers:
             await asyncio.sleep(_POLL_SECONDS)
         await self.refresh(*pending)
         for feed in pending:
-            if feed.status is None:
+            if feed.status is None and not feed.answer_bytes:
                 feed.lose()

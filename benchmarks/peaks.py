@@ -26,6 +26,11 @@ SHARED_BUFFERS = "postgres: shared buffers"
 _ROLL_CALL = Path(__file__).with_name("chaos") / "roll_call.py"
 
 
+def peak_mebibytes(pid: int, figure: str = "VmHWM") -> float:
+    found = re.search(rf"{figure}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
+
+
 def actors_of(facts: dict[str, Any]) -> dict[str, int]:
     """The pid of each actor of a `dev` that is ready, by role."""
     with tempfile.TemporaryDirectory() as folder, (peaks := Peaks(Path(folder))).watching(facts):
@@ -78,5 +83,4 @@ class Peaks:
 
     def _note(self, name: str, pid: int, figure: str = "VmHWM") -> None:
         with contextlib.suppress(OSError):
-            if found := re.search(rf"{figure}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
-                self.mebibytes[name] = max(self.mebibytes[name], int(found[1]) / 1024)
+            self.mebibytes[name] = max(self.mebibytes[name], peak_mebibytes(pid, figure))

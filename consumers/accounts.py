@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from queue_service.consumers.pacing import keep_trying
-from queue_service.ledger import usage
+from queue_service.ledger import stopped_claims, usage
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
 
@@ -17,4 +17,5 @@ async def keep_accounts(settings: Settings, database: Database) -> None:
     while True:
         counts = [await keep_trying("usage", step) for step in (settle, forget)]
         if max(counts) < usage.GROUP:
+            await keep_trying("usage", partial(stopped_claims.forget_old, database))
             await asyncio.sleep(_ROUND_SECONDS)

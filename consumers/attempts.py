@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import traceback
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import orjson
@@ -17,7 +17,8 @@ from queue_service.consumers.drafts import Draft
 from queue_service.consumers.recorder import Recorder
 from queue_service.consumers.shares import Shares
 from queue_service.consumers.steady import SteadyDraft
-from queue_service.consumers.suspects import Suspects
+from queue_service.consumers.suspects import KILLS_TO_CONVICT, Suspects
+from queue_service.consumers.token_counts import TokenCount
 from queue_service.consumers.watchdog import Watchdog, explain
 from queue_service.engines.protocol import (
     Answer,
@@ -51,7 +52,10 @@ class Attempts:
     suspects: Suspects
     shares: Shares
     rules: WorkerSettings
-    _generating: set[int] = field(default_factory=set)
+    is_remote: bool
+    """Whether the engine is a server that other replicas may use, and that we can't restart."""
+    _witnesses: set[int] = field(default_factory=set)
+    """The attempts that would fail if the engine went down now."""
 
     async def run(self, claim: Claim) -> None:
         """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
@@ -61,8 +65,9 @@ class Attempts:
 
     async def _run(self, claim: Claim, span: AttemptSpan) -> None:
         try:
-            response, result = await self._answer(claim, span)
-            stored, used = strict_json.dumps(result), usage.Usage.of(response)
+            draft = self.recorder.begin(claim)
+            response, result = await self._answer(claim, draft, span)
+            stored, used = strict_json.dumps(result), draft.tokens.of_answer(response)
             tokens = self.shares.close(claim.token, usage.count(response, "total_tokens") or None)
             self.recorder.end(
                 Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
@@ -88,19 +93,29 @@ class Attempts:
             await self._on_fault(claim, error)
 
     def fail(self, claim: Claim, code: str, message: str) -> None:
-        self.recorder.end(Ending(claim, self.engine.revision, None, code, message))
+        used = self.recorder.used(claim)
+        self.recorder.end(Ending(claim, self.engine.revision, None, code, message, usage=used))
+
+    def strike(self, claim: Claim, code: str, message: str) -> None:
+        """Count a failure alone on a server, in the ledger, since a restart there may take long."""
+        if claim.strikes + 1 >= KILLS_TO_CONVICT:
+            self.fail(claim, code, message)
+        else:
+            struck = replace(claim, strikes=claim.strikes + 1)
+            self.recorder.postpone(struck, self.rules.first_retry)
 
     async def _answer(
-        self, claim: Claim, span: AttemptSpan
+        self, claim: Claim, draft: Draft, span: AttemptSpan
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The engine's response, and the result. They differ where chat stood in for Responses."""
-        body, draft = orjson.loads(claim.body), self.recorder.begin(claim)
+        body = orjson.loads(claim.body)
         if claim.url != bodies.RESPONSES:
-            response = await self._generate(claim, self._begin(draft, claim.url, body), draft, span)
+            attempt = self._begin(draft, claim.url, body)
+            response = await self._generate(claim, attempt, draft, draft.tokens, span)
             return response, response
         attempt = self._begin(draft, bodies.CHAT, asking.to_chat(body))
         output = SteadyDraft(draft, attempt) if body.get("background") else draft
-        chat = await self._generate(claim, attempt, output, span)
+        chat = await self._generate(claim, attempt, output, draft.tokens, span)
         mark = {answering.STARTED_OVER: True} if draft.has_started_over else {}
         return chat, answering.from_chat(claim.request_id, body, chat) | mark
 
@@ -110,9 +125,16 @@ class Attempts:
         return Attempt(attempt_id, draft.claim.tenant, url, body, checkpoint)
 
     async def _generate(
-        self, claim: Claim, attempt: Attempt, draft: Draft | SteadyDraft, span: AttemptSpan
+        self,
+        claim: Claim,
+        attempt: Attempt,
+        draft: Draft | SteadyDraft,
+        tokens: TokenCount,
+        span: AttemptSpan,
     ) -> dict[str, Any]:
-        self._generating.add(claim.token)
+        # One that a server has not answered yet may have reached it only after a restart.
+        if not self.is_remote:
+            self._witnesses.add(claim.token)
         has_begun = False
         try:
             async with aclosing(self.engine.run(attempt)) as events:
@@ -121,18 +143,21 @@ class Attempts:
                     if isinstance(event, Delta):
                         if not has_begun:
                             span.notice_output()
+                            self._witnesses.add(claim.token)
                         has_begun = True
+                        tokens.add(event)
                         draft.add(event)
                         self.shares.add(claim.token, len(event.token_ids or ()) or 1)
                     elif isinstance(event, Answer):
                         return event.response
                     else:
+                        tokens.begin(0)
                         draft.restart()
         except BusyError as error:
             # Giving up in the middle is a fault, and one that this request may cause each time.
             raise PassingError(str(error)) if has_begun else error from None
         finally:
-            self._generating.discard(claim.token)
+            self._witnesses.discard(claim.token)
         raise PassingError("The engine's stream ended without an answer.")
 
     async def _on_fault(self, claim: Claim, error: Exception) -> None:
@@ -141,18 +166,21 @@ class Attempts:
         if faults < self.rules.max_faults:
             pause = backoff(faults, self.rules.first_retry, _LONGEST_RETRY_SECONDS)
             self.recorder.postpone(claim, pause)
+            return
+        message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
+        if self.suspects.is_alone(claim) and self.is_remote:
+            self.strike(claim, "engine_error", message)
         elif self.suspects.is_alone(claim) or await self._spared_the_others():
-            message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
             self.fail(claim, "engine_error", message)
         else:
             self.suspects.accuse(claim)
 
     async def _spared_the_others(self) -> bool:
         """Whether a fault was the request's own. A server that crashes or breaks fails them all."""
-        witnesses = set(self._generating)
+        witnesses = set(self._witnesses)
         if witnesses:
             await asyncio.sleep(_DYING_SECONDS)
-        return bool(witnesses & self._generating) and await self.watchdog.is_healthy(self.engine)
+        return bool(witnesses & self._witnesses) and await self.watchdog.is_healthy(self.engine)
 
 
 def _for_the_log(error: Exception) -> dict[str, str]:

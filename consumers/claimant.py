@@ -3,23 +3,29 @@
 import math
 import time
 from collections import Counter
+from dataclasses import replace
 
+from queue_service.consumers.capacity import Capacity
 from queue_service.consumers.pacing import POLL_SECONDS
 from queue_service.consumers.shares import Shares
 from queue_service.ledger import claims, flows
 from queue_service.ledger.claims import Claim, Holder, Quota
 from queue_service.ledger.database import GROUP_BYTES, Database
+from queue_service.settings.service import WorkerSettings
 
 _SURVEY_SECONDS = 0.9 * POLL_SECONDS
 """All flows are looked at this often, and in between only those that a signal names."""
 _MOST_SIGNALS = 1000
+_MAX_BYTES = WorkerSettings().max_bytes
 
 
 class Claimant:
-    def __init__(self, database: Database, holder: Holder) -> None:
+    def __init__(self, database: Database, holder: Holder, max_bytes: int = _MAX_BYTES) -> None:
         self.shares = Shares()
+        self._capacity = Capacity(max_bytes)
         self._database = database
         self._holder = holder
+        self._offered: dict[int, flows.Flow] = {}
         self._heads: dict[int, int] = {}
         self._signalled: set[int] = set()
         self._surveyed_at = -math.inf
@@ -35,19 +41,29 @@ class Claimant:
             self.notice()
 
     async def claim(self, count: int) -> list[Claim]:
-        """Fewer than `count` if there are no more, or once their bodies fill a group."""
+        """Fewer than `count` if there are no more that have room, or once they fill a group."""
         taken: list[Claim] = []
         try:
             await self._look()
-            while not fills_a_group(taken) and (plan := self.shares.plan(count - len(taken))):
-                taken += await self._take(plan)
+            while not fills_a_group(taken):
+                reserved = self._capacity.reserved()
+                if has_room := [flow for flow in reserved if flow.id not in self._heads]:
+                    self._offer(has_room)
+                if not (plan := self.shares.plan(count - len(taken))):
+                    break
+                taken += await self._take(plan, {flow.id: size for flow, size in reserved.items()})
         except BaseException:
             # The next heartbeat hands these back.
             for claim in taken:
-                self.shares.close(claim.token)
+                self.close(claim.token)
             self.notice()
             raise
         return taken
+
+    def close(self, token: int) -> None:
+        """The replica no longer holds this claim."""
+        self.shares.close(token)
+        self._capacity.remove(token)
 
     async def _look(self) -> None:
         unknown, self._signalled = self._signalled - self._heads.keys(), set()
@@ -56,29 +72,40 @@ class Claimant:
             found = await flows.survey(self._database, self._holder.model)
             for flow_id in self._heads.keys() - {flow.id for flow in found}:
                 self._withdraw(flow_id)
+            self._capacity.keep_waiting(flow.id for flow in found)
             self._offer(found)
             self.shares.forget_idle()
         elif unknown:
             self._offer(await flows.survey(self._database, self._holder.model, unknown))
 
-    async def _take(self, plan: Counter[int]) -> list[Claim]:
-        quotas = [Quota(flow, self._heads[flow], count) for flow, count in plan.items()]
-        taken, heads = await claims.take(self._database, self._holder, quotas)
+    async def _take(self, plan: Counter[int], reserved: dict[int, int]) -> list[Claim]:
+        capacity = self._capacity
+        quotas = [Quota(f, self._heads[f], count, reserved.get(f, 0)) for f, count in plan.items()]
+        taken, heads, too_large = await claims.take(
+            self._database, self._holder, quotas, spare=capacity.spare, limit=capacity.limit
+        )
         # This may pass a row that another replica had locked and then left. A survey goes back.
         self._heads |= heads
         for claim in taken:
             self.shares.open(claim.token, claim.flow, len(claim.body))
+            capacity.add(claim)
+        for flow_id, size in too_large.items():
+            capacity.wait(replace(self._offered[flow_id], head=self._heads[flow_id]), size)
+            self._withdraw(flow_id)
         if not fills_a_group(taken):
-            for flow_id in plan - Counter(claim.flow for claim in taken):
+            short = plan - Counter(claim.flow for claim in taken)
+            for flow_id in short.keys() - too_large.keys():
+                capacity.stop_waiting(flow_id)
                 self._withdraw(flow_id)
         return taken
 
     def _offer(self, found: list[flows.Flow]) -> None:
+        self._offered |= {flow.id: flow for flow in found}
         self._heads |= {flow.id: flow.head for flow in found}
         self.shares.offer(found)
 
     def _withdraw(self, flow_id: int) -> None:
-        del self._heads[flow_id]
+        del self._heads[flow_id], self._offered[flow_id]
         self.shares.withdraw(flow_id)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import orjson
 
+from queue_service.consumers.token_counts import TokenCount
 from queue_service.engines.protocol import Checkpoint, Delta
 from queue_service.ledger.checkpoints import TEXT_ONLY, Addition, Part
 from queue_service.ledger.claims import Claim
@@ -37,6 +38,7 @@ class Draft:
     def __init__(self, claim: Claim, on_stale: Callable[[int], None]) -> None:
         """`on_stale` is given the claim's token when `is_stale` comes to hold."""
         self.claim = claim
+        self.tokens = TokenCount(claim)
         self.gaining_since = math.inf
         """When the first token came that no checkpoint has counted. Other saves count none."""
         self.has_started_over = False
@@ -87,6 +89,7 @@ class Draft:
             self.restart()
         self._text_only, self._is_new_attempt = [], True
         self._lineage, self._is_open = lineage, resumable
+        self.tokens.begin(len(self._token_ids))
         self._tokens_at_start, self._first_gain_at = len(self._token_ids), math.inf
         self._tell_if_stale()
         return Checkpoint("".join(self._texts), tuple(self._token_ids)) if self._token_ids else None
@@ -126,8 +129,8 @@ class Draft:
             self.gaining_since = math.inf
         self._has_checkpoint |= is_behind
         self._may_have_text_only |= not is_behind and bool(part.text)
-        seq, token = self.claim.seq, self.claim.token
-        return Addition(seq, token, part, is_first, drops, is_watched, is_progress)
+        seq, token, used = self.claim.seq, self.claim.token, self.tokens.so_far
+        return Addition(seq, token, part, is_first, drops, is_watched, is_progress, used)
 
     def _tell_if_stale(self) -> None:
         if self.is_stale:

@@ -14,6 +14,7 @@ from queue_service.consumers.lease import Lease
 from queue_service.consumers.level import LONGEST_PAUSE_SECONDS, Level
 from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
 from queue_service.consumers.recorder import Recorder
+from queue_service.consumers.server_lock import ServerLock
 from queue_service.consumers.suspects import KILLS_TO_CONVICT, LOSSES_TO_CONVICT, Suspects
 from queue_service.consumers.watchdog import Watchdog
 from queue_service.engines.protocol import BusyError, Engine, EngineDeadError, Load
@@ -34,10 +35,12 @@ class Feeder:
         self,
         model: ModelSettings,
         rules: WorkerSettings,
+        *,
         lease: Lease,
         recorder: Recorder,
         suspects: Suspects,
         watchdog: Watchdog,
+        server_lock: ServerLock,
     ) -> None:
         self._model = model
         self._rules = rules
@@ -45,6 +48,7 @@ class Feeder:
         self._recorder = recorder
         self._suspects = suspects
         self._watchdog = watchdog
+        self._server_lock = server_lock
         self._running: dict[int, asyncio.Task[None]] = {}
         self._alarm = Alarm()
         self._level = Level(model.max_in_flight, None)
@@ -61,6 +65,7 @@ class Feeder:
             suspects=self._suspects,
             shares=self._lease.claimant.shares,
             rules=self._rules,
+            is_remote=self._model.engine.type == "openai",
         )
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -73,6 +78,7 @@ class Feeder:
         except* EngineDeadError as deaths:
             cause = _first_cause(deaths)
         self._mourn(attempts, cause)
+        self._server_lock.leave()
         return cause
 
     def wake(self) -> None:
@@ -108,6 +114,8 @@ class Feeder:
         return []
 
     async def _top_up(self) -> list[Claim]:
+        if not self._server_lock.may_start(is_idle=not self._running):
+            return []
         room = self._level.room(len(self._running), time.monotonic())
         room = min(room, self._model.max_in_flight - len(self._lease.held))
         if room <= 0 or self._lease.holder.state != "ready" or self._suspects.at_large:
@@ -120,14 +128,20 @@ class Feeder:
         return claims
 
     async def _next_suspects(self, attempts: Attempts) -> list[Claim]:
-        self._alarm.ring()
+        if self._suspects.tries_one_alone:
+            self._server_lock.release()
         if (group := self._suspects.next_group()) is None:
+            self._alarm.ring()
             return []
+        is_idle, lock = not self._running, self._server_lock
+        if not (lock.acquire() if is_idle and len(group) == 1 else lock.may_start(is_idle=is_idle)):
+            return []
+        self._alarm.ring()
         if not self._running:
             await self._watchdog.examine(attempts.engine)
         self._suspects.try_group(has_company=bool(self._running))
         # A server that is not ours can't take this process down with it.
-        if group[0].losses >= LOSSES_TO_CONVICT and self._model.engine.type != "openai":
+        if group[0].losses >= LOSSES_TO_CONVICT and not attempts.is_remote:
             message = f"{group[0].losses} replicas in a row were lost while they ran this request."
             attempts.fail(group[0], "engine_crashed", message)
             return []
@@ -168,12 +182,14 @@ class Feeder:
         name = self._lease.holder.name
         log.error("the engine died", replica=name, cause=cause, requests=len(caught))
         accused, advanced = [], []
+        message = f"This request took the engine down {KILLS_TO_CONVICT} times, alone: {cause}"
         for claim in caught:
             if self._recorder.has_advanced(claim.token):
                 advanced.append(claim)
+            elif attempts.is_remote and self._suspects.is_alone(claim):
+                attempts.strike(claim, "engine_crashed", message)
             elif self._suspects.convicts(claim):
-                message = f"This request took the engine down {KILLS_TO_CONVICT} times, alone"
-                attempts.fail(claim, "engine_crashed", f"{message}: {cause}")
+                attempts.fail(claim, "engine_crashed", message)
             else:
                 accused.append(claim)
         self._recorder.give_up(self._suspects.narrow(accused, advanced), as_lost=False)

@@ -8,6 +8,7 @@ from queue_service.consumers.pacing import Alarm, keep_trying
 from queue_service.ledger import claims
 from queue_service.ledger.claims import Claim, Holder, ReplicaState
 from queue_service.ledger.database import Database
+from queue_service.settings.service import WorkerSettings
 
 _BEATS_A_LEASE = 5
 
@@ -17,16 +18,16 @@ class Lease:
         self,
         database: Database,
         holder: Holder,
-        seconds: float,
+        rules: WorkerSettings,
         on_beat: Callable[[list[Claim]], None],
     ) -> None:
         """`on_beat` gets the claims that the ledger has taken away, after each heartbeat."""
         self.holder = holder
         self.held: dict[int, Claim] = {}
         self.has_begun = False
-        self.claimant = Claimant(database, holder)
+        self.claimant = Claimant(database, holder, rules.max_bytes)
         self._database = database
-        self._seconds = seconds
+        self._seconds = rules.lease
         self._on_beat = on_beat
         self._alarm = Alarm()
         # A heartbeat during a claim would hand back what that claim is about to bring.
@@ -47,7 +48,7 @@ class Lease:
     def forget(self, settled: Iterable[Claim]) -> None:
         for claim in settled:
             self.held.pop(claim.token, None)
-            self.claimant.shares.close(claim.token)
+            self.claimant.close(claim.token)
 
     def hand_back(self, unwanted: Iterable[Claim]) -> None:
         """Return claims to the queue at their old rank, with no attempt counted."""

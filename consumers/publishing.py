@@ -45,10 +45,12 @@ class ResultsPublisher:
                     groups = await keep_trying("results topic", self._take)
                     self._busy.update(groups)
                     begun = [tasks.create_task(self._deliver(*group)) for group in groups.items()]
+                    count = sum(map(len, groups.values()))
+                    del groups  # Or their answers would stay in memory beside the next.
                     if begun:
                         await asyncio.wait(begun, timeout=_PATIENCE_SECONDS)
                     await self.alarm.sleep()
-                    if sum(map(len, groups.values())) < _GROUP:
+                    if count < _GROUP:
                         await asyncio.sleep(_GATHER_SECONDS)
         finally:
             await asyncio.gather(*(writer.close() for writer in self._writers.values()))
@@ -95,7 +97,7 @@ class ResultsPublisher:
         group = [owed for owed in group if results.is_readable(owed.return_address)]
         # A broker refuses a whole batch for its size, or for one record in it.
         for owed in await self._write(topic, group, results.result_record):
-            if await self._write(topic, [owed], results.result_record):
+            if len(group) == 1 or await self._write(topic, [owed], results.result_record):
                 later += await self._write(topic, [owed], results.short_result_record)
         return later
 

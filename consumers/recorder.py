@@ -1,24 +1,29 @@
 """Writes a replica's outcomes and checkpoints to the ledger, and holds them through an outage.
 
 A group is whatever gathered during the last write, so an idle replica adds no delay. The buffers
-are bounded by `max_in_flight`, because an outcome keeps its claim until it is written. Nothing
+are bounded as the claims are, because an outcome keeps its claim until it is written. Nothing
 leaves a buffer before the ledger has it, so a write that is cut short can simply be made again.
 """
 
+import asyncio
 import math
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from queue_service.consumers.audience import Audience
 from queue_service.consumers.drafts import Draft
 from queue_service.consumers.pacing import POLL_SECONDS, Alarm, keep_trying
-from queue_service.ledger import checkpoints, claims, endings
+from queue_service.ledger import checkpoints, claims, endings, stopped_claims
 from queue_service.ledger.checkpoints import Addition
 from queue_service.ledger.claims import Claim
 from queue_service.ledger.database import GROUP_BYTES, Database
 from queue_service.ledger.endings import Ending
+from queue_service.usage import Usage
 
 _LOOKS_A_CHECKPOINT = 8
+_LARGE_BYTES = 1 << 20
+"""Answers above this are written apart, since one may take Postgres seconds."""
 _WATCHED_SECONDS = 0.1
 """How often the new text of a watched request is saved."""
 
@@ -39,11 +44,13 @@ class Recorder:
         self._parts: list[Addition] = []
         self._reruns: list[Claim] = []
         self._endings: list[Ending] = []
+        self._large_endings: list[Ending] = []
         self._delays: list[tuple[Claim, float]] = []
         self._given_up: list[tuple[Claim, bool]] = []
+        self._lost: dict[int, Usage] = {}
         self._next_look = self._next_watched_look = 0.0
         self._save_all = False
-        self._alarm = Alarm()
+        self._alarm, self._large_alarm = Alarm(), Alarm()
         self.audience = Audience(database, self._seqs, self._alarm.ring)
 
     def begin(self, claim: Claim) -> Draft:
@@ -60,13 +67,29 @@ class Recorder:
         draft = self._drafts.get(token)
         return draft is not None and draft.seconds_gained >= self._checkpoint_seconds
 
+    def used(self, claim: Claim) -> Usage:
+        draft = self._drafts.get(claim.token)
+        return draft.tokens.so_far if draft else claim.used
+
+    def report_lost(self, lost: list[Claim]) -> None:
+        """The ledger has taken these away. It counts their tokens if they won't run again."""
+        for claim in lost:
+            if claim.token in self._drafts:
+                self._lost[claim.token] = self.used(claim)
+                self._alarm.ring()
+        self.discard(lost)
+
     def end(self, ending: Ending) -> None:
         self.discard([ending.claim])
-        self._endings.append(ending)
-        self._alarm.ring()
+        if len(ending.response or b"") > _LARGE_BYTES:
+            self._large_endings.append(ending)
+            self._large_alarm.ring()
+        else:
+            self._endings.append(ending)
+            self._alarm.ring()
 
     def postpone(self, claim: Claim, seconds: float) -> None:
-        self._delays.append((claim, seconds))
+        self._delays.append((replace(claim, used=self.used(claim)), seconds))
         self._alarm.ring()
 
     def give_up(self, unwanted: Iterable[Claim], *, as_lost: bool) -> None:
@@ -83,14 +106,27 @@ class Recorder:
             self._drafts.pop(claim.token, None)
 
     async def run(self) -> None:
-        while True:
-            await self._alarm.sleep(self._pause())
-            await keep_trying("results", self._write)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_writing_large())
+            while True:
+                await self._alarm.sleep(self._pause())
+                await keep_trying("results", self._write)
 
     async def flush(self) -> None:
         """The last write, once `run` has ended. It is tried once."""
         self.save_all()
         await self._write()
+        await self._write_large()
+
+    async def _keep_writing_large(self) -> None:
+        while True:
+            await self._large_alarm.sleep()
+            await keep_trying("results", self._write_large)
+
+    async def _write_large(self) -> None:
+        while self._large_endings:
+            await endings.finish(self._database, self._large_endings[:1])
+            self._settle([self._large_endings.pop(0).claim])
 
     def _notice_stale(self, token: int) -> None:
         self._stale.add(token)
@@ -109,6 +145,7 @@ class Recorder:
             delays, given_up = self._delays[:], self._given_up[:]
             leaving = [claim for claim, _ in (*delays, *given_up)]
             await self._write_endings()
+            await self._write_lost()
             await self._write_checkpoints(leaving)
             await claims.postpone(self._database, dict(delays))
             await claims.give_up(self._database, dict(given_up))
@@ -130,6 +167,12 @@ class Recorder:
         await endings.finish(self._database, group)
         del self._endings[: len(group)]
         self._settle([ending.claim for ending in group])
+
+    async def _write_lost(self) -> None:
+        lost = dict(self._lost)
+        await stopped_claims.report(self._database, lost)
+        for token in lost:
+            del self._lost[token]
 
     async def _write_checkpoints(self, leaving: list[Claim]) -> None:
         # Parts that an outage held up go first, since each builds on the one before.

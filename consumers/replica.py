@@ -15,6 +15,7 @@ from queue_service.backoff import backoff
 from queue_service.consumers.feeder import Feeder
 from queue_service.consumers.lease import Lease
 from queue_service.consumers.recorder import Recorder
+from queue_service.consumers.server_lock import ServerLock, server_of
 from queue_service.consumers.suspects import Suspects
 from queue_service.consumers.watchdog import Watchdog, explain
 from queue_service.engines import create_engine
@@ -48,12 +49,19 @@ class Replica:
         self._model = model
         self._make_engine = make_engine
         self._engine: Engine | None = None
-        self._lease = Lease(database, holder, settings.workers.lease, self._drop)
+        self._lease = Lease(database, holder, settings.workers, self._drop)
+        self._server_lock = ServerLock(database, holder, server_of(model), self._wake)
         self._recorder = Recorder(database, settings.workers.checkpoint, self._settle)
         self._suspects = Suspects()
         self._watchdog = Watchdog(model.name, settings.workers.stall)
         self._feeder = Feeder(
-            model, self._rules, self._lease, self._recorder, self._suspects, self._watchdog
+            model,
+            self._rules,
+            lease=self._lease,
+            recorder=self._recorder,
+            suspects=self._suspects,
+            watchdog=self._watchdog,
+            server_lock=self._server_lock,
         )
         self._is_serving = False
         self._is_in_doubt = is_on_trial
@@ -68,6 +76,7 @@ class Replica:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._lease.keep())
+                tasks.create_task(self._server_lock.run())
                 tasks.create_task(self._recorder.run())
                 tasks.create_task(self._recorder.audience.run())
                 tasks.create_task(signals.listen(self._database, signals.READY, self._on_ready))
@@ -142,8 +151,12 @@ class Replica:
             self._engine = None
 
     def _drop(self, lost: list[Claim]) -> None:
-        self._recorder.discard(lost)
+        self._recorder.report_lost(lost)
         self._feeder.drop(lost)
+        self._server_lock.hurry()
+
+    def _wake(self) -> None:
+        self._feeder.wake()
 
     def _settle(self, written: list[Claim]) -> None:
         self._lease.forget(written)

@@ -2,7 +2,8 @@
 
 Requests that went down together run again in halves, on an engine that has answered a test prompt.
 When a half goes down again, the search narrows to it and the rest return to the queue. Only a
-request that goes down alone is to blame.
+request that goes down alone is to blame. On an `openai` server, that means alone on the server:
+see `server_lock`.
 
 A half need not run to its end. A poison that resumes from its checkpoint kills at once, so a
 request that has advanced is cleared, and the next half starts beside it. Clearing a poison by
@@ -68,6 +69,9 @@ class Suspects:
 
     def screen(self, claims: list[Claim]) -> list[Claim] | None:
         """Start a search if new claims call for one, and then return those that it leaves out."""
+        if struck := next((claim for claim in claims if claim.strikes), None):
+            self._groups.append([struck])
+            return [claim for claim in claims if claim is not struck]
         lost = [claim for claim in claims if claim.losses >= _LOSSES_TO_SUSPECT]
         if not lost:
             return None

@@ -1,6 +1,11 @@
-"""The tokens that a response says it took."""
+"""The tokens that a response says it took, and an estimate for where none says."""
 
 from typing import Any, NamedTuple, Self
+
+_BYTES_A_TOKEN = 4
+_NOT_READ_AS_TEXT = frozenset(
+    {"role", "type", "id", "image_url", "audio_url", "video_url", "input_audio", "audio", "file"}
+)
 
 
 class Usage(NamedTuple):
@@ -39,3 +44,14 @@ def count(response: dict[str, Any], *steps: str) -> int:
     for step in steps:
         found = found.get(step) if isinstance(found, dict) else None
     return found if isinstance(found, int) and 0 < found < 1 << 31 else 0
+
+
+def estimate(value: Any) -> float:
+    """About how many tokens are in the texts and token ids of some JSON. Media are left out."""
+    if isinstance(value, str):
+        return len(value.encode(errors="replace")) / _BYTES_A_TOKEN
+    if isinstance(value, dict):
+        return sum(estimate(item) for key, item in value.items() if key not in _NOT_READ_AS_TEXT)
+    if isinstance(value, list):
+        return len(value) if value and type(value[0]) is int else sum(map(estimate, value))
+    return 0

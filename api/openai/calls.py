@@ -79,7 +79,9 @@ class Call:
         follow = self.services.following.follow
         while True:
             with suppress(*OUTAGES):
-                events = follow(self.tenant, self.request_id, seconds=self.seconds_left)
+                events = follow(
+                    self.tenant, self.request_id, seconds=self.seconds_left, copies_answer=True
+                )
                 return await stack.enter_async_context(events)
             await self._rest(waiting.OUTAGE_REST_SECONDS)
 
@@ -95,7 +97,7 @@ class Call:
         while self.unconfirmed is not None:
             looks += 1
             with suppress(*OUTAGES):
-                found = await statuses.known(self.services.database, self.tenant, [self.request_id])
+                found = await statuses.brief(self.services.database, self.tenant, [self.request_id])
                 if first := found.get(self.request_id):
                     if first.status is not None and first.fingerprint != self.unconfirmed:
                         raise _conflict(self.request_id)

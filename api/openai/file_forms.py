@@ -1,6 +1,5 @@
 """Read a multipart form as it arrives: one file of any size, and a few short fields."""
 
-import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from queue_service import wording
-from queue_service.api.connections import STALL_SECONDS
+from queue_service.api.incoming import next_chunk
 from queue_service.envelope import RefusedError
 
 MAX_OVERHEAD_BYTES = 64 << 10
@@ -48,7 +47,7 @@ class Form:
     async def content(self) -> AsyncIterator[bytes]:
         """The file's bytes. Once they end, the whole form has been read."""
         overhead, chunks = 0, self._request.stream()
-        while chunk := await _next(chunks):
+        while chunk := await next_chunk(chunks):
             with _as_refusal():
                 self._parser.write(chunk)
             piece, self._pieces = b"".join(self._pieces), []
@@ -102,15 +101,6 @@ def _boundary(request: Request) -> bytes:
     if kind.strip() != b"multipart/form-data" or not options.get(b"boundary"):
         raise _bad("Send multipart/form-data, as `curl -F purpose=batch -F file=@PATH` does.")
     return options[b"boundary"]
-
-
-async def _next(chunks: AsyncIterator[bytes]) -> bytes:
-    try:
-        async with asyncio.timeout(STALL_SECONDS):
-            return await anext(chunks, b"")
-    except TimeoutError:
-        message = f"Nothing of the upload arrived for {STALL_SECONDS} s."
-        raise RefusedError("upload_stalled", message, http_status=408) from None
 
 
 def _filename(sent: bytes | None) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from queue_service import memory
 from queue_service.api import sse
 from queue_service.api.auth import Tenant
 from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_body
@@ -58,6 +59,7 @@ async def _serve(
     streaming = Streaming.asked_in(envelope["body"])
     call = await calls.submit(services, request, tenant, envelope)
     del envelope  # It may be megabytes, and the wait an hour.
+    memory.release("body")
     try:
         return await (plain_streams.stream(call, streaming) if streaming else _answer(call))
     except RefusedError as refusal:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from queue_service import wording
+from queue_service import memory, strict_json, wording
 from queue_service.api import sse
 from queue_service.api.auth import Tenant
 from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_body
@@ -35,11 +35,14 @@ async def create_response(
 ) -> Response:
     """As OpenAI's. Without `background`, the reply is held until the queue has run the request."""
     call, body = await _submit(request, services, tenant, as_sent(idempotency_key))
+    memory.release("body", keep=len(strict_json.dumps(body)))
     try:
         if body.get("stream"):
             return ResponseStream(call, body, is_first=True).reply()
         if body.get("background"):
             return reply(answering.from_status(call.status, body), 200, call.headers)
+        del body  # Its instructions and tools may be megabytes too.
+        memory.release("body")
         return reply(calls.response_of(await call.final_status()), 200, call.headers)
     except RefusedError as refusal:
         return call.refused(refusal)
@@ -123,6 +126,9 @@ async def _submit(
     call = await calls.submit(services, request, tenant, envelope | {"body": body})
     if body.get("background"):
         call.until = math.inf
+    memory.release("envelope")
+    if "expanded_from" in body:
+        memory.release("answer")
     return call, body | {"input": None}
 
 

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, aclosing
 
 from fastapi import Response
 
+from queue_service import memory, strict_json
 from queue_service.api import sse
 from queue_service.api.following import Done, Event, Moved, Reset, Text
 from queue_service.api.openai import response_lookup, waiting
@@ -25,8 +26,7 @@ class ResponseStream:
 
     def __init__(self, call: Call, body: Object, *, after: int = -1, is_first: bool) -> None:
         self._call = call
-        # The input may be megabytes, and the wait hours.
-        self._body = body and body | {"input": None}
+        self._body = body and _without_input(body)
         self._after = after
         self._is_first = is_first
         """Whether it is the reply to the creation, before which a client can have had no text."""
@@ -91,7 +91,7 @@ class ResponseStream:
         call, response_id = self._call, naming.response_id(self._call.request_id)
         found = await response_lookup.find(call.services, call.tenant, response_id)
         check_streamable(found)
-        self._body = found.body | {"input": None}
+        self._body = _without_input(found.body)
         if self._status["status"] == "pending":
             self._status = found.status
 
@@ -122,6 +122,13 @@ def check_streamable(found: response_lookup.Found) -> None:
         raise RefusedError("invalid_request", message, param="stream")
     if found.response.get(answering.STARTED_OVER):
         raise _started_over(is_background=True)
+
+
+def _without_input(body: Object) -> Object:
+    """The input may be megabytes, and the wait hours."""
+    rest = body | {"input": None}
+    memory.release("envelope", keep=len(strict_json.dumps(rest)))
+    return rest
 
 
 def _started_over(*, is_background: bool) -> RefusedError:

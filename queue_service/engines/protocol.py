@@ -1,7 +1,7 @@
 """What a replica asks of an engine, and the errors that tell it what to do next."""
 
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 
@@ -42,6 +42,10 @@ class Delta:
     text: str
     token_ids: tuple[int, ...] | None = ()
     """None where the engine could not go on from this output. Then no checkpoint includes it."""
+    made: int | None = field(default=None, compare=False)
+    """The new tokens of all choices, where those are not just `token_ids`."""
+    prompt_tokens: int | None = field(default=None, compare=False)
+    """The tokens of the prompts that have been read, where the engine knows."""
 
 
 @dataclass(frozen=True, slots=True)

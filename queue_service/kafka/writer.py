@@ -139,9 +139,10 @@ async def _send_singly(producer: AIOKafkaProducer, records: Sequence[Record], ac
             ack = await producer.send(
                 record.topic, record.value, record.key, headers=record.headers
             )
-        except MessageSizeTooLargeError as error:
+        except MessageSizeTooLargeError:
             ack = asyncio.get_running_loop().create_future()
-            ack.set_exception(error)
+            # A new one: the caught one's traceback would keep the record alive, in a cycle.
+            ack.set_exception(MessageSizeTooLargeError())
         acks[ack] = [place]
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from queue_service import ids, traceparent, tracing
 from queue_service.acceptance import Request
+from queue_service.footprints import BULK_BYTES, footprint
 from queue_service.kafka.topics import Partition, Position
 from queue_service.ledger import counters, endings, flows, line_filters
 from queue_service.ledger.database import (
@@ -25,7 +26,8 @@ EARLY_SECONDS = 30 * 86_400
 
 _AS_GIVEN = """
     priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
-    retry_of, in_array, source, batch_id, results_topic, return_address, is_background, trace
+    retry_of, in_array, source, batch_id, results_topic, return_address, is_background, trace,
+    footprint
 """
 _FLOW = "model, tenant, priority, in_array, source, batch_id"
 _FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.in_array, g.source, g.batch_id"
@@ -38,7 +40,7 @@ _ADMIT = f"""
             $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
             $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
             $13::uuid[], $14::bool[], $15::text[], $16::text[], $17::text[], $18::bytea[],
-            $19::bool[], $20::text[]
+            $19::bool[], $20::text[], $21::int[]
         ) WITH ORDINALITY AS g (id, created_at, {_AS_GIVEN}, place)
     ), fresh AS (
         INSERT INTO ledger.requests (id, created_at, {_AS_GIVEN})
@@ -209,6 +211,8 @@ async def read_positions(database: Database) -> dict[Partition, Position]:
 def _row(r: Request) -> tuple[Any, ...]:
     head = (ids.to_hex(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
     retry_of = r.retry_of and ids.to_uuid(r.retry_of)
-    origin = (r.in_array, r.source, r.batch_id, r.results_topic, r.return_address, r.is_background)
+    size = footprint(r.url, r.body)
+    in_array = r.in_array or (size > BULK_BYTES and not (r.source or r.batch_id))
+    origin = (in_array, r.source, r.batch_id, r.results_topic, r.return_address, r.is_background)
     asked = (r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)
-    return (*head, *asked, *origin, r.trace)
+    return (*head, *asked, *origin, r.trace, size)

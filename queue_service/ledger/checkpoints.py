@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from queue_service.ledger.database import Database, columns
 from queue_service.ledger.planning import looked_up
 from queue_service.ledger.signals import OUTPUT, name_requests
+from queue_service.usage import NO_USAGE, Usage
 
 TEXT_ONLY = ""
 """The lineage of a part that is for watchers, and that nobody can go on from.
@@ -38,6 +39,8 @@ class Addition:
     is_watched: bool = False
     is_progress: bool = True
     """Whether it clears the request's losses."""
+    used: Usage = NO_USAGE
+    """The request's tokens so far, which count if it is stopped."""
 
 
 _WATCHED = "ledger.requests WHERE seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_watched))"
@@ -46,11 +49,12 @@ _WATCHED = "ledger.requests WHERE seq = ANY (ARRAY(SELECT seq FROM fenced WHERE 
 _SAVE = f"""
     WITH fenced AS (
         UPDATE ledger.queue q
-        SET losses = CASE WHEN g.is_progress THEN 0 ELSE q.losses END
+        SET losses = CASE WHEN g.is_progress THEN 0 ELSE q.losses END,
+            input_tokens = g.input, output_tokens = g.output
         FROM unnest($1::bigint[], $2::bigint[], $3::bool[], $4::bool[], $5::bool[], $6::bool[],
-                    $7::int[], $8::text[], $9::bytea[], $10::bytea[])
+                    $7::int[], $8::text[], $9::bytea[], $10::bytea[], $11::int[], $12::int[])
              AS g (seq, token, is_first, drops, is_watched, is_progress,
-                   part, lineage, text, token_ids)
+                   part, lineage, text, token_ids, input, output)
         WHERE {looked_up("q.seq", "g.seq")} AND q.claim = g.token
         RETURNING g.*
     ), discarded AS (
@@ -88,7 +92,17 @@ def read(part: int | None, lineage: str, text: bytes, token_ids: bytes) -> Part 
 async def save(database: Database, additions: Sequence[Addition]) -> None:
     """Store the parts that pass the fence, at most one a request. A repeat changes nothing."""
     if additions:
-        rows = ((a.seq, a.token, *_flags(a), *_encode(a.part)) for a in additions)
+        rows = (
+            (
+                a.seq,
+                a.token,
+                *_flags(a),
+                *_encode(a.part),
+                a.used.input_tokens,
+                a.used.output_tokens,
+            )
+            for a in additions
+        )
         await database.fetch(_SAVE, *columns(rows), keep_plan=True)
 
 

@@ -25,11 +25,13 @@ from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from queue_service import ids
+from queue_service.footprints import SMALL_BYTES
 from queue_service.ledger import checkpoints, flows
 from queue_service.ledger.database import Database, columns, fits, storable
 from queue_service.ledger.planning import looked_up
 from queue_service.ledger.signals import announce
 from queue_service.tracing import Trail
+from queue_service.usage import NO_USAGE, Usage
 
 NEW_TOKEN = "(extract(epoch FROM now())::bigint << 28) + nextval('ledger.claim_tokens') % (1 << 28)"
 """With the time in it, since a sequence goes back when a standby that lagged takes over."""
@@ -63,6 +65,12 @@ class Claim:
     faults: int
     losses: int = 0
     """How many replicas in a row were lost with it, or gave it up, since its last checkpoint."""
+    strikes: int = 0
+    """How often it failed while it was alone on an `openai` server."""
+    footprint: int = 0
+    """The bytes that it counts as in its replica's memory."""
+    used: Usage = NO_USAGE
+    """The tokens that earlier attempts have saved."""
     checkpoint: checkpoints.Part | None = field(default=None, compare=False)
     trail: Trail | None = field(default=None, compare=False)
 
@@ -73,15 +81,25 @@ class Quota(NamedTuple):
     flow: int
     head: int
     size: int
+    reserved: int = 0
+    """The bytes that are kept for the first of them."""
+
+
+class Taken(NamedTuple):
+    claims: list[Claim]
+    heads: dict[int, int]
+    """Where the flows' heads are now."""
+    too_large: dict[int, int]
+    """For each flow that stopped at a request with no room, that request's footprint."""
 
 
 _LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
 _TAKE = f"""
     WITH next AS MATERIALIZED (
-        SELECT n.seq, n.is_fresh, a.place,
+        SELECT n.seq, n.is_fresh, a.flow, a.place, a.reserved,
                row_number() OVER (PARTITION BY a.place ORDER BY n.is_fresh, n.rank) AS nth
-        FROM unnest($2::bigint[], $3::bigint[], $4::int[])
-             WITH ORDINALITY AS a (flow, head, size, place),
+        FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::bigint[])
+             WITH ORDINALITY AS a (flow, head, size, reserved, place),
         LATERAL (
             SELECT * FROM ({flows.returned("a.flow")} {_LOCKED}) returned
             UNION ALL
@@ -90,21 +108,37 @@ _TAKE = f"""
         ) n
         WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
           AND (SELECT NOT {flows.HELD} FROM ledger.flows f WHERE f.id = a.flow)
-    ), sized AS MATERIALIZED (
-        SELECT n.*, r.*, {fits("r.body", "n.nth, n.place")} AS fits
+    ), weighed AS MATERIALIZED (
+        SELECT *, extra = 0 OR sum(extra) OVER (ORDER BY nth, place) <= $6::bigint AS has_room
         FROM next n, LATERAL (
-            SELECT id, tenant, url, body, trace, created_at FROM ledger.requests
-            WHERE seq = n.seq LIMIT 1
-        ) r
+            SELECT id, tenant, url, body, trace, created_at,
+                   least(coalesce(footprint, octet_length(body)), $7::bigint) AS footprint
+            FROM ledger.requests WHERE seq = n.seq LIMIT 1
+        ) r, LATERAL (
+            SELECT CASE WHEN footprint <= {SMALL_BYTES} OR (nth = 1 AND footprint <= reserved)
+                        THEN 0 ELSE footprint END AS extra
+        ) needed
+    ), sized AS MATERIALIZED (
+        SELECT *, {fits("body", "nth, place")} AS fits FROM (
+            SELECT *, bool_and(has_room) OVER (PARTITION BY place ORDER BY nth) AS is_next
+            FROM weighed
+        ) in_order WHERE is_next
     ), claimed AS (
         UPDATE ledger.queue q
         SET claim = {NEW_TOKEN}, replica = $1, is_fresh = false,
             attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
         FROM sized s WHERE {looked_up("q.seq", "s.seq")} AND s.fits
-        RETURNING s.*, q.flow, q.rank, q.model, q.claim, q.faults, q.losses, q.attempts
+        RETURNING s.*, q.rank, q.model, q.claim, q.faults, q.losses, q.strikes, q.attempts,
+                  q.input_tokens, q.output_tokens
     )
-    SELECT * FROM claimed c, LATERAL ({checkpoints.joined("c.seq", unless="c.is_fresh")}) saved
-    ORDER BY c.nth, c.place
+    SELECT * FROM (
+        SELECT ARRAY(
+            SELECT ARRAY[flow, footprint] FROM weighed WHERE NOT has_room ORDER BY nth DESC
+        ) AS too_large
+    ) left_out LEFT JOIN (
+        SELECT * FROM claimed c, LATERAL ({checkpoints.joined("c.seq", unless="c.is_fresh")}) saved
+    ) taken ON true
+    ORDER BY nth, place
 """
 
 _RENEW = """
@@ -148,9 +182,11 @@ _COUNT_RERUNS = f"UPDATE ledger.queue SET attempts = attempts + 1 WHERE {_FENCED
 
 _POSTPONE = """
     UPDATE ledger.queue q
-    SET claim = NULL, replica = NULL, faults = faults + 1,
+    SET claim = NULL, replica = NULL, faults = faults + 1, strikes = g.strikes,
+        input_tokens = g.input, output_tokens = g.output,
         retry_at = now() + g.seconds * interval '1 second'
-    FROM unnest($1::bigint[], $2::bigint[], $3::float8[]) AS g (seq, token, seconds)
+    FROM unnest($1::bigint[], $2::bigint[], $3::float8[], $4::int[], $5::int[], $6::int[])
+         AS g (seq, token, seconds, strikes, input, output)
     WHERE q.seq = g.seq AND q.claim = g.token
 """
 
@@ -168,12 +204,17 @@ _RELEASE_POSTPONED = f"""
 
 
 async def take(
-    database: Database, holder: Holder, quotas: Sequence[Quota]
-) -> tuple[list[Claim], dict[int, int]]:
-    """Claim from some flows, and say where their heads are now. With no lease, it gets none."""
-    rows = await database.fetch(_TAKE, holder.id, *columns(quotas), keep_plan=True)
+    database: Database, holder: Holder, quotas: Sequence[Quota], *, spare: int, limit: int
+) -> Taken:
+    """Claim from some flows. With no lease, it gets none.
+
+    Apart from what is reserved, the large requests' footprints add up to at most `spare`. None
+    counts as more than `limit`.
+    """
+    rows = await database.fetch(_TAKE, holder.id, *columns(quotas), spare, limit, keep_plan=True)
     heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"]}
-    return [_to_claim(row) for row in rows], heads
+    taken = [_to_claim(row) for row in rows if row["claim"] is not None]
+    return Taken(taken, heads, dict(rows[0]["too_large"]))
 
 
 def _to_claim(row: Any) -> Claim:
@@ -187,6 +228,9 @@ def _to_claim(row: Any) -> Claim:
         body=row["body"],
         faults=row["faults"],
         losses=row["losses"],
+        strikes=row["strikes"],
+        footprint=row["footprint"],
+        used=Usage(row["input_tokens"], 0, row["output_tokens"], 0),
         checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
         trail=row["trace"]
         and Trail(row["trace"], row["model"], row["created_at"], row["attempts"]),
@@ -225,9 +269,16 @@ async def give_up(database: Database, as_lost: Mapping[Claim, bool]) -> None:
 
 
 async def postpone(database: Database, delays: Mapping[Claim, float]) -> None:
-    """Count a fault against each request, and keep it out of the queue for some seconds."""
+    """Count a fault against each request, and keep it out of the queue for some seconds.
+
+    The claim's `strikes` and `used` are saved for the next.
+    """
     if delays:
-        await database.fetch(_POSTPONE, *columns((c.seq, c.token, s) for c, s in delays.items()))
+        rows = (
+            (c.seq, c.token, seconds, c.strikes, c.used.input_tokens, c.used.output_tokens)
+            for c, seconds in delays.items()
+        )
+        await database.fetch(_POSTPONE, *columns(rows))
 
 
 async def release_postponed(database: Database) -> None:

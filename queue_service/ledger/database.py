@@ -12,7 +12,7 @@ from queue_service.ledger.connecting import DEADLINE_SECONDS as DEADLINE_SECONDS
 from queue_service.ledger.connecting import Connector
 from queue_service.settings import PostgresSettings
 
-SCHEMA_VERSION = "0010"
+SCHEMA_VERSION = "0011"
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
 """A group of bodies or responses ends with the one that takes it past this size."""
@@ -21,6 +21,7 @@ ADMISSION_LOCK = 0x7173_0001
 """One admission at a time: `seq` and ranks then grow in commit order, which paging and claiming
 rely on, and two intakes that hold the same ids can't deadlock."""
 
+_TIMEOUTS = ("statement_timeout", "idle_in_transaction_session_timeout")
 _OUR_OWN_FAULTS = (
     asyncpg.AmbiguousColumnError,
     asyncpg.DataError,
@@ -111,11 +112,13 @@ class Database:
 
     @asynccontextmanager
     async def transaction(
-        self, lock: int, *, keep_plan: bool = False
+        self, lock: int, *, keep_plan: bool = False, seconds: int = DEADLINE_SECONDS
     ) -> AsyncIterator["asyncpg.Connection[Any]"]:
         """A transaction that runs alone among those with the same `lock`."""
-        async with self._borrow(DEADLINE_SECONDS) as connection:
+        async with self._borrow(seconds) as connection:
             opening = connection.opening(keep_plan=keep_plan, in_transaction=True)
+            if seconds != DEADLINE_SECONDS:
+                opening += (f"SET LOCAL {name} = '{seconds:d}s'" for name in _TIMEOUTS)
             opening.append(f"SELECT pg_advisory_xact_lock({lock:d})")
             await connection.execute("; ".join(opening))
             yield connection

@@ -5,17 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from queue_service.envelope import RefusedError
+from queue_service.ledger import stopped_claims
 from queue_service.ledger.claims import Claim
 from queue_service.ledger.counters import count_out
-from queue_service.ledger.database import Database, columns, storable
+from queue_service.ledger.database import DEADLINE_SECONDS, Database, columns, storable
 from queue_service.ledger.outbox import DESTINATION
 from queue_service.ledger.planning import looked_up
 from queue_service.ledger.signals import ENDED, READY, name_requests
+from queue_service.ledger.statuses import lock_of
 from queue_service.ledger.tallies import tally
 from queue_service.ledger.usage import meter
 from queue_service.usage import NO_USAGE, Usage
 
 EXPIRY_GROUP = 1000
+_SLOWEST_BYTES_A_SECOND = 2 << 20
+"""Postgres compresses an answer as it stores it, so a large one needs a later deadline."""
 
 BATCH_STOPS = {
     "cancelled": RefusedError("batch_cancelled", "The batch was cancelled before this line ended."),
@@ -40,8 +44,9 @@ class Ending:
     usage: Usage = NO_USAGE
 
 
-def _transition(ending: str) -> str:
+def _transition(ending: str, *, stops_claims: bool = False) -> str:
     """Store the results that `ending` returns, owe their deliveries, and wake those who wait."""
+    noted = f", noted AS ({stopped_claims.note('ended')})" if stops_claims else ""
     return f"""
         WITH ending (seq, flow, tokens, started_at, attempts, status, revision, response, code,
                      message, usage) AS ({ending}),
@@ -63,7 +68,7 @@ def _transition(ending: str) -> str:
             SELECT seq, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
         ), counted AS ({count_out("ending")} RETURNING flow),
         tallied AS ({tally("ended", after="counted")} RETURNING batch_id),
-        metered AS ({meter("ended", after="tallied")})
+        metered AS ({meter("ended", after="tallied")}){noted}
         {name_requests(ENDED, "ended")}
     """
 
@@ -82,12 +87,13 @@ _FINISH = _transition(f"""
 
 def _withdrawal(seqs: str, status: str, message: str, code: str | None = None) -> str:
     """End some requests, running or not. Their status is the error's code, unless one is given."""
-    return _transition(f"""
+    ending = f"""
         DELETE FROM ledger.queue WHERE seq = ANY ({seqs})
         RETURNING seq, flow, NULL::bigint, started_at, attempts, '{status}'::text, NULL::text,
-                  NULL::bytea, '{code or status}'::text, '{message}'::text, NULL::int[],
-                  {TELL_REPLICA}
-    """)
+                  NULL::bytea, '{code or status}'::text, '{message}'::text,
+                  {stopped_claims.SAVED_USAGE}, claim, {TELL_REPLICA}
+    """
+    return _transition(ending, stops_claims=True)
 
 
 def _unless_busy(which: str) -> str:
@@ -128,7 +134,16 @@ async def finish(database: Database, endings: Sequence[Ending]) -> int:
     """Store the endings that pass the fence, and return how many did."""
     if not endings:
         return 0
-    return _count(await database.fetch(_FINISH, *columns(map(_row, endings)), keep_plan=True))
+    arguments, size = columns(map(_row, endings)), sum(len(e.response or b"") for e in endings)
+    if size < _SLOWEST_BYTES_A_SECOND:
+        rows = await database.fetch(_FINISH, *arguments, keep_plan=True)
+    else:
+        seconds = DEADLINE_SECONDS + size // _SLOWEST_BYTES_A_SECOND
+        async with database.transaction(lock_of(endings[0].claim.seq), seconds=seconds) as own:
+            rows = await own.fetch(_FINISH, *arguments)
+    if (count := _count(rows)) < len(endings):  # Some may have been cancelled a moment ago.
+        await stopped_claims.report(database, {e.claim.token: e.usage for e in endings})
+    return count
 
 
 async def expire(database: Database) -> int:

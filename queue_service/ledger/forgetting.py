@@ -10,27 +10,30 @@ the rows that are free, and waits for nothing but counters.
 
 from datetime import datetime
 
-from queue_service.ledger import admission, statuses
+from queue_service.ledger import admission, statuses, stopped_claims
 from queue_service.ledger.counters import count_out
 from queue_service.ledger.database import Database, fits
 from queue_service.ledger.endings import TELL_REPLICA
 from queue_service.ledger.signals import ENDED, name_requests
 from queue_service.ledger.tallies import tally
+from queue_service.ledger.usage import meter
 
 GROUP = 500
 
 _RETENTION_LOCK = 0x7173_0F01
 
-# A line that is erased before its end counts as failed, so that its batch's counts add up.
+# One that is erased before its end counts as cancelled, in its batch and in its tenant's usage.
 _UNQUEUE = f"""
     WITH gone AS (
         DELETE FROM ledger.queue WHERE seq = ANY ($1)
-        RETURNING flow, NULL::bigint AS tokens, {TELL_REPLICA}
-    ), counted AS ({count_out("gone")} RETURNING flow), lines AS (
-        SELECT (SELECT batch_id FROM ledger.flows WHERE id = flow), 'erased' AS status,
-               NULL::int[] AS usage
-        FROM gone
-    ), tallied AS ({tally("lines", after="counted")})
+        RETURNING seq, flow, NULL::bigint AS tokens, {stopped_claims.SAVED_USAGE} AS usage, claim,
+                  {TELL_REPLICA}
+    ), counted AS ({count_out("gone")} RETURNING flow), ended AS MATERIALIZED (
+        SELECT r.*, 'cancelled' AS status, usage, claim FROM gone, LATERAL (
+            SELECT tenant, model, batch_id FROM ledger.requests WHERE seq = gone.seq LIMIT 1
+        ) r
+    ), tallied AS ({tally("ended", after="counted")} RETURNING batch_id),
+    metered AS ({meter("ended", after="tallied")}), noted AS ({stopped_claims.note("ended")})
     {name_requests(ENDED, "ledger.requests WHERE seq = ANY ($1)")}
 """
 

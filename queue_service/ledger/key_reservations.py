@@ -13,13 +13,15 @@ from queue_service import ids
 from queue_service.ledger import statuses
 from queue_service.ledger.database import Database
 from queue_service.ledger.statuses import Known
+from queue_service.memory import SMALL_BYTES
 
 _GROUP = 50_000
+_SMALL_IN_ALL = f"{SMALL_BYTES} / cardinality($1::uuid[])"
 
 # The update locks and returns a row that a concurrent call has inserted, which a SELECT would not
 # see. Only such a row has an xmax. The order keeps two arrays from deadlocking.
 _RESERVE = f"""
-    WITH known AS MATERIALIZED ({statuses.KNOWN}), reserved AS (
+    WITH known AS MATERIALIZED ({statuses.known_sql(_SMALL_IN_ALL)}), reserved AS (
         INSERT INTO ledger.key_reservations AS r (id, fingerprint)
         SELECT * FROM unnest($1::uuid[], $3::bytea[]) AS g (id, fingerprint)
         WHERE id NOT IN (SELECT id FROM known) ORDER BY id
@@ -72,7 +74,7 @@ async def reserve(
             taken.reserved[ids.from_hex(row["id"].hex)] = row["reserved_for"]
         else:
             taken.known[ids.from_hex(row["id"].hex)] = statuses.to_known(row)
-    return taken
+    return taken._replace(known=await statuses.with_answers(database, tenant, taken.known))
 
 
 async def release(database: Database, request_ids: Collection[str], seconds: float) -> None:

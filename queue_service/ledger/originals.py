@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
-from queue_service import ids
-from queue_service.ledger.database import Database, fits
+from queue_service import ids, memory
+from queue_service.ledger.database import GROUP_BYTES, Database, fits
 
 ASKED = ("url", "body", "metadata", "custom_id", "priority", "expires_in", "webhook")
 
@@ -18,6 +18,11 @@ _GROUP = f"""
                 ORDER BY retry_of, seq LIMIT 1) AS first_retry
         FROM ledger.requests r WHERE seq = ANY ($1)
     ) sized WHERE fits ORDER BY seq
+"""
+
+_SIZES = """
+    SELECT coalesce(sum(octet_length(body)), 0)::bigint, coalesce(max(octet_length(body)), 0)
+    FROM ledger.requests WHERE seq = ANY ($1)
 """
 
 
@@ -33,6 +38,8 @@ class Original:
 
 async def read_group(database: Database, seqs: list[int]) -> list[Original]:
     """The oldest of those that are still kept, until their bodies fill a group."""
+    [(total, largest)] = await database.fetch(_SIZES, seqs)
+    await memory.reserve("envelope", min(total, GROUP_BYTES + largest))
     return [
         Original(
             seq=row["seq"],

@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from queue_service import bodies, ids
+from queue_service import bodies, ids, memory
 from queue_service.ledger import originals, selection
-from queue_service.ledger.database import DEADLINE_SECONDS, Database, fits
+from queue_service.ledger.database import DEADLINE_SECONDS, GROUP_BYTES, Database, fits
 from queue_service.responses import answering
 from queue_service.selector import Selector
 from queue_service.status import status_document, timestamp
 
 SEARCH_SECONDS = 1.0
 """How long one page is searched for. After that it is given as it is, even empty."""
+
+_ANY_SIZE = 2**31 - 1
+_STATUS_BYTES = 600
+"""About what a status takes without its answer and metadata."""
 
 _ALL_BUT_RESPONSE = """
     r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
@@ -34,18 +38,26 @@ TABLES = """
     ) q ON true
 """
 
-# One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
-# the planner off the index of all the tenant's requests, and + 0 off that of all requests.
-KNOWN = f"""
-    SELECT * FROM (
-        SELECT {_ALL_BUT_RESPONSE},
-               CASE WHEN {fits("x.response", "r.seq + 0")} THEN x.response END AS response
-        FROM {TABLES} WHERE r.id = ANY ($1) AND (r.tenant = $2) IS TRUE
-    ) kept FULL JOIN (
-        SELECT id, tenant FROM ledger.tombstones
-        WHERE id = ANY ($1) AND tenant = $2 AND kind = 'erased'
-    ) erased USING (id, tenant)
-"""
+
+def known_sql(most: str) -> str:
+    """SQL for the rows of the ids $1 in the tenant $2, with each answer of up to `most` bytes."""
+    # One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
+    # the planner off the index of all the tenant's requests, and + 0 off that of all requests.
+    return f"""
+        SELECT * FROM (
+            SELECT {_ALL_BUT_RESPONSE}, octet_length(x.response) AS answer_bytes,
+                   CASE WHEN octet_length(x.response) <= {most}
+                         AND {fits("x.response", "r.seq + 0")}
+                        THEN x.response END AS response
+            FROM {TABLES} WHERE r.id = ANY ($1) AND (r.tenant = $2) IS TRUE
+        ) kept FULL JOIN (
+            SELECT id, tenant FROM ledger.tombstones
+            WHERE id = ANY ($1) AND tenant = $2 AND kind = 'erased'
+        ) erased USING (id, tenant)
+    """
+
+
+_KNOWN = known_sql("$3")
 
 _OVER = """
     SELECT id FROM ledger.requests JOIN ledger.results USING (seq) WHERE id = ANY ($1)
@@ -73,6 +85,15 @@ _LISTED = f"""
     ) sized WHERE fits ORDER BY seq DESC
 """
 
+_LISTED_SIZES = """
+    SELECT coalesce(sum(answer), 0)::bigint, coalesce(max(answer), 0),
+           coalesce(sum(metadata), 0)::bigint
+    FROM unnest($1::bigint[]) AS g (seq), LATERAL (
+        SELECT (SELECT octet_length(response) FROM ledger.results WHERE seq = g.seq) AS answer,
+               (SELECT octet_length(metadata) FROM ledger.requests WHERE seq = g.seq) AS metadata
+    ) sizes
+"""
+
 
 class Listing(NamedTuple):
     data: list[dict[str, Any]]
@@ -91,6 +112,7 @@ class Known:
 
     fingerprint: bytes | None = None
     status: dict[str, Any] | None = None
+    answer_bytes: int = 0
 
 
 async def known(
@@ -100,17 +122,48 @@ async def known(
 
     Past `GROUP_BYTES` of responses, one that has succeeded is given as `pending`, to be asked for.
     """
+    most = memory.SMALL_BYTES // max(len(request_ids), 1)
+    found = await _read(database, tenant, request_ids, most, seconds)
+    return await with_answers(database, tenant, found)
+
+
+async def with_answers(
+    database: Database, tenant: str, found: dict[str, Known]
+) -> dict[str, Known]:
+    """Read these again if any answer was left out, once there is memory for the answers."""
+    if not any(its.status and lacks_answer(its.status) for its in found.values()):
+        return found
+    sizes = [its.answer_bytes for its in found.values()]
+    await memory.reserve("answer", min(sum(sizes), GROUP_BYTES + max(sizes)))
+    found = await _read(database, tenant, found.keys(), _ANY_SIZE, DEADLINE_SECONDS)
+    for its in found.values():
+        if its.status and lacks_answer(its.status):
+            its.status |= {"status": "pending", "finished_at": None}
+    return found
+
+
+async def brief(database: Database, tenant: str, request_ids: Collection[str]) -> dict[str, Known]:
+    """Like `known`, but it needs no reservation of memory, since it leaves large answers out."""
+    return await _read(database, tenant, request_ids, memory.SMALL_BYTES, DEADLINE_SECONDS)
+
+
+def lacks_answer(status: dict[str, Any]) -> bool:
+    """Whether a request has succeeded, and its answer was left out for its size."""
+    return status["status"] == "succeeded" and status["response"] is None
+
+
+async def _read(
+    database: Database, tenant: str, request_ids: Collection[str], most: int, seconds: float
+) -> dict[str, Known]:
     asked = list(map(ids.to_hex, request_ids))
-    rows = await database.fetch(KNOWN, asked, tenant, seconds=seconds, keep_plan=True)
+    rows = await database.fetch(_KNOWN, asked, tenant, most, seconds=seconds, keep_plan=True)
     return {ids.from_hex(row["id"].hex): to_known(row) for row in rows}
 
 
 def to_known(row: Any) -> Known:
     if row["status"] is None:
         return Known()
-    is_left_out = row["status"] == "succeeded" and row["response"] is None
-    changes = {"status": "pending", "finished_at": None} if is_left_out else {}
-    return Known(row["fingerprint"], to_status(row) | changes)
+    return Known(row["fingerprint"], to_status(row), row["answer_bytes"] or 0)
 
 
 async def over_among(database: Database, request_ids: Collection[str]) -> list[str]:
@@ -121,9 +174,10 @@ async def over_among(database: Database, request_ids: Collection[str]) -> list[s
 
 async def envelope(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
     """What was asked, in the nested spelling. One that failed on arrival has only options."""
-    columns = ", ".join(originals.ASKED)
-    statement = f"SELECT {columns} FROM ledger.requests WHERE id = $1 AND tenant = $2"
-    rows = await database.fetch(statement, ids.to_uuid(request_id), tenant)
+    own, uuid = "FROM ledger.requests WHERE id = $1 AND tenant = $2", ids.to_uuid(request_id)
+    for (size,) in await database.fetch(f"SELECT octet_length(body) {own}", uuid, tenant):
+        await memory.reserve("envelope", size or 0)
+    rows = await database.fetch(f"SELECT {', '.join(originals.ASKED)} {own}", uuid, tenant)
     return originals.to_envelope(rows[0]) if rows else None
 
 
@@ -147,6 +201,9 @@ async def listing(
     """
     start = selection.BEYOND_ALL if after is None else await _place(database, tenant, after)
     seqs, reached = await _search(database, tenant, selector, start, limit)
+    [(answers, largest, metadata)] = await database.fetch(_LISTED_SIZES, seqs)
+    size = min(answers, GROUP_BYTES + largest) + metadata + _STATUS_BYTES * len(seqs)
+    await memory.reserve("answer", size)
     rows = await database.fetch(_LISTED, seqs)
     if rows and rows[-1]["seq"] != seqs[-1]:
         reached = rows[-1]["seq"]

@@ -93,6 +93,8 @@ class WorkerSettings(Document):
     first_retry: Seconds = 1
     checkpoint: Seconds = 2
     stall: Seconds = 60
+    max_bytes: ByteSize = Field(ByteSize(64 << 20), ge=1 << 20, le=1 << 40)
+    """The bodies and expected answers of the large requests that one replica holds at once."""
     patience: Seconds = 300
     """The longest that a replica waits for a new node before another gives up its accelerators."""
     turn: Seconds | None = None

@@ -31,7 +31,7 @@ async def report(database, *group_by, prices=PRICES):
     return await usage.report(database, usage.Question(group_by=group_by, limit=99, **span), prices)
 
 
-async def test_each_kind_of_ending_counts_once_and_a_fenced_one_never(database, admit, new_holder):
+async def test_each_kind_of_ending_counts_once_and_a_lost_claim_never(database, admit, new_holder):
     await admit({}, {}, {})
     holder = await new_holder()
     stale = await claim_next(database, holder, 3)
@@ -44,7 +44,8 @@ async def test_each_kind_of_ending_counts_once_and_a_fenced_one_never(database, 
         await endings.finish(database, [*written, Ending(bad, None, None, "engine_error", "No.")])
         await endings.expire(database)
 
-    counts = dict.fromkeys(usage.ENDINGS, 1) | USED._asdict()
+    # The cancelled one had made its whole answer.
+    counts = dict.fromkeys(usage.ENDINGS, 1) | {name: 2 * n for name, n in USED._asdict().items()}
     assert await usage.totals(database) == [usage.Total(tenant="default", model="chat", **counts)]
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from queue_service import strict_json
+from queue_service import strict_json, usage
 from queue_service.bodies import CHAT
 from queue_service.engines.http import replies
 from queue_service.engines.protocol import Answer, Attempt, PassingError
@@ -37,6 +37,8 @@ _CONCATENATED = {
 _REPEATED = {"role", "id", "type", "name", "format", "channel"}
 # Lists whose items come in pieces, and the fields by which a piece names its item.
 _ITEM_KEYS = {"tool_calls": ("id", "index"), "reasoning_details": ("id", "index", "type")}
+_LONGEST_TOKEN = 4
+"""In tokens of the usual length."""
 
 
 class UnjoinableError(PassingError):
@@ -54,6 +56,8 @@ class Piece(NamedTuple):
     """None where output came without its token ids, or was more than text."""
     prompt_ids: list[int] | None = None
     is_last: bool = False
+    made: int = 0
+    """The new tokens of all choices, as far as the chunks show."""
 
 
 def join(pieces: list[Piece]) -> Piece:
@@ -65,6 +69,7 @@ def join(pieces: list[Piece]) -> Piece:
         tuple(token for piece in pieces for token in piece.token_ids or ()) if known else None,
         next((piece.prompt_ids for piece in pieces if piece.prompt_ids), None),
         any(piece.is_last for piece in pieces),
+        sum(piece.made for piece in pieces),
     )
 
 
@@ -92,6 +97,8 @@ class Assembly:
             _merge_choice(self._choices[index], choice)
             if index == 0:
                 pieces.append(self._piece(chunk, choice))
+            else:
+                pieces.append(Piece(made=_count_tokens(choice)))
         return join(pieces)
 
     def answer(self, *, saw_done: bool) -> Answer:
@@ -115,6 +122,7 @@ class Assembly:
             None if is_parsed or (text and token_ids is None) else tuple(token_ids or ()),
             chunk.get("prompt_token_ids") or choice.get("prompt_token_ids"),
             is_last,
+            _count_tokens(choice),
         )
 
     def _whole_choice(self, index: int) -> Object:
@@ -127,6 +135,14 @@ class Assembly:
         if not has_output and (text or choice.get("message")):
             raise UnjoinableError  # The output came in some other field than `delta`.
         return choice | {"message": message}
+
+
+def _count_tokens(choice: Object) -> int:
+    """Without token ids it is a guess. Most servers send each token in a chunk of its own."""
+    if token_ids := choice.get("token_ids"):
+        return len(token_ids)
+    size = usage.estimate([choice.get("delta"), choice.get("text")])
+    return round(size) if size > _LONGEST_TOKEN else int(size > 0)
 
 
 def _merge_choice(whole: Object, part: Object) -> None:

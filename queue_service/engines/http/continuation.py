@@ -163,7 +163,8 @@ class Continuation:
     def _release(self) -> Delta:
         """With vLLM's own lag, which the next continuation will check."""
         cut = max(0, len(self._held) - self._lag)
-        delta = Delta(self._held[:cut], tuple(self._output[self._given_tokens :]))
+        token_ids = tuple(self._output[self._given_tokens :])
+        delta = Delta(self._held[:cut], token_ids, prompt_tokens=len(self._prompt))
         self._given_texts.append(delta.text)
         self._held, self._given_tokens = self._held[cut:], len(self._output)
         return delta

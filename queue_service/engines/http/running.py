@@ -78,7 +78,8 @@ async def _from_the_start(
                 continue
             # No server would know, from a prompt, that its last token had ended the answer.
             resumes = resumes and event.token_ids is not None and not event.is_last
-            yield Delta(event.text, event.token_ids if resumes else None)
+            token_ids, read = event.token_ids if resumes else None, len(event.prompt_ids or ())
+            yield Delta(event.text, token_ids, event.made, read or None)
 
 
 def _extras(dialect: Dialect, attempt: Attempt, *, resumes: bool) -> Object:

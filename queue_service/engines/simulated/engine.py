@@ -156,13 +156,16 @@ class SimulatedEngine:
         prefill, step = (tokens - cached + done) * self._prefill, self._args.token_seconds
         token_ids, text = outputs[0].token_ids, outputs[0].choice.text
         start, sent, held = done, len(given.text), parameters.held_characters(attempt.body)
+        n = attempt.body.get("n") or 1
         for end in self._delta_ends(done, len(token_ids)):
             last = end == len(token_ids)
             upto = len(text) if last else max(sent, end * WORD_LENGTH - held)
-            delta = (LastDelta if last else Delta)(text[sent:upto], tuple(token_ids[start:end]))
+            made = n * sum(len(output.token_ids[start:end]) for output in outputs)
+            kind = LastDelta if last else Delta
+            delta = kind(text[sent:upto], tuple(token_ids[start:end]), made, tokens)
             yield _Step(prefill + (end - done) * step, end - done, delta, range(start, end))
             start, sent = end, upto
-        choices = [output.choice for output in outputs for _ in range(attempt.body.get("n") or 1)]
+        choices = [output.choice for output in outputs for _ in range(n)]
         made = max(choice.tokens for choice in choices) - done
         answer = responses.generation(attempt, choices, tokens, cached)
         yield _Step(prefill + made * step, made, answer)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,17 +60,20 @@ class Generator:
             resumed = await asyncio.to_thread(self._replay, attempt, given, *prompts[0])
             yield Delta(resumed.text[len(given.text) :]) if resumed else Restart()
         choices: list[Choice] = []
+        read = 0
         # One after the other, since an attempt holds one slot.
         for prompt, limit in prompts:
+            read += len(prompt)
             output = resumed or self._new_output(attempt, prompt, limit)
             echo = self._echo(attempt.body, prompt)
             if echo and not choices:
                 yield Delta(echo)
             async with aclosing(self._complete(attempt, prompt, output)) as deltas:
                 async for delta in deltas:
-                    yield Delta("") if choices else delta
+                    shown = Delta("") if choices else delta
+                    yield replace(shown, made=len(delta.token_ids or ()), prompt_tokens=read)
             choices.append(output.choice()._replace(text=echo + output.text))
-        yield responses.generation(attempt, choices, sum(len(prompt) for prompt, _ in prompts))
+        yield responses.generation(attempt, choices, read)
 
     def check_alive(self) -> None:
         self._batcher.check_alive()

@@ -1,6 +1,7 @@
 """The replicas, and what is measured and decided about them."""
 
 from sqlalchemy import (
+    BigInteger,
     Column,
     Integer,
     LargeBinary,
@@ -32,6 +33,10 @@ replicas = Table(
     Column("revision", Text),
     Column("error", Text),
     Column("lease_until", Time, nullable=False),
+    # The host and port of an `openai` engine, and the wait to be alone there.
+    Column("server", Text),
+    Column("ticket", BigInteger),
+    Column("yields_to", BigInteger),
 )
 
 # What the leading `workers` last decided. It can be made again, so its form may change.

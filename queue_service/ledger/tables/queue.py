@@ -79,6 +79,11 @@ queue = Table(
     Column("expires_at", Time),
     # How many replicas in a row were lost with it, since its last checkpoint.
     Column("losses", SmallInteger, nullable=False, server_default="0"),
+    # How often it failed while it was alone on an `openai` server.
+    Column("strikes", SmallInteger, nullable=False, server_default="0"),
+    # What it had used when its replica last saved, which counts if it is stopped.
+    Column("input_tokens", Integer, nullable=False, server_default="0"),
+    Column("output_tokens", Integer, nullable=False, server_default="0"),
     CheckConstraint("(claim IS NULL) = (replica IS NULL)", name="claim_has_replica"),
     CheckConstraint("claim IS NULL OR retry_at IS NULL", name="runs_or_waits"),
     Index(

@@ -52,6 +52,8 @@ requests = Table(
     Column("is_background", Boolean, nullable=False, server_default=false()),
     # The W3C `traceparent` that its spans hang from.
     Column("trace", Text),
+    # The bytes of its body and its expected answer. Where it is null, the body alone counts.
+    Column("footprint", Integer),
     Index("requests_by_batch", "batch_id", "seq", postgresql_where=text("batch_id IS NOT NULL")),
     Index("requests_by_original", "retry_of", "seq", postgresql_where=text("retry_of IS NOT NULL")),
     Index("requests_by_tenant", "tenant", "seq"),

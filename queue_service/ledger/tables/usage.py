@@ -1,6 +1,17 @@
 """What each tenant has used. With no model or batch, those are ''."""
 
-from sqlalchemy import BigInteger, Column, Index, Numeric, SmallInteger, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Index,
+    Integer,
+    Numeric,
+    SmallInteger,
+    Table,
+    Text,
+    func,
+    text,
+)
 
 from queue_service.ledger.tables.base import Time, metadata
 
@@ -35,6 +46,19 @@ usage = Table(
     Column("unpriced_tokens", BigInteger, nullable=False),
     Index("usage_by_age", "hour"),
     Index("usage_by_batch", "batch_id", postgresql_where=text("batch_id <> ''")),
+)
+
+# Claims that were stopped, with the tokens counted so far, until their replicas report the rest.
+stopped_claims = Table(
+    "stopped_claims",
+    metadata,
+    Column("claim", BigInteger, primary_key=True, autoincrement=False),
+    Column("stopped_at", Time, nullable=False, server_default=func.now()),
+    Column("input_tokens", Integer, nullable=False),
+    Column("output_tokens", Integer, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("batch_id", Text),
 )
 
 # Retention leaves these, so they never go down.

@@ -10,7 +10,8 @@ import httpx
 import openai
 import pytest
 
-from queue_service.api.openai import file_forms, file_uploads
+from queue_service.api import incoming
+from queue_service.api.openai import file_uploads
 from queue_service.settings import parse_settings
 from queue_service.storage.drafts import PART_BYTES
 from queue_service.storage.store import Store
@@ -216,7 +217,7 @@ def test_an_upload_that_is_cut_or_stalls_leaves_nothing(service, sdk, tenant, mo
         sender.sendall(FILE_HEAD + BIG)
         eventually(lambda: stored(service, tenant) == PART_BYTES)
         if stalls:
-            monkeypatch.setattr(file_forms, "STALL_SECONDS", 0.05)
+            monkeypatch.setattr(incoming, "STALL_SECONDS", 0.05)
             sender.sendall(b"x")
             assert b" 408 " in sender.recv(100)
     eventually(lambda: stored(service, tenant) == 0)

@@ -1,0 +1,203 @@
+"""The bound on the bodies and answers that an API process holds in memory at once.
+
+A call reserves bytes before it reads a body from its client or an answer from the ledger, and keeps
+them until its reply is sent. If there is no room it waits, which holds its client back through TCP.
+
+- Up to `SMALL_BYTES` needs no reservation, so a small call never waits.
+- Medium and large reservations have separate budgets, so large ones never hold up medium ones.
+- One tenant gets only its share of a budget. Half of each budget is kept for tenants that hold none
+  of it, so a few tenants with slow clients can't shut the others out.
+- A tenant's first reservation may have any size, so nothing is too large to be served.
+- A call may reserve again while it holds some. To rule out a deadlock, the tenant's oldest holder
+  counts as its first, and a call that holds some of the large budget asks only of that one.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, NamedTuple
+
+SMALL_BYTES = 64 << 10
+MEDIUM_BYTES = 1 << 20
+MEDIUM_BUDGET_BYTES = 32 << 20
+LARGE_BUDGET_BYTES = 128 << 20
+WAIT_SECONDS = 60
+MAX_WAITING = 1000
+"""The calls of one tenant that wait for one budget."""
+
+_SHARES = 4
+"""A tenant's share is this part of a budget."""
+
+Purpose = Literal["body", "envelope", "answer", "reply"]
+
+
+class OutOfRoomError(Exception):
+    def __init__(self) -> None:
+        super().__init__(
+            "Too many large requests or answers are being sent to or from this API process."
+        )
+
+
+class _Waiter(NamedTuple):
+    holder: "Reservations"
+    size: int
+    granted: "asyncio.Future[None]"
+
+
+class Budget:
+    """Some bytes that tenants share. Each tenant's calls get them in order of arrival."""
+
+    def __init__(self, limit: int) -> None:
+        self.used = 0
+        self._limit = limit
+        self._held: dict[str, Counter[Reservations]] = {}
+        self._waiting: dict[str, list[_Waiter]] = {}
+
+    def take_now(self, holder: "Reservations", size: int) -> bool:
+        """Take the bytes if that needs no wait, and return whether it did."""
+        is_next = holder.tenant not in self._waiting or holder is self._oldest(holder.tenant)
+        if has_room := is_next and self._fits(holder, size):
+            self._add(holder, size)
+        return has_room
+
+    async def take(self, holder: "Reservations", size: int) -> None:
+        if self.take_now(holder, size):
+            return
+        queue = self._waiting.setdefault(holder.tenant, [])
+        if len(queue) >= MAX_WAITING:
+            raise OutOfRoomError
+        queue.append(waiter := _Waiter(holder, size, asyncio.get_running_loop().create_future()))
+        try:
+            await asyncio.wait([waiter.granted], timeout=WAIT_SECONDS)
+            if not waiter.granted.done():
+                raise OutOfRoomError
+        except BaseException:
+            if waiter.granted.done():
+                self.release(holder, size)
+            else:
+                queue.remove(waiter)
+                self._grant()
+            raise
+
+    def release(self, holder: "Reservations", size: int) -> None:
+        self._add(holder, -size)
+        self._grant()
+
+    def _add(self, holder: "Reservations", size: int) -> None:
+        self.used += size
+        held = self._held.setdefault(holder.tenant, Counter())
+        held[holder] += size
+        if not held[holder]:
+            del held[holder]
+        if not held:
+            del self._held[holder.tenant]
+
+    def _oldest(self, tenant: str) -> "Reservations | None":
+        return next(iter(self._held.get(tenant, ())), None)
+
+    def _fits(self, holder: "Reservations", size: int) -> bool:
+        held = self._held.get(holder.tenant, Counter())
+        if self._oldest(holder.tenant) in (None, holder):
+            return self.used - held[holder] < self._limit
+        is_within_share = held.total() + size <= self._limit // _SHARES
+        return is_within_share and self.used + size <= self._limit // 2
+
+    def _grant(self) -> None:
+        for tenant, queue in list(self._waiting.items()):
+            while queue:
+                oldest = self._oldest(tenant)
+                waiter = next((w for w in queue if w.holder is oldest), queue[0])
+                if not self._fits(waiter.holder, waiter.size):
+                    break
+                queue.remove(waiter)
+                self._add(waiter.holder, waiter.size)
+                waiter.granted.set_result(None)
+                # To the back, so that tenants take turns.
+                self._waiting[tenant] = self._waiting.pop(tenant)
+            if not queue:
+                del self._waiting[tenant]
+
+
+class Memory:
+    """The two budgets of one process."""
+
+    def __init__(self) -> None:
+        self.medium = Budget(MEDIUM_BUDGET_BYTES)
+        self.large = Budget(LARGE_BUDGET_BYTES)
+
+
+class Reservations:
+    """What one call holds. It has at most one reservation for each purpose."""
+
+    def __init__(self, memory: Memory, tenant: str) -> None:
+        self.tenant = tenant
+        self._memory = memory
+        self._held: dict[Purpose, tuple[Budget, int]] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._held
+
+    async def reserve(self, purpose: Purpose, size: int) -> None:
+        """Return once the call holds `size` for the purpose, or raise `OutOfRoomError`."""
+        old_budget, old_size = self._held.get(purpose, (None, 0))
+        if size <= max(old_size, SMALL_BYTES):
+            return
+        budget = self._budget_for(size)
+        await budget.take(self, size - old_size if budget is old_budget else size)
+        if budget is not old_budget:
+            self.release(purpose)
+        self._held[purpose] = budget, size
+
+    def reserve_now(self, purpose: Purpose, size: int) -> bool:
+        """Make a new reservation if that needs no wait, and return whether it did."""
+        if is_taken := (budget := self._budget_for(size)).take_now(self, size):
+            self._held[purpose] = budget, size
+        return is_taken
+
+    def release(self, purpose: Purpose, *, keep: int = 0) -> None:
+        budget, size = self._held.get(purpose, (None, 0))
+        if budget is None or size <= keep:
+            return
+        if keep > SMALL_BYTES:
+            self._held[purpose] = budget, keep
+            budget.release(self, size - keep)
+        else:
+            del self._held[purpose]
+            budget.release(self, size)
+
+    def release_all(self) -> None:
+        for purpose in list(self._held):
+            self.release(purpose)
+
+    def _budget_for(self, size: int) -> Budget:
+        large = self._memory.large
+        holds_large = any(budget is large for budget, _ in self._held.values())
+        return large if holds_large or size > MEDIUM_BYTES else self._memory.medium
+
+
+_current: ContextVar[Reservations | None] = ContextVar("reservations", default=None)
+
+
+@contextmanager
+def charging(reservations: Reservations) -> Iterator[None]:
+    """Have `reserve` and `release` act on these, in this task and in those that it starts."""
+    token = _current.set(reservations)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+async def reserve(purpose: Purpose, size: int) -> None:
+    """Reserve for the present call. Outside a call of the API, this does nothing."""
+    if size > SMALL_BYTES and (reservations := _current.get()):
+        await reservations.reserve(purpose, size)
+
+
+def release(purpose: Purpose, *, keep: int = 0) -> None:
+    """Give back what the present call no longer needs, which is all but `keep` bytes."""
+    if reservations := _current.get():
+        reservations.release(purpose, keep=keep)

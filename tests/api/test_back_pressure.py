@@ -1,0 +1,139 @@
+"""Large transfers wait for memory, on every route, while small ones and other tenants go on."""
+
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import orjson
+import pytest
+
+from queue_service import memory
+from queue_service.api import app, incoming
+from queue_service.settings import parse_settings
+from tests.consumers.held import HeldEngine, add_replica
+from tests.service import Service, eventually
+
+MIB = 1 << 20
+LARGE = "a" * (2 * MIB)
+
+
+@pytest.fixture(scope="module")
+def budgets():
+    return memory.Memory()
+
+
+@pytest.fixture(scope="module")
+def service(new_document, budgets):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(app, "Memory", lambda: budgets)
+        shared = Service(parse_settings(new_document(auth="keys")), ["replicas", "delivery"])
+    shared.engine = add_replica(shared, HeldEngine())
+    yield shared
+    shared.close()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_reserved(budgets):
+    yield
+    eventually(lambda: budgets.large.used == budgets.medium.used == 0)
+
+
+def answered(service, prompt, text, **fields):
+    handle = service.client.submit(prompt, **fields)
+    service.engine.end(prompt, text)
+    return handle.result(30).id
+
+
+@pytest.fixture(scope="module")
+def large_id(service):
+    """Both its body and its answer are large."""
+    return answered(service, "large", LARGE, user=LARGE, idempotency_key="large")
+
+
+@contextlib.contextmanager
+def stalled(service, line, *headers, body=b""):
+    """A client that sends this much, and reads nothing."""
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(("127.0.0.1", service.port))
+        head = [f"{line} HTTP/1.1", "Host: test", f"Authorization: Bearer {service.key}", *headers]
+        client.sendall("\r\n".join([*head, "", ""]).encode() + body)
+        yield client
+
+
+@contextlib.contextmanager
+def share_taken(service, budgets):
+    upload = ("POST /v1/requests", f"Content-Length: {16 * MIB}")
+    with stalled(service, *upload), stalled(service, *upload), stalled(service, *upload):
+        eventually(lambda: budgets.large.used == 32 * MIB)
+        yield
+
+
+def test_each_large_transfer_waits_and_small_calls_and_other_tenants_do_not(
+    service, budgets, large_id, monkeypatch
+):
+    http, path, body = service.http, f"/v1/requests/{large_id}", orjson.dumps({"prompt": LARGE})
+    other = service.http_with(service.new_key("other"))
+    with share_taken(service, budgets):
+        monkeypatch.setattr(memory, "WAIT_SECONDS", 0.01)
+        refused = [
+            http.post("/v1/requests", content=body),
+            http.post("/v1/requests", content=iter([body])),
+            http.post("/v1/chat/completions", content=body),
+            http.post("/v1/responses", content=body),
+            http.post(f"{path}/retry"),
+            http.post("/v1/requests", json={"prompt": "other", "idempotency_key": "large"}),
+            http.post("/v1/requests/retry", json={"status": ["succeeded"]}),
+            *(http.get(url) for url in (path, f"{path}/envelope", "/v1/requests")),
+        ]
+        assert [(r.status_code, r.headers["retry-after"]) for r in refused] == [(503, "1")] * 10
+        assert "Too many large" in refused[0].json()["error"]["message"]
+
+        medium = "m" * (MIB // 2)
+        assert service.client.get(answered(service, "medium", medium)).status().text == medium
+        assert other.post("/v1/requests", content=body).status_code == 202
+        service.engine.end(LARGE)
+    assert http.get(path).json()["text"] == LARGE
+
+
+@pytest.mark.parametrize("route", ["", "/events"])
+def test_stalled_readers_hold_only_their_share(service, budgets, route):
+    text = "b" * (12 * MIB)
+    request_ids = [answered(service, f"{route}{i}", text) for i in range(3)]
+    with contextlib.ExitStack() as clients, ThreadPoolExecutor() as threads:
+        for request_id in request_ids[:2]:
+            clients.enter_context(stalled(service, f"GET /v1/requests/{request_id}{route}"))
+        eventually(lambda: budgets.large.used // MIB == 24)
+        third = threads.submit(service.http.get, f"/v1/requests/{request_ids[2]}{route}")
+        handle = service.client.submit("small")
+        service.engine.end("small", "yes")
+        assert "".join(handle.stream()) == "yes"
+        assert (third.done(), budgets.large.used // MIB) == (False, 24)
+        clients.close()
+        assert text in third.result(30).text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("url", ["/v1/chat/completions", "/v1/responses"])
+def test_a_plain_call_holds_nothing_while_it_waits_and_outwaits_a_full_budget(
+    service, budgets, monkeypatch, url, stream
+):
+    messages = [{"role": "user", "content": "plain"}, {"role": "user", "content": LARGE}]
+    body = {"messages" if "chat" in url else "input": messages, "stream": stream}
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(service.http.post, url, json=body)
+        eventually(lambda: "plain" in service.engine.running and budgets.large.used == 0)
+        with share_taken(service, budgets):
+            monkeypatch.setattr(memory, "WAIT_SECONDS", 0.01)
+            padded = {"content": "yes", "refusal": LARGE}
+            service.engine.end("plain", {"choices": [{"message": padded, "finish_reason": "stop"}]})
+            eventually(lambda: not service.sql("SELECT FROM ledger.queue"))
+            with pytest.raises(TimeoutError):
+                call.result(0.2)
+        assert LARGE in call.result(30).text
+
+
+def test_an_upload_that_stalls_is_refused(service, monkeypatch):
+    monkeypatch.setattr(incoming, "STALL_SECONDS", 0.05)
+    with stalled(service, "POST /v1/requests", f"Content-Length: {MIB}", body=b"{") as client:
+        assert b" 408 " in client.recv(100)
