@@ -15,6 +15,7 @@ from queue_service.backoff import backoff
 from queue_service.consumers.feeder import Feeder
 from queue_service.consumers.lease import Lease
 from queue_service.consumers.recorder import Recorder
+from queue_service.consumers.revisions import with_pinned_commit
 from queue_service.consumers.server_lock import ServerLock, server_of
 from queue_service.consumers.suspects import Suspects
 from queue_service.consumers.watchdog import Watchdog, explain
@@ -113,16 +114,18 @@ class Replica:
 
     async def _keep_an_engine(self) -> None:
         while True:
-            self._engine = engine = self._make_engine(self._model)
-            self._failed_starts = 0 if await self._start(engine) else self._failed_starts + 1
-            if not self._failed_starts:
+            engine = await self._start_engine()
+            self._failed_starts = 0 if engine else self._failed_starts + 1
+            if engine:
                 self._start_seconds = self._start_seconds or time.monotonic() - self._born_at
                 await self._serve(engine)
             await self._stop_engine()
             await asyncio.sleep(backoff(self._failed_starts + 1, 0.25, _LONGEST_PAUSE_SECONDS))
 
-    async def _start(self, engine: Engine) -> bool:
+    async def _start_engine(self) -> Engine | None:
         try:
+            self._model = await with_pinned_commit(self._database, self._model)
+            self._engine = engine = self._make_engine(self._model)
             await engine.start()
             if self._is_in_doubt:
                 await self._watchdog.examine(engine)
@@ -132,11 +135,11 @@ class Replica:
             self._lease.report("failed", cause)
             if time.monotonic() - self._died_at > self._rules.lease:
                 self._recorder.give_up(self._suspects.release(), as_lost=True)
-            return False
+            return None
         self._log.info("the engine is ready", revision=engine.revision)
         self._is_in_doubt, self._lease.holder.revision = False, engine.revision
         self._lease.report("ready")
-        return True
+        return engine
 
     async def _serve(self, engine: Engine) -> None:
         self._is_serving = True

@@ -11,6 +11,7 @@ from queue_service.kafka.topics import create_topics
 from queue_service.ledger.database import open_database
 from queue_service.ledger.schema import migrate
 from queue_service.settings import parse_settings
+from tests.engines.hub import open_hub
 from tests.receiver import Receiver
 from tests.service import Service, simulated
 
@@ -112,3 +113,13 @@ def new_receiver():
     yield start
     for receiver in receivers:
         receiver.close()
+
+
+@pytest.fixture
+def empty_hub(tmp_path, monkeypatch):
+    """A model hub on loopback, which this process and its children use, with an empty cache."""
+    with open_hub(tmp_path / "home") as hub:
+        for name, value in hub.env.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(hub.cache))
+        yield hub

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from queue_service.daemons import in_daemon_thread
@@ -40,6 +40,12 @@ async def provide(
             tell(news)
         await asyncio.sleep(outcome)
     return outcome
+
+
+async def resolve_commit(wanted: Wanted) -> str:
+    """The commit in this node's cache, or else the hub's. It downloads only the small files."""
+    cached = await in_daemon_thread(lambda: weights.find(wanted))
+    return (cached or await provide(replace(wanted, formats=()))).version
 
 
 async def _ask_child(wanted: Wanted, *, is_watched: bool) -> Weights | float:

@@ -12,7 +12,7 @@ from queue_service.ledger.connecting import DEADLINE_SECONDS as DEADLINE_SECONDS
 from queue_service.ledger.connecting import Connector
 from queue_service.settings import PostgresSettings
 
-SCHEMA_VERSION = "0011"
+SCHEMA_VERSION = "0012"
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
 """A group of bodies or responses ends with the one that takes it past this size."""

@@ -23,6 +23,8 @@ BROKER_SETTINGS = {
     "replica.fetch.max.bytes": MAX_RECORD_BYTES,
     # With no replica to fall back on, only fsync makes an acknowledged record outlive a power cut.
     "log.flush.interval.messages": 1,
+    # After a week's rest, retention would delete records before intake had caught up with them.
+    "log.initial.task.delay.ms": 3_600_000,
     "offsets.topic.replication.factor": 1,
     "offsets.topic.num.partitions": 1,
     "transaction.state.log.replication.factor": 1,

@@ -18,7 +18,6 @@ from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import loading
 from queue_service.engines.weights import Wanted, Weights, WeightsError, find
 from tests.engines.attempts import model, started, until
-from tests.engines.hub import open_hub
 from tests.local.dev_process import runs
 
 PLAIN = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
@@ -26,13 +25,9 @@ WANTED = Wanted("org/name")
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with open_hub(tmp_path / "home") as hub:
-        for name, value in hub.env.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(hub.cache))
-        hub.commit = hub.publish("org/name", PLAIN)
-        yield hub
+def hub(empty_hub):
+    empty_hub.commit = empty_hub.publish("org/name", PLAIN)
+    return empty_hub
 
 
 def names(hub):

@@ -26,6 +26,7 @@ NO_CONTENT = {
     "files": "id purpose location",
     "outbox": "destination",
     "outlooks": "figures",
+    "pinned_revisions": "weights revision commit_hash",
     "plans": "figures",
     "positions": "topic generation",
     "replicas": "name host state revision server",

@@ -3,15 +3,13 @@
 import asyncio
 import os
 from dataclasses import dataclass, replace
-from functools import partial
 
 import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from queue_service.daemons import in_daemon_thread
-from queue_service.engines import downloads, weights
+from queue_service.engines import downloads
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import launcher
 from queue_service.engines.weights import Wanted, Weights, WeightsError
@@ -28,9 +26,7 @@ class Hosts:
     async def provide(self, wanted: Wanted) -> Weights:
         """The same weights on every host. A branch may move, so this host decides the commit."""
         if wanted.is_on_hub:
-            cached = await in_daemon_thread(partial(weights.find, wanted))
-            known = cached or await downloads.provide(replace(wanted, formats=()))
-            wanted = replace(wanted, revision=known.version)
+            wanted = replace(wanted, revision=await downloads.resolve_commit(wanted))
         here, *others = await self._provide_everywhere(wanted)
         if here.format and any(there.format != here.format for there in others):
             here, *others = await self._provide_everywhere(replace(wanted, formats=(here.format,)))

@@ -47,3 +47,13 @@ plans = Table(
     Column("decided_at", Time, nullable=False),
     Column("figures", LargeBinary, nullable=False),
 )
+
+# The commit that a model's branch or tag stood at when its first replica started.
+pinned_revisions = Table(
+    "pinned_revisions",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("weights", Text, primary_key=True),
+    Column("revision", Text, primary_key=True),
+    Column("commit_hash", Text, nullable=False),
+)
