@@ -23,6 +23,8 @@ class Case:
     running: int
     paused: int
     retrying: int
+    unadmitted: int = 0
+    """Lines of its open batches that are not in the queue yet."""
     oldest_wait: float | None
     pace: Pace
     pools: list[FleetPool]
@@ -33,6 +35,10 @@ class Case:
     @property
     def runnable(self) -> int:
         return self.queued - self.paused
+
+    @property
+    def eta(self) -> float | None:
+        return self.pace.seconds_to_clear(self.runnable + self.running + self.unadmitted)
 
     @property
     def desired(self) -> int:
@@ -172,10 +178,12 @@ def _trend(case: Case) -> str:
         flow = f"{ending} requests a second end"
     if pace.is_losing:
         return f"Replicas fall behind: {flow}."
-    if (eta := pace.seconds_to_clear(case.runnable + case.running)) is not None:
+    if (eta := case.eta) is not None:
         # A load that has only just begun can't be told from a burst yet.
         lead = "The backlog shrinks, and" if pace.arriving else "If no more arrive, the backlog"
-        return f"{lead} will be gone in about {wording.duration(eta)}: {flow}."
+        told = f"{lead} will be gone in about {wording.duration(eta)}: {flow}."
+        coming = f" That includes {case.unadmitted:,} lines of batches that are not queued yet."
+        return told + coming if case.unadmitted else told
     if pace.ending:
         return f"The backlog holds steady: {flow}."
     return "Replicas are at work, and no rate has been measured yet."

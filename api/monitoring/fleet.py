@@ -5,9 +5,18 @@ from collections.abc import Iterator
 from queue_service import wording
 from queue_service.api.monitoring.intake import IntakeWatch, Log
 from queue_service.api.monitoring.models import Facts, describe_models, rounded
-from queue_service.api.monitoring.pace import PACE_SECONDS
+from queue_service.api.monitoring.pace import GROWTH_SECONDS, PACE_SECONDS
 from queue_service.api.monitoring.schemas import Deliveries, Fleet
-from queue_service.ledger import fleet, history, pauses, plans, vitals
+from queue_service.ledger import (
+    deadlines,
+    fleet,
+    history,
+    inspection,
+    outlooks,
+    pauses,
+    plans,
+    vitals,
+)
 from queue_service.ledger.database import Database
 from queue_service.settings import Settings
 
@@ -21,7 +30,12 @@ _LATE = {
 async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch, log: Log) -> Fleet:
     """`log` is read before the ledger is, so that no lag is overstated."""
     signs, planned = await vitals.read(database), await plans.read(database)
+    flows = await outlooks.tallies(database)
     facts = Facts(
+        flows=flows,
+        outlooks=await outlooks.read_many(database, {flow.model for flow in flows}),
+        batches=await deadlines.open_batches(database),
+        last_minutes=await history.read(database, GROWTH_SECONDS),
         backlogs=await fleet.backlog_by_tenant(database),
         replicas=await fleet.replicas(database),
         plans=planned,
@@ -49,8 +63,22 @@ async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch,
         dead_letters=letters[0] if letters else None,
         oldest_transaction_seconds=round((await vitals.oldest_transaction(database)).seconds, 3),
     )
-    found.problems.extend(_problems(found, log))
+    found.problems.extend([*await _refusals(database), *_problems(found, log)])
     return found
+
+
+async def _refusals(database: Database) -> list[str]:
+    """What lets this process read the ledger, and yet stops those who write it."""
+    server = await inspection.server(database)
+    if server.is_read_only:
+        return [
+            "Postgres is read-only, so nothing starts or ends. Name the primary in postgres.url."
+        ]
+    if denied := await inspection.denied(database):
+        more = f" and {len(denied) - 3} more" if len(denied) > 3 else ""
+        lack = f"Postgres's role {server.role} lacks rights on {', '.join(denied[:3])}{more}."
+        return [f"{lack} `queue-service doctor` says what to grant."]
+    return []
 
 
 def _problems(found: Fleet, log: Log) -> Iterator[str]:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from queue_service.api.monitoring.diagnosis import Case, diagnose
-from queue_service.api.monitoring.pace import pace_of, rates_of
+from queue_service.api.monitoring.pace import pace_of, rates_of, steady_arrivals
 from queue_service.api.monitoring.schemas import FleetModel, FleetPool, FleetReplica, TenantBacklog
+from queue_service.ledger.deadlines import OpenBatch
+from queue_service.ledger.demand import unadmitted_lines
 from queue_service.ledger.fleet import Backlog
 from queue_service.ledger.history import Past
+from queue_service.ledger.outlooks import Outlook, Tally
 from queue_service.ledger.plans import ModelPlan, PoolPlan
 from queue_service.pausing import Pause
 from queue_service.settings import ModelSettings, Settings
@@ -24,7 +27,11 @@ class Facts:
     replicas: list[dict[str, Any]]
     plans: dict[str, ModelPlan]
     pauses: list[Pause]
+    flows: list[Tally]
+    outlooks: dict[str, Outlook]
+    batches: list[OpenBatch]
     last_minute: Past
+    last_minutes: Past
     workers_up: bool
 
 
@@ -44,6 +51,10 @@ def _describe(name: str, settings: Settings, facts: Facts) -> FleetModel:
     plan = _plan(name, settings, facts, has_work=has_work)
     replicas = _replicas(rows, plan, is_planned=name in facts.plans)
     steps = facts.last_minute.of(name)
+    flows = [flow for flow in facts.flows if flow.model == name]
+    steady = steady_arrivals(
+        flows, facts.outlooks.get(name, Outlook()), facts.last_minutes.of(name)
+    )
     case = Case(
         name=name,
         queued=sum(backlog.queued for backlog in backlogs),
@@ -51,13 +62,13 @@ def _describe(name: str, settings: Settings, facts: Facts) -> FleetModel:
         paused=sum(backlog.paused for backlog in backlogs),
         retrying=sum(backlog.retrying for backlog in backlogs),
         oldest_wait=max(waits, default=None),
-        pace=pace_of(steps),
+        unadmitted=unadmitted_lines(flows, [b for b in facts.batches if b.model == name]).total(),
+        pace=pace_of(steps, steady),
         pools=[_pool(place, plan, replicas) for place in range(len(plan.pools))],
         replicas=replicas,
         pauses=facts.pauses,
         workers_up=facts.workers_up,
     )
-    eta = case.pace.seconds_to_clear(case.runnable + case.running)
     return FleetModel(
         name=name,
         **diagnose(case)._asdict(),
@@ -66,7 +77,7 @@ def _describe(name: str, settings: Settings, facts: Facts) -> FleetModel:
         paused=case.paused,
         retrying=case.retrying,
         oldest_wait_seconds=rounded(case.oldest_wait),
-        eta_seconds=rounded(eta) if case.runnable and case.count("ready") else None,
+        eta_seconds=rounded(case.eta) if case.runnable and case.count("ready") else None,
         rates=rates_of(steps),
         tenants=[_tenant(backlog) for backlog in backlogs[:MAX_TENANTS]],
         desired_replicas=case.desired,

@@ -109,7 +109,7 @@ def weigh(
     size = outlook.size.value or 1
     may_run = {"", *(batch.id for batch in batches)}
     live = [tally for tally in tallies if tally.batch_id in may_run and not tally.is_paused]
-    unadmitted = _unadmitted(tallies, batches)
+    unadmitted = unadmitted_lines(tallies, batches)
     flows = {tally.id: _flow(tally, outlook, size) for tally in live}
     queued = sum(flow.backlog for flow in flows.values())
     of_batches: dict[str, list[forecast.Demand]] = defaultdict(list)
@@ -146,7 +146,7 @@ def weigh(
     )
 
 
-def _unadmitted(tallies: Sequence[Tally], batches: Sequence[OpenBatch]) -> Counter[str]:
+def unadmitted_lines(tallies: Sequence[Tally], batches: Sequence[OpenBatch]) -> Counter[str]:
     lines = Counter({b.id: b.lines for b in batches if b.model and not b.is_loaded})
     for tally in tallies:
         lines[tally.batch_id] -= tally.unfinished

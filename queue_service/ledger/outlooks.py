@@ -61,6 +61,7 @@ class Tally:
     priority: int
     weight: float = 1
     batch_id: str = ""
+    in_array: bool = False
     is_paused: bool = False
     has_ready: bool
     admitted: int
@@ -90,7 +91,7 @@ _TALLIES = f"""
         FROM (SELECT DISTINCT model FROM ledger.flows) m
     )
     SELECT id, {NAME} AS name, model, f.tenant, f.priority, {flows.WEIGHT} AS weight,
-           f.batch_id, {flows.PAUSED} AS is_paused,
+           f.batch_id, f.in_array, {flows.PAUSED} AS is_paused,
            coalesce((SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
                     (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r)
            ) IS NOT NULL AS has_ready,

@@ -1,9 +1,10 @@
 import pytest
 
 from queue_service.api.monitoring.diagnosis import Case, diagnose
-from queue_service.api.monitoring.pace import Pace, pace_of
+from queue_service.api.monitoring.pace import Pace, pace_of, steady_arrivals
 from queue_service.api.monitoring.schemas import FleetPool, FleetReplica
 from queue_service.ledger.history import Figures
+from queue_service.ledger.outlooks import FlowFigures, Outlook, Tally
 
 LOSING, GAINING = Pace(arriving=30, ending=10), Pace(arriving=5, ending=10)
 
@@ -109,3 +110,23 @@ def test_an_overload_shows_from_its_third_sample(calm):
 
 def test_a_pause_or_a_cold_start_does_not_lower_the_replicas_speed():
     assert pace_of([Figures(queued=900)] * 10 + [Figures(900, 8, 1, 0, 10)] * 2) == Pace(0, 10)
+
+
+@pytest.mark.parametrize(
+    ("queued", "arriving"),
+    [
+        ([0] * 40 + [10_000, 30_000, 50_000, 49_900], 3),
+        ([0] * 12 + [*range(980, 1016)][::-1], 3),
+        ([0] * 12 + [990, 750] * 6 + [995, 750] * 6 + [1000, 750] * 6, 3),
+        (range(0, 4800, 100), 23),
+        (range(1_000_000, 1_004_800, 100), 23),
+    ],
+    ids=["one big job", "draining", "the window of a map", "growing", "growing for hours"],
+)
+def test_arrays_keep_arriving_only_if_the_backlog_grows_for_minutes(queued, arriving):
+    counts = {"admitted": 9, "unfinished": 9, "served": 0, "tokens": 0, "running": 0, "replicas": 1}
+    own = {"tenant": "t", "priority": 0}
+    arrays = Tally(id=1, name="a", model="chat", in_array=True, has_ready=True, **own, **counts)
+    flows = {"a": FlowFigures(arrivals=20, **own), "singles": FlowFigures(arrivals=3, **own)}
+    steps = [Figures(queued=n) for n in queued]
+    assert steady_arrivals([arrays], Outlook(flows=flows), steps) == arriving

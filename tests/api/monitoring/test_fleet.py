@@ -12,6 +12,8 @@ from queue_service.ledger import history, plans, vitals
 from queue_service.ledger.history import Figures
 from queue_service.ledger.plans import ModelPlan, PoolPlan
 from queue_service.settings import parse_settings
+from tests.api.openai.plain import sdk
+from tests.batching import line, start
 from tests.outsider import produce
 from tests.service import ENDLESS, Service, closed_port, eventually, simulated
 
@@ -59,6 +61,21 @@ def test_status_says_that_arrivals_outrun_a_full_fleet(backlog):
     assert backlog.http.get("/v1/fleet/history?model=none").json()["models"] == []
     for query in ("seconds=59", "seconds=604801", "model=%00", "minutes=5"):
         assert backlog.http.get(f"/v1/fleet/history?{query}").status_code == 400
+
+
+def test_a_batch_that_comes_in_fast_is_a_backlog_with_an_eta_for_all_its_lines(new_service):
+    slow = simulated(token_seconds=1) | {"max_in_flight": 1}
+    tenants = {"default": {"max_queued": 10}}
+    service = new_service(models=[slow], tenants=tenants, without=["upkeep"])
+    start(sdk(service), [line(n, **ENDLESS) for n in range(100)])
+    eventually(lambda: (service.model()["queued"], service.model()["running"]) == (8, 1))
+    now = service.run(vitals.clock(service.database))
+    for ago in (5, 10, 15, 20):
+        at = now - timedelta(seconds=ago)
+        service.run(history.add(service.database, at, 5, {"chat": Figures(8, 1, 1, 643, 2, 90)}))
+
+    assert (service.model()["condition"], service.model()["eta_seconds"]) == ("working", 50)
+    assert "gone in about 50 s: 2 requests a second end. That includes 91 lines" in status(service)
 
 
 def test_the_plan_shows_what_waits_and_what_is_outdated_as_plain_text(backlog):
