@@ -27,7 +27,7 @@ log = structlog.get_logger()
 class _Reading:
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
-    outage: str | None = None
+    outage: LedgerUnavailableError | None = None
 
 
 class Keyring:
@@ -35,7 +35,7 @@ class Keyring:
         self._database = database
         self._live: keys.LiveKeys | None = None
         self._next = _Reading()
-        self._outage: str | None = None
+        self._outage: LedgerUnavailableError | None = None
 
     async def find(self, secret: str) -> keys.Caller | None:
         """None if the key is not a live one, and `LedgerUnavailableError` if that can't be told."""
@@ -53,7 +53,7 @@ class Keyring:
         async with deadline(3 * _READ_SECONDS):
             await reading.over.wait()
         if (caller := self.held(key_hash)) is None and reading.outage:
-            raise LedgerUnavailableError(reading.outage)
+            raise reading.outage.with_traceback(None)
         return caller
 
     async def run(self) -> None:
@@ -73,7 +73,7 @@ class Keyring:
             await asyncio.sleep(REST_SECONDS)
             await wait_for(self._next.wanted, POLL_SECONDS - REST_SECONDS)
 
-    async def _read(self) -> str | None:
+    async def _read(self) -> LedgerUnavailableError | None:
         """Why the keys can't be read, or None."""
         try:
             async with deadline(_READ_SECONDS):
@@ -81,7 +81,7 @@ class Keyring:
         except LedgerUnavailableError as error:
             if self._outage is None:
                 log.warning("the keys can't be read, so those known stay valid", cause=str(error))
-            return str(error)
+            return error
         return None
 
 

@@ -13,8 +13,8 @@ from starlette.requests import ClientDisconnect
 from queue_service import wording
 from queue_service.envelope import RefusedError
 from queue_service.failures import QUEUE_FULL
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger.database import LedgerUnavailableError
+from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
+from queue_service.ledger.database import LedgerRefusedError, LedgerUnavailableError
 from queue_service.memory import OutOfRoomError
 
 COME_BACK = {"Retry-After": "1"}
@@ -54,12 +54,14 @@ def outage_reply(error: Exception) -> Response:
 
 
 def outage_refusal(error: Exception) -> RefusedError:
-    # The cause names hosts and roles, which are for the operator alone.
+    # The whole cause names hosts and roles, which are for the operator alone.
     log.warning("answered 503", cause=str(error))
     if isinstance(error, OutOfRoomError):
         return RefusedError("unavailable", f"{error} Try again.", http_status=503)
     part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
     message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
+    if isinstance(error, LedgerRefusedError | KafkaRefusedError):
+        message = f"{error.reason}. The service's log and `queue-service doctor` say more."
     return RefusedError("unavailable", message, http_status=503)
 
 

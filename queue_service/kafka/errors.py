@@ -16,11 +16,16 @@ class KafkaUnavailableError(Exception):
 class KafkaRefusedError(KafkaUnavailableError):
     """A password, a certificate or an ACL is at fault, so a quick second try would not help."""
 
+    reason = "Kafka refuses the service's password or certificate, or its ACLs deny a topic"
+    """The cause without any host or user, so that every caller may be told."""
+
 
 def of_call(error: Exception) -> KafkaUnavailableError:
     if isinstance(error, errors.TopicAuthorizationFailedError):
         topic = f"the topic {error.args[0]}" if error.args else "a topic"
         return KafkaRefusedError(f"Kafka's ACLs deny this user {topic} ({error.message})")
+    if isinstance(error, errors.ClusterAuthorizationFailedError):
+        return KafkaRefusedError(f"Kafka's ACLs deny this user the call ({error.message})")
     return KafkaUnavailableError(f"Kafka is unavailable: {error}")
 
 

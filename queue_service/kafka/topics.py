@@ -45,7 +45,8 @@ class Survey:
 
     def of(self, topic: str) -> dict[Partition, Position]:
         if topic in self.faults:
-            raise KafkaUnavailableError(self.faults[topic])
+            is_denied = self.faults[topic] == fault(TopicAuthorizationFailedError.errno, topic)
+            raise (KafkaRefusedError if is_denied else KafkaUnavailableError)(self.faults[topic])
         return self.found.get(topic, {})
 
     def whole(self) -> dict[Partition, Position]:
