@@ -91,6 +91,12 @@ class Retries:
         if has_other_retry and not self._order.again:
             message = f"It was retried as {original.first_retry}. `again` retries it all the same."
             raise RefusedError("already_retried", message)
+        if self._order.batch and "body" not in original.envelope and not self._order.changes:
+            message = (
+                "This line was never queued, so its body is only in the batch's file. "
+                f"POST /v1/batches/{self._order.batch}/retry runs such lines."
+            )
+            raise RefusedError("original_has_no_body", message)
         key = {"idempotency_key": self._key_of(original.id)}
         return with_changes(original.envelope, self._order.changes) | key
 

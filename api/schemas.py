@@ -79,6 +79,12 @@ class BulkOrder(Selector, _Order):
     dry_run: StrictBool = Field(False, description="Count, and change nothing.")
     cursor: Label | None = Field(None, description="From the last reply, to go on from there.")
 
+    @model_validator(mode="after")
+    def _refuse_pending(self) -> Self:
+        if set(self.status or ()) == {"pending"}:
+            raise ValueError("status: give `queued`, which pending requests are before this acts")
+        return self
+
 
 class RetryOrder(BulkOrder):
     changes: dict[str, Any] = Field({}, description="Fields that replace each original's.")

@@ -16,10 +16,11 @@ def label(tenant: str, key: str, value: str) -> UUID:
 
 
 def labels_of(tenant: str, metadata: bytes) -> list[UUID]:
-    """Nulls, arrays and objects get no label."""
-    entries: list[tuple[str, Any]] = list(orjson.loads(metadata).items())
+    """Nulls, arrays and objects get no label. A whole float, such as 7.0, also gets that of 7."""
+    entries: list[tuple[str, Any]] = list(orjson.loads(metadata).items())[:MAX_METADATA_KEYS]
+    entries += [(k, str(int(v))) for k, v in entries if isinstance(v, float) and v.is_integer()]
     return [
         label(tenant, key, as_text(value))
-        for key, value in entries[:MAX_METADATA_KEYS]
+        for key, value in entries
         if isinstance(value, str | int | float)
     ]

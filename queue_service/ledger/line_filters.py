@@ -22,11 +22,12 @@ Kind = Literal["cancelled", "erased"]
 
 # A line's time of creation is its batch's.
 _OPEN = f"""
+    WITH queued (id, in_queue) AS MATERIALIZED (
+        SELECT batch_id, sum(unfinished)::bigint FROM {COUNTED} WHERE tenant = $1 GROUP BY batch_id
+    )
     SELECT id, model, is_loaded, is_erased, status IN ('validating', 'in_progress') AS is_running,
-           coalesce(total, 0) - completed - failed AS unfinished,
-           (SELECT coalesce(sum(unfinished), 0)::bigint FROM {COUNTED} WHERE batch_id = b.id)
-           AS in_queue
-    FROM ledger.batches b, LATERAL ({tallies.totals("b.id")}) t
+           coalesce(total, 0) - completed - failed AS unfinished, coalesce(in_queue, 0) AS in_queue
+    FROM ledger.batches b LEFT JOIN queued USING (id), LATERAL ({tallies.totals("b.id")}) t
     WHERE tenant = $1 AND ended_at IS NULL AND (id = $2) IS NOT FALSE
       AND (model = $3) IS NOT FALSE
       AND (created_at >= $4) IS NOT FALSE AND (created_at < $5) IS NOT FALSE

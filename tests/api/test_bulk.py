@@ -111,6 +111,14 @@ def test_one_selector_lists_and_counts_in_every_spelling(tenant):
     assert tenant.listed() == first + second
 
 
+def test_an_erase_finds_a_number_that_a_data_frame_wrote_as_a_float(tenant):
+    tenant.admit(metadata={"user": 42.0}, **IDLE)
+    kept = tenant.admit(metadata={"user": 42.5}, **IDLE)
+    assert tenant.client.erase(metadata={"user": 42.0}, dry_run=True).count == 1
+    assert tenant.command("erase", "--metadata", "user=42", "--yes") == "1 erased\n"
+    assert tenant.listed() == kept
+
+
 def test_the_sdk_goes_on_past_empty_pages(tenant, monkeypatch):
     monkeypatch.setattr(statuses, "SEARCH_SECONDS", 0)
     oldest, before = tenant.admit(**IDLE), datetime.now(UTC)
@@ -124,6 +132,7 @@ def test_the_sdk_goes_on_past_empty_pages(tenant, monkeypatch):
         ("", "", "Nothing is selected"),
         ("", '{"all": false, "dry_run": false}', "Nothing is selected"),
         ("", '{"all": "no"}', "all: "),
+        ("", '{"status": "pending"}', "give `queued`"),
         ("", '{"all": true, "dryrun": true}', "Did you mean 'dry_run'?"),
         ("", '{"status": "queued", "bacth": "b"}', "Did you mean 'batch'?"),
         ("", '{"status": "queued", "batch": null}', "batch: can't be null"),

@@ -61,6 +61,16 @@ def test_a_cancel_of_all_its_lines_stops_the_batch(tenant, flags):
     assert codes == ["batch_cancelled"] * 40
 
 
+def test_a_retry_says_how_to_run_the_lines_that_a_cancel_left_in_the_file(tenant):
+    batch = half_admitted(tenant, [line(i) for i in range(1010)])
+    assert tenant.client.cancel(batch=batch.id).count == 1010
+    ended(tenant.openai, batch)
+    retried = tenant.client.retry(batch=batch.id, dry_run=True)
+    [skipped] = retried.skipped
+    assert retried.count + skipped.count == 1010
+    assert f"POST /v1/batches/{batch.id}/retry" in skipped.message
+
+
 def test_a_batch_is_stopped_before_its_file_is_checked(service, tenant):
     service.stop("batches")
     batch = start(tenant.openai, LINES)
