@@ -104,8 +104,8 @@ async def prompts(http: aiohttp.ClientSession, times: int) -> list[str]:
 
 
 async def embeddings(http: aiohttp.ClientSession, times: int) -> list[str]:
-    """8 embedding requests of 2,048 inputs and 1,024 dimensions"""
-    sent = [await post(http, "/v1/requests", embedding(1024)) for _ in range(8 * times)]
+    """8 embedding requests of 2,048 inputs and 512 dimensions"""
+    sent = [await post(http, "/v1/requests", embedding(512)) for _ in range(8 * times)]
     return [await outcome(http, status["id"]) for status in sent]
 
 

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from queue_service import ids
+from queue_service import ids, memory
 from queue_service.ledger import endings
 from queue_service.ledger.counters import COUNTED
 from queue_service.ledger.database import Database, fits
@@ -40,7 +40,10 @@ def _next_lines(columns: str, size: int) -> str:
 
 _ENDED = f"""
     SELECT * FROM (
-        SELECT r.id, r.custom_id, x.*, {fits("x.response", "r.id", _PAGE_BYTES)} AS fits
+        SELECT r.id, r.custom_id, status,
+               CASE WHEN octet_length(response) <= $3 THEN response END AS response,
+               error_code, error_message, revision, finished_at, octet_length(response) AS size,
+               {fits("x.response", "r.id", _PAGE_BYTES)} AS fits
         FROM ({_next_lines("id, seq, custom_id", GROUP)}) r LEFT JOIN LATERAL (
             SELECT status, response, error_code, error_message, revision, finished_at
             FROM ledger.results WHERE seq = r.seq LIMIT 1
@@ -79,7 +82,13 @@ async def ended_after(
     database: Database, batch_id: str, line: int
 ) -> tuple[list[EndedLine], int | None]:
     """Those of the next lines that have ended, and the line to go on after, or None at the end."""
-    rows = await database.fetch(_ENDED, batch_id, ids.to_uuid(ids.from_line(batch_id, line)))
+    memory.release("answer")  # That of the page before.
+    start, most = ids.to_uuid(ids.from_line(batch_id, line)), _PAGE_BYTES
+    rows = await database.fetch(_ENDED, batch_id, start, most)
+    # A line that is larger than a page ends it.
+    while rows and (size := rows[-1]["size"] or 0) > most:
+        await memory.reserve("answer", most := size)
+        rows = await database.fetch(_ENDED, batch_id, start, most)
     ended = [
         EndedLine(ids.line_of(row["id"]), ids.from_hex(row["id"].hex), *row[1:8])
         for row in rows

@@ -4,12 +4,14 @@ import contextlib
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import orjson
 import pytest
 
 from queue_service import memory
 from queue_service.api import app, incoming
 from queue_service.settings import parse_settings
+from tests import batching
 from tests.consumers.held import HeldEngine, add_replica
 from tests.service import Service, eventually
 
@@ -131,6 +133,33 @@ def test_a_plain_call_holds_nothing_while_it_waits_and_outwaits_a_full_budget(
             with pytest.raises(TimeoutError):
                 call.result(0.2)
         assert LARGE in call.result(30).text
+
+
+def test_a_large_line_of_a_batchs_results_waits_too(service, budgets, monkeypatch):
+    with openai.OpenAI(base_url=f"{service.url}/v1", api_key=service.key) as client:
+        batch = batching.start(client, [batching.line(name, name) for name in ("x", "y")])
+        service.engine.end("x", 2 * LARGE)
+        service.engine.end("y", "short")
+        batching.ended(client, batch)
+    path = f"/v1/batches/{batch.id}/results"
+    with share_taken(service, budgets):
+        monkeypatch.setattr(memory, "WAIT_SECONDS", 0.01)
+        assert service.http.get(path).status_code == 503
+    lines = [orjson.loads(line) for line in service.http.get(path).iter_lines()]
+    assert batching.answers(lines) == [("x", 2 * LARGE), ("y", "short")]
+
+
+def test_a_large_report_is_refused_while_there_is_no_room(service, budgets):
+    service.sql("""
+        INSERT INTO ledger.usage
+        SELECT 'default', date_trunc('hour', now()), 'model ' || n, '', 1, 0, 0, 0, 1, 0, 1, 0, 0, 0
+        FROM generate_series(1, 6000) n
+    """)
+    with share_taken(service, budgets):
+        assert service.http.get("/v1/usage?limit=10000").status_code == 503
+        assert service.http.get("/v1/usage?limit=10").status_code == 200
+    eventually(lambda: budgets.large.used == 0)
+    assert len(service.http.get("/v1/usage?limit=10000").json()["data"]) >= 6000
 
 
 def test_an_upload_that_stalls_is_refused(service, monkeypatch):

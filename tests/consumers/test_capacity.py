@@ -5,6 +5,7 @@ import pytest
 
 from queue_service.bodies import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 from queue_service.footprints import SMALL_BYTES, footprint
+from queue_service.ledger.statuses import lock_of
 from tests.consumers.held import HeldEngine, add_replica, holds, queue_up
 from tests.service import eventually
 
@@ -71,6 +72,18 @@ def test_a_cancel_of_the_one_that_waits_frees_what_was_kept_for_it(bare):
     huge.cancel()
     submit_as(bare, "other", "bc", **padded(2))
     assert holds(engine, "abcs")
+
+
+def test_a_large_answer_that_is_slow_to_store_holds_up_no_small_one(bare):
+    engine = add_replica(bare, HeldEngine())
+    large, small = queue_up(bare, "large", "small")
+    session = bare.database.session()
+    bare.run(bare.run(session.__aenter__()).execute("SELECT pg_advisory_lock($1)", lock_of(1)))
+    engine.end("large", "a" * (3 * MIB))
+    engine.end("small")
+    assert (small.result(30).text, large.status().status) == ("done", "running")
+    bare.run(session.__aexit__(None, None, None))
+    assert len(large.result(30).text) == 3 * MIB
 
 
 def test_requests_from_before_the_upgrade_count_by_their_bodies(bare):

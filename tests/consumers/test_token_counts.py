@@ -3,7 +3,15 @@
 import openai
 import pytest
 
-from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadError, PassingError
+from queue_service.bodies import CHAT
+from queue_service.engines.http.assembly import Assembly
+from queue_service.engines.protocol import (
+    Attempt,
+    BadRequestError,
+    Delta,
+    EngineDeadError,
+    PassingError,
+)
 from queue_service.engines.simulated.server import serve
 from queue_service.settings.engines import SimulatedArgs
 from tests import batching
@@ -131,3 +139,19 @@ def test_a_caller_who_hangs_up_on_a_stream_pays_for_what_it_got(new_service, ser
     assert read == 2 * prompt
     assert made - 1 >= n * got
     assert (made - 1) % n == 0
+
+
+def test_a_servers_chunks_count_for_every_choice_and_only_where_they_hold_output():
+    assembly = Assembly(Attempt("id", "tenant", CHAT, {"n": 2}))
+    call = {"index": 0, "id": "c1", "function": {"name": "look", "arguments": "{"}}
+    choices = [
+        ({"index": 0, "delta": {"role": "assistant", "content": ""}}, 0),
+        ({"index": 0, "delta": {"content": " information"}}, 1),
+        ({"index": 1, "delta": {"reasoning": "Hm"}}, 1),
+        ({"index": 1, "delta": {"tool_calls": [call]}}, 1),
+        ({"index": 1, "delta": {"content": "a b c"}, "token_ids": [1, 2, 3]}, 3),
+        ({"index": 0, "delta": {"content": "word" * 10}}, 10),
+        ({"index": 0, "delta": {}, "finish_reason": "stop"}, 0),
+    ]
+    assert [assembly.add({"choices": [c]}).made for c, _ in choices] == [n for _, n in choices]
+    assert assembly.add({"choices": [], "usage": {}}).made == 0
