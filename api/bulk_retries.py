@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from queue_service import ids
+from queue_service import ids, memory
 from queue_service.api.retrying import with_changes
 from queue_service.api.schemas import RetryOrder
 from queue_service.api.services import Services
@@ -33,7 +33,8 @@ class Retries:
         self._key = key.hex()
         self._family = family
         # Every retry carries a copy of the changes.
-        self._most = max(GROUP_BYTES // len(orjson.dumps(order.changes)), 1)
+        self._changes_bytes = len(orjson.dumps(order.changes))
+        self._most = max(GROUP_BYTES // self._changes_bytes, 1)
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, tuple[str, str]] = {}
 
@@ -47,6 +48,7 @@ class Retries:
     async def step(self, seqs: list[int]) -> tuple[int, list[int]]:
         if self.no_room:
             return 0, seqs
+        await memory.reserve("body", self._changes_bytes * min(len(seqs), self._most))
         group = await originals.read_group(self._services.database, seqs[: self._most])
         wanted = [original for original in group if not self._is_own(original)]
         refusals = await self._submit(wanted)

@@ -13,6 +13,7 @@ from queue_service import ids, tracing
 from queue_service.acceptance import Arrival, Request, accept
 from queue_service.api.backlog import Backlog
 from queue_service.envelope import RefusedError
+from queue_service.footprints import BULK_BYTES
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.records import accepted_record
 from queue_service.kafka.writer import Writer
@@ -70,7 +71,8 @@ class Submission:
             if is_its_key and request.id not in firsts:
                 firsts[request.id] = Known(request.fingerprint, _pending(request))
                 new.append(request)
-        refusals = await self._write(tenant, new, repeats, self._topic(tenant, in_array), family)
+        topic = self._topic(tenant, new, in_array)
+        refusals = await self._write(tenant, new, repeats, topic, family)
         await self._release((refusals.keys() & keyed.keys()) - reserved.keys())
         return [
             refusals.get(item.id) or _outcome(item, firsts.get(item.id))
@@ -117,13 +119,15 @@ class Submission:
             with suppress(LedgerUnavailableError):
                 await key_reservations.release(self._database, request_ids, _LOOKUP_SECONDS)
 
-    def _topic(self, tenant: str, in_array: bool) -> str:
-        """Arrays can come faster than intake takes them, and must not stand before other work.
+    def _topic(self, tenant: str, requests: list[Request], in_array: bool) -> str:
+        """Arrays and large bodies can outrun intake, and must not stand before other work.
 
         Only the excess goes aside, since within one topic the first body of a key always wins.
         """
-        kafka, is_ahead = self._settings.kafka, self._backlog.unseen(tenant) > _OVERFLOW_AT
-        return kafka.overflow_topic if in_array and is_ahead else kafka.accepted_topic
+        kafka, unseen = self._settings.kafka, self._backlog.unseen(tenant)
+        is_large = sum(len(request.body or b"") for request in requests) > BULK_BYTES
+        is_excess = (in_array and unseen > _OVERFLOW_AT) or (is_large and unseen > 0)
+        return kafka.overflow_topic if is_excess else kafka.accepted_topic
 
     async def _write(
         self, tenant: str, requests: list[Request], repeats: set[str], topic: str, family: Family

@@ -166,3 +166,13 @@ def test_an_upload_that_stalls_is_refused(service, monkeypatch):
     monkeypatch.setattr(incoming, "STALL_SECONDS", 0.05)
     with stalled(service, "POST /v1/requests", f"Content-Length: {MIB}", body=b"{") as client:
         assert b" 408 " in client.recv(100)
+
+
+def test_large_requests_that_outrun_intake_stand_before_no_small_one_on_kafka(new_service):
+    service = new_service(["intake", "replicas"])
+    handles = [service.client.submit(prompt) for prompt in (LARGE, LARGE, LARGE, "small")]
+    service.start("intake")
+    eventually(lambda: all(handle.status().status == "queued" for handle in handles))
+    read = dict(service.sql("SELECT topic, sum(next_offset) FROM ledger.positions GROUP BY topic"))
+    kafka = service.settings.kafka
+    assert (read[kafka.accepted_topic], read[kafka.overflow_topic]) == (2, 2)
