@@ -20,7 +20,7 @@ from benchmarks.peaks import actors_of, peak_mebibytes
 from benchmarks.report import machine
 
 MIB = 1 << 20
-GOALS = {"api": 512, "replica": 512, "intake": 512, "delivery": 768}
+GOALS = dict.fromkeys(("api", "replica", "intake", "delivery"), 512)
 """The most resident memory of each process, in MiB."""
 ENGINE = {
     "slots": 2048,
