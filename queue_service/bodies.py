@@ -15,8 +15,8 @@ from queue_service.body_fields import (
     Items,
     Open,
     TokenCount,
+    check_template_kwargs,
     count_parts,
-    refuse_template,
 )
 from queue_service.body_fields import Object as Object
 from queue_service.body_fields import Strict as Strict
@@ -99,8 +99,8 @@ class ChatParameters(_Sampling):
     thinking_token_budget: int | None = Field(None, ge=0, le=100_000_000)
 
     @model_validator(mode="after")
-    def _refuse_templates(self) -> Self:
-        refuse_template(self.chat_template_kwargs)
+    def _check_template_kwargs(self) -> Self:
+        check_template_kwargs(self.chat_template_kwargs or {})
         return self
 
 

@@ -9,6 +9,7 @@ from queue_service.limits import MAX_CONTENT_PARTS
 from queue_service.validation import Document
 
 MAX_INPUTS = 2048
+_FALSE_WORDS = ("false", "no", "off", "0")
 
 T = TypeVar("T")
 
@@ -91,6 +92,12 @@ def count_parts(contents: Iterable[Any]) -> None:
         raise ValueError(f"has {parts:,} content parts, over the limit of {MAX_CONTENT_PARTS:,}")
 
 
-def refuse_template(chat_template_kwargs: Object | None) -> None:
-    if "chat_template" in (chat_template_kwargs or {}):
+def check_template_kwargs(kwargs: Object) -> None:
+    if "chat_template" in kwargs:
         raise ValueError("chat_template_kwargs can't replace the model's chat_template")
+    for switch in ("enable_thinking", "thinking"):
+        if isinstance(word := kwargs.get(switch), str) and word.lower() in _FALSE_WORDS:
+            raise ValueError(
+                f"chat_template_kwargs.{switch} is the text {word!r}, which a chat template takes "
+                "as true. Write false, with no quotes"
+            )

@@ -13,6 +13,12 @@ from queue_service.validation import describe, locate, main_fault
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
+_GUIDED = ("guided_json", "guided_choice", "guided_regex", "guided_grammar")
+_NOT_OFFERED = (
+    *("add_special_tokens", "chat_template", "length_penalty", "mm_processor_kwargs"),
+    *("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids", "use_beam_search"),
+)
+
 
 class RefusedError(Exception):
     """A request can't be taken as it is. The message says why, in words for its sender."""
@@ -212,9 +218,19 @@ def _refuse_misplaced(fields: dict[str, Any], model: type[BaseModel], situation:
             advice = f"`{name}` goes beside `body`, and not inside it."
         elif name == "system" and "messages" in model.__pydantic_fields__:
             advice = 'A system prompt goes in `messages`, as {"role": "system", "content": …}.'
+        elif name == "extra_body":
+            advice = (
+                "`extra_body` is an argument of OpenAI's SDK. Put its fields beside the others."
+            )
+        elif name in _GUIDED:
+            form = f'{{"structured_outputs": {{"{name.removeprefix("guided_")}": …}}}}'
+            advice = f"`{name}` is vLLM's old spelling. Write {form}."
+        elif name in _NOT_OFFERED:
+            advice = f"`{name}` is a parameter of vLLM that the service does not pass on."
         elif urls := [url for url in bodies.BODIES if _takes(url, name)]:
             spelling = f'{{"url": "{urls[0]}", "body": {{"{name}": …}}}}'
-            advice = f"{situation}, and `{name}` is for {' or '.join(urls)}. Write {spelling}."
+            advice = f"{situation}, and `{name}` is for {' or '.join(urls)}. "
+            advice += f"Write {spelling}, or leave it out."
         else:
             return
         raise RefusedError("invalid_request", advice)

@@ -15,7 +15,7 @@ from queue_service import wording
 
 MAX_FILE_BYTES = 1 << 20
 _QUOTE_IT = 'A value that holds {{ … }} needs quotes around it, as in prompt: "{{ text }}"'
-_CUT_TEMPLATE = re.compile(r"[ \t]+#\{\{")
+_HASH_AND_TEXT = re.compile(r"[ \t]+#[^\s#].*")
 _NAMES_A_VALUE = re.compile("constructor for the tag|undefined alias|undefined tag handle")
 _OF_YAML_1_1 = ("timestamp", "value", "merge")
 """Types that the library still gives to a bare date, `=` and `<<`."""
@@ -32,9 +32,8 @@ class _Constructor(SafeConstructor):
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         if isinstance(node, ScalarNode):
-            # In `prompt: Ticket #{{ id }}`, YAML would drop the end in silence.
-            if _CUT_TEMPLATE.match(node.end_mark.buffer, node.end_mark.pointer):
-                problem = "the # starts a comment"
+            if _is_cut_by_comment(node):
+                problem = "the # starts a comment, unless the text has quotes around it"
                 raise MarkedYAMLError(problem=problem, problem_mark=node.end_mark)
             kind = str(node.tag).removeprefix("tag:yaml.org,2002:")
             if kind in _OF_YAML_1_1 or (kind in ("int", "float") and _CODE.match(node.value)):
@@ -54,6 +53,12 @@ class _Constructor(SafeConstructor):
 
     def check_mapping_key(self, *_: Any, **__: Any) -> bool:
         return True
+
+
+def _is_cut_by_comment(node: ScalarNode) -> bool:
+    """YAML would drop the end of `Ticket #{{ id }}` or `You are the #1 expert` in silence."""
+    comment = _HASH_AND_TEXT.match(node.end_mark.buffer, node.end_mark.pointer)
+    return bool(comment and not node.style and (" " in node.value or "{{" in comment[0]))
 
 
 def read_yaml(path: Path, what: str, *, last_key_wins: bool = False) -> Any:

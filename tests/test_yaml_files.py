@@ -34,3 +34,14 @@ def test_a_merge_may_be_overridden_and_merged_again_but_no_key_repeated():
 def test_whatever_the_library_raises_names_the_file(text):
     with pytest.raises(YamlFileError, match=r"^the file.* is not valid YAML"):
         parse_yaml(text, "the file")
+
+
+@pytest.mark.parametrize("line", [b"a: You are the #1 expert", b"a: Rate #1: {{ text }}"])
+def test_text_that_a_comment_would_cut_is_refused(line):
+    with pytest.raises(YamlFileError, match="the # starts a comment"):
+        parse_yaml(line, "it")
+
+
+def test_ordinary_comments_stay_comments():
+    text = b"a: 5 #few\nb: Be brief # or not\nc: 'Be brief' #or not\nd: |\n  x y\n #z\n"
+    assert parse_yaml(text, "it") == {"a": 5, "b": "Be brief", "c": "Be brief", "d": "x y\n"}

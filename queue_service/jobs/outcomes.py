@@ -5,7 +5,6 @@ choice of that reply is an answer, in the form that the request asked for.
 """
 
 import json
-import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,8 +20,8 @@ from queue_service.rows.json_stream import RepeatedKeyError, without_repeats
 
 INVALID_OUTPUT = "invalid_output"
 
-# A server with no reasoning parser leaves the reasoning in the text.
-_ONLY_THINKING = re.compile(r"\s*<think>(?!.*</think>\s*\S)", re.DOTALL)
+# A server with no reasoning parser leaves the reasoning in the text. Some prompts open the tag.
+_THINK, _END_THINK = "<think>", "</think>"
 
 
 class Outcome(NamedTuple):
@@ -124,7 +123,8 @@ def _check_ending(reply: Reply) -> None:
 
 
 def _check_has_text(reply: Reply) -> None:
-    is_thinking = bool(_ONLY_THINKING.match(reply.text))
+    _, closed, rest = reply.text.partition(_END_THINK)
+    is_thinking = not rest.strip() if closed else reply.text.lstrip().startswith(_THINK)
     # A request that scores text wants the logprobs, whatever token comes with them.
     if not is_thinking and (reply.text.strip() or (reply.has_logprobs and reply.text)):
         return

@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from queue_service import wording
@@ -16,7 +16,7 @@ from queue_service.jobs.outcomes import Outcome
 from queue_service.jobs.variables import WHOLE_ROW, variables_of
 from queue_service.rows.errors import EncodingError, TableError
 from queue_service.rows.reading import open_table
-from queue_service.rows.table import Row, Table, format_named
+from queue_service.rows.table import Row, Table, folded, format_named
 from queue_service.rows.values import plain
 from queue_service.rows.writing import check_output, open_writer
 from queue_service.templates import Template, TemplateError, load_template
@@ -24,7 +24,7 @@ from queue_service.templates import Template, TemplateError, load_template
 _PROMPT = "prompt"
 _PARAMETERS = (
     *("system", "messages", "model", "max_tokens", "max_completion_tokens", "temperature"),
-    *("top_p", "stop", "seed", "tools", "response_format"),
+    *("top_p", "stop", "seed", "tools", "response_format", "system_prompt"),
 )
 
 
@@ -80,8 +80,9 @@ class TableRows:
         if not job.template:
             unsent = [
                 name
-                for name in _PARAMETERS
-                if name in columns and getattr(job.overrides, name, None) is None
+                for name in columns
+                if folded(name) in _PARAMETERS
+                and getattr(job.overrides, folded(name), None) is None
             ]
             if unsent and self._columns:
                 raise JobError(
@@ -122,9 +123,11 @@ class TableRows:
         return item
 
     def _used(self, row: Row) -> dict[str, Any]:
-        if WHOLE_ROW in self._template.names:
-            return row.values
-        return {name: row.values[name] for name in self._columns.values() if name in row.values}
+        """A row that lacks a column is given whole, so that its error can list what it has."""
+        if WHOLE_ROW not in self._template.names:
+            with suppress(KeyError):
+                return {name: row.values[name] for name in self._columns.values()}
+        return row.values
 
     def _has_fixed_schema(self, envelope: dict[str, Any]) -> bool:
         """Whether no data went into it, so that its fault is every row's."""

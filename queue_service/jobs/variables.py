@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from queue_service.rows.table import Table
-from queue_service.rows.values import plain
+from queue_service.rows.values import Pairs, as_text, plain
 from queue_service.templates import Cell, SemicolonCell
 
 WHOLE_ROW = "row"
@@ -42,6 +42,10 @@ def _of_parquet(value: Any) -> Any:
         own = _Object({key: _of_parquet(item) for key, item in value.items() if item is not None})
         own.unlisted = dict.fromkeys(value)
         return own
+    if isinstance(value, Pairs):
+        by_key = {as_text(key): _of_parquet(item) for key, item in value}
+        if len(by_key) == len(value):
+            return by_key
     if isinstance(value, list | tuple):
         return [_of_parquet(item) for item in value]
     if isinstance(value, float):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from queue_service.body_fields import Decoding, Items, Object, TokenCount, refuse_template
+from queue_service.body_fields import Decoding, Items, Object, TokenCount, check_template_kwargs
 from queue_service.responses import parts
 from queue_service.responses.parts import absent
 
@@ -75,7 +75,7 @@ class ResponseBody(Decoding):
 
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
-        refuse_template(self.chat_template_kwargs)
+        check_template_kwargs(self.chat_template_kwargs or {})
         names = {tool.name for tool in self.tools or ()}
         if not names.issuperset(_named_in(self.tool_choice)):
             raise ValueError("`tool_choice` names a function that is not in `tools`")

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from enum import IntEnum, auto
 from itertools import compress, islice, pairwise
 
 from queue_service.rows.errors import TableError
@@ -19,9 +20,22 @@ _SPELT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|",
 _DECLARATION = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 _COMMENT = re.compile(r"#[^,;\t|\r\n]|// ")
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/-]*")
+_PERIOD = re.compile(r"(19|20)\d\d(-\d\d){0,2}")
 _NAME = re.compile(r"[^\W\d][\w.-]*( [\w-]+){0,2}")
 _SAMPLE_ROWS = 20
 _SAMPLE_CHARACTERS = 1 << 18
+
+
+class _Shape(IntEnum):
+    """What a cell looks like. The later ones are less likely in a header."""
+
+    EMPTY = auto()
+    PERIOD = auto()  # 2024, 2024-03
+    IDENTIFIER = auto()  # review_text
+    WORD = auto()  # Review
+    PHRASE = auto()  # Review text
+    TEXT = auto()
+    NUMBER = auto()
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,9 @@ def find_layout(text: Text, wanted: Collection[str], delimiter: str | None) -> L
         return None
     top = min(layout.start for layout in layouts)
     best = max((one for one in layouts if one.start == top or _is_likely(one)), key=_rank)
-    is_doubtful = not best.matches and _may_be_no_header(best, lines)
+    # If the rows are shorter than their header, the first of them may have been taken for it.
+    is_below_wider = any(one.start + 1 == best.start and one.width > best.width for one in layouts)
+    is_doubtful = not best.matches and (is_below_wider or _may_be_no_header(best, lines))
     if len(best.header) == 1 and not delimiter:
         best = replace(best, delimiter=NO_DELIMITER)
     return replace(best, is_declared=bool(declared), is_given=is_given, is_doubtful=is_doubtful)
@@ -169,45 +185,57 @@ def _is_likely(layout: Layout) -> bool:
 
 
 def _may_be_no_header(layout: Layout, lines: list[str]) -> bool:
-    """Whether the line looks like a title or a row, or the next one looks more like a header."""
+    """Whether the line looks like a title or a row, or the next one looks like a header."""
+    header = layout.header
     _, *below = islice(csv.reader(lines[layout.start :], delimiter=layout.delimiter), _SAMPLE_ROWS)
     filled = [bool("".join(row).strip()) for row in below]
     if not (rows := list(compress(below, filled))):
         return False
-    first, *rest = rows
-    is_set_apart = not filled[0] and any(map(all, pairwise(filled)))
-    if is_set_apart or layout.is_comment or _has_numbers(layout):
+    columns = [[_shape(cell) for cell in column] for column in zip(header, *rows, strict=False)]
+    # Years and months name columns of numbers. Any other number is a value.
+    if any(
+        top is _Shape.NUMBER or (top is _Shape.PERIOD and _Shape.NUMBER not in rest)
+        for top, *rest in columns
+    ):
         return True
-    if rest and _is_lower_case(first) and not any(map(_is_lower_case, [layout.header, *rest])):
+    upper, lower = (max(map(_shape, row)) for row in (header, rows[0]))
+    if upper <= _Shape.IDENTIFIER < lower and layout.width > 1:
+        return False
+    # A blank line parts a title from its table. Above one column, the title may have two lines.
+    top = filled[: 2 if layout.width == 1 and upper > _Shape.IDENTIFIER else 1]
+    is_set_apart = not all(top) and any(map(all, pairwise(filled)))
+    if is_set_apart or layout.is_comment or _is_title(layout, lines, rows[0]):
         return True
-    if layout.width == 1:
-        body = lines[layout.start + 1 :]
-        has_table_below = any(
-            all(any(row[1:]) for row in filter(None, csv.reader(body, delimiter=one)))
-            for one in _DELIMITERS
-        )
-        after_gaps = [row for gap, row in pairwise(below[:5]) if row and not gap]
-        has_name_below = any(map(_has_only_names, [first, *after_gaps]))
-        return has_table_below or (has_name_below and not _is_lower_case(layout.header))
-    if any(cell and not name for name, cell in zip(layout.header[1:], first[1:], strict=False)):
-        return True
-    if layout.is_spaced and not any(cell.startswith(" ") for cell in first):
-        return True
-    above_numbers = [
-        cell
-        for cell, *column in zip(first, *rest, strict=False)
-        if column and all(_NUMBER.fullmatch(other.strip()) for other in column)
-    ]
-    return _has_only_names(above_numbers)
+    # A header's cells have another shape than all those below them.
+    is_unlike_rest = [bool(rest) and first not in rest for _, first, *rest in columns]
+    if lower > (_Shape.PHRASE if upper > _Shape.IDENTIFIER else _Shape.WORD):
+        return False
+    if lower >= upper:
+        return all(is_unlike_rest)
+    return any(is_unlike_rest) or (layout.width == 1 and upper >= _Shape.PHRASE)
 
 
-def _has_only_names(cells: list[str]) -> bool:
-    return bool(cells) and all(_NAME.fullmatch(cell.strip()) for cell in cells)
+def _is_title(layout: Layout, lines: list[str], next_row: list[str]) -> bool:
+    """Whether the line has other separators or fewer names than the table below it."""
+    if layout.width > 1:
+        pairs = zip(layout.header[1:], next_row[1:], strict=False)
+        is_spaced_alone = layout.is_spaced and not any(cell.startswith(" ") for cell in next_row)
+        return is_spaced_alone or any(cell and not name for name, cell in pairs)
+    body = lines[layout.start + 1 :]
+    return any(
+        all(any(row[1:]) for row in filter(None, csv.reader(body, delimiter=delimiter)))
+        for delimiter in _DELIMITERS
+    )
 
 
-def _is_lower_case(cells: list[str]) -> bool:
-    """Whether they are names as programs write them, such as `review_text`."""
-    return _has_only_names(cells) and all(c.islower() and " " not in c.strip() for c in cells)
+def _shape(cell: str) -> _Shape:
+    if not (text := cell.strip()):
+        return _Shape.EMPTY
+    if _NUMBER.fullmatch(text):
+        return _Shape.PERIOD if _PERIOD.fullmatch(text) else _Shape.NUMBER
+    if not _NAME.fullmatch(text):
+        return _Shape.TEXT
+    return _Shape.PHRASE if " " in text else _Shape.IDENTIFIER if text.islower() else _Shape.WORD
 
 
 def _rank(layout: Layout) -> tuple[int, ...]:

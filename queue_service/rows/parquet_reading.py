@@ -18,6 +18,7 @@ from queue_service import wording
 from queue_service.rows.errors import TableError
 from queue_service.rows.table import Row, Table
 from queue_service.rows.text import unpacked
+from queue_service.rows.values import Pairs
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 2048
@@ -88,8 +89,8 @@ def _values(path: Path, name: str, column: Any) -> list[Any]:
     if (as_text := _with_float32_as(pa.string(), kind)) != kind:
         column = column.cast(as_text).cast(_with_float32_as(pa.float64(), kind))
     values = _python_values(path, name, column)
-    if "halffloat" in str(kind):
-        return [_with_short_float16(value, kind) for value in values]
+    if "halffloat" in str(kind) or "map<" in str(kind):
+        return [_refined(value, kind) for value in values]
     return values
 
 
@@ -109,18 +110,18 @@ def _with_float32_as(other: Any, kind: Any) -> Any:
     return other if pa.types.is_float32(kind) else kind
 
 
-def _with_short_float16(value: Any, kind: Any) -> Any:
-    """Arrow prints a float16 with the digits of a float32, so this one is done by hand."""
+def _refined(value: Any, kind: Any) -> Any:
+    """Shorten each float16, which Arrow prints as a float32, and mark each map as one."""
     if value is None:
         return None
     if isinstance(kind, pa.BaseExtensionType):
-        return _with_short_float16(value, kind.storage_type)
+        return _refined(value, kind.storage_type)
     if pa.types.is_struct(kind):
-        return {f.name: _with_short_float16(value[f.name], f.type) for f in kind}
+        return {f.name: _refined(value[f.name], f.type) for f in kind}
     if pa.types.is_map(kind):
-        return [(key, _with_short_float16(item, kind.item_type)) for key, item in value]
+        return Pairs((key, _refined(item, kind.item_type)) for key, item in value)
     if isinstance(kind, _LISTS):
-        return [_with_short_float16(item, kind.value_type) for item in value]
+        return [_refined(item, kind.value_type) for item in value]
     return _shortest_float16(struct.pack("e", value)) if pa.types.is_float16(kind) else value
 
 
@@ -155,6 +156,8 @@ def _value(scalar: Any) -> Any:
     except (ValueError, OverflowError):
         if isinstance(scalar, pa.StructScalar):
             return {key: _value(item) for key, item in scalar.items()}
+        if isinstance(scalar, pa.MapScalar):
+            return [(_value(pair[0]), _value(pair[1])) for pair in scalar.values]
         if isinstance(scalar, pa.ListScalar):
             return [_value(item) for item in scalar.values]
         if pa.types.is_duration(scalar.type):

@@ -9,6 +9,10 @@ from typing import Any
 from queue_service import strict_json
 
 
+class Pairs(list[tuple[Any, Any]]):
+    """The keys and values of a Parquet map, in which a key may repeat."""
+
+
 def plain(value: Any) -> Any:
     """The value with only JSON's types. Times are ISO 8601, and what is not a number is null."""
     if value is None or isinstance(value, str | int):

@@ -43,19 +43,26 @@ class Cell(str):
     __slots__ = ()
 
     def __bool__(self) -> bool:
-        word = self.strip().lower()
-        if word in _MAYBE_FALSE:
-            raise TemplateRuntimeError(
-                f"The text {wording.quoted(self)} could count as true or as false. Compare it, "
-                'as in `x == "yes"`, or write `x != ""` for any text'
-            )
-        return word not in ("", "false") and not _ZERO.fullmatch(word)
+        return is_true(self)
 
 
 class SemicolonCell(Cell):
     """A cell of a file with semicolons, which spreadsheets save where 1.299 means 1299."""
 
     __slots__ = ()
+
+
+def is_true(value: Any, is_printed: bool = False) -> bool:
+    """`is_printed` says that the condition only decides whether to print this very value."""
+    if not isinstance(value, str):
+        return bool(value)
+    word = value.strip().lower()
+    if word in _MAYBE_FALSE and not is_printed:
+        raise TemplateRuntimeError(
+            f"The text {wording.quoted(value)} could count as true or as false. Compare it, "
+            'as in `x == "yes"`, or write `x != ""` for any text'
+        )
+    return word not in ("", "false") and not _ZERO.fullmatch(word)
 
 
 def number(value: Any) -> int | float | Decimal:
@@ -65,8 +72,8 @@ def number(value: Any) -> int | float | Decimal:
             f"The point in {wording.quoted(value)} may part thousands. If so, write "
             "`x | replace('.', '') | float`, and if it is a decimal point, `x | string | float`"
         )
-    if isinstance(value, str) and _NUMBER.fullmatch(word := value.strip()):
-        return Decimal(word)
+    if isinstance(value, str) and is_plain_number(value):
+        return Decimal(value)
     if isinstance(value, int) or (isinstance(value, float | Decimal) and math.isfinite(value)):
         return value
     if not (shown := text(value)).strip():
@@ -172,6 +179,10 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
 """By Jinja's names for the operators."""
 
 
+def is_plain_number(value: str) -> bool:
+    return bool(_NUMBER.fullmatch(value.strip()))
+
+
 def has_figures(value: str) -> bool:
     return bool(_FIGURES.fullmatch(value.strip()))
 
@@ -182,6 +193,10 @@ def check_sortable(keys: Iterable[Any], is_numeric: Callable[[str], bool] = has_
     figures = next(filter(is_numeric, texts), None)
     if figures is None or all(map(_ISO_TIME.fullmatch, texts)):
         return
+    if not all(key.strip() for key in texts):
+        raise TemplateRuntimeError(
+            f"An empty value can't be compared with {wording.quoted(figures)}"
+        )
     if not all(key.isdigit() and len(key) == len(figures) for key in texts):
         raise TemplateRuntimeError(
             f"{wording.quoted(figures)} is text, which is ordered by its letters: 9 after 10. "

@@ -35,7 +35,7 @@ def fit(value: Any, name: str | int, types: frozenset[str]) -> Any:
         return value
     if value is None or value == "":
         return "" if name in _WRITING else None
-    if "string" not in types:
+    if "string" not in types or (name == "stop" and str(value).startswith('["')):
         return _parsed(value, types) if isinstance(value, str) else value
     if isinstance(value, list) and "array" in types and (name != "content" or _are_parts(value)):
         return value

@@ -12,7 +12,14 @@ from jinja2 import Environment, Undefined, filters
 from jinja2.exceptions import TemplateRuntimeError
 
 from queue_service.templates import conversions, values
-from queue_service.templates.conversions import COMPARISONS, Cell, as_number, equal, not_nested
+from queue_service.templates.conversions import (
+    COMPARISONS,
+    Cell,
+    as_number,
+    equal,
+    is_plain_number,
+    not_nested,
+)
 from queue_service.templates.values import budget, charged, items_of, text
 
 Functions = dict[str, Callable[..., Any]]
@@ -148,7 +155,7 @@ def _is(constant: bool | None, value: Any) -> bool:
 
 def _of_spelt_number(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: test(
-        as_number(value) if isinstance(value, Cell) and conversions.has_figures(value) else value
+        as_number(value) if isinstance(value, Cell) and is_plain_number(value) else value
     )
 
 

@@ -48,6 +48,12 @@ def _path_of(node: nodes.Node) -> Path | None:
         case (
             nodes.Getattr(node=owner, attr=key)
             | nodes.Getitem(node=owner, arg=nodes.Const(value=key))
+            | nodes.Filter(
+                name="_method",
+                node=nodes.Node() as owner,
+                args=[nodes.Const(value="get"), nodes.Const(value=key)]
+                | [nodes.Const(value="get"), nodes.Const(value=key), nodes.Const(value="")],
+            )
         ):
             return (*path, key) if (path := _path_of(owner)) else None
     return None
@@ -56,10 +62,10 @@ def _path_of(node: nodes.Node) -> Path | None:
 def _tested_by(node: nodes.Node) -> nodes.Node | None:
     """The part of a statement or an expression for which it has something else to put."""
     match node:
-        case nodes.Filter(name="default" | "d", args=[other, *_]) | nodes.Or(right=other):
+        case nodes.Filter(name="default" | "d" | "_or", args=[other, *_]) | nodes.Or(right=other):
             if isinstance(other, nodes.Const) and other.value:
                 return node.left if isinstance(node, nodes.Or) else node.node
-        case nodes.If(else_=[_, *_]) | nodes.If(test=nodes.Not()):
+        case nodes.If(else_=[_, *_]) | nodes.If(test=nodes.Filter(node=nodes.Not())):
             return node.test
         case nodes.CondExpr(expr2=nodes.Const(value=other)) if other:
             return node.test

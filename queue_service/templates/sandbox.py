@@ -1,6 +1,6 @@
 """Jinja as templates get it: for data that is JSON, and within a budget."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date
 from functools import cache
 from itertools import islice
@@ -75,13 +75,15 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Metering(NodeTransformer):
-    """Sends loops, calls, comparisons and `~` through filters of ours."""
+    """Sends loops, calls, conditions, comparisons and joined text through filters of ours."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, _UNSUPPORTED + _IMPORTS) or getattr(node, "recursive", False):
             message = "Macros, blocks, includes, autoescape and recursive loops are not available"
             raise TemplateSyntaxError(message, node.lineno)
         node = super().generic_visit(node)
+        if isinstance(node, nodes.If | nodes.For | nodes.CondExpr) and node.test:
+            node.test = _condition(node.test, _printed_by(node))
         if isinstance(node, nodes.For):
             fixed = sum(len(data.data) for data in node.find_all(nodes.TemplateData))
             node.iter = _filtered(node.iter, "_turns", nodes.Const(fixed))
@@ -89,6 +91,16 @@ class _Metering(NodeTransformer):
             node.expr2 = nodes.Const(None)
         elif isinstance(node, nodes.Concat):
             return _filtered(nodes.List(node.nodes, lineno=node.lineno), "join")
+        elif isinstance(node, nodes.Add) and any(map(_is_wording, (node.left, node.right))):
+            return _filtered(nodes.List([node.left, node.right], lineno=node.lineno), "join")
+        elif isinstance(node, nodes.Not):
+            node.node = _condition(node.node, ())
+        elif (
+            isinstance(node, nodes.Or)
+            and isinstance(node.right, nodes.Const)
+            and _is_wording(node.right)
+        ):
+            return _filtered(node.left, "_or", node.right)
         elif isinstance(node, nodes.Compare):
             operands = (part for each in node.ops for part in (nodes.Const(each.op), each.expr))
             return _filtered(node.expr, "_compare", *operands)
@@ -102,6 +114,37 @@ class _Metering(NodeTransformer):
 
 def _filtered(node: nodes.Node, name: str, *arguments: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(node, name, list(arguments), [], None, None, lineno=node.lineno)
+
+
+def _condition(test: Any, printed: Collection[nodes.Node]) -> Any:
+    if isinstance(test, nodes.And | nodes.Or):
+        test.left, test.right = _condition(test.left, printed), _condition(test.right, printed)
+        return test
+    return _filtered(test, "_is_true", nodes.Const(test in printed))
+
+
+def _printed_by(node: nodes.If | nodes.For | nodes.CondExpr) -> list[nodes.Node]:
+    """The expressions that it prints if its condition holds, unless it has an `else`."""
+    outputs: list[nodes.Node] = []
+    match node:
+        case nodes.CondExpr(expr2=None | nodes.Const(value="")):
+            outputs = [node.expr1]
+        case nodes.If(elif_=[], else_=[]) | nodes.For():
+            outputs = [each for each in node.body if isinstance(each, nodes.Output)]
+    return [each for output in outputs for each in (output, *output.find_all(nodes.Expr))]
+
+
+def _is_wording(node: nodes.Node) -> bool:
+    """Whether it is text that can't be meant as a number, such as ", " or what `~` has joined."""
+    match node:
+        case nodes.Const(value=str(words)):
+            return not conversions.is_plain_number(words)
+    return isinstance(node, nodes.Filter) and node.name == "join"
+
+
+def _or(value: Any, fallback: str) -> Any:
+    """In `x or "unknown"`, a cell of 0 or NO is a value to print."""
+    return (value if value.strip() else fallback) if isinstance(value, str) else value or fallback
 
 
 def _metered_call(call: nodes.Call) -> nodes.Filter:
@@ -141,7 +184,9 @@ def sandbox() -> _Sandbox:
     jinja.filters = filters_for(jinja) | {
         "_compare": _compare,
         "_function": lambda name, /, *args, **named: _FUNCTIONS[name](*args, **named),
+        "_is_true": conversions.is_true,
         "_method": call_method,
+        "_or": _or,
         "_turns": values.turns,
     }
     return jinja

@@ -4,6 +4,7 @@ Each string is compiled and rendered by itself, and data is only ever a variable
 add a field to the envelope, or be run as a template.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from datetime import date
 from pathlib import Path
@@ -114,7 +115,7 @@ class Template:
             except Exception as error:
                 # An expression can raise whatever Python can, and each is this row's fault alone.
                 reason = str(error)[:300] or type(error).__name__
-                if isinstance(error, TypeError) and "Cell" in reason:
+                if isinstance(error, TypeError) and ("Cell" in reason or "not str" in reason):
                     reason += ". A cell is text: convert a number with `| int` or `| float`"
                 raise _failure(steps, reason) from None
             return value
@@ -149,7 +150,7 @@ def load_template(path: Path) -> Template:
 
 def _key(key: object) -> str:
     """YAML reads the keys of `logit_bias` as numbers."""
-    return str(key).lower() if isinstance(key, bool) else str(key)
+    return json.dumps(key) if isinstance(key, bool | None) else str(key)
 
 
 def _is_within(place: str, steps: Steps) -> bool:

@@ -194,8 +194,13 @@ async def test_a_repeated_id_goes_on_with_its_call(server):
         [call("stock", '{"sku"', id="a", index=0), call(None, ":1}", id="b", index=0)],
         [call("stock", '{"sku"', id="a"), call("stock", '{"sku":1}', id="a")],
         [event({"choices": [{"index": 0, "message": {"content": "Hi"}}]})],
+        [call("stock", "{}", id="a"), call(None, '{"sku":1}')],
+        [call("stock", '{"sku"', id="a", index=0), call("stock", ":1}", id="a", index=1)],
     ],
-    ids=["unknown field", "calls with no ids", "a new id each time", "cumulative", "no delta"],
+    ids=[
+        *("unknown field", "calls with no ids", "a new id each time", "cumulative", "no delta"),
+        *("empty arguments first", "a new index each time"),
+    ],
 )
 async def test_what_cannot_be_joined_is_asked_for_whole(server, pieces):
     reply = whole_reply(content="New", thinking="Let me")
@@ -210,6 +215,23 @@ async def test_what_cannot_be_joined_is_asked_for_whole(server, pieces):
         *_, restart, delta, last = await events_of(engine, chat())
     assert (restart, delta) == (Restart(), Delta("New", None))
     assert last.response["choices"] == reply["choices"]
+
+
+async def test_a_closing_chunk_replaces_neither_the_finish_reason_nor_the_usage(server):
+    counts = [{"prompt_tokens": 5}, {"prompt_tokens": 0, "completion_tokens": 1, "total_tokens": 6}]
+    pieces = [chunk("length", content=[{"text": "Hi"}]), chunk("stop")]
+    server.streams([*pieces, *(event({"choices": [], "usage": each}) for each in counts), END[-1]])
+    async with on(server) as engine:
+        response = await answer(engine, chat())
+    assert (text(response), response["choices"][0]["finish_reason"]) == ("Hi", "length")
+    assert response["usage"] == {"prompt_tokens": 5, "completion_tokens": 1, "total_tokens": 6}
+
+
+def test_a_choice_with_an_error_is_no_answer():
+    reply = whole_reply(content="Half")
+    reply["choices"][0]["error"] = {"message": "The provider went away."}
+    with pytest.raises(PassingError, match="broke the answer off"):
+        checked(chat(), reply)
 
 
 async def test_audio_is_asked_for_whole(server):

@@ -52,6 +52,7 @@ def as_response(only):
         (choice("", "length", reasoning="Hm"), "empty_answer", "only reasoning"),
         (choice("\n\n", reasoning_content="Hm"), "empty_answer", "only reasoning"),
         (choice("<think>Hm", "length"), "empty_answer", "Raise max_tokens"),
+        (choice("Hm</think>\n"), "empty_answer", "only reasoning"),
         (choice(""), "empty_answer", "empty"),
         (choice("On it", "length", tool_calls=[call('{"sku":')]), "invalid_output", "cut short"),
         (choice(None, "length", tool_calls=[call("", "now")]), "invalid_output", "cut short"),

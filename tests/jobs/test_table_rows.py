@@ -81,10 +81,10 @@ def test_a_row_whose_used_cells_are_all_empty_fails_unless_there_is_a_fallback(p
     assert [None if getattr(x, "code", "") == "empty_row" else x for x in found] == expected
 
 
-def test_cells_of_csv_mean_what_they_spell_and_text_of_json_is_text():
+def test_text_in_a_condition_means_what_it_spells():
     prompt = "{{ 'paid' if paid else 'open' }}"
     assert prompts(opened("in.csv", "paid\nFalse\n0\nTRUE\n", prompt)) == ["open", "open", "paid"]
-    assert prompts(opened("in.jsonl", '{"paid": false}\n{"paid": "0"}', prompt)) == ["open", "paid"]
+    assert prompts(opened("in.jsonl", '{"paid": false}\n{"paid": "0"}', prompt)) == ["open", "open"]
 
 
 def test_a_point_that_may_part_thousands_is_not_read_as_a_decimal_one():
@@ -158,3 +158,31 @@ def test_the_fields_of_a_pydantic_model_get_their_own_types():
 def test_an_array_that_is_cut_short_is_not_taken_for_json_lines():
     with pytest.raises(TableError, match="cut short"):
         opened("in.json", '[{"q": "a"},\n{"q": "b"}\n', "{{ q }}")
+
+
+def test_an_empty_cell_that_is_read_with_get_fails_its_row():
+    [fault] = prompts(opened("in.csv", "id,text\n1,\n", "Sum up: {{ row.get('text', '') }}"))
+    assert fault.code == "empty_row"
+
+
+def test_a_cell_may_hold_a_list_of_stops():
+    Path("in.csv").write_text('q,end\na,"[""x"", ""y""]"\nb,[END]\n')
+    requests = rendered("in.csv", {"prompt": "{{ q }}", "stop": "{{ end }}"})
+    assert [request["stop"] for request in requests] == [["x", "y"], "[END]"]
+
+
+def test_a_parquet_map_is_an_object_in_a_template():
+    maps = [[("city", 1)], [], [("k", 1), ("k", 2)]]
+    times = [[("at", 1)], [], []]
+    columns = {
+        "id": [1, 2, 3],
+        "m": pa.array(maps, pa.map_(pa.string(), pa.int32())),
+        "t": pa.array(times, pa.map_(pa.string(), pa.timestamp("ns"))),
+    }
+    pq.write_table(pa.table(columns), "in.parquet")
+    requests = rendered("in.parquet", {"prompt": "{{ id }} {{ m }} {{ t.at | default('-') }}"})
+    assert [request["prompt"] for request in requests] == [
+        '1 {"city": 1} 1970-01-01T00:00:00.000000001',
+        "2 {} -",
+        '3 [["k", 1], ["k", 2]] -',
+    ]

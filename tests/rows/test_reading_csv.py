@@ -178,6 +178,8 @@ def test_a_cell_of_several_lines_is_one_cell_if_it_is_prose_or_the_user_says_so(
         "id, name, review\n1, Ann, Good\n2, Bo, Bad\n",
         'review\nIt is good.\n"It broke, sadly."\n',
         "Review text\nIt is good.\nIt broke.\n",
+        "Name\nAnn Lee\nBo Chan\n",
+        "country,2022,2023\nPeru,1,2\nChad,3,4\n",
     ],
 )
 def test_with_no_name_to_go_by_a_title_is_skipped_or_refused(read, table):
@@ -186,11 +188,39 @@ def test_with_no_name_to_go_by_a_title_is_skipped_or_refused(read, table):
     for title in (
         *("Reviews", "Customer reviews Q3\n", "Reviews,,\n,,", "Reviews, by month", "# Mine"),
         *("Exported,2024-01-02", "From,shop", "Report,Q3,Final", "Report\nBy Ann, 2024\n"),
+        *("Sales by year,in euros,final", "Exported by,Ann"),
     ):
         try:
             assert [row.values for row in read(f"{title}\n{table}", wanted=()).rows()] == clean
         except TableError as error:
             assert "header" in str(error)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Country\nPeru\nChad\n",
+        "Word\napple\npear\n",
+        "name,score\nAl,NA\nBo,5\n",
+        "id,a\n\n1,b\n2,c",
+    ],
+)
+def test_a_clean_file_needs_no_name_to_go_by(read, table):
+    assert ",".join(read(table, wanted=()).columns) == table.split()[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "reviews\nreview\nIt is good.\nIt broke.\n",
+        "reviews\nText\nIt is good.\nIt broke.\n",
+        "Exported by,Ann\nName,Review\nAl,Good one\nBo,Bad one\n",
+        "Survey\nName,Q1,Q2\nAl,yes\nBo,no\n",
+    ],
+)
+def test_a_title_or_a_row_that_looks_like_a_header_is_refused(read, content):
+    with pytest.raises(TableError, match="may be the header"):
+        read(content, wanted=())
 
 
 def test_a_file_that_seems_to_have_no_header_needs_a_name(read):

@@ -44,6 +44,11 @@ def prompt(expression, a, b=""):
         ("{5: 'good'}.get(a, 'other')", ["5"], "good"),
         ("a | selectattr('n', 'gt', 9) | list", [[{"n": "10"}, {"n": "9"}]], '[{"n": "10"}]'),
         ("[a < b, 'x' in 'axe']", ["2024-09-30", "2024-10-01"], "[true, true]"),
+        ("a + '-' + b", ["1", "2"], "1-2"),
+        ("[a or 'unknown', b or 'unknown']", ["0", " "], '["0", "unknown"]'),
+        ("[a or 'unknown', b or 'unknown']", ["NO", None], '["NO", "unknown"]'),
+        ("['in ' ~ a if a, b ~ '% off' if b]", ["NO", "0"], '["in NO", null]'),
+        ("[a is number, b is number]", ["2024-01-02", "1,299"], "[false, false]"),
         ("['$' + a, a ~ b, '-' * 2]", ["1", "2"], '["$1", "12", "--"]'),
     ],
 )
@@ -66,6 +71,10 @@ def test_text_means_what_it_spells(expression, cells, expected):
         ("a == 1299", ["1,299"], "not a plain number"),
         ("a > 5", ["N/A"], "not a plain number"),
         *(("1 if a else 0", [cell], "true or as false") for cell in ("no", "NO", "N/A", "off")),
+        ("'paid' if a", ["no"], "true or as false"),
+        ("a ~ '!' if a else 'unpaid'", ["no"], "true or as false"),
+        ("a + '1'", ["1"], "needs numbers"),
+        ("a < '2024-06-01'", [""], "empty value"),
         ("a > b", ["9", "10"], "ordered by its letters"),
         ("a > b", ["9 kg", "10 kg"], "ordered by its letters"),
         ("a < '01/01/2024'", ["12/31/2023"], "ordered by its letters"),
@@ -97,3 +106,9 @@ def test_a_loop_does_not_go_through_the_characters_of_text():
     assert template.render({"tags": Cell("")}) == {"prompt": "Tags:"}
     with pytest.raises(TemplateError, match="not a list"):
         template.render({"tags": "red, blue"})
+
+
+def test_a_condition_that_only_leaves_out_empty_text_prints_any_word():
+    template = Template({"prompt": "Ship{% if to %} to {{ to | upper }}{% endif %}."})
+    prompts = [template.render({"to": Cell(cell)})["prompt"] for cell in ("no", "", "False")]
+    assert prompts == ["Ship to NO.", "Ship.", "Ship."]

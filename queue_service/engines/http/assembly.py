@@ -88,7 +88,11 @@ class Assembly:
         self._decoder = codecs.getincrementaldecoder("utf-16-le")("replace")
 
     def add(self, chunk: Object) -> Piece:
-        self._head |= {key: chunk[key] for key in chunk.keys() - _NOT_IN_HEAD if chunk[key]}
+        head = {key: chunk[key] for key in chunk.keys() - _NOT_IN_HEAD if chunk[key]}
+        if "usage" in head and (earlier := self._head.get("usage")):
+            # A chunk may bring only some of the counts, with the others missing or 0.
+            head["usage"] |= {key: n for key, n in earlier.items() if not head["usage"].get(key)}
+        self._head |= head
         pieces = []
         for choice in chunk.get("choices") or ():
             if delta := choice.get("delta"):
@@ -129,6 +133,8 @@ class Assembly:
         choice: Object = {"index": index, "logprobs": None} | self._choices[index]
         delta, text = choice.pop("delta", {}), "".join(choice.pop("text", ()))
         if self._attempt.url != CHAT:
+            if delta.get("content") and not text:
+                raise UnjoinableError  # It streams a completion as if it were a chat.
             return choice | {"text": text}
         message = _whole_message(delta, _tool_names(self._attempt.body))
         has_output = any(value for key, value in message.items() if key != "role")
@@ -157,6 +163,8 @@ def _merge_choice(whole: Object, part: Object) -> None:
             for name, figures in value.items():
                 if figures is not None:
                     whole.setdefault(key, {}).setdefault(name, []).extend(figures)
+        elif key == "finish_reason" and value == "stop" and whole.get(key):
+            continue  # Proxies close with a "stop" of their own, after the true reason.
         elif value or key not in whole:
             whole[key] = value
 
@@ -193,10 +201,11 @@ def _item_of(piece: Object, items: list[Object], keys: tuple[str, ...]) -> Objec
 
 def _whole_message(delta: Object, tools: set[str]) -> Object:
     if calls := delta.pop("tool_calls", None):
-        delta["tool_calls"] = [_whole_call(call, tools) for call in sorted(calls, key=_index)]
+        calls.sort(key=_index)
+        delta["tool_calls"] = [_whole_call(call, tools, call is calls[-1]) for call in calls]
     delta.get("reasoning_details", []).sort(key=_index)
     if function := delta.pop("function_call", None):
-        delta["function_call"] = _whole_function(function, tools)
+        delta["function_call"] = _whole_function(function, tools, is_last=True)
     message: Object = {"role": "assistant", "content": ""} | _joined(delta)
     if data := (message.get("audio") or {}).get("data"):
         message["audio"]["data"] = _joined_base64(data)
@@ -209,18 +218,21 @@ def _index(item: Object) -> int:
     return int(item.get("index", 0))
 
 
-def _whole_call(call: Object, tools: set[str]) -> Object:
+def _whole_call(call: Object, tools: set[str], is_last: bool) -> Object:
     call.pop("index", None)
     if custom := call.get("custom"):
         return call | {"custom": custom | {"name": _name(custom, tools)}}
-    function = _whole_function(call.get("function", {}), tools)
+    function = _whole_function(call.get("function", {}), tools, is_last)
     return {"type": "function"} | call | {"function": function}
 
 
-def _whole_function(function: Object, tools: set[str]) -> Object:
-    name, arguments = _name(function, tools), "".join(function.get("arguments", ()))
-    if name != "".join(function["name"]):
-        # A name that comes again may also open another call, or come with all arguments so far.
+def _whole_function(function: Object, tools: set[str], is_last: bool) -> Object:
+    """Arguments that are not JSON stand only where the model may have been cut off in them."""
+    pieces = function.get("arguments", ())
+    name, arguments = _name(function, tools), "".join(pieces)
+    # A second name or opening brace may start another call, or repeat all arguments so far.
+    starts_again = name != "".join(function["name"]) or sum(p[:1] == "{" for p in pieces) > 1
+    if starts_again or (arguments and not is_last):
         try:
             json.loads(arguments)
         except (ValueError, RecursionError):

@@ -29,13 +29,13 @@ def checked(attempt: Attempt, response: Object) -> Answer:
     named = response | {"model": attempt.body.get("model")}
     if attempt.url == EMBEDDINGS:
         return Answer(named | {"data": _embeddings(attempt, response.get("data") or [])})
-    reasons = [choice.get("finish_reason") for choice in response.get("choices") or ()]
-    if not reasons or not all(reasons):
+    choices = response.get("choices") or []
+    if not choices or not all(choice.get("finish_reason") for choice in choices):
         raise PassingError("The server's reply ended before the answer did.")
-    if any(reason in _BROKEN_OFF for reason in reasons):
+    if any(each["finish_reason"] in _BROKEN_OFF or each.get("error") for each in choices):
         raise PassingError("The server broke the answer off.")
     prompts = 1 if attempt.url == CHAT else len(parameters.prompts(attempt.body))
-    choices = _in_order(response["choices"], prompts * (attempt.body.get("n") or 1), "choices")
+    choices = _in_order(choices, prompts * (attempt.body.get("n") or 1), "choices")
     for choice in choices:
         if attempt.url == CHAT:
             choice["message"] = normalized(choice["message"])
@@ -57,15 +57,20 @@ def normalized(message: Object) -> Object:
     for call in message.get("tool_calls") or ():
         if isinstance((function := call.get("function") or {}).get("arguments"), dict):
             function["arguments"] = orjson.dumps(function["arguments"]).decode()
-    if not isinstance(parts := message.get("content"), list):
+    if not isinstance(parts := message.get("content"), list | dict):
         return message
     plain: Object = message | {"content": None}
-    for part in parts:
-        if field := "content" if isinstance(part, str) else _PART_FIELDS.get(part["type"]):
+    for part in parts if isinstance(parts, list) else [parts]:
+        if field := "content" if isinstance(part, str) else _PART_FIELDS.get(_part_type(part)):
             plain[field] = (plain.get(field) or "") + _part_text(part)
         else:
             plain.setdefault("content_parts", []).append(part)
     return plain
+
+
+def _part_type(part: Object) -> str:
+    """Some servers name no type for text."""
+    return str(part.get("type", "text") if "text" in part else part["type"])
 
 
 def _part_text(part: Any) -> str:
