@@ -220,16 +220,17 @@ class Journal:
             self._db.execute("DELETE FROM sent WHERE number IN failures")
             self._db.execute("DELETE FROM failures")
 
-    def mixed_weights(self) -> list[list[Weights]]:
-        """For each model that rows ask for and that answered with several weights, those weights.
-
-        The weights of the latest answer come first.
-        """
+    def weights(self) -> list[Weights]:
+        """By the model that rows ask for. The weights of its latest answer come first."""
         found = self._db.execute(
             "SELECT asked_model, model, revision, finished_at IS NOT NULL, count(*) FROM answered"
             " GROUP BY 1, 2, 3, 4 ORDER BY 1, max(finished_at) DESC"
         )
-        by_model = groupby(map(Weights._make, found), key=lambda weights: weights.asked_model)
+        return list(map(Weights._make, found))
+
+    def mixed_weights(self) -> list[list[Weights]]:
+        """For each model that answered with several weights, those weights."""
+        by_model = groupby(self.weights(), key=lambda weights: weights.asked_model)
         groups = (list(group) for _, group in by_model)
         return [group for group in groups if len({(w.model, w.revision) for w in group}) > 1]
 

@@ -114,6 +114,11 @@ class _Run:
         left, _ = self.journal.counts()
         if done := self.total - self.faulty - left:
             progress.say(f"{done:,} of {self.total:,} rows are done already.")
+        if not left and (known := [each for each in self.journal.weights() if each.revision]):
+            progress.say(
+                f"Their answers are from {', '.join(map(str, known))}. If the weights have changed "
+                f"since, delete {journal_path(self.job.output)} to ask again."
+            )
         return left
 
     def _counted(self, items: Iterator[Item]) -> Iterator[Item]:

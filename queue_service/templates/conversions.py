@@ -206,6 +206,8 @@ def check_sortable(keys: Iterable[Any], is_numeric: Callable[[str], bool] = has_
 
 def check_arithmetic(sign: str, left: Any, right: Any) -> None:
     """On text, + joins and * repeats. Refuse those where the text is likely meant as a number."""
+    if isinstance(left, Undefined) or isinstance(right, Undefined):
+        return  # The operator itself says which name is unknown.
     texts = [operand for operand in (left, right) if isinstance(operand, str)]
     figures = [operand for operand in texts if has_figures(operand)]
     cells = [operand for operand in texts if isinstance(operand, Cell)]

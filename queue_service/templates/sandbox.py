@@ -124,13 +124,12 @@ def _condition(test: Any, printed: Collection[nodes.Node]) -> Any:
 
 
 def _printed_by(node: nodes.If | nodes.For | nodes.CondExpr) -> list[nodes.Node]:
-    """The expressions that it prints if its condition holds, unless it has an `else`."""
-    outputs: list[nodes.Node] = []
-    match node:
-        case nodes.CondExpr(expr2=None | nodes.Const(value="")):
-            outputs = [node.expr1]
-        case nodes.If(elif_=[], else_=[]) | nodes.For():
-            outputs = [each for each in node.body if isinstance(each, nodes.Output)]
+    """The expressions that it prints if its condition holds."""
+    outputs: list[nodes.Node] = (
+        [node.expr1]
+        if isinstance(node, nodes.CondExpr)
+        else [each for each in node.body if isinstance(each, nodes.Output)]
+    )
     return [each for output in outputs for each in (output, *output.find_all(nodes.Expr))]
 
 

@@ -324,6 +324,7 @@ def test_answers_of_earlier_weights_are_redone_unless_they_may_be_mixed(service,
     assert [line["revision"] for line in read_lines(OUT)] == ["simulated", "simulated", "v2"]
     assert "Redoing 2 of 3 rows" in run(newer.url, IN, "-o", OUT).said
     assert (requests_in(newer), "revision" in read_lines(OUT)[0]) == (3, False)
+    assert "answers are from chat at revision v2. If" in run(newer.url, IN, "-o", OUT).said
     assert runs(newer, "abcd") == 1
     # Back on the first weights, one new row shows that the others are no longer the model's.
     assert runs(service, "abcde") == 5
