@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import os
 import re
 import shutil
 import sys
@@ -53,7 +54,7 @@ async def _install(spec: str, prefix: Path) -> None:
     await rattler.install(records, prefix, cache_dir=packages, show_progress=False)
 
 
-def _main(spec: str) -> None:
+def _main(spec: str) -> int:
     prefix = prefix_of(spec)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{prefix}.lock"):
@@ -63,10 +64,13 @@ def _main(spec: str) -> None:
             try:
                 asyncio.run(_install(spec, prefix))
             except Exception as error:  # Rattler's errors share no base.
-                sys.exit(f"{type(error).__name__}: {error}")
+                say(f"{type(error).__name__}: {error}")
+                return 1
             (prefix / COMPLETE).touch()
-    print(prefix / "bin")
+    print(prefix / "bin", flush=True)
+    return 0
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1])
+    # Rattler's threads often crash Python while it shuts down, so this skips the shutdown.
+    os._exit(_main(sys.argv[1]))

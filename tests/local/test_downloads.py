@@ -2,9 +2,11 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
+from queue_service.local import conda
 from queue_service.local.folder import cache_folder
 from tests.engines.hub import open_hub
 from tests.local.dev_process import SERVICE
@@ -44,3 +46,16 @@ def test_each_download_stands_alone(tmp_path, command):
     assert said.count("answered 404") == said.count("needs HF_TOKEN.") == 1, said
     assert not any(noise in said for noise in ("\x1b", "x1b", "[ERROR]", "Traceback")), said
     assert list(hub.cache.glob("models--org--name/snapshots/*/model.safetensors"))
+
+
+def test_a_crash_in_pythons_shutdown_cannot_fail_a_finished_install(tmp_path):
+    prefix = tmp_path / "queue-service/programs/tool"
+    prefix.mkdir(parents=True)
+    (prefix / conda.COMPLETE).touch()
+    program = (
+        "import atexit, os, runpy; atexit.register(os._exit, 139);"
+        f"runpy.run_module({conda.__name__!r}, run_name='__main__')"
+    )
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, "-c", program, "tool"], env=env, text=True)
+    assert printed == f"{prefix}/bin\n"
