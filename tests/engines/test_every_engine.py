@@ -135,14 +135,18 @@ async def test_an_echo_may_be_all_of_the_answer(engine):
     assert (text(response), response["usage"]["completion_tokens"]) == ("Once upon a time", 0)
 
 
-@pytest.mark.parametrize(("limit", "kept"), [(8, 8), (-1, CONTEXT - 2)])
-async def test_a_truncated_prompt_keeps_its_end(engine, limit, kept):
-    options = {"truncate_prompt_tokens": limit, "max_tokens": 2, "temperature": 0}
-    end = " one two" * (CONTEXT if limit == -1 else 8)
-    first = await answer(engine, completion("Cats" + end, **options))
-    assert first["usage"]["prompt_tokens"] == kept
-    if limit != -1:
-        assert text(first) == text(await answer(engine, completion("Dogs" + end, **options)))
+async def test_a_truncated_prompt_keeps_its_end(engine):
+    prompts = [start + " one two" * 8 for start in ("Cats", "Dogs and birds")]
+    options = {"truncate_prompt_tokens": 8, "max_tokens": 2, "temperature": 0}
+    first, second = [await answer(engine, completion(prompt, **options)) for prompt in prompts]
+    assert outcome(first) == outcome(second)
+    assert first["usage"]["prompt_tokens"] == 8
+
+
+async def test_a_prompt_may_be_truncated_to_what_leaves_the_answer_room(engine):
+    options = {"truncate_prompt_tokens": -1, "max_tokens": CONTEXT - 8, "temperature": 0}
+    response = await answer(engine, completion(" one two" * CONTEXT, stop=" ", **options))
+    assert response["usage"]["prompt_tokens"] == 8
 
 
 async def test_a_truncated_input_keeps_its_start(embedder):
