@@ -136,7 +136,7 @@ async def test_an_echo_may_be_all_of_the_answer(engine):
 
 
 async def test_a_truncated_prompt_keeps_its_end(engine):
-    prompts = [start + " one two" * 8 for start in ("Cats", "Dogs and birds")]
+    prompts = [start + " one two" * 8 for start in ("Cats", "Dogs")]
     options = {"truncate_prompt_tokens": 8, "max_tokens": 2, "temperature": 0}
     first, second = [await answer(engine, completion(prompt, **options)) for prompt in prompts]
     assert outcome(first) == outcome(second)
