@@ -112,15 +112,16 @@ _GIVE_UP_UNCHECKED = f"""
 _END = f"""
     WITH ended AS (
         UPDATE ledger.batches
-        SET status = $3, ended_at = now(), errors = coalesce($4, errors), output_file_id = $5,
-            error_file_id = $6, {_RELEASED}
+        SET status = $3, ended_at = now(), errors = coalesce($4, errors), {_RELEASED},
+            output_file_id = CASE WHEN NOT is_erased THEN $5 END,
+            error_file_id = CASE WHEN NOT is_erased THEN $6 END
         WHERE {_FENCED}
-        RETURNING id, tenant, webhook
+        RETURNING id, tenant, webhook, is_erased
     ), owed AS (
         INSERT INTO ledger.outbox (batch_id, kind, destination)
         SELECT id, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
     ), unfiltered AS (DELETE FROM ledger.line_filters WHERE batch_id = (SELECT id FROM ended))
-    SELECT pg_notify('{ENDED}', '') FROM ended
+    SELECT is_erased, pg_notify('{ENDED}', '') FROM ended
 """
 
 
@@ -172,8 +173,12 @@ async def end(database: Database, job: Job, written: Mapping[str, str], seconds:
     status = batch.stop or ("failed" if batch.errors else "completed")
     outcome = (status, None, written.get("output"), written.get("error"))
     async with database.transaction(_ENDING_LOCK) as connection:
-        if await connection.fetch(_END, batch.id, job.token, *outcome):
-            for kind, file_id in written.items():
+        if not (ended := await connection.fetchrow(_END, batch.id, job.token, *outcome)):
+            return
+        for kind, file_id in written.items():
+            if ended["is_erased"]:  # While its files were being written.
+                await files.discard(connection, file_id)
+            else:
                 name = f"{batch.id}_{kind}.jsonl"
                 await files.publish(
                     connection, file_id, purpose="batch_output", filename=name, seconds=seconds

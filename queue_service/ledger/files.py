@@ -148,9 +148,9 @@ async def publish(
     return File(*rows[0])
 
 
-async def discard(database: Database, file_id: str, seconds: float = 0) -> None:
+async def discard(through: Fetcher, file_id: str, seconds: float = 0) -> None:
     """Withdraw a draft, for the sweep to take after `seconds`. A listed file stays."""
-    await database.fetch(_WITHDRAW.format(which="purpose IS NULL"), file_id, seconds)
+    await through.fetch(_WITHDRAW.format(which="purpose IS NULL"), file_id, seconds)
 
 
 async def delete(database: Database, tenant: str, file_id: str) -> bool:

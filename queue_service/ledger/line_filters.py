@@ -6,6 +6,7 @@ line that matches a tombstone, which cancels it or turns it away. Filters are wr
 the admission lock, so each line either meets the filter or is in the ledger when the search begins.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
@@ -41,8 +42,7 @@ _ADD = """
 
 _MARK_ERASED = "UPDATE ledger.batches SET is_erased = true WHERE id = ANY ($1)"
 
-# Erasures come first, since they win over cancels.
-_FILTERS = "SELECT * FROM ledger.line_filters WHERE batch_id = ANY ($1) ORDER BY kind DESC"
+_FILTERS = "SELECT batch_id, kind, labels FROM ledger.line_filters WHERE batch_id = ANY ($1)"
 
 # An erased line never ends, so it is counted as failed here.
 _LAY_TOMBSTONES = f"""
@@ -83,7 +83,9 @@ async def reach_batches(
         found = await connection.fetch(_OPEN, tenant, *bounds)
         found = [b for b in found if b["is_running"] or (kind == "erased" and not b["is_erased"])]
         of_model = [b for b in found if selector.model in (None, b["model"])]
-        whole = of_model if not labels and "running" in states else []
+        # A cancel of the batch would take its lines out of the states that an erase looks for.
+        has_all_states = "running" in states if kind == "cancelled" else not selector.status
+        whole = of_model if has_all_states and not labels else []
         stopped = [b["id"] for b in whole if b["is_running"]]
         if not dry_run:
             await batches.cancel_many(connection, tenant, stopped)
@@ -92,7 +94,7 @@ async def reach_batches(
             await _add(connection, mixed, kind, labels | _field_labels(model=selector.model))
             if kind == "erased" or not whole:
                 await _add(connection, of_model, kind, labels)
-            if kind == "erased" and not selector.status:
+            if kind == "erased":
                 await connection.execute(_MARK_ERASED, [b["id"] for b in whole])
     if whole and kind == "cancelled" and not dry_run:
         return Reached(stopped, sum(b["unfinished"] for b in whole))
@@ -105,15 +107,17 @@ async def apply(connection: Any, requests: Sequence[Request], keep_id: float) ->
     if not (lines := [request for request in requests if request.batch_id]):
         return
     rows = await connection.fetch(_FILTERS, list({line.batch_id for line in lines}))
-    filters = [(row["batch_id"], set(row["labels"]), row["kind"]) for row in rows]
+    # By their first label, since a tenant may have cancelled thousands of lines one by one.
+    filters = defaultdict(list)
+    for batch_id, kind, labels in rows:
+        filters[batch_id, labels[0] if labels else None].append((kind, labels))
     matches = []
     for line in lines if filters else ():
         its = _field_labels(model=line.model, custom_id=line.custom_id)
         its.update(labels_of(line.tenant, line.metadata or b"{}"))
-        kinds = (
-            kind for batch, labels, kind in filters if batch == line.batch_id and labels <= its
-        )
-        if kind := next(kinds, None):
+        near = (each for first in (None, *its) for each in filters.get((line.batch_id, first), ()))
+        if kinds := {kind for kind, labels in near if its.issuperset(labels)}:
+            kind = "erased" if "erased" in kinds else "cancelled"
             matches.append((ids.to_hex(line.id), line.tenant, line.batch_id, kind))
     if matches:
         await connection.execute(_LAY_TOMBSTONES, *columns(matches), keep_id)

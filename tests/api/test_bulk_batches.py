@@ -1,10 +1,14 @@
 """Bulk actions on a batch that has most of its lines still in its file."""
 
 import json
+import threading
+from asyncio import to_thread
 
 import pytest
 
 from queue_service import NotFoundError
+from queue_service.api.bulk import Bulk
+from queue_service.ledger import batch_work
 from queue_service.settings import parse_settings
 from tests.api.openai.plain import sdk
 from tests.api.test_bulk import Tenant
@@ -88,11 +92,49 @@ def test_an_erase_of_a_batch_leaves_no_line_and_no_file(tenant):
     assert (tenant.listed(), batch.output_file_id, batch.error_file_id) == ([], None, None)
 
 
+def test_an_erase_of_unfinished_lines_misses_none_however_slow_its_search(tenant, monkeypatch):
+    batch, sweep = half_admitted(tenant), Bulk._sweep
+
+    async def after_the_batch_worker(bulk, *arguments):
+        def has_settled():
+            now = tenant.client.get_batch(batch.id)
+            return now["status"] in ("in_progress", "cancelled")
+
+        await to_thread(eventually, has_settled)
+        return await sweep(bulk, *arguments)
+
+    monkeypatch.setattr(Bulk, "_sweep", after_the_batch_worker)
+    assert tenant.client.erase(batch=batch.id, status=["queued", "running"]).count == 40
+    assert (counts(finish(tenant, batch)), tenant.listed()) == ((40, 0, 40), [])
+
+
+def test_an_erase_while_the_files_are_written_leaves_none(service, tenant, monkeypatch):
+    written, is_erased, end = {}, threading.Event(), batch_work.end
+
+    async def after_the_erase(database, job, files, seconds):
+        written.update(files)
+        await to_thread(is_erased.wait, 30)
+        await end(database, job, files, seconds)
+
+    monkeypatch.setattr(batch_work, "end", after_the_erase)
+    tenant.client.resume(all=True)
+    batch = start(tenant.openai, LINES[:2])
+    eventually(lambda: written)
+    assert tenant.client.erase(batch=batch.id).count == 2
+    is_erased.set()
+    assert ended(tenant.openai, batch).output_file_id is None
+    assert [file.id for file in tenant.openai.files.list()] == [batch.input_file_id]
+    parts = "SELECT FROM ledger.file_parts WHERE file_id = $1"
+    eventually(lambda: not service.sql(parts, written["output"]))
+
+
 def test_a_selector_reaches_just_its_own_lines_among_those_not_admitted(service, tenant):
     lines = [*LINES[:39], line(39, model="other", max_tokens=1)]
     batch = half_admitted(tenant, lines)
     assert tenant.client.erase(metadata={"user": 1}).stopped_batches == []
     tenant.client.cancel(custom_id="30")
+    tenant.client.cancel(custom_id="33")  # It is erased all the same.
+    tenant.client.cancel(custom_id="34", metadata={"user": 0})  # No line has both.
     tenant.client.cancel(model="other")
     tenant.client.cancel(status="running")
     tenant.client.cancel(created_before="2020-01-01T00:00:00Z")
