@@ -151,6 +151,8 @@ class Following:
             changed = feed.changed
             for event in follower.catch_up():
                 while copies_answer and feed.has_ended and not await _reserve(feed.answer_bytes):
+                    if self._watchers.dismissed or time.monotonic() >= until:
+                        return
                     yield Quiet()
                 yield event
                 if isinstance(event, Done) or self._watchers.dismissed:

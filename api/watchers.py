@@ -37,7 +37,7 @@ class _Round:
     feeds: set[Feed] = field(default_factory=set)
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
-    outage: str | None = None
+    outage: LedgerUnavailableError | None = None
     left_out: set[Feed] = field(default_factory=set)
     """Those that had more text than one round takes."""
 
@@ -63,8 +63,7 @@ class Watchers:
         """The feed may lag behind what another process has told a client, until `refresh`."""
         by_tenant = self._feeds.setdefault(request_id, {})
         if (feed := by_tenant.get(tenant)) is None:
-            # A share of its own, since a follower may reserve more while its feed holds this.
-            reservations = Reservations(self._budgets, f"{tenant} (streams)")
+            reservations = Reservations(self._budgets, tenant, is_for_feed=True)
             feed = by_tenant[tenant] = Feed(tenant, request_id, reservations)
         feed.followers += 1
         self.count += 1
@@ -93,7 +92,7 @@ class Watchers:
             round_ = self._want(waiting)
             await round_.over.wait()
             if round_.outage:
-                raise LedgerUnavailableError(round_.outage)
+                raise round_.outage.with_traceback(None)
             waiting &= round_.left_out
 
     async def catch_up(self, feed: Feed) -> None:
@@ -155,7 +154,7 @@ class Watchers:
             try:
                 round_.left_out = await self._read(feeds)
             except LedgerUnavailableError as error:
-                round_.outage = str(error)
+                round_.outage = error
             round_.over.set()
             self._want(round_.left_out)
             await asyncio.sleep(_OUTAGE_SECONDS if round_.outage else _REST_SECONDS)

@@ -10,6 +10,8 @@ them until its reply is sent. If there is no room it waits, which holds its clie
 - A tenant's first reservation may have any size, so nothing is too large to be served.
 - A call may reserve again while it holds some. To rule out a deadlock, the tenant's oldest holder
   counts as its first, and a call that holds some of the large budget asks only of that one.
+- The answers that a tenant's event streams have in common get a second share. A stream may need its
+  own copy too, so the oldest holders of a tenant's two shares never wait for each other.
 """
 
 import asyncio
@@ -40,6 +42,11 @@ class OutOfRoomError(Exception):
         )
 
 
+class _Share(NamedTuple):
+    tenant: str
+    is_for_feeds: bool
+
+
 class _Waiter(NamedTuple):
     holder: "Reservations"
     size: int
@@ -52,12 +59,12 @@ class Budget:
     def __init__(self, limit: int) -> None:
         self.used = 0
         self._limit = limit
-        self._held: dict[str, Counter[Reservations]] = {}
-        self._waiting: dict[str, list[_Waiter]] = {}
+        self._held: dict[_Share, Counter[Reservations]] = {}
+        self._waiting: dict[_Share, list[_Waiter]] = {}
 
     def take_now(self, holder: "Reservations", size: int) -> bool:
         """Take the bytes if that needs no wait, and return whether it did."""
-        is_next = holder.tenant not in self._waiting or holder is self._oldest(holder.tenant)
+        is_next = holder.share not in self._waiting or holder is self._oldest(holder.share)
         if has_room := is_next and self._fits(holder, size):
             self._add(holder, size)
         return has_room
@@ -65,7 +72,7 @@ class Budget:
     async def take(self, holder: "Reservations", size: int) -> None:
         if self.take_now(holder, size):
             return
-        queue = self._waiting.setdefault(holder.tenant, [])
+        queue = self._waiting.setdefault(holder.share, [])
         if len(queue) >= MAX_WAITING:
             raise OutOfRoomError
         queue.append(waiter := _Waiter(holder, size, asyncio.get_running_loop().create_future()))
@@ -87,27 +94,29 @@ class Budget:
 
     def _add(self, holder: "Reservations", size: int) -> None:
         self.used += size
-        held = self._held.setdefault(holder.tenant, Counter())
+        held = self._held.setdefault(holder.share, Counter())
         held[holder] += size
         if not held[holder]:
             del held[holder]
         if not held:
-            del self._held[holder.tenant]
+            del self._held[holder.share]
 
-    def _oldest(self, tenant: str) -> "Reservations | None":
-        return next(iter(self._held.get(tenant, ())), None)
+    def _oldest(self, share: _Share) -> "Reservations | None":
+        return next(iter(self._held.get(share, ())), None)
 
     def _fits(self, holder: "Reservations", size: int) -> bool:
-        held = self._held.get(holder.tenant, Counter())
-        if self._oldest(holder.tenant) in (None, holder):
-            return self.used - held[holder] < self._limit
+        held = self._held.get(holder.share, Counter())
+        if self._oldest(holder.share) in (None, holder):
+            other = self._held.get(_Share(holder.share.tenant, not holder.share.is_for_feeds))
+            its_oldest_bytes = next(iter(other.values())) if other else 0
+            return self.used - held[holder] - its_oldest_bytes < self._limit
         is_within_share = held.total() + size <= self._limit // _SHARES
         return is_within_share and self.used + size <= self._limit // 2
 
     def _grant(self) -> None:
-        for tenant, queue in list(self._waiting.items()):
+        for share, queue in list(self._waiting.items()):
             while queue:
-                oldest = self._oldest(tenant)
+                oldest = self._oldest(share)
                 waiter = next((w for w in queue if w.holder is oldest), queue[0])
                 if not self._fits(waiter.holder, waiter.size):
                     break
@@ -115,9 +124,9 @@ class Budget:
                 self._add(waiter.holder, waiter.size)
                 waiter.granted.set_result(None)
                 # To the back, so that tenants take turns.
-                self._waiting[tenant] = self._waiting.pop(tenant)
+                self._waiting[share] = self._waiting.pop(share)
             if not queue:
-                del self._waiting[tenant]
+                del self._waiting[share]
 
 
 class Memory:
@@ -131,8 +140,8 @@ class Memory:
 class Reservations:
     """What one call holds. It has at most one reservation for each purpose."""
 
-    def __init__(self, memory: Memory, tenant: str) -> None:
-        self.tenant = tenant
+    def __init__(self, memory: Memory, tenant: str, *, is_for_feed: bool = False) -> None:
+        self.share = _Share(tenant, is_for_feed)
         self._memory = memory
         self._held: dict[Purpose, tuple[Budget, int]] = {}
 

@@ -45,6 +45,21 @@ async def test_four_tenants_that_take_all_they_can_leave_room_for_a_fifth():
         task.cancel()
 
 
+async def test_streams_get_their_copies_though_their_feeds_fill_the_budget():
+    budgets = Memory()
+    feeds = [Reservations(budgets, tenant, is_for_feed=True) for tenant in "ab"]
+    for feed in feeds:
+        await feed.reserve("answer", 70 * MIB)
+    copies = [await ask(budgets, tenant, 70 * MIB) for tenant in "aba"]
+    assert [task.done() for _, task in copies] == [True, False, False]
+
+    copies.pop()[1].cancel()
+    for holder in (copies[0][0], feeds[0]):
+        holder.release_all()
+    await settle()
+    assert copies[1][1].done()
+
+
 async def test_a_wait_ends_in_a_refusal_and_leaves_nothing(monkeypatch):
     monkeypatch.setattr(memory, "WAIT_SECONDS", 0.01)
     monkeypatch.setattr(memory, "MAX_WAITING", 1)

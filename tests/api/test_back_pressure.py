@@ -1,6 +1,7 @@
 """Large transfers wait for memory, on every route, while small ones and other tenants go on."""
 
 import contextlib
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,6 +134,20 @@ def test_a_plain_call_holds_nothing_while_it_waits_and_outwaits_a_full_budget(
             with pytest.raises(TimeoutError):
                 call.result(0.2)
         assert LARGE in call.result(30).text
+
+
+def test_an_answer_that_is_larger_than_the_budget_can_be_streamed(service, budgets, monkeypatch):
+    monkeypatch.setattr(budgets, "large", memory.Budget(MIB))
+    padded = {"content": "yes", "refusal": LARGE}
+    body = {"input": "above", "stream": True, "background": True}
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(service.http.post, "/v1/responses", json=body, timeout=10)
+        service.engine.end("above", {"choices": [{"message": padded, "finish_reason": "stop"}]})
+        first = call.result().text
+    again = f"/v1/responses/{re.search(r'resp_[0-9a-f]+', first)[0]}?stream=true"
+    for text in (first, service.http.get(again, timeout=10).text):
+        assert "response.completed" in text
+        assert LARGE in text
 
 
 def test_a_large_line_of_a_batchs_results_waits_too(service, budgets, monkeypatch):

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from queue_service import ids
 from queue_service.ledger.database import LedgerRefusedError
 from queue_service.settings import parse_settings
 from tests.fixtures import execute, run
@@ -61,7 +62,7 @@ def test_a_caller_hears_the_cause_without_the_role_and_submits_go_on(
     spoilt, statement, changes, said
 ):
     service = spoilt(statement, **changes)
-    for path in ("/v1/requests", "/readyz", "/v1/fleet"):
+    for path in ("/v1/requests", f"/v1/requests/{ids.fresh()}/events", "/readyz", "/v1/fleet"):
         reply = service.http.get(path)
         assert reply.status_code == 503
         assert said in reply.text
