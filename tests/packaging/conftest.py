@@ -6,9 +6,18 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def pins():
+    """Each package's version in constraints.txt."""
+    text = (ROOT / "constraints.txt").read_text()
+    lines = [Requirement(line) for line in text.splitlines() if not line.startswith("#")]
+    return {pin.name: next(iter(pin.specifier)).version for pin in lines}
 
 
 @pytest.fixture(scope="session")

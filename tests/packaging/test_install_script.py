@@ -1,16 +1,14 @@
 """`scripts/install` on a machine that can't reach torch's CPU index."""
 
 import os
-import re
 import shutil
-import socket
 import subprocess
 import venv
-from pathlib import Path
 
 from uv import find_uv_bin
 
-ROOT = Path(__file__).parents[2]
+from tests.packaging.conftest import ROOT
+from tests.service import closed_port
 
 # The real uv answers the probe. The install itself is only recorded.
 UV = """#!/bin/sh
@@ -19,32 +17,25 @@ echo "$@" >{record}
 """
 
 
-def pinned(name):
-    return re.search(rf"^{name}==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
-
-
-def test_a_second_install_does_not_ask_an_index_that_is_out_of_reach(tmp_path):
+def test_a_second_install_does_not_ask_an_index_that_is_out_of_reach(tmp_path, pins):
     (tmp_path / "scripts").mkdir()
     for name in ("scripts/install", "constraints.txt", "pyproject.toml"):
         shutil.copy(ROOT / name, tmp_path / name)
     venv.create(tmp_path / ".venv", symlinks=True)
     [packages] = tmp_path.glob(".venv/lib/*/site-packages")
-    torch = packages / f"torch-{pinned('torch')}.dist-info"
+    torch = packages / f"torch-{pins['torch']}.dist-info"
     torch.mkdir()
-    (torch / "METADATA").write_text(
-        f"Metadata-Version: 2.1\nName: torch\nVersion: {pinned('torch')}"
-    )
-    uv = tmp_path / f"queue-service/uv-{pinned('uv')}/bin/uv"
+    (torch / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {pins['torch']}")
+    uv = tmp_path / f"queue-service/uv-{pins['uv']}/bin/uv"
     uv.parent.mkdir(parents=True)
     uv.write_text(UV.format(real=find_uv_bin(), record=tmp_path / "record"))
     uv.chmod(0o755)
 
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
+    with closed_port() as port:
         environment = {
             "PATH": os.environ["PATH"],
             "XDG_CACHE_HOME": str(tmp_path),
-            "HTTPS_PROXY": f"http://127.0.0.1:{refusing.getsockname()[1]}",
+            "HTTPS_PROXY": f"http://127.0.0.1:{port}",
         }
         subprocess.run([tmp_path / "scripts/install", "test"], env=environment, check=True)
 
