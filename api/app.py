@@ -12,30 +12,22 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from queue_service import garbage
-from queue_service.api import (
-    envelope_routes,
-    pause_routes,
-    request_routes,
-    schemas,
-    secret_routes,
-    service_routes,
-    stream_routes,
-    usage_routes,
-)
-from queue_service.api.auth import OPEN_PATHS, Gate
-from queue_service.api.back_pressure import BackPressure
-from queue_service.api.connections import Connection
+from queue_service.api.auth.callers import OPEN_PATHS, Gate
+from queue_service.api.auth.keyring import open_keyring
 from queue_service.api.dashboard import routes as dashboard_routes
-from queue_service.api.following import MAX_STREAMS
-from queue_service.api.keyring import open_keyring
+from queue_service.api.http import schemas
+from queue_service.api.http.back_pressure import BackPressure
+from queue_service.api.http.connections import Connection
+from queue_service.api.http.replies import handle_errors
 from queue_service.api.monitoring import routes as monitoring_routes
 from queue_service.api.monitoring.traffic import Traffic
-from queue_service.api.openai import batch_routes, file_routes, plain_routes, response_routes
-from queue_service.api.replies import handle_errors
+from queue_service.api.openai import batch_routes, file_routes, response_routes, sync_routes
+from queue_service.api.routes import pauses, requests, service, streams, usage, webhook_secrets
 from queue_service.api.services import open_services
-from queue_service.memory import Memory
-from queue_service.open_files import allow_open_files
+from queue_service.api.streaming.following import MAX_STREAMS
+from queue_service.base import process
+from queue_service.base.memory import Memory
+from queue_service.base.process import allow_open_files
 from queue_service.settings import Settings
 
 _OPEN_FILES = 65_536
@@ -70,7 +62,7 @@ class _App(FastAPI):
             document["components"]["schemas"] |= schema.pop("$defs")
             content = {"schema": schema, "example": {"prompt": "Why is the sky blue?"}}
             body = {"required": True, "content": {"application/json": content}}
-            document["paths"][request_routes.router.prefix]["post"]["requestBody"] = body
+            document["paths"][requests.router.prefix]["post"]["requestBody"] = body
             _describe_keys(document)
         return document
 
@@ -105,16 +97,15 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.allow_origins = settings.cors.allow_origins
     app.state.traffic = Traffic()
-    app.include_router(request_routes.router)
-    app.include_router(envelope_routes.router)
-    app.include_router(stream_routes.router)
-    app.include_router(pause_routes.router)
-    app.include_router(secret_routes.router)
-    app.include_router(service_routes.router)
+    app.include_router(requests.router)
+    app.include_router(streams.router)
+    app.include_router(pauses.router)
+    app.include_router(webhook_secrets.router)
+    app.include_router(service.router)
     app.include_router(monitoring_routes.router)
-    app.include_router(usage_routes.router)
+    app.include_router(usage.router)
     app.include_router(dashboard_routes.router)
-    for routes in (file_routes, batch_routes, response_routes, plain_routes):
+    for routes in (file_routes, batch_routes, response_routes, sync_routes):
         app.include_router(routes.router)
     app.add_middleware(BackPressure, budgets)
     app.add_middleware(Gate)
@@ -143,7 +134,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=10,
         )
         super().__init__(config)
-        garbage.calm()
+        process.calm()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("the API is stopping")

@@ -11,14 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from queue_service.api.barrier import Barrier
-from queue_service.envelope import RefusedError
-from queue_service.failures import QUEUE_FULL
+from queue_service.api.reads.barrier import Barrier
+from queue_service.base.event_loop import wait_for
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger import counters
-from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.ledger.queue import counters
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.settings import Settings
-from queue_service.waiting import wait_for
 
 _READ_SECONDS, _LONGEST_READ_SECONDS = 0.25, 2
 _HURRIED_READ_SECONDS = 0.05

@@ -9,21 +9,21 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from queue_service.api.actions import Actions
+from queue_service.api.auth.tokens import Tokens
 from queue_service.api.backlog import Backlog
-from queue_service.api.barrier import Barrier
-from queue_service.api.following import Following
-from queue_service.api.lookup import Lookup
+from queue_service.api.key_reservations import ReservationSweeper
 from queue_service.api.monitoring.monitor import Monitor
 from queue_service.api.openai.orphans import Orphans
-from queue_service.api.reservation_sweeper import ReservationSweeper
-from queue_service.api.submission import Submission
-from queue_service.api.tokens import Tokens
-from queue_service.api.waiters import Waiters
-from queue_service.api.watchers import Watchers
+from queue_service.api.reads.barrier import Barrier
+from queue_service.api.reads.lookup import Lookup
+from queue_service.api.reads.waiters import Waiters
+from queue_service.api.streaming.following import Following
+from queue_service.api.streaming.watchers import Watchers
+from queue_service.api.submit import Submission
+from queue_service.base.memory import Memory
 from queue_service.kafka.topics import Surveyor
 from queue_service.kafka.writer import Writer
-from queue_service.ledger.database import Database, open_database
-from queue_service.memory import Memory
+from queue_service.ledger.db.database import Database, open_database
 from queue_service.settings import Settings
 from queue_service.storage.store import Store
 

@@ -21,7 +21,7 @@ import yaml
 from benchmarks.level import simulated_server
 from benchmarks.report import machine, spread
 from queue_service import Client
-from queue_service.local.stack import running_stack
+from queue_service.tools.local.stack import running_stack
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ from uuid import uuid4
 
 from benchmarks.ledger_load import fill, new_ledger, running_postgres, vacuum_held_back
 from benchmarks.report import machine
-from queue_service.consumers.claimant import Claimant
-from queue_service.ledger import claims, endings, flows
-from queue_service.ledger.database import Database
-from queue_service.ledger.endings import Ending
+from queue_service.consumers.replica.claiming import Claimant
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.queue import claims, completion, flows
+from queue_service.ledger.queue.completion import Ending
 
 GROUP = 16
 SMALL = 10_000
@@ -36,7 +36,7 @@ class Case:
         started = time.perf_counter()
         taken = await self.claimant.claim(GROUP)
         claimed = time.perf_counter()
-        ended = await endings.finish(self.database, [Ending(c, None, b"{}") for c in taken])
+        ended = await completion.finish(self.database, [Ending(c, None, b"{}") for c in taken])
         if ended != GROUP:
             raise SystemExit(f"{self.name}: {ended} requests ended, and not {GROUP}.")
         self.claim_ms.append(1000 * (claimed - started))

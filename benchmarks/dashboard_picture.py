@@ -13,7 +13,7 @@ import httpx
 
 from benchmarks.chromium import chromium
 from benchmarks.dev_stack import dev_with
-from queue_service.local.ports import free_port
+from queue_service.tools.local.ports import free_port
 
 _START_SECONDS = 120
 

@@ -17,10 +17,10 @@ import yaml
 
 from benchmarks.day_load import DAY, DEADLINES, HOUR, RATE, RUN_SECONDS, Load, Queue, day_of_load
 from benchmarks.report import spread
-from queue_service.consumers.census import Gauge
-from queue_service.consumers.scaling.scaler import Scaler, Standing
-from queue_service.ledger.demand import weigh
-from queue_service.ledger.outlooks import Outlook
+from queue_service.consumers.fleet.scaling.scaler import Scaler, Standing
+from queue_service.consumers.maintenance.estimator import Gauge
+from queue_service.ledger.stats.demand import weigh
+from queue_service.ledger.stats.queue_stats import Outlook
 from queue_service.settings import ModelSettings
 
 START_SECONDS = (180, 420)

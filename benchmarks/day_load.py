@@ -5,8 +5,8 @@ import random
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from queue_service.ledger.deadlines import PROBES, Expiry, OpenBatch
-from queue_service.ledger.outlooks import Tally
+from queue_service.ledger.stats.deadlines import PROBES, Expiry, OpenBatch
+from queue_service.ledger.stats.queue_stats import Tally
 
 HOUR, DAY = 3600, 86_400
 RATE = 20

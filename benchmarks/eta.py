@@ -19,9 +19,10 @@ import httpx
 
 from benchmarks.dev_stack import dev_with
 from benchmarks.report import machine
-from queue_service import ids
-from queue_service.ledger import counters, keys
-from queue_service.ledger.database import Database, open_database
+from queue_service.ledger.auth import keys
+from queue_service.ledger.db.database import Database, open_database
+from queue_service.ledger.queue import counters
+from queue_service.protocol import ids
 from queue_service.settings import PostgresSettings
 
 MODEL = {"name": "chat", "engine": {"type": "simulated", "args": {"slots": 32}}, "replicas": 2}

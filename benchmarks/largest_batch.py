@@ -21,7 +21,7 @@ from benchmarks.files import upload
 from benchmarks.peaks import Peaks
 from benchmarks.report import machine
 from queue_service.engines.simulated.model import expected_text
-from queue_service.limits import MAX_BATCH_LINES, MAX_FILE_BYTES
+from queue_service.protocol.limits import MAX_BATCH_LINES, MAX_FILE_BYTES
 from queue_service.settings.engines import SimulatedArgs
 
 LINE_BYTES = MAX_FILE_BYTES // MAX_BATCH_LINES

@@ -13,15 +13,16 @@ from uuid import uuid4
 
 import asyncpg
 
-from queue_service import ids
-from queue_service.acceptance import Arrival, accept
-from queue_service.ledger import admission, schema
-from queue_service.ledger.database import Database, open_database
-from queue_service.local import supervisor
-from queue_service.local.children import children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.postgres import Postgres
+from queue_service.acceptance.rules import Arrival, accept
+from queue_service.ledger.db import schema
+from queue_service.ledger.db.database import Database, open_database
+from queue_service.ledger.queue import admission
+from queue_service.protocol import ids
 from queue_service.settings import PostgresSettings, parse_settings
+from queue_service.tools.local import supervisor
+from queue_service.tools.local.children import children_of
+from queue_service.tools.local.folder import DataFolder
+from queue_service.tools.local.postgres import Postgres
 
 _GROUP = 2000
 

@@ -25,17 +25,17 @@ import structlog
 
 from benchmarks.ledger_load import running_postgres
 from benchmarks.report import machine
-from queue_service import ids
-from queue_service.acceptance import Arrival, accept
-from queue_service.consumers import feeder
-from queue_service.consumers.level import Level
-from queue_service.consumers.replica import Replica
+from queue_service.acceptance.rules import Arrival, accept
+from queue_service.consumers.replica import replica as feeder
+from queue_service.consumers.replica.concurrency import Level
+from queue_service.consumers.replica.replica import Replica
 from queue_service.engines.openai import OpenAIEngine
 from queue_service.engines.protocol import Attempt, BusyError, Delta
 from queue_service.engines.simulated.vocabulary import WORD_LENGTH
-from queue_service.ledger import admission
-from queue_service.ledger.database import Database, open_database
-from queue_service.ledger.schema import migrate
+from queue_service.ledger.db.database import Database, open_database
+from queue_service.ledger.db.schema import migrate
+from queue_service.ledger.queue import admission
+from queue_service.protocol import ids
 from queue_service.settings import parse_settings
 
 TIMING = {

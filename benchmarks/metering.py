@@ -13,10 +13,10 @@ from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 from benchmarks.ledger_load import fill, new_ledger, running_postgres
-from queue_service.consumers.claimant import Claimant
-from queue_service.ledger import claims, endings, usage
-from queue_service.ledger.database import Database, columns
-from queue_service.usage import Usage
+from queue_service.consumers.replica.claiming import Claimant
+from queue_service.ledger.db.database import Database, columns
+from queue_service.ledger.queue import claims, completion, usage
+from queue_service.protocol.usage import Usage
 
 GROUPS = (1, 8, 64)
 TENANTS, MODELS = 50, 2
@@ -32,7 +32,7 @@ _HISTORY = f"""
 
 async def compare_endings(database: Database, size: int, samples: int) -> tuple[float, float]:
     """Median milliseconds without and with the meter. The two take turns, so noise hits both."""
-    metered = endings._FINISH
+    metered = completion._FINISH
     bare, cuts = re.subn(r",\s+metered AS \(.*?_tokens\s+\)\n", "\n", metered, flags=re.DOTALL)
     if cuts != 1:
         raise SystemExit("The meter can't be found in the statement.")
@@ -44,8 +44,8 @@ async def compare_endings(database: Database, size: int, samples: int) -> tuple[
     for _ in range(samples):
         for statement, taken in dice.sample(list(times.items()), 2):
             group = await claimant.claim(size)
-            ended = (endings.Ending(c, None, b"{}", usage=Usage(500, 10, 90)) for c in group)
-            arguments = columns(map(endings._row, ended))
+            ended = (completion.Ending(c, None, b"{}", usage=Usage(500, 10, 90)) for c in group)
+            arguments = columns(map(completion._row, ended))
             started = time.perf_counter()
             await database.fetch(statement, *arguments, keep_plan=True)
             taken.append(1000 * (time.perf_counter() - started))

@@ -19,9 +19,10 @@ from benchmarks.ledger_load import vacuum_held_back
 from benchmarks.report import machine, spread
 from queue_service import AsyncClient, Status
 from queue_service.kafka.writer import Record, Writer
-from queue_service.ledger import counters, keys
-from queue_service.ledger.database import Database, open_database
-from queue_service.limits import MAX_ARRAY_ITEMS
+from queue_service.ledger.auth import keys
+from queue_service.ledger.db.database import Database, open_database
+from queue_service.ledger.queue import counters
+from queue_service.protocol.limits import MAX_ARRAY_ITEMS
 from queue_service.settings import KafkaSettings, PostgresSettings
 
 MODEL = {"name": "chat", "engine": {"type": "simulated", "args": {"slots": 64}}}

@@ -12,12 +12,12 @@ from uuid import uuid4
 
 from benchmarks.claiming import GROUP, Case, new_case
 from benchmarks.ledger_load import running_postgres
+from benchmarks.pgbouncer import Pooler
 from benchmarks.report import machine
-from queue_service.consumers.claimant import Claimant
-from queue_service.ledger import claims
-from queue_service.ledger.database import open_database
+from queue_service.consumers.replica.claiming import Claimant
+from queue_service.ledger.db.database import open_database
+from queue_service.ledger.queue import claims
 from queue_service.settings import PostgresSettings
-from tests.pooler import Pooler
 
 
 async def through(pooler: Pooler, stack: AsyncExitStack, server: str, case: Case) -> Case:

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 
 from benchmarks.ledger_load import fill, new_ledger, running_postgres
 from benchmarks.report import machine
-from queue_service import ids
-from queue_service.api.places import Places
-from queue_service.ledger import endings, statuses
-from queue_service.ledger.database import Database
+from queue_service.api.reads.positions import Places
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.queue import completion
+from queue_service.ledger.requests import statuses
+from queue_service.protocol import ids
 
 SMALL = 10_000
 TENANTS = 1000
@@ -58,7 +59,7 @@ async def compare(server: str, backlog: int, samples: int) -> list[Case]:
         await fill(small, "bulk", SMALL)
         await fill(large, "bulk", backlog)
         await fill(gapped, "bulk", 3 * SMALL)
-        await endings.cancel(gapped, range(SMALL // 2, 5 * SMALL // 2))
+        await completion.cancel(gapped, range(SMALL // 2, 5 * SMALL // 2))
         for tenant in range(TENANTS - 1):
             await fill(crowded, f"tenant-{tenant}", SMALL // TENANTS)
         await fill(crowded, "bulk", SMALL // TENANTS)

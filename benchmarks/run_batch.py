@@ -18,11 +18,11 @@ import yaml
 from benchmarks.dev_stack import dev_with
 from benchmarks.report import machine, spread
 from queue_service import Client
-from queue_service.bodies import CHAT
 from queue_service.engines.vllm import command, loading
-from queue_service.local.configuration import DEFAULT_MODEL
+from queue_service.protocol.bodies import CHAT
 from queue_service.settings import ModelSettings
 from queue_service.settings.engines import VllmSettings
+from queue_service.tools.local.configuration import DEFAULT_MODEL
 
 _WORDS = "river bread chess bee train glass comet map violin desert clock ship"
 _PROMPT_WORDS = 100

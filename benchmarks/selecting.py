@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 from benchmarks.ledger_load import fill, new_ledger, running_postgres
-from queue_service.api.bulk import GROUP
-from queue_service.ledger import cancelling, forgetting, selection, statuses
-from queue_service.ledger.database import Database
-from queue_service.selector import Selector
+from queue_service.api.bulk.actions import GROUP
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.requests import cancellation, retention, selection, statuses
+from queue_service.protocol.selector import Selector
 
 _TURN = 1000
 _PAGES: list[tuple[str, dict[str, Any]]] = [
@@ -77,10 +77,10 @@ async def _measure(server: str, rows: int) -> None:
         await _load(database, rows)
         queued = Selector(status=["queued", "running"], model="chat")
         await _time_action(
-            database, "cancel", "old", queued, partial(cancelling.cancel_group, database)
+            database, "cancel", "old", queued, partial(cancellation.cancel_group, database)
         )
         await _time_pages(database)
-        erase = partial(forgetting.erase_group, database, keep_id=60)
+        erase = partial(retention.erase_group, database, keep_id=60)
         await _time_action(database, "erase of ended requests", "old", Selector(), erase)
         await _time_action(database, "erase of queued requests", "huge", Selector(), erase)
 

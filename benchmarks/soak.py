@@ -20,7 +20,7 @@ from benchmarks.chaos.history import History
 from benchmarks.chaos.stack import Shape
 from benchmarks.chaos.trial import Trial, add_options, at_least, conduct
 from benchmarks.chaos.workload import Workload
-from queue_service.local import say
+from queue_service.tools.local import say
 
 EARLY, LATE = (0.3, 0.55), (0.75, 1.0)
 """The windows, as shares of the run. What comes before the first is warm-up."""

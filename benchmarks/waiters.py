@@ -26,7 +26,7 @@ import psutil
 import yaml
 
 from benchmarks.report import machine
-from queue_service.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
+from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.settings import PostgresSettings
 
 ENGINE = {"slots": 512, "token_seconds": 0.02, "min_output_tokens": 16, "max_output_tokens": 32}

@@ -15,7 +15,7 @@ import orjson
 from benchmarks.dev_stack import dev_with
 from benchmarks.ledger_load import fill
 from benchmarks.report import machine
-from queue_service.ledger.database import open_database
+from queue_service.ledger.db.database import open_database
 from queue_service.settings import PostgresSettings
 
 WEIGHTS = {"one": 1, "two": 2, "four": 4}

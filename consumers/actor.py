@@ -11,15 +11,16 @@ import ray
 import structlog
 import uvloop
 
-from queue_service import garbage, telemetry
+from queue_service.base import process
 from queue_service.consumers.batches.worker import Batches
-from queue_service.consumers.delivery import Delivery
-from queue_service.consumers.fleet.posts import Pool, Post
-from queue_service.consumers.intake import Intake
-from queue_service.consumers.replica import Replica
-from queue_service.consumers.upkeep import Upkeep
-from queue_service.ledger.database import Database, open_database
+from queue_service.consumers.delivery.webhooks import Delivery
+from queue_service.consumers.fleet.specs import Pool, Post
+from queue_service.consumers.intake.consumer import Intake
+from queue_service.consumers.maintenance.maintenance import Upkeep
+from queue_service.consumers.replica.replica import Replica
+from queue_service.ledger.db.database import Database, open_database
 from queue_service.settings import Settings
+from queue_service.telemetry import startup
 
 _Consumer = Intake | Replica | Delivery | Upkeep | Batches
 
@@ -32,8 +33,8 @@ class Actor:
     """Work starts in the constructor, because that is all that Ray runs again after a death."""
 
     def __init__(self, settings: Settings, post: Post) -> None:
-        telemetry.start(settings, post.role, post.name)
-        garbage.calm()
+        startup.start(settings, post.role, post.name)
+        process.calm()
         self._settings = settings
         self._post = post
         self._wake = asyncio.Event()
@@ -63,7 +64,7 @@ class Actor:
         if self._thread.is_alive():
             self._running.result()[0].call_soon_threadsafe(self._wake.set)
             self._thread.join()
-        telemetry.stop()
+        startup.stop()
 
     def _on_sigterm(self, *_: object) -> None:
         """Ray's own handler would exit at once. It starts the actor again, unless the node ends."""

@@ -14,12 +14,13 @@ import ray
 import structlog
 from ray.exceptions import RayError
 
-from queue_service.consumers.fleet.rounds import Fleet
-from queue_service.consumers.pacing import keep_trying
-from queue_service.daemons import start_daemon
-from queue_service.ledger import demand, plans
-from queue_service.ledger.database import Database, LedgerUnavailableError, open_database
-from queue_service.ledger.fleet import leadership
+from queue_service.base.threads import start_daemon
+from queue_service.consumers.fleet.reconciler import Fleet
+from queue_service.consumers.periodic import keep_trying
+from queue_service.ledger.db.database import Database, LedgerUnavailableError, open_database
+from queue_service.ledger.fleet import plans
+from queue_service.ledger.fleet.fleet import leadership
+from queue_service.ledger.stats import demand
 from queue_service.settings import Settings
 
 T = TypeVar("T")

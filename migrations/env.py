@@ -1,8 +1,8 @@
-"""Alembic's entry point. It runs on the connection that `ledger.schema` hands it."""
+"""Alembic's entry point. It runs on the connection that `ledger.db.schema` hands it."""
 
 from alembic import context
 
-from queue_service.ledger.tables import SCHEMA, metadata
+from queue_service.ledger.db.tables import SCHEMA, metadata
 
 context.configure(
     connection=context.config.attributes["connection"],

@@ -1,6 +1,8 @@
 """A queue for LLM inference: `submit(prompt)` now, and collect the answer when it is ready."""
 
-from queue_service.pausing import Pause, Resumption
+from queue_service.protocol.pauses import Pause, Resumption
+from queue_service.protocol.selector import BulkResult, Skipped
+from queue_service.protocol.status import Failure, Status
 from queue_service.sdk.async_client import AsyncClient
 from queue_service.sdk.client import Client, submit
 from queue_service.sdk.errors import (
@@ -21,8 +23,6 @@ from queue_service.sdk.errors import (
 from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.streaming import Event
 from queue_service.sdk.webhooks import verify_webhook
-from queue_service.selector import BulkResult, Skipped
-from queue_service.status import Failure, Status
 
 __all__ = [
     "APIError",

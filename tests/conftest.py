@@ -13,13 +13,13 @@ from pathlib import Path
 import docker
 import pytest
 
-from queue_service import garbage
-from queue_service.local import conda, supervisor
-from queue_service.local.children import children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.kafka import BROKER_SETTINGS, Kafka
-from queue_service.local.postgres import SERVER_SETTINGS, Postgres
-from queue_service.local.ray_head import LOOPBACK_ENV
+from queue_service.base import process
+from queue_service.tools.local import conda, supervisor
+from queue_service.tools.local.children import children_of
+from queue_service.tools.local.folder import DataFolder
+from queue_service.tools.local.kafka import BROKER_SETTINGS, Kafka
+from queue_service.tools.local.postgres import SERVER_SETTINGS, Postgres
+from queue_service.tools.local.ray_head import LOOPBACK_ENV
 
 # Before any test imports Ray, which reads these once.
 os.environ.update(LOOPBACK_ENV)
@@ -33,7 +33,7 @@ collect_ignore = ["real_vllm"]
 # each other on two cores.
 STACKS = (
     *("tests/chaos/test_runs.py", "tests/consumers/fleet", "tests/consumers/test_workers.py"),
-    *("tests/local", "tests/packaging"),
+    *("tests/tools/local", "tests/packaging"),
 )
 
 
@@ -43,7 +43,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "stacks" if item.nodeid.startswith(STACKS) else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
-    garbage.calm()
+    process.calm()
 
 
 def pytest_sessionfinish():

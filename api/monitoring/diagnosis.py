@@ -4,10 +4,10 @@ import shlex
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from queue_service import wording
-from queue_service.api.monitoring.pace import Pace
+from queue_service.api.monitoring.rates import Pace
 from queue_service.api.monitoring.schemas import Condition, FleetPool, FleetReplica
-from queue_service.pausing import Pause
+from queue_service.base import wording
+from queue_service.protocol.pauses import Pause
 
 STALL_SECONDS = 30
 _RETRY_SECONDS = 5

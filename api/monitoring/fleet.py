@@ -2,22 +2,15 @@
 
 from collections.abc import Iterator
 
-from queue_service import wording
 from queue_service.api.monitoring.intake import IntakeWatch, Log
 from queue_service.api.monitoring.models import Facts, describe_models, rounded
-from queue_service.api.monitoring.pace import GROWTH_SECONDS, PACE_SECONDS
+from queue_service.api.monitoring.rates import GROWTH_SECONDS, PACE_SECONDS
 from queue_service.api.monitoring.schemas import Deliveries, Fleet
-from queue_service.ledger import (
-    deadlines,
-    fleet,
-    history,
-    inspection,
-    outlooks,
-    pauses,
-    plans,
-    vitals,
-)
-from queue_service.ledger.database import Database
+from queue_service.base import wording
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.fleet import fleet, plans
+from queue_service.ledger.queue import pauses
+from queue_service.ledger.stats import deadlines, health, history, inspection, queue_stats
 from queue_service.settings import Settings
 
 _LATE_SECONDS = 300
@@ -29,11 +22,11 @@ _LATE = {
 
 async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch, log: Log) -> Fleet:
     """`log` is read before the ledger is, so that no lag is overstated."""
-    signs, planned = await vitals.read(database), await plans.read(database)
-    flows = await outlooks.tallies(database)
+    signs, planned = await health.read(database), await plans.read(database)
+    flows = await queue_stats.tallies(database)
     facts = Facts(
         flows=flows,
-        outlooks=await outlooks.read_many(database, {flow.model for flow in flows}),
+        outlooks=await queue_stats.read_many(database, {flow.model for flow in flows}),
         batches=await deadlines.open_batches(database),
         last_minutes=await history.read(database, GROWTH_SECONDS),
         backlogs=await fleet.backlog_by_tenant(database),
@@ -57,11 +50,11 @@ async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch,
         intake=intake,
         deliveries=[
             Deliveries(kind=debt.kind, owed=debt.owed, oldest_seconds=rounded(debt.oldest_seconds))
-            for debt in await vitals.debts(database)
+            for debt in await health.debts(database)
         ],
         open_batches=signs.open_batches,
         dead_letters=letters[0] if letters else None,
-        oldest_transaction_seconds=round((await vitals.oldest_transaction(database)).seconds, 3),
+        oldest_transaction_seconds=round((await health.oldest_transaction(database)).seconds, 3),
     )
     found.problems.extend([*await _refusals(database), *_problems(found, log)])
     return found
@@ -93,7 +86,7 @@ def _problems(found: Fleet, log: Log) -> Iterator[str]:
         if (seconds := owed.oldest_seconds or 0) > _LATE_SECONDS:
             age = wording.duration(seconds)
             yield f"A {owed.kind} delivery has been owed for {age}: {_LATE[owed.kind]}."
-    if found.oldest_transaction_seconds > vitals.LONG_TRANSACTION_SECONDS:
+    if found.oldest_transaction_seconds > health.LONG_TRANSACTION_SECONDS:
         yield (
             f"A transaction has been open for {wording.duration(found.oldest_transaction_seconds)} "
             "in the ledger's database. It holds back vacuum, which slows the queue: find it in "

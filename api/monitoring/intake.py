@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from queue_service.api.monitoring.schemas import IntakeState, TopicIntake
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.topics import Partition, Position, Survey, Surveyor
-from queue_service.ledger import admission, counters, pauses, starts
-from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.kafka.topics import Survey, Surveyor
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.ledger.queue import admission, counters, pauses, source_starts
+from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings import Settings
 
 STUCK_SECONDS = 30
@@ -101,7 +102,7 @@ class IntakeWatch:
         source = self._settings.source(topic)
         fixed: Mapping[Partition, Position] | None = {}
         if source and source.start == "latest" and not ends.keys() <= positions.keys():
-            fixed = await starts.read(self._database, topic)
+            fixed = await source_starts.read(self._database, topic)
         if fixed is None:  # It will start where the topic ends when it is first seen.
             return ends
         reached = {}

@@ -8,8 +8,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from queue_service.api.monitoring.intake import Log
 from queue_service.api.monitoring.schemas import Condition, Fleet, FleetModel, IntakeState, State
-from queue_service.ledger.usage import ENDINGS, Total
-from queue_service.ledger.vitals import PERCENTILES, Timing
+from queue_service.ledger.queue.usage import ENDINGS, Total
+from queue_service.ledger.stats.health import PERCENTILES, Timing
 from queue_service.settings import Settings
 
 Rows = Iterable[tuple[Any, ...]]

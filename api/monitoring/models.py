@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from queue_service.api.monitoring.diagnosis import Case, diagnose
-from queue_service.api.monitoring.pace import pace_of, rates_of, steady_arrivals
+from queue_service.api.monitoring.rates import pace_of, rates_of, steady_arrivals
 from queue_service.api.monitoring.schemas import FleetModel, FleetPool, FleetReplica, TenantBacklog
-from queue_service.ledger.deadlines import OpenBatch
-from queue_service.ledger.demand import unadmitted_lines
-from queue_service.ledger.fleet import Backlog
-from queue_service.ledger.history import Past
-from queue_service.ledger.outlooks import Outlook, Tally
-from queue_service.ledger.plans import ModelPlan, PoolPlan
-from queue_service.pausing import Pause
+from queue_service.ledger.fleet.fleet import Backlog
+from queue_service.ledger.fleet.plans import ModelPlan, PoolPlan
+from queue_service.ledger.stats.deadlines import OpenBatch
+from queue_service.ledger.stats.demand import unadmitted_lines
+from queue_service.ledger.stats.history import Past
+from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.protocol.pauses import Pause
 from queue_service.settings import ModelSettings, Settings
 
 MAX_TENANTS = 50

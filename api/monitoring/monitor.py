@@ -14,8 +14,10 @@ from queue_service.api.monitoring import metrics
 from queue_service.api.monitoring.fleet import read_fleet
 from queue_service.api.monitoring.intake import IntakeWatch, Log
 from queue_service.api.monitoring.schemas import Fleet
-from queue_service.ledger import counters, fleet, usage, vitals
-from queue_service.ledger.database import Database, LedgerUnavailableError, deadline
+from queue_service.ledger.db.database import Database, LedgerUnavailableError, deadline
+from queue_service.ledger.fleet import fleet
+from queue_service.ledger.queue import counters, usage
+from queue_service.ledger.stats import health
 from queue_service.settings import Settings
 
 CACHE_SECONDS = 2
@@ -67,7 +69,7 @@ class Monitor:
             async with deadline(_LEDGER_SECONDS):
                 found = await self._fleet(log)
                 admitted, totals = await fleet.admitted(database), await usage.totals(database)
-                timings = await vitals.timings(database)
+                timings = await health.timings(database)
                 unfinished = await counters.unfinished_by_tenant(database)
         except LedgerUnavailableError:
             return list(metrics.of_connections(log, settings, postgres_up=False)), []

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from queue_service.api.auth import ADMIN_ONLY, is_admin
+from queue_service.api.auth.callers import ADMIN_ONLY, is_admin
 from queue_service.api.monitoring.schemas import (
     Fleet,
     FleetHistory,
@@ -16,9 +16,9 @@ from queue_service.api.monitoring.schemas import (
     ModelHistory,
 )
 from queue_service.api.services import Using
-from queue_service.envelope import RefusedError
-from queue_service.ledger import history
-from queue_service.ledger.database import LedgerUnavailableError
+from queue_service.ledger.db.database import LedgerUnavailableError
+from queue_service.ledger.stats import history
+from queue_service.protocol.envelope import RefusedError
 
 router = APIRouter(tags=["service"])
 

@@ -5,10 +5,10 @@ from typing import ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from queue_service.envelope import Label
-from queue_service.ledger.history import MAX_SECONDS
-from queue_service.pausing import Pause
-from queue_service.validation import Document
+from queue_service.base.validation import Document
+from queue_service.ledger.stats.history import MAX_SECONDS
+from queue_service.protocol.envelope import Label
+from queue_service.protocol.pauses import Pause
 
 State = Literal["waiting", "starting", "ready", "draining", "failed"]
 Condition = Literal[

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 import orjson
 from fastapi import APIRouter, Query, Request, Response
 
-from queue_service import batch_output, ids, tracing, wording
-from queue_service.acceptance import check_webhook
-from queue_service.api.auth import Tenant
-from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, family_of, read_order
+from queue_service.acceptance.rules import check_webhook
+from queue_service.api.auth.callers import Tenant
+from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, family_of, read_order
+from queue_service.api.http.sse import EventStream
 from queue_service.api.openai.batch_schemas import (
     Batch,
     Batches,
@@ -21,11 +21,14 @@ from queue_service.api.openai.batch_schemas import (
     to_seconds,
 )
 from queue_service.api.services import Services, Using
-from queue_service.api.sse import EventStream
-from queue_service.envelope import RefusedError
-from queue_service.ledger import batch_lines, batches, files
-from queue_service.ledger.batches import Order, Report
-from queue_service.tracing import Span
+from queue_service.base import wording
+from queue_service.ledger.batches import batch_lines, batch_output, batches
+from queue_service.ledger.batches.batches import Order, Report
+from queue_service.ledger.files import files
+from queue_service.protocol import ids
+from queue_service.protocol.envelope import RefusedError
+from queue_service.telemetry import tracing
+from queue_service.telemetry.tracing import Span
 
 router = APIRouter(prefix="/v1/batches", tags=["batches"])
 

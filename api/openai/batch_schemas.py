@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal
 import orjson
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
-from queue_service import bodies, wording
-from queue_service.envelope import Priority, Webhook
-from queue_service.ledger.batches import ANY_ENDPOINT, Report, State
+from queue_service.base import wording
+from queue_service.ledger.batches.batches import ANY_ENDPOINT, Report, State
+from queue_service.protocol import bodies
+from queue_service.protocol.body_fields import Strict
+from queue_service.protocol.envelope import Priority, Webhook
 from queue_service.settings.durations import Retention
 
 MAX_WINDOW_DAYS = 3650
@@ -42,12 +44,12 @@ Metadata = Annotated[
 ]
 
 
-class ExpiresAfter(bodies.Strict):
+class ExpiresAfter(Strict):
     anchor: Literal["created_at"]
     seconds: int = Field(ge=3600, le=30 * 86_400)
 
 
-class _Choices(bodies.Strict):
+class _Choices(Strict):
     metadata: Metadata | None = None
     webhook: Webhook | None = None
     priority: Priority | None = Field(None, description="For lines that have none of their own.")

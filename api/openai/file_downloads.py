@@ -10,11 +10,11 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from queue_service.api.replies import error_document, reply
-from queue_service.api.sse import unless_left
-from queue_service.envelope import RefusedError
-from queue_service.ledger.database import LedgerUnavailableError
-from queue_service.ledger.files import File, FileGoneError
+from queue_service.api.http.replies import error_document, reply
+from queue_service.api.http.sse import unless_left
+from queue_service.ledger.db.database import LedgerUnavailableError
+from queue_service.ledger.files.files import File, FileGoneError
+from queue_service.protocol.envelope import RefusedError
 from queue_service.storage.outages import OtherStoreError, StorageUnavailableError
 from queue_service.storage.store import Store
 

@@ -9,9 +9,9 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from queue_service import wording
-from queue_service.api.incoming import next_chunk
-from queue_service.envelope import RefusedError
+from queue_service.api.http.incoming import next_chunk
+from queue_service.base import wording
+from queue_service.protocol.envelope import RefusedError
 
 MAX_OVERHEAD_BYTES = 64 << 10
 """All of a form that is not the file."""

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from queue_service import wording
-from queue_service.api.auth import Tenant
-from queue_service.api.incoming import IdempotencyKey, as_sent
+from queue_service.api.auth.callers import Tenant
+from queue_service.api.http.incoming import IdempotencyKey, as_sent
+from queue_service.api.http.replies import reply
 from queue_service.api.openai.file_downloads import MEDIA_TYPE, download, storage_refusals
 from queue_service.api.openai.file_schemas import (
     UPLOAD,
@@ -17,10 +17,10 @@ from queue_service.api.openai.file_schemas import (
     file_object,
 )
 from queue_service.api.openai.file_uploads import Upload
-from queue_service.api.replies import reply
 from queue_service.api.services import Services, Using
-from queue_service.envelope import RefusedError
-from queue_service.ledger import files
+from queue_service.base import wording
+from queue_service.ledger.files import files
+from queue_service.protocol.envelope import RefusedError
 
 router = APIRouter(prefix="/v1/files", tags=["files"])
 

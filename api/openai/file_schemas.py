@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from queue_service import wording
-from queue_service.api.schemas import KnownParameters
-from queue_service.envelope import RefusedError
-from queue_service.ledger.files import ID_PATTERN, File
+from queue_service.api.http.schemas import KnownParameters
+from queue_service.base import wording
+from queue_service.ledger.files.files import ID_PATTERN, File
+from queue_service.protocol.envelope import RefusedError
 
 MAX_PAGE_FILES = 10_000
 PURPOSES = ("assistants", "batch", "evals", "fine-tune", "user_data", "vision")

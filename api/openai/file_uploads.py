@@ -11,11 +11,11 @@ from fastapi import Request
 from queue_service.api.openai import file_schemas
 from queue_service.api.openai.file_forms import FILE, MAX_OVERHEAD_BYTES, Form
 from queue_service.api.services import Services
-from queue_service.envelope import RefusedError
-from queue_service.ledger import files, upload_keys
-from queue_service.ledger.database import LedgerUnavailableError
-from queue_service.ledger.files import File, FileGoneError, NoRoomError
-from queue_service.limits import MAX_FILE_BYTES
+from queue_service.ledger.db.database import LedgerUnavailableError
+from queue_service.ledger.files import files, upload_keys
+from queue_service.ledger.files.files import File, FileGoneError, NoRoomError
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.limits import MAX_FILE_BYTES
 from queue_service.storage.outages import ride_out
 
 

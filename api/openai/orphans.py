@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import structlog
 
-from queue_service.ledger import cancelling
-from queue_service.ledger.database import Database, LedgerUnavailableError
-from queue_service.waiting import wait_for
+from queue_service.base.event_loop import wait_for
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.ledger.requests import cancellation
 
 MAX_ORPHANS = 100_000
 """Those that wait for their cancel in one process. Any more are left to run."""
@@ -68,7 +68,7 @@ class Orphans:
     async def _cancel(self, orphan: _Orphan) -> None:
         while time.monotonic() < orphan.until:
             with suppress(LedgerUnavailableError):
-                return await cancelling.cancel(self._database, orphan.tenant, orphan.request_id)
+                return await cancellation.cancel(self._database, orphan.tenant, orphan.request_id)
             await asyncio.sleep(_OUTAGE_REST_SECONDS)
         return _log_left_running(request_id=orphan.request_id)
 

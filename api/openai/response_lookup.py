@@ -4,13 +4,14 @@ import asyncio
 import time
 from dataclasses import dataclass
 
-from queue_service import bodies, strict_json, wording
 from queue_service.api.services import Services
-from queue_service.body_fields import Object
-from queue_service.envelope import RefusedError, check_fields, check_size
-from queue_service.ledger import cancelling, statuses
-from queue_service.responses import answering, asking, listing, naming
-from queue_service.responses.body import ResponseBody
+from queue_service.base import strict_json, wording
+from queue_service.ledger.requests import cancellation, statuses
+from queue_service.protocol import bodies
+from queue_service.protocol.body_fields import Object
+from queue_service.protocol.envelope import RefusedError, check_fields, check_size
+from queue_service.protocol.responses import from_chat, input_items, naming, to_chat
+from queue_service.protocol.responses.body import ResponseBody
 
 ADMISSION_SECONDS = 2
 """How long a call waits for a request that is still on Kafka."""
@@ -27,7 +28,7 @@ class Found:
 
     @property
     def response(self) -> Object:
-        return answering.from_status(self.status, self.body)
+        return from_chat.from_status(self.status, self.body)
 
 
 async def find(
@@ -41,7 +42,7 @@ async def find(
     except RefusedError:
         raise _not_found(response_id) from None
     if status["status"] == "pending":
-        if await cancelling.is_cancelled(services.database, tenant, request_id):
+        if await cancellation.is_cancelled(services.database, tenant, request_id):
             status = status | {"status": "cancelled"}
         return Found(status, {})
     asked = await statuses.envelope(services.database, tenant, request_id) or {}
@@ -63,9 +64,9 @@ async def with_earlier_turns(services: Services, tenant: str, body: Object) -> O
     # Checked alone first, so that an error names the place in the caller's own input.
     if own.get("input") not in (None, []):
         check_fields(ResponseBody, {"input": own["input"]})
-    new = asking.items_of(own) if own.get("input") else []
-    answer = listing.input_items(previous.status["id"], {"input": previous.response["output"]})
-    turns = [*asking.items_of(previous.body), *answer, *new]
+    new = to_chat.items_of(own) if own.get("input") else []
+    answer = input_items.input_items(previous.status["id"], {"input": previous.response["output"]})
+    turns = [*to_chat.items_of(previous.body), *answer, *new]
     whole = own | {"input": turns, "expanded_from": previous_id}
     check_size(len(strict_json.dumps(whole)))
     return whole

@@ -5,21 +5,21 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
-from queue_service import memory, strict_json, wording
-from queue_service.api import sse
-from queue_service.api.auth import Tenant
-from queue_service.api.incoming import IdempotencyKey, as_sent, body_of, read_body
-from queue_service.api.openai import calls, response_schemas
-from queue_service.api.openai.calls import Call
+from queue_service.api.auth.callers import Tenant
+from queue_service.api.http import sse
+from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, read_body
+from queue_service.api.http.replies import reply
+from queue_service.api.openai import response_schemas, sync_calls
 from queue_service.api.openai.response_lookup import find, with_earlier_turns
 from queue_service.api.openai.response_schemas import DeletedResponse, ResponseObject
 from queue_service.api.openai.response_streams import ResponseStream, check_streamable
-from queue_service.api.replies import reply
+from queue_service.api.openai.sync_calls import Call
 from queue_service.api.services import Services, Using
-from queue_service.bodies import RESPONSES
-from queue_service.body_fields import Object
-from queue_service.envelope import RefusedError, parse_json
-from queue_service.responses import answering, listing
+from queue_service.base import memory, strict_json, wording
+from queue_service.protocol.bodies import RESPONSES
+from queue_service.protocol.body_fields import Object
+from queue_service.protocol.envelope import RefusedError, parse_json
+from queue_service.protocol.responses import from_chat, input_items
 
 router = APIRouter(prefix=RESPONSES, tags=["responses"])
 
@@ -40,10 +40,10 @@ async def create_response(
         if body.get("stream"):
             return ResponseStream(call, body, is_first=True).reply()
         if body.get("background"):
-            return reply(answering.from_status(call.status, body), 200, call.headers)
+            return reply(from_chat.from_status(call.status, body), 200, call.headers)
         del body  # Its instructions and tools may be megabytes too.
         memory.release("body")
-        return reply(calls.response_of(await call.final_status()), 200, call.headers)
+        return reply(sync_calls.response_of(await call.final_status()), 200, call.headers)
     except RefusedError as refusal:
         return call.refused(refusal)
 
@@ -82,7 +82,7 @@ async def cancel_response(response_id: str, services: Using, tenant: Tenant) -> 
     if status["status"] == "pending":
         # The ledger has the cancel, and ends the request as it arrives.
         status = status | {"status": "cancelled"}
-    return reply(answering.from_status(status, found.body))
+    return reply(from_chat.from_status(status, found.body))
 
 
 @router.delete("/{response_id}", response_model=DeletedResponse)
@@ -105,7 +105,7 @@ async def list_input_items(
     if not found.body:
         message = f"{response_id} is still on Kafka, so its input can't be read yet. Try again."
         raise RefusedError("unavailable", message, http_status=503)
-    items = listing.input_items(found.status["id"], found.body)
+    items = input_items.input_items(found.status["id"], found.body)
     rest = _after(items if query.order == "asc" else items[::-1], query.after)
     page = rest[: query.limit]
     ends = {
@@ -119,11 +119,11 @@ async def _submit(
     request: Request, services: Services, tenant: str, key: bytes
 ) -> tuple[Call, Object]:
     """The call, and its body without the input, which may be megabytes and the wait an hour."""
-    envelope = calls.to_envelope(RESPONSES, parse_json(await read_body(request)), key)
+    envelope = sync_calls.to_envelope(RESPONSES, parse_json(await read_body(request)), key)
     # Here `metadata` is OpenAI's, which is echoed. The request's own follows from it.
     metadata = {"metadata": envelope.pop("metadata")} if "metadata" in envelope else {}
     body = await with_earlier_turns(services, tenant, envelope["body"] | metadata)
-    call = await calls.submit(services, request, tenant, envelope | {"body": body})
+    call = await sync_calls.submit(services, request, tenant, envelope | {"body": body})
     if body.get("background"):
         call.until = math.inf
     memory.release("envelope")

@@ -4,9 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from queue_service.body_fields import Object
-from queue_service.envelope import Options
-from queue_service.responses.body import ResponseBody
+from queue_service.protocol.body_fields import Object
+from queue_service.protocol.envelope import Options
+from queue_service.protocol.responses.body import ResponseBody
 
 
 class ResponseCall(ResponseBody, Options):

@@ -6,17 +6,17 @@ from contextlib import AsyncExitStack, aclosing
 
 from fastapi import Response
 
-from queue_service import memory, strict_json
-from queue_service.api import sse
-from queue_service.api.following import Done, Event, Moved, Reset, Text
+from queue_service.api.http import sse
+from queue_service.api.http.replies import OUTAGES, error_document, outage_refusal
 from queue_service.api.openai import response_lookup, waiting
-from queue_service.api.openai.calls import Call
+from queue_service.api.openai.sync_calls import Call
 from queue_service.api.openai.transcripts import new_text
-from queue_service.api.replies import OUTAGES, error_document, outage_refusal
-from queue_service.body_fields import Object
-from queue_service.envelope import RefusedError
-from queue_service.responses import answering, naming
-from queue_service.responses.events import Events
+from queue_service.api.streaming.following import Done, Event, Moved, Reset, Text
+from queue_service.base import memory, strict_json
+from queue_service.protocol.body_fields import Object
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.responses import from_chat, naming
+from queue_service.protocol.responses.events import Events
 from queue_service.sdk.errors import StreamResetError
 from queue_service.sdk.streaming import Transcript
 
@@ -108,7 +108,7 @@ class ResponseStream:
 
     @property
     def _response(self) -> Object:
-        return answering.from_status(self._status, self._body)
+        return from_chat.from_status(self._status, self._body)
 
     def _framed(self, events: Iterable[Object]) -> bytes:
         wanted = (event for event in events if event["sequence_number"] > self._after)
@@ -120,7 +120,7 @@ def check_streamable(found: response_lookup.Found) -> None:
     if found.body and not found.body.get("background"):
         message = "stream: only a response made with `background: true` can be streamed later."
         raise RefusedError("invalid_request", message, param="stream")
-    if found.response.get(answering.STARTED_OVER):
+    if found.response.get(from_chat.STARTED_OVER):
         raise _started_over(is_background=True)
 
 

@@ -1,9 +1,9 @@
 """A request's text for OpenAI's streams, which can't take any of it back."""
 
-from queue_service.api.following import Done, Event, Reset, Text
+from queue_service.api.streaming.following import Done, Event, Reset, Text
+from queue_service.protocol.status import Status
 from queue_service.sdk import streaming
 from queue_service.sdk.streaming import Transcript
-from queue_service.status import Status
 
 
 def new_text(transcript: Transcript, event: Event) -> str:

@@ -7,13 +7,13 @@ from typing import Any
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from queue_service.api import sse
-from queue_service.api.replies import OUTAGES
+from queue_service.api.http import sse
+from queue_service.api.http.replies import OUTAGES
 from queue_service.api.services import Services
-from queue_service.envelope import RefusedError
-from queue_service.status import END_STATES
-from queue_service.tracing import Family
-from queue_service.waiting import wait_for
+from queue_service.base.event_loop import wait_for
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.status import END_STATES
+from queue_service.telemetry.tracing import Family
 
 MAX_CALL_SECONDS = 3600
 """The longest that one call is held."""

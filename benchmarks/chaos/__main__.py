@@ -14,7 +14,7 @@ from benchmarks.chaos.history import History
 from benchmarks.chaos.stack import Shape
 from benchmarks.chaos.trial import Trial, add_options, at_least, conduct
 from benchmarks.chaos.workload import Workload
-from queue_service import wording
+from queue_service.base import wording
 
 _REQUESTS_A_POISON = 25_000
 

@@ -8,7 +8,7 @@ import orjson
 from benchmarks.chaos.client import Client, Reply
 from benchmarks.chaos.history import Filed, History
 from benchmarks.chaos.workload import TENANTS, Call
-from queue_service.bodies import CHAT
+from queue_service.protocol.bodies import CHAT
 
 
 async def post_batch(client: Client, call: Call) -> Reply:

@@ -8,8 +8,8 @@ import psutil
 
 from benchmarks.chaos.history import History
 from benchmarks.chaos.stack import Stack
-from queue_service.ledger import fleet
-from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.ledger.fleet import fleet
 
 ROLES = ("intake", "delivery", "upkeep", "batches")
 _LOOK_SECONDS = 0.5

@@ -16,10 +16,10 @@ from benchmarks.chaos.history import History, Stretch, sighting
 from benchmarks.chaos.stack import Stack
 from benchmarks.chaos.traffic import kafka_options
 from benchmarks.chaos.workload import TENANTS
-from queue_service import ids
-from queue_service.ledger.database import Database, LedgerUnavailableError
-from queue_service.limits import MAX_PAGE_ITEMS
-from queue_service.local import StackError
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.protocol import ids
+from queue_service.protocol.limits import MAX_PAGE_ITEMS
+from queue_service.tools.local import StackError
 
 _READ_SECONDS = 60
 _LEFTOVERS = """

@@ -13,7 +13,7 @@ from benchmarks.chaos.census import ROLES, Census, runs
 from benchmarks.chaos.history import Fault, History
 from benchmarks.chaos.schedule import Step
 from benchmarks.chaos.stack import Stack
-from queue_service.local import say
+from queue_service.tools.local import say
 
 _WHOLE_SECONDS = 180
 _TARGET_SECONDS = 60

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from queue_service.status import END_STATES
+from queue_service.protocol.status import END_STATES
 
 Outcome = Literal["accepted", "refused", "unknown"]
 Source = Literal["submit", "poll", "stranger", "webhook", "record", "listing"]

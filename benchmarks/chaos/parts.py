@@ -5,12 +5,12 @@ import dataclasses
 import json
 from pathlib import Path
 
-from queue_service.local import ports
-from queue_service.local.children import PYTHON, Children, Command
-from queue_service.local.kafka import Kafka
-from queue_service.local.part import Part
-from queue_service.local.ports import HOST
-from queue_service.local.ray_head import RayHead
+from queue_service.tools.local import ports
+from queue_service.tools.local.children import PYTHON, Children, Command
+from queue_service.tools.local.component import Part
+from queue_service.tools.local.kafka import Kafka
+from queue_service.tools.local.ports import HOST
+from queue_service.tools.local.ray_head import RayHead
 
 # A heap that is still filling looks like a leak. With these, one there ends the broker instead.
 _FIXED_HEAP = ("-Xms512m", "-Xmx512m", "-XX:+AlwaysPreTouch")

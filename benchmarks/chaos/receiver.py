@@ -8,9 +8,9 @@ from aiohttp import web
 
 from benchmarks.chaos.history import History, sighting
 from queue_service import verify_webhook
-from queue_service.local import ports
-from queue_service.local.ports import HOST
 from queue_service.sdk.errors import InvalidWebhookError
+from queue_service.tools.local import ports
+from queue_service.tools.local.ports import HOST
 
 # The first try for one request in a thousand is turned away, and does not count.
 _TURNED_AWAY = "777"

@@ -12,7 +12,7 @@ from pathlib import Path
 from ray._private.state import GlobalState
 from ray._raylet import GcsClientOptions
 
-from queue_service.local.folder import write_private
+from queue_service.tools.local.folder import write_private
 
 
 def main(address: str, file: Path) -> None:

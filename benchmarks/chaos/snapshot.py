@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from queue_service.local import StackError
+from queue_service.tools.local import StackError
 
 STAND_IN = "stand_in_vllm.py"
 BREAKS = ("token", "overwrite")
@@ -41,7 +41,7 @@ def copy_code(folder: Path, broken: str | None) -> None:
             ignore=shutil.ignore_patterns("__pycache__"),
             dirs_exist_ok=True,
         )
-    shutil.copy(Path(__file__).parents[2] / "tests" / "engines" / STAND_IN, folder)
+    shutil.copy(Path(__file__).parents[2] / "tests" / "support" / STAND_IN, folder)
     if broken:
         _break_fence(folder / "queue_service" / "ledger" / "endings.py", broken)
     if not compileall.compile_dir(folder, quiet=1):

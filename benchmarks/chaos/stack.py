@@ -16,15 +16,15 @@ from urllib.parse import urlsplit
 
 from benchmarks.chaos import snapshot, workload
 from benchmarks.chaos.parts import Relay, RelayedKafka, RollCall, TidyRayHead
-from queue_service.local import StackError, configuration, ports, supervisor
-from queue_service.local.children import Children, Command, children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.part import Part
-from queue_service.local.ports import HOST
-from queue_service.local.postgres import Postgres
-from queue_service.local.services import Api, Workers, service_command
 from queue_service.settings import Settings
 from queue_service.settings.service import WebhookSettings, WorkerSettings
+from queue_service.tools.local import StackError, configuration, ports, supervisor
+from queue_service.tools.local.children import Children, Command, children_of
+from queue_service.tools.local.component import Part
+from queue_service.tools.local.folder import DataFolder
+from queue_service.tools.local.ports import HOST
+from queue_service.tools.local.postgres import Postgres
+from queue_service.tools.local.services import Api, Workers, service_command
 
 DEFAULT_LEASE = WorkerSettings().lease
 SLOTS = 128

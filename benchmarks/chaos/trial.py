@@ -23,10 +23,10 @@ from benchmarks.chaos.receiver import receiving
 from benchmarks.chaos.stack import Shape, Stack, own_stack
 from benchmarks.chaos.traffic import Traffic
 from benchmarks.chaos.workload import Workload
-from queue_service.ledger.database import Database, open_database
-from queue_service.local import StackError, say
-from queue_service.local.interrupts import Interrupts
+from queue_service.ledger.db.database import Database, open_database
 from queue_service.settings import PostgresSettings
+from queue_service.tools.local import StackError, say
+from queue_service.tools.local.interrupts import Interrupts
 
 VIOLATED, COULD_NOT_RUN, INTERRUPTED = 1, 2, 130
 _START_SECONDS = 180

@@ -16,7 +16,7 @@ from benchmarks.compare import workload
 from benchmarks.compare.options import hand_in, parse_options
 from benchmarks.compare.sides import Setup, ledger
 from benchmarks.ledger_load import ledger_at, running_postgres
-from queue_service.ledger import pauses
+from queue_service.ledger.queue import pauses
 
 _TENANT = "waiting"
 _STEP = 50_000

@@ -24,13 +24,13 @@ from benchmarks.compare import workload
 from benchmarks.compare.options import hand_in, parse_options
 from benchmarks.compare.posting import post_in_arrays, post_singly
 from benchmarks.compare.sides.service import settings_for
-from queue_service import ids
 from queue_service.kafka import AsyncProducer
-from queue_service.local import ports
-from queue_service.local.children import children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.parts import Parts
+from queue_service.protocol import ids
 from queue_service.settings import KafkaSettings, parse_settings
+from queue_service.tools.local import ports
+from queue_service.tools.local.children import children_of
+from queue_service.tools.local.components import Parts
+from queue_service.tools.local.folder import DataFolder
 
 Envelopes = list[dict[str, Any]]
 

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from queue_service.limits import MAX_ARRAY_ITEMS
+from queue_service.protocol.limits import MAX_ARRAY_ITEMS
 
 _PATH = "/v1/requests"
 

@@ -18,12 +18,12 @@ from benchmarks.compare.options import hand_in, parse_options
 from benchmarks.compare.sides import Response
 from benchmarks.dev_stack import dev_with
 from queue_service import Client
-from queue_service.bodies import CHAT
 from queue_service.engines import Engine, create_engine
 from queue_service.engines.protocol import Answer, Attempt
-from queue_service.local.configuration import DEFAULT_MODEL
+from queue_service.protocol.bodies import CHAT
 from queue_service.settings import ModelSettings
 from queue_service.settings.engines import TransformersArgs
+from queue_service.tools.local.configuration import DEFAULT_MODEL
 
 _SUBJECTS = "rivers bread chess bees trains glass comets maps violins deserts clocks ships"
 _FORMS = "story poem letter riddle speech report"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.compare.workload import MODEL
-from queue_service.local import ports
-from queue_service.local.ports import HOST
 from queue_service.settings.engines import SimulatedArgs
+from queue_service.tools.local import ports
+from queue_service.tools.local.ports import HOST
 
 _START_SECONDS = 30
 
@@ -57,7 +57,7 @@ def redis(folder: Path) -> Iterator[str]:
 def redis_program() -> str:
     if found := shutil.which("redis-server"):
         return found
-    command = [sys.executable, "-P", "-m", "queue_service.local.conda", "redis-server"]
+    command = [sys.executable, "-P", "-m", "queue_service.tools.local.conda", "redis-server"]
     return f"{subprocess.check_output(command, text=True).strip()}/redis-server"
 
 

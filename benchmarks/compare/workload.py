@@ -4,11 +4,11 @@ import random
 import string
 from typing import Any
 
-from queue_service.bodies import CHAT
 from queue_service.engines import responses
 from queue_service.engines.protocol import Attempt
 from queue_service.engines.simulated.model import generate, prompt_texts
 from queue_service.engines.simulated.vocabulary import count_tokens
+from queue_service.protocol.bodies import CHAT
 from queue_service.settings.engines import SimulatedArgs
 
 MODEL = "chat"

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple, cast
 
 from pydantic import TypeAdapter, ValidationError
 
-from queue_service import bodies, strict_json, wording
-from queue_service.acceptance import choose_model
-from queue_service.envelope import Label, RefusedError, check_size, is_meant_as_request
-from queue_service.ledger.batches import ANY_ENDPOINT
-from queue_service.limits import MAX_REQUEST_BYTES
+from queue_service.acceptance.rules import choose_model
+from queue_service.base import strict_json, wording
+from queue_service.ledger.batches.batches import ANY_ENDPOINT
+from queue_service.protocol import bodies
+from queue_service.protocol.envelope import Label, RefusedError, check_size, is_meant_as_request
+from queue_service.protocol.limits import MAX_REQUEST_BYTES
 from queue_service.settings import Settings
 
 MAX_FAULTS = 100

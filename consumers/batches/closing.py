@@ -5,11 +5,10 @@ import math
 from contextlib import suppress
 from functools import partial
 
-from queue_service import batch_output
-from queue_service.consumers.pacing import keep_trying
-from queue_service.ledger import batch_lines, batch_work
-from queue_service.ledger.batch_work import Job
-from queue_service.ledger.database import Database, LedgerUnavailableError
+from queue_service.consumers.periodic import keep_trying
+from queue_service.ledger.batches import batch_lines, batch_output, batch_work
+from queue_service.ledger.batches.batch_work import Job
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.settings import Settings
 from queue_service.storage.drafts import Draft
 from queue_service.storage.store import Store

@@ -12,22 +12,37 @@ from typing import Any, TypeVar, cast
 import orjson
 import structlog
 
-from queue_service import ids, strict_json, traceparent
-from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
+from queue_service.acceptance.rules import Arrival, accept, accept_as_failed
+from queue_service.base import strict_json
+from queue_service.base.event_loop import in_turns
 from queue_service.consumers.batches.checking import Checker, Fault
 from queue_service.consumers.batches.closing import stop_lines
-from queue_service.consumers.batches.room import room
 from queue_service.consumers.batches.spool import Spool
-from queue_service.consumers.pacing import keep_trying
-from queue_service.envelope import RefusedError
-from queue_service.ledger import admission, batch_lines, batch_work
-from queue_service.ledger.batch_work import Job
-from queue_service.ledger.database import Database
-from queue_service.ledger.endings import BATCH_STOPS
-from queue_service.ledger.files import FileGoneError
+from queue_service.consumers.periodic import keep_trying
+from queue_service.ledger.batches import batch_lines, batch_work
+from queue_service.ledger.batches.batch_work import Job
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.files.files import FileGoneError
+from queue_service.ledger.queue import admission
+from queue_service.ledger.queue.completion import BATCH_STOPS
+from queue_service.protocol import ids, traceparent
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.request import Request
 from queue_service.settings import Settings
 from queue_service.storage.store import Store
-from queue_service.turns import in_turns
+
+BACKLOG_SHARE = 0.9
+"""Of `max_queued`. The rest is kept for the tenant's requests that are in no batch."""
+
+_MOST_BEYOND = 1000
+
+
+def room(max_queued: int, backlog: int, own: int) -> int:
+    """Past the share each batch may still have a few, since what fills it may be paused."""
+    share = max(int(max_queued * BACKLOG_SHARE), 1)
+    few = min(max((max_queued - share) // 10, 1), _MOST_BEYOND)
+    return max(share - backlog, min(few - own, max_queued - backlog), 0)
+
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ import io
 import sqlite3
 from collections.abc import Iterable, Iterator
 
-from queue_service import wording
-from queue_service.consumers.batches import ranking
+from queue_service.base import wording
+from queue_service.consumers.batches import prefix_order
 from queue_service.consumers.batches.checking import MAX_FAULTS, Checker, Fault
-from queue_service.envelope import RefusedError
-from queue_service.json_lines import UnreadableError, read_lines
-from queue_service.limits import MAX_BATCH_LINES
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.json_lines import UnreadableError, read_lines
+from queue_service.protocol.limits import MAX_BATCH_LINES
 
 _GROUP_BYTES = 4 << 20
 
@@ -70,7 +70,7 @@ class Spool:
         if not self._has_paths:
             run("INSERT INTO turns (line) SELECT line FROM keys ORDER BY line")
             return
-        shared = ranking.cut_to_shared(run("SELECT path, line FROM keys ORDER BY path"))
+        shared = prefix_order.cut_to_shared(run("SELECT path, line FROM keys ORDER BY path"))
         self._database.executemany("INSERT INTO shared VALUES (?, ?)", shared)
         run("INSERT INTO turns (line) SELECT line FROM shared ORDER BY path, line")
 
@@ -116,7 +116,7 @@ class Spool:
                 if len(faults) == MAX_FAULTS:
                     return
                 continue
-            path = ranking.path_of(line.body) if by_prefix else b""
+            path = prefix_order.path_of(line.body) if by_prefix else b""
             self._has_paths |= bool(path)
             run("INSERT INTO lines VALUES (?, ?)", (number, data))
             run("INSERT INTO keys VALUES (?, ?, ?)", (number, line.custom_id, path))

@@ -9,10 +9,11 @@ import structlog
 
 from queue_service.consumers.batches.closing import Closing
 from queue_service.consumers.batches.loading import Loading
-from queue_service.consumers.pacing import Alarm, keep_trying
-from queue_service.ledger import batch_work, signals
-from queue_service.ledger.batch_work import Job, Kind
-from queue_service.ledger.database import Database
+from queue_service.consumers.periodic import Alarm, keep_trying
+from queue_service.ledger.batches import batch_work
+from queue_service.ledger.batches.batch_work import Job, Kind
+from queue_service.ledger.db import notifier
+from queue_service.ledger.db.database import Database
 from queue_service.settings import Settings
 from queue_service.storage.store import Store
 
@@ -42,7 +43,7 @@ class Batches:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(signals.listen(self._database, signals.BATCHES, self._alarm.ring))
+            tasks.create_task(notifier.listen(self._database, notifier.BATCHES, self._alarm.ring))
             tasks.create_task(self._keep_advancing())
             while True:
                 for kind, held in self._held.items():

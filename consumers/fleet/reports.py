@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from queue_service.consumers.fleet import nodes
-from queue_service.consumers.fleet.handovers import PLACING_SECONDS
-from queue_service.consumers.fleet.members import Member
-from queue_service.consumers.fleet.rolling import Roster, Target
-from queue_service.ledger.plans import ModelPlan, PoolPlan
+from queue_service.consumers.fleet.preemption import PLACING_SECONDS
+from queue_service.consumers.fleet.rollout import Roster, Target
+from queue_service.consumers.fleet.state import Member
+from queue_service.ledger.fleet.plans import ModelPlan, PoolPlan
 from queue_service.settings.accelerators import Accelerator
 
 _NAMED_HOLDERS = 3

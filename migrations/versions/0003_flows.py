@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from queue_service.ledger.labels import labels_of
+from queue_service.ledger.queue.labels import labels_of
 
 revision = "0003"
 down_revision = "0002"

@@ -24,9 +24,9 @@ from queue_service.cli import (
 )
 from queue_service.cli.options import CommandError, OnceEach
 from queue_service.cli.printing import say
-from queue_service.local import StackError
 from queue_service.sdk.errors import QueueServiceError
 from queue_service.settings import SettingsError
+from queue_service.tools.local import StackError
 
 app = typer.Typer(
     help="A queue for LLM inference.",

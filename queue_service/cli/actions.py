@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from queue_service import strict_json
+from queue_service.base import strict_json
 from queue_service.cli.options import (
     ApiKey,
     CommandError,
@@ -29,9 +29,9 @@ from queue_service.cli.selecting import (
     with_selector,
     working,
 )
+from queue_service.protocol.status import Status
 from queue_service.sdk.client import Client
 from queue_service.sdk.selecting import Criteria
-from queue_service.status import Status
 
 _CHANGES = """Any other fields, as JSON: '{"stop": "END", "webhook": null}'. A null removes one."""
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.options import ApiKey, CommandError, Config, Json, Url
 from queue_service.cli.printing import print_json, print_table
 from queue_service.sdk.client import Client
@@ -70,7 +70,7 @@ def _cancel_in_folder(
     batch_id: str, data_dir: Path, config: Path | None, api_key: str | None
 ) -> dict[str, Any]:
     """On the `dev` that holds the folder, or on a stack that runs until the batch has stopped."""
-    from queue_service.local.stack import running_stack
+    from queue_service.tools.local.stack import running_stack
 
     if not data_dir.expanduser().is_dir():
         raise CommandError(f"There is no data folder {data_dir}.")

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.operator import DataDir, find_settings
 from queue_service.cli.options import CommandError, Config, Json
 from queue_service.cli.printing import print_json, say
-from queue_service.limits import MAX_PAGE_ITEMS, MAX_REQUEST_BYTES
+from queue_service.protocol.limits import MAX_PAGE_ITEMS, MAX_REQUEST_BYTES
 from queue_service.settings import Settings
 
 if TYPE_CHECKING:
-    from queue_service.dead_letters.office import Office
-    from queue_service.dead_letters.replay import Outcome
-    from queue_service.kafka.letters import LetterId
+    from queue_service.kafka.dead_letters import LetterId
+    from queue_service.tools.dead_letters.browsing import Office
+    from queue_service.tools.dead_letters.replay import Outcome
 
 T = TypeVar("T")
 
@@ -110,9 +110,9 @@ async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Coun
 
 
 def _run(settings: Settings, work: Callable[["Office"], Awaitable[T]]) -> T:
-    from queue_service.dead_letters.office import open_office
+    from queue_service.kafka.dead_letter_reader import NoLetterError
     from queue_service.kafka.errors import KafkaUnavailableError
-    from queue_service.kafka.letterbox import NoLetterError
+    from queue_service.tools.dead_letters.browsing import open_office
 
     async def in_office() -> T:
         async with open_office(settings) as office:
@@ -131,7 +131,7 @@ def _run(settings: Settings, work: Callable[["Office"], Awaitable[T]]) -> T:
 
 
 def _parse_id(text: str) -> "LetterId":
-    from queue_service.kafka.letters import LetterId
+    from queue_service.kafka.dead_letters import LetterId
 
     if letter_id := LetterId.parse(text.strip()):
         return letter_id

@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from queue_service.cli.operator import DEFAULT_DATA_DIR
-from queue_service.local import say
 from queue_service.settings.service import DEFAULT_TENANT, Settings
+from queue_service.tools.local import say
 
 DEFAULT_PORT = 8000
 
@@ -33,7 +33,7 @@ def dev(
     prepare: Prepare = False,
 ) -> None:
     """Run the whole service on this machine, with its own Kafka, Postgres and Ray."""
-    from queue_service.local import stack
+    from queue_service.tools.local import stack
 
     if prepare:
         stack.prepare(config, data_dir)

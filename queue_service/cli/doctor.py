@@ -13,15 +13,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.operator import DataDir, find_dev, find_settings
 from queue_service.cli.options import Config, Json
 from queue_service.cli.printing import print_json
-from queue_service.doctor.findings import Finding, failed
 from queue_service.settings import Settings, SettingsError
+from queue_service.tools.doctor.findings import Finding, failed
 
 if TYPE_CHECKING:
-    from queue_service.doctor.pools import Survey
+    from queue_service.tools.doctor.pools import Survey
 
 # KubeRay and Ray's own launcher give each node this label. Nothing else tells of an autoscaler.
 _NODE_GROUP = "ray.io/node-group"
@@ -41,7 +41,7 @@ def doctor(config: Config = None, data_dir: DataDir = None, as_json: Json = Fals
 
 
 def _examine(config: Path | None, data_dir: Path | None) -> list[Finding]:
-    from queue_service.doctor.checkup import check_all
+    from queue_service.tools.doctor.runner import check_all
 
     # It logs each failure that a finding names.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
@@ -59,7 +59,7 @@ def survey(settings: Settings) -> "Survey":
     import ray
 
     from queue_service.consumers.fleet import nodes
-    from queue_service.doctor.pools import Pool, Survey
+    from queue_service.tools.doctor.pools import Pool, Survey
 
     live = nodes.read_nodes()
     plain = [node.id for node in live if nodes.matches(settings.ray.labels, node)]

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from pydantic import TypeAdapter, ValidationError
 
-from queue_service import wording
+from queue_service.base import wording
+from queue_service.base.validation import describe
 from queue_service.cli.operator import DataDir, find_settings
 from queue_service.cli.options import CommandError, Config, Json
 from queue_service.cli.printing import print_json, print_table, say
+from queue_service.protocol.status import timestamp
 from queue_service.settings.models import Name
-from queue_service.status import timestamp
-from queue_service.validation import describe
 
 if TYPE_CHECKING:
-    from queue_service.ledger.database import Database
-    from queue_service.ledger.keys import Key
+    from queue_service.ledger.auth.keys import Key
+    from queue_service.ledger.db.database import Database
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Print a new key. Only its hash is kept, so it can't be shown again."""
-    from queue_service.ledger import keys
+    from queue_service.ledger.auth import keys
 
     _check_tenant(tenant)
     if name is not None and not (name.isprintable() and len(name) <= MAX_NAME_CHARACTERS):
@@ -68,7 +68,7 @@ def list_keys(
     as_json: Json = False,
 ) -> None:
     """List the keys, oldest first, with the revoked ones."""
-    from queue_service.ledger import keys
+    from queue_service.ledger.auth import keys
 
     if tenant is not None:
         _check_tenant(tenant)
@@ -93,7 +93,7 @@ def revoke(
     as_json: Json = False,
 ) -> None:
     """Revoke a key for good. Its requests stay, as they are the tenant's."""
-    from queue_service.ledger import keys
+    from queue_service.ledger.auth import keys
 
     given = (
         sys.stdin.buffer.read(1000).decode(errors="replace") if which == "-" else which
@@ -117,7 +117,7 @@ def _check_tenant(tenant: str) -> None:
 def _on_ledger(
     config: Path | None, data_dir: Path | None, step: Callable[["Database"], Awaitable[T]]
 ) -> T:
-    from queue_service.ledger.database import LedgerUnavailableError, open_database
+    from queue_service.ledger.db.database import LedgerUnavailableError, open_database
 
     settings = find_settings(config, data_dir)
     if settings.auth == "none":

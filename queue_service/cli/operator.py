@@ -39,7 +39,7 @@ def find_dev(config: Path | None, data_dir: Path | None) -> Path | None:
 
 def _folder_of_dev(config: Path | None) -> Path | None:
     """That of the `dev` which was given the same settings file, or else the default one."""
-    from queue_service.local.discovery import folders_started_with
+    from queue_service.tools.local.discovery import folders_started_with
 
     folders = folders_started_with(config) if config else []
     if len(folders) > 1:

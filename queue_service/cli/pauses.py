@@ -5,10 +5,10 @@ from typing import Annotated, cast
 
 import typer
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.options import ApiKey, CommandError, Json, Model, Url
 from queue_service.cli.printing import print_json, print_table
-from queue_service.pausing import Pause
+from queue_service.protocol.pauses import Pause
 from queue_service.sdk.client import Client
 from queue_service.sdk.pauses import Names
 

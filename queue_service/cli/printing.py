@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.options import CommandError
+from queue_service.protocol.status import Reply
 from queue_service.sdk.errors import StreamResetError
 from queue_service.sdk.handles import Handle
-from queue_service.status import Reply
 
 
 def say(message: str) -> None:

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from queue_service.cli.options import CommandError
-from queue_service.limits import MAX_REQUEST_BYTES
+from queue_service.protocol.limits import MAX_REQUEST_BYTES
 
 
 def envelope(prompt: str | None, **fields: Any) -> dict[str, Any]:

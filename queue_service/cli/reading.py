@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.options import ApiKey, Json, RequestId, Stream, Url
 from queue_service.cli.printing import (
     check_form,
@@ -15,10 +15,10 @@ from queue_service.cli.printing import (
     print_table,
 )
 from queue_service.cli.selecting import with_selector
+from queue_service.protocol.status import Status
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import WaitTimeoutError
 from queue_service.sdk.selecting import Criteria
-from queue_service.status import Status
 
 
 def get(

@@ -23,11 +23,11 @@ from queue_service.cli.options import (
 )
 from queue_service.cli.printing import check_form, print_answer, print_json, print_stream, say
 from queue_service.cli.prompts import envelope
-from queue_service.jobs import holdups
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import WaitTimeoutError
 from queue_service.sdk.handles import Handle
 from queue_service.sdk.operations import answered
+from queue_service.tools.jobs import wait_reasons
 
 T = TypeVar("T")
 
@@ -99,9 +99,9 @@ def run(
         if stream:
             raise CommandError("--stream prints one answer, so it can't go with -o.")
         from queue_service.cli.run_file import run_file
-        from queue_service.jobs.forms import Job
-        from queue_service.jobs.items import Overrides
-        from queue_service.jobs.running import Service
+        from queue_service.tools.jobs.forms import Job
+        from queue_service.tools.jobs.items import Overrides
+        from queue_service.tools.jobs.running import Service
 
         source = input_file or Path(subject or "")
         overrides = Overrides(model, max_tokens, temperature)
@@ -167,7 +167,7 @@ def _service(
     if url is not None:
         yield url
         return
-    from queue_service.local.stack import running_stack
+    from queue_service.tools.local.stack import running_stack
 
     with running_stack(config, data_dir, port) as started:
         yield started
@@ -185,9 +185,9 @@ def _reporting(client: Client, handle: Handle, is_own_stack: bool, wait: Callabl
     said = None
     while True:
         with suppress(WaitTimeoutError):
-            return wait(holdups.REPORT_SECONDS)
+            return wait(wait_reasons.REPORT_SECONDS)
         now = handle.status()
-        holdup = holdups.holdup_of(now, client.fleet)
+        holdup = wait_reasons.holdup_of(now, client.fleet)
         if is_own_stack and holdup.cannot_start:
             raise CommandError(
                 f"The model can't start, so {handle.id} stays queued: {holdup.reason}"

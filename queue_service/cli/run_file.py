@@ -7,9 +7,9 @@ import typer
 
 from queue_service.cli.options import CommandError
 from queue_service.cli.printing import print_json, say
-from queue_service.jobs.errors import JobError
-from queue_service.jobs.forms import Job
-from queue_service.jobs.running import InterruptedJob, Service, run_job
+from queue_service.tools.jobs.errors import JobError
+from queue_service.tools.jobs.forms import Job
+from queue_service.tools.jobs.running import InterruptedJob, Service, run_job
 
 
 def run_file(job: Job, service: Service, place: list[str], *, as_json: bool) -> None:

@@ -9,11 +9,11 @@ import typer
 from rich.console import Console
 from rich.status import Status
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.options import CommandError
 from queue_service.cli.printing import print_json
+from queue_service.protocol.selector import BulkResult
 from queue_service.sdk.selecting import Criteria
-from queue_service.selector import BulkResult
 
 _TIME = "such as 2027-01-04T09:30:00Z"
 _DONE = {"cancel": "cancelled", "retry": "retried", "erase": "erased"}

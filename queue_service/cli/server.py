@@ -65,12 +65,12 @@ def workers(
 def migrate(config: Config = None) -> None:
     """Bring the ledger's tables up to date, and create the Kafka topics."""
     settings = load_settings(config)
-    from queue_service.consumers.starting import fix_starts
+    from queue_service.consumers.intake.offsets import fix_starts
     from queue_service.kafka.connection import KafkaUnavailableError
     from queue_service.kafka.topics import create_topics
-    from queue_service.ledger import schema
-    from queue_service.ledger.database import LedgerUnavailableError
-    from queue_service.logs import configure_logging
+    from queue_service.ledger.db import schema
+    from queue_service.ledger.db.database import LedgerUnavailableError
+    from queue_service.telemetry.logs import configure_logging
 
     configure_logging(settings.logs, role="migrate")
     try:
@@ -87,21 +87,21 @@ def migrate(config: Config = None) -> None:
 
 
 def _prepare(config: Path | None, role: str) -> Settings:
-    from queue_service import telemetry
-    from queue_service.local.processes import MARK
-    from queue_service.logs import configure_logging
+    from queue_service.telemetry import startup
+    from queue_service.telemetry.logs import configure_logging
+    from queue_service.tools.local.processes import MARK
 
     # Reading the settings can have something to say.
     configure_logging(role=role)
-    settings = telemetry.resolve(load_settings(config), os.environ, is_local=MARK in os.environ)
-    telemetry.start(settings, role)
+    settings = startup.resolve(load_settings(config), os.environ, is_local=MARK in os.environ)
+    startup.start(settings, role)
     return settings
 
 
 def _flush_and_end(number: int, _frame: object) -> None:
-    from queue_service import telemetry
+    from queue_service.telemetry import startup
 
-    telemetry.stop()
+    startup.stop()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 

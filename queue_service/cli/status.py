@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.cli.options import ApiKey, Json, Url
 from queue_service.cli.pauses import print_pauses
 from queue_service.cli.printing import print_json, print_table
-from queue_service.pausing import Pause
+from queue_service.protocol.pauses import Pause
 from queue_service.sdk.client import Client
 
 Figures = dict[str, Any]

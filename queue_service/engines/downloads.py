@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from queue_service.daemons import in_daemon_thread
+from queue_service.base.threads import in_daemon_thread
 from queue_service.engines import weights
 from queue_service.engines.weights import Wanted, Weights, WeightsError
 

@@ -15,7 +15,7 @@ import huggingface_hub
 from filelock import FileLock
 from huggingface_hub import constants
 
-from queue_service.backoff import backoff
+from queue_service.base.backoff import backoff
 from queue_service.engines import weights
 from queue_service.engines.http.errors import retry_seconds
 from queue_service.engines.hub_files import download_by_name, http_error

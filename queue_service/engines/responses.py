@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from queue_service.bodies import CHAT
 from queue_service.engines.protocol import Answer, Attempt
+from queue_service.protocol.bodies import CHAT
 
 
 class Choice(NamedTuple):

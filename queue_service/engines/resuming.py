@@ -1,8 +1,8 @@
 """Which requests can go on from a checkpoint without their answer changing."""
 
-from queue_service.bodies import CHAT, COMPLETIONS
 from queue_service.engines import parameters
 from queue_service.engines.parameters import Body
+from queue_service.protocol.bodies import CHAT, COMPLETIONS
 
 # A resumed attempt has the earlier output in its prompt. Each of these either keeps a state that
 # the prompt does not restore, or puts more than text into the response.

@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
-from queue_service.bodies import EMBEDDINGS
 from queue_service.engines import parameters
 from queue_service.engines.protocol import Answer, Attempt, Delta, Engine, Load, Restart
+from queue_service.protocol.bodies import EMBEDDINGS
 
 
 class StoppingEngine:

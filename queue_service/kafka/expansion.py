@@ -9,7 +9,7 @@ from typing import Any
 
 import cramjam
 
-from queue_service.limits import MAX_EXPANDED_BATCH_BYTES
+from queue_service.protocol.limits import MAX_EXPANDED_BATCH_BYTES
 
 _JAVA_SNAPPY = b"\x82SNAPPY\0"
 _JAVA_SNAPPY_HEADER_BYTES = 16

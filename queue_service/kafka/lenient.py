@@ -18,7 +18,7 @@ from aiokafka.record.default_records import DefaultRecordBatch, _DefaultRecordBa
 from aiokafka.record.memory_records import MemoryRecords
 
 from queue_service.kafka.expansion import ExpansionError, expand
-from queue_service.limits import MAX_EXPANDED_BATCH_BYTES
+from queue_service.protocol.limits import MAX_EXPANDED_BATCH_BYTES
 
 _GROUP_BYTES = 16 << 20
 

@@ -8,12 +8,14 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack
 
 from pydantic import ValidationError
 
-from queue_service import ids, strict_json, traceparent, wording
-from queue_service.acceptance import fingerprint_of
-from queue_service.backoff import backoff
-from queue_service.envelope import RefusedError, parse_envelope
+from queue_service.acceptance.rules import fingerprint_of
+from queue_service.base import strict_json, wording
+from queue_service.base.backoff import backoff
+from queue_service.base.validation import describe
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
 from queue_service.kafka.writer import Record, Writer
+from queue_service.protocol import ids, traceparent
+from queue_service.protocol.envelope import RefusedError, parse_envelope
 from queue_service.sdk import envelopes
 from queue_service.sdk.async_client import AsyncClient
 from queue_service.sdk.client import Client
@@ -23,7 +25,6 @@ from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.operations import maybe_submitted
 from queue_service.settings import KafkaSettings, SettingsError
 from queue_service.settings.service import DEFAULT_TENANT
-from queue_service.validation import describe
 
 T = TypeVar("T")
 

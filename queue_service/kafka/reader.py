@@ -23,7 +23,7 @@ from queue_service.kafka.connection import (
     deadline,
     plain_connection,
 )
-from queue_service.kafka.topics import Partition, Position
+from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings import KafkaSettings
 
 MAX_GROUP_RECORDS = 1000

@@ -7,10 +7,10 @@ import orjson
 from aiokafka import ConsumerRecord
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
-from queue_service import ids, traceparent
-from queue_service.acceptance import Request
-from queue_service.envelope import Label, Lifetime, Priority, Webhook
 from queue_service.kafka.writer import Headers, Record
+from queue_service.protocol import ids, traceparent
+from queue_service.protocol.envelope import Label, Lifetime, Priority, Webhook
+from queue_service.protocol.request import Request
 from queue_service.settings import KafkaSettings
 from queue_service.settings.models import Name
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import orjson
 
-from queue_service import traceparent
 from queue_service.kafka.writer import Headers, Record
+from queue_service.protocol import traceparent
 
 MAX_RETURN_ADDRESS_BYTES = 64 << 10
 TRUNCATED_HEADER = "qs-truncated"

@@ -8,18 +8,20 @@ from typing import Any
 
 from aiokafka import ConsumerRecord
 
-from queue_service import ids, strict_json, traceparent
-from queue_service.acceptance import Arrival, Request, accept, accept_as_failed
-from queue_service.envelope import (
+from queue_service.acceptance.rules import Arrival, accept, accept_as_failed
+from queue_service.base import strict_json
+from queue_service.kafka import results
+from queue_service.kafka.dead_letters import REPLAY_HEADER, raw_header_key, replay_mark
+from queue_service.kafka.records import NotARequestError
+from queue_service.protocol import ids, traceparent
+from queue_service.protocol.envelope import (
     RefusedError,
     check_size,
     is_meant_as_request,
     salvage_options,
     with_header_key,
 )
-from queue_service.kafka import results
-from queue_service.kafka.letters import REPLAY_HEADER, raw_header_key, replay_mark
-from queue_service.kafka.records import NotARequestError
+from queue_service.protocol.request import Request
 from queue_service.settings import Settings, SourceSettings
 from queue_service.templates import Cell, Template, TemplateError
 

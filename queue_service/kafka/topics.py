@@ -18,22 +18,13 @@ from queue_service.kafka.connection import (
 )
 from queue_service.kafka.errors import KafkaRefusedError
 from queue_service.kafka.metadata import Topic, describe, fault
-from queue_service.limits import MAX_RECORD_BYTES
+from queue_service.protocol.limits import MAX_RECORD_BYTES
+from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings import KafkaSettings
 
 _LATEST, _EARLIEST = -1, -2
 _NOT_A_BROKER = -1
 _READ_UNCOMMITTED, _READ_COMMITTED = 0, 1
-
-Partition = tuple[str, int]
-
-
-@dataclass(frozen=True, slots=True)
-class Position:
-    """A place in a partition. It means nothing in another generation of the topic."""
-
-    generation: str
-    offset: int
 
 
 @dataclass(frozen=True, slots=True)

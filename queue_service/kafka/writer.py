@@ -17,7 +17,7 @@ from aiokafka.errors import (
 
 from queue_service.kafka import packing
 from queue_service.kafka.connection import DEADLINE_SECONDS, Connection, client_options
-from queue_service.limits import MAX_RECORD_BYTES
+from queue_service.protocol.limits import MAX_RECORD_BYTES
 from queue_service.settings import KafkaSettings
 
 _TOO_LARGE = (MessageSizeTooLargeError, RecordListTooLargeError)

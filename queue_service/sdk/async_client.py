@@ -6,7 +6,9 @@ from typing import Any, Self, TypeVar, Unpack, cast
 
 import httpx
 
-from queue_service.pausing import Pause, Resumption
+from queue_service.protocol.pauses import Pause, Resumption
+from queue_service.protocol.selector import BulkResult
+from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes, pauses, selecting
 from queue_service.sdk.calls import Call, Operation, Reply
 from queue_service.sdk.envelopes import Prompt
@@ -16,8 +18,6 @@ from queue_service.sdk.operations import Operations
 from queue_service.sdk.pauses import Names
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
-from queue_service.selector import BulkResult
-from queue_service.status import Status
 
 T = TypeVar("T")
 

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import httpx
 
-from queue_service import traceparent
-from queue_service.backoff import backoff
-from queue_service.failures import QUEUE_FULL
+from queue_service.base.backoff import backoff
+from queue_service.protocol import traceparent
+from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.sdk.errors import (
     QueueServiceError,
     UnavailableError,

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from queue_service.envelope import NestedEnvelope, RefusedError, check_size
+from queue_service.protocol.envelope import NestedEnvelope, RefusedError, check_size
 from queue_service.sdk.errors import InvalidRequestError, api_error
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]

@@ -1,6 +1,6 @@
 """What the SDK raises, sorted by what the caller can do next."""
 
-from queue_service.status import Status
+from queue_service.protocol.status import Status
 
 
 class QueueServiceError(Exception):

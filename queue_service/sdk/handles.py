@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any
 
+from queue_service.protocol.status import Status
 from queue_service.sdk import streaming
 from queue_service.sdk.operations import answered, check_own
 from queue_service.sdk.streaming import Event, Session, Transcript
-from queue_service.status import Status
 
 if TYPE_CHECKING:
     from queue_service.sdk.async_client import AsyncClient

@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from queue_service.backoff import backoff
-from queue_service.failures import QUEUE_FULL
-from queue_service.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
+from queue_service.base.backoff import backoff
+from queue_service.protocol.failures import QUEUE_FULL
+from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
+from queue_service.protocol.status import Failure, Status
+from queue_service.protocol.traceparent import MAX_IN_ONE_TRACE
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import APIError, ConflictError, NotFoundError
 from queue_service.sdk.operations import Operations, check_own
-from queue_service.status import Failure, Status
-from queue_service.traceparent import MAX_IN_ONE_TRACE
 
 _OFFER_SECONDS = 1
 _SMALLEST_OFFER = 8

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
+from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import Call, Caller, Operation
 from queue_service.sdk.errors import (
@@ -14,7 +15,6 @@ from queue_service.sdk.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
-from queue_service.status import Status
 
 _WAIT_SECONDS = 30
 

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from queue_service.pausing import Pause, Resumption
+from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.sdk.calls import Operation
 from queue_service.sdk.operations import Operations
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from queue_service.status import Status
+from queue_service.protocol.status import Status
 
 
 @contextmanager

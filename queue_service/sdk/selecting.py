@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypedDict
 
+from queue_service.protocol.selector import METADATA_PREFIX, Action, BulkResult, as_text
+from queue_service.protocol.status import State, Status
 from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import without_numpy
 from queue_service.sdk.errors import QueueFullError, UnavailableError
 from queue_service.sdk.operations import Operations
-from queue_service.selector import METADATA_PREFIX, Action, BulkResult, as_text
-from queue_service.status import State, Status
 
 _PAGE_ITEMS = 100
 _PAGING = ("after", "limit", "cursor")

@@ -12,7 +12,8 @@ from typing import Literal
 import httpx
 from httpx_sse import EventSource, ServerSentEvent
 
-from queue_service.backoff import backoff
+from queue_service.base.backoff import backoff
+from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import Call, Operation, Reply, is_final
 from queue_service.sdk.errors import (
@@ -22,7 +23,6 @@ from queue_service.sdk.errors import (
     api_error,
 )
 from queue_service.sdk.operations import Operations, answered, path_of
-from queue_service.status import Status
 
 _SILENCE_SECONDS = 40
 """The service says something every 15 s, so a connection that is silent for this long is dead."""

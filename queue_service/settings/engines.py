@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
+from queue_service.base.validation import Document
 from queue_service.settings.durations import Delay, Seconds
-from queue_service.validation import Document
 
 Text = Annotated[str, Field(min_length=1)]
 

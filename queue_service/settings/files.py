@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
-from queue_service.storage import clients
-from queue_service.validation import Document
+from queue_service.base.validation import Document
+from queue_service.settings import object_store
 
 _PATH = r"(/(?!\.\.?(/|$))[^/?#\x00-\x1f]+)"
 _URL = re.compile(rf"(s3|gs|az)://[A-Za-z0-9._-]+{_PATH}*|file://{_PATH}+")
@@ -47,10 +47,10 @@ class FileSettings(Document):
             if options:
                 raise ValueError("options need a url that starts with s3://, gs:// or az://")
             return self
-        if not all(map(_ENDPOINT.fullmatch, clients.endpoints(options))):
+        if not all(map(_ENDPOINT.fullmatch, object_store.endpoints(options))):
             raise ValueError("an endpoint must be a URL such as https://s3.example.com:9000")
         try:
-            clients.open_client(self.url, options)
+            object_store.open_client(self.url, options)
         except Exception as error:
-            raise ValueError(clients.cause_of(error, options)) from None
+            raise ValueError(object_store.cause_of(error, options)) from None
         return self

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SecretStr, field_validator, model_validator
 
-from queue_service.validation import Document
-from queue_service.yaml_files import parse_yaml
+from queue_service.base.validation import Document
+from queue_service.base.yaml_files import parse_yaml
 
 _IPV6 = r"\[([0-9A-Fa-f]*:){2}[\w:.%]*\]"
 _SERVER = re.compile(rf"({_IPV6}|[\w.-]+)(:(?P<port>[0-9]{{1,5}}))?")

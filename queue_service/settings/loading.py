@@ -11,10 +11,10 @@ from typing import Annotated, Any, Union, get_args, get_origin
 from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
+from queue_service.base.validation import describe
+from queue_service.base.yaml_files import YamlFileError, parse_yaml, read_yaml
 from queue_service.settings import model_files, rayllm
 from queue_service.settings.service import Settings
-from queue_service.validation import describe
-from queue_service.yaml_files import YamlFileError, parse_yaml, read_yaml
 
 _SHORTHANDS = {"engine": ["type"], "accelerator": ["type"], "replicas": ["min", "max"]}
 """The keys that a bare value stands for, as in `replicas: 2`."""

@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from queue_service import wording
+from queue_service.base import wording
+from queue_service.base.yaml_files import read_yaml
 from queue_service.settings import rayllm
-from queue_service.yaml_files import read_yaml
 
 _WHAT = "a model's settings"
 

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from queue_service.body_fields import Stop, TokenId
+from queue_service.base.validation import Document
+from queue_service.protocol.body_fields import Stop, TokenId
 from queue_service.settings.accelerators import Accelerator
 from queue_service.settings.engines import EngineSettings
 from queue_service.settings.parallelism import parallel_args
 from queue_service.settings.prompt_format import PromptFormat
 from queue_service.settings.scaling import Replicas
-from queue_service.validation import Document
 
 
 def _check_name(name: str) -> str:

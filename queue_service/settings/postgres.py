@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from queue_service.validation import Document
+from queue_service.base.validation import Document
 
 OLDEST_MAJOR = 15
 """The oldest version of Postgres that can hold the ledger."""

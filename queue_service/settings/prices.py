@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from queue_service.validation import Document
+from queue_service.base.validation import Document
 
 _Amount = Annotated[float, Field(ge=0, le=1e9)]
 

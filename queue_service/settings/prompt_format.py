@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from queue_service import wording
-from queue_service.validation import Document
+from queue_service.base import wording
+from queue_service.base.validation import Document
 
 _Text = Annotated[str, Field(max_length=8192)]
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.settings.engines import parse_switches
 from queue_service.settings.parallelism import PIPELINE, TENSOR
 from queue_service.settings.rayllm_args import modernise

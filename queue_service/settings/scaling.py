@@ -4,8 +4,8 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from queue_service.base.validation import Document
 from queue_service.settings.durations import Delay, Seconds
-from queue_service.validation import Document
 
 _NONE = (0, "0")
 """The environment gives text."""

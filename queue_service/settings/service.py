@@ -14,8 +14,9 @@ from pydantic import (
     model_validator,
 )
 
-from queue_service import wording
-from queue_service.envelope import Webhook
+from queue_service.base import wording
+from queue_service.base.validation import Document
+from queue_service.protocol.envelope import Webhook
 from queue_service.settings.accelerators import Labels
 from queue_service.settings.durations import Retention, Seconds
 from queue_service.settings.files import FileSettings
@@ -26,7 +27,6 @@ from queue_service.settings.prices import Price
 from queue_service.settings.sources import DEFAULT_TENANT as DEFAULT_TENANT
 from queue_service.settings.sources import MAX_SOURCES, SourceSettings, check_sources
 from queue_service.settings.telemetry import LogSettings, TraceSettings
-from queue_service.validation import Document
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
 

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from queue_service import wording
+from queue_service.base import wording
+from queue_service.base.validation import Document
 from queue_service.settings.models import Name
-from queue_service.validation import Document
 
 DEFAULT_TENANT = "default"
 MAX_SOURCES = 100

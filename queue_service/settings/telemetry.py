@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from queue_service.validation import Document
+from queue_service.base.validation import Document
 
 
 def check_endpoint(url: str) -> str:

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from queue_service import wording
+from queue_service.base import wording
 
 _CHIPS_A_HOST = 4
 _FLAT = ("4x4", "4x8", "8x8", "8x16", "16x16")

@@ -4,9 +4,9 @@ import asyncio
 import time
 from functools import partial
 
-from queue_service.ledger import files
-from queue_service.ledger.database import Database, LedgerUnavailableError
-from queue_service.ledger.files import FileGoneError, Terms
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.ledger.files import files
+from queue_service.ledger.files.files import FileGoneError, Terms
 from queue_service.storage.outages import ride_out
 from queue_service.storage.parts import Parts
 

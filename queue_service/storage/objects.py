@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
+from queue_service.settings import object_store
 from queue_service.settings.files import FileSettings
-from queue_service.storage import clients
 from queue_service.storage.outages import OtherStoreError, StorageUnavailableError
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Bucket:
 
     @cached_property
     def _client(self) -> "ObjectStore":
-        return clients.open_client(self.url, self._options)
+        return object_store.open_client(self.url, self._options)
 
     async def put(self, file_id: str, start: int, data: bytes) -> None:
         async with self._deadline():
@@ -63,7 +63,7 @@ class Bucket:
             message = f"The object store {self.url} did not answer within {DEADLINE_SECONDS} s"
             raise StorageUnavailableError(message) from None
         except Exception as error:  # obstore's errors have no common base.
-            cause = clients.cause_of(error, self._options)
+            cause = object_store.cause_of(error, self._options)
             message = f"The object store {self.url} is unavailable: {cause}"
             raise StorageUnavailableError(message) from None
 

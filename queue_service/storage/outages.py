@@ -5,8 +5,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from queue_service.backoff import backoff
-from queue_service.ledger.database import LedgerUnavailableError
+from queue_service.base.backoff import backoff
+from queue_service.ledger.db.database import LedgerUnavailableError
 
 PATIENCE_SECONDS = 60
 

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from queue_service.ledger import file_parts, files
-from queue_service.ledger.database import Database, deadline
-from queue_service.ledger.files import FileGoneError, Terms
+from queue_service.ledger.db.database import Database, deadline
+from queue_service.ledger.files import file_parts, files
+from queue_service.ledger.files.files import FileGoneError, Terms
 from queue_service.settings import Settings
 from queue_service.storage.objects import Buckets
 

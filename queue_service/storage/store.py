@@ -3,9 +3,9 @@
 from collections.abc import AsyncGenerator
 from functools import partial
 
-from queue_service.ledger import files
-from queue_service.ledger.database import Database
-from queue_service.ledger.files import Terms
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.files import files
+from queue_service.ledger.files.files import Terms
 from queue_service.settings import Settings
 from queue_service.storage.drafts import Draft
 from queue_service.storage.objects import Buckets

@@ -2,8 +2,8 @@
 
 import structlog
 
-from queue_service.ledger import file_parts, files
-from queue_service.ledger.database import Database
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.files import file_parts, files
 from queue_service.storage.objects import Bucket, Buckets
 from queue_service.storage.outages import OtherStoreError, StorageUnavailableError
 

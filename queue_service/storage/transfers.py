@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from queue_service.envelope import RefusedError
+from queue_service.protocol.envelope import RefusedError
 
 MAX_TRANSFERS = 64
 MAX_TENANT_TRANSFERS = 16

@@ -15,7 +15,7 @@ from typing import Any
 from jinja2 import Undefined
 from jinja2.exceptions import TemplateRuntimeError
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.templates.values import budget, size, text
 
 _NUMBER = re.compile(r"[+-]?(\d{1,999}(\.\d*)?|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)

@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from queue_service import bodies, strict_json
-from queue_service.envelope import FlatEnvelope, NestedEnvelope
+from queue_service.base import strict_json
+from queue_service.protocol import bodies
+from queue_service.protocol.envelope import FlatEnvelope, NestedEnvelope
 from queue_service.templates.values import text
 
 Schema = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jinja2 import nodes
 
-from queue_service import wording
+from queue_service.base import wording
 
 Path = tuple[str | int, ...]
 

@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
-from queue_service import wording
+from queue_service.base import wording
 from queue_service.templates import conversions, values
 from queue_service.templates.filters import Functions, call_method, filters_for, tests_for
 from queue_service.templates.values import budget, text

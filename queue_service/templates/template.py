@@ -13,11 +13,12 @@ from typing import Any
 import jinja2
 from jinja2 import meta, nodes
 
-from queue_service import bodies, strict_json, wording
-from queue_service.envelope import Options, RefusedError, parse_envelope
+from queue_service.base import strict_json, wording
+from queue_service.base.yaml_files import YamlFileError, read_yaml
+from queue_service.protocol import bodies
+from queue_service.protocol.envelope import Options, RefusedError, parse_envelope
 from queue_service.templates import fields, inputs, sandbox
 from queue_service.templates.values import budget, size
-from queue_service.yaml_files import YamlFileError, read_yaml
 
 MAX_TEMPLATE_VALUES = 10_000
 

@@ -19,8 +19,8 @@ from typing import Any
 from jinja2 import Undefined
 from jinja2.exceptions import TemplateRuntimeError
 
-from queue_service import strict_json, wording
-from queue_service.limits import MAX_REQUEST_BYTES
+from queue_service.base import strict_json, wording
+from queue_service.protocol.limits import MAX_REQUEST_BYTES
 
 MAX_STEPS = 100_000
 """The turns of all loops, and the numbers of all ranges, in one rendering."""

@@ -3,11 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from queue_service import ConflictError, NotFoundError, ids
+from queue_service import ConflictError, NotFoundError
 from queue_service.engines.simulated import expected_text
 from queue_service.kafka import Producer, records
+from queue_service.protocol import ids
 from queue_service.settings import parse_settings
-from tests.service import ENDLESS, Service, eventually, simulated
+from tests.support.service import ENDLESS, Service, eventually, simulated
 
 MODELS = [simulated(), simulated("other"), simulated("slow", token_seconds=1)]
 ACTIONS = [("POST", "/cancel"), ("POST", "/retry"), ("POST", "/redeliver"), ("DELETE", "")]

@@ -2,12 +2,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from queue_service import Client, QueueFullError, ids
+from queue_service import Client, QueueFullError
 from queue_service.api import backlog
 from queue_service.engines.simulated import expected_text
+from queue_service.protocol import ids
 from queue_service.settings import parse_settings
-from tests.relay import Relay
-from tests.service import Service, eventually
+from tests.support.relay import Relay
+from tests.support.service import Service, eventually
 
 LIMITED = {"default": {"max_queued": 5}}
 

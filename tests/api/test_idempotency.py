@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from queue_service import AsyncClient, ConflictError
-from queue_service.api import reservation_sweeper
-from queue_service.api.reservation_sweeper import ReservationSweeper
+from queue_service.api import key_reservations
+from queue_service.api.key_reservations import ReservationSweeper
 from queue_service.kafka import Producer
 from queue_service.settings import parse_settings
-from tests.service import Service
+from tests.support.service import Service
 
 ONLY_THE_API = ["intake", "delivery", "upkeep", "batches", "replicas"]
 
@@ -79,7 +79,7 @@ def test_the_key_of_a_refused_request_is_free(both):
 
 def test_a_reservation_lasts_until_intake_has_passed_its_request(both, monkeypatch):
     one, _ = both
-    monkeypatch.setattr(reservation_sweeper, "WRITE_SECONDS", 0)
+    monkeypatch.setattr(key_reservations, "WRITE_SECONDS", 0)
     submit(one.http, "a", "swept")
     barrier = one.server.config.app.state.services.barrier
     sweep = ReservationSweeper(one.settings, one.database, barrier).sweep()

@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from queue_service import ids
-from queue_service.ledger.database import LedgerRefusedError
+from queue_service.ledger.db.database import LedgerRefusedError
+from queue_service.protocol import ids
 from queue_service.settings import parse_settings
-from tests.fixtures import execute, run
-from tests.service import Service, eventually
+from tests.support.fixtures import execute, run
+from tests.support.service import Service, eventually
 
 ONLY_THE_API = ["intake", "delivery", "upkeep", "batches", "replicas"]
 GRANTS = """

@@ -15,7 +15,7 @@ from benchmarks.chaos.history import (
     Write,
     sighting,
 )
-from queue_service.status import status_document
+from queue_service.protocol.status import status_document
 
 RIGHT = Answer("succeeded", None, "the text", "stop", (3, 5, 8))
 END = End(RIGHT, "chatcmpl-1", "rest")

@@ -3,11 +3,11 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.local.dev_process import TIED_TO_US
+from tests.support import ROOT
+from tests.support.dev_process import TIED_TO_US
 
 SMALL = ["--lease=2", "--replicas=2", "--inline-replicas=0", "--rate=50", "--json"]
 MAIN = ["kill:replica", "kill:intake", "kill:postgres", "freeze:replicas"]
@@ -18,9 +18,7 @@ pytestmark = pytest.mark.timeout(450)
 
 def chaos(folder, *options):
     command = [*TIED_TO_US, sys.executable, "-m", "benchmarks.chaos", f"--folder={folder}"]
-    done = subprocess.run(
-        [*command, *SMALL, *options], cwd=Path(__file__).parents[2], stdout=subprocess.PIPE
-    )
+    done = subprocess.run([*command, *SMALL, *options], cwd=ROOT, stdout=subprocess.PIPE)
     assert done.returncode in (0, 1)
     return done.returncode, json.loads(done.stdout)
 

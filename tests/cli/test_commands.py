@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from queue_service.cli import app
 from queue_service.cli.options import CommandError
 from queue_service.engines.simulated import expected_text
-from queue_service.jobs import holdups
-from tests.service import closed_port, eventually
+from queue_service.tools.jobs import wait_reasons
+from tests.support.service import closed_port, eventually
 
 
 def command(*arguments, stdin=b"", **environ):
@@ -95,9 +95,11 @@ def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_rece
     assert (code, "was erased" in err) == (1, True)
 
     # The replicas start only once `run` has asked what holds its request up.
-    asked, holdup_of = [], holdups.holdup_of
-    monkeypatch.setattr(holdups, "REPORT_SECONDS", 0.05)
-    monkeypatch.setattr(holdups, "holdup_of", lambda *call: asked.append(1) or holdup_of(*call))
+    asked, holdup_of = [], wait_reasons.holdup_of
+    monkeypatch.setattr(wait_reasons, "REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(
+        wait_reasons, "holdup_of", lambda *call: asked.append(1) or holdup_of(*call)
+    )
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(output, "run", "Hi")
         eventually(lambda: asked or running.done())

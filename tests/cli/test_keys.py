@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from queue_service.cli import app
 from queue_service.cli.options import CommandError
-from tests.service import closed_port
+from tests.support.service import closed_port
 
 
 @pytest.fixture

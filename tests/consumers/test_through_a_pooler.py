@@ -1,10 +1,10 @@
 import openai
 import pytest
 
+from benchmarks.pgbouncer import Pooler
 from queue_service.engines.simulated.model import expected_text
-from tests import batching
-from tests.pooler import Pooler
-from tests.service import eventually, simulated
+from tests.support import batching
+from tests.support.service import eventually, simulated
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from queue_service.engines.simulated import expected_text
-from tests.cluster import eventually, open_cluster
-from tests.consumers.deployment import Deployment
-from tests.service import simulated
+from tests.support.cluster import eventually, open_cluster
+from tests.support.deployment import Deployment
+from tests.support.service import simulated
 
 pytestmark = pytest.mark.timeout(240)
 

@@ -4,12 +4,12 @@ import pytest
 import yaml
 
 from queue_service.settings import load_settings
-from tests.deploy import tools
+from tests.support import deploy_tools
 
 
 @pytest.fixture(scope="session")
 def manifests():
-    command = [tools.kustomize(), "build", tools.DEPLOY / "kubernetes"]
+    command = [deploy_tools.kustomize(), "build", deploy_tools.DEPLOY / "kubernetes"]
     built = subprocess.run(command, capture_output=True, text=True)
     assert (built.returncode, built.stderr) == (0, "")
     return list(yaml.load_all(built.stdout, yaml.CSafeLoader))

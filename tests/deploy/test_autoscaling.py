@@ -16,7 +16,7 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.autoscaler_pb2 import GangResourceRequest
 from ray.core.generated.common_pb2 import LABEL_OPERATOR_IN, LABEL_OPERATOR_NOT_IN
 
-from queue_service.consumers.fleet import groups
+from queue_service.consumers.fleet import placement
 from queue_service.settings.accelerators import Accelerator
 
 APART = ResourceRequestUtil.PlacementConstraintType.ANTI_AFFINITY
@@ -69,7 +69,7 @@ def scale(monkeypatch):
     def sizes(cluster, accelerator, replicas=1):
         asked.clear()
         for _ in range(replicas):
-            groups.Placement("replica", accelerator).seek([], patience=1, may_reserve=True)
+            placement.Placement("replica", accelerator).seek([], patience=1, may_reserve=True)
         config = AutoscalingConfig(_derive_autoscaling_config_from_ray_cr(cluster), True)
         types = config.get_node_type_configs()
         request = SchedulingRequest(True, types, gang_resource_requests=asked)

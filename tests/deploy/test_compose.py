@@ -12,9 +12,9 @@ import pytest
 import typer
 
 from queue_service.cli import app
-from queue_service.local.java import KAFKA_VERSION
 from queue_service.settings import load_settings
-from tests.deploy.tools import ROOT
+from queue_service.tools.local.java import KAFKA_VERSION
+from tests.support.deploy_tools import ROOT
 
 ALWAYS = {"secrets", "kafka", "postgres", "migrate", "api", "workers", "ray-head", "ray-worker"}
 

@@ -12,13 +12,13 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from queue_service.settings import parse_settings
-from tests.deploy import tools
-from tests.service import Service, eventually
+from tests.support import deploy_tools
+from tests.support.service import Service, eventually
 
-PROMETHEUS = tools.DEPLOY / "prometheus"
+PROMETHEUS = deploy_tools.DEPLOY / "prometheus"
 GROUPS = yaml.safe_load((PROMETHEUS / "alerts.yaml").read_text())["groups"]
 ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"]}
-BOARD = json.loads((tools.DEPLOY / "grafana/queue-service.json").read_text())
+BOARD = json.loads((deploy_tools.DEPLOY / "grafana/queue-service.json").read_text())
 QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel.get("targets", [])]
 
 ADDED_BY_PROMETHEUS = {"job", "instance", "pod"}
@@ -26,7 +26,7 @@ ADDED_BY_PROMETHEUS = {"job", "instance", "pod"}
 
 def promtool(*arguments, text=None):
     """Its complaints, if it has any."""
-    command = [tools.promtool(), *arguments]
+    command = [deploy_tools.promtool(), *arguments]
     done = subprocess.run(command, input=text, capture_output=True, text=True)
     return done.stdout + done.stderr if done.returncode else None
 
@@ -103,7 +103,7 @@ def test_the_cluster_gets_the_same_alerts_and_board(find):
 
 
 def test_the_operations_page_explains_each_alert():
-    page = (tools.ROOT / "docs/operations.md").read_text()
+    page = (deploy_tools.ROOT / "docs/operations.md").read_text()
     explained = dict(re.findall(r"(?m)^\| `(QueueService\w+)` \| (\w+) \|", page))
     assert explained == {name: rule["labels"]["severity"] for name, rule in ALERTS.items()}
 

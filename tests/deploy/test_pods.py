@@ -8,7 +8,7 @@ import pytest
 import typer
 
 from queue_service.cli import app
-from tests.deploy.tools import ROOT
+from tests.support.deploy_tools import ROOT
 
 ENGINE_STOP_SECONDS = 15
 

@@ -7,16 +7,16 @@ from uuid import uuid4
 
 import pytest
 
-from queue_service.consumers import topic_intake
-from queue_service.consumers.claimant import Claimant
-from queue_service.ledger import claims, endings
-from queue_service.ledger.claims import Holder
-from queue_service.local import postgres_programs
+from queue_service.consumers.intake import consumer
+from queue_service.consumers.replica.claiming import Claimant
+from queue_service.ledger.queue import claims, completion
+from queue_service.ledger.queue.claims import Holder
 from queue_service.settings import parse_settings
-from tests.consumers.held import HeldEngine, add_replica, holds, queue_up
-from tests.deploy import tools
-from tests.fixtures import execute, run
-from tests.service import Service, eventually
+from queue_service.tools.local import postgres_programs
+from tests.support import deploy_tools
+from tests.support.fixtures import execute, run
+from tests.support.held_engine import HeldEngine, add_replica, holds, queue_up
+from tests.support.service import Service, eventually
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def programs(postgres_url):
     """Those of the server's own version, whose dump it is sure to take."""
     major = int(run(execute(postgres_url, "SHOW server_version_num"))[0][0]) // 10_000
     found = (at for at in postgres_programs._places() if postgres_programs._major(at) == major)
-    return next(found, None) or tools.from_conda(f"postgresql={major}")
+    return next(found, None) or deploy_tools.from_conda(f"postgresql={major}")
 
 
 def test_a_restored_ledger_catches_up_from_kafka(
@@ -80,7 +80,7 @@ def test_a_restored_ledger_catches_up_from_kafka(
 def test_actors_that_outlive_a_restore_lose_no_request_and_mix_up_no_answers(
     programs, new_service, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(topic_intake, "CONFIRM_SECONDS", 0.1)
+    monkeypatch.setattr(consumer, "CONFIRM_SECONDS", 0.1)
     service, dump = (
         new_service(without=["replicas", "upkeep", "batches", "delivery"]),
         tmp_path / "dump",
@@ -105,4 +105,7 @@ def test_actors_that_outlive_a_restore_lose_no_request_and_mix_up_no_answers(
     eventually(lambda: service.http.get(path).json().get("status") == "queued")
     [after] = service.run(claim())
     assert after.seq == before.seq
-    assert service.run(endings.finish(service.database, [endings.Ending(before, None, b"{}")])) == 0
+    assert (
+        service.run(completion.finish(service.database, [completion.Ending(before, None, b"{}")]))
+        == 0
+    )

@@ -8,7 +8,7 @@ import jsonschema
 import kubernetes_validate
 import pytest
 
-from tests.deploy import tools
+from tests.support import deploy_tools
 
 OLDEST_KUBERNETES = "1.31"
 
@@ -26,17 +26,17 @@ def closed(schema):
 
 
 def validate(manifest):
-    if manifest["kind"] not in tools.DEFINITIONS:
+    if manifest["kind"] not in deploy_tools.DEFINITIONS:
         kubernetes_validate.validate(manifest, OLDEST_KUBERNETES, strict=True)
         return
-    spec = tools.definition(manifest["kind"])["spec"]
+    spec = deploy_tools.definition(manifest["kind"])["spec"]
     served = {f"{spec['group']}/{v['name']}": v["schema"] for v in spec["versions"] if v["served"]}
     schema = served[manifest["apiVersion"]]["openAPIV3Schema"]
     jsonschema.Draft4Validator(closed(schema)).validate(manifest)
 
 
 def test_every_manifest_is_valid(manifests):
-    assert {manifest["kind"] for manifest in manifests} > tools.DEFINITIONS.keys()
+    assert {manifest["kind"] for manifest in manifests} > deploy_tools.DEFINITIONS.keys()
     for manifest in manifests:
         validate(manifest)
 

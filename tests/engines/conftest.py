@@ -1,11 +1,12 @@
 import asyncio
 import sys
-from pathlib import Path
 
 import pytest
 from aiohttp import web
 
-STAND_IN = (sys.executable, str(Path(__file__).with_name("stand_in_vllm.py")))
+from tests.support import ROOT
+
+STAND_IN = (sys.executable, str(ROOT / "tests/support/stand_in_vllm.py"))
 
 
 @pytest.fixture(scope="session")
@@ -85,7 +86,7 @@ def tiny_weights(tmp_path_factory):
     import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-    from tests.engines.attempts import CHAT_WEIGHTS, downloaded
+    from tests.support.attempts import CHAT_WEIGHTS, downloaded
 
     folder = tmp_path_factory.mktemp("tiny")
     tokenizer = AutoTokenizer.from_pretrained(downloaded(CHAT_WEIGHTS))

@@ -14,8 +14,8 @@ from queue_service.engines.http.assembly import Assembly, UnjoinableError
 from queue_service.engines.http.reading import parse_chunk
 from queue_service.engines.http.replies import checked
 from queue_service.engines.protocol import BadRequestError, Delta, PassingError, Restart
-from tests.engines.attempts import answer, chat, completion, embedding, events_of, text
 from tests.engines.test_openai import END, HELLO, USAGE, chunk, event, on
+from tests.support.attempts import answer, chat, completion, embedding, events_of, text
 
 NAMES = ["stock", "price", "aa"]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in NAMES]

@@ -9,9 +9,9 @@ import pytest
 from aiohttp import web
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from queue_service.bodies import CHAT, COMPLETIONS
 from queue_service.engines.protocol import BusyError, Checkpoint, Delta, Restart
-from tests.engines.attempts import (
+from queue_service.protocol.bodies import CHAT, COMPLETIONS
+from tests.support.attempts import (
     CHAT_WEIGHTS,
     chat,
     checkpoints,

@@ -16,7 +16,7 @@ from queue_service.engines import create_engine
 from queue_service.engines.protocol import BadRequestError, Checkpoint, EngineDeadError, Restart
 from queue_service.engines.simulated.server import serve
 from queue_service.settings.engines import SimulatedArgs
-from tests.engines.attempts import (
+from tests.support.attempts import (
     CHAT_WEIGHTS,
     EMBEDDING_WEIGHTS,
     answer,

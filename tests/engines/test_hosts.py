@@ -7,18 +7,18 @@ import site
 import subprocess
 import sys
 import venv
-from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import command, interpreter, launcher, loading
-from tests.cluster import open_cluster
-from tests.engines.attempts import model, started
-from tests.engines.hub import open_hub
 from tests.engines.test_vllm import is_alive
-from tests.service import eventually
+from tests.support import ROOT
+from tests.support.attempts import model, started
+from tests.support.cluster import open_cluster
+from tests.support.hub import open_hub
+from tests.support.service import eventually
 
 SLICE = {"type": "TPU-V6E", "topology": "4x4"}
 TP, PP, DP = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"
@@ -130,7 +130,7 @@ def environment(tmp_path):
     (packages,) = folder.glob("lib/*/site-packages")
     ours = site.getsitepackages()[0]
     (packages / "ours.pth").write_text(f"import site; site.addsitedir({ours!r})\n")
-    (packages / "stand_in.py").symlink_to(Path(__file__).with_name("stand_in_ray_vllm.py"))
+    (packages / "stand_in.py").symlink_to(ROOT / "tests/support/stand_in_ray_vllm.py")
     for module in ("vllm/engine/arg_utils.py", "vllm/entrypoints/cli/main.py"):
         (packages / module).parent.mkdir(parents=True)
         (packages / module).write_text("from stand_in import *\n")

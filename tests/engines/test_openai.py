@@ -13,7 +13,7 @@ from queue_service.engines.protocol import (
     Load,
     PassingError,
 )
-from tests.engines.attempts import (
+from tests.support.attempts import (
     answer,
     chat,
     completion,

@@ -10,7 +10,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from queue_service.engines.chat_template import chat_template
 from queue_service.engines.vllm import command, loading
 from queue_service.settings.prompt_format import PromptFormat
-from tests.engines.attempts import answer, chat, completion, embedding, model, started, text
+from tests.support.attempts import answer, chat, completion, embedding, model, started, text
 
 TAGS = {
     "system": "<s>{instruction}</s>",

@@ -1,7 +1,7 @@
 import pytest
 
 from queue_service.engines.resuming import is_resumable
-from tests.engines.attempts import chat, completion, embedding
+from tests.support.attempts import chat, completion, embedding
 
 TEXT = {"type": "text", "text": "Hi"}
 IMAGE = {"image_url": {"url": "data:image/png;base64,"}}

@@ -22,7 +22,7 @@ from queue_service.engines.simulated import expected_text
 from queue_service.engines.simulated.server import serve
 from queue_service.engines.simulated.slots import Slots
 from queue_service.settings.engines import SimulatedArgs
-from tests.engines.attempts import (
+from tests.support.attempts import (
     answer,
     chat,
     checkpoints,

@@ -10,7 +10,6 @@ import pytest_asyncio
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from queue_service.bodies import CHAT
 from queue_service.engines.protocol import (
     BadRequestError,
     Checkpoint,
@@ -21,7 +20,8 @@ from queue_service.engines.protocol import (
 from queue_service.engines.transformers import threads
 from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.sampling import Sampling
-from tests.engines.attempts import (
+from queue_service.protocol.bodies import CHAT
+from tests.support.attempts import (
     EMBEDDING_WEIGHTS,
     answer,
     attempt,

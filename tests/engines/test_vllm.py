@@ -17,8 +17,8 @@ from pydantic import ValidationError
 
 from queue_service.engines import create_engine
 from queue_service.engines.protocol import BadRequestError, EngineDeadError, PassingError
-from queue_service.engines.vllm import command, lifeline, loading
-from tests.engines.attempts import answer, chat, endless, model, running, started, until, until_load
+from queue_service.engines.vllm import command, loading, supervisor
+from tests.support.attempts import answer, chat, endless, model, running, started, until, until_load
 
 
 @pytest.fixture
@@ -216,7 +216,7 @@ async def freeze(report):
 async def test_a_frozen_child_is_stopped_with_no_grace(vllm, report):
     async with started(vllm()) as engine:
         family = await freeze(report)
-        await asyncio.wait_for(engine.stop(), lifeline.GRACE_SECONDS)
+        await asyncio.wait_for(engine.stop(), supervisor.GRACE_SECONDS)
     assert not any(is_alive(member.pid) for member in family)
 
 

@@ -17,8 +17,8 @@ from queue_service.engines.hub import Pause
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import loading
 from queue_service.engines.weights import Wanted, Weights, WeightsError, find
-from tests.engines.attempts import model, started, until
-from tests.local.dev_process import runs
+from tests.support.attempts import model, started, until
+from tests.support.dev_process import runs
 
 PLAIN = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
 WANTED = Wanted("org/name")

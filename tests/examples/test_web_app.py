@@ -3,15 +3,15 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import yaml
 
-from tests.api.streams import read_all, text_of
-from tests.service import eventually
+from tests.support import ROOT
+from tests.support.service import eventually
+from tests.support.streams import read_all, text_of
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "web_app"
+EXAMPLE = ROOT / "examples" / "web_app"
 
 
 def test_the_page_gets_live_text_and_the_backend_only_a_genuine_webhook(new_service):

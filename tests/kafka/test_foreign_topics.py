@@ -12,15 +12,15 @@ from confluent_kafka.admin import (
 )
 from structlog.testing import capture_logs
 
-from queue_service import ids
 from queue_service.kafka.topics import create_topics
-from queue_service.local.children import children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.kafka import BROKER_SETTINGS, Kafka
+from queue_service.protocol import ids
 from queue_service.settings import parse_settings
-from tests.fixtures import run
-from tests.outsider import admin, consume, produce
-from tests.service import Service, eventually, simulated
+from queue_service.tools.local.children import children_of
+from queue_service.tools.local.folder import DataFolder
+from queue_service.tools.local.kafka import BROKER_SETTINGS, Kafka
+from tests.support.fixtures import run
+from tests.support.outside_client import admin, consume, produce
+from tests.support.service import Service, eventually, simulated
 
 THEIR_SETTINGS = {
     "auto.create.topics.enable": "true",
@@ -34,7 +34,7 @@ def servers(tmp_path, monkeypatch):
     with children_of(DataFolder(tmp_path)) as children:
         with monkeypatch.context() as patch:
             patch.setattr(
-                "queue_service.local.kafka.BROKER_SETTINGS", BROKER_SETTINGS | THEIR_SETTINGS
+                "queue_service.tools.local.kafka.BROKER_SETTINGS", BROKER_SETTINGS | THEIR_SETTINGS
             )
             broker = Kafka(children)
             run(broker.start())

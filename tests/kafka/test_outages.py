@@ -10,13 +10,13 @@ import pytest
 
 from queue_service.kafka.topics import create_topics
 from queue_service.kafka.writer import Record, Writer
-from queue_service.local.children import children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.kafka import Kafka
 from queue_service.settings import parse_settings
-from tests.fixtures import run
-from tests.outsider import consume, produce
-from tests.service import Service, eventually, simulated
+from queue_service.tools.local.children import children_of
+from queue_service.tools.local.folder import DataFolder
+from queue_service.tools.local.kafka import Kafka
+from tests.support.fixtures import run
+from tests.support.outside_client import consume, produce
+from tests.support.service import Service, eventually, simulated
 
 
 @pytest.fixture(scope="module")

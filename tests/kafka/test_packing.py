@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from queue_service.kafka.packing import partition_of
 from queue_service.kafka.writer import Record, Writer
 from queue_service.settings import parse_settings
-from tests import outsider
+from tests.support import outside_client
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -51,32 +51,34 @@ async def test_packed_records_land_where_and_as_single_ones_do(kafka, writer):
     assert await writer.write(numbered(packed, 300, padding=20_000)) == []
     for record in numbered(single, 300, padding=20_000):
         await writer.write([record])
-    found = by_partition(outsider.consume(kafka, packed, 300))
+    found = by_partition(outside_client.consume(kafka, packed, 300))
     assert len(found) == kafka.partitions
-    assert found == by_partition(outsider.consume(kafka, single, 300))
+    assert found == by_partition(outside_client.consume(kafka, single, 300))
 
 
 async def test_no_record_of_a_refused_batch_is_taken_for_written(kafka, writer):
     topic = kafka.requests_topic
-    outsider.set_topic_config(kafka, topic, "max.message.bytes", 50_000)
+    outside_client.set_topic_config(kafka, topic, "max.message.bytes", 50_000)
     records = numbered(topic, 100)
     records[40].value += b"x" * 60_000
     refused = await writer.write(records)
     kept = [record.value for place, record in enumerate(records) if place not in refused]
     assert 40 in refused
     assert kept
-    assert sorted(r.value() for r in outsider.consume(kafka, topic, len(kept))) == sorted(kept)
+    assert sorted(r.value() for r in outside_client.consume(kafka, topic, len(kept))) == sorted(
+        kept
+    )
 
 
 async def test_a_topic_that_refuses_packed_batches_still_gets_every_record(kafka, writer):
     topic = kafka.requests_topic
-    outsider.set_topic_config(kafka, topic, "max.message.bytes", 150_000)
+    outside_client.set_topic_config(kafka, topic, "max.message.bytes", 150_000)
     bulk, singles = numbered(topic, 100, padding=10_000), numbered(topic, 7)
     await writer.write(singles)  # So that no write below has to wait for a connection.
     writes = [writer.write(bulk), *(writer.write([record]) for record in singles)]
     assert not any(await asyncio.gather(*writes))
     values = sorted(record.value for record in (*singles, *bulk, *singles))
-    assert sorted(r.value() for r in outsider.consume(kafka, topic, len(values))) == values
+    assert sorted(r.value() for r in outside_client.consume(kafka, topic, len(values))) == values
 
 
 async def test_huge_headers_among_many_records_are_refused_alone(kafka, writer):

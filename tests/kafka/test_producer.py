@@ -2,7 +2,7 @@ import pytest
 
 from queue_service import InvalidRequestError, UnavailableError
 from queue_service.kafka import AsyncProducer, Producer
-from tests.service import closed_port
+from tests.support.service import closed_port
 
 
 def open_producer(kind, service):

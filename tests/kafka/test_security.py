@@ -5,17 +5,17 @@ import pytest
 import trustme
 
 from queue_service import UnavailableError
-from queue_service.doctor.kafka import check_kafka
 from queue_service.kafka import Producer
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.reader import open_reader
 from queue_service.kafka.topics import Surveyor, create_topics
 from queue_service.kafka.writer import Record, Writer
 from queue_service.settings import KafkaSettings, SettingsError, parse_settings
-from tests.doctor.examining import examine, said
-from tests.fixtures import run
-from tests.kafka.secured import PASSWORD, secured_kafka, write_identity
-from tests.service import Service, eventually, simulated
+from queue_service.tools.doctor.kafka import check_kafka
+from tests.support.doctor import examine, said
+from tests.support.fixtures import run
+from tests.support.secured_kafka import PASSWORD, secured_kafka, write_identity
+from tests.support.service import Service, eventually, simulated
 
 
 @pytest.fixture(scope="module")

@@ -5,14 +5,14 @@ from aiokafka import ConsumerRecord
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_service import ids
-from queue_service.consumers.starting import _resume
+from queue_service.consumers.intake.offsets import _resume
 from queue_service.kafka import results
 from queue_service.kafka.records import NotARequestError
 from queue_service.kafka.sources import Source
-from queue_service.kafka.topics import Position
+from queue_service.protocol import ids
+from queue_service.protocol.offsets import Position
 from queue_service.settings import parse_settings
-from tests.service import simulated
+from tests.support.service import simulated
 
 BY_KEY = {"prompt": "{{ value.body }}"}
 WHOLE = {"prompt": "{{ value }}"}

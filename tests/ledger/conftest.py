@@ -3,11 +3,11 @@ from uuid import uuid4
 
 import pytest
 
-from queue_service import ids
-from queue_service.acceptance import Arrival, accept
-from queue_service.ledger import admission, claims
+from queue_service.acceptance.rules import Arrival, accept
+from queue_service.ledger.queue import admission, claims
+from queue_service.protocol import ids
 from queue_service.settings import parse_settings
-from tests.service import simulated
+from tests.support.service import simulated
 
 SETTINGS = parse_settings({"default_model": "chat", "models": [simulated(), simulated("other")]})
 

@@ -16,25 +16,17 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from queue_service import ids
-from queue_service.acceptance import Arrival, accept
-from queue_service.ledger import (
-    admission,
-    cancelling,
-    checkpoints,
-    claims,
-    counters,
-    endings,
-    flows,
-    forgetting,
-)
-from queue_service.ledger.checkpoints import Addition, Part
-from queue_service.ledger.database import open_database
-from queue_service.ledger.endings import Ending
+from queue_service.acceptance.rules import Arrival, accept
+from queue_service.ledger.db.database import open_database
+from queue_service.ledger.queue import admission, checkpoints, claims, completion, counters, flows
+from queue_service.ledger.queue.checkpoints import Addition, Part
+from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.requests import cancellation, retention
+from queue_service.protocol import ids
 from queue_service.settings import PostgresSettings, parse_settings
-from tests.ledger.claiming import claim_next, square
-from tests.ledger.reading import page_of
-from tests.service import simulated
+from tests.support.claiming import claim_next, square
+from tests.support.reading import page_of
+from tests.support.service import simulated
 
 SETTINGS = parse_settings({"models": [simulated()]})
 TENANT = "default"
@@ -191,7 +183,7 @@ class Ledger(RuleBasedStateMachine):
         claim, request = self.pick(age)
         answer = Ending(claim, response=b'{"choices": [{"text": "%d"}]}' % claim.token)
         ending = answer if succeeds else Ending(claim, error_code="bad", error_message="Bad.")
-        assert self.do(endings.finish, [ending]) == bool(request)
+        assert self.do(completion.finish, [ending]) == bool(request)
         if request:
             request.leave(*(("succeeded", str(claim.token)) if succeeds else ("failed",)))
 
@@ -223,19 +215,19 @@ class Ledger(RuleBasedStateMachine):
         request_id = ids.from_key(TENANT, key)
         request = self.requests.get(request_id)
         if how == "erased":
-            self.do(forgetting.erase, TENANT, request_id, keep_id=600)
+            self.do(retention.erase, TENANT, request_id, keep_id=600)
             self.requests.pop(request_id, None)
             self.erased.add(request_id)
             return
         if how == "cancelled":
-            self.do(cancelling.cancel, TENANT, request_id)
+            self.do(cancellation.cancel, TENANT, request_id)
             self.cancelled_early |= set() if request else {request_id}
         else:
             its = "seq = (SELECT seq FROM ledger.requests WHERE id = $1)"
             self.sql(
                 f"UPDATE ledger.queue SET expires_at = now() WHERE {its}", ids.to_uuid(request_id)
             )
-            self.do(endings.expire)
+            self.do(completion.expire)
         if request and request.is_unfinished:
             request.leave(how)
 
@@ -244,7 +236,7 @@ class Ledger(RuleBasedStateMachine):
     def retention(self, is_delivered):
         if is_delivered:
             self.sql("DELETE FROM ledger.outbox")
-        self.do(forgetting.erase_old, age=0, keep_id=600)
+        self.do(retention.erase_old, age=0, keep_id=600)
         if is_delivered:
             self.erased |= {i for i, r in self.requests.items() if not r.is_unfinished}
             self.requests = {i: r for i, r in self.requests.items() if r.is_unfinished}

@@ -7,8 +7,8 @@ import venv
 
 from uv import find_uv_bin
 
-from tests.packaging.conftest import ROOT
-from tests.service import closed_port
+from tests.support import ROOT
+from tests.support.service import closed_port
 
 # The real uv answers the probe. The install itself is only recorded.
 UV = """#!/bin/sh

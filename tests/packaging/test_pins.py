@@ -3,7 +3,7 @@ import tomllib
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.packaging.conftest import ROOT
+from tests.support import ROOT
 
 
 def test_each_requirement_has_a_pin_that_meets_it_and_names_no_registry(pins):

@@ -4,8 +4,8 @@ import pytest
 import pytest_asyncio
 
 from queue_service.engines import create_engine
-from tests.engines.attempts import CHAT_WEIGHTS, EMBEDDING_WEIGHTS
 from tests.real_vllm import official
+from tests.support.attempts import CHAT_WEIGHTS, EMBEDDING_WEIGHTS
 
 fixture = pytest_asyncio.fixture(loop_scope="session")
 SEEDED = ("would_have_answered[n]", "resuming_would_change_starts_over")

@@ -3,9 +3,9 @@
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from queue_service.bodies import COMPLETIONS
+from queue_service.protocol.bodies import COMPLETIONS
 from tests.real_vllm import official
-from tests.service import eventually
+from tests.support.service import eventually
 
 # The model is so sure of each token that no rounding on a device changes one.
 BODY = {"prompt": "1, 2, 3, 4, 5, 6, 7, 8,", "temperature": 0, "max_tokens": 360}

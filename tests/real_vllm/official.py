@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from queue_service.engines.vllm import command, interpreter
-from tests.cluster import eventually
-from tests.engines.attempts import CHAT_WEIGHTS, NAME, model
 from tests.engines.test_every_engine import CONTEXT, SLOTS
+from tests.support.attempts import CHAT_WEIGHTS, NAME, model
+from tests.support.cluster import eventually
 
 # Room for one request of the full context, and not for two.
 CACHE_BLOCKS = 140

@@ -8,7 +8,9 @@ import aiohttp
 import pytest
 
 from queue_service.engines.protocol import BadRequestError
-from tests.engines.attempts import (
+from tests.engines.test_every_engine import CONTEXT, check_the_last_cuts
+from tests.real_vllm import official
+from tests.support.attempts import (
     answer,
     chat,
     checked,
@@ -26,8 +28,6 @@ from tests.engines.attempts import (
     until,
     until_load,
 )
-from tests.engines.test_every_engine import CONTEXT, check_the_last_cuts
-from tests.real_vllm import official
 
 pytestmark = official.on_one_loop
 

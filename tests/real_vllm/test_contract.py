@@ -2,27 +2,26 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
-from queue_service.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.engines.http import metrics
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.protocol import Load
 from queue_service.engines.vllm import command, loading, support
-from queue_service.local.configuration import ON_GPU
+from queue_service.protocol.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.settings import ModelSettings, load_settings, rayllm_args
 from queue_service.settings.engines import PROMPT_LOGGING_VLLM_ARGS, RESERVED_VLLM_ARGS
-from tests.engines import attempts
+from queue_service.tools.local.configuration import ON_GPU
 from tests.engines.conftest import STAND_IN
 from tests.engines.test_prompt_format import TAGS
 from tests.real_vllm import official
 from tests.real_vllm.no_device import INSIDE
 from tests.settings.test_model_files import RAYLLM
+from tests.support import ROOT, attempts
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 FUNCTION = {"name": "f", "parameters": {"type": "object"}}
 TRUNCATION = {"truncate_prompt_tokens": 8, "truncation_side": "left"}
 DECODING = {

@@ -5,11 +5,11 @@ import contextlib
 import psutil
 import pytest
 
-from tests.cluster import eventually, open_cluster
-from tests.consumers.deployment import Deployment
 from tests.engines.test_vllm import is_alive
 from tests.real_vllm import official
 from tests.real_vllm.counting import count_through
+from tests.support.cluster import eventually, open_cluster
+from tests.support.deployment import Deployment
 
 
 @pytest.fixture

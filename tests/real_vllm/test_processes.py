@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from queue_service.engines.protocol import BadRequestError, EngineDeadError
-from tests.engines.attempts import (
+from tests.engines.test_vllm import is_alive
+from tests.real_vllm import official
+from tests.support.attempts import (
     answer,
     chat,
     completion,
@@ -17,9 +19,7 @@ from tests.engines.attempts import (
     text,
     until_load,
 )
-from tests.engines.test_vllm import is_alive
-from tests.real_vllm import official
-from tests.service import eventually
+from tests.support.service import eventually
 
 pytestmark = official.on_one_loop
 

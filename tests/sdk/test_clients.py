@@ -22,12 +22,12 @@ from queue_service import (
     RequestFailedError,
     UnavailableError,
     WaitTimeoutError,
-    ids,
 )
 from queue_service.engines.simulated import expected_text
 from queue_service.kafka import Producer
-from tests.relay import Relay
-from tests.service import closed_port
+from queue_service.protocol import ids
+from tests.support.relay import Relay
+from tests.support.service import closed_port
 
 
 def answer_to(prompt):

@@ -2,7 +2,7 @@ import pytest
 from ray._private.accelerators import tpu
 
 from queue_service.settings import SettingsError, parse_settings, topologies
-from tests.service import simulated
+from tests.support.service import simulated
 
 
 def load(accelerator):

@@ -6,9 +6,9 @@ import sys
 import pytest
 import yaml
 
-from queue_service.local import configuration
-from queue_service.local.folder import DataFolder
 from queue_service.settings import SettingsError, load_settings
+from queue_service.tools.local import configuration
+from queue_service.tools.local.folder import DataFolder
 
 RAYLLM = """\
 deployment_config:

@@ -1,7 +1,7 @@
 import pytest
 
 from queue_service.settings import SettingsError, parse_settings
-from tests.service import simulated
+from tests.support.service import simulated
 
 TEMPLATE = {"prompt": "{{ value.body }}"}
 

@@ -6,16 +6,16 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from queue_service.envelope import RefusedError
-from queue_service.ledger import files
-from queue_service.ledger.database import LedgerUnavailableError, open_database
-from queue_service.ledger.files import FileGoneError, NoRoomError, Terms
+from queue_service.ledger.db.database import LedgerUnavailableError, open_database
+from queue_service.ledger.files import files
+from queue_service.ledger.files.files import FileGoneError, NoRoomError, Terms
+from queue_service.protocol.envelope import RefusedError
 from queue_service.settings import SettingsError, parse_settings
 from queue_service.storage import drafts, objects, outages, transfers
 from queue_service.storage.outages import OtherStoreError, StorageUnavailableError
 from queue_service.storage.store import Store
-from tests.relay import Relay
-from tests.service import closed_port
+from tests.support.relay import Relay
+from tests.support.service import closed_port
 
 PART = 1000
 DATA = random.Random(1).randbytes(40 * PART + 7)

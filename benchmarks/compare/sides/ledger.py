@@ -15,16 +15,16 @@ from benchmarks.compare import workers, workload
 from benchmarks.compare.sides import Job, Response, Setup
 from benchmarks.compare.sides.service import stored_responses, succeeded, until_succeeded
 from benchmarks.ledger_load import ledger_at, running_postgres
-from queue_service import ids
-from queue_service.acceptance import Request
-from queue_service.bodies import CHAT
-from queue_service.consumers.claimant import Claimant
-from queue_service.ledger import admission, claims, endings
-from queue_service.ledger.claims import Claim, Holder
-from queue_service.ledger.database import Database
-from queue_service.ledger.endings import Ending
+from queue_service.consumers.replica.claiming import Claimant
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.queue import admission, claims, completion
+from queue_service.ledger.queue.claims import Claim, Holder
+from queue_service.ledger.queue.completion import Ending
+from queue_service.protocol import ids
+from queue_service.protocol.bodies import CHAT
+from queue_service.protocol.request import Request
+from queue_service.protocol.usage import Usage
 from queue_service.settings.service import DEFAULT_TENANT
-from queue_service.usage import Usage
 
 TITLE = "queue-service's ledger alone"
 
@@ -100,7 +100,7 @@ async def _serve_a_group(database: Database, claimant: Claimant) -> None:
         claimant.notice()
     for claim in taken:
         claimant.shares.close(claim.token)
-    await endings.finish(database, [_answered(claim) for claim in taken])
+    await completion.finish(database, [_answered(claim) for claim in taken])
 
 
 async def admit(database: Database, tenant: str, prompts: list[str]) -> list[str]:

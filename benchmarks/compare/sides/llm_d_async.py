@@ -26,8 +26,8 @@ from redis import Redis
 from benchmarks.compare import servers, workload
 from benchmarks.compare.sides import Job, Response, Setup, Side
 from benchmarks.compare.workers import ASK_SECONDS, LOAD_SECONDS
-from queue_service.bodies import CHAT
-from queue_service.local.ports import HOST
+from queue_service.protocol.bodies import CHAT
+from queue_service.tools.local.ports import HOST
 
 TITLE = "llm-d-async"
 _PROGRAM = "llm-d-async"

@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from queue_service.local import supervisor
-from queue_service.local.children import Children, Command, children_of
-from queue_service.local.folder import DataFolder
-from queue_service.local.ray_head import RayHead
+from queue_service.tools.local import supervisor
+from queue_service.tools.local.children import Children, Command, children_of
+from queue_service.tools.local.folder import DataFolder
+from queue_service.tools.local.ray_head import RayHead
 
 
 class _Head(RayHead):

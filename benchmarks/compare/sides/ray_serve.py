@@ -13,7 +13,7 @@ from celery import Celery
 
 from benchmarks.compare import servers, workload
 from benchmarks.compare.sides import Job, Response, Setup, Side, ray_cluster
-from queue_service.local.ports import HOST
+from queue_service.tools.local.ports import HOST
 
 TITLE = "Ray Serve"
 

@@ -13,9 +13,10 @@ from benchmarks.compare.posting import post_in_arrays
 from benchmarks.compare.sides import Job, Response, Setup
 from benchmarks.dev_stack import dev_with
 from queue_service import Client
-from queue_service.ledger import statuses, usage
-from queue_service.ledger.database import Database, open_database
-from queue_service.limits import MAX_ARRAY_ITEMS
+from queue_service.ledger.db.database import Database, open_database
+from queue_service.ledger.queue import usage
+from queue_service.ledger.requests import statuses
+from queue_service.protocol.limits import MAX_ARRAY_ITEMS
 from queue_service.settings import PostgresSettings
 from queue_service.settings.service import DEFAULT_TENANT
 

@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from queue_service import strict_json, usage
-from queue_service.bodies import CHAT
+from queue_service.base import strict_json
 from queue_service.engines.http import replies
 from queue_service.engines.protocol import Answer, Attempt, PassingError
+from queue_service.protocol import usage
+from queue_service.protocol.bodies import CHAT
 
 Object = dict[str, Any]
 

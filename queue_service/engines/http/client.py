@@ -9,16 +9,15 @@ from typing import Any
 
 import aiohttp
 
-from queue_service import strict_json
-from queue_service.bodies import COMPLETIONS, EMBEDDINGS
+from queue_service.base import strict_json
 from queue_service.engines import parameters
 from queue_service.engines.http import errors
 from queue_service.engines.http.assembly import Assembly, Piece, join
 from queue_service.engines.http.errors import NoRouteError, UnavailableError
-from queue_service.engines.http.line import Line
 from queue_service.engines.http.metrics import parse_load
 from queue_service.engines.http.reading import Reader, parse, parse_chunk
 from queue_service.engines.http.replies import checked, first_text
+from queue_service.engines.http.server_queue import Line
 from queue_service.engines.http.session import PROBE_SECONDS, open_session
 from queue_service.engines.protocol import (
     Answer,
@@ -29,6 +28,7 @@ from queue_service.engines.protocol import (
     Load,
     PassingError,
 )
+from queue_service.protocol.bodies import COMPLETIONS, EMBEDDINGS
 from queue_service.settings.engines import HttpSettings
 
 Object = dict[str, Any]

@@ -11,7 +11,6 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from queue_service.bodies import CHAT, COMPLETIONS
 from queue_service.engines import parameters, responses
 from queue_service.engines.http.assembly import Piece, join
 from queue_service.engines.http.client import HttpClient
@@ -24,6 +23,7 @@ from queue_service.engines.protocol import (
     PassingError,
 )
 from queue_service.engines.responses import Choice
+from queue_service.protocol.bodies import CHAT, COMPLETIONS
 
 Object = dict[str, Any]
 

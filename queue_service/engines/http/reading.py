@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 import orjson
 
-from queue_service import strict_json
+from queue_service.base import strict_json
 from queue_service.engines.protocol import PassingError
 from queue_service.settings.engines import HttpSettings
 

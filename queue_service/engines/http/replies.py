@@ -5,9 +5,9 @@ from typing import Any
 
 import orjson
 
-from queue_service.bodies import CHAT, EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, PassingError
+from queue_service.protocol.bodies import CHAT, EMBEDDINGS
 
 Object = dict[str, Any]
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import structlog
 
-from queue_service.bodies import CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.engines.http.assembly import Piece, UnjoinableError
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.http.continuation import Continuation, NoWayOnError
 from queue_service.engines.http.errors import UnavailableError
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, Restart
 from queue_service.engines.resuming import is_resumable
+from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
 
 Object = dict[str, Any]
 

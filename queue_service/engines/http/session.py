@@ -4,7 +4,7 @@ from typing import Any
 
 import aiohttp
 
-from queue_service.open_files import allow_open_files
+from queue_service.base.process import allow_open_files
 
 PROBE_SECONDS = 10
 # Below the 5 s after which uvicorn closes an idle connection, so that we never write into that.

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from queue_service.bodies import CHAT
 from queue_service.engines import responses
 from queue_service.engines.http.replies import first_text
 from queue_service.engines.protocol import Attempt, Delta
 from queue_service.engines.simulated import vocabulary
 from queue_service.engines.simulated.engine import LastDelta
 from queue_service.engines.simulated.model import prompt_texts
+from queue_service.protocol.bodies import CHAT
 
 Object = dict[str, Any]
 

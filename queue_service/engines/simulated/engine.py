@@ -7,7 +7,6 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import NamedTuple
 
-from queue_service.bodies import EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.protocol import (
     Answer,
@@ -26,6 +25,7 @@ from queue_service.engines.simulated.model import NOTHING_YET, embed, generate, 
 from queue_service.engines.simulated.slots import Slots
 from queue_service.engines.simulated.trace import Trace
 from queue_service.engines.simulated.vocabulary import WORD_LENGTH, count_tokens
+from queue_service.protocol.bodies import EMBEDDINGS
 from queue_service.settings.engines import SimulatedArgs
 
 # An accelerator reads a prompt about this many times faster than it writes one answer.

@@ -17,8 +17,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import ValidationError
 
-from queue_service import strict_json
-from queue_service.bodies import BODIES, COMPLETIONS, RESPONSES
+from queue_service.base import strict_json
+from queue_service.base.validation import describe
 from queue_service.engines import parameters
 from queue_service.engines.protocol import (
     Answer,
@@ -33,9 +33,9 @@ from queue_service.engines.protocol import (
 from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated import SimulatedEngine, vocabulary
 from queue_service.engines.simulated.chunks import Chunks, new_part
-from queue_service.engines.simulated.gate import Gate
+from queue_service.engines.simulated.load import Gate
+from queue_service.protocol.bodies import BODIES, COMPLETIONS, RESPONSES
 from queue_service.settings.engines import SimulatedArgs
-from queue_service.validation import describe
 
 Object = dict[str, Any]
 

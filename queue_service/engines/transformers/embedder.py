@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModel
 
-from queue_service.bodies import EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, EngineDeadError
@@ -19,6 +18,7 @@ from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.prompts import Prompts
 from queue_service.engines.transformers.support import unsupported
+from queue_service.protocol.bodies import EMBEDDINGS
 from queue_service.settings.engines import TransformersArgs
 
 # With padding. An attempt offers less than a batch at a time, so that a large one can't hog it.

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from queue_service.daemons import in_daemon_thread
+from queue_service.base.threads import in_daemon_thread
 from queue_service.engines import downloads, weights
 from queue_service.engines.protocol import Answer, Attempt, Delta, EngineDeadError, Load, Restart
 from queue_service.settings.engines import TransformersArgs

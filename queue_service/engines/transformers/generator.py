@@ -10,7 +10,6 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM
 
-from queue_service.bodies import CHAT, EMBEDDINGS
 from queue_service.engines import parameters, responses
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import (
@@ -29,6 +28,7 @@ from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.prompts import Prompts
 from queue_service.engines.transformers.sampling import Sampling
 from queue_service.engines.transformers.support import check_parameters
+from queue_service.protocol.bodies import CHAT, EMBEDDINGS
 from queue_service.settings.engines import TransformersArgs
 from queue_service.settings.prompt_format import PromptFormat
 

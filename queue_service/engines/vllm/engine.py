@@ -6,8 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from queue_service.bodies import CHAT
-from queue_service.daemons import in_daemon_thread
+from queue_service.base.threads import in_daemon_thread
 from queue_service.engines import downloads
 from queue_service.engines.http import running
 from queue_service.engines.http.client import HttpClient
@@ -25,6 +24,7 @@ from queue_service.engines.protocol import (
 from queue_service.engines.vllm import command, loading, support
 from queue_service.engines.vllm.process import VllmProcess
 from queue_service.engines.weights import Wanted, Weights, WeightsError
+from queue_service.protocol.bodies import CHAT
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import ModelSettings
 

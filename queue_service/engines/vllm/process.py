@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from queue_service.engines.vllm import lifeline
+from queue_service.engines.vllm import supervisor
 from queue_service.engines.vllm.output import Cause, Censor
 
 _MAX_LINE = 1 << 14
@@ -40,7 +40,7 @@ class VllmProcess:
     def start(self, command: list[str], environment: dict[str, str]) -> None:
         # -P, or the modules beside the script could shadow others of the same name.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", lifeline.__file__, self._folder, *command],
+            [sys.executable, "-P", supervisor.__file__, self._folder, *command],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -79,7 +79,7 @@ class VllmProcess:
             if self._process and self._process.stdin:
                 self._process.stdin.close()
                 self._process.send_signal(signal.SIGCONT)
-                await self._wait(2 * lifeline.GRACE_SECONDS + 1)
+                await self._wait(2 * supervisor.GRACE_SECONDS + 1)
                 await self.note_family()
                 self._kill(self._process)
                 await self._wait(1)

@@ -8,8 +8,8 @@ from playwright.sync_api import expect
 
 from benchmarks.chromium import chromium
 from queue_service.settings import parse_settings
-from tests.api.dashboard.visitor import Visitor
-from tests.service import Service, simulated
+from tests.support.browser import Visitor
+from tests.support.service import Service, simulated
 
 # It only keeps a failing test from hanging.
 expect.set_options(timeout=30_000)

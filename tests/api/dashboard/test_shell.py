@@ -6,12 +6,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
-from queue_service.ledger import history
-from tests.api.dashboard.visitor import MARKUP
-from tests.api.streams import another_api
-from tests.consumers.held import HeldEngine, add_replica
-from tests.relay import Relay
-from tests.service import eventually
+from queue_service.ledger.stats import history
+from tests.support.browser import MARKUP
+from tests.support.held_engine import HeldEngine, add_replica
+from tests.support.relay import Relay
+from tests.support.service import eventually
+from tests.support.streams import another_api
 
 LIGHT, DARK = "rgb(247, 247, 249)", "rgb(14, 15, 19)"
 

@@ -8,11 +8,11 @@ from playwright.sync_api import expect
 
 from queue_service.engines.protocol import BadRequestError, Delta, Restart
 from queue_service.engines.simulated.model import expected_text
-from tests.api.dashboard.visitor import MARKUP
-from tests.api.streams import another_api
-from tests.batching import CHAT, as_file, line
-from tests.consumers.held import HeldEngine, add_replica
-from tests.service import eventually
+from tests.support.batching import CHAT, as_file, line
+from tests.support.browser import MARKUP
+from tests.support.held_engine import HeldEngine, add_replica
+from tests.support.service import eventually
+from tests.support.streams import another_api
 
 
 @pytest.fixture(scope="module")

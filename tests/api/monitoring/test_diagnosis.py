@@ -1,10 +1,10 @@
 import pytest
 
 from queue_service.api.monitoring.diagnosis import Case, diagnose
-from queue_service.api.monitoring.pace import Pace, pace_of, steady_arrivals
+from queue_service.api.monitoring.rates import Pace, pace_of, steady_arrivals
 from queue_service.api.monitoring.schemas import FleetPool, FleetReplica
-from queue_service.ledger.history import Figures
-from queue_service.ledger.outlooks import FlowFigures, Outlook, Tally
+from queue_service.ledger.stats.history import Figures
+from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook, Tally
 
 LOSING, GAINING = Pace(arriving=30, ending=10), Pace(arriving=5, ending=10)
 

@@ -6,16 +6,17 @@ from typer.testing import CliRunner
 
 from queue_service.api.monitoring import intake
 from queue_service.cli import app
-from queue_service.consumers.starting import fix_starts
+from queue_service.consumers.intake.offsets import fix_starts
 from queue_service.kafka.topics import create_topics
-from queue_service.ledger import history, plans, vitals
-from queue_service.ledger.history import Figures
-from queue_service.ledger.plans import ModelPlan, PoolPlan
+from queue_service.ledger.fleet import plans
+from queue_service.ledger.fleet.plans import ModelPlan, PoolPlan
+from queue_service.ledger.stats import health, history
+from queue_service.ledger.stats.history import Figures
 from queue_service.settings import parse_settings
-from tests.api.openai.plain import sdk
-from tests.batching import line, start
-from tests.outsider import produce
-from tests.service import ENDLESS, Service, closed_port, eventually, simulated
+from tests.support.batching import line, start
+from tests.support.outside_client import produce
+from tests.support.service import ENDLESS, Service, closed_port, eventually, simulated
+from tests.support.sync_calls import sdk
 
 CONSUMERS = ("intake", "delivery", "upkeep", "batches", "replicas")
 
@@ -43,7 +44,7 @@ def backlog(new_service):
 
 def test_status_says_that_arrivals_outrun_a_full_fleet(backlog):
     assert backlog.model()["rates"] is None
-    now = backlog.run(vitals.clock(backlog.database))
+    now = backlog.run(health.clock(backlog.database))
     for ago in (5, 10, 15, 20):
         at = now - timedelta(seconds=ago)
         backlog.run(history.add(backlog.database, at, 5, {"chat": Figures(3, 1, 1, 40, 25, 900)}))
@@ -69,7 +70,7 @@ def test_a_batch_that_comes_in_fast_is_a_backlog_with_an_eta_for_all_its_lines(n
     service = new_service(models=[slow], tenants=tenants, without=["upkeep"])
     start(sdk(service), [line(n, **ENDLESS) for n in range(100)])
     eventually(lambda: (service.model()["queued"], service.model()["running"]) == (8, 1))
-    now = service.run(vitals.clock(service.database))
+    now = service.run(health.clock(service.database))
     for ago in (5, 10, 15, 20):
         at = now - timedelta(seconds=ago)
         service.run(history.add(service.database, at, 5, {"chat": Figures(8, 1, 1, 643, 2, 90)}))

@@ -1,15 +1,16 @@
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from queue_service.api.monitoring import monitor
-from queue_service.ledger import flows, vitals
+from queue_service.ledger.queue import flows
+from queue_service.ledger.stats import health
 from queue_service.settings import parse_settings
-from tests.service import Service, eventually
+from tests.support import ROOT
+from tests.support.service import Service, eventually
 
 TENANT = "hushed"
 
@@ -73,7 +74,7 @@ def test_the_docs_list_every_metric_with_its_type_and_labels(service):
         for family in families(service.http)
         if family.name.startswith("qs_")
     }
-    page = Path(__file__).parents[3].joinpath("docs/monitoring.md").read_text()
+    page = ROOT.joinpath("docs/monitoring.md").read_text()
     rows = re.findall(r"^\| `(qs_\w+)` \| (\w+) \|([^|]*)\|", page, re.MULTILINE)
     assert found == {name: (kind, set(re.findall(r"\w+", its))) for name, kind, its in rows}
 
@@ -100,8 +101,8 @@ def test_calls_are_counted_by_template_and_a_caller_adds_no_label(service):
 
 
 def test_many_scrapes_share_one_reading(service, monkeypatch):
-    readings, read = [], vitals.timings
-    monkeypatch.setattr(vitals, "timings", lambda database: readings.append(1) or read(database))
+    readings, read = [], health.timings
+    monkeypatch.setattr(health, "timings", lambda database: readings.append(1) or read(database))
     scrape(service.http)
     monkeypatch.setattr(monitor, "CACHE_SECONDS", 600)
     with ThreadPoolExecutor(8) as pool:

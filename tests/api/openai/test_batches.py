@@ -8,10 +8,9 @@ from openai.types import CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from queue_service.ledger import batches
+from queue_service.ledger.batches import batches
 from queue_service.settings import parse_settings
-from tests.api.openai.plain import sdk
-from tests.batching import (
+from tests.support.batching import (
     CHAT,
     answers,
     as_file,
@@ -24,7 +23,8 @@ from tests.batching import (
     start,
     upload,
 )
-from tests.service import ENDLESS, Service, eventually, simulated
+from tests.support.service import ENDLESS, Service, eventually, simulated
+from tests.support.sync_calls import sdk
 
 SECRET = "whsec_" + "QUJD" * 8
 SLOW = {"model": "slow"} | ENDLESS

@@ -10,12 +10,12 @@ import httpx
 import openai
 import pytest
 
-from queue_service.api import incoming
+from queue_service.api.http import incoming
 from queue_service.api.openai import file_uploads
 from queue_service.settings import parse_settings
 from queue_service.storage.drafts import PART_BYTES
 from queue_service.storage.store import Store
-from tests.service import Service, closed_port, eventually
+from tests.support.service import Service, closed_port, eventually
 
 BIG = random.Random(1).randbytes(PART_BYTES + 100_000)
 FORM = {"Content-Type": "multipart/form-data; boundary=B"}

@@ -5,9 +5,9 @@ import pytest
 
 from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadError, Restart
 from queue_service.engines.simulated.model import expected_text
-from tests.api.openai.responding import client, engine, on_kafka, request_of, sdk, serving
-from tests.api.streams import another_api, lose_replica
-from tests.service import eventually
+from tests.support.responses import client, engine, on_kafka, request_of, sdk, serving
+from tests.support.service import eventually
+from tests.support.streams import another_api, lose_replica
 
 __all__ = ["client", "engine"]
 

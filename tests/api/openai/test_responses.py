@@ -10,9 +10,9 @@ from openai.types.responses import Response
 from queue_service import verify_webhook
 from queue_service.engines.protocol import BadRequestError
 from queue_service.engines.simulated.model import expected_text
-from tests.api.openai.responding import SECRET, client, engine, on_kafka, request_of, sdk, serving
-from tests.receiver import Receiver
-from tests.service import eventually
+from tests.support.receiver import Receiver
+from tests.support.responses import SECRET, client, engine, on_kafka, request_of, sdk, serving
+from tests.support.service import eventually
 
 __all__ = ["client", "engine"]
 

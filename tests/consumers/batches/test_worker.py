@@ -3,13 +3,13 @@ import asyncio
 import pytest
 
 from queue_service.consumers.batches.worker import Batches
-from queue_service.ledger import batch_work
+from queue_service.ledger.batches import batch_work
 from queue_service.storage.drafts import Draft
 from queue_service.storage.outages import StorageUnavailableError
 from queue_service.storage.parts import Parts
-from tests.api.openai.plain import sdk
-from tests.batching import answers, counts, ended, expected, line, once, read, start
-from tests.service import eventually, simulated
+from tests.support.batching import answers, counts, ended, expected, line, once, read, start
+from tests.support.service import eventually, simulated
+from tests.support.sync_calls import sdk
 
 LINES = [line(i, f"Rules {i % 3}. " * 60 + f"Row {i}", max_tokens=2) for i in range(60)]
 SMALL_BACKLOG = {"default": {"max_queued": 20}}

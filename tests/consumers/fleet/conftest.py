@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cluster import eventually
+from tests.support.cluster import eventually
 
 
 @pytest.fixture

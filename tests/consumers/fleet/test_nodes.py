@@ -2,7 +2,7 @@ import pytest
 
 from queue_service.consumers.fleet.nodes import matches, shortfall
 from queue_service.settings.accelerators import Accelerator
-from tests.consumers.fleet.made_up import gpus
+from tests.support.fake_nodes import gpus
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_service.consumers.fleet.members import count
-from queue_service.consumers.fleet.rolling import Roster, Target
-from tests.consumers.fleet.made_up import member, pool
+from queue_service.consumers.fleet.rollout import Roster, Target
+from queue_service.consumers.fleet.state import count
+from tests.support.fake_nodes import member, pool
 
 OLD, NEW = pool(revision="old"), pool(revision="new")
 

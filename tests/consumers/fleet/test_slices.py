@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from queue_service.engines.simulated import expected_text
-from tests.cluster import eventually, open_cluster
-from tests.consumers.deployment import Deployment, pool
-from tests.service import ENDLESS
+from tests.support.cluster import eventually, open_cluster
+from tests.support.deployment import Deployment, pool
+from tests.support.service import ENDLESS
 
 pytestmark = [
     pytest.mark.long,

@@ -1,0 +1,1 @@
+"""Cancel, erase or retry all requests that match a selector."""

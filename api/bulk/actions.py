@@ -1,0 +1,147 @@
+"""Cancel, retry or erase all that a selector matches: in groups, and for a bounded time a call.
+
+Cancel and erase go newest first. A flow is served from its oldest end, so its running requests go
+last, and no slot that is freed is filled with another doomed request of the flow. The other way
+round, each group would stop the engine's work only for it to start on the next group. Retries go
+oldest first, so that the new requests keep the order of the old.
+"""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+
+import orjson
+
+from queue_service.api.bulk import cursors
+from queue_service.api.bulk.cursors import Cursor
+from queue_service.api.bulk.retries import Retries
+from queue_service.api.http.schemas import BulkOrder, BulkPart, RetryOrder
+from queue_service.api.openai.batch_routes import find_batch
+from queue_service.api.services import Services
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.ledger.batches import line_filters
+from queue_service.ledger.requests import cancellation, retention, selection
+from queue_service.ledger.requests.selection import Span
+from queue_service.protocol.selector import Action, Selector, Skipped
+from queue_service.protocol.status import State
+from queue_service.telemetry.tracing import Family
+
+GROUP = 1000
+WORK_SECONDS = 5.0
+INTAKE_SECONDS = 5.0
+
+Step = Callable[[list[int]], Awaitable[tuple[int, list[int]]]]
+"""Acts on a group. Gives how many it acted on, and those that are left: all, if it is stuck."""
+
+_UNFINISHED: list[State] = ["queued", "running"]
+
+
+class Bulk:
+    """One call."""
+
+    def __init__(
+        self,
+        services: Services,
+        tenant: str,
+        action: Action,
+        order: BulkOrder,
+        family: Family | None = None,
+    ) -> None:
+        self._services = services
+        self._tenant = tenant
+        self._action = action
+        self._order = order
+        self._family = family or Family()
+        self._count = 0
+        self._stopped: list[str] = []
+
+    async def run(self) -> BulkPart:
+        order = self._order
+        asked = [self._tenant, self._action, order.model_dump(exclude={"cursor"})]
+        identity = orjson.dumps(asked, option=orjson.OPT_SORT_KEYS)
+        cursor = cursors.read(order.cursor, identity) if order.cursor else await self._begin()
+        rest, skipped = await self._act(cursor)
+        if order.batch and not (order.cursor or self._count or skipped):
+            await find_batch(self._services, self._tenant, order.batch)  # Raises if there is none.
+        return BulkPart(
+            action=self._action,
+            dry_run=order.dry_run,
+            count=self._count,
+            skipped=skipped,
+            stopped_batches=self._stopped,
+            intake_behind=cursor.intake_behind,
+            has_more=rest is not None,
+            cursor=cursors.write(replace(cursor, span=rest), identity) if rest else None,
+        )
+
+    async def _begin(self) -> Cursor:
+        """Fix which requests came before this call, for all the calls that go on from it."""
+        database, asked_at = self._services.database, datetime.now(UTC)
+        # Our own clock, since it is an API's clock that says when a request was accepted.
+        moment = selection.Moment(await selection.last_seq(database), asked_at)
+        if self._action != "retry":
+            kind: line_filters.Kind = "cancelled" if self._action == "cancel" else "erased"
+            self._stopped, self._count = await line_filters.reach_batches(
+                database, self._tenant, self._order, kind, dry_run=self._order.dry_run
+            )
+        # The lines of a batch don't come through Kafka.
+        intake_behind = not (self._order.batch or await self._pass_barrier())
+        high = await selection.last_seq(database) + 1
+        span = Span(high=high, is_oldest_first=self._action == "retry", up_to=moment)
+        given = self._order.idempotency_key if isinstance(self._order, RetryOrder) else None
+        key = hashlib.sha256(given.encode()).digest() if given else secrets.token_bytes()
+        return Cursor(span, intake_behind, key[: cursors.KEY_BYTES])
+
+    async def _pass_barrier(self) -> bool:
+        """A cancel must work while Kafka or intake is down, so neither is a reason to refuse."""
+        barrier, pause = self._services.barrier, 0.005
+        with suppress(TimeoutError, KafkaUnavailableError):
+            async with asyncio.timeout(INTAKE_SECONDS):
+                ends = await barrier.ends()
+                while not await barrier.is_passed(ends):  # noqa: ASYNC110
+                    await asyncio.sleep(pause := min(2 * pause, 0.2))
+                return True
+        return False
+
+    async def _act(self, cursor: Cursor) -> tuple[Span | None, list[Skipped]]:
+        database, order = self._services.database, self._order
+        if isinstance(order, RetryOrder):
+            retries = Retries(self._services, self._tenant, order, cursor.key, self._family)
+            rest = await self._sweep(order, cursor.span, retries.step)
+            if retries.no_room and not (self._count or retries.skipped):
+                raise retries.no_room
+            return rest, retries.skipped
+        selector: Selector = order
+        keep_id = self._services.settings.retention.ids
+        step: Step = partial(retention.erase_group, database, keep_id=keep_id)
+        if self._action == "cancel":
+            states = [state for state in _UNFINISHED if state in (order.status or _UNFINISHED)]
+            selector = order.model_copy(update={"status": states})
+            step = partial(cancellation.cancel_group, database)
+        return await self._sweep(selector, cursor.span, _count if order.dry_run else step), []
+
+    async def _sweep(self, selector: Selector, span: Span, step: Step) -> Span | None:
+        """Work until the time is up, and return what is left."""
+        until = time.monotonic() + WORK_SECONDS
+        rounds = selection.search(self._services.database, self._tenant, selector, span, GROUP)
+        async for found, reached in rounds:
+            while found:
+                group = found[:GROUP]
+                count, left = await step(group)
+                self._count += count
+                found = left + found[GROUP:]
+                if found and (left == group or time.monotonic() >= until):
+                    return span.starting_at(found[0])
+            if reached is not None and time.monotonic() >= until:
+                return span.past(reached)
+        return None
+
+
+async def _count(seqs: list[int]) -> tuple[int, list[int]]:
+    return len(seqs), []

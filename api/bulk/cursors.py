@@ -1,0 +1,56 @@
+"""The cursor of a bulk action. It holds all that the next call needs, so any process can take it.
+
+It is not signed: whatever it says, a call reaches only the caller's requests that its selector
+matches. Its digest guards against a mix-up, which would pass over requests in silence.
+"""
+
+import base64
+import hashlib
+import struct
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from queue_service.ledger.requests.selection import Moment, Span
+from queue_service.protocol.envelope import RefusedError
+
+KEY_BYTES = 16
+
+_FORM = struct.Struct(f"!4q2?{KEY_BYTES}s")
+_DIGEST_BYTES = 10
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_TICK = timedelta(microseconds=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Cursor:
+    span: Span
+    intake_behind: bool
+    key: bytes
+    """What the idempotency keys of retries are made from."""
+
+
+def write(cursor: Cursor, order: bytes) -> str:
+    span = cursor.span
+    assert span.up_to is not None
+    numbers = (span.low, span.high, span.up_to.seq, (span.up_to.time - _EPOCH) // _TICK)
+    facts = _FORM.pack(*numbers, span.is_oldest_first, cursor.intake_behind, cursor.key)
+    return base64.urlsafe_b64encode(_digest(facts, order) + facts).decode()
+
+
+def read(text: str, order: bytes) -> Cursor:
+    try:
+        data = base64.urlsafe_b64decode(text)
+        digest, facts = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+        if digest == _digest(facts, order):
+            low, high, seq, ticks, is_oldest_first, intake_behind, key = _FORM.unpack(facts)
+            moment = Moment(seq, _EPOCH + ticks * _TICK)
+            span = Span(low=low, high=high, is_oldest_first=is_oldest_first, up_to=moment)
+            return Cursor(span, intake_behind, key)
+    except (ValueError, OverflowError, struct.error):
+        pass
+    message = "cursor: not from this call. Send it with the same body as the call that gave it."
+    raise RefusedError("invalid_cursor", message, param="cursor")
+
+
+def _digest(facts: bytes, order: bytes) -> bytes:
+    return hashlib.sha256(facts + order).digest()[:_DIGEST_BYTES]

@@ -1,0 +1,1 @@
+"""Reading requests and writing replies, for every route."""

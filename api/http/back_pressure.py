@@ -1,0 +1,54 @@
+"""Give each call its reservations of memory, and keep them until its client has taken the reply."""
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from queue_service.api.http.replies import outage_reply
+from queue_service.base import memory
+from queue_service.base.memory import SMALL_BYTES, Memory, OutOfRoomError, Reservations
+
+_UNRESERVED_REPLY_BYTES = 4 * SMALL_BYTES
+"""Above what a small answer makes, whose status has the text twice."""
+
+
+class BackPressure:
+    def __init__(self, app: ASGIApp, budgets: Memory) -> None:
+        self._app = app
+        self._budgets = budgets
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        caller = scope.get("auth")
+        reservations = Reservations(self._budgets, caller.tenant if caller else "")
+        start: Message | None = None
+
+        async def send_with_care(message: Message) -> None:
+            nonlocal start
+            if message["type"] == "http.response.start":
+                start = message
+                return
+            size = len(message.get("body", b""))
+            if start:
+                # A report or a list of files has a size that is known only once it is made.
+                is_unreserved = size > _UNRESERVED_REPLY_BYTES and reservations.is_empty
+                may_refuse = caller and scope["method"] == "GET" and not message.get("more_body")
+                if is_unreserved and may_refuse and not reservations.reserve_now("reply", size):
+                    await outage_reply(OutOfRoomError())(scope, receive, send)
+                    return
+                await send(start)
+                start = None
+            await (_send_in_slices(message, send) if size > SMALL_BYTES else send(message))
+
+        try:
+            with memory.charging(reservations):
+                return await self._app(scope, receive, send_with_care)
+        finally:
+            reservations.release_all()
+
+
+async def _send_in_slices(message: Message, send: Send) -> None:
+    """The server buffers a message of any size, but takes the next only once that has drained."""
+    body = message["body"]
+    for at in range(0, len(body), SMALL_BYTES):
+        has_more = at + SMALL_BYTES < len(body) or message.get("more_body", False)
+        await send({**message, "body": body[at : at + SMALL_BYTES], "more_body": has_more})

@@ -1,0 +1,115 @@
+"""Read the body, the query and the headers of a call."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Header, Request
+from pydantic import BaseModel, ValidationError
+
+from queue_service.api.http.connections import STALL_SECONDS
+from queue_service.base import memory, strict_json, wording
+from queue_service.base.validation import describe
+from queue_service.protocol import traceparent
+from queue_service.protocol.envelope import RefusedError, check_size, parse_json
+from queue_service.protocol.limits import MAX_REQUEST_BYTES
+from queue_service.telemetry.tracing import Family
+
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+IdempotencyKey = Annotated[str | None, Header(max_length=500)]
+
+
+def as_sent(header: str | None) -> bytes:
+    """The framework reads headers as Latin-1, and the same key in a field is UTF-8."""
+    return (header or "").encode("latin-1")
+
+
+def family_of(request: Request) -> Family:
+    """The caller's trace, for the requests of this call. A faulty header is as good as none."""
+    return Family(traceparent.parse(",".join(request.headers.getlist(traceparent.HEADER))))
+
+
+async def read_body(request: Request) -> bytes:
+    """Whatever the content type says: `curl -d` calls JSON a form."""
+    if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
+        message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
+        raise RefusedError("invalid_request", message, http_status=415)
+    check_size(length := int(request.headers.get("content-length", 0)))
+    if 0 < length <= memory.SMALL_BYTES:
+        return await request.body()
+    await memory.reserve("body", length)
+    body, chunks = bytearray(), request.stream()
+    while chunk := await next_chunk(chunks):
+        body += chunk
+        check_size(len(body))
+        if len(body) > max(length, memory.SMALL_BYTES):  # It has no Content-Length.
+            is_medium = len(body) <= memory.MEDIUM_BYTES
+            await memory.reserve("body", memory.MEDIUM_BYTES if is_medium else MAX_REQUEST_BYTES)
+    memory.release("body", keep=len(body))
+    return bytes(body)
+
+
+async def next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
+    """More of a call's body, or nothing at its end. A client that stops sending is refused."""
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            return await anext(chunks, b"")
+    except TimeoutError:
+        message = f"Nothing of the upload arrived for {STALL_SECONDS} s."
+        raise RefusedError("upload_stalled", message, http_status=408) from None
+
+
+async def read_order(request: Request, model: type[ModelT]) -> ModelT:
+    """The body of a call that acts on many requests. To ignore any part could widen its reach."""
+    if name := next(iter(request.query_params), None):
+        message = f"{wording.quoted(name)} is in the query. This route reads only its JSON body."
+        raise RefusedError("invalid_request", message, param=name)
+    body = await read_body(request)
+    if not isinstance(document := parse_json(body) if body.strip() else {}, dict):
+        raise RefusedError("invalid_request", "The body must be a JSON object.")
+    if flaw := strict_json.find_flaw(document):
+        raise RefusedError("invalid_request", flaw)
+    return _check(model, document)
+
+
+def read_query(request: Request, model: type[ModelT], *, repeatable: str) -> ModelT:
+    document: dict[str, Any] = {}
+    for name, value in request.query_params.multi_items():
+        if name == repeatable:
+            document.setdefault(name, []).append(value)
+        elif document.setdefault(name, value) != value:
+            message = f"{wording.quoted(name)} is given twice, and takes one value."
+            raise RefusedError("invalid_request", message, param=name)
+    return _check(model, document)
+
+
+def body_of(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
+    """What OpenAPI should say of a route that parses its body itself."""
+    schema = model.model_json_schema(ref_template="{model}")
+    content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
+    return {"requestBody": {"required": required, "content": content}}
+
+
+def _inlined(schema: Any, parts: dict[str, Any]) -> Any:
+    """The framework does not know of the parts, so they are not among OpenAPI's components."""
+    if isinstance(schema, list):
+        return [_inlined(member, parts) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inlined(parts[schema["$ref"]], parts)
+    return {key: _inlined(value, parts) for key, value in schema.items()}
+
+
+def _check(model: type[ModelT], document: dict[str, Any]) -> ModelT:
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        fault = error.errors(include_url=False)[0]
+        param = wording.path(fault["loc"][:1]) or None
+        place = wording.path([step for step in fault["loc"] if isinstance(step, str)])
+        message = describe(fault | {"loc": ()}, document)
+        raise RefusedError(
+            "invalid_request", f"{place}: {message}" if place else message, param=param
+        ) from None

@@ -1,0 +1,105 @@
+"""Replies, and every error as OpenAI's envelope."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+import structlog
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from queue_service.base import wording
+from queue_service.base.memory import OutOfRoomError
+from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
+from queue_service.ledger.db.database import LedgerRefusedError, LedgerUnavailableError
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.failures import QUEUE_FULL
+
+COME_BACK = {"Retry-After": "1"}
+OUTAGES = (KafkaUnavailableError, LedgerUnavailableError, OutOfRoomError)
+
+_REFUSAL_HEADERS = {
+    QUEUE_FULL: COME_BACK,
+    "unavailable": COME_BACK,
+    "too_many_streams": COME_BACK,
+    "missing_api_key": {"WWW-Authenticate": "Bearer"},
+    "invalid_api_key": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
+    "invalid_token": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
+    "admin_required": {"WWW-Authenticate": 'Bearer error="insufficient_scope"'},
+}
+
+log = structlog.get_logger()
+
+
+def reply(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(document), status, headers, "application/json")
+
+
+def error_document(error: RefusedError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def refusal_reply(error: RefusedError) -> Response:
+    # OpenAI's SDK would otherwise try a 409 three times.
+    return _error(error, _REFUSAL_HEADERS.get(error.code, {"x-should-retry": "false"}))
+
+
+def outage_reply(error: Exception) -> Response:
+    return refusal_reply(outage_refusal(error))
+
+
+def outage_refusal(error: Exception) -> RefusedError:
+    # The whole cause names hosts and roles, which are for the operator alone.
+    log.warning("answered 503", cause=str(error))
+    if isinstance(error, OutOfRoomError):
+        return RefusedError("unavailable", f"{error} Try again.", http_status=503)
+    part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
+    message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
+    if isinstance(error, LedgerRefusedError | KafkaRefusedError):
+        message = f"{error.reason}. The service's log and `queue-service doctor` say more."
+    return RefusedError("unavailable", message, http_status=503)
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(RefusedError)
+    async def refused(_: Request, error: RefusedError) -> Response:
+        return refusal_reply(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
+        fault = error.errors()[0]
+        name = wording.path(fault["loc"][1:])
+        message = fault["msg"].removeprefix("Value error, ")
+        message = f"{name}: {message}." if name else message
+        return _error(RefusedError("invalid_request", message, param=name or None))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        asked = f"{request.method} {wording.quoted(request.scope['path'])}"
+        message = f"{error.detail}: {asked}. /docs lists the routes."
+        refusal = RefusedError("unknown_route", message, http_status=error.status_code)
+        return _error(refusal, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def gone(*_: object) -> Response:
+        return _error(RefusedError("invalid_request", "The body was cut short."))
+
+    @app.exception_handler(KafkaUnavailableError)
+    @app.exception_handler(LedgerUnavailableError)
+    @app.exception_handler(OutOfRoomError)
+    async def unavailable(_: Request, error: Exception) -> Response:
+        return outage_reply(error)
+
+    @app.exception_handler(Exception)
+    async def broken(*_: object) -> Response:
+        message = "The service failed on this call. Its log has the cause."
+        return _error(RefusedError("internal_error", message, http_status=500))
+
+
+def _error(error: RefusedError, headers: Mapping[str, str] | None = None) -> Response:
+    return reply(error_document(error), error.http_status, headers)

@@ -1,0 +1,116 @@
+"""OpenAI's chat, completion and embedding calls, which wait on the queue."""
+
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
+
+from queue_service.api.auth.callers import Tenant
+from queue_service.api.http import sse
+from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, read_body
+from queue_service.api.http.replies import reply
+from queue_service.api.openai import sync_calls, sync_streams
+from queue_service.api.openai.sync_calls import Call
+from queue_service.api.openai.sync_streams import Streaming
+from queue_service.api.services import Services, Using
+from queue_service.base import memory
+from queue_service.protocol import bodies
+from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.protocol.body_fields import Object
+from queue_service.protocol.envelope import Options, RefusedError, parse_json
+
+
+class _Streamable(Options):
+    stream: bool | None = Field(None, description="Reply with server-sent events.")
+    stream_options: Object | None = Field(None, description="Takes `include_usage`.")
+
+
+class ChatCall(_Streamable, bodies.ChatBody):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hi"}]}]}
+    )
+
+
+class CompletionCall(_Streamable, bodies.CompletionBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
+
+
+class EmbeddingCall(Options, bodies.EmbeddingBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hi"}]})
+
+
+class _Answer(BaseModel):
+    """The engine's response, with whatever else it holds."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str
+    usage: Object | None = None
+
+
+class Completion(_Answer):
+    id: str
+    object: Literal["chat.completion", "text_completion"]
+    created: int
+    choices: list[Object]
+
+
+class Embeddings(_Answer):
+    object: Literal["list"]
+    data: list[Object]
+
+
+router = APIRouter(tags=["plain calls"])
+
+_COMPLETION: dict[str, Any] = {
+    "response_model": Completion,
+    "responses": {200: {"content": {sse.EventStream.media_type: {}}}},
+}
+
+
+@router.post(CHAT, **_COMPLETION, openapi_extra=body_of(ChatCall))
+async def create_chat_completion(
+    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """As OpenAI's. The reply is held until the queue has run the request."""
+    return await _serve(CHAT, request, services, tenant, idempotency_key)
+
+
+@router.post(COMPLETIONS, **_COMPLETION, openapi_extra=body_of(CompletionCall))
+async def create_completion(
+    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """As OpenAI's. The reply is held until the queue has run the request."""
+    return await _serve(COMPLETIONS, request, services, tenant, idempotency_key)
+
+
+@router.post(
+    EMBEDDINGS,
+    response_model=Embeddings,
+    openapi_extra=body_of(EmbeddingCall),
+)
+async def create_embeddings(
+    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """As OpenAI's. The reply is held until the queue has run the request."""
+    return await _serve(EMBEDDINGS, request, services, tenant, idempotency_key)
+
+
+async def _serve(
+    url: str, request: Request, services: Services, tenant: str, key: str | None
+) -> Response:
+    envelope = sync_calls.to_envelope(url, parse_json(await read_body(request)), as_sent(key))
+    streaming = Streaming.asked_in(envelope["body"])
+    call = await sync_calls.submit(services, request, tenant, envelope)
+    del envelope  # It may be megabytes, and the wait an hour.
+    memory.release("body")
+    try:
+        return await (sync_streams.stream(call, streaming) if streaming else _answer(call))
+    except RefusedError as refusal:
+        return call.refused(refusal)
+
+
+async def _answer(call: Call) -> Response:
+    status = await call.final_status()
+    identity = {} if call.url == EMBEDDINGS else sync_streams.identity(call.url, status)
+    return reply(sync_calls.response_of(status) | identity, 200, call.headers)

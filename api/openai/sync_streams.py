@@ -1,0 +1,173 @@
+"""A plain call with `stream`: live text from the ledger, and the rest from the final response."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+from fastapi import Response
+
+from queue_service.api.http import sse
+from queue_service.api.http.replies import error_document
+from queue_service.api.openai import waiting
+from queue_service.api.openai.sync_calls import Call, response_of
+from queue_service.api.openai.transcripts import new_text
+from queue_service.api.streaming.following import Done, Event
+from queue_service.protocol.bodies import CHAT
+from queue_service.protocol.body_fields import Object
+from queue_service.protocol.envelope import RefusedError
+from queue_service.sdk.errors import StreamResetError
+from queue_service.sdk.streaming import Transcript
+
+_KNOWN_AT_THE_END = ("system_fingerprint", "service_tier")
+_OUTPUT = ("index", "message", "text", "logprobs")
+
+
+def identity(url: str, status: Object) -> Object:
+    """The request's and not an attempt's, since a stream must tell them before there is one."""
+    prefix = "chatcmpl" if url == CHAT else "cmpl"
+    created = int(datetime.fromisoformat(status["created_at"]).timestamp())
+    return {"id": f"{prefix}-{status['id']}", "created": created, "model": status["model"]}
+
+
+class Chunks:
+    def __init__(self, url: str, status: Object, *, include_usage: bool) -> None:
+        self._is_chat = url == CHAT
+        self._include_usage = include_usage
+        kind = "chat.completion.chunk" if self._is_chat else "text_completion"
+        self._head = identity(url, status) | {"object": kind}
+        self._head |= {"usage": None} if include_usage else {}
+        self._has_text = False
+
+    def of_text(self, text: str) -> Iterator[Object]:
+        """More of the first choice."""
+        if self._is_chat and not self._has_text:
+            yield self._chunk(0, {"delta": {"role": "assistant", "content": ""}})
+        self._has_text = True
+        yield self._chunk(0, {"delta": {"content": text}} if self._is_chat else {"text": text})
+
+    def of_end(self, response: Object) -> Iterator[Object]:
+        """All that `of_text` has not given, a choice at a time."""
+        self._head |= {key: response[key] for key in _KNOWN_AT_THE_END if response.get(key)}
+        parts = _message_parts if self._is_chat else _text_parts
+        nothing: Object = {"delta": {}} if self._is_chat else {"text": ""}
+        for place, choice in enumerate(response.get("choices") or ()):
+            index, has_text = choice.get("index", place), self._has_text and place == 0
+            for part in parts(choice, has_text=has_text):
+                yield self._chunk(index, part)
+            ending = {key: value for key, value in choice.items() if key not in _OUTPUT}
+            yield self._chunk(index, ending | nothing)
+        if self._include_usage:
+            yield self._head | {"choices": [], "usage": response.get("usage")}
+
+    def _chunk(self, index: int, part: Object) -> Object:
+        choice = {"index": index, "logprobs": None, "finish_reason": None} | part
+        return self._head | {"choices": [choice]}
+
+
+def _text_parts(choice: Object, *, has_text: bool) -> Iterator[Object]:
+    text, logprobs = "" if has_text else choice.get("text") or "", choice.get("logprobs")
+    if text or logprobs:
+        yield {"text": text, "logprobs": logprobs}
+
+
+def _message_parts(choice: Object, *, has_text: bool) -> Iterator[Object]:
+    message = choice.get("message") or {}
+    content, calls = message.get("content"), message.get("tool_calls") or ()
+    if not has_text:
+        yield {"delta": {"role": "assistant", "content": None if content is None else ""}}
+    others = {
+        key: value
+        for key, value in message.items()
+        if key not in ("role", "content", "tool_calls") and value is not None
+    }
+    if others:
+        yield {"delta": others}
+    delta = {"content": content} if content and not has_text else {}
+    if delta or choice.get("logprobs"):
+        yield {"delta": delta, "logprobs": choice.get("logprobs")}
+    for index, call in enumerate(calls):
+        yield {"delta": {"tool_calls": [call | {"index": index}]}}
+
+
+KEEP_ALIVE_SECONDS = 5
+"""Also how long the headers wait for the first chunk, so that an early error has its status."""
+
+_DONE = b"data: [DONE]\n\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Streaming:
+    include_usage: bool
+    is_live: bool
+    """Logprobs go with their text, and servers differ on when they send an echo."""
+
+    @classmethod
+    def asked_in(cls, body: dict[str, Any]) -> Self | None:
+        """A `stream` or `stream_options` of the wrong type is refused with the rest of the body."""
+        if body.get("stream") is not True:
+            return None
+        options = body.get("stream_options")
+        include_usage = options.get("include_usage") if isinstance(options, dict) else None
+        if not isinstance(include_usage, bool | None):
+            param = "stream_options.include_usage"
+            raise RefusedError("invalid_request", f"{param}: must be true or false.", param=param)
+        # A completion's `logprobs: 0` asks for those of the chosen tokens.
+        has_logprobs = body.get("logprobs") is not None and body["logprobs"] is not False
+        return cls(bool(include_usage), is_live=not (has_logprobs or body.get("echo")))
+
+
+async def stream(call: Call, streaming: Streaming) -> Response:
+    """Raises what goes wrong before the first frame."""
+    frames = sse.kept_alive(_frames(call, streaming), KEEP_ALIVE_SECONDS)
+    first = await sse.unless_left(call.request.receive, anext(frames))
+    reply = sse.EventStream(_after_headers(call, first, frames))
+    reply.headers.update(call.headers)
+    return reply
+
+
+async def _after_headers(
+    call: Call, frame: bytes, frames: AsyncGenerator[bytes]
+) -> AsyncGenerator[bytes]:
+    try:
+        async with aclosing(frames):
+            while frame:
+                call.check_api_key()
+                yield frame
+                frame = await anext(frames, b"")
+    except RefusedError as refusal:
+        yield sse.unnamed_frame(error_document(refusal))
+
+
+async def _frames(call: Call, streaming: Streaming) -> AsyncGenerator[bytes]:
+    is_owed_a_cancel, transcript = not call.has_key, Transcript(call.request_id)
+    try:
+        await call.confirm()
+        chunks = Chunks(call.url, call.status, include_usage=streaming.include_usage)
+        async with AsyncExitStack() as stack:
+            async for event in await call.follow(stack):
+                if isinstance(event, Done):
+                    is_owed_a_cancel, response = False, response_of(event.status)
+                    _new_text(transcript, event)
+                    for chunk in chunks.of_end(response):
+                        yield sse.unnamed_frame(chunk)
+                    yield _DONE
+                    return
+                if streaming.is_live and (text := _new_text(transcript, event)):
+                    yield b"".join(map(sse.unnamed_frame, chunks.of_text(text)))
+        raise waiting.cut_short(call.services, call.request_id)
+    finally:
+        if is_owed_a_cancel:
+            await call.services.orphans.cancel(call.tenant, call.request_id)
+
+
+def _new_text(transcript: Transcript, event: Event) -> str:
+    try:
+        return new_text(transcript, event)
+    except StreamResetError:
+        message = (
+            "The answer was started over after a fault, and the new one differs from the text so "
+            "far. Discard that text, and call again."
+        )
+        raise RefusedError("stream_reset", message, http_status=503) from None

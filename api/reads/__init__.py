@@ -1,0 +1,1 @@
+"""Read a request's status, or wait for it to end."""

@@ -1,0 +1,122 @@
+"""Find a request's status, through the read barrier, and wait for it to end."""
+
+import asyncio
+import time
+from typing import Any
+
+from queue_service.api.reads.barrier import Barrier
+from queue_service.api.reads.positions import Places
+from queue_service.api.reads.waiters import Waiters
+from queue_service.base import wording
+from queue_service.base.event_loop import wait_for
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.requests import statuses
+from queue_service.protocol import ids
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.status import END_STATES, status_document
+
+_GRACE_SECONDS = 0.5
+"""How long a caller who doesn't wait is kept, for intake to settle whether an id exists."""
+_ON_ITS_WAY_SECONDS = 0.1
+
+
+class ErasedError(RefusedError):
+    def __init__(self, request_id: str) -> None:
+        message = f"{request_id} was erased, by its tenant or at the end of its retention."
+        super().__init__("request_not_found", message, http_status=404)
+
+
+class Lookup:
+    def __init__(self, database: Database, barrier: Barrier, waiters: Waiters) -> None:
+        self._database = database
+        self._barrier = barrier
+        self._waiters = waiters
+        self._places = Places(database)
+
+    async def add_places(self, statuses: list[dict[str, Any]]) -> None:
+        """Set `position`, `eta_seconds` and `paused` in those that are queued. It never fails."""
+        await self._places.add(statuses)
+
+    async def status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
+        status = await self.brief_status(tenant, request_id, wait)
+        return await self.with_answer(tenant, status)
+
+    async def brief_status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
+        """The status, without its answer if that is large. So it never waits for memory."""
+        if not ids.is_id(request_id):
+            raise not_found(request_id)
+        until = time.monotonic() + wait
+        with self._waiters.watch(request_id) as ended:
+            status = await self._read(tenant, request_id)
+            if status is None:
+                status = await self._await_quick_end(tenant, request_id, ended, until)
+            if status is None:
+                patience = max(until, time.monotonic() + _GRACE_SECONDS)
+                status = await self._await_admission(tenant, request_id, ended, patience)
+            if status is None:
+                return status_document(id=request_id, status="pending")
+            if status["status"] in END_STATES or self._is_over(until):
+                return status
+            await wait_for(ended, until - time.monotonic())
+        if (status := await self._read(tenant, request_id)) is None:
+            raise ErasedError(request_id)
+        return status
+
+    async def in_ledger(self, tenant: str, request_id: str) -> dict[str, Any] | None:
+        """The status, without the barrier. Raises `ErasedError` while the bare id is kept."""
+        status = await self._read(tenant, request_id)
+        return status and await self.with_answer(tenant, status)
+
+    async def _read(self, tenant: str, request_id: str) -> dict[str, Any] | None:
+        known = (await statuses.brief(self._database, tenant, [request_id])).get(request_id)
+        if known and known.status is None:
+            raise ErasedError(request_id)
+        return known.status if known else None
+
+    async def with_answer(self, tenant: str, status: dict[str, Any]) -> dict[str, Any]:
+        """The whole of a brief status, once there is memory for it."""
+        if not statuses.lacks_answer(status):
+            return status
+        known = (await statuses.known(self._database, tenant, [status["id"]])).get(status["id"])
+        if known is None or known.status is None:
+            raise ErasedError(status["id"])
+        return known.status
+
+    async def _await_quick_end(
+        self, tenant: str, request_id: str, ended: asyncio.Event, until: float
+    ) -> dict[str, Any] | None:
+        """One that is awaited right after its submit is on its way. The barrier would slow it."""
+        until = min(until, time.monotonic() + _ON_ITS_WAY_SECONDS)
+        # To the end, even if what ended is another tenant's: that must not show in an early reply.
+        while not self._is_over(until):
+            await wait_for(ended, until - time.monotonic())
+            ended.clear()
+            if status := await self._read(tenant, request_id):
+                return status
+        return None
+
+    async def _await_admission(
+        self, tenant: str, request_id: str, ended: asyncio.Event, until: float
+    ) -> dict[str, Any] | None:
+        ends = await self._barrier.ends()
+        pause = 0.005
+        while True:
+            passed = await self._barrier.is_passed(ends)
+            # What ended may be another tenant's, which must not show in an early reply.
+            ended.clear()
+            if status := await self._read(tenant, request_id):
+                return status
+            if passed:
+                raise not_found(request_id)
+            if self._is_over(until):
+                return None
+            await wait_for(ended, min(pause, until - time.monotonic()))
+            pause = min(2 * pause, 1)
+
+    def _is_over(self, until: float) -> bool:
+        return self._waiters.dismissed or time.monotonic() >= until
+
+
+def not_found(request_id: str) -> RefusedError:
+    message = f"No request has the id {wording.quoted(request_id)}."
+    return RefusedError("request_not_found", message, http_status=404)

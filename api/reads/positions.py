@@ -1,0 +1,157 @@
+"""Give queued statuses their position and ETA. Callers who ask at one time share the work."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import structlog
+
+from queue_service.base.event_loop import wait_for
+from queue_service.ledger.db.database import Database, LedgerUnavailableError, deadline
+from queue_service.ledger.stats import queue_positions, queue_stats
+from queue_service.ledger.stats.queue_positions import Length, Standing
+from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook
+from queue_service.scheduling.forecast import Demand, Forecast
+
+_GROUP = 1000
+_PATIENCE_SECONDS = 3
+"""For the turn of a caller's group, and again for its statements."""
+_FEW_FLOWS = 32
+_KEPT_SECONDS = 1
+"""How long a view of more than a few flows is used again. A smaller one is always read anew."""
+_COMPLAINT_SECONDS = 10
+
+log = structlog.get_logger()
+
+
+class _View:
+    """One model's queue at one moment."""
+
+    def __init__(self, lengths: list[Length], outlook: Outlook, replicas: int) -> None:
+        self.kept_until = time.monotonic() + _KEPT_SECONDS * (len(lengths) > _FEW_FLOWS)
+        self.flows: dict[int, Demand] = {}
+        self.running: dict[int, int] = {}
+        self._usual_size = outlook.size.value or 1
+        closed = dict(outlook.flows)
+        for flow in lengths:
+            figures = closed.pop(flow.name, None) or FlowFigures(tenant="", priority=0)
+            self.running[flow.id] = figures.running
+            self.flows[flow.id] = self._demand(flow, figures)
+        # A sparse stream's flow is closed between its requests.
+        streams = [self._stream(figures) for figures in closed.values() if figures.arrivals]
+        speed = outlook.speed.value if outlook.has_speed else None
+        self.forecast = Forecast([*self.flows.values(), *streams], speed and speed * replicas)
+
+    def _demand(self, flow: Length, figures: FlowFigures) -> Demand:
+        return Demand(
+            tenant=flow.tenant,
+            priority=flow.priority,
+            weight=flow.weight,
+            size=figures.size.value or self._usual_size,
+            backlog=0 if flow.is_paused else flow.backlog(figures.running),
+            arrivals=0 if flow.is_paused else figures.arrivals,
+            oldest=flow.oldest,
+        )
+
+    def _stream(self, figures: FlowFigures) -> Demand:
+        return Demand(
+            tenant=figures.tenant,
+            priority=figures.priority,
+            weight=figures.weight,
+            size=figures.size.value or self._usual_size,
+            arrivals=figures.arrivals,
+        )
+
+
+@dataclass(slots=True, eq=False)
+class _Question:
+    statuses: list[dict[str, Any]]
+
+
+class Places:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._open: dict[_Question, None] = {}
+        self._round: asyncio.Event | None = None
+        self._views: dict[str, _View] = {}
+        self._quiet_until = 0.0
+
+    async def add(self, statuses: list[dict[str, Any]]) -> None:
+        """Fill in those that are queued. On any fault they stay as they are."""
+        question = _Question([status for status in statuses if status["status"] == "queued"])
+        if not question.statuses:
+            return
+        until = time.monotonic() + _PATIENCE_SECONDS
+        self._open[question] = None
+        try:
+            while question in self._open and time.monotonic() < until:
+                if self._round is None:
+                    await self._lead_a_round()
+                else:
+                    await wait_for(self._round, until - time.monotonic())
+        finally:
+            self._open.pop(question, None)
+
+    async def _lead_a_round(self) -> None:
+        """If the leader's caller hangs up, the questions stay open and another takes over."""
+        self._round = over = asyncio.Event()
+        group = self._next_group()
+        try:
+            async with deadline(_PATIENCE_SECONDS):
+                found = await self._find({s["id"] for q in group for s in q.statuses})
+        except Exception as error:
+            self._complain(error)
+            found = {}
+        finally:
+            self._round = None
+            over.set()
+        for question in group:
+            if question in self._open:
+                del self._open[question]
+                for status in question.statuses:
+                    status.update(found.get(status["id"], ()))
+
+    def _next_group(self) -> list[_Question]:
+        group, size = [], 0
+        for question in islice(self._open, _GROUP):
+            group.append(question)
+            if (size := size + len(question.statuses)) >= _GROUP:
+                break
+        return group
+
+    async def _find(self, request_ids: set[str]) -> dict[str, dict[str, Any]]:
+        queued, started = await queue_positions.read(self._database, request_ids)
+        # These were next when their status was read.
+        found: dict[str, dict[str, Any]] = {i: {"position": 1, "eta_seconds": 0.0} for i in started}
+        found |= {standing.id: {"paused": True} for standing in queued if standing.is_paused}
+        for model in {standing.model for standing in queued if not standing.is_paused}:
+            its = [s for s in queued if s.model == model and not s.is_paused]
+            found |= await self._place(model, its)
+        return found
+
+    async def _place(self, model: str, queued: list[Standing]) -> dict[str, dict[str, Any]]:
+        view = await self._view(model, {standing.flow for standing in queued})
+        ahead = await queue_positions.count_ahead(self._database, queued, view.running)
+        found = {}
+        for standing in queued:
+            if flow := view.flows.get(standing.flow):
+                position, eta = view.forecast.place(flow, ahead[standing.id], standing.delay)
+                found[standing.id] = {"position": position, "eta_seconds": eta and round(eta, 3)}
+        return found
+
+    async def _view(self, model: str, flow_ids: set[int]) -> _View:
+        view = self._views.get(model)
+        if view is None or time.monotonic() >= view.kept_until or flow_ids - view.flows.keys():
+            lengths = await queue_positions.lengths(self._database, model)
+            view = self._views[model] = _View(
+                lengths, *await queue_stats.read(self._database, model)
+            )
+        return view
+
+    def _complain(self, error: Exception) -> None:
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _COMPLAINT_SECONDS
+            trace = None if isinstance(error, LedgerUnavailableError) else error
+            log.warning("statuses go without a position", cause=str(error), exc_info=trace)

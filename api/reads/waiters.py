@@ -1,0 +1,54 @@
+"""Callers who wait for a request to end. They hold no database connection while they do."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from queue_service.ledger.db import notifier
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.ledger.requests import statuses
+from queue_service.protocol import ids
+
+_POLL_SECONDS = 2
+
+
+class Waiters:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._events: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self.dismissed = False
+
+    @contextmanager
+    def watch(self, request_id: str) -> Iterator[asyncio.Event]:
+        """An event that is set when the request ends or is erased. Watch first, then read."""
+        event = asyncio.Event()
+        self._events[request_id].add(event)
+        try:
+            yield event
+        finally:
+            self._events[request_id].discard(event)
+            if not self._events[request_id]:
+                del self._events[request_id]
+
+    def dismiss(self) -> None:
+        """Send everyone off with the status as it stands, because the process is stopping."""
+        self.dismissed = True
+        self._wake(self._events)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(notifier.listen(self._database, notifier.ENDED, self._on_ended))
+            while True:
+                await asyncio.sleep(_POLL_SECONDS)
+                if self._events:
+                    with suppress(LedgerUnavailableError):
+                        self._wake(await statuses.over_among(self._database, self._events))
+
+    def _on_ended(self, payload: str) -> None:
+        self._wake(map(ids.from_hex, payload.split(",")))
+
+    def _wake(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            for event in self._events.get(request_id, ()):
+                event.set()

@@ -1,0 +1,1 @@
+"""The service's own REST routes. OpenAI's are in `api.openai`."""

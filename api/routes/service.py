@@ -1,0 +1,37 @@
+"""The routes about the service itself: models and probes."""
+
+from fastapi import APIRouter
+
+from queue_service.acceptance.rules import choose_model
+from queue_service.api.http import schemas
+from queue_service.api.services import Using
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.ledger.db.database import check_version
+
+router = APIRouter(tags=["service"])
+
+
+@router.get("/v1/models")
+async def list_models(services: Using) -> schemas.Models:
+    return schemas.Models(data=[schemas.Model(id=name) for name in services.settings.model_names])
+
+
+@router.get("/v1/models/{name:path}")
+async def get_model(name: str, services: Using) -> schemas.Model:
+    return schemas.Model(id=choose_model(name, services.settings))
+
+
+@router.get("/healthz")
+async def is_alive() -> schemas.Probe:
+    """200 while the process runs."""
+    return schemas.Probe()
+
+
+@router.get("/readyz")
+async def is_ready(services: Using) -> schemas.Probe:
+    """200 when Kafka has the intake topics and Postgres has the ledger."""
+    ends = await services.barrier.ends()
+    if missing := set(services.settings.kafka.intake_topics) - {topic for topic, _ in ends}:
+        raise KafkaUnavailableError(f"Kafka lacks {sorted(missing)}; run `queue-service migrate`")
+    await check_version(services.database)
+    return schemas.Probe()

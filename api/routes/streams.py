@@ -1,0 +1,199 @@
+"""The routes with which a request is watched."""
+
+import math
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from queue_service.api.auth import callers, tokens
+from queue_service.api.auth.callers import Tenant
+from queue_service.api.auth.keyring import Keyring
+from queue_service.api.http import sse
+from queue_service.api.http.incoming import body_of, read_order
+from queue_service.api.http.replies import OUTAGES, error_document, outage_refusal, reply
+from queue_service.api.http.schemas import KnownParameters
+from queue_service.api.services import Using
+from queue_service.api.streaming.following import START, Done, Event, Moved, Place, Reset, Text
+from queue_service.base import wording
+from queue_service.ledger.db.database import LedgerUnavailableError
+from queue_service.protocol.body_fields import Strict
+from queue_service.protocol.envelope import RefusedError
+from queue_service.protocol.status import timestamp
+from queue_service.settings.service import DEFAULT_TENANT
+
+router = APIRouter(prefix="/v1/requests", tags=["requests"])
+
+_DONE = "done"
+_REPLIES: dict[int | str, dict[str, Any]] = {
+    200: {"content": {sse.EventStream.media_type: {}}, "description": "The events."},
+    204: {"description": "The last event that the client had was `done`."},
+}
+
+
+class EventsQuery(KnownParameters):
+    last_event_id: str | None = Field(None, description="Where no Last-Event-ID header is sent.")
+    token: str | None = Field(None, description="From the token route, in the place of a key.")
+    wait: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="Seconds after which the stream is closed."
+    )
+
+
+class TokenRequest(Strict):
+    expires_in: float = Field(tokens.DEFAULT_SECONDS, gt=0, le=tokens.MAX_SECONDS)
+
+
+_TOKEN_BODY = body_of(TokenRequest, required=False)
+
+
+class Token(BaseModel):
+    events_url: str
+    expires_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class _Viewer:
+    tenant: str
+    key_hash: bytes
+    keyring: Keyring | None
+    is_guest: bool = False
+    expires_at: float = math.inf
+
+    def check(self) -> None:
+        """A stream outlasts neither its token nor its key."""
+        is_revoked = self.keyring is not None and self.keyring.held(self.key_hash) is None
+        if is_revoked or time.time() >= self.expires_at:
+            raise tokens.refusal() if self.is_guest else callers.unknown_key()
+
+    def view(self, status: dict[str, Any]) -> dict[str, Any]:
+        return tokens.for_guests(status) if self.is_guest else status
+
+
+async def _identify(request: Request, request_id: str) -> _Viewer:
+    keyring: Keyring | None = request.app.state.keyring
+    if (token := request.query_params.get("token")) is None:
+        return _Viewer(request.auth.tenant, callers.key_hash(request), keyring)
+    grant = await request.app.state.services.tokens.check(request_id, token)
+    if keyring is None:
+        tenant = DEFAULT_TENANT
+    elif caller := await keyring.find_hashed(grant.key_hash):
+        tenant = caller.tenant
+    else:
+        raise tokens.refusal()
+    return _Viewer(tenant, grant.key_hash, keyring, is_guest=True, expires_at=grant.expires_at)
+
+
+async def _viewer(request: Request, request_id: str) -> _Viewer | RefusedError:
+    """An outage is returned, since the route decides how to tell of it."""
+    try:
+        return await _identify(request, request_id)
+    except LedgerUnavailableError as outage:
+        return outage_refusal(outage)
+
+
+@router.get("/{request_id}/events", response_class=Response, responses=_REPLIES)
+async def follow_events(
+    request_id: str,
+    query: Annotated[EventsQuery, Query()],
+    services: Using,
+    viewer: Annotated[_Viewer | RefusedError, Depends(_viewer)],
+    last_event_id: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Server-sent events: `status`, `delta`, `reset` and `done`, from the last event id on."""
+    # The header wins: a browser sends it beside the URL with which it began.
+    last_id = last_event_id or query.last_event_id
+    if last_id == _DONE:
+        return Response(status_code=204)
+    place = _place(last_id)
+    # A browser's EventSource never comes back after a 503, but does after a stream that ends.
+    may_be_browser = query.token is not None or last_event_id is not None
+
+    async def frames() -> AsyncGenerator[bytes]:
+        async with AsyncExitStack() as stack:
+            try:
+                if isinstance(viewer, RefusedError):
+                    raise viewer
+                wait = math.inf if query.wait is None else query.wait
+                following = services.following.follow(
+                    viewer.tenant,
+                    request_id,
+                    place,
+                    seconds=min(wait, viewer.expires_at - time.time()),
+                    is_guest=viewer.is_guest,
+                )
+                events = await stack.enter_async_context(following)
+            except (RefusedError, *OUTAGES) as error:
+                refusal = error if isinstance(error, RefusedError) else outage_refusal(error)
+                if refusal.http_status != 503 or not may_be_browser:
+                    raise refusal from None
+                yield sse.RETRY + sse.frame("error", error_document(refusal))
+                return
+            async for frame in _framed(events, viewer):
+                yield frame
+
+    return sse.EventStream(frames())
+
+
+@router.post("/{request_id}/token", response_model=Token, openapi_extra=_TOKEN_BODY)
+async def make_token(
+    request_id: str,
+    request: Request,
+    services: Using,
+    tenant: Tenant,
+) -> Response:
+    """An expiring URL from which a browser can read this request's events, and nothing else."""
+    asked = await read_order(request, TokenRequest)
+    await services.lookup.brief_status(tenant, request_id)
+    expires_at = round(time.time() + asked.expires_in, 3)
+    token = await services.tokens.make(
+        request_id, tokens.Grant(callers.key_hash(request), expires_at)
+    )
+    url = request.url_for("follow_events", request_id=request_id).include_query_params(token=token)
+    until = timestamp(datetime.fromtimestamp(expires_at, UTC))
+    return reply({"events_url": str(url), "expires_at": until}, 200, {"Cache-Control": "no-store"})
+
+
+def _place(event_id: str | None) -> Place:
+    if (place := Place.parse(event_id) if event_id else START) is None:
+        message = f"{wording.quoted(event_id)} is not the id of an event. Without one, all is sent."
+        raise RefusedError("invalid_request", message, param="last_event_id")
+    return place
+
+
+async def _framed(events: AsyncIterator[Event], viewer: _Viewer) -> AsyncIterator[bytes]:
+    lead = sse.RETRY
+    try:
+        async for event in events:
+            viewer.check()
+            if isinstance(event, Done):
+                # Apart, since joining them would copy the shared frame.
+                for frame in filter(None, (lead, _frame(event, viewer))):
+                    yield frame
+                return
+            yield lead + _frame(event, viewer)
+            lead = b""
+        viewer.check()
+        yield lead + sse.KEEP_ALIVE
+    except RefusedError as refusal:
+        yield sse.frame("error", error_document(refusal))
+
+
+def _frame(event: Event, viewer: _Viewer) -> bytes:
+    match event:
+        case Moved(status, place):
+            return sse.frame("status", viewer.view(status), place)
+        case Text(text, place):
+            return sse.frame("delta", {"text": text}, place)
+        case Reset():
+            return sse.frame("reset", {}, START)
+        case Done(status, encoded):
+            form = "guest's frame" if viewer.is_guest else "frame"
+            if form not in encoded:
+                encoded[form] = sse.frame("done", viewer.view(status), _DONE)
+            return encoded[form]
+    return sse.KEEP_ALIVE

@@ -1,0 +1,198 @@
+"""Tokens and cost."""
+
+import base64
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, ClassVar, Literal
+
+import orjson
+from fastapi import APIRouter, Request
+from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, Field, TypeAdapter
+
+from queue_service.api.http.incoming import read_query
+from queue_service.api.http.schemas import as_parameters
+from queue_service.api.services import Using
+from queue_service.base import wording
+from queue_service.base.validation import Document
+from queue_service.ledger.auth.keys import Caller
+from queue_service.ledger.queue import usage
+from queue_service.ledger.queue.usage import PERIODS
+from queue_service.protocol.envelope import Label, RefusedError
+from queue_service.protocol.usage import Usage
+
+MAX_GROUPS = 10_000
+
+_GROUPINGS = ("tenant", "model", "batch", *PERIODS)
+
+
+def _groupings(given: list[str]) -> list[str]:
+    names = list(dict.fromkeys(name for text in given for name in text.split(",") if name))
+    for name in names:
+        if name not in _GROUPINGS:
+            raise ValueError(wording.unknown("grouping", name, _GROUPINGS))
+    if len(set(names) & set(PERIODS)) > 1:
+        raise ValueError("takes only one of hour, day and month")
+    return names
+
+
+def _spelt_out(moment: str) -> str:
+    """pydantic would take 20270104 as seconds since 1970."""
+    if not re.match(r"\d{4}-\d\d-\d\d", moment):
+        raise ValueError("must be a day or a time, such as 2027-01-04 or 2027-01-04T09:00:00Z")
+    # The + of a zone, which a URL turns into a space unless it is escaped.
+    moment = re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$", r"\1+\2", moment)
+    return f"{moment}T00:00:00Z" if len(moment) == len("2027-01-04") else moment
+
+
+def _in_utc(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 9999:
+        raise ValueError("is out of range")
+    return moment.astimezone(UTC)
+
+
+_Moment = Annotated[AwareDatetime, BeforeValidator(_spelt_out), AfterValidator(_in_utc)]
+
+
+class UsageQuery(Document):
+    key_kind: ClassVar[str] = "parameter"
+
+    group_by: Annotated[list[str], AfterValidator(_groupings)] = Field(
+        ["tenant", "model"],
+        description="Any of tenant, model and batch, and one of hour, day and month (in UTC).",
+    )
+    since: _Moment | None = Field(
+        None, description="30 days before `until` by default, or with `batch`, no limit."
+    )
+    until: _Moment | None = Field(None, description="Earlier than this. Now by default.")
+    tenant: Label | None = Field(None, description="Another tenant's needs an admin key.")
+    model: Label | None = None
+    batch: Label | None = Field(None, description="A batch's id.")
+    after: str | None = Field(None, max_length=2000, description="A page's `next`.")
+    limit: int = Field(1000, ge=1, le=MAX_GROUPS)
+
+    @classmethod
+    def parameters(cls) -> list[dict[str, Any]]:
+        return as_parameters(cls.model_json_schema()["properties"])
+
+
+class UsageFigures(BaseModel):
+    requests: int = Field(description="Those that ended: the sum of the next four.")
+    succeeded: int
+    failed: int
+    cancelled: int
+    expired: int
+    input_tokens: int
+    cached_tokens: int = Field(description="A part of `input_tokens`.")
+    output_tokens: int
+    reasoning_tokens: int = Field(description="A part of `output_tokens`.")
+    total_tokens: int
+    cost: float | None = Field(description="Null where no model had a price.")
+    unpriced_tokens: int = Field(description="Those that `cost` leaves out, for want of a price.")
+
+
+class UsageGroup(UsageFigures):
+    """What the report is not grouped by is null."""
+
+    start: datetime | None = Field(description="That of the hour, day or month.")
+    tenant: str | None
+    model: str | None = Field(description="Also null for requests that were failed on arrival.")
+    batch_id: str | None = Field(description="Also null for requests outside any batch.")
+
+
+class UsageReport(BaseModel):
+    object: Literal["list"] = "list"
+    since: datetime = Field(description="The range that was counted, widened to whole hours.")
+    until: datetime
+    group_by: list[str]
+    data: list[UsageGroup] = Field(description="In order of start, tenant, model and batch.")
+    total: UsageFigures = Field(description="Of all pages.")
+    has_more: bool
+    next: str | None = Field(description="Give it as `after`, for the next page.")
+
+
+router = APIRouter(tags=["usage"])
+
+_USUAL_RANGE = timedelta(days=30)
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_HOUR = timedelta(hours=1)
+
+_Name = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_PLACE = TypeAdapter(tuple[Annotated[int, Field(ge=0, lt=1 << 40)], _Name, _Name, _Name])
+
+
+@router.get("/v1/usage", openapi_extra={"parameters": UsageQuery.parameters()})
+async def get_usage(request: Request, services: Using) -> UsageReport:
+    """Tokens and cost of the requests that have ended. An admin key gets every tenant's."""
+    query = read_query(request, UsageQuery, repeatable="group_by")
+    since, until = _range(query)
+    question = usage.Question(
+        group_by=query.group_by,
+        since=since,
+        until=until,
+        tenant=_tenant(query.tenant, request.auth),
+        model=query.model,
+        batch=query.batch,
+        after=_read_place(query.after) if query.after else None,
+        limit=query.limit + 1,
+    )
+    total, rows = await usage.report(services.database, question, services.settings.prices)
+    page, has_more = rows[: query.limit], len(rows) > query.limit
+    return UsageReport(
+        since=since,
+        until=until,
+        group_by=query.group_by,
+        data=[_group(row) for row in page],
+        total=UsageFigures(**_figures(total)),
+        has_more=has_more,
+        next=_write_place(page[-1]) if has_more else None,
+    )
+
+
+def _tenant(asked: str | None, caller: Caller) -> str | None:
+    if caller.admin:
+        return asked
+    if asked not in (None, caller.tenant):
+        message = "Another tenant's usage needs an admin key."
+        raise RefusedError("admin_required", message, param="tenant", http_status=403)
+    return caller.tenant
+
+
+def _range(query: UsageQuery) -> tuple[datetime, datetime]:
+    # The database's clock gives a request its hour, and may be a little ahead of this one.
+    until = query.until or datetime.now(UTC) + timedelta(minutes=1)
+    if query.since and query.until and query.since > query.until:
+        raise RefusedError("invalid_request", "since: must not be after `until`.", param="since")
+    until += (_EPOCH - until) % _HOUR
+    since = query.since or (_EPOCH if query.batch else until - _USUAL_RANGE)
+    return since - (since - _EPOCH) % _HOUR, until
+
+
+def _figures(row: Any) -> dict[str, Any]:
+    counts = {name: row[name] or 0 for name in (*usage.ENDINGS, *Usage._fields, "unpriced_tokens")}
+    return counts | {
+        "requests": sum(counts[status] for status in usage.ENDINGS),
+        "total_tokens": counts["input_tokens"] + counts["output_tokens"],
+        "cost": row["cost"],
+    }
+
+
+def _group(row: Any) -> UsageGroup:
+    return UsageGroup(
+        start=datetime.fromtimestamp(row["start"], UTC) if row["start"] else None,
+        tenant=row["tenant"] or None,
+        model=row["model"] or None,
+        batch_id=row["batch"] or None,
+        **_figures(row),
+    )
+
+
+def _write_place(row: Any) -> str:
+    return base64.urlsafe_b64encode(orjson.dumps([row[n] for n in usage.Place._fields])).decode()
+
+
+def _read_place(text: str) -> usage.Place:
+    try:
+        return usage.Place(*_PLACE.validate_json(base64.urlsafe_b64decode(text)))
+    except ValueError:
+        message = "after: must be the `next` of an earlier page."
+        raise RefusedError("invalid_request", message, param="after") from None

@@ -1,0 +1,1 @@
+"""Send a request's output to callers while it is being generated."""

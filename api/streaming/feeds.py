@@ -1,0 +1,86 @@
+"""One request as an API process knows it, which all its followers there share."""
+
+import asyncio
+import codecs
+from typing import Any
+
+from queue_service.base.memory import Reservations
+from queue_service.ledger.queue import watches
+from queue_service.ledger.queue.watches import News, Seen
+from queue_service.protocol.status import END_STATES
+
+_Decoder = codecs.getincrementaldecoder("utf-16-le")
+
+
+class Feed:
+    def __init__(self, tenant: str, request_id: str, reservations: Reservations) -> None:
+        self.tenant = tenant
+        self.id = request_id
+        self.followers = 0
+        self.reservations = reservations
+        """The memory for a large answer, which is kept until the last follower leaves."""
+        self.answer_bytes = 0
+        self.loading: asyncio.Task[Exception | None] | None = None
+        """The reading of a large answer, while that goes on. It gives the outage that ended it."""
+        self.seq: int | None = None
+        self.status: dict[str, Any] | None = None
+        """None while the ledger lacks the request."""
+        self.encoded: dict[str, bytes] = {}
+        """Forms of `status`, by name. It may be megabytes, so its followers share each."""
+        self.is_gone = False
+        """Whether it was erased, or is known never to have been accepted."""
+        self.text = bytearray()
+        """In UTF-8. It only grows: another answer gets another array."""
+        self.changed = asyncio.Event()
+        """Set at the next change, and then replaced."""
+        self.placed_at = 0.0
+        """When its position in the queue was last looked up."""
+        self._last_part = 0
+        self._decoder = _Decoder("replace")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status is not None and self.status["status"] in END_STATES
+
+    @property
+    def is_queued(self) -> bool:
+        return self.status is not None and self.status["status"] == "queued"
+
+    @property
+    def seen(self) -> Seen:
+        return Seen(self.tenant, self.id, self.stage, self._last_part)
+
+    @property
+    def stage(self) -> int:
+        if self.status is None:
+            return watches.ABSENT
+        if self.has_ended:
+            return watches.ENDED
+        is_running = self.status["status"] == "running"
+        return watches.stage_of(attempts=self.status["attempts"], is_running=is_running)
+
+    def extend(self, news: News) -> None:
+        if news.part is None or news.text is None:
+            return
+        if news.is_whole:
+            self.text, self._decoder = bytearray(), _Decoder("replace")
+        # As in a result, two halves of a character are joined, and a lone one becomes U+FFFD.
+        self.text += self._decoder.decode(news.text.encode("utf-16-le", "surrogatepass")).encode()
+        self._last_part = news.part
+        self.wake()
+
+    def update(self, status: dict[str, Any]) -> None:
+        if status == self.status:
+            return
+        self.status, self.encoded, self.is_gone = status, {}, False
+        if status["status"] == "succeeded":
+            self.text = bytearray((status["text"] or "").encode())
+        self.wake()
+
+    def lose(self) -> None:
+        self.status, self.is_gone, self.text, self._last_part = None, True, bytearray(), 0
+        self.wake()
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()

@@ -1,0 +1,255 @@
+"""Keeps the feeds of an API process up to date, with statements that all of them share.
+
+A round reads the feeds that a signal has named or that someone has just joined, and each second it
+reads them all, since a signal can be lost and a claim sends none.
+"""
+
+import asyncio
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from queue_service.api.reads.barrier import Barrier
+from queue_service.api.reads.lookup import Lookup
+from queue_service.api.streaming.feeds import Feed
+from queue_service.base import memory
+from queue_service.base.event_loop import wait_for
+from queue_service.base.memory import Memory, OutOfRoomError, Reservations
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.ledger.db import notifier
+from queue_service.ledger.db.database import Database, LedgerUnavailableError
+from queue_service.ledger.queue import watches
+from queue_service.ledger.requests import statuses
+from queue_service.protocol import ids
+
+_POLL_SECONDS = 1
+_REST_SECONDS = 0.02
+_OUTAGE_SECONDS = 0.25
+_WATCH_SECONDS = 30
+"""How long replicas go on saving often for a watcher who has left."""
+_RENEW_SECONDS = 10
+_PLACE_SECONDS, _PLACE_GROUP = 2, 500
+"""How often some queued requests get a new position and ETA, and how many, in turns."""
+
+
+@dataclass(slots=True)
+class _Round:
+    feeds: set[Feed] = field(default_factory=set)
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+    outage: LedgerUnavailableError | None = None
+    left_out: set[Feed] = field(default_factory=set)
+    """Those that had more text than one round takes."""
+
+
+class Watchers:
+    def __init__(
+        self, database: Database, barrier: Barrier, lookup: Lookup, budgets: Memory
+    ) -> None:
+        self._budgets = budgets
+        self._database = database
+        self._barrier = barrier
+        self._lookup = lookup
+        self._feeds: dict[str, dict[str, Feed]] = {}
+        self._announced: set[Feed] = set()
+        self._next = _Round()
+        self.count = 0
+        self.counts: Counter[str] = Counter()
+        """The followers by tenant."""
+        self.dismissed = False
+
+    @contextmanager
+    def watch(self, tenant: str, request_id: str) -> Iterator[Feed]:
+        """The feed may lag behind what another process has told a client, until `refresh`."""
+        by_tenant = self._feeds.setdefault(request_id, {})
+        if (feed := by_tenant.get(tenant)) is None:
+            reservations = Reservations(self._budgets, tenant, is_for_feed=True)
+            feed = by_tenant[tenant] = Feed(tenant, request_id, reservations)
+        feed.followers += 1
+        self.count += 1
+        self.counts[tenant] += 1
+        try:
+            yield feed
+        finally:
+            feed.followers -= 1
+            self.count -= 1
+            self.counts[tenant] -= 1
+            if not self.counts[tenant]:
+                del self.counts[tenant]
+            if not feed.followers:
+                self._announced.discard(feed)
+                del by_tenant[tenant]
+                if feed.loading:
+                    feed.loading.cancel()
+                feed.reservations.release_all()
+            if not by_tenant:
+                del self._feeds[request_id]
+
+    async def refresh(self, *feeds: Feed) -> None:
+        """Return once the feeds have all that the ledger had at this call, but large answers."""
+        waiting = set(feeds)
+        while waiting:
+            round_ = self._want(waiting)
+            await round_.over.wait()
+            if round_.outage:
+                raise round_.outage.with_traceback(None)
+            waiting &= round_.left_out
+
+    async def catch_up(self, feed: Feed) -> None:
+        """Like `refresh`, and wait also for a large answer."""
+        await self.refresh(feed)
+        if feed.loading and (outage := await asyncio.shield(feed.loading)):
+            raise outage
+
+    async def place(self, *feeds: Feed) -> None:
+        """Give those that are queued their position and ETA."""
+        before = {feed: feed.status for feed in feeds if feed.status and feed.is_queued}
+        placed = [
+            status | {"position": None, "eta_seconds": None, "paused": False}
+            for status in before.values()
+        ]
+        await self._lookup.add_places(placed)
+        for (feed, old), new in zip(before.items(), placed, strict=True):
+            feed.placed_at = time.monotonic()
+            if feed.status is old:
+                feed.update(new)
+
+    def dismiss(self) -> None:
+        """End every stream, because the process is stopping."""
+        self.dismissed = True
+        for feed in self._all():
+            feed.wake()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_reading())
+            tasks.create_task(self._keep_watches())
+            tasks.create_task(self._keep_placing())
+            tasks.create_task(self._keep_settling())
+            await notifier.listen(
+                self._database, (notifier.OUTPUT, notifier.ENDED), self._on_signal
+            )
+
+    def _all(self) -> list[Feed]:
+        return [feed for by_tenant in self._feeds.values() for feed in by_tenant.values()]
+
+    def _want(self, feeds: Iterable[Feed]) -> _Round:
+        self._next.feeds.update(feeds)
+        if self._next.feeds:
+            self._next.wanted.set()
+        return self._next
+
+    def _on_signal(self, payload: str) -> None:
+        for digits in payload.split(","):
+            if by_tenant := self._feeds.get(ids.from_hex(digits)):
+                self._want(by_tenant.values())
+
+    async def _keep_reading(self) -> None:
+        next_poll = 0.0
+        while True:
+            await wait_for(self._next.wanted, next_poll - time.monotonic())
+            if time.monotonic() >= next_poll:
+                next_poll = time.monotonic() + _POLL_SECONDS
+                self._want(self._all())
+            round_, self._next = self._next, _Round()
+            feeds = [feed for feed in round_.feeds if feed.followers and not feed.loading]
+            try:
+                round_.left_out = await self._read(feeds)
+            except LedgerUnavailableError as error:
+                round_.outage = error
+            round_.over.set()
+            self._want(round_.left_out)
+            await asyncio.sleep(_OUTAGE_SECONDS if round_.outage else _REST_SECONDS)
+
+    async def _read(self, feeds: list[Feed]) -> set[Feed]:
+        """Return those that were left out."""
+        if not feeds:
+            return set()
+        found = await watches.news(self._database, [feed.seen for feed in feeds])
+        moved: dict[str, list[Feed]] = defaultdict(list)
+        for place, news in found.items():
+            if news.stage != feeds[place].stage:
+                feeds[place].seq = news.seq
+                moved[feeds[place].tenant].append(feeds[place])
+        # Statuses first, so that nobody hears of text from a request that seems to be queued.
+        left_out = set()
+        for tenant, group in moved.items():
+            left_out |= await self._read_statuses(tenant, group)
+        for place, news in found.items():
+            if news.part is not None and news.text is None:
+                left_out.add(feeds[place])
+            elif feeds[place].stage >= 0:
+                feeds[place].extend(news)
+        new = [f for f in feeds if f.stage >= 0 and f.followers and f not in self._announced]
+        await self._keep(new, are_new=True)
+        self._announced.update(feed for feed in new if feed.followers)
+        return left_out
+
+    async def _read_statuses(self, tenant: str, feeds: list[Feed]) -> set[Feed]:
+        known = await statuses.brief(self._database, tenant, [feed.id for feed in feeds])
+        left_out = set()
+        for feed in feeds:
+            if feed.id not in known or (status := known[feed.id].status) is None:
+                feed.lose()
+            elif not statuses.lacks_answer(status):
+                feed.update(status)
+            elif known[feed.id].answer_bytes <= memory.SMALL_BYTES:
+                left_out.add(feed)
+            elif feed.followers:
+                feed.answer_bytes = known[feed.id].answer_bytes
+                feed.loading = asyncio.create_task(self._load_answer(feed))
+        return left_out
+
+    async def _load_answer(self, feed: Feed) -> Exception | None:
+        """Apart from the rounds, since it may wait for memory. After an outage, one tries again."""
+        try:
+            with memory.charging(feed.reservations):
+                known = (await statuses.known(self._database, feed.tenant, [feed.id])).get(feed.id)
+        except (LedgerUnavailableError, OutOfRoomError) as outage:
+            return outage
+        finally:
+            feed.loading = None
+        if known and known.status:
+            feed.update(known.status)
+        else:
+            feed.lose()
+        return None
+
+    async def _keep(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
+        seqs = [feed.seq for feed in feeds if feed.seq is not None and not feed.has_ended]
+        await watches.keep(self._database, seqs, _WATCH_SECONDS, are_new=are_new)
+
+    async def _keep_watches(self) -> None:
+        while True:
+            await asyncio.sleep(_RENEW_SECONDS)
+            with suppress(LedgerUnavailableError):
+                await self._keep(self._announced, are_new=False)
+                await watches.drop_lapsed(self._database)
+
+    async def _keep_placing(self) -> None:
+        while True:
+            await asyncio.sleep(_PLACE_SECONDS)
+            queued = (feed for feed in self._all() if feed.is_queued)
+            await self.place(*heapq.nsmallest(_PLACE_GROUP, queued, key=lambda f: f.placed_at))
+
+    async def _keep_settling(self) -> None:
+        """Take the feeds of pending ids through the read barrier, all at once."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if pending := [feed for feed in self._all() if feed.status is None]:
+                with suppress(KafkaUnavailableError, LedgerUnavailableError):
+                    await self._settle(pending)
+
+    async def _settle(self, pending: list[Feed]) -> None:
+        ends = await self._barrier.ends()
+        while not await self._barrier.is_passed(ends):
+            if not any(feed.followers and feed.status is None for feed in pending):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
+        await self.refresh(*pending)
+        for feed in pending:
+            if feed.status is None and not feed.answer_bytes:
+                feed.lose()

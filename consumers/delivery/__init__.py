@@ -1,0 +1,1 @@
+"""Announce ended requests, by webhook and on Kafka."""

@@ -1,0 +1,124 @@
+"""Write the statuses that the outbox owes to results topics."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import structlog
+
+from queue_service.base.backoff import backoff
+from queue_service.consumers.periodic import Alarm, keep_trying
+from queue_service.kafka import results
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.writer import Record, Writer
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.queue import outbox
+from queue_service.ledger.queue.outbox import Owed
+from queue_service.settings import Settings
+from queue_service.telemetry import tracing
+from queue_service.telemetry.tracing import Span
+
+_GROUP = 2000
+_GATHER_SECONDS = 0.02
+_PATIENCE_SECONDS = 0.1
+_SETTLE_SECONDS = 5
+_LONGEST_RETRY_SECONDS = 300
+
+log = structlog.get_logger()
+
+
+class ResultsPublisher:
+    """Each topic has a writer, and one group at a time, so a topic that fails waits alone."""
+
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.alarm = Alarm()
+        self._kafka = settings.kafka
+        self._database = database
+        self._writers: dict[str, Writer] = defaultdict(lambda: Writer(settings.kafka))
+        self._busy: set[str] = set()
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    groups = await keep_trying("results topic", self._take)
+                    self._busy.update(groups)
+                    begun = [tasks.create_task(self._deliver(*group)) for group in groups.items()]
+                    count = sum(map(len, groups.values()))
+                    del groups  # Or their answers would stay in memory beside the next.
+                    if begun:
+                        await asyncio.wait(begun, timeout=_PATIENCE_SECONDS)
+                    await self.alarm.sleep()
+                    if count < _GROUP:
+                        await asyncio.sleep(_GATHER_SECONDS)
+        finally:
+            await asyncio.gather(*(writer.close() for writer in self._writers.values()))
+
+    async def _take(self) -> dict[str, list[Owed]]:
+        groups = defaultdict(list)
+        for owed in await outbox.take(
+            self._database,
+            "topic",
+            busy=dict.fromkeys(self._busy, _GROUP),
+            per_destination=_GROUP,
+            limit=_GROUP,
+            seconds=_SETTLE_SECONDS,
+        ):
+            groups[owed.destination].append(owed)
+        return groups
+
+    async def _deliver(self, destination: str, group: list[Owed]) -> None:
+        topic = destination or self._kafka.results_topic
+        job = f"results topic {topic}"
+
+        async def publish_unless_erased() -> list[Owed]:
+            return await self._publish(topic, await outbox.still_owed(self._database, group))
+
+        try:
+            refused = await self._publish(topic, group)
+        except KafkaUnavailableError:
+            refused = await keep_trying(job, publish_unless_erased)
+        delays = {owed.id: backoff(owed.tries, 1, _LONGEST_RETRY_SECONDS) for owed in refused}
+        if refused:
+            cause = "it is over max.message.bytes, or has no key and the topic is compacted"
+            first = tracing.for_the_log(refused[0].status["id"], refused[0].trace)
+            facts = first | {"topic": topic, "count": len(refused)}
+            log.error("a result is refused, and will be tried again", cause=cause, **facts)
+        done = [owed.id for owed in group if owed.id not in delays]
+        await keep_trying(job, lambda: outbox.remove(self._database, done))
+        await keep_trying(job, lambda: outbox.postpone(self._database, delays))
+        self._busy.remove(destination)
+        self.alarm.ring()
+
+    async def _publish(self, topic: str, group: list[Owed]) -> list[Owed]:
+        """Those that the topic won't take, even alone and cut short."""
+        later = [owed for owed in group if not results.is_readable(owed.return_address)]
+        group = [owed for owed in group if results.is_readable(owed.return_address)]
+        # A broker refuses a whole batch for its size, or for one record in it.
+        for owed in await self._write(topic, group, results.result_record):
+            if len(group) == 1 or await self._write(topic, [owed], results.result_record):
+                later += await self._write(topic, [owed], results.short_result_record)
+        return later
+
+    async def _write(
+        self, topic: str, group: list[Owed], make: Callable[[Any, str, bytes | None], Record]
+    ) -> list[Owed]:
+        spans = [_begin_span(owed, topic) for owed in group]
+        records = [
+            results.in_trace(make(owed.status, topic, owed.return_address), span.traceparent)
+            for owed, span in zip(group, spans, strict=True)
+        ]
+        refused = await self._writers[topic].write(records, or_invalid=True)
+        for place, span in enumerate(spans):
+            span.end(error="record_refused" if place in refused else None)
+        return [group[place] for place in refused]
+
+
+def _begin_span(owed: Owed, topic: str) -> Span:
+    if owed.trace is None:
+        return Span(None)
+    status = owed.status
+    about = tracing.about(status["id"], status["tenant"], status["model"])
+    attributes = about | tracing.on_kafka(topic) | {"queue_service.status": status["status"]}
+    return Span.follow("publish", owed.trace, attributes, kind="PRODUCER")

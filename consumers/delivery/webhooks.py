@@ -1,0 +1,248 @@
+"""Delivery empties the outbox: to results topics, and to webhooks. Each is at least once."""
+
+import asyncio
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import aiohttp
+import orjson
+import structlog
+from standardwebhooks import Webhook
+
+from queue_service.acceptance import addresses
+from queue_service.base.backoff import backoff
+from queue_service.consumers.delivery.results import ResultsPublisher
+from queue_service.consumers.periodic import Alarm, keep_trying
+from queue_service.ledger.auth.webhook_secrets import webhook_secrets
+from queue_service.ledger.db import notifier
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.queue import outbox
+from queue_service.ledger.queue.outbox import Owed
+from queue_service.protocol import traceparent
+from queue_service.protocol.responses import naming
+from queue_service.settings import Settings
+from queue_service.settings.service import WebhookSettings
+from queue_service.telemetry import logs, tracing
+from queue_service.telemetry.tracing import Span
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Parcel:
+    """An open delivery. It holds the status once, as the bytes that are sent."""
+
+    id: int
+    request_id: str
+    event_id: str
+    tenant: str
+    destination: str
+    url: str
+    tries: int
+    age: float
+    body: bytes
+    state: str
+    trace: str | None
+
+
+def pack(owed: Owed) -> Parcel:
+    """The event follows from the end state alone, so it is the same in every try and redelivery."""
+    status = owed.status
+    event_id = f"evt_{status['id'].partition('_')[2]}"
+    state, data = _news(owed)
+    event = {
+        "id": event_id,
+        "object": "event",
+        "type": f"{owed.subject}.{state}",
+        "created_at": int(datetime.fromisoformat(status["finished_at"]).timestamp()),
+        "data": data,
+    }
+    return Parcel(
+        id=owed.id,
+        request_id=status["id"],
+        event_id=event_id,
+        tenant=status["tenant"],
+        destination=owed.destination,
+        url=owed.url or "",
+        tries=owed.tries,
+        age=owed.age,
+        body=orjson.dumps(event),
+        state=status["status"],
+        trace=owed.trace,
+    )
+
+
+def _news(owed: Owed) -> tuple[str, dict[str, Any]]:
+    """The end state and the data. OpenAI's events only name their subject."""
+    status = owed.status
+    if owed.subject == "response":
+        return naming.state(status), {"id": naming.response_id(status["id"])}
+    return status["status"], {"id": status["id"]} if owed.subject == "batch" else status
+
+
+class WebhookSender:
+    def __init__(self, settings: WebhookSettings) -> None:
+        self._settings = settings
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=self._open_socket),
+            timeout=aiohttp.ClientTimeout(total=settings.timeout),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            headers={"Content-Type": "application/json", "User-Agent": "queue-service"},
+        )
+
+    async def send(self, parcel: Parcel, secrets: Sequence[str]) -> str | None:
+        """Return why the try failed, or None. The reason holds no path, which may be a secret."""
+        attributes = tracing.about(parcel.request_id, parcel.tenant) | {
+            "queue_service.status": parcel.state,
+            "queue_service.try": parcel.tries,
+        }
+        span = Span.follow("webhook", parcel.trace, attributes, kind="CLIENT")
+        code, failure = await self._post(parcel, secrets, span.traceparent)
+        error = failure and str(code or "no_reply")
+        span.end({"http.response.status_code": code}, error=error)
+        return failure
+
+    async def _post(
+        self, parcel: Parcel, secrets: Sequence[str], parent: str | None
+    ) -> tuple[int | None, str | None]:
+        """The reply's status if there was one, and why the try failed if it did."""
+        event_id, body = parcel.event_id, parcel.body
+        now = datetime.now(UTC)
+        headers = {
+            "webhook-id": event_id,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": " ".join(Webhook(s).sign(event_id, now, body) for s in secrets),
+        } | ({traceparent.HEADER: parent} if parent else {})
+        try:
+            async with self._session.post(
+                parcel.url, data=body, headers=headers, allow_redirects=False
+            ) as reply:
+                return reply.status, None if 200 <= reply.status < 300 else f"HTTP {reply.status}"
+        except TimeoutError:
+            return None, f"no answer within {self._settings.timeout} s"
+        except aiohttp.ClientConnectorError as error:
+            return None, str(error.os_error)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return None, type(error).__name__
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _open_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
+        """Called with each address just before it is dialled, so DNS can't change in between."""
+        family, kind, protocol, _, (address, *_) = target
+        if not addresses.is_allowed(str(address), self._settings.allow_private):
+            raise PermissionError(addresses.refusal(str(address)))
+        return socket.socket(family, kind, protocol)
+
+
+MAX_OPEN_WEBHOOKS = 512
+MAX_OPEN_FOR_A_TENANT = 256
+MAX_OPEN_BYTES = 256 << 20
+MAX_DESTINATION_BYTES = 8 << 20
+_WEBHOOK_GROUP = 128
+_GATHER_SECONDS = 0.02
+_SETTLE_SECONDS = 5
+_LONGEST_RETRY_SECONDS = 3600
+
+log = structlog.get_logger()
+
+
+class Delivery:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._database = database
+        self._parts = (ResultsPublisher(settings, database), WebhookDispatcher(settings, database))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for part in self._parts:
+                tasks.create_task(part.run())
+            await notifier.listen(self._database, notifier.ENDED, self._on_ended)
+
+    def _on_ended(self, _: str) -> None:
+        for part in self._parts:
+            part.alarm.ring()
+
+
+class WebhookDispatcher:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.alarm = Alarm()
+        self._settings = settings
+        self._database = database
+        self._open: Counter[str] = Counter()
+        self._open_by_tenant: Counter[str] = Counter()
+        self._open_bytes: Counter[str] = Counter()
+        self._over: list[int] = []
+        self._delays: dict[int, float] = {}
+
+    async def run(self) -> None:
+        sender = WebhookSender(self._settings.webhooks)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._settle()
+                    await self._open_group(sender, tasks)
+                    await asyncio.sleep(_GATHER_SECONDS)
+                    await self.alarm.sleep()
+        finally:
+            await sender.close()
+
+    async def _open_group(self, sender: WebhookSender, tasks: asyncio.TaskGroup) -> None:
+        parcels = [pack(owed) for owed in await keep_trying("webhooks", self._take)]
+        tenants = {parcel.tenant for parcel in parcels}
+        # Read for each group and never kept, so that a rotation holds from the next try on.
+        secrets = await keep_trying(
+            "webhooks", lambda: webhook_secrets(self._database, self._settings, tenants)
+        )
+        for parcel in parcels:
+            self._open[parcel.destination] += 1
+            self._open_by_tenant[parcel.tenant] += 1
+            self._open_bytes[parcel.destination] += len(parcel.body)
+            tasks.create_task(self._try(sender, parcel, secrets[parcel.tenant]))
+            self.alarm.ring()  # The group may have been cut short by its size.
+
+    async def _take(self) -> list[outbox.Owed]:
+        """The limits on bytes and for a tenant may each be passed by one group."""
+        rules = self._settings.webhooks
+        # However large its bodies, one destination counts for only a part of the whole.
+        if sum(min(n, MAX_OPEN_BYTES // 4) for n in self._open_bytes.values()) >= MAX_OPEN_BYTES:
+            return []
+        full = [to for to, size in self._open_bytes.items() if size >= MAX_DESTINATION_BYTES]
+        return await outbox.take(
+            self._database,
+            "webhook",
+            busy=dict(self._open) | dict.fromkeys(full, rules.per_destination),
+            per_destination=rules.per_destination,
+            limit=min(MAX_OPEN_WEBHOOKS - self._open.total(), _WEBHOOK_GROUP),
+            full_tenants=[t for t, n in self._open_by_tenant.items() if n >= MAX_OPEN_FOR_A_TENANT],
+            seconds=rules.timeout + _SETTLE_SECONDS,
+        )
+
+    async def _try(self, sender: WebhookSender, parcel: Parcel, secrets: list[str]) -> None:
+        rules = self._settings.webhooks
+        failure = await sender.send(parcel, secrets)
+        about = tracing.for_the_log(parcel.request_id, parcel.trace)
+        facts = about | {"to": parcel.destination, "tries": parcel.tries}
+        if failure is None:
+            if logs.is_verbose():
+                log.debug("a webhook was delivered", **facts)
+            self._over.append(parcel.id)
+        elif parcel.age >= rules.give_up_after:
+            log.error("a webhook is given up", cause=failure, **facts)
+            self._over.append(parcel.id)
+        else:
+            log.warning("a webhook failed, and will be tried again", cause=failure, **facts)
+            delay = backoff(parcel.tries, rules.first_retry, _LONGEST_RETRY_SECONDS)
+            self._delays[parcel.id] = delay
+        self._open -= Counter([parcel.destination])
+        self._open_by_tenant -= Counter([parcel.tenant])
+        self._open_bytes -= Counter({parcel.destination: len(parcel.body)})
+        self.alarm.ring()
+
+    async def _settle(self) -> None:
+        over, delays, self._over, self._delays = self._over, self._delays, [], {}
+        await keep_trying("webhooks", lambda: outbox.remove(self._database, over))
+        await keep_trying("webhooks", lambda: outbox.postpone(self._database, delays))

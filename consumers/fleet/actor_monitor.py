@@ -1,0 +1,196 @@
+"""One actor: where it runs, whether it answers, and how it ends."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import ray
+import structlog
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from queue_service.consumers.actor import Actor
+from queue_service.consumers.fleet import nodes
+from queue_service.consumers.fleet.placement import Placement
+from queue_service.consumers.fleet.specs import Post, model_and_version
+from queue_service.consumers.fleet.state import Member
+from queue_service.settings import Settings
+
+_ANSWER_SECONDS = 3
+_ENGINE_STOP_SECONDS = 15
+_SILENT_LEASES = 3
+_UNHEARD_LEASES = 12
+_START_SECONDS = 120
+"""However short the lease. On a busy node, each actor would be killed before it had started."""
+_INTRODUCTION_SECONDS = 10
+_UNREADY = ("starting", "failed")
+
+log = structlog.get_logger()
+
+
+class Watch:
+    """The fleet never waits for an actor. It looks at the calls under way in each round."""
+
+    def __init__(self, settings: Settings, name: str, post: Post | None, actor: Any = None) -> None:
+        """Give a post to fill, or else an actor that another `workers` has started."""
+        model, version = model_and_version(name)
+        pool = post.pool if post else None
+        now = time.monotonic()
+        self.member = Member(name=name, model=model, version=version, created_at=now, pool=pool)
+        self.placement = Placement(name, pool.model.accelerator if pool else None)
+        self.actor = actor
+        self._settings, self._post = settings, post
+        self._node_id: str | None = None
+        self._silent_until = self._after(_UNHEARD_LEASES)
+        self._was_answering = False
+        self._ping: Any = None
+        self._stop: Any = None
+        self._stop_sent_at = 0.0
+        self._introduction = actor.pool.remote() if actor else None
+
+    @property
+    def is_unknown(self) -> bool:
+        """It was found running, and has yet to say how it is."""
+        if self._post or self._node_id or not (self.member.model and self.member.is_placed):
+            return False
+        return time.monotonic() < self.member.created_at + _INTRODUCTION_SECONDS
+
+    @property
+    def node_ids(self) -> set[str]:
+        return {*self.member.holds, *([self._node_id] if self._node_id else [])}
+
+    def launch(self, cluster: Sequence[nodes.Node]) -> None:
+        """Make the actor as soon as there is a group for it, so that no group is long without."""
+        if self.actor or self._post is None or (place := self._place(cluster)) is None:
+            return
+        options = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
+        # Ray's head would keep a record of each ping.
+        options["enable_task_events"] = False
+        placed = _actor_class().options(name=self.member.name, **options, **place)
+        self.actor = placed.remote(self._settings, self._post)
+
+    def check(self) -> str | None:
+        """Why it must be killed. Ray restarts an actor that dies, but not one that hangs."""
+        if self.member.state == "draining":
+            return "it has drained" if self._has_stopped() else None
+        if self.member.has_crashed:
+            return None
+        if self.member.state == "waiting" and not self._find_place():
+            return "its hosts went to another" if self.placement.is_stale else None
+        if self._ping is None or _is_over(self._ping):
+            if self._ping and not self._hear(self._ping):
+                return "it was stopped, and is wanted again"
+            self._ping = self.actor.ping.remote()
+        return "it hangs, or has no node" if time.monotonic() > self._silent_until else None
+
+    def retire(self) -> None:
+        self.member.state = "draining"
+        self._ping, self._stop = self.actor.ping.remote(), self.actor.stop.remote()
+        self._stop_sent_at = time.monotonic()
+
+    def kill(self) -> None:
+        # The group goes first and takes its actor along, so it can't be left behind.
+        self.placement.release()
+        if self.actor:
+            ray.kill(self.actor)
+
+    def _place(self, cluster: Sequence[nodes.Node]) -> dict[str, Any] | None:
+        """Ray's options. The actors wait on I/O, and so reserve no CPU unless they are told to."""
+        accelerator = self.member.pool.model.accelerator if self.member.pool else None
+        if accelerator is None:
+            return {"num_cpus": 0} | _away_from_accelerators(self._settings, cluster)
+        if self.placement.group is None:
+            return None
+        strategy = PlacementGroupSchedulingStrategy(self.placement.group, 0)
+        options = {"scheduling_strategy": strategy, "num_cpus": accelerator.cpus}
+        if accelerator.hosts > 1:  # vLLM's own workers take the devices.
+            return options
+        if accelerator.is_tpu:
+            return options | {"resources": {"TPU": accelerator.count}}
+        return options | {"num_gpus": accelerator.count}
+
+    def _find_place(self) -> bool:
+        member = self.member
+        member.holds = self.placement.holdings()
+        if self.actor is None or (self.placement.group and not member.holds):
+            return False
+        member.state, member.placed_at = "starting", time.monotonic()
+        self._silent_until = self._started_by() if self._post else self._after(_UNHEARD_LEASES)
+        return True
+
+    def _hear(self, ping: Any) -> bool:
+        """False if the actor answers that it no longer works."""
+        member = self.member
+        try:
+            report = ray.get(ping)
+        except RayError as error:
+            member.state = "starting"
+            # Then it has died, and Ray starts it again. One that we never reached may be frozen.
+            if self._was_answering:
+                self._silent_until, self._was_answering = self._started_by(), False
+            if cause := _why_unmade(error):
+                member.crash(cause)
+            return True
+        if report is None:
+            return False
+        self._silent_until, self._node_id = self._after(_SILENT_LEASES), report["node"]
+        self._was_answering = True
+        member.state = "starting" if report["state"] == "draining" else report["state"]
+        member.in_flight, member.error = report["in_flight"], report["error"]
+        member.failed_starts = report["failed_starts"]
+        member.note_process(report.get("pid"), is_starting=report["state"] in _UNREADY)
+        if member.state == "ready" and member.ready_at is None:
+            member.ready_at = time.monotonic()
+            member.placed_at = member.ready_at - report["start_seconds"]
+        if self._introduction and _is_over(self._introduction):
+            with suppress(RayError):  # Its settings are those of another release.
+                member.pool = ray.get(self._introduction)
+            self._introduction = None
+        return True
+
+    def _has_stopped(self) -> bool:
+        # Calls are answered in order, so one that misses the ping has not begun, or hangs.
+        to_stop = self._settings.workers.drain + _ENGINE_STOP_SECONDS
+        patience = to_stop if _is_over(self._ping) else _ANSWER_SECONDS
+        return _is_over(self._stop) or time.monotonic() > self._stop_sent_at + patience
+
+    def _started_by(self) -> float:
+        return max(self._after(_UNHEARD_LEASES), time.monotonic() + _START_SECONDS)
+
+    def _after(self, leases: int) -> float:
+        return time.monotonic() + leases * self._settings.workers.lease
+
+
+@cache
+def _actor_class() -> Any:
+    # Ray warns, at each start, that an actor ends with its group. That is what we want.
+    logging.getLogger("ray.actor").addFilter(lambda line: "restartable" not in line.getMessage())
+    return ray.remote(Actor)
+
+
+def _away_from_accelerators(settings: Settings, cluster: Sequence[nodes.Node]) -> dict[str, Any]:
+    """A node with any actor on it is never scaled down, and these are the costly ones."""
+    if settings.ray.labels:
+        return {"label_selector": settings.ray.labels}
+    kinds = {model.accelerator.type for model in settings.models if model.accelerator}
+    kinds |= {node.labels.get(nodes.TYPE) for node in cluster}
+    listed = ",".join(sorted(kind for kind in kinds if kind))
+    selector = {nodes.TYPE: f"!in({listed})"}
+    if not listed or not any(nodes.matches(selector, node) for node in cluster):
+        return {}
+    return {"label_selector": selector, "fallback_strategy": [{"label_selector": {}}]}
+
+
+def _why_unmade(error: RayError) -> str | None:
+    """Such as a node that lacks this package, or has another version of it."""
+    is_unmade = isinstance(error, ActorDiedError) and error.actor_init_failed
+    if not (is_unmade or isinstance(error, RayTaskError)):
+        return None
+    return f"Ray can't make the actor: {str(error).strip().splitlines()[-1]}"
+
+
+def _is_over(call: Any) -> bool:
+    return bool(ray.wait([call], timeout=0)[0])

@@ -1,0 +1,151 @@
+"""Which of a model's replicas to start and to retire. Nothing here touches Ray.
+
+A replica that runs on earlier settings is outdated. It goes only when a new one is ready in its
+place, so a version that can't start takes nothing away.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from queue_service.consumers.fleet.specs import Pool
+from queue_service.consumers.fleet.state import Member, Record, count
+
+_SHARE_AT_ONCE = 0.25
+_MOST_WAITING = 64
+"""Of one pool. Each is a placement group, which is looked at in every round."""
+
+
+@dataclass(slots=True, eq=False)
+class Target:
+    """A pool of the settings, and the replicas of its version."""
+
+    pool: Pool
+    record: Record = field(default_factory=Record)
+    desired: int = 0
+    reason: str = ""
+    members: list[Member] = field(default_factory=list)
+    is_stuck: bool = False
+    """It gets no nodes, or its starts fail."""
+    fallback: Pool | None = None
+    """The last outdated version that was seen to serve for it, until the new one has taken over."""
+
+    @property
+    def ready(self) -> int:
+        return count(self.members, "ready")
+
+    @property
+    def placed(self) -> int:
+        return sum(member.is_placed for member in self.members)
+
+    @property
+    def missing(self) -> int:
+        return max(self.desired - self.ready, 0)
+
+    @property
+    def step(self) -> int:
+        """How many replicas are changed at once. An unproven version is tried on one."""
+        return math.ceil(self.desired * _SHARE_AT_ONCE) if self.record.has_served else 1
+
+
+@dataclass(slots=True)
+class Moves:
+    start: list[Pool] = field(default_factory=list)
+    retire: list[Member] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Roster:
+    """A model's pools, which are none where the settings have lost it."""
+
+    targets: list[Target] = field(default_factory=list)
+    outdated: list[Member] = field(default_factory=list)
+
+    @property
+    def rollout_error(self) -> str | None:
+        errors = (target.record.error for target in self.targets if self.is_broken(target))
+        return next(errors, None)
+
+    def is_broken(self, target: Target) -> bool:
+        """Whether a pool's new version fails, where there is an old one."""
+        return bool(target.desired and target.record.error and (target.fallback or self.outdated))
+
+    def replaced_by(self, target: Target) -> list[Member]:
+        """The outdated replicas that count with one pool."""
+        return [member for member in self.outdated if self._heir(member) is target]
+
+    def replaceable(self, target: Target) -> int:
+        """How many outdated replicas may go ahead of their heirs, for want of room."""
+        # A backlog can make `desired` many times what the cluster holds.
+        share = math.ceil((target.placed + len(self.outdated)) * _SHARE_AT_ONCE)
+        starting = target.placed - target.ready
+        return 0 if self.rollout_error else max(min(target.step, share) - starting, 0)
+
+    def moves(self) -> Moves:
+        moves, stand_ins = Moves(), self._stand_ins()
+        kept = [member for members in stand_ins.values() for member in members]
+        moves.retire += set(self.outdated) - set(kept)
+        for target, members in stand_ins.items():
+            if target.fallback and self.is_broken(target):
+                room = _MOST_WAITING - count(members, "waiting")
+                moves.start += [target.fallback] * min(target.missing - len(members), room)
+        # The old version gets its accelerators back before the new one is tried again.
+        may_start = not (moves.start or count(kept, "waiting"))
+        for target, members in stand_ins.items():
+            _resize(target, len(members), moves, may_start=may_start or not target.record.error)
+        return moves
+
+    def _heir(self, member: Member) -> Target | None:
+        def likeness(target: Target) -> tuple[bool, bool, bool]:
+            may_run = target.pool.model.replicas.max > 0
+            return may_run, _is_like(member, target), not target.record.has_served
+
+        return max(self.targets, key=likeness, default=None)
+
+    def _stand_ins(self) -> dict[Target, list[Member]]:
+        """The outdated replicas that stay, by the pool whose missing ones they stand in for."""
+        found: dict[Target, list[Member]] = {}
+        spare: list[Member] = []
+        for target in self.targets:
+            old = sorted(self.replaced_by(target), key=lambda member: member.worth, reverse=True)
+            _remember(target, old)
+            may_wait = self.is_broken(target)
+            useful = [m for m in old if not m.gives_up and (m.is_placed or may_wait)]
+            found[target] = useful[: target.missing]
+            spare += (member for member in useful[target.missing :] if member.is_placed)
+        for target, own in found.items():
+            # A pool that may never fill must not keep another's old version alive for ever.
+            fitting = [m for m in spare if not target.is_stuck or _is_like(m, target)]
+            lent = set(fitting[: target.missing - len(own)])
+            own += lent
+            spare = [member for member in spare if member not in lent]
+        return found
+
+
+def _is_like(member: Member, target: Target) -> bool:
+    had = member.pool.model.accelerator if member.pool else None
+    return had == target.pool.model.accelerator
+
+
+def _remember(target: Target, old: Sequence[Member]) -> None:
+    has_taken_over = target.ready and not (old and target.missing)
+    if has_taken_over or any(member.gives_up for member in old):
+        target.fallback = None
+    elif served := next((m.pool for m in old if m.state == "ready" and m.pool), None):
+        target.fallback = served
+
+
+def _resize(target: Target, standing_in: int, moves: Moves, *, may_start: bool) -> None:
+    record = target.record
+    members = [member for member in target.members if not member.gives_up]
+    members.sort(key=lambda member: member.worth, reverse=True)
+    moves.retire += [member for member in target.members if member.gives_up]
+    moves.retire += members[target.desired :]
+    wanted = target.desired
+    if standing_in:
+        wanted = min(wanted, max(target.ready + target.step, target.desired - standing_in))
+    if record.error and not target.ready:
+        wanted = min(wanted, 1)
+    missing = wanted - len(members) - len(record.rests_until)
+    if may_start:
+        moves.start += [target.pool] * min(missing, _MOST_WAITING - count(members, "waiting"))

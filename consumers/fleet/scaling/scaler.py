@@ -1,0 +1,98 @@
+"""How many replicas each pool should have. Nothing here waits, or reads a clock or the ledger.
+
+`needs` says how many a model needs now. They are dealt to its pools in the order of the settings,
+and each pool's count follows its part after a delay.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from queue_service.base import wording
+from queue_service.consumers.fleet.scaling.needs import Need, Needs
+from queue_service.consumers.fleet.scaling.pools import Decision, Pool, Standing
+from queue_service.ledger.stats.demand import Demand
+from queue_service.settings import ModelSettings
+
+__all__ = ["Decision", "Scaler", "Standing"]
+
+
+class Scaler:
+    def __init__(self, models: Sequence[ModelSettings]) -> None:
+        self._pools = [Pool(model) for model in models]
+        self._models: dict[str, list[Pool]] = {}
+        for model, pool in zip(models, self._pools, strict=True):
+            self._models.setdefault(model.name, []).append(pool)
+        self._needs: dict[str, Needs] = {}
+
+    def decide(
+        self, demands: Mapping[str, Demand], standings: Sequence[Standing], now: float
+    ) -> list[Decision]:
+        """`standings` and the result are in the order of the settings. `now` never goes back."""
+        standing_of = dict(zip(self._pools, standings, strict=True))
+        decisions: dict[Pool, Decision] = {}
+        for model, pools in self._models.items():
+            if model not in self._needs:
+                is_cold = not any(standing_of[pool].existing for pool in pools)
+                for pool in pools:
+                    pool.adopt(standing_of[pool], now, is_cold=is_cold)
+                self._needs[model] = Needs(pools)
+            for pool in pools:
+                pool.observe(standing_of[pool], now)
+            need = self._needs[model].assess(demands.get(model, Demand()), now)
+            decisions |= _follow(need, pools, now)
+        return [decisions[pool] for pool in self._pools]
+
+
+def _follow(need: Need, pools: Sequence[Pool], now: float) -> dict[Pool, Decision]:
+    parts = _deal(need.count, pools, only_ready=False)
+    # An overflow stays until the replicas that take its place are ready.
+    covers = _deal(need.count, pools, only_ready=True)
+    for pool, part, cover in zip(pools, parts, covers, strict=True):
+        pool.move(max(part, min(cover, pool.count)), now)
+    for pool, part in zip(pools, parts, strict=True):
+        if part and not any(other.delivers(other.count) for other in pools):
+            pool.count = max(pool.count, 1)
+    return {
+        pool: Decision(pool.count, _reason(need, pool, part, cover, pools[:n]))
+        for n, (pool, part, cover) in enumerate(zip(pools, parts, covers, strict=True))
+    }
+
+
+def _deal(count: int, pools: Sequence[Pool], *, only_ready: bool) -> list[int]:
+    """A stuck pool goes on asking for its part, or it could never come back."""
+
+    def gives(pool: Pool, part: int) -> int:
+        return min(part, pool.standing.ready) if only_ready else pool.delivers(part)
+
+    left = count - sum(gives(pool, pool.rules.min) for pool in pools)
+    parts = []
+    for pool in pools:
+        left += gives(pool, pool.rules.min)
+        parts.append(min(max(left, pool.rules.min), pool.rules.max))
+        left -= gives(pool, parts[-1])
+    return parts
+
+
+def _reason(need: Need, pool: Pool, part: int, cover: int, earlier: Sequence[Pool]) -> str:
+    rules, cause = pool.rules, need.cause
+    if rules.min == rules.max:
+        return f"The size is fixed at {rules.max}."
+    if pool.count < part:
+        return f"Rising to {part} if the need lasts {wording.duration(rules.up_delay)}: {cause}."
+    if pool.count > part:
+        if pool.is_warming_up:
+            return f"The pool starts with {pool.count}, its `initial` count."
+        if cover >= pool.count:
+            return "Kept until the replicas of another pool are ready."
+        delay = wording.duration(pool.down_delay)
+        return f"Falling to {part} once no more were needed for {delay}: {cause}."
+    if part == rules.min > 0 and need.count < part:
+        return f"At its `min` of {part}: {cause}."
+    if part == rules.min and need.count > part:
+        return f"Other pools cover the need for {need.count}: {cause}."
+    if part > rules.min and any(other.rules.max for other in earlier):
+        is_stuck = any(other.standing.is_stuck for other in earlier)
+        state = "can't get more replicas" if is_stuck else "is at its `max`"
+        return f"An earlier pool {state}, and the model needs {need.count}: {cause}."
+    if need.count > part == rules.max:
+        return f"At its `max` of {part}, and the model needs {need.count:,}: {cause}."
+    return f"{cause[0].upper()}{cause[1:]}."

@@ -1,0 +1,1 @@
+"""Move requests from Kafka into the ledger."""

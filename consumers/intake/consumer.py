@@ -1,0 +1,235 @@
+"""Intake moves records from Kafka into the ledger.
+
+Each topic has a reader of its own, so that a flood on one never stands before another's records.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import structlog
+from aiokafka import ConsumerRecord
+
+from queue_service.acceptance.rules import accept, accept_as_failed
+from queue_service.base import strict_json
+from queue_service.base.event_loop import in_turns
+from queue_service.consumers.intake.offsets import find_starts
+from queue_service.consumers.intake.throttle import Throttle
+from queue_service.consumers.intake.topics import Lookout, commit_for_monitors, keep_topics
+from queue_service.consumers.periodic import POLL_SECONDS, keep_trying
+from queue_service.kafka import records
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.dead_letters import raw_header_key, stamped
+from queue_service.kafka.lenient import Unreadable
+from queue_service.kafka.reader import Reader, open_reader
+from queue_service.kafka.records import NotARequestError, read_accepted
+from queue_service.kafka.sources import Source, arrival_of
+from queue_service.kafka.topics import Surveyor
+from queue_service.kafka.writer import Writer
+from queue_service.ledger.db.database import GROUP_BYTES, Database
+from queue_service.ledger.queue import admission
+from queue_service.protocol import traceparent
+from queue_service.protocol.envelope import (
+    RefusedError,
+    check_size,
+    is_meant_as_request,
+    with_header_key,
+)
+from queue_service.protocol.offsets import Partition, Position
+from queue_service.protocol.request import Request
+from queue_service.settings import Settings
+from queue_service.settings.service import DEFAULT_TENANT
+
+
+def decode(record: ConsumerRecord, settings: Settings) -> Request:
+    """The request in a record, sound or faulty. Raises `NotARequestError` if it holds none."""
+    if record.topic in settings.kafka.api_topics:
+        return read_accepted(record.value, traceparent.of_record(record.headers))
+    document = _parse(record)
+    keyed = with_header_key(document, raw_header_key(record))
+    arrival = arrival_of(record, DEFAULT_TENANT)
+    try:
+        check_size(len(record.value))
+        return accept(keyed, arrival, settings)
+    except RefusedError as refusal:
+        if not is_meant_as_request(document):
+            raise NotARequestError(str(refusal)) from None
+        return accept_as_failed(keyed, arrival, settings, refusal)
+
+
+def _parse(record: ConsumerRecord) -> Any:
+    if record.value is None:
+        raise NotARequestError("The record has no value.")
+    try:
+        return strict_json.loads(record.value)
+    except strict_json.NotJsonError as error:
+        raise NotARequestError(str(error)) from None
+
+
+HOLD_SECONDS = 30
+CONFIRM_SECONDS = 5
+"""How often an idle intake makes sure that the ledger still has what it admitted."""
+
+Letter = tuple[ConsumerRecord, str]
+"""A record that is no request, and the reason."""
+
+log = structlog.get_logger()
+
+
+class TopicIntake:
+    """Reads every partition whose number, modulo the count of intakes, is `index`."""
+
+    def __init__(
+        self, settings: Settings, database: Database, topic: str, index: int, lookout: Lookout
+    ) -> None:
+        self.admitted: dict[Partition, int] = {}
+        self._settings = settings
+        self._database = database
+        self._topic = topic
+        self._index = index
+        self._lookout = lookout
+        self._writer = Writer(settings.kafka)
+        self._source = Source(source, settings) if (source := settings.source(topic)) else None
+        is_promised = topic in settings.kafka.api_topics
+        self._throttle = None if is_promised else Throttle(settings, database, topic)
+        self._reopen_at = math.inf
+        self._stored: dict[Partition, Position] = {}
+        self._confirm_at = 0.0
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await keep_trying(f"intake of {self._topic}", self._follow)
+        finally:
+            await self._writer.close()
+
+    async def _follow(self) -> None:
+        """Read on from the ledger's positions, until the topic changes or something fails."""
+        found = await find_starts(self._topic, self._settings, self._database, self._lookout)
+        if not (starts := self._mine(found)):
+            await asyncio.sleep(POLL_SECONDS)
+            return
+        generations, self._reopen_at, found_at = _generations(starts), math.inf, time.monotonic()
+        self._stored = {}
+        offsets = {partition: start.offset for partition, start in starts.items()}
+        async with open_reader(self._settings.kafka, offsets) as reader:
+            # A topic made anew is seen within a second. What was read of it by then is read again.
+            while _generations(ends := await self._ends(found_at)) == generations:
+                if await reader.is_stalled(ends):
+                    raise KafkaUnavailableError("reading has stalled")
+                if time.monotonic() > self._reopen_at:
+                    return
+                if self._throttle:
+                    await self._throttle.apply(reader)
+                until = time.monotonic() + POLL_SECONDS
+                while (wait := until - time.monotonic()) > 0:
+                    await self._admit(await reader.read(wait), reader, generations)
+
+    async def _admit(
+        self, group: list[ConsumerRecord], reader: Reader, generations: Mapping[Partition, str]
+    ) -> None:
+        requests, letters = await self._sort(group, reader)
+        try:
+            await self._bury(letters)
+        except KafkaUnavailableError as error:
+            self._hold(letters, reader, error)
+        offsets = await reader.offsets()
+        positions = {at: Position(generations[at], offset) for at, offset in offsets.items()}
+        if requests or positions != self._stored or time.monotonic() > self._confirm_at:
+            await admission.admit(self._database, requests, positions, self._stored)
+            self._confirm_at = time.monotonic() + CONFIRM_SECONDS
+        self._stored, self.admitted = positions, offsets
+        if group and self._throttle:
+            await self._throttle.apply(reader)
+
+    async def _sort(
+        self, group: list[ConsumerRecord], reader: Reader
+    ) -> tuple[list[Request], list[Letter]]:
+        requests: list[Request] = []
+        letters, held, size = [], set(), 0
+        async for record in in_turns(group):
+            if size >= GROUP_BYTES:  # A template can make far more of a record than was fetched.
+                await admission.admit(self._database, requests, {})
+                requests, size = [], 0
+            partition = (record.topic, record.partition)
+            if partition in held:
+                continue
+            if isinstance(record.value, Unreadable):
+                log.error("a batch can't be read", partition=partition, why=record.value.reason)
+                letters.append((replace(record, value=None), record.value.reason))
+                continue
+            try:
+                requests.append(self._decode(record))
+                size += len(requests[-1].body or b"")
+            except records.NotARequestError as error:
+                letters.append((record, str(error)))
+            except records.NewerVersionError as error:
+                log.error("a partition waits for an upgrade", partition=partition, why=str(error))
+                reader.hold_at(partition, record.offset)
+                held.add(partition)
+            except Exception as error:
+                # A fault of ours, which the same record would cause again at each restart.
+                log.exception("a record can't be read", partition=partition, offset=record.offset)
+                letters.append((record, f"The service can't read it: {type(error).__name__}."))
+        return requests, letters
+
+    def _decode(self, record: ConsumerRecord) -> Request:
+        return self._source.request(record) if self._source else decode(record, self._settings)
+
+    async def _bury(self, letters: list[Letter]) -> None:
+        if not letters:
+            return
+        kafka = self._settings.kafka
+        whole = [stamped(records.dead_letter(r, why, kafka), r) for r, why in letters]
+        too_large = [letters[index] for index in await self._writer.write(whole)]
+        short = [stamped(records.short_dead_letter(r, why, kafka), r) for r, why in too_large]
+        await self._writer.write(short)
+        log.warning("records went to the dead letters", topic=self._topic, count=len(letters))
+
+    def _hold(self, letters: list[Letter], reader: Reader, cause: Exception) -> None:
+        """A dead letter is not dropped: its partition waits, and the others go on."""
+        topic = self._settings.kafka.dead_letters_topic
+        log.error("dead letters can't be written", topic=topic, cause=str(cause))
+        for record, _ in reversed(letters):
+            reader.hold_at((record.topic, record.partition), record.offset)
+        self._reopen_at = min(self._reopen_at, time.monotonic() + HOLD_SECONDS)
+
+    async def _ends(self, since: float) -> dict[Partition, Position]:
+        return self._mine((await self._lookout.survey(since)).of(self._topic))
+
+    def _mine(self, positions: Mapping[Partition, Position]) -> dict[Partition, Position]:
+        intakes = self._settings.workers.intakes
+        return {at: to for at, to in positions.items() if at[1] % intakes == self._index}
+
+
+def _generations(positions: Mapping[Partition, Position]) -> dict[Partition, str]:
+    return {partition: position.generation for partition, position in positions.items()}
+
+
+class Intake:
+    def __init__(self, settings: Settings, database: Database, index: int = 0) -> None:
+        self._kafka = settings.kafka
+        self._ours = [*settings.kafka.topics, *settings.results_topics]
+        topics = settings.read_topics
+        self._surveyor = Surveyor(settings.kafka, topics)
+        self._lookout = Lookout(self._surveyor)
+        self._topics = [
+            TopicIntake(settings, database, topic, index, self._lookout) for topic in topics
+        ]
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._lookout.run())
+                tasks.create_task(keep_topics(self._kafka, self._ours))
+                tasks.create_task(commit_for_monitors(self._kafka, self._admitted))
+                for topic in self._topics:
+                    tasks.create_task(topic.run())
+        finally:
+            await self._surveyor.close()
+
+    def _admitted(self) -> dict[Partition, int]:
+        return {at: offset for topic in self._topics for at, offset in topic.admitted.items()}

@@ -1,0 +1,84 @@
+"""Where intake begins to read a topic, and where it reads on."""
+
+from collections.abc import Sequence
+
+import structlog
+
+from queue_service.consumers.intake.topics import Lookout
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.topics import Survey, Surveyor
+from queue_service.ledger.db.database import Database, open_database
+from queue_service.ledger.queue import admission, source_starts
+from queue_service.protocol.offsets import Partition, Position
+from queue_service.settings import Settings, SourceSettings
+
+log = structlog.get_logger()
+
+
+async def find_starts(
+    topic: str, settings: Settings, database: Database, lookout: Lookout
+) -> dict[Partition, Position]:
+    """Where to read each partition of the topic from."""
+    survey, source = await lookout.survey(), settings.source(topic)
+    exists = bool(survey.of(topic))
+    if source and await source_starts.read(database, topic) is None:
+        await _fix_starts_at(survey, settings.sources, database)
+    if not exists and source:
+        raise KafkaUnavailableError(f"Kafka has no topic {topic}. It is read once it is created")
+    if not exists:
+        return {}
+    fixed = (source and await source_starts.read(database, topic)) or {}
+    # Before the ends, which an intake that is being replaced could otherwise pass.
+    stored = await admission.read_positions(database)
+    firsts = (await lookout.surveyor.starts(topic)).of(topic)
+    ends = (await lookout.surveyor.committed_ends(topic)).of(topic)
+    return {
+        at: _resume(at, stored.get(at), fixed.get(at), first, ends[at])
+        for at, first in firsts.items()
+        if at in ends and ends[at].generation == first.generation
+    }
+
+
+async def fix_starts(settings: Settings) -> None:
+    """See the sources before any intake runs, so that `latest` means now."""
+    if not settings.sources:
+        return
+    surveyor = Surveyor(settings.kafka, [source.topic for source in settings.sources])
+    try:
+        async with open_database(settings.postgres) as database:
+            await _fix_starts_at(await surveyor.committed_ends(), settings.sources, database)
+    finally:
+        await surveyor.close()
+
+
+async def _fix_starts_at(
+    ends: Survey, sources: Sequence[SourceSettings], database: Database
+) -> None:
+    """All by one survey, so that no stage of a chain starts after the first answer to it.
+
+    A topic that is missing has no ends, and so is read from its beginning when it comes. One that
+    can't be asked may have a history, and is left for later.
+    """
+    for source in sources:
+        if source.topic not in ends.faults:
+            skipped = ends.of(source.topic) if source.start == "latest" else {}
+            await source_starts.fix(database, source.topic, skipped)
+
+
+def _resume(
+    at: Partition, stored: Position | None, start: Position | None, first: Position, end: Position
+) -> Position:
+    """Where to read on. Going back as far as `start` is harmless: a replay changes nothing."""
+    start = start if start and start.generation == first.generation else None
+    stored = stored if stored and stored.generation == first.generation else start
+    if stored is None:
+        return first
+    if stored.offset < first.offset:
+        lost = first.offset - stored.offset
+        log.error("Kafka deleted records before intake read them", partition=at, lost=lost)
+        return first
+    if stored.offset > end.offset:
+        log.error("Kafka's log is shorter than it was, and is read anew", partition=at)
+        offset = min(start.offset, end.offset) if start else 0
+        return Position(first.generation, max(offset, first.offset))
+    return stored

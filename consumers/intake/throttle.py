@@ -1,0 +1,35 @@
+"""Pause a source while its tenant's backlog is full. What is not read waits in Kafka."""
+
+import math
+import time
+
+import structlog
+
+from queue_service.kafka.reader import Reader
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.queue.counters import unfinished_by_tenant
+from queue_service.settings import Settings
+
+CALM_SECONDS = 60
+"""A long topic is read in bursts, as room is made. Pauses closer than this are logged as one."""
+
+log = structlog.get_logger()
+
+
+class Throttle:
+    def __init__(self, settings: Settings, database: Database, topic: str) -> None:
+        self.topic = topic
+        self._settings = settings
+        self._database = database
+        self._full_at = -math.inf
+
+    async def apply(self, reader: Reader) -> None:
+        """Called after each group from the topic, it lets one group at most pass the limit."""
+        tenant = self._settings.full_tenant(self.topic, await unfinished_by_tenant(self._database))
+        reader.set_paused(self.topic, tenant is not None)
+        if tenant:
+            if time.monotonic() - self._full_at > CALM_SECONDS:
+                limit = self._settings.tenant(tenant).max_queued
+                facts = {"topic": self.topic, "tenant": tenant, "max_queued": limit}
+                log.warning("a topic is paused until its tenant's backlog has room", **facts)
+            self._full_at = time.monotonic()

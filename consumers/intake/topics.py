@@ -1,0 +1,86 @@
+"""Intake's chores on Kafka. They run apart from reading, so that no fault here can hold it up."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import structlog
+
+from queue_service.consumers.periodic import POLL_SECONDS, Alarm, keep_trying
+from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.reader import Committer
+from queue_service.kafka.topics import Survey, Surveyor, create_topics
+from queue_service.protocol.offsets import Partition
+from queue_service.settings import KafkaSettings
+
+
+class Lookout:
+    """It surveys apart from the readers, so that a broker that hangs holds up only its topics."""
+
+    def __init__(self, surveyor: Surveyor) -> None:
+        self.surveyor = surveyor
+        self._latest = Survey()
+        self._begun_at = -math.inf
+        self._hurry = Alarm()
+        self._news = asyncio.Condition()
+
+    async def run(self) -> None:
+        while True:
+            begun_at = time.monotonic()
+            try:
+                survey = await self.surveyor.committed_ends()
+            except KafkaUnavailableError as error:
+                survey = Survey(faults=dict.fromkeys(self.surveyor.topics, str(error)))
+            async with self._news:
+                self._latest, self._begun_at = survey, begun_at
+                self._news.notify_all()
+            await self._hurry.sleep()
+
+    async def survey(self, since: float = -math.inf) -> Survey:
+        """The latest, once one was begun after `since`. Each has a deadline, and so has this."""
+        async with self._news:
+            while self._begun_at <= since:
+                self._hurry.ring()
+                await self._news.wait()
+            return self._latest
+
+
+log = structlog.get_logger()
+
+
+async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
+    """Make a topic again when it is deleted, or else keep saying which one is missing."""
+    surveyor = Surveyor(settings, topics)
+    announced: list[str] = []
+
+    async def check() -> None:
+        if missing := await surveyor.missing():
+            if not settings.create_topics:
+                raise KafkaUnavailableError(f"Kafka lacks {', '.join(missing)}: create them")
+            if missing != announced:
+                log.warning("creating missing topics", topics=missing)
+                announced[:] = missing
+            await create_topics(settings, missing)
+        announced.clear()
+
+    try:
+        while True:
+            await keep_trying("topics", check)
+            await asyncio.sleep(POLL_SECONDS)
+    finally:
+        await surveyor.close()
+
+
+async def commit_for_monitors(
+    settings: KafkaSettings, offsets: Callable[[], Mapping[Partition, int]]
+) -> None:
+    committer = Committer(settings)
+    try:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(KafkaUnavailableError):
+                await committer.commit(offsets())
+    finally:
+        await committer.close()

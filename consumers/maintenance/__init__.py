@@ -1,0 +1,1 @@
+"""Periodic work: rescue, expiry, retention and statistics."""

@@ -1,0 +1,166 @@
+"""Measure each model's queue from its counters: a replica's speed, sizes, and steady arrivals."""
+
+import math
+import statistics
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.stats import queue_stats
+from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook, Tally
+from queue_service.scheduling.fair import LEAST_TOKENS
+
+_SPEED_SECONDS, _SPEED_REQUESTS = 10, 32
+"""The speed is a mean over about the longer of these, so it suits fast engines and slow ones."""
+_SIZE_REQUESTS = 256
+_PERIODS = 5
+_PERIOD_REQUESTS = 16
+_PERIOD_SECONDS = (4, 1200)
+"""Arrivals are counted in periods in which the fleet ends some requests, within these bounds."""
+_LONGEST_GAP_SECONDS = 15
+"""Nobody knows what the replicas did between two readings that are further apart."""
+
+
+class Census:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._gauges: dict[str, Gauge] = {}
+        self._published: dict[str, bytes] = {}
+
+    async def take(self) -> int:
+        """Publish what has changed for the models that have work. Return the number of flows."""
+        tallies, now = await queue_stats.tallies(self._database), time.monotonic()
+        by_model: dict[str, list[Tally]] = defaultdict(list)
+        for tally in tallies:
+            by_model[tally.model].append(tally)
+        for model in by_model.keys() - self._gauges.keys():
+            outlook, _ = await queue_stats.read(self._database, model)
+            self._gauges[model] = Gauge(outlook, by_model[model], now)
+        changed = {}
+        for model, gauge in self._gauges.items():
+            had_work = gauge.has_work
+            gauge.read(by_model[model], now)
+            if had_work or gauge.has_work:
+                figures = gauge.outlook.model_dump_json(exclude_defaults=True).encode()
+                if figures != self._published.get(model):
+                    changed[model] = figures
+        await queue_stats.publish(self._database, changed)
+        self._published |= changed
+        return len(tallies)
+
+
+class Gauge:
+    """One model's outlook, which goes on from the one that it is given."""
+
+    def __init__(self, outlook: Outlook, tallies: Sequence[Tally], now: float) -> None:
+        self.outlook = outlook
+        self._last = {tally.id: tally for tally in tallies}
+        self._read_at = self._period_began = now
+        self._arrived = Counter[str]()
+        self._rates: dict[str, deque[float]] = {
+            name: deque([flow.arrivals] * _PERIODS, _PERIODS)
+            for name, flow in outlook.flows.items()
+        }
+        self._timed_requests = 0
+        self._was_full = False
+        self._warming = 0
+        """How many requests must end before the replicas that were added are in their stride."""
+
+    @property
+    def has_work(self) -> bool:
+        return any(tally.unfinished for tally in self._last.values())
+
+    def read(self, tallies: Sequence[Tally], now: float) -> None:
+        for flow in self.outlook.flows.values():
+            flow.running = 0
+        changes = [self._read_flow(tally) for tally in tallies]
+        served, tokens = sum(n for n, _ in changes), sum(n for _, n in changes)
+        self.outlook.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
+        self._time(tallies, served, tokens, now - self._read_at)
+        if now - self._period_began >= (period := self._period_seconds(tallies)):
+            self._end_period(tallies, now - self._period_began, period)
+            self._period_began = now
+        self._last, self._read_at = {tally.id: tally for tally in tallies}, now
+
+    def _read_flow(self, tally: Tally) -> tuple[int, int]:
+        """Return the requests and the tokens that it was served since the last reading."""
+        last = self._last.get(tally.id)
+        before = (last.admitted, last.served, last.tokens) if last else (0, 0, 0)
+        # A ledger that was restored from a backup counts from lower down.
+        admitted, served, tokens = (
+            max(count - earlier, 0)
+            for count, earlier in zip(
+                (tally.admitted, tally.served, tally.tokens), before, strict=True
+            )
+        )
+        tokens = tokens or served * LEAST_TOKENS
+        if (flow := self.outlook.flows.get(tally.name)) is None:
+            flow = FlowFigures(tenant=tally.tenant, priority=tally.priority)
+            self.outlook.flows[tally.name] = flow
+        flow.weight, flow.running = tally.weight, tally.running
+        flow.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
+        # A batch has an end, however long it takes to come in.
+        self._arrived[tally.name] += 0 if tally.batch_id else admitted
+        return served, tokens
+
+    def _time(self, tallies: Sequence[Tally], served: int, tokens: int, seconds: float) -> None:
+        """Only time in which the replicas had all they could take says how fast they are."""
+        before = list(self._last.values())
+        was_full, self._was_full = self._was_full, any(map(self._has_waited, tallies))
+        if tallies and before and tallies[0].replicas > before[0].replicas:
+            self._warming = sum(tally.running for tally in tallies) * self.outlook.has_speed
+        if self._warming:
+            self._warming = max(self._warming - served, 0)
+            return
+        if not (tallies and _has_backlog(before) and 0 < seconds <= _LONGEST_GAP_SECONDS):
+            return
+        held = sum(tally.running for tally in before)
+        is_still_busy = was_full and 2 * sum(t.running for t in tallies) > held
+        if not ((self._was_full or is_still_busy) and before[0].replicas and tallies[0].replicas):
+            return
+        # Requests that began together end in waves, so the mean must span more than one of them.
+        faded = min(seconds / _SPEED_SECONDS, served / max(_SPEED_REQUESTS, 3 * held))
+        replicas = (before[0].replicas + tallies[0].replicas) / 2
+        self.outlook.speed.add(tokens, seconds * replicas, math.exp(-faded))
+        self._timed_requests += served
+        # The first to end are the shortest, and most of the work so far is in those that haven't.
+        self.outlook.has_speed |= self._timed_requests >= max(held / 2, 1)
+
+    def _has_waited(self, tally: Tally) -> bool:
+        """Whether a request has been queued since the last reading.
+
+        A reading can also fall between an arrival and its claim. If that counted, a light load
+        would pass for the speed of idle replicas, and the fleet would never shrink.
+        """
+        last = self._last.get(tally.id)
+        arrived = tally.admitted - (last.admitted if last else 0)
+        return _has_backlog([tally]) and tally.queued > arrived
+
+    def _period_seconds(self, tallies: Sequence[Tally]) -> float:
+        least, most = _PERIOD_SECONDS
+        speed, size = self.outlook.speed.value, self.outlook.size.value
+        if not (speed and size and self.outlook.has_speed):
+            return least
+        replicas = max(tallies[0].replicas if tallies else 0, 1)
+        return min(max(_PERIOD_REQUESTS * size / (speed * replicas), least), most)
+
+    def _end_period(self, tallies: Sequence[Tally], seconds: float, period: float) -> None:
+        open_flows = {tally.name for tally in tallies}
+        for name, flow in list(self.outlook.flows.items()):
+            rates = self._rates.setdefault(name, deque([0.0] * _PERIODS, _PERIODS))
+            rates.append(self._arrived[name] / seconds)
+            flow.arrivals = _steady(rates, period)
+            if name not in open_flows and not any(rates):
+                del self.outlook.flows[name], self._rates[name]
+        self._arrived.clear()
+
+
+def _has_backlog(tallies: Sequence[Tally]) -> bool:
+    return any(tally.has_ready and not tally.is_paused for tally in tallies)
+
+
+def _steady(rates: Sequence[float], period: float) -> float:
+    """The mean without the bursts. The median alone would miss a stream that is sparse."""
+    most = 3 * statistics.median(rates) + 2.5 / period
+    return statistics.fmean(rate for rate in rates if rate <= most)

@@ -1,0 +1,88 @@
+"""Upkeep's samples of each model's queue."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime
+
+import structlog
+
+from queue_service.consumers.periodic import keep_trying
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.fleet import fleet
+from queue_service.ledger.queue import usage
+from queue_service.ledger.stats import health, history
+from queue_service.ledger.stats.history import SAMPLE_SECONDS, Figures
+
+_LONGEST_GAP_SECONDS = 30
+"""Between readings that are further apart, the charts show a gap and not a guess."""
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class _Reading:
+    """By model. The last three only grow."""
+
+    at: datetime
+    backlog: dict[str, tuple[int, int]]
+    ready: Counter[str]
+    admitted: Counter[str]
+    ended: Counter[str]
+    """By replicas. A cancel or an expiry is no throughput."""
+    tokens: Counter[str]
+
+
+class Chronicle:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._last: _Reading | None = None
+
+    async def sample(self) -> datetime:
+        """Record the time since the last call, and return the ledger's clock."""
+        now = await _read(self._database)
+        last, self._last = self._last, now
+        if last and 0 < (span := now.at - last.at).total_seconds() <= _LONGEST_GAP_SECONDS:
+            middle, seconds = last.at + span / 2, span.total_seconds()
+            await history.add(self._database, middle, seconds, _figures(last, now, seconds))
+        await history.forget_old(self._database)
+        return now.at
+
+
+async def keep_history(database: Database) -> None:
+    chronicle = Chronicle(database)
+    while True:
+        try:
+            # In time with the steps, so that each gets one sample.
+            late = (await keep_trying("history", chronicle.sample)).timestamp() % SAMPLE_SECONDS
+        except Exception:
+            # Leases and expiry matter more than a chart.
+            log.exception("the queue could not be sampled")
+            late = 0
+        await asyncio.sleep(SAMPLE_SECONDS - late)
+
+
+async def _read(database: Database) -> _Reading:
+    at, ended, tokens = await health.clock(database), Counter[str](), Counter[str]()
+    for total in await usage.totals(database):
+        ended[total.model] += total.succeeded + total.failed
+        tokens[total.model] += total.input_tokens + total.output_tokens
+    return _Reading(
+        at=at,
+        admitted=Counter(await fleet.admitted(database)),
+        backlog=await fleet.backlog(database),
+        ready=Counter(r["model"] for r in await fleet.replicas(database) if r["state"] == "ready"),
+        ended=ended,
+        tokens=tokens,
+    )
+
+
+def _figures(last: _Reading, now: _Reading, seconds: float) -> dict[str, Figures]:
+    # A Counter drops what is negative, as after a ledger was restored from a backup.
+    gains = (now.admitted - last.admitted, now.ended - last.ended, now.tokens - last.tokens)
+    figures = {}
+    for model in {*now.admitted, *now.ready}:
+        queued, running = now.backlog.get(model, (0, 0))
+        rates = (gain[model] / seconds for gain in gains)
+        figures[model] = Figures(queued, running, now.ready[model], *rates)
+    return figures

@@ -1,0 +1,1 @@
+"""Claim requests, run them on an engine, and store their results."""

@@ -1,0 +1,188 @@
+"""A replica's side of its lease. `ledger.queue.claims` explains the protocol."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from queue_service.consumers.periodic import POLL_SECONDS, Alarm, keep_trying
+from queue_service.consumers.replica.memory import Capacity
+from queue_service.ledger.db.database import GROUP_BYTES, Database
+from queue_service.ledger.queue import claims, flows
+from queue_service.ledger.queue.claims import Claim, Holder, Quota, ReplicaState
+from queue_service.scheduling.fair import Shares
+from queue_service.settings.service import WorkerSettings
+
+_SURVEY_SECONDS = 0.9 * POLL_SECONDS
+"""All flows are looked at this often, and in between only those that a signal names."""
+_MOST_SIGNALS = 1000
+_MAX_BYTES = WorkerSettings().max_bytes
+
+
+class Claimant:
+    def __init__(self, database: Database, holder: Holder, max_bytes: int = _MAX_BYTES) -> None:
+        self.shares = Shares()
+        self._capacity = Capacity(max_bytes)
+        self._database = database
+        self._holder = holder
+        self._offered: dict[int, flows.Flow] = {}
+        self._heads: dict[int, int] = {}
+        self._signalled: set[int] = set()
+        self._surveyed_at = -math.inf
+
+    def notice(self, flow: int | None = None) -> None:
+        """A flow has new work, or else any may have."""
+        if flow is None:
+            self._surveyed_at = -math.inf
+        else:
+            self._signalled.add(flow)
+        if len(self._signalled) > _MOST_SIGNALS:
+            self._signalled.clear()
+            self.notice()
+
+    async def claim(self, count: int) -> list[Claim]:
+        """Fewer than `count` if there are no more that have room, or once they fill a group."""
+        taken: list[Claim] = []
+        try:
+            await self._look()
+            while not fills_a_group(taken):
+                reserved = self._capacity.reserved()
+                if has_room := [flow for flow in reserved if flow.id not in self._heads]:
+                    self._offer(has_room)
+                if not (plan := self.shares.plan(count - len(taken))):
+                    break
+                taken += await self._take(plan, {flow.id: size for flow, size in reserved.items()})
+        except BaseException:
+            # The next heartbeat hands these back.
+            for claim in taken:
+                self.close(claim.token)
+            self.notice()
+            raise
+        return taken
+
+    def close(self, token: int) -> None:
+        """The replica no longer holds this claim."""
+        self.shares.close(token)
+        self._capacity.remove(token)
+
+    async def _look(self) -> None:
+        unknown, self._signalled = self._signalled - self._heads.keys(), set()
+        if time.monotonic() - self._surveyed_at >= _SURVEY_SECONDS:
+            self._surveyed_at = time.monotonic()
+            found = await flows.survey(self._database, self._holder.model)
+            for flow_id in self._heads.keys() - {flow.id for flow in found}:
+                self._withdraw(flow_id)
+            self._capacity.keep_waiting(flow.id for flow in found)
+            self._offer(found)
+            self.shares.forget_idle()
+        elif unknown:
+            self._offer(await flows.survey(self._database, self._holder.model, unknown))
+
+    async def _take(self, plan: Counter[int], reserved: dict[int, int]) -> list[Claim]:
+        capacity = self._capacity
+        quotas = [Quota(f, self._heads[f], count, reserved.get(f, 0)) for f, count in plan.items()]
+        taken, heads, too_large = await claims.take(
+            self._database, self._holder, quotas, spare=capacity.spare, limit=capacity.limit
+        )
+        # This may pass a row that another replica had locked and then left. A survey goes back.
+        self._heads |= heads
+        for claim in taken:
+            self.shares.open(claim.token, claim.flow, len(claim.body))
+            capacity.add(claim)
+        for flow_id, size in too_large.items():
+            capacity.wait(replace(self._offered[flow_id], head=self._heads[flow_id]), size)
+            self._withdraw(flow_id)
+        if not fills_a_group(taken):
+            short = plan - Counter(claim.flow for claim in taken)
+            for flow_id in short.keys() - too_large.keys():
+                capacity.stop_waiting(flow_id)
+                self._withdraw(flow_id)
+        return taken
+
+    def _offer(self, found: list[flows.Flow]) -> None:
+        self._offered |= {flow.id: flow for flow in found}
+        self._heads |= {flow.id: flow.head for flow in found}
+        self.shares.offer(found)
+
+    def _withdraw(self, flow_id: int) -> None:
+        del self._heads[flow_id], self._offered[flow_id]
+        self.shares.withdraw(flow_id)
+
+
+def fills_a_group(taken: list[Claim]) -> bool:
+    return sum(len(claim.body) for claim in taken) >= GROUP_BYTES
+
+
+_BEATS_A_LEASE = 5
+
+
+class Lease:
+    def __init__(
+        self,
+        database: Database,
+        holder: Holder,
+        rules: WorkerSettings,
+        on_beat: Callable[[list[Claim]], None],
+    ) -> None:
+        """`on_beat` gets the claims that the ledger has taken away, after each heartbeat."""
+        self.holder = holder
+        self.held: dict[int, Claim] = {}
+        self.has_begun = False
+        self.claimant = Claimant(database, holder, rules.max_bytes)
+        self._database = database
+        self._seconds = rules.lease
+        self._on_beat = on_beat
+        self._alarm = Alarm()
+        # A heartbeat during a claim would hand back what that claim is about to bring.
+        self._turn = asyncio.Lock()
+
+    async def keep(self) -> None:
+        await keep_trying("heartbeat", lambda: claims.supersede(self._database, self.holder))
+        while True:
+            await keep_trying("heartbeat", self.beat)
+            await self._alarm.sleep(self._seconds / _BEATS_A_LEASE)
+
+    async def claim(self, count: int) -> list[Claim]:
+        async with self._turn:
+            taken = await self.claimant.claim(count)
+            self.held.update((claim.token, claim) for claim in taken)
+        return taken
+
+    def forget(self, settled: Iterable[Claim]) -> None:
+        for claim in settled:
+            self.held.pop(claim.token, None)
+            self.claimant.close(claim.token)
+
+    def hand_back(self, unwanted: Iterable[Claim]) -> None:
+        """Return claims to the queue at their old rank, with no attempt counted."""
+        self.forget(unwanted)
+        self.hurry()
+
+    def hurry(self) -> None:
+        """Have the next heartbeat come now."""
+        self._alarm.ring()
+
+    def report(self, state: ReplicaState, error: str | None = None) -> None:
+        if self.holder.state != "draining":
+            self.holder.state, self.holder.error = state, error
+            self._alarm.ring()
+
+    async def end(self) -> None:
+        await claims.resign(self._database, self.holder)
+
+    async def beat(self) -> None:
+        await claims.renew(self._database, self.holder, self._seconds)
+        self.has_begun = True
+        # Claims go on during this reading, which is slow where vacuum has long been held back.
+        before = list(self.held)
+        standing = await claims.standing(self._database, self.holder)
+        async with self._turn:
+            unheld = {token: seq for token, seq in standing.items() if token not in self.held}
+        await claims.hand_back(self._database, unheld)
+        lost = [self.held[t] for t in before if t in self.held and t not in standing]
+        self.forget(lost)
+        # Without a lease, every flow looked empty.
+        self.claimant.notice()
+        self._on_beat(lost)

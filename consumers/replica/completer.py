@@ -1,0 +1,258 @@
+"""Writes a replica's outcomes and checkpoints to the ledger, and holds them through an outage.
+
+A group is whatever gathered during the last write, so an idle replica adds no delay. The buffers
+are bounded as the claims are, because an outcome keeps its claim until it is written. Nothing
+leaves a buffer before the ledger has it, so a write that is cut short can simply be made again.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+from queue_service.consumers.periodic import POLL_SECONDS, Alarm, keep_trying
+from queue_service.consumers.replica.output import Draft
+from queue_service.ledger.db.database import GROUP_BYTES, Database
+from queue_service.ledger.queue import checkpoints, claims, completion, stopped_claims, watches
+from queue_service.ledger.queue.checkpoints import Addition
+from queue_service.ledger.queue.claims import Claim
+from queue_service.ledger.queue.completion import Ending
+from queue_service.protocol.usage import Usage
+
+_REST_SECONDS = 0.1
+"""The least time between two readings, however many claims and watches begin."""
+
+
+class Audience:
+    def __init__(
+        self,
+        database: Database,
+        running: Callable[[], Collection[int]],
+        on_watched: Callable[[], None],
+    ) -> None:
+        self.watched: set[int] = set()
+        self._database = database
+        self._running = running
+        self._on_watched = on_watched
+        self._is_anyone = False
+        self._alarm = Alarm()
+
+    def notice_watch(self) -> None:
+        self._alarm.ring()
+
+    def notice_claim(self) -> None:
+        """Its watch may have begun in the queue. While nobody watches anything, this is free."""
+        if self._is_anyone:
+            self._alarm.ring()
+
+    async def run(self) -> None:
+        while True:
+            await keep_trying("watches", self._read)
+            await asyncio.sleep(_REST_SECONDS)
+            await self._alarm.sleep()
+
+    async def _read(self) -> None:
+        asked = set(self._running())
+        self.watched, self._is_anyone = await watches.among(self._database, asked)
+        if not asked.issuperset(self._running()):
+            self.notice_claim()
+        if self.watched:
+            self._on_watched()
+
+
+_LOOKS_A_CHECKPOINT = 8
+_LARGE_BYTES = 1 << 20
+"""Answers above this are written apart, since one may take Postgres seconds."""
+_WATCHED_SECONDS = 0.1
+"""How often the new text of a watched request is saved."""
+
+
+class Recorder:
+    def __init__(
+        self,
+        database: Database,
+        checkpoint_seconds: float,
+        on_written: Callable[[list[Claim]], None],
+    ) -> None:
+        self._database = database
+        self._checkpoint_seconds = checkpoint_seconds
+        self._look_seconds = min(checkpoint_seconds / _LOOKS_A_CHECKPOINT, POLL_SECONDS)
+        self._on_written = on_written
+        self._drafts: dict[int, Draft] = {}
+        self._stale: set[int] = set()
+        self._parts: list[Addition] = []
+        self._reruns: list[Claim] = []
+        self._endings: list[Ending] = []
+        self._large_endings: list[Ending] = []
+        self._delays: list[tuple[Claim, float]] = []
+        self._given_up: list[tuple[Claim, bool]] = []
+        self._lost: dict[int, Usage] = {}
+        self._next_look = self._next_watched_look = 0.0
+        self._save_all = False
+        self._alarm, self._large_alarm = Alarm(), Alarm()
+        self.audience = Audience(database, self._seqs, self._alarm.ring)
+
+    def begin(self, claim: Claim) -> Draft:
+        """The draft for an attempt. The claim counted the first one, and this counts the others."""
+        if claim.token in self._drafts:
+            self._reruns.append(claim)
+        else:
+            self._drafts[claim.token] = Draft(claim, self._notice_stale)
+            self.audience.notice_claim()
+        return self._drafts[claim.token]
+
+    def has_advanced(self, token: int) -> bool:
+        """Whether a claim's latest attempt has got a whole checkpoint further than the last."""
+        draft = self._drafts.get(token)
+        return draft is not None and draft.seconds_gained >= self._checkpoint_seconds
+
+    def used(self, claim: Claim) -> Usage:
+        draft = self._drafts.get(claim.token)
+        return draft.tokens.so_far if draft else claim.used
+
+    def report_lost(self, lost: list[Claim]) -> None:
+        """The ledger has taken these away. It counts their tokens if they won't run again."""
+        for claim in lost:
+            if claim.token in self._drafts:
+                self._lost[claim.token] = self.used(claim)
+                self._alarm.ring()
+        self.discard(lost)
+
+    def end(self, ending: Ending) -> None:
+        self.discard([ending.claim])
+        if len(ending.response or b"") > _LARGE_BYTES:
+            self._large_endings.append(ending)
+            self._large_alarm.ring()
+        else:
+            self._endings.append(ending)
+            self._alarm.ring()
+
+    def postpone(self, claim: Claim, seconds: float) -> None:
+        self._delays.append((replace(claim, used=self.used(claim)), seconds))
+        self._alarm.ring()
+
+    def give_up(self, unwanted: Iterable[Claim], *, as_lost: bool) -> None:
+        self._given_up += ((claim, as_lost) for claim in unwanted)
+        self._alarm.ring()
+
+    def save_all(self) -> None:
+        """Checkpoint every draft now, however young."""
+        self._save_all = True
+        self._alarm.ring()
+
+    def discard(self, gone: Iterable[Claim]) -> None:
+        for claim in gone:
+            self._drafts.pop(claim.token, None)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_writing_large())
+            while True:
+                await self._alarm.sleep(self._pause())
+                await keep_trying("results", self._write)
+
+    async def flush(self) -> None:
+        """The last write, once `run` has ended. It is tried once."""
+        self.save_all()
+        await self._write()
+        await self._write_large()
+
+    async def _keep_writing_large(self) -> None:
+        while True:
+            await self._large_alarm.sleep()
+            await keep_trying("results", self._write_large)
+
+    async def _write_large(self) -> None:
+        while self._large_endings:
+            await completion.finish(self._database, self._large_endings[:1])
+            self._settle([self._large_endings.pop(0).claim])
+
+    def _notice_stale(self, token: int) -> None:
+        self._stale.add(token)
+        self._alarm.ring()
+
+    def _seqs(self) -> list[int]:
+        return [draft.claim.seq for draft in self._drafts.values()]
+
+    def _pause(self) -> float:
+        if self._drafts and self.audience.watched:
+            return min(self._next_watched_look - time.monotonic(), self._look_seconds)
+        return self._look_seconds if self._drafts else POLL_SECONDS
+
+    async def _write(self) -> None:
+        while True:
+            delays, given_up = self._delays[:], self._given_up[:]
+            leaving = [claim for claim, _ in (*delays, *given_up)]
+            await self._write_endings()
+            await self._write_lost()
+            await self._write_checkpoints(leaving)
+            await claims.postpone(self._database, dict(delays))
+            await claims.give_up(self._database, dict(given_up))
+            del self._delays[: len(delays)], self._given_up[: len(given_up)]
+            self._settle(leaving)
+            if not self._endings:
+                return
+
+    async def _write_endings(self) -> None:
+        group, size = [], 0
+        for ending in self._endings:
+            if size >= GROUP_BYTES:
+                break
+            group.append(ending)
+            size += len(ending.response or b"")
+        reruns = self._reruns[:]
+        await claims.count_reruns(self._database, reruns)
+        del self._reruns[: len(reruns)]
+        await completion.finish(self._database, group)
+        del self._endings[: len(group)]
+        self._settle([ending.claim for ending in group])
+
+    async def _write_lost(self) -> None:
+        lost = dict(self._lost)
+        await stopped_claims.report(self._database, lost)
+        for token in lost:
+            del self._lost[token]
+
+    async def _write_checkpoints(self, leaving: list[Claim]) -> None:
+        # Parts that an outage held up go first, since each builds on the one before.
+        await checkpoints.save(self._database, self._parts)
+        watched = self.audience.watched
+        # Only a checkpoint is progress, or a watcher would hide a request that kills replicas.
+        due = dict.fromkeys([*self._take_stale(), *self._due_for_watchers()], False)
+        due |= dict.fromkeys(self._due(leaving), True)
+        self._parts = [
+            draft.take_unsaved(is_watched=draft.claim.seq in watched, is_progress=is_progress)
+            for draft, is_progress in due.items()
+        ]
+        await checkpoints.save(self._database, self._parts)
+        self._parts = []
+
+    def _due(self, leaving: list[Claim]) -> list[Draft]:
+        now = time.monotonic()
+        if not (self._save_all or leaving or now >= self._next_look):
+            return []
+        older_than = math.inf if self._save_all else now - self._checkpoint_seconds
+        self._save_all, self._next_look = False, now + self._look_seconds
+        tokens = {claim.token for claim in leaving}
+        return [
+            draft
+            for token, draft in self._drafts.items()
+            if draft.gaining_since < (math.inf if token in tokens else older_than)
+        ]
+
+    def _take_stale(self) -> list[Draft]:
+        tokens, self._stale = self._stale, set()
+        return [draft for token in tokens if (draft := self._drafts.get(token)) and draft.is_stale]
+
+    def _due_for_watchers(self) -> list[Draft]:
+        now, watched = time.monotonic(), self.audience.watched
+        if not watched or now < self._next_watched_look:
+            return []
+        self._next_watched_look = now + _WATCHED_SECONDS
+        return [d for d in self._drafts.values() if d.claim.seq in watched and d.has_unsaved_text]
+
+    def _settle(self, written: list[Claim]) -> None:
+        if written:
+            self.discard(written)
+            self._on_written(written)

@@ -1,0 +1,266 @@
+"""The attempts on one engine: generate, and record what came of each."""
+
+import asyncio
+import secrets
+import time
+import traceback
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import orjson
+import structlog
+
+from queue_service.base import strict_json
+from queue_service.base.backoff import backoff
+from queue_service.consumers.replica.completer import Recorder
+from queue_service.consumers.replica.isolation import KILLS_TO_CONVICT, Suspects
+from queue_service.consumers.replica.output import Draft, SteadyDraft, TokenCount
+from queue_service.consumers.replica.watchdog import Watchdog, explain
+from queue_service.engines.protocol import (
+    Answer,
+    Attempt,
+    BadRequestError,
+    BusyError,
+    Delta,
+    Engine,
+    EngineDeadError,
+    PassingError,
+)
+from queue_service.engines.resuming import is_resumable
+from queue_service.ledger.queue.claims import Claim
+from queue_service.ledger.queue.completion import Ending
+from queue_service.protocol import bodies, usage
+from queue_service.protocol.responses import from_chat, to_chat
+from queue_service.protocol.usage import Usage
+from queue_service.scheduling.fair import Shares
+from queue_service.settings.service import WorkerSettings
+from queue_service.telemetry import logs, tracing
+from queue_service.telemetry.tracing import Span
+
+_OPERATIONS = {bodies.COMPLETIONS: "text_completion", bodies.EMBEDDINGS: "embeddings"}
+_MOST_REASONS = 16
+
+
+class AttemptSpan:
+    """An attempt that the engine turns away is not one, so its span is simply never ended."""
+
+    def __init__(self, claim: Claim, revision: str | None) -> None:
+        self._began = time.time_ns()
+        self._first_output: int | None = None
+        self._wait: Span | None = None
+        self._span = Span(None)
+        if (trail := claim.trail) is None or not tracing.is_on():
+            return
+        about = tracing.about(claim.request_id, claim.tenant, trail.model)
+        if trail.attempt == 1:
+            self._wait = Span.begin("wait", trail.parent, about, at=trail.accepted_at)
+            self._began = max(self._began, round(trail.accepted_at.timestamp() * 1e6) * 1000)
+        operation = _OPERATIONS.get(claim.url, "chat")
+        attributes = about | {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "queue-service",
+            "gen_ai.request.model": trail.model,
+            "queue_service.revision": revision,
+            "queue_service.attempt": trail.attempt,
+            "queue_service.has_checkpoint": claim.checkpoint is not None,
+        }
+        self._span = Span.begin(f"{operation} {trail.model}", trail.parent, attributes)
+        trail.attempt += 1
+
+    def notice_output(self) -> None:
+        """The wait is sent now, so that a crash in mid-answer does not take it along."""
+        self._first_output = time.time_ns()
+        self._end_wait()
+
+    def succeed(self, response: dict[str, Any], used: Usage) -> None:
+        if self._span.traceparent:
+            self._end(_outcome(response, used))
+
+    def fail(self, code: str) -> None:
+        self._end({}, code)
+
+    def interrupt(self) -> None:
+        """The request was cancelled or has expired, or its replica or its engine is stopping."""
+        self._end({"queue_service.is_interrupted": True})
+
+    def _end(self, attributes: dict[str, Any], error: str | None = None) -> None:
+        self._end_wait()
+        delay = self._first_output and max(self._first_output - self._began, 0) / 1e9
+        self._span.end(attributes | {"gen_ai.response.time_to_first_chunk": delay}, error=error)
+
+    def _end_wait(self) -> None:
+        if self._wait:
+            self._wait.end(at=self._began)
+            self._wait = None
+
+
+def _outcome(response: dict[str, Any], used: Usage) -> dict[str, Any]:
+    choices = response.get("choices")
+    reasons = [
+        tracing.as_code(choice.get("finish_reason"))
+        for choice in (choices[:_MOST_REASONS] if isinstance(choices, list) else ())
+        if isinstance(choice, dict)
+    ]
+    return {
+        "gen_ai.response.finish_reasons": reasons or None,
+        "gen_ai.usage.input_tokens": used.input_tokens,
+        "gen_ai.usage.cache_read.input_tokens": used.cached_tokens,
+        "gen_ai.usage.output_tokens": used.output_tokens,
+        "gen_ai.usage.reasoning.output_tokens": used.reasoning_tokens or None,
+    }
+
+
+_LONGEST_RETRY_SECONDS = 60
+_DYING_SECONDS = 1
+"""How long an engine that is going down may take to fail all its attempts."""
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True, kw_only=True)
+class Attempts:
+    engine: Engine
+    lineage: str
+    watchdog: Watchdog
+    recorder: Recorder
+    suspects: Suspects
+    shares: Shares
+    rules: WorkerSettings
+    is_remote: bool
+    """Whether the engine is a server that other replicas may use, and that we can't restart."""
+    _witnesses: set[int] = field(default_factory=set)
+    """The attempts that would fail if the engine went down now."""
+
+    async def run(self, claim: Claim) -> None:
+        """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
+        about = tracing.for_the_log(claim.request_id, claim.trail.parent if claim.trail else None)
+        with structlog.contextvars.bound_contextvars(**about):
+            await self._run(claim, AttemptSpan(claim, self.engine.revision))
+
+    async def _run(self, claim: Claim, span: AttemptSpan) -> None:
+        try:
+            draft = self.recorder.begin(claim)
+            response, result = await self._answer(claim, draft, span)
+            stored, used = strict_json.dumps(result), draft.tokens.of_answer(response)
+            tokens = self.shares.close(claim.token, usage.count(response, "total_tokens") or None)
+            self.recorder.end(
+                Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
+            )
+            span.succeed(response, used)
+            if logs.is_verbose():
+                log.debug("an attempt succeeded", **used._asdict())
+        except BadRequestError as error:
+            span.fail(error.code)
+            if logs.is_verbose():
+                log.debug("the engine refused a request", code=tracing.as_code(error.code))
+            self.fail(claim, error.code, str(error))
+        except BusyError:
+            raise
+        except EngineDeadError:
+            span.fail("engine_crashed")
+            raise
+        except asyncio.CancelledError:
+            span.interrupt()
+            raise
+        except Exception as error:
+            span.fail("engine_error")
+            await self._on_fault(claim, error)
+
+    def fail(self, claim: Claim, code: str, message: str) -> None:
+        used = self.recorder.used(claim)
+        self.recorder.end(Ending(claim, self.engine.revision, None, code, message, usage=used))
+
+    def strike(self, claim: Claim, code: str, message: str) -> None:
+        """Count a failure alone on a server, in the ledger, since a restart there may take long."""
+        if claim.strikes + 1 >= KILLS_TO_CONVICT:
+            self.fail(claim, code, message)
+        else:
+            struck = replace(claim, strikes=claim.strikes + 1)
+            self.recorder.postpone(struck, self.rules.first_retry)
+
+    async def _answer(
+        self, claim: Claim, draft: Draft, span: AttemptSpan
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The engine's response, and the result. They differ where chat stood in for Responses."""
+        body = orjson.loads(claim.body)
+        if claim.url != bodies.RESPONSES:
+            attempt = self._begin(draft, claim.url, body)
+            response = await self._generate(claim, attempt, draft, draft.tokens, span)
+            return response, response
+        attempt = self._begin(draft, bodies.CHAT, to_chat.to_chat(body))
+        output = SteadyDraft(draft, attempt) if body.get("background") else draft
+        chat = await self._generate(claim, attempt, output, draft.tokens, span)
+        mark = {from_chat.STARTED_OVER: True} if draft.has_started_over else {}
+        return chat, from_chat.from_chat(claim.request_id, body, chat) | mark
+
+    def _begin(self, draft: Draft, url: str, body: dict[str, Any]) -> Attempt:
+        checkpoint = draft.begin(self.lineage, resumable=is_resumable(url, body))
+        attempt_id = f"{draft.claim.request_id}-{secrets.token_hex(4)}"
+        return Attempt(attempt_id, draft.claim.tenant, url, body, checkpoint)
+
+    async def _generate(
+        self,
+        claim: Claim,
+        attempt: Attempt,
+        draft: Draft | SteadyDraft,
+        tokens: TokenCount,
+        span: AttemptSpan,
+    ) -> dict[str, Any]:
+        # One that a server has not answered yet may have reached it only after a restart.
+        if not self.is_remote:
+            self._witnesses.add(claim.token)
+        has_begun = False
+        try:
+            async with aclosing(self.engine.run(attempt)) as events:
+                async for event in events:
+                    self.watchdog.feed()
+                    if isinstance(event, Delta):
+                        if not has_begun:
+                            span.notice_output()
+                            self._witnesses.add(claim.token)
+                        has_begun = True
+                        tokens.add(event)
+                        draft.add(event)
+                        self.shares.add(claim.token, len(event.token_ids or ()) or 1)
+                    elif isinstance(event, Answer):
+                        return event.response
+                    else:
+                        tokens.begin(0)
+                        draft.restart()
+        except BusyError as error:
+            # Giving up in the middle is a fault, and one that this request may cause each time.
+            raise PassingError(str(error)) if has_begun else error from None
+        finally:
+            self._witnesses.discard(claim.token)
+        raise PassingError("The engine's stream ended without an answer.")
+
+    async def _on_fault(self, claim: Claim, error: Exception) -> None:
+        faults = claim.faults + 1
+        log.warning("an attempt failed", faults=faults, **_for_the_log(error))
+        if faults < self.rules.max_faults:
+            pause = backoff(faults, self.rules.first_retry, _LONGEST_RETRY_SECONDS)
+            self.recorder.postpone(claim, pause)
+            return
+        message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
+        if self.suspects.is_alone(claim) and self.is_remote:
+            self.strike(claim, "engine_error", message)
+        elif self.suspects.is_alone(claim) or await self._spared_the_others():
+            self.fail(claim, "engine_error", message)
+        else:
+            self.suspects.accuse(claim)
+
+    async def _spared_the_others(self) -> bool:
+        """Whether a fault was the request's own. A server that crashes or breaks fails them all."""
+        witnesses = set(self._witnesses)
+        if witnesses:
+            await asyncio.sleep(_DYING_SECONDS)
+        return bool(witnesses & self._witnesses) and await self.watchdog.is_healthy(self.engine)
+
+
+def _for_the_log(error: Exception) -> dict[str, str]:
+    """An error's message may quote the prompt, so it goes to the status and not the log."""
+    if isinstance(error, PassingError):
+        return {}
+    [*_, frame] = traceback.extract_tb(error.__traceback__)
+    return {"error": type(error).__name__, "at": f"{frame.filename}:{frame.lineno}"}

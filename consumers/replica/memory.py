@@ -1,0 +1,71 @@
+"""The bytes that a replica's large requests take, and which flow's gets the next that come free.
+
+A flow whose next request finds no room waits here, and that request stays in the queue, where any
+replica can take it. Room that comes free goes to those that wait before all others, so smaller
+requests can't starve a large one. One that is over the limit counts as the limit, and so runs with
+no other large request beside it. Small requests take no room, and go on meanwhile.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from queue_service.ledger.queue.claims import Claim
+from queue_service.ledger.queue.flows import Flow
+from queue_service.protocol.footprints import SMALL_BYTES
+
+
+class Capacity:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._held: dict[int, Claim] = {}
+        self._waiting: dict[int, tuple[Flow, int]] = {}
+        """By flow, in the order in which they began to wait, with the bytes that each needs."""
+
+    @property
+    def spare(self) -> int:
+        """The bytes that are free, and that no waiting flow needs."""
+        return self._free - sum(size for _, size in self._waiting.values())
+
+    def reserved(self) -> dict[Flow, int]:
+        """The waiting flows whose next request has room now, with its size.
+
+        They go by priority, then by the bytes that the tenant holds for its weight.
+        """
+        if not self._waiting:
+            return {}
+        held = Counter[str]()
+        for claim in self._held.values():
+            held[claim.tenant] += claim.footprint
+
+        def standing(entry: tuple[Flow, int]) -> tuple[int, float]:
+            return -entry[0].priority, held[entry[0].tenant] / entry[0].weight
+
+        reserved, free = {}, self._free
+        for flow, size in sorted(self._waiting.values(), key=standing):
+            if (free := free - size) < 0:
+                break
+            reserved[flow] = size
+        return reserved
+
+    def add(self, claim: Claim) -> None:
+        self._waiting.pop(claim.flow, None)
+        if claim.footprint > SMALL_BYTES:
+            self._held[claim.token] = claim
+
+    def remove(self, token: int) -> None:
+        self._held.pop(token, None)
+
+    def wait(self, flow: Flow, size: int) -> None:
+        self._waiting[flow.id] = flow, size
+
+    def stop_waiting(self, flow_id: int) -> None:
+        self._waiting.pop(flow_id, None)
+
+    def keep_waiting(self, flow_ids: Iterable[int]) -> None:
+        """Only these still have work."""
+        for flow_id in self._waiting.keys() - flow_ids:
+            del self._waiting[flow_id]
+
+    @property
+    def _free(self) -> int:
+        return self.limit - sum(claim.footprint for claim in self._held.values())

@@ -1,0 +1,244 @@
+"""Keep the live text of a background response to one answer.
+
+OpenAI's streams can't take text back, and a client that resumes one says only how many events it
+has had. So the ledger shows the text of one answer at most. An attempt that has to start over
+after some was shown runs in silence, and its result says so, which lets any later stream refuse.
+
+Across claims no mark is needed: silence adds nothing to go on from, so the next claim finds the
+same cause.
+"""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+
+from queue_service.engines.protocol import Attempt, Checkpoint, Delta
+from queue_service.engines.resuming import is_resumable
+from queue_service.ledger.queue.checkpoints import TEXT_ONLY, Addition, Part
+from queue_service.ledger.queue.claims import Claim
+from queue_service.protocol.usage import Usage, estimate
+from queue_service.settings import ModelSettings
+
+_PROMPT_FIELDS = ("messages", "prompt", "input", "instructions", "suffix", "tools", "functions")
+
+
+class TokenCount:
+    """It counts the attempt that got furthest. What another attempt does again counts once."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self._input = claim.used.input_tokens
+        self._most_output = claim.used.output_tokens
+        self._output = 0
+        self._is_read = False
+
+    @property
+    def so_far(self) -> Usage:
+        """Until its first output a request may be waiting in the engine, and has used nothing."""
+        if self._is_read and not self._input:
+            self._input = self._estimate_input()
+        return Usage(self._input, 0, max(self._most_output, self._output), 0)
+
+    def begin(self, resumed_tokens: int) -> None:
+        self._most_output, self._output = max(self._most_output, self._output), resumed_tokens
+
+    def add(self, delta: Delta) -> None:
+        self._is_read = True
+        self._input = delta.prompt_tokens or self._input
+        self._output += len(delta.token_ids or ()) if delta.made is None else delta.made
+
+    def of_answer(self, response: dict[str, Any]) -> Usage:
+        """The response's own figures, with ours for any that it lacks."""
+        used = Usage.of(response)
+        if not used.input_tokens:
+            used = used._replace(input_tokens=self._input or self._estimate_input())
+        if not used.output_tokens and response.get("choices") and not _states_output(response):
+            used = used._replace(output_tokens=self._output or _estimate_output(response))
+        return used
+
+    def _estimate_input(self) -> int:
+        body = orjson.loads(self._claim.body)
+        return math.ceil(estimate([body.get(name) for name in _PROMPT_FIELDS]))
+
+
+def _states_output(response: dict[str, Any]) -> bool:
+    """A completion with `max_tokens: 0` rightly has none, but some servers give zeros for all."""
+    usage = response.get("usage")
+    return isinstance(usage, dict) and "completion_tokens" in usage and any(usage.values())
+
+
+def _estimate_output(response: dict[str, Any]) -> int:
+    choices = [choice for choice in response["choices"] if isinstance(choice, dict)]
+    return math.ceil(estimate([choice.get("message") or choice.get("text") for choice in choices]))
+
+
+# The engine arguments that change what a model says, and not only how fast.
+_SHAPING_ARGS = (
+    *("tokenizer", "tokenizer_mode", "tokenizer_revision", "revision", "chat_template"),
+    *("default_chat_template_kwargs", "dtype", "quantization", "hf_overrides"),
+    *("generation_config", "override_generation_config", "reasoning_parser"),
+)
+
+
+def lineage(model: ModelSettings, revision: str | None) -> str:
+    """Equal for two replicas where one may finish the other's answer."""
+    engine = model.engine
+    weights = model.weights or (engine.base_url if engine.type == "openai" else None)
+    shaping = [engine.args.get(name) for name in _SHAPING_ARGS] if engine.type == "vllm" else []
+    if model.prompt_format or model.stop:
+        shaping.append(model.model_dump(include={"prompt_format", "stop"}))
+    described = orjson.dumps([engine.type, weights, revision, shaping], default=str)
+    return hashlib.sha256(described).hexdigest()[:16]
+
+
+class Draft:
+    """It lasts as long as its claim, so a rerun on a new engine loses nothing."""
+
+    def __init__(self, claim: Claim, on_stale: Callable[[int], None]) -> None:
+        """`on_stale` is given the claim's token when `is_stale` comes to hold."""
+        self.claim = claim
+        self.tokens = TokenCount(claim)
+        self.gaining_since = math.inf
+        """When the first token came that no checkpoint has counted. Other saves count none."""
+        self.has_started_over = False
+        """Set by `SteadyDraft`, which lasts for one attempt, for the attempts that follow."""
+        self._on_stale = on_stale
+        saved = claim.checkpoint or Part(number=0, lineage="", text="", token_ids=())
+        self._lineage, self._last_part = saved.lineage, saved.number
+        self._texts, self._token_ids = [saved.text], list(saved.token_ids)
+        self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)
+        # Output that nobody can go on from. It is saved only for a watcher.
+        self._text_only: list[str] = []
+        self._is_first, self._is_new_attempt = claim.checkpoint is None, True
+        # What the ledger has. A claim does not tell whether text alone follows its checkpoint.
+        self._has_checkpoint = bool(saved.token_ids)
+        self._may_have_text_only = claim.checkpoint is not None
+        self._tokens_at_start = 0
+        self._first_gain_at, self._last_gain_at = math.inf, 0.0
+        self._is_open = False
+
+    @property
+    def seconds_gained(self) -> float:
+        """For how long this attempt has made output that the next one would not make again."""
+        return max(self._last_gain_at - self._first_gain_at, 0)
+
+    @property
+    def has_unsaved_text(self) -> bool:
+        return bool(self._text_only) or any(self._texts[self._saved_texts :])
+
+    @property
+    def may_have_saved_text(self) -> bool:
+        return self._has_checkpoint or self._may_have_text_only
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the ledger may have discarded text, which a new watcher would be given."""
+        if self._is_new_attempt and self._may_have_text_only:
+            return True
+        return self._is_first and self._has_checkpoint and not self._spares_checkpoint
+
+    @property
+    def _spares_checkpoint(self) -> bool:
+        """Until a new answer has begun, this attempt may fail and another use the old one."""
+        return self._has_checkpoint and not (self._texts or self._text_only)
+
+    def begin(self, lineage: str, *, resumable: bool) -> Checkpoint | None:
+        """Start an attempt, and return where it goes on."""
+        if lineage != self._lineage or not resumable or not self._token_ids:
+            self.restart()
+        self._text_only, self._is_new_attempt = [], True
+        self._lineage, self._is_open = lineage, resumable
+        self.tokens.begin(len(self._token_ids))
+        self._tokens_at_start, self._first_gain_at = len(self._token_ids), math.inf
+        self._tell_if_stale()
+        return Checkpoint("".join(self._texts), tuple(self._token_ids)) if self._token_ids else None
+
+    def restart(self) -> None:
+        self._texts, self._token_ids, self._text_only = [], [], []
+        self._is_first = self._is_new_attempt = True
+        self._saved_texts = self._saved_tokens = 0
+        self.gaining_since = math.inf
+        self._tell_if_stale()
+
+    def add(self, delta: Delta) -> None:
+        if delta.token_ids is None:
+            self._is_open = False
+        if not self._is_open:
+            self._text_only += [delta.text] if delta.text else []
+        elif delta.text or delta.token_ids:
+            self._texts.append(delta.text)
+            if delta.token_ids:
+                self._token_ids += delta.token_ids
+                self._note_tokens(time.monotonic())
+        if self._is_first:
+            self._tell_if_stale()
+
+    def take_unsaved(self, *, is_watched: bool, is_progress: bool) -> Addition:
+        """The next part, which may be empty. Text alone waits until all before it is taken."""
+        self._last_part += 1
+        is_first = self._is_first and not self._spares_checkpoint
+        drops = self._is_new_attempt
+        is_behind = len(self._texts) > self._saved_texts
+        part = self._take_resumable() if is_behind else self._take_text_only()
+        if is_first:
+            self._is_first = self._has_checkpoint = False
+        if drops:
+            self._is_new_attempt = self._may_have_text_only = False
+        if is_progress:
+            self.gaining_since = math.inf
+        self._has_checkpoint |= is_behind
+        self._may_have_text_only |= not is_behind and bool(part.text)
+        seq, token, used = self.claim.seq, self.claim.token, self.tokens.so_far
+        return Addition(seq, token, part, is_first, drops, is_watched, is_progress, used)
+
+    def _tell_if_stale(self) -> None:
+        if self.is_stale:
+            self._on_stale(self.claim.token)
+
+    def _take_resumable(self) -> Part:
+        text = "".join(self._texts[self._saved_texts :])
+        token_ids = tuple(self._token_ids[self._saved_tokens :])
+        self._texts[self._saved_texts :] = [text]
+        self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)
+        return Part(number=self._last_part, lineage=self._lineage, text=text, token_ids=token_ids)
+
+    def _take_text_only(self) -> Part:
+        text, self._text_only = "".join(self._text_only), []
+        return Part(number=self._last_part, lineage=TEXT_ONLY, text=text, token_ids=())
+
+    def _note_tokens(self, now: float) -> None:
+        self.gaining_since = min(self.gaining_since, now)
+        if len(self._token_ids) > self._tokens_at_start:
+            self._first_gain_at, self._last_gain_at = min(self._first_gain_at, now), now
+
+
+class SteadyDraft:
+    """Stands before a draft that has just begun an attempt."""
+
+    def __init__(self, draft: Draft, attempt: Attempt) -> None:
+        checkpoint = attempt.checkpoint
+        self._draft = draft
+        self._has_resumable_text = bool(checkpoint and checkpoint.text)
+        self._has_added_text = False
+        self._is_open = is_resumable(attempt.url, attempt.body)
+        if checkpoint is None and draft.may_have_saved_text:
+            draft.has_started_over = True
+
+    def restart(self) -> None:
+        self._draft.has_started_over |= self._has_resumable_text or self._has_added_text
+        self._draft.restart()
+
+    def add(self, delta: Delta) -> None:
+        """The output is all resumable or all text alone, since a resumption drops a tail unseen."""
+        if self._is_open and delta.token_ids is None:
+            self._is_open = False
+            if not self._has_resumable_text:
+                self._draft.restart()
+        self._has_resumable_text |= self._is_open and bool(delta.text)
+        if not self._draft.has_started_over and (self._is_open or not self._has_resumable_text):
+            self._has_added_text |= bool(delta.text)
+            self._draft.add(delta)

@@ -1,0 +1,46 @@
+"""Keep all of a model's replicas on one commit, also where its `revision` is a branch."""
+
+import asyncio
+from functools import partial
+
+from queue_service.consumers.periodic import keep_trying
+from queue_service.engines import downloads, weights
+from queue_service.engines.protocol import EngineDeadError
+from queue_service.engines.vllm import loading
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.fleet import revisions
+from queue_service.settings import ModelSettings
+
+_RESOLVE_SECONDS = 600
+
+
+async def with_pinned_commit(database: Database, model: ModelSettings) -> ModelSettings:
+    """The settings with a commit as `revision`. The first replica to start chooses it for all."""
+    wanted = _wanted_by(model)
+    if not (wanted and wanted.is_on_hub) or weights.COMMIT.fullmatch(wanted.revision or ""):
+        return model
+    key = revisions.Key(model.name, wanted.name, wanted.revision or "main")
+    commit = await keep_trying("revision", partial(revisions.read, database, key))
+    if commit is None:
+        ours = await _resolve(wanted)
+        commit = await keep_trying("revision", partial(revisions.pin, database, key, ours))
+    engine = model.engine
+    if engine.type == "vllm" and "revision" in engine.args:
+        engine = engine.model_copy(update={"args": engine.args | {"revision": commit}})
+    return model.model_copy(update={"revision": commit, "engine": engine})
+
+
+def _wanted_by(model: ModelSettings) -> weights.Wanted | None:
+    if model.engine.type == "vllm":
+        return loading.wanted_by(model, model.engine)
+    return weights.wanted_by(model) if model.engine.type == "transformers" else None
+
+
+async def _resolve(wanted: weights.Wanted) -> str:
+    try:
+        async with asyncio.timeout(_RESOLVE_SECONDS):
+            return await downloads.resolve_commit(wanted)
+    except TimeoutError:
+        raise EngineDeadError(f"The hub named no commit for {wanted.name!r} in time.") from None
+    except weights.WeightsError as error:
+        raise EngineDeadError(str(error)) from None

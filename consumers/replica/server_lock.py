@@ -1,0 +1,107 @@
+"""Lets one replica have an `openai` server to itself, to try a suspect there alone.
+
+Any replica on the server, of any model, may be running the request that crashes it. So a request
+is blamed only for what happens while all the others run nothing:
+
+1. The replica that wants the server puts a ticket in its row of `replicas`. The lowest goes first.
+2. Each replica that sees a ticket starts nothing more. Once its own requests have ended, it writes
+   that it yields to the lowest ticket.
+3. The holder of that ticket goes ahead when every other row yields to it, and then takes it back.
+
+A replica writes its row before it reads the others, and starts nothing before its first reading.
+So of a newcomer and a ticket, at least one sees the other. A dead replica's row goes with its
+lease, and its ticket too. One that is only cut off may still have a request on the server, but
+loses that in the first crash, and a request is blamed only after two.
+"""
+
+import time
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from queue_service.consumers.periodic import Alarm, keep_trying
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.fleet import server_locks
+from queue_service.ledger.fleet.server_locks import Place
+from queue_service.ledger.queue.claims import Holder
+from queue_service.settings import ModelSettings
+
+
+def server_of(model: ModelSettings) -> str | None:
+    """The host and port of the model's server, or None for an engine of the replica's own."""
+    if model.engine.type != "openai":
+        return None
+    url = urlsplit(model.engine.base_url)
+    host = "localhost" if url.hostname in ("127.0.0.1", "::1") else url.hostname
+    return f"{host}:{url.port or (443 if url.scheme == 'https' else 80)}"
+
+
+class ServerLock:
+    """Without a server it grants everything at once."""
+
+    def __init__(
+        self, database: Database, holder: Holder, server: str | None, on_change: Callable[[], None]
+    ) -> None:
+        self._database = database
+        self._holder = holder
+        self._server = server
+        self._on_change = on_change
+        self._ticket: int | None = None
+        self._is_busy = False
+        self._others: list[Place] | None = None if server else []
+        self._read_with: int | None = None
+        """The ticket that the ledger had when `_others` was read."""
+        self._alarm = Alarm()
+
+    async def run(self) -> None:
+        while self._server:
+            await keep_trying("heartbeat", self._exchange)
+            await self._alarm.sleep()
+
+    def hurry(self) -> None:
+        self._alarm.ring()
+
+    def may_start(self, *, is_idle: bool) -> bool:
+        """Whether the replica may start requests. It counts as busy until it is refused idle."""
+        may_start = self._others is not None and self._first_ticket() is None
+        self._set_busy(is_busy=may_start or not is_idle)
+        return may_start
+
+    def acquire(self) -> bool:
+        """Ask for the server, with nothing running, and return whether the replica has it now."""
+        if self._server is None:
+            return True
+        if self._ticket is None:
+            self._ticket = time.time_ns()
+            self.hurry()
+        is_ours = self._read_with == self._ticket == self._first_ticket() and all(
+            other.yields_to == self._ticket for other in self._others or ()
+        )
+        self._set_busy(is_busy=is_ours)
+        return is_ours
+
+    def release(self) -> None:
+        if self._ticket is not None:
+            self._ticket = None
+            self.hurry()
+
+    def leave(self) -> None:
+        """The replica has no engine for now, and so runs nothing."""
+        self.release()
+        self._set_busy(is_busy=False)
+
+    def _set_busy(self, *, is_busy: bool) -> None:
+        if self._is_busy and not is_busy:
+            self.hurry()
+        self._is_busy = is_busy
+
+    def _first_ticket(self) -> int | None:
+        tickets = (self._ticket, *(other.ticket for other in self._others or ()))
+        return min(filter(None, tickets), default=None)
+
+    async def _exchange(self) -> None:
+        own = Place(self._ticket, None if self._is_busy else self._first_ticket())
+        others = await server_locks.exchange(self._database, self._holder, self._server or "", own)
+        if (others, own.ticket) != (self._others, self._read_with):
+            self._others, self._read_with = others, own.ticket
+            self.hurry()
+            self._on_change()

@@ -1,0 +1,1 @@
+"""The rules that a request must pass, whichever way it arrives."""

@@ -1,0 +1,186 @@
+"""Turn an envelope into a request of one tenant, by the rules that the settings make."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+import orjson
+
+from queue_service.acceptance import addresses
+from queue_service.base import wording
+from queue_service.protocol import bodies, ids
+from queue_service.protocol.envelope import (
+    Envelope,
+    Options,
+    RefusedError,
+    parse_envelope,
+    salvage_options,
+)
+from queue_service.protocol.request import Request
+from queue_service.protocol.responses.to_chat import to_chat
+from queue_service.settings import Settings
+
+_MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
+_WINDOW_SECONDS = {"2h": 2 * 3600, "8h": 8 * 3600}
+
+
+@dataclass(slots=True)
+class Arrival:
+    """What is known of a request from the way it came."""
+
+    tenant: str
+    at: datetime
+    id: str
+    """The id that it gets unless it has an idempotency key."""
+    retry_of: str | None = None
+    in_array: bool = False
+    """Arrays are bulk work, which takes turns with the tenant's single requests."""
+    source: str | None = None
+    """The topic, where another system wrote it."""
+    batch_id: str | None = None
+    trace: str | None = None
+
+
+def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
+    """The request that a parsed document asks for, or `RefusedError`."""
+    envelope = parse_envelope(document)
+    options = envelope.options
+    model = choose_model(envelope.body.get("model"), settings)
+    check_webhook(options.webhook, settings)
+    _check_media(envelope, settings)
+    if envelope.url == bodies.EMBEDDINGS:
+        _check_token_ids(envelope.body["input"], model, settings)
+    is_background = _is_background(envelope, arrival)
+    usual_webhook = settings.tenant(arrival.tenant).webhook if is_background else None
+    return Request(
+        **_identity(options, arrival),
+        fingerprint=fingerprint_of(envelope, arrival.retry_of),
+        model=model,
+        url=envelope.url,
+        body=orjson.dumps(envelope.body | {"model": model}),
+        priority=min(options.priority or 0, settings.max_priority(arrival.tenant)),
+        expires_in=options.expires_in or (_window(envelope) if is_background else None),
+        webhook=options.webhook or usual_webhook,
+        retry_of=arrival.retry_of,
+        is_background=is_background,
+    )
+
+
+def _is_background(envelope: Envelope, arrival: Arrival) -> bool:
+    """A batch has its own window and its own event, whatever its lines say."""
+    return bool(envelope.body.get("background")) and arrival.batch_id is None
+
+
+def _window(envelope: Envelope) -> int | None:
+    options = envelope.body.get("background_options") or {}
+    return _WINDOW_SECONDS.get(options.get("completion_window", ""))
+
+
+def accept_as_failed(
+    document: dict[str, Any], arrival: Arrival, settings: Settings, refusal: RefusedError
+) -> Request:
+    """A faulty request whose sender has left, and can only hear of it through its status."""
+    options = salvage_options(document)
+    webhook = None
+    with suppress(RefusedError):
+        check_webhook(options.webhook, settings)
+        webhook = options.webhook
+    return Request(**_identity(options, arrival), fingerprint=b"", webhook=webhook, refusal=refusal)
+
+
+def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
+    key = options.idempotency_key
+    return {
+        "id": arrival.id if key is None else ids.from_key(arrival.tenant, key),
+        "tenant": arrival.tenant,
+        "created_at": arrival.at,
+        "in_array": arrival.in_array,
+        "source": arrival.source,
+        "batch_id": arrival.batch_id,
+        "trace": arrival.trace,
+        "custom_id": options.custom_id,
+        "metadata": orjson.dumps(options.metadata) if options.metadata else None,
+    }
+
+
+def fingerprint_of(envelope: Envelope, retry_of: str | None) -> bytes:
+    """Equal for two envelopes that ask the same, whatever their spelling and key order."""
+    o = envelope.options
+    options = [o.custom_id, o.priority or 0, o.expires_in, o.webhook, o.metadata or {}]
+    if retry_of is not None:
+        options.append(retry_of)
+    asked = orjson.dumps([envelope.url, envelope.body, options], option=orjson.OPT_SORT_KEYS)
+    return hashlib.sha256(asked).digest()[:16]
+
+
+def choose_model(asked: str | None, settings: Settings) -> str:
+    names = settings.model_names
+    if asked is None:
+        asked = settings.default_model or (names[0] if len(names) == 1 else None)
+    if not names:
+        message = "The service has no models. Its settings need an entry under `models`."
+        raise RefusedError("model_not_found", message, param="model", http_status=404)
+    if asked is None:
+        message = f"The service has no default model. Give `model`, one of: {', '.join(names)}."
+        raise RefusedError("invalid_request", message, param="model")
+    if asked not in names:
+        message = wording.unknown("model", asked, names)
+        raise RefusedError("model_not_found", message, param="model", http_status=404)
+    return asked
+
+
+def check_webhook(url: str | None, settings: Settings) -> None:
+    """Tell the sender now of what can be told now. A name is judged when it is dialled."""
+    if url is None:
+        return
+    host = urlsplit(url).hostname or ""
+    try:
+        allowed = addresses.is_allowed(host, settings.webhooks.allow_private)
+    except ValueError:
+        return
+    if not allowed:
+        raise RefusedError(
+            "invalid_request", f"webhook: {addresses.refusal(host)}.", param="webhook"
+        )
+
+
+def _check_token_ids(inputs: str | list[Any], model: str, settings: Settings) -> None:
+    """Ids of another tokenizer would give a vector that looks fine and means nothing."""
+    allowed = any(each.allow_token_ids for each in settings.models if each.name == model)
+    if not (isinstance(inputs[0], str) or allowed):
+        message = (
+            f"input: holds token ids, which the model {model!r} may read as other words. Send "
+            "text: with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False. For "
+            "ids of the model's own tokenizer, set `allow_token_ids: true` in its settings."
+        )
+        raise RefusedError("invalid_request", message, param="input")
+
+
+def _check_media(envelope: Envelope, settings: Settings) -> None:
+    """An engine fetches media from inside the operator's network, so only from listed hosts."""
+    is_response = envelope.url == bodies.RESPONSES
+    field = "input" if is_response else "messages"
+    for url in _media_urls(to_chat(envelope.body) if is_response else envelope.body):
+        plain = re.match(r"https?://([A-Za-z0-9.-]{1,253})(:[0-9]+)?(/|$)", url)
+        if not url.startswith("data:") and not (plain and plain[1].lower() in settings.media_hosts):
+            message = (
+                f"{field}: {wording.quoted(url)} is not on a host in the setting media_hosts. "
+                "Send the media itself, as a data: URL."
+            )
+            raise RefusedError("invalid_request", message, param=field)
+
+
+def _media_urls(body: dict[str, Any]) -> Iterator[str]:
+    for message in body.get("messages", ()):
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            for key in _MEDIA_KEYS:
+                media = part.get(key)
+                url = media.get("url") if isinstance(media, dict) else media
+                if isinstance(url, str):
+                    yield url

@@ -1,0 +1,170 @@
+"""Read the dead letters as they stood at one moment. Only `every` costs more on a larger topic."""
+
+import heapq
+import itertools
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+
+from aiokafka import ConsumerRecord
+
+from queue_service.base import wording
+from queue_service.kafka.dead_letters import Letter, LetterId, Origin, field_key
+from queue_service.kafka.reader import MAX_GROUP_RECORDS, Reader, open_reader
+from queue_service.kafka.topics import Surveyor
+from queue_service.protocol.offsets import Partition
+from queue_service.settings import KafkaSettings
+
+LOOK_BACK = 2 * MAX_GROUP_RECORDS
+"""How far before a page we look for earlier copies. After a crash, intake repeats one group."""
+
+PAGE_SECONDS = 10
+PREVIEW_CHARACTERS = 120
+_FIRST_STEP = 16
+
+
+class NoLetterError(Exception):
+    """The message says what is missing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """A letter without its value, which can have megabytes."""
+
+    id: LetterId
+    time: datetime
+    origin: Origin | None
+    reason: str
+    preview: str | None
+    is_truncated: bool
+    idempotency_key: str
+    replay_mark: str
+
+
+class Letterbox:
+    def __init__(self, topic: str, reader: Reader, spans: dict[Partition, range]) -> None:
+        self._topic = topic
+        self._reader = reader
+        self._spans = spans
+
+    def has_topic(self, topic: str) -> bool:
+        return (topic, 0) in self._spans
+
+    async def get(self, letter_id: LetterId) -> Letter:
+        if record := await self._record(Origin(self._topic, letter_id.partition, letter_id.offset)):
+            return Letter(record)
+        raise NoLetterError(f"{self._topic} has no letter {letter_id}.")
+
+    async def whole(self, letter: Letter) -> ConsumerRecord:
+        """The letter's record, which is fetched from its origin if the letter is truncated."""
+        if not letter.is_truncated:
+            return letter.record
+        if (
+            letter.origin
+            and (found := await self._record(letter.origin))
+            and letter.is_about(found)
+        ):
+            return found
+        raise NoLetterError(f"The letter is truncated, and Kafka no longer has {letter.origin}.")
+
+    async def every(self) -> AsyncIterator[list[Letter]]:
+        """In groups, and none that was written since the letterbox was opened."""
+        for partition, offset in self._ends().items():
+            at = (self._topic, partition)
+            async for group in self._reader.between(at, self._spans[at].start, offset):
+                yield [Letter(record) for record in group]
+
+    async def page(
+        self, limit: int, after: Sequence[LetterId] | None = None
+    ) -> tuple[list[Summary], list[LetterId]]:
+        """Newest first, and the `after` of the next page: a place in each partition with more."""
+        ends = self._ends()
+        if after is not None:
+            ends = {p: min(o, ends[p]) for p, o in map(_place, after) if p in ends}
+        found: list[Summary] = []
+        seen: dict[int, tuple[int, int]] = {}
+        for partition, end in ends.items():
+            summaries, start = await self._before(partition, end, limit, PAGE_SECONDS / len(ends))
+            seen[partition] = (len(summaries), start)
+            newest = heapq.merge(found, summaries, key=lambda s: s.time, reverse=True)
+            found = list(itertools.islice(newest, limit))
+        for partition, (count, start) in seen.items():
+            shown = [s.id.offset for s in found if s.id.partition == partition]
+            ends[partition] = start if len(shown) == count else min(shown, default=ends[partition])
+        rest = [LetterId(p, o) for p, o in ends.items() if o > self._spans[self._topic, p].start]
+        return found, rest
+
+    async def _before(
+        self, partition: int, end: int, limit: int, seconds: float
+    ) -> tuple[list[Summary], int]:
+        """The first copies of the letters before `end`, newest first, and where they begin."""
+        at, until = (self._topic, partition), time.monotonic() + seconds
+        firsts: dict[str, Summary] = {}
+        step = _FIRST_STEP
+        while end > self._spans[at].start and len(firsts) < limit + LOOK_BACK:
+            start = max(end - step, self._spans[at].start)
+            earlier: dict[str, Summary] = {}
+            async for group in self._reader.between(at, start, end):
+                for letter in map(Letter, group):
+                    earlier.setdefault(letter.mark, _summary(letter))
+            firsts |= earlier
+            end, step = start, min(2 * step, MAX_GROUP_RECORDS)
+            if time.monotonic() > until:
+                break
+        return sorted(firsts.values(), key=lambda summary: summary.id, reverse=True), end
+
+    async def _record(self, place: Origin) -> ConsumerRecord | None:
+        at, found = (place.topic, place.partition), []
+        if place.offset in self._spans.get(at, ()):
+            async for group in self._reader.between(at, place.offset, place.offset + 1):
+                found += group
+        return found[0] if found else None
+
+    def _ends(self) -> dict[int, int]:
+        spans = sorted(self._spans.items(), key=lambda item: item[0])
+        return {index: span.stop for (topic, index), span in spans if topic == self._topic and span}
+
+
+@asynccontextmanager
+async def open_letterbox(
+    settings: KafkaSettings, sources: Sequence[str] = ()
+) -> AsyncIterator[Letterbox]:
+    topic = settings.dead_letters_topic
+    surveyor = Surveyor(settings, [topic, *settings.intake_topics, *sources])
+    try:
+        starts, ends = await surveyor.starts(), await surveyor.committed_ends()
+    finally:
+        await surveyor.close()
+    if not (starts.of(topic) and ends.of(topic)):
+        raise NoLetterError(f"Kafka has no topic {topic}. Check the setting kafka.topic_prefix.")
+    # An origin that can't be asked costs only the letters that need it.
+    topics = starts.found.keys() & ends.found.keys()
+    spans = {
+        at: range(starts.of(name)[at].offset, ends.of(name)[at].offset)
+        for name in topics
+        for at in starts.of(name).keys() & ends.of(name).keys()
+    }
+    async with open_reader(settings, {at: span.stop for at, span in spans.items()}) as reader:
+        for name in topics:
+            reader.set_paused(name, True)
+        yield Letterbox(topic, reader, spans)
+
+
+def _place(letter_id: LetterId) -> tuple[int, int]:
+    return letter_id.partition, letter_id.offset
+
+
+def _summary(letter: Letter) -> Summary:
+    value = letter.record.value
+    return Summary(
+        letter.id,
+        letter.time,
+        letter.origin,
+        letter.reason,
+        None if value is None else wording.one_line(value, PREVIEW_CHARACTERS),
+        letter.is_truncated,
+        field_key(value) or letter.header_key,
+        letter.replay_mark,
+    )

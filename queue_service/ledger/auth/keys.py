@@ -1,0 +1,137 @@
+"""API keys. Only a hash is stored, so a copy of the ledger lets nobody in."""
+
+import hashlib
+import re
+import secrets
+import string
+from dataclasses import dataclass
+from datetime import datetime
+
+from queue_service.ledger.db.database import Database
+
+MAX_LIVE_KEYS = 10_000
+"""Each API process holds them all, so that it can tell a key while Postgres is down."""
+
+MAX_REVOKED_KEYS = 1000
+"""Older ones are forgotten, so the table is small whatever its history."""
+
+CHANGED = "qs_keys"
+"""The signal that a key was made or revoked."""
+
+_PREFIX = "qs_"
+_ALPHABET = string.ascii_letters + string.digits
+_LENGTH = 43  # 256 bits, which need no salt and no slow hash.
+_FORM = re.compile(rf"{_PREFIX}[{_ALPHABET}]{{{_LENGTH}}}")
+_LOCK = 0x7173_4B59
+_COLUMNS = "id, tenant, admin, name, hint, created_at, revoked_at"
+
+_CREATE = f"""
+    INSERT INTO ledger.api_keys (id, hash, tenant, admin, name, hint)
+    SELECT $1, $2, $3, $4, $5, $6
+    WHERE (SELECT count(*) FROM ledger.api_keys WHERE revoked_at IS NULL) < $7
+    RETURNING {_COLUMNS}
+"""
+
+_REVOKE = f"""
+    UPDATE ledger.api_keys SET revoked_at = coalesce(revoked_at, clock_timestamp())
+    WHERE id = $1 OR hash = $2 RETURNING {_COLUMNS}
+"""
+
+_FORGET = """
+    DELETE FROM ledger.api_keys WHERE id = ANY (ARRAY(
+        SELECT id FROM ledger.api_keys WHERE revoked_at IS NOT NULL
+        ORDER BY revoked_at DESC OFFSET $1
+    ))
+"""
+
+# The version alone, unless it differs from the one that the asker has.
+_LIVE = """
+    WITH live AS (SELECT id, hash, tenant, admin FROM ledger.api_keys WHERE revoked_at IS NULL)
+    SELECT version, hash, tenant, admin
+    FROM (SELECT sha256(coalesce(string_agg(hash, '' ORDER BY id), '')) AS version FROM live) v
+    LEFT JOIN live ON version <> $1
+"""
+
+
+class TooManyKeysError(Exception):
+    """The limit on live keys is reached."""
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    tenant: str
+    admin: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """All that is known of a key. `hint` is its last characters, by which its owner knows it."""
+
+    id: str
+    tenant: str
+    admin: bool
+    name: str | None
+    hint: str
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
+class LiveKeys:
+    version: bytes
+    callers: dict[bytes, Caller]
+    """By the hash of the key."""
+
+
+def is_key(text: str) -> bool:
+    return _FORM.fullmatch(text) is not None
+
+
+def hashed(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
+
+
+async def create(
+    database: Database, tenant: str, *, admin: bool = False, name: str | None = None
+) -> tuple[str, Key]:
+    """The key itself, which can't be had again, and its record."""
+    secret = _PREFIX + "".join(secrets.choice(_ALPHABET) for _ in range(_LENGTH))
+    key_id, hint = f"key_{secrets.token_hex(8)}", f"{_PREFIX}...{secret[-4:]}"
+    async with database.transaction(_LOCK) as connection:
+        row = await connection.fetchrow(
+            _CREATE, key_id, hashed(secret), tenant, admin, name, hint, MAX_LIVE_KEYS
+        )
+        await connection.execute(f"NOTIFY {CHANGED}")
+    if row is None:
+        raise TooManyKeysError(f"There are {MAX_LIVE_KEYS} live keys, the limit. Revoke one first.")
+    return secret, Key(*row)
+
+
+async def revoke(database: Database, id_or_secret: str) -> Key | None:
+    """None if there is no such key. To revoke one again changes nothing."""
+    # The key itself must not reach Postgres, whose log may hold a statement's parameters.
+    key_id = id_or_secret if re.fullmatch(r"key_[0-9a-f]{16}", id_or_secret) else None
+    key_hash = hashed(id_or_secret) if is_key(id_or_secret) else None
+    async with database.transaction(_LOCK) as connection:
+        row = await connection.fetchrow(_REVOKE, key_id, key_hash)
+        await connection.execute(_FORGET, MAX_REVOKED_KEYS)
+        await connection.execute(f"NOTIFY {CHANGED}")
+    return None if row is None else Key(*row)
+
+
+async def listed(database: Database, tenant: str | None = None) -> list[Key]:
+    """Live and revoked keys, oldest first."""
+    statement = f"""
+        SELECT {_COLUMNS} FROM ledger.api_keys WHERE $1::text IS NULL OR tenant = $1
+        ORDER BY created_at, id
+    """
+    return [Key(*row) for row in await database.fetch(statement, tenant)]
+
+
+async def live(database: Database, known: LiveKeys | None = None) -> LiveKeys:
+    """The keys that work now. While they are still those in `known`, they are not sent again."""
+    rows = await database.fetch(_LIVE, known.version if known else b"")
+    if known and known.version == rows[0]["version"]:
+        return known
+    callers = {row["hash"]: Caller(row["tenant"], row["admin"]) for row in rows if row["hash"]}
+    return LiveKeys(rows[0]["version"], callers)

@@ -1,0 +1,186 @@
+"""The steps of a batch, which any process can take.
+
+A batch needs work twice: to be *loaded* (its file is checked, and its lines are admitted) and to be
+*closed* (lines that are left are ended, and its files are written). Either job is held under a
+lease and fenced by a token, as a request is, and can be begun again from the ledger alone. Between
+the two nobody holds the batch: replicas run its lines, and `advance` sees when they are done.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from queue_service.ledger.batches.batches import COLUMNS, Batch, to_batch
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.notifier import BATCHES, ENDED
+from queue_service.ledger.files import files
+from queue_service.ledger.queue import batch_counts
+from queue_service.ledger.queue.claims import NEW_TOKEN
+from queue_service.ledger.queue.counters import COUNTED
+from queue_service.ledger.queue.outbox import DESTINATION
+
+SAMPLE_SECONDS = 15
+"""A batch's rates are over one to two of these."""
+
+LATE_CHECK_SECONDS = 600
+"""How long past its window a file may still be checked, so that its lines are in the error file."""
+
+Kind = Literal["load", "close"]
+
+_ENDING_LOCK = 0x7173_0F03
+_NEEDS: dict[Kind, str] = {
+    "load": "NOT is_loaded",
+    "close": "is_loaded AND status IN ('finalizing', 'cancelling')",
+}
+_NOW = "extract(epoch FROM now())::float8"
+_FENCED = "id = $1 AND claim = $2"
+_RELEASED = "claim = NULL, lease_until = NULL"
+
+
+@dataclass(slots=True)
+class Job:
+    batch: Batch
+    """As of the last renewal."""
+    token: int
+    is_waiting: bool = False
+    """For room in its tenant's backlog."""
+
+
+def _take(kind: Kind) -> str:
+    return f"""
+        UPDATE ledger.batches
+        SET claim = {NEW_TOKEN}, lease_until = now() + $1 * interval '1 second'
+        WHERE id = (
+            SELECT id FROM ledger.batches
+            WHERE ended_at IS NULL AND {_NEEDS[kind]} AND coalesce(lease_until < now(), true)
+              AND id <> ALL ($2::text[]) AND tenant <> ALL ($3::text[])
+            ORDER BY seq + 0 LIMIT 1 FOR UPDATE SKIP LOCKED
+        )
+        RETURNING claim, {COLUMNS}
+    """
+
+
+_RENEW = f"""
+    UPDATE ledger.batches SET lease_until = now() + $3 * interval '1 second' WHERE {_FENCED}
+    RETURNING {COLUMNS}
+"""
+
+_BEGIN = f"""
+    UPDATE ledger.batches
+    SET status = 'in_progress', in_progress_at = now(), total = $3, model = $4,
+        earlier_sample = ARRAY[{_NOW}, 0, 0], later_sample = ARRAY[{_NOW}, 0, 0]
+    WHERE {_FENCED} AND status = 'validating'
+"""
+
+_LOADED = f"UPDATE ledger.batches SET is_loaded = true, errors = $3, {_RELEASED} WHERE {_FENCED}"
+
+# One snapshot shows both that a batch is loaded and that nothing of it is left in the queue.
+_ADVANCE = f"""
+    WITH running AS MATERIALIZED (
+        SELECT id, expires_at <= now() AS is_late, is_loaded AND id NOT IN (
+            SELECT batch_id FROM {COUNTED} GROUP BY batch_id HAVING sum(unfinished) > 0
+        ) AS is_done, later_sample[1] + {SAMPLE_SECONDS} <= {_NOW} AS wants_sample
+        FROM ledger.batches WHERE ended_at IS NULL AND status = 'in_progress'
+    ), due AS MATERIALIZED (
+        SELECT r.*, is_done OR is_late AS is_over FROM running r, LATERAL (
+            SELECT FROM ledger.batches WHERE id = r.id AND status = 'in_progress'
+            FOR UPDATE SKIP LOCKED
+        ) held WHERE is_done OR is_late OR wants_sample
+    ), moved AS (
+        UPDATE ledger.batches b
+        SET status = CASE WHEN is_over THEN 'finalizing' ELSE status END,
+            finalizing_at = CASE WHEN is_over THEN now() END, is_overdue = is_late AND NOT is_done,
+            earlier_sample = later_sample,
+            later_sample = ARRAY[{_NOW}, completed + failed, output_tokens]
+        FROM due, LATERAL ({batch_counts.totals("due.id")}) t
+        WHERE b.id = ANY (ARRAY(SELECT id FROM due)) AND b.id = due.id
+    )
+    SELECT count(*), (SELECT pg_notify('{BATCHES}', '') FROM due WHERE is_over LIMIT 1) FROM running
+"""
+
+# As with a cancel, taking the claim away fences the one who checks the file.
+_GIVE_UP_UNCHECKED = f"""
+    UPDATE ledger.batches
+    SET status = 'finalizing', finalizing_at = now(), is_overdue = true, is_loaded = true,
+        {_RELEASED}
+    WHERE id = ANY (ARRAY(
+        SELECT id FROM ledger.batches WHERE ended_at IS NULL AND status = 'validating'
+          AND expires_at <= now() - interval '{LATE_CHECK_SECONDS} seconds'
+        FOR UPDATE SKIP LOCKED
+    ))
+"""
+
+_END = f"""
+    WITH ended AS (
+        UPDATE ledger.batches
+        SET status = $3, ended_at = now(), errors = coalesce($4, errors), {_RELEASED},
+            output_file_id = CASE WHEN NOT is_erased THEN $5 END,
+            error_file_id = CASE WHEN NOT is_erased THEN $6 END
+        WHERE {_FENCED}
+        RETURNING id, tenant, webhook, is_erased
+    ), owed AS (
+        INSERT INTO ledger.outbox (batch_id, kind, destination)
+        SELECT id, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
+    ), unfiltered AS (DELETE FROM ledger.line_filters WHERE batch_id = (SELECT id FROM ended))
+    SELECT is_erased, pg_notify('{ENDED}', '') FROM ended
+"""
+
+
+async def take(
+    database: Database,
+    kind: Kind,
+    seconds: float,
+    *,
+    held: Collection[str] = (),
+    full_tenants: Collection[str] = (),
+) -> Job | None:
+    """The oldest batch that needs this work, and that nobody has a lease on."""
+    rows = await database.fetch(_take(kind), seconds, list(held), list(full_tenants))
+    return Job(to_batch(rows[0]), rows[0]["claim"]) if rows else None
+
+
+async def renew(database: Database, job: Job, seconds: float) -> bool:
+    """Return whether the job is still ours."""
+    if rows := await database.fetch(_RENEW, job.batch.id, job.token, seconds):
+        job.batch = to_batch(rows[0])
+    return bool(rows)
+
+
+async def begin(database: Database, job: Job, total: int, model: str | None) -> bool:
+    """Record that the file is sound. Return whether the job is still ours, to admit its lines."""
+    await database.fetch(_BEGIN, job.batch.id, job.token, total, model)
+    ours = f"SELECT FROM ledger.batches WHERE {_FENCED}"
+    return bool(await database.fetch(ours, job.batch.id, job.token))
+
+
+async def fail(database: Database, job: Job, errors: bytes) -> None:
+    await database.fetch(_END, job.batch.id, job.token, "failed", errors, None, None)
+
+
+async def mark_loaded(database: Database, job: Job, errors: bytes | None = None) -> None:
+    await database.fetch(_LOADED, job.batch.id, job.token, errors)
+
+
+async def advance(database: Database) -> int:
+    """Move on the batches whose lines are done or late, and sample the others. Count them all."""
+    await database.fetch(_GIVE_UP_UNCHECKED)
+    [row] = await database.fetch(_ADVANCE)
+    return int(row["count"])
+
+
+async def end(database: Database, job: Job, written: Mapping[str, str], seconds: float) -> None:
+    """End a batch and list its files, as one. `written` has an id for `output` and for `error`."""
+    batch = job.batch
+    status = batch.stop or ("failed" if batch.errors else "completed")
+    outcome = (status, None, written.get("output"), written.get("error"))
+    async with database.transaction(_ENDING_LOCK) as connection:
+        if not (ended := await connection.fetchrow(_END, batch.id, job.token, *outcome)):
+            return
+        for kind, file_id in written.items():
+            if ended["is_erased"]:  # While its files were being written.
+                await files.discard(connection, file_id)
+            else:
+                name = f"{batch.id}_{kind}.jsonl"
+                await files.publish(
+                    connection, file_id, purpose="batch_output", filename=name, seconds=seconds
+                )

@@ -1,0 +1,196 @@
+"""Batches as their owners see them: made, read, cancelled, and at last forgotten."""
+
+from dataclasses import asdict, dataclass, fields
+from datetime import datetime
+from typing import Any, Literal
+
+from queue_service.ledger.batches.batch_lines import id_range
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.notifier import BATCHES
+from queue_service.ledger.files.files import Fetcher
+from queue_service.ledger.queue import batch_counts
+from queue_service.protocol import ids
+from queue_service.protocol.usage import Usage
+
+MAX_OPEN_BATCHES = 10_000
+"""Of one tenant."""
+
+ANY_ENDPOINT = "any"
+
+State = Literal[
+    "validating",
+    "in_progress",
+    "finalizing",
+    "cancelling",
+    "completed",
+    "failed",
+    "expired",
+    "cancelled",
+]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Order:
+    """What was asked for."""
+
+    id: str
+    tenant: str
+    fingerprint: bytes
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    run_order: Literal["prefix", "file"] = "prefix"
+    metadata: bytes | None = None
+    webhook: str | None = None
+    priority: int | None = None
+    output_seconds: float | None = None
+    retry_of: str | None = None
+    only_file_id: str | None = None
+    trace: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Batch(Order):
+    status: State
+    model: str | None
+    total: int | None
+    errors: bytes | None
+    is_overdue: bool
+    is_erased: bool
+    output_file_id: str | None
+    error_file_id: str | None
+    created_at: datetime
+    expires_at: datetime
+    in_progress_at: datetime | None
+    finalizing_at: datetime | None
+    cancelling_at: datetime | None
+    ended_at: datetime | None
+
+    @property
+    def stop(self) -> Literal["cancelled", "expired"] | None:
+        """The state in which its unfinished lines are to end, if it is cut short."""
+        return "cancelled" if self.cancelling_at else "expired" if self.is_overdue else None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    batch: Batch
+    completed: int
+    failed: int
+    usage: Usage
+    lines_per_second: float
+    tokens_per_second: float
+
+
+class TooManyBatchesError(Exception):
+    """The batch worker looks at every open batch, so their number has a limit."""
+
+
+_ORDER = [field.name for field in fields(Order)]
+_BATCH = [field.name for field in fields(Batch)]
+COLUMNS = ", ".join(_BATCH)
+
+_CREATE = f"""
+    WITH made AS (
+        INSERT INTO ledger.batches ({", ".join(_ORDER)}, status, created_at, expires_at)
+        SELECT {", ".join(f"${n + 3}" for n in range(len(_ORDER)))},
+               'validating', now(), now() + $2 * interval '1 second'
+        WHERE (SELECT count(*) FROM ledger.batches WHERE tenant = $1 AND ended_at IS NULL)
+              < {MAX_OPEN_BATCHES}
+        ON CONFLICT (id) DO NOTHING
+        RETURNING *, pg_notify('{BATCHES}', '')
+    )
+"""
+
+
+def _reports(rows: str) -> str:
+    return f"""
+        SELECT {COLUMNS}, t.*,
+               coalesce((completed + failed - earlier_sample[2]) / seconds, 0) AS lines_per_second,
+               coalesce((output_tokens - earlier_sample[3]) / seconds, 0) AS tokens_per_second
+        FROM {rows} b, LATERAL ({batch_counts.totals("b.id")}) t,
+             greatest(extract(epoch FROM now())::float8 - earlier_sample[1], 0.001) AS seconds
+        ORDER BY b.seq DESC
+    """
+
+
+_ONE = _reports("(SELECT * FROM ledger.batches WHERE id = $1 AND (tenant = $2) IS TRUE)")
+
+_PAGE = _reports("""(
+    SELECT * FROM ledger.batches WHERE tenant = $1 AND seq < coalesce(
+        (SELECT seq FROM ledger.batches WHERE id = $2), 9223372036854775807
+    ) ORDER BY tenant DESC, seq DESC LIMIT $3
+)""")
+
+# With no line admitted yet, none will be: taking the claim away fences the one who checks the file.
+_CANCEL = f"""
+    UPDATE ledger.batches
+    SET status = 'cancelling', cancelling_at = now(), is_loaded = is_loaded OR total IS NULL,
+        claim = CASE WHEN total IS NOT NULL THEN claim END,
+        lease_until = CASE WHEN total IS NOT NULL THEN lease_until END
+    WHERE id = ANY ($1) AND tenant = $2 AND status IN ('validating', 'in_progress')
+    RETURNING pg_notify('{BATCHES}', '')
+"""
+
+# An idempotency key gives the same batch id again, and so the same ids to its lines.
+_FORGET = f"""
+    WITH gone AS (
+        DELETE FROM ledger.batches WHERE id = ANY (ARRAY(
+            SELECT id FROM ledger.batches b WHERE ended_at <= now() - $1 * interval '1 second'
+              AND NOT EXISTS (SELECT FROM ledger.outbox WHERE batch_id = b.id)
+              AND NOT EXISTS (SELECT FROM ledger.requests WHERE batch_id = b.id)
+              AND NOT EXISTS (SELECT FROM ledger.tombstones WHERE {id_range("b.id")})
+            ORDER BY ended_at LIMIT 500 FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING id
+    ), uncounted AS (DELETE FROM ledger.tallies WHERE batch_id = ANY (ARRAY(SELECT id FROM gone))),
+    resumed AS (DELETE FROM ledger.pauses WHERE batch_id = ANY (ARRAY(SELECT id FROM gone)))
+    SELECT id FROM gone
+"""
+
+
+async def create(database: Database, order: Order, seconds: float) -> Report:
+    """The new batch, or the one that has its id already."""
+    given = (order.tenant, seconds, *asdict(order).values())
+    if rows := await database.fetch(_CREATE + _reports("made"), *given):
+        return _to_report(rows[0])
+    if (first := await find(database, order.tenant, order.id)) is None:
+        raise TooManyBatchesError
+    return first
+
+
+async def find(database: Database, tenant: str, batch_id: str) -> Report | None:
+    rows = await database.fetch(_ONE, batch_id, tenant) if ids.is_batch_id(batch_id) else []
+    return _to_report(rows[0]) if rows else None
+
+
+async def listing(database: Database, tenant: str, after: str | None, limit: int) -> list[Report]:
+    """Newest first, from just past a batch of the tenant's."""
+    return [_to_report(row) for row in await database.fetch(_PAGE, tenant, after, limit)]
+
+
+async def cancel(database: Database, tenant: str, batch_id: str) -> None:
+    """One whose lines have all ended stays as it is."""
+    if ids.is_batch_id(batch_id):
+        await cancel_many(database, tenant, [batch_id])
+
+
+async def cancel_many(through: Fetcher, tenant: str, batch_ids: list[str]) -> None:
+    if batch_ids:
+        await through.fetch(_CANCEL, batch_ids, tenant)
+
+
+async def forget_old(database: Database, age: float) -> None:
+    """Drop those that ended `age` seconds ago and have left no trace, a group at a time."""
+    while await database.fetch(_FORGET, age):
+        pass
+
+
+def to_batch(row: Any) -> Batch:
+    return Batch(**{name: row[name] for name in _BATCH})
+
+
+def _to_report(row: Any) -> Report:
+    figures = ("completed", "failed", "lines_per_second", "tokens_per_second")
+    usage = Usage(*(row[name] for name in Usage._fields))
+    return Report(batch=to_batch(row), usage=usage, **{name: row[name] for name in figures})

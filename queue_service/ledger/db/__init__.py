@@ -1,0 +1,1 @@
+"""Connections, notifications and the schema."""

@@ -1,0 +1,117 @@
+"""Connect to Postgres itself, or to a pooler such as PgBouncer in transaction mode.
+
+A pooler lends a server's session for one transaction. Whatever is left in that session is lost to
+us and found by a stranger: a setting, a prepared statement, a LISTEN, a lock. So through a pooler
+every statement runs in a transaction that brings its settings along, and has no name.
+"""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+import asyncpg
+
+from queue_service.ledger.db.planning import EACH_CALL, Planning
+from queue_service.settings import PostgresSettings
+
+DEADLINE_SECONDS = 10
+APPLICATION = "queue-service"
+
+_MARK = {"plan_cache_mode": EACH_CALL}
+SESSION = _MARK | {
+    # A statement that has waited for a lock must see what its last holder wrote.
+    "default_transaction_isolation": "read committed",
+    # A burst outruns the statistics, and a plan made from them would read a whole table.
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    # These two cost more to start than any of our statements takes.
+    "jit": "off",
+    "max_parallel_workers_per_gather": "0",
+    # A client that is frozen or cut off must not keep its locks.
+    "idle_in_transaction_session_timeout": f"{DEADLINE_SECONDS}s",
+    "statement_timeout": f"{DEADLINE_SECONDS}s",
+}
+_BEGIN_POOLED = [
+    "BEGIN ISOLATION LEVEL READ COMMITTED",
+    *(f"SET LOCAL {name} = '{value}'" for name, value in SESSION.items()),
+]
+
+# Only a session that was started for us can have a setting from our first message. A pooler
+# refuses that setting or drops it, and a plain proxy passes it on.
+_IS_OUR_OWN = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
+
+
+class Connection(asyncpg.Connection):
+    """One to Postgres itself."""
+
+    __slots__ = ("_planning",)
+    is_pooled = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._planning = Planning(is_pooled=self.is_pooled)
+
+    def opening(self, *, keep_plan: bool, in_transaction: bool) -> list[str]:
+        """What must run before a statement. Through a pooler, that always begins a transaction."""
+        begin = _BEGIN_POOLED if self.is_pooled else ["BEGIN"] * in_transaction
+        return [*begin, *self._planning.change(keep_plan)]
+
+
+class PooledConnection(Connection):
+    """Parses each statement anew as it is run, and remembers only the types that go in and out."""
+
+    __slots__ = ()
+    is_pooled = True
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # Before it looks up a type, asyncpg would turn JIT off for the whole session.
+        self._server_caps: Any = self._server_caps._replace(jit=False)
+
+    async def _get_statement(self, *arguments: Any, **options: Any) -> Any:
+        # `statement_cache_size=0` is as safe, but asks for the types in a round trip each time.
+        base: Any = super()
+        statement = await base._get_statement(*arguments, **options | {"named": ""})
+        statement.mark_unprepared()
+        return statement
+
+
+class Connector:
+    """Makes the connections of a pool. What it learns of `url` from one holds for the rest."""
+
+    def __init__(self, settings: PostgresSettings) -> None:
+        self._url = settings.url.get_secret_value()
+        self.is_pooler = settings.session_url != settings.url
+
+    async def connect(self, *_: Any, **__: Any) -> Any:
+        if not self.is_pooler and (connection := await own_session(self._url, SESSION)):
+            return connection
+        self.is_pooler = True
+        named = {"application_name": APPLICATION}
+        return await _connect(self._url, server_settings=named, connection_class=PooledConnection)
+
+
+async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connection[Any] | None":
+    """A session with these settings, or None if `url` is a pooler and so has none to give."""
+    try:
+        first = {"application_name": APPLICATION, **_MARK, **settings}
+        connection = await _connect(url, server_settings=first, connection_class=Connection)
+    except asyncpg.ProtocolViolationError as error:
+        if "startup parameter" in str(error):
+            return None
+        raise
+    try:
+        # With no arguments, `execute` prepares nothing.
+        if await connection.execute(_IS_OUR_OWN) == "SELECT 1":
+            return connection
+    except BaseException:
+        connection.terminate()
+        raise
+    connection.terminate()
+    return None
+
+
+async def _connect(url: str, **options: Any) -> "asyncpg.Connection[Any]":
+    try:
+        return cast("asyncpg.Connection[Any]", await asyncpg.connect(url, **options))
+    except FileNotFoundError:  # OpenSSL's names no file.
+        raise OSError("the URL's sslrootcert, sslcert, sslkey or socket does not exist") from None

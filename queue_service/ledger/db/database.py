@@ -1,0 +1,207 @@
+"""Connections to Postgres: each call has a deadline, and an outage is one kind of error."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import asyncpg
+
+from queue_service.ledger.db import connecting
+from queue_service.ledger.db.connecting import DEADLINE_SECONDS, Connector
+from queue_service.settings import PostgresSettings
+
+SCHEMA_VERSION = "0012"
+MAX_MESSAGE_CHARACTERS = 2000
+GROUP_BYTES = 16 << 20
+"""A group of bodies or responses ends with the one that takes it past this size."""
+
+ADMISSION_LOCK = 0x7173_0001
+"""One admission at a time: `seq` and ranks then grow in commit order, which paging and claiming
+rely on, and two intakes that hold the same ids can't deadlock."""
+
+_TIMEOUTS = ("statement_timeout", "idle_in_transaction_session_timeout")
+_OUR_OWN_FAULTS = (
+    asyncpg.AmbiguousColumnError,
+    asyncpg.DataError,
+    asyncpg.IntegrityConstraintViolationError,
+    asyncpg.PostgresSyntaxError,
+)
+_MIGRATE = "The ledger's tables are missing or out of date; run `queue-service migrate`"
+_REASONS = {
+    "25006": "Postgres is read-only; postgres.url must name the primary",
+    "28": "Postgres refuses the service's user or password",
+    "3D000": "Postgres has no database of the name in postgres.url",
+    "3F000": _MIGRATE,
+    "42501": "Postgres has not granted the service a right that it needs",
+    "42703": _MIGRATE,
+    "42P01": _MIGRATE,
+    "53100": "Postgres's disk is full",
+    "53200": "Postgres is out of memory",
+    "53300": "Postgres has no connection left for the service",
+    "XX": "Postgres reports an internal error or damaged data",
+}
+"""For an SQLSTATE or its class, what the operator must mend."""
+_OUTAGES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
+
+
+class LedgerUnavailableError(Exception):
+    """Postgres did not answer. A write may or may not have happened."""
+
+
+class LedgerRefusedError(LedgerUnavailableError):
+    """Postgres answered, and waiting alone will not change its answer."""
+
+    def __init__(self, reason: str, detail: object = None) -> None:
+        super().__init__(reason if detail is None else f"{reason} ({detail})")
+        self.reason = reason
+        """The cause without any host, role or table, so that every caller may be told."""
+
+
+class NoSessionError(LedgerUnavailableError):
+    """The settings name only a pooler, and what was asked for needs a session."""
+
+
+@asynccontextmanager
+async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except _OUR_OWN_FAULTS:
+        raise
+    except TimeoutError:
+        raise LedgerUnavailableError(f"Postgres did not answer within {seconds} s") from None
+    except _OUTAGES as error:
+        state = getattr(error, "sqlstate", None) or ""
+        if reason := _REASONS.get(state) or _REASONS.get(state[:2]):
+            raise LedgerRefusedError(reason, None if reason is _MIGRATE else error) from error
+        raise LedgerUnavailableError(f"Postgres is unavailable: {error}") from error
+
+
+class Database:
+    """A pool that connects on first use, so that a process can start while Postgres is down."""
+
+    def __init__(
+        self, settings: PostgresSettings, pool: "asyncpg.Pool[Any]", connector: Connector
+    ) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._connector = connector
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether `url` is taken for a pooler. That is known after the first statement."""
+        return self._connector.is_pooler
+
+    async def fetch(
+        self,
+        statement: str,
+        *arguments: Any,
+        seconds: float = DEADLINE_SECONDS,
+        keep_plan: bool = False,
+    ) -> list[Any]:
+        """`planning` says which statements may keep their plans."""
+        async with self._borrow(seconds) as connection:
+            if opening := connection.opening(keep_plan=keep_plan, in_transaction=False):
+                await connection.execute("; ".join(opening))
+            rows: list[Any] = await connection.fetch(statement, *arguments)
+            if connection.is_pooled:
+                await connection.execute("COMMIT")
+        return rows
+
+    @asynccontextmanager
+    async def transaction(
+        self, lock: int, *, keep_plan: bool = False, seconds: int = DEADLINE_SECONDS
+    ) -> AsyncIterator["asyncpg.Connection[Any]"]:
+        """A transaction that runs alone among those with the same `lock`."""
+        async with self._borrow(seconds) as connection:
+            opening = connection.opening(keep_plan=keep_plan, in_transaction=True)
+            if seconds != DEADLINE_SECONDS:
+                opening += (f"SET LOCAL {name} = '{seconds:d}s'" for name in _TIMEOUTS)
+            opening.append(f"SELECT pg_advisory_xact_lock({lock:d})")
+            await connection.execute("; ".join(opening))
+            yield connection
+            await connection.execute("COMMIT")
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
+        """A connection of one's own, for what lasts as long as it does."""
+        connection = await open_session(self._settings, connecting.SESSION)
+        try:
+            yield connection
+        finally:
+            connection.terminate()
+
+    @asynccontextmanager
+    async def _borrow(self, seconds: float) -> AsyncIterator[Any]:
+        async with deadline(seconds), self._pool.acquire() as connection:
+            try:
+                yield connection
+            except BaseException:
+                # A rollback or a polite cancel would wait for a server that may be frozen.
+                _terminate(connection)
+                raise
+
+
+@asynccontextmanager
+async def open_database(settings: PostgresSettings) -> AsyncIterator[Database]:
+    connector = Connector(settings)
+    pool = await asyncpg.create_pool(
+        min_size=0,
+        max_size=settings.pool_size,
+        connect=connector.connect,
+        reset=_keep_as_it_is,
+    )
+    try:
+        yield Database(settings, pool, connector)
+    finally:
+        pool.terminate()
+
+
+async def open_session(
+    settings: PostgresSettings, server_settings: Mapping[str, str]
+) -> "asyncpg.Connection[Any]":
+    async with deadline():
+        url = settings.session_url.get_secret_value()
+        if connection := await connecting.own_session(url, server_settings):
+            return connection
+    raise NoSessionError(
+        f"postgres.{'direct_url' if settings.direct_url else 'url'} is a pooler such as PgBouncer, "
+        "which can't carry LISTEN, the leader's lock or a migration. Set postgres.direct_url to "
+        "Postgres itself"
+    )
+
+
+async def check_version(database: Database) -> None:
+    """A newer ledger passes, since `migrate` comes first in an upgrade."""
+    statement = "SELECT FROM ledger.alembic_version WHERE version_num >= $1"
+    if not await database.fetch(statement, SCHEMA_VERSION):
+        raise LedgerRefusedError(_MIGRATE)
+
+
+def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Rows as the arrays that `unnest` takes."""
+    return list(zip(*rows, strict=True))
+
+
+def fits(column: str, order: str, most: int = GROUP_BYTES) -> str:
+    """SQL for whether a row still belongs in a group. It reads lengths, and not the values."""
+    size = f"coalesce(octet_length({column}), 0)"
+    return f"sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} < {most}"
+
+
+def storable(message: str | None) -> str | None:
+    """A message from anywhere, as a text column can hold it."""
+    if message is None:
+        return None
+    return message[:MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode().replace("\0", "\\0")
+
+
+def _terminate(connection: Any) -> None:
+    # The pool has already taken back a connection that the server closed.
+    with suppress(asyncpg.InterfaceError):
+        connection.terminate()
+
+
+async def _keep_as_it_is(_: Any) -> None:
+    """Pooled connections gather no state, so the pool's reset would be a wasted round trip."""

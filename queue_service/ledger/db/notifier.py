@@ -1,0 +1,74 @@
+"""Wake-ups through LISTEN and NOTIFY. They can be lost, so every listener also polls."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NoReturn
+
+import structlog
+
+from queue_service.ledger.db.database import (
+    Database,
+    LedgerUnavailableError,
+    NoSessionError,
+    deadline,
+)
+
+READY = "qs_ready"
+"""A model has work to claim. The payload is its name, then a space and the flow if that is known.
+
+Or a replica's id, in which case a request was taken from that replica, and it should square up.
+Or `WATCHED`, a space and a model's name: somebody has begun to watch one of its requests.
+"""
+
+WATCHED = "+"
+
+ENDED = "qs_ended"
+"""Deliveries are due. The payload is the ids of any requests that ended, in hex, with commas."""
+
+OUTPUT = "qs_output"
+"""Watched requests have new output. The payload is as that of `ENDED`."""
+
+BATCHES = "qs_batches"
+"""A batch needs loading or closing."""
+
+_PROBE_SECONDS = 2
+_COMPLAINT_SECONDS = 60
+
+log = structlog.get_logger()
+
+
+def announce(model: str, flow: str) -> str:
+    """SQL that tells the model's replicas of work in a flow."""
+    return f"pg_notify('{READY}', {model} || ' ' || {flow})"
+
+
+def name_requests(channel: str, rows: str) -> str:
+    """A statement that signals the `id`s of `rows`, and gives a `count` for each notification."""
+    # A notification holds at most 8,000 bytes.
+    return f"""
+        SELECT count(*), pg_notify('{channel}', string_agg(replace(id::text, '-', ''), ','))
+        FROM (SELECT id, row_number() OVER () / 200 AS part FROM {rows}) parts GROUP BY part
+    """
+
+
+async def listen(
+    database: Database, channels: str | tuple[str, ...], on_signal: Callable[[str], None]
+) -> NoReturn:
+    def relay(*call: object) -> None:
+        on_signal(str(call[-1]))
+
+    while True:
+        try:
+            async with database.session() as connection:
+                async with deadline():
+                    for channel in (channels,) if isinstance(channels, str) else channels:
+                        await connection.add_listener(channel, relay)
+                while True:
+                    await asyncio.sleep(_PROBE_SECONDS)
+                    async with deadline():
+                        await connection.execute("SELECT 1")
+        except NoSessionError as error:
+            log.warning("polling, since nothing can wake this process", cause=str(error))
+            await asyncio.sleep(_COMPLAINT_SECONDS)
+        except LedgerUnavailableError:
+            await asyncio.sleep(1)

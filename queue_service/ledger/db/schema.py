@@ -1,0 +1,57 @@
+"""Bring a database up to the ledger's current schema."""
+
+from importlib import resources
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Connection, NullPool, text
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
+
+from queue_service.ledger.db.database import LedgerUnavailableError, open_session
+from queue_service.ledger.db.tables import SCHEMA
+from queue_service.settings import PostgresSettings
+
+_MIGRATION_LOCK = 0x7173_0003
+_DEADLOCK = "40P01"
+_TRIES = 20
+
+
+async def migrate(settings: PostgresSettings) -> None:
+    """Apply the missing migrations, all or none. Safe to run twice, also at once."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            return await _upgrade(settings)
+        except DBAPIError as error:
+            # A running service locks the same tables, in any order.
+            if not (tries_left and getattr(error.orig, "sqlstate", None) == _DEADLOCK):
+                message = f"Postgres refused the migration: {error.orig}"
+                raise LedgerUnavailableError(message) from error
+        except CommandError as error:
+            raise LedgerUnavailableError(f"The ledger is of a newer release: {error}") from error
+    return None
+
+
+async def _upgrade(settings: PostgresSettings) -> None:
+    async with connect(settings).begin() as connection:
+        await connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+        if await connection.scalar(text(f"SELECT to_regnamespace('{SCHEMA}')")) is None:
+            await connection.execute(text(f"CREATE SCHEMA {SCHEMA}"))
+        await connection.run_sync(lambda sync: command.upgrade(alembic_config(sync), "head"))
+
+
+def connect(settings: PostgresSettings) -> AsyncEngine:
+    # asyncpg reads the URL, as it does everywhere else: SQLAlchemy would refuse `sslmode`.
+    return create_async_engine(
+        "postgresql+asyncpg://",
+        async_creator=lambda: open_session(settings, {}),
+        poolclass=NullPool,
+    )
+
+
+def alembic_config(connection: Connection) -> Config:
+    config = Config(attributes={"connection": connection})
+    folder = str(resources.files("queue_service.migrations"))
+    config.set_main_option("script_location", folder.replace("%", "%%"))
+    return config

@@ -1,0 +1,59 @@
+"""The replicas, and what is measured and decided about them."""
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    Uuid,
+)
+
+from queue_service.ledger.db.tables.base import Time, metadata
+
+# What upkeep last measured of a model's queue. It can be made again, so its form may change.
+outlooks = Table(
+    "outlooks",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("measured_at", Time, nullable=False),
+    Column("figures", LargeBinary, nullable=False),
+)
+
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("id", Uuid, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("revision", Text),
+    Column("error", Text),
+    Column("lease_until", Time, nullable=False),
+    # The host and port of an `openai` engine, and the wait to be alone there.
+    Column("server", Text),
+    Column("ticket", BigInteger),
+    Column("yields_to", BigInteger),
+)
+
+# What the leading `workers` last decided. It can be made again, so its form may change.
+plans = Table(
+    "plans",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("decided_at", Time, nullable=False),
+    Column("figures", LargeBinary, nullable=False),
+)
+
+# The commit that a model's branch or tag stood at when its first replica started.
+pinned_revisions = Table(
+    "pinned_revisions",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("weights", Text, primary_key=True),
+    Column("revision", Text, primary_key=True),
+    Column("commit_hash", Text, nullable=False),
+)

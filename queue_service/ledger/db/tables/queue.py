@@ -1,0 +1,131 @@
+"""Unfinished work, and the flows that order it."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    Sequence,
+    SmallInteger,
+    Table,
+    Text,
+    UniqueConstraint,
+    Uuid,
+    func,
+    text,
+    true,
+)
+
+from queue_service.ledger.db.tables.base import Time, metadata, request_seq
+
+claim_tokens = Sequence("claim_tokens", metadata=metadata)
+flow_ids = Sequence("flow_ids", metadata=metadata)
+
+# A flow goes once it has been empty for a while. With no source or batch, those are ''.
+flows = Table(
+    "flows",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("head", BigInteger, nullable=False, server_default="0"),
+    Column("model", Text, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("priority", SmallInteger, nullable=False),
+    Column("in_array", Boolean, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("batch_id", Text, nullable=False),
+    UniqueConstraint("model", "tenant", "priority", "in_array", "source", "batch_id"),
+)
+
+weights = Table(
+    "weights",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("weight", Double, nullable=False),
+    CheckConstraint("weight > 0", name="positive"),
+)
+
+# A pause holds the flows that match it in all four names, where '' matches any.
+pauses = Table(
+    "pauses",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("source", Text, primary_key=True),
+    Column("batch_id", Text, primary_key=True),
+    Column("by_admin", Boolean, primary_key=True),
+    Column("created_at", Time, nullable=False, server_default=func.now()),
+)
+
+# Unfinished work only. A row is running (claim), waiting out a fault (retry_at), or else ready.
+queue = Table(
+    "queue",
+    metadata,
+    request_seq(primary_key=True),
+    Column("flow", BigInteger, nullable=False),
+    Column("rank", BigInteger, nullable=False),
+    Column("is_fresh", Boolean, nullable=False, server_default=true()),
+    Column("attempts", Integer, nullable=False, server_default="0"),
+    Column("faults", SmallInteger, nullable=False, server_default="0"),
+    Column("model", Text, nullable=False),
+    Column("claim", BigInteger),
+    Column("replica", Uuid),
+    Column("started_at", Time),
+    Column("retry_at", Time),
+    Column("expires_at", Time),
+    # How many replicas in a row were lost with it, since its last checkpoint.
+    Column("losses", SmallInteger, nullable=False, server_default="0"),
+    # How often it failed while it was alone on an `openai` server.
+    Column("strikes", SmallInteger, nullable=False, server_default="0"),
+    # What it had used when its replica last saved, which counts if it is stopped.
+    Column("input_tokens", Integer, nullable=False, server_default="0"),
+    Column("output_tokens", Integer, nullable=False, server_default="0"),
+    CheckConstraint("(claim IS NULL) = (replica IS NULL)", name="claim_has_replica"),
+    CheckConstraint("claim IS NULL OR retry_at IS NULL", name="runs_or_waits"),
+    Index(
+        "queue_ready",
+        "flow",
+        "is_fresh",
+        "rank",
+        postgresql_where=text("claim IS NULL AND retry_at IS NULL"),
+    ),
+    Index("queue_held", "replica", postgresql_where=text("replica IS NOT NULL")),
+    Index("queue_retrying", "retry_at", postgresql_where=text("retry_at IS NOT NULL")),
+    Index("queue_expiring", "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
+)
+
+# The output so far is a request's parts in order. They go when it leaves the queue.
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("seq", BigInteger, ForeignKey("queue.seq", ondelete="CASCADE"), primary_key=True),
+    Column("part", Integer, primary_key=True),
+    Column("lineage", Text, nullable=False),
+    Column("text", LargeBinary, nullable=False),
+    Column("token_ids", LargeBinary, nullable=False),
+)
+
+# Requests whose output somebody is following, and so are checkpointed more often.
+watches = Table(
+    "watches",
+    metadata,
+    Column("seq", BigInteger, primary_key=True, autoincrement=False),
+    Column("until", Time, nullable=False),
+)
+
+# A flow's figures are the sums over the shards, which keep writers off each other's rows.
+counters = Table(
+    "counters",
+    metadata,
+    Column("flow", BigInteger, primary_key=True),
+    Column("shard", SmallInteger, primary_key=True),
+    Column("admitted", BigInteger, nullable=False),
+    Column("unfinished", BigInteger, nullable=False),
+    # The requests that a replica has ended, and the tokens of those that succeeded.
+    Column("served", BigInteger, nullable=False),
+    Column("tokens", BigInteger, nullable=False),
+)

@@ -1,0 +1,71 @@
+"""What each tenant has used. With no model or batch, those are ''."""
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Index,
+    Integer,
+    Numeric,
+    SmallInteger,
+    Table,
+    Text,
+    func,
+    text,
+)
+
+from queue_service.ledger.db.tables.base import Time, metadata
+
+
+def _counts() -> list[Column[int]]:
+    endings = ("succeeded", "failed", "cancelled", "expired")
+    tokens = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
+    return [Column(name, BigInteger, nullable=False) for name in (*endings, *tokens)]
+
+
+# The last few seconds, in shards as `counters` are. Upkeep moves them into the other two.
+meters = Table(
+    "meters",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("hour", Time, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("batch_id", Text, primary_key=True),
+    Column("shard", SmallInteger, primary_key=True),
+    *_counts(),
+)
+
+usage = Table(
+    "usage",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("hour", Time, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("batch_id", Text, primary_key=True),
+    *_counts(),
+    Column("cost", Numeric),
+    Column("unpriced_tokens", BigInteger, nullable=False),
+    Index("usage_by_age", "hour"),
+    Index("usage_by_batch", "batch_id", postgresql_where=text("batch_id <> ''")),
+)
+
+# Claims that were stopped, with the tokens counted so far, until their replicas report the rest.
+stopped_claims = Table(
+    "stopped_claims",
+    metadata,
+    Column("claim", BigInteger, primary_key=True, autoincrement=False),
+    Column("stopped_at", Time, nullable=False, server_default=func.now()),
+    Column("input_tokens", Integer, nullable=False),
+    Column("output_tokens", Integer, nullable=False),
+    Column("tenant", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("batch_id", Text),
+)
+
+# Retention leaves these, so they never go down.
+usage_totals = Table(
+    "usage_totals",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    *_counts(),
+)

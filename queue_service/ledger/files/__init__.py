@@ -1,0 +1,1 @@
+"""Uploaded files and batch output files."""

@@ -1,0 +1,49 @@
+"""The idempotency keys of uploads. A file's id holds its time, so it can't be derived from one."""
+
+import hashlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.files import files
+
+_REMEMBER = """
+    INSERT INTO ledger.upload_keys (key, file_id, fingerprint) VALUES ($1, $2, $3)
+    ON CONFLICT (key) DO UPDATE SET file_id = $2, fingerprint = $3
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Taken:
+    file: files.File
+    fingerprint: str
+
+
+async def find(through: files.Fetcher, tenant: str, key: bytes) -> Taken | None:
+    """The upload that has a key. The key is free again once the file has gone."""
+    statement = "SELECT file_id, fingerprint FROM ledger.upload_keys WHERE key = $1"
+    for file_id, fingerprint in await through.fetch(statement, _hashed(tenant, key)):
+        if file := await files.find(through, tenant, file_id):
+            return Taken(file, fingerprint)
+    return None
+
+
+async def once(
+    database: Database,
+    tenant: str,
+    key: bytes,
+    fingerprint: str,
+    publish: Callable[[files.Fetcher], Awaitable[files.File]],
+) -> Taken:
+    """Publish a draft, unless another upload has taken the key. Return the one that has it."""
+    hashed = _hashed(tenant, key)
+    async with database.transaction(lock=int.from_bytes(hashed[:7])) as connection:
+        if first := await find(connection, tenant, key):
+            return first
+        file = await publish(connection)
+        await connection.execute(_REMEMBER, hashed, file.id, fingerprint)
+    return Taken(file, fingerprint)
+
+
+def _hashed(tenant: str, key: bytes) -> bytes:
+    return hashlib.sha256(tenant.encode() + b"\0" + key).digest()

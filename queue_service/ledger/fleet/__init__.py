@@ -1,0 +1,1 @@
+"""Replicas, their leases, and the plan that they follow."""

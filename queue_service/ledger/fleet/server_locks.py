@@ -1,0 +1,36 @@
+"""A lock that lets one replica at a time run a suspect request alone on a shared server."""
+
+from typing import NamedTuple
+
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.notifier import READY
+from queue_service.ledger.queue.claims import Holder
+
+
+class Place(NamedTuple):
+    """Where a replica stands in the wait for its server."""
+
+    ticket: int | None
+    yields_to: int | None
+
+
+_WRITE = f"""
+    WITH changed AS (
+        UPDATE ledger.replicas SET server = $2, ticket = $3, yields_to = $4
+        WHERE id = $1 AND (server, ticket, yields_to) IS DISTINCT FROM ($2, $3, $4)
+        RETURNING id
+    )
+    SELECT pg_notify('{READY}', r.id::text) FROM changed, ledger.replicas r
+    WHERE r.server = $2 AND r.id <> $1
+"""
+
+_READ = "SELECT id, ticket, yields_to FROM ledger.replicas WHERE server = $1 ORDER BY id"
+
+
+async def exchange(
+    database: Database, holder: Holder, server: str, own: Place
+) -> list[Place] | None:
+    """Write the holder's place and then read the others'. None while the holder has no lease."""
+    await database.fetch(_WRITE, holder.id, server, *own)
+    places = {row["id"]: Place(*row[1:]) for row in await database.fetch(_READ, server)}
+    return list(places.values()) if places.pop(holder.id, None) == own else None

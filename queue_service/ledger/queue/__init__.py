@@ -1,0 +1,1 @@
+"""The statements that change a request's state, from admission to delivery."""

@@ -1,0 +1,220 @@
+"""Requests enter the ledger, in one transaction with intake's position in the log."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any, Literal
+
+from queue_service.ledger.batches import line_filters
+from queue_service.ledger.db.database import (
+    ADMISSION_LOCK,
+    GROUP_BYTES,
+    Database,
+    LedgerUnavailableError,
+    columns,
+)
+from queue_service.ledger.db.notifier import announce
+from queue_service.ledger.queue import completion, counters, flows
+from queue_service.ledger.queue.labels import labels_of
+from queue_service.protocol import ids, traceparent
+from queue_service.protocol.footprints import BULK_BYTES, footprint
+from queue_service.protocol.offsets import Partition, Position
+from queue_service.protocol.request import Request
+from queue_service.telemetry import tracing
+from queue_service.telemetry.tracing import Span
+
+EARLY_SECONDS = 30 * 86_400
+"""The least time for which a cancel or an erase waits for a request that is still on Kafka."""
+
+_AS_GIVEN = """
+    priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
+    retry_of, in_array, source, batch_id, results_topic, return_address, is_background, trace,
+    footprint
+"""
+_FLOW = "model, tenant, priority, in_array, source, batch_id"
+_FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.in_array, g.source, g.batch_id"
+
+# Under the admission lock, the snapshot has every id that was admitted. Erasure swaps a request for
+# a tombstone without that lock, but one snapshot shows one or the other.
+_ADMIT = f"""
+    WITH given AS (
+        SELECT * FROM unnest(
+            $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
+            $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
+            $13::uuid[], $14::bool[], $15::text[], $16::text[], $17::text[], $18::bytea[],
+            $19::bool[], $20::text[], $21::int[]
+        ) WITH ORDINALITY AS g (id, created_at, {_AS_GIVEN}, place)
+    ), fresh AS (
+        INSERT INTO ledger.requests (id, created_at, {_AS_GIVEN})
+        SELECT id, least(created_at, now()), {_AS_GIVEN} FROM given
+        WHERE id NOT IN (SELECT id FROM ledger.requests WHERE id = ANY ($1))
+          AND (id, tenant) NOT IN (
+              SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
+          )
+        ORDER BY place
+        RETURNING seq, id, model, tenant, priority, in_array, coalesce(source, '') AS source,
+                  coalesce(batch_id, '') AS batch_id, metadata IS NOT NULL AS has_metadata,
+                  created_at + expires_in * interval '1 second' AS expires_at
+    ), grouped AS (
+        SELECT {_FLOW}, array_agg(seq ORDER BY seq) AS seqs,
+               array_agg(expires_at ORDER BY seq) AS expiries
+        FROM fresh WHERE model IS NOT NULL GROUP BY {_FLOW}
+    ), placed AS MATERIALIZED (
+        SELECT *, coalesce(
+            (SELECT id FROM ledger.flows WHERE ({_FLOW}) = ({_FLOW_OF_GROUP})),
+            nextval('ledger.flow_ids')
+        ) AS flow FROM grouped g
+    ), opened AS (
+        INSERT INTO ledger.flows (id, {_FLOW}) SELECT flow, {_FLOW} FROM placed
+        ON CONFLICT DO NOTHING
+    ), tails AS MATERIALIZED (
+        SELECT *, {flows.tail("p.flow")} AS tail FROM placed p
+    ), queued AS (
+        INSERT INTO ledger.queue (seq, flow, rank, model, expires_at)
+        SELECT seq, flow, tail + nth - 1, model, expires_at
+        FROM tails, unnest(seqs, expiries) WITH ORDINALITY AS its (seq, expires_at, nth)
+        RETURNING flow
+    ), unwanted AS (
+        DELETE FROM ledger.tombstones
+        WHERE id = ANY ($1) AND kind = 'cancelled'
+          AND (id, tenant) IN (SELECT id, tenant FROM fresh) IS TRUE
+        RETURNING id
+    ), counted AS ({counters.count_in("queued")})
+    SELECT seq, id, model IS NOT NULL AND id IN (SELECT id FROM unwanted) AS is_unwanted
+    FROM fresh WHERE model IS NULL OR has_metadata OR id IN (SELECT id FROM unwanted)
+    UNION ALL
+    SELECT NULL, NULL, false FROM placed, {announce("model", "flow")}
+"""
+
+_LABEL = "INSERT INTO ledger.labels (label, seq) SELECT * FROM unnest($1::uuid[], $2::bigint[])"
+
+_FORESTALL = """
+    WITH admitted AS (SELECT FROM ledger.requests WHERE id = $1 AND tenant = $2),
+    laid AS (
+        INSERT INTO ledger.tombstones AS t (id, tenant, kind, kept_until)
+        SELECT $1, $2, $3, now() + $4 * interval '1 second' WHERE NOT EXISTS (SELECT FROM admitted)
+        ON CONFLICT (id, tenant) DO UPDATE
+        SET kind = excluded.kind, kept_until = excluded.kept_until WHERE t.kind = 'cancelled'
+    )
+    SELECT FROM admitted
+"""
+
+_MOVE = """
+    WITH given AS (
+        SELECT * FROM unnest($1::text[], $2::int[], $3::text[], $4::bigint[], $5::bigint[])
+             AS g (topic, partition, generation, next_offset, stored)
+    ), moved AS (
+        INSERT INTO ledger.positions AS p (topic, partition, generation, next_offset)
+        SELECT topic, partition, generation, next_offset FROM given
+        ON CONFLICT (topic, partition) DO UPDATE
+        SET generation = excluded.generation, next_offset = excluded.next_offset
+        WHERE (p.generation, p.next_offset) <> (excluded.generation, excluded.next_offset)
+    )
+    SELECT FROM given g LEFT JOIN ledger.positions p USING (topic, partition, generation)
+    WHERE g.stored > coalesce(p.next_offset, -1)
+"""
+_WENT_BACK = "The ledger is behind where intake left it, as after a restore or a failover"
+
+
+async def admit(
+    database: Database,
+    requests: Sequence[Request],
+    positions: Mapping[Partition, Position],
+    stored: Mapping[Partition, Position] | None = None,
+) -> None:
+    """Store the requests that are new. Of two with one id, the earlier in `requests` wins.
+
+    `stored` is where the caller last put the positions. If the ledger has lost that, this raises.
+    """
+    firsts: dict[str, Request] = {}
+    for request in requests:
+        firsts.setdefault(request.id, request)
+    # Partitions come one after the other; the queue should follow the order of arrival.
+    ordered = sorted(firsts.values(), key=attrgetter("created_at"))
+    *earlier, last = _groups(ordered)
+    for group in earlier:
+        await _admit_group(database, group, [])
+    before = {at: position.offset for at, position in (stored or {}).items()}
+    moves = [(*at, to.generation, to.offset, before.get(at)) for at, to in positions.items()]
+    await _admit_group(database, last, moves)
+
+
+def _groups(requests: list[Request]) -> list[list[Request]]:
+    """Compressed records can be any size once read."""
+    groups: list[list[Request]] = [[]]
+    size = 0
+    for request in requests:
+        if size >= GROUP_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(request)
+        size += len(request.body or b"")
+    return groups
+
+
+async def _admit_group(
+    database: Database, requests: list[Request], moves: list[tuple[Any, ...]]
+) -> None:
+    spans = [_begin_span(request) for request in requests] if tracing.is_on() else []
+    if spans:
+        requests = list(map(_in_trace, requests, spans))
+    async with database.transaction(ADMISSION_LOCK, keep_plan=True) as connection:
+        if requests:
+            await _store(connection, requests)
+        if moves and await connection.fetch(_MOVE, *columns(moves)):
+            raise LedgerUnavailableError(_WENT_BACK)
+    for request, span in zip(requests, spans, strict=False):
+        span.end(error=request.refusal.code if request.refusal else None)
+
+
+def _begin_span(r: Request) -> Span:
+    about = tracing.about(r.id, r.tenant, r.model) | tracing.on_kafka(r.source)
+    attributes = about | {"queue_service.batch.id": r.batch_id}
+    return Span.begin("admit", r.trace, attributes, kind="INTERNAL" if r.batch_id else "CONSUMER")
+
+
+def _in_trace(request: Request, span: Span) -> Request:
+    """A request that came with no trace takes the one that its admission starts, if it is kept."""
+    own = span.traceparent
+    is_first = request.trace is None and own is not None and traceparent.is_sampled(own)
+    return replace(request, trace=own) if is_first else request
+
+
+async def _store(connection: Any, requests: list[Request]) -> None:
+    await line_filters.apply(connection, requests, EARLY_SECONDS)
+    rows = await connection.fetch(_ADMIT, *columns(map(_row, requests)))
+    seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
+    new = [(seqs[request.id], request) for request in requests if request.id in seqs]
+    labels = [(x, seq) for seq, r in new if r.metadata for x in labels_of(r.tenant, r.metadata)]
+    if labels:
+        await connection.execute(_LABEL, *columns(labels))
+    await completion.fail_on_arrival(connection, {seq: r.refusal for seq, r in new if r.refusal})
+    await completion.cancel(connection, [row["seq"] for row in rows if row["is_unwanted"]])
+
+
+async def forestall(
+    database: Database,
+    tenant: str,
+    request_id: str,
+    kind: Literal["cancelled", "erased"],
+    seconds: float = EARLY_SECONDS,
+) -> bool:
+    """Leave word of what to do with a request on arrival. False if it has arrived already."""
+    arguments = (ids.to_uuid(request_id), tenant, kind, max(seconds, EARLY_SECONDS))
+    async with database.transaction(ADMISSION_LOCK) as connection:
+        return not await connection.fetch(_FORESTALL, *arguments)
+
+
+async def read_positions(database: Database) -> dict[Partition, Position]:
+    rows = await database.fetch("SELECT * FROM ledger.positions")
+    return {(r["topic"], r["partition"]): Position(r["generation"], r["next_offset"]) for r in rows}
+
+
+def _row(r: Request) -> tuple[Any, ...]:
+    head = (ids.to_hex(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
+    retry_of = r.retry_of and ids.to_uuid(r.retry_of)
+    size = footprint(r.url, r.body)
+    in_array = r.in_array or (size > BULK_BYTES and not (r.source or r.batch_id))
+    origin = (in_array, r.source, r.batch_id, r.results_topic, r.return_address, r.is_background)
+    asked = (r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)
+    return (*head, *asked, *origin, r.trace, size)

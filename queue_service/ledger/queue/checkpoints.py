@@ -1,0 +1,115 @@
+"""A running request's output so far, kept in parts, so that no write repeats an earlier one."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from queue_service.ledger.db.database import Database, columns
+from queue_service.ledger.db.notifier import OUTPUT, name_requests
+from queue_service.ledger.db.planning import looked_up
+from queue_service.protocol.usage import NO_USAGE, Usage
+
+TEXT_ONLY = ""
+"""The lineage of a part that is for watchers, and that nobody can go on from.
+
+Such come last, unless they are empty.
+"""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Part:
+    """Some output, or several parts joined, which then have the number of the last."""
+
+    number: int
+    lineage: str
+    """Stands for the weights. Only a replica of the same lineage can go on from here."""
+    text: str
+    token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Addition:
+    seq: int
+    token: int
+    part: Part
+    is_first: bool
+    """Whether the output starts with this part. Any earlier ones are of a discarded answer."""
+    drops_text_only: bool = False
+    """Whether an attempt's output starts with this part, in the place of any `TEXT_ONLY` ones."""
+    is_watched: bool = False
+    is_progress: bool = True
+    """Whether it clears the request's losses."""
+    used: Usage = NO_USAGE
+    """The request's tokens so far, which count if it is stopped."""
+
+
+_WATCHED = "ledger.requests WHERE seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_watched))"
+
+# The update is the fence: it holds the claim in place until the part is there for the next holder.
+_SAVE = f"""
+    WITH fenced AS (
+        UPDATE ledger.queue q
+        SET losses = CASE WHEN g.is_progress THEN 0 ELSE q.losses END,
+            input_tokens = g.input, output_tokens = g.output
+        FROM unnest($1::bigint[], $2::bigint[], $3::bool[], $4::bool[], $5::bool[], $6::bool[],
+                    $7::int[], $8::text[], $9::bytea[], $10::bytea[], $11::int[], $12::int[])
+             AS g (seq, token, is_first, drops, is_watched, is_progress,
+                   part, lineage, text, token_ids, input, output)
+        WHERE {looked_up("q.seq", "g.seq")} AND q.claim = g.token
+        RETURNING g.*
+    ), discarded AS (
+        DELETE FROM ledger.checkpoints c USING fenced f
+        WHERE (f.is_first OR f.drops) AND {looked_up("c.seq", "f.seq")}
+          AND c.part < f.part AND (f.is_first OR c.lineage = '{TEXT_ONLY}')
+    ), stored AS (
+        INSERT INTO ledger.checkpoints (seq, part, lineage, text, token_ids)
+        SELECT seq, part, lineage, text, token_ids FROM fenced
+        ON CONFLICT (seq, part) DO NOTHING
+    )
+    {name_requests(OUTPUT, _WATCHED)}
+"""
+
+
+def joined(seq: str, unless: str = "false") -> str:
+    """SQL for one row, which `read` takes, with all that the request `seq` can go on from."""
+    resumable = f"FILTER (WHERE lineage <> '{TEXT_ONLY}')"
+    return f"""
+        SELECT max(part) AS part, max(lineage) AS lineage,
+               coalesce(string_agg(text, '' ORDER BY part) {resumable}, '') AS text,
+               string_agg(token_ids, '' ORDER BY part) AS token_ids
+        FROM ledger.checkpoints WHERE seq = {seq} AND NOT {unless}
+    """
+
+
+def read(part: int | None, lineage: str, text: bytes, token_ids: bytes) -> Part | None:
+    if part is None:
+        return None
+    numbers = struct.unpack(f"<{len(token_ids) // 4}I", token_ids)
+    words = text.decode(errors="surrogatepass")
+    return Part(number=part, lineage=lineage, text=words, token_ids=numbers)
+
+
+async def save(database: Database, additions: Sequence[Addition]) -> None:
+    """Store the parts that pass the fence, at most one a request. A repeat changes nothing."""
+    if additions:
+        rows = (
+            (
+                a.seq,
+                a.token,
+                *_flags(a),
+                *_encode(a.part),
+                a.used.input_tokens,
+                a.used.output_tokens,
+            )
+            for a in additions
+        )
+        await database.fetch(_SAVE, *columns(rows), keep_plan=True)
+
+
+def _flags(addition: Addition) -> tuple[bool, ...]:
+    return addition.is_first, addition.drops_text_only, addition.is_watched, addition.is_progress
+
+
+def _encode(part: Part) -> tuple[int, str, bytes, bytes]:
+    token_ids = struct.pack(f"<{len(part.token_ids)}I", *part.token_ids)
+    return part.number, part.lineage, part.text.encode(errors="surrogatepass"), token_ids

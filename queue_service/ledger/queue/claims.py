@@ -1,0 +1,308 @@
+"""Who runs which request: leases, claims, and the fence.
+
+A replica holds one lease, renewed by its heartbeat, and any number of claims under it. When the
+lease runs out, its claims are taken away and the requests go back to the queue at their old rank.
+
+That decision can be wrong: the replica may be slow or cut off, not dead, and may go on generating.
+So time decides only who *should* run a request, never whose result counts. The fence does that.
+Each claim gets a token that is never given twice, and every write about a running request names its
+token in the WHERE clause. Once the claim has been taken away, the row has another token or none,
+and the late write matches nothing. Ending a request deletes its queue row in the statement that
+stores its result, so of any two writers only one finds the row. Generation may happen twice; a
+result can't.
+
+A reply can also be lost, so that the ledger has given a claim which the replica never saw. No lease
+would run out for that one. So each heartbeat reads the tokens that stand in the replica's name. The
+replica hands back those that it doesn't hold, and drops those of its own that no longer stand.
+
+Statements that take claims away skip locked rows and never wait. They run again soon, and so can't
+deadlock with a replica that is storing results.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+from uuid import UUID
+
+from queue_service.ledger.db.database import Database, columns, fits, storable
+from queue_service.ledger.db.notifier import announce
+from queue_service.ledger.db.planning import looked_up
+from queue_service.ledger.queue import checkpoints, flows
+from queue_service.protocol import ids
+from queue_service.protocol.footprints import SMALL_BYTES
+from queue_service.protocol.usage import NO_USAGE, Usage
+from queue_service.telemetry.tracing import Trail
+
+NEW_TOKEN = "(extract(epoch FROM now())::bigint << 28) + nextval('ledger.claim_tokens') % (1 << 28)"
+"""With the time in it, since a sequence goes back when a standby that lagged takes over."""
+
+ReplicaState = Literal["starting", "ready", "draining", "failed"]
+
+
+@dataclass(slots=True, kw_only=True)
+class Holder:
+    """A replica, as its heartbeat describes it. `id` lasts for one life of its process."""
+
+    id: UUID
+    name: str
+    model: str
+    host: str
+    pid: int
+    state: ReplicaState = "starting"
+    revision: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Claim:
+    seq: int
+    flow: int
+    token: int
+    request_id: str
+    tenant: str
+    url: str
+    body: bytes
+    faults: int
+    losses: int = 0
+    """How many replicas in a row were lost with it, or gave it up, since its last checkpoint."""
+    strikes: int = 0
+    """How often it failed while it was alone on an `openai` server."""
+    footprint: int = 0
+    """The bytes that it counts as in its replica's memory."""
+    used: Usage = NO_USAGE
+    """The tokens that earlier attempts have saved."""
+    checkpoint: checkpoints.Part | None = field(default=None, compare=False)
+    trail: Trail | None = field(default=None, compare=False)
+
+
+class Quota(NamedTuple):
+    """How many requests to take from a flow, whose fresh ones start at `head` or later."""
+
+    flow: int
+    head: int
+    size: int
+    reserved: int = 0
+    """The bytes that are kept for the first of them."""
+
+
+class Taken(NamedTuple):
+    claims: list[Claim]
+    heads: dict[int, int]
+    """Where the flows' heads are now."""
+    too_large: dict[int, int]
+    """For each flow that stopped at a request with no room, that request's footprint."""
+
+
+_LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
+_TAKE = f"""
+    WITH next AS MATERIALIZED (
+        SELECT n.seq, n.is_fresh, a.flow, a.place, a.reserved,
+               row_number() OVER (PARTITION BY a.place ORDER BY n.is_fresh, n.rank) AS nth
+        FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::bigint[])
+             WITH ORDINALITY AS a (flow, head, size, reserved, place),
+        LATERAL (
+            SELECT * FROM ({flows.returned("a.flow")} {_LOCKED}) returned
+            UNION ALL
+            SELECT * FROM ({flows.fresh("a.flow", "a.head")} {_LOCKED}) fresh
+            LIMIT a.size
+        ) n
+        WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
+          AND (SELECT NOT {flows.HELD} FROM ledger.flows f WHERE f.id = a.flow)
+    ), weighed AS MATERIALIZED (
+        SELECT *, extra = 0 OR sum(extra) OVER (ORDER BY nth, place) <= $6::bigint AS has_room
+        FROM next n, LATERAL (
+            SELECT id, tenant, url, body, trace, created_at,
+                   least(coalesce(footprint, octet_length(body)), $7::bigint) AS footprint
+            FROM ledger.requests WHERE seq = n.seq LIMIT 1
+        ) r, LATERAL (
+            SELECT CASE WHEN footprint <= {SMALL_BYTES} OR (nth = 1 AND footprint <= reserved)
+                        THEN 0 ELSE footprint END AS extra
+        ) needed
+    ), sized AS MATERIALIZED (
+        SELECT *, {fits("body", "nth, place")} AS fits FROM (
+            SELECT *, bool_and(has_room) OVER (PARTITION BY place ORDER BY nth) AS is_next
+            FROM weighed
+        ) in_order WHERE is_next
+    ), claimed AS (
+        UPDATE ledger.queue q
+        SET claim = {NEW_TOKEN}, replica = $1, is_fresh = false,
+            attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
+        FROM sized s WHERE {looked_up("q.seq", "s.seq")} AND s.fits
+        RETURNING s.*, q.rank, q.model, q.claim, q.faults, q.losses, q.strikes, q.attempts,
+                  q.input_tokens, q.output_tokens
+    )
+    SELECT * FROM (
+        SELECT ARRAY(
+            SELECT ARRAY[flow, footprint] FROM weighed WHERE NOT has_room ORDER BY nth DESC
+        ) AS too_large
+    ) left_out LEFT JOIN (
+        SELECT * FROM claimed c, LATERAL ({checkpoints.joined("c.seq", unless="c.is_fresh")}) saved
+    ) taken ON true
+    ORDER BY nth, place
+"""
+
+_RENEW = """
+    INSERT INTO ledger.replicas (id, name, model, host, pid, state, revision, error, lease_until)
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 second')
+    ON CONFLICT (id) DO UPDATE
+    SET state = $6, revision = $7, error = $8, lease_until = excluded.lease_until
+"""
+
+
+_UNCOUNTED = "attempts = attempts - 1, started_at = CASE WHEN attempts > 1 THEN started_at END"
+_LOST = "losses = least(losses + 1, 1000)"
+
+
+def _requeue(where: str, mark: str) -> str:
+    """Put claimed rows back at their old rank."""
+    return f"""
+        WITH back AS (
+            UPDATE ledger.queue SET claim = NULL, replica = NULL, {mark}
+            WHERE seq = ANY (ARRAY(
+                SELECT seq FROM ledger.queue q WHERE {where} FOR UPDATE SKIP LOCKED
+            ))
+            RETURNING model, flow
+        )
+        SELECT count(*), {announce("model", "flow")} FROM back GROUP BY model, flow
+    """
+
+
+_FENCED = "seq = ANY ($1::bigint[]) AND claim = ANY ($2::bigint[])"
+_HAND_BACK = _requeue(_FENCED, _UNCOUNTED)
+_GIVE_UP = _requeue(
+    _FENCED,
+    "losses = least(losses + (claim = ANY ($3::bigint[]))::int, 1000)",
+)
+_TAKE_BACK_ORPHANS = _requeue(
+    "replica IS NOT NULL AND NOT EXISTS (SELECT FROM ledger.replicas WHERE id = q.replica)",
+    _LOST,
+)
+
+_COUNT_RERUNS = f"UPDATE ledger.queue SET attempts = attempts + 1 WHERE {_FENCED}"
+
+_POSTPONE = """
+    UPDATE ledger.queue q
+    SET claim = NULL, replica = NULL, faults = faults + 1, strikes = g.strikes,
+        input_tokens = g.input, output_tokens = g.output,
+        retry_at = now() + g.seconds * interval '1 second'
+    FROM unnest($1::bigint[], $2::bigint[], $3::float8[], $4::int[], $5::int[], $6::int[])
+         AS g (seq, token, seconds, strikes, input, output)
+    WHERE q.seq = g.seq AND q.claim = g.token
+"""
+
+_RELEASE_POSTPONED = f"""
+    WITH due AS (
+        UPDATE ledger.queue SET retry_at = NULL
+        WHERE seq = ANY (ARRAY(
+            SELECT seq FROM ledger.queue WHERE retry_at <= now()
+            ORDER BY retry_at LIMIT 5000 FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING model, flow
+    )
+    SELECT {announce("model", "flow")} FROM due GROUP BY model, flow
+"""
+
+
+async def take(
+    database: Database, holder: Holder, quotas: Sequence[Quota], *, spare: int, limit: int
+) -> Taken:
+    """Claim from some flows. With no lease, it gets none.
+
+    Apart from what is reserved, the large requests' footprints add up to at most `spare`. None
+    counts as more than `limit`.
+    """
+    rows = await database.fetch(_TAKE, holder.id, *columns(quotas), spare, limit, keep_plan=True)
+    heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"]}
+    taken = [_to_claim(row) for row in rows if row["claim"] is not None]
+    return Taken(taken, heads, dict(rows[0]["too_large"]))
+
+
+def _to_claim(row: Any) -> Claim:
+    return Claim(
+        seq=row["seq"],
+        flow=row["flow"],
+        token=row["claim"],
+        request_id=ids.from_hex(row["id"].hex),
+        tenant=row["tenant"],
+        url=row["url"],
+        body=row["body"],
+        faults=row["faults"],
+        losses=row["losses"],
+        strikes=row["strikes"],
+        footprint=row["footprint"],
+        used=Usage(row["input_tokens"], 0, row["output_tokens"], 0),
+        checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
+        trail=row["trace"]
+        and Trail(row["trace"], row["model"], row["created_at"], row["attempts"]),
+    )
+
+
+async def renew(database: Database, holder: Holder, seconds: float) -> None:
+    h = holder
+    described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, storable(h.error))
+    await database.fetch(_RENEW, *described, seconds)
+
+
+async def standing(database: Database, holder: Holder) -> dict[int, int]:
+    """The `seq` of each token that the ledger takes the holder to have."""
+    statement = "SELECT claim, seq FROM ledger.queue WHERE replica = $1"
+    return dict(await database.fetch(statement, holder.id))
+
+
+async def hand_back(database: Database, seqs: Mapping[int, int]) -> None:
+    """Put requests back, by token, with no attempt counted."""
+    if seqs:
+        await database.fetch(_HAND_BACK, list(seqs.values()), list(seqs))
+
+
+async def count_reruns(database: Database, rerun: Collection[Claim]) -> None:
+    """Count one more attempt at requests that run again under the claim that they have."""
+    if rerun:
+        await database.fetch(_COUNT_RERUNS, *columns((c.seq, c.token) for c in rerun))
+
+
+async def give_up(database: Database, as_lost: Mapping[Claim, bool]) -> None:
+    """Put requests back with their attempts counted, and some as if their replica were lost."""
+    if as_lost:
+        lost = [claim.token for claim, is_lost in as_lost.items() if is_lost]
+        await database.fetch(_GIVE_UP, *columns((c.seq, c.token) for c in as_lost), lost)
+
+
+async def postpone(database: Database, delays: Mapping[Claim, float]) -> None:
+    """Count a fault against each request, and keep it out of the queue for some seconds.
+
+    The claim's `strikes` and `used` are saved for the next.
+    """
+    if delays:
+        rows = (
+            (c.seq, c.token, seconds, c.strikes, c.used.input_tokens, c.used.output_tokens)
+            for c, seconds in delays.items()
+        )
+        await database.fetch(_POSTPONE, *columns(rows))
+
+
+async def release_postponed(database: Database) -> None:
+    await database.fetch(_RELEASE_POSTPONED)
+
+
+async def supersede(database: Database, holder: Holder) -> None:
+    """End the leases of this replica's earlier lives, without waiting for them to run out."""
+    statement = "DELETE FROM ledger.replicas WHERE name = $1 AND id <> $2"
+    await database.fetch(statement, holder.name, holder.id)
+
+
+async def resign(database: Database, holder: Holder) -> None:
+    """Hand back every claim, and end the lease."""
+    await hand_back(database, await standing(database, holder))
+    await database.fetch("DELETE FROM ledger.replicas WHERE id = $1", holder.id)
+
+
+async def end_lapsed_leases(database: Database) -> list[str]:
+    """Return the names of the replicas whose leases had run out."""
+    statement = "DELETE FROM ledger.replicas WHERE lease_until < now() RETURNING name"
+    return [row["name"] for row in await database.fetch(statement)]
+
+
+async def requeue_orphans(database: Database) -> int:
+    """Put back the requests that are claimed under no lease, and return how many."""
+    return sum(row["count"] for row in await database.fetch(_TAKE_BACK_ORPHANS))

@@ -1,0 +1,52 @@
+"""Each flow's counts, kept beside the queue so that nobody has to count it."""
+
+from collections.abc import Collection
+
+from queue_service.ledger.db.database import Database
+from queue_service.protocol import ids
+
+COUNTED = "ledger.counters c JOIN ledger.flows f ON f.id = c.flow"
+
+_UNFINISHED = f"SELECT tenant, sum(unfinished)::bigint FROM {COUNTED} GROUP BY tenant"
+
+_UNFINISHED_AND_ARRIVED = f"""
+    SELECT ARRAY(SELECT counts FROM ({_UNFINISHED}) counts),
+           ARRAY(SELECT (tenant, id) FROM ledger.requests WHERE id = ANY ($1)),
+           ARRAY(SELECT (tenant, id) FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased')
+"""
+
+
+def count_in(rows: str) -> str:
+    """A statement that counts `rows`, which have a flow, as admitted."""
+    return _add(rows, "count(*), count(*), 0, 0")
+
+
+def count_out(rows: str) -> str:
+    """A statement that counts `rows` as gone. They have a flow, and tokens if they were served."""
+    return _add(rows, "0, -count(*), count(tokens), coalesce(sum(tokens), 0)")
+
+
+def _add(rows: str, changes: str) -> str:
+    """The order keeps two writers on one shard from deadlocking."""
+    return f"""
+        INSERT INTO ledger.counters AS c (flow, shard, admitted, unfinished, served, tokens)
+        SELECT flow, pg_backend_pid() % 16, {changes} FROM {rows}
+        WHERE flow IS NOT NULL GROUP BY flow ORDER BY flow
+        ON CONFLICT (flow, shard) DO UPDATE
+        SET admitted = c.admitted + excluded.admitted,
+            unfinished = c.unfinished + excluded.unfinished,
+            served = c.served + excluded.served, tokens = c.tokens + excluded.tokens
+    """
+
+
+async def unfinished_by_tenant(database: Database) -> dict[str, int]:
+    return dict(await database.fetch(_UNFINISHED))
+
+
+async def unfinished_and_arrived(
+    database: Database, request_ids: Collection[str]
+) -> tuple[dict[str, int], list[tuple[str, str]]]:
+    """Each tenant's count, and the tenant and id of each request that it already allows for."""
+    asked = list(map(ids.to_hex, request_ids))
+    [(counts, kept, erased)] = await database.fetch(_UNFINISHED_AND_ARRIVED, asked)
+    return dict(counts), [(tenant, ids.from_hex(found.hex)) for tenant, found in kept + erased]

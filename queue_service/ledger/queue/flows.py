@@ -1,0 +1,158 @@
+"""The queue is a set of flows, each first in, first out. `scheduling.fair` picks among them.
+
+A flow is the requests of one model, tenant and priority that came the same way: singly, in arrays,
+from one source or in one batch. A request's rank is its number in its flow, and never changes. So
+a cancel, a pause or a new weight rewrites no other request's row.
+
+Claimed rows stay in the index until vacuum takes them, and any long transaction can put that off.
+So no scan starts at a flow's beginning. A row is *fresh* until it is first claimed, and since ranks
+only grow, no fresh row can turn up before the first one that is there now. `flows.head` marks that
+place. Rows that come back from a replica are few, stand apart in the index, and go first.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from queue_service.ledger.db.database import ADMISSION_LOCK, Database
+
+HEAD_STEP = 1000
+"""A head is moved only by this many rows or more, or its own old versions would pile up."""
+
+COVERS = """
+    p.tenant IN ('', f.tenant) AND p.model IN ('', f.model)
+    AND p.source IN ('', f.source) AND p.batch_id IN ('', f.batch_id)
+"""
+"""SQL for whether the pause `p` holds the flow `f`."""
+
+PAUSED = f"EXISTS (SELECT FROM ledger.pauses p WHERE {COVERS})"
+"""SQL for whether the flow `f` is paused."""
+
+HELD = f"""({PAUSED} OR EXISTS (
+    SELECT FROM ledger.batches b
+    WHERE b.id = f.batch_id AND (b.status <> 'in_progress' OR b.expires_at <= now())
+))"""
+"""SQL for whether nothing may be claimed from the flow `f`. Ending a batch's lines takes time."""
+
+WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"
+"""SQL for the weight of the tenant of the flow `f`."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Flow:
+    """One that has work to claim."""
+
+    id: int
+    tenant: str
+    priority: int
+    weight: float
+    head: int
+    """No fresh row has a lower rank."""
+    oldest: int
+    """The `seq` of its next request."""
+
+
+def _ready(flow: str, which: str) -> str:
+    return f"""
+        SELECT seq, is_fresh, rank FROM ledger.queue
+        WHERE flow = {flow} AND {which} AND claim IS NULL AND retry_at IS NULL
+          AND (expires_at IS NULL OR expires_at > now())
+        ORDER BY rank
+    """
+
+
+def returned(flow: str) -> str:
+    """SQL for the rows of a flow that were claimed before and are ready again, in order."""
+    return _ready(flow, "NOT is_fresh")
+
+
+def fresh(flow: str, head: str) -> str:
+    """SQL for the rows of a flow that have never been claimed, in order."""
+    return _ready(flow, f"is_fresh AND rank >= {head}")
+
+
+def tail(flow: str) -> str:
+    """SQL for the rank that the flow's next request will get."""
+    return f"(SELECT coalesce(sum(admitted), 0)::bigint FROM ledger.counters WHERE flow = {flow})"
+
+
+def _survey(which: str) -> str:
+    return f"""
+        SELECT f.id, f.tenant, f.priority, coalesce(fresh.rank, f.head) AS head,
+               coalesce(returned.seq, fresh.seq) AS oldest,
+               {WEIGHT} AS weight
+        FROM ledger.flows f
+        LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true
+        LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true
+        WHERE {which} AND NOT {HELD} AND coalesce(returned.seq, fresh.seq) IS NOT NULL
+    """
+
+
+_SURVEY = _survey("f.model = $1")
+_SURVEY_SOME = _survey("(f.model = $1) IS TRUE AND f.id = ANY ($2)")
+
+_MOVE_HEADS = f"""
+    WITH found AS MATERIALIZED (
+        SELECT id, head,
+               coalesce((SELECT rank FROM ({fresh("f.id", "f.head")} LIMIT 1) r), {tail("f.id")})
+               AS first
+        FROM ledger.flows f
+    )
+    UPDATE ledger.flows f SET head = greatest(f.head, found.first) FROM found
+    WHERE f.id = found.id AND found.first >= found.head + $1
+"""
+
+_EMPTY = """
+    SELECT flow, sum(admitted)::bigint FROM ledger.counters GROUP BY flow HAVING sum(unfinished) = 0
+"""
+
+_CLOSE = """
+    WITH still (ids) AS (
+        SELECT ARRAY(
+            SELECT flow FROM ledger.counters WHERE flow = ANY ($1)
+            GROUP BY flow HAVING sum(unfinished) = 0
+        )
+    ), uncounted AS (
+        DELETE FROM ledger.counters WHERE flow = ANY ((SELECT ids FROM still)::bigint[])
+        RETURNING flow, admitted
+    ), kept AS (
+        INSERT INTO ledger.closed_flows AS c (model, admitted)
+        SELECT model, sum(admitted) FROM uncounted JOIN ledger.flows ON id = flow GROUP BY model
+        ON CONFLICT (model) DO UPDATE SET admitted = c.admitted + excluded.admitted
+    )
+    DELETE FROM ledger.flows WHERE id = ANY ((SELECT ids FROM still)::bigint[])
+"""
+
+_SET_WEIGHTS = """
+    WITH dropped AS (DELETE FROM ledger.weights WHERE tenant <> ALL ($1::text[]))
+    INSERT INTO ledger.weights AS w SELECT * FROM unnest($1::text[], $2::float8[]) ORDER BY 1
+    ON CONFLICT (tenant) DO UPDATE SET weight = excluded.weight WHERE w.weight <> excluded.weight
+"""
+
+
+async def survey(
+    database: Database, model: str, among: Collection[int] | None = None
+) -> list[Flow]:
+    """The model's flows that have work to claim and are not paused."""
+    if among is None:
+        rows = await database.fetch(_SURVEY, model, keep_plan=True)
+    else:
+        rows = await database.fetch(_SURVEY_SOME, model, list(among), keep_plan=True)
+    return [Flow(**row) for row in rows]
+
+
+async def move_heads(database: Database, step: int = HEAD_STEP) -> None:
+    await database.fetch(_MOVE_HEADS, step)
+
+
+async def close_idle(database: Database, was_empty: Mapping[int, int]) -> dict[int, int]:
+    """Remove the flows that have been empty since the last call, which returned `was_empty`."""
+    empty = dict(await database.fetch(_EMPTY))
+    if idle := [flow for flow, admitted in empty.items() if was_empty.get(flow) == admitted]:
+        async with database.transaction(ADMISSION_LOCK) as connection:
+            await connection.execute(_CLOSE, idle)
+    return empty
+
+
+async def set_weights(database: Database, weights: Mapping[str, float]) -> None:
+    """Replicas read weights here and not in the settings, so that a change reloads no model."""
+    await database.fetch(_SET_WEIGHTS, list(weights), list(weights.values()))

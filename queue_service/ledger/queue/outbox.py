@@ -1,0 +1,170 @@
+"""Deliveries that are owed: a record on the results topic for every request, and webhooks."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from queue_service.ledger.db.database import Database, columns, fits
+from queue_service.ledger.db.notifier import ENDED
+from queue_service.ledger.requests import statuses
+from queue_service.protocol.status import timestamp
+
+Kind = Literal["webhook", "topic"]
+
+_HOST = "left(lower(substring(webhook FROM '//(?:[^/?#]*@)?([^/?#]*)')), 300)"
+DESTINATION = f"tenant || ' ' || {_HOST}"
+"""SQL for a request's tenant, and the host and port of its webhook."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Owed:
+    id: int
+    destination: str
+    """A webhook's tenant, and its host and port. Or a source's results topic, or else ''."""
+    url: str | None
+    tries: int
+    age: float
+    status: dict[str, Any]
+    """That of a request. Of a batch, only its `id`, `tenant`, `status` and `finished_at`."""
+    subject: Literal["request", "response", "batch"] = "request"
+    return_address: bytes | None = None
+    trace: str | None = None
+
+
+_DUE = "ledger.outbox WHERE kind = $1 AND retry_at IS NULL"
+
+# The index of due rows is read one destination at a time, so one with a long backlog costs no more
+# than any other, and one with nothing due costs nothing. Destinations then take turns.
+# BETWEEN asks for an order that only this index has, and IS TRUE keeps the update off it.
+_TAKE = f"""
+    WITH RECURSIVE destinations (destination) AS (
+        (SELECT destination FROM {_DUE} ORDER BY destination LIMIT 1)
+        UNION ALL
+        SELECT (SELECT destination FROM {_DUE} AND destination > d.destination
+                ORDER BY destination LIMIT 1)
+        FROM destinations d WHERE d.destination IS NOT NULL
+    ), due AS (
+        SELECT o.id, o.seq, o.turn + coalesce(busy.count, 0) AS turn FROM destinations d
+        LEFT JOIN unnest($2::text[], $3::int[]) AS busy (destination, count) USING (destination),
+        LATERAL (
+            SELECT id, seq, row_number() OVER () AS turn FROM (
+                SELECT id, seq FROM {_DUE} AND destination BETWEEN d.destination AND d.destination
+                ORDER BY destination, id LIMIT greatest($4 - coalesce(busy.count, 0), 0)
+            ) first
+        ) o
+        WHERE split_part(d.destination, ' ', 1) <> ALL ($7::text[])
+        ORDER BY turn, o.id LIMIT $5
+    ), sized AS (
+        SELECT id, {fits("x.response", "turn, id")} AS fits FROM due LEFT JOIN LATERAL (
+            SELECT response FROM ledger.results WHERE seq = due.seq LIMIT 1
+        ) x ON true
+    ), taken AS (
+        UPDATE ledger.outbox SET retry_at = now() + $6 * interval '1 second', tries = tries + 1
+        WHERE id = ANY (ARRAY(SELECT id FROM sized WHERE fits)) AND (retry_at IS NULL) IS TRUE
+        RETURNING *
+    )
+    SELECT t.id AS delivery, t.destination, t.tries, request.*, batch.*,
+           extract(epoch FROM now() - t.created_at)::float8 AS age
+    FROM taken t LEFT JOIN LATERAL (
+        SELECT r.webhook, r.is_background, r.return_address, r.trace, {statuses.COLUMNS}
+        FROM {statuses.TABLES} WHERE r.seq = t.seq LIMIT 1
+    ) request ON true LEFT JOIN LATERAL (
+        SELECT (id, tenant, status, ended_at, webhook, trace) AS batch
+        FROM ledger.batches WHERE id = t.batch_id LIMIT 1
+    ) batch ON true
+    ORDER BY t.id
+"""
+
+_POSTPONE = """
+    UPDATE ledger.outbox o SET retry_at = now() + g.seconds * interval '1 second'
+    FROM unnest($1::bigint[], $2::float8[]) AS g (id, seconds) WHERE o.id = g.id
+"""
+
+_RELEASE_POSTPONED = f"""
+    WITH due AS (
+        UPDATE ledger.outbox SET retry_at = NULL
+        WHERE id = ANY (ARRAY(
+            SELECT id FROM ledger.outbox WHERE retry_at <= now()
+            ORDER BY retry_at LIMIT 5000 FOR UPDATE SKIP LOCKED
+        ))
+        RETURNING id
+    )
+    SELECT pg_notify('{ENDED}', '') FROM due HAVING count(*) > 0
+"""
+
+# The row that is there may be in the middle of a try, whose outcome must not settle the new one.
+_REDELIVER = f"""
+    WITH replaced AS (DELETE FROM ledger.outbox WHERE seq = $1 AND kind = 'webhook'),
+    owed AS (
+        INSERT INTO ledger.outbox (seq, kind, destination)
+        SELECT seq, 'webhook', {DESTINATION} FROM ledger.requests
+        WHERE seq = $1 AND webhook IS NOT NULL
+          AND EXISTS (SELECT FROM ledger.results WHERE seq = $1)
+        RETURNING id
+    )
+    SELECT pg_notify('{ENDED}', '') FROM owed
+"""
+
+
+async def take(
+    database: Database,
+    kind: Kind,
+    *,
+    busy: Mapping[str, int],
+    per_destination: int,
+    limit: int,
+    seconds: float,
+    full_tenants: Collection[str] = (),
+) -> list[Owed]:
+    """Take deliveries that are due. Unless settled, they are due again in `seconds`."""
+    arguments = (kind, list(busy), list(busy.values()), per_destination, limit, seconds)
+    rows = await database.fetch(_TAKE, *arguments, list(full_tenants), keep_plan=True)
+    return [_to_owed(row) for row in rows]
+
+
+def _to_owed(row: Any) -> Owed:
+    delivery = {"id": row["delivery"]} | {n: row[n] for n in ("destination", "tries", "age")}
+    if row["batch"]:
+        batch_id, tenant, state, ended_at, url, trace = row["batch"]
+        status = {"id": batch_id, "tenant": tenant, "status": state}
+        status["finished_at"] = timestamp(ended_at)
+        return Owed(**delivery, url=url, status=status, subject="batch", trace=trace)
+    return Owed(
+        **delivery,
+        url=row["webhook"],
+        status=statuses.to_status(row),
+        subject="response" if row["is_background"] else "request",
+        return_address=row["return_address"],
+        trace=row["trace"],
+    )
+
+
+async def redeliver(database: Database, tenant: str, request_id: str) -> bool:
+    """Owe a request's webhook afresh. False unless it exists, has ended and has a webhook."""
+    if (seq := await statuses.seq_of(database, tenant, request_id)) is None:
+        return False
+    async with database.transaction(statuses.lock_of(seq)) as connection:
+        # Retention skips a locked request. If it came first, the next statement finds nothing.
+        await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR KEY SHARE", seq)
+        return bool(await connection.fetch(_REDELIVER, seq))
+
+
+async def still_owed(database: Database, group: list[Owed]) -> list[Owed]:
+    statement = "SELECT id FROM ledger.outbox WHERE id = ANY ($1)"
+    standing = {row["id"] for row in await database.fetch(statement, [owed.id for owed in group])}
+    return [owed for owed in group if owed.id in standing]
+
+
+async def remove(database: Database, delivery_ids: Collection[int]) -> None:
+    if delivery_ids:
+        statement = "DELETE FROM ledger.outbox WHERE id = ANY ($1)"
+        await database.fetch(statement, list(delivery_ids), keep_plan=True)
+
+
+async def postpone(database: Database, delays: Mapping[int, float]) -> None:
+    if delays:
+        await database.fetch(_POSTPONE, *columns(delays.items()))
+
+
+async def release_postponed(database: Database) -> None:
+    await database.fetch(_RELEASE_POSTPONED)

@@ -1,0 +1,38 @@
+"""Where each source began. It is written once, beside the positions, under a name no topic has."""
+
+from collections.abc import Mapping
+
+from queue_service.ledger.db.database import Database
+from queue_service.protocol.offsets import Partition, Position
+
+_MARK = " start"
+
+# Partition -1 says that the source has been seen, even if its topic was not there.
+_FIX = """
+    WITH first_sight AS (
+        INSERT INTO ledger.positions (topic, partition, generation, next_offset)
+        VALUES ($1, -1, '', 0) ON CONFLICT DO NOTHING RETURNING topic
+    )
+    INSERT INTO ledger.positions (topic, partition, generation, next_offset)
+    SELECT topic, g.* FROM first_sight, unnest($2::int[], $3::text[], $4::bigint[]) g
+"""
+
+_READ = "SELECT * FROM ledger.positions WHERE topic = $1"
+
+
+async def fix(database: Database, topic: str, starts: Mapping[Partition, Position]) -> None:
+    """Only the first call for a topic has any effect."""
+    indexes, places = [index for _, index in starts], starts.values()
+    generations, offsets = [p.generation for p in places], [p.offset for p in places]
+    await database.fetch(_FIX, topic + _MARK, indexes, generations, offsets)
+
+
+async def read(database: Database, topic: str) -> dict[Partition, Position] | None:
+    """None for a source that has never been seen."""
+    if not (rows := await database.fetch(_READ, topic + _MARK)):
+        return None
+    return {
+        (topic, row["partition"]): Position(row["generation"], row["next_offset"])
+        for row in rows
+        if row["partition"] >= 0
+    }

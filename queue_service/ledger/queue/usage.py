@@ -1,0 +1,201 @@
+"""What each tenant has used.
+
+The statement that ends a request adds it to `meters`, so it counts exactly once. Every few seconds
+`settle` moves the meters, with the price of that moment, into the hours of `usage` and into
+`usage_totals`. A count is thus always in one of two places, and each reading takes both in one
+snapshot.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from queue_service.ledger.db.database import Database
+from queue_service.protocol.usage import Usage
+from queue_service.settings.prices import Price
+
+GROUP = 5000
+PERIODS = ("hour", "day", "month")
+ENDINGS = ("succeeded", "failed", "cancelled", "expired")
+
+_COUNTS = (*ENDINGS, *Usage._fields)
+_COLUMNS = ", ".join(_COUNTS)
+_SUMS = ", ".join(f"sum({name})::bigint AS {name}" for name in _COUNTS)
+_ADDED = ", ".join(f"{name} = u.{name} + excluded.{name}" for name in _COUNTS)
+_KEY = "tenant, hour, model, batch_id"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Total:
+    """All that a tenant has ever used of a model. `input_tokens` includes `cached_tokens`."""
+
+    tenant: str
+    model: str
+    """'' for requests that were failed on arrival."""
+    succeeded: int
+    failed: int
+    cancelled: int
+    expired: int
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+
+
+class Place(NamedTuple):
+    """A group's place in a report. What the report is not grouped by is 0 or ''."""
+
+    start: int
+    tenant: str
+    model: str
+    batch: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Question:
+    group_by: Collection[str]
+    since: datetime
+    until: datetime
+    tenant: str | None = None
+    model: str | None = None
+    batch: str | None = None
+    after: Place | None = None
+    limit: int
+
+
+def meter(rows: str, after: str) -> str:
+    """A statement that adds `rows`, which have a tenant, model, batch, status and array of usage.
+
+    It runs once `after` has, so that all writers lock the two in one order.
+    """
+    ended = ", ".join(f"count(*) FILTER (WHERE status = '{status}')" for status in ENDINGS)
+    used = ", ".join(f"coalesce(sum(usage[{n + 1}]), 0)" for n in range(len(Usage._fields)))
+    return f"""
+        INSERT INTO ledger.meters AS u ({_KEY}, shard, {_COLUMNS})
+        SELECT tenant, date_trunc('hour', now(), 'UTC'), coalesce(model, ''),
+               coalesce(batch_id, ''), pg_backend_pid() % 16, {ended}, {used}
+        FROM {rows} WHERE (SELECT count(*) FROM {after}) >= 0
+        GROUP BY tenant, model, batch_id ORDER BY tenant, model, batch_id
+        ON CONFLICT ON CONSTRAINT meters_pk DO UPDATE SET {_ADDED}
+    """
+
+
+def _priced(meters: str) -> str:
+    """SQL for meters as rows of `usage`, by the prices in the first four arguments."""
+    cached = "least(cached_tokens, input_tokens)"
+    return f"""
+        SELECT {_KEY}, {_COLUMNS},
+               ((input_tokens - {cached}) * p.input + {cached} * p.cached
+                + output_tokens * p.output) * 0.000001 AS cost,
+               CASE WHEN p.input IS NULL THEN input_tokens + output_tokens ELSE 0 END
+                   AS unpriced_tokens
+        FROM {meters} LEFT JOIN unnest($1::text[], $2::numeric[], $3::numeric[], $4::numeric[])
+             AS p (model, input, cached, output) USING (model)
+    """
+
+
+# It skips the meters that are being written, and so can't deadlock with an ending.
+_SETTLE = f"""
+    WITH taken AS (
+        DELETE FROM ledger.meters WHERE ({_KEY}, shard) IN (
+            SELECT {_KEY}, shard FROM ledger.meters LIMIT {GROUP} FOR UPDATE SKIP LOCKED
+        ) RETURNING *
+    ), booked AS (
+        INSERT INTO ledger.usage AS u ({_KEY}, {_COLUMNS}, cost, unpriced_tokens)
+        SELECT {_KEY}, {_SUMS}, sum(cost), sum(unpriced_tokens) FROM ({_priced("taken")}) priced
+        GROUP BY {_KEY} ORDER BY {_KEY}
+        ON CONFLICT ({_KEY}) DO UPDATE
+        SET {_ADDED}, cost = coalesce(u.cost + excluded.cost, u.cost, excluded.cost),
+            unpriced_tokens = u.unpriced_tokens + excluded.unpriced_tokens
+    ), totalled AS (
+        INSERT INTO ledger.usage_totals AS u (tenant, model, {_COLUMNS})
+        SELECT tenant, model, {_SUMS} FROM taken GROUP BY tenant, model ORDER BY tenant, model
+        ON CONFLICT (tenant, model) DO UPDATE SET {_ADDED}
+    )
+    SELECT count(*) FROM taken
+"""
+
+_FORGET = f"""
+    WITH gone AS (
+        DELETE FROM ledger.usage WHERE ({_KEY}) IN (
+            SELECT {_KEY} FROM ledger.usage
+            WHERE hour < now() - interval '1 hour' - $1 * interval '1 second'
+            ORDER BY hour LIMIT {GROUP} FOR UPDATE SKIP LOCKED
+        ) RETURNING hour
+    )
+    SELECT count(*) FROM gone
+"""
+
+_TOTALS = f"""
+    SELECT tenant, model, {_SUMS} FROM (
+        SELECT tenant, model, {_COLUMNS} FROM ledger.usage_totals
+        UNION ALL
+        SELECT tenant, model, {_COLUMNS} FROM ledger.meters
+    ) counts GROUP BY tenant, model ORDER BY tenant, model
+"""
+
+# The first row is the sum of all groups, whichever page is asked for. Comparing rows keeps one
+# tenant's question off the index of everybody's hours.
+_REPORT = f"""
+    WITH groups AS MATERIALIZED (
+        SELECT coalesce(extract(epoch FROM date_trunc($10, hour, 'UTC'))::bigint, 0) AS start,
+               CASE WHEN 'tenant' = ANY ($11::text[]) THEN tenant ELSE '' END AS tenant,
+               CASE WHEN 'model' = ANY ($11) THEN model ELSE '' END AS model,
+               CASE WHEN 'batch' = ANY ($11) THEN batch_id ELSE '' END AS batch,
+               {_SUMS}, sum(cost) AS cost, sum(unpriced_tokens)::bigint AS unpriced_tokens
+        FROM (
+            SELECT {_KEY}, {_COLUMNS}, cost, unpriced_tokens FROM ledger.usage
+            UNION ALL {_priced("ledger.meters")}
+        ) hours
+        WHERE CASE WHEN $7::text IS NULL THEN hour >= $5 AND hour < $6
+                   ELSE (tenant, hour) >= ($7, $5) AND (tenant, hour) < ($7, $6) END
+          AND ($8::text IS NULL OR model = $8) AND ($9::text IS NULL OR batch_id = $9)
+        GROUP BY 1, 2, 3, 4
+    )
+    SELECT NULL AS start, '' AS tenant, '' AS model, '' AS batch, {_SUMS}, sum(cost) AS cost,
+           sum(unpriced_tokens)::bigint AS unpriced_tokens FROM groups
+    UNION ALL (
+        SELECT * FROM groups WHERE (start, tenant, model, batch) > ($12, $13, $14, $15)
+        ORDER BY 1, 2, 3, 4 LIMIT $16
+    )
+    ORDER BY 1 NULLS FIRST, 2, 3, 4
+"""
+
+
+async def totals(database: Database) -> list[Total]:
+    """Counts that never go down, at a cost that follows the number of tenants and models."""
+    return [Total(**row) for row in await database.fetch(_TOTALS)]
+
+
+async def settle(database: Database, prices: Mapping[str, Price]) -> int:
+    """Fix the cost of a group of meters, and return how many there were."""
+    [row] = await database.fetch(_SETTLE, *_price_list(prices))
+    return int(row["count"])
+
+
+async def forget_old(database: Database, age: float) -> int:
+    """Remove a group of the hours that ended over `age` seconds ago, and return how many."""
+    [row] = await database.fetch(_FORGET, age)
+    return int(row["count"])
+
+
+async def report(
+    database: Database, question: Question, prices: Mapping[str, Price]
+) -> tuple[Any, list[Any]]:
+    """The sum of all that matches, and a page of its groups. `prices` is for what is unsettled."""
+    q = question
+    period = next((name for name in PERIODS if name in q.group_by), None)
+    asked = (q.since, q.until, q.tenant, q.model, q.batch, period, list(q.group_by))
+    page = (*(q.after or Place(-1, "", "", "")), q.limit)
+    total, *groups = await database.fetch(_REPORT, *_price_list(prices), *asked, *page)
+    return total, groups
+
+
+def _price_list(prices: Mapping[str, Price]) -> list[list[Any]]:
+    rates = [
+        (p.input, p.input if p.cached_input is None else p.cached_input, p.output)
+        for p in prices.values()
+    ]
+    return [list(prices), *([Decimal(str(rate[n])) for rate in rates] for n in range(3))]

@@ -1,0 +1,120 @@
+"""Watches: the API says whose output it follows, replicas ask, and the API reads what is new."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from queue_service.ledger.db.database import Database, columns, fits
+from queue_service.ledger.db.notifier import READY, WATCHED
+from queue_service.protocol import ids
+
+ABSENT, ENDED = -2, -1
+"""Two stages. That of an unfinished request is given by `stage_of`."""
+
+
+class Seen(NamedTuple):
+    """How far a reader has followed a request."""
+
+    tenant: str
+    request_id: str
+    stage: int
+    part: int
+    """The number of the last part that it has, or 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class News:
+    seq: int | None
+    stage: int
+    part: int | None
+    """The number of the last part, if any are new."""
+    text: str | None
+    """The new parts, joined. None also past `GROUP_BYTES` of them, to be asked for again."""
+    is_whole: bool
+    """Whether `text` is the output from its start, and replaces what the reader has."""
+
+
+# In order, so that two API processes can't deadlock.
+_KEEP = f"""
+    WITH kept AS (
+        INSERT INTO ledger.watches (seq, until)
+        SELECT seq, now() + $2 * interval '1 second' FROM unnest($1::bigint[]) AS seq ORDER BY seq
+        ON CONFLICT (seq) DO UPDATE SET until = excluded.until
+    )
+    SELECT pg_notify('{READY}', '{WATCHED} ' || model) FROM ledger.queue
+    WHERE $3 AND seq = ANY ($1) GROUP BY model
+"""
+
+_AMONG = """
+    SELECT ARRAY(SELECT seq FROM ledger.watches WHERE seq = ANY ($1) AND until > now()) AS seqs,
+           EXISTS (SELECT FROM ledger.watches WHERE until > now()) AS is_anyone
+"""
+
+_DROP_LAPSED = """
+    DELETE FROM ledger.watches WHERE seq = ANY (ARRAY(
+        SELECT seq FROM ledger.watches WHERE until <= now() FOR UPDATE SKIP LOCKED
+    ))
+"""
+
+# Parts are only ever discarded from some point to the end, and no number comes twice. So if the
+# reader's last part is still there, so are all that it has. LIMIT keeps each to an index lookup.
+_NEWS = f"""
+    WITH found AS MATERIALIZED (
+        SELECT g.place, g.stage AS was, r.seq, q.seq AS unfinished,
+               CASE WHEN r.seq IS NULL THEN {ABSENT} WHEN q.seq IS NULL THEN {ENDED}
+                    ELSE 2 * q.attempts + (q.claim IS NOT NULL)::int END AS stage,
+               CASE WHEN g.part = 0 THEN 0 ELSE coalesce((
+                   SELECT part FROM ledger.checkpoints WHERE seq = q.seq AND part = g.part
+               ), 0) END AS after
+        FROM unnest($1::text[], $2::uuid[], $3::int[], $4::int[])
+             WITH ORDINALITY AS g (tenant, id, stage, part, place)
+        LEFT JOIN LATERAL (
+            SELECT seq FROM ledger.requests WHERE id = g.id AND (tenant = g.tenant) IS TRUE LIMIT 1
+        ) r ON true
+        LEFT JOIN LATERAL (
+            SELECT seq, attempts, claim FROM ledger.queue WHERE seq = r.seq LIMIT 1
+        ) q ON true
+    )
+    SELECT place, seq, stage, part, after = 0 AS is_whole,
+           CASE WHEN {fits("text", "place")} THEN text END AS text
+    FROM found, LATERAL (
+        SELECT max(part) AS part, string_agg(text, '' ORDER BY part) AS text
+        FROM ledger.checkpoints WHERE seq = unfinished AND part > after
+    ) new
+    WHERE stage <> was OR part IS NOT NULL
+"""
+
+
+def stage_of(*, attempts: int, is_running: bool) -> int:
+    return 2 * attempts + is_running
+
+
+async def keep(database: Database, seqs: Collection[int], seconds: float, *, are_new: bool) -> None:
+    """Have some requests count as watched for a time. Replicas are told of new watches."""
+    if seqs:
+        await database.fetch(_KEEP, list(set(seqs)), seconds, are_new)
+
+
+async def among(database: Database, seqs: Collection[int]) -> tuple[set[int], bool]:
+    """Those that are watched, and whether any request at all is."""
+    [row] = await database.fetch(_AMONG, list(seqs))
+    return set(row["seqs"]), row["is_anyone"]
+
+
+async def drop_lapsed(database: Database) -> None:
+    await database.fetch(_DROP_LAPSED)
+
+
+async def news(database: Database, seen: Sequence[Seen]) -> dict[int, News]:
+    """What has changed, by the place in `seen`. The others are left out."""
+    asked = ((s.tenant, ids.to_uuid(s.request_id), s.stage, s.part) for s in seen)
+    return {
+        row["place"] - 1: News(
+            row["seq"], row["stage"], row["part"], _decode(row["text"]), row["is_whole"]
+        )
+        for row in await database.fetch(_NEWS, *columns(asked))
+    }
+
+
+def _decode(text: bytes | None) -> str | None:
+    return None if text is None else text.decode(errors="surrogatepass")

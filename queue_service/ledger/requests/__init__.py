@@ -1,0 +1,1 @@
+"""Read, select, cancel and erase requests."""

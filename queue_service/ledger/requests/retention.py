@@ -1,0 +1,176 @@
+"""Erasure and retention: every copy of a request goes, and a tombstone keeps its bare id.
+
+Locks are taken in the order in which an ending takes them: the queue row, a counter, the request's
+row, and then its deliveries. Once the request's row is locked nothing new can refer to it, so the
+next statement, which has a snapshot of its own, sees all that there is to remove.
+
+A group is erased otherwise, since a replica or a delivery locks many rows in any order: it takes
+the rows that are free, and waits for nothing but counters.
+"""
+
+from datetime import datetime
+
+from queue_service.ledger.db.database import Database, fits
+from queue_service.ledger.db.notifier import ENDED, name_requests
+from queue_service.ledger.queue import admission, stopped_claims
+from queue_service.ledger.queue.batch_counts import tally
+from queue_service.ledger.queue.completion import TELL_REPLICA
+from queue_service.ledger.queue.counters import count_out
+from queue_service.ledger.queue.usage import meter
+from queue_service.ledger.requests import statuses
+
+GROUP = 500
+
+_RETENTION_LOCK = 0x7173_0F01
+
+# One that is erased before its end counts as cancelled, in its batch and in its tenant's usage.
+_UNQUEUE = f"""
+    WITH gone AS (
+        DELETE FROM ledger.queue WHERE seq = ANY ($1)
+        RETURNING seq, flow, NULL::bigint AS tokens, {stopped_claims.SAVED_USAGE} AS usage, claim,
+                  {TELL_REPLICA}
+    ), counted AS ({count_out("gone")} RETURNING flow), ended AS MATERIALIZED (
+        SELECT r.*, 'cancelled' AS status, usage, claim FROM gone, LATERAL (
+            SELECT tenant, model, batch_id FROM ledger.requests WHERE seq = gone.seq LIMIT 1
+        ) r
+    ), tallied AS ({tally("ended", after="counted")} RETURNING batch_id),
+    metered AS ({meter("ended", after="tallied")}), noted AS ({stopped_claims.note("ended")})
+    {name_requests(ENDED, "ledger.requests WHERE seq = ANY ($1)")}
+"""
+
+# Delivery locks many rows of one kind, so two erasures must take the kinds in one order.
+_CALL_OFF_DELIVERIES = """
+    DELETE FROM ledger.outbox
+    WHERE id = ANY (ARRAY(SELECT id FROM ledger.outbox WHERE seq = $1 ORDER BY kind FOR UPDATE))
+"""
+
+_FORGET_UNLESS_OWED = """
+    WITH settled (seqs) AS (
+        SELECT ARRAY(
+            SELECT unnest($1::bigint[]) EXCEPT SELECT seq FROM ledger.outbox WHERE seq = ANY ($1)
+        )
+    ), answers AS (
+        DELETE FROM ledger.results WHERE seq = ANY ((SELECT seqs FROM settled)::bigint[])
+    ), gone AS (
+        DELETE FROM ledger.requests WHERE seq = ANY ((SELECT seqs FROM settled)::bigint[])
+        RETURNING seq, id, tenant
+    ), released AS (DELETE FROM ledger.key_reservations WHERE id = ANY (ARRAY(SELECT id FROM gone)))
+    INSERT INTO ledger.tombstones (id, tenant, seq, kind, kept_until)
+    SELECT id, tenant, seq, 'erased', now() + $2 * interval '1 second' FROM gone
+    ON CONFLICT (id, tenant) DO UPDATE
+    SET seq = excluded.seq, kind = excluded.kind, kept_until = excluded.kept_until
+    RETURNING seq
+"""
+
+_HOLD_GROUP = f"""
+    WITH given AS MATERIALIZED (
+        SELECT seq, nth,
+               (SELECT body FROM ledger.requests WHERE seq = g.seq) AS body,
+               (SELECT response FROM ledger.results WHERE seq = g.seq) AS response,
+               (SELECT true FROM ledger.results WHERE seq = g.seq) AS has_ended
+        FROM unnest($1::bigint[]) WITH ORDINALITY AS g (seq, nth)
+    ), sized AS MATERIALIZED (
+        SELECT seq, has_ended, {fits("body", "nth")} AND {fits("response", "nth")} AS fits
+        FROM given
+    )
+    SELECT seq FROM ledger.requests WHERE seq = ANY (
+        ARRAY(SELECT seq FROM sized WHERE fits AND has_ended) || ARRAY(
+            SELECT seq FROM ledger.queue WHERE seq = ANY (ARRAY(SELECT seq FROM sized WHERE fits))
+            FOR UPDATE SKIP LOCKED
+        )
+    ) FOR UPDATE SKIP LOCKED
+"""
+
+_CALL_OFF_UNLESS_BUSY = """
+    DELETE FROM ledger.outbox
+    WHERE id = ANY (ARRAY(SELECT id FROM ledger.outbox WHERE seq = ANY ($1) FOR UPDATE SKIP LOCKED))
+"""
+
+_OLD = f"""
+    WITH old AS MATERIALIZED (
+        SELECT seq, finished_at, response,
+               (SELECT body FROM ledger.requests r WHERE r.seq = x.seq) AS body
+        FROM ledger.results x
+        WHERE finished_at > coalesce($2::timestamptz, '-infinity')
+          AND finished_at <= now() - $1 * interval '1 second'
+        ORDER BY finished_at FETCH FIRST {GROUP} ROWS WITH TIES
+    ), sized AS (
+        SELECT seq, finished_at,
+               {fits("body", "finished_at")} AND {fits("response", "finished_at")} AS fits
+        FROM old
+    )
+    SELECT seq, finished_at FROM sized WHERE fits ORDER BY finished_at
+"""
+
+_KEPT = "SELECT seq FROM ledger.requests WHERE seq = ANY ($1)"
+# A batch's files are written from its results, once the last line has ended.
+_HOLD_UNLESS_BUSY = f"""
+    {_KEPT} AND (SELECT ended_at IS NULL FROM ledger.batches WHERE id = batch_id) IS NOT TRUE
+    FOR UPDATE SKIP LOCKED
+"""
+
+_DROP_TOMBSTONES = f"""
+    DELETE FROM ledger.tombstones WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM ledger.tombstones WHERE kept_until <= now()
+        ORDER BY kept_until LIMIT {GROUP} FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING id
+"""
+
+
+async def erase(database: Database, tenant: str, request_id: str, *, keep_id: float) -> None:
+    """Erase a request in any state. One that is not here yet is turned away when it arrives."""
+    while (seq := await statuses.seq_of(database, tenant, request_id)) is None:
+        if await admission.forestall(database, tenant, request_id, "erased", keep_id):
+            return
+    await _erase_one(database, seq, keep_id)
+
+
+async def erase_group(
+    database: Database, seqs: list[int], *, keep_id: float
+) -> tuple[int, list[int]]:
+    """Return how many were erased, and those that are left for another call, in order.
+
+    The first that is busy is waited for, in a transaction of its own, so that every call gets on.
+    """
+    async with database.transaction(statuses.lock_of(seqs[0])) as connection:
+        held = [row["seq"] for row in await connection.fetch(_HOLD_GROUP, seqs)]
+        await connection.execute(_UNQUEUE, held)
+        await connection.execute(_CALL_OFF_UNLESS_BUSY, held)
+        count = len(await connection.fetch(_FORGET_UNLESS_OWED, held, keep_id))
+    if count == len(seqs):
+        return count, []
+    kept = {row["seq"] for row in await database.fetch(_KEPT, seqs)}
+    if not (left := [seq for seq in seqs if seq in kept]):
+        return count, []
+    return count + await _erase_one(database, left[0], keep_id), left[1:]
+
+
+async def _erase_one(database: Database, seq: int, keep_id: float) -> int:
+    async with database.transaction(statuses.lock_of(seq)) as connection:
+        await connection.execute(_UNQUEUE, [seq])
+        await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR UPDATE", seq)
+        await connection.execute(_CALL_OFF_DELIVERIES, seq)
+        return len(await connection.fetch(_FORGET_UNLESS_OWED, [seq], keep_id))
+
+
+async def erase_old(
+    database: Database, *, age: float, keep_id: float, after: datetime | None = None
+) -> datetime | None:
+    """Erase a group of the requests that ended `age` seconds ago and are no longer needed.
+
+    Return the `after` for the next group, or None at the end. A sweep thus steps over those that
+    must stay, however many they are.
+    """
+    if not (old := await database.fetch(_OLD, age, after)):
+        return None
+    async with database.transaction(_RETENTION_LOCK) as connection:
+        held = await connection.fetch(_HOLD_UNLESS_BUSY, [row["seq"] for row in old])
+        await connection.execute(_FORGET_UNLESS_OWED, [row["seq"] for row in held], keep_id)
+    reached: datetime = old[-1]["finished_at"]
+    return reached
+
+
+async def drop_old_tombstones(database: Database) -> int:
+    """Drop a group of those whose time is up, and return how many."""
+    return len(await database.fetch(_DROP_TOMBSTONES))

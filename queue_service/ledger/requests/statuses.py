@@ -1,0 +1,292 @@
+"""Read the status of requests."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from queue_service.base import memory
+from queue_service.ledger.db.connecting import DEADLINE_SECONDS
+from queue_service.ledger.db.database import GROUP_BYTES, Database, fits
+from queue_service.ledger.requests import originals, selection
+from queue_service.protocol import bodies, ids
+from queue_service.protocol.responses import from_chat
+from queue_service.protocol.selector import Selector
+from queue_service.protocol.status import status_document, timestamp
+
+SEARCH_SECONDS = 1.0
+"""How long one page is searched for. After that it is given as it is, even empty."""
+
+_ANY_SIZE = 2**31 - 1
+_STATUS_BYTES = 600
+"""About what a status takes without its answer and metadata."""
+
+_ALL_BUT_RESPONSE = """
+    r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
+    r.batch_id, r.url, r.fingerprint,
+    coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
+    coalesce(x.attempts, q.attempts) AS attempts,
+    coalesce(x.started_at, q.started_at) AS started_at,
+    x.finished_at, x.revision, x.error_code, x.error_message
+"""
+COLUMNS = f"{_ALL_BUT_RESPONSE}, x.response"
+TABLES = """
+    ledger.requests r
+    LEFT JOIN LATERAL (SELECT * FROM ledger.results WHERE seq = r.seq LIMIT 1) x ON true
+    LEFT JOIN LATERAL (
+        SELECT * FROM ledger.queue WHERE seq = r.seq AND x.seq IS NULL LIMIT 1
+    ) q ON true
+"""
+
+
+def known_sql(most: str) -> str:
+    """SQL for the rows of the ids $1 in the tenant $2, with each answer of up to `most` bytes."""
+    # One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
+    # the planner off the index of all the tenant's requests, and + 0 off that of all requests.
+    return f"""
+        SELECT * FROM (
+            SELECT {_ALL_BUT_RESPONSE}, octet_length(x.response) AS answer_bytes,
+                   CASE WHEN octet_length(x.response) <= {most}
+                         AND {fits("x.response", "r.seq + 0")}
+                        THEN x.response END AS response
+            FROM {TABLES} WHERE r.id = ANY ($1) AND (r.tenant = $2) IS TRUE
+        ) kept FULL JOIN (
+            SELECT id, tenant FROM ledger.tombstones
+            WHERE id = ANY ($1) AND tenant = $2 AND kind = 'erased'
+        ) erased USING (id, tenant)
+    """
+
+
+_KNOWN = known_sql("$3")
+
+_OVER = """
+    SELECT id FROM ledger.requests JOIN ledger.results USING (seq) WHERE id = ANY ($1)
+    UNION ALL
+    SELECT id FROM ledger.tombstones WHERE id = ANY ($1) AND seq IS NOT NULL
+"""
+
+_PLACE = """
+    SELECT seq FROM ledger.requests WHERE id = $1 AND tenant = $2
+    UNION ALL
+    SELECT seq FROM ledger.tombstones WHERE id = $1 AND tenant = $2 AND seq IS NOT NULL
+"""
+
+_NEAREST = """
+    SELECT id FROM ledger.requests WHERE (tenant, seq) >= ($1, $2) AND (tenant, seq) < ($1, $3)
+    ORDER BY tenant, seq LIMIT 1
+"""
+
+# The lateral limit makes it one lookup a request, whatever the planner believes of the tables.
+_LISTED = f"""
+    SELECT * FROM (
+        SELECT seq, its.*, {fits("response", "seq DESC")} AS fits
+        FROM unnest($1::bigint[]) AS g (seq),
+        LATERAL (SELECT {COLUMNS} FROM {TABLES} WHERE r.seq = g.seq LIMIT 1) its
+    ) sized WHERE fits ORDER BY seq DESC
+"""
+
+_LISTED_SIZES = """
+    SELECT coalesce(sum(answer), 0)::bigint, coalesce(max(answer), 0),
+           coalesce(sum(metadata), 0)::bigint
+    FROM unnest($1::bigint[]) AS g (seq), LATERAL (
+        SELECT (SELECT octet_length(response) FROM ledger.results WHERE seq = g.seq) AS answer,
+               (SELECT octet_length(metadata) FROM ledger.requests WHERE seq = g.seq) AS metadata
+    ) sizes
+"""
+
+
+class Listing(NamedTuple):
+    data: list[dict[str, Any]]
+    last_id: str | None
+    """The id to go on after. It need not be in `data`, where a search ran out of time."""
+    has_more: bool
+
+
+class UnknownPlaceError(Exception):
+    """A listing can't go on from an id that the ledger has no trace of."""
+
+
+@dataclass(slots=True)
+class Known:
+    """An id that is taken. Of an erased request, nothing else is left."""
+
+    fingerprint: bytes | None = None
+    status: dict[str, Any] | None = None
+    answer_bytes: int = 0
+
+
+async def known(
+    database: Database, tenant: str, request_ids: Collection[str], seconds: float = DEADLINE_SECONDS
+) -> dict[str, Known]:
+    """Those of the tenant's requests that the ledger has or has erased, by id.
+
+    Past `GROUP_BYTES` of responses, one that has succeeded is given as `pending`, to be asked for.
+    """
+    most = memory.SMALL_BYTES // max(len(request_ids), 1)
+    found = await _read(database, tenant, request_ids, most, seconds)
+    return await with_answers(database, tenant, found)
+
+
+async def with_answers(
+    database: Database, tenant: str, found: dict[str, Known]
+) -> dict[str, Known]:
+    """Read these again if any answer was left out, once there is memory for the answers."""
+    if not any(its.status and lacks_answer(its.status) for its in found.values()):
+        return found
+    sizes = [its.answer_bytes for its in found.values()]
+    await memory.reserve("answer", min(sum(sizes), GROUP_BYTES + max(sizes)))
+    found = await _read(database, tenant, found.keys(), _ANY_SIZE, DEADLINE_SECONDS)
+    for its in found.values():
+        if its.status and lacks_answer(its.status):
+            its.status |= {"status": "pending", "finished_at": None}
+    return found
+
+
+async def brief(database: Database, tenant: str, request_ids: Collection[str]) -> dict[str, Known]:
+    """Like `known`, but it needs no reservation of memory, since it leaves large answers out."""
+    return await _read(database, tenant, request_ids, memory.SMALL_BYTES, DEADLINE_SECONDS)
+
+
+def lacks_answer(status: dict[str, Any]) -> bool:
+    """Whether a request has succeeded, and its answer was left out for its size."""
+    return status["status"] == "succeeded" and status["response"] is None
+
+
+async def _read(
+    database: Database, tenant: str, request_ids: Collection[str], most: int, seconds: float
+) -> dict[str, Known]:
+    asked = list(map(ids.to_hex, request_ids))
+    rows = await database.fetch(_KNOWN, asked, tenant, most, seconds=seconds, keep_plan=True)
+    return {ids.from_hex(row["id"].hex): to_known(row) for row in rows}
+
+
+def to_known(row: Any) -> Known:
+    if row["status"] is None:
+        return Known()
+    return Known(row["fingerprint"], to_status(row), row["answer_bytes"] or 0)
+
+
+async def over_among(database: Database, request_ids: Collection[str]) -> list[str]:
+    """Those that have ended, or were erased."""
+    rows = await database.fetch(_OVER, [ids.to_uuid(i) for i in request_ids])
+    return [ids.from_hex(row["id"].hex) for row in rows]
+
+
+async def envelope(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
+    """What was asked, in the nested spelling. One that failed on arrival has only options."""
+    own, uuid = "FROM ledger.requests WHERE id = $1 AND tenant = $2", ids.to_uuid(request_id)
+    for (size,) in await database.fetch(f"SELECT octet_length(body) {own}", uuid, tenant):
+        await memory.reserve("envelope", size or 0)
+    rows = await database.fetch(f"SELECT {', '.join(originals.ASKED)} {own}", uuid, tenant)
+    return originals.to_envelope(rows[0]) if rows else None
+
+
+async def seq_of(database: Database, tenant: str, request_id: str) -> int | None:
+    statement = "SELECT seq FROM ledger.requests WHERE id = $1 AND tenant = $2"
+    rows = await database.fetch(statement, ids.to_uuid(request_id), tenant)
+    return rows[0]["seq"] if rows else None
+
+
+def lock_of(seq: int) -> int:
+    """The lock for a transaction about one request. All other locks are positive."""
+    return -seq
+
+
+async def listing(
+    database: Database, tenant: str, selector: Selector, *, limit: int, after: str | None = None
+) -> Listing:
+    """Newest first, from just past the request `after`.
+
+    `after` may have been erased meanwhile, for as long as its id is kept.
+    """
+    start = selection.BEYOND_ALL if after is None else await _place(database, tenant, after)
+    seqs, reached = await _search(database, tenant, selector, start, limit)
+    [(answers, largest, metadata)] = await database.fetch(_LISTED_SIZES, seqs)
+    size = min(answers, GROUP_BYTES + largest) + metadata + _STATUS_BYTES * len(seqs)
+    await memory.reserve("answer", size)
+    rows = await database.fetch(_LISTED, seqs)
+    if rows and rows[-1]["seq"] != seqs[-1]:
+        reached = rows[-1]["seq"]
+    # A request may have moved on since it was found.
+    data = [to_status(r) for r in rows if not selector.status or r["status"] in selector.status]
+    if reached is None:
+        return Listing(data, data[-1]["id"] if data else None, False)
+    nearest = await database.fetch(_NEAREST, tenant, reached, start)
+    return Listing(data, ids.from_hex(nearest[0]["id"].hex) if nearest else after, True)
+
+
+async def _search(
+    database: Database, tenant: str, selector: Selector, start: int, limit: int
+) -> tuple[list[int], int | None]:
+    """The next matches, and the `seq` to go on after unless they are the last."""
+    until, seqs = time.monotonic() + SEARCH_SECONDS, []
+    rounds = selection.search(database, tenant, selector, selection.Span(high=start), limit + 1)
+    async for found, reached in rounds:
+        seqs += found
+        if len(seqs) > limit:
+            return seqs[:limit], seqs[limit - 1]
+        if time.monotonic() >= until:
+            return seqs, reached
+    return seqs, None
+
+
+async def _place(database: Database, tenant: str, request_id: str) -> int:
+    if not (rows := await database.fetch(_PLACE, ids.to_uuid(request_id), tenant)):
+        raise UnknownPlaceError(request_id)
+    return int(rows[0]["seq"])
+
+
+def to_status(row: Any) -> dict[str, Any]:
+    """The status in a row that has `COLUMNS`."""
+    status = status_document(
+        id=ids.from_hex(row["id"].hex),
+        status=row["status"],
+        tenant=row["tenant"],
+        model=row["model"],
+        revision=row["revision"],
+        custom_id=row["custom_id"],
+        batch_id=row["batch_id"],
+        retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
+        metadata=orjson.loads(row["metadata"] or b"{}"),
+        fingerprint=row["fingerprint"].hex() or None,
+        priority=row["priority"],
+        attempts=row["attempts"],
+        created_at=timestamp(row["created_at"]),
+        started_at=timestamp(row["started_at"]),
+        finished_at=timestamp(row["finished_at"]),
+        error=row["error_code"] and {"code": row["error_code"], "message": row["error_message"]},
+    )
+    if row["response"] is not None:
+        status |= _answer(row)
+    return status
+
+
+def _answer(row: Any) -> dict[str, Any]:
+    response = orjson.loads(row["response"])
+    if row["url"] == bodies.RESPONSES:
+        # Its replica did not know when it was accepted.
+        response["created_at"] = int(row["created_at"].timestamp())
+        return from_chat.summary(response) | {"response": response}
+    # The response may be any server's, so no part of it is taken for granted.
+    choice = _part(response, "choices", 0)
+    text = (
+        _part(choice, "message", "content") if _part(choice, "message") else _part(choice, "text")
+    )
+    reason, usage = _part(choice, "finish_reason"), response.get("usage")
+    return {
+        "text": text if isinstance(text, str) else None,
+        "finish_reason": reason if isinstance(reason, str) else None,
+        "usage": usage if isinstance(usage, dict) else None,
+        "response": response,
+    }
+
+
+def _part(document: Any, *steps: str | int) -> Any:
+    try:
+        for step in steps:
+            document = document[step]
+    except (LookupError, TypeError):
+        return None
+    return document

@@ -1,0 +1,1 @@
+"""Figures about the queue, for scaling and monitoring."""

@@ -1,0 +1,76 @@
+"""When waiting work must be done: open batches, and a bounded sample of requests that expire."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.queue import batch_counts, flows
+
+SOONEST = 256
+"""So many of the requests that expire first are looked at, whatever their flow."""
+PROBES = 8
+"""A flow is also looked at in so many evenly spaced places after its first request."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Expiry:
+    flow: int
+    ahead: int
+    """How many of its flow go first, at most."""
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpenBatch:
+    """One whose lines may run."""
+
+    id: str
+    tenant: str
+    priority: int = 0
+    model: str | None
+    """None if its lines name several."""
+    lines: int
+    """Those that have not ended, admitted or not."""
+    is_loaded: bool
+    seconds: float
+
+
+_SECONDS_LEFT = "extract(epoch FROM expires_at - now())::float8"
+
+_BATCHES = f"""
+    SELECT id, tenant, coalesce(priority, 0) AS priority, model, is_loaded,
+           total - t.completed - t.failed AS lines, {_SECONDS_LEFT} AS seconds
+    FROM ledger.batches b, LATERAL ({batch_counts.totals("b.id")}) t
+    WHERE ended_at IS NULL AND status = 'in_progress' AND expires_at > now() AND NOT EXISTS (
+        SELECT FROM (SELECT b.tenant, b.model, '' AS source, b.id AS batch_id) f
+        WHERE {flows.PAUSED}
+    )
+"""
+
+_SAMPLE = f"""
+    WITH spans AS MATERIALIZED (
+        SELECT f.id, first.rank AS first, {flows.tail("f.id")} - 1 AS last
+        FROM ledger.flows f, LATERAL ({flows.fresh("f.id", "f.head")} LIMIT 1) first
+        WHERE f.id = ANY ($1)
+    ), soonest AS MATERIALIZED (
+        SELECT flow, rank, claim, expires_at FROM ledger.queue WHERE expires_at > now()
+        ORDER BY expires_at LIMIT {SOONEST}
+    ), probed AS MATERIALIZED (
+        SELECT q.* FROM spans s, generate_series(0, {PROBES}) n,
+        LATERAL ({flows.fresh("s.id", f"s.first + (s.last - s.first) * n / {PROBES}")} LIMIT 1) p,
+        LATERAL (SELECT flow, rank, claim, expires_at FROM ledger.queue WHERE seq = p.seq LIMIT 1) q
+    )
+    SELECT flow, greatest(rank - first, 0) AS ahead, {_SECONDS_LEFT} AS seconds
+    FROM (TABLE soonest UNION TABLE probed) found JOIN spans ON spans.id = flow
+    WHERE claim IS NULL AND expires_at IS NOT NULL
+"""
+
+
+async def open_batches(database: Database) -> list[OpenBatch]:
+    """Not those that are paused, nor those still being checked, whose model nobody knows yet."""
+    return [OpenBatch(**row) for row in await database.fetch(_BATCHES)]
+
+
+async def sample(database: Database, among: Sequence[int]) -> list[Expiry]:
+    """Some of the queued requests of these flows that expire."""
+    return [Expiry(**row) for row in await database.fetch(_SAMPLE, among)] if among else []

@@ -1,0 +1,182 @@
+"""What each model's queue asks of the fleet. The cost follows the flows, and not their length."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.stats import deadlines, queue_stats
+from queue_service.ledger.stats.deadlines import Expiry, OpenBatch
+from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.scheduling import forecast
+
+SAMPLED_FLOWS = 200
+"""Requests' deadlines are looked for in so many of the longest flows."""
+_SAMPLE_SECONDS = 2
+_FEW_ROWS, _ROWS_A_SECOND, _LONGEST_REUSE_SECONDS = 500, 1000, 10
+"""A reading of more than a few flows and deadlines is used again, for a time that fits its cost."""
+
+
+@dataclass(frozen=True, slots=True)
+class Deadline:
+    seconds: float
+    tokens: float
+    """What the fleet must get through by then, with all that takes its turn first."""
+    is_batch: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Demand:
+    queued: int = 0
+    """Requests that a replica could claim now."""
+    running: int = 0
+    retrying: int = 0
+    """Requests that wait out a fault. They need a replica, but more would not help."""
+    unadmitted: int = 0
+    """Lines of open batches that are not in the queue yet."""
+    tokens: float = 0
+    """The likely work in the queued and the unadmitted."""
+    arrivals: float = 0
+    """Tokens a second that keep coming."""
+    speed: float | None = None
+    """Tokens a second of one replica, as a mean over those that were ready at the time."""
+    size: float = 1
+    """The tokens of a usual request."""
+    deadlines: tuple[Deadline, ...] = ()
+    admitted: int = 0
+    """A count whose rise shows requests that came and went between two readings."""
+
+    @property
+    def backlog(self) -> int:
+        return self.queued + self.unadmitted
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.backlog or self.running or self.retrying)
+
+
+@dataclass(slots=True)
+class _Memory:
+    demands: dict[str, Demand]
+    good_until: float
+    expiries: list[Expiry]
+    sampled_at: float
+
+
+_memories: WeakKeyDictionary[Database, _Memory] = WeakKeyDictionary()
+
+
+async def read(database: Database) -> dict[str, Demand]:
+    """By model. One that has had no request lately is absent."""
+    now, last = time.monotonic(), _memories.get(database)
+    if last and now < last.good_until:
+        return dict(last.demands)
+    tallies = await queue_stats.tallies(database)
+    batches = await deadlines.open_batches(database)
+    if last and now - last.sampled_at < _SAMPLE_SECONDS:
+        expiries, sampled_at = last.expiries, last.sampled_at
+    else:
+        expiries, sampled_at = await deadlines.sample(database, _longest(tallies)), now
+    aged = [replace(e, seconds=e.seconds - (now - sampled_at)) for e in expiries]
+    by_model: dict[str, list[Tally]] = {batch.model: [] for batch in batches if batch.model}
+    for tally in tallies:
+        by_model.setdefault(tally.model, []).append(tally)
+    figures = await queue_stats.read_many(database, by_model.keys())
+    demands = {
+        model: weigh(its, figures[model], [b for b in batches if b.model in (model, None)], aged)
+        for model, its in by_model.items()
+    }
+    rows = len(tallies) + len(batches) + len(expiries)
+    good_until = now + min((rows - _FEW_ROWS) / _ROWS_A_SECOND, _LONGEST_REUSE_SECONDS)
+    _memories[database] = _Memory(demands, good_until, expiries, sampled_at)
+    return dict(demands)
+
+
+def _longest(tallies: Sequence[Tally]) -> list[int]:
+    waiting = [tally for tally in tallies if tally.has_ready and not tally.is_paused]
+    return [tally.id for tally in sorted(waiting, key=lambda t: -t.queued)[:SAMPLED_FLOWS]]
+
+
+def weigh(
+    tallies: Sequence[Tally],
+    outlook: Outlook,
+    batches: Sequence[OpenBatch],
+    expiries: Sequence[Expiry],
+) -> Demand:
+    """One model's demand. The flow of a batch that is not among `batches` is held."""
+    size = outlook.size.value or 1
+    may_run = {"", *(batch.id for batch in batches)}
+    live = [tally for tally in tallies if tally.batch_id in may_run and not tally.is_paused]
+    unadmitted = unadmitted_lines(tallies, batches)
+    flows = {tally.id: _flow(tally, outlook, size) for tally in live}
+    queued = sum(flow.backlog for flow in flows.values())
+    of_batches: dict[str, list[forecast.Demand]] = defaultdict(list)
+    for tally in live:
+        if tally.batch_id:
+            flow = flows[tally.id]
+            coming = 0 if of_batches[tally.batch_id] else unadmitted[tally.batch_id]
+            flows[tally.id] = replace(flow, backlog=flow.backlog + coming)
+            of_batches[tally.batch_id].append(flows[tally.id])
+    for n, batch in enumerate(batches):
+        if unadmitted[batch.id] and not of_batches[batch.id]:
+            flows[-1 - n] = forecast.Demand(
+                tenant=batch.tenant,
+                priority=batch.priority,
+                size=size,
+                backlog=unadmitted[batch.id],
+            )
+            of_batches[batch.id].append(flows[-1 - n])
+    due = [(flows[e.flow], e.ahead, e.seconds, False) for e in expiries if e.flow in flows]
+    due += [(flow, flow.backlog, b.seconds, True) for b in batches for flow in of_batches[b.id]]
+    held = {tally.name for tally in tallies if tally.is_paused}
+    coming_in = (flow for name, flow in outlook.flows.items() if name not in held)
+    return Demand(
+        queued=queued,
+        running=sum(tally.running for tally in tallies),
+        retrying=sum(tally.queued for tally in live) - queued,
+        unadmitted=unadmitted.total(),
+        tokens=sum(flow.backlog * flow.size for flow in flows.values()),
+        arrivals=sum(flow.arrivals * (flow.size.value or size) for flow in coming_in),
+        speed=outlook.speed.value if outlook.has_speed else None,
+        size=size,
+        deadlines=_deadlines(list(flows.values()), due),
+        admitted=sum(tally.admitted for tally in live),
+    )
+
+
+def unadmitted_lines(tallies: Sequence[Tally], batches: Sequence[OpenBatch]) -> Counter[str]:
+    lines = Counter({b.id: b.lines for b in batches if b.model and not b.is_loaded})
+    for tally in tallies:
+        lines[tally.batch_id] -= tally.unfinished
+    return +lines
+
+
+def _flow(tally: Tally, outlook: Outlook, usual_size: float) -> forecast.Demand:
+    figures = outlook.flows.get(tally.name)
+    return forecast.Demand(
+        tenant=tally.tenant,
+        priority=tally.priority,
+        weight=tally.weight,
+        size=(figures and figures.size.value) or usual_size,
+        backlog=tally.queued if tally.has_ready else 0,
+    )
+
+
+def _deadlines(
+    flows: Sequence[forecast.Demand], due: Sequence[tuple[forecast.Demand, int, float, bool]]
+) -> tuple[Deadline, ...]:
+    """Turns go by priority and share, and not by deadline, so other flows' work counts too."""
+    # At one token a second, an ETA is a number of tokens.
+    turns = forecast.Forecast(flows, rate=1)
+    found = [
+        Deadline(seconds, (turns.place(flow, min(ahead, flow.backlog - 1))[1] or 0), is_batch)
+        for flow, ahead, seconds, is_batch in due
+        if flow.backlog and seconds > 0
+    ]
+    binding: list[Deadline] = []
+    for deadline in sorted(found, key=lambda d: (d.seconds, -d.tokens)):
+        if not binding or deadline.tokens > binding[-1].tokens:
+            binding.append(deadline)
+    return tuple(binding)

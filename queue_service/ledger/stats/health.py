@@ -1,0 +1,117 @@
+"""The signs of the service's health that belong to no one queue."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from queue_service.ledger.db.database import Database
+from queue_service.ledger.fleet.fleet import HAS_LEADER, MAX_COUNTED
+from queue_service.ledger.queue.outbox import Kind
+
+PERCENTILES = (50, 95, 99)
+RECENT_SECONDS, RECENT_REQUESTS = 300, 5000
+LONG_TRANSACTION_SECONDS = 300
+"""An older one is reported, by `/v1/fleet` and by `doctor`."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Vitals:
+    has_leader: bool
+    open_batches: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transaction:
+    pid: int | None = None
+    seconds: float = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Debt:
+    kind: Kind
+    owed: int
+    oldest_seconds: float | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timing:
+    """Seconds, for each of `PERCENTILES`."""
+
+    model: str
+    waits: list[float]
+    runs: list[float]
+
+
+_VITALS = f"""
+    SELECT {HAS_LEADER} AS has_leader,
+           (SELECT count(*) FROM ledger.batches WHERE ended_at IS NULL) AS open_batches
+"""
+
+_OLDEST_TRANSACTION = """
+    SELECT pid, greatest(extract(epoch FROM now() - xact_start), 0)::float8 AS seconds
+    FROM pg_stat_activity
+    WHERE datname = current_database() AND backend_type = 'client backend'
+      AND pid <> pg_backend_pid() AND xact_start IS NOT NULL
+      AND (backend_xmin IS NOT NULL OR backend_xid IS NOT NULL)
+    ORDER BY xact_start LIMIT 1
+"""
+
+_DEBTS = f"""
+    WITH postponed AS MATERIALIZED (
+        SELECT kind, created_at FROM ledger.outbox WHERE retry_at IS NOT NULL
+        ORDER BY retry_at LIMIT {MAX_COUNTED}
+    )
+    SELECT k.kind, least(count(created_at), {MAX_COUNTED}) AS owed,
+           extract(epoch FROM clock_timestamp() - min(created_at))::float8 AS oldest_seconds
+    FROM unnest(ARRAY['webhook', 'topic']) AS k (kind) LEFT JOIN LATERAL (
+        (SELECT created_at FROM ledger.outbox WHERE kind = k.kind AND retry_at IS NULL
+         ORDER BY destination, id LIMIT {MAX_COUNTED})
+        UNION ALL SELECT created_at FROM postponed WHERE kind = k.kind
+    ) rows ON true
+    GROUP BY k.kind ORDER BY k.kind DESC
+"""
+
+
+def _percentiles(interval: str) -> str:
+    fractions = [percentile / 100 for percentile in PERCENTILES]
+    seconds = f"greatest(extract(epoch FROM {interval}), 0)::float8"
+    return f"percentile_disc(ARRAY{fractions}::float8[]) WITHIN GROUP (ORDER BY {seconds})"
+
+
+_TIMINGS = f"""
+    SELECT model, {_percentiles("started_at - created_at")} AS waits,
+           {_percentiles("finished_at - started_at")} AS runs
+    FROM (
+        SELECT seq, status, started_at, finished_at FROM ledger.results
+        WHERE finished_at > now() - interval '{RECENT_SECONDS} seconds'
+        ORDER BY finished_at DESC LIMIT {RECENT_REQUESTS}
+    ) x, LATERAL (SELECT model, created_at FROM ledger.requests WHERE seq = x.seq LIMIT 1) r
+    WHERE started_at IS NOT NULL AND status IN ('succeeded', 'failed')
+    GROUP BY model
+"""
+
+
+async def clock(database: Database) -> datetime:
+    [row] = await database.fetch("SELECT now()")
+    now: datetime = row["now"]
+    return now
+
+
+async def read(database: Database) -> Vitals:
+    [row] = await database.fetch(_VITALS)
+    return Vitals(**row)
+
+
+async def oldest_transaction(database: Database) -> Transaction:
+    """Of those that hold vacuum back and that this role may see. It needs none of our tables."""
+    rows = await database.fetch(_OLDEST_TRANSACTION)
+    return Transaction(**rows[0]) if rows else Transaction()
+
+
+async def debts(database: Database) -> list[Debt]:
+    """The deliveries that are owed, of each kind."""
+    return [Debt(**row) for row in await database.fetch(_DEBTS)]
+
+
+async def timings(database: Database) -> list[Timing]:
+    """How long the requests that replicas ended lately had waited, and had run."""
+    return [Timing(**row) for row in await database.fetch(_TIMINGS)]

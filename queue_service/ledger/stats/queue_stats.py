@@ -1,0 +1,156 @@
+"""What upkeep measures of each model's queue, kept where every API process can read it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from pydantic import BaseModel, Field, ValidationError
+
+from queue_service.ledger.db.database import Database, columns
+from queue_service.ledger.fleet.fleet import RUNNING_BY_FLOW
+from queue_service.ledger.queue import flows
+
+FRESH_SECONDS = 30
+"""Older figures still tell what a replica can do, but not what is arriving or running."""
+
+NAME = "ROW(f.tenant, f.priority, f.in_array, f.source, f.batch_id)::text"
+"""SQL for a name of the flow `f` which, unlike its id, outlasts a time of being empty."""
+
+
+class Mean(BaseModel):
+    """A ratio of two sums, in which the past fades."""
+
+    total: float = 0
+    count: float = 0
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.total > 0 and self.count > 0 else None
+
+    def add(self, total: float, count: float, kept: float) -> None:
+        self.total, self.count = self.total * kept + total, self.count * kept + count
+
+
+class FlowFigures(BaseModel):
+    tenant: str
+    priority: int
+    weight: float = 1
+    size: Mean = Field(default_factory=Mean)
+    """Tokens a request."""
+    arrivals: float = 0
+    """Requests a second that keep coming."""
+    running: int = 0
+
+
+class Outlook(BaseModel):
+    speed: Mean = Field(default_factory=Mean)
+    """Tokens a second of one replica, while there was a backlog."""
+    has_speed: bool = False
+    """Whether enough requests have ended for `speed` to mean something."""
+    size: Mean = Field(default_factory=Mean)
+    flows: dict[str, FlowFigures] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tally:
+    """A flow's counters, and how it stands."""
+
+    id: int
+    name: str
+    model: str
+    tenant: str
+    priority: int
+    weight: float = 1
+    batch_id: str = ""
+    in_array: bool = False
+    is_paused: bool = False
+    has_ready: bool
+    admitted: int
+    unfinished: int
+    served: int
+    tokens: int
+    running: int
+    replicas: int
+    """How many of its model's are ready."""
+
+    @property
+    def queued(self) -> int:
+        return max(self.unfinished - self.running, 0)
+
+
+def ready_replicas(model: str) -> str:
+    """SQL for how many of a model's replicas are taking work."""
+    return f"""(
+        SELECT count(*) FROM ledger.replicas
+        WHERE model = {model} AND state = 'ready' AND lease_until >= now()
+    )"""
+
+
+_TALLIES = f"""
+    WITH held AS MATERIALIZED ({RUNNING_BY_FLOW}), fleet AS MATERIALIZED (
+        SELECT model, {ready_replicas("m.model")} AS replicas
+        FROM (SELECT DISTINCT model FROM ledger.flows) m
+    )
+    SELECT id, {NAME} AS name, model, f.tenant, f.priority, {flows.WEIGHT} AS weight,
+           f.batch_id, f.in_array, {flows.PAUSED} AS is_paused,
+           coalesce((SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
+                    (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r)
+           ) IS NOT NULL AS has_ready,
+           c.*, coalesce(held.count, 0) AS running, fleet.replicas
+    FROM ledger.flows f JOIN fleet USING (model) LEFT JOIN held USING (id), LATERAL (
+        SELECT sum(admitted)::bigint AS admitted, sum(unfinished)::bigint AS unfinished,
+               sum(served)::bigint AS served, sum(tokens)::bigint AS tokens
+        FROM ledger.counters WHERE flow = f.id
+    ) c
+    WHERE c.admitted IS NOT NULL
+"""
+
+_PUBLISH = """
+    INSERT INTO ledger.outlooks (model, measured_at, figures)
+    SELECT model, now(), figures FROM unnest($1::text[], $2::bytea[]) AS g (model, figures)
+    ORDER BY model
+    ON CONFLICT (model) DO UPDATE SET measured_at = now(), figures = excluded.figures
+"""
+
+_READ = f"""
+    SELECT {ready_replicas("$1")} AS replicas, figures,
+           measured_at > now() - interval '{FRESH_SECONDS} seconds' AS is_fresh
+    FROM (SELECT) one LEFT JOIN ledger.outlooks ON model = $1
+"""
+
+_READ_MANY = f"""
+    SELECT model, figures, measured_at > now() - interval '{FRESH_SECONDS} seconds' AS is_fresh
+    FROM unnest($1::text[]) model LEFT JOIN ledger.outlooks USING (model)
+"""
+
+
+async def tallies(database: Database) -> list[Tally]:
+    return [Tally(**row) for row in await database.fetch(_TALLIES)]
+
+
+async def publish(database: Database, figures: Mapping[str, bytes]) -> None:
+    """Store each model's outlook, given as JSON."""
+    if figures:
+        await database.fetch(_PUBLISH, *columns(figures.items()))
+
+
+async def read(database: Database, model: str) -> tuple[Outlook, int]:
+    """The model's outlook, which may be blank, and how many of its replicas are ready now."""
+    [row] = await database.fetch(_READ, model)
+    return _outlook(row["figures"], is_fresh=row["is_fresh"]), row["replicas"]
+
+
+async def read_many(database: Database, models: Collection[str]) -> dict[str, Outlook]:
+    rows = await database.fetch(_READ_MANY, list(models)) if models else []
+    return {model: _outlook(figures, is_fresh=is_fresh) for model, figures, is_fresh in rows}
+
+
+def _outlook(figures: bytes | None, *, is_fresh: bool) -> Outlook:
+    try:
+        outlook = Outlook.model_validate_json(figures or b"{}")
+    except ValidationError:
+        # Another version wrote it.
+        outlook = Outlook()
+    if not is_fresh:
+        for flow in outlook.flows.values():
+            flow.arrivals, flow.running = 0, 0
+    return outlook

@@ -1,0 +1,1 @@
+"""The data that the parts exchange: requests, statuses, ids and limits."""

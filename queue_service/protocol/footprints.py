@@ -1,0 +1,64 @@
+"""A request's footprint: the bytes of its body, and of the answer that it is expected to get.
+
+A replica claims only as many as fit in `workers.max_bytes`. The answer's size is a guess from the
+parameters that multiply it, since a few kilobytes can ask for a hundred megabytes.
+"""
+
+from typing import Any
+
+import orjson
+
+from queue_service.protocol import bodies
+
+SMALL_BYTES = 64 << 10
+"""A request with no more than this needs no room: `max_in_flight` bounds those."""
+BULK_BYTES = 1 << 20
+"""A single request with more than this waits among its tenant's arrays, behind no small one."""
+
+_MOST_BYTES = 2**31 - 1
+_BYTES_A_TOKEN, _BYTES_A_NUMBER, _BYTES_A_LOGPROB = 4, 20, 80
+_DIMENSIONS = 3072
+_TEXT_TOKENS = 4096
+"""Longer texts are rare and cheap, and a high `max_tokens` says little about them."""
+_LOGPROB_TOKENS = 1024
+"""The length of an answer with logprobs and no limit."""
+
+
+def footprint(url: str | None, body: bytes | None) -> int:
+    if body is None:
+        return 0
+    try:
+        answer = _answer_bytes(url, orjson.loads(body), len(body))
+    except (ValueError, TypeError, AttributeError):
+        answer = 0  # The replica refuses such a body. It must not stop the admission of others.
+    return min(len(body) + max(int(answer), 0), _MOST_BYTES)
+
+
+def _answer_bytes(url: str | None, body: dict[str, Any], size: int) -> int:
+    if url == bodies.EMBEDDINGS:
+        numbers = _count(body.get("input")) * int(body.get("dimensions") or _DIMENSIONS)
+        return numbers * _BYTES_A_NUMBER
+    limit = int(
+        body.get("max_completion_tokens")
+        or body.get("max_tokens")
+        or body.get("max_output_tokens")
+        or 0
+    )
+    prompts, logprobs = _count(body.get("prompt")), _logprobs_a_token(body)
+    tokens = (limit or _LOGPROB_TOKENS) if logprobs else min(limit or _TEXT_TOKENS, _TEXT_TOKENS)
+    echoed = size // _BYTES_A_TOKEN if body.get("echo") else 0
+    in_all = int(body.get("n") or 1) * (prompts * tokens + echoed)
+    return in_all * (_BYTES_A_TOKEN + logprobs * _BYTES_A_LOGPROB)
+
+
+def _count(inputs: Any) -> int:
+    """A text or a list of token ids is one input."""
+    return len(inputs) if isinstance(inputs, list) and inputs and type(inputs[0]) is not int else 1
+
+
+def _logprobs_a_token(body: dict[str, Any]) -> int:
+    asked = body.get("logprobs")
+    if type(asked) is int:
+        return 1 + asked
+    is_asked = asked or "message.output_text.logprobs" in (body.get("include") or ())
+    return 1 + int(body.get("top_logprobs") or 0) if is_asked else 0

@@ -1,0 +1,65 @@
+"""Files of one JSON document a line, read as people save them and written for any reader."""
+
+import io
+import json
+from collections.abc import Iterator
+
+from queue_service.base import text_files
+from queue_service.protocol.limits import MAX_FILE_BYTES, MAX_REQUEST_BYTES
+
+MAX_PHYSICAL_LINES = 100_000_000
+
+_BREAKS = [(c.encode(), json.dumps(c)[1:-1].encode()) for c in "\x85\u2028\u2029"]
+
+
+class UnreadableError(Exception):
+    """A file can't be read beyond a line."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def read_lines(
+    file: io.BufferedReader, encoding: str | None = None
+) -> Iterator[tuple[int, bytes | None]]:
+    """Each line that is not blank, in UTF-8, with its physical number. None if it is too long.
+
+    The file may be gzipped, and in UTF-8, -16 or -32 or the given encoding. Bytes that are not
+    valid in it are passed on, except in UTF-16 and -32, where they hide the ends of lines.
+    """
+    number = size = 0
+    try:
+        file = text_files.unpack(file)
+        encoding = text_files.encoding_of(file.peek(4)[:4], encoding)
+        is_wide = encoding.startswith(("utf-16", "utf-32"))
+        text = io.TextIOWrapper(file, encoding, "strict" if is_wide else "surrogateescape")
+        while line := text.readline(MAX_REQUEST_BYTES + 2):
+            number, size = number + 1, size + len(line)
+            is_whole = len(line) < MAX_REQUEST_BYTES + 2 or line.endswith("\n")
+            while not is_whole and size <= MAX_FILE_BYTES:
+                rest = text.readline(MAX_REQUEST_BYTES)
+                size, is_whole = size + len(rest), rest[-1:] in ("", "\n")
+            if number > MAX_PHYSICAL_LINES:
+                message = f"The file has over {MAX_PHYSICAL_LINES:,} lines, blank ones included."
+                raise UnreadableError(number, message)
+            if size > MAX_FILE_BYTES:
+                message = f"The file's text is over the limit of {MAX_FILE_BYTES >> 30} GiB."
+                raise UnreadableError(number, message)
+            # Files that were joined have a mark at the start of each.
+            if data := line.lstrip("\ufeff").encode(errors="surrogateescape").strip():
+                yield number, data if len(line) <= MAX_REQUEST_BYTES + 1 else None
+    except text_files.GZIP_ERRORS:
+        raise UnreadableError(number + 1, text_files.GZIP_DAMAGE) from None
+    except UnicodeError as error:
+        name = getattr(error, "encoding", "text").upper()
+        message = f"The file starts as {name}, and is something else here or soon after."
+        raise UnreadableError(number + 1, message) from None
+
+
+def as_line(encoded: bytes) -> bytes:
+    """Compact JSON as one line, also to readers that break at Unicode's other line ends."""
+    if not encoded.isascii():
+        for raw, escaped in _BREAKS:
+            encoded = encoded.replace(raw, escaped)
+    return encoded + b"\n"

@@ -1,0 +1,217 @@
+"""Whose turn it is on one replica: by priority, then by tokens used for each unit of weight.
+
+Each tenant has a count of the tokens that it has used here, divided by its weight, and the lowest
+count goes next. Within a tenant, its flows take turns in the same way. A request is charged its
+flow's usual size when it is claimed, more as it outgrows that, and what it really used at the end.
+So shares hold whatever the lengths of the answers, and what is never claimed is never paid for.
+
+Counts mean something only among those who wait. Whoever comes back from a break starts no lower
+than the lowest of them, so that idleness earns no credit. When nobody waits, all counts start
+again, so that the use of an idle engine leaves no debt. Both rules leave out the charges that are
+still guesses, or a refund would become credit against a newcomer.
+
+Each replica is fair by itself, and so the fleet is, with no count to share or to recover.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from queue_service.ledger.queue.flows import Flow
+
+_FIRST_GUESS = 256
+"""The tokens of a request in a flow of which none has ended yet."""
+_MEMORY = 32
+"""About how many requests make a flow's usual size."""
+LEAST_TOKENS = 16
+"""Or a backlog that fails at once, and so uses nothing, would have every turn."""
+_BYTES_A_TOKEN = 4
+_LONGEST_GUESSED_PROMPT = 32_768
+"""A larger body is mostly media, whose bytes say little about tokens."""
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Account:
+    used: float = 0
+    guessed: float = 0
+    """The part of `used` that its running requests were charged at their claims."""
+    last_turn: int = 0
+    oldest: int = 0
+    running: int = 0
+
+    def standing(self) -> tuple[float, int, int]:
+        return self.used, self.last_turn, self.oldest
+
+
+A = TypeVar("A", bound=_Account)
+
+
+class _Circle(Generic[A]):
+    """Accounts that take turns."""
+
+    def __init__(self) -> None:
+        self.members: set[A] = set()
+        self.waiting: set[A] = set()
+
+    def join(self, accounts: Iterable[A]) -> None:
+        if not (joining := set(accounts) - self.waiting):
+            return
+        self.members |= joining
+        if self.waiting:
+            lowest = self.lowest()
+            for account in joining:
+                account.used = max(account.used, lowest + account.guessed)
+        else:
+            for account in self.members:
+                account.used = account.guessed
+        self.waiting |= joining
+
+    def lowest(self, default: float = 0) -> float:
+        return min((account.used - account.guessed for account in self.waiting), default=default)
+
+    def next(self) -> A:
+        return min(self.waiting, key=_Account.standing)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Tenant(_Account):
+    weight: float = 1
+    flows: "_Circle[_Flow]" = field(default_factory=_Circle)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Flow(_Account):
+    id: int
+    priority: int
+    tenant: _Tenant
+    usual: float = _FIRST_GUESS
+    ended: int = 0
+
+    def charge(self, tokens: float) -> None:
+        self.used += tokens
+        self.tenant.used += tokens / self.tenant.weight
+
+    def guess(self, tokens: float) -> None:
+        self.guessed += tokens
+        self.tenant.guessed += tokens / self.tenant.weight
+
+
+@dataclass(slots=True)
+class _Tab:
+    flow: _Flow
+    guess: float
+    charged: float
+    prompt: int
+    generated: int = 0
+
+
+class Shares:
+    def __init__(self) -> None:
+        self._levels: dict[int, _Circle[_Tenant]] = defaultdict(_Circle)
+        self._tenants: dict[tuple[int, str], _Tenant] = {}
+        self._flows: dict[int, _Flow] = {}
+        self._tabs: dict[int, _Tab] = {}
+        self._turns = 0
+
+    def offer(self, flows: Iterable[Flow]) -> None:
+        """These have work."""
+        offered: dict[tuple[int, _Tenant], list[_Flow]] = defaultdict(list)
+        for found in flows:
+            flow = self._account_of(found)
+            offered[found.priority, flow.tenant].append(flow)
+        by_level: dict[int, list[_Tenant]] = defaultdict(list)
+        for (priority, tenant), its in offered.items():
+            tenant.flows.join(its)
+            tenant.oldest = min(flow.oldest for flow in its)
+            by_level[priority].append(tenant)
+        for priority, tenants in by_level.items():
+            self._levels[priority].join(tenants)
+
+    def withdraw(self, flow_id: int) -> None:
+        """It has no work now."""
+        flow = self._flows[flow_id]
+        flow.tenant.flows.waiting.discard(flow)
+        if not flow.tenant.flows.waiting:
+            self._levels[flow.priority].waiting.discard(flow.tenant)
+
+    def plan(self, count: int) -> Counter[int]:
+        """How many to claim from each flow of the highest priority, in the order of their turns."""
+        levels = [priority for priority, tenants in self._levels.items() if tenants.waiting]
+        if not levels:
+            return Counter()
+        tenants, quotas = self._levels[max(levels)], Counter[int]()
+        before: dict[_Account, float] = {}
+        for _ in range(count):
+            flow = tenants.next().flows.next()
+            before.setdefault(flow, flow.used)
+            before.setdefault(flow.tenant, flow.tenant.used)
+            flow.charge(flow.usual)
+            quotas[flow.id] += 1
+        for account, used in before.items():
+            account.used = used
+        return quotas
+
+    def open(self, token: int, flow_id: int, body_bytes: int) -> None:
+        """Start to charge for a claim."""
+        flow = self._flows[flow_id]
+        prompt = min(body_bytes // _BYTES_A_TOKEN, _LONGEST_GUESSED_PROMPT)
+        self._tabs[token] = _Tab(flow, guess=flow.usual, charged=flow.usual, prompt=prompt)
+        flow.charge(flow.usual)
+        flow.guess(flow.usual)
+        self._turns += 1
+        for account in (flow, flow.tenant):
+            account.last_turn = self._turns
+            account.running += 1
+
+    def add(self, token: int, generated: int) -> None:
+        if tab := self._tabs.get(token):
+            tab.generated += generated
+            if tab.generated > tab.charged:
+                tab.flow.charge(tab.generated - tab.charged)
+                tab.charged = tab.generated
+
+    def close(self, token: int, usage: int | None = None) -> int:
+        """Settle a claim at the engine's count of its tokens, or else at ours, and return that."""
+        if (tab := self._tabs.pop(token, None)) is None:
+            return usage or 0
+        flow = tab.flow
+        tokens = usage or (tab.prompt + tab.generated if tab.generated else LEAST_TOKENS)
+        flow.charge(tokens - tab.charged)
+        flow.guess(-tab.guess)
+        for account in (flow, flow.tenant):
+            account.running -= 1
+            if not account.running:
+                account.guessed = 0  # A change of weight leaves a remainder.
+        if usage:
+            flow.ended += 1
+            flow.usual += (usage - flow.usual) / min(flow.ended, _MEMORY)
+        return tokens
+
+    def forget_idle(self) -> None:
+        """Drop the accounts that have no work, and no debt to those who wait."""
+        lowest = {
+            priority: tenants.lowest(default=math.inf) for priority, tenants in self._levels.items()
+        }
+        for (priority, name), tenant in list(self._tenants.items()):
+            is_idle = not (tenant.flows.waiting or tenant.running)
+            is_gone = is_idle and tenant.used <= lowest[priority]
+            self._drop_flows(tenant, are_all_gone=is_gone)
+            if is_gone:
+                self._levels[priority].members.discard(self._tenants.pop((priority, name)))
+
+    def _drop_flows(self, tenant: _Tenant, *, are_all_gone: bool) -> None:
+        flows = tenant.flows
+        lowest = flows.lowest(default=-math.inf)
+        for flow in flows.members - flows.waiting:
+            if are_all_gone or (not flow.running and flow.used <= lowest):
+                flows.members.discard(self._flows.pop(flow.id))
+
+    def _account_of(self, found: Flow) -> _Flow:
+        if found.id not in self._flows:
+            tenant = self._tenants.setdefault((found.priority, found.tenant), _Tenant())
+            self._flows[found.id] = _Flow(id=found.id, priority=found.priority, tenant=tenant)
+        flow = self._flows[found.id]
+        flow.oldest, flow.tenant.weight = found.oldest, found.weight
+        return flow

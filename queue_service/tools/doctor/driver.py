@@ -1,0 +1,88 @@
+"""The process that joins Ray for `doctor`, and prints a line for each finding."""
+
+import logging
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain, zip_longest
+from typing import Any
+
+import orjson
+
+from queue_service.settings import Settings
+from queue_service.tools.doctor import node_probe, pools
+from queue_service.tools.doctor.findings import Finding, crashed, failed, ok
+from queue_service.tools.doctor.pools import Reports, Survey
+
+MARK = b"finding: "
+MAX_PROBED_NODES = 64
+_PROBE_SECONDS = 25
+
+Surveyor = Callable[[Settings], Survey]
+"""Called in a process that has joined Ray."""
+
+
+def main() -> None:
+    try:
+        for finding in _check(*pickle.load(sys.stdin.buffer)):
+            _print(finding)
+    except Exception as error:
+        _print(crashed("ray.nodes", error))
+
+
+def _print(finding: Finding) -> None:
+    sys.stdout.buffer.write(b"\n" + MARK + orjson.dumps(finding) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _check(address: str, settings: Settings, surveyor: Surveyor) -> Iterator[Finding]:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:  # Ray's errors have no common base.
+        yield _refusal(address, error)
+        return
+    survey = surveyor(settings)
+    yield ok("ray", f"Joined Ray {ray.__version__} at {address}. Nodes: {len(survey.names)}.")
+    yield from pools.of_placement(settings, survey)
+    yield from pools.of_nodes(settings, survey, _probe(settings, survey))
+
+
+def _refusal(address: str, error: Exception) -> Finding:
+    cause = " ".join(str(error).split())[:300]
+    if "token" in cause.lower() or "Authentication" in type(error).__name__:
+        remedy = (
+            "Set RAY_AUTH_MODE as the cluster has it, and give its token in RAY_AUTH_TOKEN or "
+            "RAY_AUTH_TOKEN_PATH."
+        )
+        return failed("ray", f"The token for Ray at {address} is missing or wrong.", remedy)
+    remedy = "Run `doctor`, like `workers`, on a node of the cluster, with its Ray and Python."
+    return failed("ray", f"Can't join Ray at {address}: {cause}", remedy)
+
+
+def _probe(settings: Settings, survey: Survey) -> Reports:
+    import ray
+    from ray.cloudpickle import register_pickle_by_value
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    # A node that lacks this package must still be able to say so.
+    register_pickle_by_value(node_probe)  # type: ignore[no-untyped-call]
+    task: Any = ray.remote(num_cpus=0, max_retries=0)(node_probe.look)
+    # In turns, so that a large pool can't crowd a small one out.
+    turns = chain.from_iterable(zip_longest(survey.plain, *(p.nodes for p in survey.pools)))
+    nodes = list(dict.fromkeys(filter(None, turns)))[:MAX_PROBED_NODES]
+    wanted = pools.wanted(settings)
+    calls = {
+        node: task.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
+        ).remote(wanted)
+        for node in nodes
+    }
+    ray.wait(list(calls.values()), num_returns=len(calls), timeout=_PROBE_SECONDS)
+    reports: Reports = dict.fromkeys(calls)
+    for node, call in calls.items():
+        with suppress(ray.exceptions.RayError):
+            reports[node] = ray.get(call, timeout=0)
+    return reports

@@ -1,0 +1,57 @@
+"""Keep a job from writing over a file that it did not write."""
+
+import itertools
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from queue_service.tools.jobs.errors import JobError
+from queue_service.tools.jobs.forms import Job
+from queue_service.tools.jobs.journal_file import journal_path
+
+
+def check_paths(job: Job) -> None:
+    if str(job.input).startswith(("http:/", "https:/")):
+        raise JobError("The input must be a file. Download it, or pipe it in and give - as FILE.")
+    if str(job.input) != "-" and (job.input.is_dir() or not job.input.exists()):
+        raise JobError(f"There is no file {job.input}. With -o, the argument names a file.")
+    if str(job.output) == "-" or (job.output.exists() and not job.output.is_file()):
+        raise JobError(f"-o must name a file, with its journal beside it, and not {job.output}.")
+    if not job.output.resolve().parent.is_dir():
+        raise JobError(f"Can't write {job.output}: there is no folder {job.output.parent}.")
+    read = {"input": job.input, "template": job.template}
+    written = {"output": job.output, "output's journal": journal_path(job.output)}
+    for (name, path), (other_name, other) in itertools.product(read.items(), written.items()):
+        if path and path.exists() and other.exists() and path.samefile(other):
+            raise JobError(f"{path} is both the {name} and the {other_name}. Choose another -o.")
+
+
+@contextmanager
+def rereadable(path: Path) -> Iterator[Path]:
+    """A pipe can be read only once, so it is copied first."""
+    if str(path) != "-" and path.is_file():
+        yield path
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "input" if str(path) == "-" else path.name)
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as pipe:  # noqa: SIM117
+            with copy.open("wb") as file:
+                shutil.copyfileobj(pipe, file)
+        yield copy
+
+
+def stamp(path: Path) -> str | None:
+    """Changes when the file does. None if there is nothing in it to lose."""
+    facts = path.stat() if path.exists() else None
+    return f"{facts.st_size} {facts.st_mtime_ns}" if facts and facts.st_size else None
+
+
+def set_aside(path: Path) -> Path:
+    path = path.resolve() if path.is_symlink() else path
+    names = (f"{path.name}.old{number if number > 1 else ''}" for number in itertools.count(1))
+    copy = next(other for other in map(path.with_name, names) if not other.exists())
+    shutil.copy2(path, copy)
+    return copy

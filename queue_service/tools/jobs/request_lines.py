@@ -1,0 +1,68 @@
+"""A job whose lines are requests, as OpenAI's batches and `vllm run-batch` have them."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from queue_service.base import strict_json
+from queue_service.protocol import failures
+from queue_service.protocol.json_lines import as_line
+from queue_service.tools.jobs.errors import Fault, JobError
+from queue_service.tools.jobs.forms import TABLE_FORMATS, Job, Write, parsed_lines
+from queue_service.tools.jobs.items import Item, make_item
+from queue_service.tools.jobs.outcomes import Outcome
+from queue_service.tools.jobs.rows.table import format_named
+from queue_service.tools.jobs.rows.writing import atomic
+
+
+class RequestLines:
+    place = "line"
+    count: int | None = None
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.notes: list[str] = []
+        if format_named(job.output) in TABLE_FORMATS:
+            raise JobError(
+                f"{job.input} holds requests, whose results are JSON lines. "
+                "End the output's name in .jsonl, or make a table of it with --template."
+            )
+
+    def items(self) -> Iterator[Item]:
+        for line, document in parsed_lines(self._job):
+            if isinstance(document, Fault):
+                yield Item(line, fault=document)
+            else:
+                yield make_item(line, document, self._job.overrides)
+
+    @contextmanager
+    def writing(self, shows_revision: bool) -> Iterator[Write]:
+        with atomic(self._job.output) as file:
+
+            def write(item: Item, outcome: Outcome) -> None:
+                line = _output_line(item, outcome)
+                if shows_revision:
+                    line["revision"] = (outcome.result or {}).get("revision")
+                file.write(as_line(strict_json.dumps(line)))
+
+            yield write
+
+
+def _output_line(item: Item, outcome: Outcome) -> dict[str, Any]:
+    result = outcome.result or {}
+    response, error = result.get("response"), None
+    if fault := outcome.fault:
+        error = {"code": fault.code, "message": fault.message, "line": item.line}
+        if response is None and not outcome.result:
+            response = {
+                "status_code": failures.http_status(fault.code),
+                "request_id": "",
+                "body": failures.error_body(*fault),
+            }
+    line_id = result.get("id") or _unsent_id(item)
+    return {"id": line_id, "custom_id": item.label, "response": response, "error": error}
+
+
+def _unsent_id(item: Item) -> str:
+    return f"batch_req_{hashlib.sha256(b'%d' % item.line + item.fingerprint).hexdigest()[:32]}"

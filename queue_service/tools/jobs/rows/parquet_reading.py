@@ -1,0 +1,165 @@
+"""Reading Parquet, a batch of rows at a time."""
+
+import functools
+import shutil
+import struct
+import tempfile
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from gzip import GzipFile
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from queue_service.base import wording
+from queue_service.tools.jobs.rows.errors import TableError
+from queue_service.tools.jobs.rows.table import Row, Table
+from queue_service.tools.jobs.rows.text import unpacked
+from queue_service.tools.jobs.rows.values import Pairs
+
+_BATCH_BYTES = 4 << 20
+_BATCH_ROWS = 2048
+_SAMPLE_ROWS = 16
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def open_parquet(path: Path) -> Table:
+    with _opened(path) as file:
+        columns, count = file.schema_arrow.names, file.metadata.num_rows
+    if repeated := [name for name, times in Counter(columns).items() if times > 1]:
+        raise TableError(f"{path} has two columns named {wording.quoted(repeated[0])}. Rename one.")
+
+    def rows() -> Iterator[Row]:
+        number = 0
+        for batch in batches(path):
+            cells = [_values(path, name, batch[name]) for name in columns]
+            for values in zip(*cells, strict=True):
+                yield Row((number := number + 1), dict(zip(columns, values, strict=True)))
+
+    return Table(path, "parquet", columns, count, rows)
+
+
+def schema_of(path: Path) -> Any:
+    with _opened(path) as file:
+        return file.schema_arrow
+
+
+def batches(path: Path) -> Generator[Any]:
+    with _opened(path) as file:
+        for index in range(file.num_row_groups):
+            size = _BATCH_BYTES // _row_bytes(file, index)
+            yield from file.iter_batches(min(size + 1, _BATCH_ROWS), [index], use_threads=False)
+
+
+def _row_bytes(file: Any, index: int) -> int:
+    """A row group's own size counts a repeated value once, so its first rows are measured too."""
+    group = file.metadata.row_group(index)
+    sizes = [1, group.total_byte_size // max(group.num_rows, 1)]
+    if sample := next(file.iter_batches(_SAMPLE_ROWS, [index], use_threads=False), None):
+        columns = (
+            column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            for column in sample.columns
+        )
+        sizes.append(sum(column.nbytes for column in columns) // len(sample))
+    return int(max(sizes))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(unpacked(path))
+        if isinstance(packed := file, GzipFile):
+            # Parquet is read from its end, and gzip can't go back.
+            file = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(packed, file)
+        try:
+            # With a buffer, a row group is read page by page, however large it is.
+            yield pq.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
+        except (pa.ArrowException, OSError) as error:
+            cause = wording.one_line(str(error).encode(), 200)
+            raise TableError(f"{path} can't be read as Parquet. Save it again. ({cause})") from None
+
+
+def _values(path: Path, name: str, column: Any) -> list[Any]:
+    """A float32 or float16 is the shortest decimal that it stands for: 4.7, not 4.6999998."""
+    kind = column.type
+    if (as_text := _with_float32_as(pa.string(), kind)) != kind:
+        column = column.cast(as_text).cast(_with_float32_as(pa.float64(), kind))
+    values = _python_values(path, name, column)
+    if "halffloat" in str(kind) or "map<" in str(kind):
+        return [_refined(value, kind) for value in values]
+    return values
+
+
+def _with_float32_as(other: Any, kind: Any) -> Any:
+    """A type in which `other` has the place of each float32, however deep."""
+    retyped = functools.partial(_with_float32_as, other)
+    if "float" not in str(kind):
+        return kind
+    if isinstance(kind, pa.BaseExtensionType):
+        return retyped(kind.storage_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(retyped(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(retyped(kind.key_type), retyped(kind.item_type))
+    if isinstance(kind, _LISTS):
+        return pa.large_list(retyped(kind.value_type))
+    return other if pa.types.is_float32(kind) else kind
+
+
+def _refined(value: Any, kind: Any) -> Any:
+    """Shorten each float16, which Arrow prints as a float32, and mark each map as one."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.BaseExtensionType):
+        return _refined(value, kind.storage_type)
+    if pa.types.is_struct(kind):
+        return {f.name: _refined(value[f.name], f.type) for f in kind}
+    if pa.types.is_map(kind):
+        return Pairs((key, _refined(item, kind.item_type)) for key, item in value)
+    if isinstance(kind, _LISTS):
+        return [_refined(item, kind.value_type) for item in value]
+    return _shortest_float16(struct.pack("e", value)) if pa.types.is_float16(kind) else value
+
+
+@functools.cache
+def _shortest_float16(bits: bytes) -> float:
+    [exact] = struct.unpack("e", bits)
+    for digits in range(1, 6):
+        with suppress(OverflowError):
+            if struct.pack("e", short := float(f"{exact:.{digits}g}")) == bits:
+                return short
+    return float(exact)
+
+
+def _python_values(path: Path, name: str, column: Any) -> list[Any]:
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError):
+        pass
+    try:
+        return [_value(scalar) for scalar in column]
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        raise TableError(
+            f"{path}: The column {wording.quoted(name)} has a value that can't be read. "
+            f"Save it as text, or leave it out. ({wording.one_line(str(error).encode(), 200)})"
+        ) from None
+
+
+def _value(scalar: Any) -> Any:
+    """Python's times have no nanoseconds, and end at the year 9999. Such a one is given as text."""
+    try:
+        return scalar.as_py()
+    except (ValueError, OverflowError):
+        if isinstance(scalar, pa.StructScalar):
+            return {key: _value(item) for key, item in scalar.items()}
+        if isinstance(scalar, pa.MapScalar):
+            return [(_value(pair[0]), _value(pair[1])) for pair in scalar.values]
+        if isinstance(scalar, pa.ListScalar):
+            return [_value(item) for item in scalar.values]
+        if pa.types.is_duration(scalar.type):
+            return scalar.value / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[scalar.type.unit]
+        return scalar.cast(pa.string()).as_py().replace(" ", "T", 1)

@@ -1,0 +1,127 @@
+"""Opening a table of any format, by what the file holds more than by its name."""
+
+import re
+import stat
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from queue_service.tools.jobs.rows.delimited import open_delimited
+from queue_service.tools.jobs.rows.errors import TableError
+from queue_service.tools.jobs.rows.json_rows import open_json
+from queue_service.tools.jobs.rows.layout import Layout, find_layout
+from queue_service.tools.jobs.rows.parquet_extra import require_pyarrow
+from queue_service.tools.jobs.rows.table import Row, Style, Table, folded, format_named
+from queue_service.tools.jobs.rows.text import Text, open_text, unpacked
+
+_HEAD = 4096
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
+_MARKUP = re.compile(r"\s*<(\?xml|!doctype html|html)", re.IGNORECASE)
+_CONTROL = re.compile("[\x01-\x08\x0e-\x19]")
+
+
+def open_table(
+    path: Path,
+    *,
+    wanted: Collection[str] = (),
+    delimiter: str | None = None,
+    encoding: str | None = None,
+) -> Table:
+    """Find a file's columns. A text file is read to its end, so that a fault costs no work.
+
+    `wanted` names the columns that will be used, which shows the separator and the header's line.
+    """
+    guard = while_unchanged(path)
+    return guard(_open(path, wanted, delimiter, encoding))
+
+
+def while_unchanged(path: Path) -> Callable[[Table], Table]:
+    """A guard for the file's table, which refuses its rows once the file is not as it is now."""
+    version = _version(path)
+
+    def check_unchanged() -> None:
+        if _version(path) != version:
+            raise TableError(f"{path} changed while it was in use. Run the command again.")
+
+    def rows(table: Table) -> Iterator[Row]:
+        check_unchanged()
+        yield from table.rows()
+        check_unchanged()
+
+    return lambda table: replace(table, rows=lambda: rows(table))
+
+
+def _version(path: Path) -> tuple[int, int]:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise TableError(f"Can't read {path}: {error.strerror}.") from None
+    if stat.S_ISDIR(status.st_mode):
+        raise TableError(f"{path} is a folder. Give one of its files.")
+    if not stat.S_ISREG(status.st_mode):
+        raise TableError(f"{path} is a pipe or a device, and can't be read twice. Save it first.")
+    return status.st_size, status.st_mtime_ns
+
+
+def _open(
+    path: Path, wanted: Collection[str], delimiter: str | None, encoding: str | None
+) -> Table:
+    with unpacked(path) as file:
+        head = file.read(_HEAD)
+    if head.startswith(b"PAR1\x15") or (head and format_named(path) == "parquet"):
+        require_pyarrow(path)
+        from queue_service.tools.jobs.rows.parquet_reading import open_parquet
+
+        return open_parquet(path)
+    notes: list[str] = []
+    table = _open_text(open_text(path, head, encoding), wanted, delimiter, notes)
+    if table is None or not (table.columns or table.count):
+        raise TableError(f"{path} is empty: it has no columns and no rows.")
+    return table
+
+
+def _open_text(
+    text: Text, wanted: Collection[str], delimiter: str | None, notes: list[str]
+) -> Table | None:
+    named = format_named(text.path)
+    with text.open() as file:
+        head = file.read(_HEAD)
+    if len(_CONTROL.findall(head)) > 8 + len(head) // 50:
+        raise TableError(f"{text.path} is not text. Save it as CSV, JSON or Parquet.")
+    if _MARKUP.match(head) and named != "lines":
+        raise TableError(f"{text.path} is a web page or XML. Save the table as CSV.")
+    wants_more = any(folded(name) != "text" for name in wanted)
+    if named in ("json", "jsonl") or (_JSON.match(head) and (named != "lines" or wants_more)):
+        return open_json(text, wanted, notes)
+    layout = find_layout(text, wanted, delimiter)
+    if named in ("csv", "tsv") or delimiter:
+        return open_delimited(text, layout, wanted, notes) if layout else None
+    if layout and _is_table(layout, wants_more, is_named_lines=named == "lines"):
+        notes.append(f"Read as a table, with its header on line {layout.start + 1}.")
+        return open_delimited(text, layout, wanted, notes)
+    if _JSON.match(head):
+        notes.append("Read as plain lines. If it is JSON, end its name in .jsonl.")
+    elif named is None:
+        notes.append("Read as plain lines. If it is a table, end its name in .csv.")
+    return _open_lines(text, notes)
+
+
+def _is_table(layout: Layout, wants_more: bool, is_named_lines: bool) -> bool:
+    """Excel saves tab-separated tables as .txt."""
+    is_regular = layout.fits and layout.width > 1
+    if layout.matches and wants_more:
+        return is_regular or layout.start == 0
+    if wants_more and is_regular and layout.delimiter == "\t" and layout.start == 0:
+        return True  # Or else a misspelt column would stand for each whole line.
+    return is_regular and not layout.is_spaced and (layout.matches > 0 or not is_named_lines)
+
+
+def _open_lines(text: Text, notes: list[str]) -> Table | None:
+    def rows() -> Iterator[Row]:
+        for number, line in enumerate(text.lines(), 1):
+            if line.strip() not in ("", "\x1a"):
+                yield Row(number, {"text": line.rstrip()})
+
+    style = Style(has_mark=text.encoding != "utf-8")
+    count = sum(1 for _ in rows())
+    return Table(text.path, "lines", ["text"], count, rows, notes, style) if count else None

@@ -1,0 +1,112 @@
+"""From a file's bytes to its text: gzip, the encoding, and files that hold no text."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from queue_service.base import text_files, wording
+from queue_service.protocol.limits import MAX_REQUEST_BYTES
+from queue_service.tools.jobs.rows.errors import EncodingError, TableError
+
+MAX_CHARACTERS = MAX_REQUEST_BYTES
+"""In a line, a cell of CSV or a row of JSON."""
+
+_OTHER_FILES = {
+    rb"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|\x1f\x8b|.{257}ustar[\0 ][0 ]": (
+        "packed with something other than one round of gzip. Unpack it first"
+    ),
+    rb"%PDF-|ARROW1\0|SQLite format 3\0|Obj\x01|\x89PNG|\xff\xd8\xff|\{\\rtf": (
+        "not a table in a format that can be read. Save it as CSV, JSON or Parquet"
+    ),
+}
+_BAD_BYTES = "\udcff"
+"""Stands for bytes that don't decode. No decoded text holds half of a character."""
+_MARK_BAD_BYTES = "queue_service.mark_bad_bytes"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, getattr(error, "end")))  # noqa: B009
+
+
+@dataclass(frozen=True)
+class Text:
+    """A file that is known to decode."""
+
+    path: Path
+    encoding: str
+
+    @contextmanager
+    def open(self, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
+        with unpacked(self.path) as file:
+            yield io.TextIOWrapper(file, self.encoding, errors, newline="")
+
+    def lines(self) -> Iterator[str]:
+        """Each physical line, with its end."""
+        with self.open() as file:
+            number = 0
+            while line := file.readline(MAX_CHARACTERS + 1):
+                number += 1
+                if len(line) > MAX_CHARACTERS:
+                    raise self.error(
+                        number, f"It is over the limit of {MAX_CHARACTERS:,} characters. Split it."
+                    )
+                # Files that were joined have a mark at the start of each.
+                yield line.lstrip("\ufeff") if line[0] == "\ufeff" else line
+
+    def error(self, line: int, message: str) -> TableError:
+        return TableError(f"{self.path}, line {line}: {message}")
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[BinaryIO]:
+    """A file's bytes, without gzip if it has any, whatever its name says."""
+    try:
+        with path.open("rb") as file:
+            yield text_files.unpack(file)
+    except text_files.GZIP_ERRORS:
+        raise TableError(f"{path}: {text_files.GZIP_DAMAGE} Copy it again.") from None
+    except OSError as error:
+        raise TableError(f"Can't read {path}: {error.strerror or error}.") from None
+
+
+def open_text(path: Path, head: bytes, encoding: str | None) -> Text:
+    """Refuse a file that is no text, or that does not decode to its end."""
+    for signature, what in _OTHER_FILES.items():
+        if re.match(signature, head, re.DOTALL):
+            raise TableError(f"{path} is {what}.")
+    text = Text(path, text_files.encoding_of(head, encoding and codec_named(encoding)))
+    if line := _first_bad_line(text):
+        name = text.encoding.removesuffix("-sig").upper()
+        raise EncodingError(text.error(line, f"Not {name} text. {text_files.ENCODING_ADVICE}"))
+    return text
+
+
+def codec_named(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise TableError(
+            f"Unknown --encoding {wording.quoted(name)}. Try utf-8, cp1252 or shift_jis."
+        ) from None
+    return codecs.lookup(name).name
+
+
+def _first_bad_line(text: Text) -> int | None:
+    line = 1
+    try:
+        with text.open(_MARK_BAD_BYTES) as file:
+            file.reconfigure(newline=None)
+            while piece := file.read(1 << 18):
+                good, bad, _ = piece.partition(_BAD_BYTES)
+                line += good.count("\n")
+                if bad:
+                    return line
+    except UnicodeError:
+        raise TableError(
+            f"{text.path} has no byte order mark. Give --encoding {text.encoding}-le or -be."
+        ) from None
+    return None

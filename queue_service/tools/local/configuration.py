@@ -1,0 +1,59 @@
+"""The settings of a local stack: the user's, on the stack's own Kafka, Postgres and Ray."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from queue_service.engines.vllm.command import find_vllm
+from queue_service.settings import ModelSettings, Settings, load_settings
+from queue_service.settings.service import revealed
+from queue_service.tools.local.folder import DataFolder, write_private
+
+DEFAULT_MODEL = {"name": "chat", "weights": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+# vLLM would take most of the GPU's memory, which a desktop may not have free.
+ON_GPU = {
+    "accelerator": {"count": 1},
+    "engine": {"type": "vllm", "args": {"gpu_memory_utilization": 0.5}},
+}
+
+
+def load(config: Path | None) -> Settings:
+    """The user's settings. Unless they say otherwise, the default model, and no keys."""
+    if config is None:
+        settings = load_settings(None, {"QS_MODELS": json.dumps([_default_model()]), **os.environ})
+    else:
+        settings = load_settings(config)
+    if "auth" not in settings.model_fields_set:
+        settings = settings.model_copy(update={"auth": "none"})
+    if "models" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"models": [ModelSettings.model_validate(_default_model())]})
+
+
+def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -> Path:
+    """Write the file that the parts read, so that one that restarts agrees with the others."""
+    document = json.loads(json.dumps(settings.model_dump(), default=revealed))
+    for section, values in addresses.items():
+        document[section] |= values
+    for model in document["models"]:
+        if (model["weights"] or "").startswith("~"):  # Ray's actors have another home.
+            model["weights"] = os.path.expanduser(model["weights"])  # noqa: PTH111
+    path = folder.subfolder("state") / "settings.yaml"
+    write_private(path, json.dumps(document, indent=2))
+    return path
+
+
+def _default_model() -> dict[str, Any]:
+    return DEFAULT_MODEL | ON_GPU if find_vllm() and _has_nvidia_gpu() else DEFAULT_MODEL
+
+
+def _has_nvidia_gpu() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return listed.returncode == 0 and listed.stdout.startswith(b"GPU")

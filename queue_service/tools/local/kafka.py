@@ -1,0 +1,127 @@
+"""Apache Kafka: one process that is both broker and controller."""
+
+import asyncio
+import logging
+import shutil
+import socket
+import uuid
+from pathlib import Path
+
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import KafkaError
+
+from queue_service.tools.local import java, ports
+from queue_service.tools.local.children import Children, Command
+from queue_service.tools.local.component import Part
+from queue_service.tools.local.ports import HOST
+
+MAX_RECORD_BYTES = 64 << 20
+
+BROKER_SETTINGS = {
+    "auto.create.topics.enable": "false",
+    "message.max.bytes": MAX_RECORD_BYTES,
+    "replica.fetch.max.bytes": MAX_RECORD_BYTES,
+    # With no replica to fall back on, only fsync makes an acknowledged record outlive a power cut.
+    "log.flush.interval.messages": 1,
+    # After a week's rest, retention would delete records before intake had caught up with them.
+    "log.initial.task.delay.ms": 3_600_000,
+    "offsets.topic.replication.factor": 1,
+    "offsets.topic.num.partitions": 1,
+    "transaction.state.log.replication.factor": 1,
+    "transaction.state.log.min.isr": 1,
+    "transaction.state.log.num.partitions": 1,
+    "share.coordinator.state.topic.replication.factor": 1,
+    "share.coordinator.state.topic.min.isr": 1,
+    "group.initial.rebalance.delay.ms": 0,
+    # A killed broker can't register again until its old session has run out.
+    "broker.session.timeout.ms": 2000,
+    "broker.heartbeat.interval.ms": 250,
+    "log.cleaner.dedupe.buffer.size": 16 << 20,
+}
+
+JAVA_OPTIONS = [
+    "-Xmx1g",
+    "-XX:+ExitOnOutOfMemoryError",
+    # The quick compiler and the simple collector leave the cores to the model.
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-XX:-UsePerfData",
+    "-Djava.net.preferIPv4Stack=true",
+    # Names are looked up in this file alone, and so never in DNS.
+    "-Djdk.net.hosts.file=hosts",
+    "-Dorg.slf4j.simpleLogger.showDateTime=true",
+    "-Dorg.slf4j.simpleLogger.dateTimeFormat=yyyy-MM-dd'T'HH:mm:ss.SSSXXX",
+]
+
+
+class Kafka(Part):
+    name = "kafka"
+    title = "Kafka"
+
+    def __init__(self, children: Children) -> None:
+        super().__init__(children)
+        self._port = ports.lasting_port(self.folder, "kafka")
+        self._controller_port = ports.lasting_port(self.folder, "kafka-controller")
+        self._home = self.folder.subfolder("kafka")
+        self.servers = f"{HOST}:{self._port}"
+        # It would print each probe that comes too early.
+        logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+
+    async def prepare(self) -> Command:
+        launcher = await provide_kafka(self.children)
+        (self._home / "hosts").write_text(f"{HOST} localhost {socket.gethostname()}\n")
+        if not (self._home / "data").exists():
+            await self._format(launcher)
+        return self._java(launcher, "kafka.Kafka", self._write_properties("data"))
+
+    async def answers(self) -> bool:
+        if not ports.is_listening(self._port):
+            return False
+        admin = AIOKafkaAdminClient(bootstrap_servers=self.servers)
+        try:
+            async with asyncio.timeout(2):
+                await admin.start()
+                return bool((await admin.describe_cluster())["brokers"])
+        except (KafkaError, OSError):
+            return False
+        finally:
+            await admin.close()
+
+    async def _format(self, launcher: list[str | Path]) -> None:
+        # Aside and then moved, so that an interrupted format is never taken for data.
+        draft = self._home / "new"
+        shutil.rmtree(draft, ignore_errors=True)
+        options = ["--config", self._write_properties(draft.name), "--cluster-id", _cluster_id()]
+        command = self._java(launcher, "kafka.tools.StorageTool", "format", *options)
+        await self.children.run(self.name, command, "Kafka can't format its storage.")
+        draft.rename(self._home / "data")
+
+    def _java(self, launcher: list[str | Path], *arguments: str) -> Command:
+        return Command([*launcher, *arguments], env=java.JAVA_ENV, cwd=self._home)
+
+    def _write_properties(self, storage: str) -> str:
+        controller = f"{HOST}:{self._controller_port}"
+        settings = BROKER_SETTINGS | {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            # A static quorum, since a dynamic one would store the port with the data.
+            "controller.quorum.voters": f"1@{controller}",
+            "controller.listener.names": "CONTROLLER",
+            "listeners": f"PLAINTEXT://{self.servers},CONTROLLER://{controller}",
+            # Relative, since this format gives commas and backslashes in a path a meaning.
+            "log.dirs": storage,
+        }
+        path = self._home / "server.properties"
+        path.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        return path.name
+
+
+async def provide_kafka(children: Children) -> list[str | Path]:
+    """The start of a command line that runs one of Kafka's classes."""
+    program = await java.provide_java(children)
+    jars = await java.provide_kafka_jars(children, program)
+    return [program, *JAVA_OPTIONS, "-cp", jars / "*"]
+
+
+def _cluster_id() -> str:
+    return uuid.uuid4().hex[:21] + "A"  # 16 bytes in base64, with no leading dash.

@@ -1,0 +1,29 @@
+"""Under `auth: keys`, a stack has an admin key of its own, to watch its models and to run jobs."""
+
+from queue_service.ledger.auth import keys
+from queue_service.ledger.db.database import LedgerUnavailableError, open_database
+from queue_service.settings import PostgresSettings
+from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.tools.local import StackError
+from queue_service.tools.local.folder import DataFolder, write_private
+
+
+def read_own_key(folder: DataFolder) -> str | None:
+    try:
+        return (folder.path / "state" / "api-key").read_text()
+    except FileNotFoundError:
+        return None
+
+
+async def provide_own_key(folder: DataFolder, postgres_url: str) -> str:
+    """The one from an earlier start, unless it has been revoked."""
+    try:
+        async with open_database(PostgresSettings.model_validate({"url": postgres_url})) as ledger:
+            secret = read_own_key(folder)
+            if secret and keys.hashed(secret) in (await keys.live(ledger)).callers:
+                return secret
+            secret, _ = await keys.create(ledger, DEFAULT_TENANT, admin=True, name="dev's own")
+    except (LedgerUnavailableError, keys.TooManyKeysError) as error:
+        raise StackError(f"Can't make the stack's own API key: {error}") from None
+    write_private(folder.subfolder("state") / "api-key", secret)
+    return secret

@@ -1,0 +1,60 @@
+"""Ports on loopback."""
+
+import errno
+import random
+import socket
+
+from queue_service.tools.local import StackError
+from queue_service.tools.local.folder import DataFolder, write_private
+
+HOST = "127.0.0.1"
+# Below the range that outgoing connections draw from, or one of them could take a part's port
+# while that part restarts.
+CANDIDATES = range(20_000, 32_000)
+
+_handed_out: set[int] = set()
+
+
+def claim(port: int) -> int:
+    """A port that the user chose."""
+    if error := _bind_error(port):
+        reason = "is already in use" if error.errno == errno.EADDRINUSE else "can't be used"
+        raise StackError(
+            f"Port {port} on {HOST} {reason} ({error.strerror}). Choose another with --port."
+        )
+    _handed_out.add(port)
+    return port
+
+
+def free_port(wish: int | None = None) -> int:
+    for port in [wish, *random.SystemRandom().sample(CANDIDATES, 200)]:
+        if port and port not in _handed_out and not _bind_error(port):
+            _handed_out.add(port)
+            return port
+    raise StackError(f"Found no free port on {HOST}. Is the loopback interface up?")
+
+
+def lasting_port(folder: DataFolder, name: str) -> int:
+    """The port that `name` had last time if it is free, so that users' clients find it again."""
+    note = folder.subfolder("state") / f"{name}-port"
+    last = note.read_text() if note.exists() else ""
+    port = free_port(int(last) if last.isdecimal() else None)
+    write_private(note, str(port))
+    return port
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((HOST, port)) == 0
+
+
+def _bind_error(port: int) -> OSError | None:
+    with socket.socket() as probe:
+        # As the servers do, so that connections in TIME_WAIT don't count.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError as error:
+            return error
+    return None

@@ -1,0 +1,98 @@
+"""A private Postgres cluster, behind a password that only its owner can read."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import asyncpg
+import psutil
+
+from queue_service.tools.local import ports, postgres_programs
+from queue_service.tools.local.children import Children, Command
+from queue_service.tools.local.component import Part
+from queue_service.tools.local.folder import write_private
+from queue_service.tools.local.ports import HOST
+
+SERVER_SETTINGS = {
+    "listen_addresses": HOST,
+    "unix_socket_directories": "",
+    "max_connections": 300,
+    # Its default leaves files in /dev/shm after a kill -9.
+    "dynamic_shared_memory_type": "mmap",
+    # An error's detail quotes the row, and a logged statement its parameters. Both hold prompts.
+    "log_error_verbosity": "terse",
+    "log_parameter_max_length": 0,
+}
+# The user's locale may not be installed, and must not decide how the ledger sorts.
+POSTGRES_ENV = {"LC_ALL": "C"}
+
+
+class Postgres(Part):
+    name = "postgres"
+    title = "Postgres"
+    stop_signal = signal.SIGINT  # Its fast shutdown. SIGTERM would wait for every client.
+    stop_seconds = 30
+
+    def __init__(self, children: Children) -> None:
+        super().__init__(children)
+        self._port = ports.lasting_port(self.folder, "postgres")
+        self._password = self.folder.secret("postgres-password")
+        self._home = self.folder.subfolder("postgres")
+        self._data = self._home / "data"
+        self.url = f"postgresql://postgres:{self._password}@{HOST}:{self._port}/postgres"
+
+    async def prepare(self) -> Command:
+        programs = await postgres_programs.provide_postgres(self.children, self.folder)
+        _hand_over(self._home)
+        launcher = postgres_programs.launcher(programs, self._home)
+        if not self._data.exists():
+            await self._create([*launcher, programs / "initdb"])
+        self._data.chmod(0o700)  # It refuses anything looser, such as a copy may leave.
+        self._remove_stale_lock()
+        settings = SERVER_SETTINGS | {"port": self._port}
+        options = [f"--{key}={value}" for key, value in settings.items()]
+        arguments: list[str | Path] = [*launcher, programs / "postgres", "-D", self._data, *options]
+        return Command(arguments, env=POSTGRES_ENV, cwd=self._home)
+
+    async def answers(self) -> bool:
+        try:
+            connection = await asyncpg.connect(self.url, timeout=2, ssl=False)
+        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
+            return False
+        await connection.close()
+        return True
+
+    async def _create(self, initdb: list[str | Path]) -> None:
+        # Aside and then moved, so that an interrupted initdb is never taken for data.
+        draft, password = self._home / "new", self._home / "password"
+        shutil.rmtree(draft, ignore_errors=True)
+        write_private(password, self._password)
+        _hand_over(password)
+        options = ["--username=postgres", "--auth=scram-sha-256", "--pwfile=password"]
+        options += ["--encoding=UTF8", "--locale=C", f"--pgdata={draft.name}"]
+        command = Command([*initdb, *options], env=POSTGRES_ENV, cwd=self._home)
+        await self.children.run(self.name, command, "Postgres can't create its cluster.")
+        password.unlink()
+        draft.rename(self._data)
+
+    def _remove_stale_lock(self) -> None:
+        """Postgres takes any process with the old pid, even a zombie, for a running server."""
+        lock = self._data / "postmaster.pid"
+        try:
+            holder = psutil.Process(int(lock.read_bytes().split()[0]))
+            is_held = holder.name() == "postgres" and Path(holder.cwd()) == self._data
+        except psutil.AccessDenied:
+            return  # Postgres decides.
+        except (OSError, ValueError, IndexError, psutil.Error):
+            is_held = False
+        if not is_held:
+            lock.unlink(missing_ok=True)
+
+
+def _hand_over(path: Path) -> None:
+    """As root, give a file or a tree to the user that Postgres runs as."""
+    user = postgres_programs.account()
+    if user and path.stat().st_uid != user.pw_uid:
+        for entry in [*path.rglob("*"), path]:
+            os.lchown(entry, user.pw_uid, user.pw_gid)

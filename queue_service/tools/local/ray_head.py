@@ -1,0 +1,105 @@
+"""A Ray cluster of one node that stays on loopback and needs a token."""
+
+import os
+import shutil
+import site
+from pathlib import Path
+
+import psutil
+
+from queue_service.tools.local import ports, processes
+from queue_service.tools.local.children import PYTHON, Children, Command
+from queue_service.tools.local.component import Part
+from queue_service.tools.local.ports import HOST
+
+KEPT_SESSIONS = 3
+
+# Ray reads these as it is imported, in the cluster and in each driver.
+LOOPBACK_ENV = {
+    # Otherwise Ray finds its address by dialling a public one, and listens on that.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Ray reports even that reports are off. This URL has no host, so not even a proxy hears.
+    "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
+}
+
+HEAD_OPTIONS = [
+    "--head",
+    "--block",
+    f"--node-ip-address={HOST}",
+    "--include-dashboard=false",
+    "--disable-usage-stats",
+    "--no-monitor",
+    f"--object-store-memory={128 << 20}",
+    # The fixed defaults would clash with any other Ray on the machine.
+    "--min-worker-port=0",
+    "--max-worker-port=0",
+    "--dashboard-agent-listen-port=0",
+]
+
+
+class RayHead(Part):
+    name = "ray"
+    title = "Ray"
+    stop_seconds = 0  # It holds nothing that matters.
+
+    def __init__(self, children: Children) -> None:
+        super().__init__(children)
+        self._port = ports.lasting_port(self.folder, "ray")
+        self._sessions = self.folder.subfolder("logs") / "ray"
+        # Ray keeps its sockets beside its logs, so it gets a short name for their folder.
+        self._short_name = children.scratch / "ray"
+        self._vital: list[processes.Identity] = []
+        self.address = f"{HOST}:{self._port}"
+        self.folder.secret("ray-token")
+        self.env = LOOPBACK_ENV | {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(self.folder.subfolder("state") / "ray-token"),
+        }
+
+    async def prepare(self) -> Command:
+        self._vital = []
+        self._prepare_sessions()
+        options = [*HEAD_OPTIONS, f"--port={self._port}", f"--temp-dir={self._short_name}"]
+        env = self.env | self._private_home()
+        env["RAY_worker_niceness"] = "0"  # Or an engine gives way to every other process.
+        env["RAY_process_group_cleanup_enabled"] = "1"  # An engine dies with its actor.
+        env["SPT_NOENV"] = "1"  # Process titles leave the environment, and our mark, in place.
+        return Command([*PYTHON, "-m", "ray.scripts.scripts", "start", *options], env=env)
+
+    async def answers(self) -> bool:
+        if self.child is None or not self._started_file.exists():
+            return False
+        try:
+            servers = psutil.Process(self.child.pid).children()
+            vital = [server for server in servers if server.name() in ("gcs_server", "raylet")]
+            self._vital = [processes.identify(server.pid) for server in vital]
+        except psutil.Error:
+            return False
+        return True
+
+    @property
+    def is_running(self) -> bool:
+        # `ray start --block` goes on waiting when one of these ends by SIGTERM.
+        return super().is_running and all(map(processes.is_alive, self._vital))
+
+    @property
+    def _started_file(self) -> Path:
+        return self._sessions / "ray_current_cluster"
+
+    def _prepare_sessions(self) -> None:
+        self._sessions.mkdir(exist_ok=True)
+        self._started_file.unlink(missing_ok=True)
+        for session in sorted(self._sessions.glob("session_2*"))[:-KEPT_SESSIONS]:
+            shutil.rmtree(session, ignore_errors=True)
+        if not self._short_name.is_symlink():
+            self._short_name.symlink_to(self._sessions)
+
+    def _private_home(self) -> dict[str, str]:
+        """Ray asks the clouds' metadata servers where it is, unless its home has this file."""
+        home = self.folder.subfolder("state") / "ray-home"
+        home.mkdir(exist_ok=True)
+        (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+        # The actors still need the user's models and packages.
+        cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+        return {"HOME": str(home), "XDG_CACHE_HOME": cache, "PYTHONUSERBASE": site.getuserbase()}

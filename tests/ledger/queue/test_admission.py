@@ -1,0 +1,57 @@
+import asyncio
+
+import orjson
+
+from queue_service.ledger.db.database import ADMISSION_LOCK, open_database
+from queue_service.ledger.fleet import fleet
+from queue_service.ledger.queue import completion
+from queue_service.ledger.queue.completion import Ending
+from queue_service.settings import PostgresSettings
+from tests.support.claiming import claim_next
+from tests.support.fixtures import execute
+from tests.support.reading import page_of, status_of
+
+
+async def test_the_first_body_of_a_key_wins(database, admit, new_holder):
+    await admit({"idempotency_key": "k", "prompt": "first"}, {"idempotency_key": "k"})
+    await admit({"idempotency_key": "k"})
+    [claim] = await claim_next(database, await new_holder(), 9)
+    assert orjson.loads(claim.body)["messages"][0]["content"] == "first"
+    assert await fleet.backlog(database) == {"chat": (0, 1)}
+
+
+async def test_a_replay_does_not_queue_an_ended_request_again(database, admit, new_holder):
+    await admit({"idempotency_key": "k"})
+    holder = await new_holder()
+    [claim] = await claim_next(database, holder, 1)
+    await completion.finish(database, [Ending(claim, response=b"{}")])
+    await admit({"idempotency_key": "k"})
+    assert await claim_next(database, holder, 1) == []
+    assert await fleet.backlog(database) == {}
+
+
+async def test_two_intakes_with_the_same_requests_in_opposite_order(database, admit):
+    documents = [{"idempotency_key": str(i)} for i in range(500)]
+    await asyncio.gather(admit(*documents), admit(*reversed(documents)))
+    assert await fleet.backlog(database) == {"chat": (500, 0)}
+
+
+async def test_the_databases_own_isolation_level_is_not_taken_over(ledger_url):
+    name = ledger_url.rpartition("/")[2]
+    await execute(
+        ledger_url, f"ALTER DATABASE {name} SET default_transaction_isolation = serializable"
+    )
+    async with (
+        open_database(PostgresSettings(url=ledger_url)) as database,
+        database.transaction(ADMISSION_LOCK) as connection,
+    ):
+        assert await connection.fetchval("SHOW transaction_isolation") == "read committed"
+
+
+async def test_tenants_share_neither_keys_nor_requests(database, admit):
+    [ours] = await admit({"idempotency_key": "k"})
+    [theirs] = await admit({"idempotency_key": "k"}, tenant="other")
+    assert ours != theirs
+    assert await status_of(database, "default", theirs) is None
+    [listed], _ = await page_of(database, "other", limit=9)
+    assert listed["id"] == theirs

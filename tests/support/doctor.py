@@ -1,0 +1,14 @@
+from queue_service.tools.doctor.findings import collect
+
+
+async def examine(findings):
+    return await collect("check", findings, 60)
+
+
+def said(findings, status):
+    """What the findings of one status say, by check."""
+    texts = {}
+    for each in findings:
+        if each.status == status:
+            texts[each.check] = f"{texts.get(each.check, '')}{each.message} {each.remedy}\n"
+    return texts

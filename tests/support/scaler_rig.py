@@ -1,0 +1,76 @@
+"""A scaler in a closed loop with the real gauge, a fluid queue, and replicas that start slowly."""
+
+from queue_service.consumers.fleet.scaling.scaler import Scaler, Standing
+from queue_service.consumers.maintenance.estimator import Gauge
+from queue_service.ledger.stats.deadlines import Expiry
+from queue_service.ledger.stats.demand import weigh
+from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.settings import ModelSettings
+
+SLOTS = 8
+
+
+def pool(name="chat", **replicas):
+    return ModelSettings(name=name, engine="simulated", replicas={"min": 0, "max": 4} | replicas)
+
+
+class Rig:
+    def __init__(self, *pools, rates=None, start=4):
+        """`rates` are each pool's requests a second for one replica."""
+        self.pools, self.rates, self.start = pools, rates or [10] * len(pools), start
+        self.scaler, self.gauge = Scaler(pools), Gauge(Outlook(), [], 0)
+        self.replicas = [[] for _ in pools]
+        self.limits = [None] * len(pools)
+        """How many of each pool's replicas can have an accelerator."""
+        self.now, self.admitted, self.served = 0, 0, 0.0
+        self.due = None
+        self.history = []
+
+    @property
+    def counts(self):
+        return tuple(map(len, self.replicas))
+
+    @property
+    def unfinished(self):
+        return self.admitted - int(self.served)
+
+    def run(self, seconds, arrivals=0):
+        """Return the counts of each second."""
+        for _ in range(seconds):
+            self.now, self.admitted = self.now + 1, self.admitted + arrivals
+            standings = list(map(self._standing, self.replicas, self.limits))
+            output = sum(s.ready * rate for s, rate in zip(standings, self.rates, strict=True))
+            self.served = min(self.served + output, self.admitted)
+            demand = self._demand(sum(standing.ready for standing in standings))
+            self.decisions = self.scaler.decide({"chat": demand}, standings, self.now)
+            for replicas, decision in zip(self.replicas, self.decisions, strict=True):
+                replicas += [self.now + self.start] * (decision.count - len(replicas))
+                del replicas[decision.count :]
+            self.history.append(self.counts)
+        return self.history[-seconds:]
+
+    def _standing(self, replicas, limit):
+        is_stuck = limit is not None and len(replicas) > limit
+        if is_stuck:
+            replicas[limit:] = [self.now + self.start] * (len(replicas) - limit)
+        return Standing(len(replicas), sum(at <= self.now for at in replicas), is_stuck)
+
+    def _demand(self, ready):
+        running = min(self.unfinished, ready * SLOTS)
+        tally = Tally(
+            id=1,
+            name="flow",
+            model="chat",
+            tenant="a",
+            priority=0,
+            has_ready=self.unfinished > running,
+            admitted=self.admitted,
+            unfinished=self.unfinished,
+            served=int(self.served),
+            tokens=100 * int(self.served),
+            running=running,
+            replicas=ready,
+        )
+        self.gauge.read([tally], self.now)
+        due = [Expiry(flow=1, ahead=tally.queued, seconds=self.due - self.now)] if self.due else []
+        return weigh([tally], self.gauge.outlook, [], due)
