@@ -1,4 +1,4 @@
-"""Kafka: the door through which requests come in and results go out."""
+"""Reading and writing Kafka, where requests come in and results go out."""
 
 from queue_service.kafka.producer import AsyncProducer, Producer
 

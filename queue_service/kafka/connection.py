@@ -1,4 +1,4 @@
-"""Deadlines for calls to Kafka, and clients that are made anew when they fail."""
+"""Deadlines for calls to Kafka, and clients that are replaced when they fail."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,11 +9,10 @@ from typing import Any, Generic, TypeVar
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaError
 
-from queue_service.kafka.dials import Dials
+from queue_service.kafka.errors import ConnectErrors, call_error
 from queue_service.kafka.errors import KafkaUnavailableError as KafkaUnavailableError
-from queue_service.kafka.errors import of_call
-from queue_service.kafka.sockets import Sockets
 from queue_service.kafka.tls import tls_context
+from queue_service.kafka.workarounds import Sockets
 from queue_service.settings import KafkaSettings
 
 DEADLINE_SECONDS = 5
@@ -39,7 +38,7 @@ def client_options(settings: KafkaSettings) -> dict[str, Any]:
 
 @asynccontextmanager
 async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
-    """aiokafka retries many calls for ever, so each one is made under this."""
+    """aiokafka retries many calls for ever, so make each one under this deadline."""
     before = _cancellations()
     try:
         async with asyncio.timeout(seconds):
@@ -47,9 +46,9 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
     except TimeoutError:
         raise KafkaUnavailableError(f"Kafka did not answer within {seconds} s") from None
     except (KafkaError, OSError) as error:
-        raise of_call(error) from error
+        raise call_error(error) from error
     except asyncio.CancelledError:
-        # aiokafka lets the cancellation of its own tasks escape, which would end ours in silence.
+        # aiokafka lets the cancellation of its own tasks escape, which would silently end ours.
         raise KafkaUnavailableError("Kafka's client gave up on a call") from None
     finally:
         # It also swallows ours, and a consumer that was told to stop would then run on.
@@ -63,9 +62,9 @@ def _cancellations() -> int:
 
 
 @dataclass(eq=False, slots=True)
-class _Held(Generic[ClientT]):
+class _Started(Generic[ClientT]):
     client: ClientT
-    plain: AIOKafkaClient
+    inner: AIOKafkaClient
     sockets: Sockets
     users: int = 0
 
@@ -73,7 +72,7 @@ class _Held(Generic[ClientT]):
 class Connection(Generic[ClientT]):
     """One aiokafka client, started on first use, and replaced after a call on it has failed.
 
-    `create` gives the client, and the plain one inside it, which holds the sockets.
+    `create` returns a producer or consumer, and the `AIOKafkaClient` that holds its sockets.
     """
 
     def __init__(
@@ -83,66 +82,66 @@ class Connection(Generic[ClientT]):
         stop: Callable[[ClientT], Awaitable[None]],
     ) -> None:
         self._create, self._start, self._stop = create, start, stop
-        self._held: _Held[ClientT] | None = None
-        self._last_start: Dials | None = None
+        self._started: _Started[ClientT] | None = None
+        self._start_errors: ConnectErrors | None = None
         self._starting = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def use(self, seconds: float = DEADLINE_SECONDS) -> AsyncIterator[ClientT]:
-        held = None
+        started = None
         try:
             async with deadline(seconds):
-                held = self._held or await self._connect()
-                held.users += 1
-                yield held.client
+                started = self._started or await self._connect()
+                started.users += 1
+                yield started.client
         except KafkaUnavailableError as error:
-            if held is self._held:
-                self._held = None
-            if dials := held.sockets.outcomes if held else self._last_start:
-                raise dials.explain(error, at_start=held is None) from error.__cause__
+            if started is self._started:
+                self._started = None
+            if causes := started.sockets.errors if started else self._start_errors:
+                raise causes.explain(error, at_start=started is None) from error.__cause__
             raise
         finally:
-            if held is not None:
-                held.users -= 1
-                if held is not self._held:
-                    self._discard(held)
+            if started is not None:
+                started.users -= 1
+                if started is not self._started:
+                    self._discard(started)
 
     async def close(self) -> None:
-        held, self._held = self._held, None
-        if held is not None:
-            self._discard(held)
+        started, self._started = self._started, None
+        if started is not None:
+            self._discard(started)
         if self._closing:
             await asyncio.wait(self._closing, timeout=_CLOSE_SECONDS)
 
-    async def _connect(self) -> _Held[ClientT]:
+    async def _connect(self) -> _Started[ClientT]:
         async with self._starting:
-            if self._held is None:
-                self._last_start = None
-                client, plain = self._create()
-                held = _Held(client, plain, Sockets(plain))
-                self._last_start = held.sockets.outcomes
+            if self._started is None:
+                self._start_errors = None
+                client, inner = self._create()
+                started = _Started(client, inner, Sockets(inner))
+                self._start_errors = started.sockets.errors
                 try:
-                    with self._last_start.watched():
-                        await self._start(client)
+                    await self._start(client)
                 except BaseException:
-                    self._discard(held)
+                    self._discard(started)
                     raise
-                held.sockets.outcomes.forget()
-                self._held = held
-            return self._held
+                # Once a client has started, a bootstrap server that failed explains nothing.
+                started.sockets.errors.clear()
+                self._started = started
+            return self._started
 
-    def _discard(self, held: _Held[ClientT]) -> None:
-        """Calls that are under way may still succeed, so the last of them ends the client."""
-        if not held.users:
-            held.sockets.cut()
-            task = asyncio.create_task(self._end(held))
+    def _discard(self, started: _Started[ClientT]) -> None:
+        """Calls in progress may still succeed, so the client is stopped after the last one."""
+        if not started.users:
+            started.sockets.abort()
+            task = asyncio.create_task(self._shut_down(started))
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
 
-    async def _end(self, held: _Held[ClientT]) -> None:
-        # A stop can be cut short from within, and then leaves the plain client running.
-        for step in (lambda: self._stop(held.client), held.plain.close):
+    async def _shut_down(self, started: _Started[ClientT]) -> None:
+        # aiokafka's own cancellations can interrupt a stop, which leaves the inner client running.
+        for step in (lambda: self._stop(started.client), started.inner.close):
             with suppress(KafkaUnavailableError):
                 async with deadline(_CLOSE_SECONDS):
                     await step()
@@ -155,4 +154,4 @@ def plain_connection(settings: KafkaSettings) -> Connection[AIOKafkaClient]:
         client = AIOKafkaClient(**client_options(settings))
         return client, client
 
-    return Connection(create, AIOKafkaClient.bootstrap, AIOKafkaClient.close)
+    return Connection(create, lambda client: client.bootstrap(), AIOKafkaClient.close)

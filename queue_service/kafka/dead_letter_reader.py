@@ -1,4 +1,4 @@
-"""Read the dead letters as they stood at one moment. Only `every` costs more on a larger topic."""
+"""Read the dead letters as they were at one moment. Only `every` scans the whole topic."""
 
 import heapq
 import itertools
@@ -26,7 +26,7 @@ _FIRST_STEP = 16
 
 
 class NoLetterError(Exception):
-    """The message says what is missing."""
+    """A dead letter or its original record was not found. The message says which."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,8 @@ class Summary:
 
 
 class Letterbox:
+    """Looks up and lists dead letters, and fetches the originals of truncated ones."""
+
     def __init__(self, topic: str, reader: Reader, spans: dict[Partition, range]) -> None:
         self._topic = topic
         self._reader = reader
@@ -70,7 +72,7 @@ class Letterbox:
         raise NoLetterError(f"The letter is truncated, and Kafka no longer has {letter.origin}.")
 
     async def every(self) -> AsyncIterator[list[Letter]]:
-        """In groups, and none that was written since the letterbox was opened."""
+        """Yield, in groups, all that were written before this reader was opened."""
         for partition, offset in self._ends().items():
             at = (self._topic, partition)
             async for group in self._reader.between(at, self._spans[at].start, offset):
@@ -79,7 +81,7 @@ class Letterbox:
     async def page(
         self, limit: int, after: Sequence[LetterId] | None = None
     ) -> tuple[list[Summary], list[LetterId]]:
-        """Newest first, and the `after` of the next page: a place in each partition with more."""
+        """Newest first, and the `after` of the next page: an offset in each partition with more."""
         ends = self._ends()
         if after is not None:
             ends = {p: min(o, ends[p]) for p, o in map(_place, after) if p in ends}
@@ -139,7 +141,7 @@ async def open_letterbox(
         await surveyor.close()
     if not (starts.of(topic) and ends.of(topic)):
         raise NoLetterError(f"Kafka has no topic {topic}. Check the setting kafka.topic_prefix.")
-    # An origin that can't be asked costs only the letters that need it.
+    # An origin topic that can't be read affects only the letters that need it.
     topics = starts.found.keys() & ends.found.keys()
     spans = {
         at: range(starts.of(name)[at].offset, ends.of(name)[at].offset)

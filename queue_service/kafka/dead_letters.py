@@ -1,4 +1,4 @@
-"""A dead letter, and what it tells of the record that it stands for."""
+"""Dead letters: records that made no request, with headers that say where each came from."""
 
 import hashlib
 import re
@@ -10,13 +10,13 @@ from typing import Self
 from aiokafka import ConsumerRecord
 
 from queue_service.base import strict_json, wording
-from queue_service.kafka.writer import Headers, Record
+from queue_service.kafka.records import Headers, Record
 from queue_service.protocol.envelope import salvage_options, with_header_key
 
 KEY_HEADER = "Idempotency-Key"
 REPLAY_HEADER = "qs-replay"
 
-# Less than a truncated letter keeps, so that it has the mark of the whole record.
+# Less than a truncated letter keeps, so that it has the same mark as the whole record.
 _MARKED_BYTES = 16 << 10
 _NUMBER = "[0-9]{1,18}"
 _LAST_SECOND = 253_402_300_799
@@ -24,7 +24,7 @@ _LAST_SECOND = 253_402_300_799
 
 @dataclass(frozen=True, slots=True, order=True)
 class LetterId:
-    """A place in the dead letters, so that finding a letter takes no search."""
+    """A dead letter's partition and offset, so that finding it takes no search."""
 
     partition: int
     offset: int
@@ -40,6 +40,8 @@ class LetterId:
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """Where the original record is."""
+
     topic: str
     partition: int
     offset: int
@@ -50,7 +52,7 @@ class Origin:
 
 @dataclass(frozen=True, slots=True)
 class Letter:
-    """Anyone who can write the topic can make one, so none of it is taken for granted."""
+    """A dead letter. Anyone who can write the topic can make one, so every field is checked."""
 
     record: ConsumerRecord
 
@@ -79,7 +81,7 @@ class Letter:
 
     @property
     def mark(self) -> str:
-        """The same for every letter about one record."""
+        """A hash that is the same for all dead letters of one original record."""
         return _mark(self.origin or self.id, self._header("qs-timestamp"), self.record.value)
 
     @property
@@ -89,11 +91,11 @@ class Letter:
 
     @property
     def replay_mark(self) -> str:
-        """What a replay to a source has in its header. The letter of a replay keeps it."""
+        """The `qs-replay` header of a replay to a source. A replay's dead letter keeps it."""
         return replay_mark(self.record) or self.mark
 
     def is_about(self, record: ConsumerRecord) -> bool:
-        """Whether this is still that record: a topic made anew has others at the same offsets."""
+        """Whether `record` is the original. A recreated topic has others at the same offsets."""
         time = self._header("qs-timestamp") and b"%d" % record.timestamp
         origin = Origin(record.topic, record.partition, record.offset)
         return _mark(origin, time, record.value) == self.mark
@@ -103,7 +105,7 @@ class Letter:
 
 
 def stamped(letter: Record, origin: ConsumerRecord) -> Record:
-    """With what a replay needs to know of the origin, even where the letter is truncated."""
+    """Add the headers that a replay needs, even where the letter is truncated."""
     headers = [*letter.headers, ("qs-timestamp", b"%d" % origin.timestamp)]
     if mark := replay_mark(origin):
         headers.append((REPLAY_HEADER, mark.encode()))
@@ -122,7 +124,7 @@ def raw_header_key(record: ConsumerRecord) -> bytes | None:
 
 
 def header_key(record: ConsumerRecord) -> str | None:
-    """The idempotency key in a record's headers, if it is a sound one."""
+    """The idempotency key in a record's headers, if it is valid."""
     return salvage_options(with_header_key({}, raw_header_key(record))).idempotency_key
 
 

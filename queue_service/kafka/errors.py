@@ -7,6 +7,7 @@ from aiokafka import errors
 
 _WRONG_HOST = (62, 64)  # OpenSSL's codes for a name and for an address that don't match.
 _EXPIRED = (9, 10)
+_WITHOUT_A_REASON = (errors.KafkaConnectionError, errors.NodeNotReadyError)
 
 
 class KafkaUnavailableError(Exception):
@@ -14,13 +15,43 @@ class KafkaUnavailableError(Exception):
 
 
 class KafkaRefusedError(KafkaUnavailableError):
-    """A password, a certificate or an ACL is at fault, so a quick second try would not help."""
+    """Kafka refused a password or a certificate, or an ACL denies the call. A retry won't help."""
 
     reason = "Kafka refuses the service's password or certificate, or its ACLs deny a topic"
-    """The cause without any host or user, so that every caller may be told."""
+    """The cause without any host or user name, so that it can be shown to any caller."""
 
 
-def of_call(error: Exception) -> KafkaUnavailableError:
+class ConnectErrors:
+    """The latest failure to connect to each broker, which explains why a call failed."""
+
+    def __init__(self) -> None:
+        self._errors: dict[str, KafkaUnavailableError] = {}
+        self._reached: tuple[str, str] | None = None
+
+    def record_failure(self, address: str, protocol: str, error: Exception) -> None:
+        self._errors[address] = _connect_error(error, address, protocol)
+
+    def record_success(self, address: str, protocol: str) -> None:
+        self._errors.pop(address, None)
+        self._reached = address, protocol
+
+    def clear(self) -> None:
+        self._errors.clear()
+
+    def explain(self, error: KafkaUnavailableError, *, at_start: bool) -> KafkaUnavailableError:
+        """Return a call's error, or a more specific one if a failed connection caused it."""
+        if error.__cause__ is not None and not isinstance(error.__cause__, _WITHOUT_A_REASON):
+            return error
+        known = sorted(self._errors.values(), key=lambda e: not isinstance(e, KafkaRefusedError))
+        if known:
+            return type(known[0])(*known[0].args)
+        if at_start and error.__cause__ and self._reached and "SASL" not in self._reached[1]:
+            address, protocol = self._reached
+            return _closed_error(address, "expects SASL", protocol)
+        return error
+
+
+def call_error(error: Exception) -> KafkaUnavailableError:
     if isinstance(error, errors.TopicAuthorizationFailedError):
         topic = f"the topic {error.args[0]}" if error.args else "a topic"
         return KafkaRefusedError(f"Kafka's ACLs deny this user {topic} ({error.message})")
@@ -29,7 +60,7 @@ def of_call(error: Exception) -> KafkaUnavailableError:
     return KafkaUnavailableError(f"Kafka is unavailable: {error}")
 
 
-def of_dial(error: Exception, address: str, protocol: str) -> KafkaUnavailableError:
+def _connect_error(error: Exception, address: str, protocol: str) -> KafkaUnavailableError:
     """For a connection that failed before it could take a call."""
     cause = error.__cause__ or error
     if refusal := _refusal(cause) or _refusal(error):
@@ -38,18 +69,18 @@ def of_dial(error: Exception, address: str, protocol: str) -> KafkaUnavailableEr
         return KafkaUnavailableError(f"Kafka at {address} did not answer")
     if isinstance(cause, ConnectionResetError | BrokenPipeError | EOFError | ssl.SSLError):
         in_handshake = not isinstance(error, errors.KafkaError)
-        port = "wants a client certificate" if protocol.endswith("SSL") else "expects TLS"
-        return hung_up(address, "has no TLS" if in_handshake else port, protocol)
-    # asyncio words every failure to connect alike.
+        guess = "wants a client certificate" if protocol.endswith("SSL") else "expects TLS"
+        return _closed_error(address, "has no TLS" if in_handshake else guess, protocol)
+    # asyncio uses the same message for every failure to connect.
     code = getattr(error, "errno", None) or 0
     reason = os.strerror(code) if code > 0 else error
     return KafkaUnavailableError(f"Kafka is unavailable at {address}: {reason}")
 
 
-def hung_up(address: str, port: str, protocol: str) -> KafkaUnavailableError:
-    """A broker gives no reason for this, and one that is stopping does the same."""
+def _closed_error(address: str, guess: str, protocol: str) -> KafkaUnavailableError:
+    """The cause is a guess: a broker gives none, and also does this while it stops."""
     return KafkaUnavailableError(
-        f"Kafka at {address} hung up, as a port does that {port} "
+        f"Kafka at {address} closed the connection, perhaps because that port {guess} "
         f"(kafka.security_protocol is {protocol})"
     )
 
@@ -57,7 +88,7 @@ def hung_up(address: str, port: str, protocol: str) -> KafkaUnavailableError:
 def _refusal(error: BaseException) -> str | None:
     match error:
         case ssl.SSLCertVerificationError():
-            return _distrust(error)
+            return _certificate_problem(error)
         case ssl.SSLError() if "ALERT" in (error.reason or ""):
             return (
                 f"broke off TLS ({error.reason}): it wants a client certificate that it trusts, "
@@ -72,7 +103,7 @@ def _refusal(error: BaseException) -> str | None:
     return None
 
 
-def _distrust(error: ssl.SSLCertVerificationError) -> str:
+def _certificate_problem(error: ssl.SSLCertVerificationError) -> str:
     reason = error.verify_message.rstrip(".")
     if error.verify_code in _WRONG_HOST:
         return (

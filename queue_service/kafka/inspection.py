@@ -1,4 +1,4 @@
-"""What the brokers say of themselves, of some topics and of this user. Nothing is written."""
+"""Read-only questions about brokers, topics and ACLs, for `doctor`."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,8 @@ _CONFIGS = ["max.message.bytes", "min.insync.replicas", "cleanup.policy"]
 
 @dataclass(frozen=True, slots=True)
 class Broker:
+    """A broker, at the address that it advertises."""
+
     id: int
     address: str
 
@@ -26,7 +28,7 @@ def brokers(client: AIOKafkaClient) -> list[Broker]:
 
 
 async def fault_of(connection: Connection[AIOKafkaClient], broker: Broker) -> str | None:
-    """Why it can't be used at the address that it advertises."""
+    """Why the broker can't be reached, or None if it can."""
     try:
         async with connection.use() as client:
             await client.send(broker.id, ApiVersionRequest())
@@ -36,7 +38,7 @@ async def fault_of(connection: Connection[AIOKafkaClient], broker: Broker) -> st
 
 
 async def configs(client: AIOKafkaClient, topics: list[str]) -> dict[str, dict[str, str]]:
-    """Of those that this user may see."""
+    """The settings of the topics that this user may see."""
     request = DescribeConfigsRequest([(_TOPIC, name, _CONFIGS) for name in topics])
     reply = await client.send(client.get_random_node(), request)
     return {
@@ -47,6 +49,6 @@ async def configs(client: AIOKafkaClient, topics: list[str]) -> dict[str, dict[s
 
 
 async def is_group_denied(client: AIOKafkaClient, group: str) -> bool:
-    """Any broker checks the ACLs. To look for the coordinator could create Kafka's own topic."""
+    """Any broker checks the ACLs. Looking up the coordinator could create a topic."""
     reply = await client.send(client.get_random_node(), DescribeGroupsRequest([group]))
     return bool(reply.groups[0][0] == GroupAuthorizationFailedError.errno)

@@ -1,34 +1,28 @@
-"""Read the batches that brokers take, but that would stop all of intake for good.
+"""Parse fetched record batches, including those that would stop aiokafka for good.
 
-aiokafka raises on a header's name that is not UTF-8, and can't get past it. And it expands a
-compressed batch whole, though a few kilobytes can hold gigabytes. It has no hook for either, so
-`install` replaces the class that its fetcher parses with. Sound batches still go through its fast
-parser.
+Brokers accept a header name that is not UTF-8, and a few compressed kilobytes that hold gigabytes.
+The first is read with a slower parser, and the second becomes one `Unreadable` record. All other
+batches go through aiokafka's fast parser.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from aiokafka.consumer import fetcher
 from aiokafka.errors import CorruptRecordException
-from aiokafka.record.default_records import DefaultRecordBatch, _DefaultRecordBatchPy
+from aiokafka.record.default_records import DefaultRecordBatch
 from aiokafka.record.memory_records import MemoryRecords
 
-from queue_service.kafka.expansion import ExpansionError, expand
+from queue_service.kafka import workarounds
+from queue_service.kafka.decompression import DecompressionError, decompress
 from queue_service.protocol.limits import MAX_EXPANDED_BATCH_BYTES
 
-_GROUP_BYTES = 16 << 20
-
-# Places in a batch's header. The length is that of all that follows it.
+# Positions in a batch's header. The length is that of all that follows it.
 _LENGTH = slice(8, 12)
 _VERSION = 16
 _CODEC, _CODEC_BITS = 22, 0b111
 _HEADER_BYTES = 61
-
-_expanded: ContextVar[int] = ContextVar("expanded", default=0)
 
 
 class Unreadable(bytes):
@@ -37,37 +31,35 @@ class Unreadable(bytes):
     reason: str
 
 
-def install() -> None:
-    fetcher.MemoryRecords = _Batches
+@dataclass(slots=True)
+class Budget:
+    """Limits how much one read decompresses. The batches that it leaves are fetched again."""
+
+    limit: int
+    used: int = 0
 
 
-@contextmanager
-def one_group() -> Iterator[None]:
-    """Within it, no batch is begun once enough has been expanded. The rest is fetched again."""
-    token = _expanded.set(0)
-    try:
-        yield
-    finally:
-        _expanded.reset(token)
+class RecordBatches:
+    """Takes the place of aiokafka's `MemoryRecords`."""
 
-
-class _Batches:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, budget: Budget, data: bytes) -> None:
+        self._budget = budget
         self._fast = MemoryRecords(data)
         self._rest = memoryview(data)
         self.size_in_bytes = self._fast.size_in_bytes
 
     def has_next(self) -> bool:
-        return _expanded.get() < _GROUP_BYTES and self._fast.has_next()
+        return self._budget.used < self._budget.limit and self._fast.has_next()
 
-    def next_batch(self) -> "_Batch":
+    def next_batch(self) -> "_RecordBatch":
         end = _LENGTH.stop + int.from_bytes(self._rest[_LENGTH])
         raw, self._rest = self._rest[:end], self._rest[end:]
-        return _Batch(self._fast.next_batch(), raw)
+        return _RecordBatch(self._fast.next_batch(), raw, self._budget)
 
 
-class _Batch:
-    def __init__(self, fast: Any, raw: memoryview) -> None:
+class _RecordBatch:
+    def __init__(self, fast: Any, raw: memoryview, budget: Budget) -> None:
+        self._budget = budget
         self._fast = fast
         self._raw = raw
 
@@ -81,12 +73,12 @@ class _Batch:
         if self._raw[_VERSION] < 2:
             return iter(list(self._fast))
         try:
-            return _records(_uncompressed(self._raw))
-        except ExpansionError:
-            _expanded.set(_GROUP_BYTES)
-            return iter([self._stand_in()])
+            return _records(_uncompressed(self._raw, self._budget))
+        except DecompressionError:
+            self._budget.used = self._budget.limit
+            return iter([self._placeholder()])
 
-    def _stand_in(self) -> SimpleNamespace:
+    def _placeholder(self) -> SimpleNamespace:
         first, last = self._fast.base_offset, self._fast.next_offset - 1
         value = Unreadable()
         value.reason = (
@@ -97,11 +89,11 @@ class _Batch:
         return SimpleNamespace(offset=first, key=None, value=value, headers=(), checksum=0, **times)
 
 
-def _uncompressed(raw: memoryview) -> bytes:
+def _uncompressed(raw: memoryview, budget: Budget) -> bytes:
     if not (codec := raw[_CODEC] & _CODEC_BITS):
         return bytes(raw)
-    body = expand(codec, raw[_HEADER_BYTES:])
-    _expanded.set(_expanded.get() + len(body))
+    body = decompress(codec, raw[_HEADER_BYTES:])
+    budget.used += len(body)
     header = bytearray(raw[:_HEADER_BYTES])
     header[_CODEC] ^= codec
     header[_LENGTH] = (_HEADER_BYTES - _LENGTH.stop + len(body)).to_bytes(4)
@@ -112,16 +104,5 @@ def _records(batch: bytes) -> Iterator[Any]:
     try:
         yield from DefaultRecordBatch(batch)
     except (UnicodeDecodeError, CorruptRecordException):
-        # From the batch's start: the fetcher skips the records that it has had.
-        slow = iter(_DefaultRecordBatchPy(batch))
-        vars(slow)["_buffer"] = _Forgiving(vars(slow)["_buffer"])
-        yield from slow
-
-
-class _Forgiving(bytearray):
-    def __getitem__(self, place: Any) -> Any:
-        part = super().__getitem__(place)
-        return _Forgiving(part) if isinstance(place, slice) else part
-
-    def decode(self, encoding: str = "utf-8", errors: str = "replace") -> str:
-        return super().decode(encoding, errors)
+        # From the batch's start: the fetcher skips the records that it has already returned.
+        yield from workarounds.records_with_any_headers(batch)

@@ -1,6 +1,6 @@
 """Version 10 of Kafka's Metadata call, the first that gives a topic's id. aiokafka stops at 5.
 
-The id is what tells a topic from an earlier one of the same name.
+The id tells a topic from an earlier one of the same name.
 """
 
 from dataclasses import dataclass
@@ -87,22 +87,24 @@ class _Call(Request[_Query]):  # type: ignore[misc]
 
 @dataclass(frozen=True, slots=True)
 class Topic:
+    """What the brokers know of a topic. `generation` is its id."""
+
     name: str
     generation: str
     leaders: dict[int, int]
     copies: int
     in_sync: int
-    """Like `copies`, of the partition that has the fewest."""
+    """Replicas in sync. This and `copies` are those of the partition that has the fewest."""
     operations: int
-    """A bit for each that the ACLs allow this user, if that was asked for."""
+    """A bit for each operation that the ACLs allow this user, if that was asked for."""
 
 
 async def describe(
     client: AIOKafkaClient, names: list[str], *, with_operations: bool = False
 ) -> tuple[list[Topic], dict[str, str]]:
-    """Those of the topics that exist, and why Kafka says nothing of some, such as an ACL."""
+    """Return the topics that exist, and an error for each that can't be described."""
     reply = await client.send(client.get_random_node(), _Call(names, with_operations))
-    topics, faults = [], {}
+    topics, errors = [], {}
     for error, name, high, low, _, partitions, operations in reply.topics:
         if not error:
             generation = f"{high % 2**64:016x}{low % 2**64:016x}"
@@ -111,10 +113,10 @@ async def describe(
             in_sync = min((len(nodes) for *_, nodes, _ in partitions), default=0)
             topics.append(Topic(name, generation, leaders, copies, in_sync, operations))
         elif error != UnknownTopicOrPartitionError.errno:
-            faults[name] = fault(error, name)
-    return topics, faults
+            errors[name] = error_message(error, name)
+    return topics, errors
 
 
-def fault(code: int, topic: str) -> str:
+def error_message(code: int, topic: str) -> str:
     why = ": its ACLs deny it to this user" if code == TopicAuthorizationFailedError.errno else ""
     return f"Kafka answers {for_code(code).message} for the topic {topic}{why}"

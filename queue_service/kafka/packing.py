@@ -1,45 +1,42 @@
-"""Many records as whole batches, which spares the producer a future and a result for each."""
+"""Pack many records into whole batches, which saves the producer a future for each record."""
 
 import random
 import struct
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from aiokafka.producer.message_accumulator import BatchBuilder
+from aiokafka import AIOKafkaProducer
 
-if TYPE_CHECKING:
-    from queue_service.kafka.writer import Record
-
-_BATCH_BYTES = 900 << 10
-"""A partition has one batch under way at a time. Kafka's default limit is 1 MiB."""
-_UNCOMPRESSED = 0
+from queue_service.kafka.records import Record
 
 _MASK = 0xFFFFFFFF
 _SEED = 0x9747B28C
 _MIXER = 0x5BD1E995
 
 
-class Batch(NamedTuple):
+class PackedBatch(NamedTuple):
+    """Records for one partition, and their indexes among all that were packed."""
+
     partition: int
     builder: Any
-    places: list[int]
-    """Those of its records, among all that were packed."""
+    indexes: list[int]
 
 
-def pack(records: Sequence["Record"], partitions: int) -> Iterator[Batch]:
-    """The batches as they fill up. The records have keys, and each partition keeps their order."""
-    filling: dict[int, Batch] = {}
-    for place, record in enumerate(records):
+def pack(
+    producer: AIOKafkaProducer, records: Sequence[Record], partitions: int
+) -> Iterator[PackedBatch]:
+    """Yield batches as they fill up. The records must have keys. Each partition keeps order."""
+    filling: dict[int, PackedBatch] = {}
+    for index, record in enumerate(records):
         partition = partition_of(record.key or b"", partitions)
         batch = filling.get(partition)
         if batch is None or not _append(batch, record):
             if batch is not None:
                 yield batch
             # A batch takes its first record whatever its size.
-            builder = BatchBuilder(_BATCH_BYTES, _UNCOMPRESSED)
-            batch = filling[partition] = Batch(partition, builder, [])
+            batch = filling[partition] = PackedBatch(partition, producer.create_batch(), [])
             _append(batch, record)
-        batch.places.append(place)
+        batch.indexes.append(index)
     yield from filling.values()
 
 
@@ -51,7 +48,7 @@ def partitioner(key: bytes | None, partitions: list[int], available: list[int]) 
 
 
 def partition_of(key: bytes, partitions: int) -> int:
-    """As every Kafka client has it, by MurmurHash2. aiokafka's own goes a byte at a time."""
+    """Kafka's usual MurmurHash2, a word at a time. aiokafka's goes byte by byte, and is slow."""
     words, rest = divmod(len(key), 4)
     state = _SEED ^ len(key)
     for word in struct.unpack_from(f"<{words}I", key):
@@ -63,6 +60,6 @@ def partition_of(key: bytes, partitions: int) -> int:
     return int((state ^ state >> 15) & _MASK >> 1) % partitions
 
 
-def _append(batch: Batch, r: "Record") -> bool:
+def _append(batch: PackedBatch, r: Record) -> bool:
     added = batch.builder.append(timestamp=None, key=r.key, value=r.value, headers=r.headers)
     return added is not None

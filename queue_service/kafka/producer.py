@@ -13,7 +13,8 @@ from queue_service.base import strict_json, wording
 from queue_service.base.backoff import backoff
 from queue_service.base.validation import describe
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
-from queue_service.kafka.writer import Record, Writer
+from queue_service.kafka.records import Record
+from queue_service.kafka.writer import Writer
 from queue_service.protocol import ids, traceparent
 from queue_service.protocol.envelope import RefusedError, parse_envelope
 from queue_service.sdk import envelopes
@@ -34,7 +35,7 @@ _TRIES = 5
 
 
 class Security(TypedDict, total=False):
-    """As the settings under `kafka` of the same names."""
+    """TLS and SASL options. They match the settings of the same names under `kafka`."""
 
     security_protocol: str
     sasl_mechanism: str
@@ -58,15 +59,15 @@ class AsyncProducer:
         api_key: str | None = None,
         **security: Unpack[Security],
     ) -> None:
-        self._door = _Door(_settings(bootstrap_servers, topic_prefix, security))
+        self._submitter = _Submitter(_settings(bootstrap_servers, topic_prefix, security))
         self._client = AsyncClient(url, api_key)
 
     async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
-        return AsyncHandle(self._client, *await self._door.submit(prompt, fields))
+        return AsyncHandle(self._client, *await self._submitter.submit(prompt, fields))
 
     async def close(self) -> None:
-        """Leave Kafka and the API. Unlike those of `Producer`, its handles then stop working."""
-        await self._door.writer.close()
+        """Disconnect from Kafka and the API. Unlike a `Producer`'s, its handles stop working."""
+        await self._submitter.writer.close()
         await self._client.close()
 
     async def __aenter__(self) -> Self:
@@ -81,7 +82,7 @@ class Producer:
 
     The servers default to QS_KAFKA__BOOTSTRAP_SERVERS, and each setting of `Security` to its own
     QS_KAFKA__… variable. Handles ask the API at `url` (or QS_URL) with `api_key` (or QS_API_KEY).
-    It need not be up for a submit.
+    The API need not be up for a submit.
     """
 
     def __init__(
@@ -93,22 +94,22 @@ class Producer:
         api_key: str | None = None,
         **security: Unpack[Security],
     ) -> None:
-        self._door = _Door(_settings(bootstrap_servers, topic_prefix, security))
+        self._submitter = _Submitter(_settings(bootstrap_servers, topic_prefix, security))
         self._client = Client(url, api_key)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
     def submit(self, prompt: Prompt | None = None, **fields: Any) -> Handle:
-        """As `Client.submit`. A fault that only the service can see makes the request `failed`."""
+        """As `Client.submit`. An error that only the service can see makes the request `failed`."""
         if self._loop.is_closed():
             raise RuntimeError("This producer is closed.")
-        return Handle(self._client, *self._run(self._door.submit(prompt, fields)))
+        return Handle(self._client, *self._run(self._submitter.submit(prompt, fields)))
 
     def close(self) -> None:
-        """Leave Kafka. Handles go on working."""
+        """Disconnect from Kafka. Handles keep working."""
         if not self._loop.is_closed():
-            self._run(self._door.writer.close())
+            self._run(self._submitter.writer.close())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
@@ -141,7 +142,9 @@ def _with_plain_paths(security: Security) -> dict[str, Any]:
     return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in security.items()}
 
 
-class _Door:
+class _Submitter:
+    """Checks a request and writes it. Both producers use one."""
+
     def __init__(self, settings: KafkaSettings) -> None:
         self._topic = settings.requests_topic
         self.writer = Writer(settings)

@@ -1,6 +1,6 @@
 """Read given partitions from given offsets.
 
-No consumer group hands out partitions: the ledger holds the positions and a replay changes nothing,
+No consumer group assigns partitions: the ledger holds the positions and a replay changes nothing,
 so there is nothing for a rebalance to protect, and a restarted reader need not wait for one.
 """
 
@@ -8,14 +8,13 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
-from aiokafka import client as plain_client
 from aiokafka.client import AIOKafkaClient, CoordinationType
 from aiokafka.protocol.commit import OffsetCommitRequest
-from aiokafka.protocol.metadata import MetadataRequest
 
-from queue_service.kafka import lenient
+from queue_service.kafka import workarounds
 from queue_service.kafka.connection import (
     Connection,
     KafkaUnavailableError,
@@ -23,35 +22,43 @@ from queue_service.kafka.connection import (
     deadline,
     plain_connection,
 )
+from queue_service.kafka.lenient import Budget, RecordBatches
 from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings import KafkaSettings
 
 MAX_GROUP_RECORDS = 1000
+MAX_GROUP_BYTES = 16 << 20
 STALL_SECONDS = 10
 
 
 class Reader:
-    def __init__(self, consumer: AIOKafkaConsumer) -> None:
+    """Reads its partitions in groups of records. `open_reader` makes one."""
+
+    def __init__(self, consumer: AIOKafkaConsumer, max_bytes: int) -> None:
+        self._budget = Budget(max_bytes)
+        workarounds.parse_fetches_with(consumer, partial(RecordBatches, self._budget))
         self._consumer = consumer
         self._behind_since: dict[tuple[Partition, int], float] = {}
         self._held: set[Partition] = set()
 
     async def read(self, wait: float) -> list[ConsumerRecord]:
         """The next group of records, as soon as there is one."""
-        async with deadline():
-            with lenient.one_group():
+        try:
+            async with deadline():
                 found = await self._consumer.getmany(
                     timeout_ms=int(wait * 1000), max_records=MAX_GROUP_RECORDS
                 )
+        finally:
+            self._budget.used = 0
         return [record for records in found.values() for record in records]
 
     async def between(
         self, partition: Partition, start: int, end: int
     ) -> AsyncIterator[list[ConsumerRecord]]:
-        """The records of one partition from `start` up to `end`, in groups. The others rest."""
+        """The records of one partition from `start` up to `end`, in groups. Pauses the rest."""
         at = TopicPartition(*partition)
         while start < end:
-            # Anew for each group, since the caller may have read elsewhere in between.
+            # Repeated for each group, since the caller may have read elsewhere in between.
             self._consumer.pause(*self._consumer.assignment() - {at})
             self._consumer.resume(at)
             if (await self.offsets())[partition] != start:
@@ -64,16 +71,16 @@ class Reader:
             yield [record for record in group if record.offset < end]
 
     async def offsets(self) -> dict[Partition, int]:
-        """Where reading goes on, which is past transaction markers and aborted records too."""
+        """The next offset to read, which is past transaction markers and aborted records too."""
         async with deadline():
             return {
                 p: await self._consumer.position(p) for p in sorted(self._consumer.assignment())
             }
 
     async def is_stalled(self, ends: Mapping[Partition, Position]) -> bool:
-        """Whether a partition with records to read has stood still for too long.
+        """Whether a partition with records to read has not advanced for too long.
 
-        A consumer whose fetching has broken down raises nothing: it only returns no records.
+        A consumer whose fetching has failed raises nothing: it only returns no records.
         """
         now, held = time.monotonic(), self._consumer.paused()
         self._behind_since = {
@@ -90,7 +97,7 @@ class Reader:
         self._held.add(partition)
 
     def set_paused(self, topic: str, paused: bool) -> None:
-        """Stop reading a topic, or go on with it. A partition that is held stays so."""
+        """Pause or resume a topic. A partition stopped by `hold_at` stays paused."""
         partitions = [at for at in self._consumer.assignment() - self._held if at.topic == topic]
         if paused:
             self._consumer.pause(*partitions)
@@ -100,7 +107,7 @@ class Reader:
 
 
 class Committer:
-    """Tells Kafka how far intake is, as the group `PREFIX.intake`. Only lag monitors read this."""
+    """Commits intake's offsets as the group `PREFIX.intake`. Only lag monitors read this."""
 
     def __init__(self, settings: KafkaSettings) -> None:
         self._group = settings.intake_group
@@ -127,26 +134,20 @@ class Committer:
 
 @asynccontextmanager
 async def open_reader(
-    settings: KafkaSettings, offsets: Mapping[Partition, int]
+    settings: KafkaSettings, offsets: Mapping[Partition, int], max_bytes: int = MAX_GROUP_BYTES
 ) -> AsyncIterator[Reader]:
-    lenient.install()
-    plain_client.MetadataRequest = _metadata_request
     connection = Connection(
         lambda: _create(settings), AIOKafkaConsumer.start, AIOKafkaConsumer.stop
     )
     try:
         async with connection.use() as consumer:
+            reader = Reader(consumer, max_bytes)
             consumer.assign([TopicPartition(*partition) for partition in offsets])
             for partition, offset in offsets.items():
                 consumer.seek(TopicPartition(*partition), offset)
-        yield Reader(consumer)
+        yield reader
     finally:
         await connection.close()
-
-
-def _metadata_request(topics: list[str] | None = None) -> MetadataRequest:
-    """aiokafka's own lets a broker create the topics, and so would bring back a deleted source."""
-    return MetadataRequest(topics, allow_auto_topic_creation=not topics)
 
 
 def _create(settings: KafkaSettings) -> tuple[AIOKafkaConsumer, AIOKafkaClient]:
@@ -158,4 +159,6 @@ def _create(settings: KafkaSettings) -> tuple[AIOKafkaConsumer, AIOKafkaClient]:
         fetch_max_wait_ms=200,
         fetch_max_bytes=8 << 20,
     )
-    return consumer, consumer._client
+    client = workarounds.client_of(consumer)
+    workarounds.never_create_topics(client)
+    return consumer, client

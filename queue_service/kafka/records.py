@@ -1,13 +1,12 @@
 """The records that the service itself writes: accepted requests and dead letters."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import orjson
 from aiokafka import ConsumerRecord
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
-from queue_service.kafka.writer import Headers, Record
 from queue_service.protocol import ids, traceparent
 from queue_service.protocol.envelope import Label, Lifetime, Priority, Webhook
 from queue_service.protocol.request import Request
@@ -15,11 +14,24 @@ from queue_service.settings import KafkaSettings
 from queue_service.settings.models import Name
 
 VERSION = 1
-_KEPT_OF_A_LARGE_LETTER = 32 << 10
+_TRUNCATED_BYTES = 32 << 10
+
+
+Headers = list[tuple[str, bytes | None]]
+
+
+@dataclass(slots=True)
+class Record:
+    """A record to write."""
+
+    topic: str
+    key: bytes | None
+    value: bytes | None
+    headers: Headers = field(default_factory=list)
 
 
 class NotARequestError(Exception):
-    """A record belongs in the dead letters. The message is the reason."""
+    """A record is not a request, and goes to the dead letters. The message is the reason."""
 
 
 class NewerVersionError(Exception):
@@ -97,12 +109,12 @@ def dead_letter(origin: ConsumerRecord, reason: str, settings: KafkaSettings) ->
 
 
 def short_dead_letter(origin: ConsumerRecord, reason: str, settings: KafkaSettings) -> Record:
-    """For a record too large for the topic. Its headers say where the whole of it is."""
+    """For a record too large for the topic. Its headers say where the original is."""
     letter = dead_letter(origin, reason, settings)
     return replace(
         letter,
         key=(letter.key or b"")[:1024],
-        value=(letter.value or b"")[:_KEPT_OF_A_LARGE_LETTER],
+        value=(letter.value or b"")[:_TRUNCATED_BYTES],
         headers=[*_about(origin, reason), ("qs-truncated", b"true")],
     )
 

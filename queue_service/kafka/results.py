@@ -1,4 +1,4 @@
-"""Result records, and the return address that takes a record's key and headers to its answer."""
+"""Result records, and the return address that copies a source record's key and headers to them."""
 
 import io
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from queue_service.kafka.writer import Headers, Record
+from queue_service.kafka.records import Headers, Record
 from queue_service.protocol import traceparent
 
 MAX_RETURN_ADDRESS_BYTES = 64 << 10
@@ -26,7 +26,7 @@ def return_address(key: bytes | None, headers: Headers) -> bytes:
 
 
 def is_readable(address: bytes | None) -> bool:
-    """False for that of a later release, whose answer waits for a delivery that can read it."""
+    """False if a later release wrote it. The result then waits for that release's delivery."""
     return address is None or address.startswith(_VERSION)
 
 

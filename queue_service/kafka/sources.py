@@ -1,4 +1,4 @@
-"""The request that a record of a source stands for."""
+"""Turn a record of a source, one of the user's own topics, into a request."""
 
 import hashlib
 from contextlib import suppress
@@ -41,6 +41,8 @@ def replay_id(source: SourceSettings, mark: str) -> str:
 
 
 class Source:
+    """Decodes the records of one source topic, through its template if it has one."""
+
     def __init__(self, source: SourceSettings, settings: Settings) -> None:
         self._source = source
         self._settings = settings
@@ -48,13 +50,13 @@ class Source:
         self._holds_answers = source.topic in settings.results_topics
 
     def request(self, record: ConsumerRecord) -> Request:
-        """Sound or faulty. Raises `NotARequestError` if the record makes none."""
+        """The request, which may be failed on arrival. Raises `NotARequestError` if none."""
         value = self._value(record)
-        emptiness = None
+        empty_reason = None
         if self._template:
             variables = _variables(record, value)
             document = _render(self._template, variables)
-            emptiness = self._template.describe_if_empty(variables)
+            empty_reason = self._template.describe_if_empty(variables)
         else:
             document = with_header_key(value, raw_header_key(record))
         arrival = arrival_of(record, self._source.tenant)
@@ -62,8 +64,8 @@ class Source:
             check_size(0 if self._template else len(record.value))
             request = accept(document, arrival, self._settings)
             check_size(len(request.body or b"") if self._template else 0)
-            if emptiness:
-                raise RefusedError("invalid_request", emptiness)
+            if empty_reason:
+                raise RefusedError("invalid_request", empty_reason)
         except RefusedError as refusal:
             if not is_meant_as_request(document if self._template else value):
                 raise NotARequestError(str(refusal)) from None
@@ -78,7 +80,7 @@ class Source:
     def _value(self, record: ConsumerRecord) -> Any:
         if not record.value:
             raise NotARequestError("The record has no value.")
-        # To a template that looks for no keys in it, any text is as good as JSON.
+        # A template that reads no keys of the value takes plain text as well as JSON.
         takes_text = self._template and "value" not in self._template.opened
         try:
             value = _parse(record.value)
@@ -94,11 +96,11 @@ class Source:
         return value
 
     def _keyed_id(self, record: ConsumerRecord, value: Any, document: Any) -> str | None:
-        """The id by which a record that comes twice is one request."""
+        """An id that makes a record that arrives twice into one request."""
         if mark := replay_mark(record):
             return replay_id(self._source, mark)
         if not self._template:
-            return None  # An envelope's key is its tenant's, however it comes.
+            return None  # An envelope's key is unique within its tenant, as in the API.
         given = {"idempotency_key": document.get("idempotency_key")}
         if given["idempotency_key"] and (key := salvage_options(given).idempotency_key):
             return _id_within(self._source, "key", key.encode())
@@ -169,5 +171,5 @@ def _time_of(record: ConsumerRecord) -> datetime:
     """Producers set timestamps themselves, to any number. Some send seconds, or nothing."""
     now = datetime.now(UTC)
     seconds = record.timestamp / 1000
-    believable = now.timestamp() - 10 * 365 * 86_400 < seconds < now.timestamp()
-    return datetime.fromtimestamp(seconds, UTC) if believable else now
+    plausible = now.timestamp() - 10 * 365 * 86_400 < seconds < now.timestamp()
+    return datetime.fromtimestamp(seconds, UTC) if plausible else now

@@ -12,8 +12,8 @@ from queue_service.settings import KafkaSettings
 _FILES = ("ssl_ca_location", "ssl_certificate_location", "ssl_key_location")
 
 
-class _Renewing(ssl.SSLContext):
-    """A client keeps one context for life, so this one hands each connection to the newest."""
+class _ReloadingContext(ssl.SSLContext):
+    """A client keeps one context for life, so this one passes each connection to the newest."""
 
     settings: KafkaSettings
     latest: ssl.SSLContext
@@ -26,7 +26,7 @@ class _Renewing(ssl.SSLContext):
 
 
 def tls_context(settings: KafkaSettings) -> ssl.SSLContext:
-    context = _Renewing(ssl.PROTOCOL_TLS_CLIENT)
+    context = _ReloadingContext(ssl.PROTOCOL_TLS_CLIENT)
     context.settings, context.latest = settings, _current(settings)
     return context
 
@@ -48,7 +48,7 @@ def _load(settings: KafkaSettings, _contents: tuple[bytes, ...]) -> ssl.SSLConte
         context = ssl.create_default_context(cafile=settings.ssl_ca_location)
     except OSError:
         raise KafkaRefusedError("kafka.ssl_ca_location holds no certificate in PEM form") from None
-    # From 3.13, Python alone would refuse many an authority that was made with keytool or openssl.
+    # From 3.13, Python alone would refuse many authorities made with keytool or openssl.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if certificate := settings.ssl_certificate_location:
         # With no password at all, OpenSSL would ask for one on the terminal.

@@ -1,23 +1,21 @@
-"""Create the service's topics, and see how far each partition reaches."""
+"""Create the service's topics, and look up the first and last offsets of their partitions."""
 
 import asyncio
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import TopicAlreadyExistsError, TopicAuthorizationFailedError, for_code
+from aiokafka.protocol.admin import CreateTopicsRequest
 from aiokafka.protocol.offset import OffsetRequest
 
 from queue_service.kafka.connection import (
-    Connection,
+    DEADLINE_SECONDS,
     KafkaUnavailableError,
-    client_options,
     plain_connection,
 )
 from queue_service.kafka.errors import KafkaRefusedError
-from queue_service.kafka.metadata import Topic, describe, fault
+from queue_service.kafka.metadata import Topic, describe, error_message
 from queue_service.protocol.limits import MAX_RECORD_BYTES
 from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings import KafkaSettings
@@ -29,14 +27,16 @@ _READ_UNCOMMITTED, _READ_COMMITTED = 0, 1
 
 @dataclass(frozen=True, slots=True)
 class Survey:
-    """A topic that is in neither of the two does not exist."""
+    """Offsets by topic, and errors by topic. A topic that is in neither does not exist."""
 
     found: dict[str, dict[Partition, Position]] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
 
     def of(self, topic: str) -> dict[Partition, Position]:
         if topic in self.faults:
-            is_denied = self.faults[topic] == fault(TopicAuthorizationFailedError.errno, topic)
+            is_denied = self.faults[topic] == error_message(
+                TopicAuthorizationFailedError.errno, topic
+            )
             raise (KafkaRefusedError if is_denied else KafkaUnavailableError)(self.faults[topic])
         return self.found.get(topic, {})
 
@@ -47,32 +47,24 @@ class Survey:
 
 async def create_topics(settings: KafkaSettings, names: list[str] | None = None) -> None:
     """Create the service's topics, or else those named. One that exists is left as it is."""
-
-    def create() -> tuple[AIOKafkaAdminClient, AIOKafkaClient]:
-        admin = AIOKafkaAdminClient(**client_options(settings))
-        return admin, admin._client
-
-    connection = Connection(create, AIOKafkaAdminClient.start, AIOKafkaAdminClient.close)
+    connection = plain_connection(settings)
     try:
-        async with connection.use(15) as admin:
+        async with connection.use(15) as client:
             wanted = names or settings.topics
-            # Asking for one that exists would take the right to create it.
-            there = {topic.name for topic in (await describe(admin._client, wanted))[0]}
-            if not (missing := [name for name in wanted if name not in there]):
+            # Asking to create one that exists would need the right to create it.
+            existing = {topic.name for topic in (await describe(client, wanted))[0]}
+            if not (missing := [name for name in wanted if name not in existing]):
                 return
-            brokers = len((await admin.describe_cluster())["brokers"])
-            copies = settings.replication_factor or min(brokers, 3)
-            config = {
-                "max.message.bytes": str(MAX_RECORD_BYTES),
-                "min.insync.replicas": str(max(copies - 1, 1)),
-            }
-            reply = await admin.create_topics(
-                [
-                    NewTopic(name, settings.partitions, copies, topic_configs=config)
-                    for name in missing
-                ]
-            )
-            for name, code, message in reply.topic_errors:
+            replicas = settings.replication_factor or min(len(client.cluster.brokers()), 3)
+            config = [
+                ("max.message.bytes", str(MAX_RECORD_BYTES)),
+                ("min.insync.replicas", str(max(replicas - 1, 1))),
+            ]
+            topics = [(name, settings.partitions, replicas, (), config) for name in missing]
+            if (controller := client.cluster.controller) is None:
+                raise KafkaUnavailableError("Kafka has no controller")
+            request = CreateTopicsRequest(topics, DEADLINE_SECONDS * 1000, validate_only=False)
+            for name, code, message in (await client.send(controller.nodeId, request)).topic_errors:
                 if code == TopicAuthorizationFailedError.errno:
                     raise KafkaRefusedError(f"Kafka's ACLs don't let this user create {name}")
                 if code not in (0, TopicAlreadyExistsError.errno):
@@ -82,7 +74,7 @@ async def create_topics(settings: KafkaSettings, names: list[str] | None = None)
 
 
 class Surveyor:
-    """Asks for the ends of partitions, on a connection that no long fetch holds up."""
+    """Looks up offsets, on items own connection so that no long fetch delays it."""
 
     def __init__(self, settings: KafkaSettings, topics: list[str] | None = None) -> None:
         self.topics = topics or settings.intake_topics
@@ -90,26 +82,26 @@ class Surveyor:
 
     async def ends(self) -> dict[Partition, Position]:
         """Past the last record of each partition, open transactions included."""
-        return (await self._survey(self.topics, _LATEST)).whole()
+        return (await self._list_offsets(self.topics, _LATEST)).whole()
 
     async def committed_ends(self, *topics: str) -> Survey:
         """As far as can be read now, which is up to the first open transaction."""
-        return await self._survey(list(topics) or self.topics, _LATEST, _READ_COMMITTED)
+        return await self._list_offsets(list(topics) or self.topics, _LATEST, _READ_COMMITTED)
 
     async def starts(self, *topics: str) -> Survey:
-        return await self._survey(list(topics) or self.topics, _EARLIEST)
+        return await self._list_offsets(list(topics) or self.topics, _EARLIEST)
 
     async def missing(self) -> list[str]:
-        """Those of the topics that are known not to exist."""
+        """The topics that are known not to exist."""
         async with self._connection.use() as client:
             topics, faults = await describe(client, self.topics)
-        there = {topic.name for topic in topics} | faults.keys()
-        return [name for name in self.topics if name not in there]
+        known = {topic.name for topic in topics} | faults.keys()
+        return [name for name in self.topics if name not in known]
 
     async def close(self) -> None:
         await self._connection.close()
 
-    async def _survey(
+    async def _list_offsets(
         self, names: list[str], end: int, isolation: int = _READ_UNCOMMITTED
     ) -> Survey:
         async with self._connection.use() as client:
@@ -118,7 +110,7 @@ class Surveyor:
         found: dict[str, dict[Partition, Position]] = defaultdict(dict)
 
         async def ask(leader: int, wanted: dict[str, list[int]]) -> None:
-            query = [(name, [(index, end) for index in its]) for name, its in wanted.items()]
+            query = [(name, [(index, end) for index in items]) for name, items in wanted.items()]
             try:
                 replies = await self._ask(leader, OffsetRequest(_NOT_A_BROKER, isolation, query))
             except KafkaUnavailableError as error:
@@ -127,12 +119,12 @@ class Surveyor:
             for name, partitions in replies:
                 for index, code, _, offset in partitions:
                     found[name][name, index] = Position(generations[name], offset)
-                    faults.update({name: fault(code, name)} if code else {})
+                    faults.update({name: error_message(code, name)} if code else {})
 
         async with asyncio.TaskGroup() as tasks:
             for leader, wanted in _by_leader(topics).items():
                 tasks.create_task(ask(leader, wanted))
-        return Survey({name: its for name, its in found.items() if name not in faults}, faults)
+        return Survey({name: items for name, items in found.items() if name not in faults}, faults)
 
     async def _ask(self, leader: int, request: OffsetRequest) -> Any:
         if leader == _NOT_A_BROKER:

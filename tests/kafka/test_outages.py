@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from aiokafka import AIOKafkaProducer
 
 from queue_service.kafka.topics import create_topics
 from queue_service.kafka.writer import Record, Writer
@@ -136,3 +137,17 @@ async def test_a_write_to_a_frozen_broker_can_be_given_up_and_leaves_nothing(bro
                 await create_topics(settings)
         await writer.close()
         assert (tasks_of_aiokafka(), sockets_to(broker)) == ([], [])
+
+
+async def test_aiokafka_waits_for_a_frozen_broker_when_it_is_stopped(broker):
+    settings = parse_settings({"kafka": {"bootstrap_servers": broker.servers}}).kafka
+    await create_topics(settings)
+    producer = AIOKafkaProducer(bootstrap_servers=broker.servers)
+    await producer.start()
+    await producer.send_and_wait(settings.results_topic, b"first")
+    with frozen(broker):
+        ack = await producer.send(settings.results_topic, b"second")
+        stopping = asyncio.create_task(producer.stop())
+        await asyncio.wait([stopping], timeout=0.5)
+        assert not stopping.done()
+    await asyncio.gather(ack, stopping)

@@ -25,7 +25,7 @@ def admin(kafka):
 
 def produce(kafka, topic, values, *, config=None, **record):
     """Write to partition 0, so that the order is known. A dict is written as JSON."""
-    producer = Producer(options(kafka, **{"message.max.bytes": 64 << 20}, **(config or {})))
+    producer = Producer(options(kafka) | {"message.max.bytes": 64 << 20} | (config or {}))
     errors = []
     for value in values:
         data = json.dumps(value) if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""Expand a compressed batch, up to a limit. Brokers judge only its compressed size."""
+"""Decompress a record batch, up to a limit. Brokers check only its compressed size."""
 
 import gzip
 import io
@@ -15,18 +15,18 @@ _JAVA_SNAPPY = b"\x82SNAPPY\0"
 _JAVA_SNAPPY_HEADER_BYTES = 16
 
 
-class ExpansionError(Exception):
-    """The data expands beyond the limit, or is damaged. Not every codec tells which."""
+class DecompressionError(Exception):
+    """The data expands beyond the limit, or is damaged. Not every codec says which."""
 
 
-def expand(codec: int, data: memoryview) -> bytes:
+def decompress(codec: int, data: memoryview) -> bytes:
     """`codec` is Kafka's number for it."""
     try:
         expanded = _CODECS[codec](data)
     except (cramjam.DecompressionError, zlib.error, OSError, EOFError, KeyError) as error:
-        raise ExpansionError from error
+        raise DecompressionError from error
     if len(expanded) > MAX_EXPANDED_BATCH_BYTES:
-        raise ExpansionError
+        raise DecompressionError
     return expanded
 
 
@@ -39,7 +39,7 @@ def _snappy(data: memoryview) -> bytes:
     expanded = bytearray()
     for block in _snappy_blocks(data):
         if len(expanded) + cramjam.snappy.decompress_raw_len(block) > MAX_EXPANDED_BATCH_BYTES:
-            raise ExpansionError
+            raise DecompressionError
         expanded += cramjam.snappy.decompress_raw(block)
     return bytes(expanded)
 
@@ -58,8 +58,8 @@ def _snappy_blocks(data: memoryview) -> Iterator[memoryview]:
 
 def _within_the_limit(decompress_into: Callable[[Any, Any], int], data: memoryview) -> bytes:
     # Mapped memory costs nothing until it is written.
-    with mmap.mmap(-1, MAX_EXPANDED_BATCH_BYTES + 1) as room:
-        return room[: decompress_into(data, room)]
+    with mmap.mmap(-1, MAX_EXPANDED_BATCH_BYTES + 1) as buffer:
+        return buffer[: decompress_into(data, buffer)]
 
 
 _CODECS: dict[int, Callable[[memoryview], bytes]] = {

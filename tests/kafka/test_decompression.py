@@ -1,7 +1,7 @@
 import pytest
 from aiokafka import codec
 
-from queue_service.kafka import expansion
+from queue_service.kafka import decompression
 
 LIMIT = 100_000
 CODECS = {
@@ -15,10 +15,10 @@ CODECS = {
 
 @pytest.mark.parametrize("name", CODECS)
 def test_a_codec_expands_up_to_the_limit_and_no_further(name, monkeypatch):
-    monkeypatch.setattr(expansion, "MAX_EXPANDED_BATCH_BYTES", LIMIT)
+    monkeypatch.setattr(decompression, "MAX_EXPANDED_BATCH_BYTES", LIMIT)
     number, encode = CODECS[name]
     data = b"0123456789" * (LIMIT // 10)
-    assert expansion.expand(number, memoryview(encode(data))) == data
+    assert decompression.decompress(number, memoryview(encode(data))) == data
     for bad in (encode(data + b"!"), encode(data * 50), b"damaged" * 9):
-        with pytest.raises(expansion.ExpansionError):
-            expansion.expand(number, memoryview(bad))
+        with pytest.raises(decompression.DecompressionError):
+            decompression.decompress(number, memoryview(bad))
