@@ -1,11 +1,12 @@
 """`queue-service dev` as a user starts it, for as long as a benchmark needs it."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ import yaml
 
 
 @contextmanager
-def dev_in(folder: Path, *flags: str) -> Iterator[dict[str, Any]]:
+def dev_in(folder: Path, *flags: str, env: Mapping[str, str] = {}) -> Iterator[dict[str, Any]]:
     """What it writes to dev.json once it is ready."""
     ready_file = folder / "dev.json"
     ready_file.unlink(missing_ok=True)  # One that was killed leaves it behind.
     command = [sys.executable, "-P", "-m", "queue_service", "dev", "--port=0"]
     command += [f"--data-dir={folder}", *flags]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as dev:
+    with subprocess.Popen(
+        command, env={**os.environ, **env}, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as dev:
         try:
             while not ready_file.exists():
                 if dev.poll() is not None:
@@ -33,11 +36,11 @@ def dev_in(folder: Path, *flags: str) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def dev_with(
-    settings: dict[str, Any], *flags: str, data: Path | None = None
+    settings: dict[str, Any], *flags: str, data: Path | None = None, env: Mapping[str, str] = {}
 ) -> Iterator[dict[str, Any]]:
     """The same with these settings, and in a new data folder unless one is given."""
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "settings.yaml")
         config.write_text(yaml.safe_dump(settings))
-        with dev_in(data or Path(folder, "data"), f"--config={config}", *flags) as facts:
+        with dev_in(data or Path(folder, "data"), f"--config={config}", *flags, env=env) as facts:
             yield facts

@@ -32,7 +32,7 @@ def runs(process):
 
 
 class Dev:
-    def __init__(self, work, data, settings=SIMULATED, *, port=0, under=()):
+    def __init__(self, work, data, settings=SIMULATED, *, port=0, under=(), env=None):
         self.data = data
         self._tag = uuid.uuid4().hex
         self._output = work / f"dev-{self._tag}.log"
@@ -44,7 +44,7 @@ class Dev:
         with self._output.open("wb") as output:
             self.process = subprocess.Popen(
                 arguments,
-                env=os.environ | {TAG: self._tag},
+                env=os.environ | (env or {}) | {TAG: self._tag},
                 cwd=work,
                 stdout=output,
                 stderr=output,

@@ -11,6 +11,7 @@ from queue_service.kafka.topics import create_topics
 from queue_service.ledger.db.database import open_database
 from queue_service.ledger.db.schema import migrate
 from queue_service.settings import parse_settings
+from tests.support import outside_client
 from tests.support.hub import open_hub
 from tests.support.receiver import Receiver
 from tests.support.service import Service, simulated
@@ -28,6 +29,12 @@ async def execute(url, statement):
         return await connection.fetch(statement)
     finally:
         await connection.close()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown():
+    """Before any fixture stops a broker."""
+    outside_client.open_clients.close()
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from contextlib import ExitStack
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import (
@@ -14,18 +15,25 @@ from confluent_kafka.admin import (
 
 from tests.support.service import eventually
 
+open_clients = ExitStack()
+"""Closed after each test. A client left open prints errors once its broker has stopped."""
+
 
 def options(kafka, **more):
     return {"bootstrap.servers": kafka.bootstrap_servers, "broker.address.family": "v4"} | more
 
 
 def admin(kafka):
-    return AdminClient(options(kafka))
+    return open_clients.enter_context(AdminClient(options(kafka)))
+
+
+def new_producer(kafka, config=None):
+    return open_clients.enter_context(Producer(options(kafka) | (config or {})))
 
 
 def produce(kafka, topic, values, *, config=None, **record):
     """Write to partition 0, so that the order is known. A dict is written as JSON."""
-    producer = Producer(options(kafka) | {"message.max.bytes": 64 << 20} | (config or {}))
+    producer = new_producer(kafka, {"message.max.bytes": 64 << 20} | (config or {}))
     errors = []
     for value in values:
         data = json.dumps(value) if isinstance(value, dict) else value

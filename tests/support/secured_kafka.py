@@ -7,11 +7,13 @@ import trustme
 from confluent_kafka import admin
 from cryptography.hazmat.primitives import serialization
 
+from queue_service.settings import KafkaSettings
 from queue_service.tools.local import ports, supervisor
 from queue_service.tools.local.children import children_of
 from queue_service.tools.local.folder import DataFolder
 from queue_service.tools.local.kafka import Kafka
 from queue_service.tools.local.ports import HOST
+from tests.support import outside_client
 from tests.support.service import eventually
 
 PASSWORD = "correct horse, battery"
@@ -54,7 +56,7 @@ class SecuredKafka(Kafka):
         return found | changes
 
     def allow(self, user, kind, name, *operations, pattern="LITERAL"):
-        client = admin.AdminClient({"bootstrap.servers": self.servers})
+        client = outside_client.admin(KafkaSettings(bootstrap_servers=self.servers))
         rules = [
             (kind, name, pattern, f"User:{user}", "*", operation, "ALLOW")
             for operation in operations
@@ -66,7 +68,7 @@ class SecuredKafka(Kafka):
         eventually(lambda: client.describe_acls(last).result(30))
 
     def add_users(self):
-        client = admin.AdminClient({"bootstrap.servers": self.servers})
+        client = outside_client.admin(KafkaSettings(bootstrap_servers=self.servers))
         for mechanism in (admin.ScramMechanism.SCRAM_SHA_256, admin.ScramMechanism.SCRAM_SHA_512):
             info = admin.ScramCredentialInfo(mechanism, 4096)
             users = [admin.UserScramCredentialUpsertion(u, info, PASSWORD.encode()) for u in USERS]
