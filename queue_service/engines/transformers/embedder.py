@@ -35,9 +35,9 @@ class _Turn(NamedTuple):
 
 
 class Embedder:
-    def __init__(self, folder: Path, args: TransformersArgs) -> None:
+    def __init__(self, folder: Path, args: TransformersArgs, *, has_gpu: bool) -> None:
         self._pooling = Pooling(folder)
-        self._model = load_model(AutoModel, self._pooling.model_folder, args)
+        self._model = load_model(AutoModel, self._pooling.model_folder, args, has_gpu=has_gpu)
         vocabulary = self._model.get_input_embeddings().num_embeddings
         self._prompts = Prompts(self._pooling.model_folder, vocabulary)
         positions = getattr(self._model.config, "max_position_embeddings", args.cache_tokens)

@@ -1,18 +1,18 @@
-"""The engine for a machine with no accelerator: Hugging Face transformers, in this process."""
+"""Hugging Face transformers in this process, on the CPU or on one GPU."""
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from queue_service.base.threads import in_daemon_thread
+from queue_service.base.threads import in_daemon_thread, start_daemon
 from queue_service.engines import downloads, weights
 from queue_service.engines.protocol import Answer, Attempt, Delta, EngineDeadError, Load, Restart
+from queue_service.engines.transformers import threads
 from queue_service.settings.engines import TransformersArgs
 from queue_service.settings.models import ModelSettings
-from queue_service.settings.prompt_format import PromptFormat
 
 _DOWNLOAD_SECONDS = 3600
 
@@ -37,12 +37,14 @@ class TransformersEngine:
         self._runner: Runner | None = None
         self._free_slots = asyncio.Semaphore(args.slots)
         self._running = self._attempts = 0
+        self._has_begun_loading = False
 
     async def start(self) -> None:
         try:
             found = await self._provide_weights()
             self.revision = found.revision(self._model)
-            load = partial(_load, Path(found.folder), self._args, self._model.prompt_format)
+            load = partial(_load, Path(found.folder), self._args, self._model)
+            self._has_begun_loading = True
             self._runner = await in_daemon_thread(load)
             await self._runner.start()
         except (weights.WeightsError, EngineDeadError) as error:
@@ -70,8 +72,13 @@ class TransformersEngine:
 
     async def stop(self) -> None:
         runner, self._runner = self._runner, None
-        if runner:
-            await runner.stop()
+        try:
+            if runner:
+                await runner.stop()
+        finally:
+            del runner
+            if self._model.accelerator and self._has_begun_loading:
+                await _free_gpu()
 
     async def _provide_weights(self) -> weights.Weights:
         try:
@@ -89,13 +96,26 @@ class TransformersEngine:
         return self._runner
 
 
-def _load(folder: Path, args: TransformersArgs, form: PromptFormat | None) -> Runner:
+def _load(folder: Path, args: TransformersArgs, model: ModelSettings) -> Runner:
     try:
         from queue_service.engines.transformers.embedder import Embedder
         from queue_service.engines.transformers.generator import Generator
     except ModuleNotFoundError as error:
         advice = "Run `pip install 'queue-service[transformers]'`."
         raise EngineDeadError(f"The module {error.name} is not installed. {advice}") from None
+    has_gpu = model.accelerator is not None
     if (folder / "modules.json").exists():
-        return Embedder(folder, args)
-    return Generator(folder, args, form)
+        return Embedder(folder, args, has_gpu=has_gpu)
+    return Generator(folder, args, model.prompt_format, has_gpu=has_gpu)
+
+
+async def _free_gpu() -> None:
+    def free() -> None:
+        with suppress(ModuleNotFoundError):  # `start` has reported that.
+            from queue_service.engines.transformers.loading import free_gpu
+
+            free_gpu()
+
+    # A GPU that hangs would hold this up for ever.
+    await threads.wait_for_end((freeing := start_daemon(free)).running)
+    freeing.result()

@@ -34,8 +34,10 @@ from queue_service.settings.prompt_format import PromptFormat
 
 
 class Generator:
-    def __init__(self, folder: Path, args: TransformersArgs, form: PromptFormat | None) -> None:
-        model = load_model(AutoModelForCausalLM, folder, args)
+    def __init__(
+        self, folder: Path, args: TransformersArgs, form: PromptFormat | None, *, has_gpu: bool
+    ) -> None:
+        model = load_model(AutoModelForCausalLM, folder, args, has_gpu=has_gpu)
         self._vocabulary = range(model.get_input_embeddings().num_embeddings)
         self._prompts = Prompts(folder, len(self._vocabulary), form)
         self._end_tokens = _end_tokens(model, self._prompts)

@@ -46,7 +46,9 @@ def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -
 
 
 def _default_model() -> dict[str, Any]:
-    return DEFAULT_MODEL | ON_GPU if find_vllm() and _has_nvidia_gpu() else DEFAULT_MODEL
+    if not _has_nvidia_gpu():
+        return DEFAULT_MODEL
+    return DEFAULT_MODEL | ON_GPU | ({} if find_vllm() else {"engine": "transformers"})
 
 
 def _has_nvidia_gpu() -> bool:

@@ -56,6 +56,14 @@ def test_the_default_model_takes_vllm_only_where_a_gpu_answers(
     assert (model.accelerator is not None) == (engine == "vllm")
 
 
+def test_without_vllm_the_default_model_takes_the_gpu_on_transformers(put_on_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(configuration, "find_vllm", lambda: None)
+    put_on_path("nvidia-smi", "echo 'GPU 0: NVIDIA L4'")
+    [model] = configuration.load(None).models
+    assert (model.engine.type, model.accelerator.count) == ("transformers", 1)
+
+
 def test_settings_without_models_get_the_default_one(tmp_path):
     (tmp_path / "settings.yaml").write_text("workers: {lease: 3s}")
     settings = configuration.load(tmp_path / "settings.yaml")
