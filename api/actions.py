@@ -1,4 +1,4 @@
-"""What a tenant can do to one of its requests. Each first passes the read barrier."""
+"""Cancel, retry, redeliver or erase one request. Each action first passes the read barrier."""
 
 from typing import Any
 
@@ -21,7 +21,10 @@ _AS_IN_RESPONSES = {"prompt": "input", "max_tokens": "max_output_tokens"}
 
 
 def with_changes(original: dict[str, Any], changes: Any) -> dict[str, Any]:
-    """Each change, in either spelling, replaces a whole field. A null removes it."""
+    """Apply a retry's changes to the original envelope.
+
+    A change, in the flat or the nested form, replaces a whole field. A null removes the field.
+    """
     if not isinstance(changes, dict):
         message = 'The changes are a JSON object such as {"max_tokens": 500}.'
         raise RefusedError("invalid_request", message)
@@ -64,7 +67,7 @@ def _inherited(original: dict[str, Any], url: Any, given: dict[str, Any]) -> dic
     if url != original.get("url"):
         # Another endpoint takes other parameters.
         return {"model": body.get("model")}
-    # The two mean the same, and the one that was not changed might win.
+    # The two token limits mean the same, so drop the one that was not changed: it might win.
     outdated = _TOKEN_LIMITS - given.keys() if _TOKEN_LIMITS & given.keys() else ()
     return {name: value for name, value in body.items() if name not in outdated}
 
@@ -75,6 +78,8 @@ def _merge(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 class Actions:
+    """The actions that a tenant can take on one of its requests."""
+
     def __init__(
         self, settings: Settings, database: Database, lookup: Lookup, submission: Submission
     ) -> None:
@@ -112,7 +117,7 @@ class Actions:
         try:
             await self._lookup.brief_status(tenant, request_id)
         except ErasedError:
-            return  # So that a caller who missed the reply can ask again.
+            return  # Erasing is idempotent, so a caller who missed the reply can repeat it.
         keep_id = self._settings.retention.ids
         await retention.erase(self._database, tenant, request_id, keep_id=keep_id)
 

@@ -1,4 +1,8 @@
-"""Put the routes together, and serve them."""
+"""Build the FastAPI application and serve it with uvicorn.
+
+To add a route, write it in a module of `api/routes/`. If the module is new, add its router to
+`ROUTERS` below. `api/routes/__init__.py` has the details.
+"""
 
 import socket
 from collections.abc import AsyncIterator
@@ -41,7 +45,7 @@ log = structlog.get_logger()
 
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
-        """CORS goes outside all else: a preflight has no key, and a page must see a 500 too."""
+        """Put CORS outermost: a preflight has no API key, and a page must be able to read a 500."""
         stack: ASGIApp = self.state.traffic.around(super().build_middleware_stack())
         if not (origins := self.state.allow_origins):
             return stack
@@ -115,10 +119,12 @@ def create_app(settings: Settings) -> FastAPI:
 
 def _allow_many_connections() -> None:
     if (limit := allow_open_files(_OPEN_FILES)) < MAX_STREAMS:
-        log.warning("the limit on open files caps the clients; raise `ulimit -Hn`", limit=limit)
+        log.warning("the open-file limit caps connections; raise `ulimit -Hn`", limit=limit)
 
 
 class Server(uvicorn.Server):
+    """The uvicorn server. On shutdown it first ends long polls and event streams."""
+
     def __init__(self, settings: Settings) -> None:
         _allow_many_connections()
         self._app = create_app(settings)

@@ -1,9 +1,9 @@
-"""Each tenant's limit on unfinished requests, kept without a query for each submit.
+"""Enforce each tenant's limit on unfinished requests without a query for each submit.
 
-A tenant's backlog is the ledger's count, plus what this process has accepted and the ledger does
-not show yet. One statement reads the counts and which of those ids have arrived, so a request is
-counted on one side or the other, and never on both. Processes don't know of each other's unseen
-requests, so several can each fill the room that was left at their last reading.
+A tenant's backlog is the ledger's count plus the requests that this process has accepted and intake
+has not admitted yet. One statement reads both the counts and which of those ids have been admitted,
+so no request is counted twice. Processes don't know of each other's unadmitted requests, so each of
+several can fill the room that was left at its last refresh.
 """
 
 import asyncio
@@ -23,14 +23,15 @@ from queue_service.settings import Settings
 _READ_SECONDS, _LONGEST_READ_SECONDS = 0.25, 2
 _HURRIED_READ_SECONDS = 0.05
 _IDS_A_SECOND = 4000
-"""While intake is far behind, a reading asks after many ids, so unhurried ones are rarer."""
+"""When intake is far behind, a refresh asks about many ids, so periodic refreshes slow down."""
 _PATIENCE_SECONDS = 0.5
 _WRITE_OFF_SECONDS = 10
 _EXACT = 2000
+"""Up to about this many ids are tracked one by one. Beyond that, ids are grouped."""
 
 
 class Unseen:
-    """One tenant's requests that are on their way to the ledger."""
+    """One tenant's requests that this process has accepted and the ledger does not have yet."""
 
     def __init__(self) -> None:
         self.writing: set[str] = set()
@@ -48,9 +49,10 @@ class Unseen:
         return list(self._weights)
 
     def confirm(self, request_id: str) -> None:
-        """Kafka has it. When intake is far behind, one id stands for a few before it too.
+        """Record that Kafka has stored the request.
 
-        So ten million requests take about 20,000 entries.
+        When intake is far behind, one id also stands for a few before it, so that ten million
+        requests take about 20,000 entries.
         """
         if request_id in self.writing:
             self.writing.remove(request_id)
@@ -64,6 +66,8 @@ class Unseen:
 
 
 class Backlog:
+    """Grants or refuses room for new requests under the setting `max_queued`."""
+
     def __init__(self, settings: Settings, database: Database, barrier: Barrier) -> None:
         self._settings = settings
         self._database = database
@@ -81,14 +85,17 @@ class Backlog:
         return len(self._unseen[tenant])
 
     async def update_if_short(self, tenant: str, count: int) -> None:
-        """Nobody is refused on a figure from before their call. Many callers share one reading."""
+        """Refresh the counts if they leave no room, so that no refusal rests on a stale count.
+
+        Concurrent callers share one refresh.
+        """
         if count and not self._is_cut_off and (self._counts is None or self._room(tenant) < count):
             self._hurry.set()
             await wait_for(self._next_reading, _PATIENCE_SECONDS)
 
     @contextmanager
     def reserve(self, tenant: str, request_ids: Sequence[str]) -> Iterator[set[str]]:
-        """Give the ids that there is room for. Those not confirmed in the block give it up."""
+        """Yield the ids that fit. An id that is not confirmed in the block releases its room."""
         unseen, repeats = self._unseen[tenant], self.unseen_among(tenant, request_ids)
         placed = [i for i in request_ids if i not in repeats][: self._room(tenant)]
         unseen.writing.update(placed)
@@ -147,7 +154,7 @@ class Backlog:
                     await self._write_off(written)
 
     async def _write_off(self, written: dict[str, list[str]]) -> None:
-        """A record that Kafka lost would hold its place for ever, so none outlasts the barrier."""
+        """Stop counting ids that intake has passed but never admitted, as when Kafka lost them."""
         topics = self._settings.kafka.api_topics
         ends = {at: end for at, end in (await self._barrier.ends()).items() if at[0] in topics}
         await asyncio.sleep(_WRITE_OFF_SECONDS)

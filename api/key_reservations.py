@@ -10,14 +10,14 @@ from queue_service.ledger.requests import key_reservations
 from queue_service.settings import Settings
 
 WRITE_SECONDS = 30
-"""By this age, a reservation's request has reached Kafka, or it never will."""
+"""By this age, a reservation's request has either reached Kafka or never will."""
 
 _REST_SECONDS = 10
 _PATIENCE_SECONDS = 3600
 
 
 class ReservationSweeper:
-    """Once intake has passed a request, the ledger itself knows whose the key is."""
+    """Deletes reservations once intake has passed their requests. The ledger then has the keys."""
 
     def __init__(self, settings: Settings, database: Database, barrier: Barrier) -> None:
         self._topics = settings.kafka.api_topics

@@ -1,1 +1,1 @@
-"""Who is calling: API keys, and tokens for browsers."""
+"""Authentication: API keys, and signed tokens for browsers."""

@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""Identify the caller of each HTTP call, and the route dependencies that expose the result."""
 
 import re
 from typing import Annotated
@@ -17,14 +17,14 @@ from queue_service.settings.service import DEFAULT_TENANT
 
 OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"})
 ASSETS = "/assets/"
-"""Every other path needs a key, so a new route can't forget to ask for one."""
+"""Every other path needs an API key, so a new route is protected by default."""
 
 _ANYONE = Caller(DEFAULT_TENANT, admin=True)
 _EVENTS = re.compile(r"/v1/requests/[^/]+/events")
 
 
 class Gate:
-    """Stands before the routes, so that nothing of a stranger's call is read but its headers."""
+    """Authenticates a call before routing, so an unauthenticated call's body is never read."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -50,13 +50,19 @@ class Gate:
 
 
 def _has_token(scope: Scope) -> bool:
-    """The one route that takes a token checks it. With no caller set, any other would fail."""
+    """Whether this is a call to the events route with a token, which that route verifies itself.
+
+    No caller is set for such a call, so any other route would fail rather than serve it.
+    """
     is_for_events = scope.get("method") == "GET" and _EVENTS.fullmatch(scope["path"])
     return bool(is_for_events) and "token" in QueryParams(scope["query_string"])
 
 
 def _check_origin(headers: Headers, allowed: list[str]) -> None:
-    """A browser lets any page post without asking first, and with no keys that would be obeyed."""
+    """Refuse cross-origin writes under `auth: none`.
+
+    A browser lets any page send a POST without a preflight, and no API key would stop it.
+    """
     origin = headers.get("origin")
     if origin is None or origin.partition("://")[2] == headers.get("host"):
         return
@@ -85,17 +91,20 @@ async def _identify(keyring: Keyring | None, headers: Headers) -> Caller:
 
 
 def unknown_key() -> RefusedError:
-    message = "The API key is not one of this service's, or has been revoked."
+    message = "The API key is unknown or has been revoked."
     return RefusedError("invalid_api_key", message, http_status=401)
 
 
 def key_hash(request: Request) -> bytes:
-    """That of the key which let a call in, or none with `auth: none`."""
+    """The hash of the call's API key. It is empty with `auth: none`."""
     return hashed(_secret(request.headers)) if request.app.state.keyring else b""
 
 
 def is_admin(request: Request) -> bool:
-    """For a path that needs no key. It asks nothing of Postgres, whatever key a stranger tries."""
+    """Whether a call to an open path carries an admin key.
+
+    This reads only the cache, so unauthenticated callers can't cause Postgres queries.
+    """
     keyring: Keyring | None = request.app.state.keyring
     caller = keyring.held(key_hash(request)) if keyring else _ANYONE
     return caller is not None and caller.admin

@@ -1,4 +1,4 @@
-"""Every live key, held in memory, so that a call needs no Postgres to be let in."""
+"""An in-memory cache of all valid API keys, so that authentication needs no Postgres query."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -19,10 +19,10 @@ from queue_service.ledger.db.database import (
 from queue_service.settings import PostgresSettings
 
 POLL_SECONDS = 1.0
-"""How long a revoked key goes on working if the signal of its revocation is lost."""
+"""How long a revoked key keeps working if the notification of its revocation is lost."""
 
 REST_SECONDS = 0.1
-"""The least time between two readings, however many unknown keys ask for one."""
+"""The minimum time between two refreshes, however many unknown keys trigger one."""
 
 _READ_SECONDS = 2
 
@@ -31,12 +31,16 @@ log = structlog.get_logger()
 
 @dataclass(slots=True)
 class _Reading:
+    """One reload of the keys, shared by all the calls that wait for it."""
+
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
     outage: LedgerUnavailableError | None = None
 
 
 class Keyring:
+    """Looks up API keys in memory, and reloads them on a notification and once a second."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._live: keys.LiveKeys | None = None
@@ -44,16 +48,19 @@ class Keyring:
         self._outage: LedgerUnavailableError | None = None
 
     async def find(self, secret: str) -> keys.Caller | None:
-        """None if the key is not a live one, and `LedgerUnavailableError` if that can't be told."""
+        """Return the key's owner, or None if the key is invalid.
+
+        Raises `LedgerUnavailableError` if the key is not cached and Postgres is down.
+        """
         if not keys.is_key(secret):
             return None
-        # A hash is looked up, so the time that this takes says nothing of any key.
+        # Looking up the hash keeps the timing from revealing anything about a key.
         return await self.find_hashed(keys.hashed(secret))
 
     async def find_hashed(self, key_hash: bytes) -> keys.Caller | None:
         if caller := self.held(key_hash):
             return caller
-        # A reading that is under way may have begun before the key was made.
+        # Wait for the next refresh: one that is in progress may predate the key.
         reading = self._next
         reading.wanted.set()
         async with deadline(3 * _READ_SECONDS):
@@ -68,7 +75,7 @@ class Keyring:
             await notifier.listen(self._database, keys.CHANGED, lambda _: self._next.wanted.set())
 
     def held(self, key_hash: bytes) -> keys.Caller | None:
-        """As of the last reading."""
+        """The key's owner as of the last refresh."""
         return self._live.callers.get(key_hash) if self._live else None
 
     async def _keep_reading(self) -> None:
@@ -80,20 +87,20 @@ class Keyring:
             await wait_for(self._next.wanted, POLL_SECONDS - REST_SECONDS)
 
     async def _read(self) -> LedgerUnavailableError | None:
-        """Why the keys can't be read, or None."""
+        """Reload the keys. Return the error if Postgres is unavailable."""
         try:
             async with deadline(_READ_SECONDS):
                 self._live = await keys.live(self._database, self._live)
         except LedgerUnavailableError as error:
             if self._outage is None:
-                log.warning("the keys can't be read, so those known stay valid", cause=str(error))
+                log.warning("can't reload API keys; cached keys stay valid", cause=str(error))
             return error
         return None
 
 
 @asynccontextmanager
 async def open_keyring(settings: PostgresSettings) -> AsyncIterator[Keyring]:
-    """With connections of its own, so that a busy pool can't put off a revocation."""
+    """Run a keyring on its own connection pool, so a busy main pool can't delay a revocation."""
     async with open_database(settings) as database, asyncio.TaskGroup() as tasks:
         keyring = Keyring(database)
         reading = tasks.create_task(keyring.run())

@@ -1,9 +1,9 @@
-"""Cancel, retry or erase all that a selector matches: in groups, and for a bounded time a call.
+"""Cancel, retry or erase all requests that match a selector, in groups, for a limited time a call.
 
-Cancel and erase go newest first. A flow is served from its oldest end, so its running requests go
-last, and no slot that is freed is filled with another doomed request of the flow. The other way
-round, each group would stop the engine's work only for it to start on the next group. Retries go
-oldest first, so that the new requests keep the order of the old.
+Cancel and erase go newest first. A flow is served from its oldest end, so its running requests are
+stopped last, and no freed slot is filled with a request that is about to be cancelled. In the other
+order, each group would stop the engine's work only for the engine to start on the next group.
+Retries go oldest first, so that the new requests keep the order of the originals.
 """
 
 import asyncio
@@ -37,13 +37,13 @@ WORK_SECONDS = 5.0
 INTAKE_SECONDS = 5.0
 
 Step = Callable[[list[int]], Awaitable[tuple[int, list[int]]]]
-"""Acts on a group. Gives how many it acted on, and those that are left: all, if it is stuck."""
+"""Acts on a group. Returns how many it acted on and which remain (all, if it made no progress)."""
 
 _UNFINISHED: list[State] = ["queued", "running"]
 
 
 class Bulk:
-    """One call."""
+    """One HTTP call of a bulk action. A large action takes several calls, linked by a cursor."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Bulk:
         cursor = cursors.read(order.cursor, identity) if order.cursor else await self._begin()
         rest, skipped = await self._act(cursor)
         if order.batch and not (order.cursor or self._count or skipped):
-            await find_batch(self._services, self._tenant, order.batch)  # Raises if there is none.
+            await find_batch(self._services, self._tenant, order.batch)  # Raises if not found.
         return BulkPart(
             action=self._action,
             dry_run=order.dry_run,
@@ -81,9 +81,9 @@ class Bulk:
         )
 
     async def _begin(self) -> Cursor:
-        """Fix which requests came before this call, for all the calls that go on from it."""
+        """Fix the set of requests that predate this call. Later calls inherit it by the cursor."""
         database, asked_at = self._services.database, datetime.now(UTC)
-        # Our own clock, since it is an API's clock that says when a request was accepted.
+        # Use the API's clock, because that is the clock that stamps accepted requests.
         moment = selection.Moment(await selection.last_seq(database), asked_at)
         if self._action != "retry":
             kind: line_filters.Kind = "cancelled" if self._action == "cancel" else "erased"
@@ -99,7 +99,10 @@ class Bulk:
         return Cursor(span, intake_behind, key[: cursors.KEY_BYTES])
 
     async def _pass_barrier(self) -> bool:
-        """A cancel must work while Kafka or intake is down, so neither is a reason to refuse."""
+        """Wait briefly for intake to catch up, and return whether it did.
+
+        A cancel must work while Kafka or intake is down, so neither causes a refusal.
+        """
         barrier, pause = self._services.barrier, 0.005
         with suppress(TimeoutError, KafkaUnavailableError):
             async with asyncio.timeout(INTAKE_SECONDS):
@@ -127,7 +130,7 @@ class Bulk:
         return await self._sweep(selector, cursor.span, _count if order.dry_run else step), []
 
     async def _sweep(self, selector: Selector, span: Span, step: Step) -> Span | None:
-        """Work until the time is up, and return what is left."""
+        """Apply `step` to matching requests until the time is up, and return what remains."""
         until = time.monotonic() + WORK_SECONDS
         rounds = selection.search(self._services.database, self._tenant, selector, span, GROUP)
         async for found, reached in rounds:

@@ -1,7 +1,8 @@
-"""The cursor of a bulk action. It holds all that the next call needs, so any process can take it.
+"""The cursor of a bulk action. It holds all the state, so any API process can serve the next call.
 
-It is not signed: whatever it says, a call reaches only the caller's requests that its selector
-matches. Its digest guards against a mix-up, which would pass over requests in silence.
+It is not signed: whatever it holds, a call reaches only the caller's requests that match its
+selector. Its digest catches a cursor sent with a different body, which would silently skip
+requests.
 """
 
 import base64
@@ -23,10 +24,12 @@ _TICK = timedelta(microseconds=1)
 
 @dataclass(frozen=True, slots=True)
 class Cursor:
+    """Where a bulk action continues."""
+
     span: Span
     intake_behind: bool
     key: bytes
-    """What the idempotency keys of retries are made from."""
+    """The seed for the idempotency keys of retries."""
 
 
 def write(cursor: Cursor, order: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Retry groups of requests as bulk work, each at most once for a key."""
+"""The retry step of a bulk action. One idempotency key retries each request at most once."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,11 +23,13 @@ from queue_service.telemetry.tracing import Family
 
 
 class Retries:
+    """Resubmits groups of ended requests, and counts those that it skips by reason."""
+
     def __init__(
         self, services: Services, tenant: str, order: RetryOrder, key: bytes, family: Family
     ) -> None:
         self.no_room: RefusedError | None = None
-        """Set once the tenant's backlog is full. The requests that are left wait for room."""
+        """Set once the tenant's backlog is full. A later call retries the remaining requests."""
         self._services = services
         self._tenant = tenant
         self._order = order
@@ -66,7 +68,7 @@ class Retries:
         return count, seqs[seqs.index(group[-1].seq) + 1 if group else self._most :]
 
     def _is_own(self, original: Original) -> bool:
-        """A call that is repeated begins anew, and so meets the retries that it made before."""
+        """Whether this same action created the request. A repeated call finds its own retries."""
         first = original.retry_of
         return first is not None and original.id == self._id_of_retry(first)
 
@@ -92,7 +94,7 @@ class Retries:
             raise RefusedError("request_not_ended", message)
         has_other_retry = original.first_retry not in (None, self._id_of_retry(original.id))
         if has_other_retry and not self._order.again:
-            message = f"It was retried as {original.first_retry}. `again` retries it all the same."
+            message = f"It was retried as {original.first_retry}. Set `again` to retry it again."
             raise RefusedError("already_retried", message)
         if self._order.batch and "body" not in original.envelope and not self._order.changes:
             message = (
@@ -107,5 +109,5 @@ class Retries:
         return ids.from_key(self._tenant, self._key_of(request_id))
 
     def _key_of(self, request_id: str) -> str:
-        """Ids follow from these keys, so their form can never change."""
+        """Request ids are derived from these keys, so their format must never change."""
         return f"retry:{self._key}:{request_id}"

@@ -1,4 +1,4 @@
-"""The files that the pages are made of, read once."""
+"""The dashboard's static files, read once and kept in memory."""
 
 import hashlib
 from functools import cache
@@ -6,7 +6,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from typing import NamedTuple
 
-# Not `mimetypes`, which follows the machine's tables: a browser refuses a module of another type.
+# Not `mimetypes`: it depends on the host, and a browser refuses a module with the wrong type.
 _MEDIA_TYPES = {
     "css": "text/css",
     "html": "text/html",
@@ -17,15 +17,17 @@ _SWAGGER_UI = ("swagger-ui-bundle.js", "swagger-ui.css")
 
 
 class Asset(NamedTuple):
+    """A static file, ready to send."""
+
     content: bytes
     media_type: str
     etag: str
-    """Of the content, since two builds of an image can give a file the same time and size."""
+    """A hash of the content: two builds of an image can give a file the same time and size."""
 
 
 @cache
 def assets() -> dict[str, Asset]:
-    """By name, so that no path of a caller's ever reaches the file system."""
+    """All files by name, so that no path from a caller ever reaches the file system."""
     own = (files(__package__) / "assets").iterdir()
     swagger_ui = (files("fastapi_offline") / "static" / name for name in _SWAGGER_UI)
     return {file.name: _read(file) for file in (*own, *swagger_ui) if _kind(file) in _MEDIA_TYPES}

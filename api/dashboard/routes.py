@@ -1,4 +1,4 @@
-"""The dashboard and the API reference, with all that they load."""
+"""Serve the dashboard, the API reference and their static files."""
 
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
@@ -9,7 +9,8 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 )
-# The browser then refuses to parse any string as markup. Swagger UI does that with its Markdown.
+# With this policy the browser refuses to parse strings as markup. Swagger UI needs to, for
+# Markdown.
 _TEXT_ONLY = f"{_POLICY}; require-trusted-types-for 'script'; trusted-types 'none'"
 _READ = ["GET", "HEAD"]
 
@@ -36,7 +37,7 @@ async def get_asset(name: str, request: Request) -> Response:
 def _send(name: str, request: Request, policy: str = _TEXT_ONLY) -> Response:
     asset = assets()[name]
     headers = {
-        # A browser asks each time whether its copy is current, so an upgrade shows at once.
+        # The browser revalidates on every load, so an upgrade shows at once.
         "Cache-Control": "no-cache",
         "ETag": asset.etag,
         "Content-Security-Policy": policy,

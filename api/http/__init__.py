@@ -1,1 +1,1 @@
-"""Reading requests and writing replies, for every route."""
+"""HTTP plumbing that all routes share: parsing calls, sending replies and flow control."""

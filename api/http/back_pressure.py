@@ -1,4 +1,4 @@
-"""Give each call its reservations of memory, and keep them until its client has taken the reply."""
+"""Track each call's memory reservations, and hold them until the client has read the reply."""
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -7,10 +7,12 @@ from queue_service.base import memory
 from queue_service.base.memory import SMALL_BYTES, Memory, OutOfRoomError, Reservations
 
 _UNRESERVED_REPLY_BYTES = 4 * SMALL_BYTES
-"""Above what a small answer makes, whose status has the text twice."""
+"""Larger than any reply with a small answer, whose status holds the text twice."""
 
 
 class BackPressure:
+    """Applies the budgets of `base.memory` to each call, and sends large replies in slices."""
+
     def __init__(self, app: ASGIApp, budgets: Memory) -> None:
         self._app = app
         self._budgets = budgets
@@ -29,7 +31,7 @@ class BackPressure:
                 return
             size = len(message.get("body", b""))
             if start:
-                # A report or a list of files has a size that is known only once it is made.
+                # The size of a report or a list of files is known only once it is built.
                 is_unreserved = size > _UNRESERVED_REPLY_BYTES and reservations.is_empty
                 may_refuse = caller and scope["method"] == "GET" and not message.get("more_body")
                 if is_unreserved and may_refuse and not reservations.reserve_now("reply", size):
@@ -47,7 +49,7 @@ class BackPressure:
 
 
 async def _send_in_slices(message: Message, send: Send) -> None:
-    """The server buffers a message of any size, but takes the next only once that has drained."""
+    """Uvicorn buffers a message of any size, but accepts the next only once that has drained."""
     body = message["body"]
     for at in range(0, len(body), SMALL_BYTES):
         has_more = at + SMALL_BYTES < len(body) or message.get("more_body", False)

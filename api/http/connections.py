@@ -1,4 +1,4 @@
-"""An HTTP connection that ends when its client stops reading."""
+"""Handle clients that stop reading or disconnect."""
 
 import asyncio
 import socket
@@ -8,13 +8,16 @@ from contextlib import suppress
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 STALL_SECONDS = 60
-"""How long a client may take nothing of what waits for it."""
+"""How long a client may leave pending output unread before its connection is aborted."""
 _LOOKS = 4
 _NO_LINGER = struct.pack("ii", 1, 0)
 
 
 class Connection(HttpToolsProtocol):
-    """An application can only have a connection closed, which waits for the client to read on."""
+    """Aborts a connection whose client has stopped reading.
+
+    An ASGI application can only close a connection, and a close waits for the client to read.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -35,7 +38,7 @@ class Connection(HttpToolsProtocol):
         if self._idle_looks < _LOOKS:
             self._next_look = self.loop.call_later(STALL_SECONDS / _LOOKS, self._look)
             return
-        # Or the kernel would keep its own buffer, and go on offering it.
+        # Without this, the kernel would keep its send buffer and go on retransmitting.
         with suppress(OSError):
             own = self.transport.get_extra_info("socket")
             own.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)

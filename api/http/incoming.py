@@ -21,17 +21,20 @@ IdempotencyKey = Annotated[str | None, Header(max_length=500)]
 
 
 def as_sent(header: str | None) -> bytes:
-    """The framework reads headers as Latin-1, and the same key in a field is UTF-8."""
+    """A header's original bytes. Starlette decodes Latin-1, but the same key in JSON is UTF-8."""
     return (header or "").encode("latin-1")
 
 
 def family_of(request: Request) -> Family:
-    """The caller's trace, for the requests of this call. A faulty header is as good as none."""
+    """The trace that this call's requests join. An invalid `traceparent` header is ignored."""
     return Family(traceparent.parse(",".join(request.headers.getlist(traceparent.HEADER))))
 
 
 async def read_body(request: Request) -> bytes:
-    """Whatever the content type says: `curl -d` calls JSON a form."""
+    """Read the body within the size limit.
+
+    The content type is ignored: `curl -d` sends a form's.
+    """
     if (encoding := request.headers.get("content-encoding", "identity").lower()) != "identity":
         message = f"Content-Encoding {wording.quoted(encoding)} is not supported. Send plain JSON."
         raise RefusedError("invalid_request", message, http_status=415)
@@ -51,7 +54,7 @@ async def read_body(request: Request) -> bytes:
 
 
 async def next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
-    """More of a call's body, or nothing at its end. A client that stops sending is refused."""
+    """The body's next chunk, or empty at its end. A client that stops sending gets a 408."""
     try:
         async with asyncio.timeout(STALL_SECONDS):
             return await anext(chunks, b"")
@@ -61,7 +64,7 @@ async def next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
 
 
 async def read_order(request: Request, model: type[ModelT]) -> ModelT:
-    """The body of a call that acts on many requests. To ignore any part could widen its reach."""
+    """Parse a JSON body into `model`, strictly: an ignored field could widen a bulk action."""
     if name := next(iter(request.query_params), None):
         message = f"{wording.quoted(name)} is in the query. This route reads only its JSON body."
         raise RefusedError("invalid_request", message, param=name)
@@ -74,6 +77,7 @@ async def read_order(request: Request, model: type[ModelT]) -> ModelT:
 
 
 def read_query(request: Request, model: type[ModelT], *, repeatable: str) -> ModelT:
+    """Parse the query into `model`. Only the parameter `repeatable` may have several values."""
     document: dict[str, Any] = {}
     for name, value in request.query_params.multi_items():
         if name == repeatable:
@@ -85,14 +89,14 @@ def read_query(request: Request, model: type[ModelT], *, repeatable: str) -> Mod
 
 
 def body_of(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
-    """What OpenAPI should say of a route that parses its body itself."""
+    """The `openapi_extra` that documents the body of a route that parses it itself."""
     schema = model.model_json_schema(ref_template="{model}")
     content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
     return {"requestBody": {"required": required, "content": content}}
 
 
 def _inlined(schema: Any, parts: dict[str, Any]) -> Any:
-    """The framework does not know of the parts, so they are not among OpenAPI's components."""
+    """Inline each `$ref`. FastAPI never sees these models, so they aren't OpenAPI components."""
     if isinstance(schema, list):
         return [_inlined(member, parts) for member in schema]
     if not isinstance(schema, dict):

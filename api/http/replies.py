@@ -1,4 +1,4 @@
-"""Replies, and every error as OpenAI's envelope."""
+"""Build JSON replies, and turn every error into OpenAI's error format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -45,7 +45,7 @@ def error_document(error: RefusedError) -> dict[str, Any]:
 
 
 def refusal_reply(error: RefusedError) -> Response:
-    # OpenAI's SDK would otherwise try a 409 three times.
+    # Without x-should-retry, OpenAI's SDK would send a call that gets 409 three times.
     return _error(error, _REFUSAL_HEADERS.get(error.code, {"x-should-retry": "false"}))
 
 
@@ -54,7 +54,8 @@ def outage_reply(error: Exception) -> Response:
 
 
 def outage_refusal(error: Exception) -> RefusedError:
-    # The whole cause names hosts and roles, which are for the operator alone.
+    """The 503 for an error in `OUTAGES`."""
+    # Only the log gets the full cause, because it names hosts and roles.
     log.warning("answered 503", cause=str(error))
     if isinstance(error, OutOfRoomError):
         return RefusedError("unavailable", f"{error} Try again.", http_status=503)
@@ -87,7 +88,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(ClientDisconnect)
     async def gone(*_: object) -> Response:
-        return _error(RefusedError("invalid_request", "The body was cut short."))
+        return _error(RefusedError("invalid_request", "The client disconnected before the reply."))
 
     @app.exception_handler(KafkaUnavailableError)
     @app.exception_handler(LedgerUnavailableError)

@@ -1,4 +1,4 @@
-"""Server-sent events: their frames, and a reply that ends when its client leaves or is dropped."""
+"""Server-sent events: encoding frames, and a streaming response that stops on a disconnect."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 KEEP_ALIVE = b": keep-alive\n\n"
 RETRY = b"retry: 1000\n"
-"""A field for any frame: how many milliseconds a browser waits before it reconnects."""
+"""A field that any frame may carry: the milliseconds that a browser waits to reconnect."""
 
 _SLICE_BYTES = 64 << 10
 _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
@@ -36,7 +36,10 @@ def _frame(head: bytes, data: Any) -> bytes:
 
 
 class EventStream(Response):
-    """An error before the first frame is an ordinary error reply."""
+    """Streams frames to the client.
+
+    An error before the first frame becomes a normal error reply.
+    """
 
     media_type = "text/event-stream"
 
@@ -58,7 +61,7 @@ class EventStream(Response):
                     task.cancel()
 
     async def _send(self, body: bytes, send: Send) -> None:
-        """A send waits while the buffer is full, and `Connection` puts the deadline on that."""
+        """`send` blocks while the buffer is full. `StallTimeoutProtocol` limits how long."""
         with suppress(OSError):
             while body:
                 for start in range(0, len(body), _SLICE_BYTES):
@@ -69,7 +72,7 @@ class EventStream(Response):
 
 
 async def kept_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGenerator[bytes]:
-    """The frames, with a comment after every `seconds` without one."""
+    """Yield the frames, and a keep-alive comment whenever `seconds` pass without one."""
     async with aclosing(frames):
         while True:
             coming = asyncio.ensure_future(anext(frames, b""))
@@ -85,7 +88,7 @@ async def kept_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGene
 
 
 async def unless_left(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Do the work, but stop it and raise `ClientDisconnect` if the client hangs up first."""
+    """Run `work`. If the client disconnects first, cancel it and raise `ClientDisconnect`."""
     both = working, _ = asyncio.create_task(work), asyncio.create_task(_left(receive))
     try:
         await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)

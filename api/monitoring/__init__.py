@@ -1,1 +1,1 @@
-"""What operators see of the service: the fleet, its history, and metrics."""
+"""What operators see of the service: the fleet's state, its history, and metrics."""

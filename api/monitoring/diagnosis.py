@@ -1,4 +1,4 @@
-"""Why a model's backlog moves as it does. The first cause that holds is the one that is told."""
+"""Explain the state of a model's queue. The first cause that applies is the one reported."""
 
 import shlex
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from queue_service.protocol.pauses import Pause
 
 STALL_SECONDS = 30
 _RETRY_SECONDS = 5
-"""Retries that the fleet would end within this time are no news."""
+"""Waiting retries are not reported if the fleet could finish them within this time."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Case:
-    """How one model stands."""
+    """Everything about one model that a diagnosis needs."""
 
     name: str
     queued: int
@@ -53,6 +53,8 @@ class Case:
 
 
 class Diagnosis(NamedTuple):
+    """A model's condition, with a sentence that explains it."""
+
     condition: Condition
     explanation: str
     blocked_reason: str | None = None
@@ -79,7 +81,7 @@ def _paused(case: Case) -> Diagnosis | None:
 
 
 def _unserved(case: Case) -> Diagnosis:
-    """No replica is ready."""
+    """Diagnose a model that has no ready replica."""
     if not (case.runnable or case.desired):
         if case.running:
             return Diagnosis("working", "Nothing is queued, and its last replicas are draining.")
@@ -129,7 +131,7 @@ def _coming(case: Case) -> Diagnosis:
 
 
 def _served(case: Case) -> Diagnosis:
-    """Some replica is ready."""
+    """Diagnose a model that has a ready replica."""
     shortage = _unplaced(case)
     if not case.runnable:
         condition: Condition = "working" if case.running else "idle"
@@ -179,7 +181,7 @@ def _trend(case: Case) -> str:
     if pace.is_losing:
         return f"Replicas fall behind: {flow}."
     if (eta := case.eta) is not None:
-        # A load that has only just begun can't be told from a burst yet.
+        # A steady load that has just begun looks the same as a burst.
         lead = "The backlog shrinks, and" if pace.arriving else "If no more arrive, the backlog"
         told = f"{lead} will be gone in about {wording.duration(eta)}: {flow}."
         coming = f" That includes {case.unadmitted:,} lines of batches that are not queued yet."

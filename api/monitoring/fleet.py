@@ -1,4 +1,4 @@
-"""The whole service at one moment."""
+"""Build the reply of `GET /v1/fleet`: a snapshot of the whole service."""
 
 from collections.abc import Iterator
 
@@ -21,7 +21,7 @@ _LATE = {
 
 
 async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch, log: Log) -> Fleet:
-    """`log` is read before the ledger is, so that no lag is overstated."""
+    """The caller reads `offsets` before this reads the ledger, so that lag is never overstated."""
     signs, planned = await health.read(database), await plans.read(database)
     flows = await queue_stats.tallies(database)
     facts = Facts(
@@ -61,7 +61,7 @@ async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch,
 
 
 async def _refusals(database: Database) -> list[str]:
-    """What lets this process read the ledger, and yet stops those who write it."""
+    """Problems that let this process read the ledger but stop the workers from writing to it."""
     server = await inspection.server(database)
     if server.is_read_only:
         return [

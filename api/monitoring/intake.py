@@ -1,4 +1,4 @@
-"""How far intake is behind on each topic, and whether it still moves."""
+"""Measure intake's lag on each topic, and detect partitions that are stuck."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings import Settings
 
 STUCK_SECONDS = 30
-"""How long a partition with unread records may stand still."""
+"""A partition with unread records counts as stuck after this long without progress."""
 
 _PATIENCE_SECONDS = 2
 _WATCH_SECONDS = 10
@@ -23,7 +23,7 @@ _WATCH_SECONDS = 10
 
 @dataclass(frozen=True, slots=True)
 class Log:
-    """What Kafka holds."""
+    """The first and end offsets of the service's topics, or why Kafka could not be asked."""
 
     firsts: Survey = field(default_factory=Survey)
     ends: Survey = field(default_factory=Survey)
@@ -33,7 +33,7 @@ class Log:
         return self.outage or self.ends.faults.get(topic) or self.firsts.faults.get(topic)
 
     def totals(self, topic: str) -> tuple[int, int] | None:
-        """How many records a topic keeps, and how many were ever written to it."""
+        """How many records a topic retains, and how many were ever written to it."""
         if self.fault(topic) or not self.ends.of(topic):
             return None
         first, end = (sum(p.offset for p in s.of(topic).values()) for s in (self.firsts, self.ends))
@@ -41,6 +41,8 @@ class Log:
 
 
 class IntakeWatch:
+    """Compares Kafka's offsets with the positions that intake has stored in the ledger."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self._settings = settings
         self._database = database
@@ -52,7 +54,7 @@ class IntakeWatch:
         self._behind: dict[Partition, tuple[Position, float]] = {}
 
     async def run(self) -> None:
-        """Keep looking, so that even the first caller hears of a partition that is stuck."""
+        """Poll in the background, so that even the first caller learns of a stuck partition."""
         try:
             while True:
                 await asyncio.sleep(_WATCH_SECONDS)
@@ -65,7 +67,7 @@ class IntakeWatch:
             await self._surveyor.close()
 
     async def log(self) -> Log:
-        """Callers share one survey, and none waits long for a broker that hangs."""
+        """Ask Kafka. Concurrent callers share one query, and none waits long for a hung broker."""
         if self._survey is None or self._survey.done():
             self._survey = asyncio.create_task(self._ask_kafka())
         done, _ = await asyncio.wait([self._survey], timeout=_PATIENCE_SECONDS)
@@ -97,13 +99,13 @@ class IntakeWatch:
     async def _reached(
         self, topic: str, log: Log, positions: Mapping[Partition, Position]
     ) -> dict[Partition, Position]:
-        """Where intake will read on in each partition."""
+        """The position from which intake will continue in each partition."""
         ends, firsts = log.ends.of(topic), log.firsts.of(topic)
         source = self._settings.source(topic)
         fixed: Mapping[Partition, Position] | None = {}
         if source and source.start == "latest" and not ends.keys() <= positions.keys():
             fixed = await source_starts.read(self._database, topic)
-        if fixed is None:  # It will start where the topic ends when it is first seen.
+        if fixed is None:  # Intake will start at the topic's end when it first sees it.
             return ends
         reached = {}
         for at, end in ends.items():
@@ -149,7 +151,7 @@ class IntakeWatch:
         return last == position and time.monotonic() - since >= STUCK_SECONDS
 
     def _fullness(self, topic: str, backlogs: Mapping[str, int]) -> str | None:
-        """Why intake leaves the topic unread on purpose, if it does."""
+        """The reason, if intake has stopped reading the topic because its tenant is full."""
         if (tenant := self._settings.full_tenant(topic, backlogs)) is None:
             return None
         limit = self._settings.tenant(tenant).max_queued

@@ -1,4 +1,4 @@
-"""The fleet's figures as Prometheus's metrics. docs/monitoring.md lists them."""
+"""Convert the fleet's state to Prometheus metrics."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,21 +13,24 @@ from queue_service.ledger.stats.health import PERCENTILES, Timing
 from queue_service.settings import Settings
 
 Rows = Iterable[tuple[Any, ...]]
-"""Each has its labels' values, and then its own. One whose own is None is left out."""
+"""Each row holds the label values and then the sample's value. A value of None is skipped."""
 
 _OF_A_MODEL: dict[str, tuple[str, Callable[[FleetModel], float]]] = {
-    "requests_queued": ("The backlog.", lambda m: m.queued),
+    "requests_queued": ("Requests that are queued.", lambda m: m.queued),
     "requests_running": ("Requests that replicas hold.", lambda m: m.running),
     "requests_paused": ("Queued requests that a pause holds.", lambda m: m.paused),
-    "requests_retrying": ("Queued requests that wait out a failed attempt.", lambda m: m.retrying),
+    "requests_retrying": ("Queued requests in backoff after a failure.", lambda m: m.retrying),
     "oldest_wait_seconds": (
         "The age of the oldest queued request that is not paused.",
         lambda m: m.oldest_wait_seconds or 0,
     ),
     "model_blocked": ("1 if /v1/fleet has a blocked_reason.", lambda m: bool(m.blocked_reason)),
     "rollout_broken": ("1 if a new version can't start.", lambda m: bool(m.rollout_error)),
-    "replicas_desired": ("What the fleet aims for.", lambda m: m.desired_replicas),
-    "replicas_max": ("What the settings allow.", lambda m: sum(pool.max for pool in m.pools)),
+    "replicas_desired": ("The target number of replicas.", lambda m: m.desired_replicas),
+    "replicas_max": (
+        "The most replicas that the settings allow.",
+        lambda m: sum(pool.max for pool in m.pools),
+    ),
     "replicas_outdated": (
         "Replicas that run on earlier settings.",
         lambda m: sum(replica.outdated for replica in m.replicas),
@@ -40,19 +43,21 @@ _OF_A_MODEL: dict[str, tuple[str, Callable[[FleetModel], float]]] = {
 
 
 def of_connections(log: Log, settings: Settings, *, postgres_up: bool) -> Iterator[Metric]:
-    """What can be told without the ledger."""
+    """The metrics that don't need the ledger."""
     yield _gauge("postgres_up", "1 if the ledger answered.", "", [(postgres_up,)])
     yield _gauge("kafka_up", "1 if Kafka answered.", "", [(log.outage is None,)])
     kept, written = log.totals(settings.kafka.dead_letters_topic) or (None, None)
     yield _gauge("dead_letters", "Dead letters that Kafka still keeps.", "", [(kept,)])
-    yield _counter("dead_letters_written", "All that were ever written.", "", [(written,)])
+    yield _counter("dead_letters_written", "Dead letters ever written.", "", [(written,)])
 
 
 def of_models(models: Sequence[FleetModel]) -> Iterator[Metric]:
     for name, (meaning, figure) in _OF_A_MODEL.items():
         yield _gauge(name, meaning, "model", ((m.name, figure(m)) for m in models))
     conditions = ((m.name, c, m.condition == c) for m in models for c in get_args(Condition))
-    yield _gauge("model_condition", "1 for the present one.", "model condition", conditions)
+    yield _gauge(
+        "model_condition", "1 for the model's current condition.", "model condition", conditions
+    )
     counts = Counter((m.name, replica.state) for m in models for replica in m.replicas)
     states = ((m.name, s, counts[m.name, s]) for m in models for s in get_args(State))
     yield _gauge("replicas", "Replicas in each state.", "model state", states)
@@ -64,20 +69,20 @@ def of_service(fleet: Fleet) -> Iterator[Metric]:
     age = [(fleet.oldest_transaction_seconds,)]
     yield _gauge("oldest_transaction_seconds", "How long vacuum has been held back.", "", age)
     owed = ((d.kind, d.owed) for d in fleet.deliveries)
-    yield _gauge("deliveries_owed", "The outbox's depth.", "kind", owed)
+    yield _gauge("deliveries_owed", "Deliveries that are waiting in the outbox.", "kind", owed)
     ages = ((d.kind, d.oldest_seconds or 0) for d in fleet.deliveries)
-    yield _gauge("oldest_delivery_seconds", "The age of the oldest that is owed.", "kind", ages)
+    yield _gauge("oldest_delivery_seconds", "The age of the oldest waiting delivery.", "kind", ages)
     topics = fleet.intake if fleet.kafka_up else []
     lags = ((t.topic, t.lag) for t in topics)
-    yield _gauge("intake_lag_records", "Records that the ledger lacks so far.", "topic", lags)
+    yield _gauge("intake_lag_records", "Kafka records not yet in the ledger.", "topic", lags)
     states = ((t.topic, s, t.state == s) for t in topics for s in get_args(IntakeState))
-    yield _gauge("intake_state", "1 for the present one.", "topic state", states)
+    yield _gauge("intake_state", "1 for the topic's current state.", "topic state", states)
 
 
 def of_totals(
     models: Sequence[FleetModel], admitted: Mapping[str, int], totals: Sequence[Total]
 ) -> Iterator[Metric]:
-    """A series starts at 0, or `rate` would miss its first rise."""
+    """Every series is reported from 0, or PromQL's `rate` would miss its first increase."""
     names = sorted({"", *(m.name for m in models), *admitted, *(t.model for t in totals)})
     sums = Counter[tuple[str, str]]()
     for total in totals:

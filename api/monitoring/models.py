@@ -1,4 +1,4 @@
-"""One model's part of the fleet: the ledger's counts, laid beside the plan of `workers`."""
+"""Describe each model from the ledger's counts and the plan that `workers` has stored."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ MAX_TENANTS = 50
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Facts:
-    """What the ledger says of all models."""
+    """What the ledger holds about all models, read once for each report."""
 
     backlogs: list[Backlog]
     replicas: list[dict[str, Any]]
@@ -36,7 +36,7 @@ class Facts:
 
 
 def describe_models(settings: Settings, facts: Facts) -> list[FleetModel]:
-    """Those of the settings, and then any other that has work or replicas."""
+    """Describe the configured models, and then any other that still has work or replicas."""
     with_work = (backlog.model for backlog in facts.backlogs)
     others = {*facts.plans, *with_work, *(row["model"] for row in facts.replicas)}
     names = dict.fromkeys([*settings.model_names, *sorted(others)])
@@ -92,7 +92,7 @@ def rounded(seconds: float | None) -> float | None:
 
 
 def _plan(name: str, settings: Settings, facts: Facts, *, has_work: bool) -> ModelPlan:
-    """The leader's settings count, and this process's only where no leader has told its own."""
+    """The leader's plan. This process's settings are used only if no leader has stored one."""
     if facts.plans:
         return facts.plans.get(name) or ModelPlan()
     return ModelPlan(
@@ -108,7 +108,7 @@ def _least(pool: ModelSettings, has_work: bool) -> PoolPlan:
         min=least,
         max=most,
         desired=min(max(least, int(has_work)), most),
-        reason="The least that it needs, since no `workers` has made a plan.",
+        reason="The minimum, since no `workers` process has made a plan.",
         version="",
     )
 
@@ -117,7 +117,7 @@ def _replicas(
     rows: Sequence[Mapping[str, Any]], plan: ModelPlan, *, is_planned: bool
 ) -> list[FleetReplica]:
     places = {name: place for place, pool in enumerate(plan.pools) for name in pool.replicas}
-    # With no plan, a model's one pool is the only one that its replicas can be of.
+    # With no plan, the replicas of a model with one pool must belong to that pool.
     otherwise = 0 if len(plan.pools) == 1 and not is_planned else None
     found = [_running(row, plan, places.get(row["name"], otherwise)) for row in rows]
     placed = {replica.name for replica in found}
@@ -139,7 +139,7 @@ def _running(row: Mapping[str, Any], plan: ModelPlan, place: int | None) -> Flee
 
 
 def _not_running(name: str, place: int, pool: PoolPlan) -> FleetReplica:
-    """One that the plan has and the ledger lacks: it waits for a node, or has just got one."""
+    """A planned replica that is not in the ledger: it waits for a node, or has just got one."""
     is_waiting = name in pool.waiting
     return FleetReplica(
         name=name,

@@ -1,4 +1,4 @@
-"""Read the service's state for operators, and for scrapers at a bounded cost."""
+"""Serve the fleet's state to operators, and cached metrics to scrapers."""
 
 import asyncio
 import math
@@ -21,10 +21,10 @@ from queue_service.ledger.stats import health
 from queue_service.settings import Settings
 
 CACHE_SECONDS = 2
-"""The rest between two readings for /metrics, however many strangers ask."""
+"""The minimum time between two ledger reads for /metrics, which needs no API key."""
 
 _LEDGER_SECONDS = 4
-"""With Kafka's two, well within the 10 seconds that Prometheus waits for a scrape."""
+"""With Kafka's 2 seconds, this stays well within Prometheus's scrape timeout of 10 seconds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +36,8 @@ class _Families(Collector):
 
 
 class Monitor:
+    """Reads the data behind `/v1/fleet` and `/metrics`."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self._settings = settings
         self._database = database
@@ -63,7 +65,7 @@ class Monitor:
         return await read_fleet(self._settings, self._database, self._watch, log)
 
     async def _measure(self) -> tuple[list[Metric], list[Metric]]:
-        """What anyone may see, and what names tenants."""
+        """Return the public metrics, and separately those that name tenants."""
         settings, database, log = self._settings, self._database, await self._watch.log()
         try:
             async with deadline(_LEDGER_SECONDS):

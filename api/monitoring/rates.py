@@ -1,4 +1,4 @@
-"""How fast a model's queue fills and empties, from its last minute."""
+"""Estimate how fast a model's queue fills and drains, from its recent history."""
 
 import math
 from collections.abc import Sequence
@@ -11,24 +11,24 @@ from queue_service.ledger.stats.history import SAMPLE_SECONDS, Figures
 from queue_service.ledger.stats.queue_stats import Outlook, Tally
 
 PACE_SECONDS = 65
-"""A minute, and the step that is under way."""
+"""One minute, plus the sample that is in progress."""
 
 GROWTH_SECONDS = 240
-"""How far back a backlog of arrays is looked at, to tell whether it keeps growing."""
+"""How much history is used to decide whether a backlog of arrays keeps growing."""
 
 _NOISE = 0.05
 _STREAK = 3
-"""Arrivals in this many steps running are no burst, which may straddle two."""
+"""Arrivals in this many consecutive samples are a steady load. A burst may span two."""
 
 
 @dataclass(frozen=True, slots=True)
 class Pace:
-    """Requests a second, in the form that says best what will happen next."""
+    """Requests a second, smoothed to predict what happens next."""
 
     arriving: float = 0
-    """Those that keep coming. A burst does not."""
+    """The steady arrival rate, without bursts."""
     ending: float = 0
-    """Those that replicas ended, while they had work."""
+    """The completion rate while the replicas had work."""
 
     @property
     def is_losing(self) -> bool:
@@ -40,17 +40,17 @@ class Pace:
 
 
 def pace_of(steps: Sequence[Figures], most_arriving: float = math.inf) -> Pace:
-    # A backlog that stood still, in a pause or a cold start, says nothing of the replicas' speed.
+    # Skip samples from a pause or a cold start, which say nothing of the replicas' speed.
     busy = [step.ending for step in steps if step.running or (step.queued and step.ending)]
     arriving = min(_lasting([step.arriving for step in steps]), most_arriving)
     return Pace(arriving, fmean(busy) if busy else 0)
 
 
 def steady_arrivals(flows: Sequence[Tally], outlook: Outlook, steps: Sequence[Figures]) -> float:
-    """The most that can be said to keep arriving, given the model's flows and its last minutes.
+    """An upper limit on the steady arrival rate, from the model's flows and recent history.
 
-    A batch or a job that is sent as arrays has an end, however long it takes to come in. So lines
-    of batches never count, and arrays count once the backlog has grown for minutes on end.
+    A batch, or a job that is sent as arrays, is finite however long it takes to arrive. So batch
+    lines never count, and arrays count only once the backlog has grown for several minutes.
     """
     if not any(flow.queued and (flow.batch_id or flow.in_array) for flow in flows):
         return math.inf
@@ -59,7 +59,7 @@ def steady_arrivals(flows: Sequence[Tally], outlook: Outlook, steps: Sequence[Fi
 
 
 def _keeps_growing(steps: Sequence[Figures]) -> bool:
-    """The window of a `map` also gives peaks that differ, but its backlog falls between them."""
+    """Whether the backlog rose every minute. The SDK's `map` has peaks too, but dips in between."""
     queued, minute = [step.queued for step in reversed(steps)], 60 // SAMPLE_SECONDS
     starts = range(0, GROWTH_SECONDS // SAMPLE_SECONDS, minute)
     peaks = [max(queued[start : start + minute], default=0) for start in starts]
@@ -68,7 +68,7 @@ def _keeps_growing(steps: Sequence[Figures]) -> bool:
 
 
 def _lasting(arrivals: Sequence[float]) -> float:
-    """The rate that has held all through the minute, or else through its last steps."""
+    """The rate that held for the whole minute, or else for its last few samples."""
     if len(arrivals) < _STREAK:
         return 0
     half = len(arrivals) // 2

@@ -1,4 +1,4 @@
-"""The routes for operators and their monitors."""
+"""The routes for operators and monitoring systems."""
 
 from datetime import timedelta
 from typing import Annotated
@@ -25,11 +25,15 @@ router = APIRouter(tags=["service"])
 
 @router.get("/v1/fleet", dependencies=[ADMIN_ONLY])
 async def get_fleet(services: Using) -> Fleet:
-    """Each model's backlog and replicas, and why it moves as it does. Needs an admin key."""
+    """Get the fleet's state.
+
+    Returns each model's backlog, replicas and condition, and any problems of the service as a
+    whole. Needs an admin key.
+    """
     try:
         return await services.monitor.fleet()
     except LedgerUnavailableError as outage:
-        # Other routes withhold the cause, which names hosts and roles. This one is the operator's.
+        # Other routes hide the cause, which names hosts and roles. This one is only for admins.
         effect = "No request starts or ends meanwhile, and submits wait on Kafka."
         message = f"{str(outage).rstrip('.')}. {effect}"
         raise RefusedError("unavailable", message, http_status=503) from None
@@ -39,7 +43,10 @@ async def get_fleet(services: Using) -> Fleet:
 async def get_fleet_history(
     services: Using, query: Annotated[HistoryQuery, Query()]
 ) -> FleetHistory:
-    """Each model's queue over time, in at most 360 points. Needs an admin key."""
+    """Get the fleet's history.
+
+    Returns each model's queue over time, in at most 360 points. Needs an admin key.
+    """
     past = await history.read(services.database, query.seconds, query.model)
     known = dict.fromkeys([*services.settings.model_names, *sorted(past.models)])
     return FleetHistory(
@@ -52,7 +59,10 @@ async def get_fleet_history(
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def get_metrics(request: Request, services: Using) -> Response:
-    """Prometheus's metrics. It needs no key, and only an admin key adds those by tenant."""
+    """Get Prometheus metrics.
+
+    Needs no key. With an admin key, the reply also has the metrics by tenant.
+    """
     shared = await services.monitor.metrics(with_tenants=is_admin(request))
     own = generate_latest(request.app.state.traffic.registry)
     return Response(shared + own, media_type=CONTENT_TYPE_PLAIN_0_0_4)

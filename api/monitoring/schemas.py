@@ -1,4 +1,4 @@
-"""The replies about the fleet and its past. A figure that can't be told just now is null."""
+"""The replies of `/v1/fleet` and its history. A value that is unknown at the moment is null."""
 
 from datetime import datetime
 from typing import ClassVar, Literal
@@ -34,49 +34,58 @@ class _Shape(BaseModel):
 
 
 class FleetReplica(_Shape):
+    """One replica of a model."""
+
     name: str
     state: State
-    """`waiting` is for a node with its accelerators, so it has no host or pid."""
+    """A `waiting` replica needs a node with free accelerators, so it has no host or pid."""
     host: str | None
     pid: int | None
     in_flight: int
+    """The requests that it is running."""
     revision: str | None
+    """The revision of the model's weights."""
     error: str | None
+    """Its engine's last error."""
     pool: int | None
-    """Its place in the model's `pools`. Null if it is outdated, or that can't be told."""
+    """Its index in the model's `pools`. Null if it is outdated or the pool is unknown."""
     outdated: bool
-    """It runs on earlier settings, until its successor is ready."""
+    """It runs on earlier settings until its replacement is ready."""
     accelerators: int
-    """How many it holds."""
+    """The number of GPUs or TPU chips that it holds."""
     waiting_seconds: float | None
+    """How long it has waited for a node."""
 
 
 class FleetPool(_Shape):
-    """One entry of the settings' `models`."""
+    """A group of a model's replicas: one entry under `models` in the settings."""
 
     accelerator: str | None
-    """What one replica holds, in words."""
+    """The accelerators of one replica, such as `1 x L4`."""
     min: int
     max: int
     desired: int
     ready: int
     reason: str
-    """Why `desired` is that many."""
+    """Why `desired` has this value."""
     blocked_reason: str | None
-    """Why it has fewer than that."""
+    """Why fewer replicas than `desired` are running."""
 
 
 class Rates(_Shape):
-    """Each a second, over about the last minute."""
+    """Rates per second, averaged over about the last minute."""
 
     arriving: float
+    """Requests that were queued."""
     ending: float
-    """Those that succeed or fail. Cancels and expiries don't count."""
+    """Requests that succeeded or failed. Cancelled and expired ones don't count."""
     tokens: float
-    """Prompt and answer together."""
+    """Input and output tokens together."""
 
 
 class TenantBacklog(_Shape):
+    """One tenant's unfinished requests for a model."""
+
     tenant: str
     queued: int
     running: int
@@ -85,22 +94,24 @@ class TenantBacklog(_Shape):
 
 
 class FleetModel(_Shape):
+    """One model's queue and replicas."""
+
     name: str
     condition: Condition
     explanation: str
-    """Why the backlog moves as it does, and what to do about it."""
+    """The condition in words, with what to do about it."""
     blocked_reason: str | None
-    """What holds the model, or one of its pools, back. Null where nothing does."""
+    """What blocks the model or one of its pools, if anything does."""
     queued: int
     running: int
     paused: int
-    """How many of the queued a pause holds."""
+    """How many of the queued requests are paused."""
     retrying: int
-    """How many of the queued wait out a failed attempt."""
+    """How many of the queued requests are in backoff after a failed attempt."""
     oldest_wait_seconds: float | None
-    """The age of the oldest request that is next in its line and not paused."""
+    """The age of the oldest request that is first in its flow and not paused."""
     eta_seconds: float | None
-    """When the backlog will be gone at the present rates. Null unless it shrinks."""
+    """When the backlog will be gone at the current rates. Null unless it is shrinking."""
     rates: Rates | None
     tenants: list[TenantBacklog]
     """The 50 largest backlogs, largest first."""
@@ -109,55 +120,65 @@ class FleetModel(_Shape):
     pools: list[FleetPool]
     """Empty for a model that the settings no longer have."""
     rollout_error: str | None
-    """Why a new version can't start, while the old one goes on serving."""
+    """Why a new version can't start. The old version keeps serving meanwhile."""
 
 
 class TopicIntake(_Shape):
+    """Intake's progress on one Kafka topic."""
+
     topic: str
     state: IntakeState
     lag: int | None
     """Records on Kafka that are not in the ledger yet."""
     stuck_partitions: list[int]
     reason: str | None
-    """Null where the state is `ok`."""
+    """The cause of the state. Null if the state is `ok`."""
 
 
 class Deliveries(_Shape):
+    """The deliveries of one kind that are waiting in the outbox."""
+
     kind: Literal["webhook", "topic"]
     owed: int
+    """How many are waiting."""
     oldest_seconds: float | None
+    """The age of the oldest."""
 
 
 class Fleet(_Shape):
+    """A snapshot of the whole service."""
+
     measured_at: datetime
     models: list[FleetModel]
     pauses: list[Pause]
     problems: list[str]
-    """What is wrong with the service as a whole, a sentence each."""
+    """Problems of the service as a whole, one sentence each."""
     workers_up: bool
-    """Whether a `queue-service workers` leads."""
+    """Whether a `queue-service workers` process is the leader."""
     kafka_up: bool
     intake_lag: int | None
-    """The sum over `intake`."""
+    """The total lag of the topics in `intake`."""
     intake: list[TopicIntake]
     deliveries: list[Deliveries]
     open_batches: int
     dead_letters: int | None
-    """How many Kafka still keeps."""
+    """How many dead letters Kafka still retains."""
     oldest_transaction_seconds: float
     """The age of the oldest transaction that holds vacuum back in the ledger's database, or 0."""
 
 
 class HistoryQuery(Document):
+    """The query of `GET /v1/fleet/history`."""
+
     model_config = ConfigDict(defer_build=False)
     key_kind: ClassVar[str] = "parameter"
 
-    seconds: int = Field(3600, ge=60, le=MAX_SECONDS, description="How far to look back.")
-    model: Label | None = Field(None, description="Without it, every model.")
+    seconds: int = Field(3600, ge=60, le=MAX_SECONDS, description="How many seconds to look back.")
+    model: Label | None = Field(None, description="Only this model. The default is all.")
 
 
 class HistoryPoint(_Shape):
-    """Means over one step. The last three are each a second."""
+    """Averages over one step. `arriving`, `ending` and `tokens` are rates per second."""
 
     at: datetime
     """When the step began."""
@@ -170,12 +191,16 @@ class HistoryPoint(_Shape):
 
 
 class ModelHistory(_Shape):
+    """One model's queue over time."""
+
     name: str
     points: list[HistoryPoint]
     """Oldest first. A step in which nothing was sampled is left out."""
 
 
 class FleetHistory(_Shape):
+    """The queues of all models over time."""
+
     start: datetime
     end: datetime
     step_seconds: int

@@ -12,7 +12,7 @@ _OTHER = "other"
 
 
 class Traffic:
-    """No label is a caller's own text, so no caller can add a series at will."""
+    """This process's HTTP metrics. No label holds a caller's text, so callers can't add series."""
 
     def __init__(self) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -31,7 +31,7 @@ class Traffic:
             registry=self.registry,
             buckets=_BUCKETS,
         )
-        # Looking a series up by its labels costs more than counting in it.
+        # Cached, because looking a series up by its labels costs more than updating it.
         self._series: dict[tuple[str, str, int], tuple[Counter, Histogram]] = {}
 
     def around(self, app: ASGIApp) -> ASGIApp:

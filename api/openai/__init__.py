@@ -1,1 +1,1 @@
-"""The routes that OpenAI's SDK calls."""
+"""The OpenAI-compatible routes: synchronous calls, responses, files and batches."""

@@ -34,6 +34,8 @@ router = APIRouter(prefix="/v1/batches", tags=["batches"])
 
 
 class JsonLines(EventStream):
+    """Streams JSON Lines in the way that `EventStream` streams frames."""
+
     media_type = "application/jsonl"
 
 
@@ -44,7 +46,11 @@ _LINES: dict[str, Any] = {"content": {JsonLines.media_type: {}}}
 async def create_batch(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Batch:
-    """Run the lines of an uploaded file. A faulty file makes the batch `failed`, later."""
+    """Create a batch.
+
+    Runs each line of an uploaded JSONL file as a request. The file is validated after the reply,
+    and an invalid file makes the batch `failed`.
+    """
     asked = await read_order(request, BatchOrder)
     order = Order(
         **_identity(tenant, idempotency_key, asked.model_dump()),
@@ -64,10 +70,13 @@ async def create_batch(
 async def list_batches(
     services: Using,
     tenant: Tenant,
-    after: str | None = None,
-    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    after: Annotated[str | None, Query(description="The previous page's `last_id`.")] = None,
+    limit: Annotated[int, Query(ge=1, le=100, description="The most batches in a page.")] = 20,
 ) -> Batches:
-    """Newest first."""
+    """List batches.
+
+    Returns the tenant's batches, newest first.
+    """
     if after is not None:
         await find_batch(services, tenant, after)
     found = await batches.listing(services.database, tenant, after, limit + 1)
@@ -78,16 +87,23 @@ async def list_batches(
 
 @router.get("/{batch_id}")
 async def get_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
+    """Get a batch.
+
+    Returns its state, counts, progress and output files.
+    """
     return describe(await find_batch(services, tenant, batch_id))
 
 
 @router.post("/{batch_id}/cancel")
 async def cancel_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
-    """Start no more lines, and stop those that run. The results so far are kept."""
+    """Cancel a batch.
+
+    No more lines start, and running lines are stopped. The results so far are kept.
+    """
     await batches.cancel(services.database, tenant, batch_id)
     report = await find_batch(services, tenant, batch_id)
     if report.batch.cancelling_at is None:
-        message = f"The batch is {report.batch.status}, and too far on to cancel."
+        message = f"The batch is {report.batch.status}, so it can no longer be cancelled."
         raise RefusedError("batch_not_cancellable", message, http_status=409)
     return describe(report)
 
@@ -100,7 +116,10 @@ async def retry_batch(
     tenant: Tenant,
     idempotency_key: IdempotencyKey = None,
 ) -> Batch:
-    """Make a new batch of the lines that are in an ended batch's error file."""
+    """Retry a batch's failed lines.
+
+    Creates a new batch from the lines in the error file of a batch that has ended.
+    """
     changes = (await read_order(request, BatchRetryOrder)).model_dump(exclude_none=True)
     first = (await find_batch(services, tenant, batch_id)).batch
     if first.error_file_id is None:
@@ -120,9 +139,13 @@ async def get_results(
     batch_id: str,
     services: Using,
     tenant: Tenant,
-    after: Annotated[int, Query(ge=0, le=ids.LAST_LINE, description="A line's number.")] = 0,
+    after: Annotated[int, Query(ge=0, le=ids.LAST_LINE, description="Start after this line.")] = 0,
 ) -> Response:
-    """The lines that have ended so far, well or badly, in input order."""
+    """Get a batch's results so far.
+
+    Streams the lines that have ended, including failed ones, as JSONL in input order. The batch may
+    still be running.
+    """
     await find_batch(services, tenant, batch_id)
     return JsonLines(_ended_lines(services, tenant, batch_id, after))
 
@@ -154,7 +177,10 @@ def _identity(tenant: str, key: str | None, asked: Any) -> dict[str, Any]:
 
 
 async def _place(services: Services, order: Order, request: Request) -> Report:
-    """A repeat finds its batch first, since the file may have been deleted meanwhile."""
+    """Create the batch, or return the one that this idempotency key already created.
+
+    The lookup comes first, because the input file may have been deleted since.
+    """
     report = await batches.find(services.database, order.tenant, order.id)
     if report is None:
         about = tracing.about(order.id, order.tenant)
@@ -162,7 +188,7 @@ async def _place(services: Services, order: Order, request: Request) -> Report:
         report = await _create(services, replace(order, trace=span.traceparent))
         span.end()
     if report.batch.fingerprint != order.fingerprint:
-        message = f"This idempotency key belongs to {order.id}, which was asked for otherwise."
+        message = f"This idempotency key belongs to {order.id}, which has another body."
         raise RefusedError("idempotency_conflict", message, http_status=409)
     return report
 

@@ -1,4 +1,4 @@
-"""The wire form of batches."""
+"""The bodies and replies of the routes under /v1/batches."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -45,43 +45,66 @@ Metadata = Annotated[
 
 
 class ExpiresAfter(Strict):
+    """How long the output files are kept."""
+
     anchor: Literal["created_at"]
     seconds: int = Field(ge=3600, le=30 * 86_400)
 
 
 class _Choices(Strict):
-    metadata: Metadata | None = None
-    webhook: Webhook | None = None
-    priority: Priority | None = Field(None, description="For lines that have none of their own.")
+    metadata: Metadata | None = Field(None, description="Your own labels, returned with the batch.")
+    webhook: Webhook | None = Field(None, description="A URL that is called when the batch ends.")
+    priority: Priority | None = Field(
+        None, description="The priority of lines that don't set their own."
+    )
 
 
 class BatchRetryOrder(_Choices):
-    """What is left out stays as the original had it."""
+    """Changes for the new batch. A field that is left out keeps the original's value."""
 
     completion_window: Window | None = None
 
 
 class BatchOrder(_Choices):
-    input_file_id: str = Field(max_length=200)
-    endpoint: Annotated[str, AfterValidator(_check_endpoint), Field(examples=[bodies.CHAT])]
-    completion_window: Window = "24h"
+    """The batch to create."""
+
+    input_file_id: str = Field(
+        max_length=200, description="The id of a file that was uploaded with the purpose `batch`."
+    )
+    endpoint: Annotated[str, AfterValidator(_check_endpoint), Field(examples=[bodies.CHAT])] = (
+        Field(description="The `url` of the lines, or `any` to mix endpoints.")
+    )
+    completion_window: Window = Field(
+        "24h", description="How long the batch may run before it expires, such as `90m` or `24h`."
+    )
     output_expires_after: ExpiresAfter | None = None
-    order: Literal["prefix", "file"] = Field("prefix", description="In which the lines run.")
+    order: Literal["prefix", "file"] = Field(
+        "prefix",
+        description=(
+            "The order in which lines run. `prefix` groups similar prompts for the engine's cache."
+        ),
+    )
 
 
 class RequestCounts(BaseModel):
+    """How many lines a batch has, and how many have ended."""
+
     total: int
     completed: int
     failed: int
 
 
 class Progress(BaseModel):
+    """The current speed of a running batch."""
+
     lines_per_second: float
     tokens_per_second: float
     eta_seconds: float | None
 
 
 class Batch(BaseModel):
+    """A batch, in OpenAI's format. Times are Unix seconds."""
+
     id: str
     object: Literal["batch"] = "batch"
     endpoint: str
@@ -89,14 +112,14 @@ class Batch(BaseModel):
     completion_window: str
     status: State
     model: str | None
-    output_file_id: str | None
-    error_file_id: str | None
-    errors: dict[str, Any] | None
+    output_file_id: str | None = Field(description="The file with the lines that succeeded.")
+    error_file_id: str | None = Field(description="The file with the lines that did not succeed.")
+    errors: dict[str, Any] | None = Field(description="Why the input file was rejected.")
     request_counts: RequestCounts
     usage: dict[str, Any]
     metadata: dict[str, str] | None
-    retry_of: str | None
-    progress: Progress | None
+    retry_of: str | None = Field(description="The batch that this one retries.")
+    progress: Progress | None = Field(description="Null unless the batch is `in_progress`.")
     created_at: int
     expires_at: int
     in_progress_at: int | None
@@ -109,6 +132,8 @@ class Batch(BaseModel):
 
 
 class Batches(BaseModel):
+    """A page of batches."""
+
     object: Literal["list"] = "list"
     data: list[Batch]
     first_id: str | None

@@ -28,7 +28,10 @@ log = structlog.get_logger()
 
 @contextmanager
 def storage_refusals() -> Iterator[None]:
-    """The causes name buckets and hosts, which are for the operator alone."""
+    """Turn storage errors into refusals.
+
+    Only the log gets the cause: it names buckets and hosts.
+    """
     try:
         yield
     except FileGoneError as error:
@@ -62,7 +65,7 @@ def download(store: Store, tenant: str, file: File, asked: Mapping[str, str]) ->
 
 
 def _span(header: str, size: int) -> range | None:
-    """None unless it is one valid range. HTTP lets a server answer any other with the whole."""
+    """Parse a Range header. None unless it is one valid range: HTTP then allows a whole reply."""
     match = _RANGE.fullmatch(header)
     first, last = match.groups() if match else ("", "")
     if not first:
@@ -73,7 +76,7 @@ def _span(header: str, size: int) -> range | None:
 
 
 def _disposition(file: File) -> str:
-    """With no path and no control characters, since a client may save it under this name."""
+    """The file name loses its path and control characters, since a client may save under it."""
     last = re.split(r"[/\\]", file.filename)[-1]
     name = "".join(c if c.isprintable() else "_" for c in last).lstrip(". ") or file.id
     plain = re.sub(r"[^A-Za-z0-9._ -]", "_", name)
@@ -81,7 +84,7 @@ def _disposition(file: File) -> str:
 
 
 class _Content(Response):
-    """An error before the first byte is an ordinary error reply."""
+    """Streams a file's bytes. An error before the first byte becomes a normal error reply."""
 
     media_type = MEDIA_TYPE
 
@@ -115,8 +118,8 @@ class _Content(Response):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
                     body = await anext(slices, b"")
             except (FileGoneError, LedgerUnavailableError) as error:
-                # The server closes the connection of an unfinished reply, short of its length.
-                log.warning("a download was broken off", file=self._file_id, cause=str(error))
+                # Uvicorn closes the connection of an unfinished reply, so the client notices.
+                log.warning("a download was aborted", file=self._file_id, cause=str(error))
                 return
             await send({"type": "http.response.body", "body": b"", "more_body": False})
 

@@ -14,15 +14,17 @@ from queue_service.base import wording
 from queue_service.protocol.envelope import RefusedError
 
 MAX_OVERHEAD_BYTES = 64 << 10
-"""All of a form that is not the file."""
+"""The limit on everything in a form apart from the file."""
 MAX_FILENAME_CHARACTERS = 1000
 
 FILE = "file"
 
 
 class Form:
+    """A streaming parser for an upload. Starlette's own would spool the whole file to disk."""
+
     def __init__(self, request: Request, check_field: Callable[[str, str], None]) -> None:
-        """`check_field` sees each field as it ends, so a bad one need not wait for the file."""
+        """`check_field` is called as each field ends, so a bad one is refused before the file."""
         self.fields: dict[str, str] = {}
         self.filename: str | None = None
         self._request = request
@@ -45,7 +47,7 @@ class Form:
             self._parser = MultipartParser(_boundary(request), callbacks)
 
     async def content(self) -> AsyncIterator[bytes]:
-        """The file's bytes. Once they end, the whole form has been read."""
+        """Yield the file's bytes. When the iteration ends, the whole form has been read."""
         overhead, chunks = 0, self._request.stream()
         while chunk := await next_chunk(chunks):
             with _as_refusal():
@@ -106,7 +108,7 @@ def _boundary(request: Request) -> bytes:
 def _filename(sent: bytes | None) -> str:
     if sent is None:
         raise _bad("file: Must be a file with a name. With curl, write `-F file=@PATH`.", FILE)
-    # The three escapes that browsers and HTTP libraries make.
+    # Undo the three escapes that browsers and HTTP libraries apply.
     plain = re.sub(rb"%(22|0A|0D)", lambda escape: bytes([int(escape[1], 16)]), sent)
     if len(name := plain.decode(errors="replace")) > MAX_FILENAME_CHARACTERS:
         raise _bad(f"The file's name is over {MAX_FILENAME_CHARACTERS} characters.", FILE)

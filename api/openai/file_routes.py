@@ -35,7 +35,11 @@ _CONTENT: dict[int | str, dict[str, Any]] = {
 async def create_file(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """Upload a file of up to 10 GiB. The reply comes once all of it is stored."""
+    """Upload a file.
+
+    Takes a multipart form with a file of up to 10 GiB. The reply comes once the whole file is
+    stored.
+    """
     upload = Upload(request, services, tenant, as_sent(idempotency_key))
     async with services.store.transfers.place(tenant):
         with storage_refusals():
@@ -46,7 +50,10 @@ async def create_file(
 async def list_files(
     query: Annotated[FileQuery, Query()], services: Using, tenant: Tenant
 ) -> Response:
-    """The tenant's files, in the order in which their uploads began."""
+    """List files.
+
+    Returns the tenant's files, ordered by when their uploads began.
+    """
     found = await files.page(
         services.database,
         tenant,
@@ -63,7 +70,10 @@ async def list_files(
 
 @router.get("/{file_id}", response_model=FileObject)
 async def get_file(file_id: str, services: Using, tenant: Tenant) -> Response:
-    """A file's name, size, purpose and times."""
+    """Get a file.
+
+    Returns its name, size, purpose and times.
+    """
     return reply(file_object(await _find(services, tenant, file_id)))
 
 
@@ -71,13 +81,19 @@ async def get_file(file_id: str, services: Using, tenant: Tenant) -> Response:
 async def get_file_content(
     file_id: str, request: Request, services: Using, tenant: Tenant
 ) -> Response:
-    """A file's bytes. A `Range` header resumes a download."""
+    """Download a file.
+
+    Returns its bytes. Send a `Range` header to resume a download.
+    """
     return download(services.store, tenant, await _find(services, tenant, file_id), request.headers)
 
 
 @router.delete("/{file_id}")
 async def delete_file(file_id: str, services: Using, tenant: Tenant) -> FileDeletion:
-    """Delete a file. A batch that was made from it runs on."""
+    """Delete a file.
+
+    A batch that was created from it keeps running.
+    """
     if not await files.delete(services.database, tenant, file_id):
         raise _not_found(file_id)
     return FileDeletion(id=file_id)

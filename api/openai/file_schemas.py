@@ -1,4 +1,4 @@
-"""The shapes of the calls under /v1/files, and of their replies."""
+"""The queries, forms and replies of the routes under /v1/files."""
 
 import re
 from typing import Any, Literal
@@ -31,15 +31,25 @@ UPLOAD = {"requestBody": {"required": True, "content": {"multipart/form-data": {
 
 
 class FileQuery(KnownParameters):
+    """The query of `GET /v1/files`."""
+
     after: str | None = Field(
-        None, pattern=ID_PATTERN, description="A page's `last_id`, even if that file is deleted."
+        None,
+        pattern=ID_PATTERN,
+        description="The `last_id` of the previous page, even if that file is deleted.",
     )
-    limit: int = Field(MAX_PAGE_FILES, ge=1, le=MAX_PAGE_FILES)
-    order: Literal["asc", "desc"] = "desc"
-    purpose: str | None = Field(None, pattern=r"^[a-z_-]{1,64}$")
+    limit: int = Field(
+        MAX_PAGE_FILES, ge=1, le=MAX_PAGE_FILES, description="The most files in a page."
+    )
+    order: Literal["asc", "desc"] = Field("desc", description="`desc` is newest first.")
+    purpose: str | None = Field(
+        None, pattern=r"^[a-z_-]{1,64}$", description="Only files with this purpose."
+    )
 
 
 class FileObject(BaseModel):
+    """A file, in OpenAI's format. Times are Unix seconds."""
+
     id: str
     object: Literal["file"]
     bytes: int
@@ -52,6 +62,8 @@ class FileObject(BaseModel):
 
 
 class FilePage(BaseModel):
+    """A page of files."""
+
     object: Literal["list"]
     data: list[FileObject]
     first_id: str | None
@@ -60,6 +72,8 @@ class FilePage(BaseModel):
 
 
 class FileDeletion(BaseModel):
+    """Confirms that a file was deleted."""
+
     id: str
     object: Literal["file"] = "file"
     deleted: Literal[True] = True

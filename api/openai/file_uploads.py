@@ -1,4 +1,4 @@
-"""Take an upload into the store, and list it once it is whole."""
+"""Stream an upload into the file store, and publish it once it is complete."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -20,6 +20,8 @@ from queue_service.storage.outages import ride_out
 
 
 class Upload:
+    """One call to `POST /v1/files`."""
+
     def __init__(self, request: Request, services: Services, tenant: str, key: bytes) -> None:
         self._form = Form(request, file_schemas.check_field)
         self._least_size = int(request.headers.get("content-length", 0)) - MAX_OVERHEAD_BYTES
@@ -31,7 +33,7 @@ class Upload:
     async def take(self) -> File:
         _check_size(self._least_size)
         database = self._services.database
-        # A repeat is only compared, so it needs no room.
+        # A repeated upload is only compared with the first, so it needs no storage.
         if self._key and (first := await upload_keys.find(database, self._tenant, self._key)):
             await self._read()
             return self._if_same(first)
@@ -47,7 +49,7 @@ class Upload:
             )
             raise RefusedError("storage_full", message, param=FILE, http_status=413) from None
         except FileGoneError:
-            message = "The service was held up for so long that it gave up this upload. Try again."
+            message = "The upload expired because the service stalled for too long. Try again."
             raise RefusedError("unavailable", message, http_status=503) from None
 
     async def _store(self) -> File:
@@ -59,7 +61,7 @@ class Upload:
             return file
         finally:
             if file is None or file.id != draft.id:
-                # Failing that, it lapses.
+                # If this fails, the unpublished file expires by itself.
                 with suppress(LedgerUnavailableError):
                     await draft.discard()
 

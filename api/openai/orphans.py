@@ -1,4 +1,4 @@
-"""Cancel the requests whose callers won't get the answer, also once an outage is over."""
+"""Cancel the requests of synchronous calls whose callers have gone, retrying through outages."""
 
 import asyncio
 import time
@@ -12,14 +12,14 @@ from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.requests import cancellation
 
 MAX_ORPHANS = 100_000
-"""Those that wait for their cancel in one process. Any more are left to run."""
+"""The most cancels that may wait in one process. Further requests are left to run."""
 CANCEL_SECONDS = 600
-"""How long a cancel is tried while Postgres is down."""
+"""How long a cancel is retried while Postgres is down."""
 PATIENCE_SECONDS = 3
-"""How long a cancel holds up the reply. It is less than a stopping process gives its calls."""
+"""How long a cancel may delay the reply. It is shorter than the graceful shutdown timeout."""
 
 _AT_ONCE = 4
-"""Half of the usual pool, so that a crowd that leaves does not hold up those who stay."""
+"""Half of the default pool, so that mass disconnects don't starve the remaining calls."""
 _OUTAGE_REST_SECONDS = 0.5
 
 log = structlog.get_logger()
@@ -34,13 +34,15 @@ class _Orphan:
 
 
 class Orphans:
+    """A queue of cancels, which background tasks carry out."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._waiting: asyncio.Queue[_Orphan] = asyncio.Queue()
         self._unsettled = 0
 
     async def cancel(self, tenant: str, request_id: str) -> None:
-        """It goes on behind if it takes long, or if the task that asks is cancelled."""
+        """Queue a cancel and wait briefly. It still happens if this times out or is cancelled."""
         if self._unsettled >= MAX_ORPHANS:
             _log_left_running(request_id=request_id)
             return

@@ -1,4 +1,4 @@
-"""Find the request that a response's id stands for, and the turns that a new one goes on from."""
+"""Find the request behind a response id, and resolve `previous_response_id`."""
 
 import asyncio
 import time
@@ -22,6 +22,8 @@ _REST_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True)
 class Found:
+    """A response's request: its status and the body that was submitted."""
+
     status: Object
     body: Object
     """Empty while the request is on Kafka."""
@@ -34,7 +36,7 @@ class Found:
 async def find(
     services: Services, tenant: str, response_id: str, *, if_unstored: bool = False
 ) -> Found:
-    """Through the read barrier. A request of another url is like one that never existed."""
+    """Look a response up through the read barrier. A request for another endpoint is a 404."""
     if (request_id := naming.request_id(response_id)) is None:
         raise _not_found(response_id)
     try:
@@ -52,7 +54,10 @@ async def find(
 
 
 async def with_earlier_turns(services: Services, tenant: str, body: Object) -> Object:
-    """Copy in the input and output of `previous_response_id`, which may then be deleted."""
+    """Copy the input and output of `previous_response_id` into the body.
+
+    The new request is then self-contained, so the previous response may be deleted.
+    """
     if (previous_id := body.get(_PREVIOUS)) is None:
         return body
     if not isinstance(previous_id, str):
@@ -61,7 +66,7 @@ async def with_earlier_turns(services: Services, tenant: str, body: Object) -> O
     own = {name: value for name, value in body.items() if name != _PREVIOUS}
     if flaw := strict_json.find_flaw(own):
         raise RefusedError("invalid_request", flaw)
-    # Checked alone first, so that an error names the place in the caller's own input.
+    # Validate the new input alone first, so that an error's path matches what was sent.
     if own.get("input") not in (None, []):
         check_fields(ResponseBody, {"input": own["input"]})
     new = to_chat.items_of(own) if own.get("input") else []
@@ -73,7 +78,10 @@ async def with_earlier_turns(services: Services, tenant: str, body: Object) -> O
 
 
 async def _once_admitted(services: Services, tenant: str, request_id: str) -> Object:
-    """Its status, or at last `pending`. A client should see all of what it has just made."""
+    """The status once intake has admitted the request, or `pending` after a short wait.
+
+    The wait lets a client read back all of a response that it has just created.
+    """
     until = time.monotonic() + ADMISSION_SECONDS
     while True:
         status = await services.lookup.status(tenant, request_id)
@@ -89,13 +97,13 @@ async def _answered(services: Services, tenant: str, response_id: str) -> Found:
         raise RefusedError("previous_response_not_found", str(refusal), param=_PREVIOUS) from None
     if found.status["status"] != "succeeded":
         state = naming.state(found.status)
-        message = f"{_PREVIOUS}: {response_id} is {state}, so it has no output to go on from."
+        message = f"{_PREVIOUS}: {response_id} is {state}, so it has no output to continue from."
         raise RefusedError("invalid_request", message, param=_PREVIOUS)
     return found
 
 
 def _is_stored(body: Object) -> bool:
-    """A background response is of no use unless it can be read."""
+    """A background response is always stored, because it can only be read later."""
     return body.get("store") is not False or bool(body.get("background"))
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API. A response is a request, under an id with another prefix."""
+"""OpenAI's Responses API. A response is a request whose id has the prefix `resp_`."""
 
 import math
 from typing import Annotated, Any
@@ -33,7 +33,11 @@ _MAY_STREAM: dict[str, Any] = {
 async def create_response(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. Without `background`, the reply is held until the queue has run the request."""
+    """Create a response.
+
+    Compatible with OpenAI's Responses API. The call waits until the request has run, unless
+    `background` is true.
+    """
     call, body = await _submit(request, services, tenant, as_sent(idempotency_key))
     memory.release("body", keep=len(strict_json.dumps(body)))
     try:
@@ -56,7 +60,10 @@ async def get_response(
     services: Using,
     tenant: Tenant,
 ) -> Response:
-    """The response as it stands, or with `stream` the events of a background response."""
+    """Get a response.
+
+    Returns its current state. With `stream`, it streams the events of a background response.
+    """
     found = await find(services, tenant, response_id)
     if not query.stream:
         return reply(found.response)
@@ -76,18 +83,24 @@ async def get_response(
 
 @router.post("/{response_id}/cancel", response_model=ResponseObject)
 async def cancel_response(response_id: str, services: Using, tenant: Tenant) -> Response:
-    """Cancel a response. One that has ended stays as it is."""
+    """Cancel a response.
+
+    A response that has already ended is returned unchanged.
+    """
     found = await find(services, tenant, response_id)
     status = await services.actions.cancel(tenant, found.status["id"])
     if status["status"] == "pending":
-        # The ledger has the cancel, and ends the request as it arrives.
+        # The cancel is recorded in the ledger, and takes effect when intake admits the request.
         status = status | {"status": "cancelled"}
     return reply(from_chat.from_status(status, found.body))
 
 
 @router.delete("/{response_id}", response_model=DeletedResponse)
 async def delete_response(response_id: str, services: Using, tenant: Tenant) -> Response:
-    """Erase a response in any state, with its input and its owed deliveries."""
+    """Delete a response.
+
+    Erases a response in any state, with its input and any deliveries not yet sent.
+    """
     found = await find(services, tenant, response_id, if_unstored=True)
     await services.actions.erase(tenant, found.status["id"])
     return reply(DeletedResponse(id=response_id).model_dump())
@@ -100,7 +113,10 @@ async def list_input_items(
     services: Using,
     tenant: Tenant,
 ) -> Response:
-    """The input of a response, with the turns of any that it goes on from."""
+    """List a response's input items.
+
+    The list includes the turns that came from `previous_response_id`.
+    """
     found = await find(services, tenant, response_id)
     if not found.body:
         message = f"{response_id} is still on Kafka, so its input can't be read yet. Try again."
@@ -118,9 +134,12 @@ async def list_input_items(
 async def _submit(
     request: Request, services: Services, tenant: str, key: bytes
 ) -> tuple[Call, Object]:
-    """The call, and its body without the input, which may be megabytes and the wait an hour."""
+    """Submit the request. Return the call and its body, less the input.
+
+    The input may be megabytes, and the call may wait for an hour.
+    """
     envelope = sync_calls.to_envelope(RESPONSES, parse_json(await read_body(request)), key)
-    # Here `metadata` is OpenAI's, which is echoed. The request's own follows from it.
+    # On this route `metadata` is OpenAI's field, which is echoed. The request's metadata copies it.
     metadata = {"metadata": envelope.pop("metadata")} if "metadata" in envelope else {}
     body = await with_earlier_turns(services, tenant, envelope["body"] | metadata)
     call = await sync_calls.submit(services, request, tenant, envelope | {"body": body})

@@ -1,4 +1,4 @@
-"""The queries of the response routes, and what OpenAPI says of their bodies and replies."""
+"""The queries, bodies and replies of the routes under /v1/responses."""
 
 from typing import Literal
 
@@ -10,6 +10,8 @@ from queue_service.protocol.responses.body import ResponseBody
 
 
 class ResponseCall(ResponseBody, Options):
+    """OpenAI's parameters for a response, and the queue's options."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Why is the sky blue?"}]})
 
     previous_response_id: str | None = None  # type: ignore[assignment]
@@ -17,20 +19,22 @@ class ResponseCall(ResponseBody, Options):
 
 
 class RetrieveQuery(BaseModel):
-    """OpenAI's other parameters, such as `include[]`, are let through and change nothing."""
+    """The query for one response. OpenAI's other parameters, such as `include[]`, are ignored."""
 
-    stream: bool = False
+    stream: bool = Field(False, description="Reply with server-sent events.")
     starting_after: int = Field(-1, ge=-1, description="The last `sequence_number` that was read.")
 
 
 class ItemsQuery(BaseModel):
-    after: str | None = Field(None, description="A page's `last_id`.")
-    limit: int = Field(20, ge=1, le=100)
-    order: Literal["asc", "desc"] = "desc"
+    """The query for a response's input items."""
+
+    after: str | None = Field(None, description="The `last_id` of the previous page.")
+    limit: int = Field(20, ge=1, le=100, description="The most items in a page.")
+    order: Literal["asc", "desc"] = Field("desc", description="`desc` puts the last item first.")
 
 
 class ResponseObject(BaseModel):
-    """As OpenAI's, with the parameters that were asked for."""
+    """A response, in OpenAI's format. It also echoes the parameters that were sent."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -46,12 +50,16 @@ class ResponseObject(BaseModel):
 
 
 class DeletedResponse(BaseModel):
+    """Confirms that a response was deleted."""
+
     id: str
     object: Literal["response"] = "response"
     deleted: Literal[True] = True
 
 
 class InputItems(BaseModel):
+    """A page of a response's input items."""
+
     object: Literal["list"] = "list"
     data: list[Object]
     first_id: str | None

@@ -1,4 +1,4 @@
-"""A response's stream: live text from the ledger, and all else from the result."""
+"""Stream a response's events: live text from the ledger, and everything else from the result."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Iterator
@@ -22,14 +22,18 @@ from queue_service.sdk.streaming import Transcript
 
 
 class ResponseStream:
-    """`body` is empty where it is not known yet. `after` is the last number that the client has."""
+    """One client's stream of a response.
+
+    `body` is empty while the request is on Kafka. `after` is the last sequence number that the
+    client has received.
+    """
 
     def __init__(self, call: Call, body: Object, *, after: int = -1, is_first: bool) -> None:
         self._call = call
         self._body = body and _without_input(body)
         self._after = after
         self._is_first = is_first
-        """Whether it is the reply to the creation, before which a client can have had no text."""
+        """Whether this replies to the create call, so that the client has had no text yet."""
         self._is_background = not body or bool(body.get("background"))
         self._events = Events(call.request_id)
         self._transcript = Transcript(call.request_id)
@@ -45,7 +49,7 @@ class ResponseStream:
     async def _frames(self) -> AsyncGenerator[bytes]:
         call = self._call
         try:
-            # At once, so that the client has the id whatever follows.
+            # Sent at once, so that the client has the id whatever happens next.
             created = self._events.of_creation(self._response, is_background=self._is_background)
             yield self._framed(created) or sse.KEEP_ALIVE
             async with aclosing(self._rest()) as frames:
@@ -65,13 +69,14 @@ class ResponseStream:
             async for event in await self._call.follow(stack):
                 await self._take_in(event)
                 yield self._framed(self._told_by(event)) or sse.KEEP_ALIVE
-                # A long text that is there already would hold the loop until it is all cut.
+                # Yield to the loop, which a long stored text would block while it is split up.
                 await asyncio.sleep(0)
         if not self._has_ended:
             raise waiting.cut_short(self._call.services, self._call.request_id)
 
     async def _take_in(self, event: Event) -> None:
-        # No sooner, or a call with a key would hear nothing for as long as intake is down.
+        # Confirm this late, or a call with an idempotency key would get nothing while intake is
+        # down.
         if isinstance(event, Text):
             await self._call.confirm()
         elif isinstance(event, Moved | Done) and event.status["status"] != "pending":
@@ -79,8 +84,9 @@ class ResponseStream:
             self._status, self._has_ended = event.status, isinstance(event, Done)
             if not self._body:
                 await self._look_again()
-        # Only the result can differ from what an earlier stream gave, and then it says so. Text
-        # that follows other text goes on from it, or else there is a reset.
+        # Only the final result can differ from what an earlier stream sent, and it is marked if it
+        # does. So check once, before the first text. Later text either continues that text or comes
+        # after a reset.
         if isinstance(event, Reset):
             self._is_text_vouched_for = self._is_first
         elif isinstance(event, Text | Done) and not self._is_text_vouched_for:
@@ -116,7 +122,7 @@ class ResponseStream:
 
 
 def check_streamable(found: response_lookup.Found) -> None:
-    """For a stream that may not be its client's first."""
+    """Refuse to stream a response again if it is not a background one, or if it started over."""
     if found.body and not found.body.get("background"):
         message = "stream: only a response made with `background: true` can be streamed later."
         raise RefusedError("invalid_request", message, param="stream")
@@ -125,7 +131,7 @@ def check_streamable(found: response_lookup.Found) -> None:
 
 
 def _without_input(body: Object) -> Object:
-    """The input may be megabytes, and the wait hours."""
+    """Drop the input, which may be megabytes, since the stream may stay open for hours."""
     rest = body | {"input": None}
     memory.release("envelope", keep=len(strict_json.dumps(rest)))
     return rest
@@ -134,7 +140,7 @@ def _without_input(body: Object) -> Object:
 def _started_over(*, is_background: bool) -> RefusedError:
     remedy = "retrieve the response without `stream`" if is_background else "call again"
     message = (
-        "The answer was started over after a fault, so it may not go on from the text so far. "
+        "The answer was started over after an error, so it may not continue the text so far. "
         f"Discard that text, and {remedy}."
     )
     return RefusedError("stream_reset", message, http_status=409)

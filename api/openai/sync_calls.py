@@ -1,4 +1,7 @@
-"""A plain call: an OpenAI body that becomes one request, whose answer the caller waits for."""
+"""A synchronous call: an OpenAI body becomes one request, and the caller waits for its answer.
+
+If the caller disconnects, the request is cancelled, unless it has an idempotency key.
+"""
 
 import asyncio
 import re
@@ -29,17 +32,20 @@ _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.01, 1
 
 @dataclass(slots=True, kw_only=True)
 class Call:
+    """An open HTTP call and the request that it waits for."""
+
     services: Services
     request: Request
     tenant: str
     url: str
     status: Object
-    """As of its submission."""
+    """The status at the time of submission."""
     has_key: bool
-    """With an idempotency key a repeat joins the request, so it outlives its caller."""
+    """Whether it has an idempotency key. A repeat can then rejoin it, so it is never abandoned."""
     unconfirmed: bytes | None
-    """The fingerprint of this body, where another with the same key may be ahead of it on Kafka."""
+    """This body's fingerprint, while another body with the same key may be ahead of it on Kafka."""
     until: float
+    """The deadline, on the monotonic clock."""
 
     @property
     def request_id(self) -> str:
@@ -76,7 +82,10 @@ class Call:
         return status
 
     async def follow(self, stack: AsyncExitStack) -> AsyncIterator[Event]:
-        """Once they have begun, the events wait through an outage by themselves."""
+        """Open the request's events, retrying through an outage.
+
+        Once open, they survive outages.
+        """
         follow = self.services.following.follow
         while True:
             with suppress(*OUTAGES):
@@ -87,13 +96,16 @@ class Call:
             await self._rest(waiting.OUTAGE_REST_SECONDS)
 
     async def _rest(self, seconds: float) -> None:
-        """Before another try, unless the wait is over."""
+        """Sleep before a retry. Raises if the deadline has passed or the process is stopping."""
         if self.services.waiters.dismissed or self.seconds_left <= 0:
             raise waiting.cut_short(self.services, self.request_id)
         await asyncio.sleep(seconds)
 
     async def confirm(self) -> None:
-        """Wait for the ledger to choose the key's body, so that nobody gets another's answer."""
+        """Wait until the ledger shows that the idempotency key belongs to this call's body.
+
+        Otherwise the caller could get the answer to another body.
+        """
         looks = 0
         while self.unconfirmed is not None:
             looks += 1
@@ -108,7 +120,10 @@ class Call:
 
 
 def to_envelope(url: str, body: Any, header_key: bytes) -> Object:
-    """The queue's own options stand in the body, where an SDK's `extra_body` puts them."""
+    """Wrap an OpenAI body in an envelope.
+
+    The queue's options arrive among the body's fields, where an SDK's `extra_body` puts them.
+    """
     if not isinstance(body, dict):
         raise RefusedError("invalid_request", "The body must be a JSON object.")
     fields = Options.model_fields.keys() | bodies.BODIES[url].model_fields.keys()
@@ -143,7 +158,7 @@ async def submit(services: Services, request: Request, tenant: str, envelope: Ob
 
 
 def response_of(status: Object) -> Object:
-    """The answer of a request that has ended, or `RefusedError` for why there is none."""
+    """Return an ended request's answer, or raise `RefusedError` with why it has none."""
     if status["status"] == "succeeded":
         response: Object = status["response"]
         return response
@@ -153,7 +168,7 @@ def response_of(status: Object) -> Object:
 
 
 def _as_written(refusal: RefusedError) -> RefusedError:
-    """The caller wrote no envelope, so no place is within a `body`."""
+    """Remove the `body.` prefix from an error's path, since the caller sent no envelope."""
     message = re.sub(r"^body(\.|: )", "", str(refusal))
     param = re.sub(r"^body(\.|$)", "", refusal.param or "") or None
     return RefusedError(refusal.code, message, param=param, http_status=refusal.http_status)

@@ -1,4 +1,4 @@
-"""OpenAI's chat, completion and embedding calls, which wait on the queue."""
+"""OpenAI's chat, completion and embedding routes, which wait for the queue to run the request."""
 
 from typing import Any, Literal
 
@@ -22,25 +22,33 @@ from queue_service.protocol.envelope import Options, RefusedError, parse_json
 
 class _Streamable(Options):
     stream: bool | None = Field(None, description="Reply with server-sent events.")
-    stream_options: Object | None = Field(None, description="Takes `include_usage`.")
+    stream_options: Object | None = Field(
+        None, description="`include_usage: true` adds a last chunk with the usage."
+    )
 
 
 class ChatCall(_Streamable, bodies.ChatBody):
+    """OpenAI's chat parameters, and the queue's options."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hi"}]}]}
     )
 
 
 class CompletionCall(_Streamable, bodies.CompletionBody):
+    """OpenAI's completion parameters, and the queue's options."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
 
 class EmbeddingCall(Options, bodies.EmbeddingBody):
+    """OpenAI's embedding parameters, and the queue's options."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hi"}]})
 
 
 class _Answer(BaseModel):
-    """The engine's response, with whatever else it holds."""
+    """The engine's response. Fields that are not listed here are passed through."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -49,6 +57,8 @@ class _Answer(BaseModel):
 
 
 class Completion(_Answer):
+    """A chat completion or a text completion, in OpenAI's format."""
+
     id: str
     object: Literal["chat.completion", "text_completion"]
     created: int
@@ -56,11 +66,13 @@ class Completion(_Answer):
 
 
 class Embeddings(_Answer):
+    """Embeddings, in OpenAI's format."""
+
     object: Literal["list"]
     data: list[Object]
 
 
-router = APIRouter(tags=["plain calls"])
+router = APIRouter(tags=["synchronous calls"])
 
 _COMPLETION: dict[str, Any] = {
     "response_model": Completion,
@@ -72,7 +84,11 @@ _COMPLETION: dict[str, Any] = {
 async def create_chat_completion(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. The reply is held until the queue has run the request."""
+    """Create a chat completion.
+
+    Compatible with OpenAI. The call waits until the request has run, or streams the answer if
+    `stream` is true.
+    """
     return await _serve(CHAT, request, services, tenant, idempotency_key)
 
 
@@ -80,7 +96,11 @@ async def create_chat_completion(
 async def create_completion(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. The reply is held until the queue has run the request."""
+    """Create a text completion.
+
+    Compatible with OpenAI. The call waits until the request has run, or streams the answer if
+    `stream` is true.
+    """
     return await _serve(COMPLETIONS, request, services, tenant, idempotency_key)
 
 
@@ -92,7 +112,10 @@ async def create_completion(
 async def create_embeddings(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. The reply is held until the queue has run the request."""
+    """Create embeddings.
+
+    Compatible with OpenAI. The call waits until the request has run.
+    """
     return await _serve(EMBEDDINGS, request, services, tenant, idempotency_key)
 
 
@@ -102,7 +125,7 @@ async def _serve(
     envelope = sync_calls.to_envelope(url, parse_json(await read_body(request)), as_sent(key))
     streaming = Streaming.asked_in(envelope["body"])
     call = await sync_calls.submit(services, request, tenant, envelope)
-    del envelope  # It may be megabytes, and the wait an hour.
+    del envelope  # It may be megabytes, and the call may wait for an hour.
     memory.release("body")
     try:
         return await (sync_streams.stream(call, streaming) if streaming else _answer(call))

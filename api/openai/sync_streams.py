@@ -1,4 +1,4 @@
-"""A plain call with `stream`: live text from the ledger, and the rest from the final response."""
+"""Stream a synchronous call: live text from the ledger, and the rest from the final response."""
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing
@@ -25,13 +25,18 @@ _OUTPUT = ("index", "message", "text", "logprobs")
 
 
 def identity(url: str, status: Object) -> Object:
-    """The request's and not an attempt's, since a stream must tell them before there is one."""
+    """A completion's `id`, `created` and `model`.
+
+    They come from the request, because a stream must send them before any attempt has started.
+    """
     prefix = "chatcmpl" if url == CHAT else "cmpl"
     created = int(datetime.fromisoformat(status["created_at"]).timestamp())
     return {"id": f"{prefix}-{status['id']}", "created": created, "model": status["model"]}
 
 
 class Chunks:
+    """Builds OpenAI's stream chunks for a chat or a text completion."""
+
     def __init__(self, url: str, status: Object, *, include_usage: bool) -> None:
         self._is_chat = url == CHAT
         self._include_usage = include_usage
@@ -41,14 +46,14 @@ class Chunks:
         self._has_text = False
 
     def of_text(self, text: str) -> Iterator[Object]:
-        """More of the first choice."""
+        """Chunks for more text of the first choice."""
         if self._is_chat and not self._has_text:
             yield self._chunk(0, {"delta": {"role": "assistant", "content": ""}})
         self._has_text = True
         yield self._chunk(0, {"delta": {"content": text}} if self._is_chat else {"text": text})
 
     def of_end(self, response: Object) -> Iterator[Object]:
-        """All that `of_text` has not given, a choice at a time."""
+        """Chunks for everything that `of_text` has not sent, one choice at a time."""
         self._head |= {key: response[key] for key in _KNOWN_AT_THE_END if response.get(key)}
         parts = _message_parts if self._is_chat else _text_parts
         nothing: Object = {"delta": {}} if self._is_chat else {"text": ""}
@@ -92,20 +97,25 @@ def _message_parts(choice: Object, *, has_text: bool) -> Iterator[Object]:
 
 
 KEEP_ALIVE_SECONDS = 5
-"""Also how long the headers wait for the first chunk, so that an early error has its status."""
+"""Also how long the headers wait for the first chunk, so an early error gets its HTTP status."""
 
 _DONE = b"data: [DONE]\n\n"
 
 
 @dataclass(frozen=True, slots=True)
 class Streaming:
+    """How the caller wants the answer streamed."""
+
     include_usage: bool
     is_live: bool
-    """Logprobs go with their text, and servers differ on when they send an echo."""
+    """False with logprobs, which must accompany their text, or with `echo`, whose timing varies."""
 
     @classmethod
     def asked_in(cls, body: dict[str, Any]) -> Self | None:
-        """A `stream` or `stream_options` of the wrong type is refused with the rest of the body."""
+        """None unless the body asks to stream.
+
+        Wrong types are refused when the body is validated.
+        """
         if body.get("stream") is not True:
             return None
         options = body.get("stream_options")
@@ -113,13 +123,13 @@ class Streaming:
         if not isinstance(include_usage, bool | None):
             param = "stream_options.include_usage"
             raise RefusedError("invalid_request", f"{param}: must be true or false.", param=param)
-        # A completion's `logprobs: 0` asks for those of the chosen tokens.
+        # In a completion, `logprobs: 0` asks for the logprobs of the chosen tokens.
         has_logprobs = body.get("logprobs") is not None and body["logprobs"] is not False
         return cls(bool(include_usage), is_live=not (has_logprobs or body.get("echo")))
 
 
 async def stream(call: Call, streaming: Streaming) -> Response:
-    """Raises what goes wrong before the first frame."""
+    """Start the stream. An error before the first frame is raised, to become an HTTP error."""
     frames = sse.kept_alive(_frames(call, streaming), KEEP_ALIVE_SECONDS)
     first = await sse.unless_left(call.request.receive, anext(frames))
     reply = sse.EventStream(_after_headers(call, first, frames))
@@ -167,7 +177,7 @@ def _new_text(transcript: Transcript, event: Event) -> str:
         return new_text(transcript, event)
     except StreamResetError:
         message = (
-            "The answer was started over after a fault, and the new one differs from the text so "
+            "The answer was started over after an error, and the new one differs from the text so "
             "far. Discard that text, and call again."
         )
         raise RefusedError("stream_reset", message, http_status=503) from None

@@ -16,7 +16,7 @@ from queue_service.protocol.status import END_STATES
 from queue_service.telemetry.tracing import Family
 
 MAX_CALL_SECONDS = 3600
-"""The longest that one call is held."""
+"""The longest that a synchronous call waits."""
 OUTAGE_REST_SECONDS = 0.5
 
 _RECHECK_SECONDS = 60
@@ -25,7 +25,7 @@ _RECHECK_SECONDS = 60
 async def submit_one(
     services: Services, tenant: str, document: Any, family: Family
 ) -> dict[str, Any]:
-    """The status once Kafka has the request, or `RefusedError`."""
+    """Return the status once Kafka has the request, or raise `RefusedError`."""
     if services.waiters.dismissed:
         raise _stopping()
     [outcome] = await services.submission.submit(tenant, [document], family=family)
@@ -51,7 +51,7 @@ async def wait_for_end(
 
 
 def cut_short(services: Services, request_id: str) -> RefusedError:
-    """Why a wait is over before its request is."""
+    """The error for a wait that ended before its request did."""
     if services.waiters.dismissed:
         return _stopping()
     message = (
@@ -67,7 +67,7 @@ def _stopping() -> RefusedError:
 
 async def _final_status(services: Services, tenant: str, request_id: str) -> dict[str, Any]:
     until = time.monotonic() + MAX_CALL_SECONDS
-    # The first reading skips the barrier, which costs a call to Kafka and would say `pending`.
+    # The first read skips the barrier, which costs a call to Kafka and would say `pending`.
     status: dict[str, Any] | None
     read = services.lookup.in_ledger
     with services.waiters.watch(request_id) as ended:

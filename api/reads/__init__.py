@@ -1,1 +1,1 @@
-"""Read a request's status, or wait for it to end."""
+"""Read a request's status or a batch, or wait for a request to end."""

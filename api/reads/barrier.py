@@ -1,19 +1,22 @@
-"""The read barrier, by which a 202 is never followed by a 404.
+"""The read barrier, which guarantees that a 202 is never followed by a 404.
 
-A request is accepted once Kafka has it, and reaches the ledger a little later, or much later if
-intake is down. In between, the ledger can't tell its id from one that never existed. The log can:
-whatever was accepted before a question lies before the end of the log as it is after the question.
-So when the ledger lacks an id, we ask Kafka for the ends of the intake partitions, and compare them
-with intake's positions. Intake stores a position in the transaction that admits the requests before
-it. If the positions have passed those ends, and the ledger *then* still lacks the id, it was never
-accepted. Until they have, the honest answer is `pending`; if either side can't be asked, it is 503.
+A request is accepted once Kafka has it. It reaches the ledger a little later, or much later if
+intake is down. In between, the ledger can't tell its id from one that never existed. Kafka can:
+every request accepted before a lookup lies before the end offsets that are read after the lookup
+began.
 
-The order matters twice. The ends must be read after the question came, so a survey that is already
-under way can't be shared, only the next one. And the id must be looked up after the positions.
+So when the ledger lacks an id, we ask Kafka for the end offsets of the intake partitions and
+compare them with intake's positions. Intake stores a position in the same transaction that admits
+the requests before it. If the positions have passed those offsets, and the ledger *then* still
+lacks the id, the id was never accepted. Until they have, the answer is `pending`. If Kafka or
+Postgres can't be asked, it is 503.
 
-The topics under `sources` stand outside the barrier. Nobody is told the id of their records before
-the ledger has it, so there is no promise to keep. One that is missing, paused or far behind
-therefore changes no answer, even for its own tenant.
+Order matters twice. The end offsets must be read after the lookup began, so a caller can't share a
+query that is in progress, only the next one. And the id must be looked up after the positions.
+
+The topics under `sources` are outside the barrier. Nobody learns the id of one of their records
+before the ledger has it, so there is no promise to keep. A source that is missing, paused or far
+behind therefore changes no answer, even for its own tenant.
 """
 
 import asyncio
@@ -28,6 +31,8 @@ Ends = Mapping[Partition, Position]
 
 
 class Barrier:
+    """Tells whether intake has admitted everything that Kafka had at some moment."""
+
     def __init__(self, surveyor: Surveyor, database: Database) -> None:
         self._surveyor = surveyor
         self._database = database
@@ -35,14 +40,15 @@ class Barrier:
         self._next: asyncio.Task[Ends] | None = None
 
     async def ends(self) -> Ends:
-        """The ends of the log at some time after this call. Many callers share one survey."""
+        """Kafka's end offsets, read after this call began. Concurrent callers share one query."""
         if self._next is None:
             self._next = asyncio.create_task(self._survey())
-            # Its callers may all have left by the time that it fails.
+            # Retrieve the exception, since every caller may have left by the time that it fails.
             self._next.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._next)
 
     async def is_passed(self, ends: Ends) -> bool:
+        """Whether intake has reached `ends` in every partition."""
         positions = await read_positions(self._database)
         return all(_reaches(positions.get(partition), end) for partition, end in ends.items())
 

@@ -16,17 +16,21 @@ from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.status import END_STATES, status_document
 
 _GRACE_SECONDS = 0.5
-"""How long a caller who doesn't wait is kept, for intake to settle whether an id exists."""
+"""How long a call without `wait` is held while intake settles whether an id exists."""
 _ON_ITS_WAY_SECONDS = 0.1
 
 
 class ErasedError(RefusedError):
+    """The request existed and has been erased. Callers get a 404."""
+
     def __init__(self, request_id: str) -> None:
         message = f"{request_id} was erased, by its tenant or at the end of its retention."
         super().__init__("request_not_found", message, http_status=404)
 
 
 class Lookup:
+    """Reads statuses. An id that the ledger lacks is `pending` or a 404, as the barrier decides."""
+
     def __init__(self, database: Database, barrier: Barrier, waiters: Waiters) -> None:
         self._database = database
         self._barrier = barrier
@@ -34,15 +38,16 @@ class Lookup:
         self._places = Places(database)
 
     async def add_places(self, statuses: list[dict[str, Any]]) -> None:
-        """Set `position`, `eta_seconds` and `paused` in those that are queued. It never fails."""
+        """Set `position`, `eta_seconds` and `paused` in the queued statuses. It never raises."""
         await self._places.add(statuses)
 
     async def status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
+        """The full status, after waiting up to `wait` seconds for the request to end."""
         status = await self.brief_status(tenant, request_id, wait)
         return await self.with_answer(tenant, status)
 
     async def brief_status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
-        """The status, without its answer if that is large. So it never waits for memory."""
+        """Like `status`, but without a large answer, so that it never waits for memory."""
         if not ids.is_id(request_id):
             raise not_found(request_id)
         until = time.monotonic() + wait
@@ -63,7 +68,7 @@ class Lookup:
         return status
 
     async def in_ledger(self, tenant: str, request_id: str) -> dict[str, Any] | None:
-        """The status, without the barrier. Raises `ErasedError` while the bare id is kept."""
+        """The status, without the barrier. Raises `ErasedError` if the id has a tombstone."""
         status = await self._read(tenant, request_id)
         return status and await self.with_answer(tenant, status)
 
@@ -74,7 +79,7 @@ class Lookup:
         return known.status if known else None
 
     async def with_answer(self, tenant: str, status: dict[str, Any]) -> dict[str, Any]:
-        """The whole of a brief status, once there is memory for it."""
+        """Add the answer to a brief status, once there is memory for it."""
         if not statuses.lacks_answer(status):
             return status
         known = (await statuses.known(self._database, tenant, [status["id"]])).get(status["id"])
@@ -85,9 +90,9 @@ class Lookup:
     async def _await_quick_end(
         self, tenant: str, request_id: str, ended: asyncio.Event, until: float
     ) -> dict[str, Any] | None:
-        """One that is awaited right after its submit is on its way. The barrier would slow it."""
+        """Wait briefly without the barrier, which would slow a wait right after a submit."""
         until = min(until, time.monotonic() + _ON_ITS_WAY_SECONDS)
-        # To the end, even if what ended is another tenant's: that must not show in an early reply.
+        # Keep waiting after a wakeup for another tenant's request: an early reply would reveal it.
         while not self._is_over(until):
             await wait_for(ended, until - time.monotonic())
             ended.clear()
@@ -102,7 +107,7 @@ class Lookup:
         pause = 0.005
         while True:
             passed = await self._barrier.is_passed(ends)
-            # What ended may be another tenant's, which must not show in an early reply.
+            # The wakeup may be for another tenant's request, which an early reply would reveal.
             ended.clear()
             if status := await self._read(tenant, request_id):
                 return status

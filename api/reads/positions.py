@@ -1,4 +1,4 @@
-"""Give queued statuses their position and ETA. Callers who ask at one time share the work."""
+"""Add the queue position and ETA to queued statuses. Concurrent callers share the queries."""
 
 import asyncio
 import time
@@ -17,10 +17,10 @@ from queue_service.scheduling.forecast import Demand, Forecast
 
 _GROUP = 1000
 _PATIENCE_SECONDS = 3
-"""For the turn of a caller's group, and again for its statements."""
+"""How long a caller waits for its group's turn, and again for that group's queries."""
 _FEW_FLOWS = 32
 _KEPT_SECONDS = 1
-"""How long a view of more than a few flows is used again. A smaller one is always read anew."""
+"""How long a snapshot of more than `_FEW_FLOWS` flows is reused. A smaller one is never reused."""
 _COMPLAINT_SECONDS = 10
 
 log = structlog.get_logger()
@@ -39,7 +39,7 @@ class _View:
             figures = closed.pop(flow.name, None) or FlowFigures(tenant="", priority=0)
             self.running[flow.id] = figures.running
             self.flows[flow.id] = self._demand(flow, figures)
-        # A sparse stream's flow is closed between its requests.
+        # A flow with sparse arrivals is closed between its requests, but still takes a share.
         streams = [self._stream(figures) for figures in closed.values() if figures.arrivals]
         speed = outlook.speed.value if outlook.has_speed else None
         self.forecast = Forecast([*self.flows.values(), *streams], speed and speed * replicas)
@@ -71,6 +71,8 @@ class _Question:
 
 
 class Places:
+    """Looks up positions in rounds: one caller runs the queries for all who are waiting."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._open: dict[_Question, None] = {}
@@ -79,7 +81,7 @@ class Places:
         self._quiet_until = 0.0
 
     async def add(self, statuses: list[dict[str, Any]]) -> None:
-        """Fill in those that are queued. On any fault they stay as they are."""
+        """Fill in the queued statuses. On any error they stay unchanged."""
         question = _Question([status for status in statuses if status["status"] == "queued"])
         if not question.statuses:
             return
@@ -95,7 +97,10 @@ class Places:
             self._open.pop(question, None)
 
     async def _lead_a_round(self) -> None:
-        """If the leader's caller hangs up, the questions stay open and another takes over."""
+        """Serve one group.
+
+        If this caller disconnects, its group stays open for another to serve.
+        """
         self._round = over = asyncio.Event()
         group = self._next_group()
         try:
@@ -123,7 +128,7 @@ class Places:
 
     async def _find(self, request_ids: set[str]) -> dict[str, dict[str, Any]]:
         queued, started = await queue_positions.read(self._database, request_ids)
-        # These were next when their status was read.
+        # These have started since their status was read, so they were next in the queue.
         found: dict[str, dict[str, Any]] = {i: {"position": 1, "eta_seconds": 0.0} for i in started}
         found |= {standing.id: {"paused": True} for standing in queued if standing.is_paused}
         for model in {standing.model for standing in queued if not standing.is_paused}:
@@ -154,4 +159,4 @@ class Places:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _COMPLAINT_SECONDS
             trace = None if isinstance(error, LedgerUnavailableError) else error
-            log.warning("statuses go without a position", cause=str(error), exc_info=trace)
+            log.warning("can't look up queue positions", cause=str(error), exc_info=trace)

@@ -1,4 +1,4 @@
-"""Callers who wait for a request to end. They hold no database connection while they do."""
+"""Wake the callers that wait for a request to end. They hold no Postgres connection meanwhile."""
 
 import asyncio
 from collections import defaultdict
@@ -14,6 +14,8 @@ _POLL_SECONDS = 2
 
 
 class Waiters:
+    """The calls that are waiting, by request id. A poll makes up for lost notifications."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._events: dict[str, set[asyncio.Event]] = defaultdict(set)
@@ -21,7 +23,7 @@ class Waiters:
 
     @contextmanager
     def watch(self, request_id: str) -> Iterator[asyncio.Event]:
-        """An event that is set when the request ends or is erased. Watch first, then read."""
+        """Yield an event that is set when the request ends or is erased. Watch first, then read."""
         event = asyncio.Event()
         self._events[request_id].add(event)
         try:
@@ -32,7 +34,7 @@ class Waiters:
                 del self._events[request_id]
 
     def dismiss(self) -> None:
-        """Send everyone off with the status as it stands, because the process is stopping."""
+        """Wake every caller to reply with the current status, because the process is stopping."""
         self.dismissed = True
         self._wake(self._events)
 

@@ -9,12 +9,16 @@ from queue_service.api.http.schemas import BulkOrder, BulkPart, RetryOrder
 from queue_service.api.services import Using
 from queue_service.protocol.envelope import RefusedError, with_header_key
 
-router = APIRouter()
+router = APIRouter(prefix="/v1/requests", tags=["requests"])
 
 
 @router.post("/cancel", openapi_extra=body_of(BulkOrder))
 async def cancel_many(request: Request, services: Using, tenant: Tenant) -> BulkPart:
-    """Cancel the unfinished requests that match. While `has_more`, call again with `cursor`."""
+    """Cancel many requests.
+
+    Cancels the unfinished requests that match. While the reply has `has_more`, call again with its
+    `cursor`.
+    """
     return await Bulk(services, tenant, "cancel", await read_order(request, BulkOrder)).run()
 
 
@@ -22,7 +26,11 @@ async def cancel_many(request: Request, services: Using, tenant: Tenant) -> Bulk
 async def retry_many(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> BulkPart:
-    """Retry the ended requests that match. While `has_more`, call again with `cursor`."""
+    """Retry many requests.
+
+    Creates a new request from each ended request that matches. While the reply has `has_more`, call
+    again with its `cursor`.
+    """
     order = await read_order(request, RetryOrder)
     if "idempotency_key" in order.changes:
         message = "changes: each retry has a key of its own. Give `idempotency_key` beside them."
@@ -34,5 +42,9 @@ async def retry_many(
 
 @router.post("/erase", openapi_extra=body_of(BulkOrder))
 async def erase_many(request: Request, services: Using, tenant: Tenant) -> BulkPart:
-    """Erase the requests that match, in any state. While `has_more`, call again with `cursor`."""
+    """Erase many requests.
+
+    Erases the requests that match, in any state. While the reply has `has_more`, call again with
+    its `cursor`.
+    """
     return await Bulk(services, tenant, "erase", await read_order(request, BulkOrder)).run()

@@ -22,20 +22,27 @@ _MOST_NAMED = 3
 
 @router.post("/pause", openapi_extra=body_of(PauseOrder))
 async def pause(request: Request, services: Using) -> Pause:
-    """Start no more of some work. It is still accepted, and running requests finish."""
+    """Pause work.
+
+    Matching requests are still accepted, but don't start. Running requests finish.
+    """
     caller: Caller = request.auth
     scope = _scope(await read_order(request, PauseOrder), caller)
     await _check_names(scope, services)
     try:
         return await pauses.pause(services.database, scope, by_admin=caller.admin)
     except pauses.TooManyPausesError:
-        message = f"A tenant can have {MAX_PAUSES} pauses. Lift one, or lay one that is wider."
+        message = f"A tenant can have {MAX_PAUSES} pauses. Resume one, or use a wider pause."
         raise RefusedError("too_many_pauses", message, http_status=409) from None
 
 
 @router.post("/resume", openapi_extra=body_of(PauseOrder))
 async def resume(request: Request, services: Using) -> Resumption:
-    """Lift the pause that has just these names. The reply says what is still paused."""
+    """Resume work.
+
+    Removes the pause that was created with exactly these fields. The reply lists any other pauses
+    that still hold the same work.
+    """
     caller: Caller = request.auth
     scope = _scope(await read_order(request, PauseOrder), caller)
     lifted = await pauses.resume(services.database, scope, by_admin=caller.admin)
@@ -47,7 +54,11 @@ async def resume(request: Request, services: Using) -> Resumption:
 
 @router.get("/pauses")
 async def list_pauses(request: Request, services: Using) -> Pauses:
-    """The pauses that bear on the key's tenant, oldest first. An admin key gets every tenant's."""
+    """List pauses.
+
+    Returns the pauses that affect the key's tenant, oldest first. An admin key gets those of all
+    tenants.
+    """
     caller: Caller = request.auth
     scope = Scope("" if caller.admin else caller.tenant)
     return Pauses(data=await pauses.overlapping(services.database, scope))
@@ -57,7 +68,7 @@ def _scope(order: PauseOrder, caller: Caller) -> Scope:
     if not caller.admin and order.tenant not in (None, caller.tenant):
         message = "Only an admin key can pause or resume the work of another tenant."
         raise RefusedError("admin_required", message, param="tenant", http_status=403)
-    # Everyone sees a pause on every tenant, so none may name a batch.
+    # A pause on all tenants is visible to all of them, so it must not name a batch.
     implied = "" if caller.admin and order.batch is None else caller.tenant
     return Scope(order.tenant or implied, order.model or "", order.source or "", order.batch or "")
 
@@ -68,10 +79,10 @@ def _has_scope(pause: Pause, scope: Scope) -> bool:
 
 
 async def _check_names(scope: Scope, services: Services) -> None:
-    """A misspelt name would pause nothing, and nobody would notice."""
+    """Refuse unknown names: a misspelt one would silently pause nothing."""
     settings = services.settings
     _check("model", scope.model, set(settings.model_names))
-    # Another tenant's topic is like one that does not exist.
+    # Another tenant's topic is treated as if it did not exist.
     sources = {source.topic for source in settings.sources if scope.tenant in ("", source.tenant)}
     _check("source", scope.source, sources | {settings.kafka.requests_topic})
     named = {DEFAULT_TENANT, *settings.tenants, *(source.tenant for source in settings.sources)}

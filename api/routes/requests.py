@@ -1,4 +1,4 @@
-"""The routes under /v1/requests."""
+"""The routes that submit, read and act on single requests, under /v1/requests."""
 
 from typing import Annotated, Any, Literal
 
@@ -32,6 +32,8 @@ _CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
 
 
 class Erasure(BaseModel):
+    """Confirms that a request was erased."""
+
     id: str
     object: Literal["request"] = "request"
     deleted: Literal[True] = True
@@ -41,7 +43,11 @@ class Erasure(BaseModel):
 async def submit(
     request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """Submit a request, or an array of them. The reply comes once Kafka has them."""
+    """Submit requests.
+
+    Takes one request, or an array of up to 1,000. The reply comes once Kafka has stored them. For
+    an array, it has a status or an error for each item.
+    """
     document, key = parse_json(await read_body(request)), as_sent(idempotency_key)
     family = family_of(request)
     if not isinstance(document, list):
@@ -62,7 +68,11 @@ async def submit(
 async def get_status(
     request_id: str, query: Annotated[schemas.StatusQuery, Query()], services: Using, tenant: Tenant
 ) -> Response:
-    """The status of a request. With `wait`, the reply is held until it ends."""
+    """Get a request's status.
+
+    The status includes the answer once the request has succeeded. With `wait`, the call waits for
+    the request to end.
+    """
     status = await services.lookup.status(tenant, request_id, min(query.wait, MAX_WAIT_SECONDS))
     await services.lookup.add_places([status])
     return reply(status)
@@ -72,9 +82,10 @@ async def get_status(
     "", response_model=schemas.Page, openapi_extra={"parameters": schemas.ListQuery.parameters()}
 )
 async def list_requests(request: Request, services: Using, tenant: Tenant) -> Response:
-    """The requests in the ledger that match, newest first.
+    """List requests.
 
-    A page may be short or empty and still have more: go on `after` its `last_id`.
+    Returns the matching requests in the ledger, newest first. A page may be short or empty and
+    still have `has_more`: continue by passing its `last_id` as `after`.
     """
     query = read_query(request, schemas.ListQuery, repeatable="status")
     try:
@@ -91,7 +102,11 @@ async def list_requests(request: Request, services: Using, tenant: Tenant) -> Re
 
 @router.get("/{request_id}/envelope", response_model=dict[str, Any])
 async def get_envelope(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """What was asked, in the nested spelling. One that failed on arrival has no `body`."""
+    """Get what was submitted.
+
+    Returns the request in the nested form, with `url` and `body`. A request that failed on arrival
+    has no `body`.
+    """
     if (await services.lookup.brief_status(tenant, request_id))["status"] == "pending":
         message = f"{request_id} is not in the ledger yet. Ask again once it is queued."
         raise RefusedError("request_pending", message, http_status=409)
@@ -102,7 +117,10 @@ async def get_envelope(request_id: str, services: Using, tenant: Tenant) -> Resp
 
 @router.post("/{request_id}/cancel", response_model=Status)
 async def cancel(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """Cancel a request. One that has ended stays as it is; a pending one ends on arrival."""
+    """Cancel a request.
+
+    A request that has ended stays unchanged. A pending one is cancelled when it reaches the ledger.
+    """
     return reply(await services.actions.cancel(tenant, request_id))
 
 
@@ -119,7 +137,11 @@ async def retry(
     tenant: Tenant,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
-    """Make a new request from one that has ended. Fields in the body replace the original's."""
+    """Retry a request.
+
+    Creates a new request from one that has ended. Fields in the body replace the original's, and a
+    null removes one.
+    """
     body = await read_body(request)
     changes = with_header_key(parse_json(body) if body.strip() else {}, as_sent(idempotency_key))
     return _submitted(await services.actions.retry(tenant, request_id, changes, family_of(request)))
@@ -127,13 +149,19 @@ async def retry(
 
 @router.post("/{request_id}/redeliver", status_code=202, response_model=Status)
 async def redeliver(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """Send the webhook of an ended request again, at once and with a fresh time for retries."""
+    """Send a request's webhook again.
+
+    The request must have ended. The delivery is due at once, and its retry period starts over.
+    """
     return reply(await services.actions.redeliver(tenant, request_id), 202)
 
 
 @router.delete("/{request_id}", response_model=Erasure)
 async def erase(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """Remove a request in any state from the ledger, with its answer and its owed deliveries."""
+    """Erase a request.
+
+    Permanently removes a request in any state, with its answer and any deliveries not yet sent.
+    """
     await services.actions.erase(tenant, request_id)
     return reply(Erasure(id=request_id).model_dump())
 

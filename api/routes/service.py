@@ -1,4 +1,4 @@
-"""The routes about the service itself: models and probes."""
+"""The routes about the service itself: its models and health checks."""
 
 from fastapi import APIRouter
 
@@ -13,23 +13,38 @@ router = APIRouter(tags=["service"])
 
 @router.get("/v1/models")
 async def list_models(services: Using) -> schemas.Models:
+    """List models.
+
+    Returns the models in the service's settings, in OpenAI's format.
+    """
     return schemas.Models(data=[schemas.Model(id=name) for name in services.settings.model_names])
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, services: Using) -> schemas.Model:
+    """Get a model.
+
+    Returns the model in OpenAI's format, or 404 if the settings don't have it.
+    """
     return schemas.Model(id=choose_model(name, services.settings))
 
 
 @router.get("/healthz")
 async def is_alive() -> schemas.Probe:
-    """200 while the process runs."""
+    """Check liveness.
+
+    Returns 200 while the process runs. Needs no key.
+    """
     return schemas.Probe()
 
 
 @router.get("/readyz")
 async def is_ready(services: Using) -> schemas.Probe:
-    """200 when Kafka has the intake topics and Postgres has the ledger."""
+    """Check readiness.
+
+    Returns 200 if Kafka has the intake topics and Postgres has the ledger, and 503 if not. Needs no
+    key.
+    """
     ends = await services.barrier.ends()
     if missing := set(services.settings.kafka.intake_topics) - {topic for topic, _ in ends}:
         raise KafkaUnavailableError(f"Kafka lacks {sorted(missing)}; run `queue-service migrate`")

@@ -1,4 +1,4 @@
-"""The routes with which a request is watched."""
+"""The routes that stream a request's events, and issue tokens for browsers to read them."""
 
 import math
 import time
@@ -32,32 +32,47 @@ router = APIRouter(prefix="/v1/requests", tags=["requests"])
 _DONE = "done"
 _REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"content": {sse.EventStream.media_type: {}}, "description": "The events."},
-    204: {"description": "The last event that the client had was `done`."},
+    204: {"description": "The client has already received `done`."},
 }
 
 
 class EventsQuery(KnownParameters):
-    last_event_id: str | None = Field(None, description="Where no Last-Event-ID header is sent.")
-    token: str | None = Field(None, description="From the token route, in the place of a key.")
+    """The query of the events route."""
+
+    last_event_id: str | None = Field(
+        None, description="Resume after this event. The `Last-Event-ID` header takes precedence."
+    )
+    token: str | None = Field(None, description="A browser token, in place of an API key.")
     wait: float | None = Field(
         None, ge=0, allow_inf_nan=False, description="Seconds after which the stream is closed."
     )
 
 
 class TokenRequest(Strict):
-    expires_in: float = Field(tokens.DEFAULT_SECONDS, gt=0, le=tokens.MAX_SECONDS)
+    """How long the token lasts."""
+
+    expires_in: float = Field(
+        tokens.DEFAULT_SECONDS,
+        gt=0,
+        le=tokens.MAX_SECONDS,
+        description="Seconds until the token expires.",
+    )
 
 
 _TOKEN_BODY = body_of(TokenRequest, required=False)
 
 
 class Token(BaseModel):
+    """A URL with a signed token, for a browser's `EventSource`."""
+
     events_url: str
     expires_at: datetime
 
 
 @dataclass(frozen=True, slots=True)
 class _Viewer:
+    """Who is reading a stream: the holder of an API key or of a token."""
+
     tenant: str
     key_hash: bytes
     keyring: Keyring | None
@@ -65,7 +80,7 @@ class _Viewer:
     expires_at: float = math.inf
 
     def check(self) -> None:
-        """A stream outlasts neither its token nor its key."""
+        """Raise if the token has expired or the key has been revoked, to end an open stream."""
         is_revoked = self.keyring is not None and self.keyring.held(self.key_hash) is None
         if is_revoked or time.time() >= self.expires_at:
             raise tokens.refusal() if self.is_guest else callers.unknown_key()
@@ -89,7 +104,7 @@ async def _identify(request: Request, request_id: str) -> _Viewer:
 
 
 async def _viewer(request: Request, request_id: str) -> _Viewer | RefusedError:
-    """An outage is returned, since the route decides how to tell of it."""
+    """An outage is returned, not raised, because the route chooses how to report it."""
     try:
         return await _identify(request, request_id)
     except LedgerUnavailableError as outage:
@@ -102,15 +117,19 @@ async def follow_events(
     query: Annotated[EventsQuery, Query()],
     services: Using,
     viewer: Annotated[_Viewer | RefusedError, Depends(_viewer)],
-    last_event_id: Annotated[str | None, Header()] = None,
+    last_event_id: Annotated[str | None, Header(description="Resume after this event.")] = None,
 ) -> Response:
-    """Server-sent events: `status`, `delta`, `reset` and `done`, from the last event id on."""
-    # The header wins: a browser sends it beside the URL with which it began.
+    """Stream a request's events.
+
+    Sends the server-sent events `status`, `delta`, `reset` and `done`. With a last event id, the
+    stream resumes after that event.
+    """
+    # The header wins, because a reconnecting browser sends it along with its original URL.
     last_id = last_event_id or query.last_event_id
     if last_id == _DONE:
         return Response(status_code=204)
     place = _place(last_id)
-    # A browser's EventSource never comes back after a 503, but does after a stream that ends.
+    # A browser's EventSource gives up after a 503, but reconnects after a stream that ends.
     may_be_browser = query.token is not None or last_event_id is not None
 
     async def frames() -> AsyncGenerator[bytes]:
@@ -146,7 +165,11 @@ async def make_token(
     services: Using,
     tenant: Tenant,
 ) -> Response:
-    """An expiring URL from which a browser can read this request's events, and nothing else."""
+    """Create a browser token.
+
+    Returns an expiring URL that reads this request's events without an API key, and allows nothing
+    else.
+    """
     asked = await read_order(request, TokenRequest)
     await services.lookup.brief_status(tenant, request_id)
     expires_at = round(time.time() + asked.expires_in, 3)
@@ -160,7 +183,7 @@ async def make_token(
 
 def _place(event_id: str | None) -> Place:
     if (place := Place.parse(event_id) if event_id else START) is None:
-        message = f"{wording.quoted(event_id)} is not the id of an event. Without one, all is sent."
+        message = f"{wording.quoted(event_id)} is not an event id. Omit it to get all events."
         raise RefusedError("invalid_request", message, param="last_event_id")
     return place
 
@@ -171,7 +194,7 @@ async def _framed(events: AsyncIterator[Event], viewer: _Viewer) -> AsyncIterato
         async for event in events:
             viewer.check()
             if isinstance(event, Done):
-                # Apart, since joining them would copy the shared frame.
+                # Sent separately, since joining them would copy the shared frame.
                 for frame in filter(None, (lead, _frame(event, viewer))):
                     yield frame
                 return
@@ -192,7 +215,7 @@ def _frame(event: Event, viewer: _Viewer) -> bytes:
         case Reset():
             return sse.frame("reset", {}, START)
         case Done(status, encoded):
-            form = "guest's frame" if viewer.is_guest else "frame"
+            form = "redacted frame" if viewer.is_guest else "frame"
             if form not in encoded:
                 encoded[form] = sse.frame("done", viewer.view(status), _DONE)
             return encoded[form]

@@ -1,4 +1,4 @@
-"""Tokens and cost."""
+"""The route that reports tokens and cost."""
 
 import base64
 import re
@@ -36,10 +36,10 @@ def _groupings(given: list[str]) -> list[str]:
 
 
 def _spelt_out(moment: str) -> str:
-    """pydantic would take 20270104 as seconds since 1970."""
+    """Require an ISO date or time. pydantic would read 20270104 as seconds since 1970."""
     if not re.match(r"\d{4}-\d\d-\d\d", moment):
         raise ValueError("must be a day or a time, such as 2027-01-04 or 2027-01-04T09:00:00Z")
-    # The + of a zone, which a URL turns into a space unless it is escaped.
+    # Restore the + of a UTC offset, which becomes a space in a URL unless it is escaped.
     moment = re.sub(r"(:\d\d(?:\.\d+)?) (\d\d:?\d\d)$", r"\1+\2", moment)
     return f"{moment}T00:00:00Z" if len(moment) == len("2027-01-04") else moment
 
@@ -54,6 +54,8 @@ _Moment = Annotated[AwareDatetime, BeforeValidator(_spelt_out), AfterValidator(_
 
 
 class UsageQuery(Document):
+    """The query of `GET /v1/usage`."""
+
     key_kind: ClassVar[str] = "parameter"
 
     group_by: Annotated[list[str], AfterValidator(_groupings)] = Field(
@@ -61,14 +63,22 @@ class UsageQuery(Document):
         description="Any of tenant, model and batch, and one of hour, day and month (in UTC).",
     )
     since: _Moment | None = Field(
-        None, description="30 days before `until` by default, or with `batch`, no limit."
+        None,
+        description=(
+            "The start of the range. The default is 30 days before `until`, or no "
+            "limit with `batch`."
+        ),
     )
-    until: _Moment | None = Field(None, description="Earlier than this. Now by default.")
-    tenant: Label | None = Field(None, description="Another tenant's needs an admin key.")
-    model: Label | None = None
-    batch: Label | None = Field(None, description="A batch's id.")
-    after: str | None = Field(None, max_length=2000, description="A page's `next`.")
-    limit: int = Field(1000, ge=1, le=MAX_GROUPS)
+    until: _Moment | None = Field(
+        None, description="The end of the range, exclusive. The default is now."
+    )
+    tenant: Label | None = Field(
+        None, description="Only this tenant. Another tenant needs an admin key."
+    )
+    model: Label | None = Field(None, description="Only this model.")
+    batch: Label | None = Field(None, description="Only the batch with this id.")
+    after: str | None = Field(None, max_length=2000, description="The `next` of the previous page.")
+    limit: int = Field(1000, ge=1, le=MAX_GROUPS, description="The most groups in a page.")
 
     @classmethod
     def parameters(cls) -> list[dict[str, Any]]:
@@ -76,38 +86,44 @@ class UsageQuery(Document):
 
 
 class UsageFigures(BaseModel):
-    requests: int = Field(description="Those that ended: the sum of the next four.")
+    """Counts of requests and tokens, and their cost."""
+
+    requests: int = Field(description="Requests that ended, in any of the next four states.")
     succeeded: int
     failed: int
     cancelled: int
     expired: int
     input_tokens: int
-    cached_tokens: int = Field(description="A part of `input_tokens`.")
+    cached_tokens: int = Field(description="Included in `input_tokens`.")
     output_tokens: int
-    reasoning_tokens: int = Field(description="A part of `output_tokens`.")
+    reasoning_tokens: int = Field(description="Included in `output_tokens`.")
     total_tokens: int
-    cost: float | None = Field(description="Null where no model had a price.")
-    unpriced_tokens: int = Field(description="Those that `cost` leaves out, for want of a price.")
+    cost: float | None = Field(description="Null if no model had a price.")
+    unpriced_tokens: int = Field(
+        description="Tokens left out of `cost` because they have no price."
+    )
 
 
 class UsageGroup(UsageFigures):
-    """What the report is not grouped by is null."""
+    """One row of a report. The fields that the report is not grouped by are null."""
 
-    start: datetime | None = Field(description="That of the hour, day or month.")
+    start: datetime | None = Field(description="The start of the hour, day or month.")
     tenant: str | None
-    model: str | None = Field(description="Also null for requests that were failed on arrival.")
+    model: str | None = Field(description="Also null for requests that failed on arrival.")
     batch_id: str | None = Field(description="Also null for requests outside any batch.")
 
 
 class UsageReport(BaseModel):
+    """A page of a usage report."""
+
     object: Literal["list"] = "list"
-    since: datetime = Field(description="The range that was counted, widened to whole hours.")
+    since: datetime = Field(description="The start of the range, widened to a whole hour.")
     until: datetime
     group_by: list[str]
     data: list[UsageGroup] = Field(description="In order of start, tenant, model and batch.")
-    total: UsageFigures = Field(description="Of all pages.")
+    total: UsageFigures = Field(description="The total over all pages.")
     has_more: bool
-    next: str | None = Field(description="Give it as `after`, for the next page.")
+    next: str | None = Field(description="Pass it as `after` to get the next page.")
 
 
 router = APIRouter(tags=["usage"])
@@ -122,7 +138,10 @@ _PLACE = TypeAdapter(tuple[Annotated[int, Field(ge=0, lt=1 << 40)], _Name, _Name
 
 @router.get("/v1/usage", openapi_extra={"parameters": UsageQuery.parameters()})
 async def get_usage(request: Request, services: Using) -> UsageReport:
-    """Tokens and cost of the requests that have ended. An admin key gets every tenant's."""
+    """Get usage.
+
+    Returns the tokens and cost of requests that have ended. An admin key gets those of all tenants.
+    """
     query = read_query(request, UsageQuery, repeatable="group_by")
     since, until = _range(query)
     question = usage.Question(
@@ -158,7 +177,7 @@ def _tenant(asked: str | None, caller: Caller) -> str | None:
 
 
 def _range(query: UsageQuery) -> tuple[datetime, datetime]:
-    # The database's clock gives a request its hour, and may be a little ahead of this one.
+    # Usage is stamped by Postgres's clock, which may be slightly ahead of this one.
     until = query.until or datetime.now(UTC) + timedelta(minutes=1)
     if query.since and query.until and query.since > query.until:
         raise RefusedError("invalid_request", "since: must not be after `until`.", param="since")

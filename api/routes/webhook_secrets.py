@@ -17,7 +17,10 @@ router = APIRouter(prefix="/v1/webhooks/secrets", tags=["webhooks"])
 
 @router.get("", response_model=schemas.Secrets)
 async def get_webhook_secrets(services: Using, tenant: Tenant) -> Response:
-    """The secrets that sign the caller's webhooks. Any one of them verifies a delivery."""
+    """List webhook secrets.
+
+    Returns the secrets that sign the tenant's webhooks. Any one of them verifies a delivery.
+    """
     found = await webhook_secrets(services.database, services.settings, [tenant])
     return _secrets_reply(found[tenant])
 
@@ -28,7 +31,11 @@ async def get_webhook_secrets(services: Using, tenant: Tenant) -> Response:
     openapi_extra=body_of(schemas.Rotation, required=False),
 )
 async def rotate_webhook_secret(request: Request, services: Using, tenant: Tenant) -> Response:
-    """Make a new secret, which comes first in the reply. The old ones sign too, for `grace`."""
+    """Rotate the webhook secret.
+
+    Creates a new secret, which is first in the reply. The old secrets also keep signing for `grace`
+    seconds.
+    """
     asked = await read_order(request, schemas.Rotation)
     if services.settings.tenant(tenant).webhook_secrets:
         message = (

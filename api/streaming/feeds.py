@@ -1,4 +1,4 @@
-"""One request as an API process knows it, which all its followers there share."""
+"""An API process's copy of one request's status and text, shared by all streams of it."""
 
 import asyncio
 import codecs
@@ -13,24 +13,26 @@ _Decoder = codecs.getincrementaldecoder("utf-16-le")
 
 
 class Feed:
+    """One request's status and text. `FeedPoller` updates it, and streams wait on `changed`."""
+
     def __init__(self, tenant: str, request_id: str, reservations: Reservations) -> None:
         self.tenant = tenant
         self.id = request_id
         self.followers = 0
         self.reservations = reservations
-        """The memory for a large answer, which is kept until the last follower leaves."""
+        """The memory reserved for a large answer, held until the last follower leaves."""
         self.answer_bytes = 0
         self.loading: asyncio.Task[Exception | None] | None = None
-        """The reading of a large answer, while that goes on. It gives the outage that ended it."""
+        """The task that is loading a large answer. Its result is the outage, if one stopped it."""
         self.seq: int | None = None
         self.status: dict[str, Any] | None = None
         """None while the ledger lacks the request."""
         self.encoded: dict[str, bytes] = {}
-        """Forms of `status`, by name. It may be megabytes, so its followers share each."""
+        """Cached encodings of `status`, by name. Followers share them, as they may be megabytes."""
         self.is_gone = False
         """Whether it was erased, or is known never to have been accepted."""
         self.text = bytearray()
-        """In UTF-8. It only grows: another answer gets another array."""
+        """The answer so far, in UTF-8. It is append-only: a restarted answer gets a new array."""
         self.changed = asyncio.Event()
         """Set at the next change, and then replaced."""
         self.placed_at = 0.0
@@ -64,7 +66,7 @@ class Feed:
             return
         if news.is_whole:
             self.text, self._decoder = bytearray(), _Decoder("replace")
-        # As in a result, two halves of a character are joined, and a lone one becomes U+FFFD.
+        # As in the final result, join surrogate pairs and replace a lone surrogate by U+FFFD.
         self.text += self._decoder.decode(news.text.encode("utf-16-le", "surrogatepass")).encode()
         self._last_part = news.part
         self.wake()

@@ -1,8 +1,9 @@
-"""Follow a request: its states, its text as the ledger gets it, and its end.
+"""Produce a request's events: its status changes, its text as the ledger gets it, and its end.
 
-A follower's place is the length and the checksum of the text that it has had. So any API process
-can tell whether the ledger's text still goes on from there, with no record of the follower, and
-even once the parts have given way to the result. If it does not, the follower starts over.
+A follower's cursor is the length and checksum of the text that it has received. With it, any API
+process can check that the ledger's text continues that text. This needs no record of the follower,
+and still works once the result has replaced the checkpoints. If the check fails, the follower gets
+a `Reset` and starts over.
 """
 
 import asyncio
@@ -24,12 +25,12 @@ from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.status import status_document
 
 MAX_STREAMS = 10_000
-"""On one API process."""
+"""The most open streams on one API process."""
 CROWDED = 0.9
 MODEST_STREAMS = 100
-"""Once a process is `CROWDED`, the rest is for tenants that hold no more than this."""
+"""Once a process is nearly full, only tenants with at most this many streams may open more."""
 MAX_GUESTS = 1000
-"""Followers of one request, past which a token lets no more in, so that it can't take them all."""
+"""Tokens are refused once a request has this many streams, so one token can't take them all."""
 MAX_DELTA_BYTES = 16 << 10
 QUIET_SECONDS = 15
 TOO_MANY_STREAMS = "too_many_streams"
@@ -37,6 +38,8 @@ TOO_MANY_STREAMS = "too_many_streams"
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """How much text a follower has received. Its string form is the SSE event id."""
+
     length: int = 0
     checksum: int = 0
 
@@ -68,31 +71,37 @@ class Moved:
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """More of the answer's text."""
+
     text: str
     place: Place
 
 
 @dataclass(frozen=True, slots=True)
 class Reset:
-    """The text so far is void."""
+    """The answer started over, so the client must discard the text so far."""
 
 
 @dataclass(frozen=True, slots=True)
 class Done:
+    """The request has ended."""
+
     status: dict[str, Any]
     encoded: dict[str, bytes]
-    """Where the request's followers share what they make of `status`."""
+    """A cache of encodings of `status`, shared by the request's followers."""
 
 
 @dataclass(frozen=True, slots=True)
 class Quiet:
-    """Nothing has happened for `QUIET_SECONDS`."""
+    """Nothing has happened for `KEEP_ALIVE_SECONDS`."""
 
 
 Event = Moved | Text | Reset | Done | Quiet
 
 
 class Following:
+    """Opens streams of events, within the limits on their number."""
+
     def __init__(self, watchers: Watchers, lookup: Lookup) -> None:
         self._watchers = watchers
         self._lookup = lookup
@@ -108,11 +117,11 @@ class Following:
         is_guest: bool = False,
         copies_answer: bool = False,
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """The events from `place` on. Entering raises what reading the status would.
+        """Yield an iterator of the events after `cursor`. Entering raises what a status read would.
 
-        They end with `Done`, or without it after `seconds` or when the process stops. They raise
-        `RefusedError` if the request is erased, or turns out never to have been accepted.
-        `copies_answer` is for a follower that makes frames of its own, and so needs memory too.
+        The events end with `Done`, or without it after `seconds` or when the process stops. They
+        raise `RefusedError` if the request is erased, or turns out never to have been accepted. Set
+        `copies_answer` if the follower builds its own frames, to reserve memory for them.
         """
         if not ids.is_id(request_id):
             raise not_found(request_id)
@@ -122,7 +131,7 @@ class Following:
             await self._watchers.catch_up(feed)
             if feed.status is None:
                 await self._lookup.brief_status(tenant, request_id)
-                # It may have been submitted since an earlier follower found that it never was.
+                # It may have been submitted since an earlier follower found it missing.
                 feed.is_gone = False
                 await self._watchers.catch_up(feed)
             if feed.is_queued and not feed.placed_at:
@@ -132,7 +141,7 @@ class Following:
                 yield events
 
     def _check_room(self, feed: Feed, *, is_guest: bool) -> None:
-        # The counts include the stream that asks.
+        # The counts already include this stream.
         in_all, own = self._watchers.count - 1, self._watchers.counts[feed.tenant] - 1
         if in_all >= MAX_STREAMS:
             full = f"This API process has {MAX_STREAMS} streams open, the limit"
@@ -166,7 +175,7 @@ class Following:
 
 
 async def _reserve(size: int) -> bool:
-    """Whether there was room in time. The answer is there, so a stream does not give up on it."""
+    """Try to reserve memory for an answer. On False the stream tries again rather than fail."""
     with suppress(memory.OutOfRoomError):
         await memory.reserve("answer", size)
         return True
@@ -175,7 +184,10 @@ async def _reserve(size: int) -> bool:
 
 
 class _Follower:
-    """It holds a place and no text, so a slow one costs nothing and skips what was discarded."""
+    """One stream's progress through a feed.
+
+    It holds a cursor and no text, so a slow client uses no memory and skips discarded text.
+    """
 
     def __init__(self, feed: Feed, place: Place) -> None:
         self.feed = feed
@@ -185,7 +197,7 @@ class _Follower:
         self._checked: bytearray | None = None
 
     def catch_up(self) -> Iterator[Event]:
-        """The feed may change between any two events."""
+        """Yield the events that are due. The feed may change between any two of them."""
         return iter(self._next, None)
 
     def _next(self) -> Event | None:
@@ -217,5 +229,5 @@ class _Follower:
 
 
 def _is_boundary(text: bytearray, index: int) -> bool:
-    """Whether no character of some UTF-8 is cut there."""
+    """Whether `index` falls between two UTF-8 characters."""
     return index >= len(text) or text[index] & 0xC0 != 0x80

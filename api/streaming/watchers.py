@@ -1,7 +1,7 @@
-"""Keeps the feeds of an API process up to date, with statements that all of them share.
+"""Keep an API process's feeds up to date, with queries that all of them share.
 
-A round reads the feeds that a signal has named or that someone has just joined, and each second it
-reads them all, since a signal can be lost and a claim sends none.
+A round reads the feeds that a notification has named or that a follower has just joined. Once a
+second it reads all feeds, because notifications can be lost and a claim sends none.
 """
 
 import asyncio
@@ -29,23 +29,27 @@ _POLL_SECONDS = 1
 _REST_SECONDS = 0.02
 _OUTAGE_SECONDS = 0.25
 _WATCH_SECONDS = 30
-"""How long replicas go on saving often for a watcher who has left."""
+"""How long replicas keep saving text frequently after the last follower has left."""
 _RENEW_SECONDS = 10
 _PLACE_SECONDS, _PLACE_GROUP = 2, 500
-"""How often some queued requests get a new position and ETA, and how many, in turns."""
+"""How often queued requests get a new position and ETA, and how many each time (stalest first)."""
 
 
 @dataclass(slots=True)
 class _Round:
+    """One read of the ledger, shared by all the callers that wait for it."""
+
     feeds: set[Feed] = field(default_factory=set)
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
     outage: LedgerUnavailableError | None = None
     left_out: set[Feed] = field(default_factory=set)
-    """Those that had more text than one round takes."""
+    """Feeds that did not fit in this round, and are read in the next."""
 
 
 class Watchers:
+    """Holds the feeds that have followers, and polls the ledger for their changes."""
+
     def __init__(
         self, database: Database, barrier: Barrier, lookup: Lookup, budgets: Memory
     ) -> None:
@@ -58,12 +62,15 @@ class Watchers:
         self._next = _Round()
         self.count = 0
         self.counts: Counter[str] = Counter()
-        """The followers by tenant."""
+        """The number of followers of each tenant."""
         self.dismissed = False
 
     @contextmanager
     def watch(self, tenant: str, request_id: str) -> Iterator[Feed]:
-        """The feed may lag behind what another process has told a client, until `refresh`."""
+        """Follow a feed.
+
+        Until `refresh`, it may be behind what another process has told a client.
+        """
         by_tenant = self._feeds.setdefault(request_id, {})
         if (feed := by_tenant.get(tenant)) is None:
             reservations = Reservations(self._budgets, tenant, is_for_feed=True)
@@ -89,7 +96,7 @@ class Watchers:
                 del self._feeds[request_id]
 
     async def refresh(self, *feeds: Feed) -> None:
-        """Return once the feeds have all that the ledger had at this call, but large answers."""
+        """Wait until the feeds have all that the ledger had at this call, except large answers."""
         waiting = set(feeds)
         while waiting:
             round_ = self._want(waiting)
@@ -99,13 +106,13 @@ class Watchers:
             waiting &= round_.left_out
 
     async def catch_up(self, feed: Feed) -> None:
-        """Like `refresh`, and wait also for a large answer."""
+        """Like `refresh`, but also wait for a large answer."""
         await self.refresh(feed)
         if feed.loading and (outage := await asyncio.shield(feed.loading)):
             raise outage
 
     async def place(self, *feeds: Feed) -> None:
-        """Give those that are queued their position and ETA."""
+        """Update the position and ETA of the feeds that are queued."""
         before = {feed: feed.status for feed in feeds if feed.status and feed.is_queued}
         placed = [
             status | {"position": None, "eta_seconds": None, "paused": False}
@@ -165,7 +172,7 @@ class Watchers:
             await asyncio.sleep(_OUTAGE_SECONDS if round_.outage else _REST_SECONDS)
 
     async def _read(self, feeds: list[Feed]) -> set[Feed]:
-        """Return those that were left out."""
+        """Update the feeds, and return those that did not fit in this round."""
         if not feeds:
             return set()
         found = await watches.news(self._database, [feed.seen for feed in feeds])
@@ -174,7 +181,7 @@ class Watchers:
             if news.stage != feeds[place].stage:
                 feeds[place].seq = news.seq
                 moved[feeds[place].tenant].append(feeds[place])
-        # Statuses first, so that nobody hears of text from a request that seems to be queued.
+        # Statuses first, so that no client gets text for a request that still looks queued.
         left_out = set()
         for tenant, group in moved.items():
             left_out |= await self._read_statuses(tenant, group)
@@ -204,7 +211,10 @@ class Watchers:
         return left_out
 
     async def _load_answer(self, feed: Feed) -> Exception | None:
-        """Apart from the rounds, since it may wait for memory. After an outage, one tries again."""
+        """Load a large answer outside the rounds, since it may wait for memory.
+
+        After an outage, a later round starts the load again.
+        """
         try:
             with memory.charging(feed.reservations):
                 known = (await statuses.known(self._database, feed.tenant, [feed.id])).get(feed.id)
@@ -219,6 +229,7 @@ class Watchers:
         return None
 
     async def _keep(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
+        """Create or renew the watches that make replicas save these requests' text frequently."""
         seqs = [feed.seq for feed in feeds if feed.seq is not None and not feed.has_ended]
         await watches.keep(self._database, seqs, _WATCH_SECONDS, are_new=are_new)
 

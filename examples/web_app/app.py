@@ -1,4 +1,4 @@
-"""A page that shows an answer as it is made, and a backend that gets the result by webhook."""
+"""A page that shows an answer as it is generated, and a backend that gets the result by webhook."""
 
 import argparse
 import socket
@@ -17,7 +17,7 @@ MAX_RESULTS = 1000
 MAX_WEBHOOK_BYTES = 1 << 20
 
 results: dict[str, dict[str, Any]] = {}
-"""What webhooks have brought, by request. A real app has a database here."""
+"""The results that webhooks have delivered, by request id. A real app would use a database."""
 
 
 @asynccontextmanager
@@ -57,7 +57,7 @@ async def receive_webhook(request: Request) -> None:
         status = verify_webhook(body, request.headers, app.state.secret)["data"]
     except InvalidWebhookError as error:
         raise HTTPException(400, str(error)) from None
-    # An event can come twice, and to store it by its request makes that harmless.
+    # An event can arrive twice. Storing it by request id makes that harmless.
     results[status["id"]] = {name: status[name] for name in ("status", "text", "usage")}
     if len(results) > MAX_RESULTS:
         del results[next(iter(results))]

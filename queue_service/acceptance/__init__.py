@@ -1,1 +1,1 @@
-"""The rules that a request must pass, whichever way it arrives."""
+"""The rules that a request must pass, however it arrives."""

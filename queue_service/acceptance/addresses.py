@@ -1,4 +1,4 @@
-"""Which network addresses the service will call on a user's behalf."""
+"""Decide which network addresses the service may call on a user's behalf."""
 
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
@@ -7,7 +7,7 @@ Network = IPv4Network | IPv6Network
 
 # Ranges whose last 32 bits are an IPv4 address: mapped, translated, compatible, and NAT64.
 _CARRIERS = [IPv6Network(n) for n in ("::ffff:0:0/96", "::ffff:0:0:0/96", "::/96", "64:ff9b::/96")]
-# Python calls these global: protocol assignments (before 3.11.10), Azure's host, and site-local.
+# Python treats these as global: protocol assignments (before 3.11.10), Azure's host, site-local.
 _ALSO_PRIVATE = [ip_network(n) for n in ("192.0.0.0/24", "168.63.129.16/32", "fec0::/10")]
 
 

@@ -1,4 +1,4 @@
-"""Turn an envelope into a request of one tenant, by the rules that the settings make."""
+"""Validate an envelope against the settings, and turn it into a tenant's request."""
 
 import hashlib
 import re
@@ -31,7 +31,7 @@ _WINDOW_SECONDS = {"2h": 2 * 3600, "8h": 8 * 3600}
 
 @dataclass(slots=True)
 class Arrival:
-    """What is known of a request from the way it came."""
+    """What is known about a request from how it arrived, rather than from its content."""
 
     tenant: str
     at: datetime
@@ -39,15 +39,15 @@ class Arrival:
     """The id that it gets unless it has an idempotency key."""
     retry_of: str | None = None
     in_array: bool = False
-    """Arrays are bulk work, which takes turns with the tenant's single requests."""
+    """Arrays are bulk work, scheduled in a separate flow from the tenant's single requests."""
     source: str | None = None
-    """The topic, where another system wrote it."""
+    """The source topic, if another system wrote the request to Kafka."""
     batch_id: str | None = None
     trace: str | None = None
 
 
 def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
-    """The request that a parsed document asks for, or `RefusedError`."""
+    """Validate a parsed JSON document and return its request, or raise `RefusedError`."""
     envelope = parse_envelope(document)
     options = envelope.options
     model = choose_model(envelope.body.get("model"), settings)
@@ -72,7 +72,7 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
 
 
 def _is_background(envelope: Envelope, arrival: Arrival) -> bool:
-    """A batch has its own window and its own event, whatever its lines say."""
+    """Batch lines are never background responses: the batch has its own window and webhook."""
     return bool(envelope.body.get("background")) and arrival.batch_id is None
 
 
@@ -84,7 +84,7 @@ def _window(envelope: Envelope) -> int | None:
 def accept_as_failed(
     document: dict[str, Any], arrival: Arrival, settings: Settings, refusal: RefusedError
 ) -> Request:
-    """A faulty request whose sender has left, and can only hear of it through its status."""
+    """Turn an invalid document into a failed request, for a sender that gets no direct reply."""
     options = salvage_options(document)
     webhook = None
     with suppress(RefusedError):
@@ -109,7 +109,7 @@ def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
 
 
 def fingerprint_of(envelope: Envelope, retry_of: str | None) -> bytes:
-    """Equal for two envelopes that ask the same, whatever their spelling and key order."""
+    """A hash that is equal for equivalent envelopes, whatever their form and key order."""
     o = envelope.options
     options = [o.custom_id, o.priority or 0, o.expires_in, o.webhook, o.metadata or {}]
     if retry_of is not None:
@@ -119,6 +119,7 @@ def fingerprint_of(envelope: Envelope, retry_of: str | None) -> bytes:
 
 
 def choose_model(asked: str | None, settings: Settings) -> str:
+    """The model that a request runs on: the one that it names, or else the default."""
     names = settings.model_names
     if asked is None:
         asked = settings.default_model or (names[0] if len(names) == 1 else None)
@@ -135,7 +136,7 @@ def choose_model(asked: str | None, settings: Settings) -> str:
 
 
 def check_webhook(url: str | None, settings: Settings) -> None:
-    """Tell the sender now of what can be told now. A name is judged when it is dialled."""
+    """Refuse a webhook at a private IP address. A host name is checked when it is resolved."""
     if url is None:
         return
     host = urlsplit(url).hostname or ""
@@ -150,7 +151,7 @@ def check_webhook(url: str | None, settings: Settings) -> None:
 
 
 def _check_token_ids(inputs: str | list[Any], model: str, settings: Settings) -> None:
-    """Ids of another tokenizer would give a vector that looks fine and means nothing."""
+    """Refuse token ids unless allowed: another tokenizer's ids give a meaningless vector."""
     allowed = any(each.allow_token_ids for each in settings.models if each.name == model)
     if not (isinstance(inputs[0], str) or allowed):
         message = (
@@ -162,7 +163,7 @@ def _check_token_ids(inputs: str | list[Any], model: str, settings: Settings) ->
 
 
 def _check_media(envelope: Envelope, settings: Settings) -> None:
-    """An engine fetches media from inside the operator's network, so only from listed hosts."""
+    """Allow media URLs only on listed hosts, since the engine fetches from inside the network."""
     is_response = envelope.url == bodies.RESPONSES
     field = "input" if is_response else "messages"
     for url in _media_urls(to_chat(envelope.body) if is_response else envelope.body):

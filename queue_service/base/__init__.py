@@ -1,1 +1,1 @@
-"""Small tools that know nothing of the queue."""
+"""Small general-purpose modules that import nothing else from the project."""

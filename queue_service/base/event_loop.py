@@ -1,4 +1,4 @@
-"""Long work on an event loop, done in turns so that the loop's other tasks go on."""
+"""Helpers for asyncio: timed waits, periodic work, and long loops that don't block other tasks."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from typing import TypeVar
 
 
 async def wait_for(event: asyncio.Event, seconds: float) -> None:
+    """Wait until the event is set or `seconds` pass. A timeout is not an error."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await event.wait()
@@ -20,12 +21,13 @@ _LONG_TURN_SECONDS = 0.05
 
 
 async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
-    """The items, with a break whenever the work on them has had the loop for a turn."""
+    """Iterate over `items`, yielding to the event loop after every `TURN_SECONDS` of work."""
     until, used = time.monotonic() + TURN_SECONDS, time.thread_time()
     for item in items:
         if time.monotonic() >= until:
-            # Not 0: another call needs several rounds of the loop, and would wait a turn for each.
-            # For the same reason, one item that took far more than a turn is paid back.
+            # Not sleep(0): another call needs several loop iterations, and would wait a whole turn
+            # for each. For the same reason, sleep longer after an item that took far more than a
+            # turn.
             await asyncio.sleep(max(0.001, time.thread_time() - used - _LONG_TURN_SECONDS))
             until, used = time.monotonic() + TURN_SECONDS, time.thread_time()
         yield item

@@ -1,17 +1,17 @@
-"""The bound on the bodies and answers that an API process holds in memory at once.
+"""Limit the bodies and answers that an API process holds in memory at once.
 
 A call reserves bytes before it reads a body from its client or an answer from the ledger, and keeps
-them until its reply is sent. If there is no room it waits, which holds its client back through TCP.
+them until its reply is sent. If there is no room it waits, which slows its client through TCP.
 
 - Up to `SMALL_BYTES` needs no reservation, so a small call never waits.
-- Medium and large reservations have separate budgets, so large ones never hold up medium ones.
+- Medium and large reservations have separate budgets, so large ones never delay medium ones.
 - One tenant gets only its share of a budget. Half of each budget is kept for tenants that hold none
   of it, so a few tenants with slow clients can't shut the others out.
 - A tenant's first reservation may have any size, so nothing is too large to be served.
-- A call may reserve again while it holds some. To rule out a deadlock, the tenant's oldest holder
-  counts as its first, and a call that holds some of the large budget asks only of that one.
-- The answers that a tenant's event streams have in common get a second share. A stream may need its
-  own copy too, so the oldest holders of a tenant's two shares never wait for each other.
+- A call may reserve again while it holds memory. To rule out a deadlock, the tenant's oldest holder
+  counts as its first, and a call that holds part of the large budget uses only that budget.
+- The answers that a tenant's event streams share (its feeds) get a second share. A stream may need
+  its own copy too, so the oldest holders of a tenant's two shares never wait for each other.
 """
 
 import asyncio
@@ -27,15 +27,17 @@ MEDIUM_BUDGET_BYTES = 32 << 20
 LARGE_BUDGET_BYTES = 128 << 20
 WAIT_SECONDS = 60
 MAX_WAITING = 1000
-"""The calls of one tenant that wait for one budget."""
+"""The most calls of one tenant that may wait for one budget."""
 
 _SHARES = 4
-"""A tenant's share is this part of a budget."""
+"""A tenant's share is a budget divided by this."""
 
 Purpose = Literal["body", "envelope", "answer", "reply"]
 
 
 class OutOfRoomError(Exception):
+    """A reservation timed out, or too many calls are already waiting."""
+
     def __init__(self) -> None:
         super().__init__(
             "Too many large requests or answers are being sent to or from this API process."
@@ -54,7 +56,7 @@ class _Waiter(NamedTuple):
 
 
 class Budget:
-    """Some bytes that tenants share. Each tenant's calls get them in order of arrival."""
+    """A number of bytes that tenants share. Each tenant's calls are served in order of arrival."""
 
     def __init__(self, limit: int) -> None:
         self.used = 0
@@ -123,7 +125,7 @@ class Budget:
                 queue.remove(waiter)
                 self._add(waiter.holder, waiter.size)
                 waiter.granted.set_result(None)
-                # To the back, so that tenants take turns.
+                # Move the share to the back, so that tenants take turns.
                 self._waiting[share] = self._waiting.pop(share)
             if not queue:
                 del self._waiting[share]
@@ -138,7 +140,7 @@ class Memory:
 
 
 class Reservations:
-    """What one call holds. It has at most one reservation for each purpose."""
+    """The memory that one call holds: at most one reservation for each purpose."""
 
     def __init__(self, memory: Memory, tenant: str, *, is_for_feed: bool = False) -> None:
         self.share = _Share(tenant, is_for_feed)
@@ -192,7 +194,7 @@ _current: ContextVar[Reservations | None] = ContextVar("reservations", default=N
 
 @contextmanager
 def charging(reservations: Reservations) -> Iterator[None]:
-    """Have `reserve` and `release` act on these, in this task and in those that it starts."""
+    """Make `reserve` and `release` act on `reservations`, in this task and those that it starts."""
     token = _current.set(reservations)
     try:
         yield
@@ -201,12 +203,12 @@ def charging(reservations: Reservations) -> Iterator[None]:
 
 
 async def reserve(purpose: Purpose, size: int) -> None:
-    """Reserve for the present call. Outside a call of the API, this does nothing."""
+    """Reserve memory for the current API call. Outside such a call, this does nothing."""
     if size > SMALL_BYTES and (reservations := _current.get()):
         await reservations.reserve(purpose, size)
 
 
 def release(purpose: Purpose, *, keep: int = 0) -> None:
-    """Give back what the present call no longer needs, which is all but `keep` bytes."""
+    """Release all but `keep` bytes of the current API call's reservation."""
     if reservations := _current.get():
         reservations.release(purpose, keep=keep)

@@ -1,4 +1,4 @@
-"""Python's collector of cycles, as a process that serves wants it."""
+"""Tune a server process: its limit on open files, and its garbage collector."""
 
 import gc
 import resource
@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 def allow_open_files(wanted: int) -> int:
-    """Raise this process's limit as far as the system lets it, and return how many of them fit."""
+    """Raise the limit on open files towards `wanted`, and return how many are now allowed."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if soft == resource.RLIM_INFINITY or soft >= allowed:
@@ -20,10 +20,11 @@ _YOUNG_OBJECTS = 20_000
 
 
 def calm() -> None:
-    """Call it once the imports are done.
+    """Make garbage collection rarer and cheaper. Call it once the imports are done.
 
-    By default a group of requests sets off dozens of collections, and some of them walk through all
-    that the libraries have made. Requests make few cycles, so counting references frees them.
+    By default a group of requests triggers dozens of collections, and some of them scan every
+    object that the libraries have created. Requests create few cycles, so reference counting frees
+    them.
     """
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)

@@ -1,4 +1,4 @@
-"""JSON as the service reads and writes it: strict, in the sender's key order, and bounded."""
+"""Read and write strict JSON, keeping the sender's key order and limiting its size and depth."""
 
 import json
 import math
@@ -12,14 +12,14 @@ from queue_service.base import wording
 MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 MAX_OTHER_VALUES = 100_000
-"""Of a request's values, those outside lists of integers. Token ids cost far less to check."""
+"""The limit on values outside lists of integers. Token ids cost far less to check."""
 
 MAX_PARSED_VALUES = 4_000_000
 MAX_PARSED_CONTAINERS = 500_000
-"""In one call or record, which may hold many requests. Both are counted before it is parsed."""
+"""Limits for a whole call or record, which may hold many requests. Checked before parsing."""
 
 _PLAIN_DEPTH, _PLAIN_WIDTH = 4, 16
-"""A document within these is within the limits too."""
+"""A document within this depth and width is always within the limits above."""
 
 Steps = tuple[str | int, ...]
 
@@ -31,17 +31,17 @@ _TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
 class NotJsonError(ValueError):
-    """The bytes are no JSON document."""
+    """The bytes are not a JSON document, or exceed the limits on parsing."""
 
 
 def loads(data: bytes) -> Any:
-    """Parse what a user sent, also with a byte order mark or in UTF-16.
+    """Parse a user's JSON, which may have a byte order mark or be in UTF-16.
 
-    Values that strict JSON can't hold get through, so that `find_flaw` can name their place and
-    the request that holds them can fail alone.
+    Values that strict JSON can't hold are let through. `find_flaw` then reports their path, so only
+    the request that holds them fails.
     """
     _check_structure(data)
-    # orjson would round an integer of more than 64 bits in silence.
+    # orjson would silently round an integer of more than 64 bits.
     if _LONG_NUMBER not in data.translate(_ALL_DIGITS_ALIKE):
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(data)
@@ -59,7 +59,7 @@ def loads(data: bytes) -> Any:
 
 
 def find_flaw(document: dict[str, Any]) -> str | None:
-    """A sentence on a part of a parsed document that can't be stored, if there is one."""
+    """An error message if part of a parsed document can't be stored, or else None."""
     if _is_plain(document, _PLAIN_DEPTH):
         return None
     values = others = 0
@@ -88,7 +88,7 @@ def find_flaw(document: dict[str, Any]) -> str | None:
 
 
 def dumps(document: Any) -> bytes:
-    """Strict JSON for any parsed document: an infinity is null, and half a character U+FFFD."""
+    """Encode any parsed document as strict JSON: infinity becomes null, a lone surrogate U+FFFD."""
     try:
         return orjson.dumps(document)
     except orjson.JSONEncodeError:
@@ -99,7 +99,7 @@ def dumps(document: Any) -> bytes:
 
 
 def _is_plain(container: dict[str, Any] | list[Any], depth: int) -> bool:
-    """True for the usual request, in a third of the time that it takes to look for a flaw."""
+    """A fast path: true for a typical valid request, in a third of the time of the full check."""
     if not depth or len(container) > _PLAIN_WIDTH:
         return False
     if isinstance(container, dict) and not _is_whole("".join(container)):
@@ -117,13 +117,14 @@ def _is_plain(container: dict[str, Any] | list[Any], depth: int) -> bool:
 
 
 def _check_structure(data: bytes) -> None:
-    """Parsing 16 MiB of brackets takes seconds and a gigabyte. Counting them takes neither."""
+    """Count brackets before parsing, since parsing 16 MiB of them takes seconds and a gigabyte."""
     if len(data) <= MAX_PARSED_CONTAINERS or not _excess(data.translate(None, _NO_STRUCTURE)):
         return
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = data.decode(encoding, "replace").encode()
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NO_STRUCTURE)
-    # Each string that is left holds a mark. Those beyond the last split count as structure.
+    # Every remaining string contains a bracket or comma. Any past the last split count as
+    # structure.
     pieces = marks.replace(b'""', b"").split(b'"', 2 * MAX_PARSED_CONTAINERS)
     if excess := _excess(b"".join(pieces[::2])):
         raise NotJsonError(f"The JSON has more than the limit of {excess}.")

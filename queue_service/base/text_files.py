@@ -1,4 +1,4 @@
-"""From a file's bytes to its text: gzip, then the encoding."""
+"""Detect a text file's gzip compression and encoding."""
 
 import codecs
 import gzip
@@ -18,12 +18,12 @@ _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_
 
 
 def unpack(file: io.BufferedReader) -> io.BufferedReader:
-    """The bytes without gzip, if they have any, whatever the file's name says."""
+    """Decompress the file if its content is gzip, whatever its name."""
     if file.peek(2).startswith(b"\x1f\x8b"):
         return cast(io.BufferedReader, gzip.GzipFile(fileobj=file))
     return file
 
 
 def encoding_of(head: bytes, given: str | None) -> str:
-    """A byte order mark wins over `given`. With neither, it is UTF-8, -16 or -32, as for JSON."""
+    """The encoding: by the byte order mark, else `given`, else UTF-8, -16 or -32 as in JSON."""
     return given if given and not head.startswith(_MARKS) else json.detect_encoding(head)

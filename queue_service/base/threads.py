@@ -1,4 +1,4 @@
-"""For work that can't be interrupted, and in `asyncio.to_thread` would hold up the exit."""
+"""Run uninterruptible work in a daemon thread. `asyncio.to_thread` would delay the exit."""
 
 import asyncio
 import threading

@@ -1,4 +1,4 @@
-"""A base for documents that people write, whose errors name the field and the way to mend it."""
+"""A pydantic base model for documents that people write, and readable validation errors."""
 
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ from queue_service.base import wording
 
 
 class Document(BaseModel):
-    """Refuses a key that it doesn't know, and suggests the nearest one."""
+    """A model that refuses unknown keys, and suggests the closest known one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
     key_kind: ClassVar[str] = "key"
@@ -20,7 +20,7 @@ class Document(BaseModel):
         if isinstance(data, dict):
             for key in data:
                 if key not in cls.__pydantic_fields__:
-                    # To YAML, `{password:x}` is a key with no value, which must not be shown.
+                    # YAML reads `{password:x}` as a key with no value. Don't echo it: it is secret.
                     name, colon, _ = str(key).partition(":")
                     if colon and data[key] is None and name in cls.__pydantic_fields__:
                         raise ValueError(f"{name} needs a space after its colon")
@@ -29,9 +29,9 @@ class Document(BaseModel):
 
 
 def main_fault(error: ValidationError) -> ErrorDetails:
-    """The one to tell. Each member of a union complains, and only one is what the sender meant.
+    """Pick the error to report. Every member of a union fails, but the sender meant only one.
 
-    That is one whose type fits, or else the one that got furthest into the value.
+    That is the member whose type fits, or else the one that got furthest into the value.
     """
 
     def progress(fault: ErrorDetails) -> tuple[bool, int, list[int]]:
@@ -42,7 +42,7 @@ def main_fault(error: ValidationError) -> ErrorDetails:
 
 
 def locate(error: ErrorDetails, document: Any) -> str:
-    """Where an error lies, without the names of union members that pydantic adds."""
+    """The path of an error in the document, without the union members that pydantic adds."""
     steps: list[str | int] = []
     for step in error["loc"]:
         in_object = isinstance(document, dict) and step in document
@@ -55,7 +55,7 @@ def locate(error: ErrorDetails, document: Any) -> str:
 
 
 def describe(error: ErrorDetails, document: Any) -> str:
-    """One sentence on a validation error. It never repeats the value, which may be a secret."""
+    """A validation error as one sentence. It never repeats the value, which may be a secret."""
     message = error["msg"].removeprefix("Value error, ").rstrip(".")
     message += "" if message.endswith("?") else "."
     place = locate(error, document)

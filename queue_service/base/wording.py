@@ -1,4 +1,4 @@
-"""Phrases for messages: what a user wrote, made safe to show, and times and rates."""
+"""Formatting for messages: safely quoted user input, durations and rates."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -7,13 +7,13 @@ MAX_QUOTED = 80
 
 
 def quoted(value: object) -> str:
-    """A user's value, cut short and with control characters escaped."""
+    """Quote a user's value, truncated and with control characters escaped."""
     text = str(value)
     return repr(text if len(text) <= MAX_QUOTED else text[:MAX_QUOTED] + "…")
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that `name` is no known `kind`, and offer the nearest one, or else the choices."""
+    """A message that `name` is an unknown `kind`, with the closest match or else the choices."""
     choices = sorted(known)
     sentence = f"Unknown {kind} {quoted(name)}."
     if nearest := difflib.get_close_matches(str(name)[:MAX_QUOTED].lower(), choices, n=1):
@@ -24,7 +24,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 def path(steps: Sequence[str | int]) -> str:
-    """A place in a document, such as `messages[0].role`."""
+    """A path in a document, such as `messages[0].role`."""
     parts = (f"[{s}]" if isinstance(s, int) else f".{quoted(s)[1:-1]}" for s in steps)
     return "".join(parts).removeprefix(".")
 
@@ -41,14 +41,14 @@ def rate(per_second: float) -> str:
 
 
 def one_line(data: bytes, length: int) -> str:
-    """The start of any bytes as one line, with all that is not visible text spelt out."""
+    """The start of `data` as one line, with unprintable characters escaped."""
     text = data[: 4 * length + 4].decode(errors="backslashreplace")
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
     return shown if len(shown) <= length else shown[:length] + "…"
 
 
 def printable(text: str) -> str:
-    """Text for a terminal: control characters are shown, not obeyed."""
+    """Escape control characters, so that the text is safe to print on a terminal."""
     return "".join(
         repr(c)[1:-1] if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in text
     )

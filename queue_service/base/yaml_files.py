@@ -1,4 +1,4 @@
-"""Read YAML 1.2 or JSON that a person wrote, and say clearly what is wrong with it."""
+"""Read a hand-written YAML 1.2 or JSON file, with clear error messages."""
 
 import json
 import re
@@ -18,9 +18,9 @@ _QUOTE_IT = 'A value that holds {{ … }} needs quotes around it, as in prompt: 
 _HASH_AND_TEXT = re.compile(r"[ \t]+#[^\s#].*")
 _NAMES_A_VALUE = re.compile("constructor for the tag|undefined alias|undefined tag handle")
 _OF_YAML_1_1 = ("timestamp", "value", "merge")
-"""Types that the library still gives to a bare date, `=` and `<<`."""
+"""The YAML 1.1 types that the library still gives to a bare date, `=` and `<<`."""
 _CODE = re.compile(r"[-+]?0[0-9b]|.*_")
-"""Such as 007 or 2027_01, which would not be the same again as a number."""
+"""Matches values such as 007 or 2027_01, which would lose characters as numbers."""
 
 
 class YamlFileError(ValueError):
@@ -28,7 +28,7 @@ class YamlFileError(ValueError):
 
 
 class _Constructor(SafeConstructor):
-    """Keeps as text what only looks like another type, and refuses what would lose text."""
+    """Keeps number-like and date-like text as text, and refuses YAML that would lose text."""
 
     def construct_object(self, node: Any, deep: bool = False) -> Any:
         if isinstance(node, ScalarNode):
@@ -41,7 +41,7 @@ class _Constructor(SafeConstructor):
         return super().construct_object(node, deep)
 
     def flatten_mapping(self, node: Any) -> None:
-        """The library's own check for a repeated key quotes the values, which may be secrets."""
+        """Find duplicate keys here: the library's error quotes values, which may be secrets."""
         seen = set()
         # After its first use, a mapping also holds the keys that `<<` brought in.
         for key, _ in () if self.allow_duplicate_keys or node.merge else node.value:
@@ -56,7 +56,7 @@ class _Constructor(SafeConstructor):
 
 
 def _is_cut_by_comment(node: ScalarNode) -> bool:
-    """YAML would drop the end of `Ticket #{{ id }}` or `You are the #1 expert` in silence."""
+    """YAML would silently drop the end of `Ticket #{{ id }}` or `You are the #1 expert`."""
     comment = _HASH_AND_TEXT.match(node.end_mark.buffer, node.end_mark.pointer)
     return bool(comment and not node.style and (" " in node.value or "{{" in comment[0]))
 
@@ -100,7 +100,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _hint(lines: list[str]) -> str:
-    """For the line at which YAML gave up, which is the last. The cause is often the one before."""
+    """Guess the cause from two lines: the one before the error, and the one with the error."""
     if any(":\xa0" in line or line.lstrip(" ").startswith("\xa0") for line in lines):
         return " Here or just before is a no-break space, as in text copied from a web page."
     if any(line.lstrip().startswith("//") for line in lines):
@@ -109,7 +109,7 @@ def _hint(lines: list[str]) -> str:
 
 
 def _describe(error: MarkedYAMLError, origin: str, data: bytes) -> str:
-    """Not str(error): that quotes the line, which may hold a password."""
+    """Build the message by hand, since str(error) quotes the line, which may hold a password."""
     problem = error.problem or ""
     if _NAMES_A_VALUE.search(problem):
         problem = "a value that starts with ! or * needs quotes around it"

@@ -1,4 +1,4 @@
-"""The `queue-service` command. Each command imports its heavy parts only when it runs."""
+"""The `queue-service` command. Each command imports its heavy dependencies only when it runs."""
 
 import io
 import sys
@@ -70,7 +70,7 @@ def _options(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # An answer must not be lost to a terminal that lacks one of its characters.
+        # Print an answer even if the terminal's encoding lacks one of its characters.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="queue-service")

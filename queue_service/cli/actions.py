@@ -33,7 +33,7 @@ from queue_service.protocol.status import Status
 from queue_service.sdk.client import Client
 from queue_service.sdk.selecting import Criteria
 
-_CHANGES = """Any other fields, as JSON: '{"stop": "END", "webhook": null}'. A null removes one."""
+_CHANGES = """Other fields to change, as JSON such as '{"stop": "END"}'. A null removes one."""
 
 
 @with_selector
@@ -46,7 +46,10 @@ def cancel(
     dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
-    """Cancel a request, or all that match. One that has ended stays as it is."""
+    """Cancel a request, or all that match a selector.
+
+    A request that has already ended stays unchanged.
+    """
     check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
         if request_id is not None:
@@ -65,8 +68,12 @@ def retry(
     api_key: ApiKey = None,
     everything: Everything = False,
     dry_run: DryRun = False,
-    again: Annotated[bool, typer.Option("--again", help="Also those retried before.")] = False,
-    prompt: Annotated[str | None, typer.Option(help="A new prompt, or - to read one.")] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Include requests that were already retried.")
+    ] = False,
+    prompt: Annotated[
+        str | None, typer.Option(help="A new prompt, or - to read it from standard input.")
+    ] = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     priority: Priority = None,
@@ -75,9 +82,9 @@ def retry(
     changes: Annotated[str, typer.Option(metavar="JSON", help=_CHANGES)] = "{}",
     as_json: Json = False,
 ) -> None:
-    """Make a new request from one that has ended, or from all that match, with any changes.
+    """Resubmit a request that has ended, or all that match a selector.
 
-    After an ID, --model and --custom-id are changes. Without one, they select.
+    With an ID, --model and --custom-id change the new request. Without one, they select requests.
     """
     fields = _parse_changes(changes) | envelope(
         prompt, max_tokens=max_tokens, temperature=temperature, priority=priority, webhook=webhook
@@ -105,7 +112,7 @@ def retry(
 def redeliver(
     request_id: RequestId, url: Url = None, api_key: ApiKey = None, as_json: Json = False
 ) -> None:
-    """Send the webhook of an ended request again."""
+    """Send the webhook of a request that has ended again."""
     with Client(url, api_key) as client:
         status = client.get(request_id).redeliver()
     if as_json:
@@ -122,10 +129,13 @@ def erase(
     api_key: ApiKey = None,
     everything: Everything = False,
     dry_run: DryRun = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Erase many without asking.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Don't ask for confirmation.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Erase a request and its answer for good, or all that match. Unfinished ones are stopped."""
+    """Permanently erase a request and its answer, or all that match a selector.
+
+    Unfinished requests are stopped first.
+    """
     check_one_or_many(request_id, bool(selector or everything), dry_run)
     with Client(url, api_key) as client:
         if request_id is not None:

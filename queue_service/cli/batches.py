@@ -13,10 +13,10 @@ from queue_service.cli.options import ApiKey, CommandError, Config, Json, Url
 from queue_service.cli.printing import print_json, print_table
 from queue_service.sdk.client import Client
 
-BatchId = Annotated[str, typer.Argument(metavar="ID")]
+BatchId = Annotated[str, typer.Argument(metavar="ID", help="The batch's id.")]
 DataDir = Annotated[
     Path | None,
-    typer.Option(help="In place of --url, a local stack's folder. It is started if need be."),
+    typer.Option(help="Use this local data folder, not --url. Starts its service if needed."),
 ]
 
 _STOP_SECONDS = 60
@@ -28,7 +28,7 @@ app = typer.Typer(help="List, show and cancel batches.", no_args_is_help=True)
 def list_batches(
     url: Url = None,
     api_key: ApiKey = None,
-    limit: Annotated[int, typer.Option(min=1)] = 20,
+    limit: Annotated[int, typer.Option(min=1, help="The most batches to list.")] = 20,
     as_json: Json = False,
 ) -> None:
     """List the tenant's batches, newest first."""
@@ -43,7 +43,7 @@ def list_batches(
 
 @app.command()
 def get(batch_id: BatchId, url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
-    """Print a batch's state, its counts and its files."""
+    """Show a batch's state, counts and output files."""
     with Client(url, api_key) as client:
         _print_batch(client.get_batch(batch_id), as_json=as_json)
 
@@ -57,7 +57,7 @@ def cancel(
     config: Config = None,
     as_json: Json = False,
 ) -> None:
-    """Stop a batch. It keeps the answers that it has."""
+    """Cancel a batch. The answers so far are kept."""
     if data_dir is not None:
         batch = _cancel_in_folder(batch_id, data_dir, config, api_key)
     else:
@@ -69,7 +69,7 @@ def cancel(
 def _cancel_in_folder(
     batch_id: str, data_dir: Path, config: Path | None, api_key: str | None
 ) -> dict[str, Any]:
-    """On the `dev` that holds the folder, or on a stack that runs until the batch has stopped."""
+    """Cancel through the folder's running `dev`, or start a stack until the batch has stopped."""
     from queue_service.tools.local.stack import running_stack
 
     if not data_dir.expanduser().is_dir():

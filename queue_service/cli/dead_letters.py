@@ -1,4 +1,4 @@
-"""The operator's commands for records that were not requests."""
+"""`queue-service dead-letters`: inspect and replay Kafka records that were not valid requests."""
 
 import asyncio
 import json
@@ -26,13 +26,18 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-app = typer.Typer(help="List and replay records that were not requests.", no_args_is_help=True)
+app = typer.Typer(
+    help="List and replay Kafka records that were not valid requests.", no_args_is_help=True
+)
 
 
 @app.command("list")
 def list_letters(
-    limit: Annotated[int, typer.Option(min=1, max=MAX_PAGE_ITEMS)] = 20,
-    after: Annotated[str | None, typer.Option(help="Go on where an earlier page ended.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=MAX_PAGE_ITEMS, help="The most to list.")] = 20,
+    after: Annotated[
+        str | None,
+        typer.Option(metavar="CURSOR", help="Continue from the cursor that the last page printed."),
+    ] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
@@ -55,11 +60,16 @@ def list_letters(
 
 @app.command()
 def show(
-    letter_id: Annotated[str, typer.Argument(metavar="ID")],
+    letter_id: Annotated[
+        str, typer.Argument(metavar="ID", help="The dead letter's id, such as 0-17.")
+    ],
     config: Config = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Print a letter's value: byte for byte, or on a terminal with control characters spelt out."""
+    """Print a dead letter's value.
+
+    The output is the exact bytes, except that control characters are escaped on a terminal.
+    """
     wanted = _parse_id(letter_id)
     value, why_cut = _run(find_settings(config, data_dir), lambda office: office.value(wanted))
     if why_cut:
@@ -74,22 +84,30 @@ def show(
 
 @app.command()
 def replay(
-    letter_ids: Annotated[list[str] | None, typer.Argument(metavar="ID...")] = None,
-    every: Annotated[bool, typer.Option("--all", help="Every letter that is there now.")] = False,
+    letter_ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ID...", help="The ids of the dead letters to replay."),
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Replay all dead letters.")] = False,
     value: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="A mended value to send, or - for standard input."),
+        typer.Option(
+            metavar="FILE", help="A file with a corrected value, or - for standard input."
+        ),
     ] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
 ) -> None:
-    """Send letters back to their topic. A letter becomes at most one request."""
+    """Send dead letters back to their topic.
+
+    Each one becomes at most one request, however often it is replayed.
+    """
     wanted = list(dict.fromkeys(map(_parse_id, letter_ids or ())))
     if every == bool(wanted):
         raise CommandError("Give either the ids of letters or --all.")
     if value is not None and len(wanted) != 1:
-        raise CommandError("--value mends one letter: give exactly one id.")
+        raise CommandError("--value replaces one dead letter's value: give exactly one id.")
     mended = None if value is None else _read_value(value)
     settings = find_settings(config, data_dir)
     counts = _run(settings, lambda office: _report(office.replay(wanted, mended), as_json))
@@ -99,7 +117,7 @@ def replay(
 
 
 async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Counter[str]:
-    """Line by line, so that nothing is kept and a run that is cut short has said what it did."""
+    """Print each outcome as it comes, so that an interrupted run has reported what it did."""
     counts: Counter[str] = Counter()
     async for outcomes in groups:
         for outcome in outcomes:
@@ -139,7 +157,7 @@ def _parse_id(text: str) -> "LetterId":
 
 
 def _read_value(name: str) -> bytes:
-    """As UTF-8, whatever an editor or a shell saved it in."""
+    """Read a file or standard input, and convert it to UTF-8."""
     limit = 2 * MAX_REQUEST_BYTES
     try:
         with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:

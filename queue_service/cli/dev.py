@@ -17,12 +17,15 @@ DEFAULT_PORT = 8000
 
 Config = Annotated[
     Path | None,
-    typer.Option(envvar="QS_CONFIG", help="The settings file. Without one: a small chat model."),
+    typer.Option(
+        envvar="QS_CONFIG",
+        help="The YAML settings file. Without one, a small chat model is served.",
+    ),
 ]
-DataDir = Annotated[Path, typer.Option(help="Where data and logs are kept.")]
+DataDir = Annotated[Path, typer.Option(help="The folder for data and logs.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The API's port, or 0 for a free one.")]
 Prepare = Annotated[
-    bool, typer.Option("--prepare", help="Only download, so that later starts need no network.")
+    bool, typer.Option("--prepare", help="Download all that is needed to start offline, and exit.")
 ]
 
 
@@ -59,5 +62,5 @@ def _welcome(data_dir: Path, url: str, settings: Settings) -> None:
 
 
 def _is_on_path() -> bool:
-    """Whether the user typed the bare name. `scripts/run` gives the program's whole path."""
+    """Whether the user typed the bare command name. `scripts/run` passes its full path."""
     return shutil.which("queue-service") == sys.argv[0]

@@ -1,4 +1,4 @@
-"""`queue-service doctor`."""
+"""`queue-service doctor`: check a deployment and suggest fixes."""
 
 import asyncio
 import json
@@ -23,13 +23,13 @@ from queue_service.tools.doctor.findings import Finding, failed
 if TYPE_CHECKING:
     from queue_service.tools.doctor.pools import Survey
 
-# KubeRay and Ray's own launcher give each node this label. Nothing else tells of an autoscaler.
+# KubeRay and Ray's launcher give each node this label. It is the only sign of an autoscaler.
 _NODE_GROUP = "ray.io/node-group"
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 
 
 def doctor(config: Config = None, data_dir: DataDir = None, as_json: Json = False) -> None:
-    """Check settings, connections, permissions and accelerators, and say how to mend each."""
+    """Check settings, connections, permissions and accelerators, and suggest fixes."""
     findings = _examine(config, data_dir)
     is_well = all(finding.status != "failed" for finding in findings)
     if as_json:
@@ -43,19 +43,19 @@ def doctor(config: Config = None, data_dir: DataDir = None, as_json: Json = Fals
 def _examine(config: Path | None, data_dir: Path | None) -> list[Finding]:
     from queue_service.tools.doctor.runner import check_all
 
-    # It logs each failure that a finding names.
+    # aiokafka would log each failure that a finding already reports.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     try:
         folder = find_dev(config, data_dir)
         settings = find_settings(config, folder)
     except SettingsError as error:
-        return [failed("settings", str(error), "Mend that. The other checks need the settings.")]
+        return [failed("settings", str(error), "Fix the settings, which the other checks need.")]
     ray_env = json.loads((folder / "dev.json").read_bytes())["ray_env"] if folder else None
     return asyncio.run(check_all(settings, survey, ray_env))
 
 
 def survey(settings: Settings) -> "Survey":
-    """The cluster by the fleet's own rules of placement."""
+    """Find the Ray nodes that suit each pool, by the fleet's own placement rules."""
     import ray
 
     from queue_service.consumers.fleet import nodes

@@ -1,4 +1,4 @@
-"""`queue-service keys`: API keys are made and revoked straight in Postgres."""
+"""`queue-service keys`: create, list and revoke API keys, directly in Postgres."""
 
 import asyncio
 import sys
@@ -31,17 +31,24 @@ app = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True
 
 @app.command()
 def create(
-    tenant: Annotated[str, typer.Argument(help="Whose key it is. The settings need not list it.")],
+    tenant: Annotated[
+        str, typer.Argument(help="The tenant that owns the key. It need not be in the settings.")
+    ],
     admin: Annotated[
         bool,
-        typer.Option("--admin", help="Let it see the fleet and all usage, and pause any work."),
+        typer.Option(
+            "--admin", help="Allow it to see the fleet and all usage, and pause any work."
+        ),
     ] = False,
-    name: Annotated[str | None, typer.Option(help="A note on what it is for.")] = None,
+    name: Annotated[str | None, typer.Option(help="A note on what the key is for.")] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
 ) -> None:
-    """Print a new key. Only its hash is kept, so it can't be shown again."""
+    """Create an API key and print it.
+
+    Only its hash is stored, so it can't be shown again.
+    """
     from queue_service.ledger.auth import keys
 
     _check_tenant(tenant)
@@ -62,12 +69,12 @@ def create(
 
 @app.command("list")
 def list_keys(
-    tenant: Annotated[str | None, typer.Argument(help="Only this tenant's.")] = None,
+    tenant: Annotated[str | None, typer.Argument(help="List only this tenant's keys.")] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
 ) -> None:
-    """List the keys, oldest first, with the revoked ones."""
+    """List API keys, oldest first, including revoked ones."""
     from queue_service.ledger.auth import keys
 
     if tenant is not None:
@@ -85,21 +92,24 @@ def revoke(
     which: Annotated[
         str,
         typer.Argument(
-            metavar="KEY", help="Its id, the key itself, or - to read it from standard input."
+            metavar="KEY", help="The key's id, the key itself, or - for standard input."
         ),
     ],
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
 ) -> None:
-    """Revoke a key for good. Its requests stay, as they are the tenant's."""
+    """Permanently revoke an API key.
+
+    Its requests belong to the tenant, and are not affected.
+    """
     from queue_service.ledger.auth import keys
 
     given = (
         sys.stdin.buffer.read(1000).decode(errors="replace") if which == "-" else which
     ).strip()
     if (key := _on_ledger(config, data_dir, lambda database: keys.revoke(database, given))) is None:
-        # It is not repeated: it may be a key with one wrong letter.
+        # Don't echo the argument: it may be a real key with one typo.
         raise CommandError("There is no such key. `queue-service keys list` shows the ids.")
     if as_json:
         print_json(_document(key))

@@ -10,7 +10,7 @@ from queue_service.cli.options import CommandError
 from queue_service.settings import Settings, load_settings
 
 DataDir = Annotated[
-    Path | None, typer.Option("--data-dir", help="The data folder of a running `dev`.")
+    Path | None, typer.Option("--data-dir", help="Use the running `dev` with this data folder.")
 ]
 
 DEFAULT_DATA_DIR = Path(".queue-service")
@@ -23,7 +23,10 @@ def find_settings(config: Path | None, data_dir: Path | None) -> Settings:
 
 
 def find_dev(config: Path | None, data_dir: Path | None) -> Path | None:
-    """Its data folder. Settings that name a Postgres or a Kafka win over one nobody asked for."""
+    """The data folder of the `dev` to use, or None to use the settings.
+
+    Without --data-dir, settings that name a Postgres or a Kafka win over a running `dev`.
+    """
     if data_dir is None:
         settings = load_settings(config)
         names_servers = "url" in settings.postgres.model_fields_set or (
@@ -38,7 +41,7 @@ def find_dev(config: Path | None, data_dir: Path | None) -> Path | None:
 
 
 def _folder_of_dev(config: Path | None) -> Path | None:
-    """That of the `dev` which was given the same settings file, or else the default one."""
+    """The folder of the `dev` that was started with this settings file, or the default folder."""
     from queue_service.tools.local.discovery import folders_started_with
 
     folders = folders_started_with(config) if config else []

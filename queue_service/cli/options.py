@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 
 
 class CommandError(Exception):
-    """A command can't go on. The message says why, and no traceback is shown."""
+    """A command failed. Its message is printed without a traceback."""
 
 
 class OnceEach(TyperCommand):
@@ -25,20 +25,27 @@ class OnceEach(TyperCommand):
 Config = Annotated[
     Path | None, typer.Option("--config", envvar="QS_CONFIG", help="The YAML settings file.")
 ]
-Url = Annotated[str | None, typer.Option("--url", envvar="QS_URL", help="A running service.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Url = Annotated[str | None, typer.Option("--url", envvar="QS_URL", help="The service's URL.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 ApiKey = Annotated[
-    str | None, typer.Option("--api-key", envvar="QS_API_KEY", help="A key for that service.")
+    str | None,
+    typer.Option("--api-key", envvar="QS_API_KEY", help="The API key, if one is needed."),
 ]
 
-Stream = Annotated[bool, typer.Option("--stream", help="Print the answer as it is made.")]
+Stream = Annotated[bool, typer.Option("--stream", help="Print the answer as it is generated.")]
 
-RequestId = Annotated[str, typer.Argument(metavar="ID")]
+RequestId = Annotated[str, typer.Argument(metavar="ID", help="The request's id.")]
 Model = Annotated[str | None, typer.Option(help="The model's name in the settings.")]
-MaxTokens = Annotated[int | None, typer.Option(help="The longest answer, in tokens.")]
-Temperature = Annotated[float | None, typer.Option(help="From 0, the likeliest answer, to 2.")]
-Priority = Annotated[int | None, typer.Option(help="From -10 to 10, higher first.")]
-ExpiresIn = Annotated[float | None, typer.Option(help="Seconds after which it is given up.")]
-Webhook = Annotated[str | None, typer.Option(help="A URL to call when it ends.")]
-CustomId = Annotated[str | None, typer.Option(help="Your own label.")]
-IdempotencyKey = Annotated[str | None, typer.Option(help="Makes a repeat harmless.")]
+MaxTokens = Annotated[int | None, typer.Option(help="The most tokens to generate.")]
+Temperature = Annotated[
+    float | None, typer.Option(help="The sampling temperature, from 0 (greedy) to 2.")
+]
+Priority = Annotated[int | None, typer.Option(help="From -10 to 10. Higher priorities run first.")]
+ExpiresIn = Annotated[
+    float | None, typer.Option(help="Expire the request if it has not ended in this many seconds.")
+]
+Webhook = Annotated[str | None, typer.Option(help="A URL to call when the request ends.")]
+CustomId = Annotated[str | None, typer.Option(help="Your own label for the request.")]
+IdempotencyKey = Annotated[
+    str | None, typer.Option(help="Repeating the command with the same key creates no duplicate.")
+]

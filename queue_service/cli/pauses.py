@@ -14,9 +14,9 @@ from queue_service.sdk.pauses import Names
 
 Tenant = Annotated[
     str | None,
-    typer.Option(help="Without it, an admin key means every tenant, except for a batch."),
+    typer.Option(help="The tenant. An admin key defaults to all tenants, except with --batch."),
 ]
-Source = Annotated[str | None, typer.Option(help="A topic that other systems write.")]
+Source = Annotated[str | None, typer.Option(help="A Kafka topic that requests are read from.")]
 Batch = Annotated[str | None, typer.Option(help="A batch's id.")]
 Everything = Annotated[
     bool, typer.Option("--all", help="All of the tenant's work; with an admin key, everyone's.")
@@ -33,7 +33,10 @@ def pause(
     everything: Everything = False,
     as_json: Json = False,
 ) -> None:
-    """Start no more of some work. It is still accepted, and running requests finish."""
+    """Pause matching work.
+
+    Its requests are still accepted, but don't start. Running requests finish.
+    """
     names = _names(everything, tenant=tenant, model=model, source=source, batch=batch)
     with Client(url, api_key) as client:
         laid = client.pause(**names)
@@ -53,7 +56,7 @@ def resume(
     everything: Everything = False,
     as_json: Json = False,
 ) -> None:
-    """Lift the pause that was laid with the same flags."""
+    """Remove the pause that was created with the same options."""
     names = _names(everything, tenant=tenant, model=model, source=source, batch=batch)
     with Client(url, api_key) as client:
         outcome = client.resume(**names)
@@ -64,7 +67,10 @@ def resume(
 
 
 def pauses(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
-    """List the pauses that bear on the key's tenant. An admin key gets every tenant's."""
+    """List the pauses that affect your tenant.
+
+    An admin key lists those of all tenants.
+    """
     with Client(url, api_key) as client:
         found = client.pauses()
     if as_json:

@@ -1,4 +1,4 @@
-"""How commands print. Text from users and models can't steer the terminal."""
+"""Output for commands. Control characters from users and models are escaped on a terminal."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ from queue_service.sdk.handles import Handle
 
 
 def say(message: str) -> None:
-    """On standard error, which leaves standard output to the command's answer."""
+    """Print a message on standard error, leaving standard output for the command's result."""
     print(wording.printable(message), file=sys.stderr)
 
 
@@ -38,9 +38,10 @@ def print_answer(text: str) -> None:
 
 
 def print_stream(handle: Handle, timeout: float | None = None) -> None:
-    """Print the answer as it is made. Raises as `Handle.stream` does.
+    """Print the answer as it is generated. Raises the same errors as `Handle.stream`.
 
-    On a terminal, an answer that starts over is printed again. A pipe can't take text back.
+    On a terminal, an answer that starts over is printed again. On a pipe that is an error, because
+    text can't be taken back.
     """
     while True:
         try:

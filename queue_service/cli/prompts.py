@@ -1,4 +1,4 @@
-"""The envelope that a command's arguments mean."""
+"""Build a request's envelope from a command's arguments."""
 
 import sys
 from typing import Any

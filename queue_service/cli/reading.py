@@ -25,11 +25,11 @@ def get(
     request_id: RequestId,
     url: Url = None,
     api_key: ApiKey = None,
-    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for it to end.")] = 0,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the request to end.")] = 0,
     stream: Stream = False,
     as_json: Json = False,
 ) -> None:
-    """Print a request's state and its answer."""
+    """Show a request's status and answer."""
     check_form(stream=stream, as_json=as_json)
     with Client(url, api_key) as client:
         handle = client.get(request_id)
@@ -53,7 +53,7 @@ def list_requests(
     selector: Criteria,
     url: Url = None,
     api_key: ApiKey = None,
-    limit: Annotated[int, typer.Option(min=1)] = 20,
+    limit: Annotated[int, typer.Option(min=1, help="The most requests to list.")] = 20,
     as_json: Json = False,
 ) -> None:
     """List requests, newest first."""
@@ -71,7 +71,7 @@ def list_requests(
 
 
 def _place(status: Status) -> str:
-    """Where a queued request stands, as far as that is known."""
+    """A queued request's position and ETA, as far as they are known."""
     parts = ["paused"] if status.paused else []
     if status.position is not None:
         parts.append(f"position {status.position}")

@@ -1,4 +1,4 @@
-"""`queue-service run`: a prompt or a file to its end, on a service or on a stack of its own."""
+"""`queue-service run`: run a prompt or a file to completion, on a service or a local stack."""
 
 import functools
 import os
@@ -39,29 +39,43 @@ def _for_files(*names: str, metavar: str, help: str, min: int | None = None) -> 
 Subject = Annotated[
     str | None,
     typer.Argument(
-        metavar="PROMPT | FILE", help="A prompt or, with -o, a file. - is standard input."
+        metavar="PROMPT | FILE", help="A prompt, or with -o a file. Use - for standard input."
     ),
 ]
 Output = Annotated[
     Path | None,
-    _for_files("-o", "--output", "--output-file", metavar="OUT", help="Where the answers go."),
+    _for_files(
+        "-o", "--output", "--output-file", metavar="OUT", help="The file to write answers to."
+    ),
 ]
 Input = Annotated[
     Path | None,
-    _for_files("-i", "--input-file", metavar="FILE", help="FILE, as vllm run-batch takes it."),
+    _for_files(
+        "-i",
+        "--input-file",
+        metavar="FILE",
+        help="The input file, as an option like that of vllm run-batch.",
+    ),
 ]
 TemplateFile = Annotated[
-    Path | None, _for_files(metavar="YAML", help="A request with {{ column }} in its strings.")
+    Path | None,
+    _for_files(metavar="YAML", help="A request template, with {{ column }} for a row's values."),
 ]
-IdColumn = Annotated[str | None, _for_files(metavar="NAME", help="The column that names a row.")]
-Limit = Annotated[int | None, _for_files(metavar="N", help="Only the first N rows.", min=1)]
-Delimiter = Annotated[str | None, _for_files(metavar="CHAR", help="A table's, if it is misread.")]
-Encoding = Annotated[str | None, _for_files(metavar="NAME", help="The file's, if not Unicode.")]
+IdColumn = Annotated[
+    str | None, _for_files(metavar="NAME", help="The column that identifies each row.")
+]
+Limit = Annotated[int | None, _for_files(metavar="N", help="Run only the first N rows.", min=1)]
+Delimiter = Annotated[
+    str | None, _for_files(metavar="CHAR", help="The column delimiter, if it is detected wrongly.")
+]
+Encoding = Annotated[
+    str | None, _for_files(metavar="NAME", help="The input file's encoding, if it is not Unicode.")
+]
 MixRevisions = Annotated[
     bool,
     typer.Option(
         "--mix-revisions",
-        help="Keep answers from the model's earlier weights.",
+        help="When resuming, keep answers from an earlier revision of the model.",
         rich_help_panel="Files",
     ),
 ]
@@ -83,14 +97,19 @@ def run(
     max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     config: Config = None,
-    data_dir: Annotated[Path | None, typer.Option(help="As for dev.")] = None,
-    port: Annotated[int | None, typer.Option(min=1, max=65535, help="As for dev.")] = None,
+    data_dir: Annotated[
+        Path | None, typer.Option(help="The local service's data folder, as for `dev`.")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="The local service's API port.")
+    ] = None,
     stream: Stream = False,
     as_json: Json = False,
 ) -> None:
-    """Run a prompt, or every row of a file. Without --url, it starts the service for this.
+    """Run a prompt, or every row of a file, and wait for the answers.
 
-    Run a file again, and only what is unfinished, failed or changed is redone.
+    Without --url, this starts the service on this machine. Running a file again redoes only the
+    rows that are unfinished, failed or changed.
     """
     if (subject is None) == (input_file is None):
         raise CommandError("Give one prompt, or one file and -o OUT.")
@@ -129,7 +148,7 @@ def run(
 
 
 def _place(url: str | None, config: Path | None, data_dir: Path | None) -> list[str]:
-    """The options that reach this service from any folder."""
+    """The options with which another command reaches this service from any directory."""
     if url is not None:
         return ["--url", url]
     folder = (data_dir or DEFAULT_DATA_DIR).expanduser().absolute()
@@ -137,7 +156,7 @@ def _place(url: str | None, config: Path | None, data_dir: Path | None) -> list[
 
 
 def _refuse_file_as_prompt(subject: str) -> None:
-    # Unlike Path's, this takes a prompt that is too long to be a name.
+    # Unlike Path.is_file, this does not raise for a prompt that is too long to be a file name.
     if subject != "-" and os.path.isfile(subject):  # noqa: PTH113
         raise CommandError(
             f"{subject} is a file. To run its rows, add -o OUT. "
@@ -181,7 +200,7 @@ def _wait_for_start(handle: Handle, timeout: float) -> None:
 
 
 def _reporting(client: Client, handle: Handle, is_own_stack: bool, wait: Callable[[float], T]) -> T:
-    """Wait, and say what holds the request up."""
+    """Call `wait` until it returns, and meanwhile report why the request is waiting."""
     said = None
     while True:
         with suppress(WaitTimeoutError):

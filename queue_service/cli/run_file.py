@@ -1,4 +1,4 @@
-"""How `queue-service run FILE` ends: what it says, and its exit status."""
+"""The summary and exit status of `queue-service run FILE`."""
 
 import os
 import shlex
@@ -13,7 +13,7 @@ from queue_service.tools.jobs.running import InterruptedJob, Service, run_job
 
 
 def run_file(job: Job, service: Service, place: list[str], *, as_json: bool) -> None:
-    """`place` is the options with which another command reaches the same service."""
+    """`service_options` are the options with which another command reaches the same service."""
     try:
         summary = run_job(job, service)
     except JobError as error:

@@ -1,4 +1,4 @@
-"""The selector's flags, and how a command reports on many requests."""
+"""The options that select requests, and the report of a bulk action."""
 
 import inspect
 import sys
@@ -23,31 +23,43 @@ def _flag(name: str, metavar: str | None, text: str) -> Any:
     return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Selector")
 
 
-Everything = Annotated[bool, _flag("--all", None, "Every request of the tenant.")]
-DryRun = Annotated[bool, _flag("--dry-run", None, "Count them, and change nothing.")]
+Everything = Annotated[bool, _flag("--all", None, "Select all of the tenant's requests.")]
+DryRun = Annotated[bool, _flag("--dry-run", None, "Only count the matches, and change nothing.")]
 OneId = Annotated[
-    str | None, typer.Argument(metavar="ID", help="One request. For many, give a selector.")
+    str | None,
+    typer.Argument(metavar="ID", help="A request's id. For many, use a selector instead."),
 ]
 
 
 def _criteria(
     status: Annotated[
-        list[str] | None, _flag("--status", "STATE", "Repeat it for any of several.")
+        list[str] | None,
+        _flag(
+            "--status", "STATE", "Only requests in this state. Repeat it to match any of several."
+        ),
     ] = None,
-    model: Annotated[str | None, _flag("--model", "NAME", "Those of one model.")] = None,
-    batch: Annotated[str | None, _flag("--batch", "ID", "Those of one batch.")] = None,
-    custom_id: Annotated[str | None, _flag("--custom-id", "TEXT", "Those with this label.")] = None,
+    model: Annotated[str | None, _flag("--model", "NAME", "Only requests for this model.")] = None,
+    batch: Annotated[str | None, _flag("--batch", "ID", "Only lines of this batch.")] = None,
+    custom_id: Annotated[
+        str | None, _flag("--custom-id", "TEXT", "Only requests with this custom id.")
+    ] = None,
     metadata: Annotated[
-        list[str] | None, _flag("--metadata", "KEY=VALUE", "Repeat it for all of several.")
+        list[str] | None,
+        _flag(
+            "--metadata",
+            "KEY=VALUE",
+            "Only requests with this metadata. Repeat it to require several.",
+        ),
     ] = None,
     created_after: Annotated[
-        str | None, _flag("--created-after", "TIME", f"From a time, {_TIME}.")
+        str | None,
+        _flag("--created-after", "TIME", f"Only requests created at or after this time, {_TIME}."),
     ] = None,
     created_before: Annotated[
-        str | None, _flag("--created-before", "TIME", "Until a time.")
+        str | None, _flag("--created-before", "TIME", "Only requests created before this time.")
     ] = None,
 ) -> Criteria:
-    """The flags that were given. The service checks their values."""
+    """The selector options that were given. The service validates their values."""
     given = {
         "status": status or None,
         "model": model,
@@ -61,7 +73,7 @@ def _criteria(
 
 
 def with_selector(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the selector's flags, which reach it as its first argument."""
+    """Add the selector options to a command. It receives them together as its first argument."""
     flags = inspect.signature(_criteria).parameters
     _, *own = inspect.signature(command).parameters.values()
 
@@ -83,7 +95,7 @@ def check_one_or_many(request_id: str | None, selected: bool, dry_run: bool) -> 
 
 
 def working() -> Status:
-    """A million requests take minutes, in which a terminal should show that something goes on."""
+    """A spinner, since an action on a million requests takes minutes."""
     return Console(stderr=True).status("Working")
 
 

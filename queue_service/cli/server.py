@@ -17,10 +17,14 @@ from queue_service.settings import Settings, load_settings
 def api(
     config: Config = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port, or 0 for a free one.")
+    ] = 8000,
     allow_unauthenticated: Annotated[
         bool,
-        typer.Option("--allow-unauthenticated", help="Listen beyond loopback with auth: none."),
+        typer.Option(
+            "--allow-unauthenticated", help="Allow a non-loopback --host with `auth: none`."
+        ),
     ] = False,
 ) -> None:
     """Serve the REST API."""
@@ -40,12 +44,13 @@ def api(
 def workers(
     config: Config = None,
     drain_on_exit: Annotated[
-        bool, typer.Option("--drain-on-exit", help="End the actors too when this process stops.")
+        bool, typer.Option("--drain-on-exit", help="On exit, also drain and stop the Ray actors.")
     ] = False,
 ) -> None:
-    """Keep intake, the replicas and delivery running on Ray."""
+    """Run and supervise intake, the replicas and delivery on Ray."""
     settings = _prepare(config, "workers")
-    # Ray reads these at import. It would hold back actors' lines that are alike, and break JSON.
+    # Ray reads these at import. By default it deduplicates actors' log lines, and its prefixes
+    # would break JSON logs.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     if settings.logs.format == "json":
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
@@ -63,7 +68,7 @@ def workers(
 
 
 def migrate(config: Config = None) -> None:
-    """Bring the ledger's tables up to date, and create the Kafka topics."""
+    """Create or upgrade the ledger's tables, and create the Kafka topics."""
     settings = load_settings(config)
     from queue_service.consumers.intake.offsets import fix_starts
     from queue_service.kafka.connection import KafkaUnavailableError
@@ -91,7 +96,7 @@ def _prepare(config: Path | None, role: str) -> Settings:
     from queue_service.telemetry.logs import configure_logging
     from queue_service.tools.local.processes import MARK
 
-    # Reading the settings can have something to say.
+    # Loading the settings can log, so logging is first set up with its defaults.
     configure_logging(role=role)
     settings = startup.resolve(load_settings(config), os.environ, is_local=MARK in os.environ)
     startup.start(settings, role)

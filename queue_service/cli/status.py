@@ -1,4 +1,4 @@
-"""The command that shows how the service stands, with what is wrong first."""
+"""`queue-service status`: the state of the service, with its problems first."""
 
 import sys
 from collections import Counter
@@ -26,8 +26,11 @@ _PASSING = ("starting", "scaling_up", "paused")
 
 
 def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
-    """Show each model's backlog and replicas, and why it grows. This needs an admin key."""
-    # Whoever asks during an outage wants to hear of it, and not to wait it out.
+    """Show each model's backlog and replicas, and any problems.
+
+    This needs an admin key.
+    """
+    # No retries: during an outage, the user wants to see the error rather than wait.
     with Client(url, api_key, retry_for=0) as client:
         fleet = client.fleet()
     if as_json:
@@ -53,7 +56,7 @@ def _print_fleet(fleet: Figures) -> None:
 
 
 def _print_line(line: str, style: str = "", indent: int = 0) -> None:
-    """As one line, so that an error's text can't pass for a line of ours."""
+    """Print as a single line, so that an error's text can't imitate this command's output."""
     shown = wording.one_line(" ".join(line.split()).encode(errors="replace"), _MOST_CHARACTERS)
     if sys.stdout.isatty():
         Console().print(Padding.indent(Text(shown, style), indent))
@@ -95,7 +98,7 @@ def _print_model(model: Figures) -> None:
 
 
 def _troubles(model: Figures) -> Iterator[str]:
-    """Those that the explanation has not told."""
+    """The model's errors that its explanation does not already mention."""
     told = [model["explanation"]]
     causes = [("The new version can't start", model["rollout_error"])]
     causes += [(f"{_pool_name(pool)} is short", pool["blocked_reason"]) for pool in model["pools"]]

@@ -1,4 +1,4 @@
-"""`queue-service submit`."""
+"""`queue-service submit`: queue one prompt."""
 
 from typing import Annotated
 
@@ -37,12 +37,15 @@ def submit(
     webhook: Webhook = None,
     custom_id: CustomId = None,
     metadata: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeat it for several.")
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE", help="Metadata to store with the request. Can be repeated."
+        ),
     ] = None,
     idempotency_key: IdempotencyKey = None,
     as_json: Json = False,
 ) -> None:
-    """Submit a prompt and print its id."""
+    """Submit a prompt and print the request's id, without waiting for the answer."""
     asked = envelope(
         prompt,
         model=model,

@@ -1,1 +1,1 @@
-"""The data that the parts exchange: requests, statuses, ids and limits."""
+"""The data that the service's processes and clients exchange: requests, statuses, ids, limits."""

@@ -1,7 +1,7 @@
 """The OpenAI bodies that a request may carry.
 
-These models only check: the engine gets the sender's own JSON, in its own key order. They are also
-the allowlist for engine parameters, since tenants share engines.
+These models only validate: the engine gets the sender's own JSON, in its own key order. They are
+also the allowlist for engine parameters, since tenants share engines.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -29,6 +29,8 @@ RESPONSES = "/v1/responses"
 
 
 class ContentPart(Open):
+    """One part of a message's content, such as text or an image."""
+
     type: str
     text: str | None = None
 
@@ -40,6 +42,8 @@ class ContentPart(Open):
 
 
 class Message(Open):
+    """A chat message."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Items[ContentPart] | None = None
 
@@ -51,6 +55,8 @@ class Message(Open):
 
 
 class ResponseFormat(Open):
+    """The format that the answer must have."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Object | None = None
 
@@ -67,6 +73,8 @@ class _Sampling(Decoding):
 
 
 class ChatParameters(_Sampling):
+    """The parameters of a chat, apart from its messages."""
+
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     logprobs: bool | None = None
@@ -89,7 +97,7 @@ class ChatParameters(_Sampling):
     prompt_cache_retention: str | None = None
     prompt_cache_options: Object | None = None
 
-    # Beyond OpenAI, as vLLM spells them.
+    # vLLM's extensions to OpenAI's parameters.
     chat_template_kwargs: Object | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -114,11 +122,15 @@ Messages = Annotated[
 
 
 class ChatBody(ChatParameters):
+    """The body of a request to /v1/chat/completions."""
+
     messages: Messages
     metadata: Object | None = None
 
 
 class CompletionBody(_Sampling):
+    """The body of a request to /v1/completions."""
+
     prompt: Inputs
     max_tokens: int | None = Field(None, ge=0, le=100_000_000)
     logprobs: int | None = Field(None, ge=0, le=20)
@@ -134,6 +146,8 @@ class CompletionBody(_Sampling):
 
 
 class EmbeddingBody(Body):
+    """The body of a request to /v1/embeddings."""
+
     input: Inputs
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = Field(None, ge=1, le=1_000_000)

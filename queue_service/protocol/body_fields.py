@@ -41,26 +41,34 @@ def _refuse_zero(count: int) -> int:
 
 
 class Strict(Document):
+    """A model that refuses unknown fields and converts no types."""
+
     model_config = ConfigDict(strict=True)
     key_kind: ClassVar[str] = "field"
 
 
 class Open(BaseModel):
-    """A part whose further keys differ from model to model, or from client to client."""
+    """A model that allows unknown fields, since they differ between models and clients."""
 
     model_config = ConfigDict(strict=True, extra="allow", defer_build=True)
 
 
 class Body(Strict):
-    model: str | None = None
+    """The fields that every endpoint's body has."""
+
+    model: str | None = Field(
+        None, description="The model's name. Optional if the service has a default."
+    )
     user: str | None = None
 
-    # Beyond OpenAI, as vLLM spells them.
+    # vLLM's extensions to OpenAI's parameters.
     truncate_prompt_tokens: Annotated[TokenLimit, AfterValidator(_refuse_zero)] | None = None
     truncation_side: Literal["left", "right"] | None = None
 
 
 class Decoding(Body):
+    """The sampling parameters of every endpoint that generates text."""
+
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     stop: Stop | Annotated[Items[Stop], Field(max_length=16)] | None = None
@@ -71,7 +79,7 @@ class Decoding(Body):
     stream: bool | None = Field(None, description="Ignored.")
     stream_options: Object | None = Field(None, description="Ignored.")
 
-    # Beyond OpenAI, as vLLM spells them.
+    # vLLM's extensions to OpenAI's parameters.
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0, le=100)
@@ -87,7 +95,7 @@ class Decoding(Body):
 
 
 def count_parts(contents: Iterable[Any]) -> None:
-    """Before they are checked one by one, which is what takes the time."""
+    """Limit the number of content parts before the slow step of validating each one."""
     if (parts := sum(len(c) for c in contents if isinstance(c, list))) > MAX_CONTENT_PARTS:
         raise ValueError(f"has {parts:,} content parts, over the limit of {MAX_CONTENT_PARTS:,}")
 

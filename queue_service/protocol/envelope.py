@@ -1,4 +1,8 @@
-"""The one JSON form of a request, in its flat and its nested spelling."""
+"""The envelope: a request as JSON, with the queue's options.
+
+The flat form has `prompt` or `messages` beside chat parameters. The nested form has `url` and
+`body`, like a line of an OpenAI batch file.
+"""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -23,7 +27,7 @@ _NOT_OFFERED = (
 
 
 class RefusedError(Exception):
-    """A request can't be taken as it is. The message says why, in words for its sender."""
+    """A request or call is refused. The API sends the code and the message to the caller."""
 
     def __init__(
         self, code: str, message: str, *, param: str | None = None, http_status: int = 400
@@ -41,7 +45,7 @@ def _check_label(text: str) -> str:
 
 
 def _check_host(host: str) -> None:
-    # DNS's own limits come first, since encoding a label takes the square of its length.
+    # Check DNS's length limits first, since IDNA encoding takes quadratic time.
     if len(host) > 254 or any(len(label) > 63 for label in host.split(".")):
         raise ValueError("too long for DNS")
     host.encode("idna")
@@ -74,20 +78,26 @@ Lifetime = Annotated[float, Field(gt=0, le=365 * 86_400)]
 
 
 class Options(Strict):
-    """What the queue reads, and never passes to an engine."""
+    """The queue's own options, which are never passed to an engine."""
 
-    custom_id: Label | None = None
-    idempotency_key: Label | None = None
-    priority: Priority | None = None
-    expires_in: Lifetime | None = Field(None, description="Seconds from acceptance.")
-    webhook: Webhook | None = None
-    metadata: Annotated[dict[str, Any], AfterValidator(_check_metadata)] | None = None
+    custom_id: Label | None = Field(None, description="Your own label. It need not be unique.")
+    idempotency_key: Label | None = Field(
+        None, description="Submitting again with the same key returns the first request."
+    )
+    priority: Priority | None = Field(None, description="Higher runs first. The default is 0.")
+    expires_in: Lifetime | None = Field(
+        None, description="Seconds after acceptance at which the request expires."
+    )
+    webhook: Webhook | None = Field(None, description="A URL that is called when the request ends.")
+    metadata: Annotated[dict[str, Any], AfterValidator(_check_metadata)] | None = Field(
+        None, description="Your own data, returned in the status."
+    )
 
 
 class FlatEnvelope(bodies.ChatParameters, Options):
-    """A `prompt` or `messages`, beside any OpenAI chat parameter."""
+    """The flat form of a request: `prompt` or `messages`, beside any OpenAI chat parameter."""
 
-    prompt: Text | None = None
+    prompt: Text | None = Field(None, description="One user message, in place of `messages`.")
     messages: bodies.Messages | None = None
 
     @model_validator(mode="after")
@@ -98,16 +108,18 @@ class FlatEnvelope(bodies.ChatParameters, Options):
 
 
 class NestedEnvelope(Options):
-    """A line of an OpenAI batch."""
+    """The nested form of a request, which is the same as a line of an OpenAI batch file."""
 
     method: Literal["POST"] = "POST"
-    url: str = bodies.CHAT
+    url: str = Field(bodies.CHAT, description="The OpenAI endpoint that `body` is for.")
     body: dict[str, Any]
     stream: bool | None = Field(None, description="Ignored.")
 
 
 @dataclass(slots=True)
 class Envelope:
+    """A validated request in either form, normalized to an endpoint, a body and options."""
+
     url: str
     body: dict[str, Any]
     options: Options
@@ -134,7 +146,7 @@ def parse_json(body: bytes) -> Any:
 
 
 def parse_envelope(document: Any) -> Envelope:
-    """Check a parsed JSON document, or raise `RefusedError`."""
+    """Validate a parsed JSON document, or raise `RefusedError`."""
     if not isinstance(document, dict):
         kind = _JSON_TYPES.get(type(document), "a number")
         message = f'A request is a JSON object such as {{"prompt": "Hi"}}, not {kind}.'
@@ -154,12 +166,12 @@ def with_header_key(document: Any, key: bytes | None) -> Any:
 
 
 def is_meant_as_request(document: Any) -> bool:
-    """Whether a document has any key of an envelope, so that a sender may await its status."""
+    """Whether a document has any envelope key, in which case its sender may expect a status."""
     return isinstance(document, dict) and not _KNOWN_KEYS.isdisjoint(document)
 
 
 def salvage_options(document: dict[str, Any]) -> Options:
-    """The sound options of a faulty request, by which its sender will know it."""
+    """The valid options of an invalid request, so that its sender can still identify it."""
     sound: dict[str, Any] = {}
     for name in Options.model_fields.keys() & document.keys():
         option = {name: document[name]}
@@ -200,7 +212,7 @@ def _parse_nested(document: dict[str, Any]) -> Envelope:
         message = f"url: {wording.quoted(nested.url)} is not one of {', '.join(bodies.BODIES)}."
         raise RefusedError("invalid_request", message, param="url")
     given = _with_integers(nested.body)
-    if nested.url != bodies.RESPONSES:  # It has its own advice on chat's fields.
+    if nested.url != bodies.RESPONSES:  # Its model has its own advice on chat's fields.
         _refuse_misplaced(given, bodies.BODIES[nested.url], f"This request is for {nested.url}")
     check_fields(bodies.BODIES[nested.url], given, within="body")
     body = {key: value for key, value in given.items() if key not in _NOT_FOR_ENGINES}
@@ -210,7 +222,7 @@ def _parse_nested(document: dict[str, Any]) -> Envelope:
 
 
 def _refuse_misplaced(fields: dict[str, Any], model: type[BaseModel], situation: str) -> None:
-    """Say where a field belongs that is spelt right, but that `model` doesn't have."""
+    """Refuse a known field that `model` doesn't have, and say where it belongs."""
     for name in fields:
         if name in model.__pydantic_fields__:
             continue
@@ -246,6 +258,7 @@ def _takes(url: str, name: str) -> bool:
 def check_fields(
     model: type[ModelT], document: dict[str, Any], within: str | None = None
 ) -> ModelT:
+    """Validate `document` or raise `RefusedError`. `within` is a prefix for the error's path."""
     try:
         return model.model_validate(document)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""A request's failure as OpenAI would have answered it."""
+"""Map a failed request's error code to OpenAI's HTTP status and error body."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _HTTP_STATUSES = {
 
 
 def http_status(code: str) -> int:
-    """For the `error.code` of a request that is `failed`. An engine's own codes are refusals."""
+    """The status for a failed request's `error.code`. An engine's own codes count as 400."""
     return _HTTP_STATUSES.get(code, 400)
 
 

@@ -1,6 +1,6 @@
-"""The finish reasons, in lower case, with which OpenAI-compatible servers give an answer.
+"""The finish reasons, in lower case, that OpenAI-compatible servers use for an answer.
 
-Any other, such as `content_filter` or `repetition`, says that the text is no whole answer.
+Any other reason, such as `content_filter` or `repetition`, means that the answer is incomplete.
 """
 
 STOPPED = ("stop", "eos", "eos_token", "stop_sequence", "end_turn")

@@ -1,7 +1,7 @@
-"""A request's footprint: the bytes of its body, and of the answer that it is expected to get.
+"""Estimate a request's memory footprint: the bytes of its body and of its expected answer.
 
-A replica claims only as many as fit in `workers.max_bytes`. The answer's size is a guess from the
-parameters that multiply it, since a few kilobytes can ask for a hundred megabytes.
+A replica claims only as many requests as fit in `workers.max_bytes`. The answer's size is estimated
+from the parameters that multiply it, since a few kilobytes can ask for a hundred megabytes.
 """
 
 from typing import Any
@@ -11,17 +11,17 @@ import orjson
 from queue_service.protocol import bodies
 
 SMALL_BYTES = 64 << 10
-"""A request with no more than this needs no room: `max_in_flight` bounds those."""
+"""A request up to this size is not counted, since `max_in_flight` already limits those."""
 BULK_BYTES = 1 << 20
-"""A single request with more than this waits among its tenant's arrays, behind no small one."""
+"""A single request above this size is scheduled as bulk work, so it delays no small one."""
 
 _MOST_BYTES = 2**31 - 1
 _BYTES_A_TOKEN, _BYTES_A_NUMBER, _BYTES_A_LOGPROB = 4, 20, 80
 _DIMENSIONS = 3072
 _TEXT_TOKENS = 4096
-"""Longer texts are rare and cheap, and a high `max_tokens` says little about them."""
+"""The cap on assumed output. Longer texts are rare and cheap, whatever `max_tokens` says."""
 _LOGPROB_TOKENS = 1024
-"""The length of an answer with logprobs and no limit."""
+"""The assumed length of an answer that has logprobs and no token limit."""
 
 
 def footprint(url: str | None, body: bytes | None) -> int:
@@ -30,7 +30,7 @@ def footprint(url: str | None, body: bytes | None) -> int:
     try:
         answer = _answer_bytes(url, orjson.loads(body), len(body))
     except (ValueError, TypeError, AttributeError):
-        answer = 0  # The replica refuses such a body. It must not stop the admission of others.
+        answer = 0  # The replica will refuse this body. It must not stop the admission of others.
     return min(len(body) + max(int(answer), 0), _MOST_BYTES)
 
 

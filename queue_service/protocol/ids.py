@@ -1,4 +1,4 @@
-"""Request ids: `req_` and 128 bits in hex. Batch ids: `batch_` and 96."""
+"""Request ids are `req_` and 128 bits in hex. Batch ids are `batch_` and 96 bits."""
 
 import hashlib
 import re
@@ -13,16 +13,17 @@ LAST_LINE = 2**32 - 1
 
 
 def fresh() -> str:
+    """A new random request id."""
     return _PREFIX + secrets.token_hex(16)
 
 
 def from_key(tenant: str, idempotency_key: str) -> str:
-    """The same for every sender, so that a key is one request however it arrives."""
+    """The id for an idempotency key. It is the same whether the request comes by HTTP or Kafka."""
     return _derive(b"key", tenant.encode(), idempotency_key.encode())
 
 
 def from_record(topic: str, partition: int, offset: int, timestamp: int, value: bytes) -> str:
-    """The time and content keep a topic that is made anew from colliding with the old one."""
+    """The id for a Kafka record. Its time and value prevent collisions if a topic is recreated."""
     return _derive(b"record", f"{topic}/{partition}/{offset}/{timestamp}".encode(), value)
 
 
@@ -35,7 +36,7 @@ def batch_from_key(tenant: str, idempotency_key: bytes) -> str:
 
 
 def from_line(batch_id: str, line: int) -> str:
-    """The batch's 96 bits and then the line's number, so that the order of ids is the file's."""
+    """The batch's 96 bits followed by the line number, so that ids sort in the file's order."""
     return f"{_PREFIX}{batch_id.removeprefix(_BATCH_PREFIX)}{line:08x}"
 
 
@@ -56,7 +57,7 @@ def to_uuid(request_id: str) -> UUID:
 
 
 def to_hex(request_id: str) -> str:
-    """The driver takes this for a UUID too, which spares making one for each of a large group."""
+    """The id's hex digits. asyncpg accepts them as a UUID, which is faster than building one."""
     return request_id.removeprefix(_PREFIX)
 
 

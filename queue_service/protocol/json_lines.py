@@ -1,4 +1,4 @@
-"""Files of one JSON document a line, read as people save them and written for any reader."""
+"""Read and write JSON Lines, accepting the encodings and compression that people use."""
 
 import io
 import json
@@ -23,10 +23,10 @@ class UnreadableError(Exception):
 def read_lines(
     file: io.BufferedReader, encoding: str | None = None
 ) -> Iterator[tuple[int, bytes | None]]:
-    """Each line that is not blank, in UTF-8, with its physical number. None if it is too long.
+    """Yield each non-blank line's number and UTF-8 bytes, or None for a line that is too long.
 
-    The file may be gzipped, and in UTF-8, -16 or -32 or the given encoding. Bytes that are not
-    valid in it are passed on, except in UTF-16 and -32, where they hide the ends of lines.
+    The file may be gzipped, and in UTF-8, -16 or -32 or the given encoding. Invalid bytes are
+    passed through, except in UTF-16 and -32, where they make line ends impossible to find.
     """
     number = size = 0
     try:
@@ -46,7 +46,7 @@ def read_lines(
             if size > MAX_FILE_BYTES:
                 message = f"The file's text is over the limit of {MAX_FILE_BYTES >> 30} GiB."
                 raise UnreadableError(number, message)
-            # Files that were joined have a mark at the start of each.
+            # Concatenated files have a byte order mark at the start of each.
             if data := line.lstrip("\ufeff").encode(errors="surrogateescape").strip():
                 yield number, data if len(line) <= MAX_REQUEST_BYTES + 1 else None
     except text_files.GZIP_ERRORS:
@@ -58,7 +58,7 @@ def read_lines(
 
 
 def as_line(encoded: bytes) -> bytes:
-    """Compact JSON as one line, also to readers that break at Unicode's other line ends."""
+    """End compact JSON with a newline, escaping Unicode line breaks that some readers split on."""
     if not encoded.isascii():
         for raw, escaped in _BREAKS:
             encoded = encoded.replace(raw, escaped)

@@ -23,7 +23,7 @@ MAX_SELECTOR_KEYS = 16
 """The keys of metadata that one selector may name."""
 
 MAX_PAUSES = 100
-"""Those that a tenant has laid. Admins have as many again on each tenant, and on all of them."""
+"""The most pauses that a tenant can create. Admins get as many on each tenant, and on all."""
 
 MAX_FILE_BYTES = 10 << 30
 MAX_BATCH_LINES = 10_000_000

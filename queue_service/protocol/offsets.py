@@ -1,4 +1,4 @@
-"""Positions in Kafka topics. The ledger stores them, and intake reads on from them."""
+"""Positions in Kafka topics. The ledger stores them, and intake continues from them."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ Partition = tuple[str, int]
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """A place in a partition. It means nothing in another generation of the topic."""
+    """An offset in a partition. It is valid only for one generation (incarnation) of the topic."""
 
     generation: str
     offset: int

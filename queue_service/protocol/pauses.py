@@ -1,22 +1,27 @@
-"""Pauses, as the API gives them."""
+"""Pauses, as the API returns them."""
 
 from datetime import datetime
+
+from pydantic import Field
 
 from queue_service.base import wording
 from queue_service.protocol.status import Reply
 
 
 class Pause(Reply):
-    """Holds the work that matches all of its names. None matches any."""
+    """A pause on the work that matches all of its fields. A null field matches anything."""
 
     tenant: str | None
     model: str | None
-    source: str | None
+    source: str | None = Field(description="A Kafka topic that requests are read from.")
     batch: str | None
-    by_admin: bool
+    by_admin: bool = Field(description="If true, only an admin key can resume it.")
     created_at: datetime
-    unfinished: int
-    """How many unfinished requests it covers. A plain key is told only of its tenant's."""
+    unfinished: int = Field(
+        description=(
+            "The unfinished requests that it covers. A non-admin key sees only its tenant's count."
+        )
+    )
 
     @property
     def subject(self) -> str:
@@ -27,7 +32,8 @@ class Pause(Reply):
 
 
 class Resumption(Reply):
-    lifted: list[Pause]
-    still_paused: list[Pause]
-    """The other pauses that hold some or all of the same work."""
+    """The result of a resume."""
+
+    lifted: list[Pause] = Field(description="The pauses that were removed.")
+    still_paused: list[Pause] = Field(description="Other pauses that hold some of the same work.")
     message: str

@@ -1,4 +1,4 @@
-"""A request that has been checked, as the ledger takes it in."""
+"""A validated request, in the form that is written to the ledger."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -6,7 +6,7 @@ from datetime import datetime
 from queue_service.protocol.envelope import RefusedError
 
 
-# Not frozen, like the other classes of which each request makes one: that trebles their cost.
+# Not frozen, like the other per-request classes, because freezing triples the cost of creating one.
 @dataclass(slots=True, kw_only=True)
 class Request:
     """A request on its way to the ledger. `body` and `metadata` are JSON."""
@@ -32,6 +32,6 @@ class Request:
     """The key and headers for its record on `results_topic`."""
     is_background: bool = False
     trace: str | None = None
-    """The `traceparent` that its spans hang from."""
+    """The `traceparent` of its spans."""
     refusal: RefusedError | None = None
-    """Set where the request has a fault of its own, and so enters the ledger as `failed`."""
+    """Set if the request is invalid, in which case it enters the ledger as `failed`."""

@@ -1,4 +1,4 @@
-"""Which requests a listing or a bulk action is about, and what such an action reports."""
+"""The selector that listings and bulk actions take, and the result of a bulk action."""
 
 import re
 from datetime import UTC, datetime
@@ -19,7 +19,7 @@ Action = Literal["cancel", "retry", "erase"]
 
 
 def as_text(value: str | float) -> str:
-    """A value of metadata as it is compared: a number or a boolean counts as its JSON text."""
+    """A metadata value in the form that is compared: numbers and booleans become JSON text."""
     return value if isinstance(value, str) else orjson.dumps(value).decode()
 
 
@@ -37,7 +37,7 @@ def _several(states: Any) -> Any:
 
 
 def _spelt_out(moment: Any) -> Any:
-    """pydantic would take 20270104 as seconds since 1970, and so as before every request."""
+    """Require an ISO time. pydantic would read 20270104 as seconds since 1970."""
     if isinstance(moment, datetime) or re.match(r"\d{4}-\d\d-\d\d", str(moment)):
         return moment
     raise ValueError("must be a time such as 2027-01-04T09:30:00Z")
@@ -65,13 +65,21 @@ class Selector(Document):
 
     key_kind: ClassVar[str] = "field"
 
-    status: _States | None = Field(None, description="One state, or any of several.")
-    model: Label | None = None
-    batch: Label | None = Field(None, description="A batch's id.")
-    custom_id: Label | None = None
-    metadata: _Metadata | None = Field(None, description="Also spelt `metadata.KEY`.")
-    created_after: _Moment | None = Field(None, description="At this time or later.")
-    created_before: _Moment | None = Field(None, description="Earlier than this time.")
+    status: _States | None = Field(
+        None, description="Only requests in this state, or in any of several."
+    )
+    model: Label | None = Field(None, description="Only requests for this model.")
+    batch: Label | None = Field(None, description="Only lines of the batch with this id.")
+    custom_id: Label | None = Field(None, description="Only requests with this custom id.")
+    metadata: _Metadata | None = Field(
+        None, description="Only requests with these values. Also written `metadata.KEY`."
+    )
+    created_after: _Moment | None = Field(
+        None, description="Only requests created at or after this time."
+    )
+    created_before: _Moment | None = Field(
+        None, description="Only requests created before this time."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -88,7 +96,7 @@ class Selector(Document):
 
 
 class Skipped(Reply):
-    """The requests that were left out for one reason. `id` and `message` are of the first."""
+    """The requests that were skipped for one reason. `id` and `message` are those of the first."""
 
     code: str
     count: int
@@ -97,12 +105,15 @@ class Skipped(Reply):
 
 
 class BulkResult(Reply):
+    """The result of a bulk cancel, retry or erase."""
+
     action: Action
     dry_run: bool
-    count: int
-    """How many requests were acted on, or in a dry run would have been."""
+    count: int = Field(description="The requests acted on, or that would be in a dry run.")
     skipped: list[Skipped]
-    stopped_batches: list[str] = []  # noqa: RUF012
-    """The batches that were cancelled because all of their lines were selected."""
-    intake_behind: bool
-    """Some requests that were accepted before the call may still be on Kafka, untouched."""
+    stopped_batches: list[str] = Field(
+        [], description="Batches that were cancelled because all their lines were selected."
+    )
+    intake_behind: bool = Field(
+        description="If true, requests that were still on Kafka may have been missed."
+    )

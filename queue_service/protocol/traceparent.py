@@ -1,4 +1,4 @@
-"""W3C Trace Context's `traceparent`, which is all of a trace that travels with a request."""
+"""The W3C `traceparent` header, which is the only trace context that travels with a request."""
 
 import re
 import sys
@@ -15,7 +15,7 @@ _FORM = re.compile(
 
 
 def parse(header: str | None) -> str | None:
-    """The header as version 00, or None if it is not a sound one."""
+    """Normalize the header to version 00, or return None if it is invalid."""
     match = _FORM.fullmatch(header.strip(" \t")) if header else None
     if match is None or (match[1] == "00" and match[5]):
         return None
@@ -35,7 +35,7 @@ def is_sampled(parent: str) -> bool:
 
 
 def of_record(headers: Iterable[tuple[str, bytes | None]]) -> str | None:
-    """Of several, the last counts, as it does for Kafka's own clients."""
+    """Read it from a Kafka record's headers. The last one wins, as in Kafka's own clients."""
     found = [value for name, value in headers if value and name.lower() == HEADER]
     return parse(found[-1].decode("latin-1")) if found else None
 
@@ -45,7 +45,7 @@ def for_record(parent: str | None) -> list[tuple[str, bytes | None]]:
 
 
 def of_application() -> str | None:
-    """That of the current span. An application that has not imported OpenTelemetry has none."""
+    """The application's current span, or None if the application doesn't use OpenTelemetry."""
     current_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
     if current_span is None or not (context := current_span().get_span_context()).is_valid:
         return None

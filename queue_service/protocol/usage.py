@@ -1,4 +1,4 @@
-"""The tokens that a response says it took, and an estimate for where none says."""
+"""Token counts: those that a response reports, and an estimate for when there are none."""
 
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,8 @@ _NOT_READ_AS_TEXT = frozenset(
 
 
 class Usage(NamedTuple):
+    """The token counts of one request, or a sum of them."""
+
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -16,7 +18,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, response: dict[str, Any]) -> Self:
-        """Those of a chat, a completion or embeddings."""
+        """Read the counts from a chat, completion or embeddings response."""
         return cls(
             count(response, "prompt_tokens"),
             count(response, "prompt_tokens_details", "cached_tokens"),
@@ -25,7 +27,7 @@ class Usage(NamedTuple):
         )
 
     def document(self) -> dict[str, Any]:
-        """As OpenAI's batches and responses spell it."""
+        """The counts in the format of OpenAI's batches and responses."""
         return {
             "input_tokens": self.input_tokens,
             "input_tokens_details": {"cached_tokens": self.cached_tokens, "cache_write_tokens": 0},
@@ -39,7 +41,10 @@ NO_USAGE = Usage()
 
 
 def count(response: dict[str, Any], *steps: str) -> int:
-    """One figure of `usage`, or 0. The response may be any server's, so none is counted on."""
+    """One count from `usage`, or 0.
+
+    The response may come from any server, so any may be missing.
+    """
     found = response.get("usage")
     for step in steps:
         found = found.get(step) if isinstance(found, dict) else None

@@ -1,1 +1,1 @@
-"""The client library. `operations` says what to send; the two clients only send it."""
+"""The Python client library. `operations` defines what to send, and the two clients send it."""

@@ -1,4 +1,4 @@
-"""The asyncio client. Its methods are those of `Client`, which documents them."""
+"""The asyncio client."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class AsyncClient:
+    """The asyncio version of `Client`, which documents the methods."""
+
     def __init__(
         self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60
     ) -> None:

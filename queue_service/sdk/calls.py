@@ -1,7 +1,7 @@
-"""A call to the service: where it goes, when it is tried again, and what its reply means.
+"""One HTTP call to the service: its URL and key, its retries, and how its reply is interpreted.
 
-An operation does no I/O. It is a generator that yields calls and pauses, and is sent each reply, so
-that the blocking client and the asyncio one share all that can go wrong.
+An operation does no I/O. It is a generator that yields calls to make and seconds to sleep, and is
+sent each result. So the blocking and the asyncio client share all retry and error handling.
 """
 
 import math
@@ -34,6 +34,8 @@ _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout)
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """An HTTP call that an operation asks the client to make."""
+
     method: str
     path: str
     content: bytes | None = None
@@ -60,6 +62,8 @@ Operation = Generator[Call | float, Reply, T]
 
 
 class Caller:
+    """Holds the service's URL and API key, retries calls, and raises for error replies."""
+
     def __init__(self, url: str | None, api_key: str | None, retry_for: float) -> None:
         self.url = _clean_url(url or os.environ.get("QS_URL") or DEFAULT_URL)
         self._api_key = _clean_key(api_key or os.environ.get("QS_API_KEY") or "")
@@ -70,18 +74,18 @@ class Caller:
         headers = {"Content-Type": "application/json", "User-Agent": "queue-service"}
         if self._api_key:
             headers["Authorization"] = f"Bearer {self._api_key}"
-        # A proxy in the environment is not meant for this machine. Waits are long, so a bounded
-        # pool would let a few of them hold up every other call.
+        # Skip the environment's proxy for loopback. Don't limit the pool: waits are long, so a few
+        # of them would block every other call.
         url = httpx.URL(self.url)
         direct = _is_loopback(url.host)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=100)
-        # Loading certificates takes longer than a call. This context trusts nobody.
+        # Loading certificates takes longer than a call, so plain HTTP gets an empty context.
         verify = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if url.scheme == "http" else True
         options = {"base_url": self.url, "headers": headers, "limits": limits}
         return options | {"trust_env": not direct, "verify": verify}
 
     def call(self, call: Call, until: float | None = None) -> Operation[Any]:
-        """Anything short of a refusal is tried again, unless a repeat could do harm."""
+        """Make a call, retrying transient errors unless a repeat could do harm."""
         failures, first_failure = 0, math.inf
         while True:
             reply = yield call
@@ -96,12 +100,13 @@ class Caller:
             yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
 
     def patience(self, reply: Reply) -> float:
-        """A service that has never answered is more likely not started than restarting."""
+        """How long to retry. A service that has never answered is probably not started at all."""
         if isinstance(reply, httpx.ConnectError) and not self.has_answered:
             return min(self._retry_for, _FIRST_CONTACT_SECONDS)
         return self._retry_for
 
     def read(self, reply: httpx.Response) -> Any:
+        """Return a reply's JSON, or raise the `APIError` that it stands for."""
         document = _json(reply)
         if reply.is_success and document:
             return document
@@ -116,6 +121,7 @@ class Caller:
         raise api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
 
     def give_up(self, reply: Reply) -> QueueServiceError:
+        """The error to raise once the retries have run out."""
         if isinstance(reply, httpx.Response):
             error = _error(reply)
             if error.get("code") == QUEUE_FULL:
@@ -159,7 +165,7 @@ def _retry_after(reply: Reply) -> float:
 
 
 def _clean_url(url: str) -> str:
-    """Also takes `host:port`, and OpenAI's habit of a base URL that ends in /v1."""
+    """Also accept `host:port`, and a base URL that ends in /v1 as OpenAI's do."""
     url = url.strip().rstrip("/").removesuffix("/v1")
     url = url if "://" in url else f"http://{url}"
     try:
@@ -172,7 +178,7 @@ def _clean_url(url: str) -> str:
 
 
 def _clean_key(key: str) -> str:
-    # Left to the HTTP library, a stray character ends in an error that quotes the key.
+    # Checked here, because httpx's error for an invalid character would quote the key.
     if (key := key.strip()).isascii() and key.isprintable():
         return key
     raise QueueServiceError("The API key holds a character that no key has. Check QS_API_KEY.")

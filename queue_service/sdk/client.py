@@ -25,10 +25,10 @@ T = TypeVar("T")
 
 
 class Client:
-    """A connection to the service. One can be shared between threads.
+    """A client of the service. It can be shared between threads.
 
-    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage or a
-    full queue is tried again for `retry_for` seconds.
+    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage or a full
+    queue is retried for `retry_for` seconds.
     """
 
     def __init__(
@@ -60,8 +60,8 @@ class Client:
     ) -> Iterator[Status]:
         """Yield a status for each prompt, in order, with at most `window` submitted ahead.
 
-        One that failed or was refused is yielded in its place, with its `error`. A full queue
-        refuses nothing: `map` waits for room.
+        A prompt that failed or was refused yields a status with an `error`. If the tenant's queue
+        is full, `map` waits for room.
         """
         check_prompts(prompts)
         return self._map(prompts, Window(self._operations, window, fields), progress)
@@ -109,9 +109,10 @@ class Client:
         dry_run: bool = False,
         **selector: Unpack[Criteria],
     ) -> BulkResult:
-        """Like `cancel`, but submit each ended request anew, with `changes`, as bulk work.
+        """Like `cancel`, but resubmit each ended request with `changes`, as bulk work.
 
-        One that has a retry already is skipped, unless `again`. A full queue is waited out.
+        A request that was already retried is skipped, unless `again` is true. If the tenant's queue
+        is full, this waits for room.
         """
         options = {"again": again, "all": all, "dry_run": dry_run}
         return self._run(
@@ -121,7 +122,7 @@ class Client:
     def erase(
         self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
     ) -> BulkResult:
-        """Like `cancel`, but remove the requests and their answers for good, in any state."""
+        """Like `cancel`, but permanently remove the requests and their answers, in any state."""
         return self._run(
             selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
@@ -134,25 +135,27 @@ class Client:
             yield from page["data"]
 
     def get_batch(self, batch_id: str) -> dict[str, Any]:
+        """Return one batch as OpenAI's batch object."""
         return self._run(self._operations.get_batch(batch_id))
 
     def cancel_batch(self, batch_id: str) -> dict[str, Any]:
-        """Stop a batch, and return it. It keeps the answers that it has."""
+        """Cancel a batch and return it. The answers so far are kept."""
         return self._run(self._operations.cancel_batch(batch_id))
 
     def pause(self, **names: Unpack[Names]) -> Pause:
-        """Start no more of the work that matches `tenant`, `model`, `source` and `batch`, or `all`.
+        """Pause the work that matches `tenant`, `model`, `source` and `batch`, or `all` of it.
 
-        A plain key reaches its own tenant. With no `tenant` or `batch`, an admin key reaches all.
+        A non-admin key pauses only its own tenant. An admin key with no `tenant` or `batch` pauses
+        all tenants.
         """
         return self._run(pauses.pause(self._operations, names))
 
     def resume(self, **names: Unpack[Names]) -> Resumption:
-        """Lift the pause that was laid with the same names, and say what is still paused."""
+        """Remove the pause that has the same arguments, and report what is still paused."""
         return self._run(pauses.resume(self._operations, names))
 
     def pauses(self) -> Sequence[Pause]:
-        """Those that bear on the key's tenant. An admin key gets every tenant's."""
+        """The pauses that affect the key's tenant. An admin key gets those of all tenants."""
         return self._run(pauses.in_force(self._operations))
 
     def fleet(self) -> dict[str, Any]:
@@ -164,9 +167,10 @@ class Client:
         return self._run(self._operations.webhook_secret())
 
     def rotate_webhook_secret(self, grace: float | None = None) -> str:
-        """Make a new secret and return it. The old ones sign too for `grace` seconds, or a day.
+        """Create and return a new secret. Old ones keep signing for `grace` seconds, or a day.
 
-        Each call makes another, so one that may have reached the service is not tried again.
+        Each call creates another secret, so a call that may have reached the service is not
+        retried.
         """
         return self._run(self._operations.rotate_webhook_secret(grace))
 

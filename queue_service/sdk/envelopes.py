@@ -1,4 +1,4 @@
-"""Build the envelope that a call to `submit` means."""
+"""Build and encode the envelope for a call to `submit`."""
 
 import json
 import secrets
@@ -13,7 +13,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 
 
 def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Always with an idempotency key, so that a retry can't run the request twice."""
+    """The envelope always gets an idempotency key, so that a retry can't run the request twice."""
     if _is_numpy(prompt):
         prompt = without_numpy(prompt)
     if isinstance(prompt, Mapping):
@@ -37,7 +37,7 @@ def with_key(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def encode(envelope: Mapping[str, Any]) -> bytes:
-    # What strict JSON forbids is sent as it is, for the service to name.
+    # Values that strict JSON forbids are sent anyway, so that the service's error names them.
     try:
         try:
             text = _to_json(envelope)
@@ -54,14 +54,14 @@ def encode(envelope: Mapping[str, Any]) -> bytes:
 
 
 def without_numpy(value: Any) -> Any:
-    """A copy with Python's own values in the place of NumPy's scalars and arrays."""
+    """A copy with NumPy's scalars and arrays replaced by Python values."""
     if isinstance(value, Mapping):
         return {without_numpy(key): without_numpy(each) for key, each in value.items()}
     if isinstance(value, list | tuple) or (_is_numpy(value) and value.ndim):
         return [without_numpy(each) for each in value]
     if not _is_numpy(value):
         return value
-    # `item` would make 4.699999809265137 of a float32's 4.7, and a bare number of a time.
+    # `item` would turn a float32's 4.7 into 4.699999809265137, and a time into a bare number.
     if value.dtype.kind == "f":
         return float(str(value))
     return str(value) if value.dtype.kind in "mM" else value.item()

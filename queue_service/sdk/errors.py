@@ -1,4 +1,4 @@
-"""What the SDK raises, sorted by what the caller can do next."""
+"""The SDK's exceptions, grouped by what the caller can do next."""
 
 from queue_service.protocol.status import Status
 
@@ -7,7 +7,7 @@ class QueueServiceError(Exception):
     """The base of the SDK's errors."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        # So that they cross process boundaries, whatever their constructors take.
+        # Make errors picklable across processes, whatever their constructors take.
         return _rebuild, (type(self), self.args), self.__dict__
 
 
@@ -30,15 +30,15 @@ class APIError(QueueServiceError):
 
 
 class InvalidRequestError(APIError):
-    """Mend what the message names, and submit again."""
+    """The request is invalid. Fix what the message names, and submit again."""
 
 
 class AuthenticationError(APIError):
-    """The service wants an API key, and got none that it knows."""
+    """The API key is missing, unknown or revoked."""
 
 
 class PermissionDeniedError(APIError):
-    """The API key is sound, but the call needs an admin key."""
+    """The API key is valid, but the call needs an admin key."""
 
 
 class NotFoundError(APIError):
@@ -54,10 +54,10 @@ class QueueFullError(APIError):
 
 
 class UnavailableError(QueueServiceError):
-    """The service could not be reached, for as long as the client was willing to try.
+    """The service could not be reached before the retries ran out.
 
-    A submit may have gone through all the same. Repeat it with `idempotency_key`, and it can't
-    run twice.
+    A submit may have succeeded anyway. Repeat it with this error's `idempotency_key`, so that it
+    can't run twice.
     """
 
     idempotency_key: str | None = None
@@ -73,11 +73,11 @@ class RequestFailedError(QueueServiceError):
 
 
 class WaitTimeoutError(QueueServiceError, TimeoutError):
-    """The wait is over, but the request goes on. Wait again, here or in another process."""
+    """The wait timed out, but the request continues. Wait again, here or in another process."""
 
 
 class StreamResetError(QueueServiceError):
-    """The answer was started over, and the text so far is not its start. Read it again."""
+    """The answer started over and differs from the text so far. Read it again from the start."""
 
 
 class InvalidWebhookError(QueueServiceError, ValueError):

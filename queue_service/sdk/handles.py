@@ -1,4 +1,4 @@
-"""What a caller can do with one request, blocking or not."""
+"""Handles, with which a caller waits for or acts on one request."""
 
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class _Submitted:
-    """A request's id, and the fingerprint of our body until a status shows that the id has it."""
+    """A request's id, and the submitted body's fingerprint until a status confirms it."""
 
     def __init__(self, request_id: str, fingerprint: str | None) -> None:
         self.id = request_id
@@ -29,13 +29,14 @@ class _Submitted:
 
 
 class Handle(_Submitted):
-    """A submitted request. Only its `id` needs keeping: `Client.get` makes a handle from it."""
+    """A submitted request. Store only its `id`: `Client.get` makes a new handle from that."""
 
     def __init__(self, client: "Client", request_id: str, fingerprint: str | None = None) -> None:
         super().__init__(request_id, fingerprint)
         self._client = client
 
     def status(self) -> Status:
+        """Return the current status, without waiting."""
         return self._checked(self._client._run(self._client._operations.status(self.id)))
 
     def wait(self, timeout: float | None = None) -> Status:
@@ -47,10 +48,10 @@ class Handle(_Submitted):
         return answered(self.wait(timeout))
 
     def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
-        """Yield the answer's text from its start, as it is made. Raises as `result` does.
+        """Yield the answer's text from its start, as it is generated. Raises as `result` does.
 
-        Nothing comes twice. Where the answer is started over and then differs from the text so
-        far, this raises `StreamResetError`.
+        No text is repeated. If the answer starts over and then differs from the text so far, this
+        raises `StreamResetError`.
         """
         transcript = Transcript(self.id)
         with closing(self.events(timeout)) as events:
@@ -66,25 +67,28 @@ class Handle(_Submitted):
                 yield event
 
     def events_url(self, expires_in: float | None = None) -> str:
-        """A URL from which a browser can read this request's events, for an hour unless given."""
+        """A URL from which a browser can read this request's events.
+
+        It lasts an hour by default.
+        """
         operation = streaming.events_url(self._client._operations, self.id, expires_in)
         return self._client._run(operation)
 
     def cancel(self) -> Status:
-        """Stop the request. One that has ended stays as it is; a pending one ends on arrival."""
+        """Cancel the request. One that has ended stays unchanged; a pending one ends on arrival."""
         return self._checked(self._client._run(self._client._operations.cancel(self.id)))
 
     def retry(self, /, **changes: Any) -> "Handle":
-        """Submit this ended request anew. `changes` replace its fields, and None removes one."""
+        """Resubmit this ended request. `changes` replace its fields, and None removes one."""
         status = self._client._run(self._client._operations.retry(self.id, changes))
         return Handle(self._client, status.id, status.fingerprint)
 
     def redeliver(self) -> Status:
-        """Have this ended request's webhook sent again."""
+        """Send this ended request's webhook again."""
         return self._checked(self._client._run(self._client._operations.redeliver(self.id)))
 
     def erase(self) -> None:
-        """Remove the request and its answer for good, in any state."""
+        """Permanently remove the request and its answer, in any state."""
         self._client._run(self._client._operations.erase(self.id))
 
     def __repr__(self) -> str:
@@ -92,6 +96,8 @@ class Handle(_Submitted):
 
 
 class AsyncHandle(_Submitted):
+    """The asyncio version of `Handle`, which documents the methods."""
+
     def __init__(
         self, client: "AsyncClient", request_id: str, fingerprint: str | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""The window of requests that `map` keeps submitted ahead of the results that it has given."""
+"""The sliding window of requests that `map` keeps submitted ahead of the results it has yielded."""
 
 import time
 from collections import deque
@@ -22,7 +22,7 @@ _SMALLEST_OFFER = 8
 
 
 def check_prompts(prompts: object) -> None:
-    """Refuse what would be iterated as its characters, its keys or its columns."""
+    """Refuse a string, dict or table, which would iterate as characters, keys or column names."""
     if isinstance(prompts, str | bytes | bytearray | memoryview | Mapping):
         kind = type(prompts).__name__
         raise TypeError(f"map takes many prompts, and got a {kind}. For one, use submit.")
@@ -32,7 +32,7 @@ def check_prompts(prompts: object) -> None:
 
 @dataclass(slots=True)
 class _Place:
-    """A prompt's place in the order. It has `data` until the service gives it a `status`."""
+    """One prompt in the window. It holds `data` until the service returns a `status`."""
 
     custom_id: object
     data: bytes = b""
@@ -40,10 +40,11 @@ class _Place:
 
 
 class Window:
-    """Add prompts while it `wants_more`, then take the `next_result`, until it is empty.
+    """The requests that `map` has in flight.
 
-    Prompts that meet the tenant's backlog limit are held back and offered again, and no more are
-    wanted meanwhile. The results before them are still given.
+    Add prompts while it `wants_more`, then take the `next_result`, until it is empty. Prompts that
+    meet the tenant's backlog limit are held back and sent again, and no more are wanted meanwhile.
+    Earlier results are still returned.
     """
 
     def __init__(self, operations: Operations, size: int, fields: Mapping[str, Any]) -> None:
@@ -54,7 +55,7 @@ class Window:
         self._operations = operations
         self._size = size
         self._fields = fields
-        # Refilled an array at a time, not a request at a time.
+        # Refill by whole arrays, not one request at a time.
         self._array_items = min(max(size // 4, 1), MAX_ARRAY_ITEMS)
         self._offer_items = self._array_items
         self._places: deque[_Place] = deque()
@@ -101,7 +102,7 @@ class Window:
             return _refused(place, error.code, str(error)).model_copy(update={"id": status.id})
 
     def _send(self) -> Operation[None]:
-        """Send what is unsent, until the service holds some back."""
+        """Send the unsent prompts, until the service refuses some because the queue is full."""
         self._held_until = None
         while self._unsent and self._held_until is None:
             array = self._take_array()
@@ -139,7 +140,7 @@ class Window:
 
 
 def _refused(place: _Place, code: str, message: str) -> Status:
-    """Stands in for a request that the service does not have."""
+    """A failed status that stands in for a request which the service does not have."""
     return Status(
         id="",
         status="failed",

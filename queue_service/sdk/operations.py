@@ -20,6 +20,8 @@ _WAIT_SECONDS = 30
 
 
 class Operations(Caller):
+    """The API's routes as operations, which do no I/O themselves."""
+
     def submit(self, envelope: Mapping[str, Any], path: str = "/v1/requests") -> Operation[Status]:
         call = Call("POST", path, envelopes.encode(envelope), is_traced=True)
         try:
@@ -39,7 +41,7 @@ class Operations(Caller):
         return Status.model_validate((yield from self.call(Call("GET", path_of(request_id)))))
 
     def wait(self, request_id: str, timeout: float | None) -> Operation[Status]:
-        """With a timeout, an outage is waited out until then, however long that is."""
+        """Long-poll until the request ends. With a timeout, outages are retried until then."""
         until = math.inf if timeout is None else time.monotonic() + timeout
         while True:
             wait = max(0, min(_WAIT_SECONDS, until - time.monotonic()))
@@ -76,7 +78,7 @@ class Operations(Caller):
         return dict((yield from self.call(Call("GET", path, params=query))))
 
     def post(self, path: str, body: Mapping[str, Any]) -> Operation[dict[str, Any]]:
-        """For a call that is safe to repeat."""
+        """POST a call that is safe to repeat."""
         return dict((yield from self.call(Call("POST", path, envelopes.encode(body)))))
 
     def batches(self, after: str | None) -> Operation[dict[str, Any]]:
@@ -105,7 +107,10 @@ class Operations(Caller):
 
 
 def check_own(status: Status, fingerprint: str | None) -> Status:
-    """A submit that could not ask the ledger is accepted even if its key has another body."""
+    """Raise if the request has another body than the one that was submitted.
+
+    While Postgres is down, the API accepts a submit even if its idempotency key is taken.
+    """
     if fingerprint and status.fingerprint and status.fingerprint != fingerprint:
         message = f"This idempotency key belongs to {status.id}, which has another body."
         raise ConflictError(
@@ -121,6 +126,7 @@ def answered(status: Status) -> Status:
 
 
 def maybe_submitted(cause: str, key: str) -> UnavailableError:
+    """The error for a submit whose outcome is unknown. It carries the key for a safe repeat."""
     error = UnavailableError(f"{cause} To repeat this submit safely, pass idempotency_key={key!r}.")
     error.idempotency_key = key
     return error
@@ -131,5 +137,5 @@ def _how_to_resume(request_id: str) -> str:
 
 
 def path_of(its_id: str, kind: str = "requests") -> str:
-    # Dots too: an id of ".." must not become a step in the path.
+    # Escape dots too, so that an id of ".." can't become a path segment.
     return f"/v1/{kind}/" + (quote(its_id, safe="").replace(".", "%2E") or "%20")

@@ -10,11 +10,11 @@ from queue_service.protocol.status import Status
 
 @contextmanager
 def progress_bar(prompts: object, shown: bool | None) -> Iterator[Callable[[Status], Status]]:
-    """Yield a function that counts a result and returns it. Shown on a terminal, unless told."""
+    """Yield a function that counts a result and returns it. By default only a terminal shows it."""
     if not (sys.stderr and sys.stderr.isatty() if shown is None else shown):
         yield lambda status: status
         return
-    # Late, because it would double the time that importing the SDK takes.
+    # Imported here, because it would double the SDK's import time.
     from rich import progress
     from rich.console import Console
 

@@ -14,11 +14,11 @@ from queue_service.sdk.operations import Operations
 
 _PAGE_ITEMS = 100
 _PAGING = ("after", "limit", "cursor")
-"""The routes take these beside a selector, but only the SDK itself may send them."""
+"""The routes accept these beside a selector, but only the SDK itself may send them."""
 
 
 class Criteria(TypedDict, total=False):
-    """The keywords of a selector. A time needs its zone."""
+    """The keywords of a selector. A time must have a time zone."""
 
     status: State | Sequence[State] | None
     model: str | None
@@ -30,6 +30,8 @@ class Criteria(TypedDict, total=False):
 
 
 class Pages:
+    """Pages through the requests that match a selector."""
+
     def __init__(self, operations: Operations, criteria: Criteria) -> None:
         self.has_more = True
         self._operations = operations
@@ -38,7 +40,7 @@ class Pages:
             if not isinstance(value, str | int | float):
                 raise TypeError(f"metadata[{key!r}] must be a string, a number or a boolean.")
             given[f"{METADATA_PREFIX}{key}"] = as_text(value)
-        # An empty list would leave no trace in the query, and so match every state.
+        # An empty list would vanish from the query, and so match every state.
         self._query = given | ({"status": ""} if given.get("status") == [] else {})
 
     def next(self) -> Operation[list[Status]]:
@@ -52,7 +54,10 @@ class Pages:
 def act(
     operations: Operations, action: Action, criteria: Criteria, **options: Any
 ) -> Operation[BulkResult]:
-    """Call until nothing is left. A criterion that is None is sent, for the service to refuse."""
+    """Call the route until it has no more.
+
+    A criterion of None is sent, for the service to refuse.
+    """
     order, total = _plain(criteria) | options, None
     while True:
         try:
@@ -75,7 +80,7 @@ def retry(
     idempotency_key: str | None,
     **options: Any,
 ) -> Operation[BulkResult]:
-    """Always with a key, so that a call whose reply was lost can be made again."""
+    """Always send an idempotency key, so that a call whose reply was lost can be repeated."""
     key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
     given = dict(changes or {})
     return act(operations, "retry", criteria, changes=given, idempotency_key=key, **options)
@@ -83,7 +88,7 @@ def retry(
 
 def _plain(criteria: Criteria) -> dict[str, Any]:
     if name := next((name for name in _PAGING if name in criteria), None):
-        raise TypeError(f"{name!r} is no criterion of a selector. The client pages by itself.")
+        raise TypeError(f"{name!r} is not a selector criterion. The client pages by itself.")
     return {name: _as_json(value) for name, value in criteria.items()}
 
 

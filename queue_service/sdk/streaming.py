@@ -1,4 +1,4 @@
-"""Follow a request's events, across as many connections as that takes."""
+"""Read a request's events, reconnecting as often as needed."""
 
 import asyncio
 import json
@@ -25,12 +25,15 @@ from queue_service.sdk.errors import (
 from queue_service.sdk.operations import Operations, answered, path_of
 
 _SILENCE_SECONDS = 40
-"""The service says something every 15 s, so a connection that is silent for this long is dead."""
+"""The service sends a keep-alive every 15 s, so a connection that is silent this long is dead."""
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A `delta` has `text`, and `status` and `done` have `status`. A `reset` voids all text."""
+    """One event of a request's stream.
+
+    A `delta` has `text`. A `status` or `done` has `status`. After a `reset`, discard all text.
+    """
 
     type: Literal["status", "delta", "reset", "done"]
     text: str = ""
@@ -38,7 +41,7 @@ class Event:
 
 
 class Session:
-    """What to ask for next, and when to give up. It does no I/O."""
+    """Tracks where a stream resumes and when to give up. It does no I/O."""
 
     def __init__(self, operations: Operations, request_id: str, timeout: float | None) -> None:
         self._operations = operations
@@ -71,7 +74,7 @@ class Session:
         return None
 
     def pause_after(self, reply: Reply) -> float:
-        """How long to wait for the next connection, after one that ended short of `done`."""
+        """Seconds to wait before reconnecting after a stream ended early. Raises if time is up."""
         operations, now = self._operations, time.monotonic()
         if isinstance(reply, httpx.Response) and not self.is_stream(reply):
             self._check_refusal(reply)

@@ -1,4 +1,4 @@
-"""Check a webhook in the application that receives it."""
+"""Verify a webhook in the application that receives it."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol

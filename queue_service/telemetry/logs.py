@@ -1,7 +1,7 @@
-"""How the service's processes log.
+"""Logging for the service's processes.
 
-An unforeseen error's message often quotes the value that caused it, which may be a prompt or a
-secret. So a logged traceback has every frame and type, and only those messages that hold no value.
+An unexpected error's message often quotes the value that caused it, which may be a prompt or a
+secret. So a logged traceback has every frame and type, but only messages that can't hold a value.
 """
 
 import json
@@ -21,16 +21,16 @@ from structlog.typing import EventDict, Processor
 
 from queue_service.settings.telemetry import LogSettings
 
-# Python words these from names in the code.
+# The messages of these errors hold only names from the code.
 _ABOUT_CODE = (AttributeError, ImportError, NameError, RecursionError, ZeroDivisionError)
 
 _is_verbose = False
 
 
 def configure_logging(settings: LogSettings | None = None, **fields: str) -> None:
-    """One line an event on stderr. Values are quoted, so users' text can't forge a line.
+    """Log one line for each event to stderr. Values are quoted, so users' text can't forge a line.
 
-    `fields` say who is logging, and are in every JSON line.
+    `fields` identify the process, and appear in every JSON line.
     """
     global _is_verbose
     settings = settings or LogSettings()
@@ -60,12 +60,12 @@ def configure_logging(settings: LogSettings | None = None, **fields: str) -> Non
 
 
 def is_verbose() -> bool:
-    """Whether each request gets lines of its own. Ask before making them, on a hot path."""
+    """Whether each request is logged. On a hot path, check this before building a log line."""
     return _is_verbose
 
 
 def log_crashes() -> None:
-    """Make the error that ends the process an event like any other."""
+    """Log an uncaught exception as a structured event."""
     sys.excepthook = lambda _kind, error, _frames: structlog.get_logger().critical(
         "the process crashed", exc_info=error
     )
@@ -73,7 +73,7 @@ def log_crashes() -> None:
 
 class _Stderr:
     def write(self, line: str) -> None:
-        """In one write, so that threads don't mix. A closed or full stderr must not stop work."""
+        """Write once, so that threads don't interleave. A closed or full stderr is ignored."""
         with suppress(OSError, ValueError):
             sys.stderr.write(line + "\n")
             sys.stderr.flush()
@@ -82,15 +82,16 @@ class _Stderr:
 
 
 def _as_json(fields: dict[str, str], _logger: object, _method: str, event: EventDict) -> str:
-    """In ASCII, so that no character can pass for a line break or steer a terminal."""
+    """Render as ASCII, so that no character acts as a line break or a terminal control."""
     first = {name: event.pop(name, None) for name in ("timestamp", "level", "event")}
     return json.dumps({**first, **fields, **event}, default=str, separators=(",", ":"))
 
 
 def _take_over_libraries(steps: list[Processor], level: int) -> None:
-    """uvicorn, Ray and Hugging Face each add a handler and a formatter, at a time of their own.
+    """Render the log records of libraries in the service's format.
 
-    So the change is made to the class that those share. Handlers of files are left as they are.
+    uvicorn, Ray and Hugging Face each add their own handler and formatter, at different times. So
+    this patches `StreamHandler`, which they share. File handlers are left unchanged.
     """
 
     def render(handler: logging.Handler, record: logging.LogRecord) -> str:
@@ -105,11 +106,11 @@ def _take_over_libraries(steps: list[Processor], level: int) -> None:
 
     logging.StreamHandler.format = render  # type: ignore[assignment, method-assign]
     logging.setLogRecordFactory(_library_record)
-    # A library's debug lines may quote a request, so ours can be turned on without them.
+    # A library's debug lines may quote a request, so they stay off even at the debug level.
     logging.disable(max(level, logging.INFO) - 1)
     logging.captureWarnings(capture=True)
     logging.getLogger("py.warnings").addHandler(logging.lastResort or logging.NullHandler())
-    # It logs each failed reconnection, ten times a second. Its errors reach us as exceptions.
+    # aiokafka logs each failed reconnection, ten times a second. Its errors also raise.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
 
@@ -122,7 +123,7 @@ def _library_record(*arguments: Any, **options: Any) -> logging.LogRecord:
     if record.exc_info and (error := record.exc_info[1]):
         record.exc_info, record.exc_text = None, _traceback(error)
         if record.name == "asyncio":
-            # It goes on to show a task's result, or a callback's arguments.
+            # The rest of asyncio's message shows a task's result or a callback's arguments.
             record.msg, record.args = re.split(r"[\n(<]", record.getMessage())[0], ()
     return record
 
@@ -157,6 +158,6 @@ def _harmless_message(error: BaseException) -> str:
         return str(error)
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
         return os.strerror(error.errno)
-    if constraint := getattr(error, "constraint_name", None):  # An error of Postgres's.
+    if constraint := getattr(error, "constraint_name", None):  # An error from Postgres.
         return f"the constraint {constraint}"
     return "(the message is withheld, as it may quote a request)"

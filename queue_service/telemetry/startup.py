@@ -19,7 +19,7 @@ __all__ = ["resolve", "start", "stop"]
 
 
 def start(settings: Settings, role: str, actor: str | None = None) -> None:
-    """A process that leaves by `os._exit` or a signal should call `stop` first."""
+    """Set up logging and tracing. Call `stop` before exiting by `os._exit` or a signal."""
     configure_logging(settings.logs, role=role, **({"actor": actor} if actor else {}))
     if settings.logs.format == "json":
         log_crashes()
@@ -28,7 +28,7 @@ def start(settings: Settings, role: str, actor: str | None = None) -> None:
 
 
 def resolve(settings: Settings, environ: Mapping[str, str], *, is_local: bool) -> Settings:
-    """Settle what depends on this process, since actors have another stderr and environment."""
+    """Resolve settings that depend on this process's stderr and environment, which actors lack."""
     logs = settings.logs
     if logs.format == "auto":
         is_read_by_a_person = is_local or sys.stderr.isatty()
@@ -48,7 +48,9 @@ def _traces(traces: TraceSettings, environ: Mapping[str, str]) -> TraceSettings:
         return traces
     if variable("PROTOCOL") == "grpc":
         # A platform may set these for every pod, which must not keep the service from starting.
-        structlog.get_logger().warning("no traces are sent: set traces.endpoint, as gRPC won't do")
+        structlog.get_logger().warning(
+            "no traces are sent: gRPC is unsupported; set traces.endpoint"
+        )
         return traces
     if not environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
         endpoint = f"{endpoint.removesuffix('/')}/v1/traces"

@@ -1,4 +1,4 @@
-"""OpenTelemetry's SDK, which is imported only where there is a collector to send to."""
+"""Export spans with OpenTelemetry's SDK. It is imported only if a collector is configured."""
 
 import logging
 import math
@@ -28,13 +28,13 @@ _COMPLAINT_SECONDS = 60
 
 
 class Exporter:
-    """Sends from a thread of its own, and drops the oldest spans if it falls behind."""
+    """Sends spans from a background thread, and drops the oldest if it falls behind."""
 
     def __init__(self, settings: TraceSettings, role: str) -> None:
         headers = {name: value.get_secret_value() for name, value in settings.headers.items()}
         sender = OTLPSpanExporter(settings.endpoint, headers=headers)
         logging.getLogger(OTLPSpanExporter.__module__).filters = [_Seldom()]
-        # Not the global provider: FastAPI would use it to record URLs and errors' messages.
+        # Not the global provider: FastAPI would use that to record URLs and error messages.
         self._provider = TracerProvider(
             ParentBasedTraceIdRatio(settings.sample), _resource(role), shutdown_on_exit=False
         )
@@ -52,7 +52,7 @@ class Exporter:
         attributes: Mapping[str, Any],
         at: int | None,
     ) -> tuple[trace.Span, str | None]:
-        """A span, and its `traceparent`. It has none where OTEL_SDK_DISABLED is set."""
+        """Start a span. Return it and its `traceparent`, which is None under OTEL_SDK_DISABLED."""
         context = Context()
         if parent:
             context = trace.set_span_in_context(trace.NonRecordingSpan(_read(parent)), context)
@@ -67,14 +67,14 @@ class Exporter:
         span.set_status(trace.StatusCode.ERROR)
 
     def close(self) -> None:
-        """The SDK would wait half a minute for a collector that is down."""
+        """Flush briefly. The SDK alone would wait half a minute for a collector that is down."""
         flushing = threading.Thread(target=self._provider.shutdown, daemon=True)
         flushing.start()
         flushing.join(FLUSH_SECONDS)
 
 
 class _Seldom(logging.Filter):
-    """The sender logs each try that fails."""
+    """Lets one record a minute through, since the exporter logs every failed attempt."""
 
     _last = -math.inf
 

@@ -1,8 +1,8 @@
-"""The spans of a request's life.
+"""Trace spans for the steps of a request.
 
-A request outlives every process that handles it, so no span stays open for it, and there is no
-current span. Each step is a span of its own, under the `traceparent` that the request carries. With
-no collector, a step records nothing and hands that `traceparent` on as it came.
+A request outlives every process that handles it, so no span stays open for it and there is no
+current span. Each step is its own span, under the `traceparent` that the request carries. With no
+collector, a step records nothing and passes that `traceparent` on unchanged.
 
 Spans hold ids, names from the settings, counts and codes. They never hold a user's text.
 """
@@ -37,7 +37,7 @@ def start(settings: TraceSettings, role: str) -> None:
 
 
 def stop() -> None:
-    """Send the spans that are left, if the collector takes them within two seconds."""
+    """Send the remaining spans, waiting at most two seconds for the collector."""
     global _exporter
     exporter, _exporter = _exporter, None
     if exporter:
@@ -49,13 +49,13 @@ def is_on() -> bool:
 
 
 class Span:
-    """One step. With no `parent` it starts a trace. One that is never ended is never sent."""
+    """One traced step. With no `parent` it starts a trace. It is sent only once it is ended."""
 
     __slots__ = ("_exporter", "_span", "traceparent")
 
     def __init__(self, parent: str | None) -> None:
         self.traceparent = parent
-        """For whatever follows from this step."""
+        """The parent for the steps that follow this one."""
         self._exporter: Exporter | None = None
         self._span: Any = None
 
@@ -79,7 +79,7 @@ class Span:
 
     @classmethod
     def follow(cls, name: str, parent: str | None, attributes: Attributes, *, kind: Kind) -> Self:
-        """A late step, which starts no trace of its own."""
+        """Begin a span only if the request already has a trace."""
         return cls.begin(name, parent, attributes, kind=kind) if parent else cls(None)
 
     def end(
@@ -112,7 +112,7 @@ class Trail:
 
 @dataclass(slots=True)
 class Family:
-    """The requests of one call. Only the first join its trace, or it could grow without end."""
+    """The requests of one call. Only the first few join the caller's trace, to limit its size."""
 
     parent: str | None = None
     size: int = 0
@@ -139,13 +139,13 @@ def on_kafka(topic: str | None) -> dict[str, Any]:
 
 
 def for_the_log(subject_id: str, parent: str | None) -> dict[str, str]:
-    """The fields of a line about a request or a batch."""
+    """The log fields for a line about a request or a batch."""
     name = "batch" if subject_id.startswith("batch_") else "request_id"
     return {name: subject_id} | ({"trace_id": traceparent.trace_id(parent)} if parent else {})
 
 
 def as_code(word: object) -> str:
-    """A code may come from any server, and what is not plainly one could quote a request."""
+    """Return `word` if it looks like an error code. Anything else could quote a request."""
     return word if isinstance(word, str) and _CODE.fullmatch(word) else "_OTHER"
 
 

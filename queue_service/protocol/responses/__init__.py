@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, on engines that speak chat."""
+"""Translate OpenAI's Responses API to and from the chat API that engines serve."""

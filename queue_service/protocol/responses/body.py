@@ -1,4 +1,8 @@
-"""The body of a request to /v1/responses. This model only checks."""
+"""Validate the body of a request to /v1/responses.
+
+These models accept only what a chat engine can serve. Items and their content allow unknown fields,
+since clients send output back with fields of their own.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -17,12 +21,9 @@ from queue_service.protocol.body_fields import (
 )
 from queue_service.protocol.limits import MAX_MESSAGES
 
-# These models only check the parts of a body that a chat engine can honour.
-# Items and their content are open, since clients send output back with fields of their own.
-
 
 def absent(reason: str) -> BeforeValidator:
-    """For a field of OpenAI's that can't be honoured, whose type is then None."""
+    """A validator that refuses an OpenAI field which the service can't support."""
 
     def refuse(value: Any) -> None:
         if value is not None:
@@ -33,7 +34,7 @@ def absent(reason: str) -> BeforeValidator:
 
 def _by_type(refusal: str, default: str | None = None) -> Discriminator:
     def tag(value: Any) -> str:
-        # In brackets, so that an error's place never takes a tag for a key.
+        # In angle brackets, so that an error's path never mistakes a tag for a key.
         return f"<{value.get('type') or default}>" if isinstance(value, dict) else ""
 
     return Discriminator(tag, custom_error_type="unsupported_type", custom_error_message=refusal)
@@ -217,7 +218,9 @@ _ON_THE_ROUTE = "only POST /v1/responses takes it. Here, put the earlier turns i
 
 
 class ResponseBody(Decoding):
-    # These come first, so that they are named before the `input` that they would stand for.
+    """The body of a request to /v1/responses."""
+
+    # These come first, so that their error is reported rather than a missing `input`.
     previous_response_id: Annotated[None, absent(_ON_THE_ROUTE)] = None
     conversation: Annotated[None, absent("use `previous_response_id`")] = None
     prompt: Annotated[None, absent("no prompts are stored. Give `instructions` and `input`")] = None
@@ -246,7 +249,7 @@ class ResponseBody(Decoding):
     prompt_cache_retention: str | None = Field(None, description="Ignored.")
     prompt_cache_options: Object | None = Field(None, description="Ignored.")
 
-    # Beyond OpenAI.
+    # Extensions to OpenAI's parameters.
     chat_template_kwargs: Object | None = None
     expanded_from: str | None = Field(
         None,

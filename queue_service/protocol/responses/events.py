@@ -1,7 +1,7 @@
-"""The events of a response's stream, numbered alike by every process and at any time.
+"""Build a response's stream events, with the same sequence numbers on any process at any time.
 
-Nothing is stored. Deltas are cut where the text itself says, whatever pieces it came in, so the
-same text gives the same events, and counting them gives their numbers.
+Nothing is stored. Deltas are split at points that depend only on the text, not on how it arrived.
+So the same text always yields the same events, and counting them gives their numbers.
 """
 
 import re
@@ -12,10 +12,10 @@ from queue_service.protocol.body_fields import Object
 from queue_service.protocol.responses.from_chat import NO_OUTCOME, message_item, text_part
 
 LAST_NUMBER = 2**31 - 1
-"""Ends a failed or cancelled response. Its text is gone, so its events can't be counted."""
+"""The last number of a failed or cancelled response, whose text is gone and can't be counted."""
 
-# A word with the space after it, 16 characters of a longer one, or one of a script that has no
-# spaces. Each is known to be whole without a look at what follows.
+# A delta is a word and the space after it, 16 characters of a longer word, or one character of a
+# script without spaces. Each is known to be complete without looking ahead.
 _BREAK = r"\s\u2e80-\U0010ffff"
 _DELTA = re.compile(rf"[^{_BREAK}]{{0,15}}[{_BREAK}]|[^{_BREAK}]{{16}}", re.ASCII)
 # For each kind of content: the stem of its events' types, and the field with its text.
@@ -27,7 +27,7 @@ _CONTENT = {
 
 
 class Events:
-    """Each method yields the events that follow from one piece of news."""
+    """Numbers one stream's events. Each method yields the events for one change in the request."""
 
     def __init__(self, request_id: str) -> None:
         self._message = message_item(request_id, [], "in_progress")
@@ -42,7 +42,7 @@ class Events:
             yield self._event("response.queued", response=early)
 
     def of_start(self, response: Object) -> Iterator[Object]:
-        """Only the first start counts. It must come before any text."""
+        """Yield `response.in_progress` on the first call only. Call it before any text."""
         if not self._has_started:
             self._has_started = True
             yield self._event("response.in_progress", response=_unfinished(response, "in_progress"))
@@ -58,14 +58,14 @@ class Events:
         yield from map(self._text_delta, deltas)
 
     def of_end(self, response: Object) -> Iterator[Object]:
-        """After all the text. OpenAI has no event for a cancel, so that is `incomplete` too."""
+        """Yield the closing events. OpenAI has no event for a cancel, so it is `incomplete`."""
         state = response["status"]
         if state in ("failed", "cancelled"):
             self._number = LAST_NUMBER - 1
         else:
             if self._uncut:
                 yield self._text_delta(self._uncut)
-            # Text goes out before it is known whether reasoning came first.
+            # The streamed message comes first: its text was sent before any reasoning was known.
             items = sorted(response["output"], key=lambda item: not self._is_live(item))
             for index, item in enumerate(items):
                 yield from self._of_item(index, item)

@@ -1,4 +1,4 @@
-"""The Response object: from an engine's chat answer, from a status, and back to a status."""
+"""Build a Response object from a chat answer or a status, and summarize one for a status."""
 
 import time
 from datetime import datetime
@@ -11,7 +11,7 @@ from queue_service.protocol.responses import naming
 from queue_service.protocol.usage import Usage
 
 STARTED_OVER = "started_over"
-"""A field of a result whose text need not go on from what a stream gave earlier."""
+"""Marks a result whose text may not continue what a stream sent earlier."""
 NO_OUTCOME = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
 
 _ECHOED: Object = {
@@ -38,7 +38,7 @@ _OUT_OF_TOKENS = "max_output_tokens"
 
 
 def from_chat(request_id: str, body: Object, chat: Object) -> Object:
-    """The chat answer may be any server's, so no part of it is taken for granted."""
+    """Convert a chat answer. It may come from any server, so every field is treated as optional."""
     choice = _object(next(iter(chat.get("choices") or ()), None))
     reason = _why_incomplete(_string(choice.get("finish_reason")).lower())
     state, now = "incomplete" if reason else "completed", int(time.time())
@@ -59,7 +59,7 @@ def _why_incomplete(finish_reason: str) -> str | None:
 
 
 def from_status(status: Object, body: Object) -> Object:
-    """Of a request that is still on Kafka, neither the body nor the time may be known."""
+    """A request's Response. While the request is on Kafka, its body and time may be unknown."""
     if status["status"] == "succeeded":
         result: Object = status["response"]
         return result
@@ -73,7 +73,7 @@ def from_status(status: Object, body: Object) -> Object:
 
 
 def summary(response: Object) -> Object:
-    """What a status says of a Response that `from_chat` has made."""
+    """A status's `text`, `finish_reason` and `usage`, from a Response that `from_chat` built."""
     output = response["output"]
     parts = [part for item in output if item["type"] == "message" for part in item["content"]]
     cut = (response["incomplete_details"] or {}).get("reason")
@@ -111,7 +111,7 @@ def _blank(request_id: str, body: Object) -> Object:
 
 
 def _error(status: Object) -> Object | None:
-    """OpenAI's SDK takes only its own codes, so ours is the `type`."""
+    """OpenAI's SDK accepts only its own codes in `code`, so the service's code goes in `type`."""
     if naming.state(status) != "failed":
         return None
     error = status["error"] or {"code": "expired", "message": "The request expired."}

@@ -7,7 +7,7 @@ from queue_service.protocol.responses.to_chat import items_of, text_of
 
 
 def input_items(request_id: str, body: Object) -> list[Object]:
-    """Each gets an id of ours, since those that were sent may be missing or repeated."""
+    """List the input with new item ids, since the sender's may be missing or repeated."""
     return [
         {"id": naming.item_id("item", request_id, index), "status": "completed"} | _listed(item)
         for index, item in enumerate(items_of(body))

@@ -1,4 +1,4 @@
-"""A request's id and state, as a response spells them."""
+"""Convert a request's id and state to those of a response."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def response_id(request_id: str) -> str:
 
 
 def request_id(response_id: str) -> str | None:
-    """None unless it has the form of a response's id."""
+    """The request behind a response id, or None if the id is malformed."""
     found = ids.from_hex(response_id.removeprefix(_PREFIX))
     return found if response_id.startswith(_PREFIX) and ids.is_id(found) else None
 

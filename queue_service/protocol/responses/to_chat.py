@@ -1,4 +1,4 @@
-"""Turn a Responses body that has passed its checks into the chat body that an engine takes."""
+"""Convert a validated Responses body into the chat body that an engine takes."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def text_of(content: str | list[Object]) -> str:
 
 
 def _messages(body: Object) -> list[Object]:
-    """Reasoning is left out, as chat has no agreed place for it."""
+    """Reasoning items are dropped, since chat has no standard field for them."""
     instructions = body.get("instructions")
     messages = [{"role": "system", "content": instructions}] if instructions else []
     for item in items_of(body):
@@ -61,7 +61,7 @@ def _message(item: Object) -> Object:
 
 
 def _with_one_opening(messages: list[Object]) -> list[Object]:
-    """Many chat templates take a single system message."""
+    """Merge the leading system messages, since many chat templates accept only one."""
     count = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
     opening = "\n\n".join(message["content"] for message in messages[:count])
     return [{"role": "system", "content": opening}, *messages[count:]] if count else messages

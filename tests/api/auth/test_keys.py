@@ -138,7 +138,7 @@ def test_submits_go_on_while_postgres_is_down(new_document):
         try:
             unused, revoked = service.new_key("support"), service.new_key()
             service.run(keys.revoke(service.database, revoked))
-            # It can only be answered by a reading that began after those changes.
+            # This call needs a refresh of the keys that began after those changes.
             assert service.http_with(UNKNOWN).get("/v1/models").status_code == 401
             relay.cut()
 

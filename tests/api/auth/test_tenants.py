@@ -1,4 +1,4 @@
-"""To one tenant, another's requests are as if they had never been."""
+"""Tenants are isolated: another tenant's request looks like one that never existed."""
 
 import contextlib
 import re
@@ -37,7 +37,7 @@ def service(new_document):
 
 @pytest.fixture
 def tenants(service, request):
-    """Two new tenants. The second has an admin key, which must gain it nothing here."""
+    """Two new tenants. The second has an admin key, which must give it no access to the first."""
     name = re.sub(r"\W", "", request.node.name)
     keys = service.new_key(f"{name}-a"), service.new_key(f"{name}-b", admin=True)
     return [service.http_with(key) for key in keys]

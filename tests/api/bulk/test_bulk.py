@@ -42,7 +42,7 @@ class Tenant:
         return [item["id"] for item in reply.json()["data"]]
 
     def admit(self, count=1, batch=None, **fields):
-        """Straight into the ledger, so in a known order."""
+        """Write requests straight to the ledger, so that their order is known."""
         arrivals = [
             Arrival(self.name, datetime.now(UTC), ids.fresh(), batch_id=batch) for _ in range(count)
         ]

@@ -29,7 +29,7 @@ def service(new_document):
 
 @pytest.fixture(scope="module")
 def browser(service):
-    """After the service, whose setup runs an event loop, which Playwright's would not let it."""
+    """Depends on the service, whose setup runs an event loop and so must precede Playwright's."""
     with chromium() as started:
         yield started
 
