@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from queue_service.api.reads.lookup import ErasedError, Lookup
-from queue_service.api.submit import Outcome, Submission
+from queue_service.api.reads.lookup import ErasedError, StatusLookup
+from queue_service.api.submit import Outcome, Submitter
 from queue_service.base import strict_json
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import outbox
@@ -12,7 +12,7 @@ from queue_service.protocol import bodies
 from queue_service.protocol.envelope import Options, RefusedError, check_size
 from queue_service.protocol.status import END_STATES
 from queue_service.settings import Settings
-from queue_service.telemetry.tracing import Family
+from queue_service.telemetry.tracing import TraceGroup
 
 _OUTER = Options.model_fields.keys() | {"url", "method"}
 _INPUTS = {"messages", "prompt", "input"}
@@ -81,12 +81,12 @@ class Actions:
     """The actions that a tenant can take on one of its requests."""
 
     def __init__(
-        self, settings: Settings, database: Database, lookup: Lookup, submission: Submission
+        self, settings: Settings, database: Database, lookup: StatusLookup, submitter: Submitter
     ) -> None:
         self._settings = settings
         self._database = database
         self._lookup = lookup
-        self._submission = submission
+        self._submitter = submitter
 
     async def cancel(self, tenant: str, request_id: str) -> dict[str, Any]:
         status = await self._lookup.status(tenant, request_id)
@@ -95,12 +95,16 @@ class Actions:
         await cancellation.cancel(self._database, tenant, request_id)
         return await self._lookup.in_ledger(tenant, request_id) or status
 
-    async def retry(self, tenant: str, request_id: str, changes: Any, family: Family) -> Outcome:
+    async def retry(
+        self, tenant: str, request_id: str, changes: Any, trace_group: TraceGroup
+    ) -> Outcome:
         await self._ended(tenant, request_id, "retried")
         if (original := await statuses.envelope(self._database, tenant, request_id)) is None:
             raise ErasedError(request_id)
         document = with_changes(original, changes)
-        [outcome] = await self._submission.submit(tenant, [document], [request_id], family=family)
+        [outcome] = await self._submitter.submit(
+            tenant, [document], [request_id], trace_group=trace_group
+        )
         return outcome
 
     async def redeliver(self, tenant: str, request_id: str) -> dict[str, Any]:

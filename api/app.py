@@ -16,23 +16,51 @@ from fastapi import FastAPI
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from queue_service.api.auth.callers import OPEN_PATHS, Gate
+from queue_service.api import openapi
+from queue_service.api.auth.callers import AuthMiddleware
 from queue_service.api.auth.keyring import open_keyring
 from queue_service.api.dashboard import routes as dashboard_routes
 from queue_service.api.http import schemas
-from queue_service.api.http.back_pressure import BackPressure
-from queue_service.api.http.connections import Connection
+from queue_service.api.http.back_pressure import BackPressureMiddleware
+from queue_service.api.http.connections import StallTimeoutProtocol
 from queue_service.api.http.replies import handle_errors
-from queue_service.api.monitoring import routes as monitoring_routes
-from queue_service.api.monitoring.traffic import Traffic
+from queue_service.api.monitoring.http_metrics import HttpMetrics
 from queue_service.api.openai import batch_routes, file_routes, response_routes, sync_routes
-from queue_service.api.routes import pauses, requests, service, streams, usage, webhook_secrets
+from queue_service.api.routes import (
+    bulk,
+    monitoring,
+    pauses,
+    requests,
+    service,
+    streams,
+    usage,
+    webhook_secrets,
+)
 from queue_service.api.services import open_services
-from queue_service.api.streaming.following import MAX_STREAMS
+from queue_service.api.streaming.streams import MAX_STREAMS
 from queue_service.base import process
 from queue_service.base.memory import Memory
 from queue_service.base.process import allow_open_files
 from queue_service.settings import Settings
+
+ROUTERS = (
+    # The service's own routes, in api/routes/.
+    requests.router,
+    bulk.router,
+    streams.router,
+    pauses.router,
+    webhook_secrets.router,
+    service.router,
+    monitoring.router,
+    usage.router,
+    # OpenAI's routes, in api/openai/.
+    file_routes.router,
+    batch_routes.router,
+    response_routes.router,
+    sync_routes.router,
+    # The dashboard and the API reference.
+    dashboard_routes.router,
+)
 
 _OPEN_FILES = 65_536
 _EXPOSED_HEADERS = (
@@ -46,7 +74,7 @@ log = structlog.get_logger()
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         """Put CORS outermost: a preflight has no API key, and a page must be able to read a 500."""
-        stack: ASGIApp = self.state.traffic.around(super().build_middleware_stack())
+        stack: ASGIApp = self.state.http_metrics.wrap(super().build_middleware_stack())
         if not (origins := self.state.allow_origins):
             return stack
         return CORSMiddleware(
@@ -59,25 +87,9 @@ class _App(FastAPI):
         )
 
     def openapi(self) -> dict[str, Any]:
-        first_time = self.openapi_schema is None
-        document = super().openapi()
-        if first_time:
-            schema = schemas.submit_schema()
-            document["components"]["schemas"] |= schema.pop("$defs")
-            content = {"schema": schema, "example": {"prompt": "Why is the sky blue?"}}
-            body = {"required": True, "content": {"application/json": content}}
-            document["paths"][requests.router.prefix]["post"]["requestBody"] = body
-            _describe_keys(document)
-        return document
-
-
-def _describe_keys(document: dict[str, Any]) -> None:
-    origin = "From `queue-service keys create`. Ignored where the settings say `auth: none`."
-    scheme = {"type": "http", "scheme": "bearer", "description": origin}
-    document["components"]["securitySchemes"] = {"apiKey": scheme}
-    for path in document["paths"].keys() - OPEN_PATHS:
-        for operation in document["paths"][path].values():
-            operation["security"] = [{"apiKey": []}]
+        if self.openapi_schema is None:
+            openapi.complete(super().openapi())
+        return super().openapi()
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -85,9 +97,9 @@ def create_app(settings: Settings) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        keyring = nullcontext() if settings.auth == "none" else open_keyring(settings.postgres)
-        services = open_services(settings, budgets)
-        async with keyring as app.state.keyring, services as app.state.services:
+        keys = nullcontext() if settings.auth == "none" else open_keyring(settings.postgres)
+        async with keys as keyring, open_services(settings, budgets, keyring) as services:
+            app.state.keyring, app.state.services = keyring, services
             yield
 
     app = _App(
@@ -100,19 +112,11 @@ def create_app(settings: Settings) -> FastAPI:
         responses={code: {"model": schemas.ErrorReply} for code in ("4XX", "5XX")},
     )
     app.state.allow_origins = settings.cors.allow_origins
-    app.state.traffic = Traffic()
-    app.include_router(requests.router)
-    app.include_router(streams.router)
-    app.include_router(pauses.router)
-    app.include_router(webhook_secrets.router)
-    app.include_router(service.router)
-    app.include_router(monitoring_routes.router)
-    app.include_router(usage.router)
-    app.include_router(dashboard_routes.router)
-    for routes in (file_routes, batch_routes, response_routes, sync_routes):
-        app.include_router(routes.router)
-    app.add_middleware(BackPressure, budgets)
-    app.add_middleware(Gate)
+    app.state.http_metrics = HttpMetrics()
+    for router in ROUTERS:
+        app.include_router(router)
+    app.add_middleware(BackPressureMiddleware, budgets)
+    app.add_middleware(AuthMiddleware)
     handle_errors(app)
     return app
 
@@ -134,7 +138,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             lifespan="on",
-            http=Connection,
+            http=StallTimeoutProtocol,
             ws="none",
             timeout_keep_alive=75,
             timeout_graceful_shutdown=10,
@@ -144,6 +148,6 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("the API is stopping")
-        self._app.state.services.waiters.dismiss()
-        self._app.state.services.watchers.dismiss()
+        self._app.state.services.waiters.stop()
+        self._app.state.services.poller.stop()
         await super().shutdown(sockets)

@@ -9,10 +9,10 @@ several can fill the room that was left at its last refresh.
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from queue_service.api.reads.barrier import Barrier
-from queue_service.base.event_loop import wait_for
+from queue_service.api.reads.barrier import ReadBarrier
+from queue_service.base.event_loop import every, wait_for
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import counters
@@ -20,17 +20,17 @@ from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.settings import Settings
 
-_READ_SECONDS, _LONGEST_READ_SECONDS = 0.25, 2
-_HURRIED_READ_SECONDS = 0.05
-_IDS_A_SECOND = 4000
+_REFRESH_SECONDS, _MAX_REFRESH_SECONDS = 0.25, 2
+_MIN_REFRESH_SECONDS = 0.05
+_IDS_PER_SECOND = 4000
 """When intake is far behind, a refresh asks about many ids, so periodic refreshes slow down."""
-_PATIENCE_SECONDS = 0.5
+_TIMEOUT_SECONDS = 0.5
 _WRITE_OFF_SECONDS = 10
-_EXACT = 2000
+_EXACT_IDS = 2000
 """Up to about this many ids are tracked one by one. Beyond that, ids are grouped."""
 
 
-class Unseen:
+class Unadmitted:
     """One tenant's requests that this process has accepted and the ledger does not have yet."""
 
     def __init__(self) -> None:
@@ -56,7 +56,9 @@ class Unseen:
         """
         if request_id in self.writing:
             self.writing.remove(request_id)
-            is_light = next(reversed(self._weights.values()), _EXACT) < self._written // _EXACT
+            is_light = (
+                next(reversed(self._weights.values()), _EXACT_IDS) < self._written // _EXACT_IDS
+            )
             self._weights[request_id] = 1 + (self._weights.popitem()[1] if is_light else 0)
             self._written += 1
 
@@ -65,48 +67,52 @@ class Unseen:
         self._written -= self._weights.pop(request_id, 0)
 
 
-class Backlog:
+class BacklogLimiter:
     """Grants or refuses room for new requests under the setting `max_queued`."""
 
-    def __init__(self, settings: Settings, database: Database, barrier: Barrier) -> None:
+    def __init__(self, settings: Settings, database: Database, barrier: ReadBarrier) -> None:
         self._settings = settings
         self._database = database
         self._barrier = barrier
         self._counts: dict[str, int] | None = None
-        self._unseen: dict[str, Unseen] = defaultdict(Unseen)
-        self._is_cut_off = False
-        self._hurry = asyncio.Event()
-        self._next_reading = asyncio.Event()
+        self._unadmitted: dict[str, Unadmitted] = defaultdict(Unadmitted)
+        self._ledger_is_down = False
+        self._refresh_wanted = asyncio.Event()
+        self._next_refresh = asyncio.Event()
 
-    def unseen_among(self, tenant: str, request_ids: Iterable[str]) -> set[str]:
-        return {i for i in request_ids if i in self._unseen[tenant]}
+    def unadmitted_among(self, tenant: str, request_ids: Iterable[str]) -> set[str]:
+        return {i for i in request_ids if i in self._unadmitted[tenant]}
 
-    def unseen(self, tenant: str) -> int:
-        return len(self._unseen[tenant])
+    def unadmitted(self, tenant: str) -> int:
+        return len(self._unadmitted[tenant])
 
-    async def update_if_short(self, tenant: str, count: int) -> None:
+    async def refresh_if_full(self, tenant: str, count: int) -> None:
         """Refresh the counts if they leave no room, so that no refusal rests on a stale count.
 
         Concurrent callers share one refresh.
         """
-        if count and not self._is_cut_off and (self._counts is None or self._room(tenant) < count):
-            self._hurry.set()
-            await wait_for(self._next_reading, _PATIENCE_SECONDS)
+        if (
+            count
+            and not self._ledger_is_down
+            and (self._counts is None or self._room(tenant) < count)
+        ):
+            self._refresh_wanted.set()
+            await wait_for(self._next_refresh, _TIMEOUT_SECONDS)
 
     @contextmanager
     def reserve(self, tenant: str, request_ids: Sequence[str]) -> Iterator[set[str]]:
         """Yield the ids that fit. An id that is not confirmed in the block releases its room."""
-        unseen, repeats = self._unseen[tenant], self.unseen_among(tenant, request_ids)
-        placed = [i for i in request_ids if i not in repeats][: self._room(tenant)]
-        unseen.writing.update(placed)
+        unadmitted, repeats = self._unadmitted[tenant], self.unadmitted_among(tenant, request_ids)
+        granted = [i for i in request_ids if i not in repeats][: self._room(tenant)]
+        unadmitted.writing.update(granted)
         try:
-            yield repeats.union(placed)
+            yield repeats.union(granted)
         finally:
-            unseen.writing.difference_update(placed)
+            unadmitted.writing.difference_update(granted)
 
     def confirm(self, tenant: str, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
-            self._unseen[tenant].confirm(request_id)
+            self._unadmitted[tenant].confirm(request_id)
 
     def refusal(self, tenant: str) -> RefusedError:
         message = (
@@ -118,47 +124,46 @@ class Backlog:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_writing_off())
+            outages = (KafkaUnavailableError, LedgerUnavailableError)
+            tasks.create_task(every(_WRITE_OFF_SECONDS, self._write_off, ignore=outages))
             while True:
-                await self._read()
-                await asyncio.sleep(_HURRIED_READ_SECONDS)
-                await wait_for(self._hurry, self._interval() - _HURRIED_READ_SECONDS)
+                await self._refresh()
+                await asyncio.sleep(_MIN_REFRESH_SECONDS)
+                await wait_for(self._refresh_wanted, self._interval() - _MIN_REFRESH_SECONDS)
 
     def _interval(self) -> float:
-        awaited = 0 if self._is_cut_off else sum(len(u.written) for u in self._unseen.values())
-        return min(max(awaited / _IDS_A_SECOND, _READ_SECONDS), _LONGEST_READ_SECONDS)
+        awaited = (
+            0 if self._ledger_is_down else sum(len(u.written) for u in self._unadmitted.values())
+        )
+        return min(max(awaited / _IDS_PER_SECOND, _REFRESH_SECONDS), _MAX_REFRESH_SECONDS)
 
     def _room(self, tenant: str) -> int:
-        backlog = (self._counts or {}).get(tenant, 0) + len(self._unseen[tenant])
+        backlog = (self._counts or {}).get(tenant, 0) + len(self._unadmitted[tenant])
         return max(self._settings.tenant(tenant).max_queued - backlog, 0)
 
-    async def _read(self) -> None:
-        self._hurry.clear()
-        done, self._next_reading = self._next_reading, asyncio.Event()
-        awaited = [i for u in self._unseen.values() for i in (*u.writing, *u.written)]
+    async def _refresh(self) -> None:
+        self._refresh_wanted.clear()
+        done, self._next_refresh = self._next_refresh, asyncio.Event()
+        awaited = [i for u in self._unadmitted.values() for i in (*u.writing, *u.written)]
         try:
             self._counts, arrived = await counters.unfinished_and_arrived(self._database, awaited)
         except LedgerUnavailableError:
-            self._is_cut_off = True
+            self._ledger_is_down = True
         else:
-            self._is_cut_off = False
+            self._ledger_is_down = False
             for tenant, request_id in arrived:
-                self._unseen[tenant].discard(request_id)
+                self._unadmitted[tenant].discard(request_id)
         done.set()
 
-    async def _keep_writing_off(self) -> None:
-        while True:
-            await asyncio.sleep(_WRITE_OFF_SECONDS)
-            if written := {tenant: u.written for tenant, u in self._unseen.items() if u.written}:
-                with suppress(KafkaUnavailableError, LedgerUnavailableError):
-                    await self._write_off(written)
-
-    async def _write_off(self, written: dict[str, list[str]]) -> None:
+    async def _write_off(self) -> None:
         """Stop counting ids that intake has passed but never admitted, as when Kafka lost them."""
+        written = {tenant: u.written for tenant, u in self._unadmitted.items() if u.written}
+        if not written:
+            return
         topics = self._settings.kafka.api_topics
         ends = {at: end for at, end in (await self._barrier.ends()).items() if at[0] in topics}
         await asyncio.sleep(_WRITE_OFF_SECONDS)
         if await self._barrier.is_passed(ends):
             for tenant, request_ids in written.items():
                 for request_id in request_ids:
-                    self._unseen[tenant].discard(request_id)
+                    self._unadmitted[tenant].discard(request_id)

@@ -1,28 +1,31 @@
-"""What the routes work with, made once for each process."""
+"""The long-lived objects that routes use, created once for each API process."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Request
 
+from queue_service.api.abandoned import AbandonedRequests
 from queue_service.api.actions import Actions
-from queue_service.api.auth.tokens import Tokens
-from queue_service.api.backlog import Backlog
+from queue_service.api.auth.keyring import Keyring
+from queue_service.api.auth.tokens import TokenSigner
+from queue_service.api.backlog import BacklogLimiter
 from queue_service.api.key_reservations import ReservationSweeper
 from queue_service.api.monitoring.monitor import Monitor
-from queue_service.api.openai.orphans import Orphans
-from queue_service.api.reads.barrier import Barrier
-from queue_service.api.reads.lookup import Lookup
+from queue_service.api.reads.barrier import ReadBarrier
+from queue_service.api.reads.lookup import StatusLookup
 from queue_service.api.reads.waiters import Waiters
-from queue_service.api.streaming.following import Following
-from queue_service.api.streaming.watchers import Watchers
-from queue_service.api.submit import Submission
+from queue_service.api.streaming.poller import FeedPoller
+from queue_service.api.streaming.streams import Streams
+from queue_service.api.submit import Submitter
 from queue_service.base.memory import Memory
 from queue_service.kafka.topics import Surveyor
 from queue_service.kafka.writer import Writer
+from queue_service.ledger.auth import keys
+from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database, open_database
 from queue_service.settings import Settings
 from queue_service.storage.store import Store
@@ -30,49 +33,57 @@ from queue_service.storage.store import Store
 
 @dataclass(frozen=True, slots=True)
 class Services:
+    """What a route gets through a parameter of the type `ServicesDep`."""
+
     settings: Settings
     database: Database
-    barrier: Barrier
+    barrier: ReadBarrier
     waiters: Waiters
-    submission: Submission
-    lookup: Lookup
+    submitter: Submitter
+    lookup: StatusLookup
     actions: Actions
-    watchers: Watchers
-    following: Following
-    orphans: Orphans
-    tokens: Tokens
+    poller: FeedPoller
+    streams: Streams
+    abandoned: AbandonedRequests
+    tokens: TokenSigner
     store: Store
     monitor: Monitor
 
 
 @asynccontextmanager
-async def open_services(settings: Settings, budgets: Memory) -> AsyncIterator[Services]:
-    """Nothing here waits for a connection, so the API starts whatever else is down."""
+async def open_services(
+    settings: Settings, budgets: Memory, keyring: Keyring | None
+) -> AsyncIterator[Services]:
+    """Create the services and run their background tasks.
+
+    Nothing here waits for a connection, so the API starts even if Kafka or Postgres is down.
+    """
     writer, surveyor = Writer(settings.kafka), Surveyor(settings.kafka)
     try:
         async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
-            barrier, waiters = Barrier(surveyor, database), Waiters(database)
-            backlog = Backlog(settings, database, barrier)
-            lookup = Lookup(database, barrier, waiters)
-            watchers = Watchers(database, barrier, lookup, budgets)
-            orphans, monitor = Orphans(database), Monitor(settings, database)
+            barrier, waiters = ReadBarrier(surveyor, database), Waiters(database)
+            backlog = BacklogLimiter(settings, database, barrier)
+            lookup = StatusLookup(database, barrier, waiters)
+            poller = FeedPoller(database, barrier, lookup, budgets)
+            abandoned, monitor = AbandonedRequests(database), Monitor(settings, database)
             sweeper = ReservationSweeper(settings, database, barrier)
-            parts = (waiters, watchers, backlog, orphans, monitor, sweeper)
-            running = [tasks.create_task(part.run()) for part in parts]
-            submission = Submission(settings, writer, database, backlog)
-            actions = Actions(settings, database, lookup, submission)
+            background = (waiters, poller, backlog, abandoned, monitor, sweeper)
+            running = [tasks.create_task(each.run()) for each in background]
+            running.append(tasks.create_task(_listen(database, waiters, poller, keyring)))
+            submitter = Submitter(settings, writer, database, backlog)
+            actions = Actions(settings, database, lookup, submitter)
             yield Services(
                 settings=settings,
                 database=database,
                 barrier=barrier,
                 waiters=waiters,
-                submission=submission,
+                submitter=submitter,
                 lookup=lookup,
                 actions=actions,
-                watchers=watchers,
-                following=Following(watchers, lookup),
-                orphans=orphans,
-                tokens=Tokens(database),
+                poller=poller,
+                streams=Streams(poller, lookup),
+                abandoned=abandoned,
+                tokens=TokenSigner(database),
                 store=Store(settings, database),
                 monitor=monitor,
             )
@@ -83,9 +94,27 @@ async def open_services(settings: Settings, budgets: Memory) -> AsyncIterator[Se
         await surveyor.close()
 
 
+async def _listen(
+    database: Database, waiters: Waiters, poller: FeedPoller, keyring: Keyring | None
+) -> None:
+    """Pass Postgres's notifications on to everything in this process that waits for them."""
+
+    def on_ended(payload: str) -> None:
+        waiters.on_ended(payload)
+        poller.on_change(payload)
+
+    handlers: dict[str, Callable[[str], None]] = {
+        notifier.ENDED: on_ended,
+        notifier.OUTPUT: poller.on_change,
+    }
+    if keyring:
+        handlers[keys.CHANGED] = keyring.on_change
+    await asyncio.gather(*(notifier.listen(database, *pair) for pair in handlers.items()))
+
+
 async def _services(request: Request) -> Services:
     services: Services = request.app.state.services
     return services
 
 
-Using = Annotated[Services, Depends(_services)]
+ServicesDep = Annotated[Services, Depends(_services)]

@@ -1,7 +1,12 @@
-"""Accept requests. This needs Kafka alone, so it goes on while Postgres is down."""
+"""Accept requests over HTTP and write them to Kafka. This is the first stop of a request.
+
+`Submitter.submit` lists the steps. Only Kafka is required, so submits succeed while Postgres is
+down. From Kafka, the request goes on to `consumers/intake/consumer.py`, which admits it to the
+ledger.
+"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import zip_longest
@@ -10,7 +15,7 @@ from typing import Any
 import orjson
 
 from queue_service.acceptance.rules import Arrival, accept
-from queue_service.api.backlog import Backlog
+from queue_service.api.backlog import BacklogLimiter
 from queue_service.base.event_loop import in_turns
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.records import accepted_record
@@ -26,18 +31,23 @@ from queue_service.protocol.request import Request
 from queue_service.protocol.status import status_document, timestamp
 from queue_service.settings import Settings
 from queue_service.telemetry import tracing
-from queue_service.telemetry.tracing import Family, Span
+from queue_service.telemetry.tracing import Span, TraceGroup
 
 Outcome = dict[str, Any] | RefusedError
+"""The result for one submitted document: its status, or why it was refused."""
 
 _LOOKUP_SECONDS = 1
 _LOOKUP_REST_SECONDS = 2
+"""How long idempotency keys are not looked up after Postgres has failed to answer."""
 _OVERFLOW_AT = 1000
+"""A tenant's arrays go to the overflow topic once it has more unadmitted requests than this."""
 
 
-class Submission:
+class Submitter:
+    """Validates requests and writes them to Kafka. Every route that submits goes through it."""
+
     def __init__(
-        self, settings: Settings, writer: Writer, database: Database, backlog: Backlog
+        self, settings: Settings, writer: Writer, database: Database, backlog: BacklogLimiter
     ) -> None:
         self._settings = settings
         self._writer = writer
@@ -51,31 +61,40 @@ class Submission:
         documents: list[Any],
         retry_of: Sequence[str] = (),
         *,
-        family: Family,
+        trace_group: TraceGroup,
         in_array: bool = False,
     ) -> list[Outcome]:
-        """A status or a refusal for each document, once Kafka has all those that are new.
+        """Return a status or a refusal for each document, once Kafka has the new requests.
 
         For retries, `retry_of` has the id of each one's original.
         """
+        # 1. Validate each document, and give it its id.
         checked = await self.check(tenant, documents, retry_of, in_array=in_array)
         requests = [item for item in checked if isinstance(item, Request)]
-        keyed: dict[str, bytes] = {}
-        for item, document in zip(checked, documents, strict=True):
-            if isinstance(item, Request) and document.get("idempotency_key") is not None:
-                keyed.setdefault(item.id, item.fingerprint)
-        # In this order, a request that is admitted meanwhile is found by one of the two.
-        repeats = self._backlog.unseen_among(tenant, keyed)
-        firsts, reserved = await self._reserve(tenant, keyed)
-        new = []
-        for request in requests:
-            is_its_key = reserved.get(request.id) in (None, request.fingerprint)
-            if is_its_key and request.id not in firsts:
-                firsts[request.id] = Known(request.fingerprint, _pending(request))
-                new.append(request)
+
+        # 2. Find the repeats of idempotency keys. Look in memory first and then in Postgres, so
+        # that a request which intake admits in between is still found.
+        keyed = _keyed(checked, documents)
+        repeats = self._backlog.unadmitted_among(tenant, keyed)
+        firsts, reserved = await self._reserve_keys(tenant, keyed)
+        new = _pick_new(requests, firsts, reserved)
+
+        # 3. Choose the topic.
         topic = self._topic(tenant, new, in_array)
-        refusals = await self._write(tenant, new, repeats, topic, family)
-        await self._release((refusals.keys() & keyed.keys()) - reserved.keys())
+
+        # 4. Refuse the requests that would take the tenant past its backlog limit.
+        wanted = [request.id for request in new if request.id not in repeats]
+        await self._backlog.refresh_if_full(tenant, len(wanted))
+        with self._backlog.reserve(tenant, wanted) as granted:
+            refusals = {i: self._backlog.refusal(tenant) for i in wanted if i not in granted}
+            accepted = [request for request in new if request.id not in refusals]
+
+            # 5. Write the rest to Kafka, and wait for its acknowledgement.
+            refusals |= await self._write(accepted, topic, trace_group)
+            self._backlog.confirm(tenant, (r.id for r in accepted if r.id not in refusals))
+
+        # 6. Free the keys of refused requests, and reply in the order of the documents.
+        await self._release_keys((refusals.keys() & keyed.keys()) - reserved.keys())
         return [
             refusals.get(item.id) or _outcome(item, firsts.get(item.id))
             if isinstance(item, Request)
@@ -91,7 +110,7 @@ class Submission:
         *,
         in_array: bool = False,
     ) -> list[Request | RefusedError]:
-        """What `submit` would make of each document. Nothing is written."""
+        """Validate each document as `submit` does, without writing anything."""
         pairs = zip_longest(documents, retry_of)
         return [
             self._check(document, Arrival(tenant, datetime.now(UTC), ids.fresh(), first, in_array))
@@ -104,8 +123,11 @@ class Submission:
         except RefusedError as refusal:
             return refusal
 
-    async def _reserve(self, tenant: str, keyed: dict[str, bytes]) -> Taken:
-        """Skipped in an outage: the ledger keeps the first body of a key in any case."""
+    async def _reserve_keys(self, tenant: str, keyed: dict[str, bytes]) -> Taken:
+        """Reserve idempotency keys in Postgres, and return those that were already taken.
+
+        This is skipped in an outage. That is safe, as the ledger keeps only a key's first body.
+        """
         if keyed and time.monotonic() >= self._no_lookups_until:
             try:
                 return await key_reservations.reserve(
@@ -115,39 +137,28 @@ class Submission:
                 self._no_lookups_until = time.monotonic() + _LOOKUP_REST_SECONDS
         return Taken({}, {})
 
-    async def _release(self, request_ids: set[str]) -> None:
-        """The key of a request that was refused is free for another body."""
+    async def _release_keys(self, request_ids: set[str]) -> None:
+        """Free the keys of refused requests, so that another body can use them."""
         if request_ids and time.monotonic() >= self._no_lookups_until:
             with suppress(LedgerUnavailableError):
                 await key_reservations.release(self._database, request_ids, _LOOKUP_SECONDS)
 
     def _topic(self, tenant: str, requests: list[Request], in_array: bool) -> str:
-        """Arrays and large bodies can outrun intake, and must not stand before other work.
+        """Choose the topic. Arrays and large bodies can outrun intake, and must not delay others.
 
-        Only the excess goes aside, since within one topic the first body of a key always wins.
+        Only the excess goes to the overflow topic, because only within one topic is a key's first
+        body sure to win.
         """
-        kafka, unseen = self._settings.kafka, self._backlog.unseen(tenant)
+        kafka, unadmitted = self._settings.kafka, self._backlog.unadmitted(tenant)
         is_large = sum(len(request.body or b"") for request in requests) > BULK_BYTES
-        is_excess = (in_array and unseen > _OVERFLOW_AT) or (is_large and unseen > 0)
+        is_excess = (in_array and unadmitted > _OVERFLOW_AT) or (is_large and unadmitted > 0)
         return kafka.overflow_topic if is_excess else kafka.accepted_topic
 
     async def _write(
-        self, tenant: str, requests: list[Request], repeats: set[str], topic: str, family: Family
+        self, requests: list[Request], topic: str, trace_group: TraceGroup
     ) -> dict[str, RefusedError]:
-        """Write those that there is room for, and return why the others were refused, by id."""
-        wanted = [request.id for request in requests if request.id not in repeats]
-        await self._backlog.update_if_short(tenant, len(wanted))
-        with self._backlog.reserve(tenant, wanted) as placed:
-            refusals = {i: self._backlog.refusal(tenant) for i in wanted if i not in placed}
-            going = [request for request in requests if request.id not in refusals]
-            refusals |= await self._send(going, topic, family)
-            self._backlog.confirm(tenant, (r.id for r in going if r.id not in refusals))
-        return refusals
-
-    async def _send(
-        self, requests: list[Request], topic: str, family: Family
-    ) -> dict[str, RefusedError]:
-        spans = await _begin_spans(requests, topic, family)
+        """Write to Kafka, and return a refusal, by id, for each request that it finds too large."""
+        spans = await _begin_spans(requests, topic, trace_group)
         records = [accepted_record(request, topic) async for request in in_turns(requests)]
         try:
             refusals = {requests[i].id: _too_large() for i in await self._writer.write(records)}
@@ -160,19 +171,41 @@ class Submission:
         return refusals
 
 
-async def _begin_spans(requests: list[Request], topic: str, family: Family) -> list[Span]:
-    """Put each request in its trace. There are none unless we trace, or the caller does."""
+def _keyed(checked: list[Request | RefusedError], documents: list[Any]) -> dict[str, bytes]:
+    """The fingerprints of the requests that have an idempotency key, by id. The first one wins."""
+    keyed: dict[str, bytes] = {}
+    for item, document in zip(checked, documents, strict=True):
+        if isinstance(item, Request) and document.get("idempotency_key") is not None:
+            keyed.setdefault(item.id, item.fingerprint)
+    return keyed
+
+
+def _pick_new(
+    requests: list[Request], firsts: dict[str, Known], reserved: Mapping[str, bytes]
+) -> list[Request]:
+    """Return the requests that must be written, and add them to `firsts` as pending."""
+    new = []
+    for request in requests:
+        owns_key = reserved.get(request.id) in (None, request.fingerprint)
+        if owns_key and request.id not in firsts:
+            firsts[request.id] = Known(request.fingerprint, _pending(request))
+            new.append(request)
+    return new
+
+
+async def _begin_spans(requests: list[Request], topic: str, trace_group: TraceGroup) -> list[Span]:
+    """Begin a span for each request, if tracing is on or the caller sent a `traceparent`."""
     spans = []
-    if tracing.is_on() or family.parent:
+    if tracing.is_on() or trace_group.parent:
         async for request in in_turns(requests):
-            spans.append(_begin_span(request, topic, family))
+            spans.append(_begin_span(request, topic, trace_group))
             request.trace = spans[-1].traceparent or request.trace
     return spans
 
 
-def _begin_span(r: Request, topic: str, family: Family) -> Span:
+def _begin_span(r: Request, topic: str, trace_group: TraceGroup) -> Span:
     attributes = tracing.about(r.id, r.tenant, r.model) | tracing.on_kafka(topic)
-    return family.begin("accept", attributes, kind="PRODUCER", at=r.created_at)
+    return trace_group.begin("accept", attributes, kind="PRODUCER", at=r.created_at)
 
 
 def _too_large() -> RefusedError:
@@ -181,7 +214,10 @@ def _too_large() -> RefusedError:
 
 
 def _outcome(request: Request, first: Known | None) -> Outcome:
-    """With no `first`, the key is reserved for another body."""
+    """The status of the first request with this id, or a refusal if that had another body.
+
+    With no `first`, the idempotency key is reserved for another body.
+    """
     if first and first.status is None:
         code, fact = "request_erased", "was erased. Use another key"
     elif first and first.status and first.fingerprint == request.fingerprint:

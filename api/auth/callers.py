@@ -23,14 +23,14 @@ _ANYONE = Caller(DEFAULT_TENANT, admin=True)
 _EVENTS = re.compile(r"/v1/requests/[^/]+/events")
 
 
-class Gate:
+class AuthMiddleware:
     """Authenticates a call before routing, so an unauthenticated call's body is never read."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = self._app
+        handler = self._app
         if (
             scope["type"] != "lifespan"
             and scope["path"] not in OPEN_PATHS
@@ -43,10 +43,10 @@ class Gate:
                     _check_origin(headers, state.allow_origins)
                 scope["auth"] = await _identify(state.keyring, headers)
             except RefusedError as refusal:
-                answer = refusal_reply(refusal)
+                handler = refusal_reply(refusal)
             except LedgerUnavailableError as outage:
-                answer = outage_reply(outage)
-        await answer(scope, receive, send)
+                handler = outage_reply(outage)
+        await handler(scope, receive, send)
 
 
 def _has_token(scope: Scope) -> bool:
@@ -106,7 +106,7 @@ def is_admin(request: Request) -> bool:
     This reads only the cache, so unauthenticated callers can't cause Postgres queries.
     """
     keyring: Keyring | None = request.app.state.keyring
-    caller = keyring.held(key_hash(request)) if keyring else _ANYONE
+    caller = keyring.cached(key_hash(request)) if keyring else _ANYONE
     return caller is not None and caller.admin
 
 

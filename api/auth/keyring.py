@@ -9,7 +9,6 @@ import structlog
 
 from queue_service.base.event_loop import wait_for
 from queue_service.ledger.auth import keys
-from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import (
     Database,
     LedgerUnavailableError,
@@ -21,7 +20,7 @@ from queue_service.settings import PostgresSettings
 POLL_SECONDS = 1.0
 """How long a revoked key keeps working if the notification of its revocation is lost."""
 
-REST_SECONDS = 0.1
+MIN_INTERVAL_SECONDS = 0.1
 """The minimum time between two refreshes, however many unknown keys trigger one."""
 
 _READ_SECONDS = 2
@@ -30,11 +29,11 @@ log = structlog.get_logger()
 
 
 @dataclass(slots=True)
-class _Reading:
+class _Refresh:
     """One reload of the keys, shared by all the calls that wait for it."""
 
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
     outage: LedgerUnavailableError | None = None
 
 
@@ -44,7 +43,7 @@ class Keyring:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._live: keys.LiveKeys | None = None
-        self._next = _Reading()
+        self._next = _Refresh()
         self._outage: LedgerUnavailableError | None = None
 
     async def find(self, secret: str) -> keys.Caller | None:
@@ -58,35 +57,34 @@ class Keyring:
         return await self.find_hashed(keys.hashed(secret))
 
     async def find_hashed(self, key_hash: bytes) -> keys.Caller | None:
-        if caller := self.held(key_hash):
+        if caller := self.cached(key_hash):
             return caller
         # Wait for the next refresh: one that is in progress may predate the key.
-        reading = self._next
-        reading.wanted.set()
+        refresh = self._next
+        refresh.wanted.set()
         async with deadline(3 * _READ_SECONDS):
-            await reading.over.wait()
-        if (caller := self.held(key_hash)) is None and reading.outage:
-            raise reading.outage.with_traceback(None)
+            await refresh.done.wait()
+        if (caller := self.cached(key_hash)) is None and refresh.outage:
+            raise refresh.outage.with_traceback(None)
         return caller
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_reading())
-            await notifier.listen(self._database, keys.CHANGED, lambda _: self._next.wanted.set())
+    def on_change(self, _payload: str) -> None:
+        """Handle a notification that a key was created or revoked."""
+        self._next.wanted.set()
 
-    def held(self, key_hash: bytes) -> keys.Caller | None:
+    def cached(self, key_hash: bytes) -> keys.Caller | None:
         """The key's owner as of the last refresh."""
         return self._live.callers.get(key_hash) if self._live else None
 
-    async def _keep_reading(self) -> None:
+    async def run(self) -> None:
         while True:
-            reading, self._next = self._next, _Reading()
-            reading.outage = self._outage = await self._read()
-            reading.over.set()
-            await asyncio.sleep(REST_SECONDS)
-            await wait_for(self._next.wanted, POLL_SECONDS - REST_SECONDS)
+            refresh, self._next = self._next, _Refresh()
+            refresh.outage = self._outage = await self._reload()
+            refresh.done.set()
+            await asyncio.sleep(MIN_INTERVAL_SECONDS)
+            await wait_for(self._next.wanted, POLL_SECONDS - MIN_INTERVAL_SECONDS)
 
-    async def _read(self) -> LedgerUnavailableError | None:
+    async def _reload(self) -> LedgerUnavailableError | None:
         """Reload the keys. Return the error if Postgres is unavailable."""
         try:
             async with deadline(_READ_SECONDS):
@@ -103,6 +101,6 @@ async def open_keyring(settings: PostgresSettings) -> AsyncIterator[Keyring]:
     """Run a keyring on its own connection pool, so a busy main pool can't delay a revocation."""
     async with open_database(settings) as database, asyncio.TaskGroup() as tasks:
         keyring = Keyring(database)
-        reading = tasks.create_task(keyring.run())
+        refresh = tasks.create_task(keyring.run())
         yield keyring
-        reading.cancel()
+        refresh.cancel()

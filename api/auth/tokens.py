@@ -1,12 +1,12 @@
-"""Tokens with which a browser follows one request. They are signed, and stored nowhere."""
+"""Signed tokens with which a browser reads one request's events. They are not stored."""
 
 import asyncio
-import base64
-import hmac
-import re
+import hashlib
 import time
 from dataclasses import dataclass
 from typing import Any
+
+from itsdangerous import BadData, URLSafeSerializer
 
 from queue_service.ledger.auth import signing_keys
 from queue_service.ledger.db.database import Database, deadline
@@ -17,8 +17,8 @@ DEFAULT_SECONDS = 3600
 MAX_SECONDS = 86_400
 INVALID_TOKEN = "invalid_token"
 
-_TIME_BYTES, _SIGNATURE_BYTES = 8, 16
-_FORM = re.compile(r"[A-Za-z0-9_-]{32}|[A-Za-z0-9_-]{75}")
+# A SHA-384 signature fills its base64 exactly, so no character of a token can change unnoticed.
+_SIGNING = {"digest_method": hashlib.sha384, "key_derivation": "hmac"}
 _SHOWN = (
     *("id", "status", "position", "eta_seconds", "paused", "attempts"),
     *("created_at", "started_at", "finished_at", "text", "finish_reason"),
@@ -27,40 +27,43 @@ _SHOWN = (
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """What a token says, apart from its request."""
+
     key_hash: bytes
-    """Of the key that asked for it, whose tenant and life it shares. Empty with `auth: none`."""
+    """The API key that asked for the token, and with which it is revoked. Empty without keys."""
     expires_at: float
 
 
-class Tokens:
+class TokenSigner:
+    """Signs and verifies tokens with a secret that all API processes read from the ledger."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._secret: bytes | None = None
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def make(self, request_id: str, grant: Grant) -> str:
-        claims = round(grant.expires_at * 1000).to_bytes(_TIME_BYTES) + grant.key_hash
-        signed = claims + await self._sign(request_id, claims)
-        return base64.urlsafe_b64encode(signed).decode().rstrip("=")
+        serializer = await self._serializer(request_id)
+        return serializer.dumps([grant.key_hash.hex(), grant.expires_at])
 
     async def check(self, request_id: str, token: str) -> Grant:
-        """Whether its key is still a live one is for the caller to ask."""
-        if not _FORM.fullmatch(token):
+        """Verify a token or raise a 401. The caller must check that its API key is still valid."""
+        serializer = await self._serializer(request_id)
+        try:
+            key_hash, expires_at = serializer.loads(token)
+        except BadData:
+            raise refusal() from None
+        if time.time() >= expires_at:
             raise refusal()
-        claims = base64.urlsafe_b64decode(token + "==")[:-_SIGNATURE_BYTES]
-        grant = Grant(claims[_TIME_BYTES:], int.from_bytes(claims[:_TIME_BYTES]) / 1000)
-        if not time.time() < grant.expires_at < time.time() + 2 * MAX_SECONDS:
-            raise refusal()
-        if not hmac.compare_digest(token, await self.make(request_id, grant)):
-            raise refusal()
-        return grant
+        return Grant(bytes.fromhex(key_hash), expires_at)
 
-    async def _sign(self, request_id: str, claims: bytes) -> bytes:
+    async def _serializer(self, request_id: str) -> URLSafeSerializer:
+        """The request's id is the salt, so a token is valid for no other request."""
         if self._secret is None:
-            async with deadline(), self._one_at_a_time:
+            async with deadline(), self._lock:
                 self._secret = self._secret or await signing_keys.get(self._database, "events")
-        message = bytes([len(claims)]) + claims + request_id.encode(errors="replace")
-        return hmac.digest(self._secret, message, "sha256")[:_SIGNATURE_BYTES]
+        salt = request_id.encode(errors="replace")
+        return URLSafeSerializer(self._secret, salt, signer_kwargs=_SIGNING)
 
 
 def refusal() -> RefusedError:
@@ -68,8 +71,8 @@ def refusal() -> RefusedError:
     return RefusedError(INVALID_TOKEN, message, param="token", http_status=401)
 
 
-def for_guests(status: dict[str, Any]) -> dict[str, Any]:
-    """What a token's holder sees. An error's message may quote the prompt, or name a host."""
+def redact(status: dict[str, Any]) -> dict[str, Any]:
+    """The status as a token's holder sees it. An error's message may quote a prompt or a host."""
     message = f"The request ended as {status['status']}."
     error = status["error"] and {"code": status["error"]["code"], "message": message}
     return status_document(**{name: status[name] for name in _SHOWN}, error=error)

@@ -20,9 +20,9 @@ import orjson
 
 from queue_service.api.bulk import cursors
 from queue_service.api.bulk.cursors import Cursor
-from queue_service.api.bulk.retries import Retries
-from queue_service.api.http.schemas import BulkOrder, BulkPart, RetryOrder
-from queue_service.api.openai.batch_routes import find_batch
+from queue_service.api.bulk.retries import BulkRetry
+from queue_service.api.http.schemas import BulkBody, BulkReply, BulkRetryBody
+from queue_service.api.reads.batches import find_batch
 from queue_service.api.services import Services
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.batches import line_filters
@@ -30,7 +30,7 @@ from queue_service.ledger.requests import cancellation, retention, selection
 from queue_service.ledger.requests.selection import Span
 from queue_service.protocol.selector import Action, Selector, Skipped
 from queue_service.protocol.status import State
-from queue_service.telemetry.tracing import Family
+from queue_service.telemetry.tracing import TraceGroup
 
 GROUP = 1000
 WORK_SECONDS = 5.0
@@ -42,7 +42,7 @@ Step = Callable[[list[int]], Awaitable[tuple[int, list[int]]]]
 _UNFINISHED: list[State] = ["queued", "running"]
 
 
-class Bulk:
+class BulkAction:
     """One HTTP call of a bulk action. A large action takes several calls, linked by a cursor."""
 
     def __init__(
@@ -50,28 +50,29 @@ class Bulk:
         services: Services,
         tenant: str,
         action: Action,
-        order: BulkOrder,
-        family: Family | None = None,
+        body: BulkBody,
+        trace_group: TraceGroup | None = None,
     ) -> None:
         self._services = services
         self._tenant = tenant
         self._action = action
-        self._order = order
-        self._family = family or Family()
+        self._body = body
+        self._trace_group = trace_group or TraceGroup()
         self._count = 0
         self._stopped: list[str] = []
 
-    async def run(self) -> BulkPart:
-        order = self._order
-        asked = [self._tenant, self._action, order.model_dump(exclude={"cursor"})]
+    async def run(self) -> BulkReply:
+        body = self._body
+        asked = [self._tenant, self._action, body.model_dump(exclude={"cursor"})]
         identity = orjson.dumps(asked, option=orjson.OPT_SORT_KEYS)
-        cursor = cursors.read(order.cursor, identity) if order.cursor else await self._begin()
+        cursor = cursors.read(body.cursor, identity) if body.cursor else await self._begin()
         rest, skipped = await self._act(cursor)
-        if order.batch and not (order.cursor or self._count or skipped):
-            await find_batch(self._services, self._tenant, order.batch)  # Raises if not found.
-        return BulkPart(
+        if body.batch and not (body.cursor or self._count or skipped):
+            # Nothing matched, so check that the batch exists.
+            await find_batch(self._services.database, self._tenant, body.batch)
+        return BulkReply(
             action=self._action,
-            dry_run=order.dry_run,
+            dry_run=body.dry_run,
             count=self._count,
             skipped=skipped,
             stopped_batches=self._stopped,
@@ -88,13 +89,13 @@ class Bulk:
         if self._action != "retry":
             kind: line_filters.Kind = "cancelled" if self._action == "cancel" else "erased"
             self._stopped, self._count = await line_filters.reach_batches(
-                database, self._tenant, self._order, kind, dry_run=self._order.dry_run
+                database, self._tenant, self._body, kind, dry_run=self._body.dry_run
             )
         # The lines of a batch don't come through Kafka.
-        intake_behind = not (self._order.batch or await self._pass_barrier())
+        intake_behind = not (self._body.batch or await self._pass_barrier())
         high = await selection.last_seq(database) + 1
         span = Span(high=high, is_oldest_first=self._action == "retry", up_to=moment)
-        given = self._order.idempotency_key if isinstance(self._order, RetryOrder) else None
+        given = self._body.idempotency_key if isinstance(self._body, BulkRetryBody) else None
         key = hashlib.sha256(given.encode()).digest() if given else secrets.token_bytes()
         return Cursor(span, intake_behind, key[: cursors.KEY_BYTES])
 
@@ -103,31 +104,29 @@ class Bulk:
 
         A cancel must work while Kafka or intake is down, so neither causes a refusal.
         """
-        barrier, pause = self._services.barrier, 0.005
+        barrier = self._services.barrier
         with suppress(TimeoutError, KafkaUnavailableError):
             async with asyncio.timeout(INTAKE_SECONDS):
-                ends = await barrier.ends()
-                while not await barrier.is_passed(ends):  # noqa: ASYNC110
-                    await asyncio.sleep(pause := min(2 * pause, 0.2))
+                await barrier.wait_until_passed(await barrier.ends(), first=0.01, cap=0.2)
                 return True
         return False
 
     async def _act(self, cursor: Cursor) -> tuple[Span | None, list[Skipped]]:
-        database, order = self._services.database, self._order
-        if isinstance(order, RetryOrder):
-            retries = Retries(self._services, self._tenant, order, cursor.key, self._family)
-            rest = await self._sweep(order, cursor.span, retries.step)
-            if retries.no_room and not (self._count or retries.skipped):
-                raise retries.no_room
+        database, body = self._services.database, self._body
+        if isinstance(body, BulkRetryBody):
+            retries = BulkRetry(self._services, self._tenant, body, cursor.key, self._trace_group)
+            rest = await self._sweep(body, cursor.span, retries.step)
+            if retries.queue_full and not (self._count or retries.skipped):
+                raise retries.queue_full
             return rest, retries.skipped
-        selector: Selector = order
+        selector: Selector = body
         keep_id = self._services.settings.retention.ids
         step: Step = partial(retention.erase_group, database, keep_id=keep_id)
         if self._action == "cancel":
-            states = [state for state in _UNFINISHED if state in (order.status or _UNFINISHED)]
-            selector = order.model_copy(update={"status": states})
+            states = [state for state in _UNFINISHED if state in (body.status or _UNFINISHED)]
+            selector = body.model_copy(update={"status": states})
             step = partial(cancellation.cancel_group, database)
-        return await self._sweep(selector, cursor.span, _count if order.dry_run else step), []
+        return await self._sweep(selector, cursor.span, _count if body.dry_run else step), []
 
     async def _sweep(self, selector: Selector, span: Span, step: Step) -> Span | None:
         """Apply `step` to matching requests until the time is up, and return what remains."""

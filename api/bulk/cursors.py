@@ -16,7 +16,7 @@ from queue_service.protocol.envelope import RefusedError
 
 KEY_BYTES = 16
 
-_FORM = struct.Struct(f"!4q2?{KEY_BYTES}s")
+_FORMAT = struct.Struct(f"!4q2?{KEY_BYTES}s")
 _DIGEST_BYTES = 10
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TICK = timedelta(microseconds=1)
@@ -32,20 +32,20 @@ class Cursor:
     """The seed for the idempotency keys of retries."""
 
 
-def write(cursor: Cursor, order: bytes) -> str:
+def write(cursor: Cursor, identity: bytes) -> str:
     span = cursor.span
     assert span.up_to is not None
     numbers = (span.low, span.high, span.up_to.seq, (span.up_to.time - _EPOCH) // _TICK)
-    facts = _FORM.pack(*numbers, span.is_oldest_first, cursor.intake_behind, cursor.key)
-    return base64.urlsafe_b64encode(_digest(facts, order) + facts).decode()
+    packed = _FORMAT.pack(*numbers, span.is_oldest_first, cursor.intake_behind, cursor.key)
+    return base64.urlsafe_b64encode(_digest(packed, identity) + packed).decode()
 
 
-def read(text: str, order: bytes) -> Cursor:
+def read(text: str, identity: bytes) -> Cursor:
     try:
         data = base64.urlsafe_b64decode(text)
-        digest, facts = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
-        if digest == _digest(facts, order):
-            low, high, seq, ticks, is_oldest_first, intake_behind, key = _FORM.unpack(facts)
+        digest, packed = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+        if digest == _digest(packed, identity):
+            low, high, seq, ticks, is_oldest_first, intake_behind, key = _FORMAT.unpack(packed)
             moment = Moment(seq, _EPOCH + ticks * _TICK)
             span = Span(low=low, high=high, is_oldest_first=is_oldest_first, up_to=moment)
             return Cursor(span, intake_behind, key)
@@ -55,5 +55,5 @@ def read(text: str, order: bytes) -> Cursor:
     raise RefusedError("invalid_cursor", message, param="cursor")
 
 
-def _digest(facts: bytes, order: bytes) -> bytes:
-    return hashlib.sha256(facts + order).digest()[:_DIGEST_BYTES]
+def _digest(packed: bytes, identity: bytes) -> bytes:
+    return hashlib.sha256(packed + identity).digest()[:_DIGEST_BYTES]

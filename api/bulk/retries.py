@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from queue_service.api.actions import with_changes
-from queue_service.api.http.schemas import RetryOrder
+from queue_service.api.http.schemas import BulkRetryBody
 from queue_service.api.services import Services
 from queue_service.base import memory
 from queue_service.base.event_loop import in_turns
@@ -19,25 +19,30 @@ from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.protocol.selector import Skipped
-from queue_service.telemetry.tracing import Family
+from queue_service.telemetry.tracing import TraceGroup
 
 
-class Retries:
+class BulkRetry:
     """Resubmits groups of ended requests, and counts those that it skips by reason."""
 
     def __init__(
-        self, services: Services, tenant: str, order: RetryOrder, key: bytes, family: Family
+        self,
+        services: Services,
+        tenant: str,
+        body: BulkRetryBody,
+        key: bytes,
+        trace_group: TraceGroup,
     ) -> None:
-        self.no_room: RefusedError | None = None
+        self.queue_full: RefusedError | None = None
         """Set once the tenant's backlog is full. A later call retries the remaining requests."""
         self._services = services
         self._tenant = tenant
-        self._order = order
+        self._body = body
         self._key = key.hex()
-        self._family = family
+        self._trace_group = trace_group
         # Every retry carries a copy of the changes.
-        self._changes_bytes = len(orjson.dumps(order.changes))
-        self._most = max(GROUP_BYTES // self._changes_bytes, 1)
+        self._changes_bytes = len(orjson.dumps(body.changes))
+        self._max_group = max(GROUP_BYTES // self._changes_bytes, 1)
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, tuple[str, str]] = {}
 
@@ -49,10 +54,10 @@ class Retries:
         ]
 
     async def step(self, seqs: list[int]) -> tuple[int, list[int]]:
-        if self.no_room:
+        if self.queue_full:
             return 0, seqs
-        await memory.reserve("body", self._changes_bytes * min(len(seqs), self._most))
-        group = await originals.read_group(self._services.database, seqs[: self._most])
+        await memory.reserve("body", self._changes_bytes * min(len(seqs), self._max_group))
+        group = await originals.read_group(self._services.database, seqs[: self._max_group])
         wanted = [original for original in group if not self._is_own(original)]
         refusals = await self._submit(wanted)
         count = 0
@@ -60,12 +65,12 @@ class Retries:
             if (refusal := refusals.get(original.id)) is None:
                 count += 1
             elif refusal.code == QUEUE_FULL:
-                self.no_room = refusal
+                self.queue_full = refusal
                 return count, seqs[seqs.index(original.seq) :]
             else:
                 self._counts[refusal.code] += 1
                 self._firsts.setdefault(refusal.code, (original.id, str(refusal)))
-        return count, seqs[seqs.index(group[-1].seq) + 1 if group else self._most :]
+        return count, seqs[seqs.index(group[-1].seq) + 1 if group else self._max_group :]
 
     def _is_own(self, original: Original) -> bool:
         """Whether this same action created the request. A repeated call finds its own retries."""
@@ -79,9 +84,9 @@ class Retries:
                 documents[original.id] = self._document(original)
             except RefusedError as refusal:
                 refusals[original.id] = refusal
-        submission = self._services.submission
-        submit = partial(submission.submit, family=self._family)
-        send = submission.check if self._order.dry_run else submit
+        submitter = self._services.submitter
+        submit = partial(submitter.submit, trace_group=self._trace_group)
+        send = submitter.check if self._body.dry_run else submit
         outcomes: Sequence[object] = await send(
             self._tenant, list(documents.values()), list(documents), in_array=True
         )
@@ -93,17 +98,17 @@ class Retries:
             message = "Only a request that has ended can be retried."
             raise RefusedError("request_not_ended", message)
         has_other_retry = original.first_retry not in (None, self._id_of_retry(original.id))
-        if has_other_retry and not self._order.again:
+        if has_other_retry and not self._body.again:
             message = f"It was retried as {original.first_retry}. Set `again` to retry it again."
             raise RefusedError("already_retried", message)
-        if self._order.batch and "body" not in original.envelope and not self._order.changes:
+        if self._body.batch and "body" not in original.envelope and not self._body.changes:
             message = (
                 "This line was never queued, so its body is only in the batch's file. "
-                f"POST /v1/batches/{self._order.batch}/retry runs such lines."
+                f"POST /v1/batches/{self._body.batch}/retry runs such lines."
             )
             raise RefusedError("original_has_no_body", message)
         key = {"idempotency_key": self._key_of(original.id)}
-        return with_changes(original.envelope, self._order.changes) | key
+        return with_changes(original.envelope, self._body.changes) | key
 
     def _id_of_retry(self, request_id: str) -> str:
         return ids.from_key(self._tenant, self._key_of(request_id))

@@ -10,7 +10,7 @@ _UNRESERVED_REPLY_BYTES = 4 * SMALL_BYTES
 """Larger than any reply with a small answer, whose status holds the text twice."""
 
 
-class BackPressure:
+class BackPressureMiddleware:
     """Applies the budgets of `base.memory` to each call, and sends large replies in slices."""
 
     def __init__(self, app: ASGIApp, budgets: Memory) -> None:
@@ -24,7 +24,7 @@ class BackPressure:
         reservations = Reservations(self._budgets, caller.tenant if caller else "")
         start: Message | None = None
 
-        async def send_with_care(message: Message) -> None:
+        async def send_within_budget(message: Message) -> None:
             nonlocal start
             if message["type"] == "http.response.start":
                 start = message
@@ -43,7 +43,7 @@ class BackPressure:
 
         try:
             with memory.charging(reservations):
-                return await self._app(scope, receive, send_with_care)
+                return await self._app(scope, receive, send_within_budget)
         finally:
             reservations.release_all()
 

@@ -13,21 +13,24 @@ from queue_service.base.validation import describe
 from queue_service.protocol import traceparent
 from queue_service.protocol.envelope import RefusedError, check_size, parse_json
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
-from queue_service.telemetry.tracing import Family
+from queue_service.telemetry.tracing import TraceGroup
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
-IdempotencyKey = Annotated[str | None, Header(max_length=500)]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(max_length=500, description="Repeating the call with this key creates no duplicate."),
+]
 
 
-def as_sent(header: str | None) -> bytes:
+def header_bytes(header: str | None) -> bytes:
     """A header's original bytes. Starlette decodes Latin-1, but the same key in JSON is UTF-8."""
     return (header or "").encode("latin-1")
 
 
-def family_of(request: Request) -> Family:
+def trace_group_of(request: Request) -> TraceGroup:
     """The trace that this call's requests join. An invalid `traceparent` header is ignored."""
-    return Family(traceparent.parse(",".join(request.headers.getlist(traceparent.HEADER))))
+    return TraceGroup(traceparent.parse(",".join(request.headers.getlist(traceparent.HEADER))))
 
 
 async def read_body(request: Request) -> bytes:
@@ -63,7 +66,7 @@ async def next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
         raise RefusedError("upload_stalled", message, http_status=408) from None
 
 
-async def read_order(request: Request, model: type[ModelT]) -> ModelT:
+async def read_model(request: Request, model: type[ModelT]) -> ModelT:
     """Parse a JSON body into `model`, strictly: an ignored field could widen a bulk action."""
     if name := next(iter(request.query_params), None):
         message = f"{wording.quoted(name)} is in the query. This route reads only its JSON body."
@@ -88,7 +91,7 @@ def read_query(request: Request, model: type[ModelT], *, repeatable: str) -> Mod
     return _check(model, document)
 
 
-def body_of(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
+def openapi_body(model: type[BaseModel], *, required: bool = True) -> dict[str, Any]:
     """The `openapi_extra` that documents the body of a route that parses it itself."""
     schema = model.model_json_schema(ref_template="{model}")
     content = {"application/json": {"schema": _inlined(schema, schema.pop("$defs", {}))}}
@@ -110,10 +113,10 @@ def _check(model: type[ModelT], document: dict[str, Any]) -> ModelT:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        fault = error.errors(include_url=False)[0]
-        param = wording.path(fault["loc"][:1]) or None
-        place = wording.path([step for step in fault["loc"] if isinstance(step, str)])
-        message = describe(fault | {"loc": ()}, document)
+        first = error.errors(include_url=False)[0]
+        param = wording.path(first["loc"][:1]) or None
+        path = wording.path([step for step in first["loc"] if isinstance(step, str)])
+        message = describe(first | {"loc": ()}, document)
         raise RefusedError(
-            "invalid_request", f"{place}: {message}" if place else message, param=param
+            "invalid_request", f"{path}: {message}" if path else message, param=param
         ) from None

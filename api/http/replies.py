@@ -17,13 +17,13 @@ from queue_service.ledger.db.database import LedgerRefusedError, LedgerUnavailab
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.failures import QUEUE_FULL
 
-COME_BACK = {"Retry-After": "1"}
+RETRY_AFTER = {"Retry-After": "1"}
 OUTAGES = (KafkaUnavailableError, LedgerUnavailableError, OutOfRoomError)
 
 _REFUSAL_HEADERS = {
-    QUEUE_FULL: COME_BACK,
-    "unavailable": COME_BACK,
-    "too_many_streams": COME_BACK,
+    QUEUE_FULL: RETRY_AFTER,
+    "unavailable": RETRY_AFTER,
+    "too_many_streams": RETRY_AFTER,
     "missing_api_key": {"WWW-Authenticate": "Bearer"},
     "invalid_api_key": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
     "invalid_token": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
@@ -59,8 +59,8 @@ def outage_refusal(error: Exception) -> RefusedError:
     log.warning("answered 503", cause=str(error))
     if isinstance(error, OutOfRoomError):
         return RefusedError("unavailable", f"{error} Try again.", http_status=503)
-    part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
-    message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
+    dependency = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
+    message = f"{dependency} is unavailable. Try again: an idempotency key makes that safe."
     if isinstance(error, LedgerRefusedError | KafkaRefusedError):
         message = f"{error.reason}. The service's log and `queue-service doctor` say more."
     return RefusedError("unavailable", message, http_status=503)
@@ -73,9 +73,9 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
-        fault = error.errors()[0]
-        name = wording.path(fault["loc"][1:])
-        message = fault["msg"].removeprefix("Value error, ")
+        first = error.errors()[0]
+        name = wording.path(first["loc"][1:])
+        message = first["msg"].removeprefix("Value error, ")
         message = f"{name}: {message}." if name else message
         return _error(RefusedError("invalid_request", message, param=name or None))
 
@@ -87,7 +87,7 @@ def handle_errors(app: FastAPI) -> None:
         return _error(refusal, error.headers)
 
     @app.exception_handler(ClientDisconnect)
-    async def gone(*_: object) -> Response:
+    async def disconnected(*_: object) -> Response:
         return _error(RefusedError("invalid_request", "The client disconnected before the reply."))
 
     @app.exception_handler(KafkaUnavailableError)
@@ -97,7 +97,7 @@ def handle_errors(app: FastAPI) -> None:
         return outage_reply(error)
 
     @app.exception_handler(Exception)
-    async def broken(*_: object) -> Response:
+    async def internal_error(*_: object) -> Response:
         message = "The service failed on this call. Its log has the cause."
         return _error(RefusedError("internal_error", message, http_status=500))
 

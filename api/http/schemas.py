@@ -63,7 +63,7 @@ def as_parameters(fields: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
-class _Order(Document):
+class _Selection(Document):
     """A body that selects what to act on. Null or missing criteria are refused, not ignored."""
 
     key_kind: ClassVar[str] = "field"
@@ -82,7 +82,7 @@ class _Order(Document):
         return self
 
 
-class BulkOrder(Selector, _Order):
+class BulkBody(Selector, _Selection):
     """The requests to cancel or erase."""
 
     criteria: ClassVar[tuple[str, ...]] = tuple(Selector.model_fields)
@@ -99,7 +99,7 @@ class BulkOrder(Selector, _Order):
         return self
 
 
-class RetryOrder(BulkOrder):
+class BulkRetryBody(BulkBody):
     """The requests to retry, and the changes to make."""
 
     changes: dict[str, Any] = Field(
@@ -111,14 +111,14 @@ class RetryOrder(BulkOrder):
     )
 
 
-class BulkPart(BulkResult):
+class BulkReply(BulkResult):
     """The result of one call of a bulk action."""
 
     has_more: bool = Field(description="If true, call again with the same body and `cursor`.")
     cursor: str | None = Field(description="Where the next call continues.")
 
 
-class PauseOrder(_Order):
+class PauseBody(_Selection):
     """The work to pause or resume: whatever matches all the fields that are given."""
 
     criteria: ClassVar[tuple[str, ...]] = ("tenant", "model", "source", "batch")

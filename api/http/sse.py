@@ -1,18 +1,17 @@
 """Server-sent events: encoding frames, and a streaming response that stops on a disconnect."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from queue_service.api.http.connections import cancel_on_disconnect
 from queue_service.protocol.json_lines import as_line
-
-T = TypeVar("T")
 
 KEEP_ALIVE = b": keep-alive\n\n"
 RETRY = b"retry: 1000\n"
@@ -54,11 +53,8 @@ class EventStream(Response):
             first = await anext(self._frames)
             start = {"status": self.status_code, "headers": self.raw_headers}
             await send({"type": "http.response.start", **start})
-            async with asyncio.TaskGroup() as tasks:
-                both = tasks.create_task(self._send(first, send)), tasks.create_task(_left(receive))
-                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-                for task in both:
-                    task.cancel()
+            with suppress(ClientDisconnect):
+                await cancel_on_disconnect(receive, self._send(first, send))
 
     async def _send(self, body: bytes, send: Send) -> None:
         """`send` blocks while the buffer is full. `StallTimeoutProtocol` limits how long."""
@@ -71,7 +67,7 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": b"", "more_body": False})
 
 
-async def kept_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGenerator[bytes]:
+async def with_keep_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGenerator[bytes]:
     """Yield the frames, and a keep-alive comment whenever `seconds` pass without one."""
     async with aclosing(frames):
         while True:
@@ -85,22 +81,3 @@ async def kept_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGene
             if not (next_frame := coming.result()):
                 return
             yield next_frame
-
-
-async def unless_left(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Run `work`. If the client disconnects first, cancel it and raise `ClientDisconnect`."""
-    both = working, _ = asyncio.create_task(work), asyncio.create_task(_left(receive))
-    try:
-        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in both:
-            task.cancel()
-        await asyncio.wait(both)
-    if working.cancelled():
-        raise ClientDisconnect
-    return working.result()
-
-
-async def _left(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

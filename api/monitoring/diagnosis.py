@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from queue_service.api.monitoring.rates import Pace
+from queue_service.api.monitoring.rates import Throughput
 from queue_service.api.monitoring.schemas import Condition, FleetPool, FleetReplica
 from queue_service.base import wording
 from queue_service.protocol.pauses import Pause
@@ -15,7 +15,7 @@ _RETRY_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Case:
+class ModelState:
     """Everything about one model that a diagnosis needs."""
 
     name: str
@@ -26,7 +26,7 @@ class Case:
     unadmitted: int = 0
     """Lines of its open batches that are not in the queue yet."""
     oldest_wait: float | None
-    pace: Pace
+    throughput: Throughput
     pools: list[FleetPool]
     replicas: list[FleetReplica]
     pauses: list[Pause]
@@ -38,14 +38,14 @@ class Case:
 
     @property
     def eta(self) -> float | None:
-        return self.pace.seconds_to_clear(self.runnable + self.running + self.unadmitted)
+        return self.throughput.seconds_to_clear(self.runnable + self.running + self.unadmitted)
 
     @property
     def desired(self) -> int:
         return sum(pool.desired for pool in self.pools)
 
     @property
-    def most(self) -> int:
+    def max_replicas(self) -> int:
         return sum(pool.max for pool in self.pools)
 
     def count(self, state: str) -> int:
@@ -60,132 +60,139 @@ class Diagnosis(NamedTuple):
     blocked_reason: str | None = None
 
 
-def diagnose(case: Case) -> Diagnosis:
-    return _paused(case) or (_served(case) if case.count("ready") else _unserved(case))
+def diagnose(model: ModelState) -> Diagnosis:
+    return _paused(model) or (_served(model) if model.count("ready") else _unserved(model))
 
 
 def _blocked(condition: Condition, reason: str) -> Diagnosis:
     return Diagnosis(condition, reason, reason)
 
 
-def _paused(case: Case) -> Diagnosis | None:
-    for pause in case.pauses:
-        if pause.model in (None, case.name) and not (pause.tenant or pause.source or pause.batch):
-            names = f"--model {shlex.quote(case.name)}" if pause.model else "--all"
-            reason = f"The model is paused. `queue-service resume {names}` lifts the pause."
+def _paused(model: ModelState) -> Diagnosis | None:
+    for pause in model.pauses:
+        if pause.model in (None, model.name) and not (pause.tenant or pause.source or pause.batch):
+            names = f"--model {shlex.quote(model.name)}" if pause.model else "--all"
+            reason = f"The model is paused. `queue-service resume {names}` resumes it."
             return _blocked("paused", reason)
-    if case.paused and not (case.runnable or case.running):
+    if model.paused and not (model.runnable or model.running):
         reason = "All of its unfinished requests are paused."
-        return Diagnosis("paused", f"{reason} `queue-service pauses` says by what.", reason)
+        return Diagnosis("paused", f"{reason} `queue-service pauses` lists the pauses.", reason)
     return None
 
 
-def _unserved(case: Case) -> Diagnosis:
+def _unserved(model: ModelState) -> Diagnosis:
     """Diagnose a model that has no ready replica."""
-    if not (case.runnable or case.desired):
-        if case.running:
+    if not (model.runnable or model.desired):
+        if model.running:
             return Diagnosis("working", "Nothing is queued, and its last replicas are draining.")
         return Diagnosis("idle", "Nothing is queued, so it has no replica.")
-    if not case.pools:
+    if not model.pools:
         reason = (
-            "The settings have no such model. Its requests wait until they do: put it back, or "
-            f"else `queue-service cancel --model {shlex.quote(case.name)}` as each tenant."
+            "The settings have no such model, so its requests wait. Add it back, or "
+            f"run `queue-service cancel --model {shlex.quote(model.name)}` as each tenant."
         )
         return _blocked("no_model", reason)
-    if not case.most:
+    if not model.max_replicas:
         return _blocked("no_replicas", "The settings ask for no replicas. Raise replicas.max.")
-    return _failing(case) or _unplaced(case) or _coming(case)
+    return _failing(model) or _unplaced(model) or _starting(model)
 
 
-def _failing(case: Case) -> Diagnosis | None:
-    for replica in case.replicas:
+def _failing(model: ModelState) -> Diagnosis | None:
+    for replica in model.replicas:
         if replica.state == "failed" and replica.error:
-            told = f"Its engine can't start, and is tried again until it does: {replica.error}"
-            return Diagnosis("start_failed", told, replica.error)
+            message = f"Its engine can't start, and is being retried: {replica.error}"
+            return Diagnosis("start_failed", message, replica.error)
     return None
 
 
-def _unplaced(case: Case) -> Diagnosis | None:
-    for place, pool in enumerate(case.pools):
+def _unplaced(model: ModelState) -> Diagnosis | None:
+    for index, pool in enumerate(model.pools):
         if pool.blocked_reason:
-            lacks_node = any(r.pool == place and r.state == "waiting" for r in case.replicas)
+            lacks_node = any(r.pool == index and r.state == "waiting" for r in model.replicas)
             return _blocked("no_accelerator" if lacks_node else "start_failed", pool.blocked_reason)
     return None
 
 
-def _coming(case: Case) -> Diagnosis:
-    for replica in case.replicas:
+def _starting(model: ModelState) -> Diagnosis:
+    for replica in model.replicas:
         if replica.state == "starting" and replica.error:
-            told = f"Its engine was lost, and is starting again: {replica.error}"
-            return Diagnosis("starting", told, replica.error)
+            message = f"Its engine was lost, and is starting again: {replica.error}"
+            return Diagnosis("starting", message, replica.error)
         if replica.state == "starting":
             reason = f"No replica is ready yet: {replica.name} is starting its engine."
             return _blocked("starting", reason)
-    if not case.workers_up:
-        needs = ", with a free accelerator" if any(p.accelerator for p in case.pools) else ""
-        reason = f"No replica is running. It needs `queue-service workers`{needs}, and none leads."
+    if not model.workers_up:
+        needs = ", with a free accelerator" if any(p.accelerator for p in model.pools) else ""
+        reason = f"No replica is running. Start `queue-service workers`{needs}."
         return _blocked("no_workers", reason)
-    wanted = next((p.accelerator for p in case.pools if p.desired and p.accelerator), None)
-    place = f"a node with its accelerator, {wanted}" if wanted else "a node"
-    return _blocked("starting", f"No replica is ready yet: one is being given {place}.")
+    wanted = next((p.accelerator for p in model.pools if p.desired and p.accelerator), None)
+    target = f"a node with its accelerator, {wanted}" if wanted else "a node"
+    return _blocked("starting", f"No replica is ready yet: one is being given {target}.")
 
 
-def _served(case: Case) -> Diagnosis:
+def _served(model: ModelState) -> Diagnosis:
     """Diagnose a model that has a ready replica."""
-    shortage = _unplaced(case)
-    if not case.runnable:
-        condition: Condition = "working" if case.running else "idle"
-        told = "Nothing waits but what is paused." if case.paused else "Nothing waits."
-        return Diagnosis(condition, told, shortage and shortage.blocked_reason)
-    if case.retrying > case.running + case.pace.ending * _RETRY_SECONDS:
+    shortage = _unplaced(model)
+    if not model.runnable:
+        condition: Condition = "working" if model.running else "idle"
+        message = "Only paused requests are waiting." if model.paused else "Nothing waits."
+        return Diagnosis(condition, message, shortage and shortage.blocked_reason)
+    if model.retrying > model.running + model.throughput.ending * _RETRY_SECONDS:
         reason = (
-            f"Attempts are failing, with {case.retrying:,} waiting to be tried again. "
+            f"Attempts are failing, with {model.retrying:,} waiting to be tried again. "
             "The log of `queue-service workers` has the engine's errors."
         )
         return _blocked("retrying", reason)
-    if not (case.running or case.pace.ending) and (case.oldest_wait or 0) > STALL_SECONDS:
+    if not (model.running or model.throughput.ending) and (model.oldest_wait or 0) > STALL_SECONDS:
         reason = (
             "Replicas are ready, but take no work. The log of `queue-service workers` says "
-            "whether the engine turns it away, or Postgres is out of their reach."
+            "whether the engine refuses it, or they can't reach Postgres."
         )
         return _blocked("stalled", reason)
-    if shortage and case.count("ready") < case.desired:
-        has = f"It has {case.count('ready')} of {case.desired} replicas."
-        return shortage._replace(explanation=f"{_trend(case)} {has} {shortage.explanation}")
+    if shortage and model.count("ready") < model.desired:
+        has = f"It has {model.count('ready')} of {model.desired} replicas."
+        return shortage._replace(explanation=f"{_trend(model)} {has} {shortage.explanation}")
     # Outdated replicas may stand in for a pool that is short.
-    found = _capacity(case)
+    found = _capacity(model)
     return found._replace(blocked_reason=shortage.blocked_reason) if shortage else found
 
 
-def _capacity(case: Case) -> Diagnosis:
-    ready, trend = case.count("ready"), _trend(case)
-    is_coming = case.workers_up or case.count("starting")
-    if ready < case.desired and is_coming:
-        return Diagnosis("scaling_up", f"{trend} It has {ready} of {case.desired} replicas so far.")
-    if not case.pace.is_losing:
+def _capacity(model: ModelState) -> Diagnosis:
+    ready, trend = model.count("ready"), _trend(model)
+    is_coming = model.workers_up or model.count("starting")
+    if ready < model.desired and is_coming:
+        return Diagnosis(
+            "scaling_up", f"{trend} It has {ready} of {model.desired} replicas so far."
+        )
+    if not model.throughput.is_falling_behind:
         return Diagnosis("working", trend)
-    if ready >= case.most:
-        advice = f"It is at its replicas.max of {case.most}: raise that, add a pool, or send less."
+    if ready >= model.max_replicas:
+        limit = model.max_replicas
+        advice = f"It is at its replicas.max of {limit}: raise that, add a pool, or send less."
         return Diagnosis("overloaded", f"{trend} {advice}")
-    if not case.workers_up:
+    if not model.workers_up:
         return _blocked("no_workers", f"{trend} To add replicas, start `queue-service workers`.")
-    return Diagnosis("scaling_up", f"{trend} It has {ready} replicas, and may grow to {case.most}.")
+    return Diagnosis(
+        "scaling_up", f"{trend} It has {ready} replicas, and may grow to {model.max_replicas}."
+    )
 
 
-def _trend(case: Case) -> str:
-    pace = case.pace
-    arriving, ending = wording.rate(pace.arriving), wording.rate(pace.ending)
+def _trend(model: ModelState) -> str:
+    throughput = model.throughput
+    arriving, ending = wording.rate(throughput.arriving), wording.rate(throughput.ending)
     flow = f"{arriving} requests a second keep arriving, and {ending} end"
-    if not pace.arriving:
+    if not throughput.arriving:
         flow = f"{ending} requests a second end"
-    if pace.is_losing:
+    if throughput.is_falling_behind:
         return f"Replicas fall behind: {flow}."
-    if (eta := case.eta) is not None:
+    if (eta := model.eta) is not None:
         # A steady load that has just begun looks the same as a burst.
-        lead = "The backlog shrinks, and" if pace.arriving else "If no more arrive, the backlog"
-        told = f"{lead} will be gone in about {wording.duration(eta)}: {flow}."
-        coming = f" That includes {case.unadmitted:,} lines of batches that are not queued yet."
-        return told + coming if case.unadmitted else told
-    if pace.ending:
+        lead = (
+            "The backlog shrinks, and" if throughput.arriving else "If no more arrive, the backlog"
+        )
+        message = f"{lead} will be gone in about {wording.duration(eta)}: {flow}."
+        coming = f" That includes {model.unadmitted:,} lines of batches that are not queued yet."
+        return message + coming if model.unadmitted else message
+    if throughput.ending:
         return f"The backlog holds steady: {flow}."
-    return "Replicas are at work, and no rate has been measured yet."
+    return "Replicas are running requests, and no rate has been measured yet."

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from queue_service.api.monitoring.intake import IntakeWatch, Log
-from queue_service.api.monitoring.models import Facts, describe_models, rounded
-from queue_service.api.monitoring.rates import GROWTH_SECONDS, PACE_SECONDS
+from queue_service.api.monitoring.intake import IntakeMonitor, KafkaOffsets
+from queue_service.api.monitoring.models import LedgerSnapshot, describe_models, rounded
+from queue_service.api.monitoring.rates import GROWTH_SECONDS, THROUGHPUT_SECONDS
 from queue_service.api.monitoring.schemas import Deliveries, Fleet
 from queue_service.base import wording
 from queue_service.ledger.db.database import Database
@@ -15,16 +15,18 @@ from queue_service.settings import Settings
 
 _LATE_SECONDS = 300
 _LATE = {
-    "webhook": "its receiver fails or is slow, or no delivery runs",
-    "topic": "Kafka refuses it, or no delivery runs",
+    "webhook": "its receiver fails or is slow, or the delivery worker is down",
+    "topic": "Kafka refuses it, or the delivery worker is down",
 }
 
 
-async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch, log: Log) -> Fleet:
+async def read_fleet(
+    settings: Settings, database: Database, intake_monitor: IntakeMonitor, offsets: KafkaOffsets
+) -> Fleet:
     """The caller reads `offsets` before this reads the ledger, so that lag is never overstated."""
     signs, planned = await health.read(database), await plans.read(database)
     flows = await queue_stats.tallies(database)
-    facts = Facts(
+    snapshot = LedgerSnapshot(
         flows=flows,
         outlooks=await queue_stats.read_many(database, {flow.model for flow in flows}),
         batches=await deadlines.open_batches(database),
@@ -33,19 +35,19 @@ async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch,
         replicas=await fleet.replicas(database),
         plans=planned,
         pauses=await pauses.overlapping(database, pauses.Scope()),
-        last_minute=await history.read(database, PACE_SECONDS),
+        last_minute=await history.read(database, THROUGHPUT_SECONDS),
         workers_up=signs.has_leader or bool(planned),
     )
-    intake = await watch.topics(log)
+    intake = await intake_monitor.topics(offsets)
     lags = [topic.lag for topic in intake if topic.lag is not None]
-    letters = log.totals(settings.kafka.dead_letters_topic)
+    dead_letters = offsets.totals(settings.kafka.dead_letters_topic)
     found = Fleet(
-        measured_at=facts.last_minute.end,
-        models=describe_models(settings, facts),
-        pauses=facts.pauses,
+        measured_at=snapshot.last_minute.end,
+        models=describe_models(settings, snapshot),
+        pauses=snapshot.pauses,
         problems=[],
-        workers_up=facts.workers_up,
-        kafka_up=log.outage is None,
+        workers_up=snapshot.workers_up,
+        kafka_up=offsets.outage is None,
         intake_lag=sum(lags) if lags else None,
         intake=intake,
         deliveries=[
@@ -53,14 +55,14 @@ async def read_fleet(settings: Settings, database: Database, watch: IntakeWatch,
             for debt in await health.debts(database)
         ],
         open_batches=signs.open_batches,
-        dead_letters=letters[0] if letters else None,
+        dead_letters=dead_letters[0] if dead_letters else None,
         oldest_transaction_seconds=round((await health.oldest_transaction(database)).seconds, 3),
     )
-    found.problems.extend([*await _refusals(database), *_problems(found, log)])
+    found.problems.extend([*await _write_problems(database), *_problems(found, offsets)])
     return found
 
 
-async def _refusals(database: Database) -> list[str]:
+async def _write_problems(database: Database) -> list[str]:
     """Problems that let this process read the ledger but stop the workers from writing to it."""
     server = await inspection.server(database)
     if server.is_read_only:
@@ -74,18 +76,18 @@ async def _refusals(database: Database) -> list[str]:
     return []
 
 
-def _problems(found: Fleet, log: Log) -> Iterator[str]:
+def _problems(found: Fleet, offsets: KafkaOffsets) -> Iterator[str]:
     if not found.workers_up:
-        yield "No `queue-service workers` leads, so nothing is scaled or replaced. Start it."
-    if log.outage:
-        yield f"{log.outage}. Submits get 503 meanwhile, and queued work goes on."
+        yield "No `queue-service workers` runs, so nothing is scaled or replaced. Start it."
+    if offsets.outage:
+        yield f"{offsets.outage}. Submits get 503 meanwhile, and queued work goes on."
     for topic in found.intake:
-        if topic.state not in ("ok", "paused") and not log.outage:
+        if topic.state not in ("ok", "paused") and not offsets.outage:
             yield f"{topic.topic}: {topic.reason}"
     for owed in found.deliveries:
         if (seconds := owed.oldest_seconds or 0) > _LATE_SECONDS:
             age = wording.duration(seconds)
-            yield f"A {owed.kind} delivery has been owed for {age}: {_LATE[owed.kind]}."
+            yield f"A {owed.kind} delivery has waited for {age}: {_LATE[owed.kind]}."
     if found.oldest_transaction_seconds > health.LONG_TRANSACTION_SECONDS:
         yield (
             f"A transaction has been open for {wording.duration(found.oldest_transaction_seconds)} "

@@ -3,10 +3,10 @@
 import asyncio
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from queue_service.api.monitoring.schemas import IntakeState, TopicIntake
+from queue_service.base.event_loop import every
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.topics import Survey, Surveyor
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
@@ -17,30 +17,30 @@ from queue_service.settings import Settings
 STUCK_SECONDS = 30
 """A partition with unread records counts as stuck after this long without progress."""
 
-_PATIENCE_SECONDS = 2
-_WATCH_SECONDS = 10
+_TIMEOUT_SECONDS = 2
+_POLL_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
-class Log:
+class KafkaOffsets:
     """The first and end offsets of the service's topics, or why Kafka could not be asked."""
 
     firsts: Survey = field(default_factory=Survey)
     ends: Survey = field(default_factory=Survey)
     outage: str | None = None
 
-    def fault(self, topic: str) -> str | None:
+    def error(self, topic: str) -> str | None:
         return self.outage or self.ends.faults.get(topic) or self.firsts.faults.get(topic)
 
     def totals(self, topic: str) -> tuple[int, int] | None:
         """How many records a topic retains, and how many were ever written to it."""
-        if self.fault(topic) or not self.ends.of(topic):
+        if self.error(topic) or not self.ends.of(topic):
             return None
         first, end = (sum(p.offset for p in s.of(topic).values()) for s in (self.firsts, self.ends))
         return max(end - first, 0), end
 
 
-class IntakeWatch:
+class IntakeMonitor:
     """Compares Kafka's offsets with the positions that intake has stored in the ledger."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
@@ -50,57 +50,59 @@ class IntakeWatch:
         self._surveyor = Surveyor(
             settings.kafka, [*self._topics, settings.kafka.dead_letters_topic]
         )
-        self._survey: asyncio.Task[Log] | None = None
+        self._survey: asyncio.Task[KafkaOffsets] | None = None
         self._behind: dict[Partition, tuple[Position, float]] = {}
 
     async def run(self) -> None:
         """Poll in the background, so that even the first caller learns of a stuck partition."""
         try:
-            while True:
-                await asyncio.sleep(_WATCH_SECONDS)
-                with suppress(LedgerUnavailableError):
-                    await self.topics(await self.log())
+            await every(_POLL_SECONDS, self._poll, ignore=(LedgerUnavailableError,))
         finally:
             if self._survey:
                 self._survey.cancel()
                 await asyncio.wait([self._survey])
             await self._surveyor.close()
 
-    async def log(self) -> Log:
+    async def offsets(self) -> KafkaOffsets:
         """Ask Kafka. Concurrent callers share one query, and none waits long for a hung broker."""
         if self._survey is None or self._survey.done():
             self._survey = asyncio.create_task(self._ask_kafka())
-        done, _ = await asyncio.wait([self._survey], timeout=_PATIENCE_SECONDS)
+        done, _ = await asyncio.wait([self._survey], timeout=_TIMEOUT_SECONDS)
         if not done:
-            return Log(outage=f"Kafka did not answer within {_PATIENCE_SECONDS} s")
+            return KafkaOffsets(outage=f"Kafka did not answer within {_TIMEOUT_SECONDS} s")
         return done.pop().result()
 
-    async def topics(self, log: Log) -> list[TopicIntake]:
+    async def topics(self, offsets: KafkaOffsets) -> list[TopicIntake]:
         positions = await admission.read_positions(self._database)
         backlogs = await counters.unfinished_by_tenant(self._database)
         paused = {p.source for p in await pauses.overlapping(self._database, pauses.Scope())}
         found = []
         for topic in self._topics:
-            if fault := log.fault(topic):
-                found.append(_intake(topic, "unknown", None, f"{fault}."))
-            elif not log.ends.of(topic):
+            if error := offsets.error(topic):
+                found.append(_intake(topic, "unknown", None, f"{error}."))
+            elif not offsets.ends.of(topic):
                 found.append(self._missing(topic))
             else:
-                reached = await self._reached(topic, log, positions)
-                found.append(self._judge(topic, log, reached, backlogs, topic in paused))
+                reached = await self._reached(topic, offsets, positions)
+                found.append(self._assess(topic, offsets, reached, backlogs, topic in paused))
         return found
 
-    async def _ask_kafka(self) -> Log:
+    async def _poll(self) -> None:
+        await self.topics(await self.offsets())
+
+    async def _ask_kafka(self) -> KafkaOffsets:
         try:
-            return Log(await self._surveyor.starts(), await self._surveyor.committed_ends())
+            return KafkaOffsets(
+                await self._surveyor.starts(), await self._surveyor.committed_ends()
+            )
         except KafkaUnavailableError as error:
-            return Log(outage=str(error))
+            return KafkaOffsets(outage=str(error))
 
     async def _reached(
-        self, topic: str, log: Log, positions: Mapping[Partition, Position]
+        self, topic: str, offsets: KafkaOffsets, positions: Mapping[Partition, Position]
     ) -> dict[Partition, Position]:
         """The position from which intake will continue in each partition."""
-        ends, firsts = log.ends.of(topic), log.firsts.of(topic)
+        ends, firsts = offsets.ends.of(topic), offsets.firsts.of(topic)
         source = self._settings.source(topic)
         fixed: Mapping[Partition, Position] | None = {}
         if source and source.start == "latest" and not ends.keys() <= positions.keys():
@@ -110,22 +112,23 @@ class IntakeWatch:
         reached = {}
         for at, end in ends.items():
             marks = (positions.get(at), fixed.get(at), firsts.get(at))
-            offsets = [mark.offset for mark in marks if mark and mark.generation == end.generation]
-            reached[at] = Position(end.generation, max(offsets, default=0))
+            known = [mark.offset for mark in marks if mark and mark.generation == end.generation]
+            reached[at] = Position(end.generation, max(known, default=0))
         return reached
 
-    def _judge(
+    def _assess(
         self,
         topic: str,
-        log: Log,
+        offsets: KafkaOffsets,
         reached: Mapping[Partition, Position],
         backlogs: Mapping[str, int],
         is_paused: bool,
     ) -> TopicIntake:
         lags = {
-            at: max(end.offset - reached[at].offset, 0) for at, end in log.ends.of(topic).items()
+            at: max(end.offset - reached[at].offset, 0)
+            for at, end in offsets.ends.of(topic).items()
         }
-        lag, full = sum(lags.values()), self._fullness(topic, backlogs)
+        lag, full = sum(lags.values()), self._why_full(topic, backlogs)
         stuck = sorted(
             at[1] for at in lags if self._is_stuck(at, reached[at], lags[at] > 0 and not full)
         )
@@ -150,7 +153,7 @@ class IntakeWatch:
         self._behind[at] = (position, since if last == position else time.monotonic())
         return last == position and time.monotonic() - since >= STUCK_SECONDS
 
-    def _fullness(self, topic: str, backlogs: Mapping[str, int]) -> str | None:
+    def _why_full(self, topic: str, backlogs: Mapping[str, int]) -> str | None:
         """The reason, if intake has stopped reading the topic because its tenant is full."""
         if (tenant := self._settings.full_tenant(topic, backlogs)) is None:
             return None

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from queue_service.api.monitoring.intake import Log
+from queue_service.api.monitoring.intake import KafkaOffsets
 from queue_service.api.monitoring.schemas import Condition, Fleet, FleetModel, IntakeState, State
 from queue_service.ledger.queue.usage import ENDINGS, Total
 from queue_service.ledger.stats.health import PERCENTILES, Timing
@@ -15,7 +15,7 @@ from queue_service.settings import Settings
 Rows = Iterable[tuple[Any, ...]]
 """Each row holds the label values and then the sample's value. A value of None is skipped."""
 
-_OF_A_MODEL: dict[str, tuple[str, Callable[[FleetModel], float]]] = {
+_MODEL_GAUGES: dict[str, tuple[str, Callable[[FleetModel], float]]] = {
     "requests_queued": ("Requests that are queued.", lambda m: m.queued),
     "requests_running": ("Requests that replicas hold.", lambda m: m.running),
     "requests_paused": ("Queued requests that a pause holds.", lambda m: m.paused),
@@ -42,18 +42,20 @@ _OF_A_MODEL: dict[str, tuple[str, Callable[[FleetModel], float]]] = {
 }
 
 
-def of_connections(log: Log, settings: Settings, *, postgres_up: bool) -> Iterator[Metric]:
+def of_connections(
+    offsets: KafkaOffsets, settings: Settings, *, postgres_up: bool
+) -> Iterator[Metric]:
     """The metrics that don't need the ledger."""
     yield _gauge("postgres_up", "1 if the ledger answered.", "", [(postgres_up,)])
-    yield _gauge("kafka_up", "1 if Kafka answered.", "", [(log.outage is None,)])
-    kept, written = log.totals(settings.kafka.dead_letters_topic) or (None, None)
+    yield _gauge("kafka_up", "1 if Kafka answered.", "", [(offsets.outage is None,)])
+    kept, written = offsets.totals(settings.kafka.dead_letters_topic) or (None, None)
     yield _gauge("dead_letters", "Dead letters that Kafka still keeps.", "", [(kept,)])
     yield _counter("dead_letters_written", "Dead letters ever written.", "", [(written,)])
 
 
 def of_models(models: Sequence[FleetModel]) -> Iterator[Metric]:
-    for name, (meaning, figure) in _OF_A_MODEL.items():
-        yield _gauge(name, meaning, "model", ((m.name, figure(m)) for m in models))
+    for name, (description, value_of) in _MODEL_GAUGES.items():
+        yield _gauge(name, description, "model", ((m.name, value_of(m)) for m in models))
     conditions = ((m.name, c, m.condition == c) for m in models for c in get_args(Condition))
     yield _gauge(
         "model_condition", "1 for the model's current condition.", "model condition", conditions
@@ -64,7 +66,9 @@ def of_models(models: Sequence[FleetModel]) -> Iterator[Metric]:
 
 
 def of_service(fleet: Fleet) -> Iterator[Metric]:
-    yield _gauge("workers_up", "1 if a `queue-service workers` leads.", "", [(fleet.workers_up,)])
+    yield _gauge(
+        "workers_up", "1 if `queue-service workers` is running.", "", [(fleet.workers_up,)]
+    )
     yield _gauge("batches_open", "Batches that have not ended.", "", [(fleet.open_batches,)])
     age = [(fleet.oldest_transaction_seconds,)]
     yield _gauge("oldest_transaction_seconds", "How long vacuum has been held back.", "", age)
@@ -111,16 +115,16 @@ def of_tenants(unfinished: Mapping[str, int], settings: Settings) -> Iterator[Me
     yield _gauge("tenant_requests_limit", "The setting max_queued.", "tenant", limits)
 
 
-def _gauge(name: str, meaning: str, labels: str, rows: Rows) -> Metric:
-    return _filled(GaugeMetricFamily(f"qs_{name}", meaning, labels=labels.split()), rows)
+def _gauge(name: str, description: str, labels: str, rows: Rows) -> Metric:
+    return _filled(GaugeMetricFamily(f"qs_{name}", description, labels=labels.split()), rows)
 
 
-def _counter(name: str, meaning: str, labels: str, rows: Rows) -> Metric:
-    return _filled(CounterMetricFamily(f"qs_{name}", meaning, labels=labels.split()), rows)
+def _counter(name: str, description: str, labels: str, rows: Rows) -> Metric:
+    return _filled(CounterMetricFamily(f"qs_{name}", description, labels=labels.split()), rows)
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+def _filled(trace_group: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
     for *labels, value in rows:
         if value is not None:
-            family.add_metric([str(label) for label in labels], float(value))
-    return family
+            trace_group.add_metric([str(label) for label in labels], float(value))
+    return trace_group

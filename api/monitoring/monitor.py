@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from queue_service.api.monitoring import metrics
 from queue_service.api.monitoring.fleet import read_fleet
-from queue_service.api.monitoring.intake import IntakeWatch, Log
+from queue_service.api.monitoring.intake import IntakeMonitor, KafkaOffsets
 from queue_service.api.monitoring.schemas import Fleet
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, deadline
 from queue_service.ledger.fleet import fleet
@@ -41,42 +41,46 @@ class Monitor:
     def __init__(self, settings: Settings, database: Database) -> None:
         self._settings = settings
         self._database = database
-        self._watch = IntakeWatch(settings, database)
-        self._one_at_a_time = asyncio.Lock()
+        self._intake_monitor = IntakeMonitor(settings, database)
+        self._lock = asyncio.Lock()
         self._public = self._private = b""
         self._read_at = -math.inf
 
     async def run(self) -> None:
-        await self._watch.run()
+        await self._intake_monitor.run()
 
     async def fleet(self) -> Fleet:
-        return await self._fleet(await self._watch.log())
+        return await self._fleet(await self._intake_monitor.offsets())
 
     async def metrics(self, *, with_tenants: bool) -> bytes:
         asked_at = time.monotonic()
-        async with self._one_at_a_time:
+        async with self._lock:
             if asked_at - self._read_at >= CACHE_SECONDS:
                 public, private = await self._measure()
                 self._public, self._private = _text(public), _text(private)
                 self._read_at = time.monotonic()
         return self._public + (self._private if with_tenants else b"")
 
-    async def _fleet(self, log: Log) -> Fleet:
-        return await read_fleet(self._settings, self._database, self._watch, log)
+    async def _fleet(self, offsets: KafkaOffsets) -> Fleet:
+        return await read_fleet(self._settings, self._database, self._intake_monitor, offsets)
 
     async def _measure(self) -> tuple[list[Metric], list[Metric]]:
         """Return the public metrics, and separately those that name tenants."""
-        settings, database, log = self._settings, self._database, await self._watch.log()
+        settings, database, offsets = (
+            self._settings,
+            self._database,
+            await self._intake_monitor.offsets(),
+        )
         try:
             async with deadline(_LEDGER_SECONDS):
-                found = await self._fleet(log)
+                found = await self._fleet(offsets)
                 admitted, totals = await fleet.admitted(database), await usage.totals(database)
                 timings = await health.timings(database)
                 unfinished = await counters.unfinished_by_tenant(database)
         except LedgerUnavailableError:
-            return list(metrics.of_connections(log, settings, postgres_up=False)), []
+            return list(metrics.of_connections(offsets, settings, postgres_up=False)), []
         public = [
-            *metrics.of_connections(log, settings, postgres_up=True),
+            *metrics.of_connections(offsets, settings, postgres_up=True),
             *metrics.of_service(found),
             *metrics.of_models(found.models),
             *metrics.of_totals(found.models, admitted, totals),

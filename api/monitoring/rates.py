@@ -10,7 +10,7 @@ from queue_service.api.monitoring.schemas import Rates
 from queue_service.ledger.stats.history import SAMPLE_SECONDS, Figures
 from queue_service.ledger.stats.queue_stats import Outlook, Tally
 
-PACE_SECONDS = 65
+THROUGHPUT_SECONDS = 65
 """One minute, plus the sample that is in progress."""
 
 GROWTH_SECONDS = 240
@@ -22,7 +22,7 @@ _STREAK = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Pace:
+class Throughput:
     """Requests a second, smoothed to predict what happens next."""
 
     arriving: float = 0
@@ -31,7 +31,7 @@ class Pace:
     """The completion rate while the replicas had work."""
 
     @property
-    def is_losing(self) -> bool:
+    def is_falling_behind(self) -> bool:
         return self.arriving > self.ending * (1 + _NOISE)
 
     def seconds_to_clear(self, requests: int) -> float | None:
@@ -39,11 +39,11 @@ class Pace:
         return requests / gain if requests and gain > self.ending * _NOISE else None
 
 
-def pace_of(steps: Sequence[Figures], most_arriving: float = math.inf) -> Pace:
+def throughput_of(steps: Sequence[Figures], most_arriving: float = math.inf) -> Throughput:
     # Skip samples from a pause or a cold start, which say nothing of the replicas' speed.
     busy = [step.ending for step in steps if step.running or (step.queued and step.ending)]
     arriving = min(_lasting([step.arriving for step in steps]), most_arriving)
-    return Pace(arriving, fmean(busy) if busy else 0)
+    return Throughput(arriving, fmean(busy) if busy else 0)
 
 
 def steady_arrivals(flows: Sequence[Tally], outlook: Outlook, steps: Sequence[Figures]) -> float:

@@ -29,11 +29,11 @@ Condition = Literal[
 IntakeState = Literal["ok", "paused", "full", "stuck", "missing", "unknown"]
 
 
-class _Shape(BaseModel):
+class _Schema(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class FleetReplica(_Shape):
+class FleetReplica(_Schema):
     """One replica of a model."""
 
     name: str
@@ -57,7 +57,7 @@ class FleetReplica(_Shape):
     """How long it has waited for a node."""
 
 
-class FleetPool(_Shape):
+class FleetPool(_Schema):
     """A group of a model's replicas: one entry under `models` in the settings."""
 
     accelerator: str | None
@@ -72,7 +72,7 @@ class FleetPool(_Shape):
     """Why fewer replicas than `desired` are running."""
 
 
-class Rates(_Shape):
+class Rates(_Schema):
     """Rates per second, averaged over about the last minute."""
 
     arriving: float
@@ -83,7 +83,7 @@ class Rates(_Shape):
     """Input and output tokens together."""
 
 
-class TenantBacklog(_Shape):
+class TenantBacklog(_Schema):
     """One tenant's unfinished requests for a model."""
 
     tenant: str
@@ -93,7 +93,7 @@ class TenantBacklog(_Shape):
     oldest_wait_seconds: float | None
 
 
-class FleetModel(_Shape):
+class FleetModel(_Schema):
     """One model's queue and replicas."""
 
     name: str
@@ -123,7 +123,7 @@ class FleetModel(_Shape):
     """Why a new version can't start. The old version keeps serving meanwhile."""
 
 
-class TopicIntake(_Shape):
+class TopicIntake(_Schema):
     """Intake's progress on one Kafka topic."""
 
     topic: str
@@ -135,7 +135,7 @@ class TopicIntake(_Shape):
     """The cause of the state. Null if the state is `ok`."""
 
 
-class Deliveries(_Shape):
+class Deliveries(_Schema):
     """The deliveries of one kind that are waiting in the outbox."""
 
     kind: Literal["webhook", "topic"]
@@ -145,7 +145,7 @@ class Deliveries(_Shape):
     """The age of the oldest."""
 
 
-class Fleet(_Shape):
+class Fleet(_Schema):
     """A snapshot of the whole service."""
 
     measured_at: datetime
@@ -177,7 +177,7 @@ class HistoryQuery(Document):
     model: Label | None = Field(None, description="Only this model. The default is all.")
 
 
-class HistoryPoint(_Shape):
+class HistoryPoint(_Schema):
     """Averages over one step. `arriving`, `ending` and `tokens` are rates per second."""
 
     at: datetime
@@ -190,7 +190,7 @@ class HistoryPoint(_Shape):
     tokens: float
 
 
-class ModelHistory(_Shape):
+class ModelHistory(_Schema):
     """One model's queue over time."""
 
     name: str
@@ -198,7 +198,7 @@ class ModelHistory(_Shape):
     """Oldest first. A step in which nothing was sampled is left out."""
 
 
-class FleetHistory(_Shape):
+class FleetHistory(_Schema):
     """The queues of all models over time."""
 
     start: datetime

@@ -10,17 +10,24 @@ from fastapi import APIRouter, Query, Request, Response
 
 from queue_service.acceptance.rules import check_webhook
 from queue_service.api.auth.callers import Tenant
-from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, family_of, read_order
+from queue_service.api.http.incoming import (
+    IdempotencyKey,
+    header_bytes,
+    openapi_body,
+    read_model,
+    trace_group_of,
+)
 from queue_service.api.http.sse import EventStream
 from queue_service.api.openai.batch_schemas import (
-    Batch,
-    Batches,
-    BatchOrder,
-    BatchRetryOrder,
-    describe,
+    BatchObject,
+    BatchPage,
+    CreateBatchBody,
+    RetryBatchBody,
+    batch_object,
     to_seconds,
 )
-from queue_service.api.services import Services, Using
+from queue_service.api.reads.batches import find_batch
+from queue_service.api.services import Services, ServicesDep
 from queue_service.base import wording
 from queue_service.ledger.batches import batch_lines, batch_output, batches
 from queue_service.ledger.batches.batches import Order, Report
@@ -42,16 +49,16 @@ class JsonLines(EventStream):
 _LINES: dict[str, Any] = {"content": {JsonLines.media_type: {}}}
 
 
-@router.post("", openapi_extra=body_of(BatchOrder))
+@router.post("", openapi_extra=openapi_body(CreateBatchBody))
 async def create_batch(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
-) -> Batch:
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> BatchObject:
     """Create a batch.
 
     Runs each line of an uploaded JSONL file as a request. The file is validated after the reply,
     and an invalid file makes the batch `failed`.
     """
-    asked = await read_order(request, BatchOrder)
+    asked = await read_model(request, CreateBatchBody)
     order = Order(
         **_identity(tenant, idempotency_key, asked.model_dump()),
         endpoint=asked.endpoint,
@@ -63,65 +70,65 @@ async def create_batch(
         priority=asked.priority,
         output_seconds=asked.output_expires_after.seconds if asked.output_expires_after else None,
     )
-    return describe(await _place(services, order, request))
+    return batch_object(await _create_once(services, order, request))
 
 
 @router.get("")
 async def list_batches(
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
     after: Annotated[str | None, Query(description="The previous page's `last_id`.")] = None,
     limit: Annotated[int, Query(ge=1, le=100, description="The most batches in a page.")] = 20,
-) -> Batches:
+) -> BatchPage:
     """List batches.
 
     Returns the tenant's batches, newest first.
     """
     if after is not None:
-        await find_batch(services, tenant, after)
+        await find_batch(services.database, tenant, after)
     found = await batches.listing(services.database, tenant, after, limit + 1)
-    data = [describe(report) for report in found[:limit]]
+    data = [batch_object(report) for report in found[:limit]]
     first, last = (data[0].id, data[-1].id) if data else (None, None)
-    return Batches(data=data, first_id=first, last_id=last, has_more=len(found) > limit)
+    return BatchPage(data=data, first_id=first, last_id=last, has_more=len(found) > limit)
 
 
 @router.get("/{batch_id}")
-async def get_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
+async def get_batch(batch_id: str, services: ServicesDep, tenant: Tenant) -> BatchObject:
     """Get a batch.
 
     Returns its state, counts, progress and output files.
     """
-    return describe(await find_batch(services, tenant, batch_id))
+    return batch_object(await find_batch(services.database, tenant, batch_id))
 
 
 @router.post("/{batch_id}/cancel")
-async def cancel_batch(batch_id: str, services: Using, tenant: Tenant) -> Batch:
+async def cancel_batch(batch_id: str, services: ServicesDep, tenant: Tenant) -> BatchObject:
     """Cancel a batch.
 
     No more lines start, and running lines are stopped. The results so far are kept.
     """
     await batches.cancel(services.database, tenant, batch_id)
-    report = await find_batch(services, tenant, batch_id)
+    report = await find_batch(services.database, tenant, batch_id)
     if report.batch.cancelling_at is None:
         message = f"The batch is {report.batch.status}, so it can no longer be cancelled."
         raise RefusedError("batch_not_cancellable", message, http_status=409)
-    return describe(report)
+    return batch_object(report)
 
 
-@router.post("/{batch_id}/retry", openapi_extra=body_of(BatchRetryOrder, required=False))
+@router.post("/{batch_id}/retry", openapi_extra=openapi_body(RetryBatchBody, required=False))
 async def retry_batch(
     batch_id: str,
     request: Request,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
     idempotency_key: IdempotencyKey = None,
-) -> Batch:
+) -> BatchObject:
     """Retry a batch's failed lines.
 
     Creates a new batch from the lines in the error file of a batch that has ended.
     """
-    changes = (await read_order(request, BatchRetryOrder)).model_dump(exclude_none=True)
-    first = (await find_batch(services, tenant, batch_id)).batch
+    changes = (await read_model(request, RetryBatchBody)).model_dump(exclude_none=True)
+    first = (await find_batch(services.database, tenant, batch_id)).batch
     if first.error_file_id is None:
         fact = "has no error file" if first.ended_at else "has not ended"
         message = f"The batch is {first.status} and {fact}, so it has no lines to retry."
@@ -131,13 +138,13 @@ async def retry_batch(
         changes["metadata"] = orjson.dumps(changes["metadata"])
     order = Order(**{f.name: getattr(first, f.name) for f in fields(Order)} | identity | changes)
     retry = replace(order, retry_of=first.id, only_file_id=first.error_file_id)
-    return describe(await _place(services, retry, request))
+    return batch_object(await _create_once(services, retry, request))
 
 
 @router.get("/{batch_id}/results", response_class=Response, responses={200: _LINES})
 async def get_results(
     batch_id: str,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
     after: Annotated[int, Query(ge=0, le=ids.LAST_LINE, description="Start after this line.")] = 0,
 ) -> Response:
@@ -146,7 +153,7 @@ async def get_results(
     Streams the lines that have ended, including failed ones, as JSONL in input order. The batch may
     still be running.
     """
-    await find_batch(services, tenant, batch_id)
+    await find_batch(services.database, tenant, batch_id)
     return JsonLines(_ended_lines(services, tenant, batch_id, after))
 
 
@@ -161,22 +168,15 @@ async def _ended_lines(
                 yield b"".join(map(batch_output.encode, ended))
 
 
-async def find_batch(services: Services, tenant: str, batch_id: str) -> Report:
-    if (report := await batches.find(services.database, tenant, batch_id)) is None:
-        message = f"There is no batch {wording.quoted(batch_id)} in the tenant {tenant!r}."
-        raise RefusedError("batch_not_found", message, http_status=404)
-    return report
-
-
 def _identity(tenant: str, key: str | None, asked: Any) -> dict[str, Any]:
     return {
-        "id": ids.batch_from_key(tenant, as_sent(key)) if key else ids.fresh_batch(),
+        "id": ids.batch_from_key(tenant, header_bytes(key)) if key else ids.fresh_batch(),
         "tenant": tenant,
         "fingerprint": hashlib.sha256(orjson.dumps(asked, option=orjson.OPT_SORT_KEYS)).digest(),
     }
 
 
-async def _place(services: Services, order: Order, request: Request) -> Report:
+async def _create_once(services: Services, order: Order, request: Request) -> Report:
     """Create the batch, or return the one that this idempotency key already created.
 
     The lookup comes first, because the input file may have been deleted since.
@@ -184,7 +184,7 @@ async def _place(services: Services, order: Order, request: Request) -> Report:
     report = await batches.find(services.database, order.tenant, order.id)
     if report is None:
         about = tracing.about(order.id, order.tenant)
-        span = Span.begin("accept", family_of(request).parent, about)
+        span = Span.begin("accept", trace_group_of(request).parent, about)
         report = await _create(services, replace(order, trace=span.traceparent))
         span.end()
     if report.batch.fingerprint != order.fingerprint:

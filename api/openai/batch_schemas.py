@@ -51,7 +51,7 @@ class ExpiresAfter(Strict):
     seconds: int = Field(ge=3600, le=30 * 86_400)
 
 
-class _Choices(Strict):
+class _BatchOptions(Strict):
     metadata: Metadata | None = Field(None, description="Your own labels, returned with the batch.")
     webhook: Webhook | None = Field(None, description="A URL that is called when the batch ends.")
     priority: Priority | None = Field(
@@ -59,13 +59,13 @@ class _Choices(Strict):
     )
 
 
-class BatchRetryOrder(_Choices):
+class RetryBatchBody(_BatchOptions):
     """Changes for the new batch. A field that is left out keeps the original's value."""
 
     completion_window: Window | None = None
 
 
-class BatchOrder(_Choices):
+class CreateBatchBody(_BatchOptions):
     """The batch to create."""
 
     input_file_id: str = Field(
@@ -102,7 +102,7 @@ class Progress(BaseModel):
     eta_seconds: float | None
 
 
-class Batch(BaseModel):
+class BatchObject(BaseModel):
     """A batch, in OpenAI's format. Times are Unix seconds."""
 
     id: str
@@ -131,24 +131,24 @@ class Batch(BaseModel):
     cancelled_at: int | None
 
 
-class Batches(BaseModel):
+class BatchPage(BaseModel):
     """A page of batches."""
 
     object: Literal["list"] = "list"
-    data: list[Batch]
+    data: list[BatchObject]
     first_id: str | None
     last_id: str | None
     has_more: bool
 
 
-def describe(report: Report) -> Batch:
+def batch_object(report: Report) -> BatchObject:
     batch = report.batch
     plain = ("id", "endpoint", "input_file_id", "completion_window", "status", "model", "retry_of")
     times = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
     fields = {name: getattr(batch, name) for name in plain}
     fields |= {name: _unix(getattr(batch, name)) for name in times}
     fields |= {f"{s}_at": _unix(batch.ended_at) if batch.status == s else None for s in _END_TIMES}
-    return Batch(
+    return BatchObject(
         output_file_id=batch.output_file_id,
         error_file_id=batch.error_file_id,
         errors={"object": "list", "data": orjson.loads(batch.errors)} if batch.errors else None,

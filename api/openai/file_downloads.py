@@ -10,8 +10,8 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from queue_service.api.http.connections import cancel_on_disconnect
 from queue_service.api.http.replies import error_document, reply
-from queue_service.api.http.sse import unless_left
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.ledger.files.files import File, FileGoneError
 from queue_service.protocol.envelope import RefusedError
@@ -105,7 +105,7 @@ class _Content(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            await unless_left(receive, self._respond(send))
+            await cancel_on_disconnect(receive, self._respond(send))
 
     async def _respond(self, send: Send) -> None:
         async with self._store.transfers.place(self._tenant), aclosing(self._slices()) as slices:

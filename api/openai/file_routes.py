@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from queue_service.api.auth.callers import Tenant
-from queue_service.api.http.incoming import IdempotencyKey, as_sent
+from queue_service.api.http.incoming import IdempotencyKey, header_bytes
 from queue_service.api.http.replies import reply
 from queue_service.api.openai.file_downloads import MEDIA_TYPE, download, storage_refusals
 from queue_service.api.openai.file_schemas import (
@@ -17,7 +17,7 @@ from queue_service.api.openai.file_schemas import (
     file_object,
 )
 from queue_service.api.openai.file_uploads import Upload
-from queue_service.api.services import Services, Using
+from queue_service.api.services import Services, ServicesDep
 from queue_service.base import wording
 from queue_service.ledger.files import files
 from queue_service.protocol.envelope import RefusedError
@@ -33,14 +33,14 @@ _CONTENT: dict[int | str, dict[str, Any]] = {
 
 @router.post("", response_model=FileObject, openapi_extra=UPLOAD)
 async def create_file(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Upload a file.
 
     Takes a multipart form with a file of up to 10 GiB. The reply comes once the whole file is
     stored.
     """
-    upload = Upload(request, services, tenant, as_sent(idempotency_key))
+    upload = Upload(request, services, tenant, header_bytes(idempotency_key))
     async with services.store.transfers.place(tenant):
         with storage_refusals():
             return reply(file_object(await upload.take()))
@@ -48,7 +48,7 @@ async def create_file(
 
 @router.get("", response_model=FilePage)
 async def list_files(
-    query: Annotated[FileQuery, Query()], services: Using, tenant: Tenant
+    query: Annotated[FileQuery, Query()], services: ServicesDep, tenant: Tenant
 ) -> Response:
     """List files.
 
@@ -69,7 +69,7 @@ async def list_files(
 
 
 @router.get("/{file_id}", response_model=FileObject)
-async def get_file(file_id: str, services: Using, tenant: Tenant) -> Response:
+async def get_file(file_id: str, services: ServicesDep, tenant: Tenant) -> Response:
     """Get a file.
 
     Returns its name, size, purpose and times.
@@ -79,7 +79,7 @@ async def get_file(file_id: str, services: Using, tenant: Tenant) -> Response:
 
 @router.get("/{file_id}/content", response_class=Response, responses=_CONTENT)
 async def get_file_content(
-    file_id: str, request: Request, services: Using, tenant: Tenant
+    file_id: str, request: Request, services: ServicesDep, tenant: Tenant
 ) -> Response:
     """Download a file.
 
@@ -89,7 +89,7 @@ async def get_file_content(
 
 
 @router.delete("/{file_id}")
-async def delete_file(file_id: str, services: Using, tenant: Tenant) -> FileDeletion:
+async def delete_file(file_id: str, services: ServicesDep, tenant: Tenant) -> FileDeletion:
     """Delete a file.
 
     A batch that was created from it keeps running.

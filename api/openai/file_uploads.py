@@ -36,7 +36,7 @@ class Upload:
         # A repeated upload is only compared with the first, so it needs no storage.
         if self._key and (first := await upload_keys.find(database, self._tenant, self._key)):
             await self._read()
-            return self._if_same(first)
+            return self._check_same(first)
         limit = self._services.settings.tenant(self._tenant).max_stored_bytes
         try:
             if await files.stored_bytes(database, self._tenant) + self._least_size > limit:
@@ -84,7 +84,7 @@ class Upload:
         )
         if not self._key:
             return await publish(database)
-        return self._if_same(
+        return self._check_same(
             await upload_keys.once(database, self._tenant, self._key, self._fingerprint(), publish)
         )
 
@@ -92,7 +92,7 @@ class Upload:
         facts = [self._digest.hexdigest(), self._form.filename, sorted(self._form.fields.items())]
         return hashlib.sha256(orjson.dumps(facts)).hexdigest()
 
-    def _if_same(self, first: upload_keys.Taken) -> File:
+    def _check_same(self, first: upload_keys.Taken) -> File:
         if first.fingerprint != self._fingerprint():
             message = f"This idempotency key belongs to {first.file.id}, which was another upload."
             raise RefusedError("idempotency_conflict", message, http_status=409)

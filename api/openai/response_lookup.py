@@ -17,11 +17,11 @@ ADMISSION_SECONDS = 2
 """How long a call waits for a request that is still on Kafka."""
 
 _PREVIOUS = "previous_response_id"
-_REST_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Found:
+class StoredResponse:
     """A response's request: its status and the body that was submitted."""
 
     status: Object
@@ -35,7 +35,7 @@ class Found:
 
 async def find(
     services: Services, tenant: str, response_id: str, *, if_unstored: bool = False
-) -> Found:
+) -> StoredResponse:
     """Look a response up through the read barrier. A request for another endpoint is a 404."""
     if (request_id := naming.request_id(response_id)) is None:
         raise _not_found(response_id)
@@ -46,11 +46,11 @@ async def find(
     if status["status"] == "pending":
         if await cancellation.is_cancelled(services.database, tenant, request_id):
             status = status | {"status": "cancelled"}
-        return Found(status, {})
+        return StoredResponse(status, {})
     asked = await statuses.envelope(services.database, tenant, request_id) or {}
     if asked.get("url") != bodies.RESPONSES or not (if_unstored or _is_stored(asked["body"])):
         raise _not_found(response_id)
-    return Found(status, asked["body"])
+    return StoredResponse(status, asked["body"])
 
 
 async def with_earlier_turns(services: Services, tenant: str, body: Object) -> Object:
@@ -87,10 +87,10 @@ async def _once_admitted(services: Services, tenant: str, request_id: str) -> Ob
         status = await services.lookup.status(tenant, request_id)
         if status["status"] != "pending" or time.monotonic() >= until:
             return status
-        await asyncio.sleep(_REST_SECONDS)
+        await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _answered(services: Services, tenant: str, response_id: str) -> Found:
+async def _answered(services: Services, tenant: str, response_id: str) -> StoredResponse:
     try:
         found = await find(services, tenant, response_id)
     except RefusedError as refusal:

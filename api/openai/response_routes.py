@@ -7,14 +7,14 @@ from fastapi import APIRouter, Query, Request, Response
 
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import sse
-from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, read_body
+from queue_service.api.http.incoming import IdempotencyKey, header_bytes, openapi_body, read_body
 from queue_service.api.http.replies import reply
 from queue_service.api.openai import response_schemas, sync_calls
 from queue_service.api.openai.response_lookup import find, with_earlier_turns
 from queue_service.api.openai.response_schemas import DeletedResponse, ResponseObject
 from queue_service.api.openai.response_streams import ResponseStream, check_streamable
-from queue_service.api.openai.sync_calls import Call
-from queue_service.api.services import Services, Using
+from queue_service.api.openai.sync_calls import SyncCall
+from queue_service.api.services import Services, ServicesDep
 from queue_service.base import memory, strict_json, wording
 from queue_service.protocol.bodies import RESPONSES
 from queue_service.protocol.body_fields import Object
@@ -29,16 +29,16 @@ _MAY_STREAM: dict[str, Any] = {
 }
 
 
-@router.post("", **_MAY_STREAM, openapi_extra=body_of(response_schemas.ResponseCall))
+@router.post("", **_MAY_STREAM, openapi_extra=openapi_body(response_schemas.ResponseCall))
 async def create_response(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Create a response.
 
     Compatible with OpenAI's Responses API. The call waits until the request has run, unless
     `background` is true.
     """
-    call, body = await _submit(request, services, tenant, as_sent(idempotency_key))
+    call, body = await _submit(request, services, tenant, header_bytes(idempotency_key))
     memory.release("body", keep=len(strict_json.dumps(body)))
     try:
         if body.get("stream"):
@@ -57,7 +57,7 @@ async def get_response(
     response_id: str,
     query: Annotated[response_schemas.RetrieveQuery, Query()],
     request: Request,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
 ) -> Response:
     """Get a response.
@@ -68,7 +68,7 @@ async def get_response(
     if not query.stream:
         return reply(found.response)
     check_streamable(found)
-    call = Call(
+    call = SyncCall(
         services=services,
         request=request,
         tenant=tenant,
@@ -82,7 +82,7 @@ async def get_response(
 
 
 @router.post("/{response_id}/cancel", response_model=ResponseObject)
-async def cancel_response(response_id: str, services: Using, tenant: Tenant) -> Response:
+async def cancel_response(response_id: str, services: ServicesDep, tenant: Tenant) -> Response:
     """Cancel a response.
 
     A response that has already ended is returned unchanged.
@@ -96,7 +96,7 @@ async def cancel_response(response_id: str, services: Using, tenant: Tenant) -> 
 
 
 @router.delete("/{response_id}", response_model=DeletedResponse)
-async def delete_response(response_id: str, services: Using, tenant: Tenant) -> Response:
+async def delete_response(response_id: str, services: ServicesDep, tenant: Tenant) -> Response:
     """Delete a response.
 
     Erases a response in any state, with its input and any deliveries not yet sent.
@@ -110,7 +110,7 @@ async def delete_response(response_id: str, services: Using, tenant: Tenant) -> 
 async def list_input_items(
     response_id: str,
     query: Annotated[response_schemas.ItemsQuery, Query()],
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
 ) -> Response:
     """List a response's input items.
@@ -133,7 +133,7 @@ async def list_input_items(
 
 async def _submit(
     request: Request, services: Services, tenant: str, key: bytes
-) -> tuple[Call, Object]:
+) -> tuple[SyncCall, Object]:
     """Submit the request. Return the call and its body, less the input.
 
     The input may be megabytes, and the call may wait for an hour.
@@ -154,8 +154,8 @@ async def _submit(
 def _after(items: list[Object], item_id: str | None) -> list[Object]:
     if item_id is None:
         return items
-    for place, item in enumerate(items, 1):
+    for position, item in enumerate(items, 1):
         if item["id"] == item_id:
-            return items[place:]
+            return items[position:]
     message = f"after: {wording.quoted(item_id)} is not the id of an item of this response."
     raise RefusedError("invalid_request", message, param="after")

@@ -8,17 +8,22 @@ from fastapi import Response
 
 from queue_service.api.http import sse
 from queue_service.api.http.replies import OUTAGES, error_document, outage_refusal
-from queue_service.api.openai import response_lookup, waiting
-from queue_service.api.openai.sync_calls import Call
-from queue_service.api.openai.transcripts import new_text
-from queue_service.api.streaming.following import Done, Event, Moved, Reset, Text
+from queue_service.api.openai import response_lookup, sync_calls
+from queue_service.api.openai.sync_calls import SyncCall
+from queue_service.api.streaming.streams import (
+    Delta,
+    Done,
+    Reset,
+    StatusChange,
+    StreamEvent,
+    new_text,
+)
 from queue_service.base import memory, strict_json
 from queue_service.protocol.body_fields import Object
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.responses import from_chat, naming
-from queue_service.protocol.responses.events import Events
-from queue_service.sdk.errors import StreamResetError
-from queue_service.sdk.streaming import Transcript
+from queue_service.protocol.responses.events import ResponseEvents
+from queue_service.protocol.transcript import DivergedError, Transcript
 
 
 class ResponseStream:
@@ -28,17 +33,17 @@ class ResponseStream:
     client has received.
     """
 
-    def __init__(self, call: Call, body: Object, *, after: int = -1, is_first: bool) -> None:
+    def __init__(self, call: SyncCall, body: Object, *, after: int = -1, is_first: bool) -> None:
         self._call = call
         self._body = body and _without_input(body)
         self._after = after
         self._is_first = is_first
         """Whether this replies to the create call, so that the client has had no text yet."""
         self._is_background = not body or bool(body.get("background"))
-        self._events = Events(call.request_id)
-        self._transcript = Transcript(call.request_id)
+        self._events = ResponseEvents(call.request_id)
+        self._transcript = Transcript()
         self._status = call.status
-        self._is_text_vouched_for = is_first
+        self._is_text_verified = is_first
         self._has_ended = False
 
     def reply(self) -> Response:
@@ -62,38 +67,38 @@ class ResponseStream:
             yield sse.frame("error", error_document(outage_refusal(outage)))
         finally:
             if not (self._has_ended or self._is_background or call.has_key):
-                await call.services.orphans.cancel(call.tenant, call.request_id)
+                await call.services.abandoned.cancel(call.tenant, call.request_id)
 
     async def _rest(self) -> AsyncGenerator[bytes]:
         async with AsyncExitStack() as stack:
             async for event in await self._call.follow(stack):
-                await self._take_in(event)
-                yield self._framed(self._told_by(event)) or sse.KEEP_ALIVE
+                await self._apply(event)
+                yield self._framed(self._events_for(event)) or sse.KEEP_ALIVE
                 # Yield to the loop, which a long stored text would block while it is split up.
                 await asyncio.sleep(0)
         if not self._has_ended:
-            raise waiting.cut_short(self._call.services, self._call.request_id)
+            raise sync_calls.interruption(self._call.services, self._call.request_id)
 
-    async def _take_in(self, event: Event) -> None:
+    async def _apply(self, event: StreamEvent) -> None:
         # Confirm this late, or a call with an idempotency key would get nothing while intake is
         # down.
-        if isinstance(event, Text):
+        if isinstance(event, Delta):
             await self._call.confirm()
-        elif isinstance(event, Moved | Done) and event.status["status"] != "pending":
+        elif isinstance(event, StatusChange | Done) and event.status["status"] != "pending":
             await self._call.confirm()
             self._status, self._has_ended = event.status, isinstance(event, Done)
             if not self._body:
-                await self._look_again()
+                await self._reload()
         # Only the final result can differ from what an earlier stream sent, and it is marked if it
         # does. So check once, before the first text. Later text either continues that text or comes
         # after a reset.
         if isinstance(event, Reset):
-            self._is_text_vouched_for = self._is_first
-        elif isinstance(event, Text | Done) and not self._is_text_vouched_for:
-            await self._look_again()
-            self._is_text_vouched_for = True
+            self._is_text_verified = self._is_first
+        elif isinstance(event, Delta | Done) and not self._is_text_verified:
+            await self._reload()
+            self._is_text_verified = True
 
-    async def _look_again(self) -> None:
+    async def _reload(self) -> None:
         call, response_id = self._call, naming.response_id(self._call.request_id)
         found = await response_lookup.find(call.services, call.tenant, response_id)
         check_streamable(found)
@@ -101,12 +106,12 @@ class ResponseStream:
         if self._status["status"] == "pending":
             self._status = found.status
 
-    def _told_by(self, event: Event) -> Iterator[Object]:
-        if isinstance(event, Text) or self._status["attempts"]:
+    def _events_for(self, event: StreamEvent) -> Iterator[Object]:
+        if isinstance(event, Delta) or self._status["attempts"]:
             yield from self._events.of_start(self._response)
         try:
             text = new_text(self._transcript, event)
-        except StreamResetError:
+        except DivergedError:
             raise _started_over(is_background=self._is_background) from None
         yield from self._events.of_text(text)
         if isinstance(event, Done):
@@ -121,7 +126,7 @@ class ResponseStream:
         return b"".join(sse.frame(event["type"], event) for event in wanted)
 
 
-def check_streamable(found: response_lookup.Found) -> None:
+def check_streamable(found: response_lookup.StoredResponse) -> None:
     """Refuse to stream a response again if it is not a background one, or if it started over."""
     if found.body and not found.body.get("background"):
         message = "stream: only a response made with `background: true` can be streamed later."

@@ -12,26 +12,36 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
 
 from queue_service.api.auth import callers
-from queue_service.api.http.incoming import family_of
+from queue_service.api.http.connections import cancel_on_disconnect
+from queue_service.api.http.incoming import trace_group_of
 from queue_service.api.http.replies import OUTAGES, refusal_reply
-from queue_service.api.openai import waiting
 from queue_service.api.services import Services
-from queue_service.api.streaming.following import Event
+from queue_service.api.streaming.streams import StreamEvent
 from queue_service.base import wording
 from queue_service.base.backoff import backoff
+from queue_service.base.event_loop import wait_for
 from queue_service.ledger.requests import statuses
 from queue_service.protocol import bodies, failures
 from queue_service.protocol.body_fields import Object
 from queue_service.protocol.envelope import Options, RefusedError, with_header_key
+from queue_service.protocol.status import END_STATES
+
+MAX_CALL_SECONDS = 3600
+"""The longest that a synchronous call waits."""
+_OUTAGE_RETRY_SECONDS = 0.5
+
+_RECHECK_SECONDS = 60
+
 
 _UNANSWERED = {"cancelled": 409, "expired": 408}
-_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.01, 1
+_FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 0.01, 1
 
 
 @dataclass(slots=True, kw_only=True)
-class Call:
+class SyncCall:
     """An open HTTP call and the request that it waits for."""
 
     services: Services
@@ -61,7 +71,7 @@ class Call:
 
     def check_api_key(self) -> None:
         keyring = self.request.app.state.keyring
-        if keyring is not None and keyring.held(callers.key_hash(self.request)) is None:
+        if keyring is not None and keyring.cached(callers.key_hash(self.request)) is None:
             raise callers.unknown_key()
 
     def refused(self, refusal: RefusedError) -> Response:
@@ -70,35 +80,40 @@ class Call:
         return error
 
     async def final_status(self) -> Object:
-        status = await waiting.wait_for_end(
-            self.services,
-            self.request,
-            self.tenant,
-            self.request_id,
-            cancel_if_left=not self.has_key,
-        )
+        """Wait for the request to end, through any outage. The call's body must have been read.
+
+        Raises `ClientDisconnect` if the caller disconnects, and `RefusedError` if the request is
+        erased, the process stops or `MAX_CALL_SECONDS` pass.
+        """
+        waiting = _final_status(self.services, self.tenant, self.request_id)
+        try:
+            status = await cancel_on_disconnect(self.request.receive, waiting)
+        except (ClientDisconnect, RefusedError):
+            if not self.has_key:
+                await self.services.abandoned.cancel(self.tenant, self.request_id)
+            raise
         await self.confirm()
         self.check_api_key()
         return status
 
-    async def follow(self, stack: AsyncExitStack) -> AsyncIterator[Event]:
+    async def follow(self, stack: AsyncExitStack) -> AsyncIterator[StreamEvent]:
         """Open the request's events, retrying through an outage.
 
         Once open, they survive outages.
         """
-        follow = self.services.following.follow
+        follow = self.services.streams.follow
         while True:
             with suppress(*OUTAGES):
                 events = follow(
                     self.tenant, self.request_id, seconds=self.seconds_left, copies_answer=True
                 )
                 return await stack.enter_async_context(events)
-            await self._rest(waiting.OUTAGE_REST_SECONDS)
+            await self._sleep(_OUTAGE_RETRY_SECONDS)
 
-    async def _rest(self, seconds: float) -> None:
+    async def _sleep(self, seconds: float) -> None:
         """Sleep before a retry. Raises if the deadline has passed or the process is stopping."""
-        if self.services.waiters.dismissed or self.seconds_left <= 0:
-            raise waiting.cut_short(self.services, self.request_id)
+        if self.services.waiters.is_stopping or self.seconds_left <= 0:
+            raise interruption(self.services, self.request_id)
         await asyncio.sleep(seconds)
 
     async def confirm(self) -> None:
@@ -106,9 +121,9 @@ class Call:
 
         Otherwise the caller could get the answer to another body.
         """
-        looks = 0
+        polls = 0
         while self.unconfirmed is not None:
-            looks += 1
+            polls += 1
             with suppress(*OUTAGES):
                 found = await statuses.brief(self.services.database, self.tenant, [self.request_id])
                 if first := found.get(self.request_id):
@@ -116,7 +131,7 @@ class Call:
                         raise _conflict(self.request_id)
                     self.status, self.unconfirmed = first.status or self.status, None
                     return
-            await self._rest(backoff(looks, _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS))
+            await self._sleep(backoff(polls, _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS))
 
 
 def to_envelope(url: str, body: Any, header_key: bytes) -> Object:
@@ -136,16 +151,20 @@ def to_envelope(url: str, body: Any, header_key: bytes) -> Object:
     return envelope
 
 
-async def submit(services: Services, request: Request, tenant: str, envelope: Object) -> Call:
-    try:
-        status = await waiting.submit_one(services, tenant, envelope, family_of(request))
-    except RefusedError as refusal:
-        raise _as_written(refusal) from None
+async def submit(services: Services, request: Request, tenant: str, envelope: Object) -> SyncCall:
+    """Submit one request, and return its call once Kafka has it. Raises `RefusedError`."""
+    if services.waiters.is_stopping:
+        raise _stopping()
+    [status] = await services.submitter.submit(
+        tenant, [envelope], trace_group=trace_group_of(request)
+    )
+    if isinstance(status, RefusedError):
+        raise _without_body_prefix(status)
     has_key, unconfirmed = envelope.get("idempotency_key") is not None, None
     if has_key and status["status"] == "pending":
-        [checked] = await services.submission.check(tenant, [envelope])
+        [checked] = await services.submitter.check(tenant, [envelope])
         unconfirmed = None if isinstance(checked, RefusedError) else checked.fingerprint
-    return Call(
+    return SyncCall(
         services=services,
         request=request,
         tenant=tenant,
@@ -153,7 +172,7 @@ async def submit(services: Services, request: Request, tenant: str, envelope: Ob
         status=status,
         has_key=has_key,
         unconfirmed=unconfirmed,
-        until=time.monotonic() + waiting.MAX_CALL_SECONDS,
+        until=time.monotonic() + MAX_CALL_SECONDS,
     )
 
 
@@ -167,7 +186,7 @@ def response_of(status: Object) -> Object:
     raise RefusedError(code, message, http_status=http_status)
 
 
-def _as_written(refusal: RefusedError) -> RefusedError:
+def _without_body_prefix(refusal: RefusedError) -> RefusedError:
     """Remove the `body.` prefix from an error's path, since the caller sent no envelope."""
     message = re.sub(r"^body(\.|: )", "", str(refusal))
     param = re.sub(r"^body(\.|$)", "", refusal.param or "") or None
@@ -177,3 +196,37 @@ def _as_written(refusal: RefusedError) -> RefusedError:
 def _conflict(request_id: str) -> RefusedError:
     message = f"This idempotency key belongs to {request_id}, which has another body."
     return RefusedError("idempotency_conflict", message, param="idempotency_key", http_status=409)
+
+
+def interruption(services: Services, request_id: str) -> RefusedError:
+    """The error for a wait that ended before its request did."""
+    if services.waiters.is_stopping:
+        return _stopping()
+    message = (
+        f"{request_id} did not end in {MAX_CALL_SECONDS} seconds, the longest that a call waits. "
+        "Submit such work to /v1/requests or /v1/batches."
+    )
+    return RefusedError("request_timeout", message, http_status=504)
+
+
+def _stopping() -> RefusedError:
+    return RefusedError("unavailable", "This API process is stopping. Try again.", http_status=503)
+
+
+async def _final_status(services: Services, tenant: str, request_id: str) -> dict[str, Any]:
+    until = time.monotonic() + MAX_CALL_SECONDS
+    # The first read skips the barrier, which costs a call to Kafka and would say `pending`.
+    status: dict[str, Any] | None
+    read = services.lookup.in_ledger
+    with services.waiters.watch(request_id) as ended:
+        while True:
+            ended.clear()
+            status, rest = None, _OUTAGE_RETRY_SECONDS
+            with suppress(*OUTAGES):
+                status, rest = await read(tenant, request_id), _RECHECK_SECONDS
+            if status and status["status"] in END_STATES:
+                return status
+            if services.waiters.is_stopping or (left := until - time.monotonic()) <= 0:
+                raise interruption(services, request_id)
+            await wait_for(ended, min(rest, left))
+            read = services.lookup.status

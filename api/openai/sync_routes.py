@@ -7,12 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import sse
-from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, read_body
+from queue_service.api.http.incoming import IdempotencyKey, header_bytes, openapi_body, read_body
 from queue_service.api.http.replies import reply
 from queue_service.api.openai import sync_calls, sync_streams
-from queue_service.api.openai.sync_calls import Call
-from queue_service.api.openai.sync_streams import Streaming
-from queue_service.api.services import Services, Using
+from queue_service.api.openai.sync_calls import SyncCall
+from queue_service.api.openai.sync_streams import StreamOptions
+from queue_service.api.services import Services, ServicesDep
 from queue_service.base import memory
 from queue_service.protocol import bodies
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
@@ -80,9 +80,9 @@ _COMPLETION: dict[str, Any] = {
 }
 
 
-@router.post(CHAT, **_COMPLETION, openapi_extra=body_of(ChatCall))
+@router.post(CHAT, **_COMPLETION, openapi_extra=openapi_body(ChatCall))
 async def create_chat_completion(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Create a chat completion.
 
@@ -92,9 +92,9 @@ async def create_chat_completion(
     return await _serve(CHAT, request, services, tenant, idempotency_key)
 
 
-@router.post(COMPLETIONS, **_COMPLETION, openapi_extra=body_of(CompletionCall))
+@router.post(COMPLETIONS, **_COMPLETION, openapi_extra=openapi_body(CompletionCall))
 async def create_completion(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Create a text completion.
 
@@ -107,10 +107,10 @@ async def create_completion(
 @router.post(
     EMBEDDINGS,
     response_model=Embeddings,
-    openapi_extra=body_of(EmbeddingCall),
+    openapi_extra=openapi_body(EmbeddingCall),
 )
 async def create_embeddings(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Create embeddings.
 
@@ -122,8 +122,8 @@ async def create_embeddings(
 async def _serve(
     url: str, request: Request, services: Services, tenant: str, key: str | None
 ) -> Response:
-    envelope = sync_calls.to_envelope(url, parse_json(await read_body(request)), as_sent(key))
-    streaming = Streaming.asked_in(envelope["body"])
+    envelope = sync_calls.to_envelope(url, parse_json(await read_body(request)), header_bytes(key))
+    streaming = StreamOptions.from_body(envelope["body"])
     call = await sync_calls.submit(services, request, tenant, envelope)
     del envelope  # It may be megabytes, and the call may wait for an hour.
     memory.release("body")
@@ -133,7 +133,7 @@ async def _serve(
         return call.refused(refusal)
 
 
-async def _answer(call: Call) -> Response:
+async def _answer(call: SyncCall) -> Response:
     status = await call.final_status()
     identity = {} if call.url == EMBEDDINGS else sync_streams.identity(call.url, status)
     return reply(sync_calls.response_of(status) | identity, 200, call.headers)

@@ -30,13 +30,13 @@ from queue_service.protocol.offsets import Partition, Position
 Ends = Mapping[Partition, Position]
 
 
-class Barrier:
+class ReadBarrier:
     """Tells whether intake has admitted everything that Kafka had at some moment."""
 
     def __init__(self, surveyor: Surveyor, database: Database) -> None:
         self._surveyor = surveyor
         self._database = database
-        self._one_at_a_time = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._next: asyncio.Task[Ends] | None = None
 
     async def ends(self) -> Ends:
@@ -52,8 +52,15 @@ class Barrier:
         positions = await read_positions(self._database)
         return all(_reaches(positions.get(partition), end) for partition, end in ends.items())
 
+    async def wait_until_passed(self, ends: Ends, *, first: float, cap: float) -> None:
+        """Poll `is_passed`, at intervals that double from `first` up to `cap` seconds."""
+        delay = first
+        while not await self.is_passed(ends):
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, cap)
+
     async def _survey(self) -> Ends:
-        async with self._one_at_a_time:
+        async with self._lock:
             self._next = None
             return await self._surveyor.ends()
 

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Any
 
-from queue_service.api.reads.barrier import Barrier
+from queue_service.api.reads.barrier import ReadBarrier
 from queue_service.api.reads.positions import Places
 from queue_service.api.reads.waiters import Waiters
 from queue_service.base import wording
@@ -17,7 +17,7 @@ from queue_service.protocol.status import END_STATES, status_document
 
 _GRACE_SECONDS = 0.5
 """How long a call without `wait` is held while intake settles whether an id exists."""
-_ON_ITS_WAY_SECONDS = 0.1
+_QUICK_END_SECONDS = 0.1
 
 
 class ErasedError(RefusedError):
@@ -28,18 +28,18 @@ class ErasedError(RefusedError):
         super().__init__("request_not_found", message, http_status=404)
 
 
-class Lookup:
+class StatusLookup:
     """Reads statuses. An id that the ledger lacks is `pending` or a 404, as the barrier decides."""
 
-    def __init__(self, database: Database, barrier: Barrier, waiters: Waiters) -> None:
+    def __init__(self, database: Database, barrier: ReadBarrier, waiters: Waiters) -> None:
         self._database = database
         self._barrier = barrier
         self._waiters = waiters
-        self._places = Places(database)
+        self._positions = Places(database)
 
-    async def add_places(self, statuses: list[dict[str, Any]]) -> None:
+    async def add_positions(self, statuses: list[dict[str, Any]]) -> None:
         """Set `position`, `eta_seconds` and `paused` in the queued statuses. It never raises."""
-        await self._places.add(statuses)
+        await self._positions.add(statuses)
 
     async def status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
         """The full status, after waiting up to `wait` seconds for the request to end."""
@@ -56,8 +56,8 @@ class Lookup:
             if status is None:
                 status = await self._await_quick_end(tenant, request_id, ended, until)
             if status is None:
-                patience = max(until, time.monotonic() + _GRACE_SECONDS)
-                status = await self._await_admission(tenant, request_id, ended, patience)
+                deadline = max(until, time.monotonic() + _GRACE_SECONDS)
+                status = await self._await_admission(tenant, request_id, ended, deadline)
             if status is None:
                 return status_document(id=request_id, status="pending")
             if status["status"] in END_STATES or self._is_over(until):
@@ -91,7 +91,7 @@ class Lookup:
         self, tenant: str, request_id: str, ended: asyncio.Event, until: float
     ) -> dict[str, Any] | None:
         """Wait briefly without the barrier, which would slow a wait right after a submit."""
-        until = min(until, time.monotonic() + _ON_ITS_WAY_SECONDS)
+        until = min(until, time.monotonic() + _QUICK_END_SECONDS)
         # Keep waiting after a wakeup for another tenant's request: an early reply would reveal it.
         while not self._is_over(until):
             await wait_for(ended, until - time.monotonic())
@@ -104,7 +104,7 @@ class Lookup:
         self, tenant: str, request_id: str, ended: asyncio.Event, until: float
     ) -> dict[str, Any] | None:
         ends = await self._barrier.ends()
-        pause = 0.005
+        delay = 0.005
         while True:
             passed = await self._barrier.is_passed(ends)
             # The wakeup may be for another tenant's request, which an early reply would reveal.
@@ -115,11 +115,11 @@ class Lookup:
                 raise not_found(request_id)
             if self._is_over(until):
                 return None
-            await wait_for(ended, min(pause, until - time.monotonic()))
-            pause = min(2 * pause, 1)
+            await wait_for(ended, min(delay, until - time.monotonic()))
+            delay = min(2 * delay, 1)
 
     def _is_over(self, until: float) -> bool:
-        return self._waiters.dismissed or time.monotonic() >= until
+        return self._waiters.is_stopping or time.monotonic() >= until
 
 
 def not_found(request_id: str) -> RefusedError:

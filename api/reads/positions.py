@@ -16,21 +16,21 @@ from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook
 from queue_service.scheduling.forecast import Demand, Forecast
 
 _GROUP = 1000
-_PATIENCE_SECONDS = 3
+_TIMEOUT_SECONDS = 3
 """How long a caller waits for its group's turn, and again for that group's queries."""
 _FEW_FLOWS = 32
-_KEPT_SECONDS = 1
+_CACHE_SECONDS = 1
 """How long a snapshot of more than `_FEW_FLOWS` flows is reused. A smaller one is never reused."""
-_COMPLAINT_SECONDS = 10
+_LOG_INTERVAL_SECONDS = 10
 
 log = structlog.get_logger()
 
 
-class _View:
+class _QueueSnapshot:
     """One model's queue at one moment."""
 
     def __init__(self, lengths: list[Length], outlook: Outlook, replicas: int) -> None:
-        self.kept_until = time.monotonic() + _KEPT_SECONDS * (len(lengths) > _FEW_FLOWS)
+        self.valid_until = time.monotonic() + _CACHE_SECONDS * (len(lengths) > _FEW_FLOWS)
         self.flows: dict[int, Demand] = {}
         self.running: dict[int, int] = {}
         self._usual_size = outlook.size.value or 1
@@ -66,7 +66,7 @@ class _View:
 
 
 @dataclass(slots=True, eq=False)
-class _Question:
+class _Query:
     statuses: list[dict[str, Any]]
 
 
@@ -75,26 +75,26 @@ class Places:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._open: dict[_Question, None] = {}
+        self._open: dict[_Query, None] = {}
         self._round: asyncio.Event | None = None
-        self._views: dict[str, _View] = {}
+        self._snapshots: dict[str, _QueueSnapshot] = {}
         self._quiet_until = 0.0
 
     async def add(self, statuses: list[dict[str, Any]]) -> None:
         """Fill in the queued statuses. On any error they stay unchanged."""
-        question = _Question([status for status in statuses if status["status"] == "queued"])
-        if not question.statuses:
+        query = _Query([status for status in statuses if status["status"] == "queued"])
+        if not query.statuses:
             return
-        until = time.monotonic() + _PATIENCE_SECONDS
-        self._open[question] = None
+        until = time.monotonic() + _TIMEOUT_SECONDS
+        self._open[query] = None
         try:
-            while question in self._open and time.monotonic() < until:
+            while query in self._open and time.monotonic() < until:
                 if self._round is None:
                     await self._lead_a_round()
                 else:
                     await wait_for(self._round, until - time.monotonic())
         finally:
-            self._open.pop(question, None)
+            self._open.pop(query, None)
 
     async def _lead_a_round(self) -> None:
         """Serve one group.
@@ -104,25 +104,25 @@ class Places:
         self._round = over = asyncio.Event()
         group = self._next_group()
         try:
-            async with deadline(_PATIENCE_SECONDS):
+            async with deadline(_TIMEOUT_SECONDS):
                 found = await self._find({s["id"] for q in group for s in q.statuses})
         except Exception as error:
-            self._complain(error)
+            self._log_failure(error)
             found = {}
         finally:
             self._round = None
             over.set()
-        for question in group:
-            if question in self._open:
-                del self._open[question]
-                for status in question.statuses:
+        for query in group:
+            if query in self._open:
+                del self._open[query]
+                for status in query.statuses:
                     status.update(found.get(status["id"], ()))
 
-    def _next_group(self) -> list[_Question]:
+    def _next_group(self) -> list[_Query]:
         group, size = [], 0
-        for question in islice(self._open, _GROUP):
-            group.append(question)
-            if (size := size + len(question.statuses)) >= _GROUP:
+        for query in islice(self._open, _GROUP):
+            group.append(query)
+            if (size := size + len(query.statuses)) >= _GROUP:
                 break
         return group
 
@@ -132,31 +132,35 @@ class Places:
         found: dict[str, dict[str, Any]] = {i: {"position": 1, "eta_seconds": 0.0} for i in started}
         found |= {standing.id: {"paused": True} for standing in queued if standing.is_paused}
         for model in {standing.model for standing in queued if not standing.is_paused}:
-            its = [s for s in queued if s.model == model and not s.is_paused]
-            found |= await self._place(model, its)
+            of_model = [s for s in queued if s.model == model and not s.is_paused]
+            found |= await self._positions_in(model, of_model)
         return found
 
-    async def _place(self, model: str, queued: list[Standing]) -> dict[str, dict[str, Any]]:
-        view = await self._view(model, {standing.flow for standing in queued})
-        ahead = await queue_positions.count_ahead(self._database, queued, view.running)
+    async def _positions_in(self, model: str, queued: list[Standing]) -> dict[str, dict[str, Any]]:
+        snapshot = await self._snapshot(model, {standing.flow for standing in queued})
+        ahead = await queue_positions.count_ahead(self._database, queued, snapshot.running)
         found = {}
         for standing in queued:
-            if flow := view.flows.get(standing.flow):
-                position, eta = view.forecast.place(flow, ahead[standing.id], standing.delay)
+            if flow := snapshot.flows.get(standing.flow):
+                position, eta = snapshot.forecast.place(flow, ahead[standing.id], standing.delay)
                 found[standing.id] = {"position": position, "eta_seconds": eta and round(eta, 3)}
         return found
 
-    async def _view(self, model: str, flow_ids: set[int]) -> _View:
-        view = self._views.get(model)
-        if view is None or time.monotonic() >= view.kept_until or flow_ids - view.flows.keys():
+    async def _snapshot(self, model: str, flow_ids: set[int]) -> _QueueSnapshot:
+        snapshot = self._snapshots.get(model)
+        if (
+            snapshot is None
+            or time.monotonic() >= snapshot.valid_until
+            or flow_ids - snapshot.flows.keys()
+        ):
             lengths = await queue_positions.lengths(self._database, model)
-            view = self._views[model] = _View(
+            snapshot = self._snapshots[model] = _QueueSnapshot(
                 lengths, *await queue_stats.read(self._database, model)
             )
-        return view
+        return snapshot
 
-    def _complain(self, error: Exception) -> None:
+    def _log_failure(self, error: Exception) -> None:
         if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _COMPLAINT_SECONDS
+            self._quiet_until = time.monotonic() + _LOG_INTERVAL_SECONDS
             trace = None if isinstance(error, LedgerUnavailableError) else error
             log.warning("can't look up queue positions", cause=str(error), exc_info=trace)

@@ -3,9 +3,9 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from queue_service.ledger.db import notifier
+from queue_service.base.event_loop import every
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
@@ -19,7 +19,7 @@ class Waiters:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._events: dict[str, set[asyncio.Event]] = defaultdict(set)
-        self.dismissed = False
+        self.is_stopping = False
 
     @contextmanager
     def watch(self, request_id: str) -> Iterator[asyncio.Event]:
@@ -33,22 +33,21 @@ class Waiters:
             if not self._events[request_id]:
                 del self._events[request_id]
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """Wake every caller to reply with the current status, because the process is stopping."""
-        self.dismissed = True
+        self.is_stopping = True
         self._wake(self._events)
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(notifier.listen(self._database, notifier.ENDED, self._on_ended))
-            while True:
-                await asyncio.sleep(_POLL_SECONDS)
-                if self._events:
-                    with suppress(LedgerUnavailableError):
-                        self._wake(await statuses.over_among(self._database, self._events))
+        await every(_POLL_SECONDS, self._poll, ignore=(LedgerUnavailableError,))
 
-    def _on_ended(self, payload: str) -> None:
+    def on_ended(self, payload: str) -> None:
+        """Handle a notification, whose payload lists the requests that have ended."""
         self._wake(map(ids.from_hex, payload.split(",")))
+
+    async def _poll(self) -> None:
+        if self._events:
+            self._wake(await statuses.over_among(self._database, self._events))
 
     def _wake(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:

@@ -2,10 +2,10 @@
 
 from fastapi import APIRouter, Request
 
-from queue_service.api.http.incoming import body_of, read_order
-from queue_service.api.http.schemas import PauseOrder, Pauses
-from queue_service.api.openai.batch_routes import find_batch
-from queue_service.api.services import Services, Using
+from queue_service.api.http.incoming import openapi_body, read_model
+from queue_service.api.http.schemas import PauseBody, Pauses
+from queue_service.api.reads.batches import find_batch
+from queue_service.api.services import Services, ServicesDep
 from queue_service.base import wording
 from queue_service.ledger.auth.keys import Caller
 from queue_service.ledger.queue import pauses
@@ -20,14 +20,14 @@ router = APIRouter(prefix="/v1", tags=["pauses"])
 _MOST_NAMED = 3
 
 
-@router.post("/pause", openapi_extra=body_of(PauseOrder))
-async def pause(request: Request, services: Using) -> Pause:
+@router.post("/pause", openapi_extra=openapi_body(PauseBody))
+async def pause(request: Request, services: ServicesDep) -> Pause:
     """Pause work.
 
     Matching requests are still accepted, but don't start. Running requests finish.
     """
     caller: Caller = request.auth
-    scope = _scope(await read_order(request, PauseOrder), caller)
+    scope = _scope(await read_model(request, PauseBody), caller)
     await _check_names(scope, services)
     try:
         return await pauses.pause(services.database, scope, by_admin=caller.admin)
@@ -36,15 +36,15 @@ async def pause(request: Request, services: Using) -> Pause:
         raise RefusedError("too_many_pauses", message, http_status=409) from None
 
 
-@router.post("/resume", openapi_extra=body_of(PauseOrder))
-async def resume(request: Request, services: Using) -> Resumption:
+@router.post("/resume", openapi_extra=openapi_body(PauseBody))
+async def resume(request: Request, services: ServicesDep) -> Resumption:
     """Resume work.
 
     Removes the pause that was created with exactly these fields. The reply lists any other pauses
     that still hold the same work.
     """
     caller: Caller = request.auth
-    scope = _scope(await read_order(request, PauseOrder), caller)
+    scope = _scope(await read_model(request, PauseBody), caller)
     lifted = await pauses.resume(services.database, scope, by_admin=caller.admin)
     others = await pauses.overlapping(services.database, scope)
     if not lifted and not any(_has_scope(other, scope) for other in others):
@@ -53,7 +53,7 @@ async def resume(request: Request, services: Using) -> Resumption:
 
 
 @router.get("/pauses")
-async def list_pauses(request: Request, services: Using) -> Pauses:
+async def list_pauses(request: Request, services: ServicesDep) -> Pauses:
     """List pauses.
 
     Returns the pauses that affect the key's tenant, oldest first. An admin key gets those of all
@@ -64,13 +64,13 @@ async def list_pauses(request: Request, services: Using) -> Pauses:
     return Pauses(data=await pauses.overlapping(services.database, scope))
 
 
-def _scope(order: PauseOrder, caller: Caller) -> Scope:
-    if not caller.admin and order.tenant not in (None, caller.tenant):
+def _scope(body: PauseBody, caller: Caller) -> Scope:
+    if not caller.admin and body.tenant not in (None, caller.tenant):
         message = "Only an admin key can pause or resume the work of another tenant."
         raise RefusedError("admin_required", message, param="tenant", http_status=403)
     # A pause on all tenants is visible to all of them, so it must not name a batch.
-    implied = "" if caller.admin and order.batch is None else caller.tenant
-    return Scope(order.tenant or implied, order.model or "", order.source or "", order.batch or "")
+    implied = "" if caller.admin and body.batch is None else caller.tenant
+    return Scope(body.tenant or implied, body.model or "", body.source or "", body.batch or "")
 
 
 def _has_scope(pause: Pause, scope: Scope) -> bool:
@@ -89,7 +89,7 @@ async def _check_names(scope: Scope, services: Services) -> None:
     if scope.tenant and scope.tenant not in named:
         _check("tenant", scope.tenant, named | await pauses.tenants(services.database))
     if scope.batch_id:
-        await find_batch(services, scope.tenant, scope.batch_id)
+        await find_batch(services.database, scope.tenant, scope.batch_id)
 
 
 def _check(kind: str, name: str, known: set[str]) -> None:

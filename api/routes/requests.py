@@ -9,15 +9,14 @@ from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import schemas
 from queue_service.api.http.incoming import (
     IdempotencyKey,
-    as_sent,
-    family_of,
+    header_bytes,
     read_body,
     read_query,
+    trace_group_of,
 )
-from queue_service.api.http.replies import COME_BACK, error_document, reply
+from queue_service.api.http.replies import RETRY_AFTER, error_document, reply
 from queue_service.api.reads.lookup import ErasedError, not_found
-from queue_service.api.routes import bulk
-from queue_service.api.services import Using
+from queue_service.api.services import ServicesDep
 from queue_service.api.submit import Outcome
 from queue_service.ledger.requests import statuses
 from queue_service.protocol.envelope import RefusedError, parse_json, with_header_key
@@ -26,7 +25,6 @@ from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.protocol.status import Status
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
-router.include_router(bulk.router)
 
 _CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
 
@@ -41,32 +39,37 @@ class Erasure(BaseModel):
 
 @router.post("", status_code=202, response_model=Status | schemas.Outcomes)
 async def submit(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """Submit requests.
 
     Takes one request, or an array of up to 1,000. The reply comes once Kafka has stored them. For
     an array, it has a status or an error for each item.
     """
-    document, key = parse_json(await read_body(request)), as_sent(idempotency_key)
-    family = family_of(request)
+    document, key = parse_json(await read_body(request)), header_bytes(idempotency_key)
+    trace_group = trace_group_of(request)
     if not isinstance(document, list):
         keyed = with_header_key(document, key)
-        [outcome] = await services.submission.submit(tenant, [keyed], family=family)
+        [outcome] = await services.submitter.submit(tenant, [keyed], trace_group=trace_group)
         return _submitted(outcome)
     if len(document) > MAX_ARRAY_ITEMS:
         message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
     items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
-    outcomes = await services.submission.submit(tenant, items, family=family, in_array=True)
+    outcomes = await services.submitter.submit(
+        tenant, items, trace_group=trace_group, in_array=True
+    )
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
-    return reply({"data": data}, 202, COME_BACK if is_full else None)
+    return reply({"data": data}, 202, RETRY_AFTER if is_full else None)
 
 
 @router.get("/{request_id}", response_model=Status)
 async def get_status(
-    request_id: str, query: Annotated[schemas.StatusQuery, Query()], services: Using, tenant: Tenant
+    request_id: str,
+    query: Annotated[schemas.StatusQuery, Query()],
+    services: ServicesDep,
+    tenant: Tenant,
 ) -> Response:
     """Get a request's status.
 
@@ -74,14 +77,14 @@ async def get_status(
     the request to end.
     """
     status = await services.lookup.status(tenant, request_id, min(query.wait, MAX_WAIT_SECONDS))
-    await services.lookup.add_places([status])
+    await services.lookup.add_positions([status])
     return reply(status)
 
 
 @router.get(
     "", response_model=schemas.Page, openapi_extra={"parameters": schemas.ListQuery.parameters()}
 )
-async def list_requests(request: Request, services: Using, tenant: Tenant) -> Response:
+async def list_requests(request: Request, services: ServicesDep, tenant: Tenant) -> Response:
     """List requests.
 
     Returns the matching requests in the ledger, newest first. A page may be short or empty and
@@ -94,14 +97,14 @@ async def list_requests(request: Request, services: Using, tenant: Tenant) -> Re
         )
     except statuses.UnknownPlaceError as error:
         raise not_found(str(error)) from None
-    await services.lookup.add_places(found.data)
+    await services.lookup.add_positions(found.data)
     first = found.data[0]["id"] if found.data else None
     ends = {"first_id": first, "last_id": found.last_id, "has_more": found.has_more}
     return reply({"object": "list", "data": found.data} | ends)
 
 
 @router.get("/{request_id}/envelope", response_model=dict[str, Any])
-async def get_envelope(request_id: str, services: Using, tenant: Tenant) -> Response:
+async def get_envelope(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
     """Get what was submitted.
 
     Returns the request in the nested form, with `url` and `body`. A request that failed on arrival
@@ -116,7 +119,7 @@ async def get_envelope(request_id: str, services: Using, tenant: Tenant) -> Resp
 
 
 @router.post("/{request_id}/cancel", response_model=Status)
-async def cancel(request_id: str, services: Using, tenant: Tenant) -> Response:
+async def cancel(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
     """Cancel a request.
 
     A request that has ended stays unchanged. A pending one is cancelled when it reaches the ledger.
@@ -133,7 +136,7 @@ async def cancel(request_id: str, services: Using, tenant: Tenant) -> Response:
 async def retry(
     request_id: str,
     request: Request,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
@@ -143,12 +146,16 @@ async def retry(
     null removes one.
     """
     body = await read_body(request)
-    changes = with_header_key(parse_json(body) if body.strip() else {}, as_sent(idempotency_key))
-    return _submitted(await services.actions.retry(tenant, request_id, changes, family_of(request)))
+    changes = with_header_key(
+        parse_json(body) if body.strip() else {}, header_bytes(idempotency_key)
+    )
+    return _submitted(
+        await services.actions.retry(tenant, request_id, changes, trace_group_of(request))
+    )
 
 
 @router.post("/{request_id}/redeliver", status_code=202, response_model=Status)
-async def redeliver(request_id: str, services: Using, tenant: Tenant) -> Response:
+async def redeliver(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
     """Send a request's webhook again.
 
     The request must have ended. The delivery is due at once, and its retry period starts over.
@@ -157,7 +164,7 @@ async def redeliver(request_id: str, services: Using, tenant: Tenant) -> Respons
 
 
 @router.delete("/{request_id}", response_model=Erasure)
-async def erase(request_id: str, services: Using, tenant: Tenant) -> Response:
+async def erase(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
     """Erase a request.
 
     Permanently removes a request in any state, with its answer and any deliveries not yet sent.

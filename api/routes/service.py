@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from queue_service.acceptance.rules import choose_model
 from queue_service.api.http import schemas
-from queue_service.api.services import Using
+from queue_service.api.services import ServicesDep
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.ledger.db.database import check_version
 
@@ -12,7 +12,7 @@ router = APIRouter(tags=["service"])
 
 
 @router.get("/v1/models")
-async def list_models(services: Using) -> schemas.Models:
+async def list_models(services: ServicesDep) -> schemas.Models:
     """List models.
 
     Returns the models in the service's settings, in OpenAI's format.
@@ -21,7 +21,7 @@ async def list_models(services: Using) -> schemas.Models:
 
 
 @router.get("/v1/models/{name:path}")
-async def get_model(name: str, services: Using) -> schemas.Model:
+async def get_model(name: str, services: ServicesDep) -> schemas.Model:
     """Get a model.
 
     Returns the model in OpenAI's format, or 404 if the settings don't have it.
@@ -39,7 +39,7 @@ async def is_alive() -> schemas.Probe:
 
 
 @router.get("/readyz")
-async def is_ready(services: Using) -> schemas.Probe:
+async def is_ready(services: ServicesDep) -> schemas.Probe:
     """Check readiness.
 
     Returns 200 if Kafka has the intake topics and Postgres has the ledger, and 503 if not. Needs no

@@ -15,11 +15,19 @@ from queue_service.api.auth import callers, tokens
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.auth.keyring import Keyring
 from queue_service.api.http import sse
-from queue_service.api.http.incoming import body_of, read_order
+from queue_service.api.http.incoming import openapi_body, read_model
 from queue_service.api.http.replies import OUTAGES, error_document, outage_refusal, reply
 from queue_service.api.http.schemas import KnownParameters
-from queue_service.api.services import Using
-from queue_service.api.streaming.following import START, Done, Event, Moved, Place, Reset, Text
+from queue_service.api.services import ServicesDep
+from queue_service.api.streaming.streams import (
+    START,
+    Delta,
+    Done,
+    Reset,
+    StatusChange,
+    StreamCursor,
+    StreamEvent,
+)
 from queue_service.base import wording
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.protocol.body_fields import Strict
@@ -59,7 +67,7 @@ class TokenRequest(Strict):
     )
 
 
-_TOKEN_BODY = body_of(TokenRequest, required=False)
+_TOKEN_BODY = openapi_body(TokenRequest, required=False)
 
 
 class Token(BaseModel):
@@ -76,17 +84,17 @@ class _Viewer:
     tenant: str
     key_hash: bytes
     keyring: Keyring | None
-    is_guest: bool = False
+    has_token: bool = False
     expires_at: float = math.inf
 
     def check(self) -> None:
         """Raise if the token has expired or the key has been revoked, to end an open stream."""
-        is_revoked = self.keyring is not None and self.keyring.held(self.key_hash) is None
+        is_revoked = self.keyring is not None and self.keyring.cached(self.key_hash) is None
         if is_revoked or time.time() >= self.expires_at:
-            raise tokens.refusal() if self.is_guest else callers.unknown_key()
+            raise tokens.refusal() if self.has_token else callers.unknown_key()
 
     def view(self, status: dict[str, Any]) -> dict[str, Any]:
-        return tokens.for_guests(status) if self.is_guest else status
+        return tokens.redact(status) if self.has_token else status
 
 
 async def _identify(request: Request, request_id: str) -> _Viewer:
@@ -100,7 +108,7 @@ async def _identify(request: Request, request_id: str) -> _Viewer:
         tenant = caller.tenant
     else:
         raise tokens.refusal()
-    return _Viewer(tenant, grant.key_hash, keyring, is_guest=True, expires_at=grant.expires_at)
+    return _Viewer(tenant, grant.key_hash, keyring, has_token=True, expires_at=grant.expires_at)
 
 
 async def _viewer(request: Request, request_id: str) -> _Viewer | RefusedError:
@@ -115,7 +123,7 @@ async def _viewer(request: Request, request_id: str) -> _Viewer | RefusedError:
 async def follow_events(
     request_id: str,
     query: Annotated[EventsQuery, Query()],
-    services: Using,
+    services: ServicesDep,
     viewer: Annotated[_Viewer | RefusedError, Depends(_viewer)],
     last_event_id: Annotated[str | None, Header(description="Resume after this event.")] = None,
 ) -> Response:
@@ -128,7 +136,7 @@ async def follow_events(
     last_id = last_event_id or query.last_event_id
     if last_id == _DONE:
         return Response(status_code=204)
-    place = _place(last_id)
+    cursor = _cursor(last_id)
     # A browser's EventSource gives up after a 503, but reconnects after a stream that ends.
     may_be_browser = query.token is not None or last_event_id is not None
 
@@ -138,12 +146,12 @@ async def follow_events(
                 if isinstance(viewer, RefusedError):
                     raise viewer
                 wait = math.inf if query.wait is None else query.wait
-                following = services.following.follow(
+                following = services.streams.follow(
                     viewer.tenant,
                     request_id,
-                    place,
+                    cursor,
                     seconds=min(wait, viewer.expires_at - time.time()),
-                    is_guest=viewer.is_guest,
+                    has_token=viewer.has_token,
                 )
                 events = await stack.enter_async_context(following)
             except (RefusedError, *OUTAGES) as error:
@@ -162,7 +170,7 @@ async def follow_events(
 async def make_token(
     request_id: str,
     request: Request,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
 ) -> Response:
     """Create a browser token.
@@ -170,7 +178,7 @@ async def make_token(
     Returns an expiring URL that reads this request's events without an API key, and allows nothing
     else.
     """
-    asked = await read_order(request, TokenRequest)
+    asked = await read_model(request, TokenRequest)
     await services.lookup.brief_status(tenant, request_id)
     expires_at = round(time.time() + asked.expires_in, 3)
     token = await services.tokens.make(
@@ -181,14 +189,14 @@ async def make_token(
     return reply({"events_url": str(url), "expires_at": until}, 200, {"Cache-Control": "no-store"})
 
 
-def _place(event_id: str | None) -> Place:
-    if (place := Place.parse(event_id) if event_id else START) is None:
+def _cursor(event_id: str | None) -> StreamCursor:
+    if (cursor := StreamCursor.parse(event_id) if event_id else START) is None:
         message = f"{wording.quoted(event_id)} is not an event id. Omit it to get all events."
         raise RefusedError("invalid_request", message, param="last_event_id")
-    return place
+    return cursor
 
 
-async def _framed(events: AsyncIterator[Event], viewer: _Viewer) -> AsyncIterator[bytes]:
+async def _framed(events: AsyncIterator[StreamEvent], viewer: _Viewer) -> AsyncIterator[bytes]:
     lead = sse.RETRY
     try:
         async for event in events:
@@ -206,16 +214,16 @@ async def _framed(events: AsyncIterator[Event], viewer: _Viewer) -> AsyncIterato
         yield sse.frame("error", error_document(refusal))
 
 
-def _frame(event: Event, viewer: _Viewer) -> bytes:
+def _frame(event: StreamEvent, viewer: _Viewer) -> bytes:
     match event:
-        case Moved(status, place):
-            return sse.frame("status", viewer.view(status), place)
-        case Text(text, place):
-            return sse.frame("delta", {"text": text}, place)
+        case StatusChange(status, cursor):
+            return sse.frame("status", viewer.view(status), cursor)
+        case Delta(text, cursor):
+            return sse.frame("delta", {"text": text}, cursor)
         case Reset():
             return sse.frame("reset", {}, START)
         case Done(status, encoded):
-            form = "redacted frame" if viewer.is_guest else "frame"
+            form = "redacted frame" if viewer.has_token else "frame"
             if form not in encoded:
                 encoded[form] = sse.frame("done", viewer.view(status), _DONE)
             return encoded[form]

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, AwareDatetime, BaseModel, BeforeValidator, 
 
 from queue_service.api.http.incoming import read_query
 from queue_service.api.http.schemas import as_parameters
-from queue_service.api.services import Using
+from queue_service.api.services import ServicesDep
 from queue_service.base import wording
 from queue_service.base.validation import Document
 from queue_service.ledger.auth.keys import Caller
@@ -35,7 +35,7 @@ def _groupings(given: list[str]) -> list[str]:
     return names
 
 
-def _spelt_out(moment: str) -> str:
+def _require_iso(moment: str) -> str:
     """Require an ISO date or time. pydantic would read 20270104 as seconds since 1970."""
     if not re.match(r"\d{4}-\d\d-\d\d", moment):
         raise ValueError("must be a day or a time, such as 2027-01-04 or 2027-01-04T09:00:00Z")
@@ -50,7 +50,7 @@ def _in_utc(moment: datetime) -> datetime:
     return moment.astimezone(UTC)
 
 
-_Moment = Annotated[AwareDatetime, BeforeValidator(_spelt_out), AfterValidator(_in_utc)]
+_Moment = Annotated[AwareDatetime, BeforeValidator(_require_iso), AfterValidator(_in_utc)]
 
 
 class UsageQuery(Document):
@@ -128,16 +128,16 @@ class UsageReport(BaseModel):
 
 router = APIRouter(tags=["usage"])
 
-_USUAL_RANGE = timedelta(days=30)
+_DEFAULT_RANGE = timedelta(days=30)
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _HOUR = timedelta(hours=1)
 
 _Name = Annotated[str, Field(pattern=r"^[^\x00]*$")]
-_PLACE = TypeAdapter(tuple[Annotated[int, Field(ge=0, lt=1 << 40)], _Name, _Name, _Name])
+_CURSOR = TypeAdapter(tuple[Annotated[int, Field(ge=0, lt=1 << 40)], _Name, _Name, _Name])
 
 
 @router.get("/v1/usage", openapi_extra={"parameters": UsageQuery.parameters()})
-async def get_usage(request: Request, services: Using) -> UsageReport:
+async def get_usage(request: Request, services: ServicesDep) -> UsageReport:
     """Get usage.
 
     Returns the tokens and cost of requests that have ended. An admin key gets those of all tenants.
@@ -151,7 +151,7 @@ async def get_usage(request: Request, services: Using) -> UsageReport:
         tenant=_tenant(query.tenant, request.auth),
         model=query.model,
         batch=query.batch,
-        after=_read_place(query.after) if query.after else None,
+        after=_read_cursor(query.after) if query.after else None,
         limit=query.limit + 1,
     )
     total, rows = await usage.report(services.database, question, services.settings.prices)
@@ -163,7 +163,7 @@ async def get_usage(request: Request, services: Using) -> UsageReport:
         data=[_group(row) for row in page],
         total=UsageFigures(**_figures(total)),
         has_more=has_more,
-        next=_write_place(page[-1]) if has_more else None,
+        next=_write_cursor(page[-1]) if has_more else None,
     )
 
 
@@ -182,7 +182,7 @@ def _range(query: UsageQuery) -> tuple[datetime, datetime]:
     if query.since and query.until and query.since > query.until:
         raise RefusedError("invalid_request", "since: must not be after `until`.", param="since")
     until += (_EPOCH - until) % _HOUR
-    since = query.since or (_EPOCH if query.batch else until - _USUAL_RANGE)
+    since = query.since or (_EPOCH if query.batch else until - _DEFAULT_RANGE)
     return since - (since - _EPOCH) % _HOUR, until
 
 
@@ -205,13 +205,13 @@ def _group(row: Any) -> UsageGroup:
     )
 
 
-def _write_place(row: Any) -> str:
+def _write_cursor(row: Any) -> str:
     return base64.urlsafe_b64encode(orjson.dumps([row[n] for n in usage.Place._fields])).decode()
 
 
-def _read_place(text: str) -> usage.Place:
+def _read_cursor(text: str) -> usage.Place:
     try:
-        return usage.Place(*_PLACE.validate_json(base64.urlsafe_b64decode(text)))
+        return usage.Place(*_CURSOR.validate_json(base64.urlsafe_b64decode(text)))
     except ValueError:
         message = "after: must be the `next` of an earlier page."
         raise RefusedError("invalid_request", message, param="after") from None

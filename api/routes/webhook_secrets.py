@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import schemas
-from queue_service.api.http.incoming import body_of, read_order
+from queue_service.api.http.incoming import openapi_body, read_model
 from queue_service.api.http.replies import reply
-from queue_service.api.services import Using
+from queue_service.api.services import ServicesDep
 from queue_service.ledger.auth.webhook_secrets import rotate, webhook_secrets
 from queue_service.protocol.envelope import RefusedError
 
@@ -16,7 +16,7 @@ router = APIRouter(prefix="/v1/webhooks/secrets", tags=["webhooks"])
 
 
 @router.get("", response_model=schemas.Secrets)
-async def get_webhook_secrets(services: Using, tenant: Tenant) -> Response:
+async def get_webhook_secrets(services: ServicesDep, tenant: Tenant) -> Response:
     """List webhook secrets.
 
     Returns the secrets that sign the tenant's webhooks. Any one of them verifies a delivery.
@@ -28,15 +28,17 @@ async def get_webhook_secrets(services: Using, tenant: Tenant) -> Response:
 @router.post(
     "/rotate",
     response_model=schemas.Secrets,
-    openapi_extra=body_of(schemas.Rotation, required=False),
+    openapi_extra=openapi_body(schemas.Rotation, required=False),
 )
-async def rotate_webhook_secret(request: Request, services: Using, tenant: Tenant) -> Response:
+async def rotate_webhook_secret(
+    request: Request, services: ServicesDep, tenant: Tenant
+) -> Response:
     """Rotate the webhook secret.
 
     Creates a new secret, which is first in the reply. The old secrets also keep signing for `grace`
     seconds.
     """
-    asked = await read_order(request, schemas.Rotation)
+    asked = await read_model(request, schemas.Rotation)
     if services.settings.tenant(tenant).webhook_secrets:
         message = (
             f"This tenant's secrets are listed in the setting tenants.{tenant}.webhook_secrets, "

@@ -35,7 +35,7 @@ class Feed:
         """The answer so far, in UTF-8. It is append-only: a restarted answer gets a new array."""
         self.changed = asyncio.Event()
         """Set at the next change, and then replaced."""
-        self.placed_at = 0.0
+        self.position_updated_at = 0.0
         """When its position in the queue was last looked up."""
         self._last_part = 0
         self._decoder = _Decoder("replace")
@@ -79,7 +79,7 @@ class Feed:
             self.text = bytearray((status["text"] or "").encode())
         self.wake()
 
-    def lose(self) -> None:
+    def mark_gone(self) -> None:
         self.status, self.is_gone, self.text, self._last_part = None, True, bytearray(), 0
         self.wake()
 

@@ -1,10 +1,15 @@
-"""Helpers for asyncio: timed waits, periodic work, and long loops that don't block other tasks."""
+"""For asyncio: timed waits, periodic work, and long loops that don't block other tasks."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import TypeVar
+from typing import NoReturn, TypeVar
+
+T = TypeVar("T")
+
+TURN_SECONDS = 0.02
+_LONG_TURN_SECONDS = 0.05
 
 
 async def wait_for(event: asyncio.Event, seconds: float) -> None:
@@ -14,10 +19,17 @@ async def wait_for(event: asyncio.Event, seconds: float) -> None:
             await event.wait()
 
 
-T = TypeVar("T")
-
-TURN_SECONDS = 0.02
-_LONG_TURN_SECONDS = 0.05
+async def every(
+    seconds: float,
+    work: Callable[[], Awaitable[object]],
+    *,
+    ignore: tuple[type[Exception], ...] = (),
+) -> NoReturn:
+    """Sleep `seconds` and run `work`, until cancelled. An error in `ignore` ends only that run."""
+    while True:
+        await asyncio.sleep(seconds)
+        with suppress(*ignore):
+            await work()
 
 
 async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:

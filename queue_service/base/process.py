@@ -4,6 +4,8 @@ import gc
 import resource
 from contextlib import suppress
 
+_YOUNG_OBJECTS = 20_000
+
 
 def allow_open_files(wanted: int) -> int:
     """Raise the limit on open files towards `wanted`, and return how many are now allowed."""
@@ -14,9 +16,6 @@ def allow_open_files(wanted: int) -> int:
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-
-
-_YOUNG_OBJECTS = 20_000
 
 
 def calm() -> None:

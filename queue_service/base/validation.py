@@ -28,15 +28,15 @@ class Document(BaseModel):
         return data
 
 
-def main_fault(error: ValidationError) -> ErrorDetails:
+def most_relevant_error(error: ValidationError) -> ErrorDetails:
     """Pick the error to report. Every member of a union fails, but the sender meant only one.
 
     That is the member whose type fits, or else the one that got furthest into the value.
     """
 
-    def progress(fault: ErrorDetails) -> tuple[bool, int, list[int]]:
-        places = [step for step in fault["loc"] if isinstance(step, int)]
-        return not fault["type"].endswith("_type"), len(fault["loc"]), places
+    def progress(detail: ErrorDetails) -> tuple[bool, int, list[int]]:
+        places = [step for step in detail["loc"] if isinstance(step, int)]
+        return not detail["type"].endswith("_type"), len(detail["loc"]), places
 
     return max(error.errors(include_url=False), key=progress)
 

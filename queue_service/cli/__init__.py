@@ -22,14 +22,15 @@ from queue_service.cli import (
     status,
     submit,
 )
-from queue_service.cli.options import CommandError, OnceEach
+from queue_service.cli.options import Command, CommandError, Group, OnceEach
 from queue_service.cli.printing import say
 from queue_service.sdk.errors import QueueServiceError
 from queue_service.settings import SettingsError
 from queue_service.tools.local import StackError
 
 app = typer.Typer(
-    help="A queue for LLM inference.",
+    cls=Group,
+    help="A self-hosted queue for LLM inference. To try it, start `queue-service dev`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -46,7 +47,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         _name = _command.__name__.removesuffix("_requests")
-        _kind = OnceEach if _panel == "Client" else None
+        _kind = OnceEach if _panel == "Client" else Command
         app.command(_name, cls=_kind, rich_help_panel=_panel)(_command)
 app.add_typer(batches.app, name="batches", rich_help_panel="Client")
 app.add_typer(keys.app, name="keys", rich_help_panel="Production")

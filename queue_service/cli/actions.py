@@ -153,7 +153,10 @@ def _confirm(client: Client, selector: Criteria, everything: bool) -> None:
     with working():
         count = client.erase(all=everything, dry_run=True, **selector).count
     print(
-        f"Erase all that match, now {count}, for good? [y/N] ", end="", file=sys.stderr, flush=True
+        f"Permanently erase all that match (now {count})? [y/N] ",
+        end="",
+        file=sys.stderr,
+        flush=True,
     )
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise CommandError("Nothing was erased. To erase without being asked, give --yes.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from queue_service.base import wording
-from queue_service.cli.options import ApiKey, CommandError, Config, Json, Url
+from queue_service.cli.options import ApiKey, Command, CommandError, Config, Group, Json, Url
 from queue_service.cli.printing import print_json, print_table
 from queue_service.sdk.client import Client
 
@@ -21,10 +21,10 @@ DataDir = Annotated[
 
 _STOP_SECONDS = 60
 
-app = typer.Typer(help="List, show and cancel batches.", no_args_is_help=True)
+app = typer.Typer(cls=Group, help="List, show and cancel batches.", no_args_is_help=True)
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_batches(
     url: Url = None,
     api_key: ApiKey = None,
@@ -41,14 +41,14 @@ def list_batches(
     print_table(headings, map(_row, found))
 
 
-@app.command()
+@app.command(cls=Command)
 def get(batch_id: BatchId, url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
     """Show a batch's state, counts and output files."""
     with Client(url, api_key) as client:
         _print_batch(client.get_batch(batch_id), as_json=as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def cancel(
     batch_id: BatchId,
     url: Url = None,
@@ -101,6 +101,6 @@ def _print_batch(batch: dict[str, Any], *, as_json: bool) -> None:
     for kind in ("output", "error"):
         if file_id := batch[f"{kind}_file_id"]:
             print(f"{kind} file: {file_id}")
-    for fault in (batch["errors"] or {}).get("data", ()):
-        place = f"line {fault['line']}: " if fault["line"] else ""
-        print(wording.printable(f"{place}{fault['message']}"))
+    for problem in (batch["errors"] or {}).get("data", ()):
+        place = f"line {problem['line']}: " if problem["line"] else ""
+        print(wording.printable(f"{place}{problem['message']}"))

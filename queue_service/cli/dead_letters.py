@@ -14,7 +14,7 @@ import typer
 
 from queue_service.base import wording
 from queue_service.cli.operator import DataDir, find_settings
-from queue_service.cli.options import CommandError, Config, Json
+from queue_service.cli.options import Command, CommandError, Config, Group, Json
 from queue_service.cli.printing import print_json, say
 from queue_service.protocol.limits import MAX_PAGE_ITEMS, MAX_REQUEST_BYTES
 from queue_service.settings import Settings
@@ -27,11 +27,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 app = typer.Typer(
-    help="List and replay Kafka records that were not valid requests.", no_args_is_help=True
+    cls=Group,
+    help="List and replay Kafka records that were not valid requests.",
+    no_args_is_help=True,
 )
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_letters(
     limit: Annotated[int, typer.Option(min=1, max=MAX_PAGE_ITEMS, help="The most to list.")] = 20,
     after: Annotated[
@@ -58,7 +60,7 @@ def list_letters(
         say(f"There are more: --after {rest}" if rest else "No dead letters.")
 
 
-@app.command()
+@app.command(cls=Command)
 def show(
     letter_id: Annotated[
         str, typer.Argument(metavar="ID", help="The dead letter's id, such as 0-17.")
@@ -82,7 +84,7 @@ def show(
         sys.stdout.buffer.write(value)
 
 
-@app.command()
+@app.command(cls=Command)
 def replay(
     letter_ids: Annotated[
         list[str] | None,
@@ -105,12 +107,12 @@ def replay(
     """
     wanted = list(dict.fromkeys(map(_parse_id, letter_ids or ())))
     if every == bool(wanted):
-        raise CommandError("Give either the ids of letters or --all.")
+        raise CommandError("Give either the ids of dead letters or --all.")
     if value is not None and len(wanted) != 1:
         raise CommandError("--value replaces one dead letter's value: give exactly one id.")
-    mended = None if value is None else _read_value(value)
+    corrected = None if value is None else _read_value(value)
     settings = find_settings(config, data_dir)
-    counts = _run(settings, lambda office: _report(office.replay(wanted, mended), as_json))
+    counts = _run(settings, lambda office: _report(office.replay(wanted, corrected), as_json))
     say(", ".join(f"{n} {name}" for name, n in counts.items()) or "No dead letters.")
     if counts["refused"] or counts["still_bad"]:
         raise typer.Exit(1)
@@ -136,7 +138,7 @@ def _run(settings: Settings, work: Callable[["Office"], Awaitable[T]]) -> T:
         async with open_office(settings) as office:
             done = await work(office)
         if office.outage:
-            say(f"What was replayed before is not known. {office.outage}")
+            say(f"Can't tell which ones were already replayed. {office.outage}")
         return done
 
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
@@ -153,7 +155,7 @@ def _parse_id(text: str) -> "LetterId":
 
     if letter_id := LetterId.parse(text.strip()):
         return letter_id
-    raise CommandError(f"{wording.quoted(text)} is not the id of a letter, such as 0-17.")
+    raise CommandError(f"{wording.quoted(text)} is not a dead letter's id, such as 0-17.")
 
 
 def _read_value(name: str) -> bytes:

@@ -40,7 +40,7 @@ def dev(
 
     if prepare:
         stack.prepare(config, data_dir)
-        say("All is downloaded. `queue-service dev` now starts without the network.")
+        say("Everything is downloaded. `queue-service dev` now starts without the network.")
     else:
         stack.serve(config, data_dir, port, on_ready=functools.partial(_welcome, data_dir))
 

@@ -30,17 +30,17 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": 
 
 def doctor(config: Config = None, data_dir: DataDir = None, as_json: Json = False) -> None:
     """Check settings, connections, permissions and accelerators, and suggest fixes."""
-    findings = _examine(config, data_dir)
-    is_well = all(finding.status != "failed" for finding in findings)
+    findings = _run_checks(config, data_dir)
+    is_ok = all(finding.status != "failed" for finding in findings)
     if as_json:
-        print_json({"ok": is_well, "checks": [asdict(finding) for finding in findings]})
+        print_json({"ok": is_ok, "checks": [asdict(finding) for finding in findings]})
     else:
         _print(findings)
-    if not is_well:
+    if not is_ok:
         raise typer.Exit(1)
 
 
-def _examine(config: Path | None, data_dir: Path | None) -> list[Finding]:
+def _run_checks(config: Path | None, data_dir: Path | None) -> list[Finding]:
     from queue_service.tools.doctor.runner import check_all
 
     # aiokafka would log each failure that a finding already reports.

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from queue_service.base import wording
 from queue_service.base.validation import describe
 from queue_service.cli.operator import DataDir, find_settings
-from queue_service.cli.options import CommandError, Config, Json
+from queue_service.cli.options import Command, CommandError, Config, Group, Json
 from queue_service.cli.printing import print_json, print_table, say
 from queue_service.protocol.status import timestamp
 from queue_service.settings.models import Name
@@ -26,10 +26,10 @@ T = TypeVar("T")
 
 MAX_NAME_CHARACTERS = 200
 
-app = typer.Typer(help="Create, list and revoke API keys.", no_args_is_help=True)
+app = typer.Typer(cls=Group, help="Create, list and revoke API keys.", no_args_is_help=True)
 
 
-@app.command()
+@app.command(cls=Command)
 def create(
     tenant: Annotated[
         str, typer.Argument(help="The tenant that owns the key. It need not be in the settings.")
@@ -63,11 +63,11 @@ def create(
     if as_json:
         print_json({"key": secret} | _document(key))
         return
-    say(f"Made {key.id} for the tenant {tenant}. It is shown only this once.")
+    say(f"Created {key.id} for the tenant {tenant}. It is shown only this once.")
     print(secret)
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_keys(
     tenant: Annotated[str | None, typer.Argument(help="List only this tenant's keys.")] = None,
     config: Config = None,
@@ -87,7 +87,7 @@ def list_keys(
     print_table(headings, map(_row, found))
 
 
-@app.command()
+@app.command(cls=Command)
 def revoke(
     which: Annotated[
         str,

@@ -36,7 +36,7 @@ def find_dev(config: Path | None, data_dir: Path | None) -> Path | None:
             return None
     folder = data_dir.expanduser()
     if not os.access(folder / "dev.json", os.R_OK):
-        raise CommandError(f"No `queue-service dev` of yours is running on {folder}.")
+        raise CommandError(f"No `queue-service dev` of this user is running on {folder}.")
     return folder
 
 

@@ -4,14 +4,35 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 
 class CommandError(Exception):
     """A command failed. Its message is printed without a traceback."""
 
 
-class OnceEach(TyperCommand):
+class Command(TyperCommand):
+    """A command whose help shows no value for a flag, where Typer would show `<bool>`."""
+
+    def get_params(self, ctx: Any) -> Any:
+        return _hide_flag_types(super().get_params(ctx))
+
+
+class Group(TyperGroup):
+    """A group of commands whose help, like that of `Command`, shows no value for a flag."""
+
+    def get_params(self, ctx: Any) -> Any:
+        return _hide_flag_types(super().get_params(ctx))
+
+
+def _hide_flag_types(params: Any) -> Any:
+    for param in params:
+        if getattr(param, "is_flag", False):
+            param.metavar = ""
+    return params
+
+
+class OnceEach(Command):
     """Refuses a repeated option. Only its last value would count, which could widen an erase."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

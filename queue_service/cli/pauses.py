@@ -10,7 +10,7 @@ from queue_service.cli.options import ApiKey, CommandError, Json, Model, Url
 from queue_service.cli.printing import print_json, print_table
 from queue_service.protocol.pauses import Pause
 from queue_service.sdk.client import Client
-from queue_service.sdk.pauses import Names
+from queue_service.sdk.pauses import PauseScope
 
 Tenant = Annotated[
     str | None,
@@ -39,11 +39,11 @@ def pause(
     """
     names = _names(everything, tenant=tenant, model=model, source=source, batch=batch)
     with Client(url, api_key) as client:
-        laid = client.pause(**names)
+        created = client.pause(**names)
     if as_json:
-        print_json(laid)
+        print_json(created)
     else:
-        print(wording.printable(f"Paused {laid.subject}: {laid.unfinished} unfinished."))
+        print(wording.printable(f"Paused {created.subject}: {created.unfinished} unfinished."))
 
 
 def resume(
@@ -87,8 +87,8 @@ def print_pauses(found: Iterable[Pause]) -> None:
     print_table(("paused", "by", "since", "unfinished"), rows)
 
 
-def _names(everything: bool, **flags: str | None) -> Names:
+def _names(everything: bool, **flags: str | None) -> PauseScope:
     given = {name: value for name, value in flags.items() if value is not None}
     if not (given or everything):
-        raise CommandError("Give any of --tenant, --model, --source and --batch; or else --all.")
-    return cast(Names, given | {"all": everything})
+        raise CommandError("Give any of --tenant, --model, --source and --batch, or give --all.")
+    return cast(PauseScope, given | {"all": everything})

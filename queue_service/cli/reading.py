@@ -43,7 +43,7 @@ def get(
     if as_json:
         print_json(status)
         return
-    print(f"{status.id} {status.status}" + (f" ({where})" if (where := _place(status)) else ""))
+    print(f"{status.id} {status.status}" + (f" ({where})" if (where := _position(status)) else ""))
     if detail := status.error.message if status.error else status.text:
         print_answer(detail)
 
@@ -64,13 +64,14 @@ def list_requests(
         return
     headings = ("id", "status", "model", "created", "custom id", "place")
     rows = [
-        (s.id, s.status, s.model, f"{s.created_at:%F %TZ}", s.custom_id, _place(s)) for s in found
+        (s.id, s.status, s.model, f"{s.created_at:%F %TZ}", s.custom_id, _position(s))
+        for s in found
     ]
     shown = None if any(row[-1] for row in rows) else -1
     print_table(headings[:shown], (row[:shown] for row in rows))
 
 
-def _place(status: Status) -> str:
+def _position(status: Status) -> str:
     """A queued request's position and ETA, as far as they are known."""
     parts = ["paused"] if status.paused else []
     if status.position is not None:

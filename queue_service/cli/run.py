@@ -26,7 +26,7 @@ from queue_service.cli.prompts import envelope
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import WaitTimeoutError
 from queue_service.sdk.handles import Handle
-from queue_service.sdk.operations import answered
+from queue_service.sdk.operations import require_success
 from queue_service.tools.jobs import wait_reasons
 
 T = TypeVar("T")
@@ -136,7 +136,7 @@ def run(
             mix_revisions,
         )
         service = Service(reach, api_key, is_own_stack=url is None)
-        return run_file(job, service, _place(url, config, data_dir), as_json=as_json)
+        return run_file(job, service, _service_options(url, config, data_dir), as_json=as_json)
     if any([input_file, template, id_column, limit, delimiter, encoding, mix_revisions]):
         raise CommandError("A file needs -o OUT, which says where the answers go.")
     _refuse_file_as_prompt(subject or "")
@@ -147,7 +147,7 @@ def run(
     return None
 
 
-def _place(url: str | None, config: Path | None, data_dir: Path | None) -> list[str]:
+def _service_options(url: str | None, config: Path | None, data_dir: Path | None) -> list[str]:
     """The options with which another command reaches this service from any directory."""
     if url is not None:
         return ["--url", url]
@@ -176,7 +176,7 @@ def _run_prompt(
         print_json(status)
     elif status.text is not None:
         print_answer(status.text)
-    answered(status)
+    require_success(status)
 
 
 @contextmanager

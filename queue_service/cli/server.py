@@ -117,7 +117,7 @@ def _listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
         if loopback_only and not ip_address(address[0]).is_loopback:
             raise CommandError(
                 f"With `auth: none`, anyone who reaches {host} can submit and read every request. "
-                "Set `auth: keys`, or pass --allow-unauthenticated if a proxy keeps strangers out."
+                "Set `auth: keys`, or pass --allow-unauthenticated if a proxy checks the callers."
             )
         return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:

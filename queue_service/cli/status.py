@@ -16,13 +16,13 @@ from queue_service.cli.printing import print_json, print_table
 from queue_service.protocol.pauses import Pause
 from queue_service.sdk.client import Client
 
-Figures = dict[str, Any]
+Report = dict[str, Any]
 
 _MOST_CHARACTERS = 1000
 _MOST_LISTED = 5
 _HEADINGS = ("model", "condition", "queued", "running", "ready", "in/s", "out/s", "oldest", "ETA")
-_CALM = ("idle", "working")
-_PASSING = ("starting", "scaling_up", "paused")
+_HEALTHY = ("idle", "working")
+_TRANSITIONAL = ("starting", "scaling_up", "paused")
 
 
 def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
@@ -39,7 +39,7 @@ def status(url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> No
         _print_fleet(fleet)
 
 
-def _print_fleet(fleet: Figures) -> None:
+def _print_fleet(fleet: Report) -> None:
     for problem in fleet["problems"]:
         _print_line(f"! {problem}", "bold red")
     if fleet["problems"]:
@@ -52,7 +52,7 @@ def _print_fleet(fleet: Figures) -> None:
         print_pauses(map(Pause.model_validate, fleet["pauses"]))
     print()
     _print_line(", ".join(_connections(fleet)) + ".")
-    _print_line(", ".join(_loose_ends(fleet)) + ".")
+    _print_line(", ".join(_outstanding(fleet)) + ".")
 
 
 def _print_line(line: str, style: str = "", indent: int = 0) -> None:
@@ -64,7 +64,7 @@ def _print_line(line: str, style: str = "", indent: int = 0) -> None:
         print(" " * indent + shown)
 
 
-def _row(model: Figures) -> tuple[str, ...]:
+def _row(model: Report) -> tuple[str, ...]:
     ready = sum(replica["state"] == "ready" for replica in model["replicas"])
     rates = model["rates"]
     return (
@@ -83,21 +83,21 @@ def _time(seconds: float | None) -> str:
     return "-" if seconds is None else wording.duration(seconds)
 
 
-def _print_model(model: Figures) -> None:
+def _print_model(model: Report) -> None:
     """A model with nothing queued and nothing wrong has only its row."""
-    condition, troubles = model["condition"], list(_troubles(model))
-    if condition in _CALM and not (model["queued"] or troubles):
+    condition, problems = model["condition"], list(_problems(model))
+    if condition in _HEALTHY and not (model["queued"] or problems):
         return
     print()
-    style = "" if condition in _CALM else "yellow" if condition in _PASSING else "red"
+    style = "" if condition in _HEALTHY else "yellow" if condition in _TRANSITIONAL else "red"
     _print_line(f"{model['name']}: {model['explanation']}", style)
-    for trouble in troubles:
-        _print_line(trouble, "red", indent=2)
+    for problem in problems:
+        _print_line(problem, "red", indent=2)
     for detail in _details(model):
         _print_line(detail, indent=2)
 
 
-def _troubles(model: Figures) -> Iterator[str]:
+def _problems(model: Report) -> Iterator[str]:
     """The model's errors that its explanation does not already mention."""
     told = [model["explanation"]]
     causes = [("The new version can't start", model["rollout_error"])]
@@ -109,7 +109,7 @@ def _troubles(model: Figures) -> Iterator[str]:
             yield f"{subject}: {cause}"
 
 
-def _details(model: Figures) -> Iterator[str]:
+def _details(model: Report) -> Iterator[str]:
     for pool in model["pools"]:
         size = f"{pool['ready']} of {pool['desired']} ready ({pool['min']} to {pool['max']})"
         yield f"{_pool_name(pool)}: {size}. {pool['reason']}"
@@ -123,11 +123,11 @@ def _details(model: Figures) -> Iterator[str]:
         yield f"Tokens a second: {wording.rate(model['rates']['tokens'])}."
 
 
-def _pool_name(pool: Figures) -> str:
+def _pool_name(pool: Report) -> str:
     return f"Pool {pool['accelerator']}" if pool["accelerator"] else "Pool"
 
 
-def _replicas(replicas: list[Figures]) -> str:
+def _replicas(replicas: list[Report]) -> str:
     longest = max(replica["waiting_seconds"] or 0 for replica in replicas)
     words = {"waiting": f"waiting for a node (up to {wording.duration(longest)})"}
     counts = Counter((replica["state"], replica["outdated"]) for replica in replicas)
@@ -137,12 +137,12 @@ def _replicas(replicas: list[Figures]) -> str:
     )
 
 
-def _tenant(tenant: Figures) -> str:
+def _tenant(tenant: Report) -> str:
     paused = f" ({tenant['paused']:,} paused)" if tenant["paused"] else ""
     return f"{tenant['tenant']} {tenant['queued']:,}{paused}"
 
 
-def _connections(fleet: Figures) -> Iterator[str]:
+def _connections(fleet: Report) -> Iterator[str]:
     yield "Workers up" if fleet["workers_up"] else "Workers DOWN"
     yield "Kafka up" if fleet["kafka_up"] else "Kafka DOWN"
     behind = sorted((t for t in fleet["intake"] if t["lag"]), key=lambda t: -t["lag"])
@@ -150,10 +150,10 @@ def _connections(fleet: Figures) -> Iterator[str]:
     yield f"intake lag {_count(fleet['intake_lag'])}" + (f" ({where})" if where else "")
 
 
-def _loose_ends(fleet: Figures) -> Iterator[str]:
+def _outstanding(fleet: Report) -> Iterator[str]:
     owed = {deliveries["kind"]: deliveries["owed"] for deliveries in fleet["deliveries"]}
     yield f"Open batches {fleet['open_batches']:,}"
-    yield f"webhooks owed {owed['webhook']:,}"
+    yield f"webhooks to send {owed['webhook']:,}"
     yield f"results to publish {owed['topic']:,}"
     yield f"dead letters {_count(fleet['dead_letters'])}"
 

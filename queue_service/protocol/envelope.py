@@ -12,7 +12,7 @@ import orjson
 from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from queue_service.base import strict_json, wording
-from queue_service.base.validation import describe, locate, main_fault
+from queue_service.base.validation import describe, locate, most_relevant_error
 from queue_service.protocol import bodies
 from queue_service.protocol.body_fields import Strict, Text
 from queue_service.protocol.limits import MAX_METADATA_BYTES, MAX_METADATA_KEYS, MAX_REQUEST_BYTES
@@ -54,11 +54,11 @@ def _check_host(host: str) -> None:
 def _check_webhook(url: str) -> str:
     try:
         parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         _check_host(parts.hostname or "")
     except ValueError:
-        sound = False
-    if not sound or not url.isprintable() or " " in url or "\\" in url:
+        valid = False
+    if not valid or not url.isprintable() or " " in url or "\\" in url:
         raise ValueError("must be an http or https URL, such as https://example.com/hook")
     return url
 
@@ -172,7 +172,7 @@ def is_meant_as_request(document: Any) -> bool:
 
 def salvage_options(document: dict[str, Any]) -> Options:
     """The valid options of an invalid request, so that its sender can still identify it."""
-    sound: dict[str, Any] = {}
+    valid: dict[str, Any] = {}
     for name in Options.model_fields.keys() & document.keys():
         option = {name: document[name]}
         if strict_json.find_flaw(option) is None:
@@ -180,8 +180,8 @@ def salvage_options(document: dict[str, Any]) -> Options:
                 Options.model_validate(option)
             except ValidationError:
                 continue
-            sound |= option
-    return Options.model_validate(sound)
+            valid |= option
+    return Options.model_validate(valid)
 
 
 def _with_integers(fields: dict[str, Any]) -> dict[str, Any]:
@@ -227,7 +227,7 @@ def _refuse_misplaced(fields: dict[str, Any], model: type[BaseModel], situation:
         if name in model.__pydantic_fields__:
             continue
         if name in _NESTED_KEYS and model is FlatEnvelope:
-            advice = f"`{name}` belongs to the nested spelling, which has the prompt inside `body`."
+            advice = f"`{name}` belongs to the nested form, which has the prompt inside `body`."
         elif name in Options.model_fields:
             advice = f"`{name}` goes beside `body`, and not inside it."
         elif name == "system" and "messages" in model.__pydantic_fields__:
@@ -238,7 +238,7 @@ def _refuse_misplaced(fields: dict[str, Any], model: type[BaseModel], situation:
             )
         elif name in _GUIDED:
             form = f'{{"structured_outputs": {{"{name.removeprefix("guided_")}": …}}}}'
-            advice = f"`{name}` is vLLM's old spelling. Write {form}."
+            advice = f"`{name}` is vLLM's old name. Write {form}."
         elif name in _NOT_OFFERED:
             advice = f"`{name}` is a parameter of vLLM that the service does not pass on."
         elif urls := [url for url in bodies.BODIES if _takes(url, name)]:
@@ -262,9 +262,9 @@ def check_fields(
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        fault, whole = main_fault(error), document
+        detail, whole = most_relevant_error(error), document
         if within is not None:
-            whole, fault["loc"] = {within: document}, (within, *fault["loc"])
+            whole, detail["loc"] = {within: document}, (within, *detail["loc"])
         raise RefusedError(
-            "invalid_request", describe(fault, whole), param=locate(fault, whole) or None
+            "invalid_request", describe(detail, whole), param=locate(detail, whole) or None
         ) from None

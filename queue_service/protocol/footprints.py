@@ -15,8 +15,8 @@ SMALL_BYTES = 64 << 10
 BULK_BYTES = 1 << 20
 """A single request above this size is scheduled as bulk work, so it delays no small one."""
 
-_MOST_BYTES = 2**31 - 1
-_BYTES_A_TOKEN, _BYTES_A_NUMBER, _BYTES_A_LOGPROB = 4, 20, 80
+_MAX_BYTES = 2**31 - 1
+_BYTES_PER_TOKEN, _BYTES_PER_NUMBER, _BYTES_PER_LOGPROB = 4, 20, 80
 _DIMENSIONS = 3072
 _TEXT_TOKENS = 4096
 """The cap on assumed output. Longer texts are rare and cheap, whatever `max_tokens` says."""
@@ -31,24 +31,24 @@ def footprint(url: str | None, body: bytes | None) -> int:
         answer = _answer_bytes(url, orjson.loads(body), len(body))
     except (ValueError, TypeError, AttributeError):
         answer = 0  # The replica will refuse this body. It must not stop the admission of others.
-    return min(len(body) + max(int(answer), 0), _MOST_BYTES)
+    return min(len(body) + max(int(answer), 0), _MAX_BYTES)
 
 
 def _answer_bytes(url: str | None, body: dict[str, Any], size: int) -> int:
     if url == bodies.EMBEDDINGS:
         numbers = _count(body.get("input")) * int(body.get("dimensions") or _DIMENSIONS)
-        return numbers * _BYTES_A_NUMBER
+        return numbers * _BYTES_PER_NUMBER
     limit = int(
         body.get("max_completion_tokens")
         or body.get("max_tokens")
         or body.get("max_output_tokens")
         or 0
     )
-    prompts, logprobs = _count(body.get("prompt")), _logprobs_a_token(body)
+    prompts, logprobs = _count(body.get("prompt")), _logprobs_per_token(body)
     tokens = (limit or _LOGPROB_TOKENS) if logprobs else min(limit or _TEXT_TOKENS, _TEXT_TOKENS)
-    echoed = size // _BYTES_A_TOKEN if body.get("echo") else 0
+    echoed = size // _BYTES_PER_TOKEN if body.get("echo") else 0
     in_all = int(body.get("n") or 1) * (prompts * tokens + echoed)
-    return in_all * (_BYTES_A_TOKEN + logprobs * _BYTES_A_LOGPROB)
+    return in_all * (_BYTES_PER_TOKEN + logprobs * _BYTES_PER_LOGPROB)
 
 
 def _count(inputs: Any) -> int:
@@ -56,7 +56,7 @@ def _count(inputs: Any) -> int:
     return len(inputs) if isinstance(inputs, list) and inputs and type(inputs[0]) is not int else 1
 
 
-def _logprobs_a_token(body: dict[str, Any]) -> int:
+def _logprobs_per_token(body: dict[str, Any]) -> int:
     asked = body.get("logprobs")
     if type(asked) is int:
         return 1 + asked

@@ -53,7 +53,7 @@ def read_lines(
         raise UnreadableError(number + 1, text_files.GZIP_DAMAGE) from None
     except UnicodeError as error:
         name = getattr(error, "encoding", "text").upper()
-        message = f"The file starts as {name}, and is something else here or soon after."
+        message = f"The file starts as {name}, but is not valid {name} at or soon after this line."
         raise UnreadableError(number + 1, message) from None
 
 

@@ -25,7 +25,7 @@ def as_text(value: str | float) -> str:
 
 def _comparable(value: Any) -> str:
     if not isinstance(value, str | int | float):
-        raise ValueError("only a string, a number or a boolean can be selected by")
+        raise ValueError("must be a string, a number or a boolean")
     return as_text(value)
 
 
@@ -36,7 +36,7 @@ def _several(states: Any) -> Any:
     return given
 
 
-def _spelt_out(moment: Any) -> Any:
+def _require_iso(moment: Any) -> Any:
     """Require an ISO time. pydantic would read 20270104 as seconds since 1970."""
     if isinstance(moment, datetime) or re.match(r"\d{4}-\d\d-\d\d", str(moment)):
         return moment
@@ -57,7 +57,7 @@ _States = Annotated[
 ]
 _Value = Annotated[str, BeforeValidator(_comparable, json_schema_input_type=str | float | bool)]
 _Metadata = Annotated[dict[str, _Value], Field(min_length=1, max_length=MAX_SELECTOR_KEYS)]
-_Moment = Annotated[AwareDatetime, BeforeValidator(_spelt_out), AfterValidator(_in_utc)]
+_Moment = Annotated[AwareDatetime, BeforeValidator(_require_iso), AfterValidator(_in_utc)]
 
 
 class Selector(Document):
@@ -90,7 +90,7 @@ class Selector(Document):
         if not dotted:
             return data
         if "metadata" in data:
-            raise ValueError(f"Give {wording.quoted(dotted[0])} inside `metadata`, or the reverse")
+            raise ValueError(f"Give either {wording.quoted(dotted[0])} or `metadata`, not both")
         metadata = {name.removeprefix(METADATA_PREFIX): data[name] for name in dotted}
         return {name: data[name] for name in data.keys() - dotted} | {"metadata": metadata}
 

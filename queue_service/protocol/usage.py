@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-_BYTES_A_TOKEN = 4
+_BYTES_PER_TOKEN = 4
 _NOT_READ_AS_TEXT = frozenset(
     {"role", "type", "id", "image_url", "audio_url", "video_url", "input_audio", "audio", "file"}
 )
@@ -54,7 +54,7 @@ def count(response: dict[str, Any], *steps: str) -> int:
 def estimate(value: Any) -> float:
     """About how many tokens are in the texts and token ids of some JSON. Media are left out."""
     if isinstance(value, str):
-        return len(value.encode(errors="replace")) / _BYTES_A_TOKEN
+        return len(value.encode(errors="replace")) / _BYTES_PER_TOKEN
     if isinstance(value, dict):
         return sum(estimate(item) for key, item in value.items() if key not in _NOT_READ_AS_TEXT)
     if isinstance(value, list):

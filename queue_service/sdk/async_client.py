@@ -1,35 +1,25 @@
 """The asyncio client."""
 
-import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack, cast
-
-import httpx
+from typing import Any, TypeVar, Unpack
 
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult
 from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes, pauses, selecting
-from queue_service.sdk.calls import Call, Operation, Reply
+from queue_service.sdk.base_client import AsyncBaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import AsyncHandle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import Operations
-from queue_service.sdk.pauses import Names
+from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
 
 T = TypeVar("T")
 
 
-class AsyncClient:
+class AsyncClient(AsyncBaseClient):
     """The asyncio version of `Client`, which documents the methods."""
-
-    def __init__(
-        self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60
-    ) -> None:
-        self._operations = Operations(url, api_key, retry_for)
-        self._http = httpx.AsyncClient(**self._operations.http_options())
 
     async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
         status = await self._run(self._operations.submit(envelopes.build(prompt, fields)))
@@ -73,7 +63,7 @@ class AsyncClient:
         self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
     ) -> BulkResult:
         return await self._run(
-            selecting.act(self._operations, "cancel", selector, all=all, dry_run=dry_run)
+            selecting.bulk_action(self._operations, "cancel", selector, all=all, dry_run=dry_run)
         )
 
     async def retry(
@@ -95,7 +85,7 @@ class AsyncClient:
         self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
     ) -> BulkResult:
         return await self._run(
-            selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
+            selecting.bulk_action(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
 
     async def batches(self) -> AsyncIterator[dict[str, Any]]:
@@ -111,14 +101,14 @@ class AsyncClient:
     async def cancel_batch(self, batch_id: str) -> dict[str, Any]:
         return await self._run(self._operations.cancel_batch(batch_id))
 
-    async def pause(self, **names: Unpack[Names]) -> Pause:
+    async def pause(self, **names: Unpack[PauseScope]) -> Pause:
         return await self._run(pauses.pause(self._operations, names))
 
-    async def resume(self, **names: Unpack[Names]) -> Resumption:
+    async def resume(self, **names: Unpack[PauseScope]) -> Resumption:
         return await self._run(pauses.resume(self._operations, names))
 
     async def pauses(self) -> Sequence[Pause]:
-        return await self._run(pauses.in_force(self._operations))
+        return await self._run(pauses.list_pauses(self._operations))
 
     async def fleet(self) -> dict[str, Any]:
         return await self._run(self._operations.fleet())
@@ -128,33 +118,6 @@ class AsyncClient:
 
     async def rotate_webhook_secret(self, grace: float | None = None) -> str:
         return await self._run(self._operations.rotate_webhook_secret(grace))
-
-    async def close(self) -> None:
-        await self._http.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def _run(self, operation: Operation[T]) -> T:
-        reply: Reply = None
-        while True:
-            try:
-                step = operation.send(reply)
-            except StopIteration as end:
-                return cast(T, end.value)
-            reply = await self._take(step)
-
-    async def _take(self, step: Call | float) -> Reply:
-        if not isinstance(step, Call):
-            await asyncio.sleep(step)
-            return None
-        try:
-            return await self._http.send(step.to_request(self._http))
-        except httpx.RequestError as error:
-            return error
 
 
 async def _each(items: Iterable[T] | AsyncIterable[T]) -> AsyncIterator[T]:

@@ -57,11 +57,11 @@ class Call:
             raise api_error(400, f"That can't go in a URL: {error}.", "invalid_request") from None
 
 
-Reply = httpx.Response | httpx.RequestError | None
-Operation = Generator[Call | float, Reply, T]
+CallResult = httpx.Response | httpx.RequestError | None
+Operation = Generator[Call | float, CallResult, T]
 
 
-class Caller:
+class RetryingCaller:
     """Holds the service's URL and API key, retries calls, and raises for error replies."""
 
     def __init__(self, url: str | None, api_key: str | None, retry_for: float) -> None:
@@ -94,12 +94,12 @@ class Caller:
                 if is_final(reply):
                     return self.read(reply)
             failures, first_failure = failures + 1, min(first_failure, time.monotonic())
-            left = (until or first_failure + self.patience(reply)) - time.monotonic()
+            left = (until or first_failure + self.retry_seconds(reply)) - time.monotonic()
             if left <= 0 or not (call.is_safe_to_repeat or isinstance(reply, _NEVER_SENT)):
                 raise self.give_up(reply)
             yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
 
-    def patience(self, reply: Reply) -> float:
+    def retry_seconds(self, reply: CallResult) -> float:
         """How long to retry. A service that has never answered is probably not started at all."""
         if isinstance(reply, httpx.ConnectError) and not self.has_answered:
             return min(self._retry_for, _FIRST_CONTACT_SECONDS)
@@ -110,9 +110,11 @@ class Caller:
         document = _json(reply)
         if reply.is_success and document:
             return document
-        stranger = f"{self._shown_url} gave HTTP {reply.status_code}, not a reply of queue-service."
+        unexpected = (
+            f"{self._shown_url} gave HTTP {reply.status_code}, not a reply of queue-service."
+        )
         error = _error(reply) or {
-            "message": f"{stranger} Check the URL, or QS_URL.",
+            "message": f"{unexpected} Check the URL, or QS_URL.",
             "code": "unexpected_reply",
         }
         message = str(error["message"])
@@ -120,16 +122,16 @@ class Caller:
             message += f" {'Check' if self._api_key else 'Set'} QS_API_KEY, or pass `api_key`."
         raise api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
 
-    def give_up(self, reply: Reply) -> QueueServiceError:
+    def give_up(self, reply: CallResult) -> QueueServiceError:
         """The error to raise once the retries have run out."""
         if isinstance(reply, httpx.Response):
             error = _error(reply)
             if error.get("code") == QUEUE_FULL:
-                waited = f"No room came free in {self._retry_for:g} s (retry_for)."
+                waited = f"It was still full after {self._retry_for:g} s (retry_for)."
                 return api_error(reply.status_code, f"{error['message']} {waited}", error["code"])
             said = f": {error['message']}" if error else "."
             return UnavailableError(
-                f"{self._shown_url} keeps giving HTTP {reply.status_code}{said}"
+                f"{self._shown_url} keeps returning HTTP {reply.status_code}{said}"
             )
         return UnavailableError(
             f"Can't reach {self._shown_url} ({str(reply) or type(reply).__name__}). "
@@ -159,7 +161,7 @@ def _error(reply: httpx.Response) -> dict[str, Any]:
     return error if isinstance(error, dict) and "message" in error else {}
 
 
-def _retry_after(reply: Reply) -> float:
+def _retry_after(reply: CallResult) -> float:
     seconds = reply.headers.get("retry-after", "") if isinstance(reply, httpx.Response) else ""
     return float(seconds) if seconds.isdecimal() else 0
 
@@ -181,7 +183,7 @@ def _clean_key(key: str) -> str:
     # Checked here, because httpx's error for an invalid character would quote the key.
     if (key := key.strip()).isascii() and key.isprintable():
         return key
-    raise QueueServiceError("The API key holds a character that no key has. Check QS_API_KEY.")
+    raise QueueServiceError("The API key has an invalid character. Check QS_API_KEY.")
 
 
 def _is_loopback(host: str) -> bool:

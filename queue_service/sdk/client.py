@@ -2,40 +2,28 @@
 
 import functools
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack, cast
-
-import httpx
+from typing import Any, Unpack
 
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult
 from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes, pauses, selecting
-from queue_service.sdk.calls import Call, Operation, Reply
+from queue_service.sdk.base_client import BaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import Handle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import Operations
-from queue_service.sdk.pauses import Names
+from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
 
-T = TypeVar("T")
 
-
-class Client:
+class Client(BaseClient):
     """A client of the service. It can be shared between threads.
 
     `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage or a full
     queue is retried for `retry_for` seconds.
     """
-
-    def __init__(
-        self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60
-    ) -> None:
-        self._operations = Operations(url, api_key, retry_for)
-        self._http = httpx.Client(**self._operations.http_options())
 
     def submit(self, prompt: Prompt | None = None, **fields: Any) -> Handle:
         """Submit a request, and return once it is safely stored.
@@ -96,7 +84,7 @@ class Client:
         variable can't widen the selection. `dry_run` only counts.
         """
         return self._run(
-            selecting.act(self._operations, "cancel", selector, all=all, dry_run=dry_run)
+            selecting.bulk_action(self._operations, "cancel", selector, all=all, dry_run=dry_run)
         )
 
     def retry(
@@ -124,7 +112,7 @@ class Client:
     ) -> BulkResult:
         """Like `cancel`, but permanently remove the requests and their answers, in any state."""
         return self._run(
-            selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
+            selecting.bulk_action(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
 
     def batches(self) -> Iterator[dict[str, Any]]:
@@ -142,7 +130,7 @@ class Client:
         """Cancel a batch and return it. The answers so far are kept."""
         return self._run(self._operations.cancel_batch(batch_id))
 
-    def pause(self, **names: Unpack[Names]) -> Pause:
+    def pause(self, **names: Unpack[PauseScope]) -> Pause:
         """Pause the work that matches `tenant`, `model`, `source` and `batch`, or `all` of it.
 
         A non-admin key pauses only its own tenant. An admin key with no `tenant` or `batch` pauses
@@ -150,13 +138,13 @@ class Client:
         """
         return self._run(pauses.pause(self._operations, names))
 
-    def resume(self, **names: Unpack[Names]) -> Resumption:
+    def resume(self, **names: Unpack[PauseScope]) -> Resumption:
         """Remove the pause that has the same arguments, and report what is still paused."""
         return self._run(pauses.resume(self._operations, names))
 
     def pauses(self) -> Sequence[Pause]:
         """The pauses that affect the key's tenant. An admin key gets those of all tenants."""
-        return self._run(pauses.in_force(self._operations))
+        return self._run(pauses.list_pauses(self._operations))
 
     def fleet(self) -> dict[str, Any]:
         """Each model's backlog and replicas. This needs an admin key."""
@@ -173,33 +161,6 @@ class Client:
         retried.
         """
         return self._run(self._operations.rotate_webhook_secret(grace))
-
-    def close(self) -> None:
-        self._http.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _run(self, operation: Operation[T]) -> T:
-        reply: Reply = None
-        while True:
-            try:
-                step = operation.send(reply)
-            except StopIteration as end:
-                return cast(T, end.value)
-            reply = self._take(step)
-
-    def _take(self, step: Call | float) -> Reply:
-        if not isinstance(step, Call):
-            time.sleep(step)
-            return None
-        try:
-            return self._http.send(step.to_request(self._http))
-        except httpx.RequestError as error:
-            return error
 
 
 def submit(prompt: Prompt | None = None, **fields: Any) -> Handle:

@@ -2,16 +2,14 @@
 
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from queue_service.protocol.status import Status
+from queue_service.protocol.transcript import Transcript
 from queue_service.sdk import streaming
-from queue_service.sdk.operations import answered, check_own
-from queue_service.sdk.streaming import Event, Session, Transcript
-
-if TYPE_CHECKING:
-    from queue_service.sdk.async_client import AsyncClient
-    from queue_service.sdk.client import Client
+from queue_service.sdk.base_client import AsyncBaseClient, BaseClient
+from queue_service.sdk.operations import check_fingerprint, require_success
+from queue_service.sdk.streaming import Event, StreamState, new_text
 
 
 class _Submitted:
@@ -22,7 +20,7 @@ class _Submitted:
         self._unconfirmed = fingerprint
 
     def _checked(self, status: Status) -> Status:
-        check_own(status, self._unconfirmed)
+        check_fingerprint(status, self._unconfirmed)
         if status.status != "pending":
             self._unconfirmed = None
         return status
@@ -31,7 +29,7 @@ class _Submitted:
 class Handle(_Submitted):
     """A submitted request. Store only its `id`: `Client.get` makes a new handle from that."""
 
-    def __init__(self, client: "Client", request_id: str, fingerprint: str | None = None) -> None:
+    def __init__(self, client: BaseClient, request_id: str, fingerprint: str | None = None) -> None:
         super().__init__(request_id, fingerprint)
         self._client = client
 
@@ -45,7 +43,7 @@ class Handle(_Submitted):
 
     def result(self, timeout: float | None = None) -> Status:
         """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
-        return answered(self.wait(timeout))
+        return require_success(self.wait(timeout))
 
     def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
         """Yield the answer's text from its start, as it is generated. Raises as `result` does.
@@ -53,14 +51,16 @@ class Handle(_Submitted):
         No text is repeated. If the answer starts over and then differs from the text so far, this
         raises `StreamResetError`.
         """
-        transcript = Transcript(self.id)
+        transcript = Transcript()
         with closing(self.events(timeout)) as events:
-            yield from filter(None, map(transcript.add, events))
+            for event in events:
+                if text := new_text(transcript, event, self.id):
+                    yield text
 
     def events(self, timeout: float | None = None) -> Generator[Event, None, None]:
         """Yield each `status`, `delta` and `reset`, and then `done`, however the request ended."""
-        session = Session(self._client._operations, self.id, timeout)
-        with closing(streaming.events(self._client._http, session)) as events:
+        state = StreamState(self._client._operations, self.id, timeout)
+        with closing(streaming.events(self._client._http, state)) as events:
             for event in events:
                 if self._unconfirmed:
                     self._checked(event.status or self.status())
@@ -99,7 +99,7 @@ class AsyncHandle(_Submitted):
     """The asyncio version of `Handle`, which documents the methods."""
 
     def __init__(
-        self, client: "AsyncClient", request_id: str, fingerprint: str | None = None
+        self, client: AsyncBaseClient, request_id: str, fingerprint: str | None = None
     ) -> None:
         super().__init__(request_id, fingerprint)
         self._client = client
@@ -113,18 +113,18 @@ class AsyncHandle(_Submitted):
         )
 
     async def result(self, timeout: float | None = None) -> Status:
-        return answered(await self.wait(timeout))
+        return require_success(await self.wait(timeout))
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[str]:
-        transcript = Transcript(self.id)
+        transcript = Transcript()
         async with aclosing(self.events(timeout)) as events:
             async for event in events:
-                if text := transcript.add(event):
+                if text := new_text(transcript, event, self.id):
                     yield text
 
     async def events(self, timeout: float | None = None) -> AsyncGenerator[Event]:
-        session = Session(self._client._operations, self.id, timeout)
-        async with aclosing(streaming.async_events(self._client._http, session)) as events:
+        state = StreamState(self._client._operations, self.id, timeout)
+        async with aclosing(streaming.async_events(self._client._http, state)) as events:
             async for event in events:
                 if self._unconfirmed:
                     self._checked(event.status or await self.status())

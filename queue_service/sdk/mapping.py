@@ -15,7 +15,7 @@ from queue_service.sdk import envelopes
 from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import APIError, ConflictError, NotFoundError
-from queue_service.sdk.operations import Operations, check_own
+from queue_service.sdk.operations import Operations, check_fingerprint
 
 _OFFER_SECONDS = 1
 _SMALLEST_OFFER = 8
@@ -31,7 +31,7 @@ def check_prompts(prompts: object) -> None:
 
 
 @dataclass(slots=True)
-class _Place:
+class _Slot:
     """One prompt in the window. It holds `data` until the service returns a `status`."""
 
     custom_id: object
@@ -58,30 +58,30 @@ class Window:
         # Refill by whole arrays, not one request at a time.
         self._array_items = min(max(size // 4, 1), MAX_ARRAY_ITEMS)
         self._offer_items = self._array_items
-        self._places: deque[_Place] = deque()
-        self._unsent: deque[_Place] = deque()
+        self._slots: deque[_Slot] = deque()
+        self._unsent: deque[_Slot] = deque()
         self._unsent_bytes = 0
         self._sent = 0
         self._held_until: float | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._places)
+        return bool(self._slots)
 
     @property
     def wants_more(self) -> bool:
         needed = 1 if self._unsent else self._array_items
-        return self._held_until is None and len(self._places) + needed <= self._size
+        return self._held_until is None and len(self._slots) + needed <= self._size
 
     def add(self, prompt: Prompt) -> Operation[None]:
         envelope = envelopes.build(prompt, self._fields)
-        self._places.append(place := _Place(envelope.get("custom_id")))
+        self._slots.append(slot := _Slot(envelope.get("custom_id")))
         try:
-            place.data = envelopes.encode(envelope)
+            slot.data = envelopes.encode(envelope)
         except APIError as error:
-            place.status = _refused(place, error.code, str(error))
+            slot.status = _refused(slot, error.code, str(error))
             return
-        self._unsent.append(place)
-        self._unsent_bytes += len(place.data)
+        self._unsent.append(slot)
+        self._unsent_bytes += len(slot.data)
         if len(self._unsent) >= self._array_items or self._unsent_bytes >= MAX_REQUEST_BYTES:
             yield from self._send()
 
@@ -89,29 +89,29 @@ class Window:
         if time.monotonic() >= (self._held_until or 0):
             yield from self._send()
         offers = 0
-        while (status := self._places[0].status) is None:
+        while (status := self._slots[0].status) is None:
             if offers:
                 yield backoff(offers, first=0.1, cap=2 * _OFFER_SECONDS)
             offers += 1
             yield from self._send()
-        place = self._places.popleft()
+        slot = self._slots.popleft()
         try:
             ended = status if status.ended else (yield from self._operations.wait(status.id, None))
-            return check_own(ended, status.fingerprint)
+            return check_fingerprint(ended, status.fingerprint)
         except (NotFoundError, ConflictError) as error:
-            return _refused(place, error.code, str(error)).model_copy(update={"id": status.id})
+            return _refused(slot, error.code, str(error)).model_copy(update={"id": status.id})
 
     def _send(self) -> Operation[None]:
         """Send the unsent prompts, until the service refuses some because the queue is full."""
         self._held_until = None
         while self._unsent and self._held_until is None:
             array = self._take_array()
-            encoded, is_traced = [place.data for place in array], self._sent < MAX_IN_ONE_TRACE
+            encoded, is_traced = [slot.data for slot in array], self._sent < MAX_IN_ONE_TRACE
             outcomes = yield from self._operations.submit_array(encoded, is_traced=is_traced)
             self._sent += len(array)
-            for place, outcome in zip(array, outcomes, strict=True):
-                self._settle(place, outcome)
-            held = [place for place in array if place.status is None]
+            for slot, outcome in zip(array, outcomes, strict=True):
+                self._settle(slot, outcome)
+            held = [slot for slot in array if slot.status is None]
             self._unsent.extendleft(reversed(held))
             if held:
                 self._held_until = time.monotonic() + _OFFER_SECONDS
@@ -119,7 +119,7 @@ class Window:
             else:
                 self._offer_items = min(2 * self._offer_items, self._array_items)
 
-    def _take_array(self) -> list[_Place]:
+    def _take_array(self) -> list[_Slot]:
         array = [self._unsent.popleft()]
         size = len(array[0].data) + 2
         while self._unsent and len(array) < self._offer_items:
@@ -128,22 +128,22 @@ class Window:
             array.append(self._unsent.popleft())
         return array
 
-    def _settle(self, place: _Place, outcome: dict[str, Any]) -> None:
+    def _settle(self, slot: _Slot, outcome: dict[str, Any]) -> None:
         if "id" in outcome:
-            place.status = Status.model_validate(outcome)
+            slot.status = Status.model_validate(outcome)
         elif (error := outcome["error"])["code"] == QUEUE_FULL:
             return
         else:
-            place.status = _refused(place, error["code"], error["message"])
-        self._unsent_bytes -= len(place.data)
-        place.data = b""
+            slot.status = _refused(slot, error["code"], error["message"])
+        self._unsent_bytes -= len(slot.data)
+        slot.data = b""
 
 
-def _refused(place: _Place, code: str, message: str) -> Status:
+def _refused(slot: _Slot, code: str, message: str) -> Status:
     """A failed status that stands in for a request which the service does not have."""
     return Status(
         id="",
         status="failed",
-        custom_id=place.custom_id if isinstance(place.custom_id, str) else None,
+        custom_id=slot.custom_id if isinstance(slot.custom_id, str) else None,
         error=Failure(code=code, message=message),
     )

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes
-from queue_service.sdk.calls import Call, Caller, Operation
+from queue_service.sdk.calls import Call, Operation, RetryingCaller
 from queue_service.sdk.errors import (
     ConflictError,
     RequestFailedError,
@@ -19,7 +19,7 @@ from queue_service.sdk.errors import (
 _WAIT_SECONDS = 30
 
 
-class Operations(Caller):
+class Operations(RetryingCaller):
     """The API's routes as operations, which do no I/O themselves."""
 
     def submit(self, envelope: Mapping[str, Any], path: str = "/v1/requests") -> Operation[Status]:
@@ -106,7 +106,7 @@ class Operations(Caller):
             raise UnavailableError(f"{error} {advice}") from None
 
 
-def check_own(status: Status, fingerprint: str | None) -> Status:
+def check_fingerprint(status: Status, fingerprint: str | None) -> Status:
     """Raise if the request has another body than the one that was submitted.
 
     While Postgres is down, the API accepts a submit even if its idempotency key is taken.
@@ -119,7 +119,7 @@ def check_own(status: Status, fingerprint: str | None) -> Status:
     return status
 
 
-def answered(status: Status) -> Status:
+def require_success(status: Status) -> Status:
     if status.status != "succeeded":
         raise RequestFailedError(status)
     return status

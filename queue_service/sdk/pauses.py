@@ -7,7 +7,7 @@ from queue_service.sdk.calls import Operation
 from queue_service.sdk.operations import Operations
 
 
-class Names(TypedDict, total=False):
+class PauseScope(TypedDict, total=False):
     """The keywords that say which work a pause holds."""
 
     tenant: str
@@ -17,14 +17,14 @@ class Names(TypedDict, total=False):
     all: bool
 
 
-def pause(operations: Operations, names: Names) -> Operation[Pause]:
+def pause(operations: Operations, names: PauseScope) -> Operation[Pause]:
     return Pause.model_validate((yield from operations.post("/v1/pause", names)))
 
 
-def resume(operations: Operations, names: Names) -> Operation[Resumption]:
+def resume(operations: Operations, names: PauseScope) -> Operation[Resumption]:
     return Resumption.model_validate((yield from operations.post("/v1/resume", names)))
 
 
-def in_force(operations: Operations) -> Operation[list[Pause]]:
+def list_pauses(operations: Operations) -> Operation[list[Pause]]:
     document = yield from operations.get("/v1/pauses")
     return [Pause.model_validate(item) for item in document["data"]]

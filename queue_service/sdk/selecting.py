@@ -51,23 +51,23 @@ class Pages:
         return [Status.model_validate(item) for item in page["data"]]
 
 
-def act(
+def bulk_action(
     operations: Operations, action: Action, criteria: Criteria, **options: Any
 ) -> Operation[BulkResult]:
     """Call the route until it has no more.
 
     A criterion of None is sent, for the service to refuse.
     """
-    order, total = _plain(criteria) | options, None
+    body, total = _plain(criteria) | options, None
     while True:
         try:
-            part = yield from operations.post(f"/v1/requests/{action}", order)
+            part = yield from operations.post(f"/v1/requests/{action}", body)
         except (UnavailableError, QueueFullError) as error:
-            error.args = (f"{error} {_how_to_go_on(order, total)}",)
+            error.args = (f"{error} {_how_to_continue(body, total)}",)
             if isinstance(error, UnavailableError):
-                error.idempotency_key = order.get("idempotency_key")
+                error.idempotency_key = body.get("idempotency_key")
             raise
-        order["cursor"], has_more = part.pop("cursor"), part.pop("has_more")
+        body["cursor"], has_more = part.pop("cursor"), part.pop("has_more")
         total = _sum(total, BulkResult.model_validate(part))
         if not has_more:
             return total
@@ -83,7 +83,7 @@ def retry(
     """Always send an idempotency key, so that a call whose reply was lost can be repeated."""
     key = secrets.token_hex(16) if idempotency_key is None else idempotency_key
     given = dict(changes or {})
-    return act(operations, "retry", criteria, changes=given, idempotency_key=key, **options)
+    return bulk_action(operations, "retry", criteria, changes=given, idempotency_key=key, **options)
 
 
 def _plain(criteria: Criteria) -> dict[str, Any]:
@@ -110,8 +110,8 @@ def _sum(earlier: BulkResult | None, later: BulkResult) -> BulkResult:
     return later.model_copy(update=sums | {"stopped_batches": earlier.stopped_batches})
 
 
-def _how_to_go_on(order: dict[str, Any], total: BulkResult | None) -> str:
+def _how_to_continue(body: dict[str, Any], total: BulkResult | None) -> str:
     done = f"At least {total.count} requests were done. " if total and not total.dry_run else ""
-    if key := order.get("idempotency_key"):
-        return f"{done}To go on and retry none twice, call again with idempotency_key={key!r}."
+    if key := body.get("idempotency_key"):
+        return f"{done}To continue without duplicates, call again with idempotency_key={key!r}."
     return f"{done}It is safe to call again."

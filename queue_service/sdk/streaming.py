@@ -14,15 +14,16 @@ from httpx_sse import EventSource, ServerSentEvent
 
 from queue_service.base.backoff import backoff
 from queue_service.protocol.status import Status
+from queue_service.protocol.transcript import DivergedError, Transcript
 from queue_service.sdk import envelopes
-from queue_service.sdk.calls import Call, Operation, Reply, is_final
+from queue_service.sdk.calls import Call, CallResult, Operation, is_final
 from queue_service.sdk.errors import (
     StreamResetError,
     UnavailableError,
     WaitTimeoutError,
     api_error,
 )
-from queue_service.sdk.operations import Operations, answered, path_of
+from queue_service.sdk.operations import Operations, path_of, require_success
 
 _SILENCE_SECONDS = 40
 """The service sends a keep-alive every 15 s, so a connection that is silent this long is dead."""
@@ -40,7 +41,7 @@ class Event:
     status: Status | None = None
 
 
-class Session:
+class StreamState:
     """Tracks where a stream resumes and when to give up. It does no I/O."""
 
     def __init__(self, operations: Operations, request_id: str, timeout: float | None) -> None:
@@ -73,7 +74,7 @@ class Session:
         # After an `error`, the next connection is refused for the same cause.
         return None
 
-    def pause_after(self, reply: Reply) -> float:
+    def delay_after(self, reply: CallResult) -> float:
         """Seconds to wait before reconnecting after a stream ended early. Raises if time is up."""
         operations, now = self._operations, time.monotonic()
         if isinstance(reply, httpx.Response) and not self.is_stream(reply):
@@ -81,10 +82,12 @@ class Session:
         self._failures, self._first_failure = self._failures + 1, min(self._first_failure, now)
         advice = f"Nothing is lost: read it again with client.get({self._id!r}).stream()."
         if now >= self._until:
-            is_sound = isinstance(reply, httpx.Response) and reply.is_success
-            cause = "" if is_sound else f" {operations.give_up(reply)}"
-            raise WaitTimeoutError(f"No end came within {self._timeout} s.{cause} {advice}")
-        if self._timeout is None and now > self._first_failure + operations.patience(reply):
+            is_healthy = isinstance(reply, httpx.Response) and reply.is_success
+            cause = "" if is_healthy else f" {operations.give_up(reply)}"
+            raise WaitTimeoutError(
+                f"The request did not end within {self._timeout} s.{cause} {advice}"
+            )
+        if self._timeout is None and now > self._first_failure + operations.retry_seconds(reply):
             if isinstance(reply, httpx.Response) and reply.is_success:
                 reply = httpx.ReadError("its streams end at once")
             raise UnavailableError(f"{operations.give_up(reply)} {advice}")
@@ -107,70 +110,56 @@ def events_url(operations: Operations, request_id: str, expires_in: float | None
     return str(document["events_url"])
 
 
-def events(http: httpx.Client, session: Session) -> Generator[Event, None, None]:
+def events(http: httpx.Client, state: StreamState) -> Generator[Event, None, None]:
     while True:
-        reply: Reply
+        reply: CallResult
         try:
-            reply = http.send(session.call().to_request(http), stream=True)
+            reply = http.send(state.call().to_request(http), stream=True)
             with closing(reply):
-                if not session.is_stream(reply):
+                if not state.is_stream(reply):
                     reply.read()
                 else:
-                    for event in filter(None, map(session.read, EventSource(reply).iter_sse())):
+                    for event in filter(None, map(state.read, EventSource(reply).iter_sse())):
                         yield event
                         if event.type == "done":
                             return
         except httpx.RequestError as error:
             reply = error
-        time.sleep(session.pause_after(reply))
+        time.sleep(state.delay_after(reply))
 
 
-async def async_events(http: httpx.AsyncClient, session: Session) -> AsyncGenerator[Event]:
+async def async_events(http: httpx.AsyncClient, state: StreamState) -> AsyncGenerator[Event]:
     while True:
-        reply: Reply
+        reply: CallResult
         try:
-            reply = await http.send(session.call().to_request(http), stream=True)
+            reply = await http.send(state.call().to_request(http), stream=True)
             async with aclosing(reply), aclosing(EventSource(reply).aiter_sse()) as frames:
-                if not session.is_stream(reply):
+                if not state.is_stream(reply):
                     await reply.aread()
                 else:
                     async for frame in frames:
-                        if event := session.read(frame):
+                        if event := state.read(frame):
                             yield event
                             if event.type == "done":
                                 return
         except httpx.RequestError as error:
             reply = error
-        await asyncio.sleep(session.pause_after(reply))
+        await asyncio.sleep(state.delay_after(reply))
 
 
-class Transcript:
-    """Turns events into text that is only ever added to."""
-
-    def __init__(self, request_id: str) -> None:
-        self._id = request_id
-        self._given: list[str] = []
-        self._owed = ""
-        """What was given out before a reset, and has not come again yet."""
-
-    def add(self, event: Event) -> str:
+def new_text(transcript: Transcript, event: Event, request_id: str) -> str:
+    """The text that an event adds. Raises if the request failed or its answer has changed."""
+    try:
+        if event.type == "delta":
+            return transcript.add(event.text)
         if event.type == "reset":
-            self._owed = "".join(self._given)
+            transcript.reset()
         elif event.type == "done" and event.status:
-            answered(event.status)
-            if self._owed:
-                raise self._differs()
-        elif event.type == "delta":
-            repeat, new = event.text[: len(self._owed)], event.text[len(self._owed) :]
-            if not self._owed.startswith(repeat):
-                raise self._differs()
-            self._owed = self._owed[len(repeat) :]
-            self._given.append(new)
-            return new
-        return ""
-
-    def _differs(self) -> StreamResetError:
-        return StreamResetError(
-            f"Request {self._id} started its answer over, and the new one differs from the text "
+            require_success(event.status)
+            transcript.finish()
+    except DivergedError:
+        raise StreamResetError(
+            f"Request {request_id} started its answer over, and the new one differs from the text "
             "so far. Discard that text, and call stream() again or result()."
-        )
+        ) from None
+    return ""

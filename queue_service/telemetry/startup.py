@@ -61,5 +61,7 @@ def _traces(traces: TraceSettings, environ: Mapping[str, str]) -> TraceSettings:
     try:
         return TraceSettings.model_validate(given)
     except ValidationError as error:
-        fault = describe(error.errors()[0], given)
-        raise SettingsError(f"Bad settings in the OTEL_EXPORTER_OTLP variables: {fault}") from None
+        problem = describe(error.errors()[0], given)
+        raise SettingsError(
+            f"Bad settings in the OTEL_EXPORTER_OTLP variables: {problem}"
+        ) from None

@@ -24,7 +24,7 @@ from queue_service.settings.telemetry import TraceSettings
 MAX_UNSENT_SPANS = 8192
 FLUSH_SECONDS = 2
 _SEND_SECONDS = 1
-_COMPLAINT_SECONDS = 60
+_LOG_INTERVAL_SECONDS = 60
 
 
 class Exporter:
@@ -33,7 +33,7 @@ class Exporter:
     def __init__(self, settings: TraceSettings, role: str) -> None:
         headers = {name: value.get_secret_value() for name, value in settings.headers.items()}
         sender = OTLPSpanExporter(settings.endpoint, headers=headers)
-        logging.getLogger(OTLPSpanExporter.__module__).filters = [_Seldom()]
+        logging.getLogger(OTLPSpanExporter.__module__).filters = [_RateLimit()]
         # Not the global provider: FastAPI would use that to record URLs and error messages.
         self._provider = TracerProvider(
             ParentBasedTraceIdRatio(settings.sample), _resource(role), shutdown_on_exit=False
@@ -73,13 +73,13 @@ class Exporter:
         flushing.join(FLUSH_SECONDS)
 
 
-class _Seldom(logging.Filter):
+class _RateLimit(logging.Filter):
     """Lets one record a minute through, since the exporter logs every failed attempt."""
 
     _last = -math.inf
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if is_due := time.monotonic() - self._last > _COMPLAINT_SECONDS:
+        if is_due := time.monotonic() - self._last > _LOG_INTERVAL_SECONDS:
             self._last = time.monotonic()
         return is_due
 

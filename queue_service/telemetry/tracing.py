@@ -111,7 +111,7 @@ class Trail:
 
 
 @dataclass(slots=True)
-class Family:
+class TraceGroup:
     """The requests of one call. Only the first few join the caller's trace, to limit its size."""
 
     parent: str | None = None

@@ -102,7 +102,7 @@ def with_image(url):
         ({"prompt": "a", "add_special_tokens": False}, "does not pass on"),
         ({"prompt": "a", "chat_template_kwargs": {"enable_thinking": "no"}}, "Write false"),
         ({"body": {"prompt": "a"}}, "`prompt` is for /v1/completions. Write"),
-        ({"url": "/v1/completions", "prompt": "a"}, "`url` belongs to the nested spelling"),
+        ({"url": "/v1/completions", "prompt": "a"}, "`url` belongs to the nested form"),
         (embeddings("a", priority=1), "`priority` goes beside `body`"),
         (with_image("http://other.example/a.png"), "media_hosts"),
         (with_image("http://media.example@other.example/a.png"), "media_hosts"),
@@ -166,7 +166,7 @@ def test_several_models_need_a_choice():
         accept({"prompt": "a"}, arrival(), several)
 
 
-def test_both_spellings_are_the_same_request():
+def test_both_forms_are_the_same_request():
     flat = accept({"prompt": "a", "seed": 1}, arrival(), SETTINGS)
     body = {"messages": [{"content": "a", "role": "user"}], "seed": 1}
     nested = accept({"url": "/v1/chat/completions", "body": body}, arrival(), SETTINGS)
@@ -193,7 +193,7 @@ def test_a_whole_number_with_a_point_is_that_number():
         {"prompt": "a", "logit_bias": {f"x{i}": 1 for i in range(500)}},
     ],
 )
-def test_a_long_list_of_faults_is_not_described_item_by_item(fields):
+def test_a_long_list_of_errors_is_not_described_item_by_item(fields):
     with pytest.raises(ValidationError) as caught:
         FlatEnvelope.model_validate(fields)
     assert caught.value.error_count() < 5

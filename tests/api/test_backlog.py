@@ -53,7 +53,7 @@ def test_the_last_known_figure_serves_while_postgres_is_down(new_document):
         try:
             for _ in range(3):
                 service.client.submit("Hi")
-            counted = service.server.config.app.state.services.submission._backlog
+            counted = service.server.config.app.state.services.submitter._backlog
             eventually(lambda: counted._counts == {"default": 3})
             relay.cut()
             replies = [post(service.http, idempotency_key=key) for key in "abca"]
@@ -62,7 +62,7 @@ def test_the_last_known_figure_serves_while_postgres_is_down(new_document):
             service.close()
 
 
-def test_a_record_that_never_arrives_gives_up_its_place(new_service, monkeypatch):
+def test_a_record_that_never_arrives_stops_counting(new_service, monkeypatch):
     monkeypatch.setattr(backlog, "_WRITE_OFF_SECONDS", 0.05)
     service = new_service(without=["intake", "replicas"], tenants={"default": {"max_queued": 1}})
     assert [post(service.http).status_code for _ in "123"] == [202, 429, 429]
@@ -82,15 +82,15 @@ def test_map_waits_for_room_and_fails_nothing(new_service):
 
 
 def test_a_long_wait_for_intake_is_counted_in_little_memory():
-    unseen, accepted = backlog.Unseen(), [ids.fresh() for _ in range(100_000)]
+    unadmitted, accepted = backlog.Unadmitted(), [ids.fresh() for _ in range(100_000)]
     for request_id in accepted:
-        unseen.writing.add(request_id)
-        unseen.confirm(request_id)
-    assert len(unseen) == 100_000
-    assert len(unseen.written) < 12_000
+        unadmitted.writing.add(request_id)
+        unadmitted.confirm(request_id)
+    assert len(unadmitted) == 100_000
+    assert len(unadmitted.written) < 12_000
     for request_id in accepted[:50_000]:
-        unseen.discard(request_id)
-    assert 50_000 <= len(unseen) <= 50_050
+        unadmitted.discard(request_id)
+    assert 50_000 <= len(unadmitted) <= 50_050
     for request_id in accepted[50_000:]:
-        unseen.discard(request_id)
-    assert len(unseen) == 0
+        unadmitted.discard(request_id)
+    assert len(unadmitted) == 0

@@ -1,4 +1,4 @@
-"""Inputs that have broken other queues, from the door to the result, by REST and by Kafka."""
+"""Inputs that have broken other queues, from submit to result, by REST and by Kafka."""
 
 import base64
 import json

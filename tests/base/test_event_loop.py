@@ -1,7 +1,9 @@
 import asyncio
 import time
 
-from queue_service.base.event_loop import in_turns
+import pytest
+
+from queue_service.base.event_loop import every, in_turns
 
 
 async def test_other_tasks_run_between_turns(monkeypatch):
@@ -25,3 +27,13 @@ async def test_others_get_many_rounds_of_the_loop_after_a_long_item():
         while len(seen) == 1 and time.thread_time() < until:
             pass
     assert seen == [False, True]
+
+
+async def test_periodic_work_survives_only_the_errors_that_it_ignores():
+    errors = [KeyError(), KeyError(), ValueError()]
+
+    async def work():
+        raise errors.pop(0)
+
+    with pytest.raises(ValueError):
+        await every(0, work, ignore=(KeyError,))

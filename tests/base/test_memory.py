@@ -74,7 +74,7 @@ async def test_a_wait_ends_in_a_refusal_and_leaves_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(5))
-async def test_calls_that_grow_or_leave_never_deadlock_pass_the_bound_or_leak(seed):
+async def test_calls_that_grow_or_leave_never_deadlock_pass_the_limit_or_leak(seed):
     draw, budgets, most = random.Random(seed), Memory(), 0
 
     async def call(tenant):

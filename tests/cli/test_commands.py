@@ -68,7 +68,9 @@ def test_submit_get_list_and_status(service):
     assert ["chat", "idle", "0", "0", "1/1"] in rows
 
 
-def test_cancel_retry_redeliver_and_erase_with_a_plain_key(new_service, new_receiver, monkeypatch):
+def test_cancel_retry_redeliver_and_erase_with_a_non_admin_key(
+    new_service, new_receiver, monkeypatch
+):
     service, receiver = new_service(without=["replicas"], auth="keys"), new_receiver()
     key = service.new_key()
 

@@ -12,7 +12,7 @@ from queue_service.acceptance.rules import Arrival, accept
 from queue_service.protocol import bodies, ids
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.responses import from_chat, input_items, to_chat
-from queue_service.protocol.responses.events import Events
+from queue_service.protocol.responses.events import ResponseEvents
 from queue_service.settings import parse_settings
 from tests.support.service import simulated
 
@@ -196,7 +196,7 @@ def response_to(message, reason="stop", **choice):
 
 
 def told(response, pieces):
-    events = Events(ID)
+    events = ResponseEvents(ID)
     sent = [*events.of_creation(response, is_background=True), *events.of_start(response)]
     for piece in pieces:
         sent += events.of_text(piece)

@@ -21,7 +21,7 @@ class Visitor:
         self.page.on("pageerror", self.faults.append)
 
     def open(self, place=""):
-        """Signed in already."""
+        """Open a page, already signed in."""
         self.page.add_init_script(
             f"sessionStorage.setItem('queue-service.key', {json.dumps(self.key)})"
         )

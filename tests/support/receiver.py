@@ -1,4 +1,4 @@
-"""A web server on loopback that notes what it is sent, and answers as it is told."""
+"""A web server on loopback that records what it is sent, and gives scripted replies."""
 
 import threading
 from dataclasses import dataclass

@@ -48,7 +48,7 @@ def engine(service):
 
 @contextlib.contextmanager
 def on_kafka(service):
-    """Requests stay there during the block, and calls don't wait for them to leave."""
+    """Keep requests on Kafka during the block, and don't let calls wait for intake."""
     service.stop("intake")
     try:
         with pytest.MonkeyPatch.context() as patch:

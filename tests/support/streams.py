@@ -31,7 +31,7 @@ def read_all(http, target, after=None):
 
 
 def read_until(events, text, seen):
-    """Add to `seen` until the text stands at `text`."""
+    """Read events into `seen` until their text equals `text`."""
     while text_of(seen) != text:
         seen.append(next(events))
     return seen
@@ -48,7 +48,7 @@ def text_of(events):
 
 
 def kinds(events):
-    """Without `status`, and with a run of deltas as one."""
+    """The events without `status`, and with consecutive deltas merged."""
     names = [sent.event for sent in events if sent.event != "status"]
     return [name for name, last in zip(names, [None, *names], strict=False) if name != last]
 
@@ -61,7 +61,7 @@ def another_api(service, **changes):
 
 
 def lose_replica(service, **engine):
-    """As after a kill: nothing more is saved, and its successor finds the claims orphaned."""
+    """Simulate a kill: nothing more is saved, and the next replica finds the claims orphaned."""
     model = service.settings.models[0].name
     service.sql("DELETE FROM ledger.replicas WHERE name = 'held'")
     service.sql("UPDATE ledger.queue SET claim = NULL, replica = NULL WHERE model = $1", model)

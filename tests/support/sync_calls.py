@@ -1,4 +1,4 @@
-"""OpenAI's client on a service, and the steps that the tests of plain calls share."""
+"""OpenAI's client on a service, and the steps that the tests of synchronous calls share."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def text_of(chunks):
 
 
 def status_of(service, custom_id, *states):
-    """That of the request with this label, once it is in one of the states."""
+    """The status of the request with this label, once it is in one of the states."""
 
     def find():
         return next(service.client.list(custom_id=custom_id, status=list(states)), None)
@@ -33,7 +33,7 @@ def status_of(service, custom_id, *states):
 
 @contextlib.contextmanager
 def hanging_up(service, body):
-    """A chat call that is left, unread, at the end of the block."""
+    """A chat call that disconnects, unread, at the end of the block."""
     data = json.dumps(body).encode()
     head = (
         f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {service.key}\r\n"

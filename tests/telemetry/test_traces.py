@@ -164,7 +164,7 @@ def test_only_the_first_of_a_batch_or_an_array_join_its_trace(
     assert (traces[:2], len(set(traces)), webhook.trace) == ([trace] * 2, 3, trace)
 
 
-def test_attempts_after_a_fault_and_a_lost_replica_are_in_the_same_trace(
+def test_attempts_after_an_error_and_a_lost_replica_are_in_the_same_trace(
     new_service, collector, trace
 ):
     bare = new_service(without=["replicas", "batches", "delivery"], workers={"lease": 1})

@@ -1,4 +1,4 @@
-// A request's text as it is written, and what can be done about the request.
+// A request's live text, and the buttons that act on the request.
 
 import { path, post } from "./api.js";
 import { button } from "./controls.js";

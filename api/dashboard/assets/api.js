@@ -6,7 +6,7 @@ const ROOT = new URL("..", import.meta.url);
 const TIMEOUT_SECONDS = 15;
 
 export const apiKey = remembered("sessionStorage", "key");
-/** Says "refused" when the service wants a key, or another one. */
+/** Emits "refused" when the API key is missing or invalid. */
 export const access = new EventTarget();
 
 export class ApiError extends Error {
@@ -32,7 +32,7 @@ export function urlOf(route, query = {}) {
   return url;
 }
 
-/** The reply once its headers are in. The caller's `signal` has to carry a deadline. */
+/** Resolves once the headers have arrived. The caller's `signal` must carry a deadline. */
 export async function open(route, { query, headers, ...options }) {
   const authorization = apiKey.get() ? { Authorization: `Bearer ${apiKey.get()}` } : {};
   const init = { ...options, cache: "no-store", headers: { ...authorization, ...headers } };

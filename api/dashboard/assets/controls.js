@@ -8,7 +8,7 @@ import { notify, redraw } from "./screen.js";
 
 const underWay = new Set();
 
-/** Runs `work` unless the last one of this name still runs, and shows a refusal. */
+/** Runs `work` unless an action of this name is still running, and shows any error. */
 export async function act(name, work) {
   if (underWay.has(name)) return;
   underWay.add(name);
@@ -24,7 +24,7 @@ export async function act(name, work) {
   }
 }
 
-/** Not `disabled`, which would drop the focus. */
+/** Avoids the `disabled` attribute, which would drop the focus. */
 export const busy = (name) => ({ "aria-disabled": underWay.has(name) && "true" });
 
 export function button(label, symbol, work, kind) {

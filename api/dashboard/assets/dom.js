@@ -39,7 +39,7 @@ class Description {
 const isProps = (value) => value?.constructor === Object;
 const isAbsent = (value) => value == null || value === false;
 
-/** A child without a key is known by its place, which an absent sibling does not shift. */
+/** A child without a key is matched by its index, which an absent sibling does not shift. */
 function identify(children, path = "", found = new Map()) {
   children.forEach((child, index) => {
     const place = `${path}.${index}`;

@@ -5,7 +5,7 @@ import { open, unreachable } from "./api.js";
 // The service sends a comment after 15 s of silence.
 const SILENCE_SECONDS = 40;
 
-/** Yields `{id, event, data}`, with no fields for a sign of life, until the stream closes. */
+/** Yields `{id, event, data}`, with no fields for a keep-alive, until the stream closes. */
 export async function* readEvents(route, lastId, signal) {
   const stop = new AbortController();
   const query = lastId ? { last_event_id: lastId } : {};

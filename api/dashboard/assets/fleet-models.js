@@ -76,7 +76,7 @@ function pips({ replicas, desired_replicas: desired }) {
   );
 }
 
-/** Outside the folded part, so that they are never missed. */
+/** Shown outside the collapsed section, so that they are never missed. */
 function holdups({ explanation, blocked_reason: blocked, rollout_error: rollout }) {
   return [
     blocked && !explanation.includes(blocked) && callout("warn", withCode(blocked)),

@@ -62,7 +62,7 @@ export function moment(time) {
   return isToday ? second(time) : dayAndSecond(time);
 }
 
-/** Both ends, since the lines of a batch differ only in their last digits. */
+/** Shows both ends of an id, since the lines of a batch differ only in their last digits. */
 export const shortId = (id) => id.replace(/^([a-z]+_.{6}).{6,}(.{5})$/, "$1…$2");
 
 export function clip(text, limit) {

@@ -41,7 +41,7 @@ export function figures(...entries) {
   return h("dl.figures", entries.filter(Boolean).map(figure));
 }
 
-/** Those without a value are left out. */
+/** Entries without a value are left out. */
 export function facts(...entries) {
   const fact = ([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value));
   return h("dl.facts", entries.filter(([, value]) => value || value === 0).map(fact));
@@ -67,7 +67,7 @@ export function callout(tone, ...content) {
   return h("div.callout", { class: tone }, icon("alert"), h("div", content));
 }
 
-/** `show(data)` once a source has any, or else why it has none. */
+/** Renders `show(data)` once the source has data, or else the reason that it has none. */
 export function loaded(source, show) {
   if (source.error)
     return h("div", { role: "alert" }, empty("Can't show this", source.error.message, "alert"));
@@ -79,7 +79,7 @@ export function time(value) {
   return h("time", { datetime: date.toISOString(), title: instant(date) }, moment(date));
 }
 
-/** A browser crawls on megabytes of text. */
+/** Long text is truncated, since megabytes of it make a browser slow. */
 export function bounded(text) {
   const left = text.length - MAX_SHOWN_CHARACTERS;
   const note = left > 0 && h("span.muted", ` ${count(left)} more characters are not shown.`);

@@ -9,7 +9,7 @@ const failing = new Set();
 /** The source that has been cut off from the service for longest, if any is. */
 export const outage = () => failing.values().next().value;
 
-/** What a page knows of one thing. An outage keeps `data`, and a refusal sets `error`. */
+/** A page's copy of one resource. An outage keeps `data`, and a refusal sets `error`. */
 export class Source {
   data = null;
   error = null;
@@ -61,7 +61,7 @@ export function poll(signal, seconds, load, isFinal = () => false) {
 
 export const loadOnce = (signal, load) => poll(signal, 0, load, () => true);
 
-/** Wait while the tab is hidden, and say whether to go on. */
+/** Wait while the tab is hidden, and return whether to continue. */
 export async function inView(source) {
   while (document.hidden && source.isOpen) await pause(3600, source.signal);
   return source.isOpen;

@@ -52,7 +52,7 @@ function isBeingRead() {
   return isSelected || isPointedAt || document.querySelector(".requests tbody:focus-within");
 }
 
-/** The same rows with what is new of them, so that none moves from under the reader. */
+/** Updates the rows in place, so that none moves while it is being read. */
 function inPlace(shown, fresh) {
   const byId = new Map(fresh.data.map((request) => [request.id, request]));
   return {

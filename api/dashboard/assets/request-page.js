@@ -23,7 +23,7 @@ export function requestPage({ id }, signal) {
 
   function show(seen) {
     const { request } = seen;
-    // A request that is still on Kafka has no envelope to give.
+    // A request that is still on Kafka has no envelope to fetch yet.
     if (request.status !== "pending")
       envelope ??= loadOnce(signal, () => get(path`v1/requests/${id}/envelope`));
     const main = [
@@ -87,7 +87,7 @@ function prompt(envelope) {
   ];
 }
 
-/** Of a chat, a completion, embeddings or a response. */
+/** Handles the body of a chat, a completion, embeddings or a response. */
 function messagesOf({ messages, prompt, input, instructions }) {
   const given = messages ?? prompt ?? input ?? [];
   const items = Array.isArray(given) && typeof given[0] !== "number" ? given : [given];

@@ -43,7 +43,7 @@ function searchForm({ query, models }) {
 function search({ id: typed, metadata, batch, ...criteria }) {
   const id = typed.trim();
   if (id) return go(id.startsWith("batch_") ? batchHref(id) : requestHref(id));
-  // A comma parts two pairs only where a key follows, so a value may hold one.
+  // A comma separates two pairs only where a key follows, so a value may hold one.
   const pairs = metadata.trim()
     ? metadata.split(/,(?=[^,=]+=)/).map((pair) => /^([^=]+)=(.+)$/.exec(pair))
     : [];

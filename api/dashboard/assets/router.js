@@ -1,4 +1,4 @@
-// Where the reader is. All of it is in the URL's fragment, so a link can be shared.
+// The current route. It is all in the URL's fragment, so a link can be shared.
 
 export function currentRoute() {
   const [, place, search] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash);

@@ -1,4 +1,4 @@
-// When the page is drawn, and what it says in passing.
+// Schedule redraws, and show short notices.
 
 const NOTICE_SECONDS = 8;
 
@@ -12,7 +12,7 @@ export function drawWith(painter) {
   paint = painter;
 }
 
-/** Many changes in one turn cost one drawing. */
+/** Several changes in one tick cause a single redraw. */
 export function redraw() {
   if (isDue) return;
   isDue = true;

@@ -1,4 +1,4 @@
-// What stands around every page.
+// The frame around every page.
 
 import { apiKey, urlOf } from "./api.js";
 import { iconButton } from "./controls.js";

@@ -4,7 +4,7 @@ import { field, input, onSubmit } from "./controls.js";
 import { h } from "./dom.js";
 import { callout } from "./panels.js";
 
-// Anything else can't go in a header.
+// Other characters can't go in an HTTP header.
 const KEY = {
   type: "password",
   required: true,

@@ -22,7 +22,7 @@ from queue_service.protocol.body_fields import (
 from queue_service.protocol.limits import MAX_MESSAGES
 
 
-def absent(reason: str) -> BeforeValidator:
+def unsupported(reason: str) -> BeforeValidator:
     """A validator that refuses an OpenAI field which the service can't support."""
 
     def refuse(value: Any) -> None:
@@ -52,7 +52,7 @@ class RefusalContent(Open):
 
 class ImageContent(Open):
     type: Literal["input_image"]
-    file_id: Annotated[None, absent("give `image_url`, which may be a data: URL")] = None
+    file_id: Annotated[None, unsupported("give `image_url`, which may be a data: URL")] = None
     image_url: Text
     detail: Literal["auto", "low", "high", "original"] | None = None
 
@@ -221,11 +221,13 @@ class ResponseBody(Decoding):
     """The body of a request to /v1/responses."""
 
     # These come first, so that their error is reported rather than a missing `input`.
-    previous_response_id: Annotated[None, absent(_ON_THE_ROUTE)] = None
-    conversation: Annotated[None, absent("use `previous_response_id`")] = None
-    prompt: Annotated[None, absent("no prompts are stored. Give `instructions` and `input`")] = None
-    context_management: Annotated[None, absent("input is never compacted")] = None
-    moderation: Annotated[None, absent("the service has no moderation model")] = None
+    previous_response_id: Annotated[None, unsupported(_ON_THE_ROUTE)] = None
+    conversation: Annotated[None, unsupported("use `previous_response_id`")] = None
+    prompt: Annotated[
+        None, unsupported("no prompts are stored. Give `instructions` and `input`")
+    ] = None
+    context_management: Annotated[None, unsupported("input is never compacted")] = None
+    moderation: Annotated[None, unsupported("the service has no moderation model")] = None
 
     input: Input
     instructions: str | None = None
@@ -262,7 +264,7 @@ class ResponseBody(Decoding):
     def _refuse_chat_names(cls, data: Any) -> Any:
         for name, own in _FOR_CHAT_NAME.items():
             if isinstance(data, dict) and name in data:
-                raise ValueError(f"`{name}` is chat's name. A response takes `{own}`")
+                raise ValueError(f"`{name}` is a chat parameter. A response takes `{own}`")
         return data
 
     @model_validator(mode="after")

@@ -26,7 +26,7 @@ _CONTENT = {
 }
 
 
-class Events:
+class ResponseEvents:
     """Numbers one stream's events. Each method yields the events for one change in the request."""
 
     def __init__(self, request_id: str) -> None:
@@ -51,7 +51,9 @@ class Events:
         if text and not self._has_text:
             self._has_text = True
             yield self._event("response.output_item.added", output_index=0, item=self._message)
-            yield self._event("response.content_part.added", **self._text_place, part=text_part(""))
+            yield self._event(
+                "response.content_part.added", **self._text_location, part=text_part("")
+            )
         self._uncut += text
         deltas = _DELTA.findall(self._uncut)
         self._uncut = self._uncut[sum(map(len, deltas)) :]
@@ -73,40 +75,40 @@ class Events:
         yield self._event(f"response.{kind}", response=response)
 
     @property
-    def _text_place(self) -> Object:
+    def _text_location(self) -> Object:
         return {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
 
     def _is_live(self, item: Object) -> bool:
         return self._has_text and item["type"] == "message"
 
     def _text_delta(self, delta: str) -> Object:
-        fields = self._text_place | {"delta": delta, "logprobs": []}
+        fields = self._text_location | {"delta": delta, "logprobs": []}
         return self._event("response.output_text.delta", **fields)
 
     def _of_item(self, index: int, item: Object) -> Iterator[Object]:
-        place, is_call = {"item_id": item["id"], "output_index": index}, "arguments" in item
+        location, is_call = {"item_id": item["id"], "output_index": index}, "arguments" in item
         if not self._is_live(item):
             unwritten: Object = {"arguments": ""} if is_call else {"content": []}
             empty = item | unwritten | {"status": "in_progress"}
             yield self._event("response.output_item.added", output_index=index, item=empty)
         if is_call:
             stem, arguments = "response.function_call_arguments", item["arguments"]
-            yield self._event(f"{stem}.delta", **place, delta=arguments)
-            yield self._event(f"{stem}.done", **place, arguments=arguments, name=item["name"])
+            yield self._event(f"{stem}.delta", **location, delta=arguments)
+            yield self._event(f"{stem}.done", **location, arguments=arguments, name=item["name"])
         for nth, part in enumerate(item.get("content", ())):
             is_sent = self._is_live(item) and nth == 0
-            yield from self._of_part(place | {"content_index": nth}, part, is_sent=is_sent)
+            yield from self._of_part(location | {"content_index": nth}, part, is_sent=is_sent)
         yield self._event("response.output_item.done", output_index=index, item=item)
 
-    def _of_part(self, place: Object, part: Object, *, is_sent: bool) -> Iterator[Object]:
+    def _of_part(self, location: Object, part: Object, *, is_sent: bool) -> Iterator[Object]:
         stem, field = _CONTENT[part["type"]]
         if not is_sent:
-            yield self._event("response.content_part.added", **place, part=part | {field: ""})
+            yield self._event("response.content_part.added", **location, part=part | {field: ""})
             if part[field]:
-                yield self._event(f"{stem}.delta", **place, delta=part[field])
+                yield self._event(f"{stem}.delta", **location, delta=part[field])
         whole = {name: part[name] for name in (field, "logprobs") if name in part}
-        yield self._event(f"{stem}.done", **place, **whole)
-        yield self._event("response.content_part.done", **place, part=part)
+        yield self._event(f"{stem}.done", **location, **whole)
+        yield self._event("response.content_part.done", **location, part=part)
 
     def _event(self, kind: str, **fields: Any) -> Object:
         self._number += 1

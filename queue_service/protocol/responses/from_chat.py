@@ -115,8 +115,8 @@ def _error(status: Object) -> Object | None:
     if naming.state(status) != "failed":
         return None
     error = status["error"] or {"code": "expired", "message": "The request expired."}
-    is_own_fault = status["status"] == "failed" and failures.http_status(error["code"]) < 500
-    code = "invalid_prompt" if is_own_fault else "server_error"
+    is_callers_error = status["status"] == "failed" and failures.http_status(error["code"]) < 500
+    code = "invalid_prompt" if is_callers_error else "server_error"
     return {"code": code, "message": error["message"], "type": error["code"]}
 
 
@@ -153,10 +153,12 @@ def _call(request_id: str, index: int, call: Object, state: str) -> Object:
 
 
 def _logprob(token: Object) -> Object:
-    return _figure(token) | {"top_logprobs": [_figure(t) for t in _list(token, "top_logprobs")]}
+    return _token_logprob(token) | {
+        "top_logprobs": [_token_logprob(t) for t in _list(token, "top_logprobs")]
+    }
 
 
-def _figure(token: Object) -> Object:
+def _token_logprob(token: Object) -> Object:
     spelling = _string(token.get("token"))
     encoded = token.get("bytes") or list(spelling.encode(errors="replace"))
     return {"token": spelling, "bytes": encoded, "logprob": token.get("logprob")}

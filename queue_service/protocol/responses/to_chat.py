@@ -49,7 +49,7 @@ def _messages(body: Object) -> list[Object]:
             case "function_call_output":
                 reply = {"tool_call_id": item["call_id"], "content": _content(item["output"])}
                 messages.append({"role": "tool"} | reply)
-    return _with_one_opening(messages)
+    return _merge_system_messages(messages)
 
 
 def _message(item: Object) -> Object:
@@ -60,7 +60,7 @@ def _message(item: Object) -> Object:
     return {"role": role, "content": text_of(item["content"])}
 
 
-def _with_one_opening(messages: list[Object]) -> list[Object]:
+def _merge_system_messages(messages: list[Object]) -> list[Object]:
     """Merge the leading system messages, since many chat templates accept only one."""
     count = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
     opening = "\n\n".join(message["content"] for message in messages[:count])

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from queue_service import InvalidRequestError
-from queue_service.api.streaming import following
+from queue_service.api.streaming import streams
 from queue_service.ledger.auth import keys
 from queue_service.settings import SettingsError, parse_settings
 from queue_service.settings.service import CorsSettings
@@ -99,7 +99,7 @@ def test_a_revoked_key_takes_its_tokens_and_its_streams_along(service, browser):
 
 
 def test_one_token_cannot_take_all_the_streams(service, browser, monkeypatch):
-    monkeypatch.setattr(following, "MAX_GUESTS", 1)
+    monkeypatch.setattr(streams, "MAX_TOKEN_STREAMS", 1)
     [handle] = queue_up(service, "Hi", model="unserved")
     with watch(browser, url := handle.events_url()):
         assert [sent.data["error"]["code"] for sent in read_all(browser, url)] == [

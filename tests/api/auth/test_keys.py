@@ -60,14 +60,14 @@ def test_every_route_needs_a_key_but_the_probes_and_the_docs(service):
         (b"Bearer " + UNKNOWN.encode(), "invalid_api_key"),
     ],
 )
-def test_a_stranger_is_told_what_is_wrong(service, header, expected):
+def test_an_unauthenticated_caller_is_told_what_is_wrong(service, header, expected):
     reply = service.http.post("/v1/requests", json=HI, headers={b"Authorization": header})
     assert code(reply) == (401, expected)
     assert reply.headers["www-authenticate"].startswith("Bearer")
     assert UNKNOWN not in reply.text
 
 
-def test_a_stranger_is_refused_before_the_body_comes(service):
+def test_an_unauthenticated_caller_is_refused_before_the_body_comes(service):
     with socket.create_connection(("127.0.0.1", service.port), timeout=30) as connection:
         connection.sendall(
             b"POST /v1/requests HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\n"
@@ -108,7 +108,7 @@ def test_a_key_works_at_once_and_stops_when_revoked(service):
         eventually(lambda http=http: code(http.get("/v1/models")) == (401, "invalid_api_key"))
 
 
-def test_changes_are_seen_when_their_signal_is_lost(service, monkeypatch):
+def test_changes_are_seen_when_their_notification_is_lost(service, monkeypatch):
     monkeypatch.setattr(keys, "CHANGED", "unheard")
     http = service.http_with(key := service.new_key())
     assert http.get("/v1/models").is_success
@@ -116,10 +116,10 @@ def test_changes_are_seen_when_their_signal_is_lost(service, monkeypatch):
     eventually(lambda: http.get("/v1/models").status_code == 401)
 
 
-def test_a_flood_of_wrong_keys_shares_its_readings(service, monkeypatch):
+def test_a_flood_of_wrong_keys_shares_its_refreshes(service, monkeypatch):
     readings, live = [], keys.live
     monkeypatch.setattr(keys, "live", lambda *given: readings.append(1) or live(*given))
-    monkeypatch.setattr(keyring, "REST_SECONDS", 0.3)
+    monkeypatch.setattr(keyring, "MIN_INTERVAL_SECONDS", 0.3)
 
     def call(number):
         headers = {"Authorization": f"Bearer qs_{number:043}"}

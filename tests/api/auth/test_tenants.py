@@ -98,7 +98,7 @@ def test_these_tests_know_every_route():
 
 
 @pytest.mark.parametrize("state", ["queued", "running", "succeeded", "erased"])
-def test_anothers_id_is_like_one_that_never_existed(tenants, new_receiver, state):
+def test_another_tenants_id_is_like_one_that_never_existed(tenants, new_receiver, state):
     (owner, other), receiver = tenants, new_receiver()
     fields = {"queued": {"model": "unserved"}, "running": {"model": "slow"} | ENDLESS}
     request_id = submit(owner, webhook=receiver.url, **fields.get(state, {}))

@@ -7,11 +7,11 @@ from asyncio import to_thread
 import pytest
 
 from queue_service import NotFoundError
-from queue_service.api.bulk.actions import Bulk
+from queue_service.api.bulk.actions import BulkAction
 from queue_service.ledger.batches import batch_work
 from queue_service.settings import parse_settings
-from tests.api.bulk.test_bulk import Tenant
 from tests.support.batching import counts, ended, line, read, start
+from tests.support.bulk import Tenant
 from tests.support.service import Service, eventually, simulated
 from tests.support.sync_calls import sdk
 
@@ -93,7 +93,7 @@ def test_an_erase_of_a_batch_leaves_no_line_and_no_file(tenant):
 
 
 def test_an_erase_of_unfinished_lines_misses_none_however_slow_its_search(tenant, monkeypatch):
-    batch, sweep = half_admitted(tenant), Bulk._sweep
+    batch, sweep = half_admitted(tenant), BulkAction._sweep
 
     async def after_the_batch_worker(bulk, *arguments):
         def has_settled():
@@ -103,7 +103,7 @@ def test_an_erase_of_unfinished_lines_misses_none_however_slow_its_search(tenant
         await to_thread(eventually, has_settled)
         return await sweep(bulk, *arguments)
 
-    monkeypatch.setattr(Bulk, "_sweep", after_the_batch_worker)
+    monkeypatch.setattr(BulkAction, "_sweep", after_the_batch_worker)
     assert tenant.client.erase(batch=batch.id, status=["queued", "running"]).count == 40
     assert (counts(finish(tenant, batch)), tenant.listed()) == ((40, 0, 40), [])
 

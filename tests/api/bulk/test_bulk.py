@@ -5,17 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
-from typer.testing import CliRunner
 
 from queue_service import AsyncClient, InvalidRequestError, NotFoundError, QueueFullError
-from queue_service.acceptance.rules import Arrival, accept
 from queue_service.api.bulk import actions
-from queue_service.cli import app
 from queue_service.cli.options import CommandError
-from queue_service.ledger.queue import admission
 from queue_service.ledger.requests import statuses
-from queue_service.protocol import ids
 from queue_service.settings import parse_settings
+from tests.support.bulk import Tenant
 from tests.support.service import ENDLESS, Service, eventually, simulated
 
 IDLE = {"model": "unserved"}
@@ -32,39 +28,6 @@ def service(new_document):
     shared.close()
 
 
-class Tenant:
-    def __init__(self, service, name):
-        self.service, self.name, self.key = service, name, service.new_key(name)
-        self.http, self.client = service.http_with(self.key), service.client_with(self.key)
-
-    def submit(self, count=1, **fields):
-        reply = self.http.post("/v1/requests", json=[{"prompt": "Hi"} | fields] * count)
-        return [item["id"] for item in reply.json()["data"]]
-
-    def admit(self, count=1, batch=None, **fields):
-        """Write requests straight to the ledger, so that their order is known."""
-        arrivals = [
-            Arrival(self.name, datetime.now(UTC), ids.fresh(), batch_id=batch) for _ in range(count)
-        ]
-        made = [accept({"prompt": "Hi"} | fields, a, self.service.settings) for a in arrivals]
-        self.service.run(admission.admit(self.service.database, made, {}))
-        return [request.id for request in made]
-
-    def post(self, action, **order):
-        return self.http.post(f"/v1/requests/{action}", json=order)
-
-    def listed(self, **selector):
-        return [status.id for status in self.client.list(**selector)][::-1]
-
-    def retries(self):
-        self.client.cancel(all=True, dry_run=True)  # Passes the barrier.
-        return [status for status in self.client.list() if status.retry_of][::-1]
-
-    def command(self, *arguments, typed=None):
-        given = [*arguments, "--url", self.service.url, "--api-key", self.key]
-        return CliRunner().invoke(app, given, input=typed, catch_exceptions=False).stdout
-
-
 @pytest.fixture
 def tenant(service, request):
     return Tenant(service, re.sub(r"\W", "", request.node.name)[-40:].strip("_"))
@@ -77,7 +40,7 @@ def short_calls(monkeypatch):
     monkeypatch.setattr(actions, "WORK_SECONDS", 0)
 
 
-def test_one_selector_lists_and_counts_in_every_spelling(tenant):
+def test_one_selector_lists_and_counts_in_every_form(tenant):
     first = tenant.admit(2, batch="b1", metadata={"job": "a,b", "n": 1}, **IDLE)
     second = tenant.admit(3, batch="b2", metadata={"job": "a,b", "n": 2}, custom_id="c", **IDLE)
     tenant.client.get(first[0]).cancel()
@@ -140,8 +103,8 @@ def test_the_sdk_goes_on_past_empty_pages(tenant, monkeypatch):
         ("", '{"status": "queued", "batch": null}', "batch: can't be null"),
         ("", '{"status": "queued", "batch": ""}', "batch: "),
         ("", '{"status": "queued", "metadata": {}}', "metadata: "),
-        ("", '{"status": "queued", "metadata.k": null}', "metadata.k: only a string"),
-        ("", '{"metadata": {"a": 1}, "metadata.k": 1}', "inside `metadata`"),
+        ("", '{"status": "queued", "metadata.k": null}', "metadata.k: must be a string"),
+        ("", '{"metadata": {"a": 1}, "metadata.k": 1}', "or `metadata`, not both"),
         ("", '{"metadata.k": "\\ud800"}', "surrogate"),
         ("", '{"status": []}', "status: "),
         ("", '{"created_before": "2999-01-01"}', "timezone"),
@@ -153,7 +116,7 @@ def test_the_sdk_goes_on_past_empty_pages(tenant, monkeypatch):
         ("?dry_run=true", '{"all": true}', "'dry_run' is in the query"),
     ],
 )
-def test_no_slip_widens_an_erase(service, query, body, said):
+def test_no_mistake_widens_an_erase(service, query, body, said):
     tenant = Tenant(service, "careless")
     [kept] = tenant.admit(**IDLE)
     reply = tenant.http.post(f"/v1/requests/erase{query}", content=body)
@@ -162,7 +125,7 @@ def test_no_slip_widens_an_erase(service, query, body, said):
     assert kept in tenant.listed()
 
 
-def test_no_slip_widens_a_listing_or_a_call_of_the_sdk(tenant):
+def test_no_mistake_widens_a_listing_or_a_call_of_the_sdk(tenant):
     for query in ("metdata.k=1", "model=a&model=b", "metadata=1", "status="):
         assert tenant.http.get(f"/v1/requests?{query}").status_code == 400
     with pytest.raises(InvalidRequestError, match="status"):

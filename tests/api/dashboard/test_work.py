@@ -189,7 +189,7 @@ def test_without_keys_a_file_is_saved_by_a_plain_link(service, new_visitor):
         assert saved(visitor, "Output") == ["a"]
 
 
-def test_a_faulty_file_shows_its_faults(visitor):
+def test_an_invalid_file_shows_its_errors(visitor):
     batch = start_batch(visitor, as_file([line(MARKUP), line(MARKUP)]))
     visitor.open(f"batches/{batch}")
     expect(visitor.card("Faults in the file")).to_contain_text("duplicate_custom_id")

@@ -119,7 +119,7 @@ def test_stalled_readers_hold_only_their_share(service, budgets, route):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("url", ["/v1/chat/completions", "/v1/responses"])
-def test_a_plain_call_holds_nothing_while_it_waits_and_outwaits_a_full_budget(
+def test_a_synchronous_call_holds_nothing_while_it_waits_and_outwaits_a_full_budget(
     service, budgets, monkeypatch, url, stream
 ):
     messages = [{"role": "user", "content": "plain"}, {"role": "user", "content": LARGE}]
@@ -184,7 +184,7 @@ def test_an_upload_that_stalls_is_refused(service, monkeypatch):
         assert b" 408 " in client.recv(100)
 
 
-def test_large_requests_that_outrun_intake_stand_before_no_small_one_on_kafka(new_service):
+def test_large_requests_that_outrun_intake_delay_no_small_one_on_kafka(new_service):
     service = new_service(["intake", "replicas"])
     handles = [service.client.submit(prompt) for prompt in (LARGE, LARGE, LARGE, "small")]
     service.start("intake")

@@ -1,12 +1,12 @@
 import pytest
 
-from queue_service.api.monitoring.diagnosis import Case, diagnose
-from queue_service.api.monitoring.rates import Pace, pace_of, steady_arrivals
+from queue_service.api.monitoring.diagnosis import ModelState, diagnose
+from queue_service.api.monitoring.rates import Throughput, steady_arrivals, throughput_of
 from queue_service.api.monitoring.schemas import FleetPool, FleetReplica
 from queue_service.ledger.stats.history import Figures
 from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook, Tally
 
-LOSING, GAINING = Pace(arriving=30, ending=10), Pace(arriving=5, ending=10)
+LOSING, GAINING = Throughput(arriving=30, ending=10), Throughput(arriving=5, ending=10)
 
 
 def pool(**changes):
@@ -21,7 +21,7 @@ def replica(state="ready", error=None):
 def case(**changes):
     counts = {"queued": 100, "running": 0, "paused": 0, "retrying": 0, "oldest_wait": 1}
     fleet = {"pools": [pool()], "replicas": [], "pauses": [], "workers_up": True}
-    return Case(**{"name": "chat", "pace": Pace()} | counts | fleet | changes)
+    return ModelState(**{"name": "chat", "throughput": Throughput()} | counts | fleet | changes)
 
 
 def served(**changes):
@@ -37,16 +37,20 @@ SHORT = pool(accelerator="1 x L4", max=4, desired=2, blocked_reason="No node has
         (case(queued=0, pools=[pool(desired=0)], workers_up=False), "idle", "Nothing is queued"),
         (case(queued=0, pools=[]), "idle", "Nothing is queued"),
         (served(queued=0, running=0), "idle", "Nothing waits"),
-        (served(queued=0, pace=LOSING), "working", "Nothing waits"),
-        (served(paused=100), "working", "what is paused"),
-        (served(pace=GAINING), "working", "gone in about 22 s"),
-        (served(pace=Pace(0, 10)), "working", "If no more arrive, the backlog will be gone"),
-        (served(pace=Pace(10.1, 10)), "working", "holds steady"),
-        (served(pace=GAINING, retrying=20), "working", "shrinks"),
-        (served(oldest_wait=900), "working", "at work"),
-        (served(running=0), "working", "at work"),
-        (served(pace=LOSING), "overloaded", "30 requests a second keep arriving, and 10 end"),
-        (served(pace=LOSING, pools=[pool(max=4)]), "scaling_up", "may grow to 4"),
+        (served(queued=0, throughput=LOSING), "working", "Nothing waits"),
+        (served(paused=100), "working", "Only paused requests"),
+        (served(throughput=GAINING), "working", "gone in about 22 s"),
+        (
+            served(throughput=Throughput(0, 10)),
+            "working",
+            "If no more arrive, the backlog will be gone",
+        ),
+        (served(throughput=Throughput(10.1, 10)), "working", "holds steady"),
+        (served(throughput=GAINING, retrying=20), "working", "shrinks"),
+        (served(oldest_wait=900), "working", "running requests"),
+        (served(running=0), "working", "running requests"),
+        (served(throughput=LOSING), "overloaded", "30 requests a second keep arriving, and 10 end"),
+        (served(throughput=LOSING, pools=[pool(max=4)]), "scaling_up", "may grow to 4"),
         (served(pools=[pool(max=4, desired=3)]), "scaling_up", "1 of 3"),
     ],
 )
@@ -76,7 +80,11 @@ def test_a_model_that_nothing_holds_back_is_not_blocked(given, condition, words)
         (served(pools=[SHORT], replicas=[replica(), replica("waiting")]), "no_accelerator", "L4"),
         (served(retrying=90), "retrying", "90 waiting"),
         (served(running=0, oldest_wait=60), "stalled", "take no work"),
-        (served(pace=LOSING, pools=[pool(max=4)], workers_up=False), "no_workers", "workers`"),
+        (
+            served(throughput=LOSING, pools=[pool(max=4)], workers_up=False),
+            "no_workers",
+            "workers`",
+        ),
     ],
 )
 def test_a_blocked_model_says_by_what(given, condition, words):
@@ -87,29 +95,31 @@ def test_a_blocked_model_says_by_what(given, condition, words):
 
 
 def test_an_old_version_that_serves_for_a_broken_one_is_working():
-    found = diagnose(served(pools=[pool(blocked_reason="Gated.")], pace=GAINING))
+    found = diagnose(served(pools=[pool(blocked_reason="Gated.")], throughput=GAINING))
     assert (found.condition, found.blocked_reason) == ("working", "Gated.")
 
 
 def test_a_burst_is_no_overload_and_the_calm_before_it_does_not_stretch_the_eta():
     burst, draining = Figures(9000, 8, 1, 2000, 10), Figures(9000, 8, 1, 0, 10)
-    pace = pace_of([Figures()] * 9 + [burst, draining, draining])
-    assert not pace.is_losing
-    assert pace.seconds_to_clear(9000) == 900
-    steady = pace_of([burst] * 12)
-    assert steady.is_losing
+    throughput = throughput_of([Figures()] * 9 + [burst, draining, draining])
+    assert not throughput.is_falling_behind
+    assert throughput.seconds_to_clear(9000) == 900
+    steady = throughput_of([burst] * 12)
+    assert steady.is_falling_behind
     assert steady.seconds_to_clear(9000) is None
 
 
 @pytest.mark.parametrize("calm", [0, 9])
 def test_an_overload_shows_from_its_third_sample(calm):
     rising = Figures(100, 8, 1, 20, 10)
-    assert not pace_of([Figures()] * calm + [rising] * 2).is_losing
-    assert pace_of([Figures()] * calm + [rising] * 3) == Pace(20, 10)
+    assert not throughput_of([Figures()] * calm + [rising] * 2).is_falling_behind
+    assert throughput_of([Figures()] * calm + [rising] * 3) == Throughput(20, 10)
 
 
 def test_a_pause_or_a_cold_start_does_not_lower_the_replicas_speed():
-    assert pace_of([Figures(queued=900)] * 10 + [Figures(900, 8, 1, 0, 10)] * 2) == Pace(0, 10)
+    assert throughput_of(
+        [Figures(queued=900)] * 10 + [Figures(900, 8, 1, 0, 10)] * 2
+    ) == Throughput(0, 10)
 
 
 @pytest.mark.parametrize(

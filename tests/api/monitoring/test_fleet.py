@@ -118,7 +118,7 @@ def test_a_removed_models_backlog_waits_in_sight(backlog):
         later.close()
 
 
-def test_intake_lag_is_told_by_topic_with_its_cause(new_service, monkeypatch):
+def test_intake_lag_is_reported_by_topic_with_its_cause(new_service, monkeypatch):
     kafka = (service := new_service(without=["intake", "replicas"])).settings.kafka
     service.client.submit("Hi")
     produce(kafka, kafka.requests_topic, [b'{"prompt": "Hi"}', b"not JSON"])
@@ -164,7 +164,7 @@ def test_a_source_lags_from_its_start_and_says_when_its_tenant_is_full(new_docum
         service.close()
 
 
-def test_the_fleet_is_told_while_kafka_is_down(new_ledger):
+def test_the_fleet_is_reported_while_kafka_is_down(new_ledger):
     with closed_port() as port:
         document = {
             "kafka": {"bootstrap_servers": f"127.0.0.1:{port}"},

@@ -100,7 +100,7 @@ def test_calls_are_counted_by_template_and_a_caller_adds_no_label(service):
     assert not re.search("marked|PURGE", str(found))
 
 
-def test_many_scrapes_share_one_reading(service, monkeypatch):
+def test_many_scrapes_share_one_ledger_read(service, monkeypatch):
     readings, read = [], health.timings
     monkeypatch.setattr(health, "timings", lambda database: readings.append(1) or read(database))
     scrape(service.http)
@@ -110,7 +110,7 @@ def test_many_scrapes_share_one_reading(service, monkeypatch):
     assert len(readings) == 1
 
 
-def test_upkeep_samples_the_queue(service):
+def test_maintenance_samples_the_queue(service):
     def points():
         return service.http.get("/v1/fleet/history?seconds=60").json()["models"][0]["points"]
 

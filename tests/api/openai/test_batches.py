@@ -124,7 +124,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_answers(client):
     assert [o["line"] for o in outputs["blank"]] == [2, 4, 6]
 
 
-def test_a_faulty_file_fails_with_each_cause_and_its_physical_line(service, client):
+def test_an_invalid_file_fails_with_each_cause_and_its_physical_line(service, client):
     content = b"\r\n".join(
         [
             as_file([line(1)]).strip(),
@@ -176,13 +176,13 @@ def test_a_faulty_file_fails_with_each_cause_and_its_physical_line(service, clie
     ],
     ids=["empty", "past the cap", "an array", "cut gzip", "cut utf-16"],
 )
-def test_a_file_that_is_no_batch_says_why(client, content, code, count, words):
+def test_a_file_that_is_not_a_batch_says_why(client, content, code, count, words):
     errors = ended(client, start(client, content)).errors.data
     assert (errors[0].code, len(errors)) == (code, count or len(errors))
     assert words in errors[0].message
 
 
-def test_a_line_with_a_fault_of_its_own_fails_alone(client):
+def test_a_line_with_an_error_of_its_own_fails_alone(client):
     half = json.dumps(line("half", "cut \ud83d")).encode() + b"\n"
     others = [line("typo", temprature=1), line("long", "x " * 400_000), line("good")]
     batch = ended(client, start(client, half + as_file(others)))
@@ -329,7 +329,7 @@ def test_an_idempotency_key_is_one_batch(client):
         ({"priorty": 1}, "Did you mean 'priority'?"),
     ],
 )
-def test_a_faulty_order_is_refused_by_name(service, client, change, words):
+def test_an_invalid_body_is_refused_by_name(service, client, change, words):
     asked = {"input_file_id": upload(client, [line(1)]).id, "endpoint": CHAT} | change
     reply = service.http.post("/v1/batches", json=asked)
     assert reply.status_code == 400

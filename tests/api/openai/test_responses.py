@@ -62,7 +62,7 @@ def test_a_call_gives_the_chat_answer_as_a_response_and_is_a_request_too(service
     assert status.usage["output_tokens"] == response.usage.output_tokens > 0
 
 
-def test_an_envelope_takes_the_url_and_a_retry_changes_it_in_the_flat_spelling(service, client):
+def test_an_envelope_takes_the_url_and_a_retry_changes_it_in_the_flat_form(service, client):
     body = {"input": "Why?", "max_output_tokens": 2, "ignore_eos": True}
     sent = service.http.post("/v1/requests", json={"url": "/v1/responses", "body": body})
     handle = service.client.get(sent.json()["id"])

@@ -1,4 +1,4 @@
-"""A plain call while things go wrong: no orphan work, no wrong text, and the right error."""
+"""A synchronous call during failures: no abandoned work, no wrong text, and the right error."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from queue_service.api.openai import orphans, sync_streams, waiting
+from queue_service.api import abandoned
+from queue_service.api.openai import sync_calls, sync_streams
 from queue_service.engines.protocol import BadRequestError, Delta, PassingError
 from queue_service.ledger.auth import keys
 from queue_service.settings import parse_settings
@@ -82,7 +83,7 @@ def services_of(api):
 
 
 def callers(api):
-    return len(api.server.server_state.tasks), services_of(api).watchers.count
+    return len(api.server.server_state.tasks), services_of(api).poller.count
 
 
 def log_ends(service):
@@ -181,7 +182,7 @@ def test_every_other_end_is_an_error_that_the_sdk_does_not_retry(
 def test_a_call_waits_no_longer_than_the_limit(
     service, client, threads, label, stream, monkeypatch
 ):
-    monkeypatch.setattr(waiting, "MAX_CALL_SECONDS", 0.1)
+    monkeypatch.setattr(sync_calls, "MAX_CALL_SECONDS", 0.1)
     call = threads.submit(ask, client, "a", stream, custom_id=label)
     assert failure(call) == (504, "request_timeout", "false")
     status_of(service, label, "cancelled")
@@ -217,14 +218,14 @@ def test_an_outage_of_postgres_is_waited_out_and_puts_off_a_cancel(
             status_of(service, label, "cancelled")
 
 
-def test_the_cancels_that_wait_for_postgres_are_bounded(service, engine, monkeypatch):
-    monkeypatch.setattr(orphans, "MAX_ORPHANS", 6)
-    monkeypatch.setattr(orphans, "PATIENCE_SECONDS", 0)
+def test_the_cancels_that_wait_for_postgres_are_limited(service, engine, monkeypatch):
+    monkeypatch.setattr(abandoned, "MAX_PENDING_CANCELS", 6)
+    monkeypatch.setattr(abandoned, "WAIT_SECONDS", 0)
     handles = queue_up(service, *"abcdefg")
     with Relay(service.settings.postgres.url.get_secret_value()) as relay:
         postgres = parse_settings({"postgres": {"url": relay.url}}).postgres
         with another_api(service, postgres=postgres) as api:
-            cancel = eventually(lambda: api.server.started and services_of(api)).orphans.cancel
+            cancel = eventually(lambda: api.server.started and services_of(api)).abandoned.cancel
             relay.cut()
             for handle in handles:
                 api.run(cancel("default", handle.id))

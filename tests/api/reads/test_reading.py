@@ -88,7 +88,7 @@ def test_a_stopping_api_answers_those_who_wait(new_service):
         ("/v1/request", 404, "/docs"),
     ],
 )
-def test_a_bad_question_gets_a_refusal_that_names_the_cause(service, path, http_status, said):
+def test_a_bad_query_gets_a_refusal_that_names_the_cause(service, path, http_status, said):
     reply = service.http.get(path)
     assert reply.status_code == http_status
     assert said in reply.json()["error"]["message"]

@@ -90,7 +90,7 @@ def test_a_batch_and_a_source_are_paused_alone(service):
     record.result(30)
 
 
-def test_a_plain_key_reaches_only_its_own_tenant_and_its_own_pauses(service, plain):
+def test_a_non_admin_key_reaches_only_its_own_tenant_and_its_own_pauses(service, plain):
     for act in (plain.pause, plain.resume):
         with pytest.raises(PermissionDeniedError, match="another tenant"):
             act(tenant="default")

@@ -112,7 +112,7 @@ def test_pages_follow_each_other_and_each_has_the_whole_total(past):
         ("after=WzAsIlx1MDAwMCIsIiIsIiJd", "next"),
     ],
 )
-def test_a_faulty_question_is_told_why(past, query, said):
+def test_an_invalid_query_is_told_why(past, query, said):
     reply = past.get(f"/v1/usage?{query}")
     assert reply.status_code == 400
     assert said in reply.json()["error"]["message"]

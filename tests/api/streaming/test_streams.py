@@ -17,7 +17,7 @@ from queue_service import (
     WaitTimeoutError,
 )
 from queue_service.api.http import connections
-from queue_service.api.streaming import following, watchers
+from queue_service.api.streaming import poller, streams
 from queue_service.cli.printing import print_stream
 from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadError, Restart
 from queue_service.ledger.queue import watches
@@ -178,7 +178,7 @@ def test_a_late_client_is_not_given_a_discarded_answer(service, engine, how):
     with watch(service.http, handle.id) as events:
         engine.say("a", Delta("old", (1,)))
         read_until(events, "old", [])
-    eventually(lambda: service.server._app.state.services.watchers.count == 0)
+    eventually(lambda: service.server._app.state.services.poller.count == 0)
     service.sql("DELETE FROM ledger.watches")
     engine = lose_replica(service) if how != "rerun" else engine
     service.sql("UPDATE ledger.queue SET losses = 1")
@@ -242,7 +242,7 @@ def test_a_pending_id_that_never_was_ends_once_intake_has_caught_up(service):
 
 
 def test_a_queued_request_shows_its_position_and_a_quiet_stream_is_kept_alive(service, monkeypatch):
-    monkeypatch.setattr(following, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.05)
     first, second = queue_up(service, "a", "b", model="unserved")
     with watch(service.http, second.id) as events:
         assert next(events).data["position"] == 2
@@ -259,7 +259,7 @@ def test_a_client_that_does_not_read_delays_nobody_and_streams_are_capped(
     service, engine, monkeypatch
 ):
     [handle] = queue_up(service, "a")
-    count = service.server._app.state.services.watchers
+    count = service.server._app.state.services.poller
     eventually(lambda: count.count == 0)
     long = "€" * 3_000_000
     with socket.socket() as slow, watch(service.http, handle.id) as events:
@@ -267,7 +267,7 @@ def test_a_client_that_does_not_read_delays_nobody_and_streams_are_capped(
         slow.connect(("127.0.0.1", service.port))
         slow.sendall(f"GET /v1/requests/{handle.id}/events HTTP/1.1\r\nHost: x\r\n\r\n".encode())
         eventually(lambda: count.count == 2)
-        monkeypatch.setattr(following, "MAX_STREAMS", 2)
+        monkeypatch.setattr(streams, "MAX_STREAMS", 2)
         refused = service.http.get(f"/v1/requests/{handle.id}/events")
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         engine.say("a", Delta(long, (1,)))
@@ -311,7 +311,7 @@ def test_stalled_clients_share_one_result_and_are_then_cut_off(service, engine, 
 
         monkeypatch.setattr(connections, "STALL_SECONDS", 1)
         with stall().makefile("rb") as reply:
-            eventually(lambda: api.server._app.state.services.watchers.count == 2)
+            eventually(lambda: api.server._app.state.services.poller.count == 2)
             assert len(unsent()) == 2
             with pytest.raises(ConnectionResetError):
                 reply.read()
@@ -320,8 +320,8 @@ def test_stalled_clients_share_one_result_and_are_then_cut_off(service, engine, 
 
 def test_the_last_streams_of_a_process_are_kept_for_tenants_with_few(new_service, monkeypatch):
     service = new_service(without=["replicas"], auth="keys")
-    monkeypatch.setattr(following, "MAX_STREAMS", 10)
-    monkeypatch.setattr(following, "MODEST_STREAMS", 2)
+    monkeypatch.setattr(streams, "MAX_STREAMS", 10)
+    monkeypatch.setattr(streams, "RESERVED_STREAMS", 2)
     keys = [service.new_key(tenant) for tenant in ("large", "small")]
     large, small = (
         (service.http_with(key), f"/v1/requests/{service.client_with(key).submit('a').id}/events")
@@ -336,12 +336,12 @@ def test_the_last_streams_of_a_process_are_kept_for_tenants_with_few(new_service
         assert refusal(*large)
         held.append(stack.enter_context(watch(*small)))
         assert refusal(*small)
-    eventually(lambda: not service.server._app.state.services.watchers.counts)
+    eventually(lambda: not service.server._app.state.services.poller.counts)
     assert not refusal(*large)
 
 
 def test_streams_outlast_an_outage_of_postgres(service, engine, monkeypatch):
-    monkeypatch.setattr(watchers, "_POLL_SECONDS", 0.1)
+    monkeypatch.setattr(poller, "_POLL_SECONDS", 0.1)
     [handle] = queue_up(service, "a")
     with Relay(service.settings.postgres.url.get_secret_value()) as relay:
         postgres = parse_settings({"postgres": {"url": relay.url}}).postgres

@@ -15,7 +15,7 @@ from queue_service.api.monitoring.schemas import (
     HistoryQuery,
     ModelHistory,
 )
-from queue_service.api.services import Using
+from queue_service.api.services import ServicesDep
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.ledger.stats import history
 from queue_service.protocol.envelope import RefusedError
@@ -24,7 +24,7 @@ router = APIRouter(tags=["service"])
 
 
 @router.get("/v1/fleet", dependencies=[ADMIN_ONLY])
-async def get_fleet(services: Using) -> Fleet:
+async def get_fleet(services: ServicesDep) -> Fleet:
     """Get the fleet's state.
 
     Returns each model's backlog, replicas and condition, and any problems of the service as a
@@ -41,7 +41,7 @@ async def get_fleet(services: Using) -> Fleet:
 
 @router.get("/v1/fleet/history", dependencies=[ADMIN_ONLY])
 async def get_fleet_history(
-    services: Using, query: Annotated[HistoryQuery, Query()]
+    services: ServicesDep, query: Annotated[HistoryQuery, Query()]
 ) -> FleetHistory:
     """Get the fleet's history.
 
@@ -58,13 +58,13 @@ async def get_fleet_history(
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-async def get_metrics(request: Request, services: Using) -> Response:
+async def get_metrics(request: Request, services: ServicesDep) -> Response:
     """Get Prometheus metrics.
 
     Needs no key. With an admin key, the reply also has the metrics by tenant.
     """
     shared = await services.monitor.metrics(with_tenants=is_admin(request))
-    own = generate_latest(request.app.state.traffic.registry)
+    own = generate_latest(request.app.state.http_metrics.registry)
     return Response(shared + own, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -11,7 +11,7 @@ _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"
 _OTHER = "other"
 
 
-class Traffic:
+class HttpMetrics:
     """This process's HTTP metrics. No label holds a caller's text, so callers can't add series."""
 
     def __init__(self) -> None:
@@ -34,20 +34,20 @@ class Traffic:
         # Cached, because looking a series up by its labels costs more than updating it.
         self._series: dict[tuple[str, str, int], tuple[Counter, Histogram]] = {}
 
-    def around(self, app: ASGIApp) -> ASGIApp:
+    def wrap(self, app: ASGIApp) -> ASGIApp:
         async def measured(scope: Scope, receive: Receive, send: Send) -> None:
             began = time.perf_counter()
 
-            async def noting(message: Message) -> None:
+            async def recording(message: Message) -> None:
                 if message["type"] == "http.response.start":
-                    self._note(scope, message["status"], time.perf_counter() - began)
+                    self._record(scope, message["status"], time.perf_counter() - began)
                 await send(message)
 
-            await app(scope, receive, noting)
+            await app(scope, receive, recording)
 
         return measured
 
-    def _note(self, scope: Scope, code: int, seconds: float) -> None:
+    def _record(self, scope: Scope, code: int, seconds: float) -> None:
         method = scope["method"] if scope["method"] in _METHODS else _OTHER
         route = getattr(scope.get("route"), "path_format", _OTHER)
         if (series := self._series.get(key := (method, route, code))) is None:

@@ -11,68 +11,68 @@ from queue_service.base.event_loop import wait_for
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.requests import cancellation
 
-MAX_ORPHANS = 100_000
+MAX_PENDING_CANCELS = 100_000
 """The most cancels that may wait in one process. Further requests are left to run."""
 CANCEL_SECONDS = 600
 """How long a cancel is retried while Postgres is down."""
-PATIENCE_SECONDS = 3
+WAIT_SECONDS = 3
 """How long a cancel may delay the reply. It is shorter than the graceful shutdown timeout."""
 
-_AT_ONCE = 4
+_CONCURRENCY = 4
 """Half of the default pool, so that mass disconnects don't starve the remaining calls."""
-_OUTAGE_REST_SECONDS = 0.5
+_OUTAGE_RETRY_SECONDS = 0.5
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class _Orphan:
+class _Cancel:
     tenant: str
     request_id: str
     until: float
-    settled: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Orphans:
+class AbandonedRequests:
     """A queue of cancels, which background tasks carry out."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._waiting: asyncio.Queue[_Orphan] = asyncio.Queue()
-        self._unsettled = 0
+        self._waiting: asyncio.Queue[_Cancel] = asyncio.Queue()
+        self._pending = 0
 
     async def cancel(self, tenant: str, request_id: str) -> None:
         """Queue a cancel and wait briefly. It still happens if this times out or is cancelled."""
-        if self._unsettled >= MAX_ORPHANS:
+        if self._pending >= MAX_PENDING_CANCELS:
             _log_left_running(request_id=request_id)
             return
-        orphan = _Orphan(tenant, request_id, time.monotonic() + CANCEL_SECONDS)
-        self._unsettled += 1
-        self._waiting.put_nowait(orphan)
-        await wait_for(orphan.settled, PATIENCE_SECONDS)
+        cancel = _Cancel(tenant, request_id, time.monotonic() + CANCEL_SECONDS)
+        self._pending += 1
+        self._waiting.put_nowait(cancel)
+        await wait_for(cancel.done, WAIT_SECONDS)
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for _ in range(_AT_ONCE):
+                for _ in range(_CONCURRENCY):
                     tasks.create_task(self._keep_cancelling())
         finally:
-            if self._unsettled:
-                _log_left_running(count=self._unsettled)
+            if self._pending:
+                _log_left_running(count=self._pending)
 
     async def _keep_cancelling(self) -> None:
         while True:
-            orphan = await self._waiting.get()
-            await self._cancel(orphan)
-            self._unsettled -= 1
-            orphan.settled.set()
+            cancel = await self._waiting.get()
+            await self._cancel(cancel)
+            self._pending -= 1
+            cancel.done.set()
 
-    async def _cancel(self, orphan: _Orphan) -> None:
-        while time.monotonic() < orphan.until:
+    async def _cancel(self, cancel: _Cancel) -> None:
+        while time.monotonic() < cancel.until:
             with suppress(LedgerUnavailableError):
-                return await cancellation.cancel(self._database, orphan.tenant, orphan.request_id)
-            await asyncio.sleep(_OUTAGE_REST_SECONDS)
-        return _log_left_running(request_id=orphan.request_id)
+                return await cancellation.cancel(self._database, cancel.tenant, cancel.request_id)
+            await asyncio.sleep(_OUTAGE_RETRY_SECONDS)
+        return _log_left_running(request_id=cancel.request_id)
 
 
 def _log_left_running(**which: object) -> None:

@@ -15,29 +15,30 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from queue_service.api.reads.lookup import Lookup, not_found
+from queue_service.api.reads.lookup import StatusLookup, not_found
 from queue_service.api.streaming.feeds import Feed
-from queue_service.api.streaming.watchers import Watchers
+from queue_service.api.streaming.poller import FeedPoller
 from queue_service.base import memory
 from queue_service.base.event_loop import wait_for
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.status import status_document
+from queue_service.protocol.transcript import Transcript
 
 MAX_STREAMS = 10_000
 """The most open streams on one API process."""
-CROWDED = 0.9
-MODEST_STREAMS = 100
+NEARLY_FULL = 0.9
+RESERVED_STREAMS = 100
 """Once a process is nearly full, only tenants with at most this many streams may open more."""
-MAX_GUESTS = 1000
+MAX_TOKEN_STREAMS = 1000
 """Tokens are refused once a request has this many streams, so one token can't take them all."""
 MAX_DELTA_BYTES = 16 << 10
-QUIET_SECONDS = 15
+KEEP_ALIVE_SECONDS = 15
 TOO_MANY_STREAMS = "too_many_streams"
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class StreamCursor:
     """How much text a follower has received. Its string form is the SSE event id."""
 
     length: int = 0
@@ -51,30 +52,30 @@ class Place:
     def __str__(self) -> str:
         return f"{self.length}-{self.checksum:08x}"
 
-    def after(self, more: bytes | bytearray) -> "Place":
-        return Place(self.length + len(more), zlib.crc32(more, self.checksum))
+    def after(self, more: bytes | bytearray) -> "StreamCursor":
+        return StreamCursor(self.length + len(more), zlib.crc32(more, self.checksum))
 
-    def lies_in(self, text: bytearray) -> bool:
+    def is_prefix_of(self, text: bytearray) -> bool:
         return self == START.after(text[: self.length]) and _is_boundary(text, self.length)
 
 
-START = Place()
+START = StreamCursor()
 
 
 @dataclass(frozen=True, slots=True)
-class Moved:
+class StatusChange:
     """The request is pending, queued or running."""
 
     status: dict[str, Any]
-    place: Place
+    cursor: StreamCursor
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class Delta:
     """More of the answer's text."""
 
     text: str
-    place: Place
+    cursor: StreamCursor
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,18 +93,18 @@ class Done:
 
 
 @dataclass(frozen=True, slots=True)
-class Quiet:
+class KeepAlive:
     """Nothing has happened for `KEEP_ALIVE_SECONDS`."""
 
 
-Event = Moved | Text | Reset | Done | Quiet
+StreamEvent = StatusChange | Delta | Reset | Done | KeepAlive
 
 
-class Following:
+class Streams:
     """Opens streams of events, within the limits on their number."""
 
-    def __init__(self, watchers: Watchers, lookup: Lookup) -> None:
-        self._watchers = watchers
+    def __init__(self, poller: FeedPoller, lookup: StatusLookup) -> None:
+        self._poller = poller
         self._lookup = lookup
 
     @asynccontextmanager
@@ -111,12 +112,12 @@ class Following:
         self,
         tenant: str,
         request_id: str,
-        place: Place = START,
+        cursor: StreamCursor = START,
         *,
         seconds: float = float("inf"),
-        is_guest: bool = False,
+        has_token: bool = False,
         copies_answer: bool = False,
-    ) -> AsyncIterator[AsyncIterator[Event]]:
+    ) -> AsyncIterator[AsyncIterator[StreamEvent]]:
         """Yield an iterator of the events after `cursor`. Entering raises what a status read would.
 
         The events end with `Done`, or without it after `seconds` or when the process stops. They
@@ -126,52 +127,67 @@ class Following:
         if not ids.is_id(request_id):
             raise not_found(request_id)
         until = time.monotonic() + seconds
-        with self._watchers.watch(tenant, request_id) as feed:
-            self._check_room(feed, is_guest=is_guest)
-            await self._watchers.catch_up(feed)
+        with self._poller.watch(tenant, request_id) as feed:
+            self._check_room(feed, has_token=has_token)
+            await self._poller.catch_up(feed)
             if feed.status is None:
                 await self._lookup.brief_status(tenant, request_id)
                 # It may have been submitted since an earlier follower found it missing.
                 feed.is_gone = False
-                await self._watchers.catch_up(feed)
-            if feed.is_queued and not feed.placed_at:
-                await self._watchers.place(feed)
-            events = self._events(_Follower(feed, place), until, copies_answer=copies_answer)
+                await self._poller.catch_up(feed)
+            if feed.is_queued and not feed.position_updated_at:
+                await self._poller.update_positions(feed)
+            events = self._events(_Follower(feed, cursor), until, copies_answer=copies_answer)
             async with aclosing(events):
                 yield events
 
-    def _check_room(self, feed: Feed, *, is_guest: bool) -> None:
+    def _check_room(self, feed: Feed, *, has_token: bool) -> None:
         # The counts already include this stream.
-        in_all, own = self._watchers.count - 1, self._watchers.counts[feed.tenant] - 1
+        in_all, own = self._poller.count - 1, self._poller.counts[feed.tenant] - 1
         if in_all >= MAX_STREAMS:
             full = f"This API process has {MAX_STREAMS} streams open, the limit"
-        elif in_all >= CROWDED * MAX_STREAMS and own > MODEST_STREAMS:
+        elif in_all >= NEARLY_FULL * MAX_STREAMS and own > RESERVED_STREAMS:
             full = f"This API process is nearly full, and your tenant has {own} streams open on it"
-        elif is_guest and feed.followers > MAX_GUESTS:
-            full = f"This request has {MAX_GUESTS} streams open, the limit"
+        elif has_token and feed.followers > MAX_TOKEN_STREAMS:
+            full = f"This request has {MAX_TOKEN_STREAMS} streams open, the limit"
         else:
             return
         raise RefusedError(TOO_MANY_STREAMS, f"{full}. Try again.", http_status=503)
 
     async def _events(
         self, follower: "_Follower", until: float, *, copies_answer: bool
-    ) -> AsyncGenerator[Event]:
+    ) -> AsyncGenerator[StreamEvent]:
         feed = follower.feed
         while True:
             changed = feed.changed
             for event in follower.catch_up():
                 while copies_answer and feed.has_ended and not await _reserve(feed.answer_bytes):
-                    if self._watchers.dismissed or time.monotonic() >= until:
+                    if self._poller.is_stopping or time.monotonic() >= until:
                         return
-                    yield Quiet()
+                    yield KeepAlive()
                 yield event
-                if isinstance(event, Done) or self._watchers.dismissed:
+                if isinstance(event, Done) or self._poller.is_stopping:
                     return
-            if self._watchers.dismissed or (left := until - time.monotonic()) <= 0:
+            if self._poller.is_stopping or (left := until - time.monotonic()) <= 0:
                 return
-            await wait_for(changed, min(left, QUIET_SECONDS))
-            if not changed.is_set() and left > QUIET_SECONDS:
-                yield Quiet()
+            await wait_for(changed, min(left, KEEP_ALIVE_SECONDS))
+            if not changed.is_set() and left > KEEP_ALIVE_SECONDS:
+                yield KeepAlive()
+
+
+def new_text(transcript: Transcript, event: StreamEvent) -> str:
+    """The text that an event adds, for OpenAI's streams, which can't take any back.
+
+    Raises `DivergedError` if an answer that started over does not repeat the text so far.
+    """
+    match event:
+        case Delta(text):
+            return transcript.add(text)
+        case Reset():
+            transcript.reset()
+        case Done(status) if status["status"] == "succeeded":
+            transcript.finish()
+    return ""
 
 
 async def _reserve(size: int) -> bool:
@@ -189,43 +205,43 @@ class _Follower:
     It holds a cursor and no text, so a slow client uses no memory and skips discarded text.
     """
 
-    def __init__(self, feed: Feed, place: Place) -> None:
+    def __init__(self, feed: Feed, cursor: StreamCursor) -> None:
         self.feed = feed
-        self._place = place
+        self._cursor = cursor
         self._pending = status_document(id=feed.id, status="pending")
-        self._told: dict[str, Any] | None = None
+        self._sent_status: dict[str, Any] | None = None
         self._checked: bytearray | None = None
 
-    def catch_up(self) -> Iterator[Event]:
+    def catch_up(self) -> Iterator[StreamEvent]:
         """Yield the events that are due. The feed may change between any two of them."""
         return iter(self._next, None)
 
-    def _next(self) -> Event | None:
+    def _next(self) -> StreamEvent | None:
         feed = self.feed
         if feed.is_gone:
             raise not_found(feed.id)
         status = feed.status or self._pending
-        if not feed.has_ended and status is not self._told:
-            self._told = status
-            return Moved(status, self._place)
+        if not feed.has_ended and status is not self._sent_status:
+            self._sent_status = status
+            return StatusChange(status, self._cursor)
         if feed.has_ended and status["status"] != "succeeded":
             return Done(status, feed.encoded)
         if feed.text is not self._checked:
             self._checked = feed.text
-            if not self._place.lies_in(feed.text):
-                self._place = START
+            if not self._cursor.is_prefix_of(feed.text):
+                self._cursor = START
                 return Reset()
-        if self._place.length < len(feed.text):
+        if self._cursor.length < len(feed.text):
             return self._take(feed.text)
         return Done(status, feed.encoded) if feed.has_ended else None
 
-    def _take(self, text: bytearray) -> Text:
-        end = self._place.length + MAX_DELTA_BYTES
+    def _take(self, text: bytearray) -> Delta:
+        end = self._cursor.length + MAX_DELTA_BYTES
         while not _is_boundary(text, end):
             end -= 1
-        more = text[self._place.length : end]
-        self._place = self._place.after(more)
-        return Text(more.decode(), self._place)
+        more = text[self._cursor.length : end]
+        self._cursor = self._cursor.after(more)
+        return Delta(more.decode(), self._cursor)
 
 
 def _is_boundary(text: bytearray, index: int) -> bool:

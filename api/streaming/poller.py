@@ -9,29 +9,29 @@ import heapq
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from queue_service.api.reads.barrier import Barrier
-from queue_service.api.reads.lookup import Lookup
+from queue_service.api.reads.barrier import ReadBarrier
+from queue_service.api.reads.lookup import StatusLookup
 from queue_service.api.streaming.feeds import Feed
 from queue_service.base import memory
-from queue_service.base.event_loop import wait_for
+from queue_service.base.event_loop import every, wait_for
 from queue_service.base.memory import Memory, OutOfRoomError, Reservations
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import watches
 from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
 
+_OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
 _POLL_SECONDS = 1
-_REST_SECONDS = 0.02
+_MIN_INTERVAL_SECONDS = 0.02
 _OUTAGE_SECONDS = 0.25
 _WATCH_SECONDS = 30
 """How long replicas keep saving text frequently after the last follower has left."""
 _RENEW_SECONDS = 10
-_PLACE_SECONDS, _PLACE_GROUP = 2, 500
+_POSITION_SECONDS, _POSITION_GROUP = 2, 500
 """How often queued requests get a new position and ETA, and how many each time (stalest first)."""
 
 
@@ -41,29 +41,29 @@ class _Round:
 
     feeds: set[Feed] = field(default_factory=set)
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
     outage: LedgerUnavailableError | None = None
     left_out: set[Feed] = field(default_factory=set)
     """Feeds that did not fit in this round, and are read in the next."""
 
 
-class Watchers:
+class FeedPoller:
     """Holds the feeds that have followers, and polls the ledger for their changes."""
 
     def __init__(
-        self, database: Database, barrier: Barrier, lookup: Lookup, budgets: Memory
+        self, database: Database, barrier: ReadBarrier, lookup: StatusLookup, budgets: Memory
     ) -> None:
         self._budgets = budgets
         self._database = database
         self._barrier = barrier
         self._lookup = lookup
         self._feeds: dict[str, dict[str, Feed]] = {}
-        self._announced: set[Feed] = set()
+        self._watched: set[Feed] = set()
         self._next = _Round()
         self.count = 0
         self.counts: Counter[str] = Counter()
         """The number of followers of each tenant."""
-        self.dismissed = False
+        self.is_stopping = False
 
     @contextmanager
     def watch(self, tenant: str, request_id: str) -> Iterator[Feed]:
@@ -87,7 +87,7 @@ class Watchers:
             if not self.counts[tenant]:
                 del self.counts[tenant]
             if not feed.followers:
-                self._announced.discard(feed)
+                self._watched.discard(feed)
                 del by_tenant[tenant]
                 if feed.loading:
                     feed.loading.cancel()
@@ -100,7 +100,7 @@ class Watchers:
         waiting = set(feeds)
         while waiting:
             round_ = self._want(waiting)
-            await round_.over.wait()
+            await round_.done.wait()
             if round_.outage:
                 raise round_.outage.with_traceback(None)
             waiting &= round_.left_out
@@ -111,34 +111,37 @@ class Watchers:
         if feed.loading and (outage := await asyncio.shield(feed.loading)):
             raise outage
 
-    async def place(self, *feeds: Feed) -> None:
+    async def update_positions(self, *feeds: Feed) -> None:
         """Update the position and ETA of the feeds that are queued."""
         before = {feed: feed.status for feed in feeds if feed.status and feed.is_queued}
-        placed = [
+        updated = [
             status | {"position": None, "eta_seconds": None, "paused": False}
             for status in before.values()
         ]
-        await self._lookup.add_places(placed)
-        for (feed, old), new in zip(before.items(), placed, strict=True):
-            feed.placed_at = time.monotonic()
+        await self._lookup.add_positions(updated)
+        for (feed, old), new in zip(before.items(), updated, strict=True):
+            feed.position_updated_at = time.monotonic()
             if feed.status is old:
                 feed.update(new)
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """End every stream, because the process is stopping."""
-        self.dismissed = True
+        self.is_stopping = True
         for feed in self._all():
             feed.wake()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_reading())
-            tasks.create_task(self._keep_watches())
-            tasks.create_task(self._keep_placing())
-            tasks.create_task(self._keep_settling())
-            await notifier.listen(
-                self._database, (notifier.OUTPUT, notifier.ENDED), self._on_signal
-            )
+            tasks.create_task(every(_RENEW_SECONDS, self._renew_watches, ignore=_OUTAGES))
+            tasks.create_task(every(_POSITION_SECONDS, self._update_stalest_positions))
+            tasks.create_task(every(_POLL_SECONDS, self._settle_pending, ignore=_OUTAGES))
+            await self._keep_reading()
+
+    def on_change(self, payload: str) -> None:
+        """Handle a notification, whose payload lists requests that have new text or have ended."""
+        for digits in payload.split(","):
+            if by_tenant := self._feeds.get(ids.from_hex(digits)):
+                self._want(by_tenant.values())
 
     def _all(self) -> list[Feed]:
         return [feed for by_tenant in self._feeds.values() for feed in by_tenant.values()]
@@ -148,11 +151,6 @@ class Watchers:
         if self._next.feeds:
             self._next.wanted.set()
         return self._next
-
-    def _on_signal(self, payload: str) -> None:
-        for digits in payload.split(","):
-            if by_tenant := self._feeds.get(ids.from_hex(digits)):
-                self._want(by_tenant.values())
 
     async def _keep_reading(self) -> None:
         next_poll = 0.0
@@ -167,9 +165,9 @@ class Watchers:
                 round_.left_out = await self._read(feeds)
             except LedgerUnavailableError as error:
                 round_.outage = error
-            round_.over.set()
+            round_.done.set()
             self._want(round_.left_out)
-            await asyncio.sleep(_OUTAGE_SECONDS if round_.outage else _REST_SECONDS)
+            await asyncio.sleep(_OUTAGE_SECONDS if round_.outage else _MIN_INTERVAL_SECONDS)
 
     async def _read(self, feeds: list[Feed]) -> set[Feed]:
         """Update the feeds, and return those that did not fit in this round."""
@@ -177,22 +175,22 @@ class Watchers:
             return set()
         found = await watches.news(self._database, [feed.seen for feed in feeds])
         moved: dict[str, list[Feed]] = defaultdict(list)
-        for place, news in found.items():
-            if news.stage != feeds[place].stage:
-                feeds[place].seq = news.seq
-                moved[feeds[place].tenant].append(feeds[place])
+        for index, news in found.items():
+            if news.stage != feeds[index].stage:
+                feeds[index].seq = news.seq
+                moved[feeds[index].tenant].append(feeds[index])
         # Statuses first, so that no client gets text for a request that still looks queued.
         left_out = set()
         for tenant, group in moved.items():
             left_out |= await self._read_statuses(tenant, group)
-        for place, news in found.items():
+        for index, news in found.items():
             if news.part is not None and news.text is None:
-                left_out.add(feeds[place])
-            elif feeds[place].stage >= 0:
-                feeds[place].extend(news)
-        new = [f for f in feeds if f.stage >= 0 and f.followers and f not in self._announced]
-        await self._keep(new, are_new=True)
-        self._announced.update(feed for feed in new if feed.followers)
+                left_out.add(feeds[index])
+            elif feeds[index].stage >= 0:
+                feeds[index].extend(news)
+        new = [f for f in feeds if f.stage >= 0 and f.followers and f not in self._watched]
+        await self._save_watches(new, are_new=True)
+        self._watched.update(feed for feed in new if feed.followers)
         return left_out
 
     async def _read_statuses(self, tenant: str, feeds: list[Feed]) -> set[Feed]:
@@ -200,7 +198,7 @@ class Watchers:
         left_out = set()
         for feed in feeds:
             if feed.id not in known or (status := known[feed.id].status) is None:
-                feed.lose()
+                feed.mark_gone()
             elif not statuses.lacks_answer(status):
                 feed.update(status)
             elif known[feed.id].answer_bytes <= memory.SMALL_BYTES:
@@ -225,36 +223,29 @@ class Watchers:
         if known and known.status:
             feed.update(known.status)
         else:
-            feed.lose()
+            feed.mark_gone()
         return None
 
-    async def _keep(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
+    async def _save_watches(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
         """Create or renew the watches that make replicas save these requests' text frequently."""
         seqs = [feed.seq for feed in feeds if feed.seq is not None and not feed.has_ended]
         await watches.keep(self._database, seqs, _WATCH_SECONDS, are_new=are_new)
 
-    async def _keep_watches(self) -> None:
-        while True:
-            await asyncio.sleep(_RENEW_SECONDS)
-            with suppress(LedgerUnavailableError):
-                await self._keep(self._announced, are_new=False)
-                await watches.drop_lapsed(self._database)
+    async def _renew_watches(self) -> None:
+        await self._save_watches(self._watched, are_new=False)
+        await watches.drop_lapsed(self._database)
 
-    async def _keep_placing(self) -> None:
-        while True:
-            await asyncio.sleep(_PLACE_SECONDS)
-            queued = (feed for feed in self._all() if feed.is_queued)
-            await self.place(*heapq.nsmallest(_PLACE_GROUP, queued, key=lambda f: f.placed_at))
+    async def _update_stalest_positions(self) -> None:
+        queued = (feed for feed in self._all() if feed.is_queued)
+        await self.update_positions(
+            *heapq.nsmallest(_POSITION_GROUP, queued, key=lambda f: f.position_updated_at)
+        )
 
-    async def _keep_settling(self) -> None:
-        """Take the feeds of pending ids through the read barrier, all at once."""
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            if pending := [feed for feed in self._all() if feed.status is None]:
-                with suppress(KafkaUnavailableError, LedgerUnavailableError):
-                    await self._settle(pending)
-
-    async def _settle(self, pending: list[Feed]) -> None:
+    async def _settle_pending(self) -> None:
+        """Take all pending ids through the read barrier together, and end the unknown ones."""
+        pending = [feed for feed in self._all() if feed.status is None]
+        if not pending:
+            return
         ends = await self._barrier.ends()
         while not await self._barrier.is_passed(ends):
             if not any(feed.followers and feed.status is None for feed in pending):
@@ -263,4 +254,4 @@ class Watchers:
         await self.refresh(*pending)
         for feed in pending:
             if feed.status is None and not feed.answer_bytes:
-                feed.lose()
+                feed.mark_gone()
