@@ -84,10 +84,10 @@ def _problems(found: Fleet, offsets: KafkaOffsets) -> Iterator[str]:
     for topic in found.intake:
         if topic.state not in ("ok", "paused") and not offsets.outage:
             yield f"{topic.topic}: {topic.reason}"
-    for owed in found.deliveries:
-        if (seconds := owed.oldest_seconds or 0) > _LATE_SECONDS:
+    for waiting in found.deliveries:
+        if (seconds := waiting.oldest_seconds or 0) > _LATE_SECONDS:
             age = wording.duration(seconds)
-            yield f"A {owed.kind} delivery has waited for {age}: {_LATE[owed.kind]}."
+            yield f"A {waiting.kind} delivery has waited for {age}: {_LATE[waiting.kind]}."
     if found.oldest_transaction_seconds > health.LONG_TRANSACTION_SECONDS:
         yield (
             f"A transaction has been open for {wording.duration(found.oldest_transaction_seconds)} "

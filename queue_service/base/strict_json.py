@@ -37,8 +37,8 @@ class NotJsonError(ValueError):
 def loads(data: bytes) -> Any:
     """Parse a user's JSON, which may have a byte order mark or be in UTF-16.
 
-    Values that strict JSON can't hold are let through. `find_flaw` then reports their path, so only
-    the request that holds them fails.
+    Values that strict JSON can't hold are let through. `find_flaw` then reports their path, so
+    only the request that holds them fails.
     """
     _check_structure(data)
     # orjson would silently round an integer of more than 64 bits.

@@ -41,16 +41,22 @@ def _by_type(refusal: str, default: str | None = None) -> Discriminator:
 
 
 class TextContent(Open):
+    """Text in a message."""
+
     type: Literal["input_text", "output_text"]
     text: str
 
 
 class RefusalContent(Open):
+    """A refusal in an earlier answer."""
+
     type: Literal["refusal"]
     refusal: str
 
 
 class ImageContent(Open):
+    """An image in a user's message."""
+
     type: Literal["input_image"]
     file_id: Annotated[None, unsupported("give `image_url`, which may be a data: URL")] = None
     image_url: Text
@@ -71,6 +77,8 @@ class _Item(Open):
 
 
 class MessageItem(_Item):
+    """A message in the input."""
+
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[_Content]
@@ -84,6 +92,8 @@ class MessageItem(_Item):
 
 
 class FunctionCallItem(_Item):
+    """A function call that the model made earlier."""
+
     type: Literal["function_call"]
     call_id: Text
     name: Text
@@ -91,12 +101,16 @@ class FunctionCallItem(_Item):
 
 
 class FunctionOutputItem(_Item):
+    """The result of a function call."""
+
     type: Literal["function_call_output"]
     call_id: Text
     output: str | Items[_Content]
 
 
 class ReasoningItem(_Item):
+    """Earlier reasoning. It is accepted, but not sent to the engine."""
+
     type: Literal["reasoning"]
 
 
@@ -131,6 +145,8 @@ def _only_functions(tool: Any) -> Any:
 
 
 class FunctionTool(Strict):
+    """A function that the model may call."""
+
     type: Literal["function"]
     name: Text
     description: str | None = None
@@ -139,11 +155,15 @@ class FunctionTool(Strict):
 
 
 class NamedFunction(Strict):
+    """A reference to one of the functions in `tools`."""
+
     type: Literal["function"]
     name: Text
 
 
 class AllowedTools(Strict):
+    """Restricts the model to some of the functions in `tools`."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Items[NamedFunction] = Field(min_length=1, max_length=128)
@@ -165,10 +185,14 @@ ToolChoice = Annotated[
 
 
 class PlainFormat(Strict):
+    """An answer as text, or as any JSON object."""
+
     type: Literal["text", "json_object"]
 
 
 class SchemaFormat(Open):
+    """An answer as JSON that matches a schema."""
+
     type: Literal["json_schema"]
     name: Text
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -185,16 +209,22 @@ _Format = Annotated[
 
 
 class TextOptions(Strict):
+    """The format and length of the answer."""
+
     format: _Format | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class ReasoningOptions(Strict):
+    """How much the model reasons before it answers."""
+
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: Literal["auto", "concise", "detailed"] | None = Field(None, description="Ignored.")
 
 
 class BackgroundOptions(Strict):
+    """How long a background response may take before it expires."""
+
     completion_window: Literal["soonest", "2h", "8h"] | None = None
 
 

@@ -132,7 +132,7 @@ def test_no_mistake_widens_a_listing_or_a_call_of_the_sdk(tenant):
         tenant.listed(status=[])
     with pytest.raises(InvalidRequestError, match="can't be null"):
         tenant.client.erase(status="failed", batch=None)
-    with pytest.raises(TypeError, match="'limit' is no criterion"):
+    with pytest.raises(TypeError, match="'limit' is not a selector criterion"):
         tenant.listed(limit=1)
     for value in ("\udcff", "x" * 70_000):
         with pytest.raises(InvalidRequestError, match="can't go in a URL"):

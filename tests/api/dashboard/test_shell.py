@@ -25,7 +25,7 @@ def test_a_key_is_asked_for_kept_in_the_tab_and_forgotten(visitor):
     visitor.expected_errors += ["401", "403"]
     page = visitor.page
     page.goto(f"{visitor.url}/#/batches")
-    for key, outcome in [("wrong", "not one of this service's"), (visitor.key, "No batches yet")]:
+    for key, outcome in [("wrong", "The API key is unknown"), (visitor.key, "No batches yet")]:
         page.get_by_label("API key").fill(key)
         page.keyboard.press("Enter")
         visitor.sees(outcome)
