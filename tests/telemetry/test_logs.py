@@ -9,11 +9,11 @@ import pytest
 START = """
 import asyncio, logging, sys, threading, warnings
 import structlog
-from queue_service import telemetry
+from queue_service.telemetry import startup
 from queue_service.settings import parse_settings
 
 prompt, form, level = sys.argv[1:]
-telemetry.start(parse_settings({"logs": {"format": form, "level": level}}), "test", "actor-1")
+startup.start(parse_settings({"logs": {"format": form, "level": level}}), "test", "actor-1")
 """
 
 CRASHES = """

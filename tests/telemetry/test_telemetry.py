@@ -18,16 +18,16 @@ from tests.support.receiver import SILENCE
 from tests.support.service import closed_port
 
 TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
-SOUND = f"00-{TRACE}-{SPAN}-01"
+VALID = f"00-{TRACE}-{SPAN}-01"
 OTLP = "OTEL_EXPORTER_OTLP_"
 THERE = "http://127.0.0.1:4318"
 
 SCRIPT = """
 import json, sys
-from queue_service import telemetry, tracing
+from queue_service.telemetry import startup, tracing
 from queue_service.settings import parse_settings
 
-telemetry.start(parse_settings({"traces": json.loads(sys.argv[1])}), "test")
+startup.start(parse_settings({"traces": json.loads(sys.argv[1])}), "test")
 for _ in range(10_000):
     tracing.Span.begin("step", None, {}).end()
 print("opentelemetry" in sys.modules)
@@ -43,14 +43,14 @@ def run(**traces):
 @pytest.mark.parametrize(
     ("header", "read"),
     [
-        (f" {SOUND}\t", SOUND),
-        (f"07-{TRACE}-{SPAN}-f1-more", SOUND),
-        (f"{SOUND}-more", None),
-        (f"{SOUND}\n", None),
-        (SOUND.upper(), None),
+        (f" {VALID}\t", VALID),
+        (f"07-{TRACE}-{SPAN}-f1-more", VALID),
+        (f"{VALID}-more", None),
+        (f"{VALID}\n", None),
+        (VALID.upper(), None),
         (f"ff-{TRACE}-{SPAN}-01", None),
         (f"00-{TRACE}-{'0' * 16}-01", None),
-        (SOUND[:-1], None),
+        (VALID[:-1], None),
     ],
 )
 def test_a_header_is_read_as_the_standard_says(header, read):
