@@ -1,9 +1,9 @@
-"""What a tenant can do to one of its requests. Each first passes the read barrier."""
+"""Cancel, retry, redeliver or erase one request. Each action first passes the read barrier."""
 
 from typing import Any
 
-from queue_service.api.reads.lookup import ErasedError, Lookup
-from queue_service.api.submit import Outcome, Submission
+from queue_service.api.reads.lookup import ErasedError, StatusLookup
+from queue_service.api.submit import Outcome, Submitter
 from queue_service.base import strict_json
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import outbox
@@ -12,7 +12,7 @@ from queue_service.protocol import bodies
 from queue_service.protocol.envelope import Options, RefusedError, check_size
 from queue_service.protocol.status import END_STATES
 from queue_service.settings import Settings
-from queue_service.telemetry.tracing import Family
+from queue_service.telemetry.tracing import TraceGroup
 
 _OUTER = Options.model_fields.keys() | {"url", "method"}
 _INPUTS = {"messages", "prompt", "input"}
@@ -21,7 +21,10 @@ _AS_IN_RESPONSES = {"prompt": "input", "max_tokens": "max_output_tokens"}
 
 
 def with_changes(original: dict[str, Any], changes: Any) -> dict[str, Any]:
-    """Each change, in either spelling, replaces a whole field. A null removes it."""
+    """Apply a retry's changes to the original envelope.
+
+    A change, in the flat or the nested form, replaces a whole field. A null removes the field.
+    """
     if not isinstance(changes, dict):
         message = 'The changes are a JSON object such as {"max_tokens": 500}.'
         raise RefusedError("invalid_request", message)
@@ -64,7 +67,7 @@ def _inherited(original: dict[str, Any], url: Any, given: dict[str, Any]) -> dic
     if url != original.get("url"):
         # Another endpoint takes other parameters.
         return {"model": body.get("model")}
-    # The two mean the same, and the one that was not changed might win.
+    # The two token limits mean the same, so drop the one that was not changed: it might win.
     outdated = _TOKEN_LIMITS - given.keys() if _TOKEN_LIMITS & given.keys() else ()
     return {name: value for name, value in body.items() if name not in outdated}
 
@@ -75,13 +78,15 @@ def _merge(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 class Actions:
+    """The actions that a tenant can take on one of its requests."""
+
     def __init__(
-        self, settings: Settings, database: Database, lookup: Lookup, submission: Submission
+        self, settings: Settings, database: Database, lookup: StatusLookup, submitter: Submitter
     ) -> None:
         self._settings = settings
         self._database = database
         self._lookup = lookup
-        self._submission = submission
+        self._submitter = submitter
 
     async def cancel(self, tenant: str, request_id: str) -> dict[str, Any]:
         status = await self._lookup.status(tenant, request_id)
@@ -90,12 +95,16 @@ class Actions:
         await cancellation.cancel(self._database, tenant, request_id)
         return await self._lookup.in_ledger(tenant, request_id) or status
 
-    async def retry(self, tenant: str, request_id: str, changes: Any, family: Family) -> Outcome:
+    async def retry(
+        self, tenant: str, request_id: str, changes: Any, trace_group: TraceGroup
+    ) -> Outcome:
         await self._ended(tenant, request_id, "retried")
         if (original := await statuses.envelope(self._database, tenant, request_id)) is None:
             raise ErasedError(request_id)
         document = with_changes(original, changes)
-        [outcome] = await self._submission.submit(tenant, [document], [request_id], family=family)
+        [outcome] = await self._submitter.submit(
+            tenant, [document], [request_id], trace_group=trace_group
+        )
         return outcome
 
     async def redeliver(self, tenant: str, request_id: str) -> dict[str, Any]:
@@ -112,7 +121,7 @@ class Actions:
         try:
             await self._lookup.brief_status(tenant, request_id)
         except ErasedError:
-            return  # So that a caller who missed the reply can ask again.
+            return  # Erasing is idempotent, so a caller who missed the reply can repeat it.
         keep_id = self._settings.retention.ids
         await retention.erase(self._database, tenant, request_id, keep_id=keep_id)
 

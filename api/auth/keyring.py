@@ -1,4 +1,4 @@
-"""Every live key, held in memory, so that a call needs no Postgres to be let in."""
+"""An in-memory cache of all valid API keys, so that authentication needs no Postgres query."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,7 +9,6 @@ import structlog
 
 from queue_service.base.event_loop import wait_for
 from queue_service.ledger.auth import keys
-from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import (
     Database,
     LedgerUnavailableError,
@@ -19,10 +18,10 @@ from queue_service.ledger.db.database import (
 from queue_service.settings import PostgresSettings
 
 POLL_SECONDS = 1.0
-"""How long a revoked key goes on working if the signal of its revocation is lost."""
+"""How long a revoked key keeps working if the notification of its revocation is lost."""
 
-REST_SECONDS = 0.1
-"""The least time between two readings, however many unknown keys ask for one."""
+MIN_INTERVAL_SECONDS = 0.1
+"""The minimum time between two refreshes, however many unknown keys trigger one."""
 
 _READ_SECONDS = 2
 
@@ -30,72 +29,78 @@ log = structlog.get_logger()
 
 
 @dataclass(slots=True)
-class _Reading:
+class _Refresh:
+    """One reload of the keys, shared by all the calls that wait for it."""
+
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
     outage: LedgerUnavailableError | None = None
 
 
 class Keyring:
+    """Looks up API keys in memory, and reloads them on a notification and once a second."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._live: keys.LiveKeys | None = None
-        self._next = _Reading()
+        self._next = _Refresh()
         self._outage: LedgerUnavailableError | None = None
 
     async def find(self, secret: str) -> keys.Caller | None:
-        """None if the key is not a live one, and `LedgerUnavailableError` if that can't be told."""
+        """Return the key's owner, or None if the key is invalid.
+
+        Raises `LedgerUnavailableError` if the key is not cached and Postgres is down.
+        """
         if not keys.is_key(secret):
             return None
-        # A hash is looked up, so the time that this takes says nothing of any key.
+        # Looking up the hash keeps the timing from revealing anything about a key.
         return await self.find_hashed(keys.hashed(secret))
 
     async def find_hashed(self, key_hash: bytes) -> keys.Caller | None:
-        if caller := self.held(key_hash):
+        if caller := self.cached(key_hash):
             return caller
-        # A reading that is under way may have begun before the key was made.
-        reading = self._next
-        reading.wanted.set()
+        # Wait for the next refresh: one that is in progress may predate the key.
+        refresh = self._next
+        refresh.wanted.set()
         async with deadline(3 * _READ_SECONDS):
-            await reading.over.wait()
-        if (caller := self.held(key_hash)) is None and reading.outage:
-            raise reading.outage.with_traceback(None)
+            await refresh.done.wait()
+        if (caller := self.cached(key_hash)) is None and refresh.outage:
+            raise refresh.outage.with_traceback(None)
         return caller
 
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_reading())
-            await notifier.listen(self._database, keys.CHANGED, lambda _: self._next.wanted.set())
+    def on_change(self, _payload: str) -> None:
+        """Handle a notification that a key was created or revoked."""
+        self._next.wanted.set()
 
-    def held(self, key_hash: bytes) -> keys.Caller | None:
-        """As of the last reading."""
+    def cached(self, key_hash: bytes) -> keys.Caller | None:
+        """The key's owner as of the last refresh."""
         return self._live.callers.get(key_hash) if self._live else None
 
-    async def _keep_reading(self) -> None:
+    async def run(self) -> None:
         while True:
-            reading, self._next = self._next, _Reading()
-            reading.outage = self._outage = await self._read()
-            reading.over.set()
-            await asyncio.sleep(REST_SECONDS)
-            await wait_for(self._next.wanted, POLL_SECONDS - REST_SECONDS)
+            refresh, self._next = self._next, _Refresh()
+            refresh.outage = self._outage = await self._reload()
+            refresh.done.set()
+            await asyncio.sleep(MIN_INTERVAL_SECONDS)
+            await wait_for(self._next.wanted, POLL_SECONDS - MIN_INTERVAL_SECONDS)
 
-    async def _read(self) -> LedgerUnavailableError | None:
-        """Why the keys can't be read, or None."""
+    async def _reload(self) -> LedgerUnavailableError | None:
+        """Reload the keys. Return the error if Postgres is unavailable."""
         try:
             async with deadline(_READ_SECONDS):
                 self._live = await keys.live(self._database, self._live)
         except LedgerUnavailableError as error:
             if self._outage is None:
-                log.warning("the keys can't be read, so those known stay valid", cause=str(error))
+                log.warning("can't reload API keys; cached keys stay valid", cause=str(error))
             return error
         return None
 
 
 @asynccontextmanager
 async def open_keyring(settings: PostgresSettings) -> AsyncIterator[Keyring]:
-    """With connections of its own, so that a busy pool can't put off a revocation."""
+    """Run a keyring on its own connection pool, so a busy main pool can't delay a revocation."""
     async with open_database(settings) as database, asyncio.TaskGroup() as tasks:
         keyring = Keyring(database)
-        reading = tasks.create_task(keyring.run())
+        refresh = tasks.create_task(keyring.run())
         yield keyring
-        reading.cancel()
+        refresh.cancel()

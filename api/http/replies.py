@@ -1,4 +1,4 @@
-"""Replies, and every error as OpenAI's envelope."""
+"""Build JSON replies, and turn every error into OpenAI's error format."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,13 +17,13 @@ from queue_service.ledger.db.database import LedgerRefusedError, LedgerUnavailab
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.failures import QUEUE_FULL
 
-COME_BACK = {"Retry-After": "1"}
+RETRY_AFTER = {"Retry-After": "1"}
 OUTAGES = (KafkaUnavailableError, LedgerUnavailableError, OutOfRoomError)
 
 _REFUSAL_HEADERS = {
-    QUEUE_FULL: COME_BACK,
-    "unavailable": COME_BACK,
-    "too_many_streams": COME_BACK,
+    QUEUE_FULL: RETRY_AFTER,
+    "unavailable": RETRY_AFTER,
+    "too_many_streams": RETRY_AFTER,
     "missing_api_key": {"WWW-Authenticate": "Bearer"},
     "invalid_api_key": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
     "invalid_token": {"WWW-Authenticate": 'Bearer error="invalid_token"'},
@@ -45,7 +45,7 @@ def error_document(error: RefusedError) -> dict[str, Any]:
 
 
 def refusal_reply(error: RefusedError) -> Response:
-    # OpenAI's SDK would otherwise try a 409 three times.
+    # Without x-should-retry, OpenAI's SDK would send a call that gets 409 three times.
     return _error(error, _REFUSAL_HEADERS.get(error.code, {"x-should-retry": "false"}))
 
 
@@ -54,12 +54,13 @@ def outage_reply(error: Exception) -> Response:
 
 
 def outage_refusal(error: Exception) -> RefusedError:
-    # The whole cause names hosts and roles, which are for the operator alone.
+    """The 503 for an error in `OUTAGES`."""
+    # Only the log gets the full cause, because it names hosts and roles.
     log.warning("answered 503", cause=str(error))
     if isinstance(error, OutOfRoomError):
         return RefusedError("unavailable", f"{error} Try again.", http_status=503)
-    part = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
-    message = f"{part} is unavailable. Try again: an idempotency key makes that safe."
+    dependency = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
+    message = f"{dependency} is unavailable. Try again: an idempotency key makes that safe."
     if isinstance(error, LedgerRefusedError | KafkaRefusedError):
         message = f"{error.reason}. The service's log and `queue-service doctor` say more."
     return RefusedError("unavailable", message, http_status=503)
@@ -72,9 +73,9 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(_: Request, error: RequestValidationError) -> Response:
-        fault = error.errors()[0]
-        name = wording.path(fault["loc"][1:])
-        message = fault["msg"].removeprefix("Value error, ")
+        first = error.errors()[0]
+        name = wording.path(first["loc"][1:])
+        message = first["msg"].removeprefix("Value error, ")
         message = f"{name}: {message}." if name else message
         return _error(RefusedError("invalid_request", message, param=name or None))
 
@@ -86,8 +87,8 @@ def handle_errors(app: FastAPI) -> None:
         return _error(refusal, error.headers)
 
     @app.exception_handler(ClientDisconnect)
-    async def gone(*_: object) -> Response:
-        return _error(RefusedError("invalid_request", "The body was cut short."))
+    async def disconnected(*_: object) -> Response:
+        return _error(RefusedError("invalid_request", "The client disconnected before the reply."))
 
     @app.exception_handler(KafkaUnavailableError)
     @app.exception_handler(LedgerUnavailableError)
@@ -96,7 +97,7 @@ def handle_errors(app: FastAPI) -> None:
         return outage_reply(error)
 
     @app.exception_handler(Exception)
-    async def broken(*_: object) -> Response:
+    async def internal_error(*_: object) -> Response:
         message = "The service failed on this call. Its log has the cause."
         return _error(RefusedError("internal_error", message, http_status=500))
 

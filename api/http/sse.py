@@ -1,22 +1,21 @@
-"""Server-sent events: their frames, and a reply that ends when its client leaves or is dropped."""
+"""Server-sent events: encoding frames, and a streaming response that stops on a disconnect."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from queue_service.api.http.connections import cancel_on_disconnect
 from queue_service.protocol.json_lines import as_line
-
-T = TypeVar("T")
 
 KEEP_ALIVE = b": keep-alive\n\n"
 RETRY = b"retry: 1000\n"
-"""A field for any frame: how many milliseconds a browser waits before it reconnects."""
+"""A field that any frame may carry: the milliseconds that a browser waits to reconnect."""
 
 _SLICE_BYTES = 64 << 10
 _HEADERS = {"Cache-Control": "no-store, no-transform", "X-Accel-Buffering": "no"}
@@ -36,7 +35,10 @@ def _frame(head: bytes, data: Any) -> bytes:
 
 
 class EventStream(Response):
-    """An error before the first frame is an ordinary error reply."""
+    """Streams frames to the client.
+
+    An error before the first frame becomes a normal error reply.
+    """
 
     media_type = "text/event-stream"
 
@@ -51,14 +53,11 @@ class EventStream(Response):
             first = await anext(self._frames)
             start = {"status": self.status_code, "headers": self.raw_headers}
             await send({"type": "http.response.start", **start})
-            async with asyncio.TaskGroup() as tasks:
-                both = tasks.create_task(self._send(first, send)), tasks.create_task(_left(receive))
-                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-                for task in both:
-                    task.cancel()
+            with suppress(ClientDisconnect):
+                await cancel_on_disconnect(receive, self._send(first, send))
 
     async def _send(self, body: bytes, send: Send) -> None:
-        """A send waits while the buffer is full, and `Connection` puts the deadline on that."""
+        """`send` blocks while the buffer is full. `StallTimeoutProtocol` limits how long."""
         with suppress(OSError):
             while body:
                 for start in range(0, len(body), _SLICE_BYTES):
@@ -68,8 +67,8 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": b"", "more_body": False})
 
 
-async def kept_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGenerator[bytes]:
-    """The frames, with a comment after every `seconds` without one."""
+async def with_keep_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGenerator[bytes]:
+    """Yield the frames, and a keep-alive comment whenever `seconds` pass without one."""
     async with aclosing(frames):
         while True:
             coming = asyncio.ensure_future(anext(frames, b""))
@@ -82,22 +81,3 @@ async def kept_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGene
             if not (next_frame := coming.result()):
                 return
             yield next_frame
-
-
-async def unless_left(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
-    """Do the work, but stop it and raise `ClientDisconnect` if the client hangs up first."""
-    both = working, _ = asyncio.create_task(work), asyncio.create_task(_left(receive))
-    try:
-        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in both:
-            task.cancel()
-        await asyncio.wait(both)
-    if working.cancelled():
-        raise ClientDisconnect
-    return working.result()
-
-
-async def _left(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

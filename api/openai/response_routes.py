@@ -1,4 +1,4 @@
-"""OpenAI's Responses API. A response is a request, under an id with another prefix."""
+"""OpenAI's Responses API. A response is a request whose id has the prefix `resp_`."""
 
 import math
 from typing import Annotated, Any
@@ -7,14 +7,14 @@ from fastapi import APIRouter, Query, Request, Response
 
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import sse
-from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, read_body
+from queue_service.api.http.incoming import IdempotencyKey, header_bytes, openapi_body, read_body
 from queue_service.api.http.replies import reply
 from queue_service.api.openai import response_schemas, sync_calls
 from queue_service.api.openai.response_lookup import find, with_earlier_turns
 from queue_service.api.openai.response_schemas import DeletedResponse, ResponseObject
 from queue_service.api.openai.response_streams import ResponseStream, check_streamable
-from queue_service.api.openai.sync_calls import Call
-from queue_service.api.services import Services, Using
+from queue_service.api.openai.sync_calls import SyncCall
+from queue_service.api.services import Services, ServicesDep
 from queue_service.base import memory, strict_json, wording
 from queue_service.protocol.bodies import RESPONSES
 from queue_service.protocol.body_fields import Object
@@ -29,12 +29,16 @@ _MAY_STREAM: dict[str, Any] = {
 }
 
 
-@router.post("", **_MAY_STREAM, openapi_extra=body_of(response_schemas.ResponseCall))
+@router.post("", **_MAY_STREAM, openapi_extra=openapi_body(response_schemas.ResponseCall))
 async def create_response(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. Without `background`, the reply is held until the queue has run the request."""
-    call, body = await _submit(request, services, tenant, as_sent(idempotency_key))
+    """Create a response.
+
+    Compatible with OpenAI's Responses API. The call waits until the request has run, unless
+    `background` is true.
+    """
+    call, body = await _submit(request, services, tenant, header_bytes(idempotency_key))
     memory.release("body", keep=len(strict_json.dumps(body)))
     try:
         if body.get("stream"):
@@ -53,15 +57,18 @@ async def get_response(
     response_id: str,
     query: Annotated[response_schemas.RetrieveQuery, Query()],
     request: Request,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
 ) -> Response:
-    """The response as it stands, or with `stream` the events of a background response."""
+    """Get a response.
+
+    Returns its current state. With `stream`, it streams the events of a background response.
+    """
     found = await find(services, tenant, response_id)
     if not query.stream:
         return reply(found.response)
     check_streamable(found)
-    call = Call(
+    call = SyncCall(
         services=services,
         request=request,
         tenant=tenant,
@@ -75,19 +82,25 @@ async def get_response(
 
 
 @router.post("/{response_id}/cancel", response_model=ResponseObject)
-async def cancel_response(response_id: str, services: Using, tenant: Tenant) -> Response:
-    """Cancel a response. One that has ended stays as it is."""
+async def cancel_response(response_id: str, services: ServicesDep, tenant: Tenant) -> Response:
+    """Cancel a response.
+
+    A response that has already ended is returned unchanged.
+    """
     found = await find(services, tenant, response_id)
     status = await services.actions.cancel(tenant, found.status["id"])
     if status["status"] == "pending":
-        # The ledger has the cancel, and ends the request as it arrives.
+        # The cancel is recorded in the ledger, and takes effect when intake admits the request.
         status = status | {"status": "cancelled"}
     return reply(from_chat.from_status(status, found.body))
 
 
 @router.delete("/{response_id}", response_model=DeletedResponse)
-async def delete_response(response_id: str, services: Using, tenant: Tenant) -> Response:
-    """Erase a response in any state, with its input and its owed deliveries."""
+async def delete_response(response_id: str, services: ServicesDep, tenant: Tenant) -> Response:
+    """Delete a response.
+
+    Erases a response in any state, with its input and any deliveries not yet sent.
+    """
     found = await find(services, tenant, response_id, if_unstored=True)
     await services.actions.erase(tenant, found.status["id"])
     return reply(DeletedResponse(id=response_id).model_dump())
@@ -97,10 +110,13 @@ async def delete_response(response_id: str, services: Using, tenant: Tenant) -> 
 async def list_input_items(
     response_id: str,
     query: Annotated[response_schemas.ItemsQuery, Query()],
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
 ) -> Response:
-    """The input of a response, with the turns of any that it goes on from."""
+    """List a response's input items.
+
+    The list includes the turns that came from `previous_response_id`.
+    """
     found = await find(services, tenant, response_id)
     if not found.body:
         message = f"{response_id} is still on Kafka, so its input can't be read yet. Try again."
@@ -117,10 +133,13 @@ async def list_input_items(
 
 async def _submit(
     request: Request, services: Services, tenant: str, key: bytes
-) -> tuple[Call, Object]:
-    """The call, and its body without the input, which may be megabytes and the wait an hour."""
+) -> tuple[SyncCall, Object]:
+    """Submit the request. Return the call and its body, less the input.
+
+    The input may be megabytes, and the call may wait for an hour.
+    """
     envelope = sync_calls.to_envelope(RESPONSES, parse_json(await read_body(request)), key)
-    # Here `metadata` is OpenAI's, which is echoed. The request's own follows from it.
+    # On this route `metadata` is OpenAI's field, which is echoed. The request's metadata copies it.
     metadata = {"metadata": envelope.pop("metadata")} if "metadata" in envelope else {}
     body = await with_earlier_turns(services, tenant, envelope["body"] | metadata)
     call = await sync_calls.submit(services, request, tenant, envelope | {"body": body})
@@ -135,8 +154,8 @@ async def _submit(
 def _after(items: list[Object], item_id: str | None) -> list[Object]:
     if item_id is None:
         return items
-    for place, item in enumerate(items, 1):
+    for position, item in enumerate(items, 1):
         if item["id"] == item_id:
-            return items[place:]
+            return items[position:]
     message = f"after: {wording.quoted(item_id)} is not the id of an item of this response."
     raise RefusedError("invalid_request", message, param="after")

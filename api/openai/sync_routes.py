@@ -1,4 +1,4 @@
-"""OpenAI's chat, completion and embedding calls, which wait on the queue."""
+"""OpenAI's chat, completion and embedding routes, which wait for the queue to run the request."""
 
 from typing import Any, Literal
 
@@ -7,12 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import sse
-from queue_service.api.http.incoming import IdempotencyKey, as_sent, body_of, read_body
+from queue_service.api.http.incoming import IdempotencyKey, header_bytes, openapi_body, read_body
 from queue_service.api.http.replies import reply
 from queue_service.api.openai import sync_calls, sync_streams
-from queue_service.api.openai.sync_calls import Call
-from queue_service.api.openai.sync_streams import Streaming
-from queue_service.api.services import Services, Using
+from queue_service.api.openai.sync_calls import SyncCall
+from queue_service.api.openai.sync_streams import StreamOptions
+from queue_service.api.services import Services, ServicesDep
 from queue_service.base import memory
 from queue_service.protocol import bodies
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
@@ -22,25 +22,33 @@ from queue_service.protocol.envelope import Options, RefusedError, parse_json
 
 class _Streamable(Options):
     stream: bool | None = Field(None, description="Reply with server-sent events.")
-    stream_options: Object | None = Field(None, description="Takes `include_usage`.")
+    stream_options: Object | None = Field(
+        None, description="`include_usage: true` adds a last chunk with the usage."
+    )
 
 
 class ChatCall(_Streamable, bodies.ChatBody):
+    """OpenAI's chat parameters, and the queue's options."""
+
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hi"}]}]}
     )
 
 
 class CompletionCall(_Streamable, bodies.CompletionBody):
+    """OpenAI's completion parameters, and the queue's options."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Once upon a time"}]})
 
 
 class EmbeddingCall(Options, bodies.EmbeddingBody):
+    """OpenAI's embedding parameters, and the queue's options."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hi"}]})
 
 
 class _Answer(BaseModel):
-    """The engine's response, with whatever else it holds."""
+    """The engine's response. Fields that are not listed here are passed through."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -49,6 +57,8 @@ class _Answer(BaseModel):
 
 
 class Completion(_Answer):
+    """A chat completion or a text completion, in OpenAI's format."""
+
     id: str
     object: Literal["chat.completion", "text_completion"]
     created: int
@@ -56,11 +66,13 @@ class Completion(_Answer):
 
 
 class Embeddings(_Answer):
+    """Embeddings, in OpenAI's format."""
+
     object: Literal["list"]
     data: list[Object]
 
 
-router = APIRouter(tags=["plain calls"])
+router = APIRouter(tags=["synchronous calls"])
 
 _COMPLETION: dict[str, Any] = {
     "response_model": Completion,
@@ -68,41 +80,52 @@ _COMPLETION: dict[str, Any] = {
 }
 
 
-@router.post(CHAT, **_COMPLETION, openapi_extra=body_of(ChatCall))
+@router.post(CHAT, **_COMPLETION, openapi_extra=openapi_body(ChatCall))
 async def create_chat_completion(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. The reply is held until the queue has run the request."""
+    """Create a chat completion.
+
+    Compatible with OpenAI. The call waits until the request has run, or streams the answer if
+    `stream` is true.
+    """
     return await _serve(CHAT, request, services, tenant, idempotency_key)
 
 
-@router.post(COMPLETIONS, **_COMPLETION, openapi_extra=body_of(CompletionCall))
+@router.post(COMPLETIONS, **_COMPLETION, openapi_extra=openapi_body(CompletionCall))
 async def create_completion(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. The reply is held until the queue has run the request."""
+    """Create a text completion.
+
+    Compatible with OpenAI. The call waits until the request has run, or streams the answer if
+    `stream` is true.
+    """
     return await _serve(COMPLETIONS, request, services, tenant, idempotency_key)
 
 
 @router.post(
     EMBEDDINGS,
     response_model=Embeddings,
-    openapi_extra=body_of(EmbeddingCall),
+    openapi_extra=openapi_body(EmbeddingCall),
 )
 async def create_embeddings(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """As OpenAI's. The reply is held until the queue has run the request."""
+    """Create embeddings.
+
+    Compatible with OpenAI. The call waits until the request has run.
+    """
     return await _serve(EMBEDDINGS, request, services, tenant, idempotency_key)
 
 
 async def _serve(
     url: str, request: Request, services: Services, tenant: str, key: str | None
 ) -> Response:
-    envelope = sync_calls.to_envelope(url, parse_json(await read_body(request)), as_sent(key))
-    streaming = Streaming.asked_in(envelope["body"])
+    envelope = sync_calls.to_envelope(url, parse_json(await read_body(request)), header_bytes(key))
+    streaming = StreamOptions.from_body(envelope["body"])
     call = await sync_calls.submit(services, request, tenant, envelope)
-    del envelope  # It may be megabytes, and the wait an hour.
+    del envelope  # It may be megabytes, and the call may wait for an hour.
     memory.release("body")
     try:
         return await (sync_streams.stream(call, streaming) if streaming else _answer(call))
@@ -110,7 +133,7 @@ async def _serve(
         return call.refused(refusal)
 
 
-async def _answer(call: Call) -> Response:
+async def _answer(call: SyncCall) -> Response:
     status = await call.final_status()
     identity = {} if call.url == EMBEDDINGS else sync_streams.identity(call.url, status)
     return reply(sync_calls.response_of(status) | identity, 200, call.headers)

@@ -1,11 +1,11 @@
-"""Callers who wait for a request to end. They hold no database connection while they do."""
+"""Wake the callers that wait for a request to end. They hold no Postgres connection meanwhile."""
 
 import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from queue_service.ledger.db import notifier
+from queue_service.base.event_loop import every
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
@@ -14,14 +14,16 @@ _POLL_SECONDS = 2
 
 
 class Waiters:
+    """The calls that are waiting, by request id. A poll makes up for lost notifications."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._events: dict[str, set[asyncio.Event]] = defaultdict(set)
-        self.dismissed = False
+        self.is_stopping = False
 
     @contextmanager
     def watch(self, request_id: str) -> Iterator[asyncio.Event]:
-        """An event that is set when the request ends or is erased. Watch first, then read."""
+        """Yield an event that is set when the request ends or is erased. Watch first, then read."""
         event = asyncio.Event()
         self._events[request_id].add(event)
         try:
@@ -31,22 +33,21 @@ class Waiters:
             if not self._events[request_id]:
                 del self._events[request_id]
 
-    def dismiss(self) -> None:
-        """Send everyone off with the status as it stands, because the process is stopping."""
-        self.dismissed = True
+    def stop(self) -> None:
+        """Wake every caller to reply with the current status, because the process is stopping."""
+        self.is_stopping = True
         self._wake(self._events)
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(notifier.listen(self._database, notifier.ENDED, self._on_ended))
-            while True:
-                await asyncio.sleep(_POLL_SECONDS)
-                if self._events:
-                    with suppress(LedgerUnavailableError):
-                        self._wake(await statuses.over_among(self._database, self._events))
+        await every(_POLL_SECONDS, self._poll, ignore=(LedgerUnavailableError,))
 
-    def _on_ended(self, payload: str) -> None:
+    def on_ended(self, payload: str) -> None:
+        """Handle a notification, whose payload lists the requests that have ended."""
         self._wake(map(ids.from_hex, payload.split(",")))
+
+    async def _poll(self) -> None:
+        if self._events:
+            self._wake(await statuses.over_among(self._database, self._events))
 
     def _wake(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:

@@ -1,4 +1,4 @@
-"""The routes under /v1/requests."""
+"""The routes that submit, read and act on single requests, under /v1/requests."""
 
 from typing import Annotated, Any, Literal
 
@@ -9,15 +9,14 @@ from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import schemas
 from queue_service.api.http.incoming import (
     IdempotencyKey,
-    as_sent,
-    family_of,
+    header_bytes,
     read_body,
     read_query,
+    trace_group_of,
 )
-from queue_service.api.http.replies import COME_BACK, error_document, reply
+from queue_service.api.http.replies import RETRY_AFTER, error_document, reply
 from queue_service.api.reads.lookup import ErasedError, not_found
-from queue_service.api.routes import bulk
-from queue_service.api.services import Using
+from queue_service.api.services import ServicesDep
 from queue_service.api.submit import Outcome
 from queue_service.ledger.requests import statuses
 from queue_service.protocol.envelope import RefusedError, parse_json, with_header_key
@@ -26,12 +25,13 @@ from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.protocol.status import Status
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
-router.include_router(bulk.router)
 
 _CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
 
 
 class Erasure(BaseModel):
+    """Confirms that a request was erased."""
+
     id: str
     object: Literal["request"] = "request"
     deleted: Literal[True] = True
@@ -39,42 +39,56 @@ class Erasure(BaseModel):
 
 @router.post("", status_code=202, response_model=Status | schemas.Outcomes)
 async def submit(
-    request: Request, services: Using, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    """Submit a request, or an array of them. The reply comes once Kafka has them."""
-    document, key = parse_json(await read_body(request)), as_sent(idempotency_key)
-    family = family_of(request)
+    """Submit requests.
+
+    Takes one request, or an array of up to 1,000. The reply comes once Kafka has stored them. For
+    an array, it has a status or an error for each item.
+    """
+    document, key = parse_json(await read_body(request)), header_bytes(idempotency_key)
+    trace_group = trace_group_of(request)
     if not isinstance(document, list):
         keyed = with_header_key(document, key)
-        [outcome] = await services.submission.submit(tenant, [keyed], family=family)
+        [outcome] = await services.submitter.submit(tenant, [keyed], trace_group=trace_group)
         return _submitted(outcome)
     if len(document) > MAX_ARRAY_ITEMS:
         message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
     items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
-    outcomes = await services.submission.submit(tenant, items, family=family, in_array=True)
+    outcomes = await services.submitter.submit(
+        tenant, items, trace_group=trace_group, in_array=True
+    )
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
-    return reply({"data": data}, 202, COME_BACK if is_full else None)
+    return reply({"data": data}, 202, RETRY_AFTER if is_full else None)
 
 
 @router.get("/{request_id}", response_model=Status)
 async def get_status(
-    request_id: str, query: Annotated[schemas.StatusQuery, Query()], services: Using, tenant: Tenant
+    request_id: str,
+    query: Annotated[schemas.StatusQuery, Query()],
+    services: ServicesDep,
+    tenant: Tenant,
 ) -> Response:
-    """The status of a request. With `wait`, the reply is held until it ends."""
+    """Get a request's status.
+
+    The status includes the answer once the request has succeeded. With `wait`, the call waits for
+    the request to end.
+    """
     status = await services.lookup.status(tenant, request_id, min(query.wait, MAX_WAIT_SECONDS))
-    await services.lookup.add_places([status])
+    await services.lookup.add_positions([status])
     return reply(status)
 
 
 @router.get(
     "", response_model=schemas.Page, openapi_extra={"parameters": schemas.ListQuery.parameters()}
 )
-async def list_requests(request: Request, services: Using, tenant: Tenant) -> Response:
-    """The requests in the ledger that match, newest first.
+async def list_requests(request: Request, services: ServicesDep, tenant: Tenant) -> Response:
+    """List requests.
 
-    A page may be short or empty and still have more: go on `after` its `last_id`.
+    Returns the matching requests in the ledger, newest first. A page may be short or empty and
+    still have `has_more`: continue by passing its `last_id` as `after`.
     """
     query = read_query(request, schemas.ListQuery, repeatable="status")
     try:
@@ -83,15 +97,19 @@ async def list_requests(request: Request, services: Using, tenant: Tenant) -> Re
         )
     except statuses.UnknownPlaceError as error:
         raise not_found(str(error)) from None
-    await services.lookup.add_places(found.data)
+    await services.lookup.add_positions(found.data)
     first = found.data[0]["id"] if found.data else None
     ends = {"first_id": first, "last_id": found.last_id, "has_more": found.has_more}
     return reply({"object": "list", "data": found.data} | ends)
 
 
 @router.get("/{request_id}/envelope", response_model=dict[str, Any])
-async def get_envelope(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """What was asked, in the nested spelling. One that failed on arrival has no `body`."""
+async def get_envelope(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
+    """Get what was submitted.
+
+    Returns the request in the nested form, with `url` and `body`. A request that failed on arrival
+    has no `body`.
+    """
     if (await services.lookup.brief_status(tenant, request_id))["status"] == "pending":
         message = f"{request_id} is not in the ledger yet. Ask again once it is queued."
         raise RefusedError("request_pending", message, http_status=409)
@@ -101,8 +119,11 @@ async def get_envelope(request_id: str, services: Using, tenant: Tenant) -> Resp
 
 
 @router.post("/{request_id}/cancel", response_model=Status)
-async def cancel(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """Cancel a request. One that has ended stays as it is; a pending one ends on arrival."""
+async def cancel(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
+    """Cancel a request.
+
+    A request that has ended stays unchanged. A pending one is cancelled when it reaches the ledger.
+    """
     return reply(await services.actions.cancel(tenant, request_id))
 
 
@@ -115,25 +136,39 @@ async def cancel(request_id: str, services: Using, tenant: Tenant) -> Response:
 async def retry(
     request_id: str,
     request: Request,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
-    """Make a new request from one that has ended. Fields in the body replace the original's."""
+    """Retry a request.
+
+    Creates a new request from one that has ended. Fields in the body replace the original's, and a
+    null removes one.
+    """
     body = await read_body(request)
-    changes = with_header_key(parse_json(body) if body.strip() else {}, as_sent(idempotency_key))
-    return _submitted(await services.actions.retry(tenant, request_id, changes, family_of(request)))
+    changes = with_header_key(
+        parse_json(body) if body.strip() else {}, header_bytes(idempotency_key)
+    )
+    return _submitted(
+        await services.actions.retry(tenant, request_id, changes, trace_group_of(request))
+    )
 
 
 @router.post("/{request_id}/redeliver", status_code=202, response_model=Status)
-async def redeliver(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """Send the webhook of an ended request again, at once and with a fresh time for retries."""
+async def redeliver(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
+    """Send a request's webhook again.
+
+    The request must have ended. The delivery is due at once, and its retry period starts over.
+    """
     return reply(await services.actions.redeliver(tenant, request_id), 202)
 
 
 @router.delete("/{request_id}", response_model=Erasure)
-async def erase(request_id: str, services: Using, tenant: Tenant) -> Response:
-    """Remove a request in any state from the ledger, with its answer and its owed deliveries."""
+async def erase(request_id: str, services: ServicesDep, tenant: Tenant) -> Response:
+    """Erase a request.
+
+    Permanently removes a request in any state, with its answer and any deliveries not yet sent.
+    """
     await services.actions.erase(tenant, request_id)
     return reply(Erasure(id=request_id).model_dump())
 

@@ -1,4 +1,4 @@
-"""The routes with which a request is watched."""
+"""The routes that stream a request's events, and issue tokens for browsers to read them."""
 
 import math
 import time
@@ -15,11 +15,19 @@ from queue_service.api.auth import callers, tokens
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.auth.keyring import Keyring
 from queue_service.api.http import sse
-from queue_service.api.http.incoming import body_of, read_order
+from queue_service.api.http.incoming import openapi_body, read_model
 from queue_service.api.http.replies import OUTAGES, error_document, outage_refusal, reply
 from queue_service.api.http.schemas import KnownParameters
-from queue_service.api.services import Using
-from queue_service.api.streaming.following import START, Done, Event, Moved, Place, Reset, Text
+from queue_service.api.services import ServicesDep
+from queue_service.api.streaming.streams import (
+    START,
+    Delta,
+    Done,
+    Reset,
+    StatusChange,
+    StreamCursor,
+    StreamEvent,
+)
 from queue_service.base import wording
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.protocol.body_fields import Strict
@@ -32,46 +40,61 @@ router = APIRouter(prefix="/v1/requests", tags=["requests"])
 _DONE = "done"
 _REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"content": {sse.EventStream.media_type: {}}, "description": "The events."},
-    204: {"description": "The last event that the client had was `done`."},
+    204: {"description": "The client has already received `done`."},
 }
 
 
 class EventsQuery(KnownParameters):
-    last_event_id: str | None = Field(None, description="Where no Last-Event-ID header is sent.")
-    token: str | None = Field(None, description="From the token route, in the place of a key.")
+    """The query of the events route."""
+
+    last_event_id: str | None = Field(
+        None, description="Resume after this event. The `Last-Event-ID` header takes precedence."
+    )
+    token: str | None = Field(None, description="A browser token, in place of an API key.")
     wait: float | None = Field(
         None, ge=0, allow_inf_nan=False, description="Seconds after which the stream is closed."
     )
 
 
 class TokenRequest(Strict):
-    expires_in: float = Field(tokens.DEFAULT_SECONDS, gt=0, le=tokens.MAX_SECONDS)
+    """How long the token lasts."""
+
+    expires_in: float = Field(
+        tokens.DEFAULT_SECONDS,
+        gt=0,
+        le=tokens.MAX_SECONDS,
+        description="Seconds until the token expires.",
+    )
 
 
-_TOKEN_BODY = body_of(TokenRequest, required=False)
+_TOKEN_BODY = openapi_body(TokenRequest, required=False)
 
 
 class Token(BaseModel):
+    """A URL with a signed token, for a browser's `EventSource`."""
+
     events_url: str
     expires_at: datetime
 
 
 @dataclass(frozen=True, slots=True)
 class _Viewer:
+    """Who is reading a stream: the holder of an API key or of a token."""
+
     tenant: str
     key_hash: bytes
     keyring: Keyring | None
-    is_guest: bool = False
+    has_token: bool = False
     expires_at: float = math.inf
 
     def check(self) -> None:
-        """A stream outlasts neither its token nor its key."""
-        is_revoked = self.keyring is not None and self.keyring.held(self.key_hash) is None
+        """Raise if the token has expired or the key has been revoked, to end an open stream."""
+        is_revoked = self.keyring is not None and self.keyring.cached(self.key_hash) is None
         if is_revoked or time.time() >= self.expires_at:
-            raise tokens.refusal() if self.is_guest else callers.unknown_key()
+            raise tokens.refusal() if self.has_token else callers.unknown_key()
 
     def view(self, status: dict[str, Any]) -> dict[str, Any]:
-        return tokens.for_guests(status) if self.is_guest else status
+        return tokens.redact(status) if self.has_token else status
 
 
 async def _identify(request: Request, request_id: str) -> _Viewer:
@@ -85,11 +108,11 @@ async def _identify(request: Request, request_id: str) -> _Viewer:
         tenant = caller.tenant
     else:
         raise tokens.refusal()
-    return _Viewer(tenant, grant.key_hash, keyring, is_guest=True, expires_at=grant.expires_at)
+    return _Viewer(tenant, grant.key_hash, keyring, has_token=True, expires_at=grant.expires_at)
 
 
 async def _viewer(request: Request, request_id: str) -> _Viewer | RefusedError:
-    """An outage is returned, since the route decides how to tell of it."""
+    """An outage is returned, not raised, because the route chooses how to report it."""
     try:
         return await _identify(request, request_id)
     except LedgerUnavailableError as outage:
@@ -100,17 +123,21 @@ async def _viewer(request: Request, request_id: str) -> _Viewer | RefusedError:
 async def follow_events(
     request_id: str,
     query: Annotated[EventsQuery, Query()],
-    services: Using,
+    services: ServicesDep,
     viewer: Annotated[_Viewer | RefusedError, Depends(_viewer)],
-    last_event_id: Annotated[str | None, Header()] = None,
+    last_event_id: Annotated[str | None, Header(description="Resume after this event.")] = None,
 ) -> Response:
-    """Server-sent events: `status`, `delta`, `reset` and `done`, from the last event id on."""
-    # The header wins: a browser sends it beside the URL with which it began.
+    """Stream a request's events.
+
+    Sends the server-sent events `status`, `delta`, `reset` and `done`. With a last event id, the
+    stream resumes after that event.
+    """
+    # The header wins, because a reconnecting browser sends it along with its original URL.
     last_id = last_event_id or query.last_event_id
     if last_id == _DONE:
         return Response(status_code=204)
-    place = _place(last_id)
-    # A browser's EventSource never comes back after a 503, but does after a stream that ends.
+    cursor = _cursor(last_id)
+    # A browser's EventSource gives up after a 503, but reconnects after a stream that ends.
     may_be_browser = query.token is not None or last_event_id is not None
 
     async def frames() -> AsyncGenerator[bytes]:
@@ -119,12 +146,12 @@ async def follow_events(
                 if isinstance(viewer, RefusedError):
                     raise viewer
                 wait = math.inf if query.wait is None else query.wait
-                following = services.following.follow(
+                following = services.streams.follow(
                     viewer.tenant,
                     request_id,
-                    place,
+                    cursor,
                     seconds=min(wait, viewer.expires_at - time.time()),
-                    is_guest=viewer.is_guest,
+                    has_token=viewer.has_token,
                 )
                 events = await stack.enter_async_context(following)
             except (RefusedError, *OUTAGES) as error:
@@ -143,11 +170,15 @@ async def follow_events(
 async def make_token(
     request_id: str,
     request: Request,
-    services: Using,
+    services: ServicesDep,
     tenant: Tenant,
 ) -> Response:
-    """An expiring URL from which a browser can read this request's events, and nothing else."""
-    asked = await read_order(request, TokenRequest)
+    """Create a browser token.
+
+    Returns an expiring URL that reads this request's events without an API key, and allows nothing
+    else.
+    """
+    asked = await read_model(request, TokenRequest)
     await services.lookup.brief_status(tenant, request_id)
     expires_at = round(time.time() + asked.expires_in, 3)
     token = await services.tokens.make(
@@ -158,20 +189,20 @@ async def make_token(
     return reply({"events_url": str(url), "expires_at": until}, 200, {"Cache-Control": "no-store"})
 
 
-def _place(event_id: str | None) -> Place:
-    if (place := Place.parse(event_id) if event_id else START) is None:
-        message = f"{wording.quoted(event_id)} is not the id of an event. Without one, all is sent."
+def _cursor(event_id: str | None) -> StreamCursor:
+    if (cursor := StreamCursor.parse(event_id) if event_id else START) is None:
+        message = f"{wording.quoted(event_id)} is not an event id. Omit it to get all events."
         raise RefusedError("invalid_request", message, param="last_event_id")
-    return place
+    return cursor
 
 
-async def _framed(events: AsyncIterator[Event], viewer: _Viewer) -> AsyncIterator[bytes]:
+async def _framed(events: AsyncIterator[StreamEvent], viewer: _Viewer) -> AsyncIterator[bytes]:
     lead = sse.RETRY
     try:
         async for event in events:
             viewer.check()
             if isinstance(event, Done):
-                # Apart, since joining them would copy the shared frame.
+                # Sent separately, since joining them would copy the shared frame.
                 for frame in filter(None, (lead, _frame(event, viewer))):
                     yield frame
                 return
@@ -183,16 +214,16 @@ async def _framed(events: AsyncIterator[Event], viewer: _Viewer) -> AsyncIterato
         yield sse.frame("error", error_document(refusal))
 
 
-def _frame(event: Event, viewer: _Viewer) -> bytes:
+def _frame(event: StreamEvent, viewer: _Viewer) -> bytes:
     match event:
-        case Moved(status, place):
-            return sse.frame("status", viewer.view(status), place)
-        case Text(text, place):
-            return sse.frame("delta", {"text": text}, place)
+        case StatusChange(status, cursor):
+            return sse.frame("status", viewer.view(status), cursor)
+        case Delta(text, cursor):
+            return sse.frame("delta", {"text": text}, cursor)
         case Reset():
             return sse.frame("reset", {}, START)
         case Done(status, encoded):
-            form = "guest's frame" if viewer.is_guest else "frame"
+            form = "redacted frame" if viewer.has_token else "frame"
             if form not in encoded:
                 encoded[form] = sse.frame("done", viewer.view(status), _DONE)
             return encoded[form]

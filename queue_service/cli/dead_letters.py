@@ -1,4 +1,4 @@
-"""The operator's commands for records that were not requests."""
+"""`queue-service dead-letters`: inspect and replay Kafka records that were not valid requests."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ import typer
 
 from queue_service.base import wording
 from queue_service.cli.operator import DataDir, find_settings
-from queue_service.cli.options import CommandError, Config, Json
+from queue_service.cli.options import Command, CommandError, Config, Group, Json
 from queue_service.cli.printing import print_json, say
 from queue_service.protocol.limits import MAX_PAGE_ITEMS, MAX_REQUEST_BYTES
 from queue_service.settings import Settings
@@ -26,13 +26,20 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-app = typer.Typer(help="List and replay records that were not requests.", no_args_is_help=True)
+app = typer.Typer(
+    cls=Group,
+    help="List and replay Kafka records that were not valid requests.",
+    no_args_is_help=True,
+)
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_letters(
-    limit: Annotated[int, typer.Option(min=1, max=MAX_PAGE_ITEMS)] = 20,
-    after: Annotated[str | None, typer.Option(help="Go on where an earlier page ended.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=MAX_PAGE_ITEMS, help="The most to list.")] = 20,
+    after: Annotated[
+        str | None,
+        typer.Option(metavar="CURSOR", help="Continue from the cursor that the last page printed."),
+    ] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
@@ -53,13 +60,18 @@ def list_letters(
         say(f"There are more: --after {rest}" if rest else "No dead letters.")
 
 
-@app.command()
+@app.command(cls=Command)
 def show(
-    letter_id: Annotated[str, typer.Argument(metavar="ID")],
+    letter_id: Annotated[
+        str, typer.Argument(metavar="ID", help="The dead letter's id, such as 0-17.")
+    ],
     config: Config = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Print a letter's value: byte for byte, or on a terminal with control characters spelt out."""
+    """Print a dead letter's value.
+
+    The output is the exact bytes, except that control characters are escaped on a terminal.
+    """
     wanted = _parse_id(letter_id)
     value, why_cut = _run(find_settings(config, data_dir), lambda office: office.value(wanted))
     if why_cut:
@@ -72,34 +84,42 @@ def show(
         sys.stdout.buffer.write(value)
 
 
-@app.command()
+@app.command(cls=Command)
 def replay(
-    letter_ids: Annotated[list[str] | None, typer.Argument(metavar="ID...")] = None,
-    every: Annotated[bool, typer.Option("--all", help="Every letter that is there now.")] = False,
+    letter_ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="ID...", help="The ids of the dead letters to replay."),
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Replay all dead letters.")] = False,
     value: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="A mended value to send, or - for standard input."),
+        typer.Option(
+            metavar="FILE", help="A file with a corrected value, or - for standard input."
+        ),
     ] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
 ) -> None:
-    """Send letters back to their topic. A letter becomes at most one request."""
+    """Send dead letters back to their topic.
+
+    Each one becomes at most one request, however often it is replayed.
+    """
     wanted = list(dict.fromkeys(map(_parse_id, letter_ids or ())))
     if every == bool(wanted):
-        raise CommandError("Give either the ids of letters or --all.")
+        raise CommandError("Give either the ids of dead letters or --all.")
     if value is not None and len(wanted) != 1:
-        raise CommandError("--value mends one letter: give exactly one id.")
-    mended = None if value is None else _read_value(value)
+        raise CommandError("--value replaces one dead letter's value: give exactly one id.")
+    corrected = None if value is None else _read_value(value)
     settings = find_settings(config, data_dir)
-    counts = _run(settings, lambda office: _report(office.replay(wanted, mended), as_json))
+    counts = _run(settings, lambda office: _report(office.replay(wanted, corrected), as_json))
     say(", ".join(f"{n} {name}" for name, n in counts.items()) or "No dead letters.")
     if counts["refused"] or counts["still_bad"]:
         raise typer.Exit(1)
 
 
 async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Counter[str]:
-    """Line by line, so that nothing is kept and a run that is cut short has said what it did."""
+    """Print each outcome as it comes, so that an interrupted run has reported what it did."""
     counts: Counter[str] = Counter()
     async for outcomes in groups:
         for outcome in outcomes:
@@ -118,7 +138,7 @@ def _run(settings: Settings, work: Callable[["Office"], Awaitable[T]]) -> T:
         async with open_office(settings) as office:
             done = await work(office)
         if office.outage:
-            say(f"What was replayed before is not known. {office.outage}")
+            say(f"Can't tell which ones were already replayed. {office.outage}")
         return done
 
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
@@ -135,11 +155,11 @@ def _parse_id(text: str) -> "LetterId":
 
     if letter_id := LetterId.parse(text.strip()):
         return letter_id
-    raise CommandError(f"{wording.quoted(text)} is not the id of a letter, such as 0-17.")
+    raise CommandError(f"{wording.quoted(text)} is not a dead letter's id, such as 0-17.")
 
 
 def _read_value(name: str) -> bytes:
-    """As UTF-8, whatever an editor or a shell saved it in."""
+    """Read a file or standard input, and convert it to UTF-8."""
     limit = 2 * MAX_REQUEST_BYTES
     try:
         with sys.stdin.buffer if name == "-" else Path(name).expanduser().open("rb") as file:

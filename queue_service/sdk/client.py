@@ -2,40 +2,28 @@
 
 import functools
 import os
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, Unpack, cast
-
-import httpx
+from typing import Any, Unpack
 
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult
 from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes, pauses, selecting
-from queue_service.sdk.calls import Call, Operation, Reply
+from queue_service.sdk.base_client import BaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import Handle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import Operations
-from queue_service.sdk.pauses import Names
+from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
 
-T = TypeVar("T")
 
+class Client(BaseClient):
+    """A client of the service. It can be shared between threads.
 
-class Client:
-    """A connection to the service. One can be shared between threads.
-
-    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage or a
-    full queue is tried again for `retry_for` seconds.
+    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage or a full
+    queue is retried for `retry_for` seconds.
     """
-
-    def __init__(
-        self, url: str | None = None, api_key: str | None = None, *, retry_for: float = 60
-    ) -> None:
-        self._operations = Operations(url, api_key, retry_for)
-        self._http = httpx.Client(**self._operations.http_options())
 
     def submit(self, prompt: Prompt | None = None, **fields: Any) -> Handle:
         """Submit a request, and return once it is safely stored.
@@ -60,8 +48,8 @@ class Client:
     ) -> Iterator[Status]:
         """Yield a status for each prompt, in order, with at most `window` submitted ahead.
 
-        One that failed or was refused is yielded in its place, with its `error`. A full queue
-        refuses nothing: `map` waits for room.
+        A prompt that failed or was refused yields a status with an `error`. If the tenant's queue
+        is full, `map` waits for room.
         """
         check_prompts(prompts)
         return self._map(prompts, Window(self._operations, window, fields), progress)
@@ -96,7 +84,7 @@ class Client:
         variable can't widen the selection. `dry_run` only counts.
         """
         return self._run(
-            selecting.act(self._operations, "cancel", selector, all=all, dry_run=dry_run)
+            selecting.bulk_action(self._operations, "cancel", selector, all=all, dry_run=dry_run)
         )
 
     def retry(
@@ -109,9 +97,10 @@ class Client:
         dry_run: bool = False,
         **selector: Unpack[Criteria],
     ) -> BulkResult:
-        """Like `cancel`, but submit each ended request anew, with `changes`, as bulk work.
+        """Like `cancel`, but resubmit each ended request with `changes`, as bulk work.
 
-        One that has a retry already is skipped, unless `again`. A full queue is waited out.
+        A request that was already retried is skipped, unless `again` is true. If the tenant's queue
+        is full, this waits for room.
         """
         options = {"again": again, "all": all, "dry_run": dry_run}
         return self._run(
@@ -121,9 +110,9 @@ class Client:
     def erase(
         self, *, all: bool = False, dry_run: bool = False, **selector: Unpack[Criteria]
     ) -> BulkResult:
-        """Like `cancel`, but remove the requests and their answers for good, in any state."""
+        """Like `cancel`, but permanently remove the requests and their answers, in any state."""
         return self._run(
-            selecting.act(self._operations, "erase", selector, all=all, dry_run=dry_run)
+            selecting.bulk_action(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
 
     def batches(self) -> Iterator[dict[str, Any]]:
@@ -134,26 +123,28 @@ class Client:
             yield from page["data"]
 
     def get_batch(self, batch_id: str) -> dict[str, Any]:
+        """Return one batch as OpenAI's batch object."""
         return self._run(self._operations.get_batch(batch_id))
 
     def cancel_batch(self, batch_id: str) -> dict[str, Any]:
-        """Stop a batch, and return it. It keeps the answers that it has."""
+        """Cancel a batch and return it. The answers so far are kept."""
         return self._run(self._operations.cancel_batch(batch_id))
 
-    def pause(self, **names: Unpack[Names]) -> Pause:
-        """Start no more of the work that matches `tenant`, `model`, `source` and `batch`, or `all`.
+    def pause(self, **names: Unpack[PauseScope]) -> Pause:
+        """Pause the work that matches `tenant`, `model`, `source` and `batch`, or `all` of it.
 
-        A plain key reaches its own tenant. With no `tenant` or `batch`, an admin key reaches all.
+        A non-admin key pauses only its own tenant. An admin key with no `tenant` or `batch` pauses
+        all tenants.
         """
         return self._run(pauses.pause(self._operations, names))
 
-    def resume(self, **names: Unpack[Names]) -> Resumption:
-        """Lift the pause that was laid with the same names, and say what is still paused."""
+    def resume(self, **names: Unpack[PauseScope]) -> Resumption:
+        """Remove the pause that has the same arguments, and report what is still paused."""
         return self._run(pauses.resume(self._operations, names))
 
     def pauses(self) -> Sequence[Pause]:
-        """Those that bear on the key's tenant. An admin key gets every tenant's."""
-        return self._run(pauses.in_force(self._operations))
+        """The pauses that affect the key's tenant. An admin key gets those of all tenants."""
+        return self._run(pauses.list_pauses(self._operations))
 
     def fleet(self) -> dict[str, Any]:
         """Each model's backlog and replicas. This needs an admin key."""
@@ -164,38 +155,12 @@ class Client:
         return self._run(self._operations.webhook_secret())
 
     def rotate_webhook_secret(self, grace: float | None = None) -> str:
-        """Make a new secret and return it. The old ones sign too for `grace` seconds, or a day.
+        """Create and return a new secret. Old ones keep signing for `grace` seconds, or a day.
 
-        Each call makes another, so one that may have reached the service is not tried again.
+        Each call creates another secret, so a call that may have reached the service is not
+        retried.
         """
         return self._run(self._operations.rotate_webhook_secret(grace))
-
-    def close(self) -> None:
-        self._http.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _run(self, operation: Operation[T]) -> T:
-        reply: Reply = None
-        while True:
-            try:
-                step = operation.send(reply)
-            except StopIteration as end:
-                return cast(T, end.value)
-            reply = self._take(step)
-
-    def _take(self, step: Call | float) -> Reply:
-        if not isinstance(step, Call):
-            time.sleep(step)
-            return None
-        try:
-            return self._http.send(step.to_request(self._http))
-        except httpx.RequestError as error:
-            return error
 
 
 def submit(prompt: Prompt | None = None, **fields: Any) -> Handle:

@@ -1,41 +1,40 @@
-"""What a caller can do with one request, blocking or not."""
+"""Handles, with which a caller waits for or acts on one request."""
 
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from queue_service.protocol.status import Status
+from queue_service.protocol.transcript import Transcript
 from queue_service.sdk import streaming
-from queue_service.sdk.operations import answered, check_own
-from queue_service.sdk.streaming import Event, Session, Transcript
-
-if TYPE_CHECKING:
-    from queue_service.sdk.async_client import AsyncClient
-    from queue_service.sdk.client import Client
+from queue_service.sdk.base_client import AsyncBaseClient, BaseClient
+from queue_service.sdk.operations import check_fingerprint, require_success
+from queue_service.sdk.streaming import Event, StreamState, new_text
 
 
 class _Submitted:
-    """A request's id, and the fingerprint of our body until a status shows that the id has it."""
+    """A request's id, and the submitted body's fingerprint until a status confirms it."""
 
     def __init__(self, request_id: str, fingerprint: str | None) -> None:
         self.id = request_id
         self._unconfirmed = fingerprint
 
     def _checked(self, status: Status) -> Status:
-        check_own(status, self._unconfirmed)
+        check_fingerprint(status, self._unconfirmed)
         if status.status != "pending":
             self._unconfirmed = None
         return status
 
 
 class Handle(_Submitted):
-    """A submitted request. Only its `id` needs keeping: `Client.get` makes a handle from it."""
+    """A submitted request. Store only its `id`: `Client.get` makes a new handle from that."""
 
-    def __init__(self, client: "Client", request_id: str, fingerprint: str | None = None) -> None:
+    def __init__(self, client: BaseClient, request_id: str, fingerprint: str | None = None) -> None:
         super().__init__(request_id, fingerprint)
         self._client = client
 
     def status(self) -> Status:
+        """Return the current status, without waiting."""
         return self._checked(self._client._run(self._client._operations.status(self.id)))
 
     def wait(self, timeout: float | None = None) -> Status:
@@ -44,47 +43,52 @@ class Handle(_Submitted):
 
     def result(self, timeout: float | None = None) -> Status:
         """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
-        return answered(self.wait(timeout))
+        return require_success(self.wait(timeout))
 
     def stream(self, timeout: float | None = None) -> Generator[str, None, None]:
-        """Yield the answer's text from its start, as it is made. Raises as `result` does.
+        """Yield the answer's text from its start, as it is generated. Raises as `result` does.
 
-        Nothing comes twice. Where the answer is started over and then differs from the text so
-        far, this raises `StreamResetError`.
+        No text is repeated. If the answer starts over and then differs from the text so far, this
+        raises `StreamResetError`.
         """
-        transcript = Transcript(self.id)
+        transcript = Transcript()
         with closing(self.events(timeout)) as events:
-            yield from filter(None, map(transcript.add, events))
+            for event in events:
+                if text := new_text(transcript, event, self.id):
+                    yield text
 
     def events(self, timeout: float | None = None) -> Generator[Event, None, None]:
         """Yield each `status`, `delta` and `reset`, and then `done`, however the request ended."""
-        session = Session(self._client._operations, self.id, timeout)
-        with closing(streaming.events(self._client._http, session)) as events:
+        state = StreamState(self._client._operations, self.id, timeout)
+        with closing(streaming.events(self._client._http, state)) as events:
             for event in events:
                 if self._unconfirmed:
                     self._checked(event.status or self.status())
                 yield event
 
     def events_url(self, expires_in: float | None = None) -> str:
-        """A URL from which a browser can read this request's events, for an hour unless given."""
+        """A URL from which a browser can read this request's events.
+
+        It lasts an hour by default.
+        """
         operation = streaming.events_url(self._client._operations, self.id, expires_in)
         return self._client._run(operation)
 
     def cancel(self) -> Status:
-        """Stop the request. One that has ended stays as it is; a pending one ends on arrival."""
+        """Cancel the request. One that has ended stays unchanged; a pending one ends on arrival."""
         return self._checked(self._client._run(self._client._operations.cancel(self.id)))
 
     def retry(self, /, **changes: Any) -> "Handle":
-        """Submit this ended request anew. `changes` replace its fields, and None removes one."""
+        """Resubmit this ended request. `changes` replace its fields, and None removes one."""
         status = self._client._run(self._client._operations.retry(self.id, changes))
         return Handle(self._client, status.id, status.fingerprint)
 
     def redeliver(self) -> Status:
-        """Have this ended request's webhook sent again."""
+        """Send this ended request's webhook again."""
         return self._checked(self._client._run(self._client._operations.redeliver(self.id)))
 
     def erase(self) -> None:
-        """Remove the request and its answer for good, in any state."""
+        """Permanently remove the request and its answer, in any state."""
         self._client._run(self._client._operations.erase(self.id))
 
     def __repr__(self) -> str:
@@ -92,8 +96,10 @@ class Handle(_Submitted):
 
 
 class AsyncHandle(_Submitted):
+    """The asyncio version of `Handle`, which documents the methods."""
+
     def __init__(
-        self, client: "AsyncClient", request_id: str, fingerprint: str | None = None
+        self, client: AsyncBaseClient, request_id: str, fingerprint: str | None = None
     ) -> None:
         super().__init__(request_id, fingerprint)
         self._client = client
@@ -107,18 +113,18 @@ class AsyncHandle(_Submitted):
         )
 
     async def result(self, timeout: float | None = None) -> Status:
-        return answered(await self.wait(timeout))
+        return require_success(await self.wait(timeout))
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[str]:
-        transcript = Transcript(self.id)
+        transcript = Transcript()
         async with aclosing(self.events(timeout)) as events:
             async for event in events:
-                if text := transcript.add(event):
+                if text := new_text(transcript, event, self.id):
                     yield text
 
     async def events(self, timeout: float | None = None) -> AsyncGenerator[Event]:
-        session = Session(self._client._operations, self.id, timeout)
-        async with aclosing(streaming.async_events(self._client._http, session)) as events:
+        state = StreamState(self._client._operations, self.id, timeout)
+        async with aclosing(streaming.async_events(self._client._http, state)) as events:
             async for event in events:
                 if self._unconfirmed:
                     self._checked(event.status or await self.status())

@@ -1,4 +1,8 @@
-"""The body of a request to /v1/responses. This model only checks."""
+"""Validate the body of a request to /v1/responses.
+
+These models accept only what a chat engine can serve. Items and their content allow unknown fields,
+since clients send output back with fields of their own.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -17,12 +21,9 @@ from queue_service.protocol.body_fields import (
 )
 from queue_service.protocol.limits import MAX_MESSAGES
 
-# These models only check the parts of a body that a chat engine can honour.
-# Items and their content are open, since clients send output back with fields of their own.
 
-
-def absent(reason: str) -> BeforeValidator:
-    """For a field of OpenAI's that can't be honoured, whose type is then None."""
+def unsupported(reason: str) -> BeforeValidator:
+    """A validator that refuses an OpenAI field which the service can't support."""
 
     def refuse(value: Any) -> None:
         if value is not None:
@@ -33,25 +34,31 @@ def absent(reason: str) -> BeforeValidator:
 
 def _by_type(refusal: str, default: str | None = None) -> Discriminator:
     def tag(value: Any) -> str:
-        # In brackets, so that an error's place never takes a tag for a key.
+        # In angle brackets, so that an error's path never mistakes a tag for a key.
         return f"<{value.get('type') or default}>" if isinstance(value, dict) else ""
 
     return Discriminator(tag, custom_error_type="unsupported_type", custom_error_message=refusal)
 
 
 class TextContent(Open):
+    """Text in a message."""
+
     type: Literal["input_text", "output_text"]
     text: str
 
 
 class RefusalContent(Open):
+    """A refusal in an earlier answer."""
+
     type: Literal["refusal"]
     refusal: str
 
 
 class ImageContent(Open):
+    """An image in a user's message."""
+
     type: Literal["input_image"]
-    file_id: Annotated[None, absent("give `image_url`, which may be a data: URL")] = None
+    file_id: Annotated[None, unsupported("give `image_url`, which may be a data: URL")] = None
     image_url: Text
     detail: Literal["auto", "low", "high", "original"] | None = None
 
@@ -70,6 +77,8 @@ class _Item(Open):
 
 
 class MessageItem(_Item):
+    """A message in the input."""
+
     type: Literal["message"] | None = None
     role: Literal["system", "developer", "user", "assistant"]
     content: str | Items[_Content]
@@ -83,6 +92,8 @@ class MessageItem(_Item):
 
 
 class FunctionCallItem(_Item):
+    """A function call that the model made earlier."""
+
     type: Literal["function_call"]
     call_id: Text
     name: Text
@@ -90,12 +101,16 @@ class FunctionCallItem(_Item):
 
 
 class FunctionOutputItem(_Item):
+    """The result of a function call."""
+
     type: Literal["function_call_output"]
     call_id: Text
     output: str | Items[_Content]
 
 
 class ReasoningItem(_Item):
+    """Earlier reasoning. It is accepted, but not sent to the engine."""
+
     type: Literal["reasoning"]
 
 
@@ -130,6 +145,8 @@ def _only_functions(tool: Any) -> Any:
 
 
 class FunctionTool(Strict):
+    """A function that the model may call."""
+
     type: Literal["function"]
     name: Text
     description: str | None = None
@@ -138,11 +155,15 @@ class FunctionTool(Strict):
 
 
 class NamedFunction(Strict):
+    """A reference to one of the functions in `tools`."""
+
     type: Literal["function"]
     name: Text
 
 
 class AllowedTools(Strict):
+    """Restricts the model to some of the functions in `tools`."""
+
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Items[NamedFunction] = Field(min_length=1, max_length=128)
@@ -164,10 +185,14 @@ ToolChoice = Annotated[
 
 
 class PlainFormat(Strict):
+    """An answer as text, or as any JSON object."""
+
     type: Literal["text", "json_object"]
 
 
 class SchemaFormat(Open):
+    """An answer as JSON that matches a schema."""
+
     type: Literal["json_schema"]
     name: Text
     json_schema: dict[str, Any] = Field(alias="schema")
@@ -184,16 +209,22 @@ _Format = Annotated[
 
 
 class TextOptions(Strict):
+    """The format and length of the answer."""
+
     format: _Format | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class ReasoningOptions(Strict):
+    """How much the model reasons before it answers."""
+
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     summary: Literal["auto", "concise", "detailed"] | None = Field(None, description="Ignored.")
 
 
 class BackgroundOptions(Strict):
+    """How long a background response may take before it expires."""
+
     completion_window: Literal["soonest", "2h", "8h"] | None = None
 
 
@@ -217,12 +248,16 @@ _ON_THE_ROUTE = "only POST /v1/responses takes it. Here, put the earlier turns i
 
 
 class ResponseBody(Decoding):
-    # These come first, so that they are named before the `input` that they would stand for.
-    previous_response_id: Annotated[None, absent(_ON_THE_ROUTE)] = None
-    conversation: Annotated[None, absent("use `previous_response_id`")] = None
-    prompt: Annotated[None, absent("no prompts are stored. Give `instructions` and `input`")] = None
-    context_management: Annotated[None, absent("input is never compacted")] = None
-    moderation: Annotated[None, absent("the service has no moderation model")] = None
+    """The body of a request to /v1/responses."""
+
+    # These come first, so that their error is reported rather than a missing `input`.
+    previous_response_id: Annotated[None, unsupported(_ON_THE_ROUTE)] = None
+    conversation: Annotated[None, unsupported("use `previous_response_id`")] = None
+    prompt: Annotated[
+        None, unsupported("no prompts are stored. Give `instructions` and `input`")
+    ] = None
+    context_management: Annotated[None, unsupported("input is never compacted")] = None
+    moderation: Annotated[None, unsupported("the service has no moderation model")] = None
 
     input: Input
     instructions: str | None = None
@@ -246,7 +281,7 @@ class ResponseBody(Decoding):
     prompt_cache_retention: str | None = Field(None, description="Ignored.")
     prompt_cache_options: Object | None = Field(None, description="Ignored.")
 
-    # Beyond OpenAI.
+    # Extensions to OpenAI's parameters.
     chat_template_kwargs: Object | None = None
     expanded_from: str | None = Field(
         None,
@@ -259,7 +294,7 @@ class ResponseBody(Decoding):
     def _refuse_chat_names(cls, data: Any) -> Any:
         for name, own in _FOR_CHAT_NAME.items():
             if isinstance(data, dict) and name in data:
-                raise ValueError(f"`{name}` is chat's name. A response takes `{own}`")
+                raise ValueError(f"`{name}` is a chat parameter. A response takes `{own}`")
         return data
 
     @model_validator(mode="after")

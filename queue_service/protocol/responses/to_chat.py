@@ -1,4 +1,4 @@
-"""Turn a Responses body that has passed its checks into the chat body that an engine takes."""
+"""Convert a validated Responses body into the chat body that an engine takes."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def text_of(content: str | list[Object]) -> str:
 
 
 def _messages(body: Object) -> list[Object]:
-    """Reasoning is left out, as chat has no agreed place for it."""
+    """Reasoning items are dropped, since chat has no standard field for them."""
     instructions = body.get("instructions")
     messages = [{"role": "system", "content": instructions}] if instructions else []
     for item in items_of(body):
@@ -49,7 +49,7 @@ def _messages(body: Object) -> list[Object]:
             case "function_call_output":
                 reply = {"tool_call_id": item["call_id"], "content": _content(item["output"])}
                 messages.append({"role": "tool"} | reply)
-    return _with_one_opening(messages)
+    return _merge_system_messages(messages)
 
 
 def _message(item: Object) -> Object:
@@ -60,8 +60,8 @@ def _message(item: Object) -> Object:
     return {"role": role, "content": text_of(item["content"])}
 
 
-def _with_one_opening(messages: list[Object]) -> list[Object]:
-    """Many chat templates take a single system message."""
+def _merge_system_messages(messages: list[Object]) -> list[Object]:
+    """Merge the leading system messages, since many chat templates accept only one."""
     count = next((i for i, m in enumerate(messages) if m["role"] != "system"), len(messages))
     opening = "\n\n".join(message["content"] for message in messages[:count])
     return [{"role": "system", "content": opening}, *messages[count:]] if count else messages

@@ -1,7 +1,7 @@
-"""Keeps the feeds of an API process up to date, with statements that all of them share.
+"""Keep an API process's feeds up to date, with queries that all of them share.
 
-A round reads the feeds that a signal has named or that someone has just joined, and each second it
-reads them all, since a signal can be lost and a claim sends none.
+A round reads the feeds that a notification has named or that a follower has just joined. Once a
+second it reads all feeds, because notifications can be lost and a claim sends none.
 """
 
 import asyncio
@@ -9,61 +9,68 @@ import heapq
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from queue_service.api.reads.barrier import Barrier
-from queue_service.api.reads.lookup import Lookup
+from queue_service.api.reads.barrier import ReadBarrier
+from queue_service.api.reads.lookup import StatusLookup
 from queue_service.api.streaming.feeds import Feed
 from queue_service.base import memory
-from queue_service.base.event_loop import wait_for
+from queue_service.base.event_loop import every, wait_for
 from queue_service.base.memory import Memory, OutOfRoomError, Reservations
 from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import watches
 from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
 
+_OUTAGES = (KafkaUnavailableError, LedgerUnavailableError)
 _POLL_SECONDS = 1
-_REST_SECONDS = 0.02
+_MIN_INTERVAL_SECONDS = 0.02
 _OUTAGE_SECONDS = 0.25
 _WATCH_SECONDS = 30
-"""How long replicas go on saving often for a watcher who has left."""
+"""How long replicas keep saving text frequently after the last follower has left."""
 _RENEW_SECONDS = 10
-_PLACE_SECONDS, _PLACE_GROUP = 2, 500
-"""How often some queued requests get a new position and ETA, and how many, in turns."""
+_POSITION_SECONDS, _POSITION_GROUP = 2, 500
+"""How often queued requests get a new position and ETA, and how many each time (stalest first)."""
 
 
 @dataclass(slots=True)
 class _Round:
+    """One read of the ledger, shared by all the callers that wait for it."""
+
     feeds: set[Feed] = field(default_factory=set)
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
     outage: LedgerUnavailableError | None = None
     left_out: set[Feed] = field(default_factory=set)
-    """Those that had more text than one round takes."""
+    """Feeds that did not fit in this round, and are read in the next."""
 
 
-class Watchers:
+class FeedPoller:
+    """Holds the feeds that have followers, and polls the ledger for their changes."""
+
     def __init__(
-        self, database: Database, barrier: Barrier, lookup: Lookup, budgets: Memory
+        self, database: Database, barrier: ReadBarrier, lookup: StatusLookup, budgets: Memory
     ) -> None:
         self._budgets = budgets
         self._database = database
         self._barrier = barrier
         self._lookup = lookup
         self._feeds: dict[str, dict[str, Feed]] = {}
-        self._announced: set[Feed] = set()
+        self._watched: set[Feed] = set()
         self._next = _Round()
         self.count = 0
         self.counts: Counter[str] = Counter()
-        """The followers by tenant."""
-        self.dismissed = False
+        """The number of followers of each tenant."""
+        self.is_stopping = False
 
     @contextmanager
     def watch(self, tenant: str, request_id: str) -> Iterator[Feed]:
-        """The feed may lag behind what another process has told a client, until `refresh`."""
+        """Follow a feed.
+
+        Until `refresh`, it may be behind what another process has told a client.
+        """
         by_tenant = self._feeds.setdefault(request_id, {})
         if (feed := by_tenant.get(tenant)) is None:
             reservations = Reservations(self._budgets, tenant, is_for_feed=True)
@@ -80,7 +87,7 @@ class Watchers:
             if not self.counts[tenant]:
                 del self.counts[tenant]
             if not feed.followers:
-                self._announced.discard(feed)
+                self._watched.discard(feed)
                 del by_tenant[tenant]
                 if feed.loading:
                     feed.loading.cancel()
@@ -89,49 +96,52 @@ class Watchers:
                 del self._feeds[request_id]
 
     async def refresh(self, *feeds: Feed) -> None:
-        """Return once the feeds have all that the ledger had at this call, but large answers."""
+        """Wait until the feeds have all that the ledger had at this call, except large answers."""
         waiting = set(feeds)
         while waiting:
             round_ = self._want(waiting)
-            await round_.over.wait()
+            await round_.done.wait()
             if round_.outage:
                 raise round_.outage.with_traceback(None)
             waiting &= round_.left_out
 
     async def catch_up(self, feed: Feed) -> None:
-        """Like `refresh`, and wait also for a large answer."""
+        """Like `refresh`, but also wait for a large answer."""
         await self.refresh(feed)
         if feed.loading and (outage := await asyncio.shield(feed.loading)):
             raise outage
 
-    async def place(self, *feeds: Feed) -> None:
-        """Give those that are queued their position and ETA."""
+    async def update_positions(self, *feeds: Feed) -> None:
+        """Update the position and ETA of the feeds that are queued."""
         before = {feed: feed.status for feed in feeds if feed.status and feed.is_queued}
-        placed = [
+        updated = [
             status | {"position": None, "eta_seconds": None, "paused": False}
             for status in before.values()
         ]
-        await self._lookup.add_places(placed)
-        for (feed, old), new in zip(before.items(), placed, strict=True):
-            feed.placed_at = time.monotonic()
+        await self._lookup.add_positions(updated)
+        for (feed, old), new in zip(before.items(), updated, strict=True):
+            feed.position_updated_at = time.monotonic()
             if feed.status is old:
                 feed.update(new)
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """End every stream, because the process is stopping."""
-        self.dismissed = True
+        self.is_stopping = True
         for feed in self._all():
             feed.wake()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_reading())
-            tasks.create_task(self._keep_watches())
-            tasks.create_task(self._keep_placing())
-            tasks.create_task(self._keep_settling())
-            await notifier.listen(
-                self._database, (notifier.OUTPUT, notifier.ENDED), self._on_signal
-            )
+            tasks.create_task(every(_RENEW_SECONDS, self._renew_watches, ignore=_OUTAGES))
+            tasks.create_task(every(_POSITION_SECONDS, self._update_stalest_positions))
+            tasks.create_task(every(_POLL_SECONDS, self._settle_pending, ignore=_OUTAGES))
+            await self._keep_reading()
+
+    def on_change(self, payload: str) -> None:
+        """Handle a notification, whose payload lists requests that have new text or have ended."""
+        for digits in payload.split(","):
+            if by_tenant := self._feeds.get(ids.from_hex(digits)):
+                self._want(by_tenant.values())
 
     def _all(self) -> list[Feed]:
         return [feed for by_tenant in self._feeds.values() for feed in by_tenant.values()]
@@ -141,11 +151,6 @@ class Watchers:
         if self._next.feeds:
             self._next.wanted.set()
         return self._next
-
-    def _on_signal(self, payload: str) -> None:
-        for digits in payload.split(","):
-            if by_tenant := self._feeds.get(ids.from_hex(digits)):
-                self._want(by_tenant.values())
 
     async def _keep_reading(self) -> None:
         next_poll = 0.0
@@ -160,32 +165,32 @@ class Watchers:
                 round_.left_out = await self._read(feeds)
             except LedgerUnavailableError as error:
                 round_.outage = error
-            round_.over.set()
+            round_.done.set()
             self._want(round_.left_out)
-            await asyncio.sleep(_OUTAGE_SECONDS if round_.outage else _REST_SECONDS)
+            await asyncio.sleep(_OUTAGE_SECONDS if round_.outage else _MIN_INTERVAL_SECONDS)
 
     async def _read(self, feeds: list[Feed]) -> set[Feed]:
-        """Return those that were left out."""
+        """Update the feeds, and return those that did not fit in this round."""
         if not feeds:
             return set()
         found = await watches.news(self._database, [feed.seen for feed in feeds])
         moved: dict[str, list[Feed]] = defaultdict(list)
-        for place, news in found.items():
-            if news.stage != feeds[place].stage:
-                feeds[place].seq = news.seq
-                moved[feeds[place].tenant].append(feeds[place])
-        # Statuses first, so that nobody hears of text from a request that seems to be queued.
+        for index, news in found.items():
+            if news.stage != feeds[index].stage:
+                feeds[index].seq = news.seq
+                moved[feeds[index].tenant].append(feeds[index])
+        # Statuses first, so that no client gets text for a request that still looks queued.
         left_out = set()
         for tenant, group in moved.items():
             left_out |= await self._read_statuses(tenant, group)
-        for place, news in found.items():
+        for index, news in found.items():
             if news.part is not None and news.text is None:
-                left_out.add(feeds[place])
-            elif feeds[place].stage >= 0:
-                feeds[place].extend(news)
-        new = [f for f in feeds if f.stage >= 0 and f.followers and f not in self._announced]
-        await self._keep(new, are_new=True)
-        self._announced.update(feed for feed in new if feed.followers)
+                left_out.add(feeds[index])
+            elif feeds[index].stage >= 0:
+                feeds[index].extend(news)
+        new = [f for f in feeds if f.stage >= 0 and f.followers and f not in self._watched]
+        await self._save_watches(new, are_new=True)
+        self._watched.update(feed for feed in new if feed.followers)
         return left_out
 
     async def _read_statuses(self, tenant: str, feeds: list[Feed]) -> set[Feed]:
@@ -193,7 +198,7 @@ class Watchers:
         left_out = set()
         for feed in feeds:
             if feed.id not in known or (status := known[feed.id].status) is None:
-                feed.lose()
+                feed.mark_gone()
             elif not statuses.lacks_answer(status):
                 feed.update(status)
             elif known[feed.id].answer_bytes <= memory.SMALL_BYTES:
@@ -204,7 +209,10 @@ class Watchers:
         return left_out
 
     async def _load_answer(self, feed: Feed) -> Exception | None:
-        """Apart from the rounds, since it may wait for memory. After an outage, one tries again."""
+        """Load a large answer outside the rounds, since it may wait for memory.
+
+        After an outage, a later round starts the load again.
+        """
         try:
             with memory.charging(feed.reservations):
                 known = (await statuses.known(self._database, feed.tenant, [feed.id])).get(feed.id)
@@ -215,35 +223,29 @@ class Watchers:
         if known and known.status:
             feed.update(known.status)
         else:
-            feed.lose()
+            feed.mark_gone()
         return None
 
-    async def _keep(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
+    async def _save_watches(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
+        """Create or renew the watches that make replicas save these requests' text frequently."""
         seqs = [feed.seq for feed in feeds if feed.seq is not None and not feed.has_ended]
         await watches.keep(self._database, seqs, _WATCH_SECONDS, are_new=are_new)
 
-    async def _keep_watches(self) -> None:
-        while True:
-            await asyncio.sleep(_RENEW_SECONDS)
-            with suppress(LedgerUnavailableError):
-                await self._keep(self._announced, are_new=False)
-                await watches.drop_lapsed(self._database)
+    async def _renew_watches(self) -> None:
+        await self._save_watches(self._watched, are_new=False)
+        await watches.drop_lapsed(self._database)
 
-    async def _keep_placing(self) -> None:
-        while True:
-            await asyncio.sleep(_PLACE_SECONDS)
-            queued = (feed for feed in self._all() if feed.is_queued)
-            await self.place(*heapq.nsmallest(_PLACE_GROUP, queued, key=lambda f: f.placed_at))
+    async def _update_stalest_positions(self) -> None:
+        queued = (feed for feed in self._all() if feed.is_queued)
+        await self.update_positions(
+            *heapq.nsmallest(_POSITION_GROUP, queued, key=lambda f: f.position_updated_at)
+        )
 
-    async def _keep_settling(self) -> None:
-        """Take the feeds of pending ids through the read barrier, all at once."""
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            if pending := [feed for feed in self._all() if feed.status is None]:
-                with suppress(KafkaUnavailableError, LedgerUnavailableError):
-                    await self._settle(pending)
-
-    async def _settle(self, pending: list[Feed]) -> None:
+    async def _settle_pending(self) -> None:
+        """Take all pending ids through the read barrier together, and end the unknown ones."""
+        pending = [feed for feed in self._all() if feed.status is None]
+        if not pending:
+            return
         ends = await self._barrier.ends()
         while not await self._barrier.is_passed(ends):
             if not any(feed.followers and feed.status is None for feed in pending):
@@ -252,4 +254,4 @@ class Watchers:
         await self.refresh(*pending)
         for feed in pending:
             if feed.status is None and not feed.answer_bytes:
-                feed.lose()
+                feed.mark_gone()
