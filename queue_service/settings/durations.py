@@ -1,4 +1,4 @@
-"""Lengths of time, as seconds or with a unit."""
+"""Durations, written as seconds or as a number with a unit."""
 
 import re
 from typing import Annotated, Any
@@ -8,12 +8,12 @@ from pydantic import BeforeValidator, Field
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
-def _seconds(value: Any) -> Any:
+def parse_duration(value: Any) -> Any:
     if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?(ms|[smhd])", value)):
         return float(match[1]) * _UNITS[match[2]]
     return value
 
 
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=365 * 86_400)]
-Retention = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=36_500 * 86_400)]
-Delay = Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=365 * 86_400)]
+Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=365 * 86_400)]
+Retention = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=36_500 * 86_400)]
+Delay = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, le=365 * 86_400)]

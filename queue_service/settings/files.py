@@ -1,4 +1,4 @@
-"""Where the content of files is kept."""
+"""The settings of the file store."""
 
 import re
 from typing import Annotated, Any, Self
@@ -14,7 +14,7 @@ _ENDPOINT = re.compile(r"https?://(\[[0-9A-Fa-f:]+\]|[\w.-]+)(:\d{1,5})?(/[\w./-
 
 
 def _check_url(url: str) -> str:
-    """It is written beside each file, so it must hold no secret."""
+    """The URL is stored with each file, so it must not contain a secret."""
     if not _URL.fullmatch(url := url.strip().removesuffix("/")):
         raise ValueError(
             "must be s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///FOLDER. "
@@ -31,10 +31,15 @@ def _as_text(value: Any) -> Any:
 
 
 class FileSettings(Document):
+    """Where the content of uploaded files and batch results is stored."""
+
     url: Annotated[str, AfterValidator(_check_url)] | None = None
+    """An object store: `s3://BUCKET/PATH`, `gs://BUCKET/PATH`, `az://CONTAINER/PATH` or
+    `file:///FOLDER`. If unset, content is stored in Postgres."""
     options: dict[
         Annotated[str, AfterValidator(str.lower)], Annotated[SecretStr, BeforeValidator(_as_text)]
     ] = Field(default_factory=dict)
+    """obstore's options for the store and its HTTP client, such as `region`. Treated as secrets."""
 
     @property
     def revealed_options(self) -> dict[str, str]:

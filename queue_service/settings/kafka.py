@@ -14,7 +14,7 @@ _SASL = ("sasl_mechanism", "sasl_username", "sasl_password")
 _TLS = ("ssl_ca_location", "ssl_certificate_location", "ssl_key_location", "ssl_key_password")
 
 PLAIN_TEXT = {"security_protocol": "PLAINTEXT", **dict.fromkeys(_SASL + _TLS)}
-"""Laid over any settings, these suit a broker with no security."""
+"""Overrides that turn off TLS and SASL, for a broker with no security."""
 
 
 def _upper(value: Any) -> Any:
@@ -22,7 +22,7 @@ def _upper(value: Any) -> Any:
 
 
 def _without_newline(value: Any) -> Any:
-    """A secret that was read from a file often ends in one."""
+    """A secret that was read from a file often ends in a newline."""
     return value.rstrip("\r\n") if isinstance(value, str) else value
 
 
@@ -33,25 +33,41 @@ Password = Annotated[SecretStr, BeforeValidator(_without_newline)]
 
 
 class KafkaSettings(Document):
+    """The Kafka cluster. Security settings have librdkafka's names, with `_` in place of `.`."""
+
     bootstrap_servers: str = Field("127.0.0.1:9092", min_length=1)
+    """Brokers as `HOST:PORT`, in a list or separated by commas."""
     topic_prefix: str = Field("qs", pattern=r"^[A-Za-z0-9._-]{1,200}$")
+    """The first part of the name of each of the service's topics."""
     create_topics: bool = True
+    """Whether `migrate` and intake create missing topics."""
     partitions: int = Field(4, ge=1, le=1024)
+    """The partitions of each topic that the service creates. This does not limit replicas."""
     replication_factor: int | None = Field(None, ge=1)
-    # librdkafka's names, with underscores for its dots.
+    """The copies of each topic that the service creates. `min.insync.replicas` is one less, and at
+    least 1. If unset, the number of brokers, up to 3."""
     security_protocol: Annotated[Protocol, BeforeValidator(_upper)] = "PLAINTEXT"
+    """How to connect. Security settings that the protocol would ignore are rejected."""
     sasl_mechanism: Annotated[Mechanism, BeforeValidator(_upper)] | None = None
+    """The SASL mechanism."""
     sasl_username: Text | None = None
+    """The SASL user."""
     sasl_password: Password | None = None
+    """The SASL password."""
     ssl_ca_location: str | None = None
+    """A PEM file of trusted authorities. If unset, the system's. The broker's certificate and host
+    name are always checked."""
     ssl_certificate_location: str | None = None
+    """A PEM file with the client's certificate. It may also contain the key."""
     ssl_key_location: str | None = None
+    """A file with the client's private key."""
     ssl_key_password: Password | None = None
+    """The password of that key."""
 
     @field_validator("bootstrap_servers", mode="before")
     @classmethod
     def _join(cls, value: Any) -> Any:
-        """A list may come as text, from a variable."""
+        """Accept a list, including one that an environment variable spells as text."""
         if isinstance(value, str) and re.match(rf"\s*(?!{_IPV6})\[", value):
             value = parse_yaml(value.encode(), "the list")
         return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
@@ -62,14 +78,14 @@ class KafkaSettings(Document):
         servers = servers.rstrip(", \r\n")
         for server in servers.split(","):
             if "://" in server:
-                raise ValueError("must be HOST:PORT with no scheme, which security_protocol gives")
+                raise ValueError("must be HOST:PORT with no scheme: set security_protocol instead")
             if not (found := _SERVER.fullmatch(server.strip())) or int(found["port"] or 0) > 65535:
                 raise ValueError("must be HOST:PORT, or several with commas between")
         return servers
 
     @model_validator(mode="after")
     def _check_security(self) -> Self:
-        """A setting that would be ignored is refused, since its writer believes it to be in use."""
+        """Reject settings that would be ignored, because the user believes that they apply."""
         protocol = self.security_protocol
         for name in _SASL:
             if self.uses_sasl and not getattr(self, name):
@@ -109,7 +125,7 @@ class KafkaSettings(Document):
 
     @property
     def api_topics(self) -> list[str]:
-        """Those that the API alone writes, whose records name their tenant."""
+        """The topics that only the API writes. Their records name their own tenant."""
         return [self.accepted_topic, self.overflow_topic]
 
     @property

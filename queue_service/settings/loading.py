@@ -1,4 +1,4 @@
-"""Read the settings file, lay the environment over it, and say clearly what is wrong."""
+"""Read the settings file, apply overrides from the environment, and validate the result."""
 
 import copy
 import os
@@ -21,7 +21,7 @@ _SHORTHANDS = {"engine": ["type"], "accelerator": ["type"], "replicas": ["min", 
 
 
 class SettingsError(ValueError):
-    """The settings can't be used. The message names each fault."""
+    """The settings can't be used. The message lists every error."""
 
 
 def load_settings(path: Path | None, environ: Mapping[str, str] = os.environ) -> Settings:
@@ -43,7 +43,7 @@ def parse_settings(document: Mapping[str, Any], origin: str = "the given values"
 
 
 def _read_model_files(document: dict[str, Any], folder: Path) -> dict[int | str, Path]:
-    """Put their content in the place of their paths. Returns the paths, by place."""
+    """Replace each path in `models` with its content, and return the paths by index."""
     if not isinstance(entries := document.get("models"), list):
         return {}
     try:
@@ -51,7 +51,7 @@ def _read_model_files(document: dict[str, Any], folder: Path) -> dict[int | str,
     except ValueError as error:
         raise SettingsError(str(error)) from None
     document["models"] = [entry for entry, _ in expanded]
-    return {place: path for place, (_, path) in enumerate(expanded) if path}
+    return {index: path for index, (_, path) in enumerate(expanded) if path}
 
 
 def _validate(document: dict[str, Any], origin: str, files: dict[int | str, Path]) -> Settings:
@@ -60,23 +60,23 @@ def _validate(document: dict[str, Any], origin: str, files: dict[int | str, Path
     try:
         return Settings.model_validate(present)
     except ValidationError as error:
-        faults = (
+        problems = (
             f"\n  {describe(each, present)}{_hint(each)}{_source(each, files)}"
             for each in error.errors()
         )
-        raise SettingsError(f"Bad settings in {origin}:{''.join(faults)}") from None
+        raise SettingsError(f"Bad settings in {origin}:{''.join(problems)}") from None
 
 
-def _hint(fault: ErrorDetails) -> str:
-    """Not converted, since YAML has already made 1.1 of `1.10`."""
-    is_bare = fault["type"] == "string_type" and isinstance(fault["input"], int | float)
-    return " Put quotes around it." if is_bare else ""
+def _hint(error: ErrorDetails) -> str:
+    """Suggest quotes. The number can't be converted: YAML has already read `1.10` as 1.1."""
+    is_number = error["type"] == "string_type" and isinstance(error["input"], int | float)
+    return " Put quotes around it." if is_number else ""
 
 
-def _source(fault: ErrorDetails, files: dict[int | str, Path]) -> str:
-    match fault["loc"]:
-        case ("models", place, *_) if place in files:
-            return f" That model is read from {files[place]}."
+def _source(error: ErrorDetails, files: dict[int | str, Path]) -> str:
+    match error["loc"]:
+        case ("models", index, *_) if index in files:
+            return f" That model is read from {files[index]}."
     return ""
 
 
@@ -103,17 +103,17 @@ def _override(document: dict[str, Any], name: str, value: str) -> None:
         node: Any = document
         for step in steps[:-1]:
             key = _key(node, step)
-            node[key] = _opened(step, node.get(key) if isinstance(node, dict) else node[key])
+            node[key] = _editable_copy(step, node.get(key) if isinstance(node, dict) else node[key])
             node = node[key]
         node[_key(node, steps[-1])] = _parse_variable(name, value, set(_types_at(Settings, steps)))
     except YamlFileError as error:
         raise SettingsError(str(error)) from None
     except (LookupError, TypeError, ValueError):
-        raise SettingsError(f"{name} names no place in the settings.") from None
+        raise SettingsError(f"{name} does not match any setting.") from None
 
 
 def _parse_variable(name: str, value: str, types: set[Any]) -> Any:
-    """Only a list, a mapping or an argument of vLLM is YAML. The schema converts all other text."""
+    """Parse lists, mappings and vLLM arguments as YAML. The schema converts all other text."""
     is_collection = value.lstrip().startswith(("[", "{"))
     is_word = Any in types and re.fullmatch(r"-?[\w.][\w.+-]*\s*", value)
     if types & {str, SecretStr} or not (is_collection or is_word):
@@ -127,7 +127,7 @@ def _parse_variable(name: str, value: str, types: set[Any]) -> Any:
 
 
 def _types_at(annotation: Any, steps: list[str]) -> Iterator[Any]:
-    """The types that the schema allows at a place below `annotation`."""
+    """The types that the schema allows at the path `steps` below `annotation`."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Annotated, Union, UnionType):
         for each in arguments[:1] if origin is Annotated else arguments:
@@ -140,8 +140,8 @@ def _types_at(annotation: Any, steps: list[str]) -> Iterator[Any]:
         yield from _types_at(annotation.model_fields[steps[0]].annotation, steps[1:])
 
 
-def _opened(step: str, value: Any) -> Any:
-    """A value with room for an override. It is a copy, since YAML's aliases share one object."""
+def _editable_copy(step: str, value: Any) -> Any:
+    """Expand a shorthand so that its keys can be overridden. Copy, as YAML aliases share values."""
     if value is None:
         return {}
     if step in _SHORTHANDS and isinstance(value, str | int):

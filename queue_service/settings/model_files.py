@@ -1,4 +1,4 @@
-"""The entries of `models` that are paths. Each is replaced by what its file says."""
+"""Load the entries of `models` that are paths to model files."""
 
 import functools
 import logging
@@ -13,7 +13,7 @@ _WHAT = "a model's settings"
 
 
 def expand(entries: list[Any], folder: Path) -> list[tuple[Any, Path | None]]:
-    """Each entry that is turned on, with the file that it came from. Raises ValueError."""
+    """Return each enabled entry, with the file that it came from. Raises ValueError."""
     expanded: list[tuple[Any, Path | None]] = []
     for entry in entries:
         if not isinstance(entry, str):
@@ -28,7 +28,7 @@ def _locate(entry: str, folder: Path) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
-    # RayLLM took a key that is given twice, and one of its own files has one.
+    # RayLLM accepted duplicate keys, and one of its own model files has one.
     document = read_yaml(path, _WHAT, last_key_wins=True)
     if not isinstance(document, dict):
         raise ValueError(f"{path} must hold one model: keys such as `name:` or `engine_config:`.")

@@ -1,4 +1,4 @@
-"""The settings of one entry under `models`: a pool of replicas that drains a model's queue."""
+"""The settings of a model."""
 
 import re
 from typing import Annotated, Any, Self
@@ -25,23 +25,36 @@ MAX_STOPS = 16
 
 
 class ModelSettings(Document):
+    """One entry of `models`: a pool of identical replicas that serve a model's queue."""
+
     name: Name
+    """The name that requests use. Entries with the same name are pools that share one queue."""
     weights: str | None = None
+    """A Hugging Face id or a local path. For the `openai` engine, the model's name on the
+    server."""
     revision: str | None = None
+    """A commit, branch or tag of the weights. Change it to roll out new weights."""
     engine: EngineSettings
+    """What runs the model. If unset, `vllm` with an accelerator and `transformers` without.
+    `engine: vllm` means `{type: vllm}`."""
     accelerator: Accelerator | None = None
+    """The devices of each replica. If unset, none."""
     replicas: Replicas = Replicas()
+    """The size of the pool."""
     max_in_flight: int = Field(2048, ge=1, le=10_000)
-    """Only a cap: a replica finds its own level. vLLM runs 1,024 at once on a large GPU."""
+    """The most requests that one replica claims at once. A replica finds its own concurrency limit
+    below this. The default covers the 1,024 that vLLM runs on a large GPU."""
     prompt_format: PromptFormat | None = None
+    """Replaces the model's chat template."""
     stop: list[Stop | Annotated[TokenId, Field(strict=True)]] = Field([], max_length=MAX_STOPS)
-    """Texts and token ids that end every answer, beside a request's own."""
+    """Strings and token ids that end every answer, in addition to the request's own. Special tokens
+    don't appear in the text, so list their ids."""
     allow_token_ids: bool = False
-    """Whether an embedding's input may be token ids. They must be of this model's tokenizer."""
+    """Accept token ids as an embedding's `input`. They must come from this model's tokenizer."""
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _take_one_stop(cls, stop: Any) -> Any:
+    def _wrap_in_list(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str | int) else stop or []
 
     @model_validator(mode="before")

@@ -1,4 +1,4 @@
-"""Make obstore's client for a URL. Nothing here touches the network."""
+"""Create obstore's client for a URL. Nothing here touches the network."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 
-# obstore takes these apart from a store's own options, and panics at one among those.
+# obstore takes HTTP options separately, and panics if one is among the store's options.
 _HTTP_OPTIONS = frozenset(
     """allow_http allow_invalid_certificates connect_timeout default_content_type http1_only
     http2_only http2_keep_alive_interval http2_keep_alive_timeout http2_keep_alive_while_idle
@@ -26,7 +26,7 @@ def open_client(url: str, options: Mapping[str, str]) -> "ObjectStore":
     own: Any = {name: value for name, value in options.items() if name not in _HTTP_OPTIONS}
     if any(endpoint.startswith("http://") for endpoint in endpoints(options)):
         http.setdefault("allow_http", True)
-    # Its own patience is three minutes, and the callers have theirs.
+    # By default obstore retries for three minutes, but the callers have their own retry loops.
     retries: Any = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
     return from_url(url, config=own, client_options=http or None, retry_config=retries)
 
@@ -36,7 +36,7 @@ def endpoints(options: Mapping[str, str]) -> list[str]:
 
 
 def cause_of(error: Exception, options: Mapping[str, str]) -> str:
-    """What went wrong, without an option's value, a URL's query or the body of a reply."""
+    """Describe an error without option values, URL queries or reply bodies, which may be secret."""
     text = str(error).partition("\n\nDebug source")[0]
     code = re.search(r"<Code>(\w+)</Code>", text)
     for name, value in sorted(options.items(), key=lambda option: -len(option[1])):

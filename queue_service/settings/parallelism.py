@@ -13,13 +13,13 @@ _DUAL_TPUS = ("TPU-V7X",)
 
 
 def parallel_args(accelerator: Accelerator | None, args: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that use all of `accelerator`. Raises ValueError where `args` rule that out."""
+    """Return vLLM flags that use every device. Raises ValueError if `args` make that impossible."""
     sizes = {name: _size(name, args[name]) for name in _SIZES if args.get(name) is not None}
     if accelerator is None:
         return {TENSOR: 1} | sizes | {BACKEND: "uni" if _workers(sizes) == 1 else "mp"}
-    # A strategy of tpu-inference's own has further axes, and its own size for this one.
+    # A custom tpu-inference sharding strategy has more axes, and sets its own sizes.
     if not (accelerator.is_tpu and "sharding" in _additional_config(args)):
-        sizes = _filled(accelerator, sizes)
+        sizes = _complete_sizes(accelerator, sizes)
     _check_hosts(accelerator, sizes, args)
     if accelerator.hosts > 1:
         return sizes | {BACKEND: "ray"}
@@ -39,12 +39,12 @@ def _workers(sizes: dict[str, int]) -> int:
 
 
 def _additional_config(args: dict[str, Any]) -> str:
-    """As text, since it may be a mapping, JSON, or flags with dots."""
+    """Return it as text, because it may be a mapping, JSON, or flags with dots."""
     return str([item for item in args.items() if item[0].startswith("additional_config")])
 
 
-def _filled(accelerator: Accelerator, given: dict[str, int]) -> dict[str, int]:
-    """Tensors need a fast link. GPUs have one within a host, and a TPU slice has one throughout."""
+def _complete_sizes(accelerator: Accelerator, given: dict[str, int]) -> dict[str, int]:
+    """Tensor parallelism needs a fast link, so it spans one GPU host or a whole TPU slice."""
     devices = accelerator.count * (2 if accelerator.type in _DUAL_TPUS else 1)
     sizes = dict(given)
     if accelerator.hosts > 1 and not accelerator.is_tpu and PIPELINE not in sizes:

@@ -21,7 +21,7 @@ def _check_postgres_url(url: SecretStr) -> SecretStr:
     scheme, _, rest = url.get_secret_value().strip().partition("://")
     if scheme.partition("+")[0] not in ("postgres", "postgresql"):
         raise ValueError("must start with postgresql://")
-    # Left to asyncpg, a stray character ends in an error that quotes the password.
+    # Check it here, because asyncpg's error for a stray character quotes the password.
     if not _POSTGRES_URL.fullmatch(rest):
         raise ValueError(
             "must be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with any of @/?#[] in the "
@@ -34,10 +34,16 @@ PostgresUrl = Annotated[SecretStr, AfterValidator(_check_postgres_url)]
 
 
 class PostgresSettings(Document):
+    """The Postgres database that holds the ledger."""
+
     url: PostgresUrl = SecretStr("postgresql://127.0.0.1:5432/queue_service")
+    """The URL of a UTF-8 database on Postgres 15 or newer."""
     direct_url: PostgresUrl | None = None
-    """Postgres itself, where `url` is a pooler: for LISTEN, the leader's lock and migrations."""
+    """If `url` is a PgBouncer, the URL of Postgres itself. Used for LISTEN, the leader's lock and
+    migrations."""
     pool_size: int = Field(8, ge=2, le=200)
+    """The most pooled connections per process. LISTEN uses connections outside the pool. A replica
+    uses at most five in all."""
 
     @property
     def session_url(self) -> SecretStr:

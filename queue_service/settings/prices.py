@@ -10,8 +10,11 @@ _Amount = Annotated[float, Field(ge=0, le=1e9)]
 
 
 class Price(Document):
-    """For a million tokens, in any one currency."""
+    """The price of a million tokens of one model, in any one currency."""
 
     input: _Amount = 0
+    """The price of prompt tokens."""
     cached_input: _Amount | None = None
+    """The price of prompt tokens that came from the prefix cache. If unset, `input`."""
     output: _Amount = 0
+    """The price of generated tokens."""

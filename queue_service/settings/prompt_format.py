@@ -12,16 +12,24 @@ _Text = Annotated[str, Field(max_length=8192)]
 
 
 class PromptFormat(Document):
-    """RayLLM's format, with its meaning."""
+    """How chat messages become a prompt. The keys mean the same as in RayLLM."""
 
     system: _Text
+    """The format of a system message, with its text at `{instruction}`. Write `{{` for a brace."""
     user: _Text
+    """The format of a user message."""
     assistant: _Text
+    """The format of an assistant message."""
     trailing_assistant: _Text = ""
+    """Text that ends the prompt."""
     default_system_message: _Text = ""
+    """The system message of a chat that has none."""
     system_in_user: bool = False
+    """Put the formatted system message at `{system}` in the first user message."""
     add_system_tags_even_if_message_is_empty: bool = False
+    """Write `system` even when there is no system message."""
     strip_whitespace: bool = True
+    """Trim each message, except a system message that goes inside the user's."""
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:

@@ -21,28 +21,28 @@ _REPLICAS = {
     "target_num_ongoing_requests_per_replica": "target_in_flight",
     "target_ongoing_requests": "target_in_flight",
 }
-_CONTEXTS = {"VLLMEngine": 2048, "EmbeddingEngine": 512}
+_DEFAULT_CONTEXT_LENGTHS = {"VLLMEngine": 2048, "EmbeddingEngine": 512}
 _STRATEGIES = ("PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD")
-_GPUS_A_HOST = 8
-_MOST_IN_FLIGHT = 10_000
+_GPUS_PER_HOST = 8
+_MAX_IN_FLIGHT = 10_000
 
 
 class _Section:
-    """A mapping from which keys are taken, so that what is left has had no effect."""
+    """A section of the file. Reading a key removes it, so the keys that remain are unused."""
 
-    def __init__(self, values: Any, place: str = "") -> None:
+    def __init__(self, values: Any, prefix: str = "") -> None:
         if not isinstance(values, dict | None):
-            raise ValueError(f"{place.rstrip('.')} must hold keys and values.")
+            raise ValueError(f"{prefix.rstrip('.')} must hold keys and values.")
         self.values: Object = {str(k): v for k, v in (values or {}).items() if v is not None}
-        self.place = place
-        self._parts: list[_Section] = []
+        self.prefix = prefix
+        self._subsections: list[_Section] = []
 
     def take(self, key: str, default: Any = None) -> Any:
         return self.values.pop(key, default)
 
-    def part(self, key: str) -> "_Section":
-        self._parts.append(_Section(self.take(key), f"{self.place}{key}."))
-        return self._parts[-1]
+    def subsection(self, key: str) -> "_Section":
+        self._subsections.append(_Section(self.take(key), f"{self.prefix}{key}."))
+        return self._subsections[-1]
 
     def number(self, key: str, default: float) -> float:
         try:
@@ -50,19 +50,19 @@ class _Section:
                 return number
         except (TypeError, ValueError, OverflowError):
             pass
-        raise ValueError(f"{self.place}{key} must be a number, 0 or more.")
+        raise ValueError(f"{self.prefix}{key} must be a number, 0 or more.")
 
     def choice(self, key: str, choices: tuple[str, ...]) -> str:
-        """The first is the default."""
+        """The first choice is the default."""
         if (value := self.take(key, choices[0])) not in choices:
             given = wording.quoted(value)
-            raise ValueError(f"{self.place}{key} must be {' or '.join(choices)}, not {given}.")
+            raise ValueError(f"{self.prefix}{key} must be {' or '.join(choices)}, not {given}.")
         return str(value)
 
-    def left(self) -> Iterator[str]:
-        yield from (self.place + key for key in self.values)
-        for part in self._parts:
-            yield from part.left()
+    def unused_keys(self) -> Iterator[str]:
+        yield from (self.prefix + key for key in self.values)
+        for subsection in self._subsections:
+            yield from subsection.unused_keys()
 
 
 def is_rayllm(document: Object) -> bool:
@@ -70,39 +70,42 @@ def is_rayllm(document: Object) -> bool:
 
 
 def translate(document: Object) -> tuple[Object | None, list[str]]:
-    """The entry, unless it is turned off, and the keys that have no effect. Raises ValueError."""
+    """Return the entry (None if disabled) and the unused keys. Raises ValueError."""
     root = _Section(document)
     if not isinstance(enabled := parse_switches(root.take("enabled", True)), bool):
         raise ValueError("enabled must be true or false.")
     if not enabled:
         return None, []
-    deployment, config = root.part("deployment_config"), root.part("engine_config")
+    deployment, config = root.subsection("deployment_config"), root.subsection("engine_config")
     if (name := config.take("model_id")) is None:
         raise ValueError("engine_config.model_id is missing.")
-    accelerator = _accelerator(root.part("scaling_config"), deployment)
+    accelerator = _accelerator(root.subsection("scaling_config"), deployment)
     entry = {
         "name": name,
         "weights": _weights(config, name),
         "engine": _engine(config, accelerator),
         "accelerator": accelerator,
-        **_generation(config.part("generation")),
+        **_generation(config.subsection("generation")),
         **_scaling(deployment),
     }
-    return {key: value for key, value in entry.items() if value is not None}, list(root.left())
+    unused = list(root.unused_keys())
+    return {key: value for key, value in entry.items() if value is not None}, unused
 
 
 def _weights(config: _Section, name: Any) -> Any:
-    """A mirror wins, as it did: it may hold a tuned model that the hub lacks."""
-    mirrors = [config.part(f"{cloud}_mirror_config").take("bucket_uri") for cloud in ("s3", "gcs")]
+    """A mirror takes precedence, as in RayLLM: it may hold a tuned model that the hub lacks."""
+    mirrors = [
+        config.subsection(f"{cloud}_mirror_config").take("bucket_uri") for cloud in ("s3", "gcs")
+    ]
     return next(filter(None, mirrors), None) or config.take("hf_model_id", name)
 
 
 def _engine(config: _Section, accelerator: Object | None) -> Object:
-    kind = config.choice("type", tuple(_CONTEXTS))
-    kwargs = config.part("engine_kwargs")
+    kind = config.choice("type", tuple(_DEFAULT_CONTEXT_LENGTHS))
+    kwargs = config.subsection("engine_kwargs")
     if accelerator is None:
         return {"type": "transformers"}
-    args = {"max_model_len": config.take("max_total_tokens", _CONTEXTS[kind])}
+    args = {"max_model_len": config.take("max_total_tokens", _DEFAULT_CONTEXT_LENGTHS[kind])}
     if kind == "EmbeddingEngine":
         args["runner"] = "pooling"
     if tokenizer := config.take("tokenizer_id"):
@@ -124,26 +127,26 @@ def _accelerator(scaling: _Section, deployment: _Section) -> Object | None:
     if gpus < 1:
         scaling.values["num_gpus_per_worker"] = gpus  # A replica holds whole GPUs.
     hosts = _hosts(int(workers), scaling.choice("placement_strategy", _STRATEGIES))
-    on_a_host = int(workers) // hosts
+    per_host = int(workers) // hosts
     amounts = _resources(scaling, deployment)
     return {
         "count": int(workers),
         "hosts": hosts,
-        "cpus": scaling.number("num_cpus_per_worker", 1) * on_a_host,
-        "resources": {name: round(each * on_a_host, 4) for name, each in amounts.items() if each},
+        "cpus": scaling.number("num_cpus_per_worker", 1) * per_host,
+        "resources": {name: round(each * per_host, 4) for name, each in amounts.items() if each},
     }
 
 
 def _hosts(workers: int, strategy: str) -> int:
     if "SPREAD" in strategy:
         return workers
-    return workers // _GPUS_A_HOST if strategy == "PACK" and not workers % _GPUS_A_HOST else 1
+    return workers // _GPUS_PER_HOST if strategy == "PACK" and not workers % _GPUS_PER_HOST else 1
 
 
 def _resources(scaling: _Section, deployment: _Section) -> dict[str, float]:
-    """Those of a worker. RayLLM's front actor had others, perhaps of a node with no GPU."""
-    worker = scaling.part("resources_per_worker")
-    front = deployment.part("ray_actor_options").part("resources")
+    """Return a worker's resources. RayLLM's front actor may have named those of a CPU node."""
+    worker = scaling.subsection("resources_per_worker")
+    front = deployment.subsection("ray_actor_options").subsection("resources")
     amounts = {name: worker.number(name, 0) for name in list(worker.values)}
     kinds = [name for name in front.values if name.startswith("accelerator_type")]
     shared = [name for name in front.values if name in amounts] if amounts else kinds
@@ -155,7 +158,7 @@ def _generation(generation: _Section) -> Object:
     stops = stops if isinstance(stops, list) else [stops]
     if any(isinstance(stop, list) for stop in stops):
         generation.values["stopping_sequences that are lists"] = stops
-    generation.part("generate_kwargs")
+    generation.subsection("generate_kwargs")
     return {
         "prompt_format": generation.take("prompt_format") or None,
         "stop": [stop for stop in stops if not isinstance(stop, list) and stop != ""],
@@ -163,10 +166,10 @@ def _generation(generation: _Section) -> Object:
 
 
 def _scaling(deployment: _Section) -> Object:
-    config = deployment.part("autoscaling_config")
+    config = deployment.subsection("autoscaling_config")
     replicas = {ours: config.take(key) for key, ours in _REPLICAS.items() if key in config.values}
     cap = deployment.take("max_ongoing_requests") or deployment.take("max_concurrent_queries")
     return {
         "replicas": replicas or deployment.take("num_replicas"),
-        "max_in_flight": min(cap, _MOST_IN_FLIGHT) if isinstance(cap, int) else cap,
+        "max_in_flight": min(cap, _MAX_IN_FLIGHT) if isinstance(cap, int) else cap,
     }

@@ -1,11 +1,11 @@
-"""The engine arguments of RayLLM's time, for today's vLLM, which refuses any that it lacks."""
+"""Convert RayLLM's engine arguments for current vLLM, which rejects unknown ones."""
 
 from typing import Any
 
 from queue_service.settings.engines import PROMPT_LOGGING_VLLM_ARGS, RESERVED_VLLM_ARGS
 from queue_service.settings.parallelism import BACKEND
 
-_GONE = (
+_REMOVED_FROM_VLLM = (
     *("worker_use_ray", "engine_use_ray", "load_s3_path", "use_np_weights", "use_dummy_weights"),
     *("disable_log_requests", "swap_space", "max_paddings", "device", "task"),
     *("max_context_len_to_capture", "max_seq_len_to_capture", "use_v2_block_manager"),
@@ -18,7 +18,7 @@ _GONE = (
     *("speculative_max_model_len", "speculative_disable_by_batch_size"),
     *("ngram_prompt_lookup_max", "ngram_prompt_lookup_min", "disable_mm_preprocessor_cache"),
 )
-_DROPPED = {*_GONE, *RESERVED_VLLM_ARGS, *PROMPT_LOGGING_VLLM_ARGS, BACKEND}
+_DROPPED = {*_REMOVED_FROM_VLLM, *RESERVED_VLLM_ARGS, *PROMPT_LOGGING_VLLM_ARGS, BACKEND}
 _MOVED = {
     "rope_scaling": ("hf_overrides", "rope_scaling"),
     "rope_theta": ("hf_overrides", "rope_theta"),
@@ -29,7 +29,7 @@ _MOVED = {
 
 
 def modernise(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The arguments to give, and those that are left out."""
+    """Return the arguments to pass on, and those that are dropped."""
     args = {name: value for name, value in kwargs.items() if name not in {*_DROPPED, *_MOVED}}
     for name, (parent, key) in _MOVED.items():
         if name in kwargs:

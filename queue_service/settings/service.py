@@ -32,7 +32,7 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]{
 
 
 def revealed(value: object) -> str:
-    """A setting that JSON has no type for, as text. A secret is shown, and not masked."""
+    """Convert a value that JSON has no type for to text. Secrets are not masked."""
     return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
 
 
@@ -48,7 +48,7 @@ def _check_webhook_secret(secret: SecretStr) -> SecretStr:
 
 
 def _check_origin(origin: str) -> str:
-    """As a browser writes it, since the two are compared letter by letter."""
+    """Normalise the origin as a browser does, because the two are compared exactly."""
     origin = origin.lower().removesuffix("/")
     if origin != "*" and not _ORIGIN.fullmatch(origin):
         raise ValueError('must be "*", or a scheme and a host such as https://app.example.com')
@@ -56,76 +56,140 @@ def _check_origin(origin: str) -> str:
 
 
 class RaySettings(Document):
+    """The Ray cluster that runs the actors."""
+
     address: str = "auto"
+    """The cluster's address, as `ray.init` takes it."""
     namespace: str = "queue-service"
+    """The Ray namespace of the actors. Two services on one cluster each need their own."""
     labels: Labels = Field(default_factory=dict)
-    """The labels that a node needs to run the actors that hold no accelerator."""
+    """The labels that a node must have to run actors that use no accelerator. If unset, they avoid
+    nodes with accelerators when the cluster has others."""
 
 
 class WebhookSettings(Document):
+    """How webhooks are delivered."""
+
     allow_private: list[IPvAnyNetwork] = Field(default_factory=list)
+    """Loopback or private addresses and ranges that webhooks may reach, such as `10.0.4.0/24`."""
     per_destination: int = Field(16, ge=1, le=256)
+    """The most deliveries that one tenant can have open to one host and port."""
     timeout: Seconds = 15
+    """The time allowed for one try."""
     first_retry: Seconds = 1
+    """The delay after the first failure. It doubles each time, up to an hour."""
     give_up_after: Seconds = 72 * 3600
+    """How long after a request ends its webhook is still retried."""
 
 
 class CorsSettings(Document):
+    """Which web pages may call the API."""
+
     allow_origins: list[Annotated[str, AfterValidator(_check_origin)]] = Field(default_factory=list)
+    """Origins such as `https://app.example.com`, or `["*"]` for all."""
 
 
 class TenantSettings(Document):
+    """One tenant's limits and webhooks. A tenant that uses the defaults needs no entry."""
+
     weight: float = Field(1, ge=0.001, le=1000)
+    """The tenant's relative share of a busy model's tokens."""
     max_priority: int | None = Field(None, ge=-10, le=10)
+    """Higher priorities are lowered to this. If unset, 10 for the tenant `default` and otherwise
+    0."""
     max_queued: int = Field(10_000_000, ge=1)
+    """The most unfinished requests. At this limit, submits get 429 and the tenant's sources pause.
+    Batches stop adding lines at 90% of it."""
     max_stored_bytes: ByteSize = Field(ByteSize(100 << 30), ge=0)
+    """The total size of the tenant's files, above which uploads are rejected."""
     webhook: Webhook | None = None
+    """The webhook URL for batches and background responses that name none."""
     webhook_secrets: list[Annotated[SecretStr, AfterValidator(_check_webhook_secret)]] = Field(
         default_factory=list, max_length=8
     )
+    """Secrets that sign its webhooks, each `whsec_` plus padded base64. If unset, one is
+    generated."""
 
 
 class WorkerSettings(Document):
+    """The behaviour of replicas and the other actors."""
+
     intakes: int = Field(1, ge=1, le=64)
+    """The number of intake actors. Any above `kafka.partitions` stay idle."""
     lease: Annotated[Seconds, Field(ge=1)] = 10
+    """How long an unresponsive replica keeps its requests, or the `batches` actor its batch. A
+    replica sends five heartbeats in this time."""
     drain: Seconds = 20
+    """How long a stopping replica may finish requests before it checkpoints and releases them."""
     max_faults: int = Field(5, ge=1, le=100)
+    """The number of transient errors after which a request fails."""
     first_retry: Seconds = 1
+    """The delay after a request's first transient error. It doubles each time, up to a minute."""
     checkpoint: Seconds = 2
+    """How often a running answer is saved, and so how much of it a crash can cost."""
     stall: Seconds = 60
+    """How long a busy engine may show no progress before it is restarted."""
     max_bytes: ByteSize = Field(ByteSize(64 << 20), ge=1 << 20, le=1 << 40)
-    """The bodies and expected answers of the large requests that one replica holds at once."""
+    """The total size of the large requests, with their expected answers, that one replica holds."""
     patience: Seconds = 300
-    """The longest that a replica waits for a new node before another gives up its accelerators."""
+    """The longest that a replica waits for a new node before another replica is preempted for
+    it."""
     turn: Seconds | None = None
-    """How long a model keeps its last replica while another model has none."""
+    """How long a model keeps its last replica while another model has none. If unset, ten times
+    that replica's loading time, and at least 30 s."""
 
 
 class RetentionSettings(Document):
+    """How long data is kept."""
+
     results: Retention = 30 * 86_400
+    """The time from a request's end until it is erased."""
     ids: Retention = 30 * 86_400
+    """How long an erased request's id is remembered. Keep this above Kafka's retention."""
     files: Retention = 30 * 86_400
+    """The default and the longest lifetime of a file."""
     usage: Retention = 400 * 86_400
+    """How long hourly usage is kept."""
 
 
 class Settings(Document):
+    """The whole settings file."""
+
     kafka: KafkaSettings = KafkaSettings()
+    """The Kafka cluster."""
     postgres: PostgresSettings = PostgresSettings()
+    """The Postgres database."""
     ray: RaySettings = RaySettings()
+    """The Ray cluster."""
     auth: Literal["keys", "none"] = "keys"
+    """With `keys`, calls need an API key. With `none`, the default of `dev`, every caller is an
+    admin of the tenant `default`."""
     cors: CorsSettings = CorsSettings()
+    """Which web pages may call the API."""
     webhooks: WebhookSettings = WebhookSettings()
+    """How webhooks are delivered."""
     workers: WorkerSettings = WorkerSettings()
+    """The behaviour of the actors."""
     retention: RetentionSettings = RetentionSettings()
+    """How long data is kept."""
     files: FileSettings = FileSettings()
+    """Where file content is stored."""
     logs: LogSettings = LogSettings()
+    """Logging."""
     traces: TraceSettings = TraceSettings()
+    """Tracing."""
     prices: dict[Name, Price] = Field(default_factory=dict)
+    """Token prices, by model name."""
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
+    """Limits and webhooks, by tenant name."""
     sources: list[SourceSettings] = Field(default_factory=list, max_length=MAX_SOURCES)
+    """Kafka topics to read requests from."""
     media_hosts: list[Annotated[str, AfterValidator(str.lower)]] = Field(default_factory=list)
+    """Hosts from which an engine may fetch a request's images, audio and video."""
     default_model: str | None = None
+    """The model for requests that name none. Not needed if there is only one."""
     models: list[ModelSettings] = Field(default_factory=list)
+    """The models to serve. An entry can also be the path of a model file."""
 
     @model_validator(mode="after")
     def _check_default_model(self) -> Self:
@@ -146,12 +210,12 @@ class Settings(Document):
 
     @property
     def read_topics(self) -> list[str]:
-        """All that intake reads: the service's own, and the sources."""
+        """Every topic that intake reads: the service's own, and the sources."""
         return [*self.kafka.intake_topics, *(source.topic for source in self.sources)]
 
     @property
     def results_topics(self) -> list[str]:
-        """Those that sources name."""
+        """The results topics of the sources."""
         return list(dict.fromkeys(s.results_topic for s in self.sources if s.results_topic))
 
     def source(self, topic: str) -> SourceSettings | None:
@@ -162,11 +226,11 @@ class Settings(Document):
         return list(dict.fromkeys(model.name for model in self.models))
 
     def tenant(self, name: str) -> TenantSettings:
-        return self.tenants.get(name) or _PLAIN_TENANT
+        return self.tenants.get(name) or _DEFAULT_TENANT_SETTINGS
 
     def full_tenant(self, topic: str, unfinished: Mapping[str, int]) -> str | None:
         """The topic's tenant, if it is at `max_queued`. Intake then leaves the topic unread."""
-        if topic in self.kafka.api_topics:  # The API has checked the limit, and promised these.
+        if topic in self.kafka.api_topics:  # The API has checked the limit, and accepted these.
             return None
         tenant = source.tenant if (source := self.source(topic)) else DEFAULT_TENANT
         return tenant if unfinished.get(tenant, 0) >= self.tenant(tenant).max_queued else None
@@ -177,4 +241,4 @@ class Settings(Document):
         return 10 if tenant == DEFAULT_TENANT else 0
 
 
-_PLAIN_TENANT = TenantSettings()
+_DEFAULT_TENANT_SETTINGS = TenantSettings()

@@ -24,7 +24,7 @@ def _check_topic(name: str) -> str:
 
 
 def _check_template(document: Any) -> Any:
-    # Here, so that only those who have a template wait for Jinja to load.
+    # Imported here, so that Jinja loads only if there is a template.
     from queue_service.templates import Template
 
     if unknown := sorted(Template(document).names - VARIABLES):
@@ -37,48 +37,56 @@ Topic = Annotated[str, AfterValidator(_check_topic)]
 
 
 class SourceSettings(Document):
+    """A Kafka topic that another system writes. Each record becomes a request."""
+
     topic: Topic
+    """The topic to read. The service never creates it or changes its configuration."""
     tenant: Name = DEFAULT_TENANT
+    """The tenant that owns the requests. A record can't choose another."""
     start: Literal["latest", "earliest"] = "latest"
+    """Where to begin, the first time that the source is seen. `earliest` also runs existing
+    records."""
     template: Annotated[dict[Any, Any], BeforeValidator(_check_template)] | None = None
+    """A template that turns a record into a request. Without one, records must be envelopes."""
     results_topic: Topic | None = None
+    """The topic for the results, in place of `qs.results`. Sources may share one."""
 
 
 def check_sources(
     sources: Sequence[SourceSettings], own_topics: Collection[str], models: Collection[str]
 ) -> None:
-    """Raise `ValueError` for a fault that no source shows by itself."""
+    """Raise `ValueError` if a source conflicts with the other settings."""
     for index, source in enumerate(sources):
-        fault = _clash(source, sources[:index], own_topics) or _chain_fault(source, sources)
-        if fault := fault or _model_fault(source, models):
-            raise ValueError(f"sources[{index}].{fault}")
+        error = _topic_error(source, sources[:index], own_topics) or _chain_error(source, sources)
+        if error := error or _model_error(source, models):
+            raise ValueError(f"sources[{index}].{error}")
 
 
-def _clash(
+def _topic_error(
     source: SourceSettings, earlier: Sequence[SourceSettings], own_topics: Collection[str]
 ) -> str | None:
     for field, topic in (("topic", source.topic), ("results_topic", source.results_topic)):
         if topic in own_topics:
             return f"{field}: {topic} is one of the service's own topics. Name another."
     if any(other.topic == source.topic for other in earlier):
-        return f"topic: {source.topic} is listed twice. A topic can be one source only."
+        return f"topic: {source.topic} is listed twice. A topic can be only one source."
     return None
 
 
-def _chain_fault(source: SourceSettings, sources: Sequence[SourceSettings]) -> str | None:
+def _chain_error(source: SourceSettings, sources: Sequence[SourceSettings]) -> str | None:
     onward = {other.topic: other.results_topic for other in sources}
     path = [source.topic]
     while (following := onward.get(path[-1])) and following not in path:
         path.append(following)
     if following == source.topic:
         loop = " -> ".join([*path, following])
-        return f"results_topic: {loop} is a loop, in which each answer would be asked again."
+        return f"results_topic: {loop} is a loop, so every result would be submitted again."
     if source.template is None and source.topic in onward.values():
-        return f"template: is needed, since {source.topic} holds answers, which are no envelopes."
+        return f"template: is needed, since {source.topic} holds results, not requests."
     return None
 
 
-def _model_fault(source: SourceSettings, models: Collection[str]) -> str | None:
+def _model_error(source: SourceSettings, models: Collection[str]) -> str | None:
     template = source.template or {}
     body = template.get("body")
     model = (body if isinstance(body, dict) else template).get("model")

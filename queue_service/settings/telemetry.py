@@ -26,16 +26,25 @@ def _check_header(value: SecretStr) -> SecretStr:
 
 
 class LogSettings(Document):
+    """What the service logs, and in which format."""
+
     format: Literal["auto", "json", "text"] = "auto"
-    """`auto` is text on a terminal and under `dev`, and otherwise JSON."""
+    """`auto` is text on a terminal and under `dev`, and otherwise JSON. Actors follow `workers`."""
     level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug` adds a line for each answer, engine refusal and delivered webhook. Libraries' debug
+    lines stay off, because they may quote a request."""
 
 
 class TraceSettings(Document):
+    """Where OpenTelemetry traces are sent."""
+
     endpoint: Annotated[str, AfterValidator(check_endpoint)] | None = None
+    """The URL of an OTLP/HTTP collector. `/v1/traces` is added if it has no path. If unset,
+    `OTEL_EXPORTER_OTLP_ENDPOINT` applies, and without that no spans are recorded."""
     headers: dict[
         Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")],
         Annotated[SecretStr, AfterValidator(_check_header)],
     ] = Field(default_factory=dict)
+    """HTTP headers for the collector, such as `authorization`."""
     sample: float = Field(1, ge=0, le=1)
-    """The share of the traces that start here. One that a caller started keeps its decision."""
+    """The fraction of new traces to keep. A caller's own sampling decision is always followed."""

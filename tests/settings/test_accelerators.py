@@ -42,7 +42,7 @@ def test_a_topology_gives_the_chips_and_the_hosts_however_it_is_spelt():
         ({"count": 6, "hosts": 4}, "evenly"),
         ({"count": 128}, "set hosts"),
         ({"type": "NVIDIA L4"}, "accelerator.type"),
-        ({"labels": {"a b": "c"}}, "not a label's name"),
+        ({"labels": {"a b": "c"}}, "not a valid label name"),
         ({"labels": {"zone": "in(a"}}, "must be a value"),
         ({"resources": {"GPU": 1}}, "use count"),
     ],

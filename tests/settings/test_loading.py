@@ -75,7 +75,7 @@ def test_the_environment_overrides_any_scalar(load):
         ("- a", {}, "must hold keys and values"),
         ("# caf\xe9".encode("latin-1") + b"\n", {}, "Save it as UTF-8"),
         ("", {"QS_POSTGRES__ULR": "x"}, "postgres: Unknown key 'ulr'. Did you mean 'url'?"),
-        (CLEAN, {"QS_MODELS__5__NAME": "x"}, "QS_MODELS__5__NAME names no place"),
+        (CLEAN, {"QS_MODELS__5__NAME": "x"}, "QS_MODELS__5__NAME does not match any setting"),
         ("models: [{name: a, weights: b, revision: 1.10}]", {}, "string. Put quotes around it."),
         ("engine_config: {model_id: a}", {}, "is a RayLLM model file"),
         ("tenants: {a: {webhook_secrets: [whsec_…]}}", {}, "must be whsec_ and padded base64"),
