@@ -5,5 +5,5 @@ configMapGenerator:
     files: [queue-service.json]
     options:
       disableNameSuffixHash: true
-      # Grafana's sidecar loads the boards that have the first.
+      # Grafana's sidecar loads dashboards that have the first of these labels.
       labels: {grafana_dashboard: "1", app.kubernetes.io/component: monitoring}

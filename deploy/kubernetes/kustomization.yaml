@@ -1,4 +1,4 @@
-# kubectl apply --server-side -k deploy/kubernetes. See docs/deploy.md for what must exist first.
+# kubectl apply --server-side -k deploy/kubernetes. See docs/how-to/deploy.md for what must exist first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: queue-service

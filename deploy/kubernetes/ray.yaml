@@ -32,7 +32,7 @@ spec:
         labels: &labels
           app.kubernetes.io/part-of: queue-service
           app.kubernetes.io/component: ray
-        # Its loss restarts every model.
+        # Losing the head restarts every model.
         annotations: {cluster-autoscaler.kubernetes.io/safe-to-evict: "false"}
       spec:
         # A pod that is replaced joins as a new node. One that restarts would keep its name.
@@ -60,7 +60,7 @@ spec:
               limits: {memory: 8Gi}
 
   workerGroupSpecs:
-    # Intake, delivery, upkeep, batches, and models with no accelerator. These always run, and ask
+    # Intake, delivery, maintenance, batches and CPU models. These always run, and ask
     # Ray for no resources, so the group has a fixed size. The second pod takes over from the first.
     - groupName: cpu
       minReplicas: 2

@@ -1,4 +1,4 @@
-# docs/operations.md says what to do about each alert. After a change here, run make-rule.sh.
+# docs/reference/alerts.md says what to do about each alert. After a change here, run make-rule.sh.
 # Every API process reports the whole fleet, so figures are joined by `max`, and never summed.
 groups:
   - name: queue-service.parts
@@ -58,7 +58,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} has a backlog, and nothing that can run it."
-      # Whatever the cause. It waits out a cold start of the largest model.
+      # Covers every cause. The delay allows for a cold start of the largest model.
       - alert: QueueServiceNoProgress
         expr: |
           max without (instance, pod)

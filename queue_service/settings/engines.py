@@ -120,7 +120,7 @@ class TransformersArgs(Document):
     """The size of the KV cache, which also limits the context. When it is full, some requests wait
     and are recomputed."""
     threads: int | None = Field(None, ge=1, le=1024)
-    """The number of torch threads. If unset, the usable physical cores minus one, from 1 to 8."""
+    """The number of torch threads. If unset, the usable physical cores minus one, up to 8."""
     prefix_cache: bool = False
     """Reuse the work on shared prompt prefixes, within each tenant."""
 
