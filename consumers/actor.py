@@ -1,4 +1,4 @@
-"""The shell in which Ray runs a consumer."""
+"""The Ray actor that runs one consumer."""
 
 import asyncio
 import os
@@ -30,7 +30,10 @@ log = structlog.get_logger()
 
 
 class Actor:
-    """Work starts in the constructor, because that is all that Ray runs again after a death."""
+    """Runs a consumer in a thread.
+
+    It starts in the constructor, which is all that Ray reruns when it restarts an actor.
+    """
 
     def __init__(self, settings: Settings, post: Post) -> None:
         startup.start(settings, post.role, post.name)
@@ -44,9 +47,9 @@ class Actor:
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def ping(self) -> dict[str, Any] | None:
-        """How it is, once its event loop has shown that it turns. None after `stop`.
+        """Return the actor's status once its event loop has responded, or None after `stop`.
 
-        A later release's `workers` reads this, so it is plain data whose keys stay.
+        A later release's `workers` reads this, so it is plain data with stable keys.
         """
         if not self._thread.is_alive():
             return None
@@ -56,7 +59,7 @@ class Actor:
         return report | {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}
 
     def pool(self) -> Pool | None:
-        """What another `workers` needs to start this version again."""
+        """Return the pool, which another `workers` needs to start this version again."""
         return self._post.pool
 
     def stop(self) -> None:
@@ -67,7 +70,7 @@ class Actor:
         startup.stop()
 
     def _on_sigterm(self, *_: object) -> None:
-        """Ray's own handler would exit at once. It starts the actor again, unless the node ends."""
+        """Drain before exiting, unlike Ray's handler. Ray restarts the actor if its node lives."""
         log.info("draining on SIGTERM", actor=self._post.name)
         threading.Thread(target=self._stop_and_exit, daemon=True).start()
 
@@ -86,7 +89,11 @@ class Actor:
 async def _work(
     settings: Settings, post: Post, wake: asyncio.Event, started: "Future[Any]"
 ) -> None:
-    """Not a method: Ray builds a class with an async one off the main thread, away from signals."""
+    """Run the consumer until `wake` is set.
+
+    This is not a method, because Ray constructs a class with an async method off the main thread,
+    where it can't install signal handlers.
+    """
     async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
         consumer = _consumer(settings, database, post)
         started.set_result((asyncio.get_running_loop(), consumer))

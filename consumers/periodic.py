@@ -1,4 +1,4 @@
-"""How consumers wait: for work, and for Postgres or Kafka to come back."""
+"""The consumers' shared loops: wait for work, retry through outages, and repeat a step."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 
 class Alarm:
-    """Wakes one sleeper. A ring while it is awake cuts its next sleep short."""
+    """Wakes one sleeping task. If the task is awake, its next sleep returns at once."""
 
     def __init__(self) -> None:
         self._rung = asyncio.Event()
@@ -38,7 +38,7 @@ class Alarm:
 
 
 async def keep_trying(job: str, step: Callable[[], Awaitable[T]]) -> T:
-    """Run `step` until an outage no longer stops it. It must be safe to run twice."""
+    """Run the idempotent `step`, and retry for as long as Postgres or Kafka is unavailable."""
     failures, complained_at = 0, -math.inf
     while True:
         try:

@@ -32,7 +32,7 @@ log = structlog.get_logger()
 
 
 class RayLostError(Exception):
-    """Ray can't be reached. Its actors hold nothing that a new cluster can't pick up."""
+    """Ray can't be reached. No work is lost: a new cluster continues from the ledger."""
 
 
 def run_workers(settings: Settings, *, drain_on_exit: bool) -> None:
@@ -100,7 +100,7 @@ class _Workers:
             raise RayLostError(f"Ray is lost: {str(error) or 'it does not answer'}") from error
 
     def _in_a_thread(self, step: Callable[[], T]) -> "Future[T]":
-        """A daemon, since a call to a dead Ray head may never return."""
+        """Run a step in a daemon thread, because a call to a dead Ray head may never return."""
 
         def take() -> T:
             with self._one_at_a_time:

@@ -1,4 +1,4 @@
-"""Alembic's entry point. It runs on the connection that `ledger.db.schema` hands it."""
+"""Alembic's entry point. It runs on the connection that `ledger.db.schema` passes in."""
 
 from alembic import context
 

@@ -1,4 +1,4 @@
-"""What makes a whole batch fail: the faults of a file, as against those of one request in it."""
+"""Validate a batch's file. These errors fail the whole batch, not just one request."""
 
 from typing import Any, NamedTuple, cast
 
@@ -19,6 +19,8 @@ _EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", 
 
 
 class Fault(NamedTuple):
+    """An error in a batch's file. `line` is None if it concerns the whole file."""
+
     line: int | None
     code: str
     message: str
@@ -26,20 +28,24 @@ class Fault(NamedTuple):
 
 
 class Line(NamedTuple):
+    """A valid line of a batch's file."""
+
     custom_id: str | None
     body: dict[str, Any]
 
 
 class Checker:
+    """Validates the lines of one file, and collects the models that they name."""
+
     def __init__(self, endpoint: str, settings: Settings | None) -> None:
-        """Without settings it takes any model, as a file that has passed once must again."""
+        """Without settings any model passes, because a file that passed once must pass again."""
         self.models: set[str] = set()
         self._endpoint = endpoint
         self._settings = settings
         self._asked: set[str | None] = set()
 
     def check(self, data: bytes | None) -> Line:
-        """Raises `RefusedError`."""
+        """Parse a line, or raise `RefusedError`."""
         check_size(MAX_REQUEST_BYTES + 1 if data is None else len(data))
         document = _parse(data or b"")
         is_flat = "prompt" in document or "messages" in document

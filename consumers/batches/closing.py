@@ -17,7 +17,7 @@ _BUSY_SECONDS = 0.02
 
 
 async def stop_lines(database: Database, batch_id: str, status: str) -> None:
-    """End all that are unfinished, the running ones first."""
+    """End all of a batch's unfinished lines, the running ones first."""
 
     async def stop_all() -> None:
         while await batch_lines.has_unfinished(database, batch_id):
@@ -31,6 +31,8 @@ async def stop_lines(database: Database, batch_id: str, status: str) -> None:
 
 
 class Closing:
+    """The job of closing one batch."""
+
     def __init__(self, settings: Settings, database: Database, store: Store, job: Job) -> None:
         self._database = database
         self._store = store
@@ -50,7 +52,7 @@ class Closing:
         try:
             await self._fill(drafts)
         except LedgerUnavailableError:
-            # They would be swept in time, but count against the tenant until then.
+            # The sweep would delete them later, but they count against the quota until then.
             for draft in drafts.values():
                 with suppress(LedgerUnavailableError):
                     await draft.discard()

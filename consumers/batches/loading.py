@@ -1,4 +1,4 @@
-"""Check a batch's file, and admit its lines in the order in which they are to run."""
+"""Validate a batch's file, and admit its lines in run order."""
 
 import asyncio
 import io
@@ -32,13 +32,16 @@ from queue_service.settings import Settings
 from queue_service.storage.store import Store
 
 BACKLOG_SHARE = 0.9
-"""Of `max_queued`. The rest is kept for the tenant's requests that are in no batch."""
+"""The share of `max_queued` that batches may fill. The rest is for the tenant's other requests."""
 
 _MOST_BEYOND = 1000
 
 
 def room(max_queued: int, backlog: int, own: int) -> int:
-    """Past the share each batch may still have a few, since what fills it may be paused."""
+    """Return how many lines a batch may admit now.
+
+    Each batch may have a few lines beyond the share, because the work that fills it may be paused.
+    """
     share = max(int(max_queued * BACKLOG_SHARE), 1)
     few = min(max((max_queued - share) // 10, 1), _MOST_BEYOND)
     return max(share - backlog, min(few - own, max_queued - backlog), 0)
@@ -53,10 +56,14 @@ log = structlog.get_logger()
 
 
 class Loading:
+    """The job of loading one batch."""
+
     def __init__(
         self, settings: Settings, database: Database, store: Store, turn: asyncio.Lock, job: Job
     ) -> None:
-        """Loads share `turn`, so that intake waits behind one group, and no two fill one room."""
+        """Loaders share the lock `turn`, so that intake waits behind at most one group, and two
+        loaders don't count the same free room.
+        """
         self._turn = turn
         self._settings = settings
         self._database = database
@@ -117,7 +124,7 @@ class Loading:
         return cast(io.BufferedReader, file)
 
     async def _drop_admitted(self) -> None:
-        """Only to save time: admitting a line again changes nothing."""
+        """Skip lines that are already admitted. This only saves time: admission is idempotent."""
         find = partial(batch_lines.admitted_after, self._database, self._job.batch.id)
         last = 0
         while lines := await keep_trying("batches", partial(find, last)):
@@ -134,7 +141,7 @@ class Loading:
                     await asyncio.sleep(_FULL_SECONDS)
 
     async def _admit_some(self, requests: list[Request]) -> int:
-        """As many as the tenant's backlog has room for, or all if they are not to run."""
+        """Admit as many as the backlog has room for, or all if the batch has stopped. Count them."""
         batch = self._job.batch
         async with self._turn:
             if not batch.stop:
@@ -146,7 +153,7 @@ class Loading:
         return len(requests)
 
     async def _stop_lines_when_asked(self) -> None:
-        """Those that were admitted don't wait until the others have been read."""
+        """End the admitted lines as soon as the batch stops, without waiting for the rest."""
         while (stop := self._job.batch.stop) is None:  # noqa: ASYNC110
             await asyncio.sleep(_FULL_SECONDS)
         await stop_lines(self._database, self._job.batch.id, stop)
@@ -154,7 +161,7 @@ class Loading:
     def _request(self, line: int, data: bytes) -> Request:
         batch = self._job.batch
         document = strict_json.loads(data)
-        # A line's id is its place, so each runs once whatever its key.
+        # A line's id comes from its line number, so it runs once whatever its key.
         document.pop("idempotency_key", None)
         if document.get("priority") is None and batch.priority is not None:
             document["priority"] = batch.priority
@@ -168,7 +175,7 @@ class Loading:
         except RefusedError as error:
             refusal = error
         except Exception as error:
-            # A fault of ours, which the same line would cause again at each try.
+            # A bug of ours, which the same line would trigger again on every retry.
             log.exception("a line can't be read", batch=batch.id, line=line)
             message = f"The service can't read it: {type(error).__name__}."
             refusal = RefusedError("invalid_request", message)

@@ -1,9 +1,9 @@
-"""Order lines so that those with a shared prefix run together, and others stay as they were.
+"""Order lines so that those with a shared prefix run together, and the rest keep their order.
 
-A prompt's *path* has a checksum for each of a fixed series of lengths, so two prompts share as many
-steps as they share lengths. Sorted by path, lines with a common prefix are neighbours. Each path is
-then cut to the most that it shares with a neighbour, and the lines are sorted by that and by their
-number. What a line shares with no other thus has no say in its place.
+A prompt's *path* has a checksum for each of a fixed series of prefix lengths, so two paths agree as
+far as their prompts do. Sorted by path, lines with a common prefix are neighbours. Each path is
+then cut to the most that it shares with a neighbour, and the lines are sorted by that and by line
+number. Text that no other line shares thus doesn't affect a line's position.
 """
 
 import zlib
@@ -16,13 +16,13 @@ import orjson
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
 
 _SHORTEST = 256
-"""In bytes. Less is not worth leaving the file's order for."""
+"""In bytes. A shorter shared prefix is not worth reordering for."""
 _STEP = 4
 _IN_PROMPT_ORDER = ("model", "tools", "instructions", "messages", "prompt", "input")
 
 
 def _lengths() -> Iterator[int]:
-    """A quarter more each time, so at most a fifth of a shared prefix goes unseen."""
+    """Yield lengths that grow by a quarter, so at most a fifth of a shared prefix is missed."""
     length = _SHORTEST
     while length < MAX_REQUEST_BYTES:
         yield length
@@ -47,7 +47,7 @@ def path_of(body: dict[str, Any]) -> bytes:
 
 
 def cut_to_shared(by_path: Iterable[tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:
-    """Each path and line, with the path cut to what it shares with the one before or after."""
+    """Yield each path and line, with the path cut to what it shares with a neighbour."""
     path, line, with_earlier = b"", 0, 0
     for next_path, next_line in chain(by_path, [(b"", 0)]):
         with_next = _shared(path, next_path)

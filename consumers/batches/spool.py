@@ -1,7 +1,7 @@
-"""A batch's lines on local disk, where they are checked and sorted in bounded memory.
+"""A batch's lines on local disk, where they are validated and sorted in limited memory.
 
-It holds nothing that matters: whoever takes the batch over makes it again from the file. Its
-methods block, so they run in a thread, one at a time.
+The spool is disposable: a worker that takes over the batch rebuilds it from the file. Its methods
+block, so they run in a thread, one at a time.
 """
 
 import io
@@ -36,9 +36,11 @@ _NEXT = "SELECT turn, line, data FROM turns CROSS JOIN lines USING (line) WHERE 
 
 
 class Spool:
+    """A temporary SQLite database of one batch's lines."""
+
     def __init__(self) -> None:
         self.total = 0
-        # With no name, SQLite makes a file that not even a kill leaves behind.
+        # With no name, SQLite uses a temporary file that is removed even after a kill.
         self._database = sqlite3.connect("", check_same_thread=False)
         self._database.executescript(_SCHEMA)
         self._turn = 0
@@ -52,7 +54,7 @@ class Spool:
         *,
         by_prefix: bool,
     ) -> list[Fault]:
-        """Take in the lines, or `only` some, and return the file's first faults."""
+        """Load the lines, or `only` some of them, and return the file's first errors."""
         faults: list[Fault] = []
         try:
             self._store(_among(read_lines(file), only), checker, faults, by_prefix)
@@ -78,7 +80,7 @@ class Spool:
         self._database.executemany("DELETE FROM lines WHERE line = ?", zip(lines))
 
     def take(self, most: int = 1000) -> list[tuple[int, bytes]]:
-        """The next lines in their order, with their numbers."""
+        """Return the next lines in run order, with their numbers."""
         group, size = [], 0
         rows = self._database.execute(_NEXT, (self._turn, most))
         for self._turn, line, data in rows:
@@ -89,7 +91,7 @@ class Spool:
         return group
 
     def interrupt(self) -> None:
-        """From any thread."""
+        """Abort the running statement. Safe to call from any thread."""
         self._database.interrupt()
 
     def close(self) -> None:
@@ -125,7 +127,7 @@ class Spool:
 def _among(
     lines: Iterator[tuple[int, bytes | None]], only: Iterable[int] | None
 ) -> Iterator[tuple[int, bytes | None]]:
-    """Both are in rising order."""
+    """Yield the lines whose numbers are in `only`. Both inputs are in ascending order."""
     if only is None:
         yield from lines
         return

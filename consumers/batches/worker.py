@@ -1,4 +1,4 @@
-"""Takes the batches that need loading or closing, and holds their leases while it works."""
+"""Lease the batches that need loading or closing, and run those jobs."""
 
 import asyncio
 from collections import Counter
@@ -19,7 +19,7 @@ from queue_service.storage.store import Store
 
 MAX_JOBS = 32
 MAX_JOBS_OF_A_TENANT = 4
-"""Both are for each kind of job, and leave out the loads that wait for room."""
+"""Both limits are per kind of job, and exclude loads that wait for room."""
 MAX_HELD_OF_A_TENANT = 32
 
 _LOOK_SECONDS = 0.25
@@ -30,6 +30,8 @@ log = structlog.get_logger()
 
 
 class Batches:
+    """The batches role: runs load and close jobs, and advances running batches."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
         self._lease = settings.workers.lease
@@ -80,13 +82,13 @@ class Batches:
                 for task in both:
                     task.cancel()
         except Exception:
-            # Such as a full disk. It is taken again once its lease has run out.
+            # For example, a full disk. The job is taken again once its lease expires.
             log.exception("work on a batch failed, and will be begun again", batch=job.batch.id)
         del self._held[kind][job.batch.id]
         self._alarm.ring()
 
     async def _keep_lease(self, job: Job) -> None:
-        """Return once the job is no longer ours."""
+        """Renew the job's lease, and return once it is lost."""
         renew = partial(batch_work.renew, self._database, job, self._lease)
         while True:
             await asyncio.sleep(min(self._lease / 3, _RENEW_SECONDS))

@@ -1,4 +1,4 @@
-"""Write the statuses that the outbox owes to results topics."""
+"""Publish the outbox's entries to Kafka results topics."""
 
 import asyncio
 from collections import defaultdict
@@ -29,7 +29,7 @@ log = structlog.get_logger()
 
 
 class ResultsPublisher:
-    """Each topic has a writer, and one group at a time, so a topic that fails waits alone."""
+    """Publishes results, one group at a time per topic, so a failing topic blocks no other."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
         self.alarm = Alarm()
@@ -46,7 +46,7 @@ class ResultsPublisher:
                     self._busy.update(groups)
                     begun = [tasks.create_task(self._deliver(*group)) for group in groups.items()]
                     count = sum(map(len, groups.values()))
-                    del groups  # Or their answers would stay in memory beside the next.
+                    del groups  # Free these answers before the next group is read.
                     if begun:
                         await asyncio.wait(begun, timeout=_PATIENCE_SECONDS)
                     await self.alarm.sleep()
@@ -92,7 +92,7 @@ class ResultsPublisher:
         self.alarm.ring()
 
     async def _publish(self, topic: str, group: list[Owed]) -> list[Owed]:
-        """Those that the topic won't take, even alone and cut short."""
+        """Write entries, and return those that the topic refuses even singly and shortened."""
         later = [owed for owed in group if not results.is_readable(owed.return_address)]
         group = [owed for owed in group if results.is_readable(owed.return_address)]
         # A broker refuses a whole batch for its size, or for one record in it.

@@ -1,4 +1,15 @@
-"""Delivery empties the outbox: to results topics, and to webhooks. Each is at least once."""
+"""Deliver ended requests, at least once: the last step in a request's life.
+
+`queue_service/ledger/queue/completion.py` added the outbox entries. `Delivery` runs two loops over
+them. `results.py` publishes to Kafka, and `WebhookDispatcher` repeats these steps:
+
+1. Lease a group of due entries, within the limits per destination and tenant.
+2. Build each entry's event, and read its tenant's signing secrets.
+3. Sign and POST each event (`WebhookSender`).
+4. Remove the entry if it was delivered or is too old, and otherwise retry it with backoff.
+
+The result then stays readable until `queue_service/ledger/requests/retention.py` erases it.
+"""
 
 import asyncio
 import socket
@@ -32,7 +43,7 @@ from queue_service.telemetry.tracing import Span
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Parcel:
-    """An open delivery. It holds the status once, as the bytes that are sent."""
+    """A webhook that is ready to send. It holds the status only as the encoded body."""
 
     id: int
     request_id: str
@@ -48,7 +59,7 @@ class Parcel:
 
 
 def pack(owed: Owed) -> Parcel:
-    """The event follows from the end state alone, so it is the same in every try and redelivery."""
+    """Build an entry's event. It depends only on the end state, so every try sends the same."""
     status = owed.status
     event_id = f"evt_{status['id'].partition('_')[2]}"
     state, data = _news(owed)
@@ -75,7 +86,7 @@ def pack(owed: Owed) -> Parcel:
 
 
 def _news(owed: Owed) -> tuple[str, dict[str, Any]]:
-    """The end state and the data. OpenAI's events only name their subject."""
+    """Return the event's state and data. OpenAI's events carry only their subject's id."""
     status = owed.status
     if owed.subject == "response":
         return naming.state(status), {"id": naming.response_id(status["id"])}
@@ -83,6 +94,8 @@ def _news(owed: Owed) -> tuple[str, dict[str, Any]]:
 
 
 class WebhookSender:
+    """Signs and posts webhooks, to allowed addresses only."""
+
     def __init__(self, settings: WebhookSettings) -> None:
         self._settings = settings
         self._session = aiohttp.ClientSession(
@@ -94,7 +107,7 @@ class WebhookSender:
         )
 
     async def send(self, parcel: Parcel, secrets: Sequence[str]) -> str | None:
-        """Return why the try failed, or None. The reason holds no path, which may be a secret."""
+        """Return why the try failed, or None. The reason omits the path, which may be a secret."""
         attributes = tracing.about(parcel.request_id, parcel.tenant) | {
             "queue_service.status": parcel.state,
             "queue_service.try": parcel.tries,
@@ -108,7 +121,7 @@ class WebhookSender:
     async def _post(
         self, parcel: Parcel, secrets: Sequence[str], parent: str | None
     ) -> tuple[int | None, str | None]:
-        """The reply's status if there was one, and why the try failed if it did."""
+        """Return the HTTP status if there was a reply, and the reason if the try failed."""
         event_id, body = parcel.event_id, parcel.body
         now = datetime.now(UTC)
         headers = {
@@ -132,7 +145,7 @@ class WebhookSender:
         await self._session.close()
 
     def _open_socket(self, target: aiohttp.AddrInfoType) -> socket.socket:
-        """Called with each address just before it is dialled, so DNS can't change in between."""
+        """Check each address just before connecting, so that DNS can't change in between."""
         family, kind, protocol, _, (address, *_) = target
         if not addresses.is_allowed(str(address), self._settings.allow_private):
             raise PermissionError(addresses.refusal(str(address)))
@@ -152,6 +165,8 @@ log = structlog.get_logger()
 
 
 class Delivery:
+    """The delivery role: runs both outbox loops, and wakes them when requests end."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
         self._parts = (ResultsPublisher(settings, database), WebhookDispatcher(settings, database))
@@ -168,6 +183,8 @@ class Delivery:
 
 
 class WebhookDispatcher:
+    """Sends the outbox's webhooks concurrently, and records each outcome."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self.alarm = Alarm()
         self._settings = settings
@@ -193,7 +210,7 @@ class WebhookDispatcher:
     async def _open_group(self, sender: WebhookSender, tasks: asyncio.TaskGroup) -> None:
         parcels = [pack(owed) for owed in await keep_trying("webhooks", self._take)]
         tenants = {parcel.tenant for parcel in parcels}
-        # Read for each group and never kept, so that a rotation holds from the next try on.
+        # Secrets are never cached, so that a rotation applies from the next try on.
         secrets = await keep_trying(
             "webhooks", lambda: webhook_secrets(self._database, self._settings, tenants)
         )
@@ -205,9 +222,9 @@ class WebhookDispatcher:
             self.alarm.ring()  # The group may have been cut short by its size.
 
     async def _take(self) -> list[outbox.Owed]:
-        """The limits on bytes and for a tenant may each be passed by one group."""
+        """Lease the next entries. One group may exceed the byte limits and the tenant limit."""
         rules = self._settings.webhooks
-        # However large its bodies, one destination counts for only a part of the whole.
+        # However large its bodies, one destination counts for at most a quarter of the limit.
         if sum(min(n, MAX_OPEN_BYTES // 4) for n in self._open_bytes.values()) >= MAX_OPEN_BYTES:
             return []
         full = [to for to, size in self._open_bytes.items() if size >= MAX_DESTINATION_BYTES]

@@ -1,9 +1,9 @@
-"""Keeps Ray's actors equal to what the settings and the backlog ask for. `rounds` is the way in.
+"""Keep Ray's actors in line with the settings and the backlog. Start reading at `reconciler`.
 
-- A *pool* is one entry under `models`, and its *version* is a hash of what its replicas read.
-- A *post* is an actor that should exist. The *staff* are the posts that are not replicas.
-- A *member* is what is known of one actor. Its *watch* asks Ray, and the *crew* has every watch.
-- A *target* is a pool with the count that it should have. Its *record* says how it has fared.
-- A *roster* is one model's targets, and its *outdated* members, whose version no pool has.
-- In a *handover*, *donors* drain so that a *seeker* can have their accelerators.
+- A *pool* is one entry under `models`. Its *version* is a hash of what its replicas read.
+- An `ActorSpec` describes an actor that should exist, and an `ActorInfo` one that does.
+- An `ActorMonitor` polls one actor through Ray, and the `ActorRegistry` holds all monitors.
+- A `PoolTarget` is a pool with its desired replica count.
+- A `Rollout` holds one model's targets, and its *outdated* replicas, whose version no pool has.
+- In a *preemption*, *victims* drain so that a waiting pool can have their accelerators.
 """

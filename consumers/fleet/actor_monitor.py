@@ -1,4 +1,4 @@
-"""One actor: where it runs, whether it answers, and how it ends."""
+"""Launch, health-check and stop one Ray actor."""
 
 import logging
 import time
@@ -24,7 +24,7 @@ _ENGINE_STOP_SECONDS = 15
 _SILENT_LEASES = 3
 _UNHEARD_LEASES = 12
 _START_SECONDS = 120
-"""However short the lease. On a busy node, each actor would be killed before it had started."""
+"""The least start timeout. With a short lease, a busy node's actors would never finish starting."""
 _INTRODUCTION_SECONDS = 10
 _UNREADY = ("starting", "failed")
 
@@ -32,10 +32,10 @@ log = structlog.get_logger()
 
 
 class Watch:
-    """The fleet never waits for an actor. It looks at the calls under way in each round."""
+    """Tracks one actor without blocking: each round polls the calls that are in progress."""
 
     def __init__(self, settings: Settings, name: str, post: Post | None, actor: Any = None) -> None:
-        """Give a post to fill, or else an actor that another `workers` has started."""
+        """Pass either a spec to launch, or an actor that another `workers` started."""
         model, version = model_and_version(name)
         pool = post.pool if post else None
         now = time.monotonic()
@@ -53,7 +53,7 @@ class Watch:
 
     @property
     def is_unknown(self) -> bool:
-        """It was found running, and has yet to say how it is."""
+        """Whether the actor was found running and has not reported its status yet."""
         if self._post or self._node_id or not (self.member.model and self.member.is_placed):
             return False
         return time.monotonic() < self.member.created_at + _INTRODUCTION_SECONDS
@@ -63,7 +63,7 @@ class Watch:
         return {*self.member.holds, *([self._node_id] if self._node_id else [])}
 
     def launch(self, cluster: Sequence[nodes.Node]) -> None:
-        """Make the actor as soon as there is a group for it, so that no group is long without."""
+        """Create the actor as soon as its placement group exists, so no group stays empty."""
         if self.actor or self._post is None or (place := self._place(cluster)) is None:
             return
         options = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
@@ -73,7 +73,10 @@ class Watch:
         self.actor = placed.remote(self._settings, self._post)
 
     def check(self) -> str | None:
-        """Why it must be killed. Ray restarts an actor that dies, but not one that hangs."""
+        """Poll the actor, and return a reason to kill it, if any.
+
+        Ray restarts an actor that dies, but not one that hangs.
+        """
         if self.member.state == "draining":
             return "it has drained" if self._has_stopped() else None
         if self.member.has_crashed:
@@ -92,13 +95,13 @@ class Watch:
         self._stop_sent_at = time.monotonic()
 
     def kill(self) -> None:
-        # The group goes first and takes its actor along, so it can't be left behind.
+        # Remove the group first. That also kills its actor, so the group can't be left behind.
         self.placement.release()
         if self.actor:
             ray.kill(self.actor)
 
     def _place(self, cluster: Sequence[nodes.Node]) -> dict[str, Any] | None:
-        """Ray's options. The actors wait on I/O, and so reserve no CPU unless they are told to."""
+        """Return Ray's placement options. Actors wait on I/O, so by default they reserve no CPU."""
         accelerator = self.member.pool.model.accelerator if self.member.pool else None
         if accelerator is None:
             return {"num_cpus": 0} | _away_from_accelerators(self._settings, cluster)
@@ -122,13 +125,13 @@ class Watch:
         return True
 
     def _hear(self, ping: Any) -> bool:
-        """False if the actor answers that it no longer works."""
+        """Apply a ping's reply. Return False if the actor says that it has stopped."""
         member = self.member
         try:
             report = ray.get(ping)
         except RayError as error:
             member.state = "starting"
-            # Then it has died, and Ray starts it again. One that we never reached may be frozen.
+            # If it answered before, it died and Ray is restarting it. Otherwise it may be frozen.
             if self._was_answering:
                 self._silent_until, self._was_answering = self._started_by(), False
             if cause := _why_unmade(error):
@@ -152,7 +155,7 @@ class Watch:
         return True
 
     def _has_stopped(self) -> bool:
-        # Calls are answered in order, so one that misses the ping has not begun, or hangs.
+        # Calls are answered in order, so an actor that misses the ping is not up yet, or hangs.
         to_stop = self._settings.workers.drain + _ENGINE_STOP_SECONDS
         patience = to_stop if _is_over(self._ping) else _ANSWER_SECONDS
         return _is_over(self._stop) or time.monotonic() > self._stop_sent_at + patience
@@ -172,7 +175,7 @@ def _actor_class() -> Any:
 
 
 def _away_from_accelerators(settings: Settings, cluster: Sequence[nodes.Node]) -> dict[str, Any]:
-    """A node with any actor on it is never scaled down, and these are the costly ones."""
+    """Return options that avoid accelerator nodes: a node with any actor is never scaled down."""
     if settings.ray.labels:
         return {"label_selector": settings.ray.labels}
     kinds = {model.accelerator.type for model in settings.models if model.accelerator}
@@ -185,7 +188,7 @@ def _away_from_accelerators(settings: Settings, cluster: Sequence[nodes.Node]) -
 
 
 def _why_unmade(error: RayError) -> str | None:
-    """Such as a node that lacks this package, or has another version of it."""
+    """Return why Ray can't create the actor, such as a missing or mismatched package."""
     is_unmade = isinstance(error, ActorDiedError) and error.actor_init_failed
     if not (is_unmade or isinstance(error, RayTaskError)):
         return None

@@ -21,6 +21,8 @@ Resources = Mapping[str, float]
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A Ray node's resources and labels."""
+
     id: str
     total: Resources
     free: Resources
@@ -29,7 +31,7 @@ class Node:
 
 
 def read_nodes() -> list[Node]:
-    """The live ones, in a process that has joined Ray."""
+    """Return the live nodes. The process must have joined Ray."""
     import ray
 
     # Ray has no public call for these two. Its own libraries use the same.
@@ -43,7 +45,7 @@ def read_nodes() -> list[Node]:
 
 
 def are_nodes_coming() -> bool:
-    """Whether Ray's autoscaler is starting any."""
+    """Return whether Ray's autoscaler is starting any nodes."""
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_status
 
@@ -56,21 +58,22 @@ def device(accelerator: Accelerator) -> str:
 
 
 def of_type(accelerator: Accelerator) -> dict[str, float]:
-    """What Ray's own `accelerator_type` option asks for."""
+    """Return the resource that Ray's own `accelerator_type` option requests."""
     return {f"{_OF_TYPE}{accelerator.type}": 0.001} if accelerator.type else {}
 
 
 def needs(accelerator: Accelerator) -> dict[str, float]:
-    """What a replica holds on each of its hosts."""
+    """Return the resources that a replica holds on each of its hosts."""
     cpus = {"CPU": accelerator.cpus} if accelerator.cpus else {}
     devices = {device(accelerator): accelerator.per_host}
     return devices | of_type(accelerator) | cpus | accelerator.resources
 
 
 def selector(accelerator: Accelerator) -> dict[str, str]:
-    """A TPU replica must not take part of a larger slice, whose hosts only work together.
+    """Return the label selector for a replica's hosts.
 
-    It names what is ruled out, since a node that has yet to be started may lack the label.
+    A TPU replica must not take part of a larger slice, whose hosts only work together. The selector
+    lists the topologies to exclude, because a node that is not started yet may lack the label.
     """
     if not accelerator.is_tpu:
         return accelerator.labels
@@ -84,7 +87,7 @@ def selector(accelerator: Accelerator) -> dict[str, str]:
 
 
 def matches(wanted: Mapping[str, str], node: Node) -> bool:
-    """As Ray reads a label selector."""
+    """Evaluate a label selector as Ray does."""
     for key, rule in wanted.items():
         values = rule.removeprefix("!")
         listed = values[3:-1].split(",") if values.startswith("in(") else [values]
@@ -98,7 +101,7 @@ def covers(resources: Resources, wanted: Resources) -> bool:
 
 
 def suitable(accelerator: Accelerator, nodes: Iterable[Node]) -> list[Node]:
-    """Those that could be one of its hosts if they were empty."""
+    """Return the nodes that could host this accelerator if they were empty."""
     wanted, labels = needs(accelerator), selector(accelerator)
     return [
         n for n in nodes if not n.is_draining and covers(n.total, wanted) and matches(labels, n)
@@ -106,7 +109,7 @@ def suitable(accelerator: Accelerator, nodes: Iterable[Node]) -> list[Node]:
 
 
 def sites(accelerator: Accelerator, nodes: Iterable[Node]) -> list[list[Node]]:
-    """A replica's hosts all come from one of these lists: a whole slice, or else any nodes."""
+    """Return the lists from which one replica's hosts can come: a whole slice, or any nodes."""
     found = suitable(accelerator, nodes)
     if not accelerator.is_tpu or accelerator.hosts == 1:
         return [found] if len(found) >= accelerator.hosts else []
@@ -119,7 +122,7 @@ def sites(accelerator: Accelerator, nodes: Iterable[Node]) -> list[list[Node]]:
 
 
 def shortfall(accelerator: Accelerator, nodes: Sequence[Node]) -> str | None:
-    """What the cluster lacks for one replica, however idle it is."""
+    """Describe what even an idle cluster lacks for one replica, or return None."""
     if sites(accelerator, nodes):
         return None
     if found := suitable(accelerator, nodes):

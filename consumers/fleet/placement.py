@@ -1,11 +1,11 @@
 """Placement groups. Every replica with an accelerator has one, under its own name.
 
-A group for one host is simply asked for. One for several is pinned to hosts that we choose: left to
-itself, Ray scatters a replica's GPUs over any number of nodes, and reserves a TPU slice that is
-already in use. While no hosts are free, a reservation shows the autoscaler what is wanted. It is
-no more than that: it may land across several slices, so whatever it holds counts as free.
+A single-host group is simply requested. A multi-host group is pinned to hosts that we choose,
+because Ray would scatter a replica's GPUs over any number of nodes, and reserve a TPU slice that is
+already in use. While no hosts are free, a *reservation* shows the autoscaler what is needed. It may
+land across several slices, so it is never used, and whatever it holds counts as free.
 
-A group is detached, as its actor is. A reservation is not, and so ends with this process.
+A group is detached, like its actor. A reservation is not, and so ends with this process.
 """
 
 import time
@@ -24,19 +24,19 @@ from queue_service.consumers.fleet.nodes import Node, Resources
 from queue_service.settings.accelerators import Accelerator
 
 _PINNED_SECONDS = 10
-"""Hosts that were free when chosen, and aren't given by then, have gone to somebody else."""
+"""Pinned hosts that Ray has not granted within this time were taken by other work."""
 
 Holdings = dict[str, Resources]
 
 
 class Placement:
-    """One replica's way to its accelerators."""
+    """Acquires and holds one replica's placement group."""
 
     def __init__(self, name: str, accelerator: Accelerator | None) -> None:
-        """With no accelerator, it stands for the group that has the name, if there is one."""
+        """Without an accelerator, adopt the existing group of this name, if any."""
         self.group = None if accelerator else _find(name)
         self.pinned: Holdings = {}
-        """The hosts that were chosen, until Ray has given them."""
+        """The chosen hosts, until Ray has granted them."""
         self._name, self._accelerator = name, accelerator
         self._pinned_at = 0.0
         self._reservation: PlacementGroup | None = None
@@ -48,7 +48,7 @@ class Placement:
         return bool(self.pinned) and time.monotonic() > self._pinned_at + _PINNED_SECONDS
 
     def holdings(self) -> Holdings:
-        """Empty until the whole group is placed."""
+        """Return the group's resources by node. Empty until the whole group is placed."""
         if found := _holdings(self.group):
             self.pinned = {}
         return found
@@ -57,7 +57,7 @@ class Placement:
         return _holdings(self._reservation)
 
     def seek(self, cluster: Sequence[Node], patience: float, *, may_reserve: bool) -> None:
-        """Ask for the group, if that can be done now."""
+        """Request the group if possible, or else a reservation."""
         accelerator = self._accelerator
         if self.group or accelerator is None:
             return
@@ -89,7 +89,7 @@ class Placement:
     def _shun_broken_slices(
         self, accelerator: Accelerator, cluster: Sequence[Node], patience: float
     ) -> None:
-        """A slice's hosts join one by one. What stays incomplete must not pass for room."""
+        """Keep the reservation off slices that stay incomplete. A slice's hosts join one by one."""
         now, seen = time.monotonic(), self._incomplete_since
         whole = {node.id for site in nodes.sites(accelerator, cluster) for node in site}
         rest = (node for node in nodes.suitable(accelerator, cluster) if node.id not in whole)
@@ -102,7 +102,7 @@ class Placement:
 
 
 def remove_strays(prefix: str, wanted: Collection[str]) -> list[str]:
-    """Remove the groups of a `workers` that was killed before it had made their actors."""
+    """Remove groups whose `workers` was killed before it created their actors."""
     live = {g["name"] for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"}
     return [name for name in live - set(wanted) if name.startswith(prefix) and _remove(name)]
 
@@ -155,7 +155,7 @@ def _free_hosts(accelerator: Accelerator, cluster: Sequence[Node]) -> list[Node]
 
 
 def _holdings(group: PlacementGroup | None) -> Holdings:
-    """A group that has lost a node shows that node's bundles under no id."""
+    """Return a group's resources by node. The bundles of a lost node have an empty id."""
     table: Mapping[str, Any] = ray.util.placement_group_table(group) if group else {}
     if table.get("state") not in ("CREATED", "RESCHEDULING"):
         return {}
@@ -166,7 +166,7 @@ def _holdings(group: PlacementGroup | None) -> Holdings:
 
 
 def _find(name: str) -> PlacementGroup | None:
-    """Names are looked up in our namespace alone."""
+    """Look up a group by name, in our namespace only."""
     with suppress(ValueError):
         return cast(PlacementGroup, ray.util.get_placement_group(name))
     return None

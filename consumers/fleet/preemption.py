@@ -1,4 +1,4 @@
-"""Move accelerators from one pool to another, one handover at a time."""
+"""Preempt replicas to free accelerators for another pool, one preemption at a time."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,17 +13,19 @@ from queue_service.ledger.stats.demand import Demand
 from queue_service.settings.service import WorkerSettings
 
 PLACING_SECONDS = 2
-"""Ray has placed by then what it has room for."""
+"""The time within which Ray places whatever it has room for."""
 _IDLE_SECONDS = 10
 _SPARE_SECONDS = 45
-"""What a handover may take beyond the donors' drain."""
+"""The time that a preemption may take beyond the victims' drain."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Handover:
+    """A preemption in progress. It is done when `goal` replicas of `version` are placed."""
+
     target: Target
     version: str
-    """The target's own, or the one that it has fallen back on."""
+    """The target's version, or its fallback's."""
     goal: int
     failures: int
     nodes: Sequence[Node]
@@ -35,6 +37,8 @@ class _Handover:
 
 
 class Handovers:
+    """Starts and tracks preemptions."""
+
     def __init__(self, rules: WorkerSettings) -> None:
         self._rules = rules
         self._open: _Handover | None = None
@@ -54,18 +58,18 @@ class Handovers:
             return
         target = self._open.target
         if now > self._open.until:
-            # Somebody outside the fleet has taken the room. The wait begins again.
+            # Work outside the fleet took the freed accelerators. The wait starts again.
             target.record.short_since, self._open = now, None
         elif self._open.is_done(members):
             self._open = None
 
     @property
     def receiver(self) -> Target | None:
-        """The pool that room is being made for."""
+        """The pool for which accelerators are being freed."""
         return self._open.target if self._open else None
 
     def holds_back(self, pool: Pool | None) -> bool:
-        """Whether a pool must not ask for a replica, as Ray might give it the room being made."""
+        """Return whether a pool must wait, because Ray might give it the freed accelerators."""
         if self._open is None or pool is None or (wanted := pool.model.accelerator) is None:
             return False
         is_rival = pool.version != self._open.version
@@ -79,7 +83,7 @@ class Handovers:
         patience: float,
         now: float,
     ) -> list[tuple[Member, str]]:
-        """The replicas to retire for a new handover, and why."""
+        """Start a preemption if one is due. Return the replicas to retire, each with the reason."""
         if self._open:
             return []
         scene = preemption_policy.Scene(
@@ -96,7 +100,7 @@ class Handovers:
         # The model that has gone longest without a replica comes first.
         for model in sorted(rosters, key=lambda model: self._placed_at.get(model, -math.inf)):
             for target in rosters[model].targets:
-                # Nothing that works is taken down for a version that has just failed.
+                # Never preempt a working replica for a version that has just failed.
                 pool = target.fallback if rosters[model].is_broken(target) else target.pool
                 seeker = pool and self._seeker(rosters[model], target, pool, patience, now)
                 if not (pool and seeker):

@@ -1,7 +1,7 @@
-"""Which replicas give up their accelerators when there are too few. Nothing here touches Ray.
+"""Choose the replicas to preempt when accelerators are scarce. This module doesn't call Ray.
 
-Ray gives what is free to anybody who asks, and never takes it back. So a model with an endless
-backlog would keep the others out for ever, and a full cluster could never roll.
+Ray grants free resources to whoever asks, and never takes them back. Without preemption, a model
+with an endless backlog would starve the others, and a full cluster could never roll out a change.
 """
 
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ _SHORTEST_TURN_SECONDS = 30
 
 
 class _Grounds(IntEnum):
-    """Why a replica must yield. The first harm the least."""
+    """Why a replica may be preempted, from the least harmful reason to the most."""
 
     IS_OUTDATED = auto()
     IS_IDLE = auto()
@@ -35,28 +35,30 @@ class Seeker:
     waiting: int
     has_work: bool
     is_overdue: bool
-    """No new node is to be expected."""
+    """Whether it has waited so long that no new node is expected."""
     outdated: Collection[Member] = ()
     replaceable: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Scene:
+    """The state of the cluster on which a preemption is decided."""
+
     members: Sequence[Member]
     nodes: Sequence[Node]
     idle: Collection[str]
     """The models that have had no work for a while."""
     least: Mapping[str, int]
-    """Each model's `min`, over its pools."""
+    """Each model's `min`, summed over its pools."""
     turn: float | None
     now: float
     promised: frozenset[str] = frozenset()
-    """Nodes where no turn ends, as a pool that is ahead in line waits for several to end."""
+    """Nodes whose replicas keep their turns, because an earlier pool waits for several to end."""
     are_turns_over: bool = False
 
 
 def make_room(seeker: Seeker, scene: Scene) -> tuple[list[Member], int]:
-    """The replicas to retire, and how many of the seeker's then have a place."""
+    """Return the replicas to preempt, and how many waiting replicas then fit."""
     places = sites(seeker.accelerator, scene.nodes)
     search = _Search(seeker, scene, {node.id for site in places for node in site})
     while search.gained < seeker.waiting and search.clear_one_of(places):
@@ -65,9 +67,10 @@ def make_room(seeker: Seeker, scene: Scene) -> tuple[list[Member], int]:
 
 
 def keep_place(seeker: Seeker, scene: Scene) -> Scene:
-    """The scene for those behind a seeker that got no room.
+    """Return the snapshot for later pools, with nodes set aside for one that got no room.
 
-    Smaller replicas would take each turn as it ends, so that a large one never found enough over.
+    Otherwise smaller replicas would take each turn as it ends, and a large one would never find
+    enough accelerators free at once.
     """
     is_served = any(m.is_placed and m.model == seeker.model for m in scene.members)
     if is_served or not make_room(seeker, replace(scene, are_turns_over=True))[0]:
@@ -77,6 +80,8 @@ def keep_place(seeker: Seeker, scene: Scene) -> Scene:
 
 
 class _Search:
+    """A greedy search for the cheapest victims that make room for one pool."""
+
     def __init__(self, seeker: Seeker, scene: Scene, usable: set[str]) -> None:
         self.donors: list[Member] = []
         self.gained = 0
@@ -93,7 +98,7 @@ class _Search:
                 self._held[member.model] += member.accelerators
             for node_id in member.holds:
                 self._on_node[node_id].append(member)
-        # What a replica that drains holds is about to be free.
+        # A draining replica's resources are about to be free.
         for member in (member for member in scene.members if member.state == "draining"):
             for node_id, resources in member.holds.items():
                 self._free[node_id].update(resources)
@@ -173,7 +178,7 @@ class _Search:
         return _Grounds.HAS_MORE if is_due else None
 
     def _had_its_turn(self, donor: Member) -> bool:
-        """Unless it is set, a turn is long enough for loading to take a tenth of the time."""
+        """Return whether a replica's turn is over. By default a turn lasts ten times its load time."""
         if not self._scene.promised.isdisjoint(donor.holds):
             return False
         if self._scene.are_turns_over:

@@ -1,4 +1,4 @@
-"""One round of the fleet: look at the actors, decide, and act."""
+"""The fleet's reconcile loop: observe the actors, decide, and act."""
 
 import time
 from collections import defaultdict
@@ -17,11 +17,11 @@ from queue_service.settings import Settings
 
 _STARTS_A_ROUND = 32
 _AUTOSCALER_SECONDS = 15
-"""By then an autoscaler would have begun on a new node."""
+"""The time within which an autoscaler would have begun to start a node."""
 
 
 class Fleet:
-    """Its methods block on Ray, so they run in a thread, one at a time."""
+    """Reconciles actors with demand. Its methods block on Ray, so they run serially in a thread."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -35,7 +35,7 @@ class Fleet:
         self._handovers = Handovers(settings.workers)
 
     def reconcile(self, demands: Mapping[str, Demand]) -> dict[str, ModelPlan] | None:
-        """Take one step. There is no plan until the actors that were found have answered."""
+        """Run one round, and return the plans. Return None until all adopted actors have answered."""
         self._crew.look()
         self._keep_staff()
         plans = self._keep_replicas(demands, time.monotonic()) if self._crew.is_known else None
@@ -43,7 +43,7 @@ class Fleet:
         return plans
 
     def dismiss(self) -> bool:
-        """Take one step towards no actors. Return whether any remain."""
+        """Run one round of draining all actors. Return whether any remain."""
         self._crew.look()
         for member in self._crew.members:
             self._crew.retire(member, "`workers` is stopping")
@@ -91,7 +91,7 @@ class Fleet:
                 del self._rosters[model]
         for member in (m for m in self._crew.members if m.model and m.state != "draining"):
             if member.version in by_version:
-                # One that another `workers` left waiting has no actor yet that could say.
+                # A replica that another `workers` left waiting has no actor to report its pool.
                 member.pool = by_version[member.version].pool
                 by_version[member.version].members.append(member)
             else:
@@ -112,7 +112,7 @@ class Fleet:
 
     def _standing(self, target: Target) -> Standing:
         old = self._rosters[target.pool.model.name].replaced_by(target)
-        # One with no accelerator never gives up, so its loading may span any number of failures.
+        # A replica without an accelerator retries forever, so its load time may include failures.
         loaded = (member for member in target.members if member.holds and member.state == "ready")
         newest = max(loaded, key=lambda member: member.ready_at or 0, default=None)
         return Standing(

@@ -1,4 +1,4 @@
-"""All of our named actors on Ray. They are detached, and outlive this process."""
+"""The registry of our named Ray actors. They are detached, and outlive this process."""
 
 import time
 from collections import Counter, defaultdict
@@ -24,6 +24,8 @@ log = structlog.get_logger()
 
 
 class Crew:
+    """Starts, adopts, monitors and retires the fleet's actors."""
+
     def __init__(self, settings: Settings) -> None:
         self.nodes: list[nodes.Node] = []
         self._settings = settings
@@ -37,16 +39,16 @@ class Crew:
 
     @property
     def is_known(self) -> bool:
-        """Until then, a replica that serves could be taken for one that doesn't."""
+        """Whether all actors have reported. Until then a serving replica could look unready."""
         return self._has_found_all and not any(w.is_unknown for w in self._watches.values())
 
     def look(self) -> None:
-        """Bring the members up to date, and end those that are lost or done."""
+        """Update every actor's status, and kill those that are lost or drained."""
         self._find_actors()
         for watch in list(self._watches.values()):
             if cause := watch.check():
                 self._kill(watch, cause)
-        # After the groups, so that no group is seen on a node that has joined since.
+        # Read nodes after the groups, so that no group is seen on a node that joined in between.
         self.nodes = self._read_nodes()
         self._mind_nodes()
         if self._has_found_all and time.monotonic() > self._sweep_at:
@@ -73,10 +75,10 @@ class Crew:
             watch.retire()
 
     def place(self) -> None:
-        """Take each actor that has yet to be made one step towards its node."""
+        """Advance the placement of each actor that is not created yet."""
         patience = self._settings.workers.patience
         unmade = [watch for watch in self._watches.values() if watch.actor is None]
-        # A reservation would take the chosen hosts from under a group.
+        # A reservation could take the hosts that a group is pinned to.
         is_pinning = any(watch.placement.pinned for watch in self._watches.values())
         for watch in unmade:
             placement = watch.placement
@@ -91,7 +93,7 @@ class Crew:
                     other.placement.unreserve()
 
     def stand_down(self) -> None:
-        """Another `workers` leads. Reservations are this process's own, so it can't see them."""
+        """Forget all actors, and release the reservations, which the new leader can't see."""
         for watch in self._watches.values():
             watch.placement.unreserve()
         self._watches.clear()
@@ -125,7 +127,7 @@ class Crew:
         return self._without_ours(cluster)
 
     def _without_ours(self, cluster: Iterable[nodes.Node]) -> list[nodes.Node]:
-        """Ray's figures lag behind what has just been given out."""
+        """Subtract what our groups hold, because Ray's free resources lag behind new placements."""
         ours = _sum(w.member.holds or w.placement.pinned for w in self._watches.values())
 
         def free(node: nodes.Node) -> nodes.Resources:

@@ -1,4 +1,4 @@
-"""Put the fleet's decisions into words, for `/v1/fleet`."""
+"""Describe the fleet's decisions, for `/v1/fleet`."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,6 +13,8 @@ _NAMED_HOLDERS = 3
 
 
 class Reporter:
+    """Builds each model's plan, with the reason why a pool lacks replicas."""
+
     def __init__(
         self,
         members: Sequence[Member],

@@ -1,7 +1,7 @@
-"""Which of a model's replicas to start and to retire. Nothing here touches Ray.
+"""Decide which of a model's replicas to start and to retire. This module doesn't call Ray.
 
-A replica that runs on earlier settings is outdated. It goes only when a new one is ready in its
-place, so a version that can't start takes nothing away.
+A replica that runs on earlier settings is *outdated*. It is retired only when a new one is ready to
+replace it, so a version that can't start costs no capacity.
 """
 
 import math
@@ -13,12 +13,12 @@ from queue_service.consumers.fleet.state import Member, Record, count
 
 _SHARE_AT_ONCE = 0.25
 _MOST_WAITING = 64
-"""Of one pool. Each is a placement group, which is looked at in every round."""
+"""The limit per pool. Each waiting replica is a placement group, which every round polls."""
 
 
 @dataclass(slots=True, eq=False)
 class Target:
-    """A pool of the settings, and the replicas of its version."""
+    """A configured pool, with its desired count and the replicas of its version."""
 
     pool: Pool
     record: Record = field(default_factory=Record)
@@ -26,9 +26,9 @@ class Target:
     reason: str = ""
     members: list[Member] = field(default_factory=list)
     is_stuck: bool = False
-    """It gets no nodes, or its starts fail."""
+    """Whether it gets no nodes, or its replicas fail to start."""
     fallback: Pool | None = None
-    """The last outdated version that was seen to serve for it, until the new one has taken over."""
+    """The last outdated version that served for this pool, until the new one takes over."""
 
     @property
     def ready(self) -> int:
@@ -50,13 +50,15 @@ class Target:
 
 @dataclass(slots=True)
 class Moves:
+    """The replicas to start and to retire in one round."""
+
     start: list[Pool] = field(default_factory=list)
     retire: list[Member] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Roster:
-    """A model's pools, which are none where the settings have lost it."""
+    """One model's pools and outdated replicas. A model that left the settings has no pools."""
 
     targets: list[Target] = field(default_factory=list)
     outdated: list[Member] = field(default_factory=list)
@@ -67,15 +69,15 @@ class Roster:
         return next(errors, None)
 
     def is_broken(self, target: Target) -> bool:
-        """Whether a pool's new version fails, where there is an old one."""
+        """Return whether a pool's new version fails while an old one exists."""
         return bool(target.desired and target.record.error and (target.fallback or self.outdated))
 
     def replaced_by(self, target: Target) -> list[Member]:
-        """The outdated replicas that count with one pool."""
+        """Return the outdated replicas that this pool replaces."""
         return [member for member in self.outdated if self._heir(member) is target]
 
     def replaceable(self, target: Target) -> int:
-        """How many outdated replicas may go ahead of their heirs, for want of room."""
+        """Return how many outdated replicas may be retired early, to make room for new ones."""
         # A backlog can make `desired` many times what the cluster holds.
         share = math.ceil((target.placed + len(self.outdated)) * _SHARE_AT_ONCE)
         starting = target.placed - target.ready
@@ -103,7 +105,7 @@ class Roster:
         return max(self.targets, key=likeness, default=None)
 
     def _stand_ins(self) -> dict[Target, list[Member]]:
-        """The outdated replicas that stay, by the pool whose missing ones they stand in for."""
+        """Return the outdated replicas to keep, by the pool whose missing replicas they cover."""
         found: dict[Target, list[Member]] = {}
         spare: list[Member] = []
         for target in self.targets:

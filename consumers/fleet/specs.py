@@ -1,4 +1,4 @@
-"""The jobs that actors can have. A name holds a hash of the code, and of the job's settings."""
+"""Specify the actors that should exist. An actor's name has a hash of its code and settings."""
 
 import hashlib
 from collections import Counter
@@ -32,16 +32,19 @@ class Pool:
 
 @dataclass(frozen=True, slots=True)
 class Post:
+    """An actor that should exist: its name, its role and, for a replica, its pool."""
+
     name: str
     role: Role
     index: int = 0
     pool: Pool | None = None
     is_on_trial: bool = False
-    """It is to replace a replica that works, so it must answer a prompt before it is ready."""
+    """Whether it replaces a working replica, and so must answer a test prompt before it is ready.
+    """
 
 
 def staff(settings: Settings) -> list[Post]:
-    """All the actors but the replicas."""
+    """Return the specs of all actors other than replicas."""
     with_token_ids = sorted({model.name for model in settings.models if model.allow_token_ids})
     rest = settings.model_dump(exclude={"models": True, **_PACE})
     whole = _hash(rest, settings.model_names, with_token_ids)
@@ -50,8 +53,8 @@ def staff(settings: Settings) -> list[Post]:
 
 
 def pools(settings: Settings) -> list[Pool]:
-    # Only what a replica reads, so that other changes reload no model. The logs' format may
-    # depend on no more than whether `workers` was started in a terminal.
+    # Hash only what a replica reads, so that other changes reload no model. The log format is left
+    # out because it may depend on whether `workers` was started in a terminal.
     rules = settings.model_dump(
         include={"postgres", "workers", "logs", "traces"},
         exclude={"workers": {"intakes", *_PACE["workers"]}, "logs": {"format"}},
@@ -70,13 +73,13 @@ def replica_name(pool: Pool, index: int) -> str:
 
 
 def model_and_version(name: str) -> tuple[str, str]:
-    """Those in a replica's name. Another actor's has neither."""
+    """Parse the model and version from a replica's name. Both are '' for other actors."""
     parts = name.removeprefix("replica-").rsplit("-", 2)
     return (parts[0], parts[1]) if name.startswith("replica-") and len(parts) == 3 else ("", "")
 
 
 def _with_media_hosts(model: ModelSettings, settings: Settings) -> ModelSettings:
-    """vLLM checks the hosts again, where it fetches."""
+    """Pass the allowed media hosts to vLLM, which checks them again when it fetches."""
     if model.engine.type != "vllm" or not settings.media_hosts:
         return model
     args = {"allowed_media_domains": settings.media_hosts} | model.engine.args
@@ -85,7 +88,7 @@ def _with_media_hosts(model: ModelSettings, settings: Settings) -> ModelSettings
 
 @cache
 def _code_hash() -> str:
-    """Of the source, and not of the version, which stays the same from one commit to the next."""
+    """Hash the source code. The package version would not change from one commit to the next."""
     digest = hashlib.sha256()
     for folder in map(Path, (*queue_service.__path__, *consumers.__path__)):
         for path in sorted(folder.rglob("[!.]*.py")):

@@ -1,4 +1,4 @@
-"""What the fleet knows of each actor, and remembers of each pool."""
+"""The observed state of each actor, and the start history of each pool."""
 
 import math
 from collections.abc import Sequence
@@ -20,12 +20,14 @@ _WORTH: dict[State, int] = {"draining": 0, "waiting": 1, "failed": 2, "starting"
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Member:
+    """The last observed state of one actor."""
+
     name: str
     model: str
     version: str
     created_at: float
     pool: Pool | None = None
-    """None until a replica that another `workers` started has said."""
+    """None until a replica that another `workers` started has reported it."""
     state: State = "waiting"
     holds: dict[str, Resources] = field(default_factory=dict)
     """What its placement group has on each node."""
@@ -35,7 +37,7 @@ class Member:
     error: str | None = None
     failed_starts: int = 0
     has_crashed: bool = False
-    """Its actor can't be made, or keeps dying before it is ready."""
+    """Whether its actor can't be created, or keeps dying before it is ready."""
     _starting_pid: int | None = None
     _deaths: int = 0
 
@@ -49,26 +51,26 @@ class Member:
 
     @property
     def loading_seconds(self) -> float | None:
-        """From its placing until it was first ready."""
+        """The time from placement until it was first ready."""
         if self.ready_at is None or self.placed_at is None:
             return None
         return self.ready_at - self.placed_at
 
     @property
     def worth(self) -> tuple[int, int]:
-        """The lowest goes first."""
+        """A sort key. The replica with the lowest is retired first."""
         return _WORTH[self.state], self.in_flight
 
     @property
     def gives_up(self) -> bool:
-        """An engine that can't start must not keep accelerators from the others."""
+        """Whether to remove it, so that an engine that can't start doesn't hold accelerators."""
         return self.has_crashed or (bool(self.holds) and self.failed_starts >= _STARTS_TO_GIVE_UP)
 
     def crash(self, cause: str) -> None:
         self.state, self.error, self.has_crashed = "failed", cause, True
 
     def note_process(self, pid: int | None, *, is_starting: bool) -> None:
-        """Ray would restart it for ever, and each new process knows of no failed start."""
+        """Count deaths during startup. Ray restarts forever, and a new process forgets them."""
         has_died = self._starting_pid not in (None, pid)
         self._deaths = self._deaths + has_died if is_starting else 0
         self._starting_pid = pid if is_starting else None
@@ -82,16 +84,16 @@ def count(members: Sequence[Member], state: State) -> int:
 
 @dataclass(slots=True)
 class Record:
-    """How one version of a pool has fared."""
+    """The recent start failures and node shortages of one version of a pool."""
 
     has_served: bool = False
     error: str | None = None
     """Why its latest start failed."""
     failures: int = 0
     rests_until: list[float] = field(default_factory=list)
-    """For each replica that gave up, when another may take its place."""
+    """For each replica that gave up, the time when it may be replaced."""
     short_since: float | None = None
-    """Since when it has been without a node for some replica that it wants."""
+    """Since when the pool has lacked a node for one of its desired replicas."""
     _failed_at: float = -math.inf
 
     def observe(self, members: Sequence[Member], desired: int, now: float) -> None:

@@ -1,6 +1,15 @@
 """Intake moves records from Kafka into the ledger.
 
-Each topic has a reader of its own, so that a flood on one never stands before another's records.
+`api/submit.py`, or a user's own producer, wrote the records. `Intake` runs one `TopicIntake` per
+topic, so a flood on one topic never delays another. Each repeats these steps:
+
+1. Read a group of records, starting from the offsets that the ledger has stored.
+2. Decode each record into a request.
+3. Write the records that hold no request to the dead-letter topic.
+4. Admit the requests and store the new offsets, in one transaction.
+5. Pause the topic if it is a source whose tenant's backlog is full.
+
+Next, `consumers/replica/replica.py` claims the requests from the ledger.
 """
 
 import asyncio
@@ -45,7 +54,7 @@ from queue_service.settings.service import DEFAULT_TENANT
 
 
 def decode(record: ConsumerRecord, settings: Settings) -> Request:
-    """The request in a record, sound or faulty. Raises `NotARequestError` if it holds none."""
+    """Return a record's request, valid or not. Raise `NotARequestError` if it holds none."""
     if record.topic in settings.kafka.api_topics:
         return read_accepted(record.value, traceparent.of_record(record.headers))
     document = _parse(record)
@@ -71,16 +80,16 @@ def _parse(record: ConsumerRecord) -> Any:
 
 HOLD_SECONDS = 30
 CONFIRM_SECONDS = 5
-"""How often an idle intake makes sure that the ledger still has what it admitted."""
+"""How often an idle intake verifies that the ledger still has what it admitted."""
 
 Letter = tuple[ConsumerRecord, str]
-"""A record that is no request, and the reason."""
+"""A record that holds no request, and the reason."""
 
 log = structlog.get_logger()
 
 
 class TopicIntake:
-    """Reads every partition whose number, modulo the count of intakes, is `index`."""
+    """Reads one topic's partitions whose number, modulo the count of intakes, is `index`."""
 
     def __init__(
         self, settings: Settings, database: Database, topic: str, index: int, lookout: Lookout
@@ -107,7 +116,7 @@ class TopicIntake:
             await self._writer.close()
 
     async def _follow(self) -> None:
-        """Read on from the ledger's positions, until the topic changes or something fails."""
+        """Read from the ledger's offsets until the topic changes or something fails."""
         found = await find_starts(self._topic, self._settings, self._database, self._lookout)
         if not (starts := self._mine(found)):
             await asyncio.sleep(POLL_SECONDS)
@@ -116,7 +125,7 @@ class TopicIntake:
         self._stored = {}
         offsets = {partition: start.offset for partition, start in starts.items()}
         async with open_reader(self._settings.kafka, offsets) as reader:
-            # A topic made anew is seen within a second. What was read of it by then is read again.
+            # A recreated topic is detected within a second, and then read again from its start.
             while _generations(ends := await self._ends(found_at)) == generations:
                 if await reader.is_stalled(ends):
                     raise KafkaUnavailableError("reading has stalled")
@@ -151,7 +160,7 @@ class TopicIntake:
         requests: list[Request] = []
         letters, held, size = [], set(), 0
         async for record in in_turns(group):
-            if size >= GROUP_BYTES:  # A template can make far more of a record than was fetched.
+            if size >= GROUP_BYTES:  # A template can expand a record far beyond its fetched size.
                 await admission.admit(self._database, requests, {})
                 requests, size = [], 0
             partition = (record.topic, record.partition)
@@ -171,7 +180,7 @@ class TopicIntake:
                 reader.hold_at(partition, record.offset)
                 held.add(partition)
             except Exception as error:
-                # A fault of ours, which the same record would cause again at each restart.
+                # A bug of ours, which the same record would trigger again on every restart.
                 log.exception("a record can't be read", partition=partition, offset=record.offset)
                 letters.append((record, f"The service can't read it: {type(error).__name__}."))
         return requests, letters
@@ -190,7 +199,7 @@ class TopicIntake:
         log.warning("records went to the dead letters", topic=self._topic, count=len(letters))
 
     def _hold(self, letters: list[Letter], reader: Reader, cause: Exception) -> None:
-        """A dead letter is not dropped: its partition waits, and the others go on."""
+        """Hold the partitions whose dead letters can't be written. Other partitions continue."""
         topic = self._settings.kafka.dead_letters_topic
         log.error("dead letters can't be written", topic=topic, cause=str(cause))
         for record, _ in reversed(letters):
@@ -210,6 +219,8 @@ def _generations(positions: Mapping[Partition, Position]) -> dict[Partition, str
 
 
 class Intake:
+    """The intake role: reads every topic, and runs the background tasks that they share."""
+
     def __init__(self, settings: Settings, database: Database, index: int = 0) -> None:
         self._kafka = settings.kafka
         self._ours = [*settings.kafka.topics, *settings.results_topics]

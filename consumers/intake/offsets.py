@@ -1,4 +1,4 @@
-"""Where intake begins to read a topic, and where it reads on."""
+"""Choose the offsets from which intake starts or resumes reading a topic."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ log = structlog.get_logger()
 async def find_starts(
     topic: str, settings: Settings, database: Database, lookout: Lookout
 ) -> dict[Partition, Position]:
-    """Where to read each partition of the topic from."""
+    """Return the position from which to read each partition of the topic."""
     survey, source = await lookout.survey(), settings.source(topic)
     exists = bool(survey.of(topic))
     if source and await source_starts.read(database, topic) is None:
@@ -28,7 +28,7 @@ async def find_starts(
     if not exists:
         return {}
     fixed = (source and await source_starts.read(database, topic)) or {}
-    # Before the ends, which an intake that is being replaced could otherwise pass.
+    # Read these before the end offsets, which an outgoing intake could otherwise pass.
     stored = await admission.read_positions(database)
     firsts = (await lookout.surveyor.starts(topic)).of(topic)
     ends = (await lookout.surveyor.committed_ends(topic)).of(topic)
@@ -40,7 +40,7 @@ async def find_starts(
 
 
 async def fix_starts(settings: Settings) -> None:
-    """See the sources before any intake runs, so that `latest` means now."""
+    """Record the sources' start offsets before any intake runs, so that `latest` means now."""
     if not settings.sources:
         return
     surveyor = Surveyor(settings.kafka, [source.topic for source in settings.sources])
@@ -54,10 +54,10 @@ async def fix_starts(settings: Settings) -> None:
 async def _fix_starts_at(
     ends: Survey, sources: Sequence[SourceSettings], database: Database
 ) -> None:
-    """All by one survey, so that no stage of a chain starts after the first answer to it.
+    """Record all starts from one snapshot, so no stage of a chain misses its first input.
 
-    A topic that is missing has no ends, and so is read from its beginning when it comes. One that
-    can't be asked may have a history, and is left for later.
+    A missing topic has no end offsets, and is read from its beginning once it is created. A topic
+    whose offsets can't be fetched may have records, and is left for later.
     """
     for source in sources:
         if source.topic not in ends.faults:
@@ -68,7 +68,7 @@ async def _fix_starts_at(
 def _resume(
     at: Partition, stored: Position | None, start: Position | None, first: Position, end: Position
 ) -> Position:
-    """Where to read on. Going back as far as `start` is harmless: a replay changes nothing."""
+    """Return where to resume. Going back as far as `start` is safe: admission is idempotent."""
     start = start if start and start.generation == first.generation else None
     stored = stored if stored and stored.generation == first.generation else start
     if stored is None:

@@ -1,4 +1,4 @@
-"""Pause a source while its tenant's backlog is full. What is not read waits in Kafka."""
+"""Pause a source while its tenant's backlog is full. Unread records wait in Kafka."""
 
 import math
 import time
@@ -11,12 +11,14 @@ from queue_service.ledger.queue.counters import unfinished_by_tenant
 from queue_service.settings import Settings
 
 CALM_SECONDS = 60
-"""A long topic is read in bursts, as room is made. Pauses closer than this are logged as one."""
+"""A long topic is read in bursts as room frees up. Pauses closer than this are logged as one."""
 
 log = structlog.get_logger()
 
 
 class Throttle:
+    """Applies back pressure to one source topic."""
+
     def __init__(self, settings: Settings, database: Database, topic: str) -> None:
         self.topic = topic
         self._settings = settings
@@ -24,7 +26,7 @@ class Throttle:
         self._full_at = -math.inf
 
     async def apply(self, reader: Reader) -> None:
-        """Called after each group from the topic, it lets one group at most pass the limit."""
+        """Pause or resume the topic. It runs after each group, so one group may exceed the limit."""
         tenant = self._settings.full_tenant(self.topic, await unfinished_by_tenant(self._database))
         reader.set_paused(self.topic, tenant is not None)
         if tenant:

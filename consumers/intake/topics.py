@@ -1,4 +1,4 @@
-"""Intake's chores on Kafka. They run apart from reading, so that no fault here can hold it up."""
+"""Intake's background tasks on Kafka. They run apart from reading, so they can't block it."""
 
 import asyncio
 import math
@@ -17,7 +17,7 @@ from queue_service.settings import KafkaSettings
 
 
 class Lookout:
-    """It surveys apart from the readers, so that a broker that hangs holds up only its topics."""
+    """Polls the end offsets of all topics, so that a hung broker delays only its own topics."""
 
     def __init__(self, surveyor: Surveyor) -> None:
         self.surveyor = surveyor
@@ -39,7 +39,7 @@ class Lookout:
             await self._hurry.sleep()
 
     async def survey(self, since: float = -math.inf) -> Survey:
-        """The latest, once one was begun after `since`. Each has a deadline, and so has this."""
+        """Return the latest offsets whose poll began after `since`. Every poll has a deadline."""
         async with self._news:
             while self._begun_at <= since:
                 self._hurry.ring()
@@ -51,7 +51,7 @@ log = structlog.get_logger()
 
 
 async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
-    """Make a topic again when it is deleted, or else keep saying which one is missing."""
+    """Recreate deleted topics, or keep logging that they are missing if creation is off."""
     surveyor = Surveyor(settings, topics)
     announced: list[str] = []
 
@@ -76,6 +76,7 @@ async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
 async def commit_for_monitors(
     settings: KafkaSettings, offsets: Callable[[], Mapping[Partition, int]]
 ) -> None:
+    """Commit offsets to Kafka so that lag monitors work. Intake resumes from the ledger's."""
     committer = Committer(settings)
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Measure each model's queue from its counters: a replica's speed, sizes, and steady arrivals."""
+"""The rate estimator: derive replica speed, request sizes and arrival rates from the counters."""
 
 import math
 import statistics
@@ -12,24 +12,26 @@ from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook, Tally
 from queue_service.scheduling.fair import LEAST_TOKENS
 
 _SPEED_SECONDS, _SPEED_REQUESTS = 10, 32
-"""The speed is a mean over about the longer of these, so it suits fast engines and slow ones."""
+"""The speed is averaged over about the longer of these, which suits fast and slow engines."""
 _SIZE_REQUESTS = 256
 _PERIODS = 5
 _PERIOD_REQUESTS = 16
 _PERIOD_SECONDS = (4, 1200)
-"""Arrivals are counted in periods in which the fleet ends some requests, within these bounds."""
+"""The limits on an arrival period, which lasts as long as `_PERIOD_REQUESTS` take to end."""
 _LONGEST_GAP_SECONDS = 15
-"""Nobody knows what the replicas did between two readings that are further apart."""
+"""Readings that are further apart are not used to measure speed."""
 
 
 class Census:
+    """Reads the counters, and publishes each model's stats."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._gauges: dict[str, Gauge] = {}
         self._published: dict[str, bytes] = {}
 
     async def take(self) -> int:
-        """Publish what has changed for the models that have work. Return the number of flows."""
+        """Publish the changed stats of models that have work. Return the number of flows."""
         tallies, now = await queue_stats.tallies(self._database), time.monotonic()
         by_model: dict[str, list[Tally]] = defaultdict(list)
         for tally in tallies:
@@ -51,7 +53,7 @@ class Census:
 
 
 class Gauge:
-    """One model's outlook, which goes on from the one that it is given."""
+    """Estimates one model's stats, continuing from the stats that it is given."""
 
     def __init__(self, outlook: Outlook, tallies: Sequence[Tally], now: float) -> None:
         self.outlook = outlook
@@ -65,7 +67,7 @@ class Gauge:
         self._timed_requests = 0
         self._was_full = False
         self._warming = 0
-        """How many requests must end before the replicas that were added are in their stride."""
+        """How many requests must end before newly added replicas are at full speed."""
 
     @property
     def has_work(self) -> bool:
@@ -84,10 +86,10 @@ class Gauge:
         self._last, self._read_at = {tally.id: tally for tally in tallies}, now
 
     def _read_flow(self, tally: Tally) -> tuple[int, int]:
-        """Return the requests and the tokens that it was served since the last reading."""
+        """Return the requests and tokens that a flow was served since the last reading."""
         last = self._last.get(tally.id)
         before = (last.admitted, last.served, last.tokens) if last else (0, 0, 0)
-        # A ledger that was restored from a backup counts from lower down.
+        # Counters go down when the ledger is restored from a backup.
         admitted, served, tokens = (
             max(count - earlier, 0)
             for count, earlier in zip(
@@ -100,12 +102,12 @@ class Gauge:
             self.outlook.flows[tally.name] = flow
         flow.weight, flow.running = tally.weight, tally.running
         flow.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
-        # A batch has an end, however long it takes to come in.
+        # A batch is finite, so its lines are not steady arrivals however long they take to load.
         self._arrived[tally.name] += 0 if tally.batch_id else admitted
         return served, tokens
 
     def _time(self, tallies: Sequence[Tally], served: int, tokens: int, seconds: float) -> None:
-        """Only time in which the replicas had all they could take says how fast they are."""
+        """Update the speed, using only time in which the replicas were saturated."""
         before = list(self._last.values())
         was_full, self._was_full = self._was_full, any(map(self._has_waited, tallies))
         if tallies and before and tallies[0].replicas > before[0].replicas:
@@ -119,19 +121,19 @@ class Gauge:
         is_still_busy = was_full and 2 * sum(t.running for t in tallies) > held
         if not ((self._was_full or is_still_busy) and before[0].replicas and tallies[0].replicas):
             return
-        # Requests that began together end in waves, so the mean must span more than one of them.
+        # Requests that began together end in waves, so the mean must span several waves.
         faded = min(seconds / _SPEED_SECONDS, served / max(_SPEED_REQUESTS, 3 * held))
         replicas = (before[0].replicas + tallies[0].replicas) / 2
         self.outlook.speed.add(tokens, seconds * replicas, math.exp(-faded))
         self._timed_requests += served
-        # The first to end are the shortest, and most of the work so far is in those that haven't.
+        # The shortest requests end first, while most of the work so far is in those still running.
         self.outlook.has_speed |= self._timed_requests >= max(held / 2, 1)
 
     def _has_waited(self, tally: Tally) -> bool:
-        """Whether a request has been queued since the last reading.
+        """Return whether a request has stayed queued since the last reading.
 
         A reading can also fall between an arrival and its claim. If that counted, a light load
-        would pass for the speed of idle replicas, and the fleet would never shrink.
+        would be measured as the replicas' speed, and the fleet would never shrink.
         """
         last = self._last.get(tally.id)
         arrived = tally.admitted - (last.admitted if last else 0)
@@ -161,6 +163,6 @@ def _has_backlog(tallies: Sequence[Tally]) -> bool:
 
 
 def _steady(rates: Sequence[float], period: float) -> float:
-    """The mean without the bursts. The median alone would miss a stream that is sparse."""
+    """Return the mean without bursts. The median alone would miss a sparse stream."""
     most = 3 * statistics.median(rates) + 2.5 / period
     return statistics.fmean(rate for rate in rates if rate <= most)

@@ -1,4 +1,4 @@
-"""What time alone changes: leases run out, retries fall due, requests expire and are forgotten."""
+"""The maintenance role: expire leases and requests, release retries, and apply retention."""
 
 import asyncio
 import math
@@ -44,6 +44,8 @@ log = structlog.get_logger()
 
 
 class Upkeep:
+    """Runs the periodic jobs. Its role name in actor names and logs is `upkeep`."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self._settings = settings
         self._lease = settings.workers.lease
@@ -76,7 +78,7 @@ class Upkeep:
     async def _keep_flows(self) -> None:
         empty: dict[int, int] = {}
         while True:
-            # Again and again, since an upkeep with the old settings may have written last.
+            # Repeated, because an actor with the old settings may have written last.
             await keep_trying("flows", partial(flows.set_weights, self._database, self._weights))
             empty = await keep_trying("flows", partial(flows.close_idle, self._database, empty))
             await asyncio.sleep(_IDLE_FLOW_SECONDS)
@@ -87,7 +89,7 @@ class Upkeep:
             try:
                 pause = await keep_trying("outlooks", census.take) / _CENSUS_FLOWS_A_SECOND
             except Exception:
-                # Leases and expiry matter more than an ETA.
+                # A failed estimate must not stop the expiry of leases and requests.
                 log.exception("the queue could not be measured")
                 census, pause = Census(self._database), math.inf
             await asyncio.sleep(min(max(pause, _CENSUS_SECONDS), _LONGEST_CENSUS_PAUSE_SECONDS))
@@ -117,7 +119,7 @@ class Upkeep:
         await batches.forget_old(database, max(rules.results + rules.ids, rules.files))
 
     async def _round(self) -> bool:
-        """Return whether all that was due is done."""
+        """Release due retries, and expire leases and requests. Return whether nothing is left."""
         await claims.release_postponed(self._database)
         await outbox.release_postponed(self._database)
         if self._contact_seconds() >= self._lease:
@@ -128,9 +130,9 @@ class Upkeep:
         return await completion.expire(self._database) < completion.EXPIRY_GROUP
 
     def _contact_seconds(self) -> float:
-        """How long Postgres has answered without a break.
+        """Return how long Postgres has answered without a break.
 
-        While it was away no replica could renew, so each gets a whole lease to do so afterwards.
+        No replica can renew during an outage, so each gets a whole lease to do so afterwards.
         """
         now = time.monotonic()
         if now - self._last_contact > self._lease / 2:

@@ -1,4 +1,4 @@
-"""Upkeep's samples of each model's queue."""
+"""The history sampler: record each model's queue for the charts."""
 
 import asyncio
 from collections import Counter
@@ -15,25 +15,27 @@ from queue_service.ledger.stats import health, history
 from queue_service.ledger.stats.history import SAMPLE_SECONDS, Figures
 
 _LONGEST_GAP_SECONDS = 30
-"""Between readings that are further apart, the charts show a gap and not a guess."""
+"""Between readings that are further apart, the charts show a gap."""
 
 log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class _Reading:
-    """By model. The last three only grow."""
+    """Counts by model. The last three are running totals."""
 
     at: datetime
     backlog: dict[str, tuple[int, int]]
     ready: Counter[str]
     admitted: Counter[str]
     ended: Counter[str]
-    """By replicas. A cancel or an expiry is no throughput."""
+    """Only requests that replicas ended. Cancels and expiries are not throughput."""
     tokens: Counter[str]
 
 
 class Chronicle:
+    """Turns successive readings of the ledger into history samples."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._last: _Reading | None = None
@@ -53,10 +55,10 @@ async def keep_history(database: Database) -> None:
     chronicle = Chronicle(database)
     while True:
         try:
-            # In time with the steps, so that each gets one sample.
+            # Align with the history's intervals, so that each gets one sample.
             late = (await keep_trying("history", chronicle.sample)).timestamp() % SAMPLE_SECONDS
         except Exception:
-            # Leases and expiry matter more than a chart.
+            # A failed sample must not stop the expiry of leases and requests.
             log.exception("the queue could not be sampled")
             late = 0
         await asyncio.sleep(SAMPLE_SECONDS - late)

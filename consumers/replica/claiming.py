@@ -1,4 +1,4 @@
-"""A replica's side of its lease. `ledger.queue.claims` explains the protocol."""
+"""A replica's claiming and lease renewal. `ledger.queue.claims` explains the protocol."""
 
 import asyncio
 import math
@@ -16,12 +16,14 @@ from queue_service.scheduling.fair import Shares
 from queue_service.settings.service import WorkerSettings
 
 _SURVEY_SECONDS = 0.9 * POLL_SECONDS
-"""All flows are looked at this often, and in between only those that a signal names."""
+"""All flows are read this often. In between, only those that a notification names are."""
 _MOST_SIGNALS = 1000
 _MAX_BYTES = WorkerSettings().max_bytes
 
 
 class Claimant:
+    """Claims requests in the scheduler's order, within the replica's memory budget."""
+
     def __init__(self, database: Database, holder: Holder, max_bytes: int = _MAX_BYTES) -> None:
         self.shares = Shares()
         self._capacity = Capacity(max_bytes)
@@ -33,7 +35,7 @@ class Claimant:
         self._surveyed_at = -math.inf
 
     def notice(self, flow: int | None = None) -> None:
-        """A flow has new work, or else any may have."""
+        """Note that a flow has new work, or that any flow may have."""
         if flow is None:
             self._surveyed_at = -math.inf
         else:
@@ -43,7 +45,7 @@ class Claimant:
             self.notice()
 
     async def claim(self, count: int) -> list[Claim]:
-        """Fewer than `count` if there are no more that have room, or once they fill a group."""
+        """Claim up to `count` requests: fewer if no more fit in memory, or at `GROUP_BYTES`."""
         taken: list[Claim] = []
         try:
             await self._look()
@@ -63,7 +65,7 @@ class Claimant:
         return taken
 
     def close(self, token: int) -> None:
-        """The replica no longer holds this claim."""
+        """Release a claim's share and memory, once the replica no longer holds it."""
         self.shares.close(token)
         self._capacity.remove(token)
 
@@ -86,7 +88,7 @@ class Claimant:
         taken, heads, too_large = await claims.take(
             self._database, self._holder, quotas, spare=capacity.spare, limit=capacity.limit
         )
-        # This may pass a row that another replica had locked and then left. A survey goes back.
+        # This may skip a row that another replica locked and left. The next full read finds it.
         self._heads |= heads
         for claim in taken:
             self.shares.open(claim.token, claim.flow, len(claim.body))
@@ -119,6 +121,8 @@ _BEATS_A_LEASE = 5
 
 
 class Lease:
+    """A replica's lease and its claims. Each heartbeat reconciles them with the ledger."""
+
     def __init__(
         self,
         database: Database,
@@ -135,7 +139,7 @@ class Lease:
         self._seconds = rules.lease
         self._on_beat = on_beat
         self._alarm = Alarm()
-        # A heartbeat during a claim would hand back what that claim is about to bring.
+        # A heartbeat during a claim would hand back the requests that are being claimed.
         self._turn = asyncio.Lock()
 
     async def keep(self) -> None:
@@ -161,7 +165,7 @@ class Lease:
         self.hurry()
 
     def hurry(self) -> None:
-        """Have the next heartbeat come now."""
+        """Send the next heartbeat now."""
         self._alarm.ring()
 
     def report(self, state: ReplicaState, error: str | None = None) -> None:
@@ -175,7 +179,7 @@ class Lease:
     async def beat(self) -> None:
         await claims.renew(self._database, self.holder, self._seconds)
         self.has_begun = True
-        # Claims go on during this reading, which is slow where vacuum has long been held back.
+        # Claiming continues during this read, which is slow if vacuum has long been blocked.
         before = list(self.held)
         standing = await claims.standing(self._database, self.holder)
         async with self._turn:

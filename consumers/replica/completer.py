@@ -1,8 +1,8 @@
-"""Writes a replica's outcomes and checkpoints to the ledger, and holds them through an outage.
+"""Write a replica's completions and checkpoints to the ledger, buffering through outages.
 
-A group is whatever gathered during the last write, so an idle replica adds no delay. The buffers
-are bounded as the claims are, because an outcome keeps its claim until it is written. Nothing
-leaves a buffer before the ledger has it, so a write that is cut short can simply be made again.
+Each write takes whatever accumulated during the previous one, so an idle replica adds no delay. The
+number of claims limits the buffers, because a completion keeps its claim until it is written.
+Nothing leaves a buffer before the ledger has it, so an interrupted write can be repeated.
 """
 
 import asyncio
@@ -21,10 +21,12 @@ from queue_service.ledger.queue.completion import Ending
 from queue_service.protocol.usage import Usage
 
 _REST_SECONDS = 0.1
-"""The least time between two readings, however many claims and watches begin."""
+"""The least time between two reads of the watches, however many claims and watches begin."""
 
 
 class Audience:
+    """Tracks which of the replica's running requests a client is streaming."""
+
     def __init__(
         self,
         database: Database,
@@ -42,7 +44,7 @@ class Audience:
         self._alarm.ring()
 
     def notice_claim(self) -> None:
-        """Its watch may have begun in the queue. While nobody watches anything, this is free."""
+        """Check a new claim, which may have been watched while queued. Free if nothing is watched."""
         if self._is_anyone:
             self._alarm.ring()
 
@@ -63,12 +65,14 @@ class Audience:
 
 _LOOKS_A_CHECKPOINT = 8
 _LARGE_BYTES = 1 << 20
-"""Answers above this are written apart, since one may take Postgres seconds."""
+"""Larger answers are written separately, because one may take Postgres seconds."""
 _WATCHED_SECONDS = 0.1
 """How often the new text of a watched request is saved."""
 
 
 class Recorder:
+    """Buffers outcomes and output, and writes them to the ledger in groups."""
+
     def __init__(
         self,
         database: Database,
@@ -94,7 +98,7 @@ class Recorder:
         self.audience = Audience(database, self._seqs, self._alarm.ring)
 
     def begin(self, claim: Claim) -> Draft:
-        """The draft for an attempt. The claim counted the first one, and this counts the others."""
+        """Return the buffer for an attempt. Claiming counted the first, and this counts reruns."""
         if claim.token in self._drafts:
             self._reruns.append(claim)
         else:
@@ -103,7 +107,7 @@ class Recorder:
         return self._drafts[claim.token]
 
     def has_advanced(self, token: int) -> bool:
-        """Whether a claim's latest attempt has got a whole checkpoint further than the last."""
+        """Return whether a claim's attempt has made new output for a whole checkpoint interval."""
         draft = self._drafts.get(token)
         return draft is not None and draft.seconds_gained >= self._checkpoint_seconds
 
@@ -112,7 +116,7 @@ class Recorder:
         return draft.tokens.so_far if draft else claim.used
 
     def report_lost(self, lost: list[Claim]) -> None:
-        """The ledger has taken these away. It counts their tokens if they won't run again."""
+        """Report the usage of lost claims. The ledger counts it if they won't run again."""
         for claim in lost:
             if claim.token in self._drafts:
                 self._lost[claim.token] = self.used(claim)
@@ -137,7 +141,7 @@ class Recorder:
         self._alarm.ring()
 
     def save_all(self) -> None:
-        """Checkpoint every draft now, however young."""
+        """Checkpoint every buffer now, even those that are not due."""
         self._save_all = True
         self._alarm.ring()
 
@@ -153,7 +157,7 @@ class Recorder:
                 await keep_trying("results", self._write)
 
     async def flush(self) -> None:
-        """The last write, once `run` has ended. It is tried once."""
+        """Write everything that is buffered, after `run` has ended. This is not retried."""
         self.save_all()
         await self._write()
         await self._write_large()
@@ -215,10 +219,10 @@ class Recorder:
             del self._lost[token]
 
     async def _write_checkpoints(self, leaving: list[Claim]) -> None:
-        # Parts that an outage held up go first, since each builds on the one before.
+        # Parts that an outage delayed go first, because each builds on the one before.
         await checkpoints.save(self._database, self._parts)
         watched = self.audience.watched
-        # Only a checkpoint is progress, or a watcher would hide a request that kills replicas.
+        # Only a checkpoint counts as progress, or streaming would hide a replica-killing request.
         due = dict.fromkeys([*self._take_stale(), *self._due_for_watchers()], False)
         due |= dict.fromkeys(self._due(leaving), True)
         self._parts = [

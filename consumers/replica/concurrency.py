@@ -1,19 +1,19 @@
-"""How many requests a replica keeps in its engine.
+"""The adaptive limit on how many requests a replica keeps in its engine.
 
-Too few, and slots stand idle. Too many, and requests wait inside the engine, where an urgent one
-can't overtake them and no other replica can take them. So the level is what the engine runs of
-ours, and a margin that waits. Nobody has to say what the engine can run, since it shows that:
+With too few, slots are idle. With too many, requests wait inside the engine, where an urgent one
+can't overtake them and no other replica can take them. So the limit is the number of our requests
+that the engine runs, plus a margin that waits. It is learned from the engine's behaviour:
 
-- Nothing waits, though the level was used up. There is room, so the level rises, by a step that
-  doubles each time. It first waits for a sign that the last step was taken up, since gauges lag.
-- Some wait. Then what runs is all that can, be it for slots or for cache. On a shared server only
-  our part of the figures counts.
-- It preempts. Each waiting request would be let in, pushed out and computed again, so for a while
-  the level aims at a cache that is nearly full, and not at a margin.
-- It refuses. The level drops to what it has accepted, and later tries one more. Requests that end
-  are still replaced, so only a server that runs none of ours gets a pause.
+- Nothing waits although the limit was reached. The limit rises, by a step that doubles each time.
+  Gauges lag, so each rise first waits for a sign that the last step was absorbed.
+- Some requests wait. The engine then runs all it can, whether slots or cache limit it. On a shared
+  server only our share of the gauges counts.
+- The engine preempts. Each waiting request would be started, evicted and computed again, so for a
+  while the limit aims at a nearly full cache instead of a margin.
+- The engine refuses a request. The limit drops to what it has accepted, and later tries one more.
+  Ended requests are still replaced, so we pause only if the server runs none of ours.
 
-Nothing here waits or reads a clock.
+This module does no I/O and reads no clock.
 """
 
 import math
@@ -23,17 +23,17 @@ from queue_service.engines.protocol import Load
 
 FIRST_LEVEL = 16
 _FIRST_KNOWN_LEVEL = 128
-"""Where the slots are known. Not all of them, since the cache may hold far fewer requests."""
+"""The highest initial limit if the slots are known. The cache may hold far fewer requests."""
 _DOUBLES_UP_TO = 64
-"""Beyond this a step adds half, since the last one overshoots."""
+"""Beyond this limit a step adds only half, because the last step overshoots."""
 _MARGIN = 8
 """One request waits for this many that run."""
 _LEFT_FOR_OTHERS = 64
-"""After a refusal, one place in this many stays free a while, so that a newcomer can get in."""
+"""After a refusal, one slot in this many stays free for a while, so other clients can get in."""
 _TAKEN_UP = 0.75
 _FULL_CACHE = 0.97
 _READINGS = 3
-"""The level falls only as far as this many readings in a row allow."""
+"""The limit falls only as far as this many readings in a row allow."""
 _PREEMPTION_SECONDS = 60
 _HOLD_SECONDS = 1
 _FIRST_PAUSE_SECONDS, _LONGEST_OWN_PAUSE_SECONDS = 0.25, 8
@@ -41,6 +41,8 @@ LONGEST_PAUSE_SECONDS = 60
 
 
 class Level:
+    """The current limit, adjusted by load readings, completions and refusals."""
+
     def __init__(self, cap: int, slots: int | None) -> None:
         self._ceiling = min(cap, 2 * slots) if slots else cap
         first = min(slots + max(1, slots // _MARGIN), _FIRST_KNOWN_LEVEL) if slots else FIRST_LEVEL
@@ -59,12 +61,12 @@ class Level:
         return 0 if now < self.paused_until else max(0, self.value - in_flight)
 
     def is_rising(self, now: float) -> bool:
-        """Whether a reading before the usual time would be of use."""
+        """Return whether the limit may rise, so that an early reading would be useful."""
         is_free = now >= self.held_until and self.value < self._ceiling
         return is_free and self._was_used_up and not (self._last.waiting or self._is_tight(now))
 
     def on_filled(self) -> None:
-        """The queue had enough for all the room."""
+        """Note that the queue had enough requests to reach the limit."""
         self._was_used_up = True
 
     def on_ended(self) -> None:
@@ -79,7 +81,7 @@ class Level:
         if others:
             self.value = min(self.value, others - others // _LEFT_FOR_OTHERS)
             return
-        # Not from one: it may be just the first in the queue that the server won't take.
+        # Don't restart from one: the server may refuse only the first request in the queue.
         self.value = self._step = min(self._ceiling, FIRST_LEVEL)
         self.paused_until = now + wait
         self._pause = min(2 * self._pause, _LONGEST_OWN_PAUSE_SECONDS)
@@ -95,10 +97,10 @@ class Level:
             self._enough.clear()
             if may_rise and not load.waiting:
                 if not self._is_taken_up(load, in_flight):
-                    return  # It stays used up, so that the next reading comes soon.
+                    return  # `_was_used_up` stays set, so that the next reading comes soon.
                 self._rise()
         elif load != last:
-            # Places that are being refilled count as running, so that the margin covers that gap.
+            # Slots that are being refilled count as running, so that the margin covers that gap.
             in_use = max(in_flight, self.value) if self._was_used_up else in_flight
             self._follow(_ours(load, in_use), load, may_rise=may_rise)
         self._was_used_up = False
@@ -116,13 +118,13 @@ class Level:
         self._step, self._ended = min(2 * self._step, longest), 0
 
     def _fit(self, load: Load, in_flight: int, *, may_rise: bool) -> None:
-        """A request takes its whole life to grow, so the level moves only as fast as they end."""
+        """Aim at a nearly full cache. Requests grow until they end, so move only as they end."""
         misfit = min(_FULL_CACHE / (load.cache_usage or 1) - 1, 1)
         wanted = self.value + self._spare + misfit * min(self._ended, self.value)
         if load.waiting:
             ours = _ours(load, in_flight)
             wanted = min(wanted, ours + _margin(ours, load))
-        # Or others who keep a shared cache full would be left all of it.
+        # Otherwise clients that keep a shared cache full would get all of it.
         wanted = max(wanted, math.isqrt(load.running))
         self._spare = wanted % 1
         self._move(int(wanted), may_rise=may_rise)
@@ -139,10 +141,10 @@ class Level:
 
 
 def _ours(load: Load, in_flight: int) -> float:
-    """How many of ours run, if they wait as often as anybody's."""
+    """Estimate how many of our requests run, assuming that they wait as often as any others."""
     return in_flight * (1 - load.waiting / max(load.running + load.waiting, in_flight))
 
 
 def _margin(ours: float, load: Load) -> int:
-    """The root is the same for all who share a server, so their parts of it draw level."""
+    """Return how many should wait. All clients get the same root term, so their shares converge."""
     return max(1, int(ours / _MARGIN), math.isqrt(load.running))

@@ -1,4 +1,4 @@
-"""The attempts on one engine: generate, and record what came of each."""
+"""Run attempts on one engine, and pass each outcome to the completer."""
 
 import asyncio
 import secrets
@@ -43,7 +43,7 @@ _MOST_REASONS = 16
 
 
 class AttemptSpan:
-    """An attempt that the engine turns away is not one, so its span is simply never ended."""
+    """Traces one attempt. If the engine is busy there was no attempt, and the span never ends."""
 
     def __init__(self, claim: Claim, revision: str | None) -> None:
         self._began = time.time_ns()
@@ -69,7 +69,7 @@ class AttemptSpan:
         trail.attempt += 1
 
     def notice_output(self) -> None:
-        """The wait is sent now, so that a crash in mid-answer does not take it along."""
+        """Note the first output, and export the wait span now so that a crash can't lose it."""
         self._first_output = time.time_ns()
         self._end_wait()
 
@@ -81,7 +81,7 @@ class AttemptSpan:
         self._end({}, code)
 
     def interrupt(self) -> None:
-        """The request was cancelled or has expired, or its replica or its engine is stopping."""
+        """End the span of an attempt that was cancelled or expired, or whose engine is stopping."""
         self._end({"queue_service.is_interrupted": True})
 
     def _end(self, attributes: dict[str, Any], error: str | None = None) -> None:
@@ -120,6 +120,8 @@ log = structlog.get_logger()
 
 @dataclass(slots=True, kw_only=True)
 class Attempts:
+    """Runs claims on one engine, and decides whether an error is retried or final."""
+
     engine: Engine
     lineage: str
     watchdog: Watchdog
@@ -133,7 +135,7 @@ class Attempts:
     """The attempts that would fail if the engine went down now."""
 
     async def run(self, claim: Claim) -> None:
-        """`BusyError` and `EngineDeadError` pass through: they are the feeder's to deal with."""
+        """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
         about = tracing.for_the_log(claim.request_id, claim.trail.parent if claim.trail else None)
         with structlog.contextvars.bound_contextvars(**about):
             await self._run(claim, AttemptSpan(claim, self.engine.revision))
@@ -172,7 +174,7 @@ class Attempts:
         self.recorder.end(Ending(claim, self.engine.revision, None, code, message, usage=used))
 
     def strike(self, claim: Claim, code: str, message: str) -> None:
-        """Count a failure alone on a server, in the ledger, since a restart there may take long."""
+        """Count a failure alone on a server. It is stored, because the restart may take long."""
         if claim.strikes + 1 >= KILLS_TO_CONVICT:
             self.fail(claim, code, message)
         else:
@@ -182,7 +184,7 @@ class Attempts:
     async def _answer(
         self, claim: Claim, draft: Draft, span: AttemptSpan
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The engine's response, and the result. They differ where chat stood in for Responses."""
+        """Return the engine's response and the result. They differ for the Responses API."""
         body = orjson.loads(claim.body)
         if claim.url != bodies.RESPONSES:
             attempt = self._begin(draft, claim.url, body)
@@ -207,7 +209,7 @@ class Attempts:
         tokens: TokenCount,
         span: AttemptSpan,
     ) -> dict[str, Any]:
-        # One that a server has not answered yet may have reached it only after a restart.
+        # A remote attempt counts only from its first output: it may have arrived after a restart.
         if not self.is_remote:
             self._witnesses.add(claim.token)
         has_begun = False
@@ -229,7 +231,8 @@ class Attempts:
                         tokens.begin(0)
                         draft.restart()
         except BusyError as error:
-            # Giving up in the middle is a fault, and one that this request may cause each time.
+            # A refusal in mid-answer counts as an error, because this request may cause it each
+            # time.
             raise PassingError(str(error)) if has_begun else error from None
         finally:
             self._witnesses.discard(claim.token)
@@ -251,7 +254,7 @@ class Attempts:
             self.suspects.accuse(claim)
 
     async def _spared_the_others(self) -> bool:
-        """Whether a fault was the request's own. A server that crashes or breaks fails them all."""
+        """Return whether other attempts survived an error. A server crash would fail them all."""
         witnesses = set(self._witnesses)
         if witnesses:
             await asyncio.sleep(_DYING_SECONDS)
@@ -259,7 +262,7 @@ class Attempts:
 
 
 def _for_the_log(error: Exception) -> dict[str, str]:
-    """An error's message may quote the prompt, so it goes to the status and not the log."""
+    """Return log fields for an error. Its message may quote the prompt, so it is left out."""
     if isinstance(error, PassingError):
         return {}
     [*_, frame] = traceback.extract_tb(error.__traceback__)

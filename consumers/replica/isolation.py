@@ -1,17 +1,18 @@
-"""Find the request that kills an engine, without blaming those that ran beside it.
+"""Poison isolation: find the request that kills an engine, without failing those beside it.
 
-Requests that went down together run again in halves, on an engine that has answered a test prompt.
-When a half goes down again, the search narrows to it and the rest return to the queue. Only a
-request that goes down alone is to blame. On an `openai` server, that means alone on the server:
-see `server_lock`.
+Requests that crashed together run again in halves, on an engine that has answered a test prompt.
+When a half crashes again, the search narrows to it and the rest return to the queue. Only a request
+that crashes alone is failed. On an `openai` server, that means alone on the server: see
+`server_lock`.
 
-A half need not run to its end. A poison that resumes from its checkpoint kills at once, so a
-request that has advanced is cleared, and the next half starts beside it. Clearing a poison by
-mistake costs little: it has got further, and so can't be cleared for ever.
+A half need not run to its end. A poison request that resumes from its checkpoint crashes at once,
+so a request that has made progress is cleared, and the next half starts beside it. Clearing a
+poison request by mistake costs little: it has to make progress each time, so that can't repeat
+forever.
 
-This search lives in the replica, so that the other replicas go on. A request can also take the
-search with it, by killing the replica's process, or an engine that then stays away. So the ledger
-counts each request's losses, and whoever claims one with several starts from a small group.
+The search is local to the replica, so other replicas continue. A request can also destroy the
+search, by killing the replica's process or an engine that then stays down. So the ledger counts
+each request's lost replicas, and a replica that claims one with several starts from a small group.
 """
 
 from collections import Counter, deque
@@ -24,10 +25,12 @@ _LOSSES_TO_SUSPECT = 3
 _COMPANY = (16, 4, 1)
 """The size of a suspect's group, by its losses from `_LOSSES_TO_SUSPECT` on."""
 LOSSES_TO_CONVICT = 10
-"""High, because nobody saw these deaths: each may have been a lost node."""
+"""This is high because these crashes were not observed: each may have been a lost node."""
 
 
 class Suspects:
+    """The state of one replica's search for a poison request."""
+
     def __init__(self) -> None:
         self._groups: deque[list[Claim]] = deque()
         self._accused: list[Claim] = []
@@ -37,7 +40,7 @@ class Suspects:
 
     @property
     def at_large(self) -> bool:
-        """Whether a search is on. While it is, the replica starts only what `next_group` gives."""
+        """Whether a search is on. If so, the replica starts only what `next_group` returns."""
         return bool(self._groups or self._accused or self._on_trial)
 
     @property
@@ -51,7 +54,7 @@ class Suspects:
         self._accused.append(claim)
 
     def narrow(self, accused: list[Claim], advanced: list[Claim]) -> list[Claim]:
-        """Note who was caught in a death, and return those that the search no longer needs."""
+        """Add the requests that a crash interrupted, and return those that are now cleared."""
         self._accused += accused
         if accused and self._on_trial:
             cleared = [claim for group in (advanced, *self._groups) for claim in group]
@@ -62,13 +65,13 @@ class Suspects:
         return []
 
     def convicts(self, claim: Claim) -> bool:
-        """Count a death against a request, if it was alone, and say whether that settles it."""
+        """Count a crash against a request that ran alone, and return whether it is poison."""
         if self.is_alone(claim):
             self._kills[claim.token] += 1
         return self._kills[claim.token] >= KILLS_TO_CONVICT
 
     def screen(self, claims: list[Claim]) -> list[Claim] | None:
-        """Start a search if new claims call for one, and then return those that it leaves out."""
+        """Start a search if any new claim is suspect, and return the claims that it excludes."""
         if struck := next((claim for claim in claims if claim.strikes), None):
             self._groups.append([struck])
             return [claim for claim in claims if claim is not struck]
@@ -81,9 +84,9 @@ class Suspects:
         return [claim for claim in claims if claim not in group]
 
     def next_group(self) -> list[Claim] | None:
-        """The requests to try next, or None once the search is over.
+        """Return the requests to try next, or None once the search is over.
 
-        They stay suspects until `try_group`, so an engine that fails its test loses none.
+        They stay suspects until `try_group`, so none is lost if the engine fails its test prompt.
         """
         accused, self._accused, self._on_trial = self._accused, [], []
         half = len(accused) // 2

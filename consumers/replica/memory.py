@@ -1,9 +1,9 @@
-"""The bytes that a replica's large requests take, and which flow's gets the next that come free.
+"""A replica's memory budget for large requests, and the order in which flows wait for it.
 
-A flow whose next request finds no room waits here, and that request stays in the queue, where any
-replica can take it. Room that comes free goes to those that wait before all others, so smaller
-requests can't starve a large one. One that is over the limit counts as the limit, and so runs with
-no other large request beside it. Small requests take no room, and go on meanwhile.
+If a flow's next request doesn't fit, the flow waits here, and the request stays in the queue where
+any replica can claim it. Freed memory goes to waiting flows first, so smaller requests can't starve
+a large one. A request over the limit counts as the limit, and so runs without any other large
+request. Small requests are not counted, and continue meanwhile.
 """
 
 from collections import Counter
@@ -15,6 +15,8 @@ from queue_service.protocol.footprints import SMALL_BYTES
 
 
 class Capacity:
+    """Tracks the bytes that a replica's large requests hold, and the flows that wait."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._held: dict[int, Claim] = {}
@@ -27,9 +29,9 @@ class Capacity:
         return self._free - sum(size for _, size in self._waiting.values())
 
     def reserved(self) -> dict[Flow, int]:
-        """The waiting flows whose next request has room now, with its size.
+        """Return the waiting flows whose next request fits now, each with that request's size.
 
-        They go by priority, then by the bytes that the tenant holds for its weight.
+        They are served by priority, then by the bytes that the tenant holds per unit of weight.
         """
         if not self._waiting:
             return {}
@@ -62,7 +64,7 @@ class Capacity:
         self._waiting.pop(flow_id, None)
 
     def keep_waiting(self, flow_ids: Iterable[int]) -> None:
-        """Only these still have work."""
+        """Stop waiting for all flows except these, which still have work."""
         for flow_id in self._waiting.keys() - flow_ids:
             del self._waiting[flow_id]
 

@@ -1,12 +1,4 @@
-"""Keep the live text of a background response to one answer.
-
-OpenAI's streams can't take text back, and a client that resumes one says only how many events it
-has had. So the ledger shows the text of one answer at most. An attempt that has to start over
-after some was shown runs in silence, and its result says so, which lets any later stream refuse.
-
-Across claims no mark is needed: silence adds nothing to go on from, so the next claim finds the
-same cause.
-"""
+"""Buffer a request's output between checkpoints, and count its tokens."""
 
 import hashlib
 import math
@@ -27,7 +19,7 @@ _PROMPT_FIELDS = ("messages", "prompt", "input", "instructions", "suffix", "tool
 
 
 class TokenCount:
-    """It counts the attempt that got furthest. What another attempt does again counts once."""
+    """Counts a claim's tokens by its furthest attempt, so regenerated output counts once."""
 
     def __init__(self, claim: Claim) -> None:
         self._claim = claim
@@ -38,7 +30,7 @@ class TokenCount:
 
     @property
     def so_far(self) -> Usage:
-        """Until its first output a request may be waiting in the engine, and has used nothing."""
+        """The usage so far. It is zero until the first output: the engine may still queue it."""
         if self._is_read and not self._input:
             self._input = self._estimate_input()
         return Usage(self._input, 0, max(self._most_output, self._output), 0)
@@ -52,7 +44,7 @@ class TokenCount:
         self._output += len(delta.token_ids or ()) if delta.made is None else delta.made
 
     def of_answer(self, response: dict[str, Any]) -> Usage:
-        """The response's own figures, with ours for any that it lacks."""
+        """Return the response's usage, with our own counts for any that it lacks."""
         used = Usage.of(response)
         if not used.input_tokens:
             used = used._replace(input_tokens=self._input or self._estimate_input())
@@ -66,7 +58,9 @@ class TokenCount:
 
 
 def _states_output(response: dict[str, Any]) -> bool:
-    """A completion with `max_tokens: 0` rightly has none, but some servers give zeros for all."""
+    """Return whether a zero output count is real: `max_tokens: 0` has one, but some servers report
+    zero for everything.
+    """
     usage = response.get("usage")
     return isinstance(usage, dict) and "completion_tokens" in usage and any(usage.values())
 
@@ -85,7 +79,7 @@ _SHAPING_ARGS = (
 
 
 def lineage(model: ModelSettings, revision: str | None) -> str:
-    """Equal for two replicas where one may finish the other's answer."""
+    """Return a hash that is equal for two replicas if one may finish the other's answer."""
     engine = model.engine
     weights = model.weights or (engine.base_url if engine.type == "openai" else None)
     shaping = [engine.args.get(name) for name in _SHAPING_ARGS] if engine.type == "vllm" else []
@@ -96,25 +90,26 @@ def lineage(model: ModelSettings, revision: str | None) -> str:
 
 
 class Draft:
-    """It lasts as long as its claim, so a rerun on a new engine loses nothing."""
+    """One claim's output. It outlives an attempt, so a rerun on a new engine loses nothing."""
 
     def __init__(self, claim: Claim, on_stale: Callable[[int], None]) -> None:
-        """`on_stale` is given the claim's token when `is_stale` comes to hold."""
+        """`on_stale` is called with the claim's token when `is_stale` becomes true."""
         self.claim = claim
         self.tokens = TokenCount(claim)
         self.gaining_since = math.inf
-        """When the first token came that no checkpoint has counted. Other saves count none."""
+        """When the first token since the last checkpoint came. Saves for streaming don't reset it.
+        """
         self.has_started_over = False
-        """Set by `SteadyDraft`, which lasts for one attempt, for the attempts that follow."""
+        """Set by `AppendOnlyOutput`, which lasts for one attempt, for the attempts that follow."""
         self._on_stale = on_stale
         saved = claim.checkpoint or Part(number=0, lineage="", text="", token_ids=())
         self._lineage, self._last_part = saved.lineage, saved.number
         self._texts, self._token_ids = [saved.text], list(saved.token_ids)
         self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)
-        # Output that nobody can go on from. It is saved only for a watcher.
+        # Output that generation can't resume from. It is saved only for streaming.
         self._text_only: list[str] = []
         self._is_first, self._is_new_attempt = claim.checkpoint is None, True
-        # What the ledger has. A claim does not tell whether text alone follows its checkpoint.
+        # What the ledger has. A claim doesn't show whether text-only parts follow its checkpoint.
         self._has_checkpoint = bool(saved.token_ids)
         self._may_have_text_only = claim.checkpoint is not None
         self._tokens_at_start = 0
@@ -136,18 +131,18 @@ class Draft:
 
     @property
     def is_stale(self) -> bool:
-        """Whether the ledger may have discarded text, which a new watcher would be given."""
+        """Whether the ledger may still hold abandoned text, which a new stream would be sent."""
         if self._is_new_attempt and self._may_have_text_only:
             return True
         return self._is_first and self._has_checkpoint and not self._spares_checkpoint
 
     @property
     def _spares_checkpoint(self) -> bool:
-        """Until a new answer has begun, this attempt may fail and another use the old one."""
+        """Whether to keep the old checkpoint: until this attempt has output, another may need it."""
         return self._has_checkpoint and not (self._texts or self._text_only)
 
     def begin(self, lineage: str, *, resumable: bool) -> Checkpoint | None:
-        """Start an attempt, and return where it goes on."""
+        """Start an attempt, and return the checkpoint that it resumes from, if any."""
         if lineage != self._lineage or not resumable or not self._token_ids:
             self.restart()
         self._text_only, self._is_new_attempt = [], True
@@ -178,7 +173,7 @@ class Draft:
             self._tell_if_stale()
 
     def take_unsaved(self, *, is_watched: bool, is_progress: bool) -> Addition:
-        """The next part, which may be empty. Text alone waits until all before it is taken."""
+        """Return the next part, which may be empty. Resumable output goes before text-only output."""
         self._last_part += 1
         is_first = self._is_first and not self._spares_checkpoint
         drops = self._is_new_attempt
@@ -217,7 +212,13 @@ class Draft:
 
 
 class SteadyDraft:
-    """Stands before a draft that has just begun an attempt."""
+    """Wraps a buffer for one attempt, so a background response streams at most one answer.
+
+    OpenAI's streams can't retract text, and a resuming client sends only its event count. So an
+    attempt that must start over after text was streamed saves no more output, and its result is
+    marked, which lets a later stream refuse. Claims need no such mark: a restarted attempt saves no
+    checkpoint, so the next replica restarts too.
+    """
 
     def __init__(self, draft: Draft, attempt: Attempt) -> None:
         checkpoint = attempt.checkpoint
@@ -233,7 +234,7 @@ class SteadyDraft:
         self._draft.restart()
 
     def add(self, delta: Delta) -> None:
-        """The output is all resumable or all text alone, since a resumption drops a tail unseen."""
+        """Add output. It is all resumable or all text-only: resuming drops a text-only tail."""
         if self._is_open and delta.token_ids is None:
             self._is_open = False
             if not self._has_resumable_text:

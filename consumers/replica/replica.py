@@ -1,4 +1,18 @@
-"""A replica holds a lease and keeps one engine alive, which its feeder fills from the queue."""
+"""A replica claims requests from the ledger and runs them on one engine.
+
+`consumers/intake/consumer.py` admitted the requests. `Replica` holds the lease and keeps an engine
+running, and its `Dispatcher` repeats these steps:
+
+1. Ask the concurrency limit how many more requests the engine can take (`concurrency.py`).
+2. Claim that many, in the order that the fair scheduler chooses (`claiming.py`).
+3. Run each on the engine (`executor.py`), which buffers its output (`output.py`).
+4. Pass each outcome to the completer (`completer.py`), which also saves checkpoints.
+
+If the engine dies or hangs (`watchdog.py`), the replica restarts it, and searches for the request
+that caused it (`isolation.py`).
+
+Next, the completer stores each outcome through `queue_service/ledger/queue/completion.py`.
+"""
 
 import asyncio
 import os
@@ -40,6 +54,8 @@ log = structlog.get_logger()
 
 
 class Feeder:
+    """Keeps an engine supplied with claims, up to the concurrency limit."""
+
     def __init__(
         self,
         model: ModelSettings,
@@ -64,7 +80,7 @@ class Feeder:
         self._refusals: OrderedDict[int, int] = OrderedDict()
 
     async def feed(self, engine: Engine) -> str:
-        """Return when the engine has died, with the cause."""
+        """Keep the engine full until it dies, and return the cause."""
         self._level = Level(self._model.max_in_flight, engine.slots)
         attempts = Attempts(
             engine=engine,
@@ -103,7 +119,7 @@ class Feeder:
         return self._level.is_rising(time.monotonic())
 
     def read(self, load: Load) -> None:
-        # Suspects run in groups of their own size, which says nothing about the engine's.
+        # Suspects run in groups of a fixed size, which says nothing about the engine's capacity.
         if not self._suspects.at_large:
             before = self._level.value
             self._level.on_load(load, len(self._running), time.monotonic())
@@ -117,7 +133,7 @@ class Feeder:
         claims = await keep_trying("claim", self._top_up)
         if (left_out := self._suspects.screen(claims)) is None:
             return claims
-        # Before a suspect runs, or they would share its next loss.
+        # Hand these back before a suspect runs, or its next crash would count against them too.
         self._lease.forget(left_out)
         await keep_trying("heartbeat", self._lease.beat)
         return []
@@ -149,7 +165,7 @@ class Feeder:
         if not self._running:
             await self._watchdog.examine(attempts.engine)
         self._suspects.try_group(has_company=bool(self._running))
-        # A server that is not ours can't take this process down with it.
+        # A remote server's crash can't have killed a replica, so its losses prove nothing.
         if group[0].losses >= LOSSES_TO_CONVICT and not attempts.is_remote:
             message = f"{group[0].losses} replicas in a row were lost while they ran this request."
             attempts.fail(group[0], "engine_crashed", message)
@@ -157,7 +173,7 @@ class Feeder:
         return [claim for claim in group if claim.token in self._lease.held]
 
     async def _run(self, attempts: Attempts, claim: Claim) -> None:
-        """An attempt that the engine's death cuts short stays in `_running`, for `_mourn`."""
+        """Run one attempt. If the engine dies, it stays in `_running` for `_on_engine_death`."""
         try:
             await attempts.run(claim)
             self._level.on_ended()
@@ -169,12 +185,13 @@ class Feeder:
         self._alarm.ring()
 
     async def _on_refused(self, claim: Claim, retry_after: float | None) -> None:
-        """A server may refuse one request for its size, which then must not bring the level down.
+        """Lower the limit, or delay a request that the server keeps refusing, perhaps for its size.
 
-        Handed back at once, it would be first in the queue and take each slot that came free.
+        If that request were handed back at once, it would be first in the queue and take every free
+        slot.
         """
         now, others = time.monotonic(), len(self._running) - 1
-        # Only while the level is held is a refusal a surprise. Otherwise it answers a try for more.
+        # Count a refusal only while the limit is held. Otherwise it just answers a probe for more.
         count = self._refusals.pop(claim.seq, 0) + (now < self._level.held_until)
         self._refusals[claim.seq] = count
         if len(self._refusals) > _REMEMBERED_REFUSALS:
@@ -207,7 +224,7 @@ class Feeder:
     def _patience(self) -> float | None:
         engine = self._model.engine
         if engine.type == "openai" and self._running and self._suspects.tries_one_alone:
-            # Such a server may show no progress, and take minutes on a prompt with nothing wrong.
+            # A healthy remote server may report no progress, and take minutes on one prompt.
             return max(self._rules.stall, 0.9 * engine.stall_seconds)
         return self._rules.stall if self._running else None
 
@@ -222,6 +239,8 @@ _LONGEST_PAUSE_SECONDS = 60
 
 
 class Replica:
+    """The replica role: holds a lease, and starts and restarts one engine."""
+
     def __init__(
         self,
         settings: Settings,
@@ -291,7 +310,7 @@ class Replica:
                     await asyncio.sleep(0.05)
 
     def report(self) -> dict[str, Any]:
-        """For the fleet. One that can't reach the ledger is of no use, whatever its engine does."""
+        """Return the status for the fleet. A replica is not ready until it reaches the ledger."""
         holder = self._lease.holder
         is_cut_off = holder.state == "ready" and not self._lease.has_begun
         return {

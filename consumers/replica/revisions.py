@@ -15,7 +15,7 @@ _RESOLVE_SECONDS = 600
 
 
 async def with_pinned_commit(database: Database, model: ModelSettings) -> ModelSettings:
-    """The settings with a commit as `revision`. The first replica to start chooses it for all."""
+    """Return the settings with a commit as `revision`. The first replica chooses it for all."""
     wanted = _wanted_by(model)
     if not (wanted and wanted.is_on_hub) or weights.COMMIT.fullmatch(wanted.revision or ""):
         return model

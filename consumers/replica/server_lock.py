@@ -1,17 +1,17 @@
-"""Lets one replica have an `openai` server to itself, to try a suspect there alone.
+"""Give one replica exclusive use of an `openai` server, to run a suspect request alone.
 
-Any replica on the server, of any model, may be running the request that crashes it. So a request
-is blamed only for what happens while all the others run nothing:
+Any replica on the server, of any model, may be running the request that crashes it. So a request is
+blamed only for what happens while all the others run nothing:
 
 1. The replica that wants the server puts a ticket in its row of `replicas`. The lowest goes first.
 2. Each replica that sees a ticket starts nothing more. Once its own requests have ended, it writes
    that it yields to the lowest ticket.
-3. The holder of that ticket goes ahead when every other row yields to it, and then takes it back.
+3. The holder of that ticket proceeds when every other row yields to it, and then removes it.
 
-A replica writes its row before it reads the others, and starts nothing before its first reading.
-So of a newcomer and a ticket, at least one sees the other. A dead replica's row goes with its
-lease, and its ticket too. One that is only cut off may still have a request on the server, but
-loses that in the first crash, and a request is blamed only after two.
+A replica writes its row before it reads the others, and starts nothing before its first read. So of
+a new replica and a ticket holder, at least one sees the other. A dead replica's row and ticket
+expire with its lease. A disconnected replica may still have a request on the server, but loses it
+in the first crash, and a request is blamed only after two.
 """
 
 import time
@@ -27,7 +27,7 @@ from queue_service.settings import ModelSettings
 
 
 def server_of(model: ModelSettings) -> str | None:
-    """The host and port of the model's server, or None for an engine of the replica's own."""
+    """Return the host and port of the model's server, or None for a local engine."""
     if model.engine.type != "openai":
         return None
     url = urlsplit(model.engine.base_url)
@@ -36,7 +36,7 @@ def server_of(model: ModelSettings) -> str | None:
 
 
 class ServerLock:
-    """Without a server it grants everything at once."""
+    """A replica's side of the lock. For a local engine it grants everything at once."""
 
     def __init__(
         self, database: Database, holder: Holder, server: str | None, on_change: Callable[[], None]
@@ -61,13 +61,13 @@ class ServerLock:
         self._alarm.ring()
 
     def may_start(self, *, is_idle: bool) -> bool:
-        """Whether the replica may start requests. It counts as busy until it is refused idle."""
+        """Return whether the replica may start requests. It stays busy until refused while idle."""
         may_start = self._others is not None and self._first_ticket() is None
         self._set_busy(is_busy=may_start or not is_idle)
         return may_start
 
     def acquire(self) -> bool:
-        """Ask for the server, with nothing running, and return whether the replica has it now."""
+        """Request the server while idle, and return whether the replica has it now."""
         if self._server is None:
             return True
         if self._ticket is None:
@@ -85,7 +85,7 @@ class ServerLock:
             self.hurry()
 
     def leave(self) -> None:
-        """The replica has no engine for now, and so runs nothing."""
+        """Release the lock and become idle, because the replica has no engine."""
         self.release()
         self._set_busy(is_busy=False)
 

@@ -32,14 +32,14 @@ _REST_A_POLL = 4
 
 
 class Reader(Protocol):
-    """Whoever else needs the engine's load, so that it is asked only once."""
+    """A consumer of the watchdog's load readings, so that the engine is polled only once."""
 
     def is_eager(self) -> bool: ...
     def read(self, load: Load) -> None: ...
 
 
 class Watchdog:
-    """Watches each of a replica's engines in turn."""
+    """Detects a dead or hung engine. One watchdog serves all of a replica's engines in turn."""
 
     def __init__(self, model: str, stall_seconds: float) -> None:
         self._model = model
@@ -49,16 +49,16 @@ class Watchdog:
         self._is_fed = False
 
     def feed(self) -> None:
-        """Note that the engine has made something."""
+        """Note that the engine has made progress."""
         self._is_fed = True
 
     async def watch(
         self, engine: Engine, patience: Callable[[], float | None], reader: Reader
     ) -> None:
-        """Raise `EngineDeadError` when the engine dies, or makes nothing for too long.
+        """Raise `EngineDeadError` when the engine dies, or makes no progress for too long.
 
-        `patience` gives the seconds of silence that are too long, or None while nobody waits.
-        Silence is counted in ticks, so that a pause of this process is not taken for the engine's.
+        `timeout` returns the allowed seconds without progress, or None while no request is running.
+        Time is counted in ticks, so that a pause of this process is not blamed on the engine.
         """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._poll(engine, reader))
@@ -73,13 +73,14 @@ class Watchdog:
                         "If it is only slow, raise the setting workers.stall."
                     )
                 if silent == _TICKS_A_STALL // 2:
-                    # A server may rightly be silent on one answer, and still give another.
+                    # A healthy server may be silent on one answer and still answer a test prompt.
                     tasks.create_task(self.is_healthy(engine))
 
     async def examine(self, engine: Engine) -> None:
-        """Raise `EngineDeadError` unless the engine answers a harmless prompt, on any route.
+        """Raise `EngineDeadError` unless the engine answers a test prompt on some route.
 
-        Were it the suspect's own route, one request on a broken one could stop the whole replica.
+        If only the suspect's route counted, one request on a broken route could stop the whole
+        replica.
         """
         fault = None
         for url in list(self._urls):
@@ -115,7 +116,7 @@ class Watchdog:
             raise EngineDeadError(f"No answer within {self._stall:g} s.") from None
 
     async def _poll(self, engine: Engine, reader: Reader) -> None:
-        """An idle engine's death shows here, and so does work that yields no token yet."""
+        """Poll the load, which reveals an idle engine's death and progress without tokens."""
         progress, took = None, 0.0
         while True:
             await self._rest(reader, _REST_A_POLL * took)

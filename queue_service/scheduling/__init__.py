@@ -1,1 +1,16 @@
-"""Which request runs next, and when the others will. No I/O, so policies can be simulated."""
+"""The scheduling policy: which request runs next, and when the others will. It does no I/O.
+
+- `flow`: the unit of scheduling, a first-in, first-out queue of one tenant's requests.
+- `fair`: the order among flows, by priority and then by weighted fair share.
+- `memory`: the order among large requests that wait for a replica's memory.
+- `forecast`: the positions and ETAs that follow from `fair`.
+
+A new rule about which flow goes next belongs in `FairScheduler.plan`, or in `_Account.sort_key` if
+it orders tenants or flows within a priority. Mirror it in `forecast`:
+`tests/scheduling/test_forecast.py` compares the two. If the rule needs a new fact about a flow, add
+a field to `Flow` and select it in `ledger.queue.flows.ready_flows`.
+
+Two things are decided in SQL, in `ledger/queue/flows.py`, because they must hold at the moment of
+the claim: which flows are blocked, and the order within a flow. `consumers/replica/claiming.py`
+connects this policy to the ledger.
+"""

@@ -1,16 +1,16 @@
-"""Whose turn it is on one replica: by priority, then by tokens used for each unit of weight.
+"""Fair scheduling on one replica: by priority, then by tokens used per unit of weight.
 
 Each tenant has a count of the tokens that it has used here, divided by its weight, and the lowest
-count goes next. Within a tenant, its flows take turns in the same way. A request is charged its
-flow's usual size when it is claimed, more as it outgrows that, and what it really used at the end.
-So shares hold whatever the lengths of the answers, and what is never claimed is never paid for.
+count goes next. Within a tenant, its flows are ordered in the same way. A request is charged its
+flow's average size when it is claimed, more as it outgrows that, and its real usage at the end. So
+shares hold whatever the lengths of the answers, and unclaimed requests cost nothing.
 
-Counts mean something only among those who wait. Whoever comes back from a break starts no lower
-than the lowest of them, so that idleness earns no credit. When nobody waits, all counts start
-again, so that the use of an idle engine leaves no debt. Both rules leave out the charges that are
-still guesses, or a refund would become credit against a newcomer.
+Counts are compared only among accounts that have work waiting. One that returns from idleness
+starts no lower than the lowest of them, so idleness earns no credit. When none is waiting, all
+counts reset, so using an idle engine leaves no debt. Both rules exclude charges that are still
+estimates, or a refund would become credit against a newcomer.
 
-Each replica is fair by itself, and so the fleet is, with no count to share or to recover.
+Each replica is fair by itself, which makes the fleet fair with no shared state to recover.
 """
 
 import math
@@ -22,11 +22,11 @@ from typing import Generic, TypeVar
 from queue_service.ledger.queue.flows import Flow
 
 _FIRST_GUESS = 256
-"""The tokens of a request in a flow of which none has ended yet."""
+"""The estimated tokens of a request in a flow where none has ended yet."""
 _MEMORY = 32
-"""About how many requests make a flow's usual size."""
+"""About how many recent requests a flow's average size covers."""
 LEAST_TOKENS = 16
-"""Or a backlog that fails at once, and so uses nothing, would have every turn."""
+"""The charge for a request without output. Otherwise a failing backlog would get every turn."""
 _BYTES_A_TOKEN = 4
 _LONGEST_GUESSED_PROMPT = 32_768
 """A larger body is mostly media, whose bytes say little about tokens."""
@@ -34,9 +34,11 @@ _LONGEST_GUESSED_PROMPT = 32_768
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Account:
+    """The token usage of a tenant or a flow."""
+
     used: float = 0
     guessed: float = 0
-    """The part of `used` that its running requests were charged at their claims."""
+    """The part of `used` that is estimated: what running requests were charged when claimed."""
     last_turn: int = 0
     oldest: int = 0
     running: int = 0
@@ -49,7 +51,7 @@ A = TypeVar("A", bound=_Account)
 
 
 class _Circle(Generic[A]):
-    """Accounts that take turns."""
+    """Accounts that compete with each other: one priority's tenants, or one tenant's flows."""
 
     def __init__(self) -> None:
         self.members: set[A] = set()
@@ -100,6 +102,8 @@ class _Flow(_Account):
 
 @dataclass(slots=True)
 class _Tab:
+    """What one running claim has been charged."""
+
     flow: _Flow
     guess: float
     charged: float
@@ -108,6 +112,8 @@ class _Tab:
 
 
 class Shares:
+    """Chooses the flows that a replica claims from, and accounts for their tokens."""
+
     def __init__(self) -> None:
         self._levels: dict[int, _Circle[_Tenant]] = defaultdict(_Circle)
         self._tenants: dict[tuple[int, str], _Tenant] = {}
@@ -116,7 +122,7 @@ class Shares:
         self._turns = 0
 
     def offer(self, flows: Iterable[Flow]) -> None:
-        """These have work."""
+        """Add flows that have work to claim."""
         offered: dict[tuple[int, _Tenant], list[_Flow]] = defaultdict(list)
         for found in flows:
             flow = self._account_of(found)
@@ -130,14 +136,14 @@ class Shares:
             self._levels[priority].join(tenants)
 
     def withdraw(self, flow_id: int) -> None:
-        """It has no work now."""
+        """Remove a flow that has no work to claim now."""
         flow = self._flows[flow_id]
         flow.tenant.flows.waiting.discard(flow)
         if not flow.tenant.flows.waiting:
             self._levels[flow.priority].waiting.discard(flow.tenant)
 
     def plan(self, count: int) -> Counter[int]:
-        """How many to claim from each flow of the highest priority, in the order of their turns."""
+        """Split `count` claims among the flows of the highest priority, in scheduling order."""
         levels = [priority for priority, tenants in self._levels.items() if tenants.waiting]
         if not levels:
             return Counter()
@@ -166,6 +172,7 @@ class Shares:
             account.running += 1
 
     def add(self, token: int, generated: int) -> None:
+        """Count a claim's new tokens, and charge those beyond its estimate."""
         if tab := self._tabs.get(token):
             tab.generated += generated
             if tab.generated > tab.charged:
@@ -173,7 +180,7 @@ class Shares:
                 tab.charged = tab.generated
 
     def close(self, token: int, usage: int | None = None) -> int:
-        """Settle a claim at the engine's count of its tokens, or else at ours, and return that."""
+        """Charge a claim's final usage, and return it. Without the engine's count, estimate it."""
         if (tab := self._tabs.pop(token, None)) is None:
             return usage or 0
         flow = tab.flow
@@ -190,7 +197,7 @@ class Shares:
         return tokens
 
     def forget_idle(self) -> None:
-        """Drop the accounts that have no work, and no debt to those who wait."""
+        """Delete idle accounts that have used no more than the waiting ones."""
         lowest = {
             priority: tenants.lowest(default=math.inf) for priority, tenants in self._levels.items()
         }

@@ -1,14 +1,14 @@
-"""Where a queued request stands and when it starts, by the rule of `scheduling.fair`.
+"""Predict a queued request's position and start time under `scheduling.fair`.
 
-Work is taken as a fluid of tokens. By any moment, a priority has had what the higher ones left of
-the fleet's output. Its tenants have split that by weight and each tenant's flows evenly, and none
-has taken more than its backlog plus its steady arrivals. A request starts once its flow has had the
-tokens of those ahead of it.
+The model treats work as a fluid of tokens. By any moment, a priority has received what the higher
+ones left of the fleet's output. Its tenants have split that by weight, and each tenant's flows
+evenly, and none has taken more than its backlog plus its steady arrivals. A request starts once its
+flow has received the tokens of the requests ahead of it.
 
-That split is worked out for a ladder of amounts, each at most once, and a request is placed between
-two rungs. So a thousand requests among a thousand flows cost little more than one.
+That split is computed on demand at fixed grid points, and a request is interpolated between two of
+them. So a thousand requests among a thousand flows cost little more than one.
 
-A fluid has no order within a round, so the first turns are also played one by one.
+A fluid model has no order within a round, so the first turns are also simulated one by one.
 """
 
 import heapq
@@ -20,32 +20,34 @@ from itertools import islice
 _PLAYED_TURNS = 1000
 _DOUBLINGS, _RUNGS_A_DOUBLING = 64, 256
 _BEND = 0.004
-"""Rungs this close to a straight line, as a share of their value, need none between them."""
+"""Grid points this close to a straight line, relative to their value, need none between them."""
 _LEAST_SPARE = 0.05
 """Where higher priorities leave less of the fleet than this, an ETA would be mostly noise."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Demand:
-    """What one flow has for the fleet to do."""
+    """One flow's backlog and arrivals, as input to a forecast."""
 
     tenant: str
     priority: int = 0
     weight: float = 1
     size: float = 1
-    """The tokens of a usual request."""
+    """The tokens of an average request."""
     backlog: int = 0
     arrivals: float = 0
-    """Requests a second."""
+    """Requests per second."""
     oldest: int = 0
-    """Of two flows that have used the same, the one with the lower number goes first."""
+    """Breaks ties between flows with equal usage: the lower number goes first."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Rung:
+    """The state of one priority after it has received `tokens`."""
+
     tokens: float
     allowances: dict[str, float]
-    """The most that any one flow of each tenant has had."""
+    """The most tokens that any one flow of each tenant has received."""
     started: float
     """How many of the requests that are queued now have started."""
 
@@ -54,14 +56,16 @@ class _Rung:
 
 
 class Forecast:
+    """Predicts positions and ETAs from one snapshot of a model's flows."""
+
     def __init__(self, flows: Sequence[Demand], rate: float | None) -> None:
-        """`rate` is the fleet's tokens a second, if that is known."""
+        """`rate` is the fleet's tokens per second, if known."""
         self._flows = flows
         self._rate = rate
         self._levels: dict[int, _Level] = {}
 
     def place(self, flow: Demand, ahead: int, delay: float = 0) -> tuple[int, float | None]:
-        """The position and the ETA of a request that can't start for `delay` seconds."""
+        """Return the position and ETA of a request that can't start for `delay` seconds."""
         if flow.priority not in self._levels:
             self._levels[flow.priority] = _Level(self._flows, flow.priority, self._rate)
         return self._levels[flow.priority].place(flow, ahead, delay)
@@ -98,7 +102,7 @@ class _Level:
         waiting = sum(flow.backlog > 0 for its in self._tenants.values() for flow in its)
         if waiting < 2:
             return 0
-        # The play knows no arrivals, and these use up turns that a sibling's backlog would have.
+        # The simulation ignores arrivals, which take turns from a sibling flow's backlog.
         is_mixed = any(len(its) > 1 and f.arrivals for its in self._tenants.values() for f in its)
         return waiting if is_mixed and self._spare else waiting + _PLAYED_TURNS
 
@@ -111,7 +115,7 @@ class _Level:
         return self._played.get((flow, ahead))
 
     def _poured(self, flow: Demand, ahead: int) -> tuple[int, float]:
-        """How many requests go before this one, and how many tokens."""
+        """Return how many requests and tokens go before this one, by the fluid model."""
         needed = (ahead + 0.5) * flow.size
         low, high, part = self._find(lambda rung: rung.allowances[flow.tenant], needed)
         others = _between(*(r.started - r.started_of(flow) for r in (low, high)), part=part)
@@ -131,7 +135,7 @@ class _Level:
         return None if self._spare is None else (self._higher_tokens + tokens) / self._spare
 
     def _find(self, measure: Callable[[_Rung], float], goal: float) -> tuple[_Rung, _Rung, float]:
-        """The rungs on either side of where `measure` reaches `goal`, and how far between them."""
+        """Return the points around where `measure` reaches `goal`, and the fraction between them."""
         index, step, is_straight = 0, _DOUBLINGS * _RUNGS_A_DOUBLING, False
         while step > 1 and not is_straight:
             step //= 2
@@ -165,7 +169,7 @@ class _Level:
 
 
 def _fill(amount: float, wants: list[tuple[float, float]]) -> tuple[float, float]:
-    """Share by weight, none past its want: the most for a unit of weight, and what is left over."""
+    """Share `amount` by weight, up to each want. Return the share per weight, and the surplus."""
     weights = sum(weight for _, weight in wants)
     share = 0.0
     for share, weight in sorted((want / weight, weight) for want, weight in wants):
@@ -189,7 +193,7 @@ def _between(low: float, high: float, *, part: float) -> float:
 
 
 def _play(tenants: list[list[Demand]]) -> Iterator[tuple[Demand, int]]:
-    """Each queued request as its flow and its number there, in the order of their turns."""
+    """Yield each queued request as its flow and its index there, in scheduling order."""
     circles = [
         sorted((0.0, flow.oldest, index, 0) for index, flow in enumerate(its) if flow.backlog)
         for its in tenants

@@ -1,4 +1,4 @@
-"""A file while it is written."""
+"""Write a new file part by part."""
 
 import asyncio
 import time
@@ -13,11 +13,14 @@ from queue_service.storage.parts import Parts
 PART_BYTES = 4 << 20
 _RENEW_SECONDS = 60
 _LANDING_SECONDS = 120
-"""A write that was given up may still arrive, and the sweep must come after it."""
+"""An abandoned write may still reach the store, so the sweep waits this long."""
 
 
 class Draft:
-    """Past its first part it rides out short outages. Once a write raises, it is of no use."""
+    """A file that is being written. After its first part, writes retry through short outages.
+
+    Once a write raises, the draft can't be used again.
+    """
 
     def __init__(self, database: Database, parts: Parts, file_id: str, terms: Terms) -> None:
         self.id = file_id
@@ -50,7 +53,7 @@ class Draft:
             await self._flush()
 
     async def keep(self) -> None:
-        """Give it its whole time again, as writing does."""
+        """Renew the draft's lifetime, as a write does."""
         await ride_out(partial(files.keep, self._database, self.id, self._terms.seconds))
         self._kept_at = time.monotonic()
 
@@ -64,7 +67,7 @@ class Draft:
         data, self._buffer = bytes(self._buffer), bytearray()
         write = partial(self._parts.write, self.id, self._stored, data, self._terms)
         try:
-            # With nothing to lose yet, a sender is better served by hearing at once.
+            # Nothing is lost if the first part fails, so report that error at once.
             await (ride_out(write) if self._stored else write())
         except (LedgerUnavailableError, asyncio.CancelledError):
             self._may_land_late = True

@@ -1,7 +1,7 @@
-"""Parts in an object store, each an object of its own: FILE_ID/START.
+"""Store each part of a file as its own object, named FILE_ID/START.
 
-Not one object by a multipart upload: what a killed writer leaves of that can't be listed or
-deleted, and an outage would lose all of it.
+Multipart uploads are not used: what a killed writer leaves of one can't be listed or deleted, and
+an outage would lose all of it.
 """
 
 import asyncio
@@ -25,6 +25,8 @@ DEADLINE_SECONDS = 30
 
 
 class Bucket:
+    """An object store that holds parts of files. Every call has a deadline."""
+
     def __init__(self, url: str, options: dict[str, str]) -> None:
         self.url = url
         self._options = options
@@ -69,7 +71,7 @@ class Bucket:
 
 
 class Folder(Bucket):
-    """obstore does not flush to the disk, and leaves folders and a killed writer's half a part."""
+    """A local folder as a bucket. It adds the fsync and the cleanup that obstore omits."""
 
     def __init__(self, url: str) -> None:
         super().__init__(url, {})
@@ -90,7 +92,7 @@ class Folder(Bucket):
 
 
 class Buckets:
-    """The one that the settings name, and those that they once did."""
+    """The configured bucket, and earlier ones that may still hold files."""
 
     def __init__(self, settings: FileSettings) -> None:
         self._settings = settings

@@ -1,4 +1,4 @@
-"""Ride out a short outage, where to give up would waste a long transfer."""
+"""Storage errors, and retries through a short outage so that a long transfer is not wasted."""
 
 import asyncio
 import time
@@ -22,7 +22,7 @@ class OtherStoreError(StorageUnavailableError):
 
 
 async def ride_out(step: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `step`, which must be safe to repeat, until it works or the patience ends."""
+    """Retry the idempotent `step` until it succeeds or `RETRY_SECONDS` have passed."""
     give_up_at = time.monotonic() + PATIENCE_SECONDS
     failures = 0
     while True:

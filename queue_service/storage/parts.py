@@ -12,6 +12,8 @@ from queue_service.storage.objects import Buckets
 
 
 class Parts:
+    """Reads and writes parts, in Postgres or in a bucket."""
+
     def __init__(self, settings: Settings, database: Database, buckets: Buckets) -> None:
         self._database = database
         self._buckets = buckets
@@ -19,7 +21,7 @@ class Parts:
         self._connections = asyncio.Semaphore(max(1, settings.postgres.pool_size // 4))
 
     async def write(self, file_id: str, start: int, data: bytes, terms: Terms) -> None:
-        """Safe to repeat. The row comes before its object, so the sweep knows of every object."""
+        """Store a part. Idempotent. The row is written first, so the sweep finds every object."""
         bucket = self._buckets.current
         async with self._turn():
             inline = None if bucket else data
@@ -30,13 +32,13 @@ class Parts:
         try:
             await files.keep(self._database, file_id, terms.seconds)
         except FileGoneError:
-            # This process was frozen for so long that the sweep has been and gone.
+            # This process was frozen for so long that the sweep has already deleted the file.
             await bucket.delete(file_id, [start])
             await bucket.clear_up(file_id)
             raise
 
     async def read(self, file_id: str, offset: int) -> tuple[bytes, int]:
-        """From `offset` to the end of its part, and the size of the file."""
+        """Return the data from `offset` to the end of its part, and the file's size."""
         async with self._turn():
             part = await file_parts.part_at(self._database, file_id, offset)
         if part and offset >= part.file_size:

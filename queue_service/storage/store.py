@@ -15,11 +15,13 @@ from queue_service.storage.sweeping import sweep
 from queue_service.storage.transfers import Transfers
 
 UPLOAD_SECONDS = 600
-"""How long a silent upload lasts. It takes up its tenant's room until then."""
+"""How long an idle upload lasts. It counts against its tenant's quota until then."""
 OUTPUT_SECONDS = 24 * 3600
 
 
 class Store:
+    """Creates, reads and sweeps the content of files."""
+
     def __init__(self, settings: Settings, database: Database) -> None:
         self._settings = settings
         self._database = database
@@ -28,14 +30,14 @@ class Store:
         self.transfers = Transfers()
 
     async def draft(self, tenant: str, *, is_limited: bool) -> Draft:
-        """An upload is limited to its tenant's room. Any other draft may be silent for a day."""
+        """Start a file. A limited one is an upload, under quota. Others may be idle for a day."""
         limit = self._settings.tenant(tenant).max_stored_bytes if is_limited else None
         seconds = UPLOAD_SECONDS if is_limited else OUTPUT_SECONDS
         file_id = await files.begin(self._database, tenant, self._settings.files.url, seconds)
         return Draft(self._database, self._parts, file_id, Terms(limit, seconds))
 
     async def read(self, file_id: str, start: int = 0) -> AsyncGenerator[bytes]:
-        """The content from `start`, listed or not. Once it flows, short outages are ridden out."""
+        """Yield the content from `start`, listed or not. Retries outages after the first part."""
         data, size = await self._parts.read(file_id, start)
         while data:
             yield data

@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 
 async def sweep(database: Database, buckets: Buckets) -> None:
-    """What can't go yet is put off, so that it never stands before the rest."""
+    """Delete expired files. Postpone those that can't go yet, so they don't block the rest."""
     pauses: dict[str | None, float] = {}
     while due := await file_parts.due(database):
         for file_id, location in due:
@@ -32,7 +32,7 @@ async def sweep(database: Database, buckets: Buckets) -> None:
 
 
 async def _remove(database: Database, bucket: Bucket | None, file_id: str) -> None:
-    """An object goes before the row that names it, so a kill here orphans nothing."""
+    """Delete a file. Each object goes before its row, so a crash here orphans nothing."""
     while starts := await file_parts.first_parts(database, file_id):
         if bucket:
             await bucket.delete(file_id, starts)

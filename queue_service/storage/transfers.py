@@ -1,4 +1,4 @@
-"""A bound on uploads and downloads at once, since each holds a part in memory."""
+"""Limit concurrent uploads and downloads, because each holds a part in memory."""
 
 import asyncio
 from collections import Counter
@@ -10,11 +10,13 @@ from queue_service.protocol.envelope import RefusedError
 MAX_TRANSFERS = 64
 MAX_TENANT_TRANSFERS = 16
 CROWDED, MODEST_TRANSFERS = 48, 2
-"""Once `CROWDED` are running, the other places are for tenants below `MODEST_TRANSFERS`."""
+"""Once `CROWDED` are running, the other slots are for tenants below `MODEST_TRANSFERS`."""
 WAIT_SECONDS = 30
 
 
 class Transfers:
+    """Hands out transfer slots, with a limit per tenant and in total."""
+
     def __init__(self) -> None:
         self._running: Counter[str] = Counter()
         self._one_ended = asyncio.Event()

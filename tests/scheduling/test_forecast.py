@@ -11,7 +11,7 @@ RATE = 1000
 
 
 def serve(flows):
-    """The position and the wait of each queued request, as the real shares give them."""
+    """Return each queued request's position and wait under the real scheduler."""
     shares, taken, now, found = Shares(), Counter(), 0.0, {}
     offers = [
         Flow(id=i, tenant=f.tenant, priority=f.priority, weight=f.weight, head=0, oldest=f.oldest)

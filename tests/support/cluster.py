@@ -48,7 +48,7 @@ for line in sys.stdin:
 
 
 def eventually(probe, seconds=90):
-    """A look at Ray or at the fleet is costly, and takes the cores from what it waits for."""
+    """Poll slowly: a query to Ray or the fleet takes CPU from what the test waits for."""
     return service.eventually(lambda: probe() or time.sleep(0.2), seconds)
 
 

@@ -1,4 +1,4 @@
-"""A server and its callers on a clock that counts steps, to try a level on without waiting."""
+"""A modelled server and its callers on a step clock, for testing a concurrency limit."""
 
 import random
 from collections import deque

@@ -1,4 +1,4 @@
-"""Members, nodes and pools for the fleet's decisions, which need no Ray."""
+"""Fake actors, nodes and pools, for testing the fleet's decisions without Ray."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""The fleet's rounds on made-up nodes and a made-up clock, so that an hour takes a moment."""
+"""The reconciler on fake nodes and a fake clock, so that an hour takes a moment."""
 
 import itertools
 from collections import Counter
@@ -15,7 +15,7 @@ _LOADING = ("starting", "failed")
 
 
 class World:
-    """Stands in for the crew. Whoever asked first and fits is placed."""
+    """A fake actor registry. It places actors in request order, where they fit."""
 
     is_known = True
 

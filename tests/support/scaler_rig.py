@@ -1,4 +1,4 @@
-"""A scaler in a closed loop with the real gauge, a fluid queue, and replicas that start slowly."""
+"""A scaler in a closed loop with the real estimator, a fluid queue and slow-starting replicas."""
 
 from queue_service.consumers.fleet.scaling.scaler import Scaler, Standing
 from queue_service.consumers.maintenance.estimator import Gauge

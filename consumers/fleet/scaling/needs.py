@@ -9,27 +9,31 @@ from queue_service.consumers.fleet.scaling.pools import Pool
 from queue_service.ledger.stats.demand import Demand
 
 _BUSY = 0.85
-"""Steady arrivals may use this share of the replicas. The rest takes up their ripples."""
+"""Steady arrivals may use this share of the replicas. The rest absorbs fluctuations."""
 _DEADLINE_SHARE = 0.8
-"""Of the time to a deadline. The rest is for errors in speeds and sizes."""
+"""The share of the time to a deadline that is planned for. The rest covers estimation errors."""
 _CLEARING_STARTS = 3
-"""So an added replica works for at least twice as long as it took to start."""
+"""A backlog is cleared in this many start times, so a new replica works for two of them."""
 _LEAST_CLEARING_SECONDS = 10
 _SETTLED_SECONDS = 2
-"""A backlog that lasts this long shows replicas that are full, and not just about to claim."""
+"""A backlog that lasts this long means that replicas are full, not just about to claim."""
 _LONG_RUN_SECONDS = 30
-"""A replica is kept for so much running work, which would otherwise be handed back and queue."""
+"""One replica is kept per this many seconds of running work, which would otherwise requeue."""
 _UNLIKE = 20
-"""No pool is taken to be further than this factor from the mean speed."""
+"""A pool's speed is assumed to be within this factor of the mean."""
 
 
 @dataclass(frozen=True, slots=True)
 class Need:
+    """A replica count, and the reason for it."""
+
     count: int
     cause: str
 
 
 class Needs:
+    """Estimates one model's replica count from successive readings of its demand."""
+
     def __init__(self, pools: Sequence[Pool]) -> None:
         self._pools = pools
         self._last: Demand | None = None
@@ -68,7 +72,7 @@ class Needs:
             self._slots = max(demand.running / self._ready, 1)
 
     def _learn_speeds(self, mean: float) -> None:
-        """The mean changes with the mix of pools. What the others don't explain is the last's."""
+        """Update pool speeds. What the other pools don't explain of the mean goes to the last."""
         *others, last = [pool for pool in self._pools if pool.standing.ready] or self._pools[:1]
         for pool in (self._pools[0], *others):
             pool.speed = pool.speed or mean
@@ -77,18 +81,18 @@ class Needs:
         last.speed = min(max(speed, mean / _UNLIKE), mean * _UNLIKE)
 
     def _guessed(self, demand: Demand) -> Iterator[Need]:
-        """Until enough requests have ended, with a backlog, to give a speed."""
+        """Yield estimates for use until enough requests have ended to measure a speed."""
         unfinished = demand.backlog + demand.running
         if target := next(filter(None, (p.rules.target_in_flight for p in self._pools)), None):
             cause = f"{_requests(unfinished)} unfinished, at {target:g} a replica"
             yield Need(math.ceil(unfinished / target), cause)
             return
         if self._slots and self._full_since is not None:
-            # Those that run have taken this long already, so this errs on the side of too few.
+            # The running requests have already taken this long, so this underestimates.
             seconds = demand.backlog / self._slots * (self._now - self._full_since)
             count = min(math.ceil(seconds / self._clearing_seconds()), self._fillable(demand))
             yield Need(count, f"{_requests(demand.backlog)} queued, and few have ended yet")
-        # Only fewer replicas can show how many are enough.
+        # Only removing a replica can show how many are enough.
         kept = self._ready if demand.backlog or self._slots else self._ready - 1
         yield Need(min(kept, self._fillable(demand)), f"{_requests(unfinished)} unfinished")
 
@@ -105,7 +109,7 @@ class Needs:
         within = wording.duration(seconds)
         cause = f"{_requests(demand.backlog)} queued, to clear within {within} at {each}"
         yield Need(min(count, fillable), cause)
-        # A need that fell with the backlog would stretch its end out without limit.
+        # If the count fell with the backlog, the last requests would take arbitrarily long.
         kept = min(max(count, self._pace.count), fillable, sum(pool.count for pool in self._pools))
         self._pace = Need(kept, f"{_requests(demand.backlog)} still queued, and ending at {each}")
         yield self._pace
@@ -129,20 +133,20 @@ class Needs:
         return min(stated, default=max(usual, _LEAST_CLEARING_SECONDS))
 
     def _replicas_to_end(self, tokens: float, seconds: float, demand: Demand, speed: float) -> int:
-        """Only those that are ready work from now. Others must start first."""
+        """Return the replicas needed to process `tokens` in `seconds`, allowing for start time."""
         output = sum(pool.standing.ready * (pool.speed or speed) for pool in self._pools)
         spare = output - demand.arrivals
         if tokens <= spare * seconds:
             return self._replicas_for(demand.arrivals + tokens / seconds, speed)
         start = self._growing_pool().start_seconds
-        # What is due before a replica could start can't be saved, but more like it may follow.
+        # A deadline sooner than a start can't be met, but similar ones may follow.
         working = max(seconds - start, start / 2, 1)
         early = sum(pool.head_start(self._now) * (pool.speed or speed) for pool in self._pools)
         more = max(tokens - spare * (start + working) - early, 0) / working
         return self._replicas_for(output + more, speed)
 
     def _replicas_for(self, output: float, mean: float) -> int:
-        """Each pool's `min` counts first, and then the pools in their order."""
+        """Return the replicas for a token rate: each pool's `min` first, then pools in order."""
         count = sum(pool.delivers(pool.rules.min) for pool in self._pools)
         output -= sum(pool.delivers(pool.rules.min) * (pool.speed or mean) for pool in self._pools)
         if output <= 0:
@@ -156,7 +160,7 @@ class Needs:
 
 
 def _whole(replicas: float) -> int:
-    """Rounded up, but not for an error in the last digits."""
+    """Round up, ignoring floating-point error."""
     return math.ceil(replicas - 1e-6)
 
 

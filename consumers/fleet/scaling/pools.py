@@ -1,4 +1,4 @@
-"""One pool: how it stands, what has been seen of it, and the delays on its count."""
+"""One pool's scaling state: its status, its measurements, and the delays on its count."""
 
 import math
 import statistics
@@ -11,32 +11,37 @@ _ASSUMED_START_SECONDS = {True: 120, False: 3}
 """With an accelerator and without, until a start has been seen."""
 _STARTS_KEPT = 5
 _IDLE_SECONDS = (30, 900)
-"""Within these, a replica idles as long as a start takes: at most twice the cost of foresight."""
+"""The limits on the default down delay. Idling for one start time costs at most twice the optimum.
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Standing:
+    """A pool's current replicas, as the reconciler reports them to the scaler."""
+
     existing: int
-    """Those that start or wait for a node included."""
+    """Includes replicas that are starting or wait for a node."""
     ready: int
     is_stuck: bool
     """Whether the pool can't get more than `ready` for now."""
     loading_seconds: float | None = None
-    """What its newest ready replica took to load, once it had its accelerators."""
+    """How long its newest ready replica took to load, once it had its accelerators."""
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
+    """A pool's desired replica count, and the reason for it."""
+
     count: int
     reason: str
 
 
 class Peak:
-    """The highest of the recent values. It holds at most one entry for each distinct value."""
+    """A sliding-window maximum. It holds at most one entry for each distinct value."""
 
     def __init__(self) -> None:
         self._values: deque[tuple[int, float]] = deque()
-        """Each with the time at which a lower one took its place."""
+        """Each value, with the time at which a lower one replaced it."""
 
     def add(self, value: int, now: float, seconds: float) -> int:
         if self._values:
@@ -50,16 +55,18 @@ class Peak:
 
 
 class Pool:
+    """One pool's replica count, and its measured speed and start time."""
+
     def __init__(self, settings: ModelSettings) -> None:
         self.rules = settings.replicas
         self.standing = Standing(0, 0, is_stuck=False)
         self.count = 0
         self.speed: float | None = None
-        """Tokens a second of one of its replicas."""
+        """One replica's tokens per second."""
         self._assumed_start = _ASSUMED_START_SECONDS[settings.accelerator is not None]
         self._starts: deque[float] = deque(maxlen=_STARTS_KEPT)
         self._starting: deque[float | None] = deque()
-        """Since when each has been on its way. None if it was found so, or has been stuck."""
+        """When each starting replica began. None if it was adopted, or has been stuck."""
         self._initial = 0
         self._highs, self._lows = Peak(), Peak()
 
@@ -79,11 +86,11 @@ class Pool:
         return self.delivers(self.rules.max)
 
     def delivers(self, count: int) -> int:
-        """How many of `count` can be counted on."""
+        """Return how many of `count` replicas the pool can really provide."""
         return min(count, self.standing.ready) if self.standing.is_stuck else count
 
     def head_start(self, now: float) -> float:
-        """The seconds by which the replicas on their way are ahead of new ones, in all."""
+        """Return the total seconds by which starting replicas are ahead of new ones."""
         start = self.start_seconds
         return sum(min(now - since, start) for since in self._starting if since is not None)
 
@@ -100,7 +107,7 @@ class Pool:
             if (since := self._starting.popleft()) is not None:
                 self._starts.append(now - since)
             elif standing.loading_seconds is not None:
-                # A wait that lasted as long as a shortage did says nothing of the next one.
+                # A wait caused by a shortage doesn't predict the next start, so use the load time.
                 self._starts.append(standing.loading_seconds)
         on_their_way = max(standing.existing - standing.ready, 0)
         while len(self._starting) > on_their_way:
@@ -113,7 +120,7 @@ class Pool:
         self.standing = standing
 
     def move(self, wanted: int, now: float) -> None:
-        """Rise to what was wanted throughout one delay, or fall to the most wanted in the other."""
+        """Rise to the least wanted during the up delay, or fall to the most in the down delay."""
         high = self._highs.add(max(wanted, self._initial), now, self.down_delay)
         low = -self._lows.add(-wanted, now, self.rules.up_delay)
         self.count = min(max(self.count, low), high)

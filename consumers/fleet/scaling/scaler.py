@@ -1,7 +1,7 @@
-"""How many replicas each pool should have. Nothing here waits, or reads a clock or the ledger.
+"""Decide each pool's replica count. This module does no I/O and reads no clock.
 
-`needs` says how many a model needs now. They are dealt to its pools in the order of the settings,
-and each pool's count follows its part after a delay.
+`needs` estimates how many replicas a model needs now. They are assigned to its pools in the order
+of the settings, and each pool's count follows its part after a delay.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,6 +16,8 @@ __all__ = ["Decision", "Scaler", "Standing"]
 
 
 class Scaler:
+    """Turns each model's demand into a replica count for each of its pools."""
+
     def __init__(self, models: Sequence[ModelSettings]) -> None:
         self._pools = [Pool(model) for model in models]
         self._models: dict[str, list[Pool]] = {}
@@ -26,7 +28,7 @@ class Scaler:
     def decide(
         self, demands: Mapping[str, Demand], standings: Sequence[Standing], now: float
     ) -> list[Decision]:
-        """`standings` and the result are in the order of the settings. `now` never goes back."""
+        """Decide each pool's count. Both lists are in settings order, and `now` is monotonic."""
         standing_of = dict(zip(self._pools, standings, strict=True))
         decisions: dict[Pool, Decision] = {}
         for model, pools in self._models.items():
@@ -44,7 +46,7 @@ class Scaler:
 
 def _follow(need: Need, pools: Sequence[Pool], now: float) -> dict[Pool, Decision]:
     parts = _deal(need.count, pools, only_ready=False)
-    # An overflow stays until the replicas that take its place are ready.
+    # An overflow pool's replicas stay until their replacements are ready.
     covers = _deal(need.count, pools, only_ready=True)
     for pool, part, cover in zip(pools, parts, covers, strict=True):
         pool.move(max(part, min(cover, pool.count)), now)
@@ -58,7 +60,7 @@ def _follow(need: Need, pools: Sequence[Pool], now: float) -> dict[Pool, Decisio
 
 
 def _deal(count: int, pools: Sequence[Pool], *, only_ready: bool) -> list[int]:
-    """A stuck pool goes on asking for its part, or it could never come back."""
+    """Split `count` among pools. A stuck pool keeps its part, or it could never recover."""
 
     def gives(pool: Pool, part: int) -> int:
         return min(part, pool.standing.ready) if only_ready else pool.delivers(part)

@@ -1,4 +1,4 @@
-"""API keys. Only a hash is stored, so a copy of the ledger lets nobody in."""
+"""API keys. Only hashes are stored, so a copy of the ledger grants no access."""
 
 import hashlib
 import re
@@ -10,13 +10,13 @@ from datetime import datetime
 from queue_service.ledger.db.database import Database
 
 MAX_LIVE_KEYS = 10_000
-"""Each API process holds them all, so that it can tell a key while Postgres is down."""
+"""Each API process caches all live keys, so that it can authenticate while Postgres is down."""
 
 MAX_REVOKED_KEYS = 1000
-"""Older ones are forgotten, so the table is small whatever its history."""
+"""Older revoked keys are deleted, which keeps the table small."""
 
 CHANGED = "qs_keys"
-"""The signal that a key was made or revoked."""
+"""The channel that is notified when a key is created or revoked."""
 
 _PREFIX = "qs_"
 _ALPHABET = string.ascii_letters + string.digits
@@ -44,7 +44,7 @@ _FORGET = """
     ))
 """
 
-# The version alone, unless it differs from the one that the asker has.
+# Returns only the version if it equals the caller's.
 _LIVE = """
     WITH live AS (SELECT id, hash, tenant, admin FROM ledger.api_keys WHERE revoked_at IS NULL)
     SELECT version, hash, tenant, admin
@@ -59,13 +59,15 @@ class TooManyKeysError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The tenant and rights that an API key grants."""
+
     tenant: str
     admin: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Key:
-    """All that is known of a key. `hint` is its last characters, by which its owner knows it."""
+    """An API key's record. `hint` holds the key's last characters, so its owner can identify it."""
 
     id: str
     tenant: str
@@ -78,6 +80,8 @@ class Key:
 
 @dataclass(frozen=True, slots=True)
 class LiveKeys:
+    """A snapshot of all live keys. `version` changes whenever they do."""
+
     version: bytes
     callers: dict[bytes, Caller]
     """By the hash of the key."""
@@ -94,7 +98,7 @@ def hashed(secret: str) -> bytes:
 async def create(
     database: Database, tenant: str, *, admin: bool = False, name: str | None = None
 ) -> tuple[str, Key]:
-    """The key itself, which can't be had again, and its record."""
+    """Create a key. Return its secret, which can't be read again, and its record."""
     secret = _PREFIX + "".join(secrets.choice(_ALPHABET) for _ in range(_LENGTH))
     key_id, hint = f"key_{secrets.token_hex(8)}", f"{_PREFIX}...{secret[-4:]}"
     async with database.transaction(_LOCK) as connection:
@@ -108,7 +112,7 @@ async def create(
 
 
 async def revoke(database: Database, id_or_secret: str) -> Key | None:
-    """None if there is no such key. To revoke one again changes nothing."""
+    """Revoke a key and return its record, or None if it doesn't exist. Idempotent."""
     # The key itself must not reach Postgres, whose log may hold a statement's parameters.
     key_id = id_or_secret if re.fullmatch(r"key_[0-9a-f]{16}", id_or_secret) else None
     key_hash = hashed(id_or_secret) if is_key(id_or_secret) else None
@@ -120,7 +124,7 @@ async def revoke(database: Database, id_or_secret: str) -> Key | None:
 
 
 async def listed(database: Database, tenant: str | None = None) -> list[Key]:
-    """Live and revoked keys, oldest first."""
+    """Return live and revoked keys, oldest first."""
     statement = f"""
         SELECT {_COLUMNS} FROM ledger.api_keys WHERE $1::text IS NULL OR tenant = $1
         ORDER BY created_at, id
@@ -129,7 +133,7 @@ async def listed(database: Database, tenant: str | None = None) -> list[Key]:
 
 
 async def live(database: Database, known: LiveKeys | None = None) -> LiveKeys:
-    """The keys that work now. While they are still those in `known`, they are not sent again."""
+    """Return the live keys. If they equal `known`, Postgres doesn't send them again."""
     rows = await database.fetch(_LIVE, known.version if known else b"")
     if known and known.version == rows[0]["version"]:
         return known

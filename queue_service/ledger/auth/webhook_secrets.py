@@ -8,7 +8,7 @@ from queue_service.ledger.db.database import Database
 from queue_service.settings import Settings
 
 MAX_SECRETS = 8
-"""Of one tenant at a time. Each adds a signature to every delivery."""
+"""The limit per tenant. Each secret adds a signature to every delivery."""
 
 _LOCK = 0x7173_5753
 
@@ -23,8 +23,8 @@ _MAKE = """
     ON CONFLICT (tenant) WHERE expires_at IS NULL DO NOTHING
 """
 
-# No secret outlasts this grace, so a grace of 0 ends all that may have leaked. The microseconds
-# keep the order of expiry the order of age.
+# No old secret outlasts the grace period, so a grace of 0 expires all that may have leaked. The
+# microsecond offsets make older secrets expire first.
 _RETIRE = """
     UPDATE ledger.webhook_secrets s SET expires_at = least(
         expires_at,
@@ -43,7 +43,7 @@ _KEEP_ONLY = "DELETE FROM ledger.webhook_secrets WHERE tenant = $1 AND secret <>
 async def webhook_secrets(
     database: Database, settings: Settings, tenants: Collection[str]
 ) -> dict[str, list[str]]:
-    """What signs for each tenant now: those in the settings, or else ours, newest first."""
+    """Return each tenant's secrets: the configured ones, or else generated ones, newest first."""
     found = {t: [s.get_secret_value() for s in settings.tenant(t).webhook_secrets] for t in tenants}
     generated = [tenant for tenant, listed in found.items() if not listed]
     rows = await database.fetch(_SIGNING, generated) if generated else []
@@ -57,7 +57,10 @@ async def webhook_secrets(
 
 
 async def rotate(database: Database, tenant: str, grace: float) -> list[str]:
-    """Give the tenant a new secret, and its old ones `grace` seconds at most. Newest first."""
+    """Create a new secret, and expire the old ones within `grace` seconds.
+
+    Return all, newest first.
+    """
     async with database.transaction(_LOCK) as connection:
         await connection.execute(_RETIRE, tenant, grace)
         await connection.execute(_MAKE, [tenant], [_fresh()])

@@ -1,4 +1,4 @@
-"""A batch's requests. Their ids end in their line numbers, so the index of ids has input order."""
+"""A batch's requests. Each id ends in its line number, so the id index is in input order."""
 
 from datetime import datetime
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _PAGE_BYTES = 2 << 20
 
 
 class EndedLine(NamedTuple):
+    """A batch line's result, as its output or error file needs it."""
+
     line: int
     request_id: str
     custom_id: str | None
@@ -27,7 +29,7 @@ class EndedLine(NamedTuple):
 
 
 def id_range(batch_id: str) -> str:
-    """SQL for whether `id` is that of a line of a batch."""
+    """SQL for whether `id` belongs to a line of the batch."""
     digits = f"right({batch_id}, 24)"
     return f"id BETWEEN ({digits} || '00000000')::uuid AND ({digits} || 'ffffffff')::uuid"
 
@@ -82,11 +84,11 @@ _HAS_UNFINISHED = f"SELECT FROM {COUNTED} WHERE batch_id = $1 HAVING sum(unfinis
 async def ended_after(
     database: Database, batch_id: str, line: int
 ) -> tuple[list[EndedLine], int | None]:
-    """Those of the next lines that have ended, and the line to go on after, or None at the end."""
-    memory.release("answer")  # That of the page before.
+    """Return the ended lines of the next page, and the line to continue after (None at the end)."""
+    memory.release("answer")  # The previous page's reservation.
     start, most = ids.to_uuid(ids.from_line(batch_id, line)), _PAGE_BYTES
     rows = await database.fetch(_ENDED, batch_id, start, most)
-    # A line that is larger than a page ends it.
+    # A line that is larger than a page is the page's last.
     while rows and (size := rows[-1]["size"] or 0) > most:
         await memory.reserve("answer", most := size)
         rows = await database.fetch(_ENDED, batch_id, start, most)
@@ -99,7 +101,7 @@ async def ended_after(
 
 
 async def admitted_after(database: Database, batch_id: str, line: int) -> list[int]:
-    """The numbers of the next lines that the ledger has."""
+    """Return the numbers of the next admitted lines."""
     start = ids.to_uuid(ids.from_line(batch_id, line))
     rows = await database.fetch(_next_lines("id", _NUMBERS_GROUP), batch_id, start)
     return [ids.line_of(row["id"]) for row in rows]
@@ -111,14 +113,17 @@ async def stop_running(database: Database, batch_id: str, status: str) -> None:
 
 
 async def stop_after(database: Database, batch_id: str, seq: int, status: str) -> int | None:
-    """End a group of lines but the busy ones. Return the `seq` to go on after, None at the end."""
+    """End the next group of lines, skipping locked rows.
+
+    Return the `seq` to continue after, or None at the end.
+    """
     [(seqs, reached)] = await database.fetch(_UNFINISHED_AMONG_NEXT, batch_id, seq)
     await completion.stop_lines(database, seqs, status)
     return None if reached is None else int(reached)
 
 
 async def backlogs(database: Database, tenant: str, batch_id: str) -> tuple[int, int]:
-    """How many requests of the tenant are unfinished, and how many of those are the batch's."""
+    """Return the tenant's count of unfinished requests, and how many of them are in the batch."""
     [(in_all, own)] = await database.fetch(_BACKLOGS, tenant, batch_id)
     return in_all, own
 

@@ -1,4 +1,4 @@
-"""The line that a batch's output or error file has for a request."""
+"""Encode a request's line in a batch's output or error file."""
 
 from typing import Any
 

@@ -1,9 +1,9 @@
-"""The steps of a batch, which any process can take.
+"""A batch's state changes, which any process can make.
 
-A batch needs work twice: to be *loaded* (its file is checked, and its lines are admitted) and to be
-*closed* (lines that are left are ended, and its files are written). Either job is held under a
-lease and fenced by a token, as a request is, and can be begun again from the ledger alone. Between
-the two nobody holds the batch: replicas run its lines, and `advance` sees when they are done.
+A batch needs two jobs. *Loading* validates its file and admits its lines. *Closing* ends the
+remaining lines and writes its output files. Like a request, a job is held under a lease and fenced
+by a token, and it can restart from the ledger alone. Between the two jobs no process holds the
+batch: replicas run its lines, and `advance` detects when they are done.
 """
 
 from collections.abc import Collection, Mapping
@@ -20,10 +20,10 @@ from queue_service.ledger.queue.counters import COUNTED
 from queue_service.ledger.queue.outbox import DESTINATION
 
 SAMPLE_SECONDS = 15
-"""A batch's rates are over one to two of these."""
+"""A batch's rates are averaged over one to two of these intervals."""
 
 LATE_CHECK_SECONDS = 600
-"""How long past its window a file may still be checked, so that its lines are in the error file."""
+"""How long after its window a file may still be validated, so its lines reach the error file."""
 
 Kind = Literal["load", "close"]
 
@@ -39,11 +39,13 @@ _RELEASED = "claim = NULL, lease_until = NULL"
 
 @dataclass(slots=True)
 class Job:
+    """A leased job of loading or closing a batch."""
+
     batch: Batch
-    """As of the last renewal."""
+    """The batch as of the last lease renewal."""
     token: int
     is_waiting: bool = False
-    """For room in its tenant's backlog."""
+    """Whether loading waits for room in the tenant's backlog."""
 
 
 def _take(kind: Kind) -> str:
@@ -98,7 +100,7 @@ _ADVANCE = f"""
     SELECT count(*), (SELECT pg_notify('{BATCHES}', '') FROM due WHERE is_over LIMIT 1) FROM running
 """
 
-# As with a cancel, taking the claim away fences the one who checks the file.
+# As in a cancel, clearing the claim fences the worker that is validating the file.
 _GIVE_UP_UNCHECKED = f"""
     UPDATE ledger.batches
     SET status = 'finalizing', finalizing_at = now(), is_overdue = true, is_loaded = true,
@@ -134,20 +136,20 @@ async def take(
     held: Collection[str] = (),
     full_tenants: Collection[str] = (),
 ) -> Job | None:
-    """The oldest batch that needs this work, and that nobody has a lease on."""
+    """Lease the oldest batch that needs this kind of job and is not leased."""
     rows = await database.fetch(_take(kind), seconds, list(held), list(full_tenants))
     return Job(to_batch(rows[0]), rows[0]["claim"]) if rows else None
 
 
 async def renew(database: Database, job: Job, seconds: float) -> bool:
-    """Return whether the job is still ours."""
+    """Renew the lease, and return whether the caller still holds the job."""
     if rows := await database.fetch(_RENEW, job.batch.id, job.token, seconds):
         job.batch = to_batch(rows[0])
     return bool(rows)
 
 
 async def begin(database: Database, job: Job, total: int, model: str | None) -> bool:
-    """Record that the file is sound. Return whether the job is still ours, to admit its lines."""
+    """Record that the file is valid. Return whether the caller still holds the job."""
     await database.fetch(_BEGIN, job.batch.id, job.token, total, model)
     ours = f"SELECT FROM ledger.batches WHERE {_FENCED}"
     return bool(await database.fetch(ours, job.batch.id, job.token))
@@ -162,14 +164,17 @@ async def mark_loaded(database: Database, job: Job, errors: bytes | None = None)
 
 
 async def advance(database: Database) -> int:
-    """Move on the batches whose lines are done or late, and sample the others. Count them all."""
+    """Finalize batches that are done or overdue, and sample the others. Return how many ran."""
     await database.fetch(_GIVE_UP_UNCHECKED)
     [row] = await database.fetch(_ADVANCE)
     return int(row["count"])
 
 
 async def end(database: Database, job: Job, written: Mapping[str, str], seconds: float) -> None:
-    """End a batch and list its files, as one. `written` has an id for `output` and for `error`."""
+    """End a batch and publish its files, atomically.
+
+    `written` maps `output` and `error` to file ids.
+    """
     batch = job.batch
     status = batch.stop or ("failed" if batch.errors else "completed")
     outcome = (status, None, written.get("output"), written.get("error"))
@@ -177,7 +182,7 @@ async def end(database: Database, job: Job, written: Mapping[str, str], seconds:
         if not (ended := await connection.fetchrow(_END, batch.id, job.token, *outcome)):
             return
         for kind, file_id in written.items():
-            if ended["is_erased"]:  # While its files were being written.
+            if ended["is_erased"]:  # It was erased while its files were being written.
                 await files.discard(connection, file_id)
             else:
                 name = f"{batch.id}_{kind}.jsonl"

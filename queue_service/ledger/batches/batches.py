@@ -1,4 +1,4 @@
-"""Batches as their owners see them: made, read, cancelled, and at last forgotten."""
+"""Create, read, list, cancel and delete batches."""
 
 from dataclasses import asdict, dataclass, fields
 from datetime import datetime
@@ -13,7 +13,7 @@ from queue_service.protocol import ids
 from queue_service.protocol.usage import Usage
 
 MAX_OPEN_BATCHES = 10_000
-"""Of one tenant."""
+"""The limit per tenant."""
 
 ANY_ENDPOINT = "any"
 
@@ -31,7 +31,7 @@ State = Literal[
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Order:
-    """What was asked for."""
+    """What a client specifies when it creates a batch."""
 
     id: str
     tenant: str
@@ -51,6 +51,8 @@ class Order:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Batch(Order):
+    """A batch's row in the ledger."""
+
     status: State
     model: str | None
     total: int | None
@@ -68,12 +70,14 @@ class Batch(Order):
 
     @property
     def stop(self) -> Literal["cancelled", "expired"] | None:
-        """The state in which its unfinished lines are to end, if it is cut short."""
+        """The end state for its unfinished lines, if the batch is stopped early."""
         return "cancelled" if self.cancelling_at else "expired" if self.is_overdue else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Report:
+    """A batch with its progress, usage and recent rates."""
+
     batch: Batch
     completed: int
     failed: int
@@ -83,7 +87,7 @@ class Report:
 
 
 class TooManyBatchesError(Exception):
-    """The batch worker looks at every open batch, so their number has a limit."""
+    """The tenant has too many open batches. They are limited because the worker polls them all."""
 
 
 _ORDER = [field.name for field in fields(Order)]
@@ -122,7 +126,7 @@ _PAGE = _reports("""(
     ) ORDER BY tenant DESC, seq DESC LIMIT $3
 )""")
 
-# With no line admitted yet, none will be: taking the claim away fences the one who checks the file.
+# If no line is admitted yet, none will be: clearing the claim fences the validating worker.
 _CANCEL = f"""
     UPDATE ledger.batches
     SET status = 'cancelling', cancelling_at = now(), is_loaded = is_loaded OR total IS NULL,
@@ -132,7 +136,8 @@ _CANCEL = f"""
     RETURNING pg_notify('{BATCHES}', '')
 """
 
-# An idempotency key gives the same batch id again, and so the same ids to its lines.
+# A batch stays until its lines' ids are gone, because reusing its idempotency key would produce the
+# same batch id and line ids again.
 _FORGET = f"""
     WITH gone AS (
         DELETE FROM ledger.batches WHERE id = ANY (ARRAY(
@@ -150,7 +155,7 @@ _FORGET = f"""
 
 
 async def create(database: Database, order: Order, seconds: float) -> Report:
-    """The new batch, or the one that has its id already."""
+    """Create a batch, or return the existing one with the same id."""
     given = (order.tenant, seconds, *asdict(order).values())
     if rows := await database.fetch(_CREATE + _reports("made"), *given):
         return _to_report(rows[0])
@@ -165,12 +170,12 @@ async def find(database: Database, tenant: str, batch_id: str) -> Report | None:
 
 
 async def listing(database: Database, tenant: str, after: str | None, limit: int) -> list[Report]:
-    """Newest first, from just past a batch of the tenant's."""
+    """List the tenant's batches, newest first, starting after the batch `after`."""
     return [_to_report(row) for row in await database.fetch(_PAGE, tenant, after, limit)]
 
 
 async def cancel(database: Database, tenant: str, batch_id: str) -> None:
-    """One whose lines have all ended stays as it is."""
+    """Cancel a batch. One whose lines have all ended is unchanged."""
     if ids.is_batch_id(batch_id):
         await cancel_many(database, tenant, [batch_id])
 
@@ -181,7 +186,7 @@ async def cancel_many(through: Fetcher, tenant: str, batch_ids: list[str]) -> No
 
 
 async def forget_old(database: Database, age: float) -> None:
-    """Drop those that ended `age` seconds ago and have left no trace, a group at a time."""
+    """Delete batches that ended `age` seconds ago and that no other row refers to."""
     while await database.fetch(_FORGET, age):
         pass
 

@@ -1,9 +1,9 @@
-"""Make a bulk cancel or erase reach the lines of open batches that are not admitted yet.
+"""Apply a bulk cancel or erase to the lines of open batches that are not admitted yet.
 
-Those lines are only in their batch's file, where no search finds them. A batch whose every line is
-selected is cancelled itself. Otherwise the selector is stored as a filter, and admission gives each
-line that matches a tombstone, which cancels it or turns it away. Filters are written and read under
-the admission lock, so each line either meets the filter or is in the ledger when the search begins.
+Those lines exist only in the batch's file, so a search of the ledger misses them. If the selector
+matches every line, the batch itself is cancelled. Otherwise the selector is stored as a filter,
+which `ledger.queue.line_filters` applies at admission. Filters are written and read under the
+admission lock, so each line either meets the filter or is in the ledger when the search begins.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ from queue_service.protocol.selector import Selector
 
 Kind = Literal["cancelled", "erased"]
 
-# A line's time of creation is its batch's.
+# A line has its batch's creation time.
 _OPEN = f"""
     WITH queued (id, in_queue) AS MATERIALIZED (
         SELECT batch_id, sum(unfinished)::bigint FROM {COUNTED} WHERE tenant = $1 GROUP BY batch_id
@@ -64,10 +64,12 @@ _LAY_TOMBSTONES = f"""
 
 
 class Reached(NamedTuple):
+    """What a bulk action did to open batches."""
+
     stopped: list[str]
     """The batches that were cancelled as a whole."""
     lines: int
-    """How many lines were reached that the search of the ledger will not count."""
+    """How many affected lines the search of the ledger will not count."""
 
 
 async def reach_batches(
@@ -90,7 +92,8 @@ async def reach_batches(
         stopped = [b["id"] for b in whole if b["is_running"]]
         if not dry_run:
             await batches.cancel_many(connection, tenant, stopped)
-            # The lines of a cancelled batch arrive with no model, so only a mixed batch tests it.
+            # Lines of a cancelled batch are admitted without a model, so only a batch with several
+            # models filters by model.
             mixed = [b for b in found if selector.model not in (None, b["model"])]
             await _add(connection, mixed, kind, labels | _field_labels(model=selector.model))
             if kind == "erased" or not whole:
@@ -104,11 +107,11 @@ async def reach_batches(
 
 
 async def apply(connection: Any, requests: Sequence[Request], keep_id: float) -> None:
-    """Give a tombstone to each line that a filter matches, in the transaction that admits it."""
+    """Write a tombstone for each line that a filter matches, in the admitting transaction."""
     if not (lines := [request for request in requests if request.batch_id]):
         return
     rows = await connection.fetch(_FILTERS, list({line.batch_id for line in lines}))
-    # By their first label, since a tenant may have cancelled thousands of lines one by one.
+    # Index filters by their first label: a tenant may have cancelled thousands of single lines.
     filters = defaultdict(list)
     for batch_id, kind, labels in rows:
         filters[batch_id, labels[0] if labels else None].append((kind, labels))
@@ -130,5 +133,5 @@ async def _add(connection: Any, found: list[Any], kind: Kind, labels: set[UUID])
 
 
 def _field_labels(**fields: str | None) -> set[UUID]:
-    """No tenant has an empty name, so these differ from every label of metadata."""
+    """Return labels for request fields. They use an empty tenant, so no metadata label equals one."""
     return {label("", name, value) for name, value in fields.items() if value is not None}

@@ -1,8 +1,8 @@
-"""Connect to Postgres itself, or to a pooler such as PgBouncer in transaction mode.
+"""Connect to Postgres directly, or through a pooler such as PgBouncer in transaction mode.
 
-A pooler lends a server's session for one transaction. Whatever is left in that session is lost to
-us and found by a stranger: a setting, a prepared statement, a LISTEN, a lock. So through a pooler
-every statement runs in a transaction that brings its settings along, and has no name.
+A pooler assigns a server session for one transaction. Any state left in that session (a setting, a
+prepared statement, a LISTEN, a lock) passes to another client. So through a pooler every statement
+is unnamed, and runs in a transaction that applies its own settings.
 """
 
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _MARK = {"plan_cache_mode": EACH_CALL}
 SESSION = _MARK | {
     # A statement that has waited for a lock must see what its last holder wrote.
     "default_transaction_isolation": "read committed",
-    # A burst outruns the statistics, and a plan made from them would read a whole table.
+    # A burst makes the statistics stale, and a plan based on them would scan a whole table.
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     # These two cost more to start than any of our statements takes.
@@ -35,13 +35,13 @@ _BEGIN_POOLED = [
     *(f"SET LOCAL {name} = '{value}'" for name, value in SESSION.items()),
 ]
 
-# Only a session that was started for us can have a setting from our first message. A pooler
-# refuses that setting or drops it, and a plain proxy passes it on.
+# Only a dedicated session has a setting from our startup message. A pooler rejects or drops that
+# setting, and a plain proxy passes it on.
 _IS_OUR_OWN = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
 
 
 class Connection(asyncpg.Connection):
-    """One to Postgres itself."""
+    """A direct connection to Postgres."""
 
     __slots__ = ("_planning",)
     is_pooled = False
@@ -51,7 +51,7 @@ class Connection(asyncpg.Connection):
         self._planning = Planning(is_pooled=self.is_pooled)
 
     def opening(self, *, keep_plan: bool, in_transaction: bool) -> list[str]:
-        """What must run before a statement. Through a pooler, that always begins a transaction."""
+        """Return the statements to run first. Through a pooler they always begin a transaction."""
         begin = _BEGIN_POOLED if self.is_pooled else ["BEGIN"] * in_transaction
         return [*begin, *self._planning.change(keep_plan)]
 
@@ -76,7 +76,7 @@ class PooledConnection(Connection):
 
 
 class Connector:
-    """Makes the connections of a pool. What it learns of `url` from one holds for the rest."""
+    """Opens a pool's connections, and remembers whether `url` turned out to be a pooler."""
 
     def __init__(self, settings: PostgresSettings) -> None:
         self._url = settings.url.get_secret_value()
@@ -91,7 +91,7 @@ class Connector:
 
 
 async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connection[Any] | None":
-    """A session with these settings, or None if `url` is a pooler and so has none to give."""
+    """Open a dedicated session with these settings, or return None if `url` is a pooler."""
     try:
         first = {"application_name": APPLICATION, **_MARK, **settings}
         connection = await _connect(url, server_settings=first, connection_class=Connection)
@@ -113,5 +113,5 @@ async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connect
 async def _connect(url: str, **options: Any) -> "asyncpg.Connection[Any]":
     try:
         return cast("asyncpg.Connection[Any]", await asyncpg.connect(url, **options))
-    except FileNotFoundError:  # OpenSSL's names no file.
+    except FileNotFoundError:  # OpenSSL's error doesn't name the file.
         raise OSError("the URL's sslrootcert, sslcert, sslkey or socket does not exist") from None

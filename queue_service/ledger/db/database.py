@@ -1,4 +1,4 @@
-"""Connections to Postgres: each call has a deadline, and an outage is one kind of error."""
+"""The connection pool. Every call has a deadline, and outages raise `LedgerUnavailableError`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -14,11 +14,14 @@ from queue_service.settings import PostgresSettings
 SCHEMA_VERSION = "0012"
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
-"""A group of bodies or responses ends with the one that takes it past this size."""
+"""A group of bodies or responses ends with the first one that takes it past this size."""
 
 ADMISSION_LOCK = 0x7173_0001
-"""One admission at a time: `seq` and ranks then grow in commit order, which paging and claiming
-rely on, and two intakes that hold the same ids can't deadlock."""
+"""Serializes admissions.
+
+`seq` and ranks then grow in commit order, which paging and claiming rely on, and two intakes that
+hold the same ids can't deadlock.
+"""
 
 _TIMEOUTS = ("statement_timeout", "idle_in_transaction_session_timeout")
 _OUR_OWN_FAULTS = (
@@ -41,7 +44,7 @@ _REASONS = {
     "53300": "Postgres has no connection left for the service",
     "XX": "Postgres reports an internal error or damaged data",
 }
-"""For an SQLSTATE or its class, what the operator must mend."""
+"""The message for each SQLSTATE, or class of them, that an operator must fix."""
 _OUTAGES = (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError)
 
 
@@ -50,20 +53,21 @@ class LedgerUnavailableError(Exception):
 
 
 class LedgerRefusedError(LedgerUnavailableError):
-    """Postgres answered, and waiting alone will not change its answer."""
+    """Postgres returned an error that retrying won't fix."""
 
     def __init__(self, reason: str, detail: object = None) -> None:
         super().__init__(reason if detail is None else f"{reason} ({detail})")
         self.reason = reason
-        """The cause without any host, role or table, so that every caller may be told."""
+        """The cause without any host, role or table name, so it is safe to show to clients."""
 
 
 class NoSessionError(LedgerUnavailableError):
-    """The settings name only a pooler, and what was asked for needs a session."""
+    """The operation needs a dedicated session, but the settings name only a pooler."""
 
 
 @asynccontextmanager
 async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
+    """Limit the block's time, and turn Postgres outages into `LedgerUnavailableError`."""
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -90,7 +94,7 @@ class Database:
 
     @property
     def is_pooled(self) -> bool:
-        """Whether `url` is taken for a pooler. That is known after the first statement."""
+        """Whether `url` is a pooler. This is known after the first statement."""
         return self._connector.is_pooler
 
     async def fetch(
@@ -100,7 +104,7 @@ class Database:
         seconds: float = DEADLINE_SECONDS,
         keep_plan: bool = False,
     ) -> list[Any]:
-        """`planning` says which statements may keep their plans."""
+        """Run a statement and return its rows. See `ledger.db.planning` for `keep_plan`."""
         async with self._borrow(seconds) as connection:
             if opening := connection.opening(keep_plan=keep_plan, in_transaction=False):
                 await connection.execute("; ".join(opening))
@@ -113,7 +117,7 @@ class Database:
     async def transaction(
         self, lock: int, *, keep_plan: bool = False, seconds: int = DEADLINE_SECONDS
     ) -> AsyncIterator["asyncpg.Connection[Any]"]:
-        """A transaction that runs alone among those with the same `lock`."""
+        """Open a transaction that holds the advisory lock `lock`."""
         async with self._borrow(seconds) as connection:
             opening = connection.opening(keep_plan=keep_plan, in_transaction=True)
             if seconds != DEADLINE_SECONDS:
@@ -125,7 +129,7 @@ class Database:
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
-        """A connection of one's own, for what lasts as long as it does."""
+        """Open a dedicated connection, for LISTEN or a session-level lock."""
         connection = await open_session(self._settings, connecting.SESSION)
         try:
             yield connection
@@ -138,7 +142,7 @@ class Database:
             try:
                 yield connection
             except BaseException:
-                # A rollback or a polite cancel would wait for a server that may be frozen.
+                # A rollback or a cancel request would wait for a server that may be frozen.
                 _terminate(connection)
                 raise
 
@@ -173,25 +177,25 @@ async def open_session(
 
 
 async def check_version(database: Database) -> None:
-    """A newer ledger passes, since `migrate` comes first in an upgrade."""
+    """Raise if the schema is too old. A newer one passes: `migrate` runs first in an upgrade."""
     statement = "SELECT FROM ledger.alembic_version WHERE version_num >= $1"
     if not await database.fetch(statement, SCHEMA_VERSION):
         raise LedgerRefusedError(_MIGRATE)
 
 
 def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
-    """Rows as the arrays that `unnest` takes."""
+    """Transpose rows into the arrays that `unnest` takes."""
     return list(zip(*rows, strict=True))
 
 
 def fits(column: str, order: str, most: int = GROUP_BYTES) -> str:
-    """SQL for whether a row still belongs in a group. It reads lengths, and not the values."""
+    """SQL for whether a row fits in a size-limited group. It reads lengths, not values."""
     size = f"coalesce(octet_length({column}), 0)"
     return f"sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} < {most}"
 
 
 def storable(message: str | None) -> str | None:
-    """A message from anywhere, as a text column can hold it."""
+    """Truncate and escape a message so that a text column can hold it."""
     if message is None:
         return None
     return message[:MAX_MESSAGE_CHARACTERS].encode(errors="replace").decode().replace("\0", "\\0")
@@ -204,4 +208,4 @@ def _terminate(connection: Any) -> None:
 
 
 async def _keep_as_it_is(_: Any) -> None:
-    """Pooled connections gather no state, so the pool's reset would be a wasted round trip."""
+    """Skip the pool's reset, a wasted round trip: connections keep no state that needs it."""

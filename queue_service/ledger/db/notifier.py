@@ -14,10 +14,11 @@ from queue_service.ledger.db.database import (
 )
 
 READY = "qs_ready"
-"""A model has work to claim. The payload is its name, then a space and the flow if that is known.
+"""Wakes replicas. The payload has one of three forms:
 
-Or a replica's id, in which case a request was taken from that replica, and it should square up.
-Or `WATCHED`, a space and a model's name: somebody has begun to watch one of its requests.
+- A model's name, then a space and the flow if known: there is work to claim.
+- A replica's id: the replica lost a claim, and should send a heartbeat now.
+- `WATCHED`, a space and a model's name: a client began to stream one of its requests.
 """
 
 WATCHED = "+"
@@ -38,12 +39,12 @@ log = structlog.get_logger()
 
 
 def announce(model: str, flow: str) -> str:
-    """SQL that tells the model's replicas of work in a flow."""
+    """SQL that notifies the model's replicas of work in a flow."""
     return f"pg_notify('{READY}', {model} || ' ' || {flow})"
 
 
 def name_requests(channel: str, rows: str) -> str:
-    """A statement that signals the `id`s of `rows`, and gives a `count` for each notification."""
+    """SQL that sends the `id`s of `rows` on a channel, and returns a `count` per notification."""
     # A notification holds at most 8,000 bytes.
     return f"""
         SELECT count(*), pg_notify('{channel}', string_agg(replace(id::text, '-', ''), ','))
@@ -54,6 +55,8 @@ def name_requests(channel: str, rows: str) -> str:
 async def listen(
     database: Database, channels: str | tuple[str, ...], on_signal: Callable[[str], None]
 ) -> NoReturn:
+    """Call back with each notification's payload, reconnecting after outages."""
+
     def relay(*call: object) -> None:
         on_signal(str(call[-1]))
 

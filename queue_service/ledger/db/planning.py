@@ -1,16 +1,17 @@
-"""When Postgres plans a statement: at each call, or once in a while.
+"""Control whether Postgres plans a statement at each call or reuses a cached plan.
 
-A plan that was made while the queue was empty may read all of it once it is not. So by default each
-call is planned anew, for its own arguments and the tables as they are.
+A plan made while the queue was empty may scan all of it once it has grown. So by default each call
+is planned again, for its own arguments and the current tables.
 
-That is too dear for the few statements that every request passes through. Planning one takes three
-times as long as running it on one row. In a large group, each foreign key's check is planned again
-for each row, which doubles the cost. So these *keep their plans*. Two things make that safe:
+That costs too much for the few statements that every request passes through. Planning one takes
+three times as long as running it on one row. In a large group, each foreign key check is planned
+again for each row, which doubles the cost. So these statements pass `keep_plan=True`. Two things
+make that safe:
 
 - They leave the planner no bad choice. Each reaches a table that can grow by an array of keys, by a
-  lateral subquery with a LIMIT, or by `looked_up`, and never by a plain join.
-- A kept plan lasts only seconds. That also covers the plans of the foreign keys, which aren't ours.
-  Through a pooler it is only likely, since we can't choose the session whose plans are discarded.
+  lateral subquery with a LIMIT, or by `index_lookup`, and never by a plain join.
+- Cached plans are discarded every few seconds, including those of the foreign key checks. Through a
+  pooler this is best effort, because we can't choose the session.
 """
 
 import time
@@ -25,7 +26,7 @@ def looked_up(key: str, value: str) -> str:
 
 
 class Planning:
-    """How one connection plans."""
+    """Tracks one connection's plan cache mode, and when its cached plans are discarded."""
 
     def __init__(self, *, is_pooled: bool) -> None:
         self._is_pooled = is_pooled
@@ -33,10 +34,10 @@ class Planning:
         self._discard_at = 0.0
 
     def change(self, keep_plan: bool) -> list[str]:
-        """What must run before the next statement, which is mostly nothing."""
+        """Return the statements, usually none, that put the connection in the right mode."""
         steps = []
         if self._is_pooled and keep_plan:
-            # Our own statement has no name there, so only the foreign keys' plans can be kept.
+            # Our statement is unnamed there, so only the foreign keys' plans can be cached.
             steps.append("SET LOCAL plan_cache_mode = auto")
         elif not self._is_pooled and keep_plan != self._keeps_plans:
             self._keeps_plans = keep_plan

@@ -19,7 +19,7 @@ _TRIES = 20
 
 
 async def migrate(settings: PostgresSettings) -> None:
-    """Apply the missing migrations, all or none. Safe to run twice, also at once."""
+    """Apply the missing migrations in one transaction. Safe to repeat or to run concurrently."""
     for tries_left in reversed(range(_TRIES)):
         try:
             return await _upgrade(settings)

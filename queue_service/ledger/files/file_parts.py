@@ -1,4 +1,4 @@
-"""Read the parts of files, and remove those of files that are due."""
+"""Read the parts of files, and delete those of expired files."""
 
 from dataclasses import dataclass
 
@@ -41,10 +41,12 @@ WHERE id = $1 AND {_IS_OVER}
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """The part of a file that contains some offset."""
+
     file_size: int
     location: str | None
     start: int | None
-    """None if the file is empty, or the sweep has taken the part."""
+    """None if the file is empty, or the sweep has deleted the part."""
     data: bytes | None
     stop: int
 
@@ -55,12 +57,12 @@ async def part_at(database: Database, file_id: str, offset: int) -> Part | None:
 
 
 async def due(database: Database) -> list[tuple[str, str | None]]:
-    """The ids and locations of some of the files whose time is up."""
+    """Return the ids and locations of a group of expired files."""
     return [(row["id"], row["location"]) for row in await database.fetch(_DUE)]
 
 
 async def is_free(database: Database, file_id: str) -> bool:
-    """Whether a file is withdrawn and due, and no batch has still to read it."""
+    """Return whether a file is withdrawn and expired, and no batch still has to read it."""
     return any(row["is_free"] for row in await database.fetch(_IS_FREE, file_id))
 
 

@@ -1,8 +1,9 @@
-"""Files and their parts.
+"""Create, publish, list and delete files.
 
-A file is a draft (it has no purpose yet), then listed, then withdrawn (it has a purpose, and is
-unlisted). Drafts and listed files count in their tenant's total. Only a draft takes parts, and
-only a withdrawn file loses them. Each statement locks one file, and then its tenant's total.
+A file is first a *draft* (it has no purpose yet), then *listed*, then *withdrawn* (it has a purpose
+and is unlisted). Drafts and listed files count toward their tenant's total. Parts are added only to
+a draft, and removed only from a withdrawn file. Each statement locks one file, and then its
+tenant's total.
 """
 
 import re
@@ -19,7 +20,7 @@ _NO_LIMIT = 2**63 - 1
 _COLUMNS = "id, size, purpose, filename, created_at, expires_at"
 _VISIBLE = "is_listed AND expires_at > now()"
 
-# The id starts with the time, so a listing can go on from a file that is no longer there.
+# The id starts with a timestamp, so a listing can continue from a deleted file.
 _BEGIN = """
 WITH total AS (
     INSERT INTO ledger.file_totals (tenant, size) VALUES ($1, 0) ON CONFLICT DO NOTHING
@@ -52,7 +53,7 @@ WITH draft AS (
 SELECT size > $2 OR EXISTS (SELECT FROM counted) AS is_stored FROM draft
 """
 
-# One that took long to write still has half of its time.
+# A file that took long to write still gets half of its lifetime.
 _PUBLISH = f"""
 UPDATE ledger.files SET is_listed = true, purpose = $2, filename = $3, expires_at = greatest(
     created_at + make_interval(secs => $4), now() + make_interval(secs => $4 / 2)
@@ -83,7 +84,7 @@ class FileGoneError(Exception):
 
 
 class NoRoomError(Exception):
-    """The tenant's files would pass its `max_stored_bytes`."""
+    """The tenant's files would exceed its `max_stored_bytes`."""
 
 
 class Fetcher(Protocol):
@@ -94,6 +95,8 @@ class Fetcher(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A listed file's metadata."""
+
     id: str
     size: int
     purpose: str
@@ -104,12 +107,12 @@ class File:
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """Those of a draft."""
+    """The limits on a draft."""
 
     limit: int | None
-    """How far it may take its tenant's total."""
+    """The most bytes that the tenant's files may total."""
     seconds: float
-    """How long it lasts after each write."""
+    """How long the draft lasts after each write."""
 
 
 def is_id(text: str) -> bool:
@@ -117,7 +120,7 @@ def is_id(text: str) -> bool:
 
 
 async def begin(database: Database, tenant: str, location: str | None, seconds: float) -> str:
-    """Make a draft that lasts for `seconds`, and return its id."""
+    """Create a draft that lasts for `seconds`, and return its id."""
     rows = await database.fetch(_BEGIN, tenant, secrets.token_hex(8), location, seconds)
     return str(rows[0]["id"])
 
@@ -130,7 +133,7 @@ async def keep(database: Database, file_id: str, seconds: float) -> None:
 async def append(
     database: Database, file_id: str, start: int, size: int, data: bytes | None, terms: Terms
 ) -> None:
-    """Add a part, with no data if an object store has that. A repeat changes nothing."""
+    """Add a part. `data` is None if an object store holds it. Idempotent."""
     limit = _NO_LIMIT if terms.limit is None else min(terms.limit, _NO_LIMIT)
     rows = await database.fetch(_APPEND, file_id, start, size, data, limit, terms.seconds)
     if not rows:
@@ -142,14 +145,14 @@ async def append(
 async def publish(
     through: Fetcher, file_id: str, *, purpose: str, filename: str, seconds: float
 ) -> File:
-    """List a finished draft, until `seconds` after it was begun. It may be repeated."""
+    """List a finished draft, which expires `seconds` after its creation. Idempotent."""
     if not (rows := await through.fetch(_PUBLISH, file_id, purpose, storable(filename), seconds)):
         raise _swept(file_id)
     return File(*rows[0])
 
 
 async def discard(through: Fetcher, file_id: str, seconds: float = 0) -> None:
-    """Withdraw a draft, for the sweep to take after `seconds`. A listed file stays."""
+    """Withdraw a draft, for the sweep to delete after `seconds`. A listed file is unchanged."""
     await through.fetch(_WITHDRAW.format(which="purpose IS NULL"), file_id, seconds)
 
 

@@ -1,4 +1,4 @@
-"""The idempotency keys of uploads. A file's id holds its time, so it can't be derived from one."""
+"""Idempotency keys of uploads. A file id contains a timestamp, so it can't derive from a key."""
 
 import hashlib
 from collections.abc import Awaitable, Callable
@@ -15,12 +15,14 @@ _REMEMBER = """
 
 @dataclass(frozen=True, slots=True)
 class Taken:
+    """The upload that holds an idempotency key."""
+
     file: files.File
     fingerprint: str
 
 
 async def find(through: files.Fetcher, tenant: str, key: bytes) -> Taken | None:
-    """The upload that has a key. The key is free again once the file has gone."""
+    """Return the upload that has this key. A key is free again once its file is gone."""
     statement = "SELECT file_id, fingerprint FROM ledger.upload_keys WHERE key = $1"
     for file_id, fingerprint in await through.fetch(statement, _hashed(tenant, key)):
         if file := await files.find(through, tenant, file_id):
@@ -35,7 +37,7 @@ async def once(
     fingerprint: str,
     publish: Callable[[files.Fetcher], Awaitable[files.File]],
 ) -> Taken:
-    """Publish a draft, unless another upload has taken the key. Return the one that has it."""
+    """Publish a draft unless another upload has the key. Return the upload that has it."""
     hashed = _hashed(tenant, key)
     async with database.transaction(lock=int.from_bytes(hashed[:7])) as connection:
         if first := await find(connection, tenant, key):

@@ -1,4 +1,4 @@
-"""What the ledger knows of the fleet: the backlog, the replicas, and who leads."""
+"""Read the backlog and the replicas, and elect the fleet's leader."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,7 +11,7 @@ from queue_service.ledger.queue import flows
 from queue_service.ledger.queue.counters import COUNTED
 
 MAX_COUNTED = 100_000
-"""Where rows must be counted one by one, the count stops here."""
+"""Counts that must scan rows stop at this number."""
 
 _LEADER_LOCK = 0x7173_0002
 _LEADER_SILENCE = "30s"
@@ -21,7 +21,7 @@ HAS_LEADER = f"""EXISTS (
     WHERE locktype = 'advisory' AND granted AND (classid, objid) = (0, {_LEADER_LOCK})
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 )"""
-"""SQL for whether a `workers` leads."""
+"""SQL for whether a `workers` process is the leader."""
 
 RUNNING_BY_FLOW = """
     SELECT flow AS id, count(*) FROM ledger.queue WHERE replica IS NOT NULL GROUP BY flow
@@ -40,7 +40,7 @@ class Backlog:
     paused: int
     retrying: int
     oldest_wait: float | None
-    """Of those that could be claimed, now or after a retry's delay."""
+    """The longest wait among requests that can be claimed, now or after a retry delay."""
 
 
 _BACKLOG = f"""
@@ -95,17 +95,17 @@ _REPLICAS = """
 
 
 async def backlog(database: Database) -> dict[str, tuple[int, int]]:
-    """How many requests are queued and running, for each model that has any."""
+    """Return the queued and running counts of each model that has unfinished requests."""
     return {r["model"]: (r["queued"], r["running"]) for r in await database.fetch(_BACKLOG)}
 
 
 async def backlog_by_tenant(database: Database) -> list[Backlog]:
-    """The largest backlog first."""
+    """Return the backlog of each model and tenant, largest first."""
     return [Backlog(**row) for row in await database.fetch(_BACKLOG_BY_TENANT)]
 
 
 async def admitted(database: Database) -> dict[str, int]:
-    """How many requests each model's queue has ever taken in."""
+    """Return how many requests each model's queue has ever admitted."""
     return dict(await database.fetch(_ADMITTED))
 
 
@@ -117,9 +117,9 @@ async def replicas(database: Database) -> list[dict[str, Any]]:
 async def leadership(
     database: Database, on_waiting: Callable[[], None]
 ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-    """Wait to be the one leader. What this yields raises once that is no longer so.
+    """Wait to become the leader, and yield a check that raises once leadership is lost.
 
-    It must be called every few seconds: Postgres ends the session of a leader that falls silent.
+    Call the check every few seconds: Postgres ends the session of an idle leader.
     """
     async with database.session() as connection:
 

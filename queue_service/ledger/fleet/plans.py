@@ -1,4 +1,4 @@
-"""What the leading `workers` has decided for each model, kept where the API can read it."""
+"""The fleet leader's plan for each model, stored for the API to read."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,36 +8,38 @@ from pydantic import BaseModel, Field, ValidationError
 from queue_service.ledger.db.database import Database, columns
 
 FRESH_SECONDS = 20
-"""An older plan means that no `workers` leads."""
+"""An older plan means that there is no leader."""
 
 
 class PoolPlan(BaseModel):
-    """One entry of the settings' `models`."""
+    """The plan for one entry of the settings' `models`."""
 
     accelerator: str | None = None
-    """What one replica holds, in words."""
+    """A description of one replica's accelerators."""
     accelerators: int = 0
-    """How many that is."""
+    """The number of accelerators per replica."""
     min: int
     max: int
     desired: int
     reason: str
-    """Why that many."""
+    """The reason for `desired`."""
     version: str
     """A hash of the settings that its replicas run on."""
     replicas: list[str] = Field(default_factory=list)
-    """The names of its replicas of this version, those that wait included."""
+    """The names of this version's replicas, including those that wait for a node."""
     waiting: dict[str, float] = Field(default_factory=dict)
     """For how many seconds each replica that has no node yet has waited."""
     blocked_reason: str | None = None
-    """Why it has fewer replicas than it wants, and what would mend that."""
+    """Why it has fewer replicas than desired, and how to fix that."""
 
 
 class ModelPlan(BaseModel):
+    """The plan for all pools of one model."""
+
     pools: list[PoolPlan] = Field(default_factory=list)
     """Empty for a model that the settings no longer have."""
     outdated: dict[str, int] = Field(default_factory=dict)
-    """The accelerators of each replica that runs on earlier settings, until new ones are ready."""
+    """The accelerator count of each replica that still runs on earlier settings."""
     rollout_error: str | None = None
     """Why a new version can't start, while the old one goes on serving."""
 
@@ -61,9 +63,9 @@ async def publish(database: Database, plans: Mapping[str, ModelPlan]) -> None:
 
 
 async def read(database: Database) -> dict[str, ModelPlan]:
-    """Empty where no `workers` leads."""
+    """Return each model's plan, or nothing if there is no leader."""
     plans = {}
     for model, figures in await database.fetch(_READ):
-        with suppress(ValidationError):  # Another version wrote it.
+        with suppress(ValidationError):  # Another release wrote it.
             plans[model] = ModelPlan.model_validate_json(figures)
     return plans

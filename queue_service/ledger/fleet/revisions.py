@@ -1,4 +1,4 @@
-"""The commit that each model's branch or tag stood at when its first replica started."""
+"""The commit that each model's branch or tag resolved to when its first replica started."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from queue_service.ledger.db.database import Database
 
 
 class Key(NamedTuple):
-    """What the settings say. A change to any of the three is resolved anew."""
+    """The settings that identify a pin. If any changes, the commit is resolved again."""
 
     model: str
     weights: str
@@ -31,6 +31,6 @@ async def read(database: Database, key: Key) -> str | None:
 
 
 async def pin(database: Database, key: Key, commit: str) -> str:
-    """The commit that holds, which is another replica's if that came first."""
+    """Pin a commit and return it, or return the one that another replica pinned first."""
     [(pinned,)] = await database.fetch(_PIN, *key, commit)
     return str(pinned)

@@ -1,4 +1,4 @@
-"""A lock that lets one replica at a time run a suspect request alone on a shared server."""
+"""The rows behind `consumers.replica.server_lock`, which explains the protocol."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from queue_service.ledger.queue.claims import Holder
 
 
 class Place(NamedTuple):
-    """Where a replica stands in the wait for its server."""
+    """One replica's state in its server's lock."""
 
     ticket: int | None
     yields_to: int | None
@@ -30,7 +30,7 @@ _READ = "SELECT id, ticket, yields_to FROM ledger.replicas WHERE server = $1 ORD
 async def exchange(
     database: Database, holder: Holder, server: str, own: Place
 ) -> list[Place] | None:
-    """Write the holder's place and then read the others'. None while the holder has no lease."""
+    """Write the holder's state, then return the other replicas'. None if it has no lease."""
     await database.fetch(_WRITE, holder.id, server, *own)
     places = {row["id"]: Place(*row[1:]) for row in await database.fetch(_READ, server)}
     return list(places.values()) if places.pop(holder.id, None) == own else None

@@ -1,4 +1,4 @@
-"""Requests enter the ledger, in one transaction with intake's position in the log."""
+"""Admit requests to the ledger, in one transaction with intake's Kafka offsets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ from queue_service.telemetry import tracing
 from queue_service.telemetry.tracing import Span
 
 EARLY_SECONDS = 30 * 86_400
-"""The least time for which a cancel or an erase waits for a request that is still on Kafka."""
+"""How long, at least, a tombstone waits for a request that is still on Kafka."""
 
 _AS_GIVEN = """
     priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
@@ -122,14 +122,17 @@ async def admit(
     positions: Mapping[Partition, Position],
     stored: Mapping[Partition, Position] | None = None,
 ) -> None:
-    """Store the requests that are new. Of two with one id, the earlier in `requests` wins.
+    """Store new requests and intake's positions.
 
-    `stored` is where the caller last put the positions. If the ledger has lost that, this raises.
+    Of two with one id, the earlier in `requests` wins.
+
+    `stored` holds the positions that the caller last wrote. If the ledger is behind them, as after
+    a restore, this raises.
     """
     firsts: dict[str, Request] = {}
     for request in requests:
         firsts.setdefault(request.id, request)
-    # Partitions come one after the other; the queue should follow the order of arrival.
+    # Records are read partition by partition, but the queue should be in order of arrival.
     ordered = sorted(firsts.values(), key=attrgetter("created_at"))
     *earlier, last = _groups(ordered)
     for group in earlier:
@@ -140,7 +143,7 @@ async def admit(
 
 
 def _groups(requests: list[Request]) -> list[list[Request]]:
-    """Compressed records can be any size once read."""
+    """Split requests into groups by size. Compressed records can expand to any size."""
     groups: list[list[Request]] = [[]]
     size = 0
     for request in requests:
@@ -174,7 +177,7 @@ def _begin_span(r: Request) -> Span:
 
 
 def _in_trace(request: Request, span: Span) -> Request:
-    """A request that came with no trace takes the one that its admission starts, if it is kept."""
+    """Give a request without a trace the one that its admission starts, if that is sampled."""
     own = span.traceparent
     is_first = request.trace is None and own is not None and traceparent.is_sampled(own)
     return replace(request, trace=own) if is_first else request
@@ -199,7 +202,7 @@ async def forestall(
     kind: Literal["cancelled", "erased"],
     seconds: float = EARLY_SECONDS,
 ) -> bool:
-    """Leave word of what to do with a request on arrival. False if it has arrived already."""
+    """Have a request cancelled or erased on arrival. Return False if it is already admitted."""
     arguments = (ids.to_uuid(request_id), tenant, kind, max(seconds, EARLY_SECONDS))
     async with database.transaction(ADMISSION_LOCK) as connection:
         return not await connection.fetch(_FORESTALL, *arguments)

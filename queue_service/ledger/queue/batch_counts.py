@@ -1,4 +1,4 @@
-"""Each batch's counts of lines and tokens, kept by the statement that ends its lines."""
+"""Each batch's counts of lines and tokens, updated by the statement that ends its lines."""
 
 from queue_service.protocol.usage import Usage
 
@@ -6,9 +6,9 @@ _COUNTS = ("completed", "failed", *Usage._fields)
 
 
 def tally(rows: str, after: str) -> str:
-    """A statement that adds `rows`, which have a batch, a status and an array of usage.
+    """SQL that adds `rows`, which have a batch, a status and a usage array, to the counts.
 
-    It runs once `after` has, so that all writers lock the two in one order.
+    It runs after the CTE `after`, so that all writers lock the two tables in the same order.
     """
     used = ", ".join(f"coalesce(sum(usage[{n + 1}]), 0)" for n in range(len(Usage._fields)))
     return f"""

@@ -1,4 +1,4 @@
-"""A running request's output so far, kept in parts, so that no write repeats an earlier one."""
+"""A running request's output so far, stored in parts so that each write adds only what is new."""
 
 import struct
 from collections.abc import Sequence
@@ -10,42 +10,44 @@ from queue_service.ledger.db.planning import looked_up
 from queue_service.protocol.usage import NO_USAGE, Usage
 
 TEXT_ONLY = ""
-"""The lineage of a part that is for watchers, and that nobody can go on from.
+"""The model fingerprint of text saved only for streaming. Generation can't resume from it.
 
-Such come last, unless they are empty.
+Such parts come last, unless they are empty.
 """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Part:
-    """Some output, or several parts joined, which then have the number of the last."""
+    """One part of the output, or several joined, which then have the last one's number."""
 
     number: int
     lineage: str
-    """Stands for the weights. Only a replica of the same lineage can go on from here."""
+    """Identifies the weights. Only a replica with the same fingerprint can resume from here."""
     text: str
     token_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Addition:
+    """A part to save under a claim."""
+
     seq: int
     token: int
     part: Part
     is_first: bool
-    """Whether the output starts with this part. Any earlier ones are of a discarded answer."""
+    """Whether the output starts with this part. Earlier parts belong to a discarded answer."""
     drops_text_only: bool = False
-    """Whether an attempt's output starts with this part, in the place of any `TEXT_ONLY` ones."""
+    """Whether this part starts an attempt's output, and so replaces any `TEXT_ONLY` parts."""
     is_watched: bool = False
     is_progress: bool = True
-    """Whether it clears the request's losses."""
+    """Whether it resets the request's count of lost replicas."""
     used: Usage = NO_USAGE
-    """The request's tokens so far, which count if it is stopped."""
+    """The request's tokens so far, which are counted if it is stopped."""
 
 
 _WATCHED = "ledger.requests WHERE seq = ANY (ARRAY(SELECT seq FROM fenced WHERE is_watched))"
 
-# The update is the fence: it holds the claim in place until the part is there for the next holder.
+# The update is the fence: it locks the claim until the part is visible to the next holder.
 _SAVE = f"""
     WITH fenced AS (
         UPDATE ledger.queue q
@@ -71,7 +73,7 @@ _SAVE = f"""
 
 
 def joined(seq: str, unless: str = "false") -> str:
-    """SQL for one row, which `read` takes, with all that the request `seq` can go on from."""
+    """SQL for one row, the input of `read`, with all resumable output of the request `seq`."""
     resumable = f"FILTER (WHERE lineage <> '{TEXT_ONLY}')"
     return f"""
         SELECT max(part) AS part, max(lineage) AS lineage,
@@ -90,7 +92,7 @@ def read(part: int | None, lineage: str, text: bytes, token_ids: bytes) -> Part 
 
 
 async def save(database: Database, additions: Sequence[Addition]) -> None:
-    """Store the parts that pass the fence, at most one a request. A repeat changes nothing."""
+    """Store the parts that pass the fence, at most one per request. Idempotent."""
     if additions:
         rows = (
             (

@@ -34,14 +34,14 @@ from queue_service.protocol.usage import NO_USAGE, Usage
 from queue_service.telemetry.tracing import Trail
 
 NEW_TOKEN = "(extract(epoch FROM now())::bigint << 28) + nextval('ledger.claim_tokens') % (1 << 28)"
-"""With the time in it, since a sequence goes back when a standby that lagged takes over."""
+"""Includes the time, because a sequence goes back when a lagging standby takes over."""
 
 ReplicaState = Literal["starting", "ready", "draining", "failed"]
 
 
 @dataclass(slots=True, kw_only=True)
 class Holder:
-    """A replica, as its heartbeat describes it. `id` lasts for one life of its process."""
+    """A replica, as its heartbeat describes it. Each new process has a new `id`."""
 
     id: UUID
     name: str
@@ -55,6 +55,8 @@ class Holder:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
+    """A request that a replica holds, with the token that fences its writes."""
+
     seq: int
     flow: int
     token: int
@@ -66,9 +68,9 @@ class Claim:
     losses: int = 0
     """How many replicas in a row were lost with it, or gave it up, since its last checkpoint."""
     strikes: int = 0
-    """How often it failed while it was alone on an `openai` server."""
+    """How often it failed while running alone on an `openai` server."""
     footprint: int = 0
-    """The bytes that it counts as in its replica's memory."""
+    """The bytes that it counts for in its replica's memory budget."""
     used: Usage = NO_USAGE
     """The tokens that earlier attempts have saved."""
     checkpoint: checkpoints.Part | None = field(default=None, compare=False)
@@ -76,21 +78,23 @@ class Claim:
 
 
 class Quota(NamedTuple):
-    """How many requests to take from a flow, whose fresh ones start at `head` or later."""
+    """How many requests to claim from a flow, whose fresh rows start at `head` or later."""
 
     flow: int
     head: int
     size: int
     reserved: int = 0
-    """The bytes that are kept for the first of them."""
+    """The bytes that are reserved for the first of them."""
 
 
 class Taken(NamedTuple):
+    """The requests that one statement claimed, and what it learned about their flows."""
+
     claims: list[Claim]
     heads: dict[int, int]
-    """Where the flows' heads are now."""
+    """The flows' new heads."""
     too_large: dict[int, int]
-    """For each flow that stopped at a request with no room, that request's footprint."""
+    """For each flow whose next request didn't fit in memory, that request's footprint."""
 
 
 _LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
@@ -154,7 +158,7 @@ _LOST = "losses = least(losses + 1, 1000)"
 
 
 def _requeue(where: str, mark: str) -> str:
-    """Put claimed rows back at their old rank."""
+    """SQL that puts claimed rows back at their old rank."""
     return f"""
         WITH back AS (
             UPDATE ledger.queue SET claim = NULL, replica = NULL, {mark}
@@ -206,9 +210,9 @@ _RELEASE_POSTPONED = f"""
 async def take(
     database: Database, holder: Holder, quotas: Sequence[Quota], *, spare: int, limit: int
 ) -> Taken:
-    """Claim from some flows. With no lease, it gets none.
+    """Claim requests from some flows. A holder without a lease gets none.
 
-    Apart from what is reserved, the large requests' footprints add up to at most `spare`. None
+    Apart from reserved bytes, the footprints of large requests total at most `spare`. No request
     counts as more than `limit`.
     """
     rows = await database.fetch(_TAKE, holder.id, *columns(quotas), spare, limit, keep_plan=True)
@@ -238,40 +242,41 @@ def _to_claim(row: Any) -> Claim:
 
 
 async def renew(database: Database, holder: Holder, seconds: float) -> None:
+    """Create or extend the holder's lease, and store its state."""
     h = holder
     described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, storable(h.error))
     await database.fetch(_RENEW, *described, seconds)
 
 
 async def standing(database: Database, holder: Holder) -> dict[int, int]:
-    """The `seq` of each token that the ledger takes the holder to have."""
+    """Return the holder's claims according to the ledger, as a map from token to `seq`."""
     statement = "SELECT claim, seq FROM ledger.queue WHERE replica = $1"
     return dict(await database.fetch(statement, holder.id))
 
 
 async def hand_back(database: Database, seqs: Mapping[int, int]) -> None:
-    """Put requests back, by token, with no attempt counted."""
+    """Requeue requests, given as a map from token to `seq`, without counting the attempt."""
     if seqs:
         await database.fetch(_HAND_BACK, list(seqs.values()), list(seqs))
 
 
 async def count_reruns(database: Database, rerun: Collection[Claim]) -> None:
-    """Count one more attempt at requests that run again under the claim that they have."""
+    """Count another attempt for requests that run again under the same claim."""
     if rerun:
         await database.fetch(_COUNT_RERUNS, *columns((c.seq, c.token) for c in rerun))
 
 
 async def give_up(database: Database, as_lost: Mapping[Claim, bool]) -> None:
-    """Put requests back with their attempts counted, and some as if their replica were lost."""
+    """Requeue requests with the attempt counted. Those mapped to True also count a loss."""
     if as_lost:
         lost = [claim.token for claim, is_lost in as_lost.items() if is_lost]
         await database.fetch(_GIVE_UP, *columns((c.seq, c.token) for c in as_lost), lost)
 
 
 async def postpone(database: Database, delays: Mapping[Claim, float]) -> None:
-    """Count a fault against each request, and keep it out of the queue for some seconds.
+    """Count an error against each request, and delay its retry by some seconds.
 
-    The claim's `strikes` and `used` are saved for the next.
+    The claim's `strikes` and `used` are saved for the next claim.
     """
     if delays:
         rows = (
@@ -286,7 +291,7 @@ async def release_postponed(database: Database) -> None:
 
 
 async def supersede(database: Database, holder: Holder) -> None:
-    """End the leases of this replica's earlier lives, without waiting for them to run out."""
+    """End the leases of this replica's earlier processes, without waiting for them to expire."""
     statement = "DELETE FROM ledger.replicas WHERE name = $1 AND id <> $2"
     await database.fetch(statement, holder.name, holder.id)
 
@@ -298,11 +303,11 @@ async def resign(database: Database, holder: Holder) -> None:
 
 
 async def end_lapsed_leases(database: Database) -> list[str]:
-    """Return the names of the replicas whose leases had run out."""
+    """Delete expired leases, and return their replicas' names."""
     statement = "DELETE FROM ledger.replicas WHERE lease_until < now() RETURNING name"
     return [row["name"] for row in await database.fetch(statement)]
 
 
 async def requeue_orphans(database: Database) -> int:
-    """Put back the requests that are claimed under no lease, and return how many."""
+    """Requeue requests whose replica has no lease, and return how many."""
     return sum(row["count"] for row in await database.fetch(_TAKE_BACK_ORPHANS))

@@ -1,4 +1,16 @@
-"""Every way in which a request ends. All are the same transition, in one statement."""
+"""End a request: it succeeds, fails, is cancelled or expires.
+
+Every case runs the one statement that `_transition` builds, which atomically:
+
+1. deletes the queue row, which for a replica's result must still carry its claim token;
+2. stores the result;
+3. adds outbox entries for the results topic and the webhook;
+4. updates the flow's counters, the batch's counts and the tenant's usage;
+5. notifies delivery and waiting clients.
+
+A request comes here from `consumers/replica/replica.py`. Next, `consumers/delivery/webhooks.py`
+sends its outbox entries.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,15 +38,15 @@ BATCH_STOPS = {
     "cancelled": RefusedError("batch_cancelled", "The batch was cancelled before this line ended."),
     "expired": RefusedError("batch_expired", "The completion window ended before this line did."),
 }
-"""For each state in which a batch can cut its lines short, their error."""
+"""The error for lines that a batch stops early, by their end state."""
 
 TELL_REPLICA = f"CASE WHEN replica IS NOT NULL THEN pg_notify('{READY}', replica::text) END"
-"""For the RETURNING list of a deleted queue row: the replica that runs it should stop."""
+"""SQL for the RETURNING list of a deleted queue row. It tells the row's replica to stop."""
 
 
 @dataclass(slots=True)
 class Ending:
-    """A response, or else an error."""
+    """The outcome of a claim: a response or an error."""
 
     claim: Claim
     revision: str | None = None
@@ -46,7 +58,7 @@ class Ending:
 
 
 def _transition(ending: str, *, stops_claims: bool = False) -> str:
-    """Store the results that `ending` returns, owe their deliveries, and wake those who wait."""
+    """Build the statement that ends requests. `ending` is SQL that returns their outcomes."""
     noted = f", noted AS ({stopped_claims.note('ended')})" if stops_claims else ""
     return f"""
         WITH ending (seq, flow, tokens, started_at, attempts, status, revision, response, code,
@@ -87,7 +99,7 @@ _FINISH = _transition(f"""
 
 
 def _withdrawal(seqs: str, status: str, message: str, code: str | None = None) -> str:
-    """End some requests, running or not. Their status is the error's code, unless one is given."""
+    """SQL that ends requests, running or not. The error code defaults to the status."""
     ending = f"""
         DELETE FROM ledger.queue WHERE seq = ANY ({seqs})
         RETURNING seq, flow, NULL::bigint, started_at, attempts, '{status}'::text, NULL::text,
@@ -132,7 +144,7 @@ _FAIL_ON_ARRIVAL = _transition(f"""
 
 
 async def finish(database: Database, endings: Sequence[Ending]) -> int:
-    """Store the endings that pass the fence, and return how many did."""
+    """Store the completions that pass the fence, and return how many did."""
     if not endings:
         return 0
     arguments, size = columns(map(_row, endings)), sum(len(e.response or b"") for e in endings)
@@ -148,26 +160,26 @@ async def finish(database: Database, endings: Sequence[Ending]) -> int:
 
 
 async def expire(database: Database) -> int:
-    """End a group of the requests that are past their time, running or not."""
+    """Expire a group of overdue requests, running or not, and return how many."""
     count = _count(await database.fetch(_EXPIRE))
     if count == EXPIRY_GROUP:
-        # A whole backlog may be due, and those that hold a slot must not wait behind it.
+        # A whole backlog may be overdue, and requests that hold a slot must not wait behind it.
         count += _count(await database.fetch(_EXPIRE_RUNNING))
     return count
 
 
 async def cancel(through: Any, seqs: Collection[int]) -> int:
-    """End those that are unfinished, through the database or an open transaction."""
+    """Cancel those that are unfinished. `through` is the pool or an open transaction."""
     return _count(await through.fetch(_CANCEL, list(seqs))) if seqs else 0
 
 
 async def cancel_unless_busy(database: Database, seqs: Collection[int]) -> int:
-    """Like `cancel`, but leave the rows that are locked: to wait for several could deadlock."""
+    """Like `cancel`, but skip locked rows, because waiting for several could deadlock."""
     return _count(await database.fetch(_CANCEL_UNLESS_BUSY, list(seqs)))
 
 
 async def stop_lines(database: Database, seqs: Collection[int], status: str) -> int:
-    """End lines as their batch has, but leave the rows that are locked."""
+    """End a stopped batch's lines with its status, skipping locked rows."""
     return _count(await database.fetch(_STOP[status], list(seqs))) if seqs else 0
 
 

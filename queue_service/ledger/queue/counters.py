@@ -1,4 +1,4 @@
-"""Each flow's counts, kept beside the queue so that nobody has to count it."""
+"""Counters for each flow, so that nothing has to count the queue's rows."""
 
 from collections.abc import Collection
 
@@ -17,17 +17,17 @@ _UNFINISHED_AND_ARRIVED = f"""
 
 
 def count_in(rows: str) -> str:
-    """A statement that counts `rows`, which have a flow, as admitted."""
+    """SQL that counts `rows`, which have a flow, as admitted."""
     return _add(rows, "count(*), count(*), 0, 0")
 
 
 def count_out(rows: str) -> str:
-    """A statement that counts `rows` as gone. They have a flow, and tokens if they were served."""
+    """SQL that counts `rows` as ended. They have a flow, and tokens if a replica ended them."""
     return _add(rows, "0, -count(*), count(tokens), coalesce(sum(tokens), 0)")
 
 
 def _add(rows: str, changes: str) -> str:
-    """The order keeps two writers on one shard from deadlocking."""
+    """Build the upsert. Its row order keeps two writers on one shard from deadlocking."""
     return f"""
         INSERT INTO ledger.counters AS c (flow, shard, admitted, unfinished, served, tokens)
         SELECT flow, pg_backend_pid() % 16, {changes} FROM {rows}
@@ -46,7 +46,7 @@ async def unfinished_by_tenant(database: Database) -> dict[str, int]:
 async def unfinished_and_arrived(
     database: Database, request_ids: Collection[str]
 ) -> tuple[dict[str, int], list[tuple[str, str]]]:
-    """Each tenant's count, and the tenant and id of each request that it already allows for."""
+    """Return each tenant's count, and the tenant and id of each given request that has arrived."""
     asked = list(map(ids.to_hex, request_ids))
     [(counts, kept, erased)] = await database.fetch(_UNFINISHED_AND_ARRIVED, asked)
     return dict(counts), [(tenant, ids.from_hex(found.hex)) for tenant, found in kept + erased]

@@ -1,13 +1,13 @@
-"""The queue is a set of flows, each first in, first out. `scheduling.fair` picks among them.
+"""The queue is a set of first-in, first-out flows. `scheduling.fair` chooses among them.
 
-A flow is the requests of one model, tenant and priority that came the same way: singly, in arrays,
-from one source or in one batch. A request's rank is its number in its flow, and never changes. So
-a cancel, a pause or a new weight rewrites no other request's row.
+A flow holds the requests of one model, tenant and priority that arrived the same way: singly, in
+arrays, from one source or in one batch. A request's rank is its number in its flow, and never
+changes. So a cancel, a pause or a new weight rewrites no other request's row.
 
-Claimed rows stay in the index until vacuum takes them, and any long transaction can put that off.
-So no scan starts at a flow's beginning. A row is *fresh* until it is first claimed, and since ranks
-only grow, no fresh row can turn up before the first one that is there now. `flows.head` marks that
-place. Rows that come back from a replica are few, stand apart in the index, and go first.
+Claimed rows stay in the index until vacuum removes them, which any long transaction can delay. So
+no scan starts at a flow's beginning. A row is *fresh* until it is first claimed. Ranks only grow,
+so no fresh row can appear before the current first one, and `flows.head` marks that rank. Rows that
+replicas have *returned* are few, have their own range of the index, and are claimed first.
 """
 
 from collections.abc import Collection, Mapping
@@ -16,13 +16,13 @@ from dataclasses import dataclass
 from queue_service.ledger.db.database import ADMISSION_LOCK, Database
 
 HEAD_STEP = 1000
-"""A head is moved only by this many rows or more, or its own old versions would pile up."""
+"""The least distance that a head moves. Smaller updates would pile up dead row versions."""
 
 COVERS = """
     p.tenant IN ('', f.tenant) AND p.model IN ('', f.model)
     AND p.source IN ('', f.source) AND p.batch_id IN ('', f.batch_id)
 """
-"""SQL for whether the pause `p` holds the flow `f`."""
+"""SQL for whether the pause `p` applies to the flow `f`."""
 
 PAUSED = f"EXISTS (SELECT FROM ledger.pauses p WHERE {COVERS})"
 """SQL for whether the flow `f` is paused."""
@@ -31,7 +31,7 @@ HELD = f"""({PAUSED} OR EXISTS (
     SELECT FROM ledger.batches b
     WHERE b.id = f.batch_id AND (b.status <> 'in_progress' OR b.expires_at <= now())
 ))"""
-"""SQL for whether nothing may be claimed from the flow `f`. Ending a batch's lines takes time."""
+"""SQL for whether the flow `f` is paused, or its batch has stopped and still has lines to end."""
 
 WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"
 """SQL for the weight of the tenant of the flow `f`."""
@@ -39,14 +39,14 @@ WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Flow:
-    """One that has work to claim."""
+    """A first-in, first-out queue of one tenant's requests, which has work to claim."""
 
     id: int
     tenant: str
     priority: int
     weight: float
     head: int
-    """No fresh row has a lower rank."""
+    """No request that is still to be claimed for the first time has a lower rank."""
     oldest: int
     """The `seq` of its next request."""
 
@@ -132,7 +132,7 @@ _SET_WEIGHTS = """
 async def survey(
     database: Database, model: str, among: Collection[int] | None = None
 ) -> list[Flow]:
-    """The model's flows that have work to claim and are not paused."""
+    """Return the model's flows that have work to claim and are not paused."""
     if among is None:
         rows = await database.fetch(_SURVEY, model, keep_plan=True)
     else:
@@ -145,7 +145,7 @@ async def move_heads(database: Database, step: int = HEAD_STEP) -> None:
 
 
 async def close_idle(database: Database, was_empty: Mapping[int, int]) -> dict[int, int]:
-    """Remove the flows that have been empty since the last call, which returned `was_empty`."""
+    """Delete the flows that have been empty since the last call, which returned `was_empty`."""
     empty = dict(await database.fetch(_EMPTY))
     if idle := [flow for flow, admitted in empty.items() if was_empty.get(flow) == admitted]:
         async with database.transaction(ADMISSION_LOCK) as connection:
@@ -154,5 +154,5 @@ async def close_idle(database: Database, was_empty: Mapping[int, int]) -> dict[i
 
 
 async def set_weights(database: Database, weights: Mapping[str, float]) -> None:
-    """Replicas read weights here and not in the settings, so that a change reloads no model."""
+    """Store tenant weights. Replicas read them here, so that a change reloads no model."""
     await database.fetch(_SET_WEIGHTS, list(weights), list(weights.values()))

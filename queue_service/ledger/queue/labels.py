@@ -1,4 +1,4 @@
-"""The index of metadata: a label stands for one key with one value, within one tenant."""
+"""The metadata index. A label is a hash of a tenant, a key and a value."""
 
 import hashlib
 from typing import Any
@@ -11,7 +11,7 @@ from queue_service.protocol.selector import as_text
 
 
 def label(tenant: str, key: str, value: str) -> UUID:
-    """Labels are stored, so this can never change."""
+    """Return a label. Labels are stored, so this hash must never change."""
     return UUID(bytes=hashlib.sha256(orjson.dumps([tenant, key, value])).digest()[:16])
 
 

@@ -1,4 +1,4 @@
-"""Deliveries that are owed: a record on the results topic for every request, and webhooks."""
+"""The outbox: pending deliveries of each result to a Kafka topic and to its webhook."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -18,14 +18,16 @@ DESTINATION = f"tenant || ' ' || {_HOST}"
 
 @dataclass(slots=True, kw_only=True)
 class Owed:
+    """A pending delivery, with the status to send."""
+
     id: int
     destination: str
-    """A webhook's tenant, and its host and port. Or a source's results topic, or else ''."""
+    """For a webhook, its tenant, host and port. Otherwise a source's results topic, or ''."""
     url: str | None
     tries: int
     age: float
     status: dict[str, Any]
-    """That of a request. Of a batch, only its `id`, `tenant`, `status` and `finished_at`."""
+    """A request's status, or a batch's `id`, `tenant`, `status` and `finished_at`."""
     subject: Literal["request", "response", "batch"] = "request"
     return_address: bytes | None = None
     trace: str | None = None
@@ -92,7 +94,7 @@ _RELEASE_POSTPONED = f"""
     SELECT pg_notify('{ENDED}', '') FROM due HAVING count(*) > 0
 """
 
-# The row that is there may be in the middle of a try, whose outcome must not settle the new one.
+# The existing row may be in the middle of a try, whose outcome must not apply to the new one.
 _REDELIVER = f"""
     WITH replaced AS (DELETE FROM ledger.outbox WHERE seq = $1 AND kind = 'webhook'),
     owed AS (
@@ -116,7 +118,7 @@ async def take(
     seconds: float,
     full_tenants: Collection[str] = (),
 ) -> list[Owed]:
-    """Take deliveries that are due. Unless settled, they are due again in `seconds`."""
+    """Lease entries that are due. They are due again in `seconds` unless removed or postponed."""
     arguments = (kind, list(busy), list(busy.values()), per_destination, limit, seconds)
     rows = await database.fetch(_TAKE, *arguments, list(full_tenants), keep_plan=True)
     return [_to_owed(row) for row in rows]
@@ -140,7 +142,7 @@ def _to_owed(row: Any) -> Owed:
 
 
 async def redeliver(database: Database, tenant: str, request_id: str) -> bool:
-    """Owe a request's webhook afresh. False unless it exists, has ended and has a webhook."""
+    """Queue a request's webhook again. Return False unless it has ended and has a webhook."""
     if (seq := await statuses.seq_of(database, tenant, request_id)) is None:
         return False
     async with database.transaction(statuses.lock_of(seq)) as connection:

@@ -1,4 +1,4 @@
-"""Pauses. Claiming passes over the flows that one matches, so no request's row is touched."""
+"""Pauses. Claiming skips the flows that a pause matches, so no request's row changes."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ _PAUSE_LOCK = 0x7173_0F02
 
 
 class Scope(NamedTuple):
-    """What a pause holds. An empty name matches any."""
+    """What a pause applies to. An empty name matches any."""
 
     tenant: str = ""
     model: str = ""
@@ -22,7 +22,7 @@ class Scope(NamedTuple):
 
 
 class TooManyPausesError(Exception):
-    """Every claim reads the pauses, so their number has a limit."""
+    """The tenant has too many pauses. They are limited because every claim reads them."""
 
 
 _IS_SCOPE = "(tenant, model, source, batch_id) = ($1, $2, $3, $4)"
@@ -69,7 +69,7 @@ _TENANTS = "SELECT tenant FROM ledger.api_keys UNION SELECT tenant FROM ledger.f
 
 
 async def pause(database: Database, scope: Scope, *, by_admin: bool) -> Pause:
-    """Lay a pause, or return the one that is there."""
+    """Create a pause, or return the existing one."""
     async with database.transaction(_PAUSE_LOCK) as connection:
         await connection.execute(_LAY, *scope, by_admin)
         laid = await connection.fetchrow(_ONE, *scope, by_admin)
@@ -79,19 +79,19 @@ async def pause(database: Database, scope: Scope, *, by_admin: bool) -> Pause:
 
 
 async def resume(database: Database, scope: Scope, *, by_admin: bool) -> list[Pause]:
-    """Lift the pauses with just this scope, and return them. Only an admin lifts an admin's."""
+    """Delete and return the pauses with exactly this scope. Only an admin can lift an admin's."""
     async with database.transaction(_PAUSE_LOCK) as connection:
         lifted = await connection.fetch(_LIFT, *scope, by_admin)
     return [_to_pause(row) for row in lifted]
 
 
 async def overlapping(database: Database, scope: Scope) -> list[Pause]:
-    """Those that can hold any work in the scope, oldest first, with counts for its tenant."""
+    """Return the pauses that overlap the scope, oldest first, with counts for its tenant."""
     return [_to_pause(row) for row in await database.fetch(_OVERLAPPING, *scope)]
 
 
 async def tenants(database: Database) -> set[str]:
-    """Those that have had a key, or have work."""
+    """Return the tenants that have had a key or have work."""
     return {row["tenant"] for row in await database.fetch(_TENANTS)}
 
 

@@ -1,4 +1,7 @@
-"""Where each source began. It is written once, beside the positions, under a name no topic has."""
+"""The offsets at which each source started.
+
+They are written once, in the `positions` table, under a name that no topic can have.
+"""
 
 from collections.abc import Mapping
 
@@ -21,14 +24,14 @@ _READ = "SELECT * FROM ledger.positions WHERE topic = $1"
 
 
 async def fix(database: Database, topic: str, starts: Mapping[Partition, Position]) -> None:
-    """Only the first call for a topic has any effect."""
+    """Store a source's start offsets. Only the first call for a topic has any effect."""
     indexes, places = [index for _, index in starts], starts.values()
     generations, offsets = [p.generation for p in places], [p.offset for p in places]
     await database.fetch(_FIX, topic + _MARK, indexes, generations, offsets)
 
 
 async def read(database: Database, topic: str) -> dict[Partition, Position] | None:
-    """None for a source that has never been seen."""
+    """Return a source's start offsets, or None if it has never been seen."""
     if not (rows := await database.fetch(_READ, topic + _MARK)):
         return None
     return {

@@ -34,7 +34,7 @@ _FORGET = "DELETE FROM ledger.stopped_claims WHERE stopped_at < now() - interval
 
 
 def note(rows: str) -> str:
-    """A statement that notes the running ones of `rows`, which are as `meter` takes them."""
+    """SQL that records the running requests among `rows`, which have the columns of `meter`."""
     return f"""
         INSERT INTO ledger.stopped_claims
                (claim, input_tokens, output_tokens, tenant, model, batch_id)
@@ -44,11 +44,11 @@ def note(rows: str) -> str:
 
 
 async def report(database: Database, used: Mapping[int, Usage]) -> None:
-    """Count what some claims have used, by token. Those that were not stopped are ignored."""
+    """Add the final usage of claims, by token. Claims that were not stopped are ignored."""
     if used:
         await database.fetch(_REPORT, *columns((token, *its) for token, its in used.items()))
 
 
 async def forget_old(database: Database) -> None:
-    """Remove those that no replica has reported in a day, and so none will."""
+    """Delete the rows that no replica has reported within a day."""
     await database.fetch(_FORGET)

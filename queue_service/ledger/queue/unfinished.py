@@ -6,14 +6,14 @@ _FEW_FLOWS = 32
 
 
 def running() -> str:
-    """Every tenant's. Their number follows the fleet's size."""
+    """SQL for all tenants' running requests, whose number is limited by the fleet's size."""
     return _all_with("replica")
 
 
 def queued(of_flows: str, before: str, size: int, otherwise: str) -> str:
-    """At least the newest `size` below the `seq` `before`, in the flows that meet a condition.
+    """SQL for at least the newest `size` queued requests below `before`, in matching flows.
 
-    Where those flows are so many that the whole queue is cheaper to read, it is `otherwise`.
+    If so many flows match that reading the whole queue is cheaper, it runs `otherwise`.
     """
 
     def ready(which: str) -> str:
@@ -44,9 +44,9 @@ def _all_with(column: str) -> str:
 
 
 def _rank_at(seq: str) -> str:
-    """SQL for the rank in the flow `f` that parts its fresh rows before `seq` from the others.
+    """SQL for the rank in the flow `f` that separates its fresh rows before `seq` from the rest.
 
-    The index of a flow has ranks and no `seq`, but the two grow together, so halving finds it.
+    A flow's index has ranks and no `seq`, but the two grow together, so a binary search finds it.
     """
     return f"""
         WITH RECURSIVE halves (low, high) AS (

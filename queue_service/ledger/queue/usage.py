@@ -1,9 +1,8 @@
-"""What each tenant has used.
+"""Usage accounting per tenant.
 
 The statement that ends a request adds it to `meters`, so it counts exactly once. Every few seconds
-`settle` moves the meters, with the price of that moment, into the hours of `usage` and into
-`usage_totals`. A count is thus always in one of two places, and each reading takes both in one
-snapshot.
+`roll_up` prices the meters and moves them into the hourly `usage` and into `usage_totals`. A count
+is thus always in one of two places, and each read takes both from one snapshot.
 """
 
 from collections.abc import Collection, Mapping
@@ -29,7 +28,7 @@ _KEY = "tenant, hour, model, batch_id"
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Total:
-    """All that a tenant has ever used of a model. `input_tokens` includes `cached_tokens`."""
+    """A tenant's all-time usage of a model. `input_tokens` includes `cached_tokens`."""
 
     tenant: str
     model: str
@@ -45,7 +44,7 @@ class Total:
 
 
 class Place(NamedTuple):
-    """A group's place in a report. What the report is not grouped by is 0 or ''."""
+    """A group's sort key in a report. Fields that the report is not grouped by are 0 or ''."""
 
     start: int
     tenant: str
@@ -55,6 +54,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question:
+    """The filters, grouping and page of a usage report."""
+
     group_by: Collection[str]
     since: datetime
     until: datetime
@@ -66,9 +67,9 @@ class Question:
 
 
 def meter(rows: str, after: str) -> str:
-    """A statement that adds `rows`, which have a tenant, model, batch, status and array of usage.
+    """SQL that meters `rows`, which have a tenant, model, batch, status and usage array.
 
-    It runs once `after` has, so that all writers lock the two in one order.
+    It runs after the CTE `after`, so that all writers lock the two tables in the same order.
     """
     ended = ", ".join(f"count(*) FILTER (WHERE status = '{status}')" for status in ENDINGS)
     used = ", ".join(f"coalesce(sum(usage[{n + 1}]), 0)" for n in range(len(Usage._fields)))
@@ -96,7 +97,7 @@ def _priced(meters: str) -> str:
     """
 
 
-# It skips the meters that are being written, and so can't deadlock with an ending.
+# It skips meters that are being written, and so can't deadlock with a completion.
 _SETTLE = f"""
     WITH taken AS (
         DELETE FROM ledger.meters WHERE ({_KEY}, shard) IN (
@@ -136,8 +137,8 @@ _TOTALS = f"""
     ) counts GROUP BY tenant, model ORDER BY tenant, model
 """
 
-# The first row is the sum of all groups, whichever page is asked for. Comparing rows keeps one
-# tenant's question off the index of everybody's hours.
+# The first row is the sum of all groups, on every page. The row comparison keeps one tenant's query
+# off the index of all tenants' hours.
 _REPORT = f"""
     WITH groups AS MATERIALIZED (
         SELECT coalesce(extract(epoch FROM date_trunc($10, hour, 'UTC'))::bigint, 0) AS start,
@@ -165,12 +166,12 @@ _REPORT = f"""
 
 
 async def totals(database: Database) -> list[Total]:
-    """Counts that never go down, at a cost that follows the number of tenants and models."""
+    """Return all-time counts. The cost depends only on the number of tenants and models."""
     return [Total(**row) for row in await database.fetch(_TOTALS)]
 
 
 async def settle(database: Database, prices: Mapping[str, Price]) -> int:
-    """Fix the cost of a group of meters, and return how many there were."""
+    """Price a group of meters, move them to the hourly table, and return how many there were."""
     [row] = await database.fetch(_SETTLE, *_price_list(prices))
     return int(row["count"])
 
@@ -184,7 +185,7 @@ async def forget_old(database: Database, age: float) -> int:
 async def report(
     database: Database, question: Question, prices: Mapping[str, Price]
 ) -> tuple[Any, list[Any]]:
-    """The sum of all that matches, and a page of its groups. `prices` is for what is unsettled."""
+    """Return the total of all matches and a page of groups. `prices` applies to the meters."""
     q = question
     period = next((name for name in PERIODS if name in q.group_by), None)
     asked = (q.since, q.until, q.tenant, q.model, q.batch, period, list(q.group_by))

@@ -1,4 +1,7 @@
-"""Watches: the API says whose output it follows, replicas ask, and the API reads what is new."""
+"""Watches: the API records which requests clients stream, and reads their new output.
+
+Replicas read the watches, and checkpoint those requests more often.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,11 +12,11 @@ from queue_service.ledger.db.notifier import READY, WATCHED
 from queue_service.protocol import ids
 
 ABSENT, ENDED = -2, -1
-"""Two stages. That of an unfinished request is given by `stage_of`."""
+"""The stages of a missing and an ended request. `stage_of` returns that of an unfinished one."""
 
 
 class Seen(NamedTuple):
-    """How far a reader has followed a request."""
+    """How far a stream has read a request's output."""
 
     tenant: str
     request_id: str
@@ -24,17 +27,19 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class News:
+    """A request's current stage, and its output since a cursor."""
+
     seq: int | None
     stage: int
     part: int | None
     """The number of the last part, if any are new."""
     text: str | None
-    """The new parts, joined. None also past `GROUP_BYTES` of them, to be asked for again."""
+    """The new parts, joined. Also None once a call passes `GROUP_BYTES`: read it again."""
     is_whole: bool
     """Whether `text` is the output from its start, and replaces what the reader has."""
 
 
-# In order, so that two API processes can't deadlock.
+# Sorted, so that two API processes can't deadlock.
 _KEEP = f"""
     WITH kept AS (
         INSERT INTO ledger.watches (seq, until)
@@ -56,8 +61,8 @@ _DROP_LAPSED = """
     ))
 """
 
-# Parts are only ever discarded from some point to the end, and no number comes twice. So if the
-# reader's last part is still there, so are all that it has. LIMIT keeps each to an index lookup.
+# Parts are only discarded from some point to the end, and numbers are never reused. So if the
+# reader's last part still exists, all its earlier parts do. LIMIT forces index lookups.
 _NEWS = f"""
     WITH found AS MATERIALIZED (
         SELECT g.place, g.stage AS was, r.seq, q.seq AS unfinished,
@@ -90,13 +95,13 @@ def stage_of(*, attempts: int, is_running: bool) -> int:
 
 
 async def keep(database: Database, seqs: Collection[int], seconds: float, *, are_new: bool) -> None:
-    """Have some requests count as watched for a time. Replicas are told of new watches."""
+    """Mark requests as watched for `seconds`. Replicas are notified of new watches."""
     if seqs:
         await database.fetch(_KEEP, list(set(seqs)), seconds, are_new)
 
 
 async def among(database: Database, seqs: Collection[int]) -> tuple[set[int], bool]:
-    """Those that are watched, and whether any request at all is."""
+    """Return which of these requests are watched, and whether any request at all is."""
     [row] = await database.fetch(_AMONG, list(seqs))
     return set(row["seqs"]), row["is_anyone"]
 
@@ -106,7 +111,7 @@ async def drop_lapsed(database: Database) -> None:
 
 
 async def news(database: Database, seen: Sequence[Seen]) -> dict[int, News]:
-    """What has changed, by the place in `seen`. The others are left out."""
+    """Return what has changed, keyed by index in `seen`. Unchanged requests are left out."""
     asked = ((s.tenant, ids.to_uuid(s.request_id), s.stage, s.part) for s in seen)
     return {
         row["place"] - 1: News(

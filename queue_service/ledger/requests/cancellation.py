@@ -1,4 +1,4 @@
-"""Cancel a request, wherever it is, or a group of them."""
+"""Cancel one request or a group of them."""
 
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import admission, completion
@@ -12,7 +12,7 @@ _OF_CANCELLED_BATCHES = """
       AND (SELECT cancelling_at FROM ledger.batches WHERE id = batch_id) IS NOT NULL
 """
 
-# One snapshot, since admission swaps the first for the second.
+# One snapshot, because admission replaces the tombstone with a result.
 _IS_CANCELLED = """
     SELECT FROM ledger.tombstones WHERE id = $1 AND tenant = $2 AND kind = 'cancelled'
     UNION ALL
@@ -22,7 +22,7 @@ _IS_CANCELLED = """
 
 
 async def cancel(database: Database, tenant: str, request_id: str) -> None:
-    """One that has ended stays as it is. One that is not here yet is cancelled as it arrives."""
+    """Cancel a request. An ended one is unchanged, and one still on Kafka is cancelled on arrival."""
     while (seq := await statuses.seq_of(database, tenant, request_id)) is None:
         if await admission.forestall(database, tenant, request_id, "cancelled"):
             return
@@ -30,15 +30,15 @@ async def cancel(database: Database, tenant: str, request_id: str) -> None:
 
 
 async def is_cancelled(database: Database, tenant: str, request_id: str) -> bool:
-    """Also if it is not here yet."""
+    """Return whether a request is cancelled, even if it is not admitted yet."""
     return bool(await database.fetch(_IS_CANCELLED, ids.to_uuid(request_id), tenant))
 
 
 async def cancel_group(database: Database, seqs: list[int]) -> tuple[int, list[int]]:
-    """Return how many were cancelled, and those that are left for another call, in order.
+    """Cancel requests. Return how many were cancelled, and those left for another call, in order.
 
-    The first that is busy is waited for, with no lock held, so that every call gets on. The lines
-    of a cancelled batch end as it has, and are not counted again.
+    It waits for the first locked row while holding no other lock, so every call makes progress. The
+    lines of a cancelled batch get the batch's error, and are not counted again.
     """
     if lines := {row["seq"] for row in await database.fetch(_OF_CANCELLED_BATCHES, seqs)}:
         await completion.stop_lines(database, lines, "cancelled")

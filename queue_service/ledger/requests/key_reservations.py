@@ -1,8 +1,8 @@
-"""Which body an idempotency key belongs to, while its request is still on Kafka.
+"""Reserve an idempotency key for one body while its request is still on Kafka.
 
 An API process reserves a key in the statement that looks it up, and writes to Kafka only if the key
-is free or has the same body. So a second body is refused at once, by any process. The table is
-unlogged, since the ledger keeps the first body of a key whether or not it was reserved.
+is free or has the same body. So any process refuses a second body at once. The table is unlogged,
+because the ledger keeps a key's first body whether or not it was reserved.
 """
 
 from collections.abc import Collection, Mapping
@@ -56,11 +56,11 @@ _CUTOFF = """
 
 
 class Taken(NamedTuple):
-    """The ids that were not free."""
+    """The ids that are already admitted or reserved."""
 
     known: dict[str, Known]
     reserved: dict[str, bytes]
-    """The fingerprints of those that the ledger does not have yet."""
+    """The fingerprints of those that are reserved but not admitted yet."""
 
 
 async def reserve(
@@ -82,7 +82,7 @@ async def release(database: Database, request_ids: Collection[str], seconds: flo
 
 
 async def cutoff(database: Database, age: float) -> datetime | None:
-    """The time `age` seconds ago, if any reservation is older."""
+    """Return the time `age` seconds ago, or None if no reservation is older."""
     rows = await database.fetch(_CUTOFF, age)
     return rows[0]["cutoff"] if rows else None
 

@@ -1,4 +1,4 @@
-"""What requests asked for, read back so that they can be retried."""
+"""Read the original envelopes of requests, so that they can be retried."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,8 @@ _SIZES = """
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Original:
+    """A request's envelope and retry links."""
+
     seq: int
     id: str
     retry_of: str | None
@@ -38,7 +40,7 @@ class Original:
 
 
 async def read_group(database: Database, seqs: list[int]) -> list[Original]:
-    """The oldest of those that are still kept, until their bodies fill a group."""
+    """Return the oldest of these requests that still exist, up to `GROUP_BYTES` of bodies."""
     [(total, largest)] = await database.fetch(_SIZES, seqs)
     await memory.reserve("envelope", min(total, GROUP_BYTES + largest))
     return [
@@ -55,6 +57,6 @@ async def read_group(database: Database, seqs: list[int]) -> list[Original]:
 
 
 def to_envelope(row: Any) -> dict[str, Any]:
-    """The envelope in a row that has `ASKED`."""
+    """Build the envelope from a row that has `ENVELOPE_COLUMNS`."""
     asked = {name: row[name] for name in ASKED if row[name] is not None}
     return asked | {name: orjson.loads(asked[name]) for name in ("body", "metadata") & asked.keys()}

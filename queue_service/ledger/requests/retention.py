@@ -1,11 +1,11 @@
-"""Erasure and retention: every copy of a request goes, and a tombstone keeps its bare id.
+"""Erasure and retention: delete every copy of a request, and keep only its id in a tombstone.
 
-Locks are taken in the order in which an ending takes them: the queue row, a counter, the request's
-row, and then its deliveries. Once the request's row is locked nothing new can refer to it, so the
-next statement, which has a snapshot of its own, sees all that there is to remove.
+Locks are taken in the same order as in a completion: the queue row, a counter, the request's row,
+and then its outbox entries. Once the request's row is locked nothing new can refer to it, so the
+next statement, which has its own snapshot, sees everything that must be deleted.
 
-A group is erased otherwise, since a replica or a delivery locks many rows in any order: it takes
-the rows that are free, and waits for nothing but counters.
+Erasing a group differs, because a replica or a delivery locks many rows in any order. It takes only
+unlocked rows, and waits only for counters.
 """
 
 from datetime import datetime
@@ -23,7 +23,7 @@ GROUP = 500
 
 _RETENTION_LOCK = 0x7173_0F01
 
-# One that is erased before its end counts as cancelled, in its batch and in its tenant's usage.
+# A request erased before it ends counts as cancelled, in its batch and its tenant's usage.
 _UNQUEUE = f"""
     WITH gone AS (
         DELETE FROM ledger.queue WHERE seq = ANY ($1)
@@ -119,7 +119,7 @@ _DROP_TOMBSTONES = f"""
 
 
 async def erase(database: Database, tenant: str, request_id: str, *, keep_id: float) -> None:
-    """Erase a request in any state. One that is not here yet is turned away when it arrives."""
+    """Erase a request in any state. One that is still on Kafka is dropped on arrival."""
     while (seq := await statuses.seq_of(database, tenant, request_id)) is None:
         if await admission.forestall(database, tenant, request_id, "erased", keep_id):
             return
@@ -129,9 +129,9 @@ async def erase(database: Database, tenant: str, request_id: str, *, keep_id: fl
 async def erase_group(
     database: Database, seqs: list[int], *, keep_id: float
 ) -> tuple[int, list[int]]:
-    """Return how many were erased, and those that are left for another call, in order.
+    """Erase requests. Return how many were erased, and those left for another call, in order.
 
-    The first that is busy is waited for, in a transaction of its own, so that every call gets on.
+    It waits for the first locked row in a separate transaction, so every call makes progress.
     """
     async with database.transaction(statuses.lock_of(seqs[0])) as connection:
         held = [row["seq"] for row in await connection.fetch(_HOLD_GROUP, seqs)]
@@ -172,5 +172,5 @@ async def erase_old(
 
 
 async def drop_old_tombstones(database: Database) -> int:
-    """Drop a group of those whose time is up, and return how many."""
+    """Delete a group of expired tombstones, and return how many."""
     return len(await database.fetch(_DROP_TOMBSTONES))

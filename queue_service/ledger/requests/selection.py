@@ -1,11 +1,12 @@
-"""Find the requests that a selector matches, in rounds that each do a bounded amount of work.
+"""Find the requests that a selector matches, in rounds that each do a limited amount of work.
 
-Every criterion has an index in the order of `seq`, but no index has them all, and which is the
-narrowest depends on the data: a label may be on one request or on a million. The planner's guess
-can be wrong by that much, so it is given no choice. In a round, each index *offers* its next few
-entries. The offer that reaches farthest is from the criterion that is rarest just there, and no
-match can lie between its entries. So only those are tested, and the next round starts beyond them.
-A search thus costs what its rarest criterion does, and leaps any stretch where one has no entries.
+Every criterion has an index in `seq` order, but no index has them all, and the most selective one
+depends on the data: a label may be on one request or on a million. The planner's estimate can be
+wrong by that much, so it is given no choice. In a round, each index yields its next few entries as
+*candidates*. The list that reaches farthest belongs to the criterion that is rarest in that range,
+and no match can lie between its entries. So only those are tested, and the next round starts after
+them. A search thus costs what its rarest criterion costs, and skips any range in which one
+criterion has no entries.
 """
 
 from collections.abc import AsyncIterator
@@ -32,7 +33,7 @@ _STATE = """coalesce(
 
 @dataclass(frozen=True, slots=True)
 class Moment:
-    """A request came before it if the ledger had it by then, or it was accepted by then."""
+    """A point in time. It covers the requests that were admitted or accepted by then."""
 
     seq: int
     time: datetime
@@ -40,7 +41,7 @@ class Moment:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Span:
-    """What is left to search: the requests between two `seq`s, both left out."""
+    """The range still to search: the requests strictly between two `seq`s."""
 
     low: int = 0
     high: int = BEYOND_ALL
@@ -62,7 +63,7 @@ async def last_seq(database: Database) -> int:
 async def search(
     database: Database, tenant: str, selector: Selector, span: Span, size: int
 ) -> AsyncIterator[tuple[list[int], int | None]]:
-    """Each round's matches in order, and the `seq` that it reached, or None in the last round."""
+    """Yield each round's matches in order, and the `seq` that it reached (None in the last)."""
     while True:
         round_ = _Round(tenant, selector, span, size)
         [(found, reached)] = await database.fetch(round_.statement, *round_.arguments)
@@ -75,6 +76,8 @@ async def search(
 
 
 class _Round:
+    """Builds the SQL for one round of a search."""
+
     def __init__(self, tenant: str, selector: Selector, span: Span, size: int) -> None:
         self.arguments: list[Any] = []
         self._selector, self._span, self._size = selector, span, size
@@ -159,7 +162,7 @@ class _Round:
         return self._along("results", {"tenant": self._tenant, "status": self._bind(state, "text")})
 
     def _along(self, table: str, keys: dict[str, str], partial: str = "true") -> str:
-        """The next entries of the index on `keys` and `seq`. No other index has this order."""
+        """SQL for the next entries of the index on `keys` and `seq`. No other index has this order."""
         columns = [*keys, "seq"]
         sign, start = (">", self._low) if self._span.is_oldest_first else ("<", self._high)
         return f"""

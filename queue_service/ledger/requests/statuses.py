@@ -17,11 +17,11 @@ from queue_service.protocol.selector import Selector
 from queue_service.protocol.status import status_document, timestamp
 
 SEARCH_SECONDS = 1.0
-"""How long one page is searched for. After that it is given as it is, even empty."""
+"""The time limit for finding one page. After it the page is returned as it is, even empty."""
 
 _ANY_SIZE = 2**31 - 1
 _STATUS_BYTES = 600
-"""About what a status takes without its answer and metadata."""
+"""The approximate size of a status without its answer and metadata."""
 
 _ALL_BUT_RESPONSE = """
     r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
@@ -43,8 +43,8 @@ TABLES = """
 
 def known_sql(most: str) -> str:
     """SQL for the rows of the ids $1 in the tenant $2, with each answer of up to `most` bytes."""
-    # One snapshot, in which an id that was ever admitted is on one side or the other. IS TRUE keeps
-    # the planner off the index of all the tenant's requests, and + 0 off that of all requests.
+    # In one snapshot, an id that was ever admitted is on one side of the join. IS TRUE keeps the
+    # planner off the index of all the tenant's requests, and + 0 off that of all requests.
     return f"""
         SELECT * FROM (
             SELECT {_ALL_BUT_RESPONSE}, octet_length(x.response) AS answer_bytes,
@@ -98,19 +98,21 @@ _LISTED_SIZES = """
 
 
 class Listing(NamedTuple):
+    """One page of request statuses."""
+
     data: list[dict[str, Any]]
     last_id: str | None
-    """The id to go on after. It need not be in `data`, where a search ran out of time."""
+    """The cursor for the next page. It may not be in `data`, if the search ran out of time."""
     has_more: bool
 
 
 class UnknownPlaceError(Exception):
-    """A listing can't go on from an id that the ledger has no trace of."""
+    """A listing's `after` is an id that the ledger doesn't know."""
 
 
 @dataclass(slots=True)
 class Known:
-    """An id that is taken. Of an erased request, nothing else is left."""
+    """A request id that is in use. For an erased request, the fields are empty."""
 
     fingerprint: bytes | None = None
     status: dict[str, Any] | None = None
@@ -120,9 +122,9 @@ class Known:
 async def known(
     database: Database, tenant: str, request_ids: Collection[str], seconds: float = DEADLINE_SECONDS
 ) -> dict[str, Known]:
-    """Those of the tenant's requests that the ledger has or has erased, by id.
+    """Return those of the tenant's requests that the ledger has or has erased, by id.
 
-    Past `GROUP_BYTES` of responses, one that has succeeded is given as `pending`, to be asked for.
+    Past `GROUP_BYTES` of responses, a succeeded request shows as `pending`, to be read again.
     """
     most = memory.SMALL_BYTES // max(len(request_ids), 1)
     found = await _read(database, tenant, request_ids, most, seconds)
@@ -132,7 +134,7 @@ async def known(
 async def with_answers(
     database: Database, tenant: str, found: dict[str, Known]
 ) -> dict[str, Known]:
-    """Read these again if any answer was left out, once there is memory for the answers."""
+    """If any answer was left out for its size, reserve memory and read these requests again."""
     if not any(its.status and lacks_answer(its.status) for its in found.values()):
         return found
     sizes = [its.answer_bytes for its in found.values()]
@@ -169,13 +171,13 @@ def to_known(row: Any) -> Known:
 
 
 async def over_among(database: Database, request_ids: Collection[str]) -> list[str]:
-    """Those that have ended, or were erased."""
+    """Return the ids of those that have ended or were erased."""
     rows = await database.fetch(_OVER, [ids.to_uuid(i) for i in request_ids])
     return [ids.from_hex(row["id"].hex) for row in rows]
 
 
 async def envelope(database: Database, tenant: str, request_id: str) -> dict[str, Any] | None:
-    """What was asked, in the nested spelling. One that failed on arrival has only options."""
+    """Return a request's envelope in nested form. One that failed on arrival has only options."""
     own, uuid = "FROM ledger.requests WHERE id = $1 AND tenant = $2", ids.to_uuid(request_id)
     for (size,) in await database.fetch(f"SELECT octet_length(body) {own}", uuid, tenant):
         await memory.reserve("envelope", size or 0)
@@ -190,16 +192,16 @@ async def seq_of(database: Database, tenant: str, request_id: str) -> int | None
 
 
 def lock_of(seq: int) -> int:
-    """The lock for a transaction about one request. All other locks are positive."""
+    """Return the advisory lock for a transaction on one request. All other locks are positive."""
     return -seq
 
 
 async def listing(
     database: Database, tenant: str, selector: Selector, *, limit: int, after: str | None = None
 ) -> Listing:
-    """Newest first, from just past the request `after`.
+    """List matching requests, newest first, starting after the request `after`.
 
-    `after` may have been erased meanwhile, for as long as its id is kept.
+    `after` may be an erased request, for as long as its tombstone is kept.
     """
     start = selection.BEYOND_ALL if after is None else await _place(database, tenant, after)
     seqs, reached = await _search(database, tenant, selector, start, limit)
@@ -209,7 +211,7 @@ async def listing(
     rows = await database.fetch(_LISTED, seqs)
     if rows and rows[-1]["seq"] != seqs[-1]:
         reached = rows[-1]["seq"]
-    # A request may have moved on since it was found.
+    # A request's state may have changed since the search.
     data = [to_status(r) for r in rows if not selector.status or r["status"] in selector.status]
     if reached is None:
         return Listing(data, data[-1]["id"] if data else None, False)
@@ -220,7 +222,7 @@ async def listing(
 async def _search(
     database: Database, tenant: str, selector: Selector, start: int, limit: int
 ) -> tuple[list[int], int | None]:
-    """The next matches, and the `seq` to go on after unless they are the last."""
+    """Return the next matches, and the `seq` to continue after unless they are the last."""
     until, seqs = time.monotonic() + SEARCH_SECONDS, []
     rounds = selection.search(database, tenant, selector, selection.Span(high=start), limit + 1)
     async for found, reached in rounds:
@@ -239,7 +241,7 @@ async def _place(database: Database, tenant: str, request_id: str) -> int:
 
 
 def to_status(row: Any) -> dict[str, Any]:
-    """The status in a row that has `COLUMNS`."""
+    """Build the status from a row that has `COLUMNS`."""
     status = status_document(
         id=ids.from_hex(row["id"].hex),
         status=row["status"],
@@ -266,10 +268,10 @@ def to_status(row: Any) -> dict[str, Any]:
 def _answer(row: Any) -> dict[str, Any]:
     response = orjson.loads(row["response"])
     if row["url"] == bodies.RESPONSES:
-        # Its replica did not know when it was accepted.
+        # The replica didn't know when the request was accepted.
         response["created_at"] = int(row["created_at"].timestamp())
         return from_chat.summary(response) | {"response": response}
-    # The response may be any server's, so no part of it is taken for granted.
+    # The response may come from any server, so any field may be missing or of another type.
     choice = _part(response, "choices", 0)
     text = (
         _part(choice, "message", "content") if _part(choice, "message") else _part(choice, "text")

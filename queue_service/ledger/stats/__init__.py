@@ -1,1 +1,1 @@
-"""Figures about the queue, for scaling and monitoring."""
+"""Measurements of the queue, for scaling and monitoring."""

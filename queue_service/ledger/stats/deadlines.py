@@ -1,4 +1,4 @@
-"""When waiting work must be done: open batches, and a bounded sample of requests that expire."""
+"""The deadlines of waiting work: open batches, and a limited sample of requests that expire."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,22 +7,24 @@ from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import batch_counts, flows
 
 SOONEST = 256
-"""So many of the requests that expire first are looked at, whatever their flow."""
+"""How many of the requests that expire first are sampled, across all flows."""
 PROBES = 8
-"""A flow is also looked at in so many evenly spaced places after its first request."""
+"""How many evenly spaced requests are also sampled in each flow, after its first."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Expiry:
+    """A queued request that expires in `seconds`."""
+
     flow: int
     ahead: int
-    """How many of its flow go first, at most."""
+    """The most requests that are ahead of it in its flow."""
     seconds: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OpenBatch:
-    """One whose lines may run."""
+    """A batch whose lines may run."""
 
     id: str
     tenant: str
@@ -30,7 +32,7 @@ class OpenBatch:
     model: str | None
     """None if its lines name several."""
     lines: int
-    """Those that have not ended, admitted or not."""
+    """The lines that have not ended, admitted or not."""
     is_loaded: bool
     seconds: float
 
@@ -67,10 +69,10 @@ _SAMPLE = f"""
 
 
 async def open_batches(database: Database) -> list[OpenBatch]:
-    """Not those that are paused, nor those still being checked, whose model nobody knows yet."""
+    """Return running batches: not paused ones, nor validating ones, whose model is unknown."""
     return [OpenBatch(**row) for row in await database.fetch(_BATCHES)]
 
 
 async def sample(database: Database, among: Sequence[int]) -> list[Expiry]:
-    """Some of the queued requests of these flows that expire."""
+    """Return a sample of the expiring queued requests of these flows."""
     return [Expiry(**row) for row in await database.fetch(_SAMPLE, among)] if among else []

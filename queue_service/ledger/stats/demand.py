@@ -1,4 +1,4 @@
-"""What each model's queue asks of the fleet. The cost follows the flows, and not their length."""
+"""Each model's demand for replicas. The cost depends on the number of flows, not their length."""
 
 import time
 from collections import Counter, defaultdict
@@ -13,40 +13,44 @@ from queue_service.ledger.stats.queue_stats import Outlook, Tally
 from queue_service.scheduling import forecast
 
 SAMPLED_FLOWS = 200
-"""Requests' deadlines are looked for in so many of the longest flows."""
+"""Request deadlines are sampled in this many of the longest flows."""
 _SAMPLE_SECONDS = 2
 _FEW_ROWS, _ROWS_A_SECOND, _LONGEST_REUSE_SECONDS = 500, 1000, 10
-"""A reading of more than a few flows and deadlines is used again, for a time that fits its cost."""
+"""A result with many flows and deadlines is cached, for a time in proportion to its cost."""
 
 
 @dataclass(frozen=True, slots=True)
 class Deadline:
+    """An amount of work that is due in `seconds`."""
+
     seconds: float
     tokens: float
-    """What the fleet must get through by then, with all that takes its turn first."""
+    """The tokens to process by then, including all work that is scheduled first."""
     is_batch: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Demand:
+    """One model's backlog, rates and deadlines: the input to scaling."""
+
     queued: int = 0
     """Requests that a replica could claim now."""
     running: int = 0
     retrying: int = 0
-    """Requests that wait out a fault. They need a replica, but more would not help."""
+    """Requests that wait to retry. They need a replica, but more replicas would not help."""
     unadmitted: int = 0
     """Lines of open batches that are not in the queue yet."""
     tokens: float = 0
-    """The likely work in the queued and the unadmitted."""
+    """The estimated tokens of the queued and unadmitted requests."""
     arrivals: float = 0
-    """Tokens a second that keep coming."""
+    """The steady arrival rate, in tokens per second."""
     speed: float | None = None
-    """Tokens a second of one replica, as a mean over those that were ready at the time."""
+    """One replica's tokens per second, averaged over those that were ready at the time."""
     size: float = 1
-    """The tokens of a usual request."""
+    """The tokens of an average request."""
     deadlines: tuple[Deadline, ...] = ()
     admitted: int = 0
-    """A count whose rise shows requests that came and went between two readings."""
+    """A running total, which reveals requests that arrived and ended between two readings."""
 
     @property
     def backlog(self) -> int:
@@ -69,7 +73,7 @@ _memories: WeakKeyDictionary[Database, _Memory] = WeakKeyDictionary()
 
 
 async def read(database: Database) -> dict[str, Demand]:
-    """By model. One that has had no request lately is absent."""
+    """Return each model's demand. Models without recent requests are left out."""
     now, last = time.monotonic(), _memories.get(database)
     if last and now < last.good_until:
         return dict(last.demands)
@@ -105,7 +109,7 @@ def weigh(
     batches: Sequence[OpenBatch],
     expiries: Sequence[Expiry],
 ) -> Demand:
-    """One model's demand. The flow of a batch that is not among `batches` is held."""
+    """Compute one model's demand. The flow of a batch that is not in `batches` can't run."""
     size = outlook.size.value or 1
     may_run = {"", *(batch.id for batch in batches)}
     live = [tally for tally in tallies if tally.batch_id in may_run and not tally.is_paused]
@@ -167,7 +171,7 @@ def _flow(tally: Tally, outlook: Outlook, usual_size: float) -> forecast.Demand:
 def _deadlines(
     flows: Sequence[forecast.Demand], due: Sequence[tuple[forecast.Demand, int, float, bool]]
 ) -> tuple[Deadline, ...]:
-    """Turns go by priority and share, and not by deadline, so other flows' work counts too."""
+    """Return the binding deadlines. Scheduling ignores deadlines, so other flows' work counts too."""
     # At one token a second, an ETA is a number of tokens.
     turns = forecast.Forecast(flows, rate=1)
     found = [

@@ -1,4 +1,4 @@
-"""The signs of the service's health that belong to no one queue."""
+"""Service-wide health: the leader, long transactions, the outbox and recent latency."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -10,23 +10,29 @@ from queue_service.ledger.queue.outbox import Kind
 PERCENTILES = (50, 95, 99)
 RECENT_SECONDS, RECENT_REQUESTS = 300, 5000
 LONG_TRANSACTION_SECONDS = 300
-"""An older one is reported, by `/v1/fleet` and by `doctor`."""
+"""`/v1/fleet` and `doctor` report a transaction that is older than this."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Vitals:
+    """Whether the fleet has a leader, and how many batches are open."""
+
     has_leader: bool
     open_batches: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Transaction:
+    """An open Postgres transaction and its age. `pid` is None if there is none."""
+
     pid: int | None = None
     seconds: float = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Debt:
+    """The number of pending deliveries of one kind, and the age of the oldest."""
+
     kind: Kind
     owed: int
     oldest_seconds: float | None
@@ -34,7 +40,7 @@ class Debt:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Timing:
-    """Seconds, for each of `PERCENTILES`."""
+    """A model's recent wait and run times in seconds, at each of `PERCENTILES`."""
 
     model: str
     waits: list[float]
@@ -102,16 +108,16 @@ async def read(database: Database) -> Vitals:
 
 
 async def oldest_transaction(database: Database) -> Transaction:
-    """Of those that hold vacuum back and that this role may see. It needs none of our tables."""
+    """Return the oldest visible transaction that blocks vacuum. This needs no ledger table."""
     rows = await database.fetch(_OLDEST_TRANSACTION)
     return Transaction(**rows[0]) if rows else Transaction()
 
 
 async def debts(database: Database) -> list[Debt]:
-    """The deliveries that are owed, of each kind."""
+    """Return the pending deliveries of each kind."""
     return [Debt(**row) for row in await database.fetch(_DEBTS)]
 
 
 async def timings(database: Database) -> list[Timing]:
-    """How long the requests that replicas ended lately had waited, and had run."""
+    """Return the wait and run times of the requests that replicas ended recently."""
     return [Timing(**row) for row in await database.fetch(_TIMINGS)]

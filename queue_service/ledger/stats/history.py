@@ -1,7 +1,8 @@
-"""Each model's queue over time, kept at three grains so that a week costs as little as an hour.
+"""Each model's queue over time, stored at three resolutions so a week costs as little as an hour.
 
-A sample is added to its step at every grain. Rows hold sums, and one more row holds the seconds
-that were sampled. So an idle model needs no row, and two upkeeps that overlap change no mean.
+A sample is added to its interval at every resolution. Rows hold sums, and one more row holds the
+seconds that were sampled. So an idle model needs no row, and two overlapping samplers change no
+mean.
 """
 
 import math
@@ -23,7 +24,7 @@ _KEPT_SECONDS = {grain: (MAX_POINTS + 1) * max(steps) for grain, steps in _STEPS
 
 
 class Figures(NamedTuple):
-    """Means over some time. The last three are each a second."""
+    """Means over one interval. The last three are rates per second."""
 
     queued: float = 0
     running: float = 0
@@ -35,14 +36,16 @@ class Figures(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Past:
+    """Each model's history over a range of time."""
+
     end: datetime
     step: int
     sampled: list[datetime]
-    """When each step that has a sample began, oldest first."""
+    """The start of each interval that has a sample, oldest first."""
     models: dict[str, dict[datetime, Figures]]
 
     def of(self, model: str) -> list[Figures]:
-        """One for each of `sampled`."""
+        """Return the model's point for each interval in `sampled`."""
         found = self.models.get(model, {})
         return [found.get(at, Figures()) for at in self.sampled]
 
@@ -99,7 +102,7 @@ async def forget_old(database: Database) -> None:
 
 
 async def read(database: Database, seconds: int, model: str | None = None) -> Past:
-    """The last `seconds`, in the finest step that gives `MAX_POINTS` or fewer."""
+    """Read the last `seconds`, at the finest step that yields at most `MAX_POINTS` points."""
     step = min(step for step in _GRAINS if step >= math.ceil(seconds / MAX_POINTS))
     rows = await database.fetch(_READ, _GRAINS[step], step, seconds, model)
     sampled = {row["at"]: row["seconds"] for row in rows if row["model"] == ""}

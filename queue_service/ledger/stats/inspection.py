@@ -1,4 +1,4 @@
-"""What Postgres says of itself and of this role. Nothing is written."""
+"""Read-only checks of the Postgres server and the service's role, for `doctor`."""
 
 import asyncio
 import secrets
@@ -26,7 +26,7 @@ _SERVER = """
                    WHERE (schemaname, tablename) = ('ledger', 'alembic_version')) AS has_ledger
 """
 
-# An identity column's sequence needs no right of its own.
+# An identity column's sequence needs no privilege of its own.
 _DENIED = """
     SELECT 'the schema ledger' FROM pg_namespace
     WHERE nspname = 'ledger' AND NOT has_schema_privilege(oid, 'USAGE')
@@ -44,6 +44,8 @@ _DENIED = """
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Server:
+    """The Postgres server's version and the settings that matter to the service."""
+
     major: int
     role: str
     database: str
@@ -51,7 +53,7 @@ class Server:
     is_read_only: bool
     turned_off: list[str]
     connections: int
-    """The most that this role may have."""
+    """The most connections that this role may have."""
     has_ledger: bool
 
 
@@ -65,7 +67,7 @@ async def version(database: Database) -> str | None:
 
 
 async def denied(database: Database) -> list[str]:
-    """The parts of the ledger on which this role lacks a right that the service uses."""
+    """Return the ledger's objects on which this role lacks a privilege that the service needs."""
     return sorted(row[0] for row in await database.fetch(_DENIED))
 
 
@@ -74,7 +76,7 @@ async def has_leader(database: Database) -> bool:
 
 
 async def hears_signals(database: Database, seconds: float) -> bool:
-    """Whether what is sent through `url` reaches a listener on `direct_url`."""
+    """Return whether a NOTIFY sent through `url` reaches a listener on `direct_url`."""
     heard, word = asyncio.Event(), secrets.token_hex(8)
 
     def hear(*call: object) -> None:

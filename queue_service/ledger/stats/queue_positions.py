@@ -1,7 +1,8 @@
-"""How many requests stand ahead of one in its own flow, and how long the other flows are.
+"""Count the requests ahead of a request in its flow, and the lengths of the other flows.
 
-The front of a flow is counted. Beyond it, ranks give the number at once unless requests have left
-from the middle, which the counters show. Only then is the flow sampled, to find where the gaps are.
+The front of a flow is counted exactly. Beyond it, the difference in rank is the count, unless the
+counters show that requests have left from the middle. Only then is the flow sampled to locate the
+gaps.
 """
 
 from collections import defaultdict
@@ -15,7 +16,7 @@ from queue_service.ledger.stats.queue_stats import NAME
 from queue_service.protocol import ids
 
 EXACT = 1000
-"""So many requests ahead are counted one by one."""
+"""Up to this many requests ahead are counted exactly."""
 _SHORT = 64
 """A flow that was not asked about is counted only this far."""
 _WINDOWS, _WINDOW_RANKS = 64, 4
@@ -52,7 +53,7 @@ _STANDINGS = f"""
     FROM asked a LEFT JOIN fronts USING (flow)
 """
 
-# A window is bounded by ranks, so that it never walks through a stretch of dead rows.
+# A window is limited by rank, so that it never scans a long run of dead rows.
 _SAMPLE = f"""
     SELECT coalesce((
         SELECT (s.stop - s.start) * sum(found) / sum(until - since) FROM (
@@ -86,6 +87,8 @@ _LENGTHS = f"""
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Standing:
+    """A queued request's rank in its flow, and the counts of requests ahead of it."""
+
     id: str
     has_started: bool
     flow: int
@@ -109,6 +112,8 @@ class Standing:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Length:
+    """A flow's scheduling attributes, and the counts from which its backlog is estimated."""
+
     id: int
     name: str
     tenant: str
@@ -123,7 +128,7 @@ class Length:
     """The ranks from its first fresh request to its end."""
 
     def backlog(self, running: int) -> int:
-        """How many are ready. `running` may be a little old, so it is the last resort."""
+        """Return how many requests are ready. `running` may be stale, so it is the last resort."""
         if self.returned < EXACT:
             if self.fresh < _SHORT:
                 return self.returned + self.fresh
@@ -133,7 +138,7 @@ class Length:
 
 
 async def read(database: Database, request_ids: Collection[str]) -> tuple[list[Standing], set[str]]:
-    """Those that are queued, and the ids of those that have started."""
+    """Return the positions of the queued requests, and the ids of those that have started."""
     rows = await database.fetch(_STANDINGS, [ids.to_uuid(i) for i in request_ids])
     queued = [_to_standing(row) for row in rows if row["model"] and not row["has_started"]]
     return queued, {ids.from_hex(row["id"].hex) for row in rows if row["has_started"]}
@@ -151,7 +156,7 @@ async def lengths(database: Database, model: str) -> list[Length]:
 async def count_ahead(
     database: Database, standings: Sequence[Standing], running: Mapping[int, int]
 ) -> dict[str, int]:
-    """How many stand ahead of each in its flow, given about how many of each flow are running."""
+    """Count the requests ahead of each one in its flow. `running` is approximate, per flow."""
     ahead = {s.id: _without_gaps(s, running.get(s.flow, 0)) for s in standings}
     gapped: dict[int, list[Standing]] = defaultdict(list)
     for s in sorted(standings, key=lambda s: s.rank):
@@ -174,7 +179,7 @@ def _without_gaps(s: Standing, running: int) -> int:
 
 
 def _stretches(asked: list[Standing]) -> list[tuple[int, int]]:
-    """The uncounted ranks before the first that was asked about, up to the last, and after it."""
+    """Return three uncounted rank ranges: before, between and after the given requests."""
     first, last = asked[0].rank, asked[-1].rank
     return [(first - asked[0].uncounted_ranks, first), (first, last), (last, asked[0].tail)]
 
@@ -183,7 +188,7 @@ def _with_gaps(asked: list[Standing], sampled: list[float], running: int) -> dic
     first = asked[0]
     counted = first.returned_ahead + first.fresh_ahead
     widths = [stop - start for start, stop in _stretches(asked)]
-    # The counters know the total. What the samples missed is most likely in the widest stretch.
+    # The counters give the total. What the samples missed is most likely in the widest range.
     missed = (first.unfinished - running - counted - sum(sampled)) / sum(w * w for w in widths)
     before, among, _ = (
         min(max(count + missed * width * width, 0), width)

@@ -1,4 +1,4 @@
-"""What upkeep measures of each model's queue, kept where every API process can read it."""
+"""The rate estimator's stats for each model's queue, stored for every API process to read."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from queue_service.ledger.fleet.fleet import RUNNING_BY_FLOW
 from queue_service.ledger.queue import flows
 
 FRESH_SECONDS = 30
-"""Older figures still tell what a replica can do, but not what is arriving or running."""
+"""In older stats the replica speed is still used, but arrivals and running counts are not."""
 
 NAME = "ROW(f.tenant, f.priority, f.in_array, f.source, f.batch_id)::text"
-"""SQL for a name of the flow `f` which, unlike its id, outlasts a time of being empty."""
+"""SQL for the flow `f`'s name. Unlike its id, the name survives the flow being closed."""
 
 
 class Mean(BaseModel):
-    """A ratio of two sums, in which the past fades."""
+    """A decaying average, kept as a ratio of two sums."""
 
     total: float = 0
     count: float = 0
@@ -31,28 +31,32 @@ class Mean(BaseModel):
 
 
 class FlowFigures(BaseModel):
+    """One flow's measured request size and arrival rate."""
+
     tenant: str
     priority: int
     weight: float = 1
     size: Mean = Field(default_factory=Mean)
-    """Tokens a request."""
+    """Tokens per request."""
     arrivals: float = 0
-    """Requests a second that keep coming."""
+    """The steady arrival rate, in requests per second."""
     running: int = 0
 
 
 class Outlook(BaseModel):
+    """One model's measured replica speed, request size and flows."""
+
     speed: Mean = Field(default_factory=Mean)
-    """Tokens a second of one replica, while there was a backlog."""
+    """One replica's tokens per second, measured while there was a backlog."""
     has_speed: bool = False
-    """Whether enough requests have ended for `speed` to mean something."""
+    """Whether enough requests have ended for `speed` to be reliable."""
     size: Mean = Field(default_factory=Mean)
     flows: dict[str, FlowFigures] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tally:
-    """A flow's counters, and how it stands."""
+    """A flow's counters and current state."""
 
     id: int
     name: str
@@ -70,7 +74,7 @@ class Tally:
     tokens: int
     running: int
     replicas: int
-    """How many of its model's are ready."""
+    """The number of ready replicas of its model."""
 
     @property
     def queued(self) -> int:
@@ -128,13 +132,13 @@ async def tallies(database: Database) -> list[Tally]:
 
 
 async def publish(database: Database, figures: Mapping[str, bytes]) -> None:
-    """Store each model's outlook, given as JSON."""
+    """Store each model's stats, given as JSON."""
     if figures:
         await database.fetch(_PUBLISH, *columns(figures.items()))
 
 
 async def read(database: Database, model: str) -> tuple[Outlook, int]:
-    """The model's outlook, which may be blank, and how many of its replicas are ready now."""
+    """Return the model's stats, which may be empty, and its number of ready replicas."""
     [row] = await database.fetch(_READ, model)
     return _outlook(row["figures"], is_fresh=row["is_fresh"]), row["replicas"]
 
@@ -148,7 +152,7 @@ def _outlook(figures: bytes | None, *, is_fresh: bool) -> Outlook:
     try:
         outlook = Outlook.model_validate_json(figures or b"{}")
     except ValidationError:
-        # Another version wrote it.
+        # Another release wrote it.
         outlook = Outlook()
     if not is_fresh:
         for flow in outlook.flows.values():

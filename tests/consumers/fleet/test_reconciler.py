@@ -1,4 +1,4 @@
-"""Scaling, rolling and rationing together, over more time than a real cluster has."""
+"""Scaling, rollouts and preemption together, over a long simulated time."""
 
 from tests.support.fake_nodes import gpus
 from tests.support.fleet_model import World

@@ -1,4 +1,4 @@
-"""The level that a replica finds, on modelled servers with a controlled clock."""
+"""The concurrency limit on modelled servers, with a controlled clock."""
 
 import pytest
 

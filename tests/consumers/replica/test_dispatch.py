@@ -1,4 +1,4 @@
-"""A real replica on a simulated server: the level that it finds, and the slots that it frees."""
+"""A real replica on a simulated server: the limit that it finds, and the slots that it frees."""
 
 import httpx
 import pytest
@@ -19,7 +19,7 @@ def bare(new_service):
 
 @pytest.fixture
 def on_server(bare):
-    """Start a replica on a new server. Gives a probe of what runs and what waits there."""
+    """Start a replica on a new server. Return a probe of what runs and what waits there."""
     servers = []
 
     def start(**args):
@@ -80,7 +80,7 @@ def test_after_a_refusal_ended_requests_are_replaced_and_no_more(bare):
 
 def test_a_request_that_is_always_refused_does_not_close_the_slots_one_by_one(bare):
     queue_up(bare, *"xabcdefghij")
-    # Nothing ever waits in this engine, so without a cap the level would soon rise.
+    # Nothing ever waits in this engine, so without a cap the limit would soon rise.
     engine = add_replica(bare, HeldEngine(slots=5), max_in_flight=6)
     assert holds(engine, "xabcde")
     for ending in ("a", "b", None):

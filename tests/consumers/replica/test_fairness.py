@@ -1,4 +1,4 @@
-"""Turns, from the door to the engine."""
+"""Fair scheduling, from the API to the engine."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Whose fault it is when an engine dies, hangs or fails, and who pays for it."""
+"""Which request is failed when an engine dies, hangs or returns errors."""
 
 import asyncio
 import json
@@ -181,7 +181,7 @@ def test_a_search_waits_for_no_long_answer_and_frees_those_that_it_clears(new_se
     assert holds(other, "ab")
     assert other.attempts_at("a")[0].checkpoint.text == "xy"
     advance(engine, "c")
-    # The first of these deaths has company, and so does not count.
+    # The first of these crashes is not alone, so it does not count.
     for company in ("c", "", ""):
         assert holds(engine, f"{company}d")
         assert handles[3].status().status == "running"

@@ -72,7 +72,7 @@ def test_only_the_poison_fails_in_every_round(new_service, server, names):
 
 @pytest.fixture
 def pair(new_service):
-    """Two models on one server. `suspect` has met its last fault, and `long` is still running."""
+    """Two models on one server. `suspect` has used up its retries, and `long` is still running."""
     models = [remote("chat"), remote("other", "http://localhost:1/v1/")]
     service = new_service(["replicas"], models=models, workers={"max_faults": 1})
     first, second = add_replica(service, HeldEngine(), "first"), HeldEngine()

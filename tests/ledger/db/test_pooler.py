@@ -24,7 +24,7 @@ LEFT_BEHIND = """
 
 @pytest.fixture(scope="module", params=["", ",".join(SESSION)], ids=["stock", "dropping"])
 def pooler(request, postgres_url):
-    """All of its clients share one session. One refuses our settings, and the other drops them."""
+    """A pooler with one shared session. One variant refuses our settings, and one drops them."""
     options = {"ignore_startup_parameters": request.param}
     with Pooler(postgres_url, default_pool_size=1, **options) as running:
         yield running

@@ -79,7 +79,7 @@ async def test_positions_are_the_order_in_which_a_replica_claims(
     holder = await new_holder()
     for count in chance.sample(range(1, len(request_ids)), 6):
         taken = {claim.request_id for claim in await claim_next(database, holder, count)}
-        # Three tenants can be level, and a replica breaks that tie by who had the last turn.
+        # Three tenants can be tied, and a replica breaks that tie by who had the last turn.
         assert all(positions[i] <= count + 2 for i in taken)
         assert all(i in taken for i, position in positions.items() if position <= count - 2)
         await database.fetch(

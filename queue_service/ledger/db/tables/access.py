@@ -18,7 +18,7 @@ webhook_secrets = Table(
     metadata,
     Column("tenant", Text, primary_key=True),
     Column("secret", Text, primary_key=True),
-    # Null in a tenant's current secret. One that was replaced signs until then.
+    # Null for a tenant's current secret. A replaced secret signs until this time.
     Column("expires_at", Time),
     Index(
         "webhook_secrets_current",

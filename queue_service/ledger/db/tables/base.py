@@ -1,4 +1,4 @@
-"""What all the tables share."""
+"""The schema, naming conventions and column types that all tables share."""
 
 from sqlalchemy import (
     BigInteger,

@@ -57,7 +57,7 @@ batches = Table(
     Column("ended_at", Time),
     Column("claim", BigInteger),
     Column("lease_until", Time),
-    # Each is the time, the lines ended and the output tokens. Rates are since the earlier one.
+    # Each holds a time, the lines ended and the output tokens. Rates count from the earlier one.
     Column("earlier_sample", ARRAY(Double)),
     Column("later_sample", ARRAY(Double)),
     # The W3C `traceparent` of its first lines and its webhook.
@@ -83,7 +83,7 @@ line_filters = Table(
     Column("labels", ARRAY(Uuid), primary_key=True),
 )
 
-# A batch's counts, in shards as `counters` are.
+# A batch's counts, sharded like `counters`.
 tallies = Table(
     "tallies",
     metadata,

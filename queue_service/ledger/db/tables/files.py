@@ -15,7 +15,7 @@ from sqlalchemy import (
 
 from queue_service.ledger.db.tables.base import Time, metadata
 
-# A file is unlisted while it is written, and again once it is deleted. Its content goes when
+# A file is unlisted while it is written and after it is deleted. Its content is removed once
 # `expires_at` has passed.
 files = Table(
     "files",
@@ -28,7 +28,7 @@ files = Table(
     Column("tenant", Text, nullable=False),
     Column("purpose", Text),
     Column("filename", Text),
-    # The object store that has the parts' data, unless they have it themselves.
+    # The object store that holds the parts' data. Null if it is in `file_parts.data`.
     Column("location", Text),
     Index("files_by_tenant", "tenant", "id"),
     Index("files_by_purpose", "tenant", "purpose", "id"),

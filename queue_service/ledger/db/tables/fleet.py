@@ -12,7 +12,7 @@ from sqlalchemy import (
 
 from queue_service.ledger.db.tables.base import Time, metadata
 
-# What upkeep last measured of a model's queue. It can be made again, so its form may change.
+# The rate estimator's latest stats for a model. They are derived, so their format may change.
 outlooks = Table(
     "outlooks",
     metadata,
@@ -33,13 +33,13 @@ replicas = Table(
     Column("revision", Text),
     Column("error", Text),
     Column("lease_until", Time, nullable=False),
-    # The host and port of an `openai` engine, and the wait to be alone there.
+    # The host and port of an `openai` engine, and the replica's state in that server's lock.
     Column("server", Text),
     Column("ticket", BigInteger),
     Column("yields_to", BigInteger),
 )
 
-# What the leading `workers` last decided. It can be made again, so its form may change.
+# The fleet leader's latest plan for a model. It is derived, so its format may change.
 plans = Table(
     "plans",
     metadata,
@@ -48,7 +48,7 @@ plans = Table(
     Column("figures", LargeBinary, nullable=False),
 )
 
-# The commit that a model's branch or tag stood at when its first replica started.
+# The commit that a model's branch or tag resolved to when its first replica started.
 pinned_revisions = Table(
     "pinned_revisions",
     metadata,

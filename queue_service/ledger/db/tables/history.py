@@ -1,10 +1,10 @@
-"""The recent past of each model's queue."""
+"""The recent history of each model's queue."""
 
 from sqlalchemy import BigInteger, Column, Double, Integer, Table, Text
 
 from queue_service.ledger.db.tables.base import Time, metadata
 
-# Sums over a step of `step` seconds. The row of the model '' says for how many it was sampled.
+# Sums over an interval of `step` seconds. The row with model '' holds the seconds sampled.
 history = Table(
     "history",
     metadata,
@@ -21,7 +21,7 @@ history = Table(
     Column("tokens", Double, nullable=False),
 )
 
-# What was admitted to flows that have since been closed, and so is in `counters` no more.
+# The admission counts of closed flows, whose rows in `counters` are deleted.
 closed_flows = Table(
     "closed_flows",
     metadata,

@@ -26,7 +26,7 @@ from queue_service.ledger.db.tables.base import Time, metadata, request_seq
 claim_tokens = Sequence("claim_tokens", metadata=metadata)
 flow_ids = Sequence("flow_ids", metadata=metadata)
 
-# A flow goes once it has been empty for a while. With no source or batch, those are ''.
+# A flow is deleted after it has been empty for a while. `source` and `batch_id` are '' if unset.
 flows = Table(
     "flows",
     metadata,
@@ -49,7 +49,7 @@ weights = Table(
     CheckConstraint("weight > 0", name="positive"),
 )
 
-# A pause holds the flows that match it in all four names, where '' matches any.
+# A pause applies to the flows that match all four names, where '' matches any.
 pauses = Table(
     "pauses",
     metadata,
@@ -61,7 +61,7 @@ pauses = Table(
     Column("created_at", Time, nullable=False, server_default=func.now()),
 )
 
-# Unfinished work only. A row is running (claim), waiting out a fault (retry_at), or else ready.
+# Unfinished requests only. A row is running (claim), waiting to retry (retry_at), or ready.
 queue = Table(
     "queue",
     metadata,
@@ -79,9 +79,9 @@ queue = Table(
     Column("expires_at", Time),
     # How many replicas in a row were lost with it, since its last checkpoint.
     Column("losses", SmallInteger, nullable=False, server_default="0"),
-    # How often it failed while it was alone on an `openai` server.
+    # How often it failed while running alone on an `openai` server.
     Column("strikes", SmallInteger, nullable=False, server_default="0"),
-    # What it had used when its replica last saved, which counts if it is stopped.
+    # Its usage at the last checkpoint, which is counted if it is stopped.
     Column("input_tokens", Integer, nullable=False, server_default="0"),
     Column("output_tokens", Integer, nullable=False, server_default="0"),
     CheckConstraint("(claim IS NULL) = (replica IS NULL)", name="claim_has_replica"),
@@ -98,7 +98,7 @@ queue = Table(
     Index("queue_expiring", "expires_at", postgresql_where=text("expires_at IS NOT NULL")),
 )
 
-# The output so far is a request's parts in order. They go when it leaves the queue.
+# A request's output so far is its parts in order. They are deleted with its queue row.
 checkpoints = Table(
     "checkpoints",
     metadata,
@@ -109,7 +109,7 @@ checkpoints = Table(
     Column("token_ids", LargeBinary, nullable=False),
 )
 
-# Requests whose output somebody is following, and so are checkpointed more often.
+# Requests whose output a client is streaming. They are checkpointed more often.
 watches = Table(
     "watches",
     metadata,
@@ -117,7 +117,7 @@ watches = Table(
     Column("until", Time, nullable=False),
 )
 
-# A flow's figures are the sums over the shards, which keep writers off each other's rows.
+# A flow's counts are the sums over its shards. Sharding keeps writers from blocking each other.
 counters = Table(
     "counters",
     metadata,

@@ -1,4 +1,4 @@
-"""Requests, their results, and what is owed for them."""
+"""Requests, their results, and the outbox."""
 
 from sqlalchemy import (
     BigInteger,
@@ -45,12 +45,12 @@ requests = Table(
     Column("in_array", Boolean, nullable=False, server_default=false()),
     Column("source", Text),
     Column("batch_id", Text),
-    # Where a source wants the status, and the key and headers that it is to have there.
+    # A source's results topic, and the key and headers for the record that is written there.
     Column("results_topic", Text),
     Column("return_address", LargeBinary),
-    # Its webhook gets OpenAI's events of a response.
+    # A background response, whose webhook gets OpenAI's response events.
     Column("is_background", Boolean, nullable=False, server_default=false()),
-    # The W3C `traceparent` that its spans hang from.
+    # The W3C `traceparent` that is the parent of its spans.
     Column("trace", Text),
     # The bytes of its body and its expected answer. Where it is null, the body alone counts.
     Column("footprint", Integer),
@@ -91,7 +91,7 @@ results = Table(
     Index("results_by_age", "finished_at"),
 )
 
-# What admission must know of an id that `requests` lacks: it was erased, or cancelled early.
+# Ids that are not in `requests` because they were erased, or cancelled before admission.
 tombstones = Table(
     "tombstones",
     metadata,
@@ -99,7 +99,7 @@ tombstones = Table(
     Column("tenant", Text, primary_key=True),
     Column("kind", Text, nullable=False),
     Column("kept_until", Time, nullable=False),
-    # Where an erased request stood, so that a listing can go on from it.
+    # An erased request's `seq`, so that a listing can continue from it.
     Column("seq", BigInteger),
     CheckConstraint("kind IN ('cancelled', 'erased')", name="kind"),
     Index("tombstones_by_age", "kept_until"),
@@ -114,7 +114,7 @@ key_reservations = Table(
     prefixes=["UNLOGGED"],
 )
 
-# A row is due, unless it is being tried or waits for its next try (retry_at).
+# A row is due unless `retry_at` is set, which covers a try in progress and a wait to retry.
 outbox = Table(
     "outbox",
     metadata,

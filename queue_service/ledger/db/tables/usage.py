@@ -1,4 +1,4 @@
-"""What each tenant has used. With no model or batch, those are ''."""
+"""Usage per tenant. `model` and `batch_id` are '' if unset."""
 
 from sqlalchemy import (
     BigInteger,
@@ -22,7 +22,8 @@ def _counts() -> list[Column[int]]:
     return [Column(name, BigInteger, nullable=False) for name in (*endings, *tokens)]
 
 
-# The last few seconds, in shards as `counters` are. Upkeep moves them into the other two.
+# The last few seconds, sharded like `counters`. Maintenance moves these rows into `usage` and
+# `usage_totals`.
 meters = Table(
     "meters",
     metadata,
@@ -61,7 +62,7 @@ stopped_claims = Table(
     Column("batch_id", Text),
 )
 
-# Retention leaves these, so they never go down.
+# Retention never deletes these, so they never decrease.
 usage_totals = Table(
     "usage_totals",
     metadata,
