@@ -14,17 +14,23 @@ import uvloop
 from queue_service.base import process
 from queue_service.consumers.batches.worker import Batches
 from queue_service.consumers.delivery.webhooks import Delivery
-from queue_service.consumers.fleet.specs import Pool, Post
 from queue_service.consumers.intake.consumer import Intake
 from queue_service.consumers.maintenance.maintenance import Upkeep
 from queue_service.consumers.replica.replica import Replica
+from queue_service.consumers.specs import ActorSpec, Pool
 from queue_service.ledger.db.database import Database, open_database
 from queue_service.settings import Settings
 from queue_service.telemetry import startup
 
 _Consumer = Intake | Replica | Delivery | Upkeep | Batches
 
-_AT_WORK = {"state": "ready", "error": None, "in_flight": 0, "failed_starts": 0, "start_seconds": 0}
+_READY_STATUS = {
+    "state": "ready",
+    "error": None,
+    "in_flight": 0,
+    "failed_starts": 0,
+    "start_seconds": 0,
+}
 
 log = structlog.get_logger()
 
@@ -35,14 +41,14 @@ class Actor:
     It starts in the constructor, which is all that Ray reruns when it restarts an actor.
     """
 
-    def __init__(self, settings: Settings, post: Post) -> None:
-        startup.start(settings, post.role, post.name)
+    def __init__(self, settings: Settings, spec: ActorSpec) -> None:
+        startup.start(settings, spec.role, spec.name)
         process.calm()
         self._settings = settings
-        self._post = post
+        self._spec = spec
         self._wake = asyncio.Event()
         self._running: Future[tuple[asyncio.AbstractEventLoop, _Consumer]] = Future()
-        self._thread = threading.Thread(target=self._main, name=post.role, daemon=True)
+        self._thread = threading.Thread(target=self._main, name=spec.role, daemon=True)
         self._thread.start()
         signal.signal(signal.SIGTERM, self._on_sigterm)
 
@@ -55,12 +61,12 @@ class Actor:
             return None
         loop, consumer = self._running.result()
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
-        report = consumer.report() if isinstance(consumer, Replica) else _AT_WORK
+        report = consumer.report() if isinstance(consumer, Replica) else _READY_STATUS
         return report | {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}
 
     def pool(self) -> Pool | None:
         """Return the pool, which another `workers` needs to start this version again."""
-        return self._post.pool
+        return self._spec.pool
 
     def stop(self) -> None:
         """Return once the consumer has finished or handed back its work."""
@@ -71,7 +77,7 @@ class Actor:
 
     def _on_sigterm(self, *_: object) -> None:
         """Drain before exiting, unlike Ray's handler. Ray restarts the actor if its node lives."""
-        log.info("draining on SIGTERM", actor=self._post.name)
+        log.info("draining on SIGTERM", actor=self._spec.name)
         threading.Thread(target=self._stop_and_exit, daemon=True).start()
 
     def _stop_and_exit(self) -> None:
@@ -80,14 +86,14 @@ class Actor:
 
     def _main(self) -> None:
         try:
-            uvloop.run(_work(self._settings, self._post, self._wake, self._running))
+            uvloop.run(_work(self._settings, self._spec, self._wake, self._running))
         except BaseException:
-            log.exception("a consumer crashed, and Ray will start it again", actor=self._post.name)
+            log.exception("a consumer crashed, and Ray will start it again", actor=self._spec.name)
             os._exit(1)
 
 
 async def _work(
-    settings: Settings, post: Post, wake: asyncio.Event, started: "Future[Any]"
+    settings: Settings, spec: ActorSpec, wake: asyncio.Event, started: "Future[Any]"
 ) -> None:
     """Run the consumer until `wake` is set.
 
@@ -95,23 +101,23 @@ async def _work(
     where it can't install signal handlers.
     """
     async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
-        consumer = _consumer(settings, database, post)
+        consumer = _consumer(settings, database, spec)
         started.set_result((asyncio.get_running_loop(), consumer))
         running = tasks.create_task(consumer.run())
         running.add_done_callback(lambda _: wake.set())
         await wake.wait()
         if running.done():
-            raise RuntimeError("The consumer ended without being told to.")
+            raise RuntimeError("The consumer stopped unexpectedly.")
         if isinstance(consumer, Replica):
             await consumer.drain()
         running.cancel()
 
 
-def _consumer(settings: Settings, database: Database, post: Post) -> _Consumer:
-    if post.pool is not None:
-        return Replica(settings, database, post.pool.model, post.name, is_on_trial=post.is_on_trial)
-    if post.role == "intake":
-        return Intake(settings, database, post.index)
-    if post.role == "batches":
+def _consumer(settings: Settings, database: Database, spec: ActorSpec) -> _Consumer:
+    if spec.pool is not None:
+        return Replica(settings, database, spec.pool.model, spec.name, is_on_trial=spec.is_on_trial)
+    if spec.role == "intake":
+        return Intake(settings, database, spec.index)
+    if spec.role == "batches":
         return Batches(settings, database)
-    return Delivery(settings, database) if post.role == "delivery" else Upkeep(settings, database)
+    return Delivery(settings, database) if spec.role == "delivery" else Upkeep(settings, database)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import structlog
 
@@ -18,34 +18,44 @@ T = TypeVar("T")
 POLL_SECONDS = 1.0
 """The longest that work waits when its wake-up is lost."""
 
-_COMPLAINT_SECONDS = 30
+_WARNING_SECONDS = 30
 
 log = structlog.get_logger()
 
 
-class Alarm:
+class Wakeup:
     """Wakes one sleeping task. If the task is awake, its next sleep returns at once."""
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._event = asyncio.Event()
 
-    def ring(self, _signal: object = None) -> None:
-        self._rung.set()
+    def wake(self, _payload: object = None) -> None:
+        self._event.set()
 
     async def sleep(self, seconds: float = POLL_SECONDS) -> None:
-        await wait_for(self._rung, seconds)
-        self._rung.clear()
+        await wait_for(self._event, seconds)
+        self._event.clear()
 
 
-async def keep_trying(job: str, step: Callable[[], Awaitable[T]]) -> T:
+async def retry(job: str, step: Callable[[], Awaitable[T]]) -> T:
     """Run the idempotent `step`, and retry for as long as Postgres or Kafka is unavailable."""
-    failures, complained_at = 0, -math.inf
+    failures, warned_at = 0, -math.inf
     while True:
         try:
             return await step()
         except (KafkaUnavailableError, LedgerUnavailableError) as error:
             failures += 1
-            if time.monotonic() - complained_at > _COMPLAINT_SECONDS:
-                complained_at = time.monotonic()
+            if time.monotonic() - warned_at > _WARNING_SECONDS:
+                warned_at = time.monotonic()
                 log.warning("waiting out an outage", job=job, cause=str(error))
         await asyncio.sleep(backoff(failures, first=0.1, cap=1))
+
+
+async def repeat(
+    job: str, step: Callable[[], Awaitable[object]], seconds: float, wakeup: Wakeup | None = None
+) -> NoReturn:
+    """Run `step` forever, as `retry` does, with a pause after each run that `wakeup` can end."""
+    sleep = wakeup.sleep if wakeup else asyncio.sleep
+    while True:
+        await retry(job, step)
+        await sleep(seconds)

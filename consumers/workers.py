@@ -15,8 +15,8 @@ import structlog
 from ray.exceptions import RayError
 
 from queue_service.base.threads import start_daemon
-from queue_service.consumers.fleet.reconciler import Fleet
-from queue_service.consumers.periodic import keep_trying
+from queue_service.consumers.fleet.reconciler import Reconciler
+from queue_service.consumers.periodic import retry
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, open_database
 from queue_service.ledger.fleet import plans
 from queue_service.ledger.fleet.fleet import leadership
@@ -46,14 +46,14 @@ def run_workers(settings: Settings, *, drain_on_exit: bool) -> None:
 class _Workers:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._fleet = Fleet(settings)
+        self._reconciler = Reconciler(settings)
         self._one_at_a_time = threading.Lock()
         self._demands: dict[str, demand.Demand] | None = None
         self._leads = False
 
     async def run(self, drain_on_exit: bool) -> None:
         async with open_database(self._settings.postgres) as database:
-            leading = asyncio.create_task(keep_trying("workers", lambda: self._lead(database)))
+            leading = asyncio.create_task(retry("workers", lambda: self._lead(database)))
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
             with suppress(asyncio.CancelledError):
@@ -63,7 +63,7 @@ class _Workers:
                     await plans.publish(database, {})
         draining = drain_on_exit and self._leads
         log.info("stopping on a signal", actors="draining" if draining else "left as they are")
-        while draining and await self._on_ray(self._fleet.dismiss):  # noqa: ASYNC110
+        while draining and await self._on_ray(self._reconciler.drain_all):  # noqa: ASYNC110
             await asyncio.sleep(0.1)
 
     async def _lead(self, database: Database) -> None:
@@ -82,14 +82,14 @@ class _Workers:
             # A slow ledger must not keep a lost actor from being replaced.
             if self._demands is None:
                 raise
-        decided = await self._on_ray(partial(self._fleet.reconcile, self._demands))
+        decided = await self._on_ray(partial(self._reconciler.reconcile, self._demands))
         if decided is not None:
             await plans.publish(database, decided)
 
     def _stand_by(self) -> None:
         self._leads = False
         log.info("standing by, as another `workers` leads")
-        self._in_a_thread(self._fleet.stand_down)
+        self._in_a_thread(self._reconciler.stand_down)
 
     async def _on_ray(self, step: Callable[[], T]) -> T:
         try:

@@ -12,13 +12,13 @@ from queue_service.protocol.envelope import Label, RefusedError, check_size, is_
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
 from queue_service.settings import Settings
 
-MAX_FAULTS = 100
+MAX_ERRORS = 100
 
 _LABEL: TypeAdapter[str] = TypeAdapter(Label)
 _EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {…}}'
 
 
-class Fault(NamedTuple):
+class FileError(NamedTuple):
     """An error in a batch's file. `line` is None if it concerns the whole file."""
 
     line: int | None
@@ -34,7 +34,7 @@ class Line(NamedTuple):
     body: dict[str, Any]
 
 
-class Checker:
+class LineValidator:
     """Validates the lines of one file, and collects the models that they name."""
 
     def __init__(self, endpoint: str, settings: Settings | None) -> None:
@@ -86,7 +86,7 @@ def _parse(data: bytes) -> dict[str, Any]:
             message += " A batch file has one whole JSON object on each line."
         raise RefusedError("invalid_json_line", message) from None
     if not is_meant_as_request(document):
-        raise RefusedError("invalid_request", f"The line is no request such as {_EXAMPLE}.")
+        raise RefusedError("invalid_request", f"The line is not a request. Expected: {_EXAMPLE}.")
     return cast(dict[str, Any], document)
 
 

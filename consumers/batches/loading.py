@@ -15,10 +15,10 @@ import structlog
 from queue_service.acceptance.rules import Arrival, accept, accept_as_failed
 from queue_service.base import strict_json
 from queue_service.base.event_loop import in_turns
-from queue_service.consumers.batches.checking import Checker, Fault
+from queue_service.consumers.batches.checking import FileError, LineValidator
 from queue_service.consumers.batches.closing import stop_lines
 from queue_service.consumers.batches.spool import Spool
-from queue_service.consumers.periodic import keep_trying
+from queue_service.consumers.periodic import retry
 from queue_service.ledger.batches import batch_lines, batch_work
 from queue_service.ledger.batches.batch_work import Job
 from queue_service.ledger.db.database import Database
@@ -34,28 +34,17 @@ from queue_service.storage.store import Store
 BACKLOG_SHARE = 0.9
 """The share of `max_queued` that batches may fill. The rest is for the tenant's other requests."""
 
-_MOST_BEYOND = 1000
-
-
-def room(max_queued: int, backlog: int, own: int) -> int:
-    """Return how many lines a batch may admit now.
-
-    Each batch may have a few lines beyond the share, because the work that fills it may be paused.
-    """
-    share = max(int(max_queued * BACKLOG_SHARE), 1)
-    few = min(max((max_queued - share) // 10, 1), _MOST_BEYOND)
-    return max(share - backlog, min(few - own, max_queued - backlog), 0)
-
+_MAX_EXTRA_LINES = 1000
 
 T = TypeVar("T")
 
 _FULL_SECONDS = 0.2
-_GONE = Fault(None, "file_not_found", "The input file was gone before all of it was read.")
+_GONE = FileError(None, "file_not_found", "The input file was removed before it was fully read.")
 
 log = structlog.get_logger()
 
 
-class Loading:
+class LoadJob:
     """The job of loading one batch."""
 
     def __init__(
@@ -70,7 +59,7 @@ class Loading:
         self._store = store
         self._job = job
         self._is_resumed = job.batch.total is not None
-        self._checker = Checker(job.batch.endpoint, None if self._is_resumed else settings)
+        self._validator = LineValidator(job.batch.endpoint, None if self._is_resumed else settings)
         self._spool = Spool()
         self._thread = ThreadPoolExecutor(1)
 
@@ -86,19 +75,21 @@ class Loading:
             self._thread.shutdown(wait=False)
 
     async def _load(self) -> None:
-        if faults := await self._read():
-            errors = strict_json.dumps([fault._asdict() for fault in faults])
-            await self._ask(batch_work.mark_loaded if self._is_resumed else batch_work.fail, errors)
+        if errors := await self._read():
+            encoded = strict_json.dumps([error._asdict() for error in errors])
+            await self._ask(
+                batch_work.mark_loaded if self._is_resumed else batch_work.fail, encoded
+            )
             return
-        await self._aside(self._spool.rank)
-        models = self._checker.models
+        await self._in_thread(self._spool.rank)
+        models = self._validator.models
         model = next(iter(models)) if len(models) == 1 else None
         if await self._ask(batch_work.begin, self._spool.total, model):
             await self._drop_admitted()
             await self._admit_all()
             await self._ask(batch_work.mark_loaded)
 
-    async def _read(self) -> list[Fault]:
+    async def _read(self) -> list[FileError]:
         batch = self._job.batch
         # Closing them also stops a thread that still reads.
         with ExitStack() as copies:
@@ -109,7 +100,7 @@ class Loading:
                 return [_GONE]
             only = (orjson.loads(line)["line"] for line in failures) if failures else None
             fill = partial(self._spool.fill, by_prefix=batch.run_order == "prefix")
-            return await self._aside(fill, file, self._checker, only)
+            return await self._in_thread(fill, file, self._validator, only)
 
     async def _copy(self, file_id: str, copies: ExitStack) -> io.BufferedReader:
         file = copies.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -117,31 +108,31 @@ class Loading:
         async def from_the_start() -> None:
             file.seek(0)
             async for part in self._store.read(file_id):
-                await self._aside(file.write, part)
+                await self._in_thread(file.write, part)
             file.seek(0)
 
-        await keep_trying("batches", from_the_start)
+        await retry("batches", from_the_start)
         return cast(io.BufferedReader, file)
 
     async def _drop_admitted(self) -> None:
         """Skip lines that are already admitted. This only saves time: admission is idempotent."""
         find = partial(batch_lines.admitted_after, self._database, self._job.batch.id)
         last = 0
-        while lines := await keep_trying("batches", partial(find, last)):
-            await self._aside(self._spool.drop, lines)
+        while lines := await retry("batches", partial(find, last)):
+            await self._in_thread(self._spool.drop, lines)
             last = lines[-1]
 
     async def _admit_all(self) -> None:
-        while group := await self._aside(self._spool.take):
+        while group := await self._in_thread(self._spool.take):
             requests = [self._request(*line) async for line in in_turns(group)]
             while requests:
-                del requests[: await keep_trying("batches", partial(self._admit_some, requests))]
+                del requests[: await retry("batches", partial(self._admit_some, requests))]
                 self._job.is_waiting = bool(requests)
                 if requests:
                     await asyncio.sleep(_FULL_SECONDS)
 
     async def _admit_some(self, requests: list[Request]) -> int:
-        """Admit as many as the backlog has room for, or all if the batch has stopped. Count them."""
+        """Admit those that fit in the backlog, or all if the batch stopped. Return the count."""
         batch = self._job.batch
         async with self._turn:
             if not batch.stop:
@@ -182,7 +173,17 @@ class Loading:
         return accept_as_failed(document, arrival, self._settings, refusal)
 
     async def _ask(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        return await keep_trying("batches", partial(step, self._database, self._job, *arguments))
+        return await retry("batches", partial(step, self._database, self._job, *arguments))
 
-    async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+
+def room(max_queued: int, backlog: int, own: int) -> int:
+    """Return how many lines a batch may admit now.
+
+    Each batch may have a few lines beyond the share, because the work that fills it may be paused.
+    """
+    share = max(int(max_queued * BACKLOG_SHARE), 1)
+    few = min(max((max_queued - share) // 10, 1), _MAX_EXTRA_LINES)
+    return max(share - backlog, min(few - own, max_queued - backlog), 0)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from queue_service.base import wording
 from queue_service.consumers.batches import prefix_order
-from queue_service.consumers.batches.checking import MAX_FAULTS, Checker, Fault
+from queue_service.consumers.batches.checking import MAX_ERRORS, FileError, LineValidator
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.json_lines import UnreadableError, read_lines
 from queue_service.protocol.limits import MAX_BATCH_LINES
@@ -29,7 +29,7 @@ _REPEATS = f"""
     SELECT line, custom_id, first FROM (
         SELECT custom_id, min(line) AS first FROM keys
         WHERE custom_id IS NOT NULL GROUP BY custom_id HAVING count(*) > 1
-    ) JOIN keys USING (custom_id) WHERE line > first ORDER BY line LIMIT {MAX_FAULTS}
+    ) JOIN keys USING (custom_id) WHERE line > first ORDER BY line LIMIT {MAX_ERRORS}
 """
 
 _NEXT = "SELECT turn, line, data FROM turns CROSS JOIN lines USING (line) WHERE turn > ? LIMIT ?"
@@ -49,23 +49,23 @@ class Spool:
     def fill(
         self,
         file: io.BufferedReader,
-        checker: Checker,
+        validator: LineValidator,
         only: Iterable[int] | None,
         *,
         by_prefix: bool,
-    ) -> list[Fault]:
+    ) -> list[FileError]:
         """Load the lines, or `only` some of them, and return the file's first errors."""
-        faults: list[Fault] = []
+        errors: list[FileError] = []
         try:
-            self._store(_among(read_lines(file), only), checker, faults, by_prefix)
+            self._store(_among(read_lines(file), only), validator, errors, by_prefix)
         except UnreadableError as error:
-            faults.append(Fault(error.line, "invalid_json_line", str(error)))
+            errors.append(FileError(error.line, "invalid_json_line", str(error)))
         for line, custom_id, first in self._database.execute(_REPEATS):
             message = f"The custom_id {wording.quoted(custom_id)} is also on line {first}."
-            faults.append(Fault(line, "duplicate_custom_id", message, "custom_id"))
-        if not faults and not self.total:
-            return [Fault(None, "empty_file", "The input file has no requests.")]
-        return sorted(faults, key=lambda fault: fault.line or 0)[:MAX_FAULTS]
+            errors.append(FileError(line, "duplicate_custom_id", message, "custom_id"))
+        if not errors and not self.total:
+            return [FileError(None, "empty_file", "The input file has no requests.")]
+        return sorted(errors, key=lambda error: error.line or 0)[:MAX_ERRORS]
 
     def rank(self) -> None:
         run = self._database.execute
@@ -100,8 +100,8 @@ class Spool:
     def _store(
         self,
         lines: Iterable[tuple[int, bytes | None]],
-        checker: Checker,
-        faults: list[Fault],
+        validator: LineValidator,
+        errors: list[FileError],
         by_prefix: bool,
     ) -> None:
         run = self._database.execute
@@ -109,13 +109,13 @@ class Spool:
             self.total += 1
             if self.total > MAX_BATCH_LINES:
                 message = f"The file is over the limit of {MAX_BATCH_LINES:,} lines."
-                faults.append(Fault(number, "too_many_tasks", message))
+                errors.append(FileError(number, "too_many_tasks", message))
                 return
             try:
-                line = checker.check(data)
+                line = validator.check(data)
             except RefusedError as refusal:
-                faults.append(Fault(number, refusal.code, str(refusal), refusal.param))
-                if len(faults) == MAX_FAULTS:
+                errors.append(FileError(number, refusal.code, str(refusal), refusal.param))
+                if len(errors) == MAX_ERRORS:
                     return
                 continue
             path = prefix_order.path_of(line.body) if by_prefix else b""

@@ -7,9 +7,9 @@ from functools import partial
 
 import structlog
 
-from queue_service.consumers.batches.closing import Closing
-from queue_service.consumers.batches.loading import Loading
-from queue_service.consumers.periodic import Alarm, keep_trying
+from queue_service.consumers.batches.closing import CloseJob
+from queue_service.consumers.batches.loading import LoadJob
+from queue_service.consumers.periodic import Wakeup, retry
 from queue_service.ledger.batches import batch_work
 from queue_service.ledger.batches.batch_work import Job, Kind
 from queue_service.ledger.db import notifier
@@ -18,12 +18,12 @@ from queue_service.settings import Settings
 from queue_service.storage.store import Store
 
 MAX_JOBS = 32
-MAX_JOBS_OF_A_TENANT = 4
+MAX_JOBS_PER_TENANT = 4
 """Both limits are per kind of job, and exclude loads that wait for room."""
-MAX_HELD_OF_A_TENANT = 32
+MAX_HELD_PER_TENANT = 32
 
 _LOOK_SECONDS = 0.25
-_LOOKS_A_SECOND = 2000
+_BATCHES_PER_SECOND = 2000
 _RENEW_SECONDS = 0.5
 
 log = structlog.get_logger()
@@ -36,28 +36,28 @@ class Batches:
         self._database = database
         self._lease = settings.workers.lease
         parts = (settings, database, Store(settings, database))
-        self._steps: dict[Kind, Callable[[Job], Loading | Closing]] = {
-            "load": partial(Loading, *parts, asyncio.Lock()),
-            "close": partial(Closing, *parts),
+        self._steps: dict[Kind, Callable[[Job], LoadJob | CloseJob]] = {
+            "load": partial(LoadJob, *parts, asyncio.Lock()),
+            "close": partial(CloseJob, *parts),
         }
-        self._alarm = Alarm()
+        self._wakeup = Wakeup()
         self._held: dict[Kind, dict[str, Job]] = {"load": {}, "close": {}}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(notifier.listen(self._database, notifier.BATCHES, self._alarm.ring))
+            tasks.create_task(notifier.listen(self._database, notifier.BATCHES, self._wakeup.wake))
             tasks.create_task(self._keep_advancing())
             while True:
                 for kind, held in self._held.items():
-                    while job := await keep_trying("batches", partial(self._take, kind)):
+                    while job := await retry("batches", partial(self._take, kind)):
                         held[job.batch.id] = job
                         tasks.create_task(self._hold(kind, job))
-                await self._alarm.sleep()
+                await self._wakeup.sleep()
 
     async def _keep_advancing(self) -> None:
         while True:
-            running = await keep_trying("batches", partial(batch_work.advance, self._database))
-            await asyncio.sleep(max(_LOOK_SECONDS, running / _LOOKS_A_SECOND))
+            running = await retry("batches", partial(batch_work.advance, self._database))
+            await asyncio.sleep(max(_LOOK_SECONDS, running / _BATCHES_PER_SECOND))
 
     async def _take(self, kind: Kind) -> Job | None:
         held = self._held[kind]
@@ -67,7 +67,7 @@ class Batches:
         full = [
             tenant
             for tenant, count in Counter(job.batch.tenant for job in held.values()).items()
-            if count >= MAX_HELD_OF_A_TENANT or working[tenant] >= MAX_JOBS_OF_A_TENANT
+            if count >= MAX_HELD_PER_TENANT or working[tenant] >= MAX_JOBS_PER_TENANT
         ]
         return await batch_work.take(
             self._database, kind, self._lease, held=held, full_tenants=full
@@ -76,21 +76,20 @@ class Batches:
     async def _hold(self, kind: Kind, job: Job) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                work = self._steps[kind](job).run()
-                both = tasks.create_task(work), tasks.create_task(self._keep_lease(job))
-                await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-                for task in both:
-                    task.cancel()
+                work = tasks.create_task(self._steps[kind](job).run())
+                lease = tasks.create_task(self._keep_lease(job))
+                work.add_done_callback(lambda _: lease.cancel())
+                lease.add_done_callback(lambda _: work.cancel())
         except Exception:
             # For example, a full disk. The job is taken again once its lease expires.
-            log.exception("work on a batch failed, and will be begun again", batch=job.batch.id)
+            log.exception("work on a batch failed, and will be retried", batch=job.batch.id)
         del self._held[kind][job.batch.id]
-        self._alarm.ring()
+        self._wakeup.wake()
 
     async def _keep_lease(self, job: Job) -> None:
         """Renew the job's lease, and return once it is lost."""
         renew = partial(batch_work.renew, self._database, job, self._lease)
         while True:
             await asyncio.sleep(min(self._lease / 3, _RENEW_SECONDS))
-            if not await keep_trying("batches", renew):
+            if not await retry("batches", renew):
                 return

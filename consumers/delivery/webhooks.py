@@ -11,6 +11,8 @@ them. `results.py` publishes to Kafka, and `WebhookDispatcher` repeats these ste
 The result then stays readable until `queue_service/ledger/requests/retention.py` erases it.
 """
 
+from __future__ import annotations
+
 import asyncio
 import socket
 from collections import Counter
@@ -27,12 +29,12 @@ from standardwebhooks import Webhook
 from queue_service.acceptance import addresses
 from queue_service.base.backoff import backoff
 from queue_service.consumers.delivery.results import ResultsPublisher
-from queue_service.consumers.periodic import Alarm, keep_trying
+from queue_service.consumers.periodic import Wakeup, retry
 from queue_service.ledger.auth.webhook_secrets import webhook_secrets
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import outbox
-from queue_service.ledger.queue.outbox import Owed
+from queue_service.ledger.queue.outbox import OutboxEntry
 from queue_service.protocol import traceparent
 from queue_service.protocol.responses import naming
 from queue_service.settings import Settings
@@ -40,9 +42,124 @@ from queue_service.settings.service import WebhookSettings
 from queue_service.telemetry import logs, tracing
 from queue_service.telemetry.tracing import Span
 
+MAX_OPEN_WEBHOOKS = 512
+MAX_OPEN_PER_TENANT = 256
+MAX_OPEN_BYTES = 256 << 20
+MAX_DESTINATION_BYTES = 8 << 20
+_WEBHOOK_GROUP = 128
+_LINGER_SECONDS = 0.02
+_SETTLE_SECONDS = 5
+_LONGEST_RETRY_SECONDS = 3600
+
+log = structlog.get_logger()
+
+
+class Delivery:
+    """The delivery role: runs both outbox loops, and wakes them when requests end."""
+
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._database = database
+        self._loops = (ResultsPublisher(settings, database), WebhookDispatcher(settings, database))
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for loop in self._loops:
+                tasks.create_task(loop.run())
+            await notifier.listen(self._database, notifier.ENDED, self._on_ended)
+
+    def _on_ended(self, _: str) -> None:
+        for loop in self._loops:
+            loop.wakeup.wake()
+
+
+class WebhookDispatcher:
+    """Sends the outbox's webhooks concurrently, and records each outcome."""
+
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.wakeup = Wakeup()
+        self._settings = settings
+        self._database = database
+        self._open: Counter[str] = Counter()
+        self._open_by_tenant: Counter[str] = Counter()
+        self._open_bytes: Counter[str] = Counter()
+        self._finished: list[int] = []
+        self._delays: dict[int, float] = {}
+
+    async def run(self) -> None:
+        sender = WebhookSender(self._settings.webhooks)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    await self._start_group(sender, tasks)
+                    await asyncio.sleep(_LINGER_SECONDS)
+                    await self.wakeup.sleep()
+                    await self._record_outcomes()
+        finally:
+            await sender.close()
+
+    async def _start_group(self, sender: WebhookSender, tasks: asyncio.TaskGroup) -> None:
+        webhooks = [build_event(entry) for entry in await retry("webhooks", self._take)]
+        tenants = {webhook.tenant for webhook in webhooks}
+        # Secrets are never cached, so that a rotation applies from the next try on.
+        secrets = await retry(
+            "webhooks", lambda: webhook_secrets(self._database, self._settings, tenants)
+        )
+        for webhook in webhooks:
+            self._open[webhook.destination] += 1
+            self._open_by_tenant[webhook.tenant] += 1
+            self._open_bytes[webhook.destination] += len(webhook.body)
+            tasks.create_task(self._deliver(sender, webhook, secrets[webhook.tenant]))
+            self.wakeup.wake()  # The group may have been cut short by its size.
+
+    async def _take(self) -> list[outbox.OutboxEntry]:
+        """Lease the next entries. One group may exceed the byte limits and the tenant limit."""
+        rules = self._settings.webhooks
+        # However large its bodies, one destination counts for at most a quarter of the limit.
+        if sum(min(n, MAX_OPEN_BYTES // 4) for n in self._open_bytes.values()) >= MAX_OPEN_BYTES:
+            return []
+        full = [to for to, size in self._open_bytes.items() if size >= MAX_DESTINATION_BYTES]
+        return await outbox.take(
+            self._database,
+            "webhook",
+            busy=dict(self._open) | dict.fromkeys(full, rules.per_destination),
+            per_destination=rules.per_destination,
+            limit=min(MAX_OPEN_WEBHOOKS - self._open.total(), _WEBHOOK_GROUP),
+            full_tenants=[t for t, n in self._open_by_tenant.items() if n >= MAX_OPEN_PER_TENANT],
+            seconds=rules.timeout + _SETTLE_SECONDS,
+        )
+
+    async def _deliver(
+        self, sender: WebhookSender, webhook: WebhookEvent, secrets: list[str]
+    ) -> None:
+        """Send one webhook, and note its outcome for `_record_outcomes`."""
+        rules = self._settings.webhooks
+        failure = await sender.send(webhook, secrets)
+        about = tracing.for_the_log(webhook.request_id, webhook.trace)
+        facts = about | {"to": webhook.destination, "tries": webhook.tries}
+        if failure is None:
+            if logs.is_verbose():
+                log.debug("a webhook was delivered", **facts)
+            self._finished.append(webhook.id)
+        elif webhook.age >= rules.give_up_after:
+            log.error("a webhook is given up", cause=failure, **facts)
+            self._finished.append(webhook.id)
+        else:
+            log.warning("a webhook failed, and will be tried again", cause=failure, **facts)
+            delay = backoff(webhook.tries, rules.first_retry, _LONGEST_RETRY_SECONDS)
+            self._delays[webhook.id] = delay
+        self._open -= Counter([webhook.destination])
+        self._open_by_tenant -= Counter([webhook.tenant])
+        self._open_bytes -= Counter({webhook.destination: len(webhook.body)})
+        self.wakeup.wake()
+
+    async def _record_outcomes(self) -> None:
+        finished, delays, self._finished, self._delays = self._finished, self._delays, [], {}
+        await retry("webhooks", lambda: outbox.remove(self._database, finished))
+        await retry("webhooks", lambda: outbox.postpone(self._database, delays))
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Parcel:
+class WebhookEvent:
     """A webhook that is ready to send. It holds the status only as the encoded body."""
 
     id: int
@@ -58,39 +175,39 @@ class Parcel:
     trace: str | None
 
 
-def pack(owed: Owed) -> Parcel:
+def build_event(entry: OutboxEntry) -> WebhookEvent:
     """Build an entry's event. It depends only on the end state, so every try sends the same."""
-    status = owed.status
+    status = entry.status
     event_id = f"evt_{status['id'].partition('_')[2]}"
-    state, data = _news(owed)
+    state, data = _state_and_data(entry)
     event = {
         "id": event_id,
         "object": "event",
-        "type": f"{owed.subject}.{state}",
+        "type": f"{entry.subject}.{state}",
         "created_at": int(datetime.fromisoformat(status["finished_at"]).timestamp()),
         "data": data,
     }
-    return Parcel(
-        id=owed.id,
+    return WebhookEvent(
+        id=entry.id,
         request_id=status["id"],
         event_id=event_id,
         tenant=status["tenant"],
-        destination=owed.destination,
-        url=owed.url or "",
-        tries=owed.tries,
-        age=owed.age,
+        destination=entry.destination,
+        url=entry.url or "",
+        tries=entry.tries,
+        age=entry.age,
         body=orjson.dumps(event),
         state=status["status"],
-        trace=owed.trace,
+        trace=entry.trace,
     )
 
 
-def _news(owed: Owed) -> tuple[str, dict[str, Any]]:
+def _state_and_data(entry: OutboxEntry) -> tuple[str, dict[str, Any]]:
     """Return the event's state and data. OpenAI's events carry only their subject's id."""
-    status = owed.status
-    if owed.subject == "response":
+    status = entry.status
+    if entry.subject == "response":
         return naming.state(status), {"id": naming.response_id(status["id"])}
-    return status["status"], {"id": status["id"]} if owed.subject == "batch" else status
+    return status["status"], {"id": status["id"]} if entry.subject == "batch" else status
 
 
 class WebhookSender:
@@ -106,23 +223,23 @@ class WebhookSender:
             headers={"Content-Type": "application/json", "User-Agent": "queue-service"},
         )
 
-    async def send(self, parcel: Parcel, secrets: Sequence[str]) -> str | None:
+    async def send(self, webhook: WebhookEvent, secrets: Sequence[str]) -> str | None:
         """Return why the try failed, or None. The reason omits the path, which may be a secret."""
-        attributes = tracing.about(parcel.request_id, parcel.tenant) | {
-            "queue_service.status": parcel.state,
-            "queue_service.try": parcel.tries,
+        attributes = tracing.about(webhook.request_id, webhook.tenant) | {
+            "queue_service.status": webhook.state,
+            "queue_service.try": webhook.tries,
         }
-        span = Span.follow("webhook", parcel.trace, attributes, kind="CLIENT")
-        code, failure = await self._post(parcel, secrets, span.traceparent)
+        span = Span.follow("webhook", webhook.trace, attributes, kind="CLIENT")
+        code, failure = await self._post(webhook, secrets, span.traceparent)
         error = failure and str(code or "no_reply")
         span.end({"http.response.status_code": code}, error=error)
         return failure
 
     async def _post(
-        self, parcel: Parcel, secrets: Sequence[str], parent: str | None
+        self, webhook: WebhookEvent, secrets: Sequence[str], parent: str | None
     ) -> tuple[int | None, str | None]:
         """Return the HTTP status if there was a reply, and the reason if the try failed."""
-        event_id, body = parcel.event_id, parcel.body
+        event_id, body = webhook.event_id, webhook.body
         now = datetime.now(UTC)
         headers = {
             "webhook-id": event_id,
@@ -131,7 +248,7 @@ class WebhookSender:
         } | ({traceparent.HEADER: parent} if parent else {})
         try:
             async with self._session.post(
-                parcel.url, data=body, headers=headers, allow_redirects=False
+                webhook.url, data=body, headers=headers, allow_redirects=False
             ) as reply:
                 return reply.status, None if 200 <= reply.status < 300 else f"HTTP {reply.status}"
         except TimeoutError:
@@ -150,116 +267,3 @@ class WebhookSender:
         if not addresses.is_allowed(str(address), self._settings.allow_private):
             raise PermissionError(addresses.refusal(str(address)))
         return socket.socket(family, kind, protocol)
-
-
-MAX_OPEN_WEBHOOKS = 512
-MAX_OPEN_FOR_A_TENANT = 256
-MAX_OPEN_BYTES = 256 << 20
-MAX_DESTINATION_BYTES = 8 << 20
-_WEBHOOK_GROUP = 128
-_GATHER_SECONDS = 0.02
-_SETTLE_SECONDS = 5
-_LONGEST_RETRY_SECONDS = 3600
-
-log = structlog.get_logger()
-
-
-class Delivery:
-    """The delivery role: runs both outbox loops, and wakes them when requests end."""
-
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self._database = database
-        self._parts = (ResultsPublisher(settings, database), WebhookDispatcher(settings, database))
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            for part in self._parts:
-                tasks.create_task(part.run())
-            await notifier.listen(self._database, notifier.ENDED, self._on_ended)
-
-    def _on_ended(self, _: str) -> None:
-        for part in self._parts:
-            part.alarm.ring()
-
-
-class WebhookDispatcher:
-    """Sends the outbox's webhooks concurrently, and records each outcome."""
-
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self.alarm = Alarm()
-        self._settings = settings
-        self._database = database
-        self._open: Counter[str] = Counter()
-        self._open_by_tenant: Counter[str] = Counter()
-        self._open_bytes: Counter[str] = Counter()
-        self._over: list[int] = []
-        self._delays: dict[int, float] = {}
-
-    async def run(self) -> None:
-        sender = WebhookSender(self._settings.webhooks)
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                while True:
-                    await self._settle()
-                    await self._open_group(sender, tasks)
-                    await asyncio.sleep(_GATHER_SECONDS)
-                    await self.alarm.sleep()
-        finally:
-            await sender.close()
-
-    async def _open_group(self, sender: WebhookSender, tasks: asyncio.TaskGroup) -> None:
-        parcels = [pack(owed) for owed in await keep_trying("webhooks", self._take)]
-        tenants = {parcel.tenant for parcel in parcels}
-        # Secrets are never cached, so that a rotation applies from the next try on.
-        secrets = await keep_trying(
-            "webhooks", lambda: webhook_secrets(self._database, self._settings, tenants)
-        )
-        for parcel in parcels:
-            self._open[parcel.destination] += 1
-            self._open_by_tenant[parcel.tenant] += 1
-            self._open_bytes[parcel.destination] += len(parcel.body)
-            tasks.create_task(self._try(sender, parcel, secrets[parcel.tenant]))
-            self.alarm.ring()  # The group may have been cut short by its size.
-
-    async def _take(self) -> list[outbox.Owed]:
-        """Lease the next entries. One group may exceed the byte limits and the tenant limit."""
-        rules = self._settings.webhooks
-        # However large its bodies, one destination counts for at most a quarter of the limit.
-        if sum(min(n, MAX_OPEN_BYTES // 4) for n in self._open_bytes.values()) >= MAX_OPEN_BYTES:
-            return []
-        full = [to for to, size in self._open_bytes.items() if size >= MAX_DESTINATION_BYTES]
-        return await outbox.take(
-            self._database,
-            "webhook",
-            busy=dict(self._open) | dict.fromkeys(full, rules.per_destination),
-            per_destination=rules.per_destination,
-            limit=min(MAX_OPEN_WEBHOOKS - self._open.total(), _WEBHOOK_GROUP),
-            full_tenants=[t for t, n in self._open_by_tenant.items() if n >= MAX_OPEN_FOR_A_TENANT],
-            seconds=rules.timeout + _SETTLE_SECONDS,
-        )
-
-    async def _try(self, sender: WebhookSender, parcel: Parcel, secrets: list[str]) -> None:
-        rules = self._settings.webhooks
-        failure = await sender.send(parcel, secrets)
-        about = tracing.for_the_log(parcel.request_id, parcel.trace)
-        facts = about | {"to": parcel.destination, "tries": parcel.tries}
-        if failure is None:
-            if logs.is_verbose():
-                log.debug("a webhook was delivered", **facts)
-            self._over.append(parcel.id)
-        elif parcel.age >= rules.give_up_after:
-            log.error("a webhook is given up", cause=failure, **facts)
-            self._over.append(parcel.id)
-        else:
-            log.warning("a webhook failed, and will be tried again", cause=failure, **facts)
-            delay = backoff(parcel.tries, rules.first_retry, _LONGEST_RETRY_SECONDS)
-            self._delays[parcel.id] = delay
-        self._open -= Counter([parcel.destination])
-        self._open_by_tenant -= Counter([parcel.tenant])
-        self._open_bytes -= Counter({parcel.destination: len(parcel.body)})
-        self.alarm.ring()
-
-    async def _settle(self) -> None:
-        over, delays, self._over, self._delays = self._over, self._delays, [], {}
-        await keep_trying("webhooks", lambda: outbox.remove(self._database, over))
-        await keep_trying("webhooks", lambda: outbox.postpone(self._database, delays))

@@ -15,8 +15,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from queue_service.consumers.actor import Actor
 from queue_service.consumers.fleet import nodes
 from queue_service.consumers.fleet.placement import Placement
-from queue_service.consumers.fleet.specs import Post, model_and_version
-from queue_service.consumers.fleet.state import Member
+from queue_service.consumers.fleet.state import ActorInfo
+from queue_service.consumers.specs import ActorSpec, model_and_version
 from queue_service.settings import Settings
 
 _ANSWER_SECONDS = 3
@@ -25,38 +25,40 @@ _SILENT_LEASES = 3
 _UNHEARD_LEASES = 12
 _START_SECONDS = 120
 """The least start timeout. With a short lease, a busy node's actors would never finish starting."""
-_INTRODUCTION_SECONDS = 10
+_ADOPTION_SECONDS = 10
 _UNREADY = ("starting", "failed")
 
 log = structlog.get_logger()
 
 
-class Watch:
+class ActorMonitor:
     """Tracks one actor without blocking: each round polls the calls that are in progress."""
 
-    def __init__(self, settings: Settings, name: str, post: Post | None, actor: Any = None) -> None:
+    def __init__(
+        self, settings: Settings, name: str, spec: ActorSpec | None, actor: Any = None
+    ) -> None:
         """Pass either a spec to launch, or an actor that another `workers` started."""
         model, version = model_and_version(name)
-        pool = post.pool if post else None
+        pool = spec.pool if spec else None
         now = time.monotonic()
-        self.member = Member(name=name, model=model, version=version, created_at=now, pool=pool)
+        self.member = ActorInfo(name=name, model=model, version=version, created_at=now, pool=pool)
         self.placement = Placement(name, pool.model.accelerator if pool else None)
         self.actor = actor
-        self._settings, self._post = settings, post
+        self._settings, self._spec = settings, spec
         self._node_id: str | None = None
         self._silent_until = self._after(_UNHEARD_LEASES)
         self._was_answering = False
         self._ping: Any = None
         self._stop: Any = None
         self._stop_sent_at = 0.0
-        self._introduction = actor.pool.remote() if actor else None
+        self._pool_call = actor.pool.remote() if actor else None
 
     @property
     def is_unknown(self) -> bool:
         """Whether the actor was found running and has not reported its status yet."""
-        if self._post or self._node_id or not (self.member.model and self.member.is_placed):
+        if self._spec or self._node_id or not (self.member.model and self.member.is_placed):
             return False
-        return time.monotonic() < self.member.created_at + _INTRODUCTION_SECONDS
+        return time.monotonic() < self.member.created_at + _ADOPTION_SECONDS
 
     @property
     def node_ids(self) -> set[str]:
@@ -64,13 +66,13 @@ class Watch:
 
     def launch(self, cluster: Sequence[nodes.Node]) -> None:
         """Create the actor as soon as its placement group exists, so no group stays empty."""
-        if self.actor or self._post is None or (place := self._place(cluster)) is None:
+        if self.actor or self._spec is None or (place := self._place(cluster)) is None:
             return
         options = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
         # Ray's head would keep a record of each ping.
         options["enable_task_events"] = False
         placed = _actor_class().options(name=self.member.name, **options, **place)
-        self.actor = placed.remote(self._settings, self._post)
+        self.actor = placed.remote(self._settings, self._spec)
 
     def check(self) -> str | None:
         """Poll the actor, and return a reason to kill it, if any.
@@ -82,10 +84,10 @@ class Watch:
         if self.member.has_crashed:
             return None
         if self.member.state == "waiting" and not self._find_place():
-            return "its hosts went to another" if self.placement.is_stale else None
+            return "its pinned hosts were taken" if self.placement.is_stale else None
         if self._ping is None or _is_over(self._ping):
-            if self._ping and not self._hear(self._ping):
-                return "it was stopped, and is wanted again"
+            if self._ping and not self._apply_ping(self._ping):
+                return "it was stopped, and must restart"
             self._ping = self.actor.ping.remote()
         return "it hangs, or has no node" if time.monotonic() > self._silent_until else None
 
@@ -121,10 +123,10 @@ class Watch:
         if self.actor is None or (self.placement.group and not member.holds):
             return False
         member.state, member.placed_at = "starting", time.monotonic()
-        self._silent_until = self._started_by() if self._post else self._after(_UNHEARD_LEASES)
+        self._silent_until = self._started_by() if self._spec else self._after(_UNHEARD_LEASES)
         return True
 
-    def _hear(self, ping: Any) -> bool:
+    def _apply_ping(self, ping: Any) -> bool:
         """Apply a ping's reply. Return False if the actor says that it has stopped."""
         member = self.member
         try:
@@ -134,7 +136,7 @@ class Watch:
             # If it answered before, it died and Ray is restarting it. Otherwise it may be frozen.
             if self._was_answering:
                 self._silent_until, self._was_answering = self._started_by(), False
-            if cause := _why_unmade(error):
+            if cause := _creation_error(error):
                 member.crash(cause)
             return True
         if report is None:
@@ -148,10 +150,10 @@ class Watch:
         if member.state == "ready" and member.ready_at is None:
             member.ready_at = time.monotonic()
             member.placed_at = member.ready_at - report["start_seconds"]
-        if self._introduction and _is_over(self._introduction):
+        if self._pool_call and _is_over(self._pool_call):
             with suppress(RayError):  # Its settings are those of another release.
-                member.pool = ray.get(self._introduction)
-            self._introduction = None
+                member.pool = ray.get(self._pool_call)
+            self._pool_call = None
         return True
 
     def _has_stopped(self) -> bool:
@@ -187,12 +189,12 @@ def _away_from_accelerators(settings: Settings, cluster: Sequence[nodes.Node]) -
     return {"label_selector": selector, "fallback_strategy": [{"label_selector": {}}]}
 
 
-def _why_unmade(error: RayError) -> str | None:
+def _creation_error(error: RayError) -> str | None:
     """Return why Ray can't create the actor, such as a missing or mismatched package."""
-    is_unmade = isinstance(error, ActorDiedError) and error.actor_init_failed
-    if not (is_unmade or isinstance(error, RayTaskError)):
+    has_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
+    if not (has_failed or isinstance(error, RayTaskError)):
         return None
-    return f"Ray can't make the actor: {str(error).strip().splitlines()[-1]}"
+    return f"Ray can't create the actor: {str(error).strip().splitlines()[-1]}"
 
 
 def _is_over(call: Any) -> bool:

@@ -34,9 +34,9 @@ def read_nodes() -> list[Node]:
     """Return the live nodes. The process must have joined Ray."""
     import ray
 
-    # Ray has no public call for these two. Its own libraries use the same.
-    free = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
-    draining = ray._private.state.state.get_draining_nodes()
+    from queue_service.consumers.fleet import ray_internals
+
+    free, draining = ray_internals.free_resources(), ray_internals.draining_node_ids()
     return [
         Node(id_, node["Resources"], free.get(id_, {}), node["Labels"], id_ in draining)
         for node in ray.nodes()  # type: ignore[no-untyped-call]

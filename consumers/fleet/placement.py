@@ -15,11 +15,10 @@ from contextlib import suppress
 from typing import Any, cast
 
 import ray
-from ray._private.accelerators.tpu import infer_tpu_pod_type_from_topology
 from ray.util.placement_group import PlacementGroup
 from ray.util.tpu import slice_placement_group
 
-from queue_service.consumers.fleet import nodes
+from queue_service.consumers.fleet import nodes, ray_internals
 from queue_service.consumers.fleet.nodes import Node, Resources
 from queue_service.settings.accelerators import Accelerator
 
@@ -41,7 +40,7 @@ class Placement:
         self._pinned_at = 0.0
         self._reservation: PlacementGroup | None = None
         self._incomplete_since: dict[str, float] = {}
-        self._shunned: set[str] = set()
+        self._excluded: set[str] = set()
 
     @property
     def is_stale(self) -> bool:
@@ -68,8 +67,8 @@ class Placement:
             self.pinned = dict.fromkeys((host.id for host in hosts), nodes.needs(accelerator))
             self._pinned_at = time.monotonic()
         elif may_reserve:
-            self._shun_broken_slices(accelerator, cluster, patience)
-            self._reservation = self._reservation or _reservation(accelerator, self._shunned)
+            self._exclude_broken_slices(accelerator, cluster, patience)
+            self._reservation = self._reservation or _reservation(accelerator, self._excluded)
 
     def unreserve(self) -> None:
         if self._reservation:
@@ -86,7 +85,7 @@ class Placement:
         _remove(self._name)
         self.group = _group(accelerator, hosts, name=self._name, lifetime="detached")
 
-    def _shun_broken_slices(
+    def _exclude_broken_slices(
         self, accelerator: Accelerator, cluster: Sequence[Node], patience: float
     ) -> None:
         """Keep the reservation off slices that stay incomplete. A slice's hosts join one by one."""
@@ -96,12 +95,12 @@ class Placement:
         names = {node.labels[nodes.SLICE] for node in rest if nodes.SLICE in node.labels}
         self._incomplete_since = {name: seen.get(name, now) for name in names}
         broken = {name for name in names if now > self._incomplete_since[name] + patience}
-        if broken != self._shunned:
-            self._shunned = broken
+        if broken != self._excluded:
+            self._excluded = broken
             self.unreserve()
 
 
-def remove_strays(prefix: str, wanted: Collection[str]) -> list[str]:
+def remove_orphans(prefix: str, wanted: Collection[str]) -> list[str]:
     """Remove groups whose `workers` was killed before it created their actors."""
     live = {g["name"] for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"}
     return [name for name in live - set(wanted) if name.startswith(prefix) and _remove(name)]
@@ -129,13 +128,13 @@ def _group(accelerator: Accelerator, hosts: Sequence[Node], **options: Any) -> P
     return _ask_for(bundles, selectors, **options)
 
 
-def _reservation(accelerator: Accelerator, shunned: Collection[str]) -> PlacementGroup:
+def _reservation(accelerator: Accelerator, excluded: Collection[str]) -> PlacementGroup:
     # One bundle a host, also for a slice: KubeRay rounds a request for fewer hosts down to none.
     bundles, selector = [nodes.needs(accelerator)] * accelerator.hosts, nodes.selector(accelerator)
     if accelerator.topology:
-        pod = infer_tpu_pod_type_from_topology(accelerator.topology, accelerator.type or "")
-        bundles[0] = bundles[0] | {f"TPU-{pod}-head": 1}
-        selector = ({nodes.SLICE: f"!in({','.join(shunned)})"} if shunned else {}) | selector
+        head = ray_internals.tpu_head_resource(accelerator.type or "", accelerator.topology)
+        bundles[0] = bundles[0] | {head: 1}
+        selector = ({nodes.SLICE: f"!in({','.join(excluded)})"} if excluded else {}) | selector
     return _ask_for(bundles, [selector] * len(bundles), strategy="STRICT_SPREAD")
 
 

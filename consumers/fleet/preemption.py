@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from queue_service.consumers.fleet import preemption_policy
 from queue_service.consumers.fleet.nodes import Node, suitable
-from queue_service.consumers.fleet.rollout import Roster, Target
-from queue_service.consumers.fleet.specs import Pool
-from queue_service.consumers.fleet.state import Member
+from queue_service.consumers.fleet.rollout import PoolTarget, Rollout
+from queue_service.consumers.fleet.state import ActorInfo
+from queue_service.consumers.specs import Pool
 from queue_service.ledger.stats.demand import Demand
 from queue_service.settings.service import WorkerSettings
 
@@ -20,10 +20,10 @@ _SPARE_SECONDS = 45
 
 
 @dataclass(frozen=True, slots=True)
-class _Handover:
+class _Preemption:
     """A preemption in progress. It is done when `goal` replicas of `version` are placed."""
 
-    target: Target
+    target: PoolTarget
     version: str
     """The target's version, or its fallback's."""
     goal: int
@@ -31,23 +31,25 @@ class _Handover:
     nodes: Sequence[Node]
     until: float
 
-    def is_done(self, members: Sequence[Member]) -> bool:
-        has_failed = self.target.record.failures > self.failures
+    def is_done(self, members: Sequence[ActorInfo]) -> bool:
+        has_failed = self.target.history.failures > self.failures
         return has_failed or _placed(members, self.version) >= min(self.goal, self.target.desired)
 
 
-class Handovers:
+class Preemptor:
     """Starts and tracks preemptions."""
 
     def __init__(self, rules: WorkerSettings) -> None:
         self._rules = rules
-        self._open: _Handover | None = None
+        self._open: _Preemption | None = None
         self._busy_at: dict[str, float] = {}
         self._placed_at: dict[str, float] = {}
         self._admitted: dict[str, int] = {}
         self._demands: Mapping[str, Demand] = {}
 
-    def observe(self, demands: Mapping[str, Demand], members: Sequence[Member], now: float) -> None:
+    def observe(
+        self, demands: Mapping[str, Demand], members: Sequence[ActorInfo], now: float
+    ) -> None:
         self._demands = demands
         for model, demand in demands.items():
             if demand.has_work or demand.admitted > self._admitted.get(model, math.inf):
@@ -59,12 +61,12 @@ class Handovers:
         target = self._open.target
         if now > self._open.until:
             # Work outside the fleet took the freed accelerators. The wait starts again.
-            target.record.short_since, self._open = now, None
+            target.history.short_since, self._open = now, None
         elif self._open.is_done(members):
             self._open = None
 
     @property
-    def receiver(self) -> Target | None:
+    def receiver(self) -> PoolTarget | None:
         """The pool for which accelerators are being freed."""
         return self._open.target if self._open else None
 
@@ -77,69 +79,69 @@ class Handovers:
 
     def begin(
         self,
-        rosters: Mapping[str, Roster],
-        members: Sequence[Member],
+        rollouts: Mapping[str, Rollout],
+        members: Sequence[ActorInfo],
         nodes: Sequence[Node],
         patience: float,
         now: float,
-    ) -> list[tuple[Member, str]]:
+    ) -> list[tuple[ActorInfo, str]]:
         """Start a preemption if one is due. Return the replicas to retire, each with the reason."""
         if self._open:
             return []
-        scene = preemption_policy.Scene(
+        snapshot = preemption_policy.ClusterSnapshot(
             members=members,
             nodes=nodes,
-            idle={m for m in rosters if now - self._busy_at.get(m, -math.inf) > _IDLE_SECONDS},
+            idle={m for m in rollouts if now - self._busy_at.get(m, -math.inf) > _IDLE_SECONDS},
             least={
-                model: sum(target.pool.model.replicas.min for target in roster.targets)
-                for model, roster in rosters.items()
+                model: sum(target.pool.model.replicas.min for target in rollout.targets)
+                for model, rollout in rollouts.items()
             },
             turn=self._rules.turn,
             now=now,
         )
         # The model that has gone longest without a replica comes first.
-        for model in sorted(rosters, key=lambda model: self._placed_at.get(model, -math.inf)):
-            for target in rosters[model].targets:
+        for model in sorted(rollouts, key=lambda model: self._placed_at.get(model, -math.inf)):
+            for target in rollouts[model].targets:
                 # Never preempt a working replica for a version that has just failed.
-                pool = target.fallback if rosters[model].is_broken(target) else target.pool
-                seeker = pool and self._seeker(rosters[model], target, pool, patience, now)
-                if not (pool and seeker):
+                pool = target.fallback if rollouts[model].is_broken(target) else target.pool
+                waiter = pool and self._waiter(rollouts[model], target, pool, patience, now)
+                if not (pool and waiter):
                     continue
-                donors, gained = preemption_policy.make_room(seeker, scene)
-                if donors:
-                    self._open = _Handover(
+                victims, gained = preemption_policy.make_room(waiter, snapshot)
+                if victims:
+                    self._open = _Preemption(
                         target=target,
                         version=pool.version,
                         goal=_placed(members, pool.version) + gained,
-                        failures=target.record.failures,
-                        nodes=[n for n in nodes if any(n.id in donor.holds for donor in donors)],
+                        failures=target.history.failures,
+                        nodes=[n for n in nodes if any(n.id in victim.holds for victim in victims)],
                         until=now + self._rules.drain + _SPARE_SECONDS,
                     )
-                    return [(donor, f"{model} needs its accelerators") for donor in donors]
-                scene = preemption_policy.keep_place(seeker, scene)
+                    return [(victim, f"{model} needs its accelerators") for victim in victims]
+                snapshot = preemption_policy.reserve_nodes(waiter, snapshot)
         return []
 
-    def _seeker(
-        self, roster: Roster, target: Target, pool: Pool, patience: float, now: float
-    ) -> preemption_policy.Seeker | None:
+    def _waiter(
+        self, rollout: Rollout, target: PoolTarget, pool: Pool, patience: float, now: float
+    ) -> preemption_policy.WaitingPool | None:
         model = pool.model
         waiting = sum(
             member.state == "waiting" and now - member.created_at > PLACING_SECONDS
-            for member in (*target.members, *roster.outdated)
+            for member in (*target.members, *rollout.outdated)
             if member.version == pool.version
         )
         if not waiting or model.accelerator is None:
             return None
-        return preemption_policy.Seeker(
+        return preemption_policy.WaitingPool(
             model=model.name,
             accelerator=model.accelerator,
             waiting=waiting,
             has_work=self._demands.get(model.name, Demand()).has_work,
-            is_overdue=target.record.short_for(now) >= patience,
-            outdated=set(roster.outdated),
-            replaceable=roster.replaceable(target),
+            is_overdue=target.history.short_for(now) >= patience,
+            outdated=set(rollout.outdated),
+            replaceable=rollout.replaceable(target),
         )
 
 
-def _placed(members: Sequence[Member], version: str) -> int:
+def _placed(members: Sequence[ActorInfo], version: str) -> int:
     return sum(member.is_placed for member in members if member.version == version)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from queue_service.consumers.fleet import nodes
 from queue_service.consumers.fleet.preemption import PLACING_SECONDS
-from queue_service.consumers.fleet.rollout import Roster, Target
-from queue_service.consumers.fleet.state import Member
+from queue_service.consumers.fleet.rollout import PoolTarget, Rollout
+from queue_service.consumers.fleet.state import ActorInfo
 from queue_service.ledger.fleet.plans import ModelPlan, PoolPlan
 from queue_service.settings.accelerators import Accelerator
 
@@ -17,25 +17,25 @@ class Reporter:
 
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[ActorInfo],
         cluster: Sequence[nodes.Node],
         labels: Mapping[str, str],
         *,
         are_nodes_coming: bool,
-        receiver: Target | None,
+        receiver: PoolTarget | None,
         now: float,
     ) -> None:
         self._members, self._cluster, self._labels = members, cluster, labels
         self._are_nodes_coming, self._receiver, self._now = are_nodes_coming, receiver, now
 
-    def plan(self, roster: Roster) -> ModelPlan:
+    def plan(self, rollout: Rollout) -> ModelPlan:
         return ModelPlan(
-            pools=[self._pool(target) for target in roster.targets],
-            outdated={m.name: m.accelerators for m in roster.outdated if m.state != "waiting"},
-            rollout_error=roster.rollout_error,
+            pools=[self._pool(target) for target in rollout.targets],
+            outdated={m.name: m.accelerators for m in rollout.outdated if m.state != "waiting"},
+            rollout_error=rollout.rollout_error,
         )
 
-    def _pool(self, target: Target) -> PoolPlan:
+    def _pool(self, target: PoolTarget) -> PoolPlan:
         model = target.pool.model
         waiting = (member for member in target.members if member.state == "waiting")
         return PoolPlan(
@@ -48,17 +48,17 @@ class Reporter:
             version=target.pool.version,
             replicas=[member.name for member in target.members],
             waiting={member.name: round(self._now - member.created_at, 1) for member in waiting},
-            blocked_reason=self._obstacle(target) if target.ready < target.desired else None,
+            blocked_reason=self._blocked_reason(target) if target.ready < target.desired else None,
         )
 
-    def _obstacle(self, target: Target) -> str | None:
+    def _blocked_reason(self, target: PoolTarget) -> str | None:
         accelerator = target.pool.model.accelerator
-        if target.record.error:
-            return target.record.error
+        if target.history.error:
+            return target.history.error
         if accelerator is None:
             has_node = any(nodes.matches(self._labels, node) for node in self._cluster)
             return None if has_node else "No node has the labels in the setting ray.labels."
-        if target is self._receiver or target.record.short_for(self._now) < PLACING_SECONDS:
+        if target is self._receiver or target.history.short_for(self._now) < PLACING_SECONDS:
             return None
         lack = nodes.shortfall(accelerator, self._cluster)
         if lack is None and not any(member.state == "waiting" for member in target.members):

@@ -7,7 +7,7 @@ from typing import Literal
 
 from queue_service.base.backoff import backoff
 from queue_service.consumers.fleet.nodes import Resources
-from queue_service.consumers.fleet.specs import Pool
+from queue_service.consumers.specs import Pool
 
 State = Literal["waiting", "starting", "ready", "failed", "draining"]
 
@@ -15,11 +15,17 @@ _STARTS_TO_GIVE_UP = 3
 _DIES = "The replica's process keeps dying while its engine starts. The node may lack memory."
 _REST_SECONDS = (10, 300)
 """The first and the longest time before a replica that gave up is replaced."""
-_WORTH: dict[State, int] = {"draining": 0, "waiting": 1, "failed": 2, "starting": 3, "ready": 4}
+_KEEP_PRIORITY: dict[State, int] = {
+    "draining": 0,
+    "waiting": 1,
+    "failed": 2,
+    "starting": 3,
+    "ready": 4,
+}
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Member:
+class ActorInfo:
     """The last observed state of one actor."""
 
     name: str
@@ -57,9 +63,9 @@ class Member:
         return self.ready_at - self.placed_at
 
     @property
-    def worth(self) -> tuple[int, int]:
+    def keep_priority(self) -> tuple[int, int]:
         """A sort key. The replica with the lowest is retired first."""
-        return _WORTH[self.state], self.in_flight
+        return _KEEP_PRIORITY[self.state], self.in_flight
 
     @property
     def gives_up(self) -> bool:
@@ -78,37 +84,37 @@ class Member:
             self.crash(_DIES)
 
 
-def count(members: Sequence[Member], state: State) -> int:
+def count(members: Sequence[ActorInfo], state: State) -> int:
     return sum(member.state == state for member in members)
 
 
 @dataclass(slots=True)
-class Record:
+class PoolHistory:
     """The recent start failures and node shortages of one version of a pool."""
 
     has_served: bool = False
     error: str | None = None
     """Why its latest start failed."""
     failures: int = 0
-    rests_until: list[float] = field(default_factory=list)
+    retry_times: list[float] = field(default_factory=list)
     """For each replica that gave up, the time when it may be replaced."""
     short_since: float | None = None
     """Since when the pool has lacked a node for one of its desired replicas."""
     _failed_at: float = -math.inf
 
-    def observe(self, members: Sequence[Member], desired: int, now: float) -> None:
+    def observe(self, members: Sequence[ActorInfo], desired: int, now: float) -> None:
         ready = [member for member in members if member.state == "ready"]
         self.has_served |= bool(ready)
-        self.rests_until = [until for until in self.rests_until if until > now]
+        self.retry_times = [until for until in self.retry_times if until > now]
         if failed := next((member for member in members if member.state == "failed"), None):
             self.error, self._failed_at = failed.error, now
         elif 0 < desired <= len(ready) or any((m.ready_at or 0) > self._failed_at for m in ready):
             self.error, self.failures = None, 0
         for _ in (member for member in members if member.gives_up):
             self.failures += 1
-            self.rests_until.append(now + backoff(self.failures, *_REST_SECONDS))
+            self.retry_times.append(now + backoff(self.failures, *_REST_SECONDS))
 
-    def observe_room(self, members: Sequence[Member], desired: int, now: float) -> None:
+    def observe_room(self, members: Sequence[ActorInfo], desired: int, now: float) -> None:
         if sum(member.is_placed for member in members) >= desired:
             self.short_since = None
         elif self.short_since is None and count(members, "waiting"):

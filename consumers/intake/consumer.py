@@ -27,8 +27,8 @@ from queue_service.base import strict_json
 from queue_service.base.event_loop import in_turns
 from queue_service.consumers.intake.offsets import find_starts
 from queue_service.consumers.intake.throttle import Throttle
-from queue_service.consumers.intake.topics import Lookout, commit_for_monitors, keep_topics
-from queue_service.consumers.periodic import POLL_SECONDS, keep_trying
+from queue_service.consumers.intake.topics import OffsetMonitor, commit_for_monitors, keep_topics
+from queue_service.consumers.periodic import POLL_SECONDS, retry
 from queue_service.kafka import records
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.dead_letters import raw_header_key, stamped
@@ -51,6 +51,179 @@ from queue_service.protocol.offsets import Partition, Position
 from queue_service.protocol.request import Request
 from queue_service.settings import Settings
 from queue_service.settings.service import DEFAULT_TENANT
+
+HOLD_SECONDS = 30
+CONFIRM_SECONDS = 5
+"""How often an idle intake verifies that the ledger still has what it admitted."""
+
+DeadLetter = tuple[ConsumerRecord, str]
+"""A record that holds no request, and the reason."""
+
+log = structlog.get_logger()
+
+
+class Intake:
+    """The intake role: reads every topic, and runs the background tasks that they share."""
+
+    def __init__(self, settings: Settings, database: Database, index: int = 0) -> None:
+        self._kafka = settings.kafka
+        self._ours = [*settings.kafka.topics, *settings.results_topics]
+        topics = settings.read_topics
+        self._surveyor = Surveyor(settings.kafka, topics)
+        self._monitor = OffsetMonitor(self._surveyor)
+        self._topics = [
+            TopicIntake(settings, database, topic, index, self._monitor) for topic in topics
+        ]
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._monitor.run())
+                tasks.create_task(keep_topics(self._kafka, self._ours))
+                tasks.create_task(commit_for_monitors(self._kafka, self._admitted))
+                for topic in self._topics:
+                    tasks.create_task(topic.run())
+        finally:
+            await self._surveyor.close()
+
+    def _admitted(self) -> dict[Partition, int]:
+        return {at: offset for topic in self._topics for at, offset in topic.admitted.items()}
+
+
+class TopicIntake:
+    """Reads one topic's partitions whose number, modulo the count of intakes, is `index`."""
+
+    def __init__(
+        self, settings: Settings, database: Database, topic: str, index: int, monitor: OffsetMonitor
+    ) -> None:
+        self.admitted: dict[Partition, int] = {}
+        self._settings = settings
+        self._database = database
+        self._topic = topic
+        self._index = index
+        self._monitor = monitor
+        self._writer = Writer(settings.kafka)
+        self._source = Source(source, settings) if (source := settings.source(topic)) else None
+        is_api_topic = topic in settings.kafka.api_topics
+        self._throttle = None if is_api_topic else Throttle(settings, database, topic)
+        self._reopen_at = math.inf
+        self._stored: dict[Partition, Position] = {}
+        self._confirm_at = 0.0
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await retry(f"intake of {self._topic}", self._read_topic)
+        finally:
+            await self._writer.close()
+
+    async def _read_topic(self) -> None:
+        """Read from the ledger's offsets until the topic changes or something fails."""
+        found = await find_starts(self._topic, self._settings, self._database, self._monitor)
+        if not (starts := self._mine(found)):
+            await asyncio.sleep(POLL_SECONDS)
+            return
+        generations, self._reopen_at, found_at = _generations(starts), math.inf, time.monotonic()
+        self._stored = {}
+        offsets = {partition: start.offset for partition, start in starts.items()}
+        async with open_reader(self._settings.kafka, offsets) as reader:
+            # A recreated topic is detected within a second, and then read again from its start.
+            while _generations(ends := await self._ends(found_at)) == generations:
+                if await reader.is_stalled(ends):
+                    raise KafkaUnavailableError("reading has stalled")
+                if time.monotonic() > self._reopen_at:
+                    return
+                if self._throttle:
+                    await self._throttle.apply(reader)
+                until = time.monotonic() + POLL_SECONDS
+                while (wait := until - time.monotonic()) > 0:
+                    await self._process(await reader.read(wait), reader, generations)
+
+    async def _process(
+        self, group: list[ConsumerRecord], reader: Reader, generations: Mapping[Partition, str]
+    ) -> None:
+        """Run steps 2 to 5 for one group of records."""
+        requests, dead_letters = await self._decode_group(group, reader)
+        try:
+            await self._write_dead_letters(dead_letters)
+        except KafkaUnavailableError as error:
+            self._hold_partitions(dead_letters, reader, error)
+        await self._store(requests, reader, generations)
+        if group and self._throttle:
+            await self._throttle.apply(reader)
+
+    async def _decode_group(
+        self, group: list[ConsumerRecord], reader: Reader
+    ) -> tuple[list[Request], list[DeadLetter]]:
+        """Split records into requests and dead letters."""
+        requests: list[Request] = []
+        dead_letters, held, size = [], set(), 0
+        async for record in in_turns(group):
+            if size >= GROUP_BYTES:  # A template can expand a record far beyond its fetched size.
+                await admission.admit(self._database, requests, {})
+                requests, size = [], 0
+            partition = (record.topic, record.partition)
+            if partition in held:
+                continue
+            if isinstance(record.value, Unreadable):
+                log.error("a batch can't be read", partition=partition, why=record.value.reason)
+                dead_letters.append((replace(record, value=None), record.value.reason))
+                continue
+            try:
+                requests.append(self._decode(record))
+                size += len(requests[-1].body or b"")
+            except records.NotARequestError as error:
+                dead_letters.append((record, str(error)))
+            except records.NewerVersionError as error:
+                log.error("a partition waits for an upgrade", partition=partition, why=str(error))
+                reader.hold_at(partition, record.offset)
+                held.add(partition)
+            except Exception as error:
+                # A bug of ours, which the same record would trigger again on every restart.
+                log.exception("a record can't be read", partition=partition, offset=record.offset)
+                dead_letters.append((record, f"The service can't read it: {type(error).__name__}."))
+        return requests, dead_letters
+
+    def _decode(self, record: ConsumerRecord) -> Request:
+        return self._source.request(record) if self._source else decode(record, self._settings)
+
+    async def _write_dead_letters(self, dead_letters: list[DeadLetter]) -> None:
+        if not dead_letters:
+            return
+        kafka = self._settings.kafka
+        whole = [stamped(records.dead_letter(r, why, kafka), r) for r, why in dead_letters]
+        too_large = [dead_letters[index] for index in await self._writer.write(whole)]
+        short = [stamped(records.short_dead_letter(r, why, kafka), r) for r, why in too_large]
+        await self._writer.write(short)
+        log.warning("records went to the dead letters", topic=self._topic, count=len(dead_letters))
+
+    def _hold_partitions(
+        self, dead_letters: list[DeadLetter], reader: Reader, cause: Exception
+    ) -> None:
+        """Hold the partitions whose dead letters can't be written. Other partitions continue."""
+        topic = self._settings.kafka.dead_letters_topic
+        log.error("dead letters can't be written", topic=topic, cause=str(cause))
+        for record, _ in reversed(dead_letters):
+            reader.hold_at((record.topic, record.partition), record.offset)
+        self._reopen_at = min(self._reopen_at, time.monotonic() + HOLD_SECONDS)
+
+    async def _store(
+        self, requests: list[Request], reader: Reader, generations: Mapping[Partition, str]
+    ) -> None:
+        """Admit requests together with the reader's offsets."""
+        offsets = await reader.offsets()
+        positions = {at: Position(generations[at], offset) for at, offset in offsets.items()}
+        if requests or positions != self._stored or time.monotonic() > self._confirm_at:
+            await admission.admit(self._database, requests, positions, self._stored)
+            self._confirm_at = time.monotonic() + CONFIRM_SECONDS
+        self._stored, self.admitted = positions, offsets
+
+    async def _ends(self, since: float) -> dict[Partition, Position]:
+        return self._mine((await self._monitor.survey(since)).of(self._topic))
+
+    def _mine(self, positions: Mapping[Partition, Position]) -> dict[Partition, Position]:
+        intakes = self._settings.workers.intakes
+        return {at: to for at, to in positions.items() if at[1] % intakes == self._index}
 
 
 def decode(record: ConsumerRecord, settings: Settings) -> Request:
@@ -78,169 +251,5 @@ def _parse(record: ConsumerRecord) -> Any:
         raise NotARequestError(str(error)) from None
 
 
-HOLD_SECONDS = 30
-CONFIRM_SECONDS = 5
-"""How often an idle intake verifies that the ledger still has what it admitted."""
-
-Letter = tuple[ConsumerRecord, str]
-"""A record that holds no request, and the reason."""
-
-log = structlog.get_logger()
-
-
-class TopicIntake:
-    """Reads one topic's partitions whose number, modulo the count of intakes, is `index`."""
-
-    def __init__(
-        self, settings: Settings, database: Database, topic: str, index: int, lookout: Lookout
-    ) -> None:
-        self.admitted: dict[Partition, int] = {}
-        self._settings = settings
-        self._database = database
-        self._topic = topic
-        self._index = index
-        self._lookout = lookout
-        self._writer = Writer(settings.kafka)
-        self._source = Source(source, settings) if (source := settings.source(topic)) else None
-        is_promised = topic in settings.kafka.api_topics
-        self._throttle = None if is_promised else Throttle(settings, database, topic)
-        self._reopen_at = math.inf
-        self._stored: dict[Partition, Position] = {}
-        self._confirm_at = 0.0
-
-    async def run(self) -> None:
-        try:
-            while True:
-                await keep_trying(f"intake of {self._topic}", self._follow)
-        finally:
-            await self._writer.close()
-
-    async def _follow(self) -> None:
-        """Read from the ledger's offsets until the topic changes or something fails."""
-        found = await find_starts(self._topic, self._settings, self._database, self._lookout)
-        if not (starts := self._mine(found)):
-            await asyncio.sleep(POLL_SECONDS)
-            return
-        generations, self._reopen_at, found_at = _generations(starts), math.inf, time.monotonic()
-        self._stored = {}
-        offsets = {partition: start.offset for partition, start in starts.items()}
-        async with open_reader(self._settings.kafka, offsets) as reader:
-            # A recreated topic is detected within a second, and then read again from its start.
-            while _generations(ends := await self._ends(found_at)) == generations:
-                if await reader.is_stalled(ends):
-                    raise KafkaUnavailableError("reading has stalled")
-                if time.monotonic() > self._reopen_at:
-                    return
-                if self._throttle:
-                    await self._throttle.apply(reader)
-                until = time.monotonic() + POLL_SECONDS
-                while (wait := until - time.monotonic()) > 0:
-                    await self._admit(await reader.read(wait), reader, generations)
-
-    async def _admit(
-        self, group: list[ConsumerRecord], reader: Reader, generations: Mapping[Partition, str]
-    ) -> None:
-        requests, letters = await self._sort(group, reader)
-        try:
-            await self._bury(letters)
-        except KafkaUnavailableError as error:
-            self._hold(letters, reader, error)
-        offsets = await reader.offsets()
-        positions = {at: Position(generations[at], offset) for at, offset in offsets.items()}
-        if requests or positions != self._stored or time.monotonic() > self._confirm_at:
-            await admission.admit(self._database, requests, positions, self._stored)
-            self._confirm_at = time.monotonic() + CONFIRM_SECONDS
-        self._stored, self.admitted = positions, offsets
-        if group and self._throttle:
-            await self._throttle.apply(reader)
-
-    async def _sort(
-        self, group: list[ConsumerRecord], reader: Reader
-    ) -> tuple[list[Request], list[Letter]]:
-        requests: list[Request] = []
-        letters, held, size = [], set(), 0
-        async for record in in_turns(group):
-            if size >= GROUP_BYTES:  # A template can expand a record far beyond its fetched size.
-                await admission.admit(self._database, requests, {})
-                requests, size = [], 0
-            partition = (record.topic, record.partition)
-            if partition in held:
-                continue
-            if isinstance(record.value, Unreadable):
-                log.error("a batch can't be read", partition=partition, why=record.value.reason)
-                letters.append((replace(record, value=None), record.value.reason))
-                continue
-            try:
-                requests.append(self._decode(record))
-                size += len(requests[-1].body or b"")
-            except records.NotARequestError as error:
-                letters.append((record, str(error)))
-            except records.NewerVersionError as error:
-                log.error("a partition waits for an upgrade", partition=partition, why=str(error))
-                reader.hold_at(partition, record.offset)
-                held.add(partition)
-            except Exception as error:
-                # A bug of ours, which the same record would trigger again on every restart.
-                log.exception("a record can't be read", partition=partition, offset=record.offset)
-                letters.append((record, f"The service can't read it: {type(error).__name__}."))
-        return requests, letters
-
-    def _decode(self, record: ConsumerRecord) -> Request:
-        return self._source.request(record) if self._source else decode(record, self._settings)
-
-    async def _bury(self, letters: list[Letter]) -> None:
-        if not letters:
-            return
-        kafka = self._settings.kafka
-        whole = [stamped(records.dead_letter(r, why, kafka), r) for r, why in letters]
-        too_large = [letters[index] for index in await self._writer.write(whole)]
-        short = [stamped(records.short_dead_letter(r, why, kafka), r) for r, why in too_large]
-        await self._writer.write(short)
-        log.warning("records went to the dead letters", topic=self._topic, count=len(letters))
-
-    def _hold(self, letters: list[Letter], reader: Reader, cause: Exception) -> None:
-        """Hold the partitions whose dead letters can't be written. Other partitions continue."""
-        topic = self._settings.kafka.dead_letters_topic
-        log.error("dead letters can't be written", topic=topic, cause=str(cause))
-        for record, _ in reversed(letters):
-            reader.hold_at((record.topic, record.partition), record.offset)
-        self._reopen_at = min(self._reopen_at, time.monotonic() + HOLD_SECONDS)
-
-    async def _ends(self, since: float) -> dict[Partition, Position]:
-        return self._mine((await self._lookout.survey(since)).of(self._topic))
-
-    def _mine(self, positions: Mapping[Partition, Position]) -> dict[Partition, Position]:
-        intakes = self._settings.workers.intakes
-        return {at: to for at, to in positions.items() if at[1] % intakes == self._index}
-
-
 def _generations(positions: Mapping[Partition, Position]) -> dict[Partition, str]:
     return {partition: position.generation for partition, position in positions.items()}
-
-
-class Intake:
-    """The intake role: reads every topic, and runs the background tasks that they share."""
-
-    def __init__(self, settings: Settings, database: Database, index: int = 0) -> None:
-        self._kafka = settings.kafka
-        self._ours = [*settings.kafka.topics, *settings.results_topics]
-        topics = settings.read_topics
-        self._surveyor = Surveyor(settings.kafka, topics)
-        self._lookout = Lookout(self._surveyor)
-        self._topics = [
-            TopicIntake(settings, database, topic, index, self._lookout) for topic in topics
-        ]
-
-    async def run(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._lookout.run())
-                tasks.create_task(keep_topics(self._kafka, self._ours))
-                tasks.create_task(commit_for_monitors(self._kafka, self._admitted))
-                for topic in self._topics:
-                    tasks.create_task(topic.run())
-        finally:
-            await self._surveyor.close()
-
-    def _admitted(self) -> dict[Partition, int]:
-        return {at: offset for topic in self._topics for at, offset in topic.admitted.items()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import structlog
 
-from queue_service.consumers.intake.topics import Lookout
+from queue_service.consumers.intake.topics import OffsetMonitor
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.topics import Survey, Surveyor
 from queue_service.ledger.db.database import Database, open_database
@@ -16,13 +16,13 @@ log = structlog.get_logger()
 
 
 async def find_starts(
-    topic: str, settings: Settings, database: Database, lookout: Lookout
+    topic: str, settings: Settings, database: Database, monitor: OffsetMonitor
 ) -> dict[Partition, Position]:
     """Return the position from which to read each partition of the topic."""
-    survey, source = await lookout.survey(), settings.source(topic)
+    survey, source = await monitor.survey(), settings.source(topic)
     exists = bool(survey.of(topic))
     if source and await source_starts.read(database, topic) is None:
-        await _fix_starts_at(survey, settings.sources, database)
+        await _record_starts(survey, settings.sources, database)
     if not exists and source:
         raise KafkaUnavailableError(f"Kafka has no topic {topic}. It is read once it is created")
     if not exists:
@@ -30,8 +30,8 @@ async def find_starts(
     fixed = (source and await source_starts.read(database, topic)) or {}
     # Read these before the end offsets, which an outgoing intake could otherwise pass.
     stored = await admission.read_positions(database)
-    firsts = (await lookout.surveyor.starts(topic)).of(topic)
-    ends = (await lookout.surveyor.committed_ends(topic)).of(topic)
+    firsts = (await monitor.surveyor.starts(topic)).of(topic)
+    ends = (await monitor.surveyor.committed_ends(topic)).of(topic)
     return {
         at: _resume(at, stored.get(at), fixed.get(at), first, ends[at])
         for at, first in firsts.items()
@@ -46,12 +46,12 @@ async def fix_starts(settings: Settings) -> None:
     surveyor = Surveyor(settings.kafka, [source.topic for source in settings.sources])
     try:
         async with open_database(settings.postgres) as database:
-            await _fix_starts_at(await surveyor.committed_ends(), settings.sources, database)
+            await _record_starts(await surveyor.committed_ends(), settings.sources, database)
     finally:
         await surveyor.close()
 
 
-async def _fix_starts_at(
+async def _record_starts(
     ends: Survey, sources: Sequence[SourceSettings], database: Database
 ) -> None:
     """Record all starts from one snapshot, so no stage of a chain misses its first input.
@@ -62,7 +62,7 @@ async def _fix_starts_at(
     for source in sources:
         if source.topic not in ends.faults:
             skipped = ends.of(source.topic) if source.start == "latest" else {}
-            await source_starts.fix(database, source.topic, skipped)
+            await source_starts.record(database, source.topic, skipped)
 
 
 def _resume(
@@ -78,7 +78,7 @@ def _resume(
         log.error("Kafka deleted records before intake read them", partition=at, lost=lost)
         return first
     if stored.offset > end.offset:
-        log.error("Kafka's log is shorter than it was, and is read anew", partition=at)
+        log.error("Kafka's log is shorter than it was, and is read again", partition=at)
         offset = min(start.offset, end.offset) if start else 0
         return Position(first.generation, max(offset, first.offset))
     return stored

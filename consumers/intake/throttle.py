@@ -10,7 +10,7 @@ from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue.counters import unfinished_by_tenant
 from queue_service.settings import Settings
 
-CALM_SECONDS = 60
+QUIET_SECONDS = 60
 """A long topic is read in bursts as room frees up. Pauses closer than this are logged as one."""
 
 log = structlog.get_logger()
@@ -26,11 +26,11 @@ class Throttle:
         self._full_at = -math.inf
 
     async def apply(self, reader: Reader) -> None:
-        """Pause or resume the topic. It runs after each group, so one group may exceed the limit."""
+        """Pause or resume the topic. This follows each group, so one may exceed the limit."""
         tenant = self._settings.full_tenant(self.topic, await unfinished_by_tenant(self._database))
         reader.set_paused(self.topic, tenant is not None)
         if tenant:
-            if time.monotonic() - self._full_at > CALM_SECONDS:
+            if time.monotonic() - self._full_at > QUIET_SECONDS:
                 limit = self._settings.tenant(tenant).max_queued
                 facts = {"topic": self.topic, "tenant": tenant, "max_queued": limit}
                 log.warning("a topic is paused until its tenant's backlog has room", **facts)

@@ -8,23 +8,25 @@ from contextlib import suppress
 
 import structlog
 
-from queue_service.consumers.periodic import POLL_SECONDS, Alarm, keep_trying
+from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.reader import Committer
 from queue_service.kafka.topics import Survey, Surveyor, create_topics
 from queue_service.protocol.offsets import Partition
 from queue_service.settings import KafkaSettings
 
+log = structlog.get_logger()
 
-class Lookout:
+
+class OffsetMonitor:
     """Polls the end offsets of all topics, so that a hung broker delays only its own topics."""
 
     def __init__(self, surveyor: Surveyor) -> None:
         self.surveyor = surveyor
         self._latest = Survey()
         self._begun_at = -math.inf
-        self._hurry = Alarm()
-        self._news = asyncio.Condition()
+        self._wakeup = Wakeup()
+        self._updated = asyncio.Condition()
 
     async def run(self) -> None:
         while True:
@@ -33,21 +35,18 @@ class Lookout:
                 survey = await self.surveyor.committed_ends()
             except KafkaUnavailableError as error:
                 survey = Survey(faults=dict.fromkeys(self.surveyor.topics, str(error)))
-            async with self._news:
+            async with self._updated:
                 self._latest, self._begun_at = survey, begun_at
-                self._news.notify_all()
-            await self._hurry.sleep()
+                self._updated.notify_all()
+            await self._wakeup.sleep()
 
     async def survey(self, since: float = -math.inf) -> Survey:
         """Return the latest offsets whose poll began after `since`. Every poll has a deadline."""
-        async with self._news:
+        async with self._updated:
             while self._begun_at <= since:
-                self._hurry.ring()
-                await self._news.wait()
+                self._wakeup.wake()
+                await self._updated.wait()
             return self._latest
-
-
-log = structlog.get_logger()
 
 
 async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
@@ -66,9 +65,7 @@ async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
         announced.clear()
 
     try:
-        while True:
-            await keep_trying("topics", check)
-            await asyncio.sleep(POLL_SECONDS)
+        await repeat("topics", check, POLL_SECONDS)
     finally:
         await surveyor.close()
 

@@ -22,42 +22,42 @@ _LONGEST_GAP_SECONDS = 15
 """Readings that are further apart are not used to measure speed."""
 
 
-class Census:
+class RateEstimator:
     """Reads the counters, and publishes each model's stats."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._gauges: dict[str, Gauge] = {}
+        self._models: dict[str, Gauge] = {}
         self._published: dict[str, bytes] = {}
 
     async def take(self) -> int:
         """Publish the changed stats of models that have work. Return the number of flows."""
-        tallies, now = await queue_stats.tallies(self._database), time.monotonic()
+        flow_counts, now = await queue_stats.tallies(self._database), time.monotonic()
         by_model: dict[str, list[Tally]] = defaultdict(list)
-        for tally in tallies:
-            by_model[tally.model].append(tally)
-        for model in by_model.keys() - self._gauges.keys():
+        for counts in flow_counts:
+            by_model[counts.model].append(counts)
+        for model in by_model.keys() - self._models.keys():
             outlook, _ = await queue_stats.read(self._database, model)
-            self._gauges[model] = Gauge(outlook, by_model[model], now)
+            self._models[model] = Gauge(outlook, by_model[model], now)
         changed = {}
-        for model, gauge in self._gauges.items():
-            had_work = gauge.has_work
-            gauge.read(by_model[model], now)
-            if had_work or gauge.has_work:
-                figures = gauge.outlook.model_dump_json(exclude_defaults=True).encode()
+        for model, estimator in self._models.items():
+            had_work = estimator.has_work
+            estimator.read(by_model[model], now)
+            if had_work or estimator.has_work:
+                figures = estimator.outlook.model_dump_json(exclude_defaults=True).encode()
                 if figures != self._published.get(model):
                     changed[model] = figures
         await queue_stats.publish(self._database, changed)
         self._published |= changed
-        return len(tallies)
+        return len(flow_counts)
 
 
 class Gauge:
     """Estimates one model's stats, continuing from the stats that it is given."""
 
-    def __init__(self, outlook: Outlook, tallies: Sequence[Tally], now: float) -> None:
+    def __init__(self, outlook: Outlook, flow_counts: Sequence[Tally], now: float) -> None:
         self.outlook = outlook
-        self._last = {tally.id: tally for tally in tallies}
+        self._last = {counts.id: counts for counts in flow_counts}
         self._read_at = self._period_began = now
         self._arrived = Counter[str]()
         self._rates: dict[str, deque[float]] = {
@@ -71,84 +71,86 @@ class Gauge:
 
     @property
     def has_work(self) -> bool:
-        return any(tally.unfinished for tally in self._last.values())
+        return any(counts.unfinished for counts in self._last.values())
 
-    def read(self, tallies: Sequence[Tally], now: float) -> None:
+    def read(self, flow_counts: Sequence[Tally], now: float) -> None:
         for flow in self.outlook.flows.values():
             flow.running = 0
-        changes = [self._read_flow(tally) for tally in tallies]
+        changes = [self._read_flow(counts) for counts in flow_counts]
         served, tokens = sum(n for n, _ in changes), sum(n for _, n in changes)
         self.outlook.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
-        self._time(tallies, served, tokens, now - self._read_at)
-        if now - self._period_began >= (period := self._period_seconds(tallies)):
-            self._end_period(tallies, now - self._period_began, period)
+        self._time(flow_counts, served, tokens, now - self._read_at)
+        if now - self._period_began >= (period := self._period_seconds(flow_counts)):
+            self._end_period(flow_counts, now - self._period_began, period)
             self._period_began = now
-        self._last, self._read_at = {tally.id: tally for tally in tallies}, now
+        self._last, self._read_at = {counts.id: counts for counts in flow_counts}, now
 
-    def _read_flow(self, tally: Tally) -> tuple[int, int]:
+    def _read_flow(self, counts: Tally) -> tuple[int, int]:
         """Return the requests and tokens that a flow was served since the last reading."""
-        last = self._last.get(tally.id)
+        last = self._last.get(counts.id)
         before = (last.admitted, last.served, last.tokens) if last else (0, 0, 0)
         # Counters go down when the ledger is restored from a backup.
         admitted, served, tokens = (
             max(count - earlier, 0)
             for count, earlier in zip(
-                (tally.admitted, tally.served, tally.tokens), before, strict=True
+                (counts.admitted, counts.served, counts.tokens), before, strict=True
             )
         )
         tokens = tokens or served * LEAST_TOKENS
-        if (flow := self.outlook.flows.get(tally.name)) is None:
-            flow = FlowFigures(tenant=tally.tenant, priority=tally.priority)
-            self.outlook.flows[tally.name] = flow
-        flow.weight, flow.running = tally.weight, tally.running
+        if (flow := self.outlook.flows.get(counts.name)) is None:
+            flow = FlowFigures(tenant=counts.tenant, priority=counts.priority)
+            self.outlook.flows[counts.name] = flow
+        flow.weight, flow.running = counts.weight, counts.running
         flow.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
         # A batch is finite, so its lines are not steady arrivals however long they take to load.
-        self._arrived[tally.name] += 0 if tally.batch_id else admitted
+        self._arrived[counts.name] += 0 if counts.batch_id else admitted
         return served, tokens
 
-    def _time(self, tallies: Sequence[Tally], served: int, tokens: int, seconds: float) -> None:
+    def _time(self, flow_counts: Sequence[Tally], served: int, tokens: int, seconds: float) -> None:
         """Update the speed, using only time in which the replicas were saturated."""
         before = list(self._last.values())
-        was_full, self._was_full = self._was_full, any(map(self._has_waited, tallies))
-        if tallies and before and tallies[0].replicas > before[0].replicas:
-            self._warming = sum(tally.running for tally in tallies) * self.outlook.has_speed
+        was_full, self._was_full = self._was_full, any(map(self._has_waited, flow_counts))
+        if flow_counts and before and flow_counts[0].replicas > before[0].replicas:
+            self._warming = sum(counts.running for counts in flow_counts) * self.outlook.has_speed
         if self._warming:
             self._warming = max(self._warming - served, 0)
             return
-        if not (tallies and _has_backlog(before) and 0 < seconds <= _LONGEST_GAP_SECONDS):
+        if not (flow_counts and _has_backlog(before) and 0 < seconds <= _LONGEST_GAP_SECONDS):
             return
-        held = sum(tally.running for tally in before)
-        is_still_busy = was_full and 2 * sum(t.running for t in tallies) > held
-        if not ((self._was_full or is_still_busy) and before[0].replicas and tallies[0].replicas):
+        held = sum(counts.running for counts in before)
+        is_still_busy = was_full and 2 * sum(t.running for t in flow_counts) > held
+        if not (
+            (self._was_full or is_still_busy) and before[0].replicas and flow_counts[0].replicas
+        ):
             return
         # Requests that began together end in waves, so the mean must span several waves.
         faded = min(seconds / _SPEED_SECONDS, served / max(_SPEED_REQUESTS, 3 * held))
-        replicas = (before[0].replicas + tallies[0].replicas) / 2
+        replicas = (before[0].replicas + flow_counts[0].replicas) / 2
         self.outlook.speed.add(tokens, seconds * replicas, math.exp(-faded))
         self._timed_requests += served
         # The shortest requests end first, while most of the work so far is in those still running.
         self.outlook.has_speed |= self._timed_requests >= max(held / 2, 1)
 
-    def _has_waited(self, tally: Tally) -> bool:
+    def _has_waited(self, counts: Tally) -> bool:
         """Return whether a request has stayed queued since the last reading.
 
         A reading can also fall between an arrival and its claim. If that counted, a light load
         would be measured as the replicas' speed, and the fleet would never shrink.
         """
-        last = self._last.get(tally.id)
-        arrived = tally.admitted - (last.admitted if last else 0)
-        return _has_backlog([tally]) and tally.queued > arrived
+        last = self._last.get(counts.id)
+        arrived = counts.admitted - (last.admitted if last else 0)
+        return _has_backlog([counts]) and counts.queued > arrived
 
-    def _period_seconds(self, tallies: Sequence[Tally]) -> float:
+    def _period_seconds(self, flow_counts: Sequence[Tally]) -> float:
         least, most = _PERIOD_SECONDS
         speed, size = self.outlook.speed.value, self.outlook.size.value
         if not (speed and size and self.outlook.has_speed):
             return least
-        replicas = max(tallies[0].replicas if tallies else 0, 1)
+        replicas = max(flow_counts[0].replicas if flow_counts else 0, 1)
         return min(max(_PERIOD_REQUESTS * size / (speed * replicas), least), most)
 
-    def _end_period(self, tallies: Sequence[Tally], seconds: float, period: float) -> None:
-        open_flows = {tally.name for tally in tallies}
+    def _end_period(self, flow_counts: Sequence[Tally], seconds: float, period: float) -> None:
+        open_flows = {counts.name for counts in flow_counts}
         for name, flow in list(self.outlook.flows.items()):
             rates = self._rates.setdefault(name, deque([0.0] * _PERIODS, _PERIODS))
             rates.append(self._arrived[name] / seconds)
@@ -158,8 +160,8 @@ class Gauge:
         self._arrived.clear()
 
 
-def _has_backlog(tallies: Sequence[Tally]) -> bool:
-    return any(tally.has_ready and not tally.is_paused for tally in tallies)
+def _has_backlog(flow_counts: Sequence[Tally]) -> bool:
+    return any(counts.has_ready and not counts.is_paused for counts in flow_counts)
 
 
 def _steady(rates: Sequence[float], period: float) -> float:

@@ -8,9 +8,9 @@ from functools import partial
 
 import structlog
 
-from queue_service.consumers.maintenance.estimator import Census
-from queue_service.consumers.maintenance.sampler import keep_history
-from queue_service.consumers.periodic import keep_trying
+from queue_service.consumers.maintenance.estimator import RateEstimator
+from queue_service.consumers.maintenance.sampler import sample_history
+from queue_service.consumers.periodic import repeat, retry
 from queue_service.ledger.batches import batches
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import claims, completion, flows, outbox, stopped_claims, usage
@@ -19,26 +19,14 @@ from queue_service.settings import Settings
 from queue_service.storage.store import Store
 
 _USAGE_SECONDS = 5
-
-
-async def keep_accounts(settings: Settings, database: Database) -> None:
-    settle = partial(usage.settle, database, settings.prices)
-    forget = partial(usage.forget_old, database, settings.retention.usage)
-    while True:
-        counts = [await keep_trying("usage", step) for step in (settle, forget)]
-        if max(counts) < usage.GROUP:
-            await keep_trying("usage", partial(stopped_claims.forget_old, database))
-            await asyncio.sleep(_USAGE_SECONDS)
-
-
 _ROUND_SECONDS = 0.25
 _LONGEST_SWEEP_PAUSE_SECONDS = 60
 _GROUP_PAUSE_SECONDS = 0.02
 _FILE_SWEEP_SECONDS = 1
 _IDLE_FLOW_SECONDS = 30
-_CENSUS_SECONDS = 1
-_CENSUS_FLOWS_A_SECOND = 500
-_LONGEST_CENSUS_PAUSE_SECONDS = 10
+_ESTIMATE_SECONDS = 1
+_ESTIMATED_FLOWS_PER_SECOND = 500
+_LONGEST_ESTIMATE_PAUSE_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -53,57 +41,55 @@ class Upkeep:
         self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._database = database
         self._store = Store(settings, database)
+        self._empty_flows: dict[int, int] = {}
         self._last_contact = -math.inf
         self._in_contact_since = math.inf
 
     async def run(self) -> None:
+        shortest = min(self._retention.results, self._retention.ids)
+        sweep_pause = min(max(shortest / 10, _ROUND_SECONDS), _LONGEST_SWEEP_PAUSE_SECONDS)
+        # Each job has its own task, so that a long sweep never delays the expiry of a lease.
+        jobs = (
+            repeat("upkeep", self._run_due_work, _ROUND_SECONDS),
+            repeat("retention", self._sweep, sweep_pause),
+            repeat("files", self._store.sweep, _FILE_SWEEP_SECONDS),
+            repeat("flows", partial(flows.move_heads, self._database), _ROUND_SECONDS),
+            repeat("flows", self._update_flows, _IDLE_FLOW_SECONDS),
+            repeat("usage", self._roll_up_usage, _USAGE_SECONDS),
+            self._estimate_rates(),
+            sample_history(self._database),
+        )
         async with asyncio.TaskGroup() as tasks:
-            # On its own, so that a long sweep never delays the end of a lease.
-            tasks.create_task(self._keep_forgetting())
-            tasks.create_task(self._keep_sweeping_files())
-            tasks.create_task(self._keep_heads())
-            tasks.create_task(self._keep_flows())
-            tasks.create_task(self._keep_outlooks())
-            tasks.create_task(keep_accounts(self._settings, self._database))
-            tasks.create_task(keep_history(self._database))
-            while True:
-                if await keep_trying("upkeep", self._round):
-                    await asyncio.sleep(_ROUND_SECONDS)
+            for job in jobs:
+                tasks.create_task(job)
 
-    async def _keep_heads(self) -> None:
+    async def _run_due_work(self) -> None:
+        while not await self._round():
+            pass
+
+    async def _update_flows(self) -> None:
+        # Repeated, because an actor with the old settings may have written last.
+        await flows.set_weights(self._database, self._weights)
+        self._empty_flows = await flows.close_idle(self._database, self._empty_flows)
+
+    async def _roll_up_usage(self) -> None:
         while True:
-            await keep_trying("flows", partial(flows.move_heads, self._database))
-            await asyncio.sleep(_ROUND_SECONDS)
+            moved = await usage.roll_up(self._database, self._settings.prices)
+            deleted = await usage.delete_old(self._database, self._retention.usage)
+            if max(moved, deleted) < usage.GROUP:
+                break
+        await stopped_claims.delete_old(self._database)
 
-    async def _keep_flows(self) -> None:
-        empty: dict[int, int] = {}
-        while True:
-            # Repeated, because an actor with the old settings may have written last.
-            await keep_trying("flows", partial(flows.set_weights, self._database, self._weights))
-            empty = await keep_trying("flows", partial(flows.close_idle, self._database, empty))
-            await asyncio.sleep(_IDLE_FLOW_SECONDS)
-
-    async def _keep_outlooks(self) -> None:
-        census = Census(self._database)
+    async def _estimate_rates(self) -> None:
+        estimator = RateEstimator(self._database)
         while True:
             try:
-                pause = await keep_trying("outlooks", census.take) / _CENSUS_FLOWS_A_SECOND
+                pause = await retry("queue stats", estimator.take) / _ESTIMATED_FLOWS_PER_SECOND
             except Exception:
                 # A failed estimate must not stop the expiry of leases and requests.
                 log.exception("the queue could not be measured")
-                census, pause = Census(self._database), math.inf
-            await asyncio.sleep(min(max(pause, _CENSUS_SECONDS), _LONGEST_CENSUS_PAUSE_SECONDS))
-
-    async def _keep_forgetting(self) -> None:
-        pause = min(self._retention.results / 10, self._retention.ids / 10)
-        while True:
-            await keep_trying("retention", self._sweep)
-            await asyncio.sleep(min(max(pause, _ROUND_SECONDS), _LONGEST_SWEEP_PAUSE_SECONDS))
-
-    async def _keep_sweeping_files(self) -> None:
-        while True:
-            await keep_trying("files", self._store.sweep)
-            await asyncio.sleep(_FILE_SWEEP_SECONDS)
+                estimator, pause = RateEstimator(self._database), math.inf
+            await asyncio.sleep(min(max(pause, _ESTIMATE_SECONDS), _LONGEST_ESTIMATE_PAUSE_SECONDS))
 
     async def _sweep(self) -> None:
         rules, database = self._retention, self._database
@@ -116,14 +102,14 @@ class Upkeep:
             if reached is None and dropped < retention.GROUP:
                 break
             await asyncio.sleep(_GROUP_PAUSE_SECONDS)
-        await batches.forget_old(database, max(rules.results + rules.ids, rules.files))
+        await batches.delete_old(database, max(rules.results + rules.ids, rules.files))
 
     async def _round(self) -> bool:
         """Release due retries, and expire leases and requests. Return whether nothing is left."""
         await claims.release_postponed(self._database)
         await outbox.release_postponed(self._database)
         if self._contact_seconds() >= self._lease:
-            for name in await claims.end_lapsed_leases(self._database):
+            for name in await claims.delete_expired_leases(self._database):
                 log.warning("a lease ran out", replica=name)
         if count := await claims.requeue_orphans(self._database):
             log.warning("requests of a lost replica are queued again", count=count)

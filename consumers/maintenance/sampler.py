@@ -7,7 +7,7 @@ from datetime import datetime
 
 import structlog
 
-from queue_service.consumers.periodic import keep_trying
+from queue_service.consumers.periodic import retry
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import usage
@@ -33,7 +33,7 @@ class _Reading:
     tokens: Counter[str]
 
 
-class Chronicle:
+class HistorySampler:
     """Turns successive readings of the ledger into history samples."""
 
     def __init__(self, database: Database) -> None:
@@ -47,16 +47,16 @@ class Chronicle:
         if last and 0 < (span := now.at - last.at).total_seconds() <= _LONGEST_GAP_SECONDS:
             middle, seconds = last.at + span / 2, span.total_seconds()
             await history.add(self._database, middle, seconds, _figures(last, now, seconds))
-        await history.forget_old(self._database)
+        await history.delete_old(self._database)
         return now.at
 
 
-async def keep_history(database: Database) -> None:
-    chronicle = Chronicle(database)
+async def sample_history(database: Database) -> None:
+    sampler = HistorySampler(database)
     while True:
         try:
             # Align with the history's intervals, so that each gets one sample.
-            late = (await keep_trying("history", chronicle.sample)).timestamp() % SAMPLE_SECONDS
+            late = (await retry("history", sampler.sample)).timestamp() % SAMPLE_SECONDS
         except Exception:
             # A failed sample must not stop the expiry of leases and requests.
             log.exception("the queue could not be sampled")

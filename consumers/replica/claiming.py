@@ -7,50 +7,125 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from queue_service.consumers.periodic import POLL_SECONDS, Alarm, keep_trying
-from queue_service.consumers.replica.memory import Capacity
+from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry
 from queue_service.ledger.db.database import GROUP_BYTES, Database
 from queue_service.ledger.queue import claims, flows
 from queue_service.ledger.queue.claims import Claim, Holder, Quota, ReplicaState
-from queue_service.scheduling.fair import Shares
+from queue_service.scheduling.fair import FairScheduler
+from queue_service.scheduling.flow import Flow
+from queue_service.scheduling.memory import MemoryBudget
 from queue_service.settings.service import WorkerSettings
 
-_SURVEY_SECONDS = 0.9 * POLL_SECONDS
+_REFRESH_SECONDS = 0.9 * POLL_SECONDS
 """All flows are read this often. In between, only those that a notification names are."""
-_MOST_SIGNALS = 1000
+_MAX_NOTIFIED = 1000
 _MAX_BYTES = WorkerSettings().max_bytes
+
+_HEARTBEATS_PER_LEASE = 5
+
+
+class Lease:
+    """A replica's lease and its claims. Each heartbeat reconciles them with the ledger."""
+
+    def __init__(
+        self,
+        database: Database,
+        holder: Holder,
+        rules: WorkerSettings,
+        on_heartbeat: Callable[[list[Claim]], None],
+    ) -> None:
+        """`on_heartbeat` gets the claims that the ledger has taken away, after each heartbeat."""
+        self.holder = holder
+        self.held: dict[int, Claim] = {}
+        self.has_begun = False
+        self.claimant = Claimant(database, holder, rules.max_bytes)
+        self._database = database
+        self._seconds = rules.lease
+        self._on_heartbeat = on_heartbeat
+        self._wakeup = Wakeup()
+        # A heartbeat during a claim would hand back the requests that are being claimed.
+        self._turn = asyncio.Lock()
+
+    async def keep(self) -> None:
+        await retry("heartbeat", lambda: claims.supersede(self._database, self.holder))
+        await repeat(
+            "heartbeat", self.heartbeat, self._seconds / _HEARTBEATS_PER_LEASE, self._wakeup
+        )
+
+    async def claim(self, count: int) -> list[Claim]:
+        async with self._turn:
+            taken = await self.claimant.claim(count)
+            self.held.update((claim.token, claim) for claim in taken)
+        return taken
+
+    def forget(self, settled: Iterable[Claim]) -> None:
+        for claim in settled:
+            self.held.pop(claim.token, None)
+            self.claimant.close(claim.token)
+
+    def hand_back(self, unwanted: Iterable[Claim]) -> None:
+        """Return claims to the queue at their old rank, with no attempt counted."""
+        self.forget(unwanted)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Send the next heartbeat now."""
+        self._wakeup.wake()
+
+    def report(self, state: ReplicaState, error: str | None = None) -> None:
+        if self.holder.state != "draining":
+            self.holder.state, self.holder.error = state, error
+            self._wakeup.wake()
+
+    async def end(self) -> None:
+        await claims.resign(self._database, self.holder)
+
+    async def heartbeat(self) -> None:
+        await claims.renew(self._database, self.holder, self._seconds)
+        self.has_begun = True
+        # Claiming continues during this read, which is slow if vacuum has long been blocked.
+        before = list(self.held)
+        held_tokens = await claims.held_tokens(self._database, self.holder)
+        async with self._turn:
+            unheld = {token: seq for token, seq in held_tokens.items() if token not in self.held}
+        await claims.hand_back(self._database, unheld)
+        lost = [self.held[t] for t in before if t in self.held and t not in held_tokens]
+        self.forget(lost)
+        # Without a lease, every flow looked empty.
+        self.claimant.notice()
+        self._on_heartbeat(lost)
 
 
 class Claimant:
     """Claims requests in the scheduler's order, within the replica's memory budget."""
 
     def __init__(self, database: Database, holder: Holder, max_bytes: int = _MAX_BYTES) -> None:
-        self.shares = Shares()
-        self._capacity = Capacity(max_bytes)
+        self.shares = FairScheduler()
+        self._memory = MemoryBudget(max_bytes)
         self._database = database
         self._holder = holder
-        self._offered: dict[int, flows.Flow] = {}
+        self._offered: dict[int, Flow] = {}
         self._heads: dict[int, int] = {}
-        self._signalled: set[int] = set()
-        self._surveyed_at = -math.inf
+        self._notified: set[int] = set()
+        self._refreshed_at = -math.inf
 
     def notice(self, flow: int | None = None) -> None:
         """Note that a flow has new work, or that any flow may have."""
         if flow is None:
-            self._surveyed_at = -math.inf
+            self._refreshed_at = -math.inf
         else:
-            self._signalled.add(flow)
-        if len(self._signalled) > _MOST_SIGNALS:
-            self._signalled.clear()
+            self._notified.add(flow)
+        if len(self._notified) > _MAX_NOTIFIED:
+            self._notified.clear()
             self.notice()
 
     async def claim(self, count: int) -> list[Claim]:
         """Claim up to `count` requests: fewer if no more fit in memory, or at `GROUP_BYTES`."""
         taken: list[Claim] = []
         try:
-            await self._look()
+            await self._refresh_flows()
             while not fills_a_group(taken):
-                reserved = self._capacity.reserved()
+                reserved = self._memory.reserved()
                 if has_room := [flow for flow in reserved if flow.id not in self._heads]:
                     self._offer(has_room)
                 if not (plan := self.shares.plan(count - len(taken))):
@@ -67,43 +142,43 @@ class Claimant:
     def close(self, token: int) -> None:
         """Release a claim's share and memory, once the replica no longer holds it."""
         self.shares.close(token)
-        self._capacity.remove(token)
+        self._memory.remove(token)
 
-    async def _look(self) -> None:
-        unknown, self._signalled = self._signalled - self._heads.keys(), set()
-        if time.monotonic() - self._surveyed_at >= _SURVEY_SECONDS:
-            self._surveyed_at = time.monotonic()
+    async def _refresh_flows(self) -> None:
+        unknown, self._notified = self._notified - self._heads.keys(), set()
+        if time.monotonic() - self._refreshed_at >= _REFRESH_SECONDS:
+            self._refreshed_at = time.monotonic()
             found = await flows.survey(self._database, self._holder.model)
             for flow_id in self._heads.keys() - {flow.id for flow in found}:
                 self._withdraw(flow_id)
-            self._capacity.keep_waiting(flow.id for flow in found)
+            self._memory.keep_waiting(flow.id for flow in found)
             self._offer(found)
-            self.shares.forget_idle()
+            self.shares.drop_idle()
         elif unknown:
             self._offer(await flows.survey(self._database, self._holder.model, unknown))
 
     async def _take(self, plan: Counter[int], reserved: dict[int, int]) -> list[Claim]:
-        capacity = self._capacity
+        memory = self._memory
         quotas = [Quota(f, self._heads[f], count, reserved.get(f, 0)) for f, count in plan.items()]
         taken, heads, too_large = await claims.take(
-            self._database, self._holder, quotas, spare=capacity.spare, limit=capacity.limit
+            self._database, self._holder, quotas, spare=memory.spare, limit=memory.limit
         )
         # This may skip a row that another replica locked and left. The next full read finds it.
         self._heads |= heads
         for claim in taken:
             self.shares.open(claim.token, claim.flow, len(claim.body))
-            capacity.add(claim)
+            memory.add(claim)
         for flow_id, size in too_large.items():
-            capacity.wait(replace(self._offered[flow_id], head=self._heads[flow_id]), size)
+            memory.wait(replace(self._offered[flow_id], head=self._heads[flow_id]), size)
             self._withdraw(flow_id)
         if not fills_a_group(taken):
             short = plan - Counter(claim.flow for claim in taken)
             for flow_id in short.keys() - too_large.keys():
-                capacity.stop_waiting(flow_id)
+                memory.stop_waiting(flow_id)
                 self._withdraw(flow_id)
         return taken
 
-    def _offer(self, found: list[flows.Flow]) -> None:
+    def _offer(self, found: list[Flow]) -> None:
         self._offered |= {flow.id: flow for flow in found}
         self._heads |= {flow.id: flow.head for flow in found}
         self.shares.offer(found)
@@ -115,78 +190,3 @@ class Claimant:
 
 def fills_a_group(taken: list[Claim]) -> bool:
     return sum(len(claim.body) for claim in taken) >= GROUP_BYTES
-
-
-_BEATS_A_LEASE = 5
-
-
-class Lease:
-    """A replica's lease and its claims. Each heartbeat reconciles them with the ledger."""
-
-    def __init__(
-        self,
-        database: Database,
-        holder: Holder,
-        rules: WorkerSettings,
-        on_beat: Callable[[list[Claim]], None],
-    ) -> None:
-        """`on_beat` gets the claims that the ledger has taken away, after each heartbeat."""
-        self.holder = holder
-        self.held: dict[int, Claim] = {}
-        self.has_begun = False
-        self.claimant = Claimant(database, holder, rules.max_bytes)
-        self._database = database
-        self._seconds = rules.lease
-        self._on_beat = on_beat
-        self._alarm = Alarm()
-        # A heartbeat during a claim would hand back the requests that are being claimed.
-        self._turn = asyncio.Lock()
-
-    async def keep(self) -> None:
-        await keep_trying("heartbeat", lambda: claims.supersede(self._database, self.holder))
-        while True:
-            await keep_trying("heartbeat", self.beat)
-            await self._alarm.sleep(self._seconds / _BEATS_A_LEASE)
-
-    async def claim(self, count: int) -> list[Claim]:
-        async with self._turn:
-            taken = await self.claimant.claim(count)
-            self.held.update((claim.token, claim) for claim in taken)
-        return taken
-
-    def forget(self, settled: Iterable[Claim]) -> None:
-        for claim in settled:
-            self.held.pop(claim.token, None)
-            self.claimant.close(claim.token)
-
-    def hand_back(self, unwanted: Iterable[Claim]) -> None:
-        """Return claims to the queue at their old rank, with no attempt counted."""
-        self.forget(unwanted)
-        self.hurry()
-
-    def hurry(self) -> None:
-        """Send the next heartbeat now."""
-        self._alarm.ring()
-
-    def report(self, state: ReplicaState, error: str | None = None) -> None:
-        if self.holder.state != "draining":
-            self.holder.state, self.holder.error = state, error
-            self._alarm.ring()
-
-    async def end(self) -> None:
-        await claims.resign(self._database, self.holder)
-
-    async def beat(self) -> None:
-        await claims.renew(self._database, self.holder, self._seconds)
-        self.has_begun = True
-        # Claiming continues during this read, which is slow if vacuum has long been blocked.
-        before = list(self.held)
-        standing = await claims.standing(self._database, self.holder)
-        async with self._turn:
-            unheld = {token: seq for token, seq in standing.items() if token not in self.held}
-        await claims.hand_back(self._database, unheld)
-        lost = [self.held[t] for t in before if t in self.held and t not in standing]
-        self.forget(lost)
-        # Without a lease, every flow looked empty.
-        self.claimant.notice()
-        self._on_beat(lost)

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
-from queue_service.consumers.periodic import POLL_SECONDS, Alarm, keep_trying
-from queue_service.consumers.replica.output import Draft
+from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry
+from queue_service.consumers.replica.output import OutputBuffer
 from queue_service.ledger.db.database import GROUP_BYTES, Database
 from queue_service.ledger.queue import checkpoints, claims, completion, stopped_claims, watches
-from queue_service.ledger.queue.checkpoints import Addition
+from queue_service.ledger.queue.checkpoints import CheckpointWrite
 from queue_service.ledger.queue.claims import Claim
 from queue_service.ledger.queue.completion import Ending
 from queue_service.protocol.usage import Usage
@@ -23,8 +23,205 @@ from queue_service.protocol.usage import Usage
 _REST_SECONDS = 0.1
 """The least time between two reads of the watches, however many claims and watches begin."""
 
+_CHECKS_PER_CHECKPOINT = 8
+_LARGE_BYTES = 1 << 20
+"""Larger answers are written separately, because one may take Postgres seconds."""
+_WATCHED_SECONDS = 0.1
+"""How often the new text of a watched request is saved."""
 
-class Audience:
+
+class Completer:
+    """Buffers outcomes and output, and writes them to the ledger in groups."""
+
+    def __init__(
+        self,
+        database: Database,
+        checkpoint_seconds: float,
+        on_written: Callable[[list[Claim]], None],
+    ) -> None:
+        self._database = database
+        self._checkpoint_seconds = checkpoint_seconds
+        self._look_seconds = min(checkpoint_seconds / _CHECKS_PER_CHECKPOINT, POLL_SECONDS)
+        self._on_written = on_written
+        self._buffers: dict[int, OutputBuffer] = {}
+        self._stale: set[int] = set()
+        self._parts: list[CheckpointWrite] = []
+        self._reruns: list[Claim] = []
+        self._completions: list[Ending] = []
+        self._large_completions: list[Ending] = []
+        self._delays: list[tuple[Claim, float]] = []
+        self._given_up: list[tuple[Claim, bool]] = []
+        self._lost: dict[int, Usage] = {}
+        self._next_look = self._next_watched_look = 0.0
+        self._save_all = False
+        self._wakeup, self._large_wakeup = Wakeup(), Wakeup()
+        self.subscriptions = StreamSubscriptions(database, self._seqs, self._wakeup.wake)
+
+    def begin(self, claim: Claim) -> OutputBuffer:
+        """Return the buffer for an attempt. Claiming counted the first, and this counts reruns."""
+        if claim.token in self._buffers:
+            self._reruns.append(claim)
+        else:
+            self._buffers[claim.token] = OutputBuffer(claim, self._notice_stale)
+            self.subscriptions.notice_claim()
+        return self._buffers[claim.token]
+
+    def has_advanced(self, token: int) -> bool:
+        """Return whether a claim's attempt has made new output for a whole checkpoint interval."""
+        buffer = self._buffers.get(token)
+        return buffer is not None and buffer.seconds_gained >= self._checkpoint_seconds
+
+    def used(self, claim: Claim) -> Usage:
+        buffer = self._buffers.get(claim.token)
+        return buffer.tokens.so_far if buffer else claim.used
+
+    def report_lost(self, lost: list[Claim]) -> None:
+        """Report the usage of lost claims. The ledger counts it if they won't run again."""
+        for claim in lost:
+            if claim.token in self._buffers:
+                self._lost[claim.token] = self.used(claim)
+                self._wakeup.wake()
+        self.discard(lost)
+
+    def end(self, outcome: Ending) -> None:
+        self.discard([outcome.claim])
+        if len(outcome.response or b"") > _LARGE_BYTES:
+            self._large_completions.append(outcome)
+            self._large_wakeup.wake()
+        else:
+            self._completions.append(outcome)
+            self._wakeup.wake()
+
+    def postpone(self, claim: Claim, seconds: float) -> None:
+        self._delays.append((replace(claim, used=self.used(claim)), seconds))
+        self._wakeup.wake()
+
+    def give_up(self, unwanted: Iterable[Claim], *, as_lost: bool) -> None:
+        self._given_up += ((claim, as_lost) for claim in unwanted)
+        self._wakeup.wake()
+
+    def save_all(self) -> None:
+        """Checkpoint every buffer now, even those that are not due."""
+        self._save_all = True
+        self._wakeup.wake()
+
+    def discard(self, gone: Iterable[Claim]) -> None:
+        for claim in gone:
+            self._buffers.pop(claim.token, None)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(
+                repeat("results", self._write_large, POLL_SECONDS, self._large_wakeup)
+            )
+            while True:
+                await self._wakeup.sleep(self._pause())
+                await retry("results", self._write)
+
+    async def flush(self) -> None:
+        """Write everything that is buffered, after `run` has ended. This is not retried."""
+        self.save_all()
+        await self._write()
+        await self._write_large()
+
+    async def _write_large(self) -> None:
+        while self._large_completions:
+            await completion.finish(self._database, self._large_completions[:1])
+            self._settle([self._large_completions.pop(0).claim])
+
+    def _notice_stale(self, token: int) -> None:
+        self._stale.add(token)
+        self._wakeup.wake()
+
+    def _seqs(self) -> list[int]:
+        return [buffer.claim.seq for buffer in self._buffers.values()]
+
+    def _pause(self) -> float:
+        if self._buffers and self.subscriptions.watched:
+            return min(self._next_watched_look - time.monotonic(), self._look_seconds)
+        return self._look_seconds if self._buffers else POLL_SECONDS
+
+    async def _write(self) -> None:
+        while True:
+            delays, given_up = self._delays[:], self._given_up[:]
+            leaving = [claim for claim, _ in (*delays, *given_up)]
+            await self._write_completions()
+            await self._write_lost()
+            await self._write_checkpoints(leaving)
+            await claims.postpone(self._database, dict(delays))
+            await claims.give_up(self._database, dict(given_up))
+            del self._delays[: len(delays)], self._given_up[: len(given_up)]
+            self._settle(leaving)
+            if not self._completions:
+                return
+
+    async def _write_completions(self) -> None:
+        group, size = [], 0
+        for outcome in self._completions:
+            if size >= GROUP_BYTES:
+                break
+            group.append(outcome)
+            size += len(outcome.response or b"")
+        reruns = self._reruns[:]
+        await claims.count_reruns(self._database, reruns)
+        del self._reruns[: len(reruns)]
+        await completion.finish(self._database, group)
+        del self._completions[: len(group)]
+        self._settle([outcome.claim for outcome in group])
+
+    async def _write_lost(self) -> None:
+        lost = dict(self._lost)
+        await stopped_claims.report(self._database, lost)
+        for token in lost:
+            del self._lost[token]
+
+    async def _write_checkpoints(self, leaving: list[Claim]) -> None:
+        # Parts that an outage delayed go first, because each builds on the one before.
+        await checkpoints.save(self._database, self._parts)
+        watched = self.subscriptions.watched
+        # Only a checkpoint counts as progress, or streaming would hide a replica-killing request.
+        due = dict.fromkeys([*self._take_stale(), *self._due_for_watchers()], False)
+        due |= dict.fromkeys(self._due(leaving), True)
+        self._parts = [
+            buffer.take_unsaved(is_watched=buffer.claim.seq in watched, is_progress=is_progress)
+            for buffer, is_progress in due.items()
+        ]
+        await checkpoints.save(self._database, self._parts)
+        self._parts = []
+
+    def _due(self, leaving: list[Claim]) -> list[OutputBuffer]:
+        now = time.monotonic()
+        if not (self._save_all or leaving or now >= self._next_look):
+            return []
+        older_than = math.inf if self._save_all else now - self._checkpoint_seconds
+        self._save_all, self._next_look = False, now + self._look_seconds
+        tokens = {claim.token for claim in leaving}
+        return [
+            buffer
+            for token, buffer in self._buffers.items()
+            if buffer.gaining_since < (math.inf if token in tokens else older_than)
+        ]
+
+    def _take_stale(self) -> list[OutputBuffer]:
+        tokens, self._stale = self._stale, set()
+        return [
+            buffer for token in tokens if (buffer := self._buffers.get(token)) and buffer.is_stale
+        ]
+
+    def _due_for_watchers(self) -> list[OutputBuffer]:
+        now, watched = time.monotonic(), self.subscriptions.watched
+        if not watched or now < self._next_watched_look:
+            return []
+        self._next_watched_look = now + _WATCHED_SECONDS
+        return [d for d in self._buffers.values() if d.claim.seq in watched and d.has_unsaved_text]
+
+    def _settle(self, written: list[Claim]) -> None:
+        if written:
+            self.discard(written)
+            self._on_written(written)
+
+
+class StreamSubscriptions:
     """Tracks which of the replica's running requests a client is streaming."""
 
     def __init__(
@@ -38,21 +235,18 @@ class Audience:
         self._running = running
         self._on_watched = on_watched
         self._is_anyone = False
-        self._alarm = Alarm()
+        self._wakeup = Wakeup()
 
     def notice_watch(self) -> None:
-        self._alarm.ring()
+        self._wakeup.wake()
 
     def notice_claim(self) -> None:
-        """Check a new claim, which may have been watched while queued. Free if nothing is watched."""
+        """Check a new claim, which may be watched already. Free if nothing is watched."""
         if self._is_anyone:
-            self._alarm.ring()
+            self._wakeup.wake()
 
     async def run(self) -> None:
-        while True:
-            await keep_trying("watches", self._read)
-            await asyncio.sleep(_REST_SECONDS)
-            await self._alarm.sleep()
+        await repeat("watches", self._read, POLL_SECONDS, self._wakeup)
 
     async def _read(self) -> None:
         asked = set(self._running())
@@ -61,202 +255,4 @@ class Audience:
             self.notice_claim()
         if self.watched:
             self._on_watched()
-
-
-_LOOKS_A_CHECKPOINT = 8
-_LARGE_BYTES = 1 << 20
-"""Larger answers are written separately, because one may take Postgres seconds."""
-_WATCHED_SECONDS = 0.1
-"""How often the new text of a watched request is saved."""
-
-
-class Recorder:
-    """Buffers outcomes and output, and writes them to the ledger in groups."""
-
-    def __init__(
-        self,
-        database: Database,
-        checkpoint_seconds: float,
-        on_written: Callable[[list[Claim]], None],
-    ) -> None:
-        self._database = database
-        self._checkpoint_seconds = checkpoint_seconds
-        self._look_seconds = min(checkpoint_seconds / _LOOKS_A_CHECKPOINT, POLL_SECONDS)
-        self._on_written = on_written
-        self._drafts: dict[int, Draft] = {}
-        self._stale: set[int] = set()
-        self._parts: list[Addition] = []
-        self._reruns: list[Claim] = []
-        self._endings: list[Ending] = []
-        self._large_endings: list[Ending] = []
-        self._delays: list[tuple[Claim, float]] = []
-        self._given_up: list[tuple[Claim, bool]] = []
-        self._lost: dict[int, Usage] = {}
-        self._next_look = self._next_watched_look = 0.0
-        self._save_all = False
-        self._alarm, self._large_alarm = Alarm(), Alarm()
-        self.audience = Audience(database, self._seqs, self._alarm.ring)
-
-    def begin(self, claim: Claim) -> Draft:
-        """Return the buffer for an attempt. Claiming counted the first, and this counts reruns."""
-        if claim.token in self._drafts:
-            self._reruns.append(claim)
-        else:
-            self._drafts[claim.token] = Draft(claim, self._notice_stale)
-            self.audience.notice_claim()
-        return self._drafts[claim.token]
-
-    def has_advanced(self, token: int) -> bool:
-        """Return whether a claim's attempt has made new output for a whole checkpoint interval."""
-        draft = self._drafts.get(token)
-        return draft is not None and draft.seconds_gained >= self._checkpoint_seconds
-
-    def used(self, claim: Claim) -> Usage:
-        draft = self._drafts.get(claim.token)
-        return draft.tokens.so_far if draft else claim.used
-
-    def report_lost(self, lost: list[Claim]) -> None:
-        """Report the usage of lost claims. The ledger counts it if they won't run again."""
-        for claim in lost:
-            if claim.token in self._drafts:
-                self._lost[claim.token] = self.used(claim)
-                self._alarm.ring()
-        self.discard(lost)
-
-    def end(self, ending: Ending) -> None:
-        self.discard([ending.claim])
-        if len(ending.response or b"") > _LARGE_BYTES:
-            self._large_endings.append(ending)
-            self._large_alarm.ring()
-        else:
-            self._endings.append(ending)
-            self._alarm.ring()
-
-    def postpone(self, claim: Claim, seconds: float) -> None:
-        self._delays.append((replace(claim, used=self.used(claim)), seconds))
-        self._alarm.ring()
-
-    def give_up(self, unwanted: Iterable[Claim], *, as_lost: bool) -> None:
-        self._given_up += ((claim, as_lost) for claim in unwanted)
-        self._alarm.ring()
-
-    def save_all(self) -> None:
-        """Checkpoint every buffer now, even those that are not due."""
-        self._save_all = True
-        self._alarm.ring()
-
-    def discard(self, gone: Iterable[Claim]) -> None:
-        for claim in gone:
-            self._drafts.pop(claim.token, None)
-
-    async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_writing_large())
-            while True:
-                await self._alarm.sleep(self._pause())
-                await keep_trying("results", self._write)
-
-    async def flush(self) -> None:
-        """Write everything that is buffered, after `run` has ended. This is not retried."""
-        self.save_all()
-        await self._write()
-        await self._write_large()
-
-    async def _keep_writing_large(self) -> None:
-        while True:
-            await self._large_alarm.sleep()
-            await keep_trying("results", self._write_large)
-
-    async def _write_large(self) -> None:
-        while self._large_endings:
-            await completion.finish(self._database, self._large_endings[:1])
-            self._settle([self._large_endings.pop(0).claim])
-
-    def _notice_stale(self, token: int) -> None:
-        self._stale.add(token)
-        self._alarm.ring()
-
-    def _seqs(self) -> list[int]:
-        return [draft.claim.seq for draft in self._drafts.values()]
-
-    def _pause(self) -> float:
-        if self._drafts and self.audience.watched:
-            return min(self._next_watched_look - time.monotonic(), self._look_seconds)
-        return self._look_seconds if self._drafts else POLL_SECONDS
-
-    async def _write(self) -> None:
-        while True:
-            delays, given_up = self._delays[:], self._given_up[:]
-            leaving = [claim for claim, _ in (*delays, *given_up)]
-            await self._write_endings()
-            await self._write_lost()
-            await self._write_checkpoints(leaving)
-            await claims.postpone(self._database, dict(delays))
-            await claims.give_up(self._database, dict(given_up))
-            del self._delays[: len(delays)], self._given_up[: len(given_up)]
-            self._settle(leaving)
-            if not self._endings:
-                return
-
-    async def _write_endings(self) -> None:
-        group, size = [], 0
-        for ending in self._endings:
-            if size >= GROUP_BYTES:
-                break
-            group.append(ending)
-            size += len(ending.response or b"")
-        reruns = self._reruns[:]
-        await claims.count_reruns(self._database, reruns)
-        del self._reruns[: len(reruns)]
-        await completion.finish(self._database, group)
-        del self._endings[: len(group)]
-        self._settle([ending.claim for ending in group])
-
-    async def _write_lost(self) -> None:
-        lost = dict(self._lost)
-        await stopped_claims.report(self._database, lost)
-        for token in lost:
-            del self._lost[token]
-
-    async def _write_checkpoints(self, leaving: list[Claim]) -> None:
-        # Parts that an outage delayed go first, because each builds on the one before.
-        await checkpoints.save(self._database, self._parts)
-        watched = self.audience.watched
-        # Only a checkpoint counts as progress, or streaming would hide a replica-killing request.
-        due = dict.fromkeys([*self._take_stale(), *self._due_for_watchers()], False)
-        due |= dict.fromkeys(self._due(leaving), True)
-        self._parts = [
-            draft.take_unsaved(is_watched=draft.claim.seq in watched, is_progress=is_progress)
-            for draft, is_progress in due.items()
-        ]
-        await checkpoints.save(self._database, self._parts)
-        self._parts = []
-
-    def _due(self, leaving: list[Claim]) -> list[Draft]:
-        now = time.monotonic()
-        if not (self._save_all or leaving or now >= self._next_look):
-            return []
-        older_than = math.inf if self._save_all else now - self._checkpoint_seconds
-        self._save_all, self._next_look = False, now + self._look_seconds
-        tokens = {claim.token for claim in leaving}
-        return [
-            draft
-            for token, draft in self._drafts.items()
-            if draft.gaining_since < (math.inf if token in tokens else older_than)
-        ]
-
-    def _take_stale(self) -> list[Draft]:
-        tokens, self._stale = self._stale, set()
-        return [draft for token in tokens if (draft := self._drafts.get(token)) and draft.is_stale]
-
-    def _due_for_watchers(self) -> list[Draft]:
-        now, watched = time.monotonic(), self.audience.watched
-        if not watched or now < self._next_watched_look:
-            return []
-        self._next_watched_look = now + _WATCHED_SECONDS
-        return [d for d in self._drafts.values() if d.claim.seq in watched and d.has_unsaved_text]
-
-    def _settle(self, written: list[Claim]) -> None:
-        if written:
-            self.discard(written)
-            self._on_written(written)
+        await asyncio.sleep(_REST_SECONDS)

@@ -1,5 +1,7 @@
 """Run attempts on one engine, and pass each outcome to the completer."""
 
+from __future__ import annotations
+
 import asyncio
 import secrets
 import time
@@ -13,9 +15,9 @@ import structlog
 
 from queue_service.base import strict_json
 from queue_service.base.backoff import backoff
-from queue_service.consumers.replica.completer import Recorder
-from queue_service.consumers.replica.isolation import KILLS_TO_CONVICT, Suspects
-from queue_service.consumers.replica.output import Draft, SteadyDraft, TokenCount
+from queue_service.consumers.replica.completer import Completer
+from queue_service.consumers.replica.isolation import CRASHES_TO_FAIL, PoisonIsolation
+from queue_service.consumers.replica.output import AppendOnlyOutput, OutputBuffer, TokenCount
 from queue_service.consumers.replica.watchdog import Watchdog, explain
 from queue_service.engines.protocol import (
     Answer,
@@ -33,13 +35,172 @@ from queue_service.ledger.queue.completion import Ending
 from queue_service.protocol import bodies, usage
 from queue_service.protocol.responses import from_chat, to_chat
 from queue_service.protocol.usage import Usage
-from queue_service.scheduling.fair import Shares
+from queue_service.scheduling.fair import FairScheduler
 from queue_service.settings.service import WorkerSettings
 from queue_service.telemetry import logs, tracing
 from queue_service.telemetry.tracing import Span
 
 _OPERATIONS = {bodies.COMPLETIONS: "text_completion", bodies.EMBEDDINGS: "embeddings"}
-_MOST_REASONS = 16
+_MAX_REASONS = 16
+
+_LONGEST_RETRY_SECONDS = 60
+_DYING_SECONDS = 1
+"""How long an engine that is going down may take to fail all its attempts."""
+
+log = structlog.get_logger()
+
+
+@dataclass(slots=True, kw_only=True)
+class Executor:
+    """Runs claims on one engine, and decides whether an error is retried or final."""
+
+    engine: Engine
+    model_fingerprint: str
+    watchdog: Watchdog
+    completer: Completer
+    isolation: PoisonIsolation
+    scheduler: FairScheduler
+    rules: WorkerSettings
+    is_remote: bool
+    """Whether the engine is a server that other replicas may use, and that we can't restart."""
+    _active: set[int] = field(default_factory=set)
+    """The attempts that would fail if the engine went down now."""
+
+    async def run(self, claim: Claim) -> None:
+        """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
+        about = tracing.for_the_log(claim.request_id, claim.trail.parent if claim.trail else None)
+        with structlog.contextvars.bound_contextvars(**about):
+            await self._run(claim, AttemptSpan(claim, self.engine.revision))
+
+    async def _run(self, claim: Claim, span: AttemptSpan) -> None:
+        try:
+            buffer = self.completer.begin(claim)
+            response, result = await self._answer(claim, buffer, span)
+            stored, used = strict_json.dumps(result), buffer.tokens.of_answer(response)
+            tokens = self.scheduler.close(
+                claim.token, usage.count(response, "total_tokens") or None
+            )
+            self.completer.end(
+                Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
+            )
+            span.succeed(response, used)
+            if logs.is_verbose():
+                log.debug("an attempt succeeded", **used._asdict())
+        except BadRequestError as error:
+            span.fail(error.code)
+            if logs.is_verbose():
+                log.debug("the engine refused a request", code=tracing.as_code(error.code))
+            self.fail(claim, error.code, str(error))
+        except BusyError:
+            raise
+        except EngineDeadError:
+            span.fail("engine_crashed")
+            raise
+        except asyncio.CancelledError:
+            span.interrupt()
+            raise
+        except Exception as error:
+            span.fail("engine_error")
+            await self._on_error(claim, error)
+
+    def fail(self, claim: Claim, code: str, message: str) -> None:
+        used = self.completer.used(claim)
+        self.completer.end(Ending(claim, self.engine.revision, None, code, message, usage=used))
+
+    def strike(self, claim: Claim, code: str, message: str) -> None:
+        """Count a failure alone on a server. It is stored, because the restart may take long."""
+        if claim.strikes + 1 >= CRASHES_TO_FAIL:
+            self.fail(claim, code, message)
+        else:
+            struck = replace(claim, strikes=claim.strikes + 1)
+            self.completer.postpone(struck, self.rules.first_retry)
+
+    async def _answer(
+        self, claim: Claim, buffer: OutputBuffer, span: AttemptSpan
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the engine's response and the result. They differ for the Responses API."""
+        body = orjson.loads(claim.body)
+        if claim.url != bodies.RESPONSES:
+            attempt = self._begin(buffer, claim.url, body)
+            response = await self._generate(claim, attempt, buffer, buffer.tokens, span)
+            return response, response
+        attempt = self._begin(buffer, bodies.CHAT, to_chat.to_chat(body))
+        output = AppendOnlyOutput(buffer, attempt) if body.get("background") else buffer
+        chat = await self._generate(claim, attempt, output, buffer.tokens, span)
+        mark = {from_chat.STARTED_OVER: True} if buffer.has_started_over else {}
+        return chat, from_chat.from_chat(claim.request_id, body, chat) | mark
+
+    def _begin(self, buffer: OutputBuffer, url: str, body: dict[str, Any]) -> Attempt:
+        checkpoint = buffer.begin(self.model_fingerprint, resumable=is_resumable(url, body))
+        attempt_id = f"{buffer.claim.request_id}-{secrets.token_hex(4)}"
+        return Attempt(attempt_id, buffer.claim.tenant, url, body, checkpoint)
+
+    async def _generate(
+        self,
+        claim: Claim,
+        attempt: Attempt,
+        buffer: OutputBuffer | AppendOnlyOutput,
+        tokens: TokenCount,
+        span: AttemptSpan,
+    ) -> dict[str, Any]:
+        # A remote attempt counts only from its first output: it may have arrived after a restart.
+        if not self.is_remote:
+            self._active.add(claim.token)
+        has_begun = False
+        try:
+            async with aclosing(self.engine.run(attempt)) as events:
+                async for event in events:
+                    self.watchdog.feed()
+                    if isinstance(event, Delta):
+                        if not has_begun:
+                            span.notice_output()
+                            self._active.add(claim.token)
+                        has_begun = True
+                        tokens.add(event)
+                        buffer.add(event)
+                        self.scheduler.add(claim.token, len(event.token_ids or ()) or 1)
+                    elif isinstance(event, Answer):
+                        return event.response
+                    else:
+                        tokens.begin(0)
+                        buffer.restart()
+        except BusyError as error:
+            # A refusal in mid-answer counts as an error, because this request may cause it each
+            # time.
+            raise PassingError(str(error)) if has_begun else error from None
+        finally:
+            self._active.discard(claim.token)
+        raise PassingError("The engine's stream ended without an answer.")
+
+    async def _on_error(self, claim: Claim, error: Exception) -> None:
+        faults = claim.faults + 1
+        log.warning("an attempt failed", faults=faults, **_for_the_log(error))
+        if faults < self.rules.max_faults:
+            pause = backoff(faults, self.rules.first_retry, _LONGEST_RETRY_SECONDS)
+            self.completer.postpone(claim, pause)
+            return
+        message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
+        if self.isolation.is_alone(claim) and self.is_remote:
+            self.strike(claim, "engine_error", message)
+        elif self.isolation.is_alone(claim) or await self._others_survived():
+            self.fail(claim, "engine_error", message)
+        else:
+            self.isolation.add_suspect(claim)
+
+    async def _others_survived(self) -> bool:
+        """Return whether other attempts survived an error. A server crash would fail them all."""
+        active = set(self._active)
+        if active:
+            await asyncio.sleep(_DYING_SECONDS)
+        return bool(active & self._active) and await self.watchdog.is_healthy(self.engine)
+
+
+def _for_the_log(error: Exception) -> dict[str, str]:
+    """Return log fields for an error. Its message may quote the prompt, so it is left out."""
+    if isinstance(error, PassingError):
+        return {}
+    [*_, frame] = traceback.extract_tb(error.__traceback__)
+    return {"error": type(error).__name__, "at": f"{frame.filename}:{frame.lineno}"}
 
 
 class AttemptSpan:
@@ -99,7 +260,7 @@ def _outcome(response: dict[str, Any], used: Usage) -> dict[str, Any]:
     choices = response.get("choices")
     reasons = [
         tracing.as_code(choice.get("finish_reason"))
-        for choice in (choices[:_MOST_REASONS] if isinstance(choices, list) else ())
+        for choice in (choices[:_MAX_REASONS] if isinstance(choices, list) else ())
         if isinstance(choice, dict)
     ]
     return {
@@ -109,161 +270,3 @@ def _outcome(response: dict[str, Any], used: Usage) -> dict[str, Any]:
         "gen_ai.usage.output_tokens": used.output_tokens,
         "gen_ai.usage.reasoning.output_tokens": used.reasoning_tokens or None,
     }
-
-
-_LONGEST_RETRY_SECONDS = 60
-_DYING_SECONDS = 1
-"""How long an engine that is going down may take to fail all its attempts."""
-
-log = structlog.get_logger()
-
-
-@dataclass(slots=True, kw_only=True)
-class Attempts:
-    """Runs claims on one engine, and decides whether an error is retried or final."""
-
-    engine: Engine
-    lineage: str
-    watchdog: Watchdog
-    recorder: Recorder
-    suspects: Suspects
-    shares: Shares
-    rules: WorkerSettings
-    is_remote: bool
-    """Whether the engine is a server that other replicas may use, and that we can't restart."""
-    _witnesses: set[int] = field(default_factory=set)
-    """The attempts that would fail if the engine went down now."""
-
-    async def run(self, claim: Claim) -> None:
-        """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
-        about = tracing.for_the_log(claim.request_id, claim.trail.parent if claim.trail else None)
-        with structlog.contextvars.bound_contextvars(**about):
-            await self._run(claim, AttemptSpan(claim, self.engine.revision))
-
-    async def _run(self, claim: Claim, span: AttemptSpan) -> None:
-        try:
-            draft = self.recorder.begin(claim)
-            response, result = await self._answer(claim, draft, span)
-            stored, used = strict_json.dumps(result), draft.tokens.of_answer(response)
-            tokens = self.shares.close(claim.token, usage.count(response, "total_tokens") or None)
-            self.recorder.end(
-                Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
-            )
-            span.succeed(response, used)
-            if logs.is_verbose():
-                log.debug("an attempt succeeded", **used._asdict())
-        except BadRequestError as error:
-            span.fail(error.code)
-            if logs.is_verbose():
-                log.debug("the engine refused a request", code=tracing.as_code(error.code))
-            self.fail(claim, error.code, str(error))
-        except BusyError:
-            raise
-        except EngineDeadError:
-            span.fail("engine_crashed")
-            raise
-        except asyncio.CancelledError:
-            span.interrupt()
-            raise
-        except Exception as error:
-            span.fail("engine_error")
-            await self._on_fault(claim, error)
-
-    def fail(self, claim: Claim, code: str, message: str) -> None:
-        used = self.recorder.used(claim)
-        self.recorder.end(Ending(claim, self.engine.revision, None, code, message, usage=used))
-
-    def strike(self, claim: Claim, code: str, message: str) -> None:
-        """Count a failure alone on a server. It is stored, because the restart may take long."""
-        if claim.strikes + 1 >= KILLS_TO_CONVICT:
-            self.fail(claim, code, message)
-        else:
-            struck = replace(claim, strikes=claim.strikes + 1)
-            self.recorder.postpone(struck, self.rules.first_retry)
-
-    async def _answer(
-        self, claim: Claim, draft: Draft, span: AttemptSpan
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Return the engine's response and the result. They differ for the Responses API."""
-        body = orjson.loads(claim.body)
-        if claim.url != bodies.RESPONSES:
-            attempt = self._begin(draft, claim.url, body)
-            response = await self._generate(claim, attempt, draft, draft.tokens, span)
-            return response, response
-        attempt = self._begin(draft, bodies.CHAT, to_chat.to_chat(body))
-        output = SteadyDraft(draft, attempt) if body.get("background") else draft
-        chat = await self._generate(claim, attempt, output, draft.tokens, span)
-        mark = {from_chat.STARTED_OVER: True} if draft.has_started_over else {}
-        return chat, from_chat.from_chat(claim.request_id, body, chat) | mark
-
-    def _begin(self, draft: Draft, url: str, body: dict[str, Any]) -> Attempt:
-        checkpoint = draft.begin(self.lineage, resumable=is_resumable(url, body))
-        attempt_id = f"{draft.claim.request_id}-{secrets.token_hex(4)}"
-        return Attempt(attempt_id, draft.claim.tenant, url, body, checkpoint)
-
-    async def _generate(
-        self,
-        claim: Claim,
-        attempt: Attempt,
-        draft: Draft | SteadyDraft,
-        tokens: TokenCount,
-        span: AttemptSpan,
-    ) -> dict[str, Any]:
-        # A remote attempt counts only from its first output: it may have arrived after a restart.
-        if not self.is_remote:
-            self._witnesses.add(claim.token)
-        has_begun = False
-        try:
-            async with aclosing(self.engine.run(attempt)) as events:
-                async for event in events:
-                    self.watchdog.feed()
-                    if isinstance(event, Delta):
-                        if not has_begun:
-                            span.notice_output()
-                            self._witnesses.add(claim.token)
-                        has_begun = True
-                        tokens.add(event)
-                        draft.add(event)
-                        self.shares.add(claim.token, len(event.token_ids or ()) or 1)
-                    elif isinstance(event, Answer):
-                        return event.response
-                    else:
-                        tokens.begin(0)
-                        draft.restart()
-        except BusyError as error:
-            # A refusal in mid-answer counts as an error, because this request may cause it each
-            # time.
-            raise PassingError(str(error)) if has_begun else error from None
-        finally:
-            self._witnesses.discard(claim.token)
-        raise PassingError("The engine's stream ended without an answer.")
-
-    async def _on_fault(self, claim: Claim, error: Exception) -> None:
-        faults = claim.faults + 1
-        log.warning("an attempt failed", faults=faults, **_for_the_log(error))
-        if faults < self.rules.max_faults:
-            pause = backoff(faults, self.rules.first_retry, _LONGEST_RETRY_SECONDS)
-            self.recorder.postpone(claim, pause)
-            return
-        message = f"The engine failed on this request {faults} times. Last: {explain(error)}"
-        if self.suspects.is_alone(claim) and self.is_remote:
-            self.strike(claim, "engine_error", message)
-        elif self.suspects.is_alone(claim) or await self._spared_the_others():
-            self.fail(claim, "engine_error", message)
-        else:
-            self.suspects.accuse(claim)
-
-    async def _spared_the_others(self) -> bool:
-        """Return whether other attempts survived an error. A server crash would fail them all."""
-        witnesses = set(self._witnesses)
-        if witnesses:
-            await asyncio.sleep(_DYING_SECONDS)
-        return bool(witnesses & self._witnesses) and await self.watchdog.is_healthy(self.engine)
-
-
-def _for_the_log(error: Exception) -> dict[str, str]:
-    """Return log fields for an error. Its message may quote the prompt, so it is left out."""
-    if isinstance(error, PassingError):
-        return {}
-    [*_, frame] = traceback.extract_tb(error.__traceback__)
-    return {"error": type(error).__name__, "at": f"{frame.filename}:{frame.lineno}"}

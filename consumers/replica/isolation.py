@@ -19,44 +19,44 @@ from collections import Counter, deque
 
 from queue_service.ledger.queue.claims import Claim
 
-KILLS_TO_CONVICT = 2
+CRASHES_TO_FAIL = 2
 
 _LOSSES_TO_SUSPECT = 3
-_COMPANY = (16, 4, 1)
+_GROUP_SIZES = (16, 4, 1)
 """The size of a suspect's group, by its losses from `_LOSSES_TO_SUSPECT` on."""
-LOSSES_TO_CONVICT = 10
+LOSSES_TO_FAIL = 10
 """This is high because these crashes were not observed: each may have been a lost node."""
 
 
-class Suspects:
+class PoisonIsolation:
     """The state of one replica's search for a poison request."""
 
     def __init__(self) -> None:
         self._groups: deque[list[Claim]] = deque()
-        self._accused: list[Claim] = []
-        self._on_trial: list[Claim] = []
-        self._has_company = False
-        self._kills: Counter[int] = Counter()
+        self._suspects: list[Claim] = []
+        self._testing: list[Claim] = []
+        self._has_others = False
+        self._crashes: Counter[int] = Counter()
 
     @property
-    def at_large(self) -> bool:
+    def is_searching(self) -> bool:
         """Whether a search is on. If so, the replica starts only what `next_group` returns."""
-        return bool(self._groups or self._accused or self._on_trial)
+        return bool(self._groups or self._suspects or self._testing)
 
     @property
     def tries_one_alone(self) -> bool:
-        return len(self._on_trial) == 1 and not self._has_company
+        return len(self._testing) == 1 and not self._has_others
 
     def is_alone(self, claim: Claim) -> bool:
-        return self.tries_one_alone and claim in self._on_trial
+        return self.tries_one_alone and claim in self._testing
 
-    def accuse(self, claim: Claim) -> None:
-        self._accused.append(claim)
+    def add_suspect(self, claim: Claim) -> None:
+        self._suspects.append(claim)
 
-    def narrow(self, accused: list[Claim], advanced: list[Claim]) -> list[Claim]:
+    def narrow(self, suspects: list[Claim], advanced: list[Claim]) -> list[Claim]:
         """Add the requests that a crash interrupted, and return those that are now cleared."""
-        self._accused += accused
-        if accused and self._on_trial:
+        self._suspects += suspects
+        if suspects and self._testing:
             cleared = [claim for group in (advanced, *self._groups) for claim in group]
             self._groups.clear()
             return cleared
@@ -64,11 +64,11 @@ class Suspects:
             self._groups.appendleft(advanced)
         return []
 
-    def convicts(self, claim: Claim) -> bool:
+    def confirms_poison(self, claim: Claim) -> bool:
         """Count a crash against a request that ran alone, and return whether it is poison."""
         if self.is_alone(claim):
-            self._kills[claim.token] += 1
-        return self._kills[claim.token] >= KILLS_TO_CONVICT
+            self._crashes[claim.token] += 1
+        return self._crashes[claim.token] >= CRASHES_TO_FAIL
 
     def screen(self, claims: list[Claim]) -> list[Claim] | None:
         """Start a search if any new claim is suspect, and return the claims that it excludes."""
@@ -79,7 +79,7 @@ class Suspects:
         if not lost:
             return None
         steps = max(claim.losses for claim in lost) - _LOSSES_TO_SUSPECT
-        group = lost[: _COMPANY[min(steps, len(_COMPANY) - 1)]]
+        group = lost[: _GROUP_SIZES[min(steps, len(_GROUP_SIZES) - 1)]]
         self._groups.append(group)
         return [claim for claim in claims if claim not in group]
 
@@ -88,21 +88,21 @@ class Suspects:
 
         They stay suspects until `try_group`, so none is lost if the engine fails its test prompt.
         """
-        accused, self._accused, self._on_trial = self._accused, [], []
-        half = len(accused) // 2
-        self._groups.extend(group for group in (accused[:half], accused[half:]) if group)
+        suspects, self._suspects, self._testing = self._suspects, [], []
+        half = len(suspects) // 2
+        self._groups.extend(group for group in (suspects[:half], suspects[half:]) if group)
         if self._groups:
             return self._groups[0]
-        self._kills.clear()
+        self._crashes.clear()
         return None
 
-    def try_group(self, *, has_company: bool) -> None:
-        self._on_trial, self._has_company = self._groups.popleft(), has_company
+    def try_group(self, *, has_others: bool) -> None:
+        self._testing, self._has_others = self._groups.popleft(), has_others
 
     def release(self) -> list[Claim]:
         """Give up the search, and return the requests that it still held."""
-        waiting = [claim for group in (*self._groups, self._accused) for claim in group]
+        waiting = [claim for group in (*self._groups, self._suspects) for claim in group]
         self._groups.clear()
-        self._accused, self._on_trial = [], []
-        self._kills.clear()
+        self._suspects, self._testing = [], []
+        self._crashes.clear()
         return waiting

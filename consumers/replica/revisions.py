@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from queue_service.consumers.periodic import keep_trying
+from queue_service.consumers.periodic import retry
 from queue_service.engines import downloads, weights
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import loading
@@ -20,10 +20,10 @@ async def with_pinned_commit(database: Database, model: ModelSettings) -> ModelS
     if not (wanted and wanted.is_on_hub) or weights.COMMIT.fullmatch(wanted.revision or ""):
         return model
     key = revisions.Key(model.name, wanted.name, wanted.revision or "main")
-    commit = await keep_trying("revision", partial(revisions.read, database, key))
+    commit = await retry("revision", partial(revisions.read, database, key))
     if commit is None:
         ours = await _resolve(wanted)
-        commit = await keep_trying("revision", partial(revisions.pin, database, key, ours))
+        commit = await retry("revision", partial(revisions.pin, database, key, ours))
     engine = model.engine
     if engine.type == "vllm" and "revision" in engine.args:
         engine = engine.model_copy(update={"args": engine.args | {"revision": commit}})
@@ -41,6 +41,6 @@ async def _resolve(wanted: weights.Wanted) -> str:
         async with asyncio.timeout(_RESOLVE_SECONDS):
             return await downloads.resolve_commit(wanted)
     except TimeoutError:
-        raise EngineDeadError(f"The hub named no commit for {wanted.name!r} in time.") from None
+        raise EngineDeadError(f"Timed out resolving the commit of {wanted.name!r}.") from None
     except weights.WeightsError as error:
         raise EngineDeadError(str(error)) from None

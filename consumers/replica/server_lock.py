@@ -18,10 +18,10 @@ import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
-from queue_service.consumers.periodic import Alarm, keep_trying
+from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.fleet import server_locks
-from queue_service.ledger.fleet.server_locks import Place
+from queue_service.ledger.fleet.server_locks import LockState
 from queue_service.ledger.queue.claims import Holder
 from queue_service.settings import ModelSettings
 
@@ -47,18 +47,17 @@ class ServerLock:
         self._on_change = on_change
         self._ticket: int | None = None
         self._is_busy = False
-        self._others: list[Place] | None = None if server else []
+        self._others: list[LockState] | None = None if server else []
         self._read_with: int | None = None
         """The ticket that the ledger had when `_others` was read."""
-        self._alarm = Alarm()
+        self._wakeup = Wakeup()
 
     async def run(self) -> None:
-        while self._server:
-            await keep_trying("heartbeat", self._exchange)
-            await self._alarm.sleep()
+        if self._server:
+            await repeat("heartbeat", self._exchange, POLL_SECONDS, self._wakeup)
 
-    def hurry(self) -> None:
-        self._alarm.ring()
+    def refresh(self) -> None:
+        self._wakeup.wake()
 
     def may_start(self, *, is_idle: bool) -> bool:
         """Return whether the replica may start requests. It stays busy until refused while idle."""
@@ -72,7 +71,7 @@ class ServerLock:
             return True
         if self._ticket is None:
             self._ticket = time.time_ns()
-            self.hurry()
+            self.refresh()
         is_ours = self._read_with == self._ticket == self._first_ticket() and all(
             other.yields_to == self._ticket for other in self._others or ()
         )
@@ -82,7 +81,7 @@ class ServerLock:
     def release(self) -> None:
         if self._ticket is not None:
             self._ticket = None
-            self.hurry()
+            self.refresh()
 
     def leave(self) -> None:
         """Release the lock and become idle, because the replica has no engine."""
@@ -91,7 +90,7 @@ class ServerLock:
 
     def _set_busy(self, *, is_busy: bool) -> None:
         if self._is_busy and not is_busy:
-            self.hurry()
+            self.refresh()
         self._is_busy = is_busy
 
     def _first_ticket(self) -> int | None:
@@ -99,9 +98,9 @@ class ServerLock:
         return min(filter(None, tickets), default=None)
 
     async def _exchange(self) -> None:
-        own = Place(self._ticket, None if self._is_busy else self._first_ticket())
+        own = LockState(self._ticket, None if self._is_busy else self._first_ticket())
         others = await server_locks.exchange(self._database, self._holder, self._server or "", own)
         if (others, own.ticket) != (self._others, self._read_with):
             self._others, self._read_with = others, own.ticket
-            self.hurry()
+            self.refresh()
             self._on_change()

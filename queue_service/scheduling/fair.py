@@ -19,16 +19,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from queue_service.ledger.queue.flows import Flow
+from queue_service.scheduling.flow import Flow
 
-_FIRST_GUESS = 256
+_FIRST_ESTIMATE = 256
 """The estimated tokens of a request in a flow where none has ended yet."""
-_MEMORY = 32
+_AVERAGE_WINDOW = 32
 """About how many recent requests a flow's average size covers."""
 LEAST_TOKENS = 16
 """The charge for a request without output. Otherwise a failing backlog would get every turn."""
-_BYTES_A_TOKEN = 4
-_LONGEST_GUESSED_PROMPT = 32_768
+_BYTES_PER_TOKEN = 4
+_MAX_ESTIMATED_PROMPT = 32_768
 """A larger body is mostly media, whose bytes say little about tokens."""
 
 
@@ -37,20 +37,20 @@ class _Account:
     """The token usage of a tenant or a flow."""
 
     used: float = 0
-    guessed: float = 0
+    estimated: float = 0
     """The part of `used` that is estimated: what running requests were charged when claimed."""
     last_turn: int = 0
     oldest: int = 0
     running: int = 0
 
-    def standing(self) -> tuple[float, int, int]:
+    def sort_key(self) -> tuple[float, int, int]:
         return self.used, self.last_turn, self.oldest
 
 
 A = TypeVar("A", bound=_Account)
 
 
-class _Circle(Generic[A]):
+class _Group(Generic[A]):
     """Accounts that compete with each other: one priority's tenants, or one tenant's flows."""
 
     def __init__(self) -> None:
@@ -64,23 +64,23 @@ class _Circle(Generic[A]):
         if self.waiting:
             lowest = self.lowest()
             for account in joining:
-                account.used = max(account.used, lowest + account.guessed)
+                account.used = max(account.used, lowest + account.estimated)
         else:
             for account in self.members:
-                account.used = account.guessed
+                account.used = account.estimated
         self.waiting |= joining
 
     def lowest(self, default: float = 0) -> float:
-        return min((account.used - account.guessed for account in self.waiting), default=default)
+        return min((account.used - account.estimated for account in self.waiting), default=default)
 
     def next(self) -> A:
-        return min(self.waiting, key=_Account.standing)
+        return min(self.waiting, key=_Account.sort_key)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Tenant(_Account):
     weight: float = 1
-    flows: "_Circle[_Flow]" = field(default_factory=_Circle)
+    flows: "_Group[_Flow]" = field(default_factory=_Group)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -88,37 +88,37 @@ class _Flow(_Account):
     id: int
     priority: int
     tenant: _Tenant
-    usual: float = _FIRST_GUESS
+    average: float = _FIRST_ESTIMATE
     ended: int = 0
 
     def charge(self, tokens: float) -> None:
         self.used += tokens
         self.tenant.used += tokens / self.tenant.weight
 
-    def guess(self, tokens: float) -> None:
-        self.guessed += tokens
-        self.tenant.guessed += tokens / self.tenant.weight
+    def estimate(self, tokens: float) -> None:
+        self.estimated += tokens
+        self.tenant.estimated += tokens / self.tenant.weight
 
 
 @dataclass(slots=True)
-class _Tab:
+class _Charge:
     """What one running claim has been charged."""
 
     flow: _Flow
-    guess: float
+    estimate: float
     charged: float
     prompt: int
     generated: int = 0
 
 
-class Shares:
+class FairScheduler:
     """Chooses the flows that a replica claims from, and accounts for their tokens."""
 
     def __init__(self) -> None:
-        self._levels: dict[int, _Circle[_Tenant]] = defaultdict(_Circle)
+        self._levels: dict[int, _Group[_Tenant]] = defaultdict(_Group)
         self._tenants: dict[tuple[int, str], _Tenant] = {}
         self._flows: dict[int, _Flow] = {}
-        self._tabs: dict[int, _Tab] = {}
+        self._charges: dict[int, _Charge] = {}
         self._turns = 0
 
     def offer(self, flows: Iterable[Flow]) -> None:
@@ -153,7 +153,7 @@ class Shares:
             flow = tenants.next().flows.next()
             before.setdefault(flow, flow.used)
             before.setdefault(flow.tenant, flow.tenant.used)
-            flow.charge(flow.usual)
+            flow.charge(flow.average)
             quotas[flow.id] += 1
         for account, used in before.items():
             account.used = used
@@ -162,10 +162,12 @@ class Shares:
     def open(self, token: int, flow_id: int, body_bytes: int) -> None:
         """Start to charge for a claim."""
         flow = self._flows[flow_id]
-        prompt = min(body_bytes // _BYTES_A_TOKEN, _LONGEST_GUESSED_PROMPT)
-        self._tabs[token] = _Tab(flow, guess=flow.usual, charged=flow.usual, prompt=prompt)
-        flow.charge(flow.usual)
-        flow.guess(flow.usual)
+        prompt = min(body_bytes // _BYTES_PER_TOKEN, _MAX_ESTIMATED_PROMPT)
+        self._charges[token] = _Charge(
+            flow, estimate=flow.average, charged=flow.average, prompt=prompt
+        )
+        flow.charge(flow.average)
+        flow.estimate(flow.average)
         self._turns += 1
         for account in (flow, flow.tenant):
             account.last_turn = self._turns
@@ -173,30 +175,30 @@ class Shares:
 
     def add(self, token: int, generated: int) -> None:
         """Count a claim's new tokens, and charge those beyond its estimate."""
-        if tab := self._tabs.get(token):
-            tab.generated += generated
-            if tab.generated > tab.charged:
-                tab.flow.charge(tab.generated - tab.charged)
-                tab.charged = tab.generated
+        if charge := self._charges.get(token):
+            charge.generated += generated
+            if charge.generated > charge.charged:
+                charge.flow.charge(charge.generated - charge.charged)
+                charge.charged = charge.generated
 
     def close(self, token: int, usage: int | None = None) -> int:
         """Charge a claim's final usage, and return it. Without the engine's count, estimate it."""
-        if (tab := self._tabs.pop(token, None)) is None:
+        if (charge := self._charges.pop(token, None)) is None:
             return usage or 0
-        flow = tab.flow
-        tokens = usage or (tab.prompt + tab.generated if tab.generated else LEAST_TOKENS)
-        flow.charge(tokens - tab.charged)
-        flow.guess(-tab.guess)
+        flow = charge.flow
+        tokens = usage or (charge.prompt + charge.generated if charge.generated else LEAST_TOKENS)
+        flow.charge(tokens - charge.charged)
+        flow.estimate(-charge.estimate)
         for account in (flow, flow.tenant):
             account.running -= 1
             if not account.running:
-                account.guessed = 0  # A change of weight leaves a remainder.
+                account.estimated = 0  # A change of weight leaves a remainder.
         if usage:
             flow.ended += 1
-            flow.usual += (usage - flow.usual) / min(flow.ended, _MEMORY)
+            flow.average += (usage - flow.average) / min(flow.ended, _AVERAGE_WINDOW)
         return tokens
 
-    def forget_idle(self) -> None:
+    def drop_idle(self) -> None:
         """Delete idle accounts that have used no more than the waiting ones."""
         lowest = {
             priority: tenants.lowest(default=math.inf) for priority, tenants in self._levels.items()

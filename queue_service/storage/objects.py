@@ -53,7 +53,7 @@ class Bucket:
                 if outcome is not None and not isinstance(outcome, FileNotFoundError):
                     raise outcome
 
-    async def clear_up(self, file_id: str) -> None:
+    async def clean_up(self, file_id: str) -> None:
         """Remove what is left of a file once its parts are deleted."""
 
     @asynccontextmanager
@@ -85,7 +85,7 @@ class Folder(Bucket):
             path = self._root / _key(file_id, start)
             await asyncio.to_thread(_flush, path, path.parent, self._root)
 
-    async def clear_up(self, file_id: str) -> None:
+    async def clean_up(self, file_id: str) -> None:
         async with self._deadline():
             with suppress(FileNotFoundError):
                 await asyncio.to_thread(shutil.rmtree, self._root / file_id)
@@ -112,7 +112,7 @@ class Buckets:
         if scheme == "file":
             return Folder(url)
         if not (self._settings.url or "").startswith(f"{scheme}:"):
-            raise OtherStoreError(f"A file is in {url}, and files.url is no {scheme}:// URL")
+            raise OtherStoreError(f"A file is in {url}, but files.url is not a {scheme}:// URL")
         return Bucket(url, self._settings.revealed_options)
 
 

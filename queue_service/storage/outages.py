@@ -8,7 +8,7 @@ from typing import TypeVar
 from queue_service.base.backoff import backoff
 from queue_service.ledger.db.database import LedgerUnavailableError
 
-PATIENCE_SECONDS = 60
+RETRY_SECONDS = 60
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class OtherStoreError(StorageUnavailableError):
 
 async def ride_out(step: Callable[[], Awaitable[T]]) -> T:
     """Retry the idempotent `step` until it succeeds or `RETRY_SECONDS` have passed."""
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    give_up_at = time.monotonic() + RETRY_SECONDS
     failures = 0
     while True:
         try:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from queue_service.ledger.db.database import Database, deadline
 from queue_service.ledger.files import file_parts, files
-from queue_service.ledger.files.files import FileGoneError, Terms
+from queue_service.ledger.files.files import DraftLimits, FileGoneError
 from queue_service.settings import Settings
 from queue_service.storage.objects import Buckets
 
@@ -20,21 +20,21 @@ class Parts:
         # Many transfers at once must leave most of the pool to other calls.
         self._connections = asyncio.Semaphore(max(1, settings.postgres.pool_size // 4))
 
-    async def write(self, file_id: str, start: int, data: bytes, terms: Terms) -> None:
+    async def write(self, file_id: str, start: int, data: bytes, limits: DraftLimits) -> None:
         """Store a part. Idempotent. The row is written first, so the sweep finds every object."""
         bucket = self._buckets.current
         async with self._turn():
             inline = None if bucket else data
-            await files.append(self._database, file_id, start, len(data), inline, terms)
+            await files.append(self._database, file_id, start, len(data), inline, limits)
         if not bucket:
             return
         await bucket.put(file_id, start, data)
         try:
-            await files.keep(self._database, file_id, terms.seconds)
+            await files.keep(self._database, file_id, limits.seconds)
         except FileGoneError:
             # This process was frozen for so long that the sweep has already deleted the file.
             await bucket.delete(file_id, [start])
-            await bucket.clear_up(file_id)
+            await bucket.clean_up(file_id)
             raise
 
     async def read(self, file_id: str, offset: int) -> tuple[bytes, int]:

@@ -5,9 +5,9 @@ from functools import partial
 
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.files import files
-from queue_service.ledger.files.files import Terms
+from queue_service.ledger.files.files import DraftLimits
 from queue_service.settings import Settings
-from queue_service.storage.drafts import Draft
+from queue_service.storage.drafts import DraftFile
 from queue_service.storage.objects import Buckets
 from queue_service.storage.outages import ride_out
 from queue_service.storage.parts import Parts
@@ -29,12 +29,12 @@ class Store:
         self._parts = Parts(settings, database, self._buckets)
         self.transfers = Transfers()
 
-    async def draft(self, tenant: str, *, is_limited: bool) -> Draft:
+    async def draft(self, tenant: str, *, is_limited: bool) -> DraftFile:
         """Start a file. A limited one is an upload, under quota. Others may be idle for a day."""
         limit = self._settings.tenant(tenant).max_stored_bytes if is_limited else None
         seconds = UPLOAD_SECONDS if is_limited else OUTPUT_SECONDS
         file_id = await files.begin(self._database, tenant, self._settings.files.url, seconds)
-        return Draft(self._database, self._parts, file_id, Terms(limit, seconds))
+        return DraftFile(self._database, self._parts, file_id, DraftLimits(limit, seconds))
 
     async def read(self, file_id: str, start: int = 0) -> AsyncGenerator[bytes]:
         """Yield the content from `start`, listed or not. Retries outages after the first part."""

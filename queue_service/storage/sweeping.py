@@ -38,5 +38,5 @@ async def _remove(database: Database, bucket: Bucket | None, file_id: str) -> No
             await bucket.delete(file_id, starts)
         await file_parts.drop_parts(database, file_id, starts[-1])
     if bucket:
-        await bucket.clear_up(file_id)
+        await bucket.clean_up(file_id)
     await file_parts.drop_file(database, file_id)

@@ -6,10 +6,7 @@ import pytest
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.ledger.queue import admission, claims
 from queue_service.protocol import ids
-from queue_service.settings import parse_settings
-from tests.support.service import simulated
-
-SETTINGS = parse_settings({"default_model": "chat", "models": [simulated(), simulated("other")]})
+from tests.support.ledger import SETTINGS
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.ledger.db.database import open_database
 from queue_service.ledger.queue import admission, checkpoints, claims, completion, counters, flows
-from queue_service.ledger.queue.checkpoints import Addition, Part
+from queue_service.ledger.queue.checkpoints import CheckpointWrite, OutputPart
 from queue_service.ledger.queue.completion import Ending
 from queue_service.ledger.requests import cancellation, retention
 from queue_service.protocol import ids
@@ -114,7 +114,9 @@ class Ledger(RuleBasedStateMachine):
             request = self.requests[claim.request_id]
             assert claim.token not in {earlier.token for earlier in self.claims}
             assert (claim.faults, claim.losses) == (request.faults, request.losses)
-            saved = claim.checkpoint or Part(number=0, lineage="", text="", token_ids=())
+            saved = claim.checkpoint or OutputPart(
+                number=0, model_fingerprint="", text="", token_ids=()
+            )
             assert saved.token_ids == tuple(request.saved)
             assert saved.text == "".join(f"<{number}>" for number in request.saved)
             request.status, request.token, request.replica = "running", claim.token, holder.id
@@ -141,7 +143,7 @@ class Ledger(RuleBasedStateMachine):
             self.do(claims.supersede, self.holders[replica])
         else:
             self.do(claims.renew, holder, -1)
-            self.do(claims.end_lapsed_leases)
+            self.do(claims.delete_expired_leases)
         self.leased.discard(holder.id)
 
     @rule()
@@ -172,9 +174,11 @@ class Ledger(RuleBasedStateMachine):
     def checkpoint(self, age, is_first, times):
         claim, request = self.pick(age)
         self.parts = number = self.parts + 1
-        part = Part(number=number, lineage="l", text=f"<{number}>", token_ids=(number,))
+        part = OutputPart(
+            number=number, model_fingerprint="l", text=f"<{number}>", token_ids=(number,)
+        )
         for _ in range(times):
-            self.do(checkpoints.save, [Addition(claim.seq, claim.token, part, is_first)])
+            self.do(checkpoints.save, [CheckpointWrite(claim.seq, claim.token, part, is_first)])
         if request:
             request.saved, request.losses = [*([] if is_first else request.saved), number], 0
 
@@ -182,8 +186,8 @@ class Ledger(RuleBasedStateMachine):
     def finish(self, age, succeeds):
         claim, request = self.pick(age)
         answer = Ending(claim, response=b'{"choices": [{"text": "%d"}]}' % claim.token)
-        ending = answer if succeeds else Ending(claim, error_code="bad", error_message="Bad.")
-        assert self.do(completion.finish, [ending]) == bool(request)
+        outcome = answer if succeeds else Ending(claim, error_code="bad", error_message="Bad.")
+        assert self.do(completion.finish, [outcome]) == bool(request)
         if request:
             request.leave(*(("succeeded", str(claim.token)) if succeeds else ("failed",)))
 

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from queue_service.ledger.queue.flows import Flow
-from queue_service.scheduling.fair import Shares
+from queue_service.scheduling.fair import FairScheduler
+from queue_service.scheduling.flow import Flow
 
 
 def flow(number, tenant, weight=1, priority=0):
@@ -15,14 +15,14 @@ class Engine:
     """Slots that each make ten tokens a step, for flows that never run out."""
 
     def __init__(self, lengths, slots=16):
-        self.shares, self.lengths, self.slots = Shares(), lengths, slots
+        self.scheduler, self.lengths, self.slots = FairScheduler(), lengths, slots
         self.running, self.token = {}, 0
 
     def fill(self):
-        plan = self.shares.plan(self.slots - len(self.running))
+        plan = self.scheduler.plan(self.slots - len(self.running))
         for number in plan.elements():
             self.token += 1
-            self.shares.open(self.token, number, 0)
+            self.scheduler.open(self.token, number, 0)
             self.running[self.token] = [number, 0, self.lengths[number]()]
         return plan
 
@@ -35,9 +35,9 @@ class Engine:
                 gain = min(10, length - done)
                 made[number] += gain
                 request[1] += gain
-                self.shares.add(token, gain)
+                self.scheduler.add(token, gain)
                 if request[1] == length:
-                    self.shares.close(token, length)
+                    self.scheduler.close(token, length)
                     del self.running[token]
         return made
 
@@ -51,105 +51,105 @@ def test_tokens_follow_the_weights_whatever_the_lengths(seed):
     lengths = random.Random(seed)
     ranges = lengths.sample([(10, 30), (50, 300), (200, 2000)], 3)
     engine = Engine({n: lambda r=r: lengths.randint(*r) for n, r in enumerate(ranges)})
-    engine.shares.offer(flow(n, f"t{n}", weight=2**n) for n in range(3))
+    engine.scheduler.offer(flow(n, f"t{n}", weight=2**n) for n in range(3))
     assert shares_of(engine.run(5000)) == pytest.approx({0: 1 / 7, 1: 2 / 7, 2: 4 / 7}, rel=0.03)
 
 
 def test_a_tenant_gets_no_more_for_having_more_flows():
     engine = Engine({0: lambda: 100, 1: lambda: 20, 2: lambda: 100, 3: lambda: 400})
-    engine.shares.offer([flow(0, "a"), flow(1, "b"), flow(2, "b"), flow(3, "b")])
+    engine.scheduler.offer([flow(0, "a"), flow(1, "b"), flow(2, "b"), flow(3, "b")])
     expected = {0: 1 / 2, 1: 1 / 6, 2: 1 / 6, 3: 1 / 6}
     assert shares_of(engine.run(3000)) == pytest.approx(expected, rel=0.05)
 
 
 def test_endless_answers_are_paid_for_as_they_grow_and_so_leave_slots():
     engine = Engine({0: lambda: 10**9, 1: lambda: 100})
-    engine.shares.offer([flow(0, "endless"), flow(1, "brief")])
+    engine.scheduler.offer([flow(0, "endless"), flow(1, "brief")])
     assert shares_of(engine.run(2000))[1] > 1 / 3
 
 
 def test_a_higher_priority_takes_every_turn_until_it_is_empty():
-    shares = Shares()
-    shares.offer([flow(0, "a", weight=1000), flow(1, "b", priority=1)])
-    assert shares.plan(9) == {1: 9}
-    shares.withdraw(1)
-    assert shares.plan(9) == {0: 9}
-    shares.withdraw(0)
-    assert not shares.plan(9)
+    scheduler = FairScheduler()
+    scheduler.offer([flow(0, "a", weight=1000), flow(1, "b", priority=1)])
+    assert scheduler.plan(9) == {1: 9}
+    scheduler.withdraw(1)
+    assert scheduler.plan(9) == {0: 9}
+    scheduler.withdraw(0)
+    assert not scheduler.plan(9)
 
 
 @pytest.mark.parametrize("tenant", ["another", "bulk"])
 def test_a_newcomer_goes_next_and_then_gets_half(tenant):
     engine = Engine({0: lambda: 100, 1: lambda: 100})
-    engine.shares.offer([flow(0, "bulk")])
+    engine.scheduler.offer([flow(0, "bulk")])
     engine.run(1003)
-    engine.shares.offer([flow(1, tenant)])
-    assert engine.shares.plan(1) == {1: 1}
+    engine.scheduler.offer([flow(1, tenant)])
+    assert engine.scheduler.plan(1) == {1: 1}
     assert shares_of(engine.run(300))[1] == pytest.approx(0.5, abs=0.05)
 
 
 def test_using_an_idle_engine_leaves_no_debt():
     engine = Engine({0: lambda: 5000, 1: lambda: 100})
-    engine.shares.offer([flow(0, "night owl")])
+    engine.scheduler.offer([flow(0, "night owl")])
     engine.fill()
-    engine.shares.withdraw(0)
+    engine.scheduler.withdraw(0)
     engine.run(500)
     engine.lengths[0] = lambda: 100
-    engine.shares.offer([flow(1, "early bird")])
-    engine.shares.offer([flow(0, "night owl")])
+    engine.scheduler.offer([flow(1, "early bird")])
+    engine.scheduler.offer([flow(0, "night owl")])
     assert shares_of(engine.run(500))[0] == pytest.approx(0.5, abs=0.05)
 
 
-def test_refunds_of_a_high_guess_are_no_credit_against_a_newcomer():
+def test_refunds_of_a_high_estimate_are_no_credit_against_a_newcomer():
     engine = Engine({0: lambda: 20_000, 1: lambda: 100})
-    engine.shares.offer([flow(0, "shrinking")])
+    engine.scheduler.offer([flow(0, "shrinking")])
     engine.run(2000)
     engine.lengths[0] = lambda: 100
     engine.fill()
-    engine.shares.offer([flow(1, "newcomer")])
+    engine.scheduler.offer([flow(1, "newcomer")])
     assert shares_of(engine.run(300))[1] > 0.45
 
 
 def test_a_large_body_is_paid_for_only_once_it_has_run():
-    shares = Shares()
-    shares.offer([flow(0, "a")])
+    scheduler = FairScheduler()
+    scheduler.offer([flow(0, "a")])
     for token in (1, 2):
-        shares.open(token, 0, 100_000)
-    shares.add(2, 7)
-    assert (shares.close(1), shares.close(2)) == (16, 25_007)
+        scheduler.open(token, 0, 100_000)
+    scheduler.add(2, 7)
+    assert (scheduler.close(1), scheduler.close(2)) == (16, 25_007)
 
 
 def test_leaving_for_a_moment_clears_no_debt():
-    shares = Shares()
-    shares.offer([flow(0, "a"), flow(1, "b")])
-    shares.open(1, 0, 0)
-    shares.withdraw(0)
-    shares.close(1, 100_000)
-    shares.forget_idle()
-    shares.offer([flow(0, "a")])
-    assert shares.plan(50) == {1: 50}
+    scheduler = FairScheduler()
+    scheduler.offer([flow(0, "a"), flow(1, "b")])
+    scheduler.open(1, 0, 0)
+    scheduler.withdraw(0)
+    scheduler.close(1, 100_000)
+    scheduler.drop_idle()
+    scheduler.offer([flow(0, "a")])
+    assert scheduler.plan(50) == {1: 50}
 
 
 def test_requests_that_fail_at_once_do_not_have_every_turn():
-    shares, turns = Shares(), Counter()
-    shares.offer([flow(0, "faulty"), flow(1, "sound")])
+    scheduler, turns = FairScheduler(), Counter()
+    scheduler.offer([flow(0, "faulty"), flow(1, "sound")])
     for token in range(1000):
-        [number] = shares.plan(1)
-        shares.open(token, number, 0)
-        shares.close(token, 160 if number else None)
+        [number] = scheduler.plan(1)
+        scheduler.open(token, number, 0)
+        scheduler.close(token, 160 if number else None)
         turns[number] += 1
     assert turns[1] > 50
 
 
 def test_accounts_go_when_their_work_has():
-    shares = Shares()
-    shares.offer(flow(n, f"t{n % 10}") for n in range(100))
+    scheduler = FairScheduler()
+    scheduler.offer(flow(n, f"t{n % 10}") for n in range(100))
     for n in range(100):
-        shares.open(n, n, 0)
-        shares.withdraw(n)
-    shares.forget_idle()
-    assert len(shares._flows) == 100
+        scheduler.open(n, n, 0)
+        scheduler.withdraw(n)
+    scheduler.drop_idle()
+    assert len(scheduler._flows) == 100
     for n in range(100):
-        shares.close(n, 50)
-    shares.forget_idle()
-    assert not (shares._flows or shares._tenants or shares._levels[0].members)
+        scheduler.close(n, 50)
+    scheduler.drop_idle()
+    assert not (scheduler._flows or scheduler._tenants or scheduler._levels[0].members)

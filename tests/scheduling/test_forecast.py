@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from queue_service.ledger.queue.flows import Flow
-from queue_service.scheduling.fair import Shares
+from queue_service.scheduling.fair import FairScheduler
+from queue_service.scheduling.flow import Flow
 from queue_service.scheduling.forecast import Demand, Forecast
 
 RATE = 1000
@@ -12,7 +12,7 @@ RATE = 1000
 
 def serve(flows):
     """Return each queued request's position and wait under the real scheduler."""
-    shares, taken, now, found = Shares(), Counter(), 0.0, {}
+    scheduler, taken, now, found = FairScheduler(), Counter(), 0.0, {}
     offers = [
         Flow(id=i, tenant=f.tenant, priority=f.priority, weight=f.weight, head=0, oldest=f.oldest)
         for i, f in enumerate(flows)
@@ -20,13 +20,13 @@ def serve(flows):
     waiting, total = set(), sum(flow.backlog for flow in flows)
     while len(found) < total:
         ready = {i for i, f in enumerate(flows) if f.backlog + f.arrivals * now >= taken[i] + 1}
-        shares.offer(offers[i] for i in ready - waiting)
+        scheduler.offer(offers[i] for i in ready - waiting)
         for index in waiting - ready:
-            shares.withdraw(index)
+            scheduler.withdraw(index)
         waiting = ready
-        [index] = shares.plan(1)
-        shares.open(0, index, 0)
-        shares.close(0, flows[index].size)
+        [index] = scheduler.plan(1)
+        scheduler.open(0, index, 0)
+        scheduler.close(0, flows[index].size)
         if taken[index] < flows[index].backlog:
             found[flows[index], taken[index]] = (len(found) + 1, now)
         taken[index] += 1
@@ -35,7 +35,7 @@ def serve(flows):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_forecast_agrees_with_the_real_shares(seed):
+def test_a_forecast_agrees_with_the_real_scheduler(seed):
     chance = random.Random(seed)
     weights = {"a": 1, "b": 2, "c": 4}
     flows = [
@@ -89,7 +89,7 @@ def test_higher_priorities_stretch_the_wait_until_there_is_no_end_in_sight(arriv
 
 
 @pytest.mark.parametrize(("ahead", "position"), [(5, 5500), (9, 9500), (10, 10_001), (999, 10_990)])
-def test_a_place_is_found_on_either_side_of_where_a_crowd_runs_out(ahead, position):
+def test_a_position_is_found_on_either_side_of_where_a_crowd_runs_out(ahead, position):
     mine = Demand(tenant="mine", backlog=1000)
     crowd = [Demand(tenant=str(n), backlog=10) for n in range(999)]
     said = Forecast([mine, *crowd], RATE).place(mine, ahead)

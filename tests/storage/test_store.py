@@ -8,7 +8,7 @@ import pytest
 
 from queue_service.ledger.db.database import LedgerUnavailableError, open_database
 from queue_service.ledger.files import files
-from queue_service.ledger.files.files import FileGoneError, NoRoomError, Terms
+from queue_service.ledger.files.files import DraftLimits, FileGoneError, NoRoomError
 from queue_service.protocol.envelope import RefusedError
 from queue_service.settings import SettingsError, parse_settings
 from queue_service.storage import drafts, objects, outages, transfers
@@ -161,12 +161,12 @@ async def test_uploads_at_once_share_the_limit_and_outputs_pass_it(store, databa
 async def test_a_part_whose_reply_was_lost_is_stored_and_counted_once(database):
     file_id = await files.begin(database, "a", None, 60)
     for limit in (3, 3, None):
-        await files.append(database, file_id, 0, 3, b"abc", Terms(limit, seconds=60))
+        await files.append(database, file_id, 0, 3, b"abc", DraftLimits(limit, seconds=60))
     assert await read(new_store(database), file_id) == b"abc"
     assert await files.stored_bytes(database, "a") == 3
 
 
-async def test_an_outage_in_mid_transfer_is_ridden_out_unless_it_lasts(ledger_url, monkeypatch):
+async def test_an_outage_in_mid_transfer_is_retried_unless_it_lasts(ledger_url, monkeypatch):
     with Relay(ledger_url) as relay:
         settings = parse_settings({"postgres": {"url": relay.url}})
         monkeypatch.setattr(outages, "backoff", lambda *_, **__: relay.mend() or 0)
@@ -179,7 +179,7 @@ async def test_an_outage_in_mid_transfer_is_ridden_out_unless_it_lasts(ledger_ur
             first = await anext(parts := store.read(draft.id))
             relay.cut()
             assert first + b"".join([part async for part in parts]) == DATA
-            monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0)
+            monkeypatch.setattr(outages, "RETRY_SECONDS", 0)
             relay.cut()
             with pytest.raises(LedgerUnavailableError):
                 await draft.write(DATA)
@@ -254,7 +254,7 @@ def test_bad_settings_are_refused_at_load_and_show_no_secret(dead_s3, url, optio
     assert SECRET not in str(caught.value) + repr(parse_settings({"files": dead_s3}))
 
 
-async def test_transfers_wait_for_a_place_and_busy_tenants_leave_some(monkeypatch):
+async def test_transfers_wait_for_a_slot_and_busy_tenants_leave_some(monkeypatch):
     monkeypatch.setattr(transfers, "WAIT_SECONDS", 0.05)
     bound = transfers.Transfers()
 

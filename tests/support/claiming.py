@@ -9,6 +9,6 @@ async def claim_next(database, holder, count):
 
 async def square(database, holder, tokens):
     """Hand back all of the holder's claims but `tokens`, and return those that it still has."""
-    standing = await claims.standing(database, holder)
-    await claims.hand_back(database, {t: seq for t, seq in standing.items() if t not in tokens})
-    return set(await claims.standing(database, holder))
+    held_tokens = await claims.held_tokens(database, holder)
+    await claims.hand_back(database, {t: seq for t, seq in held_tokens.items() if t not in tokens})
+    return set(await claims.held_tokens(database, holder))

@@ -32,7 +32,7 @@ class Job:
 
 @dataclass(eq=False)
 class Caller:
-    level: Level = field(default_factory=lambda: Level(CAP, None))
+    concurrency: Level = field(default_factory=lambda: Level(CAP, None))
     demand: float = float("inf")
     """The most that it has to send at once."""
     line: Line = field(default_factory=Line)
@@ -78,7 +78,7 @@ class Server:
                 self._top_up(caller)
             for job in ended:
                 job.caller.in_flight -= 1
-                job.caller.level.on_ended()
+                job.caller.concurrency.on_ended()
             waiting.append(self._waiting)
         return fmean(waiting)
 
@@ -109,20 +109,20 @@ class Server:
         return ended
 
     def _poll(self, caller):
-        if self.now - caller.polled_at < (0.1 if caller.level.is_rising(self.now) else 1):
+        if self.now - caller.polled_at < (0.1 if caller.concurrency.is_rising(self.now) else 1):
             return
         overdue = caller.line.overdue(caller.in_flight, self.now)
         load = Load(caller.in_flight - len(caller.line), overdue)
         if self.metrics:
             load = replace(self.gauges, waiting=max(self.gauges.waiting, load.waiting))
-        caller.level.on_load(load, caller.in_flight, self.now)
+        caller.concurrency.on_load(load, caller.in_flight, self.now)
         caller.polled_at, caller.polls = self.now, caller.polls + 1
 
     def _top_up(self, caller):
-        room = caller.level.room(caller.in_flight, self.now)
+        room = caller.concurrency.room(caller.in_flight, self.now)
         count = max(0, min(room, caller.demand - caller.in_flight))
         if count == room > 0:
-            caller.level.on_filled()
+            caller.concurrency.on_filled()
         taken = min(count, max(0, self.limit - len(self.running) - len(self.waiting)))
         for _ in range(taken):
             lengths = self.random.randint(*self.prompts), self.random.randint(*self.answers)
@@ -131,4 +131,4 @@ class Server:
         caller.highest = max(caller.highest, caller.in_flight)
         for unanswered in reversed(range(count - taken)):
             caller.refusals += 1
-            caller.level.on_refused(caller.in_flight + unanswered, self.retry_after, self.now)
+            caller.concurrency.on_refused(caller.in_flight + unanswered, self.retry_after, self.now)

@@ -2,9 +2,9 @@
 
 import itertools
 
-from queue_service.consumers.fleet import specs
+from queue_service.consumers import specs
 from queue_service.consumers.fleet.nodes import Node
-from queue_service.consumers.fleet.state import Member
+from queue_service.consumers.fleet.state import ActorInfo
 from queue_service.settings import parse_settings
 from tests.support.service import simulated
 
@@ -18,7 +18,7 @@ def pool(name="chat", **changes):
 def member(of, state="ready", **facts):
     name = specs.replica_name(of, next(_numbers))
     known = {"model": of.model.name, "version": of.version, "pool": of}
-    return Member(name=name, created_at=0, state=state, **known, **facts)
+    return ActorInfo(name=name, created_at=0, state=state, **known, **facts)
 
 
 def gpus(name, count, free=0, kind="L4", **labels):

@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import replace
 from unittest.mock import patch
 
-from queue_service.consumers.fleet import nodes, reconciler, specs
-from queue_service.consumers.fleet.state import Member
+from queue_service.consumers import specs
+from queue_service.consumers.fleet import nodes, reconciler
+from queue_service.consumers.fleet.state import ActorInfo
 from queue_service.ledger.stats.demand import Demand
 from queue_service.settings import parse_settings
 
@@ -28,8 +29,8 @@ class World:
 
     def restart(self, *models):
         """A new `workers`, which doesn't know the pool of a replica that has no node."""
-        with patch.object(reconciler, "Crew", lambda _: self):
-            self._fleet = reconciler.Fleet(parse_settings({"models": list(models)}))
+        with patch.object(reconciler, "ActorRegistry", lambda _: self):
+            self._fleet = reconciler.Reconciler(parse_settings({"models": list(models)}))
         for member in self.members:
             member.pool = None if member.state == "waiting" else member.pool
 
@@ -60,7 +61,7 @@ class World:
     def monotonic(self):
         return self.now
 
-    def look(self):
+    def refresh(self):
         for member in self.members:
             pool, age = self._pools[member], self.now - self._since[member]
             if member.state == "draining" and age >= DRAIN_SECONDS:
@@ -73,7 +74,7 @@ class World:
     def start_replica(self, pool, is_on_trial):
         known = {"model": pool.model.name, "version": pool.version, "pool": pool}
         name = specs.replica_name(pool, next(self._numbers))
-        member = Member(name=name, created_at=self.now, **known)
+        member = ActorInfo(name=name, created_at=self.now, **known)
         self._pools[member], self._since[member] = pool, self.now
 
     def retire(self, member, cause):
@@ -82,7 +83,7 @@ class World:
         elif member.state != "draining":
             member.state, self._since[member] = "draining", self.now
 
-    def start(self, post):
+    def start(self, spec):
         pass
 
     def place(self):

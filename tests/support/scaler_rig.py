@@ -1,6 +1,7 @@
 """A scaler in a closed loop with the real estimator, a fluid queue and slow-starting replicas."""
 
-from queue_service.consumers.fleet.scaling.scaler import Scaler, Standing
+from queue_service.consumers.fleet.scaling.pools import Standing
+from queue_service.consumers.fleet.scaling.scaler import Scaler
 from queue_service.consumers.maintenance.estimator import Gauge
 from queue_service.ledger.stats.deadlines import Expiry
 from queue_service.ledger.stats.demand import weigh
@@ -18,7 +19,7 @@ class Rig:
     def __init__(self, *pools, rates=None, start=4):
         """`rates` are each pool's requests a second for one replica."""
         self.pools, self.rates, self.start = pools, rates or [10] * len(pools), start
-        self.scaler, self.gauge = Scaler(pools), Gauge(Outlook(), [], 0)
+        self.scaler, self.estimator = Scaler(pools), Gauge(Outlook(), [], 0)
         self.replicas = [[] for _ in pools]
         self.limits = [None] * len(pools)
         """How many of each pool's replicas can have an accelerator."""
@@ -38,18 +39,18 @@ class Rig:
         """Return the counts of each second."""
         for _ in range(seconds):
             self.now, self.admitted = self.now + 1, self.admitted + arrivals
-            standings = list(map(self._standing, self.replicas, self.limits))
-            output = sum(s.ready * rate for s, rate in zip(standings, self.rates, strict=True))
+            statuses = list(map(self._pool_status, self.replicas, self.limits))
+            output = sum(s.ready * rate for s, rate in zip(statuses, self.rates, strict=True))
             self.served = min(self.served + output, self.admitted)
-            demand = self._demand(sum(standing.ready for standing in standings))
-            self.decisions = self.scaler.decide({"chat": demand}, standings, self.now)
+            demand = self._demand(sum(status.ready for status in statuses))
+            self.decisions = self.scaler.decide({"chat": demand}, statuses, self.now)
             for replicas, decision in zip(self.replicas, self.decisions, strict=True):
                 replicas += [self.now + self.start] * (decision.count - len(replicas))
                 del replicas[decision.count :]
             self.history.append(self.counts)
         return self.history[-seconds:]
 
-    def _standing(self, replicas, limit):
+    def _pool_status(self, replicas, limit):
         is_stuck = limit is not None and len(replicas) > limit
         if is_stuck:
             replicas[limit:] = [self.now + self.start] * (len(replicas) - limit)
@@ -71,6 +72,6 @@ class Rig:
             running=running,
             replicas=ready,
         )
-        self.gauge.read([tally], self.now)
+        self.estimator.read([tally], self.now)
         due = [Expiry(flow=1, ahead=tally.queued, seconds=self.due - self.now)] if self.due else []
-        return weigh([tally], self.gauge.outlook, [], due)
+        return weigh([tally], self.estimator.outlook, [], due)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from queue_service.base import wording
-from queue_service.consumers.fleet.scaling.pools import Pool
+from queue_service.consumers.fleet.scaling.pools import PoolState
 from queue_service.ledger.stats.demand import Demand
 
 _BUSY = 0.85
@@ -19,7 +19,7 @@ _SETTLED_SECONDS = 2
 """A backlog that lasts this long means that replicas are full, not just about to claim."""
 _LONG_RUN_SECONDS = 30
 """One replica is kept per this many seconds of running work, which would otherwise requeue."""
-_UNLIKE = 20
+_MAX_SPEED_RATIO = 20
 """A pool's speed is assumed to be within this factor of the mean."""
 
 
@@ -31,10 +31,10 @@ class Need:
     cause: str
 
 
-class Needs:
+class NeedEstimator:
     """Estimates one model's replica count from successive readings of its demand."""
 
-    def __init__(self, pools: Sequence[Pool]) -> None:
+    def __init__(self, pools: Sequence[PoolState]) -> None:
         self._pools = pools
         self._last: Demand | None = None
         self._now = 0.0
@@ -61,7 +61,7 @@ class Needs:
 
     @property
     def _ready(self) -> int:
-        return sum(pool.standing.ready for pool in self._pools)
+        return sum(pool.status.ready for pool in self._pools)
 
     def _learn_slots(self, demand: Demand, *, is_full: bool) -> None:
         if not (is_full and demand.running and self._ready):
@@ -73,12 +73,12 @@ class Needs:
 
     def _learn_speeds(self, mean: float) -> None:
         """Update pool speeds. What the other pools don't explain of the mean goes to the last."""
-        *others, last = [pool for pool in self._pools if pool.standing.ready] or self._pools[:1]
+        *others, last = [pool for pool in self._pools if pool.status.ready] or self._pools[:1]
         for pool in (self._pools[0], *others):
             pool.speed = pool.speed or mean
-        rest = mean * self._ready - sum(p.standing.ready * (p.speed or 0) for p in others)
-        speed = rest / last.standing.ready if others else mean
-        last.speed = min(max(speed, mean / _UNLIKE), mean * _UNLIKE)
+        rest = mean * self._ready - sum(p.status.ready * (p.speed or 0) for p in others)
+        speed = rest / last.status.ready if others else mean
+        last.speed = min(max(speed, mean / _MAX_SPEED_RATIO), mean * _MAX_SPEED_RATIO)
 
     def _guessed(self, demand: Demand) -> Iterator[Need]:
         """Yield estimates for use until enough requests have ended to measure a speed."""
@@ -124,7 +124,7 @@ class Needs:
     def _fillable(self, demand: Demand) -> int:
         return math.ceil((demand.backlog + demand.running) / (self._slots or 1))
 
-    def _growing_pool(self) -> Pool:
+    def _growing_pool(self) -> PoolState:
         return next((pool for pool in self._pools if pool.count < pool.most), self._pools[-1])
 
     def _clearing_seconds(self) -> float:
@@ -134,7 +134,7 @@ class Needs:
 
     def _replicas_to_end(self, tokens: float, seconds: float, demand: Demand, speed: float) -> int:
         """Return the replicas needed to process `tokens` in `seconds`, allowing for start time."""
-        output = sum(pool.standing.ready * (pool.speed or speed) for pool in self._pools)
+        output = sum(pool.status.ready * (pool.speed or speed) for pool in self._pools)
         spare = output - demand.arrivals
         if tokens <= spare * seconds:
             return self._replicas_for(demand.arrivals + tokens / seconds, speed)

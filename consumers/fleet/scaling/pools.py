@@ -36,7 +36,7 @@ class Decision:
     reason: str
 
 
-class Peak:
+class SlidingMax:
     """A sliding-window maximum. It holds at most one entry for each distinct value."""
 
     def __init__(self) -> None:
@@ -54,12 +54,12 @@ class Peak:
         return self._values[0][0]
 
 
-class Pool:
+class PoolState:
     """One pool's replica count, and its measured speed and start time."""
 
     def __init__(self, settings: ModelSettings) -> None:
         self.rules = settings.replicas
-        self.standing = Standing(0, 0, is_stuck=False)
+        self.status = Standing(0, 0, is_stuck=False)
         self.count = 0
         self.speed: float | None = None
         """One replica's tokens per second."""
@@ -68,7 +68,7 @@ class Pool:
         self._starting: deque[float | None] = deque()
         """When each starting replica began. None if it was adopted, or has been stuck."""
         self._initial = 0
-        self._highs, self._lows = Peak(), Peak()
+        self._highs, self._lows = SlidingMax(), SlidingMax()
 
     @property
     def start_seconds(self) -> float:
@@ -87,37 +87,37 @@ class Pool:
 
     def delivers(self, count: int) -> int:
         """Return how many of `count` replicas the pool can really provide."""
-        return min(count, self.standing.ready) if self.standing.is_stuck else count
+        return min(count, self.status.ready) if self.status.is_stuck else count
 
     def head_start(self, now: float) -> float:
         """Return the total seconds by which starting replicas are ahead of new ones."""
         start = self.start_seconds
         return sum(min(now - since, start) for since in self._starting if since is not None)
 
-    def adopt(self, standing: Standing, now: float, *, is_cold: bool) -> None:
+    def adopt(self, status: Standing, now: float, *, is_cold: bool) -> None:
         self._initial = (self.rules.initial or 0) if is_cold else 0
-        self.count = min(max(standing.existing, self._initial, self.rules.min), self.rules.max)
-        self.standing = standing
-        self._starting.extend([None] * max(standing.existing - standing.ready, 0))
+        self.count = min(max(status.existing, self._initial, self.rules.min), self.rules.max)
+        self.status = status
+        self._starting.extend([None] * max(status.existing - status.ready, 0))
         self._highs.add(self.count, now, math.inf)
         self._lows.add(-self.count, now, math.inf)
 
-    def observe(self, standing: Standing, now: float) -> None:
-        for _ in range(min(standing.ready - self.standing.ready, len(self._starting))):
+    def observe(self, status: Standing, now: float) -> None:
+        for _ in range(min(status.ready - self.status.ready, len(self._starting))):
             if (since := self._starting.popleft()) is not None:
                 self._starts.append(now - since)
-            elif standing.loading_seconds is not None:
+            elif status.loading_seconds is not None:
                 # A wait caused by a shortage doesn't predict the next start, so use the load time.
-                self._starts.append(standing.loading_seconds)
-        on_their_way = max(standing.existing - standing.ready, 0)
+                self._starts.append(status.loading_seconds)
+        on_their_way = max(status.existing - status.ready, 0)
         while len(self._starting) > on_their_way:
             self._starting.pop()
         self._starting.extend([now] * (on_their_way - len(self._starting)))
-        if standing.is_stuck:
+        if status.is_stuck:
             self._starting = deque([None] * on_their_way)
-        if standing.is_stuck or standing.ready >= self._initial:
+        if status.is_stuck or status.ready >= self._initial:
             self._initial = 0
-        self.standing = standing
+        self.status = status
 
     def move(self, wanted: int, now: float) -> None:
         """Rise to the least wanted during the up delay, or fall to the most in the down delay."""

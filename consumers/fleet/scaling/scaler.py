@@ -7,47 +7,45 @@ of the settings, and each pool's count follows its part after a delay.
 from collections.abc import Mapping, Sequence
 
 from queue_service.base import wording
-from queue_service.consumers.fleet.scaling.needs import Need, Needs
-from queue_service.consumers.fleet.scaling.pools import Decision, Pool, Standing
+from queue_service.consumers.fleet.scaling.needs import Need, NeedEstimator
+from queue_service.consumers.fleet.scaling.pools import Decision, PoolState, Standing
 from queue_service.ledger.stats.demand import Demand
 from queue_service.settings import ModelSettings
-
-__all__ = ["Decision", "Scaler", "Standing"]
 
 
 class Scaler:
     """Turns each model's demand into a replica count for each of its pools."""
 
     def __init__(self, models: Sequence[ModelSettings]) -> None:
-        self._pools = [Pool(model) for model in models]
-        self._models: dict[str, list[Pool]] = {}
+        self._pools = [PoolState(model) for model in models]
+        self._models: dict[str, list[PoolState]] = {}
         for model, pool in zip(models, self._pools, strict=True):
             self._models.setdefault(model.name, []).append(pool)
-        self._needs: dict[str, Needs] = {}
+        self._needs: dict[str, NeedEstimator] = {}
 
     def decide(
-        self, demands: Mapping[str, Demand], standings: Sequence[Standing], now: float
+        self, demands: Mapping[str, Demand], statuses: Sequence[Standing], now: float
     ) -> list[Decision]:
         """Decide each pool's count. Both lists are in settings order, and `now` is monotonic."""
-        standing_of = dict(zip(self._pools, standings, strict=True))
-        decisions: dict[Pool, Decision] = {}
+        status_of = dict(zip(self._pools, statuses, strict=True))
+        decisions: dict[PoolState, Decision] = {}
         for model, pools in self._models.items():
             if model not in self._needs:
-                is_cold = not any(standing_of[pool].existing for pool in pools)
+                is_cold = not any(status_of[pool].existing for pool in pools)
                 for pool in pools:
-                    pool.adopt(standing_of[pool], now, is_cold=is_cold)
-                self._needs[model] = Needs(pools)
+                    pool.adopt(status_of[pool], now, is_cold=is_cold)
+                self._needs[model] = NeedEstimator(pools)
             for pool in pools:
-                pool.observe(standing_of[pool], now)
+                pool.observe(status_of[pool], now)
             need = self._needs[model].assess(demands.get(model, Demand()), now)
             decisions |= _follow(need, pools, now)
         return [decisions[pool] for pool in self._pools]
 
 
-def _follow(need: Need, pools: Sequence[Pool], now: float) -> dict[Pool, Decision]:
-    parts = _deal(need.count, pools, only_ready=False)
+def _follow(need: Need, pools: Sequence[PoolState], now: float) -> dict[PoolState, Decision]:
+    parts = _assign(need.count, pools, only_ready=False)
     # An overflow pool's replicas stay until their replacements are ready.
-    covers = _deal(need.count, pools, only_ready=True)
+    covers = _assign(need.count, pools, only_ready=True)
     for pool, part, cover in zip(pools, parts, covers, strict=True):
         pool.move(max(part, min(cover, pool.count)), now)
     for pool, part in zip(pools, parts, strict=True):
@@ -59,11 +57,11 @@ def _follow(need: Need, pools: Sequence[Pool], now: float) -> dict[Pool, Decisio
     }
 
 
-def _deal(count: int, pools: Sequence[Pool], *, only_ready: bool) -> list[int]:
+def _assign(count: int, pools: Sequence[PoolState], *, only_ready: bool) -> list[int]:
     """Split `count` among pools. A stuck pool keeps its part, or it could never recover."""
 
-    def gives(pool: Pool, part: int) -> int:
-        return min(part, pool.standing.ready) if only_ready else pool.delivers(part)
+    def gives(pool: PoolState, part: int) -> int:
+        return min(part, pool.status.ready) if only_ready else pool.delivers(part)
 
     left = count - sum(gives(pool, pool.rules.min) for pool in pools)
     parts = []
@@ -74,7 +72,9 @@ def _deal(count: int, pools: Sequence[Pool], *, only_ready: bool) -> list[int]:
     return parts
 
 
-def _reason(need: Need, pool: Pool, part: int, cover: int, earlier: Sequence[Pool]) -> str:
+def _reason(
+    need: Need, pool: PoolState, part: int, cover: int, earlier: Sequence[PoolState]
+) -> str:
     rules, cause = pool.rules, need.cause
     if rules.min == rules.max:
         return f"The size is fixed at {rules.max}."
@@ -92,7 +92,7 @@ def _reason(need: Need, pool: Pool, part: int, cover: int, earlier: Sequence[Poo
     if part == rules.min and need.count > part:
         return f"Other pools cover the need for {need.count}: {cause}."
     if part > rules.min and any(other.rules.max for other in earlier):
-        is_stuck = any(other.standing.is_stuck for other in earlier)
+        is_stuck = any(other.status.is_stuck for other in earlier)
         state = "can't get more replicas" if is_stuck else "is at its `max`"
         return f"An earlier pool {state}, and the model needs {need.count}: {cause}."
     if need.count > part == rules.max:

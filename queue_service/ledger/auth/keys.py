@@ -37,7 +37,7 @@ _REVOKE = f"""
     WHERE id = $1 OR hash = $2 RETURNING {_COLUMNS}
 """
 
-_FORGET = """
+_DELETE_OLD = """
     DELETE FROM ledger.api_keys WHERE id = ANY (ARRAY(
         SELECT id FROM ledger.api_keys WHERE revoked_at IS NOT NULL
         ORDER BY revoked_at DESC OFFSET $1
@@ -118,7 +118,7 @@ async def revoke(database: Database, id_or_secret: str) -> Key | None:
     key_hash = hashed(id_or_secret) if is_key(id_or_secret) else None
     async with database.transaction(_LOCK) as connection:
         row = await connection.fetchrow(_REVOKE, key_id, key_hash)
-        await connection.execute(_FORGET, MAX_REVOKED_KEYS)
+        await connection.execute(_DELETE_OLD, MAX_REVOKED_KEYS)
         await connection.execute(f"NOTIFY {CHANGED}")
     return None if row is None else Key(*row)
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from queue_service.ledger.batches.batches import COLUMNS, Batch, to_batch
+from queue_service.ledger.batches.batches import COLUMNS, BatchRecord, to_batch
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.db.notifier import BATCHES, ENDED
 from queue_service.ledger.files import files
@@ -27,7 +27,7 @@ LATE_CHECK_SECONDS = 600
 
 Kind = Literal["load", "close"]
 
-_ENDING_LOCK = 0x7173_0F03
+_END_LOCK = 0x7173_0F03
 _NEEDS: dict[Kind, str] = {
     "load": "NOT is_loaded",
     "close": "is_loaded AND status IN ('finalizing', 'cancelling')",
@@ -41,7 +41,7 @@ _RELEASED = "claim = NULL, lease_until = NULL"
 class Job:
     """A leased job of loading or closing a batch."""
 
-    batch: Batch
+    batch: BatchRecord
     """The batch as of the last lease renewal."""
     token: int
     is_waiting: bool = False
@@ -120,7 +120,7 @@ _END = f"""
             error_file_id = CASE WHEN NOT is_erased THEN $6 END
         WHERE {_FENCED}
         RETURNING id, tenant, webhook, is_erased
-    ), owed AS (
+    ), enqueued AS (
         INSERT INTO ledger.outbox (batch_id, kind, destination)
         SELECT id, 'webhook', {DESTINATION} FROM ended WHERE webhook IS NOT NULL
     ), unfiltered AS (DELETE FROM ledger.line_filters WHERE batch_id = (SELECT id FROM ended))
@@ -178,7 +178,7 @@ async def end(database: Database, job: Job, written: Mapping[str, str], seconds:
     batch = job.batch
     status = batch.stop or ("failed" if batch.errors else "completed")
     outcome = (status, None, written.get("output"), written.get("error"))
-    async with database.transaction(_ENDING_LOCK) as connection:
+    async with database.transaction(_END_LOCK) as connection:
         if not (ended := await connection.fetchrow(_END, batch.id, job.token, *outcome)):
             return
         for kind, file_id in written.items():

@@ -50,7 +50,7 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Batch(Order):
+class BatchRecord(Order):
     """A batch's row in the ledger."""
 
     status: State
@@ -78,7 +78,7 @@ class Batch(Order):
 class Report:
     """A batch with its progress, usage and recent rates."""
 
-    batch: Batch
+    batch: BatchRecord
     completed: int
     failed: int
     usage: Usage
@@ -91,7 +91,7 @@ class TooManyBatchesError(Exception):
 
 
 _ORDER = [field.name for field in fields(Order)]
-_BATCH = [field.name for field in fields(Batch)]
+_BATCH = [field.name for field in fields(BatchRecord)]
 COLUMNS = ", ".join(_BATCH)
 
 _CREATE = f"""
@@ -138,7 +138,7 @@ _CANCEL = f"""
 
 # A batch stays until its lines' ids are gone, because reusing its idempotency key would produce the
 # same batch id and line ids again.
-_FORGET = f"""
+_DELETE_OLD = f"""
     WITH gone AS (
         DELETE FROM ledger.batches WHERE id = ANY (ARRAY(
             SELECT id FROM ledger.batches b WHERE ended_at <= now() - $1 * interval '1 second'
@@ -185,14 +185,14 @@ async def cancel_many(through: Fetcher, tenant: str, batch_ids: list[str]) -> No
         await through.fetch(_CANCEL, batch_ids, tenant)
 
 
-async def forget_old(database: Database, age: float) -> None:
+async def delete_old(database: Database, age: float) -> None:
     """Delete batches that ended `age` seconds ago and that no other row refers to."""
-    while await database.fetch(_FORGET, age):
+    while await database.fetch(_DELETE_OLD, age):
         pass
 
 
-def to_batch(row: Any) -> Batch:
-    return Batch(**{name: row[name] for name in _BATCH})
+def to_batch(row: Any) -> BatchRecord:
+    return BatchRecord(**{name: row[name] for name in _BATCH})
 
 
 def _to_report(row: Any) -> Report:

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import asyncpg
 
-from queue_service.ledger.db.planning import EACH_CALL, Planning
+from queue_service.ledger.db.planning import EACH_CALL, PlanCache
 from queue_service.settings import PostgresSettings
 
 DEADLINE_SECONDS = 10
@@ -37,42 +37,33 @@ _BEGIN_POOLED = [
 
 # Only a dedicated session has a setting from our startup message. A pooler rejects or drops that
 # setting, and a plain proxy passes it on.
-_IS_OUR_OWN = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
+_IS_DEDICATED = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
 
 
 class Connection(asyncpg.Connection):
     """A direct connection to Postgres."""
 
-    __slots__ = ("_planning",)
+    __slots__ = ("_plan_cache",)
     is_pooled = False
+    commit = "COMMIT"
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._planning = Planning(is_pooled=self.is_pooled)
+        self._plan_cache = PlanCache(is_pooled=self.is_pooled)
 
     def opening(self, *, keep_plan: bool, in_transaction: bool) -> list[str]:
         """Return the statements to run first. Through a pooler they always begin a transaction."""
         begin = _BEGIN_POOLED if self.is_pooled else ["BEGIN"] * in_transaction
-        return [*begin, *self._planning.change(keep_plan)]
+        return [*begin, *self._plan_cache.change(keep_plan)]
 
 
 class PooledConnection(Connection):
-    """Parses each statement anew as it is run, and remembers only the types that go in and out."""
+    """A connection through a pooler. It must be opened with `statement_cache_size=0`."""
 
     __slots__ = ()
     is_pooled = True
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        # Before it looks up a type, asyncpg would turn JIT off for the whole session.
-        self._server_caps: Any = self._server_caps._replace(jit=False)
-
-    async def _get_statement(self, *arguments: Any, **options: Any) -> Any:
-        # `statement_cache_size=0` is as safe, but asks for the types in a round trip each time.
-        base: Any = super()
-        statement = await base._get_statement(*arguments, **options | {"named": ""})
-        statement.mark_unprepared()
-        return statement
+    # Before it looks up a new type, asyncpg turns JIT off for the whole session.
+    commit = "RESET jit; COMMIT"
 
 
 class Connector:
@@ -83,14 +74,20 @@ class Connector:
         self.is_pooler = settings.session_url != settings.url
 
     async def connect(self, *_: Any, **__: Any) -> Any:
-        if not self.is_pooler and (connection := await own_session(self._url, SESSION)):
+        if not self.is_pooler and (connection := await dedicated_session(self._url, SESSION)):
             return connection
         self.is_pooler = True
-        named = {"application_name": APPLICATION}
-        return await _connect(self._url, server_settings=named, connection_class=PooledConnection)
+        return await _connect(
+            self._url,
+            server_settings={"application_name": APPLICATION},
+            connection_class=PooledConnection,
+            statement_cache_size=0,
+        )
 
 
-async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connection[Any] | None":
+async def dedicated_session(
+    url: str, settings: Mapping[str, str]
+) -> "asyncpg.Connection[Any] | None":
     """Open a dedicated session with these settings, or return None if `url` is a pooler."""
     try:
         first = {"application_name": APPLICATION, **_MARK, **settings}
@@ -101,7 +98,7 @@ async def own_session(url: str, settings: Mapping[str, str]) -> "asyncpg.Connect
         raise
     try:
         # With no arguments, `execute` prepares nothing.
-        if await connection.execute(_IS_OUR_OWN) == "SELECT 1":
+        if await connection.execute(_IS_DEDICATED) == "SELECT 1":
             return connection
     except BaseException:
         connection.terminate()

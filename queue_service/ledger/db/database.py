@@ -24,7 +24,7 @@ hold the same ids can't deadlock.
 """
 
 _TIMEOUTS = ("statement_timeout", "idle_in_transaction_session_timeout")
-_OUR_OWN_FAULTS = (
+_PROGRAMMING_ERRORS = (
     asyncpg.AmbiguousColumnError,
     asyncpg.DataError,
     asyncpg.IntegrityConstraintViolationError,
@@ -36,7 +36,7 @@ _REASONS = {
     "28": "Postgres refuses the service's user or password",
     "3D000": "Postgres has no database of the name in postgres.url",
     "3F000": _MIGRATE,
-    "42501": "Postgres has not granted the service a right that it needs",
+    "42501": "Postgres has not granted the service a privilege that it needs",
     "42703": _MIGRATE,
     "42P01": _MIGRATE,
     "53100": "Postgres's disk is full",
@@ -71,7 +71,7 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds):
             yield
-    except _OUR_OWN_FAULTS:
+    except _PROGRAMMING_ERRORS:
         raise
     except TimeoutError:
         raise LedgerUnavailableError(f"Postgres did not answer within {seconds} s") from None
@@ -110,7 +110,7 @@ class Database:
                 await connection.execute("; ".join(opening))
             rows: list[Any] = await connection.fetch(statement, *arguments)
             if connection.is_pooled:
-                await connection.execute("COMMIT")
+                await connection.execute(connection.commit)
         return rows
 
     @asynccontextmanager
@@ -125,7 +125,7 @@ class Database:
             opening.append(f"SELECT pg_advisory_xact_lock({lock:d})")
             await connection.execute("; ".join(opening))
             yield connection
-            await connection.execute("COMMIT")
+            await connection.execute(connection.commit)
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator["asyncpg.Connection[Any]"]:
@@ -154,7 +154,7 @@ async def open_database(settings: PostgresSettings) -> AsyncIterator[Database]:
         min_size=0,
         max_size=settings.pool_size,
         connect=connector.connect,
-        reset=_keep_as_it_is,
+        reset=_skip_reset,
     )
     try:
         yield Database(settings, pool, connector)
@@ -167,7 +167,7 @@ async def open_session(
 ) -> "asyncpg.Connection[Any]":
     async with deadline():
         url = settings.session_url.get_secret_value()
-        if connection := await connecting.own_session(url, server_settings):
+        if connection := await connecting.dedicated_session(url, server_settings):
             return connection
     raise NoSessionError(
         f"postgres.{'direct_url' if settings.direct_url else 'url'} is a pooler such as PgBouncer, "
@@ -183,6 +183,11 @@ async def check_version(database: Database) -> None:
         raise LedgerRefusedError(_MIGRATE)
 
 
+def request_lock(seq: int) -> int:
+    """Return the advisory lock for a transaction on one request. All other locks are positive."""
+    return -seq
+
+
 def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     """Transpose rows into the arrays that `unnest` takes."""
     return list(zip(*rows, strict=True))
@@ -194,7 +199,7 @@ def fits(column: str, order: str, most: int = GROUP_BYTES) -> str:
     return f"sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} < {most}"
 
 
-def storable(message: str | None) -> str | None:
+def to_storable(message: str | None) -> str | None:
     """Truncate and escape a message so that a text column can hold it."""
     if message is None:
         return None
@@ -207,5 +212,5 @@ def _terminate(connection: Any) -> None:
         connection.terminate()
 
 
-async def _keep_as_it_is(_: Any) -> None:
+async def _skip_reset(_: Any) -> None:
     """Skip the pool's reset, a wasted round trip: connections keep no state that needs it."""

@@ -33,17 +33,17 @@ BATCHES = "qs_batches"
 """A batch needs loading or closing."""
 
 _PROBE_SECONDS = 2
-_COMPLAINT_SECONDS = 60
+_WARNING_SECONDS = 60
 
 log = structlog.get_logger()
 
 
-def announce(model: str, flow: str) -> str:
+def notify_ready(model: str, flow: str) -> str:
     """SQL that notifies the model's replicas of work in a flow."""
     return f"pg_notify('{READY}', {model} || ' ' || {flow})"
 
 
-def name_requests(channel: str, rows: str) -> str:
+def notify_requests(channel: str, rows: str) -> str:
     """SQL that sends the `id`s of `rows` on a channel, and returns a `count` per notification."""
     # A notification holds at most 8,000 bytes.
     return f"""
@@ -53,12 +53,12 @@ def name_requests(channel: str, rows: str) -> str:
 
 
 async def listen(
-    database: Database, channels: str | tuple[str, ...], on_signal: Callable[[str], None]
+    database: Database, channels: str | tuple[str, ...], on_notify: Callable[[str], None]
 ) -> NoReturn:
     """Call back with each notification's payload, reconnecting after outages."""
 
     def relay(*call: object) -> None:
-        on_signal(str(call[-1]))
+        on_notify(str(call[-1]))
 
     while True:
         try:
@@ -71,7 +71,7 @@ async def listen(
                     async with deadline():
                         await connection.execute("SELECT 1")
         except NoSessionError as error:
-            log.warning("polling, since nothing can wake this process", cause=str(error))
-            await asyncio.sleep(_COMPLAINT_SECONDS)
+            log.warning("LISTEN is unavailable, so this process polls", cause=str(error))
+            await asyncio.sleep(_WARNING_SECONDS)
         except LedgerUnavailableError:
             await asyncio.sleep(1)

@@ -20,12 +20,12 @@ EACH_CALL = "force_custom_plan"
 KEPT_SECONDS = 5.0
 
 
-def looked_up(key: str, value: str) -> str:
+def index_lookup(key: str, value: str) -> str:
     """SQL for `key = value` in a join. Postgres can't hash or merge on it, so it uses an index."""
     return f"{key} = ANY (ARRAY[{value}])"
 
 
-class Planning:
+class PlanCache:
     """Tracks one connection's plan cache mode, and when its cached plans are discarded."""
 
     def __init__(self, *, is_pooled: bool) -> None:

@@ -29,7 +29,9 @@ async def migrate(settings: PostgresSettings) -> None:
                 message = f"Postgres refused the migration: {error.orig}"
                 raise LedgerUnavailableError(message) from error
         except CommandError as error:
-            raise LedgerUnavailableError(f"The ledger is of a newer release: {error}") from error
+            raise LedgerUnavailableError(
+                f"The ledger is from a newer release; upgrade this one: {error}"
+            ) from error
     return None
 
 

@@ -40,7 +40,7 @@ WHERE id = $1 AND {_IS_OVER}
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class FilePart:
     """The part of a file that contains some offset."""
 
     file_size: int
@@ -51,9 +51,9 @@ class Part:
     stop: int
 
 
-async def part_at(database: Database, file_id: str, offset: int) -> Part | None:
+async def part_at(database: Database, file_id: str, offset: int) -> FilePart | None:
     rows = await database.fetch(_PART, file_id, offset)
-    return Part(*rows[0]) if rows else None
+    return FilePart(*rows[0]) if rows else None
 
 
 async def due(database: Database) -> list[tuple[str, str | None]]:

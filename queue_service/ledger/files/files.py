@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
 
-from queue_service.ledger.db.database import Database, storable
+from queue_service.ledger.db.database import Database, to_storable
 
 ID_PATTERN = r"^file-[0-9a-f]{30}$"
 
@@ -106,7 +106,7 @@ class File:
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class DraftLimits:
     """The limits on a draft."""
 
     limit: int | None
@@ -131,11 +131,11 @@ async def keep(database: Database, file_id: str, seconds: float) -> None:
 
 
 async def append(
-    database: Database, file_id: str, start: int, size: int, data: bytes | None, terms: Terms
+    database: Database, file_id: str, start: int, size: int, data: bytes | None, limits: DraftLimits
 ) -> None:
     """Add a part. `data` is None if an object store holds it. Idempotent."""
-    limit = _NO_LIMIT if terms.limit is None else min(terms.limit, _NO_LIMIT)
-    rows = await database.fetch(_APPEND, file_id, start, size, data, limit, terms.seconds)
+    limit = _NO_LIMIT if limits.limit is None else min(limits.limit, _NO_LIMIT)
+    rows = await database.fetch(_APPEND, file_id, start, size, data, limit, limits.seconds)
     if not rows:
         raise _swept(file_id)
     if not rows[0]["is_stored"]:
@@ -146,7 +146,9 @@ async def publish(
     through: Fetcher, file_id: str, *, purpose: str, filename: str, seconds: float
 ) -> File:
     """List a finished draft, which expires `seconds` after its creation. Idempotent."""
-    if not (rows := await through.fetch(_PUBLISH, file_id, purpose, storable(filename), seconds)):
+    if not (
+        rows := await through.fetch(_PUBLISH, file_id, purpose, to_storable(filename), seconds)
+    ):
         raise _swept(file_id)
     return File(*rows[0])
 
@@ -192,4 +194,4 @@ async def stored_bytes(database: Database, tenant: str) -> int:
 
 
 def _swept(file_id: str) -> FileGoneError:
-    return FileGoneError(f"The draft {file_id} was given up before it was published.")
+    return FileGoneError(f"The file {file_id} was discarded before it was published.")

@@ -61,7 +61,7 @@ _BACKLOG_BY_TENANT = f"""
         SELECT f.model, f.tenant, {flows.PAUSED} AS is_paused,
                unfinished - coalesce(held.count, 0) AS queued, held.count AS running,
                postponed.count AS retrying,
-               CASE WHEN NOT {flows.HELD} THEN least(
+               CASE WHEN NOT {flows.BLOCKED} THEN least(
                    (SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
                    (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r),
                    postponed.seq

@@ -7,7 +7,7 @@ from queue_service.ledger.db.notifier import READY
 from queue_service.ledger.queue.claims import Holder
 
 
-class Place(NamedTuple):
+class LockState(NamedTuple):
     """One replica's state in its server's lock."""
 
     ticket: int | None
@@ -28,9 +28,9 @@ _READ = "SELECT id, ticket, yields_to FROM ledger.replicas WHERE server = $1 ORD
 
 
 async def exchange(
-    database: Database, holder: Holder, server: str, own: Place
-) -> list[Place] | None:
+    database: Database, holder: Holder, server: str, own: LockState
+) -> list[LockState] | None:
     """Write the holder's state, then return the other replicas'. None if it has no lease."""
     await database.fetch(_WRITE, holder.id, server, *own)
-    places = {row["id"]: Place(*row[1:]) for row in await database.fetch(_READ, server)}
-    return list(places.values()) if places.pop(holder.id, None) == own else None
+    states = {row["id"]: LockState(*row[1:]) for row in await database.fetch(_READ, server)}
+    return list(states.values()) if states.pop(holder.id, None) == own else None

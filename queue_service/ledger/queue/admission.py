@@ -5,7 +5,6 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import Any, Literal
 
-from queue_service.ledger.batches import line_filters
 from queue_service.ledger.db.database import (
     ADMISSION_LOCK,
     GROUP_BYTES,
@@ -13,8 +12,8 @@ from queue_service.ledger.db.database import (
     LedgerUnavailableError,
     columns,
 )
-from queue_service.ledger.db.notifier import announce
-from queue_service.ledger.queue import completion, counters, flows
+from queue_service.ledger.db.notifier import notify_ready
+from queue_service.ledger.queue import completion, counters, flows, line_filters
 from queue_service.ledger.queue.labels import labels_of
 from queue_service.protocol import ids, traceparent
 from queue_service.protocol.footprints import BULK_BYTES, footprint
@@ -23,7 +22,7 @@ from queue_service.protocol.request import Request
 from queue_service.telemetry import tracing
 from queue_service.telemetry.tracing import Span
 
-EARLY_SECONDS = 30 * 86_400
+TOMBSTONE_SECONDS = 30 * 86_400
 """How long, at least, a tombstone waits for a request that is still on Kafka."""
 
 _AS_GIVEN = """
@@ -79,16 +78,16 @@ _ADMIT = f"""
         WHERE id = ANY ($1) AND kind = 'cancelled'
           AND (id, tenant) IN (SELECT id, tenant FROM fresh) IS TRUE
         RETURNING id
-    ), counted AS ({counters.count_in("queued")})
+    ), counted AS ({counters.count_admitted("queued")})
     SELECT seq, id, model IS NOT NULL AND id IN (SELECT id FROM unwanted) AS is_unwanted
     FROM fresh WHERE model IS NULL OR has_metadata OR id IN (SELECT id FROM unwanted)
     UNION ALL
-    SELECT NULL, NULL, false FROM placed, {announce("model", "flow")}
+    SELECT NULL, NULL, false FROM placed, {notify_ready("model", "flow")}
 """
 
 _LABEL = "INSERT INTO ledger.labels (label, seq) SELECT * FROM unnest($1::uuid[], $2::bigint[])"
 
-_FORESTALL = """
+_WRITE_TOMBSTONE = """
     WITH admitted AS (SELECT FROM ledger.requests WHERE id = $1 AND tenant = $2),
     laid AS (
         INSERT INTO ledger.tombstones AS t (id, tenant, kind, kept_until)
@@ -113,7 +112,7 @@ _MOVE = """
     SELECT FROM given g LEFT JOIN ledger.positions p USING (topic, partition, generation)
     WHERE g.stored > coalesce(p.next_offset, -1)
 """
-_WENT_BACK = "The ledger is behind where intake left it, as after a restore or a failover"
+_OFFSETS_LOST = "The ledger has lost offsets that intake stored, as after a restore or a failover"
 
 
 async def admit(
@@ -165,7 +164,7 @@ async def _admit_group(
         if requests:
             await _store(connection, requests)
         if moves and await connection.fetch(_MOVE, *columns(moves)):
-            raise LedgerUnavailableError(_WENT_BACK)
+            raise LedgerUnavailableError(_OFFSETS_LOST)
     for request, span in zip(requests, spans, strict=False):
         span.end(error=request.refusal.code if request.refusal else None)
 
@@ -184,7 +183,7 @@ def _in_trace(request: Request, span: Span) -> Request:
 
 
 async def _store(connection: Any, requests: list[Request]) -> None:
-    await line_filters.apply(connection, requests, EARLY_SECONDS)
+    await line_filters.apply(connection, requests, TOMBSTONE_SECONDS)
     rows = await connection.fetch(_ADMIT, *columns(map(_row, requests)))
     seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
     new = [(seqs[request.id], request) for request in requests if request.id in seqs]
@@ -195,17 +194,17 @@ async def _store(connection: Any, requests: list[Request]) -> None:
     await completion.cancel(connection, [row["seq"] for row in rows if row["is_unwanted"]])
 
 
-async def forestall(
+async def write_tombstone(
     database: Database,
     tenant: str,
     request_id: str,
     kind: Literal["cancelled", "erased"],
-    seconds: float = EARLY_SECONDS,
+    seconds: float = TOMBSTONE_SECONDS,
 ) -> bool:
     """Have a request cancelled or erased on arrival. Return False if it is already admitted."""
-    arguments = (ids.to_uuid(request_id), tenant, kind, max(seconds, EARLY_SECONDS))
+    arguments = (ids.to_uuid(request_id), tenant, kind, max(seconds, TOMBSTONE_SECONDS))
     async with database.transaction(ADMISSION_LOCK) as connection:
-        return not await connection.fetch(_FORESTALL, *arguments)
+        return not await connection.fetch(_WRITE_TOMBSTONE, *arguments)
 
 
 async def read_positions(database: Database) -> dict[Partition, Position]:

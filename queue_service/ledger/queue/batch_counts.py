@@ -5,7 +5,7 @@ from queue_service.protocol.usage import Usage
 _COUNTS = ("completed", "failed", *Usage._fields)
 
 
-def tally(rows: str, after: str) -> str:
+def count_lines(rows: str, after: str) -> str:
     """SQL that adds `rows`, which have a batch, a status and a usage array, to the counts.
 
     It runs after the CTE `after`, so that all writers lock the two tables in the same order.

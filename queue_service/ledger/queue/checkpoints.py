@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from queue_service.ledger.db.database import Database, columns
-from queue_service.ledger.db.notifier import OUTPUT, name_requests
-from queue_service.ledger.db.planning import looked_up
+from queue_service.ledger.db.notifier import OUTPUT, notify_requests
+from queue_service.ledger.db.planning import index_lookup
 from queue_service.protocol.usage import NO_USAGE, Usage
 
 TEXT_ONLY = ""
@@ -17,23 +17,23 @@ Such parts come last, unless they are empty.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Part:
+class OutputPart:
     """One part of the output, or several joined, which then have the last one's number."""
 
     number: int
-    lineage: str
+    model_fingerprint: str
     """Identifies the weights. Only a replica with the same fingerprint can resume from here."""
     text: str
     token_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)
-class Addition:
+class CheckpointWrite:
     """A part to save under a claim."""
 
     seq: int
     token: int
-    part: Part
+    part: OutputPart
     is_first: bool
     """Whether the output starts with this part. Earlier parts belong to a discarded answer."""
     drops_text_only: bool = False
@@ -57,18 +57,18 @@ _SAVE = f"""
                     $7::int[], $8::text[], $9::bytea[], $10::bytea[], $11::int[], $12::int[])
              AS g (seq, token, is_first, drops, is_watched, is_progress,
                    part, lineage, text, token_ids, input, output)
-        WHERE {looked_up("q.seq", "g.seq")} AND q.claim = g.token
+        WHERE {index_lookup("q.seq", "g.seq")} AND q.claim = g.token
         RETURNING g.*
     ), discarded AS (
         DELETE FROM ledger.checkpoints c USING fenced f
-        WHERE (f.is_first OR f.drops) AND {looked_up("c.seq", "f.seq")}
+        WHERE (f.is_first OR f.drops) AND {index_lookup("c.seq", "f.seq")}
           AND c.part < f.part AND (f.is_first OR c.lineage = '{TEXT_ONLY}')
     ), stored AS (
         INSERT INTO ledger.checkpoints (seq, part, lineage, text, token_ids)
         SELECT seq, part, lineage, text, token_ids FROM fenced
         ON CONFLICT (seq, part) DO NOTHING
     )
-    {name_requests(OUTPUT, _WATCHED)}
+    {notify_requests(OUTPUT, _WATCHED)}
 """
 
 
@@ -83,17 +83,21 @@ def joined(seq: str, unless: str = "false") -> str:
     """
 
 
-def read(part: int | None, lineage: str, text: bytes, token_ids: bytes) -> Part | None:
+def read(
+    part: int | None, model_fingerprint: str, text: bytes, token_ids: bytes
+) -> OutputPart | None:
     if part is None:
         return None
     numbers = struct.unpack(f"<{len(token_ids) // 4}I", token_ids)
     words = text.decode(errors="surrogatepass")
-    return Part(number=part, lineage=lineage, text=words, token_ids=numbers)
+    return OutputPart(
+        number=part, model_fingerprint=model_fingerprint, text=words, token_ids=numbers
+    )
 
 
-async def save(database: Database, additions: Sequence[Addition]) -> None:
+async def save(database: Database, writes: Sequence[CheckpointWrite]) -> None:
     """Store the parts that pass the fence, at most one per request. Idempotent."""
-    if additions:
+    if writes:
         rows = (
             (
                 a.seq,
@@ -103,15 +107,15 @@ async def save(database: Database, additions: Sequence[Addition]) -> None:
                 a.used.input_tokens,
                 a.used.output_tokens,
             )
-            for a in additions
+            for a in writes
         )
         await database.fetch(_SAVE, *columns(rows), keep_plan=True)
 
 
-def _flags(addition: Addition) -> tuple[bool, ...]:
-    return addition.is_first, addition.drops_text_only, addition.is_watched, addition.is_progress
+def _flags(write: CheckpointWrite) -> tuple[bool, ...]:
+    return write.is_first, write.drops_text_only, write.is_watched, write.is_progress
 
 
-def _encode(part: Part) -> tuple[int, str, bytes, bytes]:
+def _encode(part: OutputPart) -> tuple[int, str, bytes, bytes]:
     token_ids = struct.pack(f"<{len(part.token_ids)}I", *part.token_ids)
-    return part.number, part.lineage, part.text.encode(errors="surrogatepass"), token_ids
+    return part.number, part.model_fingerprint, part.text.encode(errors="surrogatepass"), token_ids

@@ -24,9 +24,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
-from queue_service.ledger.db.database import Database, columns, fits, storable
-from queue_service.ledger.db.notifier import announce
-from queue_service.ledger.db.planning import looked_up
+from queue_service.ledger.db.database import Database, columns, fits, to_storable
+from queue_service.ledger.db.notifier import notify_ready
+from queue_service.ledger.db.planning import index_lookup
 from queue_service.ledger.queue import checkpoints, flows
 from queue_service.protocol import ids
 from queue_service.protocol.footprints import SMALL_BYTES
@@ -73,7 +73,7 @@ class Claim:
     """The bytes that it counts for in its replica's memory budget."""
     used: Usage = NO_USAGE
     """The tokens that earlier attempts have saved."""
-    checkpoint: checkpoints.Part | None = field(default=None, compare=False)
+    checkpoint: checkpoints.OutputPart | None = field(default=None, compare=False)
     trail: Trail | None = field(default=None, compare=False)
 
 
@@ -87,7 +87,7 @@ class Quota(NamedTuple):
     """The bytes that are reserved for the first of them."""
 
 
-class Taken(NamedTuple):
+class ClaimResult(NamedTuple):
     """The requests that one statement claimed, and what it learned about their flows."""
 
     claims: list[Claim]
@@ -111,7 +111,7 @@ _TAKE = f"""
             LIMIT a.size
         ) n
         WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
-          AND (SELECT NOT {flows.HELD} FROM ledger.flows f WHERE f.id = a.flow)
+          AND (SELECT NOT {flows.BLOCKED} FROM ledger.flows f WHERE f.id = a.flow)
     ), weighed AS MATERIALIZED (
         SELECT *, extra = 0 OR sum(extra) OVER (ORDER BY nth, place) <= $6::bigint AS has_room
         FROM next n, LATERAL (
@@ -131,7 +131,7 @@ _TAKE = f"""
         UPDATE ledger.queue q
         SET claim = {NEW_TOKEN}, replica = $1, is_fresh = false,
             attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
-        FROM sized s WHERE {looked_up("q.seq", "s.seq")} AND s.fits
+        FROM sized s WHERE {index_lookup("q.seq", "s.seq")} AND s.fits
         RETURNING s.*, q.rank, q.model, q.claim, q.faults, q.losses, q.strikes, q.attempts,
                   q.input_tokens, q.output_tokens
     )
@@ -167,7 +167,7 @@ def _requeue(where: str, mark: str) -> str:
             ))
             RETURNING model, flow
         )
-        SELECT count(*), {announce("model", "flow")} FROM back GROUP BY model, flow
+        SELECT count(*), {notify_ready("model", "flow")} FROM back GROUP BY model, flow
     """
 
 
@@ -177,7 +177,7 @@ _GIVE_UP = _requeue(
     _FENCED,
     "losses = least(losses + (claim = ANY ($3::bigint[]))::int, 1000)",
 )
-_TAKE_BACK_ORPHANS = _requeue(
+_REQUEUE_ORPHANS = _requeue(
     "replica IS NOT NULL AND NOT EXISTS (SELECT FROM ledger.replicas WHERE id = q.replica)",
     _LOST,
 )
@@ -203,13 +203,13 @@ _RELEASE_POSTPONED = f"""
         ))
         RETURNING model, flow
     )
-    SELECT {announce("model", "flow")} FROM due GROUP BY model, flow
+    SELECT {notify_ready("model", "flow")} FROM due GROUP BY model, flow
 """
 
 
 async def take(
     database: Database, holder: Holder, quotas: Sequence[Quota], *, spare: int, limit: int
-) -> Taken:
+) -> ClaimResult:
     """Claim requests from some flows. A holder without a lease gets none.
 
     Apart from reserved bytes, the footprints of large requests total at most `spare`. No request
@@ -218,7 +218,7 @@ async def take(
     rows = await database.fetch(_TAKE, holder.id, *columns(quotas), spare, limit, keep_plan=True)
     heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"]}
     taken = [_to_claim(row) for row in rows if row["claim"] is not None]
-    return Taken(taken, heads, dict(rows[0]["too_large"]))
+    return ClaimResult(taken, heads, dict(rows[0]["too_large"]))
 
 
 def _to_claim(row: Any) -> Claim:
@@ -244,11 +244,11 @@ def _to_claim(row: Any) -> Claim:
 async def renew(database: Database, holder: Holder, seconds: float) -> None:
     """Create or extend the holder's lease, and store its state."""
     h = holder
-    described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, storable(h.error))
+    described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, to_storable(h.error))
     await database.fetch(_RENEW, *described, seconds)
 
 
-async def standing(database: Database, holder: Holder) -> dict[int, int]:
+async def held_tokens(database: Database, holder: Holder) -> dict[int, int]:
     """Return the holder's claims according to the ledger, as a map from token to `seq`."""
     statement = "SELECT claim, seq FROM ledger.queue WHERE replica = $1"
     return dict(await database.fetch(statement, holder.id))
@@ -298,11 +298,11 @@ async def supersede(database: Database, holder: Holder) -> None:
 
 async def resign(database: Database, holder: Holder) -> None:
     """Hand back every claim, and end the lease."""
-    await hand_back(database, await standing(database, holder))
+    await hand_back(database, await held_tokens(database, holder))
     await database.fetch("DELETE FROM ledger.replicas WHERE id = $1", holder.id)
 
 
-async def end_lapsed_leases(database: Database) -> list[str]:
+async def delete_expired_leases(database: Database) -> list[str]:
     """Delete expired leases, and return their replicas' names."""
     statement = "DELETE FROM ledger.replicas WHERE lease_until < now() RETURNING name"
     return [row["name"] for row in await database.fetch(statement)]
@@ -310,4 +310,4 @@ async def end_lapsed_leases(database: Database) -> list[str]:
 
 async def requeue_orphans(database: Database) -> int:
     """Requeue requests whose replica has no lease, and return how many."""
-    return sum(row["count"] for row in await database.fetch(_TAKE_BACK_ORPHANS))
+    return sum(row["count"] for row in await database.fetch(_REQUEUE_ORPHANS))

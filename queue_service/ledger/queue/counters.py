@@ -16,12 +16,12 @@ _UNFINISHED_AND_ARRIVED = f"""
 """
 
 
-def count_in(rows: str) -> str:
+def count_admitted(rows: str) -> str:
     """SQL that counts `rows`, which have a flow, as admitted."""
     return _add(rows, "count(*), count(*), 0, 0")
 
 
-def count_out(rows: str) -> str:
+def count_ended(rows: str) -> str:
     """SQL that counts `rows` as ended. They have a flow, and tokens if a replica ended them."""
     return _add(rows, "0, -count(*), count(tokens), coalesce(sum(tokens), 0)")
 

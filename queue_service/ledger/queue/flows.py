@@ -11,9 +11,9 @@ replicas have *returned* are few, have their own range of the index, and are cla
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 
 from queue_service.ledger.db.database import ADMISSION_LOCK, Database
+from queue_service.scheduling.flow import Flow
 
 HEAD_STEP = 1000
 """The least distance that a head moves. Smaller updates would pile up dead row versions."""
@@ -27,7 +27,7 @@ COVERS = """
 PAUSED = f"EXISTS (SELECT FROM ledger.pauses p WHERE {COVERS})"
 """SQL for whether the flow `f` is paused."""
 
-HELD = f"""({PAUSED} OR EXISTS (
+BLOCKED = f"""({PAUSED} OR EXISTS (
     SELECT FROM ledger.batches b
     WHERE b.id = f.batch_id AND (b.status <> 'in_progress' OR b.expires_at <= now())
 ))"""
@@ -35,20 +35,6 @@ HELD = f"""({PAUSED} OR EXISTS (
 
 WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"
 """SQL for the weight of the tenant of the flow `f`."""
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Flow:
-    """A first-in, first-out queue of one tenant's requests, which has work to claim."""
-
-    id: int
-    tenant: str
-    priority: int
-    weight: float
-    head: int
-    """No request that is still to be claimed for the first time has a lower rank."""
-    oldest: int
-    """The `seq` of its next request."""
 
 
 def _ready(flow: str, which: str) -> str:
@@ -75,7 +61,7 @@ def tail(flow: str) -> str:
     return f"(SELECT coalesce(sum(admitted), 0)::bigint FROM ledger.counters WHERE flow = {flow})"
 
 
-def _survey(which: str) -> str:
+def _ready_flows_sql(which: str) -> str:
     return f"""
         SELECT f.id, f.tenant, f.priority, coalesce(fresh.rank, f.head) AS head,
                coalesce(returned.seq, fresh.seq) AS oldest,
@@ -83,12 +69,12 @@ def _survey(which: str) -> str:
         FROM ledger.flows f
         LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true
         LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true
-        WHERE {which} AND NOT {HELD} AND coalesce(returned.seq, fresh.seq) IS NOT NULL
+        WHERE {which} AND NOT {BLOCKED} AND coalesce(returned.seq, fresh.seq) IS NOT NULL
     """
 
 
-_SURVEY = _survey("f.model = $1")
-_SURVEY_SOME = _survey("(f.model = $1) IS TRUE AND f.id = ANY ($2)")
+_READY = _ready_flows_sql("f.model = $1")
+_READY_AMONG = _ready_flows_sql("(f.model = $1) IS TRUE AND f.id = ANY ($2)")
 
 _MOVE_HEADS = f"""
     WITH found AS MATERIALIZED (
@@ -134,9 +120,9 @@ async def survey(
 ) -> list[Flow]:
     """Return the model's flows that have work to claim and are not paused."""
     if among is None:
-        rows = await database.fetch(_SURVEY, model, keep_plan=True)
+        rows = await database.fetch(_READY, model, keep_plan=True)
     else:
-        rows = await database.fetch(_SURVEY_SOME, model, list(among), keep_plan=True)
+        rows = await database.fetch(_READY_AMONG, model, list(among), keep_plan=True)
     return [Flow(**row) for row in rows]
 
 

@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from queue_service.ledger.db.database import Database, columns, fits
+from queue_service.ledger.db.database import Database, columns, fits, request_lock
 from queue_service.ledger.db.notifier import ENDED
-from queue_service.ledger.requests import statuses
+from queue_service.ledger.queue import status_rows
+from queue_service.protocol import ids
 from queue_service.protocol.status import timestamp
 
 Kind = Literal["webhook", "topic"]
@@ -17,7 +18,7 @@ DESTINATION = f"tenant || ' ' || {_HOST}"
 
 
 @dataclass(slots=True, kw_only=True)
-class Owed:
+class OutboxEntry:
     """A pending delivery, with the status to send."""
 
     id: int
@@ -68,8 +69,8 @@ _TAKE = f"""
     SELECT t.id AS delivery, t.destination, t.tries, request.*, batch.*,
            extract(epoch FROM now() - t.created_at)::float8 AS age
     FROM taken t LEFT JOIN LATERAL (
-        SELECT r.webhook, r.is_background, r.return_address, r.trace, {statuses.COLUMNS}
-        FROM {statuses.TABLES} WHERE r.seq = t.seq LIMIT 1
+        SELECT r.webhook, r.is_background, r.return_address, r.trace, {status_rows.COLUMNS}
+        FROM {status_rows.TABLES} WHERE r.seq = t.seq LIMIT 1
     ) request ON true LEFT JOIN LATERAL (
         SELECT (id, tenant, status, ended_at, webhook, trace) AS batch
         FROM ledger.batches WHERE id = t.batch_id LIMIT 1
@@ -97,14 +98,14 @@ _RELEASE_POSTPONED = f"""
 # The existing row may be in the middle of a try, whose outcome must not apply to the new one.
 _REDELIVER = f"""
     WITH replaced AS (DELETE FROM ledger.outbox WHERE seq = $1 AND kind = 'webhook'),
-    owed AS (
+    enqueued AS (
         INSERT INTO ledger.outbox (seq, kind, destination)
         SELECT seq, 'webhook', {DESTINATION} FROM ledger.requests
         WHERE seq = $1 AND webhook IS NOT NULL
           AND EXISTS (SELECT FROM ledger.results WHERE seq = $1)
         RETURNING id
     )
-    SELECT pg_notify('{ENDED}', '') FROM owed
+    SELECT pg_notify('{ENDED}', '') FROM enqueued
 """
 
 
@@ -117,24 +118,24 @@ async def take(
     limit: int,
     seconds: float,
     full_tenants: Collection[str] = (),
-) -> list[Owed]:
+) -> list[OutboxEntry]:
     """Lease entries that are due. They are due again in `seconds` unless removed or postponed."""
     arguments = (kind, list(busy), list(busy.values()), per_destination, limit, seconds)
     rows = await database.fetch(_TAKE, *arguments, list(full_tenants), keep_plan=True)
-    return [_to_owed(row) for row in rows]
+    return [_to_entry(row) for row in rows]
 
 
-def _to_owed(row: Any) -> Owed:
+def _to_entry(row: Any) -> OutboxEntry:
     delivery = {"id": row["delivery"]} | {n: row[n] for n in ("destination", "tries", "age")}
     if row["batch"]:
         batch_id, tenant, state, ended_at, url, trace = row["batch"]
         status = {"id": batch_id, "tenant": tenant, "status": state}
         status["finished_at"] = timestamp(ended_at)
-        return Owed(**delivery, url=url, status=status, subject="batch", trace=trace)
-    return Owed(
+        return OutboxEntry(**delivery, url=url, status=status, subject="batch", trace=trace)
+    return OutboxEntry(
         **delivery,
         url=row["webhook"],
-        status=statuses.to_status(row),
+        status=status_rows.to_status(row),
         subject="response" if row["is_background"] else "request",
         return_address=row["return_address"],
         trace=row["trace"],
@@ -143,18 +144,20 @@ def _to_owed(row: Any) -> Owed:
 
 async def redeliver(database: Database, tenant: str, request_id: str) -> bool:
     """Queue a request's webhook again. Return False unless it has ended and has a webhook."""
-    if (seq := await statuses.seq_of(database, tenant, request_id)) is None:
+    statement = "SELECT seq FROM ledger.requests WHERE id = $1 AND tenant = $2"
+    if not (rows := await database.fetch(statement, ids.to_uuid(request_id), tenant)):
         return False
-    async with database.transaction(statuses.lock_of(seq)) as connection:
+    seq = rows[0]["seq"]
+    async with database.transaction(request_lock(seq)) as connection:
         # Retention skips a locked request. If it came first, the next statement finds nothing.
         await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR KEY SHARE", seq)
         return bool(await connection.fetch(_REDELIVER, seq))
 
 
-async def still_owed(database: Database, group: list[Owed]) -> list[Owed]:
+async def still_pending(database: Database, group: list[OutboxEntry]) -> list[OutboxEntry]:
     statement = "SELECT id FROM ledger.outbox WHERE id = ANY ($1)"
-    standing = {row["id"] for row in await database.fetch(statement, [owed.id for owed in group])}
-    return [owed for owed in group if owed.id in standing]
+    pending = {row["id"] for row in await database.fetch(statement, [entry.id for entry in group])}
+    return [entry for entry in group if entry.id in pending]
 
 
 async def remove(database: Database, delivery_ids: Collection[int]) -> None:

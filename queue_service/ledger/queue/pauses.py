@@ -43,7 +43,7 @@ def _described(rows: str, viewer: str) -> str:
     """
 
 
-_LAY = f"""
+_INSERT = f"""
     INSERT INTO ledger.pauses (tenant, model, source, batch_id, by_admin)
     SELECT $1, $2, $3, $4, $5
     WHERE (SELECT count(*) FROM ledger.pauses WHERE tenant = $1 AND by_admin = $5) < {MAX_PAUSES}
@@ -71,7 +71,7 @@ _TENANTS = "SELECT tenant FROM ledger.api_keys UNION SELECT tenant FROM ledger.f
 async def pause(database: Database, scope: Scope, *, by_admin: bool) -> Pause:
     """Create a pause, or return the existing one."""
     async with database.transaction(_PAUSE_LOCK) as connection:
-        await connection.execute(_LAY, *scope, by_admin)
+        await connection.execute(_INSERT, *scope, by_admin)
         laid = await connection.fetchrow(_ONE, *scope, by_admin)
     if laid is None:
         raise TooManyPausesError

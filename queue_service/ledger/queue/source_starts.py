@@ -11,7 +11,7 @@ from queue_service.protocol.offsets import Partition, Position
 _MARK = " start"
 
 # Partition -1 says that the source has been seen, even if its topic was not there.
-_FIX = """
+_RECORD = """
     WITH first_sight AS (
         INSERT INTO ledger.positions (topic, partition, generation, next_offset)
         VALUES ($1, -1, '', 0) ON CONFLICT DO NOTHING RETURNING topic
@@ -23,11 +23,11 @@ _FIX = """
 _READ = "SELECT * FROM ledger.positions WHERE topic = $1"
 
 
-async def fix(database: Database, topic: str, starts: Mapping[Partition, Position]) -> None:
+async def record(database: Database, topic: str, starts: Mapping[Partition, Position]) -> None:
     """Store a source's start offsets. Only the first call for a topic has any effect."""
     indexes, places = [index for _, index in starts], starts.values()
     generations, offsets = [p.generation for p in places], [p.offset for p in places]
-    await database.fetch(_FIX, topic + _MARK, indexes, generations, offsets)
+    await database.fetch(_RECORD, topic + _MARK, indexes, generations, offsets)
 
 
 async def read(database: Database, topic: str) -> dict[Partition, Position] | None:

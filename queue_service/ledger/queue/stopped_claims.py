@@ -9,7 +9,7 @@ no row, so work that is done again is not counted twice.
 from collections.abc import Mapping
 
 from queue_service.ledger.db.database import Database, columns
-from queue_service.ledger.queue.batch_counts import tally
+from queue_service.ledger.queue.batch_counts import count_lines
 from queue_service.ledger.queue.usage import meter
 from queue_service.protocol.usage import Usage
 
@@ -26,11 +26,11 @@ _REPORT = f"""
             greatest(input - input_tokens, 0), cached,
             greatest(output - output_tokens, 0), reasoning
         ] AS usage
-    ), tallied AS ({tally("rest", after="rest")} RETURNING batch_id)
+    ), tallied AS ({count_lines("rest", after="rest")} RETURNING batch_id)
     {meter("rest", after="tallied")}
 """
 
-_FORGET = "DELETE FROM ledger.stopped_claims WHERE stopped_at < now() - interval '1 day'"
+_DELETE_OLD = "DELETE FROM ledger.stopped_claims WHERE stopped_at < now() - interval '1 day'"
 
 
 def note(rows: str) -> str:
@@ -49,6 +49,6 @@ async def report(database: Database, used: Mapping[int, Usage]) -> None:
         await database.fetch(_REPORT, *columns((token, *its) for token, its in used.items()))
 
 
-async def forget_old(database: Database) -> None:
+async def delete_old(database: Database) -> None:
     """Delete the rows that no replica has reported within a day."""
-    await database.fetch(_FORGET)
+    await database.fetch(_DELETE_OLD)

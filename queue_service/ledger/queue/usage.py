@@ -98,7 +98,7 @@ def _priced(meters: str) -> str:
 
 
 # It skips meters that are being written, and so can't deadlock with a completion.
-_SETTLE = f"""
+_ROLL_UP = f"""
     WITH taken AS (
         DELETE FROM ledger.meters WHERE ({_KEY}, shard) IN (
             SELECT {_KEY}, shard FROM ledger.meters LIMIT {GROUP} FOR UPDATE SKIP LOCKED
@@ -118,7 +118,7 @@ _SETTLE = f"""
     SELECT count(*) FROM taken
 """
 
-_FORGET = f"""
+_DELETE_OLD = f"""
     WITH gone AS (
         DELETE FROM ledger.usage WHERE ({_KEY}) IN (
             SELECT {_KEY} FROM ledger.usage
@@ -170,15 +170,15 @@ async def totals(database: Database) -> list[Total]:
     return [Total(**row) for row in await database.fetch(_TOTALS)]
 
 
-async def settle(database: Database, prices: Mapping[str, Price]) -> int:
+async def roll_up(database: Database, prices: Mapping[str, Price]) -> int:
     """Price a group of meters, move them to the hourly table, and return how many there were."""
-    [row] = await database.fetch(_SETTLE, *_price_list(prices))
+    [row] = await database.fetch(_ROLL_UP, *_price_list(prices))
     return int(row["count"])
 
 
-async def forget_old(database: Database, age: float) -> int:
+async def delete_old(database: Database, age: float) -> int:
     """Remove a group of the hours that ended over `age` seconds ago, and return how many."""
-    [row] = await database.fetch(_FORGET, age)
+    [row] = await database.fetch(_DELETE_OLD, age)
     return int(row["count"])
 
 

@@ -55,7 +55,7 @@ _AMONG = """
            EXISTS (SELECT FROM ledger.watches WHERE until > now()) AS is_anyone
 """
 
-_DROP_LAPSED = """
+_DELETE_EXPIRED = """
     DELETE FROM ledger.watches WHERE seq = ANY (ARRAY(
         SELECT seq FROM ledger.watches WHERE until <= now() FOR UPDATE SKIP LOCKED
     ))
@@ -107,7 +107,7 @@ async def among(database: Database, seqs: Collection[int]) -> tuple[set[int], bo
 
 
 async def drop_lapsed(database: Database) -> None:
-    await database.fetch(_DROP_LAPSED)
+    await database.fetch(_DELETE_EXPIRED)
 
 
 async def news(database: Database, seen: Sequence[Seen]) -> dict[int, News]:

@@ -22,9 +22,9 @@ _IS_CANCELLED = """
 
 
 async def cancel(database: Database, tenant: str, request_id: str) -> None:
-    """Cancel a request. An ended one is unchanged, and one still on Kafka is cancelled on arrival."""
+    """Cancel a request unless it has ended. One still on Kafka is cancelled on arrival."""
     while (seq := await statuses.seq_of(database, tenant, request_id)) is None:
-        if await admission.forestall(database, tenant, request_id, "cancelled"):
+        if await admission.write_tombstone(database, tenant, request_id, "cancelled"):
             return
     await completion.cancel(database, [seq])
 
@@ -43,7 +43,7 @@ async def cancel_group(database: Database, seqs: list[int]) -> tuple[int, list[i
     if lines := {row["seq"] for row in await database.fetch(_OF_CANCELLED_BATCHES, seqs)}:
         await completion.stop_lines(database, lines, "cancelled")
         seqs = [seq for seq in seqs if seq not in lines]
-    if (count := await completion.cancel_unless_busy(database, seqs)) == len(seqs):
+    if (count := await completion.cancel_unless_locked(database, seqs)) == len(seqs):
         return count, []
     unfinished = {row["seq"] for row in await database.fetch(_UNFINISHED, seqs)}
     busy = [seq for seq in seqs if seq in unfinished]

@@ -9,11 +9,11 @@ from queue_service.base import memory
 from queue_service.ledger.db.database import GROUP_BYTES, Database, fits
 from queue_service.protocol import ids
 
-ASKED = ("url", "body", "metadata", "custom_id", "priority", "expires_in", "webhook")
+ENVELOPE_COLUMNS = ("url", "body", "metadata", "custom_id", "priority", "expires_in", "webhook")
 
 _GROUP = f"""
     SELECT * FROM (
-        SELECT seq, id, retry_of, {", ".join(ASKED)}, {fits("body", "seq")} AS fits,
+        SELECT seq, id, retry_of, {", ".join(ENVELOPE_COLUMNS)}, {fits("body", "seq")} AS fits,
                (SELECT true FROM ledger.results WHERE seq = r.seq) AS has_ended,
                (SELECT id FROM ledger.requests WHERE retry_of = r.id
                 ORDER BY retry_of, seq LIMIT 1) AS first_retry
@@ -58,5 +58,5 @@ async def read_group(database: Database, seqs: list[int]) -> list[Original]:
 
 def to_envelope(row: Any) -> dict[str, Any]:
     """Build the envelope from a row that has `ENVELOPE_COLUMNS`."""
-    asked = {name: row[name] for name in ASKED if row[name] is not None}
+    asked = {name: row[name] for name in ENVELOPE_COLUMNS if row[name] is not None}
     return asked | {name: orjson.loads(asked[name]) for name in ("body", "metadata") & asked.keys()}

@@ -10,12 +10,12 @@ unlocked rows, and waits only for counters.
 
 from datetime import datetime
 
-from queue_service.ledger.db.database import Database, fits
-from queue_service.ledger.db.notifier import ENDED, name_requests
+from queue_service.ledger.db.database import Database, fits, request_lock
+from queue_service.ledger.db.notifier import ENDED, notify_requests
 from queue_service.ledger.queue import admission, stopped_claims
-from queue_service.ledger.queue.batch_counts import tally
-from queue_service.ledger.queue.completion import TELL_REPLICA
-from queue_service.ledger.queue.counters import count_out
+from queue_service.ledger.queue.batch_counts import count_lines
+from queue_service.ledger.queue.completion import NOTIFY_REPLICA
+from queue_service.ledger.queue.counters import count_ended
 from queue_service.ledger.queue.usage import meter
 from queue_service.ledger.requests import statuses
 
@@ -28,23 +28,23 @@ _UNQUEUE = f"""
     WITH gone AS (
         DELETE FROM ledger.queue WHERE seq = ANY ($1)
         RETURNING seq, flow, NULL::bigint AS tokens, {stopped_claims.SAVED_USAGE} AS usage, claim,
-                  {TELL_REPLICA}
-    ), counted AS ({count_out("gone")} RETURNING flow), ended AS MATERIALIZED (
+                  {NOTIFY_REPLICA}
+    ), counted AS ({count_ended("gone")} RETURNING flow), ended AS MATERIALIZED (
         SELECT r.*, 'cancelled' AS status, usage, claim FROM gone, LATERAL (
             SELECT tenant, model, batch_id FROM ledger.requests WHERE seq = gone.seq LIMIT 1
         ) r
-    ), tallied AS ({tally("ended", after="counted")} RETURNING batch_id),
+    ), tallied AS ({count_lines("ended", after="counted")} RETURNING batch_id),
     metered AS ({meter("ended", after="tallied")}), noted AS ({stopped_claims.note("ended")})
-    {name_requests(ENDED, "ledger.requests WHERE seq = ANY ($1)")}
+    {notify_requests(ENDED, "ledger.requests WHERE seq = ANY ($1)")}
 """
 
 # Delivery locks many rows of one kind, so two erasures must take the kinds in one order.
-_CALL_OFF_DELIVERIES = """
+_DELETE_DELIVERIES = """
     DELETE FROM ledger.outbox
     WHERE id = ANY (ARRAY(SELECT id FROM ledger.outbox WHERE seq = $1 ORDER BY kind FOR UPDATE))
 """
 
-_FORGET_UNLESS_OWED = """
+_DELETE_IF_DELIVERED = """
     WITH settled (seqs) AS (
         SELECT ARRAY(
             SELECT unnest($1::bigint[]) EXCEPT SELECT seq FROM ledger.outbox WHERE seq = ANY ($1)
@@ -62,7 +62,7 @@ _FORGET_UNLESS_OWED = """
     RETURNING seq
 """
 
-_HOLD_GROUP = f"""
+_LOCK_GROUP = f"""
     WITH given AS MATERIALIZED (
         SELECT seq, nth,
                (SELECT body FROM ledger.requests WHERE seq = g.seq) AS body,
@@ -81,7 +81,7 @@ _HOLD_GROUP = f"""
     ) FOR UPDATE SKIP LOCKED
 """
 
-_CALL_OFF_UNLESS_BUSY = """
+_DELETE_UNLOCKED_DELIVERIES = """
     DELETE FROM ledger.outbox
     WHERE id = ANY (ARRAY(SELECT id FROM ledger.outbox WHERE seq = ANY ($1) FOR UPDATE SKIP LOCKED))
 """
@@ -104,7 +104,7 @@ _OLD = f"""
 
 _KEPT = "SELECT seq FROM ledger.requests WHERE seq = ANY ($1)"
 # A batch's files are written from its results, once the last line has ended.
-_HOLD_UNLESS_BUSY = f"""
+_LOCK_ERASABLE = f"""
     {_KEPT} AND (SELECT ended_at IS NULL FROM ledger.batches WHERE id = batch_id) IS NOT TRUE
     FOR UPDATE SKIP LOCKED
 """
@@ -121,7 +121,7 @@ _DROP_TOMBSTONES = f"""
 async def erase(database: Database, tenant: str, request_id: str, *, keep_id: float) -> None:
     """Erase a request in any state. One that is still on Kafka is dropped on arrival."""
     while (seq := await statuses.seq_of(database, tenant, request_id)) is None:
-        if await admission.forestall(database, tenant, request_id, "erased", keep_id):
+        if await admission.write_tombstone(database, tenant, request_id, "erased", keep_id):
             return
     await _erase_one(database, seq, keep_id)
 
@@ -133,11 +133,11 @@ async def erase_group(
 
     It waits for the first locked row in a separate transaction, so every call makes progress.
     """
-    async with database.transaction(statuses.lock_of(seqs[0])) as connection:
-        held = [row["seq"] for row in await connection.fetch(_HOLD_GROUP, seqs)]
+    async with database.transaction(request_lock(seqs[0])) as connection:
+        held = [row["seq"] for row in await connection.fetch(_LOCK_GROUP, seqs)]
         await connection.execute(_UNQUEUE, held)
-        await connection.execute(_CALL_OFF_UNLESS_BUSY, held)
-        count = len(await connection.fetch(_FORGET_UNLESS_OWED, held, keep_id))
+        await connection.execute(_DELETE_UNLOCKED_DELIVERIES, held)
+        count = len(await connection.fetch(_DELETE_IF_DELIVERED, held, keep_id))
     if count == len(seqs):
         return count, []
     kept = {row["seq"] for row in await database.fetch(_KEPT, seqs)}
@@ -147,11 +147,11 @@ async def erase_group(
 
 
 async def _erase_one(database: Database, seq: int, keep_id: float) -> int:
-    async with database.transaction(statuses.lock_of(seq)) as connection:
+    async with database.transaction(request_lock(seq)) as connection:
         await connection.execute(_UNQUEUE, [seq])
         await connection.execute("SELECT FROM ledger.requests WHERE seq = $1 FOR UPDATE", seq)
-        await connection.execute(_CALL_OFF_DELIVERIES, seq)
-        return len(await connection.fetch(_FORGET_UNLESS_OWED, [seq], keep_id))
+        await connection.execute(_DELETE_DELIVERIES, seq)
+        return len(await connection.fetch(_DELETE_IF_DELIVERED, [seq], keep_id))
 
 
 async def erase_old(
@@ -165,8 +165,8 @@ async def erase_old(
     if not (old := await database.fetch(_OLD, age, after)):
         return None
     async with database.transaction(_RETENTION_LOCK) as connection:
-        held = await connection.fetch(_HOLD_UNLESS_BUSY, [row["seq"] for row in old])
-        await connection.execute(_FORGET_UNLESS_OWED, [row["seq"] for row in held], keep_id)
+        held = await connection.fetch(_LOCK_ERASABLE, [row["seq"] for row in old])
+        await connection.execute(_DELETE_IF_DELIVERED, [row["seq"] for row in held], keep_id)
     reached: datetime = old[-1]["finished_at"]
     return reached
 

@@ -20,9 +20,9 @@ from queue_service.ledger.queue.labels import label
 from queue_service.protocol.selector import Selector
 from queue_service.protocol.status import State
 
-BEYOND_ALL = 2**63 - 1
+MAX_SEQ = 2**63 - 1
 
-_LARGEST_OFFER = 5000
+_MAX_CANDIDATES = 5000
 
 _STATE = """coalesce(
     (SELECT status FROM ledger.results WHERE seq = r.seq),
@@ -44,7 +44,7 @@ class Span:
     """The range still to search: the requests strictly between two `seq`s."""
 
     low: int = 0
-    high: int = BEYOND_ALL
+    high: int = MAX_SEQ
     is_oldest_first: bool = False
     up_to: Moment | None = None
 
@@ -72,7 +72,7 @@ async def search(
             return
         span = span.past(reached)
         if len(found) < size // 2:
-            size = min(4 * size, _LARGEST_OFFER)
+            size = min(4 * size, _MAX_CANDIDATES)
 
 
 class _Round:
@@ -86,7 +86,7 @@ class _Round:
         self._low, self._high = self._bind(span.low, "bigint"), self._bind(span.high, "bigint")
         names = {"model": selector.model, "batch_id": selector.batch}
         self._of_flow = {column: self._bind(name, "text") for column, name in names.items() if name}
-        self._offers: list[str] = []
+        self._candidates: list[str] = []
         self._tests = [f"r.tenant = {self._tenant}"]
         self._add_columns()
         self._add_labels(tenant)
@@ -97,7 +97,7 @@ class _Round:
     def statement(self) -> str:
         offers = " UNION ALL ".join(
             f"SELECT ARRAY({self._first(f'SELECT seq FROM ({offer}) o WHERE {self._within}')})"
-            for offer in self._offers
+            for offer in self._candidates
         )
         # IS TRUE keeps the planner on the primary key.
         return f"""
@@ -122,14 +122,16 @@ class _Round:
         keys = {"tenant": self._tenant} | (
             {"model": given.pop("model")} if "model" in given else {}
         )
-        self._offers.append(self._along("requests", keys))
+        self._candidates.append(self._along("requests", keys))
         for column, value in given.items():
-            self._offers.append(self._along("requests", {column: value}, f"{column} IS NOT NULL"))
+            self._candidates.append(
+                self._along("requests", {column: value}, f"{column} IS NOT NULL")
+            )
 
     def _add_labels(self, tenant: str) -> None:
         for key, value in (self._selector.metadata or {}).items():
             its = self._bind(label(tenant, key, value), "uuid")
-            self._offers.append(self._along("labels", {"label": its}))
+            self._candidates.append(self._along("labels", {"label": its}))
             self._tests.append(
                 f"(SELECT true FROM ledger.labels WHERE (label, seq) = ({its}, r.seq))"
             )
@@ -138,7 +140,7 @@ class _Round:
         if self._selector.status is not None:
             states = sorted(set(self._selector.status))
             each = [f"({self._in_state(state)})" for state in states if state != "pending"]
-            self._offers.append(" UNION ".join(each) or "SELECT 0::bigint AS seq WHERE false")
+            self._candidates.append(" UNION ".join(each) or "SELECT 0::bigint AS seq WHERE false")
             self._tests.append(f"{_STATE} = ANY ({self._bind(states, 'text[]')})")
 
     def _add_times(self) -> None:
@@ -162,7 +164,7 @@ class _Round:
         return self._along("results", {"tenant": self._tenant, "status": self._bind(state, "text")})
 
     def _along(self, table: str, keys: dict[str, str], partial: str = "true") -> str:
-        """SQL for the next entries of the index on `keys` and `seq`. No other index has this order."""
+        """SQL for the next entries of the index on `keys` and `seq`. Only it has this order."""
         columns = [*keys, "seq"]
         sign, start = (">", self._low) if self._span.is_oldest_first else ("<", self._high)
         return f"""

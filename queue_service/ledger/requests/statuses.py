@@ -5,16 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import orjson
-
 from queue_service.base import memory
 from queue_service.ledger.db.connecting import DEADLINE_SECONDS
 from queue_service.ledger.db.database import GROUP_BYTES, Database, fits
+from queue_service.ledger.queue.status_rows import ALL_BUT_RESPONSE, COLUMNS, TABLES, to_status
 from queue_service.ledger.requests import originals, selection
-from queue_service.protocol import bodies, ids
-from queue_service.protocol.responses import from_chat
+from queue_service.protocol import ids
 from queue_service.protocol.selector import Selector
-from queue_service.protocol.status import status_document, timestamp
 
 SEARCH_SECONDS = 1.0
 """The time limit for finding one page. After it the page is returned as it is, even empty."""
@@ -23,23 +20,6 @@ _ANY_SIZE = 2**31 - 1
 _STATUS_BYTES = 600
 """The approximate size of a status without its answer and metadata."""
 
-_ALL_BUT_RESPONSE = """
-    r.id, r.tenant, r.model, r.custom_id, r.metadata, r.priority, r.created_at, r.retry_of,
-    r.batch_id, r.url, r.fingerprint,
-    coalesce(x.status, CASE WHEN q.claim IS NULL THEN 'queued' ELSE 'running' END) AS status,
-    coalesce(x.attempts, q.attempts) AS attempts,
-    coalesce(x.started_at, q.started_at) AS started_at,
-    x.finished_at, x.revision, x.error_code, x.error_message
-"""
-COLUMNS = f"{_ALL_BUT_RESPONSE}, x.response"
-TABLES = """
-    ledger.requests r
-    LEFT JOIN LATERAL (SELECT * FROM ledger.results WHERE seq = r.seq LIMIT 1) x ON true
-    LEFT JOIN LATERAL (
-        SELECT * FROM ledger.queue WHERE seq = r.seq AND x.seq IS NULL LIMIT 1
-    ) q ON true
-"""
-
 
 def known_sql(most: str) -> str:
     """SQL for the rows of the ids $1 in the tenant $2, with each answer of up to `most` bytes."""
@@ -47,7 +27,7 @@ def known_sql(most: str) -> str:
     # planner off the index of all the tenant's requests, and + 0 off that of all requests.
     return f"""
         SELECT * FROM (
-            SELECT {_ALL_BUT_RESPONSE}, octet_length(x.response) AS answer_bytes,
+            SELECT {ALL_BUT_RESPONSE}, octet_length(x.response) AS answer_bytes,
                    CASE WHEN octet_length(x.response) <= {most}
                          AND {fits("x.response", "r.seq + 0")}
                         THEN x.response END AS response
@@ -181,7 +161,9 @@ async def envelope(database: Database, tenant: str, request_id: str) -> dict[str
     own, uuid = "FROM ledger.requests WHERE id = $1 AND tenant = $2", ids.to_uuid(request_id)
     for (size,) in await database.fetch(f"SELECT octet_length(body) {own}", uuid, tenant):
         await memory.reserve("envelope", size or 0)
-    rows = await database.fetch(f"SELECT {', '.join(originals.ASKED)} {own}", uuid, tenant)
+    rows = await database.fetch(
+        f"SELECT {', '.join(originals.ENVELOPE_COLUMNS)} {own}", uuid, tenant
+    )
     return originals.to_envelope(rows[0]) if rows else None
 
 
@@ -191,11 +173,6 @@ async def seq_of(database: Database, tenant: str, request_id: str) -> int | None
     return rows[0]["seq"] if rows else None
 
 
-def lock_of(seq: int) -> int:
-    """Return the advisory lock for a transaction on one request. All other locks are positive."""
-    return -seq
-
-
 async def listing(
     database: Database, tenant: str, selector: Selector, *, limit: int, after: str | None = None
 ) -> Listing:
@@ -203,7 +180,7 @@ async def listing(
 
     `after` may be an erased request, for as long as its tombstone is kept.
     """
-    start = selection.BEYOND_ALL if after is None else await _place(database, tenant, after)
+    start = selection.MAX_SEQ if after is None else await _place(database, tenant, after)
     seqs, reached = await _search(database, tenant, selector, start, limit)
     [(answers, largest, metadata)] = await database.fetch(_LISTED_SIZES, seqs)
     size = min(answers, GROUP_BYTES + largest) + metadata + _STATUS_BYTES * len(seqs)
@@ -238,57 +215,3 @@ async def _place(database: Database, tenant: str, request_id: str) -> int:
     if not (rows := await database.fetch(_PLACE, ids.to_uuid(request_id), tenant)):
         raise UnknownPlaceError(request_id)
     return int(rows[0]["seq"])
-
-
-def to_status(row: Any) -> dict[str, Any]:
-    """Build the status from a row that has `COLUMNS`."""
-    status = status_document(
-        id=ids.from_hex(row["id"].hex),
-        status=row["status"],
-        tenant=row["tenant"],
-        model=row["model"],
-        revision=row["revision"],
-        custom_id=row["custom_id"],
-        batch_id=row["batch_id"],
-        retry_of=row["retry_of"] and ids.from_hex(row["retry_of"].hex),
-        metadata=orjson.loads(row["metadata"] or b"{}"),
-        fingerprint=row["fingerprint"].hex() or None,
-        priority=row["priority"],
-        attempts=row["attempts"],
-        created_at=timestamp(row["created_at"]),
-        started_at=timestamp(row["started_at"]),
-        finished_at=timestamp(row["finished_at"]),
-        error=row["error_code"] and {"code": row["error_code"], "message": row["error_message"]},
-    )
-    if row["response"] is not None:
-        status |= _answer(row)
-    return status
-
-
-def _answer(row: Any) -> dict[str, Any]:
-    response = orjson.loads(row["response"])
-    if row["url"] == bodies.RESPONSES:
-        # The replica didn't know when the request was accepted.
-        response["created_at"] = int(row["created_at"].timestamp())
-        return from_chat.summary(response) | {"response": response}
-    # The response may come from any server, so any field may be missing or of another type.
-    choice = _part(response, "choices", 0)
-    text = (
-        _part(choice, "message", "content") if _part(choice, "message") else _part(choice, "text")
-    )
-    reason, usage = _part(choice, "finish_reason"), response.get("usage")
-    return {
-        "text": text if isinstance(text, str) else None,
-        "finish_reason": reason if isinstance(reason, str) else None,
-        "usage": usage if isinstance(usage, dict) else None,
-        "response": response,
-    }
-
-
-def _part(document: Any, *steps: str | int) -> Any:
-    try:
-        for step in steps:
-            document = document[step]
-    except (LookupError, TypeError):
-        return None
-    return document

@@ -62,49 +62,49 @@ class Demand:
 
 
 @dataclass(slots=True)
-class _Memory:
+class _CachedDemand:
     demands: dict[str, Demand]
     good_until: float
     expiries: list[Expiry]
     sampled_at: float
 
 
-_memories: WeakKeyDictionary[Database, _Memory] = WeakKeyDictionary()
+_cache: WeakKeyDictionary[Database, _CachedDemand] = WeakKeyDictionary()
 
 
 async def read(database: Database) -> dict[str, Demand]:
     """Return each model's demand. Models without recent requests are left out."""
-    now, last = time.monotonic(), _memories.get(database)
+    now, last = time.monotonic(), _cache.get(database)
     if last and now < last.good_until:
         return dict(last.demands)
-    tallies = await queue_stats.tallies(database)
+    flow_counts = await queue_stats.tallies(database)
     batches = await deadlines.open_batches(database)
     if last and now - last.sampled_at < _SAMPLE_SECONDS:
         expiries, sampled_at = last.expiries, last.sampled_at
     else:
-        expiries, sampled_at = await deadlines.sample(database, _longest(tallies)), now
+        expiries, sampled_at = await deadlines.sample(database, _longest(flow_counts)), now
     aged = [replace(e, seconds=e.seconds - (now - sampled_at)) for e in expiries]
     by_model: dict[str, list[Tally]] = {batch.model: [] for batch in batches if batch.model}
-    for tally in tallies:
-        by_model.setdefault(tally.model, []).append(tally)
+    for counts in flow_counts:
+        by_model.setdefault(counts.model, []).append(counts)
     figures = await queue_stats.read_many(database, by_model.keys())
     demands = {
         model: weigh(its, figures[model], [b for b in batches if b.model in (model, None)], aged)
         for model, its in by_model.items()
     }
-    rows = len(tallies) + len(batches) + len(expiries)
+    rows = len(flow_counts) + len(batches) + len(expiries)
     good_until = now + min((rows - _FEW_ROWS) / _ROWS_A_SECOND, _LONGEST_REUSE_SECONDS)
-    _memories[database] = _Memory(demands, good_until, expiries, sampled_at)
+    _cache[database] = _CachedDemand(demands, good_until, expiries, sampled_at)
     return dict(demands)
 
 
-def _longest(tallies: Sequence[Tally]) -> list[int]:
-    waiting = [tally for tally in tallies if tally.has_ready and not tally.is_paused]
-    return [tally.id for tally in sorted(waiting, key=lambda t: -t.queued)[:SAMPLED_FLOWS]]
+def _longest(flow_counts: Sequence[Tally]) -> list[int]:
+    waiting = [counts for counts in flow_counts if counts.has_ready and not counts.is_paused]
+    return [counts.id for counts in sorted(waiting, key=lambda t: -t.queued)[:SAMPLED_FLOWS]]
 
 
 def weigh(
-    tallies: Sequence[Tally],
+    flow_counts: Sequence[Tally],
     outlook: Outlook,
     batches: Sequence[OpenBatch],
     expiries: Sequence[Expiry],
@@ -112,17 +112,17 @@ def weigh(
     """Compute one model's demand. The flow of a batch that is not in `batches` can't run."""
     size = outlook.size.value or 1
     may_run = {"", *(batch.id for batch in batches)}
-    live = [tally for tally in tallies if tally.batch_id in may_run and not tally.is_paused]
-    unadmitted = unadmitted_lines(tallies, batches)
-    flows = {tally.id: _flow(tally, outlook, size) for tally in live}
+    live = [counts for counts in flow_counts if counts.batch_id in may_run and not counts.is_paused]
+    unadmitted = unadmitted_lines(flow_counts, batches)
+    flows = {counts.id: _flow(counts, outlook, size) for counts in live}
     queued = sum(flow.backlog for flow in flows.values())
     of_batches: dict[str, list[forecast.Demand]] = defaultdict(list)
-    for tally in live:
-        if tally.batch_id:
-            flow = flows[tally.id]
-            coming = 0 if of_batches[tally.batch_id] else unadmitted[tally.batch_id]
-            flows[tally.id] = replace(flow, backlog=flow.backlog + coming)
-            of_batches[tally.batch_id].append(flows[tally.id])
+    for counts in live:
+        if counts.batch_id:
+            flow = flows[counts.id]
+            coming = 0 if of_batches[counts.batch_id] else unadmitted[counts.batch_id]
+            flows[counts.id] = replace(flow, backlog=flow.backlog + coming)
+            of_batches[counts.batch_id].append(flows[counts.id])
     for n, batch in enumerate(batches):
         if unadmitted[batch.id] and not of_batches[batch.id]:
             flows[-1 - n] = forecast.Demand(
@@ -134,44 +134,44 @@ def weigh(
             of_batches[batch.id].append(flows[-1 - n])
     due = [(flows[e.flow], e.ahead, e.seconds, False) for e in expiries if e.flow in flows]
     due += [(flow, flow.backlog, b.seconds, True) for b in batches for flow in of_batches[b.id]]
-    held = {tally.name for tally in tallies if tally.is_paused}
+    held = {counts.name for counts in flow_counts if counts.is_paused}
     coming_in = (flow for name, flow in outlook.flows.items() if name not in held)
     return Demand(
         queued=queued,
-        running=sum(tally.running for tally in tallies),
-        retrying=sum(tally.queued for tally in live) - queued,
+        running=sum(counts.running for counts in flow_counts),
+        retrying=sum(counts.queued for counts in live) - queued,
         unadmitted=unadmitted.total(),
         tokens=sum(flow.backlog * flow.size for flow in flows.values()),
         arrivals=sum(flow.arrivals * (flow.size.value or size) for flow in coming_in),
         speed=outlook.speed.value if outlook.has_speed else None,
         size=size,
         deadlines=_deadlines(list(flows.values()), due),
-        admitted=sum(tally.admitted for tally in live),
+        admitted=sum(counts.admitted for counts in live),
     )
 
 
-def unadmitted_lines(tallies: Sequence[Tally], batches: Sequence[OpenBatch]) -> Counter[str]:
+def unadmitted_lines(flow_counts: Sequence[Tally], batches: Sequence[OpenBatch]) -> Counter[str]:
     lines = Counter({b.id: b.lines for b in batches if b.model and not b.is_loaded})
-    for tally in tallies:
-        lines[tally.batch_id] -= tally.unfinished
+    for counts in flow_counts:
+        lines[counts.batch_id] -= counts.unfinished
     return +lines
 
 
-def _flow(tally: Tally, outlook: Outlook, usual_size: float) -> forecast.Demand:
-    figures = outlook.flows.get(tally.name)
+def _flow(counts: Tally, outlook: Outlook, usual_size: float) -> forecast.Demand:
+    figures = outlook.flows.get(counts.name)
     return forecast.Demand(
-        tenant=tally.tenant,
-        priority=tally.priority,
-        weight=tally.weight,
+        tenant=counts.tenant,
+        priority=counts.priority,
+        weight=counts.weight,
         size=(figures and figures.size.value) or usual_size,
-        backlog=tally.queued if tally.has_ready else 0,
+        backlog=counts.queued if counts.has_ready else 0,
     )
 
 
 def _deadlines(
     flows: Sequence[forecast.Demand], due: Sequence[tuple[forecast.Demand, int, float, bool]]
 ) -> tuple[Deadline, ...]:
-    """Return the binding deadlines. Scheduling ignores deadlines, so other flows' work counts too."""
+    """Return the binding deadlines. Scheduling ignores them, so other flows' work counts too."""
     # At one token a second, an ETA is a number of tokens.
     turns = forecast.Forecast(flows, rate=1)
     found = [

@@ -14,7 +14,7 @@ LONG_TRANSACTION_SECONDS = 300
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Vitals:
+class ServiceHealth:
     """Whether the fleet has a leader, and how many batches are open."""
 
     has_leader: bool
@@ -30,7 +30,7 @@ class Transaction:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Debt:
+class OutboxBacklog:
     """The number of pending deliveries of one kind, and the age of the oldest."""
 
     kind: Kind
@@ -47,7 +47,7 @@ class Timing:
     runs: list[float]
 
 
-_VITALS = f"""
+_HEALTH = f"""
     SELECT {HAS_LEADER} AS has_leader,
            (SELECT count(*) FROM ledger.batches WHERE ended_at IS NULL) AS open_batches
 """
@@ -61,7 +61,7 @@ _OLDEST_TRANSACTION = """
     ORDER BY xact_start LIMIT 1
 """
 
-_DEBTS = f"""
+_OUTBOX_BACKLOG = f"""
     WITH postponed AS MATERIALIZED (
         SELECT kind, created_at FROM ledger.outbox WHERE retry_at IS NOT NULL
         ORDER BY retry_at LIMIT {MAX_COUNTED}
@@ -102,9 +102,9 @@ async def clock(database: Database) -> datetime:
     return now
 
 
-async def read(database: Database) -> Vitals:
-    [row] = await database.fetch(_VITALS)
-    return Vitals(**row)
+async def read(database: Database) -> ServiceHealth:
+    [row] = await database.fetch(_HEALTH)
+    return ServiceHealth(**row)
 
 
 async def oldest_transaction(database: Database) -> Transaction:
@@ -113,9 +113,9 @@ async def oldest_transaction(database: Database) -> Transaction:
     return Transaction(**rows[0]) if rows else Transaction()
 
 
-async def debts(database: Database) -> list[Debt]:
+async def debts(database: Database) -> list[OutboxBacklog]:
     """Return the pending deliveries of each kind."""
-    return [Debt(**row) for row in await database.fetch(_DEBTS)]
+    return [OutboxBacklog(**row) for row in await database.fetch(_OUTBOX_BACKLOG)]
 
 
 async def timings(database: Database) -> list[Timing]:

@@ -69,7 +69,7 @@ _ADD = f"""
         {", ".join(f"{name} = h.{name} + excluded.{name}" for name in Figures._fields)}
 """
 
-_FORGET = """
+_DELETE_OLD = """
     DELETE FROM ledger.history WHERE ctid = ANY (ARRAY(
         SELECT ctid FROM ledger.history WHERE step = $1 AND at < now() - $2 * interval '1 second'
         ORDER BY at LIMIT 10000 FOR UPDATE SKIP LOCKED
@@ -96,9 +96,9 @@ async def add(
     await database.fetch(_ADD, list(_KEPT_SECONDS), at, seconds, *columns(rows))
 
 
-async def forget_old(database: Database) -> None:
+async def delete_old(database: Database) -> None:
     for grain, seconds in _KEPT_SECONDS.items():
-        await database.fetch(_FORGET, grain, seconds)
+        await database.fetch(_DELETE_OLD, grain, seconds)
 
 
 async def read(database: Database, seconds: int, model: str | None = None) -> Past:

@@ -28,7 +28,7 @@ _COUNTS = """LATERAL (
 ) c"""
 
 # Each flow's front is read once, however many of its requests are asked about.
-_STANDINGS = f"""
+_POSITIONS = f"""
     WITH asked AS MATERIALIZED (
         SELECT r.id, q.flow, q.rank, q.is_fresh,
                greatest(extract(epoch FROM q.retry_at - now()), 0)::float8 AS delay,
@@ -139,12 +139,12 @@ class Length:
 
 async def read(database: Database, request_ids: Collection[str]) -> tuple[list[Standing], set[str]]:
     """Return the positions of the queued requests, and the ids of those that have started."""
-    rows = await database.fetch(_STANDINGS, [ids.to_uuid(i) for i in request_ids])
-    queued = [_to_standing(row) for row in rows if row["model"] and not row["has_started"]]
+    rows = await database.fetch(_POSITIONS, [ids.to_uuid(i) for i in request_ids])
+    queued = [_to_position(row) for row in rows if row["model"] and not row["has_started"]]
     return queued, {ids.from_hex(row["id"].hex) for row in rows if row["has_started"]}
 
 
-def _to_standing(row: Any) -> Standing:
+def _to_position(row: Any) -> Standing:
     fields: dict[str, Any] = {**row, "id": ids.from_hex(row["id"].hex)}
     return Standing(**fields)
 
@@ -154,12 +154,12 @@ async def lengths(database: Database, model: str) -> list[Length]:
 
 
 async def count_ahead(
-    database: Database, standings: Sequence[Standing], running: Mapping[int, int]
+    database: Database, positions: Sequence[Standing], running: Mapping[int, int]
 ) -> dict[str, int]:
     """Count the requests ahead of each one in its flow. `running` is approximate, per flow."""
-    ahead = {s.id: _without_gaps(s, running.get(s.flow, 0)) for s in standings}
+    ahead = {s.id: _without_gaps(s, running.get(s.flow, 0)) for s in positions}
     gapped: dict[int, list[Standing]] = defaultdict(list)
-    for s in sorted(standings, key=lambda s: s.rank):
+    for s in sorted(positions, key=lambda s: s.rank):
         if s.is_fresh and s.uncounted_ranks and s.unfinished < ahead[s.id] + s.tail - s.rank:
             gapped[s.flow].append(s)
     if gapped:

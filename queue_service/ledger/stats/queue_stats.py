@@ -140,15 +140,15 @@ async def publish(database: Database, figures: Mapping[str, bytes]) -> None:
 async def read(database: Database, model: str) -> tuple[Outlook, int]:
     """Return the model's stats, which may be empty, and its number of ready replicas."""
     [row] = await database.fetch(_READ, model)
-    return _outlook(row["figures"], is_fresh=row["is_fresh"]), row["replicas"]
+    return _parse_stats(row["figures"], is_fresh=row["is_fresh"]), row["replicas"]
 
 
 async def read_many(database: Database, models: Collection[str]) -> dict[str, Outlook]:
     rows = await database.fetch(_READ_MANY, list(models)) if models else []
-    return {model: _outlook(figures, is_fresh=is_fresh) for model, figures, is_fresh in rows}
+    return {model: _parse_stats(figures, is_fresh=is_fresh) for model, figures, is_fresh in rows}
 
 
-def _outlook(figures: bytes | None, *, is_fresh: bool) -> Outlook:
+def _parse_stats(figures: bytes | None, *, is_fresh: bool) -> Outlook:
     try:
         outlook = Outlook.model_validate_json(figures or b"{}")
     except ValidationError:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_service.consumers.batches import spool
-from queue_service.consumers.batches.checking import Checker
+from queue_service.consumers.batches.checking import LineValidator
 
 
 def chat(system, user):
@@ -18,7 +18,7 @@ def chat(system, user):
 def filled(documents, by_prefix=True):
     file = io.BufferedReader(io.BytesIO("\n".join(map(json.dumps, documents)).encode()))
     made = spool.Spool()
-    return made, made.fill(file, Checker("any", None), None, by_prefix=by_prefix)
+    return made, made.fill(file, LineValidator("any", None), None, by_prefix=by_prefix)
 
 
 def order(documents, by_prefix=True):

@@ -4,7 +4,7 @@ import pytest
 
 from queue_service.consumers.batches.worker import Batches
 from queue_service.ledger.batches import batch_work
-from queue_service.storage.drafts import Draft
+from queue_service.storage.drafts import DraftFile
 from queue_service.storage.outages import StorageUnavailableError
 from queue_service.storage.parts import Parts
 from tests.support.batching import answers, counts, ended, expected, line, once, read, start
@@ -82,7 +82,7 @@ def test_a_batch_cancelled_while_it_is_checked_admits_nothing(new_service):
 def test_a_worker_that_lost_its_lease_while_it_wrote_lists_no_second_file(
     new_service, new_receiver, monkeypatch
 ):
-    receiver, finish, frozen, thaw = new_receiver(), Draft.finish, [], asyncio.Event()
+    receiver, finish, frozen, thaw = new_receiver(), DraftFile.finish, [], asyncio.Event()
     service = new_service(without=["replicas"], workers={"lease": 1})
     client = sdk(service)
     batch = start(client, LINES, webhook=receiver.url)
@@ -93,7 +93,7 @@ def test_a_worker_that_lost_its_lease_while_it_wrote_lists_no_second_file(
             frozen.append(draft.id)
             await thaw.wait()
 
-    monkeypatch.setattr(Draft, "finish", freeze_once)
+    monkeypatch.setattr(DraftFile, "finish", freeze_once)
     first = service.consumers["batches"]
     monkeypatch.setattr(first, "_keep_lease", lambda _: asyncio.Event().wait())
     service.start("replicas")

@@ -76,7 +76,7 @@ def test_a_webhook_outlives_the_process_that_was_sending_it(new_service, new_rec
     assert len(receiver.received) == 2
 
 
-def test_a_silent_receiver_uses_only_its_own_places(new_service, new_receiver):
+def test_a_silent_receiver_uses_only_its_own_slots(new_service, new_receiver):
     service = new_service(webhooks={"per_destination": 3, "timeout": 600})
     silent, other = new_receiver(SILENCE), new_receiver()
     list(service.client.map(["Hi"] * 20, webhook=silent.url))
@@ -165,7 +165,7 @@ def test_a_rotation_holds_from_the_next_delivery_on(service, new_receiver):
         ("?grace=0", ""),
     ],
 )
-def test_a_faulty_rotation_changes_nothing(service, query, body):
+def test_an_invalid_rotation_changes_nothing(service, query, body):
     before = service.http.get(SECRETS).json()
     assert service.http.post(f"{SECRETS}/rotate{query}", content=body).status_code == 400
     assert service.http.get(SECRETS).json() == before

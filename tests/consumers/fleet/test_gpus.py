@@ -68,9 +68,13 @@ def test_two_pools_rise_from_zero_on_their_own_nodes_and_drain_one_queue(cluster
 def test_the_actors_with_no_accelerator_keep_off_the_costly_nodes(cluster, deployment):
     assert deployment.client.submit("Hi").result(90).text
     actors = cluster.ask("ray._private.state.actors()").values()
-    staff = [a for a in actors if a["State"] == "ALIVE" and not a["Name"].startswith("replica")]
-    assert len(staff) == 4
-    assert {actor["Address"]["NodeID"] for actor in staff}.isdisjoint(cluster.nodes().values())
+    service_specs = [
+        a for a in actors if a["State"] == "ALIVE" and not a["Name"].startswith("replica")
+    ]
+    assert len(service_specs) == 4
+    assert {actor["Address"]["NodeID"] for actor in service_specs}.isdisjoint(
+        cluster.nodes().values()
+    )
 
 
 def test_a_replica_waits_for_its_type_and_takes_no_other(cluster, deployment):

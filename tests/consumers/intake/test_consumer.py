@@ -62,7 +62,7 @@ def test_every_codec_is_read(service, codec):
 
 
 @pytest.mark.parametrize("timestamp", [1, 2**62])
-def test_a_senseless_timestamp_does_no_harm(service, timestamp):
+def test_a_nonsensical_timestamp_does_no_harm(service, timestamp):
     kafka = service.settings.kafka
     set_topic_config(kafka, kafka.requests_topic, "message.timestamp.after.max.ms", 2**63 - 1)
     envelope = keyed(prompt="Hi", expires_in=60)
@@ -76,7 +76,7 @@ def test_a_key_is_one_request_by_kafka_header_or_by_rest(service):
     assert service.client.submit("Hi", idempotency_key="both").status() == status
 
 
-def test_what_is_no_request_goes_to_the_dead_letters_and_reading_goes_on(new_service):
+def test_a_record_that_is_not_a_request_goes_to_the_dead_letters_and_reading_goes_on(new_service):
     service = new_service()
     kafka = service.settings.kafka
     junk = {
@@ -113,7 +113,7 @@ def test_what_is_no_request_goes_to_the_dead_letters_and_reading_goes_on(new_ser
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_faulty_request_fails_alone_and_its_sender_hears(
+def test_an_invalid_request_fails_alone_and_its_sender_hears(
     service, new_receiver, fault, code, said
 ):
     receiver = new_receiver()
@@ -176,7 +176,7 @@ def test_a_replay_of_the_whole_log_changes_nothing(new_service):
 
 
 @pytest.mark.parametrize("intake_runs", [True, False])
-def test_a_topic_made_anew_is_read_from_its_start(new_service, intake_runs):
+def test_a_recreated_topic_is_read_from_its_start(new_service, intake_runs):
     service = new_service()
     kafka = service.settings.kafka
     send(service, *[{"prompt": "Hi"}] * 3)
@@ -198,7 +198,7 @@ def test_a_topic_made_anew_is_read_from_its_start(new_service, intake_runs):
     assert len({status["id"] for status in results(service, 6)}) == 6
 
 
-def test_records_that_kafka_deleted_unread_raise_an_alarm(new_service):
+def test_records_that_kafka_deleted_unread_are_logged_as_an_error(new_service):
     service = new_service()
     kafka = service.settings.kafka
     send(service, {"prompt": "read"})

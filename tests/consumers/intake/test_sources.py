@@ -142,7 +142,7 @@ def test_an_answer_keeps_the_key_and_headers_of_its_record(shared):
         monitor.close()
 
 
-def test_without_a_template_records_are_envelopes_and_a_faulty_one_is_answered(shared):
+def test_without_a_template_records_are_envelopes_and_an_invalid_one_is_answered(shared):
     its = shared.sources["envelopes"]
     sound = {"prompt": "Hi", "custom_id": "sound", "idempotency_key": "k"}
     faulty = {"prompt": "Hi", "custom_id": "faulty", "model": "chta"}

@@ -26,22 +26,22 @@ class Queue:
 
     def __init__(self, outlook=None, **changes):
         self.now, self.tally = 0, replace(BLANK, **changes)
-        self.gauge = Gauge(outlook or Outlook(), [self.tally], self.now)
+        self.estimator = Gauge(outlook or Outlook(), [self.tally], self.now)
 
     def go(self, seconds, *, served=0, admitted=0, **changes):
         for _ in range(seconds):
             self.now, last = self.now + 1, self.tally
             counts = {"admitted": last.admitted + admitted, "served": last.served + served}
             self.tally = replace(last, tokens=100 * counts["served"], **counts, **changes)
-            self.gauge.read([self.tally], self.now)
+            self.estimator.read([self.tally], self.now)
 
     @property
     def speed(self):
-        return self.gauge.outlook.speed.value if self.gauge.outlook.has_speed else None
+        return self.estimator.outlook.speed.value if self.estimator.outlook.has_speed else None
 
     @property
     def arrivals(self):
-        return self.gauge.outlook.flows["flow"].arrivals
+        return self.estimator.outlook.flows["flow"].arrivals
 
 
 def test_the_speed_is_that_of_one_replica_with_a_backlog():
@@ -103,21 +103,21 @@ def test_a_bulk_load_is_not_taken_for_steady_arrivals():
 
 def test_a_sparse_stream_is_followed_while_its_flow_comes_and_goes():
     bulk = replace(BLANK, name="bulk", running=2)
-    gauge = Gauge(Outlook(), [bulk], 0)
+    estimator = Gauge(Outlook(), [bulk], 0)
     for now in range(1, 10_000, 5):
         bulk = replace(bulk, served=now // 60, tokens=now // 60 * 100)
         stream = replace(BLANK, id=2 + now // 300, admitted=1)
-        gauge.read([bulk, stream] if now % 300 < 100 else [bulk], now)
-    assert gauge.outlook.flows["flow"].arrivals == pytest.approx(1 / 300, rel=0.15)
+        estimator.read([bulk, stream] if now % 300 < 100 else [bulk], now)
+    assert estimator.outlook.flows["flow"].arrivals == pytest.approx(1 / 300, rel=0.15)
     for now in range(10_000, 17_000, 5):
-        gauge.read([bulk], now)
-    assert list(gauge.outlook.flows) == ["bulk"]
+        estimator.read([bulk], now)
+    assert list(estimator.outlook.flows) == ["bulk"]
 
 
-def test_a_new_gauge_goes_on_from_the_published_figures():
+def test_a_new_estimator_continues_from_the_published_stats():
     first = Queue(running=8)
     first.go(30, served=50, admitted=3)
-    published = Outlook.model_validate_json(first.gauge.outlook.model_dump_json())
+    published = Outlook.model_validate_json(first.estimator.outlook.model_dump_json())
     second = Queue(published, admitted=10**6, served=10**5, tokens=10**7, running=8)
     second.go(5, served=50, admitted=3)
     assert (second.speed, second.arrivals) == pytest.approx((5000, 3))

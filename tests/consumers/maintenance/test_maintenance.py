@@ -16,13 +16,13 @@ class Clock:
 async def test_no_lease_ends_until_postgres_has_answered_for_a_whole_lease(database, monkeypatch):
     clock = Clock()
     monkeypatch.setattr(maintenance, "time", clock)
-    keeper = maintenance.Upkeep(parse_settings({"workers": {"lease": 10}}), database)
+    worker = maintenance.Upkeep(parse_settings({"workers": {"lease": 10}}), database)
     lapsed = claims.Holder(id=uuid4(), name="r", model="chat", host="h", pid=1)
     await claims.renew(database, lapsed, -1)
 
     async def lease_survives(*times):
         for clock.now in times:
-            await keeper._round()
+            await worker._round()
         return bool(await database.fetch("SELECT FROM ledger.replicas"))
 
     assert await lease_survives(0, 4, 8)
@@ -30,16 +30,16 @@ async def test_no_lease_ends_until_postgres_has_answered_for_a_whole_lease(datab
     assert not await lease_survives(70)
 
 
-def test_an_ended_request_is_forgotten_and_then_its_id_but_only_once_delivered(
+def test_an_ended_request_is_erased_and_then_its_id_but_only_once_delivered(
     new_service, new_receiver
 ):
     service = new_service(retention={"results": 0.05, "ids": 0.05})
     receiver = new_receiver(500)
-    owed = service.client.submit("Hi", webhook=receiver.url)
+    undelivered = service.client.submit("Hi", webhook=receiver.url)
     eventually(lambda: receiver.received)
     plain = service.client.submit("Hi")
     eventually(lambda: service.http.get(f"/v1/requests/{plain.id}").status_code == 404)
-    assert owed.status().status == "succeeded"
+    assert undelivered.status().status == "succeeded"
     receiver.replies = [200]
     traces = "SELECT FROM ledger.requests UNION ALL SELECT FROM ledger.tombstones"
     eventually(lambda: not service.sql(traces))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from queue_service.consumers.replica.output import lineage
+from queue_service.consumers.replica.output import model_fingerprint
 from queue_service.engines.protocol import (
     BusyError,
     Checkpoint,
@@ -48,7 +48,7 @@ def test_a_running_answer_is_saved_in_parts_which_go_when_it_ends(new_service):
     assert parts(service) == []
 
 
-def test_nothing_is_generated_twice_after_a_fault_a_death_or_a_stop(new_service):
+def test_nothing_is_generated_twice_after_an_error_a_crash_or_a_stop(new_service):
     service = new_service(without=["replicas"], workers=NEVER)
     engine = add_replica(service, HeldEngine())
     [handle] = queue_up(service, "a")
@@ -69,7 +69,7 @@ def test_nothing_is_generated_twice_after_a_fault_a_death_or_a_stop(new_service)
     assert handle.result(30).attempts == 3
 
 
-def test_an_answer_starts_over_where_going_on_would_change_it(new_service):
+def test_an_answer_starts_over_where_resuming_would_change_it(new_service):
     service = new_service(without=["replicas"], workers=NEVER)
     old = add_replica(service, HeldEngine(revision="old"))
     queue_up(service, "plain", "restarted", "opaque")
@@ -121,5 +121,7 @@ def test_a_checkpoint_outlasts_an_attempt_that_starts_over_and_says_nothing(new_
 )
 def test_pools_share_checkpoints_unless_their_answers_differ(changes, is_same):
     model = {"name": "chat", "weights": "w", "engine": "vllm"}
-    one, other = (lineage(ModelSettings.model_validate(m), "r") for m in (model, model | changes))
+    one, other = (
+        model_fingerprint(ModelSettings.model_validate(m), "r") for m in (model, model | changes)
+    )
     assert (one == other) is is_same

@@ -10,7 +10,7 @@ CACHE_BOUND = {"slots": 256, "cache": 20_000, "prompts": (200, 600), "prefill": 
 
 
 def best_fixed(levels, seconds, **server):
-    callers = [Caller(Fixed(level)) for level in levels]
+    callers = [Caller(Fixed(concurrency)) for concurrency in levels]
     for caller in callers:
         Server(**server).run(seconds, caller)
     return max(caller.tokens for caller in callers)
@@ -18,7 +18,7 @@ def best_fixed(levels, seconds, **server):
 
 @pytest.mark.parametrize("slots", [8, 256, 1024])
 @pytest.mark.parametrize("sign", ["metrics", "refusals", "neither"])
-def test_from_a_cold_start_it_reaches_the_best_fixed_level(slots, sign):
+def test_from_a_cold_start_it_reaches_the_best_fixed_limit(slots, sign):
     limit = {"limit": slots} if sign == "refusals" else {}
     caller = Caller()
     waiting = Server(slots, metrics=sign == "metrics", **limit).run(40, caller)
@@ -47,14 +47,14 @@ def test_it_comes_down_to_what_the_cache_holds_and_goes_up_when_prompts_get_shor
     server.run(90, caller)
     assert caller.tokens >= 0.95 * best_fixed([36, 44, 52, 288], 90, **CACHE_BOUND)
     assert server.run(20, caller) < 3
-    assert caller.level.value < 52
+    assert caller.concurrency.value < 52
     server.prompts = (5, 10)
     server.answers = (20, 60)
     server.run(15, caller)
-    assert 256 <= caller.level.value <= 330
+    assert 256 <= caller.concurrency.value <= 330
 
 
-def test_it_preempts_far_less_than_a_level_set_by_the_slots():
+def test_it_preempts_far_less_than_a_limit_set_by_the_slots():
     tuned, by_slots = Server(**CACHE_BOUND), Server(**CACHE_BOUND)
     tuned.run(120, Caller())
     by_slots.run(120, Caller(Fixed(288)))
@@ -65,18 +65,18 @@ def test_it_preempts_far_less_than_a_level_set_by_the_slots():
 def test_little_or_no_demand_moves_it_neither_way(demand):
     server, caller = Server(256), Caller(demand=demand)
     server.run(30, caller)
-    assert (caller.level.value, caller.polls <= 30) == (FIRST_LEVEL, True)
+    assert (caller.concurrency.value, caller.polls <= 30) == (FIRST_LEVEL, True)
     caller.demand = CAP
     server.run(10, caller)
     caller.demand = demand
     server.run(5, caller)
-    found = caller.level.value
+    found = caller.concurrency.value
     server.run(60, caller)
-    assert 256 < caller.level.value == found < 400
+    assert 256 < caller.concurrency.value == found < 400
 
 
 @pytest.mark.parametrize(("cap", "slots", "most"), [(5, None, 5), (40, 64, 40), (CAP, 256, 512)])
-def test_the_cap_and_known_slots_bound_it(cap, slots, most):
+def test_the_cap_and_known_slots_limit_it(cap, slots, most):
     caller = Caller(Level(cap, slots))
     Server(1024).run(10, caller)
     assert caller.highest == most
@@ -88,10 +88,10 @@ def test_at_a_servers_limit_refusals_are_few_and_nothing_pauses(retry_after, mos
     server.run(5, caller)
     server.run(60, caller)
     assert 0 < caller.refusals <= most
-    assert caller.level.paused_until < 0
+    assert caller.concurrency.paused_until < 0
     server.slots = server.limit = 512
     server.run(15, caller)
-    assert caller.level.value >= 500
+    assert caller.concurrency.value >= 500
 
 
 def test_a_server_that_takes_nothing_gets_pauses_that_grow_and_end_with_the_outage():
@@ -100,14 +100,14 @@ def test_a_server_that_takes_nothing_gets_pauses_that_grow_and_end_with_the_outa
     assert caller.refusals <= 13 * FIRST_LEVEL
     server.limit = 256
     server.run(12, caller)
-    assert caller.level.value >= 250
+    assert caller.concurrency.value >= 250
 
 
 @pytest.mark.parametrize(("asked", "kept"), [(5, 5), (300, LONGEST_PAUSE_SECONDS)])
-def test_retry_after_is_honoured_within_a_bound(asked, kept):
-    level = Level(CAP, None)
-    level.on_refused(0, asked, now=100)
-    assert level.room(0, 100 + kept - 0.01) == 0 < level.room(0, 100 + kept)
+def test_retry_after_is_honoured_up_to_a_limit(asked, kept):
+    concurrency = Level(CAP, None)
+    concurrency.on_refused(0, asked, now=100)
+    assert concurrency.room(0, 100 + kept - 0.01) == 0 < concurrency.room(0, 100 + kept)
 
 
 @pytest.mark.parametrize("slots", [8, 256])
@@ -126,25 +126,25 @@ def test_two_replicas_on_a_silent_server_neither_starve_nor_run_to_the_cap():
     server.run(10, first)
     server.run(300, first, second)
     assert server.run(60, first, second) < 2 * 256
-    assert min(first.level.value, second.level.value) >= FIRST_LEVEL
+    assert min(first.concurrency.value, second.concurrency.value) >= FIRST_LEVEL
 
 
-def test_behind_a_strangers_long_queue_it_keeps_a_place_and_adds_little():
+def test_behind_another_clients_long_queue_it_keeps_a_place_and_adds_little():
     server, stranger, caller = Server(256), Caller(Fixed(1000)), Caller()
     server.run(60, stranger, caller)
-    assert 16 <= caller.level.value <= 32
+    assert 16 <= caller.concurrency.value <= 32
     stranger.demand = 0
     server.run(20, stranger, caller)
-    assert caller.level.value > 256
+    assert caller.concurrency.value > 256
 
 
-def test_it_keeps_a_place_where_a_stranger_keeps_the_cache_full():
+def test_it_keeps_a_place_where_another_client_keeps_the_cache_full():
     server, stranger, caller = Server(256, cache=6000), Caller(Fixed(100)), Caller()
     server.run(120, stranger, caller)
-    assert caller.level.value >= 5
+    assert caller.concurrency.value >= 5
 
 
 def test_preemptions_from_before_it_came_do_not_count():
-    level = Level(CAP, None)
-    level.on_load(Load(FIRST_LEVEL, 0, cache_usage=0.1, preemptions=900), FIRST_LEVEL, now=0)
-    assert level.value == 2 * FIRST_LEVEL
+    concurrency = Level(CAP, None)
+    concurrency.on_load(Load(FIRST_LEVEL, 0, cache_usage=0.1, preemptions=900), FIRST_LEVEL, now=0)
+    assert concurrency.value == 2 * FIRST_LEVEL

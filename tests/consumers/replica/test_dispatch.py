@@ -95,7 +95,7 @@ def test_a_request_that_is_always_refused_does_not_close_the_slots_one_by_one(ba
 
 
 @pytest.mark.parametrize("how", ["cancelled", "expired"])
-def test_an_ending_frees_a_slot_or_a_place_in_the_servers_line(bare, on_server, how):
+def test_an_ended_request_frees_its_slot_or_its_place_in_the_servers_queue(bare, on_server, how):
     def end(handle):
         if how == "cancelled":
             handle.cancel()

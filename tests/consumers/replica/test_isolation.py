@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from queue_service.consumers.replica.isolation import LOSSES_TO_CONVICT
+from queue_service.consumers.replica.isolation import LOSSES_TO_FAIL
 from queue_service.engines.protocol import Delta, EngineDeadError, PassingError
 from queue_service.engines.simulated import expected_text
 from tests.support.held_engine import TEST_PROMPT, HeldEngine, add_replica, holds, queue_up
@@ -133,7 +133,7 @@ def test_a_slow_server_of_one_slot_gets_longer_before_a_request_is_blamed(new_se
     assert handle.result(30).attempts == 2
 
 
-def test_passing_faults_end_at_the_cap_and_hold_up_no_neighbour(new_service):
+def test_transient_errors_end_at_the_cap_and_hold_up_no_neighbour(new_service):
     service = new_service(["replicas"], workers={"max_faults": 3})
     engine = add_replica(service, HeldEngine())
     unlucky, _ = queue_up(service, "a", "neighbour")
@@ -154,7 +154,7 @@ def advance(engine, *prompts):
         engine.say(prompt, Delta("y", (2,)))
 
 
-def test_a_request_that_gets_on_between_deaths_is_not_blamed(new_service):
+def test_a_request_that_progresses_between_crashes_is_not_blamed(new_service):
     service = new_service(["replicas"], workers={"checkpoint": 0.01})
     engine = add_replica(service, HeldEngine())
     [handle] = queue_up(service, "a")
@@ -206,10 +206,10 @@ def test_the_watchdog_replaces_a_silent_engine_unless_it_shows_life(new_service,
     assert engine.starts == len(engine.attempts_at("a")) == 1
 
 
-def test_requests_that_outlive_their_replicas_run_in_ever_smaller_company(new_service):
+def test_requests_that_outlive_their_replicas_run_in_ever_smaller_groups(new_service):
     service = new_service(["replicas"])
     handles = dict(zip("abcdefg", queue_up(service, *"abcdefg"), strict=True))
-    losses = [LOSSES_TO_CONVICT, 5, 4, 4, 4, 4, 0]
+    losses = [LOSSES_TO_FAIL, 5, 4, 4, 4, 4, 0]
     service.sql("UPDATE ledger.queue SET losses = ($1::int[])[seq]", losses)
     engine = add_replica(service, HeldEngine())
     for group in ("b", "cdef", "g"):

@@ -3,7 +3,7 @@
 import orjson
 import pytest
 
-from queue_service.ledger.requests.statuses import lock_of
+from queue_service.ledger.db.database import request_lock
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 from queue_service.protocol.footprints import SMALL_BYTES, footprint
 from tests.support.held_engine import HeldEngine, add_replica, holds, queue_up
@@ -78,7 +78,7 @@ def test_a_large_answer_that_is_slow_to_store_holds_up_no_small_one(bare):
     engine = add_replica(bare, HeldEngine())
     large, small = queue_up(bare, "large", "small")
     session = bare.database.session()
-    bare.run(bare.run(session.__aenter__()).execute("SELECT pg_advisory_lock($1)", lock_of(1)))
+    bare.run(bare.run(session.__aenter__()).execute("SELECT pg_advisory_lock($1)", request_lock(1)))
     engine.end("large", "a" * (3 * MIB))
     engine.end("small")
     assert (small.result(30).text, large.status().status) == ("done", "running")

@@ -101,7 +101,7 @@ def test_a_suspect_is_tried_only_while_the_other_replica_runs_nothing(pair):
     assert (suspect.wait(30).error.code, suspect.status().attempts) == ("engine_error", 3)
 
 
-def test_one_crash_from_elsewhere_during_its_trial_does_not_fail_a_request(pair):
+def test_one_crash_from_elsewhere_while_it_runs_alone_does_not_fail_a_request(pair):
     service, first, _, suspect = pair
     service.stop("second")
     first.end("suspect", PassingError("Somebody else crashed the server."))

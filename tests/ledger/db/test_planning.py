@@ -8,7 +8,7 @@ from queue_service.consumers.replica.claiming import Claimant
 from queue_service.ledger.db import planning
 from queue_service.ledger.db.database import open_database
 from queue_service.ledger.queue import checkpoints, claims, completion, flows, outbox
-from queue_service.ledger.queue.checkpoints import Addition, Part
+from queue_service.ledger.queue.checkpoints import CheckpointWrite, OutputPart
 from queue_service.ledger.queue.completion import Ending
 from queue_service.ledger.requests import statuses
 from queue_service.settings import PostgresSettings
@@ -20,7 +20,7 @@ READ = """
     WHERE relnamespace = 'ledger'::regnamespace
 """
 KEPT = "SELECT generic_plans, custom_plans FROM pg_prepared_statements WHERE statement = $1"
-PART = Part(number=1, lineage="weights", text="Hi", token_ids=(1,))
+PART = OutputPart(number=1, model_fingerprint="weights", text="Hi", token_ids=(1,))
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ async def live(database, holder, count):
     await fill(database, "default", count, priority=5, webhook="https://example.com/hook")
     taken = await claim_next(database, holder, count)
     assert await flows.survey(database, "chat", [taken[0].flow]) == []
-    await checkpoints.save(database, [Addition(c.seq, c.token, PART, True) for c in taken])
+    await checkpoints.save(database, [CheckpointWrite(c.seq, c.token, PART, True) for c in taken])
     await claims.hand_back(database, {claim.token: claim.seq for claim in taken})
     taken = await claim_next(database, holder, count)
     assert await completion.finish(database, [Ending(c, response=b"{}") for c in taken]) == count
@@ -73,7 +73,9 @@ async def test_plans_from_an_empty_queue_read_no_more_after_a_burst(
         claimant = Claimant(other, await new_holder())
         ended, running = await claimant.claim(BURST // 3), await claimant.claim(BURST // 3)
         await completion.finish(other, [Ending(claim, response=b"{}") for claim in ended])
-        await checkpoints.save(other, [Addition(c.seq, c.token, PART, True) for c in running])
+        await checkpoints.save(
+            other, [CheckpointWrite(c.seq, c.token, PART, True) for c in running]
+        )
         await flows.move_heads(other)
         before = await read_so_far(alone, other)
         await live(alone, holder, 20)

@@ -3,7 +3,6 @@ from uuid import uuid4
 
 import asyncpg
 import pytest
-from alembic import command
 from sqlalchemy import text
 
 from queue_service.ledger.auth.webhook_secrets import webhook_secrets
@@ -20,6 +19,7 @@ from queue_service.ledger.requests import statuses
 from queue_service.settings import PostgresSettings, Settings
 from tests.support.claiming import claim_next
 from tests.support.fixtures import execute
+from tests.support.ledger import fill_old_ledger
 from tests.support.reading import page_of, status_of
 
 # Postgres's own account of a schema. Alembic's comparison misses checks and index predicates.
@@ -69,14 +69,6 @@ FIRST_SCHEMA_ROWS = r"""
     INSERT INTO ledger.outbox (seq, kind, destination) VALUES (2, 'webhook', 'a.example');
     INSERT INTO ledger.webhook_secrets VALUES ('default', 'whsec_b2xk');
 """
-
-
-async def fill_old_ledger(settings, database, version, rows):
-    async with schema.connect(settings).begin() as connection:
-        await connection.execute(text("CREATE SCHEMA ledger"))
-        await connection.run_sync(lambda c: command.upgrade(schema.alembic_config(c), version))
-    async with database.session() as connection:
-        await connection.execute(rows)
 
 
 async def test_a_ledger_of_the_first_schema_opens_whole(empty):

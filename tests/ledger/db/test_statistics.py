@@ -10,8 +10,8 @@ import pytest
 from queue_service.ledger.db import schema
 from queue_service.ledger.db.database import open_database
 from queue_service.settings import PostgresSettings
-from tests.ledger.db.test_schema import fill_old_ledger
 from tests.support.fixtures import execute
+from tests.support.ledger import fill_old_ledger
 
 # A new column of text or bytes belongs here only if no user's content or secret can be in it.
 # Otherwise its migration needs `ALTER COLUMN … SET STATISTICS 0`.

@@ -16,7 +16,7 @@ def ids_of(taken):
 
 
 async def reap(database):
-    await claims.end_lapsed_leases(database)
+    await claims.delete_expired_leases(database)
     return await claims.requeue_orphans(database)
 
 
@@ -72,7 +72,7 @@ async def test_a_replica_that_reclaims_its_own_request_gets_a_new_token(
     assert await completion.finish(database, [answer(after)]) == 1
 
 
-async def test_a_lost_replicas_requests_keep_their_place(database, admit, new_holder):
+async def test_a_lost_replicas_requests_keep_their_rank(database, admit, new_holder):
     lost, kept, waiting = await admit({}, {}, {})
     await claim_next(database, await new_holder(seconds=-1), 1)
     alive = await new_holder()
@@ -139,7 +139,7 @@ async def test_any_error_message_can_be_stored(database, admit, new_holder):
     assert len(stored) < 3000
 
 
-async def test_more_endings_than_one_notification_holds(database, admit, new_holder):
+async def test_more_completions_than_one_notification_holds(database, admit, new_holder):
     await admit(*[{}] * 700)
     taken = await claim_next(database, await new_holder(), 700)
     assert await completion.finish(database, [answer(claim) for claim in taken]) == 700

@@ -14,7 +14,7 @@ def tenants_of(taken):
     return Counter(claim.tenant for claim in taken)
 
 
-async def test_weights_count_from_the_next_survey(database, new_holder):
+async def test_weights_count_from_the_next_read_of_the_flows(database, new_holder):
     for tenant in "ab":
         await fill(database, tenant, 100)
     await flows.set_weights(database, {"a": 3, "gone": 2})
@@ -109,7 +109,7 @@ async def test_dead_rows_under_an_open_snapshot_are_not_read(database, new_holde
     async def pages():
         [flow] = await database.fetch("SELECT id, head FROM ledger.flows")
         asked = {
-            "survey": (flows._SURVEY, "chat"),
+            "survey": (flows._READY, "chat"),
             "take": (claims._TAKE, holder.id, [flow["id"]], [flow["head"]], [1], [0], 0, 1 << 20),
         }
         text, *arguments = asked[statement]

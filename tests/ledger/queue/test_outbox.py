@@ -33,7 +33,7 @@ async def test_a_destination_is_a_host_and_port_with_a_limit_of_its_own(database
     }
 
 
-async def test_destinations_take_turns_at_the_last_free_places(database, owe):
+async def test_destinations_take_turns_at_the_last_free_slots(database, owe):
     await owe(*["http://a.example"] * 3)
     await owe("http://z.example")
     assert {owed.destination for owed in await take(database, limit=2)} == {

@@ -32,7 +32,7 @@ async def report(database, *group_by, prices=PRICES):
     return await usage.report(database, usage.Question(group_by=group_by, limit=99, **span), prices)
 
 
-async def test_each_kind_of_ending_counts_once_and_a_lost_claim_never(database, admit, new_holder):
+async def test_each_end_state_counts_once_and_a_lost_claim_never(database, admit, new_holder):
     await admit({}, {}, {})
     holder = await new_holder()
     stale = await claim_next(database, holder, 3)
@@ -52,18 +52,18 @@ async def test_each_kind_of_ending_counts_once_and_a_lost_claim_never(database, 
     assert await usage.totals(database) == [usage.Total(tenant="default", model="chat", **counts)]
 
 
-async def test_totals_outlast_settling_erasure_and_retention(database, serve):
+async def test_totals_outlast_roll_up_erasure_and_retention(database, serve):
     await serve(3)
     before = await usage.totals(database)
     await database.fetch("UPDATE ledger.meters SET hour = hour - interval '3 days'")
-    await usage.settle(database, PRICES)
+    await usage.roll_up(database, PRICES)
     await database.fetch("DELETE FROM ledger.outbox")
     await retention.erase_old(database, age=0, keep_id=1, after=None)
     assert not await database.fetch("SELECT FROM ledger.results")
-    assert await usage.forget_old(database, 3 * 86_400) == 0
+    assert await usage.delete_old(database, 3 * 86_400) == 0
     assert (await report(database))[0]["succeeded"] == 3
 
-    assert await usage.forget_old(database, 2 * 86_400) == 1
+    assert await usage.delete_old(database, 2 * 86_400) == 1
     assert (await report(database))[1] == []
     assert await usage.totals(database) == before
 
@@ -71,28 +71,28 @@ async def test_totals_outlast_settling_erasure_and_retention(database, serve):
 async def test_a_new_price_leaves_the_past_as_it_was(database, serve):
     await serve()
     assert (await report(database))[0]["cost"] == COST
-    await usage.settle(database, PRICES)
+    await usage.roll_up(database, PRICES)
     await serve()
 
     dearer = {"chat": Price(input=100)}
     assert (await report(database, prices=dearer))[0]["cost"] == COST + Decimal("0.1")
-    await usage.settle(database, dearer)
+    await usage.roll_up(database, dearer)
     assert (await report(database, prices={}))[0]["cost"] == COST + Decimal("0.1")
 
 
 async def test_tokens_with_no_price_are_told_apart_from_free_ones(database, serve):
     await serve(model="other")
     await serve()
-    await usage.settle(database, {})
+    await usage.roll_up(database, {})
     await serve()
-    await usage.settle(database, PRICES)
+    await usage.roll_up(database, PRICES)
 
     total, groups = await report(database, "model")
     costs = [(row["model"], row["cost"], row["unpriced_tokens"]) for row in (total, *groups)]
     assert costs == [("", COST, 2200), ("chat", COST, 1100), ("other", None, 1100)]
 
 
-async def test_writers_and_settlers_at_once_lose_nothing_and_totals_never_fall(
+async def test_writers_and_roll_ups_at_once_lose_nothing_and_totals_never_fall(
     database, admit, new_holder
 ):
     for tenant in "abc":
@@ -105,14 +105,14 @@ async def test_writers_and_settlers_at_once_lose_nothing_and_totals_never_fall(
             group = [Ending(c, None, b"{}", usage=USED) for c in share[start : start + 3]]
             await completion.finish(database, group)
 
-    async def settle():
+    async def roll_up():
         seen = []
         while not writing.done():
-            await usage.settle(database, PRICES)
+            await usage.roll_up(database, PRICES)
             seen.append(sum(total.succeeded for total in await usage.totals(database)))
         assert seen == sorted(seen)
 
     writing = asyncio.gather(*(write(taken[n::4]) for n in range(4)))
-    await asyncio.gather(writing, settle(), settle())
+    await asyncio.gather(writing, roll_up(), roll_up())
     assert [total.succeeded for total in await usage.totals(database)] == [80] * 3
     assert (await report(database))[0]["cost"] == 240 * COST

@@ -16,7 +16,9 @@ async def state(database, request_id):
     return (await status_of(database, "default", request_id))["status"]
 
 
-async def test_a_cancel_is_an_ending_like_any_other_and_happens_once(database, admit, new_holder):
+async def test_a_cancel_is_a_completion_like_any_other_and_happens_once(
+    database, admit, new_holder
+):
     running, queued = await admit({"webhook": "https://a.example/"}, {})
     [claim] = await claim_next(database, await new_holder(), 1)
     for request_id in (running, queued, running):

@@ -115,7 +115,7 @@ async def test_erasure_in_a_race_with_everything_else(database, admit, new_holde
         assert await counters.unfinished_by_tenant(database) == {"default": 0}
 
 
-async def test_retention_counts_from_the_end_and_steps_over_what_is_owed(
+async def test_retention_counts_from_the_end_and_skips_what_is_undelivered(
     database, admit, new_holder
 ):
     owed = await admit(*[HOOKED] * (retention.GROUP + 1))
@@ -159,7 +159,7 @@ async def test_a_key_is_free_again_once_its_tombstone_is_dropped(database, admit
     assert await listed(database) == [brief]
 
 
-async def test_a_listing_goes_on_from_an_erased_request(database, admit):
+async def test_a_listing_continues_from_an_erased_request(database, admit):
     oldest, middle, _ = await admit({}, {}, {})
     await erase(database, middle)
     assert await listed(database, after=middle) == [oldest]

@@ -118,7 +118,7 @@ async def test_a_rare_criterion_takes_one_round_under_any_history(database, admi
     assert [found async for found in rounds] == [([first], None)]
 
 
-async def test_a_search_that_runs_out_of_time_says_where_to_go_on(database, admit, monkeypatch):
+async def test_a_search_that_runs_out_of_time_says_where_to_continue(database, admit, monkeypatch):
     monkeypatch.setattr(statuses, "SEARCH_SECONDS", 0)
     [both] = await admit({"metadata": {"a": 1, "b": 1}})
     await admit(*[{"metadata": {"a": 1}}, {"metadata": {"b": 1}}] * 20)

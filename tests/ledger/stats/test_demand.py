@@ -10,8 +10,8 @@ from queue_service.ledger.queue.pauses import Scope
 from queue_service.ledger.stats import deadlines, demand, queue_stats
 from queue_service.ledger.stats.queue_stats import FlowFigures, Mean, Outlook
 from queue_service.protocol import ids
-from tests.ledger.conftest import SETTINGS
 from tests.support.claiming import claim_next
+from tests.support.ledger import SETTINGS
 
 
 async def chat(database):
@@ -61,7 +61,7 @@ async def test_paused_work_counts_only_while_it_runs(database, admit, new_holder
     assert not (await chat(database)).has_work
 
 
-async def test_each_flow_is_weighed_by_its_own_size(database, admit):
+async def test_each_flow_counts_by_its_own_size(database, admit):
     await admit(*[{}] * 10, tenant="long")
     await admit(*[{}] * 3, tenant="new")
     [name] = [t.name for t in await queue_stats.tallies(database) if t.tenant == "long"]

@@ -4,7 +4,7 @@ from queue_service.ledger.stats import health
 from tests.support.claiming import claim_next
 
 
-async def test_deliveries_are_counted_whether_due_or_put_off(database, admit, new_holder):
+async def test_deliveries_are_counted_whether_due_or_postponed(database, admit, new_holder):
     assert [(d.owed, d.oldest_seconds) for d in await health.debts(database)] == [(0, None)] * 2
     await admit({"webhook": "https://example.com/a"}, {"webhook": "https://example.com/b"}, {})
     held = await claim_next(database, await new_holder(), 3)

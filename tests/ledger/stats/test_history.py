@@ -2,7 +2,7 @@ from datetime import timedelta
 
 import pytest
 
-from queue_service.consumers.maintenance.sampler import Chronicle
+from queue_service.consumers.maintenance.sampler import HistorySampler
 from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import claims, completion, flows, pauses
 from queue_service.ledger.requests import retention
@@ -34,8 +34,8 @@ async def test_the_count_of_arrivals_outlasts_erasure_and_closed_flows(database,
 async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
     database, admit, new_holder
 ):
-    chronicle, holder = Chronicle(database), await new_holder()
-    began = await chronicle.sample()
+    sampler, holder = HistorySampler(database), await new_holder()
+    began = await sampler.sample()
     await admit({}, {}, {})
     await succeed(database, await claim_next(database, holder, 3))
     await close_flows(database)
@@ -43,7 +43,7 @@ async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
     await claim_next(database, holder, 1)
     holder.state = "ready"
     await claims.renew(database, holder, 60)
-    seconds = (await chronicle.sample() - began).total_seconds()
+    seconds = (await sampler.sample() - began).total_seconds()
 
     for span in (60, 86_400, history.MAX_SECONDS):
         past = await history.read(database, span)
@@ -53,17 +53,17 @@ async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
 
 
 async def test_a_cancel_is_no_throughput(database, admit, new_holder):
-    chronicle = Chronicle(database)
-    await chronicle.sample()
+    sampler = HistorySampler(database)
+    await sampler.sample()
     await admit({})
     [held] = await claim_next(database, await new_holder(), 1)
     assert await completion.cancel(database, [held.seq]) == 1
-    await chronicle.sample()
+    await sampler.sample()
     [step] = (await history.read(database, 60)).of("chat")
-    assert step.arriving > step.ending == 0
+    assert step.arriving > step.outcome == 0
 
 
-async def test_idle_time_lowers_a_mean_and_a_second_upkeep_does_not_raise_it(database):
+async def test_idle_time_lowers_a_mean_and_a_second_sampler_does_not_raise_it(database):
     at = await health.clock(database)
     for _ in range(2):
         await history.add(database, at, 1, {"chat": Figures(queued=8, arriving=4)})
@@ -79,7 +79,7 @@ async def test_points_and_rows_are_bounded_whatever_the_span(database):
         FROM unnest(ARRAY[5, 60, 600]) step, unnest(ARRAY['', 'chat']) model,
              generate_series(0, 2500) n
     """)
-    await history.forget_old(database)
+    await history.delete_old(database)
     [[rows]] = await database.fetch("SELECT count(*) FROM ledger.history WHERE model = 'chat'")
     assert rows < 5100
     for span in (60, 1800, 1801, 3600, 10_800, 10_801, 86_400, 108_000, history.MAX_SECONDS):
@@ -89,7 +89,7 @@ async def test_points_and_rows_are_bounded_whatever_the_span(database):
         assert set(past.of("chat")) == {Figures(queued=9)}
 
 
-async def test_a_backlog_is_told_by_tenant_with_its_oldest_wait(database, admit, new_holder):
+async def test_a_backlog_is_reported_by_tenant_with_its_oldest_wait(database, admit, new_holder):
     await admit({}, {}, {}, {}, tenant="big")
     running, failing = await claim_next(database, await new_holder(), 2)
     await claims.postpone(database, {failing: 600})

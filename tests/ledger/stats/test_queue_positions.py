@@ -4,7 +4,7 @@ import random
 import pytest
 
 from queue_service.api.reads.positions import Places
-from queue_service.consumers.maintenance.estimator import Census
+from queue_service.consumers.maintenance.estimator import RateEstimator
 from queue_service.ledger.queue import claims, completion, flows
 from queue_service.ledger.stats import queue_positions, queue_stats
 from queue_service.ledger.stats.queue_stats import Mean, Outlook
@@ -87,7 +87,7 @@ async def test_positions_are_the_order_in_which_a_replica_claims(
         )
 
 
-async def test_a_paused_request_has_no_place_and_is_in_nobodys_way(database, admit, place):
+async def test_a_paused_request_has_no_position_and_delays_no_other(database, admit, place):
     held, free = await admit({}, {}, tenant="held"), await admit({}, {})
     await database.fetch("INSERT INTO ledger.pauses VALUES ('held', '', '', '', true)")
     assert await place(held + free) == [None, None, 1, 2]
@@ -122,7 +122,7 @@ async def test_a_long_flow_is_exact_without_gaps_and_close_with_them(
 ):
     request_ids = await admit(*[{}] * 9000)
     await claim_next(database, await new_holder(), 10)
-    await Census(database).take()
+    await RateEstimator(database).take()
     left = request_ids[10:]
     assert await place(left) == list(range(1, 8991))
     gone = {*left[2000:6500], *random.Random(0).sample(left[7500:], 700)}
@@ -162,7 +162,7 @@ async def test_callers_share_statements_and_outlive_one_who_hangs_up(admit, plac
     assert reads == [1, 1000, 999]
 
 
-async def test_a_fault_costs_the_place_and_not_the_status(database, admit, place, monkeypatch):
+async def test_an_error_costs_the_position_and_not_the_status(database, admit, place, monkeypatch):
     request_ids = await admit({})
     await queue_stats.publish(database, {"chat": b'{"flows": "of another version"}'})
     assert await place(request_ids) == [1]
@@ -172,29 +172,29 @@ async def test_a_fault_costs_the_place_and_not_the_status(database, admit, place
     assert await place(request_ids) == [1]
 
 
-async def test_the_census_goes_on_after_a_restart_and_writes_nothing_while_idle(
+async def test_the_estimator_continues_after_a_restart_and_writes_nothing_while_idle(
     database, admit, place, new_replica
 ):
     async def version():
         return await database.fetch("SELECT xmin::text FROM ledger.outlooks")
 
-    request_ids, census = await admit(*[{}] * 10), Census(database)
+    request_ids, estimator = await admit(*[{}] * 10), RateEstimator(database)
     taken = await claim_next(database, await new_replica(), 2)
-    await census.take()
+    await estimator.take()
     assert await place(request_ids[-1:], "eta_seconds") == [None]
     await completion.finish(
         database, [completion.Ending(c, response=b"{}", tokens=70) for c in taken]
     )
-    await census.take()
+    await estimator.take()
     [eta] = await place(request_ids[-1:], "eta_seconds")
     assert eta > 0
 
-    census = Census(database)
-    await census.take()
+    estimator = RateEstimator(database)
+    await estimator.take()
     assert await place(request_ids[-1:], "eta_seconds") == [eta]
     await cancel(database, request_ids)
-    await census.take()
+    await estimator.take()
     written = await version()
-    await census.take()
-    await Census(database).take()
+    await estimator.take()
+    await RateEstimator(database).take()
     assert await version() == written

@@ -5,7 +5,8 @@ import pytest
 
 from benchmarks.day import Fixed, Scaled, simulate
 from benchmarks.day_load import day_of_load
-from queue_service.consumers.fleet.scaling.scaler import Scaler, Standing
+from queue_service.consumers.fleet.scaling.pools import Standing
+from queue_service.consumers.fleet.scaling.scaler import Scaler
 from queue_service.ledger.stats.demand import Deadline, Demand
 from tests.support.scaler_rig import Rig, pool
 
@@ -56,17 +57,17 @@ def test_whatever_happens_counts_are_in_bounds_work_has_a_replica_and_idle_ones_
         scaler, now, counts = Scaler(pools), 0, [chance.choice([0, 0, 7]) for _ in pools]
         for _ in range(60):
             now += chance.choice([0, 0.5, 30])
-            demand, standings = any_demand(chance), [any_standing(chance, n) for n in counts]
-            decisions = scaler.decide({"chat": demand}, standings, now)
+            demand, statuses = any_demand(chance), [any_standing(chance, n) for n in counts]
+            decisions = scaler.decide({"chat": demand}, statuses, now)
             counts = [decision.count for decision in decisions]
             assert all(r.min <= n <= r.max for r, n in zip(rules, counts, strict=True))
             assert all(d.reason.endswith(".") and ". " not in d.reason for d in decisions)
-            able = [n for n, s in enumerate(standings) if rules[n].max and not s.is_stuck]
+            able = [n for n, s in enumerate(statuses) if rules[n].max and not s.is_stuck]
             if demand.has_work and able:
-                assert any(counts[n] for n, s in enumerate(standings) if s.ready or not s.is_stuck)
+                assert any(counts[n] for n, s in enumerate(statuses) if s.ready or not s.is_stuck)
         for later in (1, 1000, 2000):
-            standings = [Standing(n, n, is_stuck=False) for n in counts]
-            counts = [decision.count for decision in scaler.decide({}, standings, now + later)]
+            statuses = [Standing(n, n, is_stuck=False) for n in counts]
+            counts = [decision.count for decision in scaler.decide({}, statuses, now + later)]
         assert counts == [rule.min for rule in rules]
 
 

@@ -1,7 +1,8 @@
 import pytest
 from pydantic import ValidationError
 
-from queue_service.consumers.fleet.scaling.scaler import Scaler, Standing
+from queue_service.consumers.fleet.scaling.pools import Standing
+from queue_service.consumers.fleet.scaling.scaler import Scaler
 from queue_service.ledger.stats.demand import Demand
 from tests.support.scaler_rig import SLOTS, Rig, pool
 
@@ -12,8 +13,8 @@ def ready(count):
     return Standing(count, count, is_stuck=False)
 
 
-def count_of(scaler, demand, standing, now):
-    return scaler.decide({"chat": demand}, [standing], now)[0].count
+def count_of(scaler, demand, status, now):
+    return scaler.decide({"chat": demand}, [status], now)[0].count
 
 
 def test_a_backlog_takes_the_defaults_from_zero_to_the_max_and_back():

@@ -8,18 +8,31 @@ request. Small requests are not counted, and continue meanwhile.
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Protocol
 
-from queue_service.ledger.queue.claims import Claim
-from queue_service.ledger.queue.flows import Flow
 from queue_service.protocol.footprints import SMALL_BYTES
+from queue_service.scheduling.flow import Flow
 
 
-class Capacity:
+class SizedClaim(Protocol):
+    """What the budget needs to know of a claim."""
+
+    @property
+    def token(self) -> int: ...
+    @property
+    def flow(self) -> int: ...
+    @property
+    def tenant(self) -> str: ...
+    @property
+    def footprint(self) -> int: ...
+
+
+class MemoryBudget:
     """Tracks the bytes that a replica's large requests hold, and the flows that wait."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        self._held: dict[int, Claim] = {}
+        self._held: dict[int, SizedClaim] = {}
         self._waiting: dict[int, tuple[Flow, int]] = {}
         """By flow, in the order in which they began to wait, with the bytes that each needs."""
 
@@ -39,17 +52,17 @@ class Capacity:
         for claim in self._held.values():
             held[claim.tenant] += claim.footprint
 
-        def standing(entry: tuple[Flow, int]) -> tuple[int, float]:
+        def sort_key(entry: tuple[Flow, int]) -> tuple[int, float]:
             return -entry[0].priority, held[entry[0].tenant] / entry[0].weight
 
         reserved, free = {}, self._free
-        for flow, size in sorted(self._waiting.values(), key=standing):
+        for flow, size in sorted(self._waiting.values(), key=sort_key):
             if (free := free - size) < 0:
                 break
             reserved[flow] = size
         return reserved
 
-    def add(self, claim: Claim) -> None:
+    def add(self, claim: SizedClaim) -> None:
         self._waiting.pop(claim.flow, None)
         if claim.footprint > SMALL_BYTES:
             self._held[claim.token] = claim

@@ -2,7 +2,7 @@ import shutil
 import subprocess
 import sys
 
-from queue_service.consumers.fleet import specs
+from queue_service.consumers import specs
 from queue_service.settings import parse_settings
 from tests.support import ROOT
 from tests.support.service import simulated
@@ -32,7 +32,7 @@ def test_only_a_change_that_concerns_a_replica_is_a_new_version():
 def test_allowing_token_ids_restarts_intake_and_reloads_no_model():
     before, after = (simulated() | {"allow_token_ids": allowed} for allowed in (False, True))
     assert versions(before) == versions(after)
-    assert specs.staff(parse_settings({"models": [before]})) != specs.staff(
+    assert specs.service_specs(parse_settings({"models": [before]})) != specs.service_specs(
         parse_settings({"models": [after]})
     )
 
@@ -62,7 +62,9 @@ def test_a_replicas_name_gives_its_model_and_version_back():
     [pool] = pools(simulated("org/llama-3-8b"))
     name = specs.replica_name(pool, 12)
     assert specs.model_and_version(name) == ("org/llama-3-8b", pool.version)
-    assert {specs.model_and_version(p.name) for p in specs.staff(parse_settings({}))} == {("", "")}
+    assert {specs.model_and_version(p.name) for p in specs.service_specs(parse_settings({}))} == {
+        ("", "")
+    }
 
 
 def test_vllm_is_told_the_media_hosts():

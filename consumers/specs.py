@@ -19,7 +19,7 @@ Role = Literal["intake", "delivery", "upkeep", "batches", "replica"]
 PREFIXES = tuple(f"{role}-" for role in get_args(Role))
 
 _SINGLE_ROLES: tuple[Role, ...] = ("delivery", "upkeep", "batches")
-_PACE = {"workers": {"patience", "turn"}}
+_TIMING_SETTINGS = {"workers": {"patience", "turn"}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class ActorSpec:
     """An actor that should exist: its name, its role and, for a replica, its pool."""
 
     name: str
@@ -43,13 +43,13 @@ class Post:
     """
 
 
-def staff(settings: Settings) -> list[Post]:
+def service_specs(settings: Settings) -> list[ActorSpec]:
     """Return the specs of all actors other than replicas."""
     with_token_ids = sorted({model.name for model in settings.models if model.allow_token_ids})
-    rest = settings.model_dump(exclude={"models": True, **_PACE})
+    rest = settings.model_dump(exclude={"models": True, **_TIMING_SETTINGS})
     whole = _hash(rest, settings.model_names, with_token_ids)
-    posts = [Post(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
-    return posts + [Post(f"{role}-{whole}", role) for role in _SINGLE_ROLES]
+    found = [ActorSpec(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
+    return found + [ActorSpec(f"{role}-{whole}", role) for role in _SINGLE_ROLES]
 
 
 def pools(settings: Settings) -> list[Pool]:
@@ -57,7 +57,7 @@ def pools(settings: Settings) -> list[Pool]:
     # out because it may depend on whether `workers` was started in a terminal.
     rules = settings.model_dump(
         include={"postgres", "workers", "logs", "traces"},
-        exclude={"workers": {"intakes", *_PACE["workers"]}, "logs": {"format"}},
+        exclude={"workers": {"intakes", *_TIMING_SETTINGS["workers"]}, "logs": {"format"}},
     )
     found, twins = [], Counter[str]()
     for model in (_with_media_hosts(model, settings) for model in settings.models):
