@@ -39,8 +39,7 @@ class ActorSpec:
     index: int = 0
     pool: Pool | None = None
     is_on_trial: bool = False
-    """Whether it replaces a working replica, and so must answer a test prompt before it is ready.
-    """
+    """Whether it replaces a working replica, and so must answer a test prompt first."""
 
 
 def service_specs(settings: Settings) -> list[ActorSpec]:

@@ -219,7 +219,7 @@ class TopicIntake:
         self._stored, self.admitted = positions, offsets
 
     async def _ends(self, since: float) -> dict[Partition, Position]:
-        return self._mine((await self._monitor.survey(since)).of(self._topic))
+        return self._mine((await self._monitor.latest(since)).of(self._topic))
 
     def _mine(self, positions: Mapping[Partition, Position]) -> dict[Partition, Position]:
         intakes = self._settings.workers.intakes

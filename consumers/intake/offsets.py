@@ -19,10 +19,10 @@ async def find_starts(
     topic: str, settings: Settings, database: Database, monitor: OffsetMonitor
 ) -> dict[Partition, Position]:
     """Return the position from which to read each partition of the topic."""
-    survey, source = await monitor.survey(), settings.source(topic)
-    exists = bool(survey.of(topic))
+    latest, source = await monitor.latest(), settings.source(topic)
+    exists = bool(latest.of(topic))
     if source and await source_starts.read(database, topic) is None:
-        await _record_starts(survey, settings.sources, database)
+        await _record_starts(latest, settings.sources, database)
     if not exists and source:
         raise KafkaUnavailableError(f"Kafka has no topic {topic}. It is read once it is created")
     if not exists:

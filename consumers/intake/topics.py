@@ -32,15 +32,15 @@ class OffsetMonitor:
         while True:
             begun_at = time.monotonic()
             try:
-                survey = await self.surveyor.committed_ends()
+                ends = await self.surveyor.committed_ends()
             except KafkaUnavailableError as error:
-                survey = Survey(faults=dict.fromkeys(self.surveyor.topics, str(error)))
+                ends = Survey(faults=dict.fromkeys(self.surveyor.topics, str(error)))
             async with self._updated:
-                self._latest, self._begun_at = survey, begun_at
+                self._latest, self._begun_at = ends, begun_at
                 self._updated.notify_all()
             await self._wakeup.sleep()
 
-    async def survey(self, since: float = -math.inf) -> Survey:
+    async def latest(self, since: float = -math.inf) -> Survey:
         """Return the latest offsets whose poll began after `since`. Every poll has a deadline."""
         async with self._updated:
             while self._begun_at <= since:

@@ -30,7 +30,7 @@ class RateEstimator:
         self._models: dict[str, Gauge] = {}
         self._published: dict[str, bytes] = {}
 
-    async def take(self) -> int:
+    async def update(self) -> int:
         """Publish the changed stats of models that have work. Return the number of flows."""
         flow_counts, now = await queue_stats.tallies(self._database), time.monotonic()
         by_model: dict[str, list[Tally]] = defaultdict(list)

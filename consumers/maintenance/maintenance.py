@@ -84,7 +84,7 @@ class Upkeep:
         estimator = RateEstimator(self._database)
         while True:
             try:
-                pause = await retry("queue stats", estimator.take) / _ESTIMATED_FLOWS_PER_SECOND
+                pause = await retry("queue stats", estimator.update) / _ESTIMATED_FLOWS_PER_SECOND
             except Exception:
                 # A failed estimate must not stop the expiry of leases and requests.
                 log.exception("the queue could not be measured")

@@ -34,8 +34,7 @@ class OutputBuffer:
         self.claim = claim
         self.tokens = TokenCount(claim)
         self.gaining_since = math.inf
-        """When the first token since the last checkpoint came. Saves for streaming don't reset it.
-        """
+        """When the first token since the last checkpoint came. Streaming saves keep it."""
         self.has_started_over = False
         """Set by `AppendOnlyOutput`, which lasts for one attempt, for the attempts that follow."""
         self._on_stale = on_stale

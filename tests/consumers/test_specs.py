@@ -42,10 +42,10 @@ def test_new_code_gives_every_actor_a_new_name(tmp_path):
     shutil.copytree(root / "queue_service", package)
     shutil.copytree(root / "consumers", package / "consumers")
     program = (
-        "from queue_service.consumers.fleet import specs;"
+        "from queue_service.consumers import specs;"
         "from queue_service.settings import parse_settings;"
         "s = parse_settings({'models': [{'name': 'm', 'engine': 'simulated'}]});"
-        "print(*(p.name for p in specs.staff(s)), specs.replica_name(specs.pools(s)[0], 0))"
+        "print(*(p.name for p in specs.service_specs(s)), specs.replica_name(specs.pools(s)[0], 0))"
     )
 
     def names():

@@ -11,8 +11,7 @@ _ASSUMED_START_SECONDS = {True: 120, False: 3}
 """With an accelerator and without, until a start has been seen."""
 _STARTS_KEPT = 5
 _IDLE_SECONDS = (30, 900)
-"""The limits on the default down delay. Idling for one start time costs at most twice the optimum.
-"""
+"""Limits on the default down delay, one start time, which costs at most twice the optimum."""
 
 
 @dataclass(frozen=True, slots=True)

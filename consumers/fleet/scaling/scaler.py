@@ -60,15 +60,15 @@ def _follow(need: Need, pools: Sequence[PoolState], now: float) -> dict[PoolStat
 def _assign(count: int, pools: Sequence[PoolState], *, only_ready: bool) -> list[int]:
     """Split `count` among pools. A stuck pool keeps its part, or it could never recover."""
 
-    def gives(pool: PoolState, part: int) -> int:
+    def provides(pool: PoolState, part: int) -> int:
         return min(part, pool.status.ready) if only_ready else pool.delivers(part)
 
-    left = count - sum(gives(pool, pool.rules.min) for pool in pools)
+    left = count - sum(provides(pool, pool.rules.min) for pool in pools)
     parts = []
     for pool in pools:
-        left += gives(pool, pool.rules.min)
+        left += provides(pool, pool.rules.min)
         parts.append(min(max(left, pool.rules.min), pool.rules.max))
-        left -= gives(pool, parts[-1])
+        left -= provides(pool, parts[-1])
     return parts
 
 

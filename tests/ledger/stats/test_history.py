@@ -60,7 +60,7 @@ async def test_a_cancel_is_no_throughput(database, admit, new_holder):
     assert await completion.cancel(database, [held.seq]) == 1
     await sampler.sample()
     [step] = (await history.read(database, 60)).of("chat")
-    assert step.arriving > step.outcome == 0
+    assert step.arriving > step.ending == 0
 
 
 async def test_idle_time_lowers_a_mean_and_a_second_sampler_does_not_raise_it(database):

@@ -104,6 +104,7 @@ checkpoints = Table(
     metadata,
     Column("seq", BigInteger, ForeignKey("queue.seq", ondelete="CASCADE"), primary_key=True),
     Column("part", Integer, primary_key=True),
+    # The model fingerprint of the replica that wrote the part.
     Column("lineage", Text, nullable=False),
     Column("text", LargeBinary, nullable=False),
     Column("token_ids", LargeBinary, nullable=False),

@@ -17,9 +17,9 @@ from queue_service.ledger.db.tables.base import Time, metadata
 
 
 def _counts() -> list[Column[int]]:
-    endings = ("succeeded", "failed", "cancelled", "expired")
+    end_states = ("succeeded", "failed", "cancelled", "expired")
     tokens = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
-    return [Column(name, BigInteger, nullable=False) for name in (*endings, *tokens)]
+    return [Column(name, BigInteger, nullable=False) for name in (*end_states, *tokens)]
 
 
 # The last few seconds, sharded like `counters`. Maintenance moves these rows into `usage` and
