@@ -1,4 +1,4 @@
-"""What makes a whole batch fail: the faults of a file, as against those of one request in it."""
+"""Validate a batch's file. These errors fail the whole batch, not just one request."""
 
 from typing import Any, NamedTuple, cast
 
@@ -12,13 +12,15 @@ from queue_service.protocol.envelope import Label, RefusedError, check_size, is_
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
 from queue_service.settings import Settings
 
-MAX_FAULTS = 100
+MAX_ERRORS = 100
 
 _LABEL: TypeAdapter[str] = TypeAdapter(Label)
 _EXAMPLE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": {…}}'
 
 
-class Fault(NamedTuple):
+class FileError(NamedTuple):
+    """An error in a batch's file. `line` is None if it concerns the whole file."""
+
     line: int | None
     code: str
     message: str
@@ -26,20 +28,24 @@ class Fault(NamedTuple):
 
 
 class Line(NamedTuple):
+    """A valid line of a batch's file."""
+
     custom_id: str | None
     body: dict[str, Any]
 
 
-class Checker:
+class LineValidator:
+    """Validates the lines of one file, and collects the models that they name."""
+
     def __init__(self, endpoint: str, settings: Settings | None) -> None:
-        """Without settings it takes any model, as a file that has passed once must again."""
+        """Without settings any model passes, because a file that passed once must pass again."""
         self.models: set[str] = set()
         self._endpoint = endpoint
         self._settings = settings
         self._asked: set[str | None] = set()
 
     def check(self, data: bytes | None) -> Line:
-        """Raises `RefusedError`."""
+        """Parse a line, or raise `RefusedError`."""
         check_size(MAX_REQUEST_BYTES + 1 if data is None else len(data))
         document = _parse(data or b"")
         is_flat = "prompt" in document or "messages" in document
@@ -80,7 +86,7 @@ def _parse(data: bytes) -> dict[str, Any]:
             message += " A batch file has one whole JSON object on each line."
         raise RefusedError("invalid_json_line", message) from None
     if not is_meant_as_request(document):
-        raise RefusedError("invalid_request", f"The line is no request such as {_EXAMPLE}.")
+        raise RefusedError("invalid_request", f"The line is not a request. Expected: {_EXAMPLE}.")
     return cast(dict[str, Any], document)
 
 

@@ -1,4 +1,4 @@
-"""Check a batch's file, and admit its lines in the order in which they are to run."""
+"""Validate a batch's file, and admit its lines in run order."""
 
 import asyncio
 import io
@@ -15,10 +15,10 @@ import structlog
 from queue_service.acceptance.rules import Arrival, accept, accept_as_failed
 from queue_service.base import strict_json
 from queue_service.base.event_loop import in_turns
-from queue_service.consumers.batches.checking import Checker, Fault
+from queue_service.consumers.batches.checking import FileError, LineValidator
 from queue_service.consumers.batches.closing import stop_lines
 from queue_service.consumers.batches.spool import Spool
-from queue_service.consumers.periodic import keep_trying
+from queue_service.consumers.periodic import retry
 from queue_service.ledger.batches import batch_lines, batch_work
 from queue_service.ledger.batches.batch_work import Job
 from queue_service.ledger.db.database import Database
@@ -32,38 +32,34 @@ from queue_service.settings import Settings
 from queue_service.storage.store import Store
 
 BACKLOG_SHARE = 0.9
-"""Of `max_queued`. The rest is kept for the tenant's requests that are in no batch."""
+"""The share of `max_queued` that batches may fill. The rest is for the tenant's other requests."""
 
-_MOST_BEYOND = 1000
-
-
-def room(max_queued: int, backlog: int, own: int) -> int:
-    """Past the share each batch may still have a few, since what fills it may be paused."""
-    share = max(int(max_queued * BACKLOG_SHARE), 1)
-    few = min(max((max_queued - share) // 10, 1), _MOST_BEYOND)
-    return max(share - backlog, min(few - own, max_queued - backlog), 0)
-
+_MAX_EXTRA_LINES = 1000
 
 T = TypeVar("T")
 
 _FULL_SECONDS = 0.2
-_GONE = Fault(None, "file_not_found", "The input file was gone before all of it was read.")
+_GONE = FileError(None, "file_not_found", "The input file was removed before it was fully read.")
 
 log = structlog.get_logger()
 
 
-class Loading:
+class LoadJob:
+    """The job of loading one batch."""
+
     def __init__(
         self, settings: Settings, database: Database, store: Store, turn: asyncio.Lock, job: Job
     ) -> None:
-        """Loads share `turn`, so that intake waits behind one group, and no two fill one room."""
+        """Loaders share the lock `turn`, so that intake waits behind at most one group, and two
+        loaders don't count the same free room.
+        """
         self._turn = turn
         self._settings = settings
         self._database = database
         self._store = store
         self._job = job
         self._is_resumed = job.batch.total is not None
-        self._checker = Checker(job.batch.endpoint, None if self._is_resumed else settings)
+        self._validator = LineValidator(job.batch.endpoint, None if self._is_resumed else settings)
         self._spool = Spool()
         self._thread = ThreadPoolExecutor(1)
 
@@ -79,19 +75,21 @@ class Loading:
             self._thread.shutdown(wait=False)
 
     async def _load(self) -> None:
-        if faults := await self._read():
-            errors = strict_json.dumps([fault._asdict() for fault in faults])
-            await self._ask(batch_work.mark_loaded if self._is_resumed else batch_work.fail, errors)
+        if errors := await self._read():
+            encoded = strict_json.dumps([error._asdict() for error in errors])
+            await self._ask(
+                batch_work.mark_loaded if self._is_resumed else batch_work.fail, encoded
+            )
             return
-        await self._aside(self._spool.rank)
-        models = self._checker.models
+        await self._in_thread(self._spool.rank)
+        models = self._validator.models
         model = next(iter(models)) if len(models) == 1 else None
         if await self._ask(batch_work.begin, self._spool.total, model):
             await self._drop_admitted()
             await self._admit_all()
             await self._ask(batch_work.mark_loaded)
 
-    async def _read(self) -> list[Fault]:
+    async def _read(self) -> list[FileError]:
         batch = self._job.batch
         # Closing them also stops a thread that still reads.
         with ExitStack() as copies:
@@ -102,7 +100,7 @@ class Loading:
                 return [_GONE]
             only = (orjson.loads(line)["line"] for line in failures) if failures else None
             fill = partial(self._spool.fill, by_prefix=batch.run_order == "prefix")
-            return await self._aside(fill, file, self._checker, only)
+            return await self._in_thread(fill, file, self._validator, only)
 
     async def _copy(self, file_id: str, copies: ExitStack) -> io.BufferedReader:
         file = copies.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -110,31 +108,31 @@ class Loading:
         async def from_the_start() -> None:
             file.seek(0)
             async for part in self._store.read(file_id):
-                await self._aside(file.write, part)
+                await self._in_thread(file.write, part)
             file.seek(0)
 
-        await keep_trying("batches", from_the_start)
+        await retry("batches", from_the_start)
         return cast(io.BufferedReader, file)
 
     async def _drop_admitted(self) -> None:
-        """Only to save time: admitting a line again changes nothing."""
+        """Skip lines that are already admitted. This only saves time: admission is idempotent."""
         find = partial(batch_lines.admitted_after, self._database, self._job.batch.id)
         last = 0
-        while lines := await keep_trying("batches", partial(find, last)):
-            await self._aside(self._spool.drop, lines)
+        while lines := await retry("batches", partial(find, last)):
+            await self._in_thread(self._spool.drop, lines)
             last = lines[-1]
 
     async def _admit_all(self) -> None:
-        while group := await self._aside(self._spool.take):
+        while group := await self._in_thread(self._spool.take):
             requests = [self._request(*line) async for line in in_turns(group)]
             while requests:
-                del requests[: await keep_trying("batches", partial(self._admit_some, requests))]
+                del requests[: await retry("batches", partial(self._admit_some, requests))]
                 self._job.is_waiting = bool(requests)
                 if requests:
                     await asyncio.sleep(_FULL_SECONDS)
 
     async def _admit_some(self, requests: list[Request]) -> int:
-        """As many as the tenant's backlog has room for, or all if they are not to run."""
+        """Admit those that fit in the backlog, or all if the batch stopped. Return the count."""
         batch = self._job.batch
         async with self._turn:
             if not batch.stop:
@@ -146,7 +144,7 @@ class Loading:
         return len(requests)
 
     async def _stop_lines_when_asked(self) -> None:
-        """Those that were admitted don't wait until the others have been read."""
+        """End the admitted lines as soon as the batch stops, without waiting for the rest."""
         while (stop := self._job.batch.stop) is None:  # noqa: ASYNC110
             await asyncio.sleep(_FULL_SECONDS)
         await stop_lines(self._database, self._job.batch.id, stop)
@@ -154,7 +152,7 @@ class Loading:
     def _request(self, line: int, data: bytes) -> Request:
         batch = self._job.batch
         document = strict_json.loads(data)
-        # A line's id is its place, so each runs once whatever its key.
+        # A line's id comes from its line number, so it runs once whatever its key.
         document.pop("idempotency_key", None)
         if document.get("priority") is None and batch.priority is not None:
             document["priority"] = batch.priority
@@ -168,14 +166,24 @@ class Loading:
         except RefusedError as error:
             refusal = error
         except Exception as error:
-            # A fault of ours, which the same line would cause again at each try.
+            # A bug of ours, which the same line would trigger again on every retry.
             log.exception("a line can't be read", batch=batch.id, line=line)
             message = f"The service can't read it: {type(error).__name__}."
             refusal = RefusedError("invalid_request", message)
         return accept_as_failed(document, arrival, self._settings, refusal)
 
     async def _ask(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        return await keep_trying("batches", partial(step, self._database, self._job, *arguments))
+        return await retry("batches", partial(step, self._database, self._job, *arguments))
 
-    async def _aside(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+
+def room(max_queued: int, backlog: int, own: int) -> int:
+    """Return how many lines a batch may admit now.
+
+    Each batch may have a few lines beyond the share, because the work that fills it may be paused.
+    """
+    share = max(int(max_queued * BACKLOG_SHARE), 1)
+    few = min(max((max_queued - share) // 10, 1), _MAX_EXTRA_LINES)
+    return max(share - backlog, min(few - own, max_queued - backlog), 0)

@@ -1,4 +1,4 @@
-"""One actor: where it runs, whether it answers, and how it ends."""
+"""Launch, health-check and stop one Ray actor."""
 
 import logging
 import time
@@ -15,8 +15,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from queue_service.consumers.actor import Actor
 from queue_service.consumers.fleet import nodes
 from queue_service.consumers.fleet.placement import Placement
-from queue_service.consumers.fleet.specs import Post, model_and_version
-from queue_service.consumers.fleet.state import Member
+from queue_service.consumers.fleet.state import ActorInfo
+from queue_service.consumers.specs import ActorSpec, model_and_version
 from queue_service.settings import Settings
 
 _ANSWER_SECONDS = 3
@@ -24,65 +24,70 @@ _ENGINE_STOP_SECONDS = 15
 _SILENT_LEASES = 3
 _UNHEARD_LEASES = 12
 _START_SECONDS = 120
-"""However short the lease. On a busy node, each actor would be killed before it had started."""
-_INTRODUCTION_SECONDS = 10
+"""The least start timeout. With a short lease, a busy node's actors would never finish starting."""
+_ADOPTION_SECONDS = 10
 _UNREADY = ("starting", "failed")
 
 log = structlog.get_logger()
 
 
-class Watch:
-    """The fleet never waits for an actor. It looks at the calls under way in each round."""
+class ActorMonitor:
+    """Tracks one actor without blocking: each round polls the calls that are in progress."""
 
-    def __init__(self, settings: Settings, name: str, post: Post | None, actor: Any = None) -> None:
-        """Give a post to fill, or else an actor that another `workers` has started."""
+    def __init__(
+        self, settings: Settings, name: str, spec: ActorSpec | None, actor: Any = None
+    ) -> None:
+        """Pass either a spec to launch, or an actor that another `workers` started."""
         model, version = model_and_version(name)
-        pool = post.pool if post else None
+        pool = spec.pool if spec else None
         now = time.monotonic()
-        self.member = Member(name=name, model=model, version=version, created_at=now, pool=pool)
+        self.member = ActorInfo(name=name, model=model, version=version, created_at=now, pool=pool)
         self.placement = Placement(name, pool.model.accelerator if pool else None)
         self.actor = actor
-        self._settings, self._post = settings, post
+        self._settings, self._spec = settings, spec
         self._node_id: str | None = None
         self._silent_until = self._after(_UNHEARD_LEASES)
         self._was_answering = False
         self._ping: Any = None
         self._stop: Any = None
         self._stop_sent_at = 0.0
-        self._introduction = actor.pool.remote() if actor else None
+        self._pool_call = actor.pool.remote() if actor else None
 
     @property
     def is_unknown(self) -> bool:
-        """It was found running, and has yet to say how it is."""
-        if self._post or self._node_id or not (self.member.model and self.member.is_placed):
+        """Whether the actor was found running and has not reported its status yet."""
+        if self._spec or self._node_id or not (self.member.model and self.member.is_placed):
             return False
-        return time.monotonic() < self.member.created_at + _INTRODUCTION_SECONDS
+        return time.monotonic() < self.member.created_at + _ADOPTION_SECONDS
 
     @property
     def node_ids(self) -> set[str]:
         return {*self.member.holds, *([self._node_id] if self._node_id else [])}
 
     def launch(self, cluster: Sequence[nodes.Node]) -> None:
-        """Make the actor as soon as there is a group for it, so that no group is long without."""
-        if self.actor or self._post is None or (place := self._place(cluster)) is None:
+        """Create the actor as soon as its placement group exists, so no group stays empty."""
+        if self.actor or self._spec is None or (place := self._place(cluster)) is None:
             return
         options = {"lifetime": "detached", "get_if_exists": True, "max_restarts": -1}
         # Ray's head would keep a record of each ping.
         options["enable_task_events"] = False
         placed = _actor_class().options(name=self.member.name, **options, **place)
-        self.actor = placed.remote(self._settings, self._post)
+        self.actor = placed.remote(self._settings, self._spec)
 
     def check(self) -> str | None:
-        """Why it must be killed. Ray restarts an actor that dies, but not one that hangs."""
+        """Poll the actor, and return a reason to kill it, if any.
+
+        Ray restarts an actor that dies, but not one that hangs.
+        """
         if self.member.state == "draining":
             return "it has drained" if self._has_stopped() else None
         if self.member.has_crashed:
             return None
         if self.member.state == "waiting" and not self._find_place():
-            return "its hosts went to another" if self.placement.is_stale else None
+            return "its pinned hosts were taken" if self.placement.is_stale else None
         if self._ping is None or _is_over(self._ping):
-            if self._ping and not self._hear(self._ping):
-                return "it was stopped, and is wanted again"
+            if self._ping and not self._apply_ping(self._ping):
+                return "it was stopped, and must restart"
             self._ping = self.actor.ping.remote()
         return "it hangs, or has no node" if time.monotonic() > self._silent_until else None
 
@@ -92,13 +97,13 @@ class Watch:
         self._stop_sent_at = time.monotonic()
 
     def kill(self) -> None:
-        # The group goes first and takes its actor along, so it can't be left behind.
+        # Remove the group first. That also kills its actor, so the group can't be left behind.
         self.placement.release()
         if self.actor:
             ray.kill(self.actor)
 
     def _place(self, cluster: Sequence[nodes.Node]) -> dict[str, Any] | None:
-        """Ray's options. The actors wait on I/O, and so reserve no CPU unless they are told to."""
+        """Return Ray's placement options. Actors wait on I/O, so by default they reserve no CPU."""
         accelerator = self.member.pool.model.accelerator if self.member.pool else None
         if accelerator is None:
             return {"num_cpus": 0} | _away_from_accelerators(self._settings, cluster)
@@ -118,20 +123,20 @@ class Watch:
         if self.actor is None or (self.placement.group and not member.holds):
             return False
         member.state, member.placed_at = "starting", time.monotonic()
-        self._silent_until = self._started_by() if self._post else self._after(_UNHEARD_LEASES)
+        self._silent_until = self._started_by() if self._spec else self._after(_UNHEARD_LEASES)
         return True
 
-    def _hear(self, ping: Any) -> bool:
-        """False if the actor answers that it no longer works."""
+    def _apply_ping(self, ping: Any) -> bool:
+        """Apply a ping's reply. Return False if the actor says that it has stopped."""
         member = self.member
         try:
             report = ray.get(ping)
         except RayError as error:
             member.state = "starting"
-            # Then it has died, and Ray starts it again. One that we never reached may be frozen.
+            # If it answered before, it died and Ray is restarting it. Otherwise it may be frozen.
             if self._was_answering:
                 self._silent_until, self._was_answering = self._started_by(), False
-            if cause := _why_unmade(error):
+            if cause := _creation_error(error):
                 member.crash(cause)
             return True
         if report is None:
@@ -145,14 +150,14 @@ class Watch:
         if member.state == "ready" and member.ready_at is None:
             member.ready_at = time.monotonic()
             member.placed_at = member.ready_at - report["start_seconds"]
-        if self._introduction and _is_over(self._introduction):
+        if self._pool_call and _is_over(self._pool_call):
             with suppress(RayError):  # Its settings are those of another release.
-                member.pool = ray.get(self._introduction)
-            self._introduction = None
+                member.pool = ray.get(self._pool_call)
+            self._pool_call = None
         return True
 
     def _has_stopped(self) -> bool:
-        # Calls are answered in order, so one that misses the ping has not begun, or hangs.
+        # Calls are answered in order, so an actor that misses the ping is not up yet, or hangs.
         to_stop = self._settings.workers.drain + _ENGINE_STOP_SECONDS
         patience = to_stop if _is_over(self._ping) else _ANSWER_SECONDS
         return _is_over(self._stop) or time.monotonic() > self._stop_sent_at + patience
@@ -172,7 +177,7 @@ def _actor_class() -> Any:
 
 
 def _away_from_accelerators(settings: Settings, cluster: Sequence[nodes.Node]) -> dict[str, Any]:
-    """A node with any actor on it is never scaled down, and these are the costly ones."""
+    """Return options that avoid accelerator nodes: a node with any actor is never scaled down."""
     if settings.ray.labels:
         return {"label_selector": settings.ray.labels}
     kinds = {model.accelerator.type for model in settings.models if model.accelerator}
@@ -184,12 +189,12 @@ def _away_from_accelerators(settings: Settings, cluster: Sequence[nodes.Node]) -
     return {"label_selector": selector, "fallback_strategy": [{"label_selector": {}}]}
 
 
-def _why_unmade(error: RayError) -> str | None:
-    """Such as a node that lacks this package, or has another version of it."""
-    is_unmade = isinstance(error, ActorDiedError) and error.actor_init_failed
-    if not (is_unmade or isinstance(error, RayTaskError)):
+def _creation_error(error: RayError) -> str | None:
+    """Return why Ray can't create the actor, such as a missing or mismatched package."""
+    has_failed = isinstance(error, ActorDiedError) and error.actor_init_failed
+    if not (has_failed or isinstance(error, RayTaskError)):
         return None
-    return f"Ray can't make the actor: {str(error).strip().splitlines()[-1]}"
+    return f"Ray can't create the actor: {str(error).strip().splitlines()[-1]}"
 
 
 def _is_over(call: Any) -> bool:

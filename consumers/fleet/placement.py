@@ -1,11 +1,11 @@
 """Placement groups. Every replica with an accelerator has one, under its own name.
 
-A group for one host is simply asked for. One for several is pinned to hosts that we choose: left to
-itself, Ray scatters a replica's GPUs over any number of nodes, and reserves a TPU slice that is
-already in use. While no hosts are free, a reservation shows the autoscaler what is wanted. It is
-no more than that: it may land across several slices, so whatever it holds counts as free.
+A single-host group is simply requested. A multi-host group is pinned to hosts that we choose,
+because Ray would scatter a replica's GPUs over any number of nodes, and reserve a TPU slice that is
+already in use. While no hosts are free, a *reservation* shows the autoscaler what is needed. It may
+land across several slices, so it is never used, and whatever it holds counts as free.
 
-A group is detached, as its actor is. A reservation is not, and so ends with this process.
+A group is detached, like its actor. A reservation is not, and so ends with this process.
 """
 
 import time
@@ -15,40 +15,39 @@ from contextlib import suppress
 from typing import Any, cast
 
 import ray
-from ray._private.accelerators.tpu import infer_tpu_pod_type_from_topology
 from ray.util.placement_group import PlacementGroup
 from ray.util.tpu import slice_placement_group
 
-from queue_service.consumers.fleet import nodes
+from queue_service.consumers.fleet import nodes, ray_internals
 from queue_service.consumers.fleet.nodes import Node, Resources
 from queue_service.settings.accelerators import Accelerator
 
 _PINNED_SECONDS = 10
-"""Hosts that were free when chosen, and aren't given by then, have gone to somebody else."""
+"""Pinned hosts that Ray has not granted within this time were taken by other work."""
 
 Holdings = dict[str, Resources]
 
 
 class Placement:
-    """One replica's way to its accelerators."""
+    """Acquires and holds one replica's placement group."""
 
     def __init__(self, name: str, accelerator: Accelerator | None) -> None:
-        """With no accelerator, it stands for the group that has the name, if there is one."""
+        """Without an accelerator, adopt the existing group of this name, if any."""
         self.group = None if accelerator else _find(name)
         self.pinned: Holdings = {}
-        """The hosts that were chosen, until Ray has given them."""
+        """The chosen hosts, until Ray has granted them."""
         self._name, self._accelerator = name, accelerator
         self._pinned_at = 0.0
         self._reservation: PlacementGroup | None = None
         self._incomplete_since: dict[str, float] = {}
-        self._shunned: set[str] = set()
+        self._excluded: set[str] = set()
 
     @property
     def is_stale(self) -> bool:
         return bool(self.pinned) and time.monotonic() > self._pinned_at + _PINNED_SECONDS
 
     def holdings(self) -> Holdings:
-        """Empty until the whole group is placed."""
+        """Return the group's resources by node. Empty until the whole group is placed."""
         if found := _holdings(self.group):
             self.pinned = {}
         return found
@@ -57,7 +56,7 @@ class Placement:
         return _holdings(self._reservation)
 
     def seek(self, cluster: Sequence[Node], patience: float, *, may_reserve: bool) -> None:
-        """Ask for the group, if that can be done now."""
+        """Request the group if possible, or else a reservation."""
         accelerator = self._accelerator
         if self.group or accelerator is None:
             return
@@ -68,8 +67,8 @@ class Placement:
             self.pinned = dict.fromkeys((host.id for host in hosts), nodes.needs(accelerator))
             self._pinned_at = time.monotonic()
         elif may_reserve:
-            self._shun_broken_slices(accelerator, cluster, patience)
-            self._reservation = self._reservation or _reservation(accelerator, self._shunned)
+            self._exclude_broken_slices(accelerator, cluster, patience)
+            self._reservation = self._reservation or _reservation(accelerator, self._excluded)
 
     def unreserve(self) -> None:
         if self._reservation:
@@ -86,23 +85,23 @@ class Placement:
         _remove(self._name)
         self.group = _group(accelerator, hosts, name=self._name, lifetime="detached")
 
-    def _shun_broken_slices(
+    def _exclude_broken_slices(
         self, accelerator: Accelerator, cluster: Sequence[Node], patience: float
     ) -> None:
-        """A slice's hosts join one by one. What stays incomplete must not pass for room."""
+        """Keep the reservation off slices that stay incomplete. A slice's hosts join one by one."""
         now, seen = time.monotonic(), self._incomplete_since
         whole = {node.id for site in nodes.sites(accelerator, cluster) for node in site}
         rest = (node for node in nodes.suitable(accelerator, cluster) if node.id not in whole)
         names = {node.labels[nodes.SLICE] for node in rest if nodes.SLICE in node.labels}
         self._incomplete_since = {name: seen.get(name, now) for name in names}
         broken = {name for name in names if now > self._incomplete_since[name] + patience}
-        if broken != self._shunned:
-            self._shunned = broken
+        if broken != self._excluded:
+            self._excluded = broken
             self.unreserve()
 
 
-def remove_strays(prefix: str, wanted: Collection[str]) -> list[str]:
-    """Remove the groups of a `workers` that was killed before it had made their actors."""
+def remove_orphans(prefix: str, wanted: Collection[str]) -> list[str]:
+    """Remove groups whose `workers` was killed before it created their actors."""
     live = {g["name"] for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"}
     return [name for name in live - set(wanted) if name.startswith(prefix) and _remove(name)]
 
@@ -129,13 +128,13 @@ def _group(accelerator: Accelerator, hosts: Sequence[Node], **options: Any) -> P
     return _ask_for(bundles, selectors, **options)
 
 
-def _reservation(accelerator: Accelerator, shunned: Collection[str]) -> PlacementGroup:
+def _reservation(accelerator: Accelerator, excluded: Collection[str]) -> PlacementGroup:
     # One bundle a host, also for a slice: KubeRay rounds a request for fewer hosts down to none.
     bundles, selector = [nodes.needs(accelerator)] * accelerator.hosts, nodes.selector(accelerator)
     if accelerator.topology:
-        pod = infer_tpu_pod_type_from_topology(accelerator.topology, accelerator.type or "")
-        bundles[0] = bundles[0] | {f"TPU-{pod}-head": 1}
-        selector = ({nodes.SLICE: f"!in({','.join(shunned)})"} if shunned else {}) | selector
+        head = ray_internals.tpu_head_resource(accelerator.type or "", accelerator.topology)
+        bundles[0] = bundles[0] | {head: 1}
+        selector = ({nodes.SLICE: f"!in({','.join(excluded)})"} if excluded else {}) | selector
     return _ask_for(bundles, [selector] * len(bundles), strategy="STRICT_SPREAD")
 
 
@@ -155,7 +154,7 @@ def _free_hosts(accelerator: Accelerator, cluster: Sequence[Node]) -> list[Node]
 
 
 def _holdings(group: PlacementGroup | None) -> Holdings:
-    """A group that has lost a node shows that node's bundles under no id."""
+    """Return a group's resources by node. The bundles of a lost node have an empty id."""
     table: Mapping[str, Any] = ray.util.placement_group_table(group) if group else {}
     if table.get("state") not in ("CREATED", "RESCHEDULING"):
         return {}
@@ -166,7 +165,7 @@ def _holdings(group: PlacementGroup | None) -> Holdings:
 
 
 def _find(name: str) -> PlacementGroup | None:
-    """Names are looked up in our namespace alone."""
+    """Look up a group by name, in our namespace only."""
     with suppress(ValueError):
         return cast(PlacementGroup, ray.util.get_placement_group(name))
     return None

@@ -1,4 +1,4 @@
-"""What the fleet knows of each actor, and remembers of each pool."""
+"""The observed state of each actor, and the start history of each pool."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Literal
 
 from queue_service.base.backoff import backoff
 from queue_service.consumers.fleet.nodes import Resources
-from queue_service.consumers.fleet.specs import Pool
+from queue_service.consumers.specs import Pool
 
 State = Literal["waiting", "starting", "ready", "failed", "draining"]
 
@@ -15,17 +15,25 @@ _STARTS_TO_GIVE_UP = 3
 _DIES = "The replica's process keeps dying while its engine starts. The node may lack memory."
 _REST_SECONDS = (10, 300)
 """The first and the longest time before a replica that gave up is replaced."""
-_WORTH: dict[State, int] = {"draining": 0, "waiting": 1, "failed": 2, "starting": 3, "ready": 4}
+_KEEP_PRIORITY: dict[State, int] = {
+    "draining": 0,
+    "waiting": 1,
+    "failed": 2,
+    "starting": 3,
+    "ready": 4,
+}
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Member:
+class ActorInfo:
+    """The last observed state of one actor."""
+
     name: str
     model: str
     version: str
     created_at: float
     pool: Pool | None = None
-    """None until a replica that another `workers` started has said."""
+    """None until a replica that another `workers` started has reported it."""
     state: State = "waiting"
     holds: dict[str, Resources] = field(default_factory=dict)
     """What its placement group has on each node."""
@@ -35,7 +43,7 @@ class Member:
     error: str | None = None
     failed_starts: int = 0
     has_crashed: bool = False
-    """Its actor can't be made, or keeps dying before it is ready."""
+    """Whether its actor can't be created, or keeps dying before it is ready."""
     _starting_pid: int | None = None
     _deaths: int = 0
 
@@ -49,26 +57,26 @@ class Member:
 
     @property
     def loading_seconds(self) -> float | None:
-        """From its placing until it was first ready."""
+        """The time from placement until it was first ready."""
         if self.ready_at is None or self.placed_at is None:
             return None
         return self.ready_at - self.placed_at
 
     @property
-    def worth(self) -> tuple[int, int]:
-        """The lowest goes first."""
-        return _WORTH[self.state], self.in_flight
+    def keep_priority(self) -> tuple[int, int]:
+        """A sort key. The replica with the lowest is retired first."""
+        return _KEEP_PRIORITY[self.state], self.in_flight
 
     @property
     def gives_up(self) -> bool:
-        """An engine that can't start must not keep accelerators from the others."""
+        """Whether to remove it, so that an engine that can't start doesn't hold accelerators."""
         return self.has_crashed or (bool(self.holds) and self.failed_starts >= _STARTS_TO_GIVE_UP)
 
     def crash(self, cause: str) -> None:
         self.state, self.error, self.has_crashed = "failed", cause, True
 
     def note_process(self, pid: int | None, *, is_starting: bool) -> None:
-        """Ray would restart it for ever, and each new process knows of no failed start."""
+        """Count deaths during startup. Ray restarts forever, and a new process forgets them."""
         has_died = self._starting_pid not in (None, pid)
         self._deaths = self._deaths + has_died if is_starting else 0
         self._starting_pid = pid if is_starting else None
@@ -76,37 +84,37 @@ class Member:
             self.crash(_DIES)
 
 
-def count(members: Sequence[Member], state: State) -> int:
+def count(members: Sequence[ActorInfo], state: State) -> int:
     return sum(member.state == state for member in members)
 
 
 @dataclass(slots=True)
-class Record:
-    """How one version of a pool has fared."""
+class PoolHistory:
+    """The recent start failures and node shortages of one version of a pool."""
 
     has_served: bool = False
     error: str | None = None
     """Why its latest start failed."""
     failures: int = 0
-    rests_until: list[float] = field(default_factory=list)
-    """For each replica that gave up, when another may take its place."""
+    retry_times: list[float] = field(default_factory=list)
+    """For each replica that gave up, the time when it may be replaced."""
     short_since: float | None = None
-    """Since when it has been without a node for some replica that it wants."""
+    """Since when the pool has lacked a node for one of its desired replicas."""
     _failed_at: float = -math.inf
 
-    def observe(self, members: Sequence[Member], desired: int, now: float) -> None:
+    def observe(self, members: Sequence[ActorInfo], desired: int, now: float) -> None:
         ready = [member for member in members if member.state == "ready"]
         self.has_served |= bool(ready)
-        self.rests_until = [until for until in self.rests_until if until > now]
+        self.retry_times = [until for until in self.retry_times if until > now]
         if failed := next((member for member in members if member.state == "failed"), None):
             self.error, self._failed_at = failed.error, now
         elif 0 < desired <= len(ready) or any((m.ready_at or 0) > self._failed_at for m in ready):
             self.error, self.failures = None, 0
         for _ in (member for member in members if member.gives_up):
             self.failures += 1
-            self.rests_until.append(now + backoff(self.failures, *_REST_SECONDS))
+            self.retry_times.append(now + backoff(self.failures, *_REST_SECONDS))
 
-    def observe_room(self, members: Sequence[Member], desired: int, now: float) -> None:
+    def observe_room(self, members: Sequence[ActorInfo], desired: int, now: float) -> None:
         if sum(member.is_placed for member in members) >= desired:
             self.short_since = None
         elif self.short_since is None and count(members, "waiting"):

@@ -1,10 +1,10 @@
-"""Where intake begins to read a topic, and where it reads on."""
+"""Choose the offsets from which intake starts or resumes reading a topic."""
 
 from collections.abc import Sequence
 
 import structlog
 
-from queue_service.consumers.intake.topics import Lookout
+from queue_service.consumers.intake.topics import OffsetMonitor
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.topics import Survey, Surveyor
 from queue_service.ledger.db.database import Database, open_database
@@ -16,22 +16,22 @@ log = structlog.get_logger()
 
 
 async def find_starts(
-    topic: str, settings: Settings, database: Database, lookout: Lookout
+    topic: str, settings: Settings, database: Database, monitor: OffsetMonitor
 ) -> dict[Partition, Position]:
-    """Where to read each partition of the topic from."""
-    survey, source = await lookout.survey(), settings.source(topic)
-    exists = bool(survey.of(topic))
+    """Return the position from which to read each partition of the topic."""
+    latest, source = await monitor.latest(), settings.source(topic)
+    exists = bool(latest.of(topic))
     if source and await source_starts.read(database, topic) is None:
-        await _fix_starts_at(survey, settings.sources, database)
+        await _record_starts(latest, settings.sources, database)
     if not exists and source:
         raise KafkaUnavailableError(f"Kafka has no topic {topic}. It is read once it is created")
     if not exists:
         return {}
     fixed = (source and await source_starts.read(database, topic)) or {}
-    # Before the ends, which an intake that is being replaced could otherwise pass.
+    # Read these before the end offsets, which an outgoing intake could otherwise pass.
     stored = await admission.read_positions(database)
-    firsts = (await lookout.surveyor.starts(topic)).of(topic)
-    ends = (await lookout.surveyor.committed_ends(topic)).of(topic)
+    firsts = (await monitor.surveyor.starts(topic)).of(topic)
+    ends = (await monitor.surveyor.committed_ends(topic)).of(topic)
     return {
         at: _resume(at, stored.get(at), fixed.get(at), first, ends[at])
         for at, first in firsts.items()
@@ -40,35 +40,35 @@ async def find_starts(
 
 
 async def fix_starts(settings: Settings) -> None:
-    """See the sources before any intake runs, so that `latest` means now."""
+    """Record the sources' start offsets before any intake runs, so that `latest` means now."""
     if not settings.sources:
         return
     surveyor = Surveyor(settings.kafka, [source.topic for source in settings.sources])
     try:
         async with open_database(settings.postgres) as database:
-            await _fix_starts_at(await surveyor.committed_ends(), settings.sources, database)
+            await _record_starts(await surveyor.committed_ends(), settings.sources, database)
     finally:
         await surveyor.close()
 
 
-async def _fix_starts_at(
+async def _record_starts(
     ends: Survey, sources: Sequence[SourceSettings], database: Database
 ) -> None:
-    """All by one survey, so that no stage of a chain starts after the first answer to it.
+    """Record all starts from one snapshot, so no stage of a chain misses its first input.
 
-    A topic that is missing has no ends, and so is read from its beginning when it comes. One that
-    can't be asked may have a history, and is left for later.
+    A missing topic has no end offsets, and is read from its beginning once it is created. A topic
+    whose offsets can't be fetched may have records, and is left for later.
     """
     for source in sources:
         if source.topic not in ends.faults:
             skipped = ends.of(source.topic) if source.start == "latest" else {}
-            await source_starts.fix(database, source.topic, skipped)
+            await source_starts.record(database, source.topic, skipped)
 
 
 def _resume(
     at: Partition, stored: Position | None, start: Position | None, first: Position, end: Position
 ) -> Position:
-    """Where to read on. Going back as far as `start` is harmless: a replay changes nothing."""
+    """Return where to resume. Going back as far as `start` is safe: admission is idempotent."""
     start = start if start and start.generation == first.generation else None
     stored = stored if stored and stored.generation == first.generation else start
     if stored is None:
@@ -78,7 +78,7 @@ def _resume(
         log.error("Kafka deleted records before intake read them", partition=at, lost=lost)
         return first
     if stored.offset > end.offset:
-        log.error("Kafka's log is shorter than it was, and is read anew", partition=at)
+        log.error("Kafka's log is shorter than it was, and is read again", partition=at)
         offset = min(start.offset, end.offset) if start else 0
         return Position(first.generation, max(offset, first.offset))
     return stored

@@ -1,4 +1,4 @@
-"""Intake's chores on Kafka. They run apart from reading, so that no fault here can hold it up."""
+"""Intake's background tasks on Kafka. They run apart from reading, so they can't block it."""
 
 import asyncio
 import math
@@ -8,50 +8,49 @@ from contextlib import suppress
 
 import structlog
 
-from queue_service.consumers.periodic import POLL_SECONDS, Alarm, keep_trying
+from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.reader import Committer
 from queue_service.kafka.topics import Survey, Surveyor, create_topics
 from queue_service.protocol.offsets import Partition
 from queue_service.settings import KafkaSettings
 
+log = structlog.get_logger()
 
-class Lookout:
-    """It surveys apart from the readers, so that a broker that hangs holds up only its topics."""
+
+class OffsetMonitor:
+    """Polls the end offsets of all topics, so that a hung broker delays only its own topics."""
 
     def __init__(self, surveyor: Surveyor) -> None:
         self.surveyor = surveyor
         self._latest = Survey()
         self._begun_at = -math.inf
-        self._hurry = Alarm()
-        self._news = asyncio.Condition()
+        self._wakeup = Wakeup()
+        self._updated = asyncio.Condition()
 
     async def run(self) -> None:
         while True:
             begun_at = time.monotonic()
             try:
-                survey = await self.surveyor.committed_ends()
+                ends = await self.surveyor.committed_ends()
             except KafkaUnavailableError as error:
-                survey = Survey(faults=dict.fromkeys(self.surveyor.topics, str(error)))
-            async with self._news:
-                self._latest, self._begun_at = survey, begun_at
-                self._news.notify_all()
-            await self._hurry.sleep()
+                ends = Survey(faults=dict.fromkeys(self.surveyor.topics, str(error)))
+            async with self._updated:
+                self._latest, self._begun_at = ends, begun_at
+                self._updated.notify_all()
+            await self._wakeup.sleep()
 
-    async def survey(self, since: float = -math.inf) -> Survey:
-        """The latest, once one was begun after `since`. Each has a deadline, and so has this."""
-        async with self._news:
+    async def latest(self, since: float = -math.inf) -> Survey:
+        """Return the latest offsets whose poll began after `since`. Every poll has a deadline."""
+        async with self._updated:
             while self._begun_at <= since:
-                self._hurry.ring()
-                await self._news.wait()
+                self._wakeup.wake()
+                await self._updated.wait()
             return self._latest
 
 
-log = structlog.get_logger()
-
-
 async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
-    """Make a topic again when it is deleted, or else keep saying which one is missing."""
+    """Recreate deleted topics, or keep logging that they are missing if creation is off."""
     surveyor = Surveyor(settings, topics)
     announced: list[str] = []
 
@@ -66,9 +65,7 @@ async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
         announced.clear()
 
     try:
-        while True:
-            await keep_trying("topics", check)
-            await asyncio.sleep(POLL_SECONDS)
+        await repeat("topics", check, POLL_SECONDS)
     finally:
         await surveyor.close()
 
@@ -76,6 +73,7 @@ async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
 async def commit_for_monitors(
     settings: KafkaSettings, offsets: Callable[[], Mapping[Partition, int]]
 ) -> None:
+    """Commit offsets to Kafka so that lag monitors work. Intake resumes from the ledger's."""
     committer = Committer(settings)
     try:
         while True:

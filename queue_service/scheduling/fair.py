@@ -1,16 +1,16 @@
-"""Whose turn it is on one replica: by priority, then by tokens used for each unit of weight.
+"""Fair scheduling on one replica: by priority, then by tokens used per unit of weight.
 
 Each tenant has a count of the tokens that it has used here, divided by its weight, and the lowest
-count goes next. Within a tenant, its flows take turns in the same way. A request is charged its
-flow's usual size when it is claimed, more as it outgrows that, and what it really used at the end.
-So shares hold whatever the lengths of the answers, and what is never claimed is never paid for.
+count goes next. Within a tenant, its flows are ordered in the same way. A request is charged its
+flow's average size when it is claimed, more as it outgrows that, and its real usage at the end. So
+shares hold whatever the lengths of the answers, and unclaimed requests cost nothing.
 
-Counts mean something only among those who wait. Whoever comes back from a break starts no lower
-than the lowest of them, so that idleness earns no credit. When nobody waits, all counts start
-again, so that the use of an idle engine leaves no debt. Both rules leave out the charges that are
-still guesses, or a refund would become credit against a newcomer.
+Counts are compared only among accounts that have work waiting. One that returns from idleness
+starts no lower than the lowest of them, so idleness earns no credit. When none is waiting, all
+counts reset, so using an idle engine leaves no debt. Both rules exclude charges that are still
+estimates, or a refund would become credit against a newcomer.
 
-Each replica is fair by itself, and so the fleet is, with no count to share or to recover.
+Each replica is fair by itself, which makes the fleet fair with no shared state to recover.
 """
 
 import math
@@ -19,37 +19,39 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from queue_service.ledger.queue.flows import Flow
+from queue_service.scheduling.flow import Flow
 
-_FIRST_GUESS = 256
-"""The tokens of a request in a flow of which none has ended yet."""
-_MEMORY = 32
-"""About how many requests make a flow's usual size."""
+_FIRST_ESTIMATE = 256
+"""The estimated tokens of a request in a flow where none has ended yet."""
+_AVERAGE_WINDOW = 32
+"""About how many recent requests a flow's average size covers."""
 LEAST_TOKENS = 16
-"""Or a backlog that fails at once, and so uses nothing, would have every turn."""
-_BYTES_A_TOKEN = 4
-_LONGEST_GUESSED_PROMPT = 32_768
+"""The charge for a request without output. Otherwise a failing backlog would get every turn."""
+_BYTES_PER_TOKEN = 4
+_MAX_ESTIMATED_PROMPT = 32_768
 """A larger body is mostly media, whose bytes say little about tokens."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Account:
+    """The token usage of a tenant or a flow."""
+
     used: float = 0
-    guessed: float = 0
-    """The part of `used` that its running requests were charged at their claims."""
+    estimated: float = 0
+    """The part of `used` that is estimated: what running requests were charged when claimed."""
     last_turn: int = 0
     oldest: int = 0
     running: int = 0
 
-    def standing(self) -> tuple[float, int, int]:
+    def sort_key(self) -> tuple[float, int, int]:
         return self.used, self.last_turn, self.oldest
 
 
 A = TypeVar("A", bound=_Account)
 
 
-class _Circle(Generic[A]):
-    """Accounts that take turns."""
+class _Group(Generic[A]):
+    """Accounts that compete with each other: one priority's tenants, or one tenant's flows."""
 
     def __init__(self) -> None:
         self.members: set[A] = set()
@@ -62,23 +64,23 @@ class _Circle(Generic[A]):
         if self.waiting:
             lowest = self.lowest()
             for account in joining:
-                account.used = max(account.used, lowest + account.guessed)
+                account.used = max(account.used, lowest + account.estimated)
         else:
             for account in self.members:
-                account.used = account.guessed
+                account.used = account.estimated
         self.waiting |= joining
 
     def lowest(self, default: float = 0) -> float:
-        return min((account.used - account.guessed for account in self.waiting), default=default)
+        return min((account.used - account.estimated for account in self.waiting), default=default)
 
     def next(self) -> A:
-        return min(self.waiting, key=_Account.standing)
+        return min(self.waiting, key=_Account.sort_key)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Tenant(_Account):
     weight: float = 1
-    flows: "_Circle[_Flow]" = field(default_factory=_Circle)
+    flows: "_Group[_Flow]" = field(default_factory=_Group)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -86,37 +88,41 @@ class _Flow(_Account):
     id: int
     priority: int
     tenant: _Tenant
-    usual: float = _FIRST_GUESS
+    average: float = _FIRST_ESTIMATE
     ended: int = 0
 
     def charge(self, tokens: float) -> None:
         self.used += tokens
         self.tenant.used += tokens / self.tenant.weight
 
-    def guess(self, tokens: float) -> None:
-        self.guessed += tokens
-        self.tenant.guessed += tokens / self.tenant.weight
+    def estimate(self, tokens: float) -> None:
+        self.estimated += tokens
+        self.tenant.estimated += tokens / self.tenant.weight
 
 
 @dataclass(slots=True)
-class _Tab:
+class _Charge:
+    """What one running claim has been charged."""
+
     flow: _Flow
-    guess: float
+    estimate: float
     charged: float
     prompt: int
     generated: int = 0
 
 
-class Shares:
+class FairScheduler:
+    """Chooses the flows that a replica claims from, and accounts for their tokens."""
+
     def __init__(self) -> None:
-        self._levels: dict[int, _Circle[_Tenant]] = defaultdict(_Circle)
+        self._levels: dict[int, _Group[_Tenant]] = defaultdict(_Group)
         self._tenants: dict[tuple[int, str], _Tenant] = {}
         self._flows: dict[int, _Flow] = {}
-        self._tabs: dict[int, _Tab] = {}
+        self._charges: dict[int, _Charge] = {}
         self._turns = 0
 
     def offer(self, flows: Iterable[Flow]) -> None:
-        """These have work."""
+        """Add flows that have work to claim."""
         offered: dict[tuple[int, _Tenant], list[_Flow]] = defaultdict(list)
         for found in flows:
             flow = self._account_of(found)
@@ -130,14 +136,14 @@ class Shares:
             self._levels[priority].join(tenants)
 
     def withdraw(self, flow_id: int) -> None:
-        """It has no work now."""
+        """Remove a flow that has no work to claim now."""
         flow = self._flows[flow_id]
         flow.tenant.flows.waiting.discard(flow)
         if not flow.tenant.flows.waiting:
             self._levels[flow.priority].waiting.discard(flow.tenant)
 
     def plan(self, count: int) -> Counter[int]:
-        """How many to claim from each flow of the highest priority, in the order of their turns."""
+        """Split `count` claims among the flows of the highest priority, in scheduling order."""
         levels = [priority for priority, tenants in self._levels.items() if tenants.waiting]
         if not levels:
             return Counter()
@@ -147,7 +153,7 @@ class Shares:
             flow = tenants.next().flows.next()
             before.setdefault(flow, flow.used)
             before.setdefault(flow.tenant, flow.tenant.used)
-            flow.charge(flow.usual)
+            flow.charge(flow.average)
             quotas[flow.id] += 1
         for account, used in before.items():
             account.used = used
@@ -156,41 +162,44 @@ class Shares:
     def open(self, token: int, flow_id: int, body_bytes: int) -> None:
         """Start to charge for a claim."""
         flow = self._flows[flow_id]
-        prompt = min(body_bytes // _BYTES_A_TOKEN, _LONGEST_GUESSED_PROMPT)
-        self._tabs[token] = _Tab(flow, guess=flow.usual, charged=flow.usual, prompt=prompt)
-        flow.charge(flow.usual)
-        flow.guess(flow.usual)
+        prompt = min(body_bytes // _BYTES_PER_TOKEN, _MAX_ESTIMATED_PROMPT)
+        self._charges[token] = _Charge(
+            flow, estimate=flow.average, charged=flow.average, prompt=prompt
+        )
+        flow.charge(flow.average)
+        flow.estimate(flow.average)
         self._turns += 1
         for account in (flow, flow.tenant):
             account.last_turn = self._turns
             account.running += 1
 
     def add(self, token: int, generated: int) -> None:
-        if tab := self._tabs.get(token):
-            tab.generated += generated
-            if tab.generated > tab.charged:
-                tab.flow.charge(tab.generated - tab.charged)
-                tab.charged = tab.generated
+        """Count a claim's new tokens, and charge those beyond its estimate."""
+        if charge := self._charges.get(token):
+            charge.generated += generated
+            if charge.generated > charge.charged:
+                charge.flow.charge(charge.generated - charge.charged)
+                charge.charged = charge.generated
 
     def close(self, token: int, usage: int | None = None) -> int:
-        """Settle a claim at the engine's count of its tokens, or else at ours, and return that."""
-        if (tab := self._tabs.pop(token, None)) is None:
+        """Charge a claim's final usage, and return it. Without the engine's count, estimate it."""
+        if (charge := self._charges.pop(token, None)) is None:
             return usage or 0
-        flow = tab.flow
-        tokens = usage or (tab.prompt + tab.generated if tab.generated else LEAST_TOKENS)
-        flow.charge(tokens - tab.charged)
-        flow.guess(-tab.guess)
+        flow = charge.flow
+        tokens = usage or (charge.prompt + charge.generated if charge.generated else LEAST_TOKENS)
+        flow.charge(tokens - charge.charged)
+        flow.estimate(-charge.estimate)
         for account in (flow, flow.tenant):
             account.running -= 1
             if not account.running:
-                account.guessed = 0  # A change of weight leaves a remainder.
+                account.estimated = 0  # A change of weight leaves a remainder.
         if usage:
             flow.ended += 1
-            flow.usual += (usage - flow.usual) / min(flow.ended, _MEMORY)
+            flow.average += (usage - flow.average) / min(flow.ended, _AVERAGE_WINDOW)
         return tokens
 
-    def forget_idle(self) -> None:
-        """Drop the accounts that have no work, and no debt to those who wait."""
+    def drop_idle(self) -> None:
+        """Delete idle accounts that have used no more than the waiting ones."""
         lowest = {
             priority: tenants.lowest(default=math.inf) for priority, tenants in self._levels.items()
         }

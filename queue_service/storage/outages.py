@@ -1,4 +1,4 @@
-"""Ride out a short outage, where to give up would waste a long transfer."""
+"""Storage errors, and retries through a short outage so that a long transfer is not wasted."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from typing import TypeVar
 from queue_service.base.backoff import backoff
 from queue_service.ledger.db.database import LedgerUnavailableError
 
-PATIENCE_SECONDS = 60
+RETRY_SECONDS = 60
 
 T = TypeVar("T")
 
@@ -22,8 +22,8 @@ class OtherStoreError(StorageUnavailableError):
 
 
 async def ride_out(step: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `step`, which must be safe to repeat, until it works or the patience ends."""
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    """Retry the idempotent `step` until it succeeds or `RETRY_SECONDS` have passed."""
+    give_up_at = time.monotonic() + RETRY_SECONDS
     failures = 0
     while True:
         try:

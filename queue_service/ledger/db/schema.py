@@ -19,7 +19,7 @@ _TRIES = 20
 
 
 async def migrate(settings: PostgresSettings) -> None:
-    """Apply the missing migrations, all or none. Safe to run twice, also at once."""
+    """Apply the missing migrations in one transaction. Safe to repeat or to run concurrently."""
     for tries_left in reversed(range(_TRIES)):
         try:
             return await _upgrade(settings)
@@ -29,7 +29,9 @@ async def migrate(settings: PostgresSettings) -> None:
                 message = f"Postgres refused the migration: {error.orig}"
                 raise LedgerUnavailableError(message) from error
         except CommandError as error:
-            raise LedgerUnavailableError(f"The ledger is of a newer release: {error}") from error
+            raise LedgerUnavailableError(
+                f"The ledger is from a newer release; upgrade this one: {error}"
+            ) from error
     return None
 
 

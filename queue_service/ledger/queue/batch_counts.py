@@ -1,14 +1,14 @@
-"""Each batch's counts of lines and tokens, kept by the statement that ends its lines."""
+"""Each batch's counts of lines and tokens, updated by the statement that ends its lines."""
 
 from queue_service.protocol.usage import Usage
 
 _COUNTS = ("completed", "failed", *Usage._fields)
 
 
-def tally(rows: str, after: str) -> str:
-    """A statement that adds `rows`, which have a batch, a status and an array of usage.
+def count_lines(rows: str, after: str) -> str:
+    """SQL that adds `rows`, which have a batch, a status and a usage array, to the counts.
 
-    It runs once `after` has, so that all writers lock the two in one order.
+    It runs after the CTE `after`, so that all writers lock the two tables in the same order.
     """
     used = ", ".join(f"coalesce(sum(usage[{n + 1}]), 0)" for n in range(len(Usage._fields)))
     return f"""

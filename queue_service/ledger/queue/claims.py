@@ -24,9 +24,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
-from queue_service.ledger.db.database import Database, columns, fits, storable
-from queue_service.ledger.db.notifier import announce
-from queue_service.ledger.db.planning import looked_up
+from queue_service.ledger.db.database import Database, columns, fits, to_storable
+from queue_service.ledger.db.notifier import notify_ready
+from queue_service.ledger.db.planning import index_lookup
 from queue_service.ledger.queue import checkpoints, flows
 from queue_service.protocol import ids
 from queue_service.protocol.footprints import SMALL_BYTES
@@ -34,14 +34,14 @@ from queue_service.protocol.usage import NO_USAGE, Usage
 from queue_service.telemetry.tracing import Trail
 
 NEW_TOKEN = "(extract(epoch FROM now())::bigint << 28) + nextval('ledger.claim_tokens') % (1 << 28)"
-"""With the time in it, since a sequence goes back when a standby that lagged takes over."""
+"""Includes the time, because a sequence goes back when a lagging standby takes over."""
 
 ReplicaState = Literal["starting", "ready", "draining", "failed"]
 
 
 @dataclass(slots=True, kw_only=True)
 class Holder:
-    """A replica, as its heartbeat describes it. `id` lasts for one life of its process."""
+    """A replica, as its heartbeat describes it. Each new process has a new `id`."""
 
     id: UUID
     name: str
@@ -55,6 +55,8 @@ class Holder:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Claim:
+    """A request that a replica holds, with the token that fences its writes."""
+
     seq: int
     flow: int
     token: int
@@ -66,31 +68,33 @@ class Claim:
     losses: int = 0
     """How many replicas in a row were lost with it, or gave it up, since its last checkpoint."""
     strikes: int = 0
-    """How often it failed while it was alone on an `openai` server."""
+    """How often it failed while running alone on an `openai` server."""
     footprint: int = 0
-    """The bytes that it counts as in its replica's memory."""
+    """The bytes that it counts for in its replica's memory budget."""
     used: Usage = NO_USAGE
     """The tokens that earlier attempts have saved."""
-    checkpoint: checkpoints.Part | None = field(default=None, compare=False)
+    checkpoint: checkpoints.OutputPart | None = field(default=None, compare=False)
     trail: Trail | None = field(default=None, compare=False)
 
 
 class Quota(NamedTuple):
-    """How many requests to take from a flow, whose fresh ones start at `head` or later."""
+    """How many requests to claim from a flow, whose fresh rows start at `head` or later."""
 
     flow: int
     head: int
     size: int
     reserved: int = 0
-    """The bytes that are kept for the first of them."""
+    """The bytes that are reserved for the first of them."""
 
 
-class Taken(NamedTuple):
+class ClaimResult(NamedTuple):
+    """The requests that one statement claimed, and what it learned about their flows."""
+
     claims: list[Claim]
     heads: dict[int, int]
-    """Where the flows' heads are now."""
+    """The flows' new heads."""
     too_large: dict[int, int]
-    """For each flow that stopped at a request with no room, that request's footprint."""
+    """For each flow whose next request didn't fit in memory, that request's footprint."""
 
 
 _LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
@@ -107,7 +111,7 @@ _TAKE = f"""
             LIMIT a.size
         ) n
         WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
-          AND (SELECT NOT {flows.HELD} FROM ledger.flows f WHERE f.id = a.flow)
+          AND (SELECT NOT {flows.BLOCKED} FROM ledger.flows f WHERE f.id = a.flow)
     ), weighed AS MATERIALIZED (
         SELECT *, extra = 0 OR sum(extra) OVER (ORDER BY nth, place) <= $6::bigint AS has_room
         FROM next n, LATERAL (
@@ -127,7 +131,7 @@ _TAKE = f"""
         UPDATE ledger.queue q
         SET claim = {NEW_TOKEN}, replica = $1, is_fresh = false,
             attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
-        FROM sized s WHERE {looked_up("q.seq", "s.seq")} AND s.fits
+        FROM sized s WHERE {index_lookup("q.seq", "s.seq")} AND s.fits
         RETURNING s.*, q.rank, q.model, q.claim, q.faults, q.losses, q.strikes, q.attempts,
                   q.input_tokens, q.output_tokens
     )
@@ -154,7 +158,7 @@ _LOST = "losses = least(losses + 1, 1000)"
 
 
 def _requeue(where: str, mark: str) -> str:
-    """Put claimed rows back at their old rank."""
+    """SQL that puts claimed rows back at their old rank."""
     return f"""
         WITH back AS (
             UPDATE ledger.queue SET claim = NULL, replica = NULL, {mark}
@@ -163,7 +167,7 @@ def _requeue(where: str, mark: str) -> str:
             ))
             RETURNING model, flow
         )
-        SELECT count(*), {announce("model", "flow")} FROM back GROUP BY model, flow
+        SELECT count(*), {notify_ready("model", "flow")} FROM back GROUP BY model, flow
     """
 
 
@@ -173,7 +177,7 @@ _GIVE_UP = _requeue(
     _FENCED,
     "losses = least(losses + (claim = ANY ($3::bigint[]))::int, 1000)",
 )
-_TAKE_BACK_ORPHANS = _requeue(
+_REQUEUE_ORPHANS = _requeue(
     "replica IS NOT NULL AND NOT EXISTS (SELECT FROM ledger.replicas WHERE id = q.replica)",
     _LOST,
 )
@@ -199,22 +203,22 @@ _RELEASE_POSTPONED = f"""
         ))
         RETURNING model, flow
     )
-    SELECT {announce("model", "flow")} FROM due GROUP BY model, flow
+    SELECT {notify_ready("model", "flow")} FROM due GROUP BY model, flow
 """
 
 
 async def take(
     database: Database, holder: Holder, quotas: Sequence[Quota], *, spare: int, limit: int
-) -> Taken:
-    """Claim from some flows. With no lease, it gets none.
+) -> ClaimResult:
+    """Claim requests from some flows. A holder without a lease gets none.
 
-    Apart from what is reserved, the large requests' footprints add up to at most `spare`. None
+    Apart from reserved bytes, the footprints of large requests total at most `spare`. No request
     counts as more than `limit`.
     """
     rows = await database.fetch(_TAKE, holder.id, *columns(quotas), spare, limit, keep_plan=True)
     heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"]}
     taken = [_to_claim(row) for row in rows if row["claim"] is not None]
-    return Taken(taken, heads, dict(rows[0]["too_large"]))
+    return ClaimResult(taken, heads, dict(rows[0]["too_large"]))
 
 
 def _to_claim(row: Any) -> Claim:
@@ -238,40 +242,41 @@ def _to_claim(row: Any) -> Claim:
 
 
 async def renew(database: Database, holder: Holder, seconds: float) -> None:
+    """Create or extend the holder's lease, and store its state."""
     h = holder
-    described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, storable(h.error))
+    described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, to_storable(h.error))
     await database.fetch(_RENEW, *described, seconds)
 
 
-async def standing(database: Database, holder: Holder) -> dict[int, int]:
-    """The `seq` of each token that the ledger takes the holder to have."""
+async def held_tokens(database: Database, holder: Holder) -> dict[int, int]:
+    """Return the holder's claims according to the ledger, as a map from token to `seq`."""
     statement = "SELECT claim, seq FROM ledger.queue WHERE replica = $1"
     return dict(await database.fetch(statement, holder.id))
 
 
 async def hand_back(database: Database, seqs: Mapping[int, int]) -> None:
-    """Put requests back, by token, with no attempt counted."""
+    """Requeue requests, given as a map from token to `seq`, without counting the attempt."""
     if seqs:
         await database.fetch(_HAND_BACK, list(seqs.values()), list(seqs))
 
 
 async def count_reruns(database: Database, rerun: Collection[Claim]) -> None:
-    """Count one more attempt at requests that run again under the claim that they have."""
+    """Count another attempt for requests that run again under the same claim."""
     if rerun:
         await database.fetch(_COUNT_RERUNS, *columns((c.seq, c.token) for c in rerun))
 
 
 async def give_up(database: Database, as_lost: Mapping[Claim, bool]) -> None:
-    """Put requests back with their attempts counted, and some as if their replica were lost."""
+    """Requeue requests with the attempt counted. Those mapped to True also count a loss."""
     if as_lost:
         lost = [claim.token for claim, is_lost in as_lost.items() if is_lost]
         await database.fetch(_GIVE_UP, *columns((c.seq, c.token) for c in as_lost), lost)
 
 
 async def postpone(database: Database, delays: Mapping[Claim, float]) -> None:
-    """Count a fault against each request, and keep it out of the queue for some seconds.
+    """Count an error against each request, and delay its retry by some seconds.
 
-    The claim's `strikes` and `used` are saved for the next.
+    The claim's `strikes` and `used` are saved for the next claim.
     """
     if delays:
         rows = (
@@ -286,23 +291,23 @@ async def release_postponed(database: Database) -> None:
 
 
 async def supersede(database: Database, holder: Holder) -> None:
-    """End the leases of this replica's earlier lives, without waiting for them to run out."""
+    """End the leases of this replica's earlier processes, without waiting for them to expire."""
     statement = "DELETE FROM ledger.replicas WHERE name = $1 AND id <> $2"
     await database.fetch(statement, holder.name, holder.id)
 
 
 async def resign(database: Database, holder: Holder) -> None:
     """Hand back every claim, and end the lease."""
-    await hand_back(database, await standing(database, holder))
+    await hand_back(database, await held_tokens(database, holder))
     await database.fetch("DELETE FROM ledger.replicas WHERE id = $1", holder.id)
 
 
-async def end_lapsed_leases(database: Database) -> list[str]:
-    """Return the names of the replicas whose leases had run out."""
+async def delete_expired_leases(database: Database) -> list[str]:
+    """Delete expired leases, and return their replicas' names."""
     statement = "DELETE FROM ledger.replicas WHERE lease_until < now() RETURNING name"
     return [row["name"] for row in await database.fetch(statement)]
 
 
 async def requeue_orphans(database: Database) -> int:
-    """Put back the requests that are claimed under no lease, and return how many."""
-    return sum(row["count"] for row in await database.fetch(_TAKE_BACK_ORPHANS))
+    """Requeue requests whose replica has no lease, and return how many."""
+    return sum(row["count"] for row in await database.fetch(_REQUEUE_ORPHANS))

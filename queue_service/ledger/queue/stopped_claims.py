@@ -9,7 +9,7 @@ no row, so work that is done again is not counted twice.
 from collections.abc import Mapping
 
 from queue_service.ledger.db.database import Database, columns
-from queue_service.ledger.queue.batch_counts import tally
+from queue_service.ledger.queue.batch_counts import count_lines
 from queue_service.ledger.queue.usage import meter
 from queue_service.protocol.usage import Usage
 
@@ -26,15 +26,15 @@ _REPORT = f"""
             greatest(input - input_tokens, 0), cached,
             greatest(output - output_tokens, 0), reasoning
         ] AS usage
-    ), tallied AS ({tally("rest", after="rest")} RETURNING batch_id)
+    ), tallied AS ({count_lines("rest", after="rest")} RETURNING batch_id)
     {meter("rest", after="tallied")}
 """
 
-_FORGET = "DELETE FROM ledger.stopped_claims WHERE stopped_at < now() - interval '1 day'"
+_DELETE_OLD = "DELETE FROM ledger.stopped_claims WHERE stopped_at < now() - interval '1 day'"
 
 
 def note(rows: str) -> str:
-    """A statement that notes the running ones of `rows`, which are as `meter` takes them."""
+    """SQL that records the running requests among `rows`, which have the columns of `meter`."""
     return f"""
         INSERT INTO ledger.stopped_claims
                (claim, input_tokens, output_tokens, tenant, model, batch_id)
@@ -44,11 +44,11 @@ def note(rows: str) -> str:
 
 
 async def report(database: Database, used: Mapping[int, Usage]) -> None:
-    """Count what some claims have used, by token. Those that were not stopped are ignored."""
+    """Add the final usage of claims, by token. Claims that were not stopped are ignored."""
     if used:
         await database.fetch(_REPORT, *columns((token, *its) for token, its in used.items()))
 
 
-async def forget_old(database: Database) -> None:
-    """Remove those that no replica has reported in a day, and so none will."""
-    await database.fetch(_FORGET)
+async def delete_old(database: Database) -> None:
+    """Delete the rows that no replica has reported within a day."""
+    await database.fetch(_DELETE_OLD)

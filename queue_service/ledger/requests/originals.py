@@ -1,4 +1,4 @@
-"""What requests asked for, read back so that they can be retried."""
+"""Read the original envelopes of requests, so that they can be retried."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +9,11 @@ from queue_service.base import memory
 from queue_service.ledger.db.database import GROUP_BYTES, Database, fits
 from queue_service.protocol import ids
 
-ASKED = ("url", "body", "metadata", "custom_id", "priority", "expires_in", "webhook")
+ENVELOPE_COLUMNS = ("url", "body", "metadata", "custom_id", "priority", "expires_in", "webhook")
 
 _GROUP = f"""
     SELECT * FROM (
-        SELECT seq, id, retry_of, {", ".join(ASKED)}, {fits("body", "seq")} AS fits,
+        SELECT seq, id, retry_of, {", ".join(ENVELOPE_COLUMNS)}, {fits("body", "seq")} AS fits,
                (SELECT true FROM ledger.results WHERE seq = r.seq) AS has_ended,
                (SELECT id FROM ledger.requests WHERE retry_of = r.id
                 ORDER BY retry_of, seq LIMIT 1) AS first_retry
@@ -29,6 +29,8 @@ _SIZES = """
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Original:
+    """A request's envelope and retry links."""
+
     seq: int
     id: str
     retry_of: str | None
@@ -38,7 +40,7 @@ class Original:
 
 
 async def read_group(database: Database, seqs: list[int]) -> list[Original]:
-    """The oldest of those that are still kept, until their bodies fill a group."""
+    """Return the oldest of these requests that still exist, up to `GROUP_BYTES` of bodies."""
     [(total, largest)] = await database.fetch(_SIZES, seqs)
     await memory.reserve("envelope", min(total, GROUP_BYTES + largest))
     return [
@@ -55,6 +57,6 @@ async def read_group(database: Database, seqs: list[int]) -> list[Original]:
 
 
 def to_envelope(row: Any) -> dict[str, Any]:
-    """The envelope in a row that has `ASKED`."""
-    asked = {name: row[name] for name in ASKED if row[name] is not None}
+    """Build the envelope from a row that has `ENVELOPE_COLUMNS`."""
+    asked = {name: row[name] for name in ENVELOPE_COLUMNS if row[name] is not None}
     return asked | {name: orjson.loads(asked[name]) for name in ("body", "metadata") & asked.keys()}

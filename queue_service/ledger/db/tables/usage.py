@@ -1,4 +1,4 @@
-"""What each tenant has used. With no model or batch, those are ''."""
+"""Usage per tenant. `model` and `batch_id` are '' if unset."""
 
 from sqlalchemy import (
     BigInteger,
@@ -17,12 +17,13 @@ from queue_service.ledger.db.tables.base import Time, metadata
 
 
 def _counts() -> list[Column[int]]:
-    endings = ("succeeded", "failed", "cancelled", "expired")
+    end_states = ("succeeded", "failed", "cancelled", "expired")
     tokens = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
-    return [Column(name, BigInteger, nullable=False) for name in (*endings, *tokens)]
+    return [Column(name, BigInteger, nullable=False) for name in (*end_states, *tokens)]
 
 
-# The last few seconds, in shards as `counters` are. Upkeep moves them into the other two.
+# The last few seconds, sharded like `counters`. Maintenance moves these rows into `usage` and
+# `usage_totals`.
 meters = Table(
     "meters",
     metadata,
@@ -61,7 +62,7 @@ stopped_claims = Table(
     Column("batch_id", Text),
 )
 
-# Retention leaves these, so they never go down.
+# Retention never deletes these, so they never decrease.
 usage_totals = Table(
     "usage_totals",
     metadata,
