@@ -6,12 +6,9 @@ import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 
-from pydantic import ValidationError
-
 from queue_service.acceptance.rules import fingerprint_of
 from queue_service.base import strict_json, wording
 from queue_service.base.backoff import backoff
-from queue_service.base.validation import describe
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
 from queue_service.kafka.records import Record
 from queue_service.kafka.writer import Writer
@@ -25,6 +22,7 @@ from queue_service.sdk.errors import api_error
 from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.operations import maybe_submitted
 from queue_service.settings import KafkaSettings, SettingsError
+from queue_service.settings.loading import load_kafka_settings
 from queue_service.settings.service import DEFAULT_TENANT
 
 T = TypeVar("T")
@@ -127,19 +125,8 @@ class Producer:
 def _settings(servers: Servers, topic_prefix: str | None, security: Security) -> KafkaSettings:
     if stray := next((name for name in security if name not in Security.__annotations__), None):
         raise SettingsError(wording.unknown("argument", stray, Security.__annotations__))
-    given = {"bootstrap_servers": servers, "topic_prefix": topic_prefix}
-    given = given | dict.fromkeys(Security.__annotations__) | _with_plain_paths(security)
-    found = {k: v or os.environ.get(f"QS_KAFKA__{k.upper()}") for k, v in given.items()}
-    document = {name: value for name, value in found.items() if value}
-    try:
-        return KafkaSettings.model_validate(document)
-    except ValidationError as error:
-        # Pydantic's own message would quote the password.
-        raise SettingsError(describe(error.errors()[0], document)) from None
-
-
-def _with_plain_paths(security: Security) -> dict[str, Any]:
-    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in security.items()}
+    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in security.items()}
+    return load_kafka_settings(given | {"bootstrap_servers": servers, "topic_prefix": topic_prefix})
 
 
 class _Submitter:

@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 from queue_service.base.validation import describe
 from queue_service.base.yaml_files import YamlFileError, parse_yaml, read_yaml
 from queue_service.settings import model_files, rayllm
+from queue_service.settings.kafka import KafkaSettings
 from queue_service.settings.service import Settings
 
 _SHORTHANDS = {"engine": ["type"], "accelerator": ["type"], "replicas": ["min", "max"]}
@@ -40,6 +41,20 @@ def load_settings(path: Path | None, environ: Mapping[str, str] = os.environ) ->
 def parse_settings(document: Mapping[str, Any], origin: str = "the given values") -> Settings:
     document = dict(document)
     return _validate(document, origin, _read_model_files(document, Path()))
+
+
+def load_kafka_settings(given: Mapping[str, Any]) -> KafkaSettings:
+    """The `QS_KAFKA__…` variables with `given` laid over them. Empty values count as unset."""
+    document: dict[str, Any] = {"kafka": {}}
+    for name in sorted(name for name in os.environ if name.upper().startswith("QS_KAFKA__")):
+        _override(document, name, os.environ[name])
+    layers = (document["kafka"], given)
+    kafka = {name: value for layer in layers for name, value in layer.items() if value}
+    try:
+        return KafkaSettings.model_validate(kafka)
+    except ValidationError as error:
+        # Pydantic's own message would quote the password.
+        raise SettingsError(describe(error.errors()[0], kafka)) from None
 
 
 def _read_model_files(document: dict[str, Any], folder: Path) -> dict[int | str, Path]:
