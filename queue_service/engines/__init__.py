@@ -1,7 +1,7 @@
 """The engines that run attempts. Each is imported only when a model asks for it."""
 
 from queue_service.engines.protocol import Engine
-from queue_service.engines.stopping import StoppingEngine
+from queue_service.engines.stop_sequences import StoppingEngine
 from queue_service.settings.models import ModelSettings
 
 __all__ = ["Engine", "create_engine"]

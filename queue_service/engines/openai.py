@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 import structlog
 
-from queue_service.engines.http import running
+from queue_service.engines.http import runner
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.http.errors import (
     ForbiddenError,
@@ -26,7 +26,7 @@ from queue_service.engines.protocol import (
     PassingError,
     Restart,
 )
-from queue_service.engines.vllm import support
+from queue_service.engines.vllm import validation
 from queue_service.settings.engines import OpenAISettings
 from queue_service.settings.models import ModelSettings
 
@@ -48,7 +48,7 @@ class OpenAIEngine:
         self._settings = settings
         self._api_key = settings.api_key.get_secret_value() if settings.api_key else None
         self._client: HttpClient | None = None
-        self._dialect = running.Dialect()
+        self._dialect = runner.Dialect()
         self._outage: str | None = None
         self._has_metrics = True
         self._base_url_works = False
@@ -69,9 +69,9 @@ class OpenAIEngine:
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         client, seemed_up = self._started(), self._outage is None
         if self._is_vllm:
-            support.check_parameters(attempt.body)
+            validation.check_parameters(attempt.body)
         try:
-            async with aclosing(running.run(client, self._dialect, attempt)) as events:
+            async with aclosing(runner.run(client, self._dialect, attempt)) as events:
                 async for event in events:
                     self._base_url_works, self._outage = True, None
                     yield event
@@ -110,12 +110,12 @@ class OpenAIEngine:
         if client:
             await client.close()
 
-    def _dialect_of(self, *, is_vllm: bool) -> running.Dialect:
+    def _dialect_of(self, *, is_vllm: bool) -> runner.Dialect:
         salted = is_vllm if self._settings.cache_salt is None else self._settings.cache_salt
         # Not a random salt: several replicas may share one server, and should share its cache.
         secret = (self._api_key or "").encode() if salted else None
         resumes = is_vllm and self._settings.resume
-        return running.Dialect(secret, running.RESUMING_URLS if resumes else frozenset())
+        return runner.Dialect(secret, runner.RESUMING_URLS if resumes else frozenset())
 
     async def _poll(self, client: HttpClient) -> Load | None:
         if self._has_metrics:

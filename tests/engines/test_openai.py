@@ -20,32 +20,13 @@ from tests.support.attempts import (
     embedding,
     model,
     running,
-    started,
     text,
     until_load,
 )
+from tests.support.scripted_server import DONE, END, HELLO, USAGE, chunk, engine_on, event
 
 KEY = "sk-very-secret"
-USAGE = {"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3}
-DONE = b"data: [DONE]\n\n"
 COMPLETIONS = "/v1/completions"
-
-
-def on(server, weights=None, **options):
-    return started(model({"type": "openai", "base_url": server.url, **options}, weights=weights))
-
-
-def event(document):
-    return f"data: {json.dumps(document, ensure_ascii=False)}\n\n".encode()
-
-
-def chunk(finish_reason=None, index=0, logprobs=None, **delta):
-    choice = {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-    return event({"id": "1", "created": 1, "model": "theirs", "choices": [choice]})
-
-
-HELLO = [chunk(role="assistant", content="Hé"), chunk("stop", content="llo")]
-END = [event({"choices": [], "usage": USAGE}), DONE]
 
 
 async def test_reasoning_tools_and_several_choices_are_assembled(server):
@@ -64,7 +45,7 @@ async def test_reasoning_tools_and_several_choices_are_assembled(server):
             *END,
         ]
     )
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         response = await answer(engine, chat(n=2))
     first, second = (choice["message"] for choice in response["choices"])
     assert (first["content"], first["reasoning"]) == (None, "Let me see.")
@@ -83,7 +64,7 @@ async def test_chat_logprobs_are_joined_and_finite(server):
 
     figures = [-0.5, -math.inf, math.nan, None]
     server.streams([*(chunk(content="a", logprobs=token(f)) for f in figures), chunk("stop"), *END])
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         tokens = (await answer(engine, chat(logprobs=True)))["choices"][0]["logprobs"]["content"]
     assert [token["logprob"] for token in tokens] == [-0.5, -9999.0, -9999.0, -9999.0]
     assert tokens[1]["top_logprobs"][0]["logprob"] == -9999.0
@@ -95,7 +76,7 @@ async def test_completion_logprobs_are_joined_and_finite(server):
         return event({"choices": [{"text": "a", "logprobs": logprobs, "finish_reason": reason}]})
 
     server.streams([piece(-1.0, None), piece(-math.inf, "length"), *END], path=COMPLETIONS)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         logprobs = (await answer(engine, completion(logprobs=1)))["choices"][0]["logprobs"]
     assert logprobs["token_logprobs"] == [-1.0, -9999.0]
     assert logprobs["top_logprobs"] == [{"a": -1.0}, {"a": -9999.0}]
@@ -113,14 +94,14 @@ async def test_completion_logprobs_are_joined_and_finite(server):
 )
 async def test_each_framing_of_a_stream_is_read(server, pieces):
     server.streams(pieces)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         assert text(await answer(engine, chat())) == "Héllo"
 
 
 async def test_a_server_may_ignore_stream(server):
     message = {"role": "assistant", "content": "Half \ud83d"}
     server.replies({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         assert text(await answer(engine, chat())) == "Half \ufffd"
 
 
@@ -141,21 +122,21 @@ async def test_a_server_may_ignore_stream(server):
 )
 async def test_a_broken_stream_is_a_passing_fault(server, pieces, then):
     server.streams(pieces, then)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(PassingError):
             await answer(engine, chat())
 
 
 async def test_keep_alive_comments_do_not_hide_a_stall(server):
     server.streams(HELLO[:1], then="ping")
-    async with on(server, stall_seconds=0.3) as engine:
+    async with engine_on(server, stall_seconds=0.3) as engine:
         with pytest.raises(PassingError, match="sent nothing"):
             await answer(engine, chat())
 
 
 async def test_a_reply_has_a_largest_size(server):
     server.streams([b"data: " + b"x" * 2000], then="ping")
-    async with on(server, max_response_bytes=1000) as engine:
+    async with engine_on(server, max_response_bytes=1000) as engine:
         with pytest.raises(PassingError, match="max_response_bytes"):
             await answer(engine, chat())
 
@@ -163,7 +144,7 @@ async def test_a_reply_has_a_largest_size(server):
 @pytest.mark.parametrize("data", [[], [{"index": 0, "embedding": [math.nan]}]])
 async def test_a_missing_or_broken_embedding_is_a_passing_fault(server, data):
     server.replies({"data": data}, path="/v1/embeddings")
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(PassingError):
             await answer(engine, embedding())
 
@@ -180,7 +161,7 @@ async def test_a_missing_or_broken_embedding_is_a_passing_fault(server, data):
 )
 async def test_a_busy_server_says_when_to_come_back(server, status, header, seconds):
     server.replies("Slow down", status, {"Retry-After": header})
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(BusyError) as caught:
             await answer(engine, chat())
         await until_load(engine, running=0, waiting=0)
@@ -199,7 +180,7 @@ async def test_a_busy_server_says_when_to_come_back(server, status, header, seco
 )
 async def test_a_refusal_fails_the_request_in_the_servers_words(server, status, document, code):
     server.replies(document, status)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(BadRequestError, match="Bad tool") as caught:
             await answer(engine, chat())
     assert caught.value.code == code
@@ -208,7 +189,7 @@ async def test_a_refusal_fails_the_request_in_the_servers_words(server, status, 
 @pytest.mark.parametrize("status", [408, 500, 502])
 async def test_a_servers_own_error_is_a_passing_fault(server, status):
     server.replies("Oops", status)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(PassingError, match="Oops"):
             await answer(engine, chat())
 
@@ -219,7 +200,7 @@ async def test_a_servers_own_error_is_a_passing_fault(server, status):
 async def test_the_operators_fault_stops_the_engine_and_fails_no_request(server, status, cause):
     error = {"error": {"message": "The model `theirs` does not exist."}}
     server.replies(error, status, {"Location": "/elsewhere"})
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(BusyError):
             await answer(engine, chat())
         with pytest.raises(EngineDeadError, match=cause):
@@ -229,13 +210,13 @@ async def test_the_operators_fault_stops_the_engine_and_fails_no_request(server,
 
 async def test_a_wrong_base_url_fails_no_request(server):
     server.routes.clear()
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(BusyError, match="base_url"):
             await answer(engine, chat())
 
 
 async def test_a_server_that_went_down_costs_requests_nothing(server):
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         await server.stop()
         with pytest.raises(EngineDeadError, match="Can't connect"):
             for _ in range(2):  # The first may still find the old connection.
@@ -246,7 +227,7 @@ async def test_a_server_that_went_down_costs_requests_nothing(server):
 
 async def test_stopping_wakes_an_attempt_that_waits_in_mid_answer(server):
     server.streams([chunk(role="assistant", content="Hé")], then="ping")
-    async with on(server) as engine, running(engine, chat()) as events:
+    async with engine_on(server) as engine, running(engine, chat()) as events:
         reading = asyncio.ensure_future(anext(events))
         await asyncio.sleep(0)
         await engine.stop()
@@ -256,7 +237,7 @@ async def test_stopping_wakes_an_attempt_that_waits_in_mid_answer(server):
 
 @pytest.mark.parametrize("status", [502, 503])
 async def test_only_what_a_server_went_down_on_behind_a_proxy_is_a_fault(server, status):
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         server.replies("Down", status)
         server.replies("Down", status, path="/v1/models")
         with pytest.raises(PassingError):
@@ -269,7 +250,7 @@ async def test_only_what_a_server_went_down_on_behind_a_proxy_is_a_fault(server,
 
 async def test_a_403_is_the_requests_fault_unless_the_key_is_refused_everywhere(server):
     server.replies("Forbidden", 403)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(PassingError, match="403"):
             await answer(engine, chat())
         server.replies("Forbidden", 403, path="/v1/models")
@@ -280,7 +261,7 @@ async def test_a_403_is_the_requests_fault_unless_the_key_is_refused_everywhere(
 async def test_a_token_id_that_no_checkpoint_could_hold_is_a_fault(server):
     chunk = {"choices": [{"index": 0, "delta": {"content": "a"}, "token_ids": [-1]}]}
     server.streams([b"data: %b\n\n" % json.dumps(chunk).encode()])
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(PassingError, match="shape"):
             await answer(engine, chat())
 
@@ -288,7 +269,7 @@ async def test_a_token_id_that_no_checkpoint_could_hold_is_a_fault(server):
 @pytest.mark.parametrize("status", [400, 401, 429, 500])
 async def test_the_key_is_sent_and_never_shown(server, status):
     server.replies({"error": {"message": f"You sent Bearer {KEY}"}}, status)
-    async with on(server, api_key=f"{KEY}\n") as engine:
+    async with engine_on(server, api_key=f"{KEY}\n") as engine:
         with pytest.raises((BadRequestError, BusyError, PassingError)) as caught:
             await answer(engine, chat())
     assert server.requests[-1].headers["Authorization"] == f"Bearer {KEY}"
@@ -309,7 +290,7 @@ async def test_the_key_is_sent_and_never_shown(server, status):
 async def test_the_servers_name_for_the_model_is_sent(server, weights, listed, sent):
     server.lists(*listed)
     server.streams(HELLO + END)
-    async with on(server, weights) as engine:
+    async with engine_on(server, weights) as engine:
         await answer(engine, chat())
     assert server.bodies[0]["model"] == sent
 
@@ -318,7 +299,7 @@ async def test_the_body_keeps_its_order_and_gains_openais_defaults(server):
     schema = {"properties": {"zebra": {}, "apple": {}, "mango": {}}}
     response_format = {"type": "json_schema", "json_schema": schema}
     server.streams(HELLO + END)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         await answer(engine, chat(response_format=response_format, stream=False, top_p=0.5))
     (body,) = server.bodies
     assert list(body["response_format"]["json_schema"]["properties"]) == ["zebra", "apple", "mango"]
@@ -328,7 +309,7 @@ async def test_the_body_keeps_its_order_and_gains_openais_defaults(server):
 
 async def test_each_tenant_has_its_own_salt_where_asked(server):
     server.streams(HELLO + END)
-    async with on(server, cache_salt=True) as engine:
+    async with engine_on(server, cache_salt=True) as engine:
         for tenant in ("a", "b", "a"):
             await answer(engine, chat(tenant=tenant))
     first, second, third = (body["cache_salt"] for body in server.bodies)
@@ -339,7 +320,7 @@ async def test_on_vllm_tenants_share_no_salt_and_no_name_for_media(server):
     image = {"type": "image_url", "image_url": None, "uuid": "cat"}
     server.lists("theirs", owned_by="vllm")
     server.streams(HELLO + END)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         for tenant in ("a", "b", "a"):
             await answer(engine, chat([image], tenant))
     salts = [body["cache_salt"] for body in server.bodies]
@@ -352,7 +333,7 @@ async def test_a_completion_gets_most_of_the_context_where_nothing_counts_tokens
     server.lists("theirs", max_model_len=1000)
     piece = event({"choices": [{"text": "a", "finish_reason": "stop"}]})
     server.streams([piece, *END], path=COMPLETIONS)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         await answer(engine, completion("x" * 100))
     assert 850 < server.bodies[-1]["max_tokens"] <= 900
 
@@ -360,7 +341,7 @@ async def test_a_completion_gets_most_of_the_context_where_nothing_counts_tokens
 async def test_a_proxy_in_the_environment_is_not_used(server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url.removesuffix("/v1"))
     monkeypatch.setenv("no_proxy", "")
-    async with on(server):
+    async with engine_on(server):
         assert server.requests[0].raw_path == "/v1/models"
 
 
@@ -376,14 +357,14 @@ async def test_the_load_is_the_servers_own_figures(server):
         'vllm:num_preemptions_created{engine="0"} 1.7e+09\n'
     )
     server.replies(page, path="/metrics")
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         assert await engine.load() == Load(running=7, waiting=2, cache_usage=0.25, preemptions=9)
 
 
 async def test_a_long_prompt_shows_as_progress_before_vllm_counts_its_tokens(server):
     page = "vllm:num_requests_running 1.0\nvllm:prompt_tokens_total 1e+09\n"
     seen = []
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         for usage in (0.101, 0.102, 0.102):
             server.replies(f"{page}vllm:kv_cache_usage_perc {usage}\n", path="/metrics")
             seen.append((await engine.load()).progress)
@@ -392,7 +373,7 @@ async def test_a_long_prompt_shows_as_progress_before_vllm_counts_its_tokens(ser
 
 async def test_without_metrics_the_load_is_what_is_in_flight(server):
     server.streams(HELLO[:1], then="ping")
-    async with on(server) as engine, running(engine, chat()):
+    async with engine_on(server) as engine, running(engine, chat()):
         assert await engine.load() == await engine.load() == Load(running=1, waiting=0)
     assert [request.path for request in server.requests].count("/metrics") == 1
 
@@ -407,7 +388,7 @@ async def test_more_than_a_hundred_attempts_are_in_flight_at_once(server):
         return await stream(request)
 
     server.routes["/v1/chat/completions"] = reply_to_all_at_once
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         responses = await asyncio.gather(*(answer(engine, chat()) for _ in range(150)))
     assert {text(response) for response in responses} == {"Héllo"}
 

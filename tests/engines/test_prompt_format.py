@@ -11,13 +11,8 @@ from queue_service.engines.chat_template import chat_template
 from queue_service.engines.vllm import command, loading
 from queue_service.settings.prompt_format import PromptFormat
 from tests.support.attempts import answer, chat, completion, embedding, model, started, text
+from tests.support.model_files import TAGS
 
-TAGS = {
-    "system": "<s>{instruction}</s>",
-    "user": "<u>{instruction}</u>",
-    "assistant": "<a>{instruction}</a>",
-    "trailing_assistant": "<a>",
-}
 INSIDE = {"user": "<u>{system}{instruction}</u>", "system_in_user": True}
 ALWAYS = {"add_system_tags_even_if_message_is_empty": True}
 DEFAULT = {"default_system_message": " D "}

@@ -9,7 +9,7 @@ import sys
 import pytest
 from openai import AsyncOpenAI
 
-from queue_service.engines.http.session import open_session
+from queue_service.engines.http.client import open_session
 from queue_service.engines.protocol import (
     BadRequestError,
     BusyError,
@@ -19,8 +19,8 @@ from queue_service.engines.protocol import (
     PassingError,
 )
 from queue_service.engines.simulated import expected_text
+from queue_service.engines.simulated.scheduler import Slots
 from queue_service.engines.simulated.server import serve
-from queue_service.engines.simulated.slots import Slots
 from queue_service.settings.engines import SimulatedArgs
 from tests.support.attempts import (
     answer,

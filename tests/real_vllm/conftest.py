@@ -7,6 +7,8 @@ from queue_service.engines import create_engine
 from tests.real_vllm import official
 from tests.support.attempts import CHAT_WEIGHTS, EMBEDDING_WEIGHTS
 
+pytest.register_assert_rewrite("tests.support.engine_contract")
+
 fixture = pytest_asyncio.fixture(loop_scope="session")
 SEEDED = ("would_have_answered[n]", "resuming_would_change_starts_over")
 

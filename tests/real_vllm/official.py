@@ -6,9 +6,8 @@ from functools import cache
 import psutil
 import pytest
 
-from queue_service.engines.vllm import command, interpreter
-from tests.engines.test_every_engine import CONTEXT, SLOTS
-from tests.support.attempts import CHAT_WEIGHTS, NAME, model
+from queue_service.engines.vllm import command
+from tests.support.attempts import CHAT_WEIGHTS, CONTEXT, NAME, SLOTS, model
 from tests.support.cluster import eventually
 
 # Room for one request of the full context, and not for two.
@@ -28,7 +27,7 @@ def program():
 
 
 def python():
-    return interpreter.launched([program()])[0]
+    return command.launched([program()])[0]
 
 
 @cache

@@ -8,9 +8,9 @@ import aiohttp
 import pytest
 
 from queue_service.engines.protocol import BadRequestError
-from tests.engines.test_every_engine import CONTEXT, check_the_last_cuts
 from tests.real_vllm import official
 from tests.support.attempts import (
+    CONTEXT,
     answer,
     chat,
     checked,
@@ -28,6 +28,7 @@ from tests.support.attempts import (
     until,
     until_load,
 )
+from tests.support.engine_contract import check_the_last_cuts
 
 pytestmark = official.on_one_loop
 

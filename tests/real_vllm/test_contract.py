@@ -9,17 +9,16 @@ import yaml
 from queue_service.engines.http import metrics
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.protocol import Load
-from queue_service.engines.vllm import command, loading, support
+from queue_service.engines.vllm import command, loading, validation
 from queue_service.protocol.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.settings import ModelSettings, load_settings, rayllm_args
 from queue_service.settings.engines import PROMPT_LOGGING_VLLM_ARGS, RESERVED_VLLM_ARGS
 from queue_service.tools.local.configuration import ON_GPU
-from tests.engines.conftest import STAND_IN
-from tests.engines.test_prompt_format import TAGS
 from tests.real_vllm import official
 from tests.real_vllm.no_device import INSIDE
-from tests.settings.test_model_files import RAYLLM
 from tests.support import ROOT, attempts
+from tests.support.attempts import STAND_IN
+from tests.support.model_files import RAYLLM, TAGS
 
 DEPLOY = ROOT / "deploy"
 FUNCTION = {"name": "f", "parameters": {"type": "object"}}
@@ -295,7 +294,7 @@ async def test_vllm_takes_every_parameter_that_we_let_through_but_for_hints(vllm
             assert body.keys() == BODIES[url].model_fields.keys()
             # vLLM takes one kind of constraint at a time.
             for other in ("response_format", "structured_outputs"):
-                rest = {name: body[name] for name in body.keys() - {other, *support.DROPPED}}
+                rest = {name: body[name] for name in body.keys() - {other, *validation.DROPPED}}
                 await attempts.events_of(engine, attempts.attempt(url, rest))
     assert {field for post in sent for field in vllm("ignored_fields", *post)} == HINTS
 
@@ -303,4 +302,4 @@ async def test_vllm_takes_every_parameter_that_we_let_through_but_for_hints(vllm
 def test_vllm_would_drop_each_parameter_that_we_refuse(vllm):
     bodies = [(url, body | {"structured_outputs": None}) for url, body in EVERY_PARAMETER.items()]
     ignored = {field for post in bodies[:2] for field in vllm("ignored_fields", *post)}
-    assert ignored - HINTS == support.DROPPED.keys()
+    assert ignored - HINTS == validation.DROPPED.keys()

@@ -5,9 +5,9 @@ import contextlib
 import psutil
 import pytest
 
-from tests.engines.test_vllm import is_alive
 from tests.real_vllm import official
 from tests.real_vllm.counting import count_through
+from tests.support.attempts import is_alive
 from tests.support.cluster import eventually, open_cluster
 from tests.support.deployment import Deployment
 

@@ -7,13 +7,13 @@ import sys
 import pytest
 
 from queue_service.engines.protocol import BadRequestError, EngineDeadError
-from tests.engines.test_vllm import is_alive
 from tests.real_vllm import official
 from tests.support.attempts import (
     answer,
     chat,
     completion,
     endless,
+    is_alive,
     running,
     started,
     text,

@@ -1,6 +1,7 @@
 """Make attempts, run them, and hold every answer to OpenAI's types."""
 
 import asyncio
+import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import orjson
+import psutil
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
@@ -16,10 +18,15 @@ from queue_service.engines.protocol import Answer, Attempt, Checkpoint, Delta
 from queue_service.engines.weights import Wanted
 from queue_service.protocol.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.settings import ModelSettings
+from tests.support import ROOT
 
 CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_WEIGHTS = "sentence-transformers/all-MiniLM-L6-v2"
 NAME = "ours"
+SLOTS, CONTEXT = 2, 2048
+"""The size of an engine under the shared contract tests."""
+STAND_IN = (sys.executable, str(ROOT / "tests/support/stand_in_vllm.py"))
+"""A `command` for the vllm engine that serves the simulated engine."""
 
 TYPES = {CHAT: ChatCompletion, COMPLETIONS: Completion, EMBEDDINGS: CreateEmbeddingResponse}
 
@@ -142,3 +149,10 @@ async def until_load(engine, running, waiting):
         return (load.running, load.waiting) == (running, waiting)
 
     await until(reached)
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

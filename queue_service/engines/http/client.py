@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from queue_service.base import strict_json
+from queue_service.base.process import allow_open_files
 from queue_service.engines import parameters
 from queue_service.engines.http import errors
 from queue_service.engines.http.assembly import Assembly, Piece, join
@@ -18,7 +19,6 @@ from queue_service.engines.http.metrics import parse_load
 from queue_service.engines.http.reading import Reader, parse, parse_chunk
 from queue_service.engines.http.replies import checked, first_text
 from queue_service.engines.http.server_queue import Line
-from queue_service.engines.http.session import PROBE_SECONDS, open_session
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -30,6 +30,13 @@ from queue_service.engines.protocol import (
 )
 from queue_service.protocol.bodies import COMPLETIONS, EMBEDDINGS
 from queue_service.settings.engines import HttpSettings
+
+PROBE_SECONDS = 10
+# Below the 5 s after which uvicorn closes an idle connection, so that we never write into that.
+_KEEP_ALIVE_SECONDS = 2
+_OPEN_FILES = 10_240
+"""Above the highest `max_in_flight`. Many systems start a process with 1,024."""
+
 
 Object = dict[str, Any]
 
@@ -250,3 +257,19 @@ class HttpClient:
             document = {"message": " ".join(data.decode(errors="replace").split())}
         retry_after = response.headers.get("Retry-After")
         return errors.from_reply(response.status, document, self._api_key, retry_after)
+
+
+def open_session(socket: str | None, api_key: str | None) -> aiohttp.ClientSession:
+    allow_open_files(_OPEN_FILES)
+    # No limit on connections: the replica bounds what is in flight, and probes must not queue.
+    options: dict[str, Any] = {"limit": 0, "keepalive_timeout": _KEEP_ALIVE_SECONDS}
+    connector = (
+        aiohttp.UnixConnector(socket, **options) if socket else aiohttp.TCPConnector(**options)
+    )
+    return aiohttp.ClientSession(
+        connector=connector,
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=aiohttp.ClientTimeout(total=None, connect=PROBE_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=False,
+    )

@@ -19,10 +19,9 @@ from queue_service.engines.protocol import (
     Restart,
 )
 from queue_service.engines.resuming import is_resumable
-from queue_service.engines.simulated.batch import Batch, Sequence
 from queue_service.engines.simulated.cache import PrefixCache
 from queue_service.engines.simulated.model import NOTHING_YET, embed, generate, prompt_texts
-from queue_service.engines.simulated.slots import Slots
+from queue_service.engines.simulated.scheduler import Batch, Sequence, Slots
 from queue_service.engines.simulated.trace import Trace
 from queue_service.engines.simulated.vocabulary import WORD_LENGTH, count_tokens
 from queue_service.protocol.bodies import EMBEDDINGS

@@ -9,7 +9,7 @@ import signal
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, TypeGuard
 
 import orjson
@@ -33,7 +33,6 @@ from queue_service.engines.protocol import (
 from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated import SimulatedEngine, vocabulary
 from queue_service.engines.simulated.chunks import Chunks, new_part
-from queue_service.engines.simulated.load import Gate
 from queue_service.protocol.bodies import BODIES, COMPLETIONS, RESPONSES
 from queue_service.settings.engines import SimulatedArgs
 
@@ -51,8 +50,7 @@ async def serve(
     """Serve on loopback or on a Unix socket. Gives the base URL, or the socket's path."""
     engine = SimulatedEngine(args)
     await engine.start()
-    app = _Front(engine, model, args.longest_request).app()
-    Gate(engine, args.server).guard(app)
+    app = _Routes(engine, model, args).app()
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
@@ -66,19 +64,25 @@ async def serve(
         await runner.cleanup()
 
 
-class _Front:
-    def __init__(self, engine: SimulatedEngine, model: str, context: int) -> None:
+class _Routes:
+    def __init__(self, engine: SimulatedEngine, model: str, args: SimulatedArgs) -> None:
         self._engine = engine
         self._model = model
-        self._context = context
+        self._context = args.longest_request
+        self._settings = args.server
+        self._in_flight = 0
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_reply_to_errors])
+        middlewares = [_reply_to_errors, self._limit]
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=middlewares)
         app.add_routes(web.post(url, self._run) for url in BODIES if url != RESPONSES)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/load", self._load)
+        if self._settings.metrics:
+            app.router.add_get("/metrics", self._metrics)
         return app
 
     async def _run(self, request: web.Request) -> web.StreamResponse:
@@ -111,6 +115,37 @@ class _Front:
     async def _health(self, _: web.Request) -> web.Response:
         await self._engine.load()
         return web.Response()
+
+    @web.middleware
+    async def _limit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        limit, seconds = self._settings.max_requests, self._settings.retry_after
+        if limit is None or request.path not in BODIES:
+            return await handler(request)
+        if self._in_flight >= limit:
+            error = {"message": f"The server takes {limit} requests at once.", "code": 429}
+            headers = {} if seconds is None else {"Retry-After": str(seconds)}
+            return web.json_response({"error": error}, status=429, headers=headers)
+        self._in_flight += 1
+        try:
+            return await handler(request)
+        finally:
+            self._in_flight -= 1
+
+    async def _load(self, _: web.Request) -> web.Response:
+        """For whoever measures. No replica reads it."""
+        return web.json_response(asdict(await self._engine.load()))
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        load = await self._engine.load()
+        figures = {
+            "num_requests_running": load.running,
+            "num_requests_waiting": load.waiting,
+            "kv_cache_usage_perc": load.cache_usage,
+            "num_preemptions_total": load.preemptions,
+            "generation_tokens_total": load.progress,
+        }
+        lines = [f"vllm:{name} {value}\n" for name, value in figures.items() if value is not None]
+        return web.Response(text="".join(lines))
 
 
 @web.middleware

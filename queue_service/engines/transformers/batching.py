@@ -1,27 +1,35 @@
 """transformers' continuous batching thread, seen from asyncio as one stream of tokens a prompt."""
 
 import asyncio
+import hashlib
 import itertools
 import math
 import queue
+import secrets
+import struct
 import threading
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
 from transformers.generation.continuous_batching.cb_logits_processors import (
+    ContinuousBatchingLogitsProcessor,
     ContinuousBatchingLogitsProcessorList,
 )
+from transformers.generation.continuous_batching.requests import FutureRequestState
 
 from queue_service.engines.protocol import EngineDeadError, PassingError
-from queue_service.engines.transformers import salting, threads
-from queue_service.engines.transformers.sampling import Sampler, Sampling
+from queue_service.engines.transformers import threads
+from queue_service.engines.transformers.sampling import Sampling
 from queue_service.settings.engines import TransformersArgs
 
 _PAGE_TOKENS = 64
 _BATCH_TOKENS = 256
 _TEND_SECONDS = 0.1
+_SECRET = secrets.token_bytes(32)
+_MASK = struct.Struct("<4i")
 
 
 class Batcher:
@@ -48,13 +56,13 @@ class Batcher:
         # The cache is made in the thread. One token shows that it fits, and that the model runs.
         async for _ in self.generate("", [0], 1, [], Sampling.of({})):
             pass
-        salting.salt(self._manager.batch_processor.cache)
+        salt(self._manager.batch_processor.cache)
 
     async def generate(
         self, tenant: str, prompt: list[int], limit: int, end_tokens: list[int], sampling: Sampling
     ) -> AsyncGenerator[list[int]]:
         """New tokens as they come, up to the limit or to an end token, which is among them."""
-        name, stream, given = salting.request_name(tenant, next(self._numbers)), _Stream(), 0
+        name, stream, given = request_name(tenant, next(self._numbers)), _Stream(), 0
         self._streams[name] = stream
         self._manager.register_result_handler(name, stream.receive)
         try:
@@ -150,3 +158,52 @@ def _config(args: TransformersArgs) -> ContinuousBatchingConfig:
         use_async_batching=False,
         use_cuda_graph=False,
     )
+
+
+class Sampler(ContinuousBatchingLogitsProcessor):
+    """Leaves one token standing in each row, for the library's argmax to pick."""
+
+    def __init__(self) -> None:
+        self.supported_kwargs = {"sampling": Sampling}
+        self.ignored_kwargs = ()
+        self._rows: list[tuple[Sampling, int]] = []
+
+    def fill_defaults(self, int32_tensor: torch.Tensor) -> None:
+        int32_tensor.zero_()
+
+    def prepare_tensor_args(
+        self, requests_with_new_token: list[FutureRequestState]
+    ) -> torch.Tensor:
+        # Batches run one at a time, so the rows can wait here for the call that follows.
+        states = [request.state for request in requests_with_new_token]
+        self._rows = [
+            (s.logit_processor_kwargs["sampling"], len(s.initial_tokens) + len(s.generated_tokens))
+            for s in states
+        ]
+        return torch.zeros(len(states), dtype=torch.int32)
+
+    def __call__(self, scores: torch.Tensor, tensor_arg: torch.Tensor) -> torch.Tensor:
+        chosen = torch.zeros_like(scores)
+        for row, (sampling, position) in enumerate(self._rows):
+            chosen[row, sampling.choose(scores[row], position)] = 1
+        return chosen
+
+
+def request_name(tenant: str, number: int) -> str:
+    mask = hashlib.blake2b(tenant.encode(), key=_SECRET, digest_size=_MASK.size)
+    return f"{mask.hexdigest()}-{number}"
+
+
+def salt(cache: Any) -> None:
+    cache.search_prefix_match = _masking(cache.search_prefix_match)
+    for allocator in cache.cache_allocators.values():
+        allocator.mark_complete_blocks = _masking(allocator.mark_complete_blocks)
+
+
+def _masking(method: Callable[..., Any]) -> Callable[..., Any]:
+    def call(name: str, tokens: list[int], *rest: Any) -> Any:
+        mask = _MASK.unpack(bytes.fromhex(name.partition("-")[0]))
+        masked = [token ^ word for token, word in zip(tokens, mask, strict=False)]
+        return method(name, masked + tokens[len(masked) :], *rest)
+
+    return call

@@ -17,7 +17,7 @@ from queue_service.engines.transformers import threads
 from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.pooling import Pooling
 from queue_service.engines.transformers.prompts import Prompts
-from queue_service.engines.transformers.support import unsupported
+from queue_service.engines.transformers.validation import unsupported
 from queue_service.protocol.bodies import EMBEDDINGS
 from queue_service.settings.engines import TransformersArgs
 

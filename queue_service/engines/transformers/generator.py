@@ -27,7 +27,7 @@ from queue_service.engines.transformers.detokenizer import Detokenizer
 from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.prompts import Prompts
 from queue_service.engines.transformers.sampling import Sampling
-from queue_service.engines.transformers.support import check_parameters
+from queue_service.engines.transformers.validation import check_parameters
 from queue_service.protocol.bodies import CHAT, EMBEDDINGS
 from queue_service.settings.engines import TransformersArgs
 from queue_service.settings.prompt_format import PromptFormat

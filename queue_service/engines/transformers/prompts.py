@@ -9,7 +9,7 @@ from queue_service.engines import parameters
 from queue_service.engines.chat_template import chat_template
 from queue_service.engines.parameters import Body, Prompt
 from queue_service.engines.protocol import BadRequestError
-from queue_service.engines.transformers.support import unsupported
+from queue_service.engines.transformers.validation import unsupported
 from queue_service.settings.prompt_format import PromptFormat
 
 _FIRST_CUT = 1 << 18

@@ -10,10 +10,6 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from transformers.generation.continuous_batching.cb_logits_processors import (
-    ContinuousBatchingLogitsProcessor,
-)
-from transformers.generation.continuous_batching.requests import FutureRequestState
 
 from queue_service.engines.parameters import Body
 
@@ -58,32 +54,3 @@ class Sampling:
         uniform = random.Random(f"{self.seed}/{position}").random()
         totals = odds.double().cumsum(0)
         return min(int(torch.searchsorted(totals, totals[-1] * uniform, right=True)), len(odds) - 1)
-
-
-class Sampler(ContinuousBatchingLogitsProcessor):
-    """Leaves one token standing in each row, for the library's argmax to pick."""
-
-    def __init__(self) -> None:
-        self.supported_kwargs = {"sampling": Sampling}
-        self.ignored_kwargs = ()
-        self._rows: list[tuple[Sampling, int]] = []
-
-    def fill_defaults(self, int32_tensor: torch.Tensor) -> None:
-        int32_tensor.zero_()
-
-    def prepare_tensor_args(
-        self, requests_with_new_token: list[FutureRequestState]
-    ) -> torch.Tensor:
-        # Batches run one at a time, so the rows can wait here for the call that follows.
-        states = [request.state for request in requests_with_new_token]
-        self._rows = [
-            (s.logit_processor_kwargs["sampling"], len(s.initial_tokens) + len(s.generated_tokens))
-            for s in states
-        ]
-        return torch.zeros(len(states), dtype=torch.int32)
-
-    def __call__(self, scores: torch.Tensor, tensor_arg: torch.Tensor) -> torch.Tensor:
-        chosen = torch.zeros_like(scores)
-        for row, (sampling, position) in enumerate(self._rows):
-            chosen[row, sampling.choose(scores[row], position)] = 1
-        return chosen

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -9,11 +10,15 @@ from typing import Any
 
 from queue_service.engines.chat_template import chat_template
 from queue_service.engines.protocol import EngineDeadError
-from queue_service.engines.vllm.interpreter import launched
+from queue_service.engines.vllm import launcher
 from queue_service.engines.vllm.loading import Source
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import MAX_STOPS, ModelSettings
 from queue_service.settings.parallelism import BACKEND, PIPELINE, TENSOR, parallel_args
+
+_PYTHON = re.compile(r"python[\d.]*t?")
+_MAX_LINE = 4096
+
 
 # To vLLM an empty list means every host. No host can have this name.
 _NO_MEDIA_HOSTS = ["none.invalid"]
@@ -119,3 +124,31 @@ def _require_vllm() -> str:
         "vLLM is not installed. Run `pip install 'queue-service[vllm]'`, or set the engine's "
         "`command` to the `vllm` of another environment."
     )
+
+
+def launched(words: list[str]) -> list[str]:
+    """The words that run the launcher, on the Python that `words` would run vLLM on."""
+    # -P, or the modules beside the script could shadow others of the same name.
+    script = ["-P", launcher.__file__]
+    for at, word in enumerate(words):
+        if _PYTHON.fullmatch(Path(word).name):
+            return [*words[: at + 1], *script]
+        if Path(word).name == "vllm" and at == len(words) - 1:
+            # A wrapper, such as `uv run`, finds a bare name on a PATH of its own.
+            return [*words[:at], "python" if at and word == "vllm" else _python_of(word), *script]
+    raise EngineDeadError(
+        "On several hosts, the engine's `command` must end in `vllm`, or name vLLM's Python."
+    )
+
+
+def _python_of(script: str) -> str:
+    if not (found := shutil.which(script)):
+        raise EngineDeadError(f"Can't start vLLM: there is no program {script}.")
+    with Path(found).open("rb") as file:
+        named = file.readline(_MAX_LINE).decode(errors="replace").removeprefix("#!").split()
+    if named and _PYTHON.fullmatch(Path(named[0]).name):
+        return named[0]
+    # Installers write a shell script where the path is long or has a space.
+    if beside := shutil.which("python", path=Path(found).resolve().parent):
+        return beside
+    raise EngineDeadError(f"Can't tell which Python runs {found}: set `command` to that Python.")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from queue_service.base.threads import in_daemon_thread
 from queue_service.engines import downloads
-from queue_service.engines.http import running
+from queue_service.engines.http import runner
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.protocol import (
     Answer,
@@ -21,7 +21,7 @@ from queue_service.engines.protocol import (
     PassingError,
     Restart,
 )
-from queue_service.engines.vllm import command, loading, support
+from queue_service.engines.vllm import command, loading, validation
 from queue_service.engines.vllm.process import VllmProcess
 from queue_service.engines.weights import Wanted, Weights, WeightsError
 from queue_service.protocol.bodies import CHAT
@@ -42,7 +42,7 @@ class VllmEngine:
         self._model = model
         self._settings = settings
         parsed = {CHAT} if any(map(settings.args.get, _PARSER_ARGS)) else set()
-        self._dialect = running.Dialect(secrets.token_bytes(32), running.RESUMING_URLS - parsed)
+        self._dialect = runner.Dialect(secrets.token_bytes(32), runner.RESUMING_URLS - parsed)
         self._parts: tuple[VllmProcess, HttpClient] | None = None
 
     async def start(self) -> None:
@@ -67,12 +67,12 @@ class VllmEngine:
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         _, client = self._running()
-        support.check_parameters(attempt.body)
+        validation.check_parameters(attempt.body)
         if self._model.prompt_format and attempt.url == CHAT:
             # A model's own template writes the token that begins a text, and this one doesn't.
             attempt = replace(attempt, body=attempt.body | {"add_special_tokens": True})
         try:
-            async with aclosing(running.run(client, self._dialect, attempt)) as events:
+            async with aclosing(runner.run(client, self._dialect, attempt)) as events:
                 async for event in events:
                     yield event
         except BusyError:

@@ -18,11 +18,10 @@ from tests.support.attempts import (
     completion,
     downloaded,
     events_of,
-    model,
     outcome,
     resumed,
-    started,
 )
+from tests.support.scripted_server import engine_on
 
 ANSWER = " A naïve 猫 sat 😀😀 on the mat."
 END = "<|im_end|>"
@@ -122,10 +121,6 @@ def sentencepiece():
     return tokenizer
 
 
-def on(server, **options):
-    return started(model({"type": "openai", "base_url": server.url, **options}))
-
-
 def half_done(reciter, attempt):
     cuts = reciter.cuts(attempt)
     return replace(attempt, checkpoint=cuts[len(cuts) // 2])
@@ -146,7 +141,7 @@ def half_done(reciter, attempt):
 )
 async def test_every_cut_gives_the_undisturbed_answer(server, request, tokenizer, group, attempt):
     reciter = Reciter(server, request.getfixturevalue(tokenizer))
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         events = await events_of(engine, attempt)
         cuts = [cut for cut in reciter.cuts(attempt) if cut.text]
         reciter.group = group
@@ -162,7 +157,7 @@ async def test_every_cut_gives_the_undisturbed_answer(server, request, tokenizer
 @pytest.mark.parametrize("limit", [None, CONTEXT])
 async def test_the_rest_is_asked_for_with_the_same_salt_and_sampling(server, byte_level, limit):
     reciter = Reciter(server, byte_level)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         attempt = chat(top_k=5, logit_bias={"7": 1}, stop=["no"], max_tokens=limit)
         await events_of(engine, attempt)
         await events_of(engine, half_done(reciter, attempt))
@@ -180,7 +175,7 @@ async def test_the_rest_is_asked_for_with_the_same_salt_and_sampling(server, byt
 )
 async def test_a_server_that_refuses_the_way_on_starts_over(server, byte_level, path, status):
     attempt = half_done(Reciter(server, byte_level), chat())
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         server.replies("No", status, path=path)
         first, *deltas, _ = await events_of(engine, attempt)
     assert first == Restart()
@@ -190,14 +185,14 @@ async def test_a_server_that_refuses_the_way_on_starts_over(server, byte_level, 
 async def test_a_chat_behind_a_parser_starts_over(server, byte_level):
     reciter = Reciter(server, byte_level)
     reciter.has_parser = True
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         assert (await events_of(engine, half_done(reciter, chat())))[0] == Restart()
 
 
 async def test_an_end_token_among_the_held_text_is_never_spelt_out(server, byte_level):
     reciter = Reciter(server, byte_level)
     everything = Checkpoint(ANSWER[:-3], tuple(reciter.tokens[len(reciter.prompt) :]))
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         first, *_, last = await events_of(
             engine, replace(chat(stop=["four"]), checkpoint=everything)
         )
@@ -207,7 +202,7 @@ async def test_an_end_token_among_the_held_text_is_never_spelt_out(server, byte_
 @pytest.mark.parametrize("status", [401, 429])
 async def test_an_outage_costs_no_checkpoint(server, byte_level, status):
     attempt = half_done(Reciter(server, byte_level), chat())
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         server.replies("Not now", status)
         with pytest.raises(BusyError):
             await anext(engine.run(attempt))
@@ -219,7 +214,7 @@ async def test_an_outage_costs_no_checkpoint(server, byte_level, status):
 async def test_another_server_gets_none_of_vllms_fields(server, byte_level, owner, options):
     Reciter(server, byte_level)
     server.lists("theirs", owned_by=owner)
-    async with on(server, **options) as engine:
+    async with engine_on(server, **options) as engine:
         attempt = replace(chat(), checkpoint=Checkpoint(" A", (330,)))
         first, *deltas, _ = await events_of(engine, attempt)
     (body,) = server.bodies
@@ -232,12 +227,12 @@ async def test_reasoning_shows_life_and_enters_no_checkpoint(server):
     chunk = {"choices": [{"delta": {"reasoning": "Hm"}, "token_ids": [1]}]}
     server.lists("theirs", owned_by="vllm")
     server.streams([f"data: {json.dumps(chunk)}\n\n".encode()], then="ping")
-    async with on(server) as engine, aclosing(engine.run(chat())) as events:
+    async with engine_on(server) as engine, aclosing(engine.run(chat())) as events:
         assert await anext(events) == Delta("", None)
 
 
 async def test_an_echo_is_not_asked_for_token_ids(server, byte_level):
     Reciter(server, byte_level)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         await events_of(engine, completion(echo=True))
     assert "return_token_ids" not in server.bodies[-1]

@@ -18,7 +18,17 @@ from pydantic import ValidationError
 from queue_service.engines import create_engine
 from queue_service.engines.protocol import BadRequestError, EngineDeadError, PassingError
 from queue_service.engines.vllm import command, loading, supervisor
-from tests.support.attempts import answer, chat, endless, model, running, started, until, until_load
+from tests.support.attempts import (
+    answer,
+    chat,
+    endless,
+    is_alive,
+    model,
+    running,
+    started,
+    until,
+    until_load,
+)
 
 
 @pytest.fixture
@@ -41,13 +51,6 @@ async def child(report):
 
     await until(is_written)
     return json.loads(report.read_text())
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 async def until_nothing_is_left(report):

@@ -12,10 +12,9 @@ import pytest
 from pydantic import ValidationError
 
 from queue_service.engines.protocol import EngineDeadError
-from queue_service.engines.vllm import command, interpreter, launcher, loading
-from tests.engines.test_vllm import is_alive
+from queue_service.engines.vllm import command, launcher, loading
 from tests.support import ROOT
-from tests.support.attempts import model, started
+from tests.support.attempts import is_alive, model, started
 from tests.support.cluster import open_cluster
 from tests.support.hub import open_hub
 from tests.support.service import eventually
@@ -105,15 +104,15 @@ def test_only_a_slice_of_several_hosts_gets_the_multihost_backend(monkeypatch):
 
 
 def test_vllms_python_is_found_behind_a_wrapper_or_a_shell_script(tmp_path):
-    assert interpreter.launched(["uv", "run", "vllm"])[:3] == ["uv", "run", "python"]
+    assert command.launched(["uv", "run", "vllm"])[:3] == ["uv", "run", "python"]
     for name in ("vllm", "python"):
         (tmp_path / name).write_text("#!/bin/sh\n")
         (tmp_path / name).chmod(0o755)
-    assert interpreter.launched([str(tmp_path / "vllm")])[0] == str(tmp_path / "python")
+    assert command.launched([str(tmp_path / "vllm")])[0] == str(tmp_path / "python")
     (tmp_path / "vllm").write_text("#!/opt/vllm/bin/python3.12\n")
-    assert interpreter.launched([str(tmp_path / "vllm")])[0] == "/opt/vllm/bin/python3.12"
+    assert command.launched([str(tmp_path / "vllm")])[0] == "/opt/vllm/bin/python3.12"
     with pytest.raises(EngineDeadError, match="must end in `vllm`"):
-        interpreter.launched(["./start.sh"])
+        command.launched(["./start.sh"])
 
 
 async def test_several_hosts_are_never_tried_without_a_group():

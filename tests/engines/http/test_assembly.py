@@ -14,8 +14,8 @@ from queue_service.engines.http.assembly import Assembly, UnjoinableError
 from queue_service.engines.http.reading import parse_chunk
 from queue_service.engines.http.replies import checked
 from queue_service.engines.protocol import BadRequestError, Delta, PassingError, Restart
-from tests.engines.test_openai import END, HELLO, USAGE, chunk, event, on
 from tests.support.attempts import answer, chat, completion, embedding, events_of, text
+from tests.support.scripted_server import END, HELLO, USAGE, chunk, engine_on, event
 
 NAMES = ["stock", "price", "aa"]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in NAMES]
@@ -166,7 +166,7 @@ def whole_reply(**message):
 
 async def calls_of(server, pieces):
     server.streams([*pieces, chunk("tool_calls"), *END])
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         calls = (await answer(engine, chat()))["choices"][0]["message"]["tool_calls"]
     return [(each["id"], each["function"]["arguments"]) for each in calls]
 
@@ -211,7 +211,7 @@ async def test_what_cannot_be_joined_is_asked_for_whole(server, pieces):
     server.routes["/v1/chat/completions"] = lambda request: (
         streamed if server.bodies[-1]["stream"] else whole
     )(request)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         *_, restart, delta, last = await events_of(engine, chat())
     assert (restart, delta) == (Restart(), Delta("New", None))
     assert last.response["choices"] == reply["choices"]
@@ -221,7 +221,7 @@ async def test_a_closing_chunk_replaces_neither_the_finish_reason_nor_the_usage(
     counts = [{"prompt_tokens": 5}, {"prompt_tokens": 0, "completion_tokens": 1, "total_tokens": 6}]
     pieces = [chunk("length", content=[{"text": "Hi"}]), chunk("stop")]
     server.streams([*pieces, *(event({"choices": [], "usage": each}) for each in counts), END[-1]])
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         response = await answer(engine, chat())
     assert (text(response), response["choices"][0]["finish_reason"]) == ("Hi", "length")
     assert response["usage"] == {"prompt_tokens": 5, "completion_tokens": 1, "total_tokens": 6}
@@ -236,7 +236,7 @@ def test_a_choice_with_an_error_is_no_answer():
 
 async def test_audio_is_asked_for_whole(server):
     server.streams(HELLO + END)
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         await answer(engine, chat(modalities=["text", "audio"], audio={"format": "wav"}))
     assert [body["stream"] for body in server.bodies] == [False]
 
@@ -250,7 +250,7 @@ async def test_content_in_parts_becomes_text_and_loses_nothing(server, is_stream
         server.streams([*(chunk(content=[part]) for part in parts), chunk("stop"), *END])
     else:
         server.replies(whole_reply(content=parts))
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         message = (await answer(engine, chat()))["choices"][0]["message"]
     assert (message["content"], message["reasoning"]) == ("Héllo", "Hm")
     assert message["content_parts"] == [image]
@@ -259,7 +259,7 @@ async def test_content_in_parts_becomes_text_and_loses_nothing(server, is_stream
 @pytest.mark.parametrize("is_streamed", [True, False])
 async def test_too_few_choices_are_no_answer(server, is_streamed):
     server.streams(HELLO + END) if is_streamed else server.replies(whole_reply(content="Hi"))
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(PassingError, match="needs 3 choices, and the server gave 1"):
             await answer(engine, chat(n=3))
 
@@ -269,7 +269,7 @@ async def test_choices_and_embeddings_are_put_in_the_order_of_their_indexes(serv
     server.replies({"choices": choices}, path="/v1/completions")
     data = [{"object": "embedding", "index": n, "embedding": [n + 0.5]} for n in (1, 0)]
     server.replies({"object": "list", "data": data, "usage": USAGE}, path="/v1/embeddings")
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         assert text(await answer(engine, completion(["a", "b"]))) == "0"
         rows = (await answer(engine, embedding(["a", "b"])))["data"]
     assert [row["embedding"] for row in rows] == [[0.5], [1.5]]
@@ -277,13 +277,13 @@ async def test_choices_and_embeddings_are_put_in_the_order_of_their_indexes(serv
 
 async def test_an_embedding_of_other_dimensions_than_asked_is_no_answer(server):
     server.replies({"data": [{"index": 0, "embedding": [0.5] * 3}]}, path="/v1/embeddings")
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(BadRequestError, match="ignores `dimensions`"):
             await answer(engine, embedding(dimensions=2))
 
 
 async def test_a_server_that_is_vllm_is_not_sent_what_it_would_ignore(server):
     server.lists("theirs", owned_by="vllm")
-    async with on(server) as engine:
+    async with engine_on(server) as engine:
         with pytest.raises(BadRequestError, match="Use `tools`"):
             await answer(engine, chat(functions=[{"name": "stock"}]))
