@@ -1,16 +1,29 @@
-"""The engines that run attempts. Each is imported only when a model asks for it."""
+"""Inference engines. A replica creates one with `create_engine` and runs attempts on it.
+
+The engines are `vllm/`, `openai.py`, `transformers/` and `simulated/`. The first two share the
+client in `http/`. To add an engine:
+
+- Implement `Engine` from `protocol.py` in a new module here. `parameters.py` reads request bodies,
+  `responses.py` builds answers, and `downloads.py` fetches weights.
+- Add its settings class to `queue_service/settings/engines.py`, and to the `EngineSettings` union.
+- Add a branch to `_create` below. Import the engine there, so that only a model that uses it needs
+  its libraries.
+- Add it to the fixtures in `tests/engines/test_every_engine.py`, which runs the tests that every
+  engine must pass.
+- If it loads weights, search for `engine.type` to find the code that downloads and pins them.
+"""
 
 from queue_service.engines.protocol import Engine
-from queue_service.engines.stop_sequences import StoppingEngine
+from queue_service.engines.stop_sequences import StopSequenceEngine
 from queue_service.settings.models import ModelSettings
 
 __all__ = ["Engine", "create_engine"]
 
 
 def create_engine(model: ModelSettings) -> Engine:
-    """An engine for one replica of `model`. All slow work waits for its `start`."""
+    """Create the engine for one replica of `model`. All slow work happens later, in `start`."""
     engine = _create(model)
-    return StoppingEngine(engine, model.stop) if model.stop else engine
+    return StopSequenceEngine(engine, model.stop) if model.stop else engine
 
 
 def _create(model: ModelSettings) -> Engine:

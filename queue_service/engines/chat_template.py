@@ -1,11 +1,12 @@
-"""A `prompt_format` as a chat template, which vLLM and transformers both take."""
+"""Convert a model's `prompt_format` to a Jinja chat template for vLLM and transformers."""
 
 from string import Formatter
 
 from queue_service.settings.prompt_format import PromptFormat
 
-# The settings' text enters only as string literals, and a request's only as values.
-_PROGRAM = """\
+# Text from the settings appears only in string literals, and text from a request only in variables,
+# so neither can inject template code.
+_TEMPLATE_BODY = """\
 {%- set given = messages | selectattr('role', 'eq', 'system') | list -%}
 {%- if given | length > 1 -%}
 {{- raise_exception('This model takes one system message at most.') -}}
@@ -32,17 +33,19 @@ _PROGRAM = """\
 {%- if add_generation_prompt -%}{{- trailing -}}{%- endif -%}"""
 
 
-def chat_template(form: PromptFormat) -> str:
+def chat_template(prompt_format: PromptFormat) -> str:
     values = {
-        "default": form.default_system_message,
-        "trailing": form.trailing_assistant,
-        "system_in_user": form.system_in_user,
-        "always": form.add_system_tags_even_if_message_is_empty,
-        "strip": form.strip_whitespace,
+        "default": prompt_format.default_system_message,
+        "trailing": prompt_format.trailing_assistant,
+        "system_in_user": prompt_format.system_in_user,
+        "always": prompt_format.add_system_tags_even_if_message_is_empty,
+        "strip": prompt_format.strip_whitespace,
     }
     lines = [f"{{%- set {name} = {value!a} -%}}" for name, value in values.items()]
-    lines += [_macro(role, getattr(form, role)) for role in ("system", "user", "assistant")]
-    return "\n".join([*lines, _PROGRAM])
+    lines += [
+        _macro(role, getattr(prompt_format, role)) for role in ("system", "user", "assistant")
+    ]
+    return "\n".join([*lines, _TEMPLATE_BODY])
 
 
 def _macro(role: str, pattern: str) -> str:

@@ -1,4 +1,4 @@
-"""An engine on an OpenAI-compatible server that the user runs."""
+"""The `openai` engine: a client of an OpenAI-compatible server that the user runs."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -34,10 +34,11 @@ log = structlog.get_logger()
 
 
 class OpenAIEngine:
-    """A server that is down or set up wrongly costs requests nothing, once that is known.
+    """Runs attempts on a remote server.
 
-    `run` then turns attempts away as busy, and `load` reports a death once none is in flight. So
-    the cause is shown, no attempt is caught in the death, and a draining server can finish.
+    Once the server is known to be down or misconfigured, requests are not charged for it: `run`
+    raises `BusyError`, and `load` raises `EngineDeadError` only when no attempt is in flight. So
+    users see the cause, no attempt is blamed for the death, and a draining server can finish.
     """
 
     slots = None
@@ -48,7 +49,7 @@ class OpenAIEngine:
         self._settings = settings
         self._api_key = settings.api_key.get_secret_value() if settings.api_key else None
         self._client: HttpClient | None = None
-        self._dialect = runner.Dialect()
+        self._extensions = runner.ServerExtensions()
         self._outage: str | None = None
         self._has_metrics = True
         self._base_url_works = False
@@ -64,14 +65,14 @@ class OpenAIEngine:
         self._client.use_model(name, cards.get(name, {}))
         self._base_url_works = bool(cards)
         self._is_vllm = cards.get(name, {}).get("owned_by") == "vllm"
-        self._dialect = self._dialect_of(is_vllm=self._is_vllm)
+        self._extensions = self._extensions_for(is_vllm=self._is_vllm)
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
-        client, seemed_up = self._started(), self._outage is None
+        client, seemed_up = self._require_client(), self._outage is None
         if self._is_vllm:
             validation.check_parameters(attempt.body)
         try:
-            async with aclosing(runner.run(client, self._dialect, attempt)) as events:
+            async with aclosing(runner.run(client, self._extensions, attempt)) as events:
                 async for event in events:
                     self._base_url_works, self._outage = True, None
                     yield event
@@ -89,11 +90,11 @@ class OpenAIEngine:
             if await _lists_models(client):
                 raise
             self._outage = str(error)
-            # It may be this attempt that took the server down, and would do so each time.
+            # This attempt may have crashed the server, and could do so on every retry.
             raise (PassingError if seemed_up else UnavailableError)(str(error)) from None
 
     async def load(self) -> Load:
-        client = self._started()
+        client = self._require_client()
         outage = None
         try:
             load = await self._poll(client)
@@ -103,19 +104,19 @@ class OpenAIEngine:
             load = None
         if (cause := outage or self._outage) and not client.in_flight:
             raise EngineDeadError(cause)
-        return load or client.guess_load()
+        return load or client.estimate_load()
 
     async def stop(self) -> None:
         client, self._client = self._client, None
         if client:
             await client.close()
 
-    def _dialect_of(self, *, is_vllm: bool) -> runner.Dialect:
+    def _extensions_for(self, *, is_vllm: bool) -> runner.ServerExtensions:
         salted = is_vllm if self._settings.cache_salt is None else self._settings.cache_salt
-        # Not a random salt: several replicas may share one server, and should share its cache.
+        # The salt isn't random, so that replicas that share a server also share its cache.
         secret = (self._api_key or "").encode() if salted else None
         resumes = is_vllm and self._settings.resume
-        return runner.Dialect(secret, runner.RESUMING_URLS if resumes else frozenset())
+        return runner.ServerExtensions(secret, runner.RESUMING_URLS if resumes else frozenset())
 
     async def _poll(self, client: HttpClient) -> Load | None:
         if self._has_metrics:
@@ -126,20 +127,21 @@ class OpenAIEngine:
             except PassingError:
                 return None
             except (BadRequestError, UnavailableError):
-                # A gateway may guard the page. The list of models tells whether all is down.
+                # A gateway may block /metrics. Listing the models shows if the server is down.
                 await client.list_models()
                 self._has_metrics = False
         elif not client.in_flight:
             await client.list_models()
         return None
 
-    def _started(self) -> HttpClient:
+    def _require_client(self) -> HttpClient:
         if self._client is None:
             raise EngineDeadError("The engine is not running.")
         return self._client
 
 
 def name_on_server(model: ModelSettings, names: list[str]) -> str:
+    """Return the name to send as `model`, given the names that the server lists."""
     if model.weights or model.name in names:
         return model.weights or model.name
     matches = [name for name in names if PurePosixPath(name).name.lower() == model.name.lower()]

@@ -1,4 +1,4 @@
-"""The parts of an OpenAI body that have several spellings, read into one."""
+"""Read the parameters of an OpenAI body that have several forms, and check length limits."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -7,7 +7,7 @@ from queue_service.engines.protocol import BadRequestError
 
 Body = dict[str, Any]
 Prompt = str | list[int]
-Cuttable = TypeVar("Cuttable", str, list[int])
+Truncatable = TypeVar("Cuttable", str, list[int])
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 
@@ -40,7 +40,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 def is_neutral(name: str, value: Any) -> bool:
     """Whether the answer is the same without this parameter."""
-    # A completion's `logprobs: 0` equals False, but asks for the chosen tokens' figures.
+    # A completion's `logprobs: 0` equals False, but requests the chosen tokens' logprobs.
     if name == "logprobs":
         return value is None or value is False
     return value is None or value in _NEUTRAL.get(name, ())
@@ -58,23 +58,23 @@ def max_tokens(body: Body) -> int | None:
 
 
 def prompt_limit(body: Body, context: int) -> int | None:
-    """How many tokens `truncate_prompt_tokens` keeps. With -1, all that leave the answer room."""
-    kept: int | None = body.get("truncate_prompt_tokens")
-    if kept != -1:
-        return kept
-    asked = 0 if "input" in body else max_tokens(body)
-    return max(1, context - (1 if asked is None else asked))
+    """How many tokens `truncate_prompt_tokens` keeps. -1 keeps all that fit beside the answer."""
+    limit: int | None = body.get("truncate_prompt_tokens")
+    if limit != -1:
+        return limit
+    requested = 0 if "input" in body else max_tokens(body)
+    return max(1, context - (1 if requested is None else requested))
 
 
 def truncation_side(body: Body) -> str:
-    """As on vLLM, a prompt loses its start and an embedding's input its end."""
+    """The side to cut. As in vLLM, the default is a prompt's start and an embedding input's end."""
     return str(body.get("truncation_side") or ("right" if "input" in body else "left"))
 
 
-def truncated(whole: Cuttable, limit: int | None, side: str) -> Cuttable:
+def truncated(value: Truncatable, limit: int | None, side: str) -> Truncatable:
     if limit is None:
-        return whole
-    return whole[-limit:] if side == "left" else whole[:limit]
+        return value
+    return value[-limit:] if side == "left" else value[:limit]
 
 
 def stop_strings(body: Body) -> list[str]:
@@ -88,7 +88,7 @@ def held_characters(body: Body) -> int:
 
 
 def find_stop(text: str, stops: Sequence[str]) -> tuple[int, str] | None:
-    """The stop string that ends first, and where it starts."""
+    """Return the position and text of the stop string that ends first, if any."""
     found = [(at, stop) for stop in stops if (at := text.find(stop)) >= 0]
     return min(found, key=lambda match: match[0] + len(match[1]), default=None)
 
@@ -102,17 +102,17 @@ def message_text(message: Body) -> str:
 
 
 def output_limit(body: Body, prompt_tokens: int, context: int) -> int:
-    """How many tokens may follow the prompt. As at OpenAI, asking for more is an error."""
-    room, asked = context - prompt_tokens, max_tokens(body)
-    if room < (0 if asked == 0 else 1):
+    """How many tokens may follow the prompt. As with OpenAI, requesting more is an error."""
+    room, requested = context - prompt_tokens, max_tokens(body)
+    if room < (0 if requested == 0 else 1):
         raise too_long(prompt_tokens, context)
-    if asked and asked > room:
+    if requested and requested > room:
         raise BadRequestError(
             CONTEXT_EXCEEDED,
-            f"The prompt has {prompt_tokens} tokens and max_tokens asks for {asked} more, but the "
-            f"model's maximum context length is {context} tokens. Lower max_tokens to {room}.",
+            f"The prompt has {prompt_tokens} tokens and max_tokens asks for {requested} more, but "
+            f"the model's maximum context length is {context} tokens. Lower max_tokens to {room}.",
         )
-    return room if asked is None else asked
+    return room if requested is None else requested
 
 
 def too_long(prompt_tokens: int | str, context: int) -> BadRequestError:

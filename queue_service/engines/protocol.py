@@ -1,4 +1,8 @@
-"""What a replica asks of an engine, and the errors that tell it what to do next."""
+"""The interface between a replica and its engine, and the errors that an engine raises.
+
+The type of an error decides what the replica does next. The package's docstring lists the steps for
+adding an engine.
+"""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -7,10 +11,10 @@ from typing import Any, Protocol
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
-    """The deltas of earlier attempts on the same weights, joined.
+    """The output of earlier attempts on the same weights: their deltas, concatenated.
 
-    The text may lag the tokens, by half a character or by what could become a stop string. The
-    tokens may already be the whole answer.
+    The text may lag the tokens, by part of a character or by a possible start of a stop string. The
+    tokens may already be the complete answer.
     """
 
     text: str
@@ -19,65 +23,68 @@ class Checkpoint:
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """One try at one request."""
+    """One try at running a request on an engine."""
 
     id: str
-    """New for each attempt, so that an engine never confuses two tries at one request."""
+    """Unique to this attempt, so that an engine never confuses two attempts at one request."""
     tenant: str
     url: str
     """`/v1/chat/completions`, `/v1/completions` or `/v1/embeddings`."""
     body: dict[str, Any]
-    """An OpenAI body that has passed `queue_service.bodies`. `model` is the queue's name for it."""
+    """An OpenAI body, validated by `protocol.bodies`. `model` is the service's name for it."""
     checkpoint: Checkpoint | None = None
-    """Where to go on. Deltas continue its text, and the answer is whole, usage included."""
+    """Where to resume. Deltas continue its text. The answer and its usage include it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
-    """New output of the first choice. The texts, joined, are the answer's text.
+    """New output of the first choice. The deltas' texts concatenate to the answer's text.
 
-    Any other output gives an empty delta, so that the watchdog sees the engine at work.
+    Any other output yields an empty delta, so that the watchdog sees progress.
     """
 
     text: str
     token_ids: tuple[int, ...] | None = ()
-    """None where the engine could not go on from this output. Then no checkpoint includes it."""
+    """None if the engine can't resume from this output. No checkpoint then includes it."""
     made: int | None = field(default=None, compare=False)
-    """The new tokens of all choices, where those are not just `token_ids`."""
+    """The number of new tokens in all choices, if that differs from `len(token_ids)`."""
     prompt_tokens: int | None = field(default=None, compare=False)
-    """The tokens of the prompts that have been read, where the engine knows."""
+    """The number of prompt tokens processed so far, if the engine knows it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Restart:
-    """The answer starts over: the checkpoint, and any deltas before this, no longer count."""
+    """The answer starts over: discard the checkpoint and any earlier deltas."""
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """The whole OpenAI response, as if it had not been streamed."""
+    """The complete OpenAI response, in its non-streaming form."""
 
     response: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """What the replica sets its level by. On a shared server, it counts everybody's requests."""
+    """An engine's current load, from which the replica sets its concurrency limit.
+
+    On a shared server, it includes other clients' requests.
+    """
 
     running: int
     waiting: int
     cache_usage: float | None = None
     preemptions: int | None = None
     progress: float | None = None
-    """Changes while the engine works, also on a long prompt or for somebody else."""
+    """Changes whenever the engine works, including on a long prompt or for another client."""
 
 
 class EngineError(Exception):
-    """The base of what an engine raises. The message reaches users: it holds no secret."""
+    """The base class of engine errors. Users see the message, so it must not contain secrets."""
 
 
 class BadRequestError(EngineError):
-    """The request is at fault and would be again: fail it."""
+    """The request itself is invalid. The replica fails it without a retry."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -85,11 +92,11 @@ class BadRequestError(EngineError):
 
 
 class PassingError(EngineError):
-    """This attempt failed and another may not: retry it, a limited number of times."""
+    """This attempt failed, but another may succeed. The replica retries it a few times."""
 
 
 class BusyError(EngineError):
-    """The engine turned the attempt away for now: send less, and hold it against nobody."""
+    """The engine can't take the attempt now. The replica sends less, and counts no failure."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
@@ -97,23 +104,26 @@ class BusyError(EngineError):
 
 
 class EngineDeadError(EngineError):
-    """The engine is gone, or never came up: replace it."""
+    """The engine has died or failed to start. The replica replaces it."""
 
 
 class EngineStuckError(EngineError):
-    """The engine can't be stopped short of ending this process."""
+    """The engine can't be stopped except by ending this process."""
 
 
 class Engine(Protocol):
-    """Started once and stopped once. No method blocks the event loop, which also heartbeats."""
+    """Runs attempts on one model. It is started once and stopped once.
+
+    No method may block the event loop, which also sends the replica's heartbeats.
+    """
 
     @property
     def slots(self) -> int | None:
-        """How many attempts it runs at once, where that is known. It queues any more itself."""
+        """How many attempts it runs at once, if known. It queues any others itself."""
 
     @property
     def revision(self) -> str | None:
-        """Which weights answer, once started."""
+        """The revision of the loaded weights. Valid after `start`."""
 
     async def start(self) -> None:
         """Return once attempts can run, or raise `EngineDeadError` with the cause."""
@@ -122,10 +132,10 @@ class Engine(Protocol):
         """Yield deltas and then one answer. Closing or cancelling this frees the slot."""
 
     async def load(self) -> Load:
-        """Report the load, or raise `EngineDeadError`. An idle engine's death shows here."""
+        """Return the load, or raise `EngineDeadError`. This detects an idle engine's death."""
 
     async def stop(self) -> None:
-        """Release everything, in bounded time, also after a failed or cancelled start.
+        """Release all resources in bounded time, even after a failed or cancelled start.
 
-        Raises `EngineStuckError` where that can't be done.
+        Raises `EngineStuckError` if that is impossible.
         """

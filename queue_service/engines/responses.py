@@ -1,4 +1,4 @@
-"""OpenAI's responses, for the engines that write their own."""
+"""Build OpenAI responses, for engines that don't receive one from a server."""
 
 import base64
 import struct
@@ -11,13 +11,15 @@ from queue_service.protocol.bodies import CHAT
 
 
 class Choice(NamedTuple):
+    """One generated text, why it ended, and its length in tokens."""
+
     text: str
     finish_reason: str
     tokens: int
 
 
-def head(attempt: Attempt) -> dict[str, Any]:
-    """The fields that open a response to a chat or a completion."""
+def common_fields(attempt: Attempt) -> dict[str, Any]:
+    """The fields that every chat or completion response has."""
     chat = attempt.url == CHAT
     return {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{attempt.id}",
@@ -30,15 +32,15 @@ def head(attempt: Attempt) -> dict[str, Any]:
 def generation(
     attempt: Attempt, choices: Sequence[Choice], prompt_tokens: int, cached_tokens: int = 0
 ) -> Answer:
-    made = sum(choice.tokens for choice in choices)
+    generated = sum(choice.tokens for choice in choices)
     usage = {
         "prompt_tokens": prompt_tokens,
-        "completion_tokens": made,
-        "total_tokens": prompt_tokens + made,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
     listed = [_choice(attempt.url, index, choice) for index, choice in enumerate(choices)]
-    return Answer(head(attempt) | {"choices": listed, "usage": usage})
+    return Answer(common_fields(attempt) | {"choices": listed, "usage": usage})
 
 
 def embeddings(attempt: Attempt, vectors: Sequence[list[float]], prompt_tokens: int) -> Answer:

@@ -1,23 +1,23 @@
-"""Which requests can go on from a checkpoint without their answer changing."""
+"""Decide which requests can resume from a checkpoint without changing their answer."""
 
 from queue_service.engines import parameters
 from queue_service.engines.parameters import Body
 from queue_service.protocol.bodies import CHAT, COMPLETIONS
 
-# A resumed attempt has the earlier output in its prompt. Each of these either keeps a state that
-# the prompt does not restore, or puts more than text into the response.
+# A resumed attempt has the earlier output in its prompt. Each of these parameters either keeps
+# state that the prompt doesn't restore, or adds more than text to the response.
 _MUST_BE_NEUTRAL = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "n", "best_of"),
     *("tools", "functions", "web_search_options", "logprobs", "top_logprobs", "echo", "suffix"),
     *("bad_words", "allowed_token_ids", "include_stop_str_in_output", "include_reasoning"),
     *("spaces_between_special_tokens", "thinking_token_budget"),
 )
-# Some servers tell a part's kind by its keys, whatever its type says.
+# Some servers infer a part's kind from its keys, and ignore its `type`.
 _TEXT_PART_KEYS = {"type", "text", "cache_control"}
 
 
 def is_resumable(url: str, body: Body) -> bool:
-    """Whether prompt plus token ids holds all that decides the rest of the answer."""
+    """Whether the prompt and the token ids so far fully determine the rest of the answer."""
     return (
         _has_one_text_prompt(url, body)
         and all(parameters.is_neutral(name, body.get(name)) for name in _MUST_BE_NEUTRAL)

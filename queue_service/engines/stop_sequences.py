@@ -1,4 +1,4 @@
-"""A model's own `stop`, on any engine."""
+"""Apply a model's `stop` setting on any engine."""
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
@@ -8,8 +8,8 @@ from queue_service.engines.protocol import Answer, Attempt, Delta, Engine, Load,
 from queue_service.protocol.bodies import EMBEDDINGS
 
 
-class StoppingEngine:
-    """Adds the model's stops to those of each attempt."""
+class StopSequenceEngine:
+    """Wraps an engine, and adds the model's stop strings and stop tokens to each attempt."""
 
     def __init__(self, engine: Engine, stops: Sequence[str | int]) -> None:
         self._engine = engine

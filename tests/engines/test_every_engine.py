@@ -1,4 +1,4 @@
-"""The protocol, as every engine must keep it."""
+"""Run the engine contract on each engine."""
 
 import json
 import socket
@@ -42,7 +42,7 @@ def kind(request):
 
 @module_fixture
 async def settings(kind, stand_in_vllm):
-    """Gives the settings of this kind of engine, for the weights that a real model would have."""
+    """A function from a real model's weights to the settings for this kind of engine."""
     async with serve(SimulatedArgs(**SIMULATED)) as url:
         options = {
             "simulated": {"args": SIMULATED},
@@ -69,7 +69,7 @@ async def embedder(settings):
 
 @pytest.fixture
 def rounding():
-    """How far a number of an embedding may move with its batch."""
+    """How much an embedding's values may vary with the batch."""
     return 1e-5
 
 

@@ -62,8 +62,10 @@ async def test_chat_logprobs_are_joined_and_finite(server):
         entry = {"token": "a", "logprob": logprob, "bytes": [97]}
         return {"content": [entry | {"top_logprobs": [entry]}]}
 
-    figures = [-0.5, -math.inf, math.nan, None]
-    server.streams([*(chunk(content="a", logprobs=token(f)) for f in figures), chunk("stop"), *END])
+    logprobs = [-0.5, -math.inf, math.nan, None]
+    server.streams(
+        [*(chunk(content="a", logprobs=token(f)) for f in logprobs), chunk("stop"), *END]
+    )
     async with engine_on(server) as engine:
         tokens = (await answer(engine, chat(logprobs=True)))["choices"][0]["logprobs"]["content"]
     assert [token["logprob"] for token in tokens] == [-0.5, -9999.0, -9999.0, -9999.0]
@@ -71,8 +73,8 @@ async def test_chat_logprobs_are_joined_and_finite(server):
 
 
 async def test_completion_logprobs_are_joined_and_finite(server):
-    def piece(figure, reason):
-        logprobs = {"tokens": ["a"], "token_logprobs": [figure], "top_logprobs": [{"a": figure}]}
+    def piece(logprob, reason):
+        logprobs = {"tokens": ["a"], "token_logprobs": [logprob], "top_logprobs": [{"a": logprob}]}
         return event({"choices": [{"text": "a", "logprobs": logprobs, "finish_reason": reason}]})
 
     server.streams([piece(-1.0, None), piece(-math.inf, "length"), *END], path=COMPLETIONS)
@@ -120,7 +122,7 @@ async def test_a_server_may_ignore_stream(server):
         ([chunk(content=7), *HELLO, *END], "end"),
     ],
 )
-async def test_a_broken_stream_is_a_passing_fault(server, pieces, then):
+async def test_a_broken_stream_is_a_transient_error(server, pieces, then):
     server.streams(pieces, then)
     async with engine_on(server) as engine:
         with pytest.raises(PassingError):
@@ -142,7 +144,7 @@ async def test_a_reply_has_a_largest_size(server):
 
 
 @pytest.mark.parametrize("data", [[], [{"index": 0, "embedding": [math.nan]}]])
-async def test_a_missing_or_broken_embedding_is_a_passing_fault(server, data):
+async def test_a_missing_or_broken_embedding_is_a_transient_error(server, data):
     server.replies({"data": data}, path="/v1/embeddings")
     async with engine_on(server) as engine:
         with pytest.raises(PassingError):
@@ -187,7 +189,7 @@ async def test_a_refusal_fails_the_request_in_the_servers_words(server, status, 
 
 
 @pytest.mark.parametrize("status", [408, 500, 502])
-async def test_a_servers_own_error_is_a_passing_fault(server, status):
+async def test_a_servers_own_error_is_a_transient_error(server, status):
     server.replies("Oops", status)
     async with engine_on(server) as engine:
         with pytest.raises(PassingError, match="Oops"):
@@ -197,7 +199,7 @@ async def test_a_servers_own_error_is_a_passing_fault(server, status):
 @pytest.mark.parametrize(
     ("status", "cause"), [(401, "api_key"), (404, "weights"), (307, "base_url")]
 )
-async def test_the_operators_fault_stops_the_engine_and_fails_no_request(server, status, cause):
+async def test_a_configuration_error_stops_the_engine_and_fails_no_request(server, status, cause):
     error = {"error": {"message": "The model `theirs` does not exist."}}
     server.replies(error, status, {"Location": "/elsewhere"})
     async with engine_on(server) as engine:
@@ -236,7 +238,7 @@ async def test_stopping_wakes_an_attempt_that_waits_in_mid_answer(server):
 
 
 @pytest.mark.parametrize("status", [502, 503])
-async def test_only_what_a_server_went_down_on_behind_a_proxy_is_a_fault(server, status):
+async def test_behind_a_proxy_only_the_attempt_at_the_crash_is_charged(server, status):
     async with engine_on(server) as engine:
         server.replies("Down", status)
         server.replies("Down", status, path="/v1/models")
@@ -248,7 +250,7 @@ async def test_only_what_a_server_went_down_on_behind_a_proxy_is_a_fault(server,
             await engine.load()
 
 
-async def test_a_403_is_the_requests_fault_unless_the_key_is_refused_everywhere(server):
+async def test_a_403_is_charged_to_the_request_unless_the_key_is_refused_everywhere(server):
     server.replies("Forbidden", 403)
     async with engine_on(server) as engine:
         with pytest.raises(PassingError, match="403"):
@@ -258,11 +260,11 @@ async def test_a_403_is_the_requests_fault_unless_the_key_is_refused_everywhere(
             await answer(engine, chat())
 
 
-async def test_a_token_id_that_no_checkpoint_could_hold_is_a_fault(server):
+async def test_a_token_id_that_no_checkpoint_could_hold_is_a_transient_error(server):
     chunk = {"choices": [{"index": 0, "delta": {"content": "a"}, "token_ids": [-1]}]}
     server.streams([b"data: %b\n\n" % json.dumps(chunk).encode()])
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError, match="shape"):
+        with pytest.raises(PassingError, match="OpenAI's format"):
             await answer(engine, chat())
 
 
@@ -345,7 +347,7 @@ async def test_a_proxy_in_the_environment_is_not_used(server, monkeypatch):
         assert server.requests[0].raw_path == "/v1/models"
 
 
-async def test_the_load_is_the_servers_own_figures(server):
+async def test_the_load_is_the_servers_own_metrics(server):
     page = (
         "# HELP vllm:num_requests_running Number of requests\n"
         'vllm:num_requests_running{engine="0",model_name="a b"} 3.0\n'

@@ -57,7 +57,7 @@ def test_text_stays_text(ours, theirs):
 
 
 @pytest.mark.parametrize("turns", [["s1", "s2", "u3"], ["u1", "t2"]])
-def test_no_message_is_dropped_in_silence(turns):
+def test_no_message_is_dropped_silently(turns):
     with pytest.raises(TemplateError, match="This model takes"):
         render({}, *turns)
 
@@ -80,7 +80,7 @@ def test_a_format_that_can_not_work_is_refused(changes, cause):
 
 def test_vllm_is_given_the_format_as_its_template():
     entry = model({"type": "vllm", "command": "vllm"}, weights="w", prompt_format=TAGS)
-    words = command.command_line(entry, entry.engine, loading.Source("w", None), "/s")
+    words = command.command_line(entry, entry.engine, loading.WeightsSource("w", None), "/s")
     assert f"--chat-template={chat_template(entry.prompt_format)}" in words
 
 

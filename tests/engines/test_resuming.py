@@ -19,7 +19,7 @@ NEUTRAL = {"n": 1, "presence_penalty": 0, "repetition_penalty": 1.0, "min_tokens
         completion(["Once"]),
     ],
 )
-def test_plain_generation_can_go_on(attempt):
+def test_plain_generation_can_resume(attempt):
     assert is_resumable(attempt.url, attempt.body)
 
 

@@ -2,9 +2,11 @@ import asyncio
 import hashlib
 import os
 import resource
+import selectors
 import statistics
 import subprocess
 import sys
+import threading
 
 import pytest
 from openai import AsyncOpenAI
@@ -19,7 +21,7 @@ from queue_service.engines.protocol import (
     PassingError,
 )
 from queue_service.engines.simulated import expected_text
-from queue_service.engines.simulated.scheduler import Slots
+from queue_service.engines.simulated.scheduler import SlotScheduler
 from queue_service.engines.simulated.server import serve
 from queue_service.settings.engines import SimulatedArgs
 from tests.support.attempts import (
@@ -43,16 +45,18 @@ def simulated(**args):
 
 @pytest.fixture
 async def clock(monkeypatch):
-    """The loop's time, which jumps to each timer instead of waiting, and always 3 ms too far."""
+    """A fake loop clock that jumps to each timer instead of waiting, and overshoots by 3 ms."""
     loop, now = asyncio.get_running_loop(), [0.0]
-    select = loop._selector.select
+    select, thread = selectors.DefaultSelector.select, threading.current_thread()
 
-    def jump(timeout):
+    def jump(selector, timeout=None):
+        if threading.current_thread() is not thread:
+            return select(selector, timeout)
         now[0] += timeout + 0.003 if timeout else 0
-        return select(0)
+        return select(selector, 0)
 
     monkeypatch.setattr(loop, "time", lambda: now[0])
-    monkeypatch.setattr(loop._selector, "select", jump)
+    monkeypatch.setattr(selectors.DefaultSelector, "select", jump)
     return loop.time
 
 
@@ -108,9 +112,9 @@ async def test_attempts_beyond_the_slots_run_in_order(clock):
 
 
 async def test_a_waiter_cancelled_as_its_turn_comes_passes_the_slot_on():
-    slots = Slots(1)
-    now = await slots.take()
-    second, third = asyncio.create_task(slots.take()), asyncio.create_task(slots.take())
+    slots = SlotScheduler(1)
+    now = await slots.acquire()
+    second, third = asyncio.create_task(slots.acquire()), asyncio.create_task(slots.acquire())
     await asyncio.sleep(0)
     slots.release(now)
     second.cancel()
@@ -270,9 +274,9 @@ async def test_leaving_the_batch_frees_its_place_and_a_stop_wakes_the_rest():
 
 
 async def test_the_server_can_hide_its_metrics_and_refuse_past_a_limit():
-    gate = {"metrics": False, "max_requests": 1, "retry_after": 7}
+    limits = {"metrics": False, "max_requests": 1, "retry_after": 7}
     async with (
-        serve(SimulatedArgs(server=gate)) as url,
+        serve(SimulatedArgs(server=limits)) as url,
         started(model({"type": "openai", "base_url": url})) as engine,
         running(engine, endless()),
     ):

@@ -1,4 +1,4 @@
-"""Downloads, by the hub's real client from a hub on loopback."""
+"""Download weights with the real huggingface_hub client, from a fake hub on loopback."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ import pytest
 from filelock import FileLock
 
 from queue_service.engines import create_engine, downloads
-from queue_service.engines.hub import Pause
+from queue_service.engines.hub import RateLimitPause
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import loading
 from queue_service.engines.weights import Wanted, Weights, WeightsError, find
@@ -21,7 +21,7 @@ from tests.support.attempts import model, started, until
 from tests.support.dev_process import runs
 
 PLAIN = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
-WANTED = Wanted("org/name")
+SPEC = Wanted("org/name")
 
 
 @pytest.fixture
@@ -52,35 +52,35 @@ async def eventually(holds):
 
 
 async def test_replicas_that_start_together_make_one_download_and_later_ones_none(hub):
-    found = await asyncio.gather(downloads.provide(WANTED), downloads.provide(WANTED))
+    found = await asyncio.gather(downloads.provide(SPEC), downloads.provide(SPEC))
     assert {each.version for each in found} == {hub.commit}
     assert sum("/api/" in path and "/tree/" not in path for _, _, path in hub.requests) == 1
     assert hub.downloads("model.safetensors") == 1
     hub.requests.clear()
-    assert (await downloads.provide(WANTED), hub.requests) == (found[0], [])
+    assert (await downloads.provide(SPEC), hub.requests) == (found[0], [])
 
 
-async def test_a_cancelled_download_is_killed_holds_nobody_up_and_leaves_no_waste(hub):
-    hub.flowing.clear()
-    first = asyncio.create_task(downloads.provide(WANTED))
+async def test_a_cancelled_download_is_killed_blocks_nobody_and_leaves_no_partial_file(hub):
+    hub.unblocked.clear()
+    first = asyncio.create_task(downloads.provide(SPEC))
     await eventually(lambda: hub.downloads("model.safetensors"))
     assert list(hub.cache.rglob("*.incomplete"))
-    assert find(WANTED) is None
+    assert find(SPEC) is None
     first.cancel()
     await eventually(lambda: not downloaders())
-    (waste,) = hub.cache.rglob("*.incomplete")
-    (strangers := waste.with_name("busy.1234.incomplete")).touch()
+    (partial,) = hub.cache.rglob("*.incomplete")
+    (foreign := partial.with_name("busy.1234.incomplete")).touch()
     with FileLock(hub.cache / ".locks/models--org--name/busy.lock"):
-        second = asyncio.create_task(downloads.provide(WANTED))
+        second = asyncio.create_task(downloads.provide(SPEC))
         await eventually(lambda: hub.downloads("model.safetensors") == 2)
-    assert not waste.exists()
-    hub.flowing.set()
+    assert not partial.exists()
+    hub.unblocked.set()
     assert (await second).version == hub.commit
-    assert list(hub.cache.rglob("*.incomplete")) == [strangers]
+    assert list(hub.cache.rglob("*.incomplete")) == [foreign]
 
 
 async def test_a_download_ends_with_a_killed_replica(hub):
-    hub.flowing.clear()
+    hub.unblocked.clear()
     program = (
         "import asyncio; from queue_service.engines.downloads import Wanted, provide;"
         "asyncio.run(provide(Wanted('org/name')))"
@@ -96,16 +96,16 @@ async def test_a_download_ends_with_a_killed_replica(hub):
 
 
 async def test_a_short_pause_is_waited_out(hub):
-    hub.refusals = [("model.safetensors", {"Retry-After": "2"})]
-    assert (await downloads.provide(WANTED)).format
+    hub.rate_limits = [("model.safetensors", {"Retry-After": "2"})]
+    assert (await downloads.provide(SPEC)).format
     times = [at for at, _, path in hub.requests if path.endswith("model.safetensors")]
     assert times[1] - times[0] >= 2
 
 
 async def test_a_long_pause_is_the_starts_error_and_binds_the_whole_node(hub):
-    hub.refusals = [("/api/models", {"Retry-After": "600"})]
+    hub.rate_limits = [("/api/models", {"Retry-After": "600"})]
     for name in ("org/name", "org/other"):
-        with pytest.raises(EngineDeadError, match=rf"429.*'{name}' goes on in (600|5\d\d) s"):
+        with pytest.raises(EngineDeadError, match=rf"429.*'{name}' resumes in (600|5\d\d) s"):
             await create_engine(model("transformers", weights=name)).start()
     assert len([path for _, _, path in hub.requests if "/org/" in path]) == 1
 
@@ -122,12 +122,12 @@ async def test_a_long_pause_is_the_starts_error_and_binds_the_whole_node(hub):
 def test_each_way_of_asking_for_a_pause_is_honoured(tmp_path, headers, seconds):
     if "date" in headers.values():
         headers = {"retry-after": formatdate(time.time() + 90, usegmt=True)}
-    Pause(tmp_path).begin(headers)
-    assert Pause(tmp_path).seconds_left == pytest.approx(seconds, abs=10)
+    RateLimitPause(tmp_path).begin(headers)
+    assert RateLimitPause(tmp_path).seconds_left == pytest.approx(seconds, abs=10)
 
 
 def test_pauses_grow_where_the_hub_names_none(tmp_path, monkeypatch):
-    pause, now = Pause(tmp_path), 0
+    pause, now = RateLimitPause(tmp_path), 0
     monkeypatch.setattr("queue_service.engines.hub.time.time", lambda: now)
     for longest in (1, 2, 4, 8):
         pause.begin({"retry-after": "soon"})
@@ -143,10 +143,10 @@ async def test_only_one_format_is_fetched_and_a_missing_shard_is_noticed(hub):
     needed |= {"model-1.safetensors": "1", "model-2.safetensors": "2"}
     spare = ("pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "consolidated.safetensors")
     hub.publish("org/name", needed | dict.fromkeys(spare, "x"))
-    await downloads.provide(WANTED)
+    await downloads.provide(SPEC)
     assert names(hub) == set(needed)
     next(hub.cache.rglob("model-2.safetensors")).unlink()
-    assert find(WANTED) is None
+    assert find(SPEC) is None
 
 
 @pytest.mark.parametrize("lacks", [{"tree"}, {"api", "commits"}], ids=["no list", "only files"])
@@ -162,15 +162,15 @@ async def test_a_mirror_need_only_serve_files_by_name(hub, lacks):
     assert (await downloads.provide(Wanted("org/name", formats=()))).version == commit
     found = await downloads.provide(Wanted("org/name", commit))
     assert (found.version, found.format, names(hub)) == (commit, "model*.safetensors", set(files))
-    assert find(WANTED) == found
+    assert find(SPEC) == found
 
 
 async def test_a_file_that_a_mirror_fails_on_is_not_taken_for_absent(hub):
     hub.lacks, hub.broken = {"tree"}, {"tokenizer.json"}
     with pytest.raises(WeightsError, match=r"answered 501 for \S+/tokenizer.json. Try again"):
-        await downloads.provide(WANTED)
+        await downloads.provide(SPEC)
     hub.broken = set()
-    await downloads.provide(WANTED)
+    await downloads.provide(SPEC)
     assert names(hub) == set(PLAIN)
 
 
@@ -179,7 +179,7 @@ async def test_a_tokenizer_that_another_program_left_out_of_the_cache_is_fetched
 
     for name in ("config.json", "model.safetensors"):
         hf_hub_download("org/name", name, endpoint=hub.env["HF_ENDPOINT"], cache_dir=hub.cache)
-    await downloads.provide(WANTED)
+    await downloads.provide(SPEC)
     assert names(hub) == set(PLAIN)
 
 
@@ -209,7 +209,7 @@ async def test_a_format_that_only_vllm_knows_is_left_to_it_at_a_fixed_commit(hub
     commit = hub.publish("org/name", {"README.md": "x", "q4.gguf": "x", "q8.gguf": "x"})
     entry = model("vllm", weights="org/name")
     found = await downloads.provide(loading.wanted_by(entry, entry.engine))
-    assert loading.source(entry, entry.engine, found) == loading.Source("org/name", commit)
+    assert loading.source(entry, entry.engine, found) == loading.WeightsSource("org/name", commit)
     assert not hub.downloads(".gguf")
 
 
@@ -226,8 +226,8 @@ def test_vllm_stays_online_where_it_may_need_more(tmp_path, args, config, is_off
     (tmp_path / "config.json").write_text(config)
     entry = model({"type": "vllm", "args": args}, weights="org/name")
     found = Weights(str(tmp_path), "c0ffee", is_from_hub=True, format="*.safetensors")
-    offline = loading.Source(str(tmp_path), None, {"HF_HUB_OFFLINE": "1"})
-    expected = offline if is_offline else loading.Source("org/name", "c0ffee")
+    offline = loading.WeightsSource(str(tmp_path), None, {"HF_HUB_OFFLINE": "1"})
+    expected = offline if is_offline else loading.WeightsSource("org/name", "c0ffee")
     assert loading.source(entry, entry.engine, found) == expected
 
 

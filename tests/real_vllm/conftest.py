@@ -1,4 +1,4 @@
-"""One vLLM at a time, since a start is slow and a TPU serves one process."""
+"""Fixtures that run one vLLM at a time, because starting is slow and a TPU serves one process."""
 
 import pytest
 import pytest_asyncio
@@ -29,7 +29,7 @@ def rounding():
     return 1e-3
 
 
-class Shared:
+class SharedEngine:
     def __init__(self):
         self._weights = self._engine = None
 
@@ -49,7 +49,7 @@ class Shared:
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def shared():
-    shared = Shared()
+    shared = SharedEngine()
     yield shared
     await shared.stop()
 
@@ -66,6 +66,6 @@ async def embedder(shared):
 
 @fixture
 async def settings(shared):
-    """For a test that starts a vLLM of its own."""
+    """Stop the shared vLLM, for a test that starts its own."""
     await shared.stop()
     return official.entry

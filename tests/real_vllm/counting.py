@@ -1,4 +1,4 @@
-"""An answer that is cut by a fault, and must go on in another vLLM."""
+"""Interrupt an answer with a failure, and check that it resumes on another vLLM."""
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -13,7 +13,7 @@ WHOLE = "".join(f" {number}," for number in range(9, 100))
 
 
 def count_through(client, fault, replica=lambda: None):
-    """`replica` gives the process that runs vLLM after the fault."""
+    """Inject `fault` mid-answer. `replica` returns the pid that runs vLLM afterwards."""
     handle = client.submit(url=COMPLETIONS, body=BODY)
     # A stream that opens earlier may begin a second late, and a device is done by then.
     eventually(lambda: handle.status().status == "running", 60)

@@ -27,12 +27,12 @@ def program():
 
 
 def python():
-    return command.launched([program()])[0]
+    return command.launcher_command([program()])[0]
 
 
 @cache
 def platform():
-    """Its version and kind of accelerator, or nothing where it would run on the CPU."""
+    """Return vLLM's version and accelerator type, or "" if it would run on the CPU."""
     return subprocess.check_output([python(), "-c", _PLATFORM], text=True).splitlines()[-1]
 
 
@@ -58,19 +58,19 @@ def entry(weights=CHAT_WEIGHTS, args=None, **settings):
     return model(engine, weights=weights, **settings)
 
 
-def family(parent=None):
-    """Every process of the vLLM that a process has started, from the lifeline down."""
+def process_tree(parent=None):
+    """Return the supervisor that `parent` started, and all its descendants."""
     children = psutil.Process(parent).children()
-    (lifeline,) = (c for c in children if any(w.endswith("lifeline.py") for w in c.cmdline()))
-    return [lifeline, *lifeline.children(recursive=True)]
+    (supervisor,) = (c for c in children if any(w.endswith("supervisor.py") for w in c.cmdline()))
+    return [supervisor, *supervisor.children(recursive=True)]
 
 
 def named(title, parent=None):
-    return [member for member in family(parent) if title in " ".join(member.cmdline())]
+    return [process for process in process_tree(parent) if title in " ".join(process.cmdline())]
 
 
 def socket(parent=None):
-    return next(word for word in family(parent)[0].cmdline() if word.startswith("--uds="))[6:]
+    return next(word for word in process_tree(parent)[0].cmdline() if word.startswith("--uds="))[6:]
 
 
 def ready_replica(service):

@@ -1,4 +1,4 @@
-"""What the engine makes of vLLM's streams, its errors and its metrics."""
+"""How the engine handles real vLLM's streams, errors and metrics."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from tests.support.attempts import (
     until,
     until_load,
 )
-from tests.support.engine_contract import check_the_last_cuts
+from tests.support.engine_contract import check_last_checkpoints
 
 pytestmark = official.on_one_loop
 
@@ -50,7 +50,7 @@ async def unstreamed(attempt):
 
 
 def choices(response, number=float):
-    """Without the fields that say nothing."""
+    """Return the choices without their empty fields."""
 
     def present(fields):
         return {key: value for key, value in fields.items() if value not in (None, [])}
@@ -71,7 +71,7 @@ def choices(response, number=float):
     ],
     ids=["chat", "logprobs", "n", "stop", "prompts", "completion's logprobs", "echo"],
 )
-async def test_a_stream_is_put_together_as_vllm_would_have_answered(engine, attempt):
+async def test_a_stream_is_assembled_as_vllm_would_have_answered(engine, attempt):
     ours, theirs = await answer(engine, attempt), await unstreamed(attempt)
     assert choices(ours) == choices(theirs, lambda word: pytest.approx(float(word), abs=0.01))
     assert outcome(ours) == outcome(theirs)
@@ -82,9 +82,9 @@ async def test_an_answer_keeps_to_a_schema(engine):
     assert json.loads(text(await answer(engine, attempt)))["city"] in ("Paris", "Rome")
 
 
-async def test_every_cut_of_an_answer_goes_on_to_the_same_end(engine):
+async def test_every_checkpoint_of_an_answer_resumes_to_the_same_end(engine):
     attempt = chat("Name a colour of the sea.", temperature=0, max_tokens=10, stop="never")
-    await check_the_last_cuts(engine, attempt, 10)
+    await check_last_checkpoints(engine, attempt, 10)
 
 
 async def test_an_answer_is_cut_at_the_end_of_the_context_also_when_it_resumes(engine):
@@ -178,12 +178,12 @@ async def test_the_openai_engine_knows_it_for_vllm_and_resumes_on_it(engine):
     async with await asyncio.start_server(forward, "127.0.0.1", 0) as port:
         url = f"http://127.0.0.1:{port.sockets[0].getsockname()[1]}/v1"
         async with started(model({"type": "openai", "base_url": url})) as remote:
-            await check_the_last_cuts(remote, chat("The capital of France?", temperature=0), 2)
+            await check_last_checkpoints(remote, chat("The capital of France?", temperature=0), 2)
             async with running(engine, endless()):
                 await until_load(remote, running=1, waiting=0)
 
 
-async def test_a_tool_call_is_put_together_as_vllm_would_have_answered(settings):
+async def test_a_tool_call_is_assembled_as_vllm_would_have_answered(settings):
     def calls(response):
         [choice] = response["choices"]
         functions = [call["function"] for call in choice["message"]["tool_calls"]]

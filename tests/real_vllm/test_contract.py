@@ -1,4 +1,4 @@
-"""What we give vLLM and read from it, held to its own definitions. No engine is started."""
+"""Check what we send to vLLM and read from it against its own definitions, without an engine."""
 
 import json
 import subprocess
@@ -101,21 +101,21 @@ HINTS = {
 }
 
 
-class Refusal(Exception):
+class VllmError(Exception):
     pass
 
 
 @pytest.fixture(scope="module")
 def vllm():
-    """Calls a function of inside/judge.py."""
-    words = [official.python(), "-P", INSIDE / "judge.py"]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as judge:
+    """Calls a function of inside/probe.py."""
+    words = [official.python(), "-P", INSIDE / "probe.py"]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as probe:
 
         def ask(*call):
-            print(json.dumps(call), file=judge.stdin, flush=True)
-            answer = json.loads(judge.stdout.readline())
+            print(json.dumps(call), file=probe.stdin, flush=True)
+            answer = json.loads(probe.stdout.readline())
             if "error" in answer:
-                raise Refusal(answer["error"])
+                raise VllmError(answer["error"])
             return answer["value"]
 
         yield ask
@@ -131,7 +131,7 @@ def weights(tmp_path_factory):
 
 
 def words(model, weights="org/name"):
-    source = loading.Source(weights, model.revision)
+    source = loading.WeightsSource(weights, model.revision)
     engine = model.engine.model_copy(update={"command": [official.program()]})
     line = command.command_line(model, engine, source, "/socket")
     return line[line.index("serve") :]
@@ -141,10 +141,10 @@ def entry(args=None, **settings):
     return attempts.model({"type": "vllm", "args": args or {}}, weights="org/name", **settings)
 
 
-def test_the_judge_refuses_what_vllm_does_not_know(vllm):
-    with pytest.raises(Refusal, match="unrecognized arguments: --swap-space"):
+def test_the_probe_refuses_what_vllm_does_not_know(vllm):
+    with pytest.raises(VllmError, match="unrecognized arguments: --swap-space"):
         vllm("parse", words(entry({"swap_space": 4})))
-    with pytest.raises(Refusal, match="messages"):
+    with pytest.raises(VllmError, match="messages"):
         vllm("ignored_fields", CHAT, {"model": "ours"})
 
 
@@ -217,7 +217,7 @@ def test_every_switch_can_be_turned_off(vllm):
 
 def test_the_args_that_we_name_exist_and_those_that_we_drop_do_not(vllm):
     flags = vllm("flags").keys()
-    named = {*RESERVED_VLLM_ARGS, *PROMPT_LOGGING_VLLM_ARGS, *loading._REACHING_ARGS}
+    named = {*RESERVED_VLLM_ARGS, *PROMPT_LOGGING_VLLM_ARGS, *loading.ONLINE_ARGS}
     assert named - flags == set()
     assert {*rayllm_args._GONE, *rayllm_args._MOVED} & flags == set()
 
@@ -253,7 +253,7 @@ def test_the_models_that_we_ship_are_accepted(vllm):
 def test_the_metrics_that_we_read_exist(vllm, weights):
     page = vllm("metrics_page", words(entry(), weights))
     sampled = {line.partition("{")[0] for line in page.splitlines()}
-    assert {name for name in metrics._FIGURES if name.startswith("vllm:")} - sampled == set()
+    assert {name for name in metrics.LOAD_METRICS if name.startswith("vllm:")} - sampled == set()
     assert metrics.parse_load(page) == Load(0, 0, cache_usage=0, preemptions=0, progress=0)
 
 
@@ -262,12 +262,12 @@ async def sent(monkeypatch):
     """Each path and body that the engine posts, on the way to a stand-in."""
     posts, send = [], HttpClient._send
 
-    async def noting(client, url, body):
+    async def recording(client, url, body):
         if body is not None:
             posts.append((url.removeprefix("http://vllm"), body))
         return await send(client, url, body)
 
-    monkeypatch.setattr(HttpClient, "_send", noting)
+    monkeypatch.setattr(HttpClient, "_send", recording)
     return posts
 
 

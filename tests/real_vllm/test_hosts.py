@@ -50,6 +50,9 @@ def test_vllm_fills_the_replicas_group_again_after_a_death_and_leaves_nothing(cl
     assert not any(map(is_alive, first.values()))
     assert [g["placement_group_id"] for g in cluster.groups()] == [group["placement_group_id"]]
 
-    family = [*workers().values(), *(member.pid for member in official.family(replica()))]
+    process_tree = [
+        *workers().values(),
+        *(process.pid for process in official.process_tree(replica())),
+    ]
     psutil.Process(replica()).kill()
-    eventually(lambda: not any(map(is_alive, family)))
+    eventually(lambda: not any(map(is_alive, process_tree)))

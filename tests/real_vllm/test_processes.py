@@ -58,7 +58,7 @@ async def test_a_killed_core_is_a_death_to_all_and_leaves_nothing(settings, capf
         await check_the_prompt_format(engine)
         with pytest.raises(BadRequestError):
             await answer(engine, chat("private", structured_outputs={"regex": "private("}))
-        family = official.family()
+        process_tree = official.process_tree()
         attempts = [chat("private", max_tokens=1900, ignore_eos=True) for _ in range(3)]
         held = [asyncio.create_task(answer(engine, attempt)) for attempt in attempts]
         await until_load(engine, running=2, waiting=1)
@@ -67,14 +67,14 @@ async def test_a_killed_core_is_a_death_to_all_and_leaves_nothing(settings, capf
         assert {type(error) for error in errors} == {EngineDeadError}
         with pytest.raises(EngineDeadError):
             await engine.load()
-    assert not any(is_alive(member.pid) for member in family)
+    assert not any(is_alive(process.pid) for process in process_tree)
     log = capfd.readouterr().err
     assert "EngineDeadError" in log
     assert "private" not in log
 
 
 async def check_the_prompt_format(engine):
-    """Here, to save a start."""
+    """Called from another test, to avoid starting vLLM again."""
     ours = await answer(engine, chat("{{ 7*7 }}", temperature=0, max_tokens=5))
     prompt = CHAT_ML["system"].format(instruction="Be brief.")
     prompt += CHAT_ML["user"].format(instruction="{{ 7*7 }}") + CHAT_ML["trailing_assistant"]
@@ -90,11 +90,11 @@ async def test_no_process_outlives_a_killed_replica(settings):
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as replica:
         try:
             assert replica.stdout.readline() == b"started\n"
-            family = official.family(replica.pid)
+            process_tree = official.process_tree(replica.pid)
             assert official.named("EngineCore", replica.pid)
         finally:
             replica.kill()
-    eventually(lambda: not any(is_alive(member.pid) for member in family))
+    eventually(lambda: not any(is_alive(process.pid) for process in process_tree))
 
 
 async def test_a_killed_worker_of_several_is_a_death_and_leaves_nothing(settings):
@@ -102,11 +102,11 @@ async def test_a_killed_worker_of_several_is_a_death_and_leaves_nothing(settings
     # The model's nine heads can't be split in two.
     async with started(settings(accelerator={"count": 3})) as engine:
         assert "Paris" in text(await answer(engine, chat("The capital of France?", temperature=0)))
-        family, workers = official.family(), official.named("Worker")
+        process_tree, workers = official.process_tree(), official.named("Worker")
         assert len(workers) == 3
         async with running(engine, endless()) as events:
             workers[-1].kill()
             with pytest.raises(EngineDeadError):
                 async for _ in events:
                     pass
-    assert not any(is_alive(member.pid) for member in family)
+    assert not any(is_alive(process.pid) for process in process_tree)

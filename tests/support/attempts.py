@@ -1,4 +1,4 @@
-"""Make attempts, run them, and hold every answer to OpenAI's types."""
+"""Build attempts, run them on an engine, and validate every answer against OpenAI's types."""
 
 import asyncio
 import sys
@@ -36,7 +36,7 @@ def model(engine, **settings):
 
 
 def downloaded(name):
-    """The folder of these weights. In a thread, since the caller's may have a running loop."""
+    """Download the weights and return their folder. Uses a thread, as a loop may be running."""
     with ThreadPoolExecutor() as pool:
         return Path(pool.submit(asyncio.run, downloads.provide(Wanted(name), 60)).result().folder)
 
@@ -83,14 +83,14 @@ async def answer(engine, attempt):
 
 
 async def resumed(engine, attempt, checkpoint):
-    """The response of a run that must go on and not start over, and its own checkpoints."""
+    """Resume from the checkpoint, without a restart. Return the response and new checkpoints."""
     attempt = replace(attempt, id=uuid.uuid4().hex, checkpoint=checkpoint)
     events = [Delta(checkpoint.text, checkpoint.token_ids), *await events_of(engine, attempt)]
     return checked(attempt, events), checkpoints(events)[1:]
 
 
 def checkpoints(events):
-    """Each one that a replica could have saved of a run."""
+    """Return every checkpoint that a replica could have saved during a run."""
     found = [Checkpoint("", ())]
     for delta in events[:-1]:
         if delta.token_ids is None:
@@ -100,13 +100,13 @@ def checkpoints(events):
 
 
 def outcome(response):
-    """What must be the same, however often an answer was disturbed."""
+    """Return the parts of a response that must not depend on interruptions."""
     counts = [response["usage"][f"{kind}_tokens"] for kind in ("prompt", "completion", "total")]
     return text(response), response["choices"][0]["finish_reason"], response["object"], counts
 
 
 def checked(attempt, events):
-    """The response, after the checks that hold for every run on every engine."""
+    """Return the response, after the checks that apply to every run on every engine."""
     *deltas, last = events
     assert isinstance(last, Answer)
     assert all(isinstance(delta, Delta) for delta in deltas)
@@ -127,7 +127,7 @@ def text(response, index=0):
 
 @asynccontextmanager
 async def running(engine, attempt):
-    """An attempt that has made its first output, and is dropped on leaving."""
+    """Run an attempt until its first output, and cancel it on exit."""
     events = engine.run(attempt)
     try:
         assert isinstance(await anext(events), Delta)
@@ -137,7 +137,7 @@ async def running(engine, attempt):
 
 
 async def until(condition):
-    """Wait for what another process or thread must soon bring about."""
+    """Wait until the async `condition` returns true, for at most 30 s."""
     async with asyncio.timeout(30):
         while not await condition():
             await asyncio.sleep(0.01)

@@ -103,19 +103,21 @@ class EngineContract:
         assert response["choices"][0]["finish_reason"] == "stop"
         assert response["usage"]["completion_tokens"] < 8
 
-    async def test_a_chat_goes_on_to_its_end(self, engine):
-        whole = await check_the_last_cuts(engine, chat("The capital of France?", temperature=0), 3)
+    async def test_a_chat_resumes_to_its_end(self, engine):
+        whole = await check_last_checkpoints(
+            engine, chat("The capital of France?", temperature=0), 3
+        )
         assert whole["choices"][0]["finish_reason"] == "stop"
 
-    async def test_a_completion_goes_on_through_split_characters_to_its_limit(self, engine):
+    async def test_a_completion_resumes_through_split_characters_to_its_limit(self, engine):
         attempt = completion("猫🦉 猫🦉 猫🦉 猫🦉", temperature=0, max_tokens=7)
-        whole = await check_the_last_cuts(engine, attempt, 6)
+        whole = await check_last_checkpoints(engine, attempt, 6)
         assert whole["choices"][0]["finish_reason"] == "length"
 
-    async def test_a_stop_string_is_found_across_the_seam(self, engine):
+    async def test_a_stop_string_is_found_across_a_checkpoint(self, engine):
         options = {"prompt": "Why is the sky blue?", "max_tokens": 10, "temperature": 0}
         stop = text(await answer(engine, chat(**options)))[22:33]
-        whole = await check_the_last_cuts(engine, chat(stop=stop, **options), 4)
+        whole = await check_last_checkpoints(engine, chat(stop=stop, **options), 4)
         assert whole["choices"][0]["finish_reason"] == "stop"
 
     async def test_an_answer_that_resuming_would_change_starts_over(self, engine):
@@ -169,7 +171,7 @@ class EngineContract:
         ],
         ids=["chat", "completion", "10 MB", "max_tokens"],
     )
-    async def test_a_prompt_beyond_the_context_fails_alone_with_both_lengths(
+    async def test_a_prompt_beyond_the_context_fails_alone_and_names_lengths(
         self, engine, too_long
     ):
         neighbour = asyncio.create_task(answer(engine, chat(max_tokens=2, ignore_eos=True)))
@@ -232,11 +234,11 @@ class EngineContract:
             await engine.load()
 
 
-async def check_the_last_cuts(engine, attempt, count):
-    """From each, the answer is that of an undisturbed run."""
+async def check_last_checkpoints(engine, attempt, count):
+    """Check that resuming from each of the last checkpoints gives the uninterrupted answer."""
     cuts = []
     async with asyncio.timeout(30):
-        # A reader that is held up gets a short answer all at once.
+        # A delayed reader gets a short answer in one delta, which has no checkpoint.
         while not cuts:
             events = await events_of(engine, attempt)
             cuts = [cut for cut in checkpoints(events) if cut.text or "stop" not in attempt.body]

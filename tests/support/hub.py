@@ -13,18 +13,20 @@ _FILE = re.compile(r"/(org/[\w-]+)/resolve/(\w+)/(.+)")
 
 
 class Hub:
+    """The repositories that the hub serves, the requests that it received, and injected errors."""
+
     def __init__(self):
         self.requests = []
-        """The time, method and path of each."""
-        self.refusals = []
-        """A part of a path, and the headers of the 429 that the next such request gets."""
+        """The time, method and path of each request."""
+        self.rate_limits = []
+        """Pairs of a path fragment and the headers of the 429 that its next request gets."""
         self.tokens = set()
-        self.flowing = threading.Event()
+        self.unblocked = threading.Event()
         """While it is clear, a download of weights hangs after its first byte."""
-        self.flowing.set()
+        self.unblocked.set()
         self.commits = {}
         self.lacks = set()
-        """What a mirror may not serve: "tree" (lists), "api" (any of it), "commits" (by hash)."""
+        """Features to disable, as mirrors do: "tree" (listings), "api", "commits" (by hash)."""
         self.broken = set()
         """The names of files that get a server error."""
 
@@ -38,8 +40,8 @@ class Hub:
 
     def reply(self, method, path):
         self.requests.append((time.time(), method, path))
-        if self.refusals and self.refusals[0][0] in path:
-            return 429, self.refusals.pop(0)[1], b""
+        if self.rate_limits and self.rate_limits[0][0] in path:
+            return 429, self.rate_limits.pop(0)[1], b""
         if any(f"/{part}/" in path for part in self.lacks):
             return 404, {}, b""
         if (api := _API.fullmatch(path)) and (api[1], api[3] or "main") in self.commits:
@@ -78,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
             if self.command == "GET":
                 self.wfile.write(body[:1])
                 if self.path.endswith(".safetensors"):
-                    hub.flowing.wait(100)
+                    hub.unblocked.wait(100)
                 self.wfile.write(body[1:])
 
     do_HEAD = do_GET
@@ -89,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def open_hub(home):
-    """Has `env`, which points a client at it and at a cache in `home`."""
+    """Yield a hub. Its `env` points a client at it and at a cache in `home`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.hub = hub = Hub()
         hub.cache = home / "hub"
@@ -103,5 +105,5 @@ def open_hub(home):
         try:
             yield hub
         finally:
-            hub.flowing.set()
+            hub.unblocked.set()
             server.shutdown()

@@ -12,7 +12,7 @@ DONE = b"data: [DONE]\n\n"
 
 
 class ScriptedServer:
-    """Replies to each route as a test tells it to, and keeps what it was sent."""
+    """Replies on each route as the test specifies, and records the requests."""
 
     def __init__(self):
         self.routes = {}

@@ -1,4 +1,4 @@
-"""Takes the place of vLLM's modules for the launcher, and uses Ray as vLLM does.
+"""A stand-in for the vLLM modules that the launcher imports. It uses Ray as vLLM does.
 
 It builds a config, and sends it to a spawned core. That starts an actor in each bundle of the
 config's group, writes what they see to the file that `--report` names, and waits.
@@ -27,7 +27,7 @@ class AsyncEngineArgs(EngineArgs):
 
 
 class Worker:
-    def look(self, weights):
+    def describe(self, weights):
         return {
             "pid": os.getpid(),
             "prefix": sys.prefix,
@@ -40,13 +40,13 @@ def core(config, options):
     assert ray.is_initialized(), "The TPU executors don't join Ray when they are given a group."
     group, workers = config.parallel_config.placement_group, []
     for bundle in range(group.bundle_count):
-        place = PlacementGroupSchedulingStrategy(group, bundle)
-        worker = ray.remote(Worker).options(num_cpus=0, num_gpus=1, scheduling_strategy=place)
+        strategy = PlacementGroupSchedulingStrategy(group, bundle)
+        worker = ray.remote(Worker).options(num_cpus=0, num_gpus=1, scheduling_strategy=strategy)
         workers.append(worker.remote())
-    seen = ray.get([worker.look.remote(options.weights) for worker in workers])
-    draft = Path(f"{options.report}.draft")
-    draft.write_text(json.dumps({"launcher": os.getppid(), "workers": seen}))
-    draft.rename(options.report)
+    seen = ray.get([worker.describe.remote(options.weights) for worker in workers])
+    temporary = Path(f"{options.report}.draft")
+    temporary.write_text(json.dumps({"launcher": os.getppid(), "workers": seen}))
+    temporary.rename(options.report)
     time.sleep(120)
 
 

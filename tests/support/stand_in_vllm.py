@@ -1,4 +1,4 @@
-"""Takes the place of the `vllm` command, and serves the simulated engine on its socket.
+"""A stand-in for the `vllm` command, which serves the simulated engine on its socket.
 
 Its own flags come first: `stand_in_vllm.py [--simulated JSON] [--report FILE] serve WEIGHTS …`.
 """
@@ -19,7 +19,7 @@ FAILED_START = """\
 (EngineCore pid=7) ERROR 01-01 [core.py:9] ValueError: No available memory for the cache blocks.
 (APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.
 Goodbye."""
-FAULT_WITH_A_PROMPT = f"""\
+ERROR_WITH_A_PROMPT = f"""\
 Traceback (most recent call last):
   File "/vllm/serving.py", line 9, in run
 ValueError: can't read {{'content': "it's private {"private " * 5000}"}}
@@ -39,14 +39,14 @@ if options.report:
     core = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(120)"])
     report = {"pids": [os.getpid(), core.pid], "socket": options.uds, "group": os.getpgrp()}
     report |= {"words": sys.argv, "offline": os.environ.get("HF_HUB_OFFLINE")}
-    draft = Path(f"{options.report}.draft")
-    draft.write_text(json.dumps(report))
-    draft.rename(options.report)
+    temporary = Path(f"{options.report}.draft")
+    temporary.write_text(json.dumps(report))
+    temporary.rename(options.report)
 if options.weights == "s3://too-large":
     sys.exit(FAILED_START)
 if options.weights == "s3://never-ready":
     time.sleep(120)
-signal.signal(signal.SIGUSR1, lambda *_: print(FAULT_WITH_A_PROMPT, flush=True))
+signal.signal(signal.SIGUSR1, lambda *_: print(ERROR_WITH_A_PROMPT, flush=True))
 server.main(
     ["--uds", options.uds, "--model", options.served_model_name, "--args", options.simulated]
 )

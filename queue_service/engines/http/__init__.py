@@ -1,1 +1,4 @@
-"""The client of an OpenAI-compatible server, which the `openai` and `vllm` engines share."""
+"""The client of an OpenAI-compatible server, shared by the `openai` and `vllm` engines.
+
+Start at `runner.run`, which runs one attempt.
+"""

@@ -1,4 +1,4 @@
-"""The client of an OpenAI-compatible server, which the `openai` and `vllm` engines share."""
+"""Send requests to an OpenAI-compatible server, and convert its replies and errors."""
 
 import asyncio
 import time
@@ -16,8 +16,8 @@ from queue_service.engines.http import errors
 from queue_service.engines.http.assembly import Assembly, Piece, join
 from queue_service.engines.http.errors import NoRouteError, UnavailableError
 from queue_service.engines.http.metrics import parse_load
-from queue_service.engines.http.reading import Reader, parse, parse_chunk
-from queue_service.engines.http.replies import checked, first_text
+from queue_service.engines.http.reading import ResponseReader, parse, parse_chunk
+from queue_service.engines.http.replies import first_text, validate
 from queue_service.engines.http.server_queue import Line
 from queue_service.engines.protocol import (
     Answer,
@@ -32,25 +32,26 @@ from queue_service.protocol.bodies import COMPLETIONS, EMBEDDINGS
 from queue_service.settings.engines import HttpSettings
 
 PROBE_SECONDS = 10
-# Below the 5 s after which uvicorn closes an idle connection, so that we never write into that.
+# uvicorn closes an idle connection after 5 s. Closing ours first avoids writing to a closed one.
 _KEEP_ALIVE_SECONDS = 2
 _OPEN_FILES = 10_240
 """Above the highest `max_in_flight`. Many systems start a process with 1,024."""
-
 
 Object = dict[str, Any]
 
 _MAX_ERROR_BYTES = 1 << 16
 _MAX_ADDED_TOKENS = 8
-# vLLM refuses a top_p of 0. This too leaves only the likeliest token.
-_LEAST_TOP_P = 1e-6
+# vLLM rejects a top_p of 0. This value also selects only the likeliest token.
+_MIN_TOP_P = 1e-6
 
 
 class HttpClient:
+    """The connections to one server, and the load that this replica puts on it."""
+
     def __init__(
         self,
         base_url: str,
-        bounds: HttpSettings,
+        settings: HttpSettings,
         *,
         socket: str | None = None,
         api_key: str | None = None,
@@ -61,20 +62,20 @@ class HttpClient:
         self.context: int | None = None
         self._base = base_url
         self._root = base_url.removesuffix("/v1")
-        self._bounds = bounds
+        self._settings = settings
         self._api_key = api_key
         self._session = open_session(socket, api_key)
-        self._replies: set[aiohttp.ClientResponse] = set()
-        self._line = Line()
+        self._open_responses: set[aiohttp.ClientResponse] = set()
+        self._queue = Line()
 
     async def close(self) -> None:
-        # Closing the session alone would wake no read that already waits.
-        for reply in list(self._replies):
+        # Closing only the session would not wake reads that are already waiting.
+        for reply in list(self._open_responses):
             reply.close()
         await self._session.close()
 
     async def list_models(self) -> dict[str, Object] | None:
-        """What the server serves, by name, or None where it has no such list."""
+        """Return the server's model cards by name, or None if it has no such route."""
         try:
             page = await self._probe(f"{self._base}/models")
         except NoRouteError:
@@ -92,38 +93,38 @@ class HttpClient:
 
     async def read_load(self) -> Load | None:
         load = parse_load((await self._probe(f"{self._root}/metrics")).decode(errors="replace"))
-        # Its gauges miss a queue in a proxy or a tokenizer, and the other servers of a balancer.
-        return load and replace(load, waiting=max(load.waiting, self.guess_load().waiting))
+        # The metrics miss queues in a proxy, a tokenizer or other servers behind a load balancer.
+        return load and replace(load, waiting=max(load.waiting, self.estimate_load().waiting))
 
-    def guess_load(self) -> Load:
-        """Our own attempts. One that was sent just now counts as neither running nor waiting."""
-        waiting = self._line.overdue(self.in_flight, time.monotonic())
-        return Load(self.in_flight - len(self._line), waiting)
+    def estimate_load(self) -> Load:
+        """Estimate from our own attempts. One that was just sent is neither running nor waiting."""
+        waiting = self._queue.overdue(self.in_flight, time.monotonic())
+        return Load(self.in_flight - len(self._queue), waiting)
 
     async def detokenize(self, token_ids: list[int]) -> str:
-        text = (await self._ask("/detokenize", {"tokens": token_ids})).get("prompt")
+        text = (await self._post_json("/detokenize", {"tokens": token_ids})).get("prompt")
         if not isinstance(text, str):
-            raise PassingError("The server's reply holds no text.")
+            raise PassingError("The server's reply has no text.")
         return text
 
     async def run(
         self, attempt: Attempt, extras: Object, *, stream: bool = True
     ) -> AsyncGenerator[Piece | Answer]:
-        """Leaving early closes the connection, which is how these servers learn of a cancel."""
+        """Run an attempt. Closing the generator disconnects, which cancels it on the server."""
         self.in_flight += 1
-        ticket = self._line.join(time.monotonic())
+        ticket = self._queue.join(time.monotonic())
         try:
-            with self._minding_close():
+            with self._detect_close():
                 body = await self._body(attempt, stream=stream) | extras
                 async with (
                     self._call(self._base + attempt.url.removeprefix("/v1"), body) as response,
                     aclosing(self._read(attempt, response)) as events,
                 ):
                     async for event in events:
-                        self._line.begin(ticket, time.monotonic())
+                        self._queue.begin(ticket, time.monotonic())
                         yield event
         finally:
-            self._line.leave(ticket)
+            self._queue.leave(ticket)
             self.in_flight -= 1
 
     async def _body(self, attempt: Attempt, *, stream: bool) -> Object:
@@ -131,25 +132,25 @@ class HttpClient:
         body["model"] = self.model
         if attempt.url == EMBEDDINGS:
             return body
-        # A server's own defaults often come from the model, and ours are OpenAI's.
+        # Send OpenAI's defaults, because a server's defaults often come from the model.
         body.setdefault("temperature", 1.0)
-        body["top_p"] = body.get("top_p", 1.0) or _LEAST_TOP_P
+        body["top_p"] = body.get("top_p", 1.0) or _MIN_TOP_P
         if attempt.url == COMPLETIONS and "max_tokens" not in body and self.context:
-            body |= await self._rest_of_context(body, self.context)
+            body |= await self._default_max_tokens(body, self.context)
         body.pop("stream_options", None)
-        # The best of several is known only at the end, and most audio formats can't be streamed.
+        # `best_of` is decided only at the end, and most audio formats can't be streamed.
         has_audio = "audio" in body or "audio" in body.get("modalities", ())
         if not stream or has_audio or body.get("best_of", 1) > 1:
             return body | {"stream": False}
         return body | {"stream": True, "stream_options": {"include_usage": True}}
 
-    async def _rest_of_context(self, body: Object, context: int) -> Object:
-        """vLLM stops a completion at 16 tokens unless told a number, and refuses one too large."""
+    async def _default_max_tokens(self, body: Object, context: int) -> Object:
+        """Allow the rest of the context. vLLM defaults to 16 tokens, and rejects more than fit."""
         longest = 0
         for prompt in parameters.prompts(body):
             tokens = await self._count_tokens(prompt) if isinstance(prompt, str) else len(prompt)
             if tokens is None:
-                # No tokenizer makes more than a token of a byte.
+                # No tokenizer produces more than one token per byte.
                 tokens = min(len(str(prompt).encode()) + _MAX_ADDED_TOKENS, context - 16)
             longest = max(longest, tokens)
         longest = min(longest, parameters.prompt_limit(body, context) or longest)
@@ -157,20 +158,20 @@ class HttpClient:
 
     async def _count_tokens(self, prompt: str) -> int | None:
         with suppress(BadRequestError, UnavailableError):
-            count = (await self._ask("/tokenize", {"prompt": prompt})).get("count")
+            count = (await self._post_json("/tokenize", {"prompt": prompt})).get("count")
             return count if isinstance(count, int) else None
         return None
 
-    async def _ask(self, path: str, body: Object) -> Object:
-        with self._minding_close():
+    async def _post_json(self, path: str, body: Object) -> Object:
+        with self._detect_close():
             async with self._call(self._root + path, {"model": self.model} | body) as response:
-                return parse(await Reader(response, self._bounds).whole())
+                return parse(await ResponseReader(response, self._settings).read_all())
 
     @contextmanager
-    def _minding_close(self) -> Iterator[None]:
+    def _detect_close(self) -> Iterator[None]:
         try:
             yield
-        except (PassingError, RuntimeError):  # aiohttp's, for a read after our own `close`.
+        except (PassingError, RuntimeError):  # aiohttp raises RuntimeError after `close`.
             if self._session.closed:
                 raise EngineDeadError("The engine was stopped.") from None
             raise
@@ -178,9 +179,9 @@ class HttpClient:
     async def _read(
         self, attempt: Attempt, response: aiohttp.ClientResponse
     ) -> AsyncGenerator[Piece | Answer]:
-        reader = Reader(response, self._bounds)
+        reader = ResponseReader(response, self._settings)
         if response.content_type != "text/event-stream":
-            answer = checked(attempt, self._without_error(parse(await reader.whole())))
+            answer = validate(attempt, self._raise_if_error(parse(await reader.read_all())))
             if text := first_text(answer.response):
                 yield Piece(text, None, is_last=True)
             yield answer
@@ -191,13 +192,13 @@ class HttpClient:
                 done = b"[DONE]" in events
                 chunks = events[: events.index(b"[DONE]")] if done else events
                 if chunks:
-                    documents = (self._without_error(parse_chunk(chunk)) for chunk in chunks)
+                    documents = (self._raise_if_error(parse_chunk(chunk)) for chunk in chunks)
                     yield join([assembly.add(document) for document in documents])
                 if done:
                     break
         yield assembly.answer(saw_done=done)
 
-    def _without_error(self, document: Object) -> Object:
+    def _raise_if_error(self, document: Object) -> Object:
         if errors.is_error(document):
             raise errors.from_event(document, self._api_key)
         return document
@@ -205,50 +206,50 @@ class HttpClient:
     async def _probe(self, url: str) -> bytes:
         try:
             async with asyncio.timeout(PROBE_SECONDS), self._call(url) as response:
-                return await Reader(response, self._bounds).whole()
+                return await ResponseReader(response, self._settings).read_all()
         except TimeoutError:
-            raise PassingError(f"The server gave no answer within {PROBE_SECONDS} s.") from None
+            raise PassingError(f"The server did not answer within {PROBE_SECONDS} s.") from None
 
     @asynccontextmanager
     async def _call(
         self, url: str, body: Object | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A good response. No error keeps its cause, since aiohttp's hold the request's headers."""
+        """Yield a 2xx response. Errors omit their cause, which holds the request's headers."""
         try:
             async with await self._send(url, body) as response:
-                self._replies.add(response)
+                self._open_responses.add(response)
                 try:
                     if response.status >= 300:
-                        raise await self._refusal(response)
+                        raise await self._read_error(response)
                     yield response
                 finally:
-                    self._replies.remove(response)
+                    self._open_responses.remove(response)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             cause = getattr(error, "os_error", "no answer")
             raise UnavailableError(f"Can't connect to {self._base}: {cause}.") from None
         except TimeoutError:
-            seconds = self._bounds.stall_seconds
+            seconds = self._settings.stall_seconds
             raise PassingError(f"The server sent nothing for {seconds:g} s.") from None
         except (aiohttp.ClientError, OSError) as error:
             kind = type(error).__name__
             raise PassingError(f"The connection to the server broke ({kind}).") from None
         except (AttributeError, LookupError, TypeError):
-            raise PassingError("The server's reply does not have OpenAI's shape.") from None
+            raise PassingError("The server's reply is not in OpenAI's format.") from None
 
     async def _send(self, url: str, body: Object | None) -> aiohttp.ClientResponse:
         if self._session.closed:
             raise UnavailableError("The engine was stopped.")
-        async with asyncio.timeout(self._bounds.stall_seconds):
+        async with asyncio.timeout(self._settings.stall_seconds):
             if body is None:
                 return await self._session.get(url, allow_redirects=False)
             data = aiohttp.BytesPayload(strict_json.dumps(body), content_type="application/json")
             return await self._session.post(url, data=data, allow_redirects=False)
 
-    async def _refusal(self, response: aiohttp.ClientResponse) -> EngineError:
-        """The status decides, even where the body is cut, endless or not JSON."""
+    async def _read_error(self, response: aiohttp.ClientResponse) -> EngineError:
+        """Classify by status, even if the body is truncated, endless or not JSON."""
         data = b""
         with suppress(aiohttp.ClientError, OSError):
-            async with asyncio.timeout(min(PROBE_SECONDS, self._bounds.stall_seconds)):
+            async with asyncio.timeout(min(PROBE_SECONDS, self._settings.stall_seconds)):
                 while piece := await response.content.read(_MAX_ERROR_BYTES - len(data)):
                     data += piece
         try:
@@ -260,8 +261,9 @@ class HttpClient:
 
 
 def open_session(socket: str | None, api_key: str | None) -> aiohttp.ClientSession:
+    """Open a session that uses one connection for each attempt in flight."""
     allow_open_files(_OPEN_FILES)
-    # No limit on connections: the replica bounds what is in flight, and probes must not queue.
+    # No connection limit: the replica limits concurrency, and probes must not wait in a queue.
     options: dict[str, Any] = {"limit": 0, "keepalive_timeout": _KEEP_ALIVE_SECONDS}
     connector = (
         aiohttp.UnixConnector(socket, **options) if socket else aiohttp.TCPConnector(**options)

@@ -1,4 +1,4 @@
-"""Sort a server's errors by whose fault they are."""
+"""Convert a server's HTTP errors to engine errors."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from queue_service.engines.protocol import BadRequestError, BusyError, EngineErr
 
 MAX_MESSAGE = 1000
 MAX_RETRY_AFTER = 300.0
-PAUSE_SECONDS = 2.0
+OUTAGE_RETRY_SECONDS = 2.0
 
 _TOO_LONG = re.compile(
     r"context (length|size|window)|maximum model length|greater than max_model_len", re.IGNORECASE
@@ -21,26 +21,26 @@ _CODE = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
 
 class UnavailableError(BusyError):
-    """The server is down, or the settings don't fit it. No request is to blame."""
+    """The server is down, or the engine's settings are wrong for it. No request caused this."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(message, PAUSE_SECONDS)
+        super().__init__(message, OUTAGE_RETRY_SECONDS)
 
 
 class ForbiddenError(UnavailableError):
-    """A 403, which may be meant for the key, or by a filter for this one prompt."""
+    """A 403: either the key is rejected, or a content filter blocked this prompt."""
 
 
 class NotReadyError(BusyError):
-    """A 503, which may come from a full server, or from a proxy whose server is down."""
+    """A 503: either the server is full, or a proxy's upstream server is down."""
 
 
 class NoRouteError(BadRequestError):
-    """The server has no such route, as a chat model has none for embeddings."""
+    """The server has no such route. For example, a chat model has none for embeddings."""
 
 
 class GatewayError(PassingError):
-    """A proxy got no answer from the server behind it, which may be down."""
+    """A proxy got no answer from its upstream server, which may be down."""
 
 
 def from_reply(
@@ -54,9 +54,9 @@ def from_reply(
         kind = BusyError if status == 429 else NotReadyError
         return kind(f"{answered}: {text}", retry_seconds(retry_after))
     if status in (401, 402, 403, 407):
-        # Without the server's words, which may quote a part of the key.
-        refusal = ForbiddenError if status == 403 else UnavailableError
-        return refusal(f"{answered}. Check the engine's `api_key`.")
+        # Omit the server's message, which may quote part of the key.
+        kind = ForbiddenError if status == 403 else UnavailableError
+        return kind(f"{answered}. Check the engine's `api_key`.")
     if status < 400:
         return UnavailableError(f"{answered}, and redirects are not followed. Check `base_url`.")
     if status == 404 and (error.get("code") == "model_not_found" or _NO_MODEL.search(text)):
@@ -71,7 +71,7 @@ def from_reply(
 
 
 def from_event(document: dict[str, Any], secret: str | None) -> EngineError:
-    """An error that came after a 200. vLLM and llama.cpp give its status as the code."""
+    """Convert an error that follows a 200. vLLM and llama.cpp put its status in `code`."""
     code = _error_in(document).get("code")
     return from_reply(code if code in (400, 413, 422, 429, 503) else 500, document, secret)
 
@@ -92,8 +92,8 @@ def _code(code: Any, text: str, secret: str | None) -> str:
     return str(code) if usable else "invalid_request"
 
 
-def retry_seconds(retry_after: str | None, most: float = MAX_RETRY_AFTER) -> float | None:
-    """Retry-After holds seconds or a date."""
+def retry_seconds(retry_after: str | None, limit: float = MAX_RETRY_AFTER) -> float | None:
+    """Parse a Retry-After header, which holds seconds or a date."""
     if not retry_after:
         return None
     try:
@@ -103,4 +103,4 @@ def retry_seconds(retry_after: str | None, most: float = MAX_RETRY_AFTER) -> flo
             seconds = parsedate_to_datetime(retry_after).timestamp() - time.time()
         except (ValueError, OverflowError):
             return None
-    return None if math.isnan(seconds) else min(max(seconds, 0), most)
+    return None if math.isnan(seconds) else min(max(seconds, 0), limit)

@@ -1,4 +1,4 @@
-"""Read a server's load from its Prometheus page."""
+"""Read a server's load from its Prometheus metrics."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from queue_service.engines.protocol import Load
 
-_FIGURES = {
+LOAD_METRICS = {
     "vllm:num_requests_running": "running",
     "vllm:num_requests_waiting": "waiting",
     "vllm:kv_cache_usage_perc": "cache_usage",
@@ -19,18 +19,18 @@ _FIGURES = {
     "llamacpp:requests_processing": "running",
     "llamacpp:requests_deferred": "waiting",
 }
-_SAMPLE = re.compile(rf"^({'|'.join(_FIGURES)})(?:\{{.*\}})? +(\d+\.?\d*(?:e[-+]?\d+)?)", re.M)
+_SAMPLE = re.compile(rf"^({'|'.join(LOAD_METRICS)})(?:\{{.*\}})? +(\d+\.?\d*(?:e[-+]?\d+)?)", re.M)
 
 
 def parse_load(page: str) -> Load | None:
-    """The load, if the page is of a known server. One with several ranks has a sample for each."""
+    """Return the load, or None for an unknown kind of server. Each rank has its own samples."""
     samples: dict[str, list[float]] = defaultdict(list)
     for name, value in _SAMPLE.findall(page):
         if math.isfinite(float(value)):
-            samples[_FIGURES[name]].append(float(value))
+            samples[LOAD_METRICS[name]].append(float(value))
     if not samples["running"]:
         return None
-    # vLLM counts a prompt's tokens once it has read them all. Until then only its cache grows.
+    # vLLM counts a prompt's tokens only after prefill. Until then, only its cache usage changes.
     progress = sum(samples["tokens"] + samples["cache_usage"]) if samples["tokens"] else None
     return Load(
         running=int(sum(samples["running"])),

@@ -1,4 +1,4 @@
-"""Read a server's reply, whole or as server-sent events, within bounds on size and silence."""
+"""Read a server's reply, either complete or as server-sent events."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -13,21 +13,21 @@ from queue_service.settings.engines import HttpSettings
 
 
 def parse(data: bytes) -> dict[str, Any]:
-    """A JSON object. What strict JSON can't hold is mended, as `strict_json.dumps` does."""
+    """Parse a JSON object. Values that strict JSON forbids are replaced as in `strict_json`."""
     return _parse(data, lambda lenient: orjson.loads(strict_json.dumps(lenient)))
 
 
 def parse_chunk(data: bytes) -> dict[str, Any]:
-    """A JSON object, with nothing mended: the other half of a character may be in the next one."""
+    """Parse a JSON object as it is, because a surrogate pair may continue in the next chunk."""
     return _parse(data, lambda lenient: lenient)
 
 
-def _parse(data: bytes, mend: Callable[[Any], Any]) -> dict[str, Any]:
+def _parse(data: bytes, repair: Callable[[Any], Any]) -> dict[str, Any]:
     try:
         document = orjson.loads(data)
     except orjson.JSONDecodeError:
         try:
-            document = mend(strict_json.loads(data))
+            document = repair(strict_json.loads(data))
         except (ValueError, RecursionError):
             document = None
     if not isinstance(document, dict):
@@ -35,21 +35,23 @@ def _parse(data: bytes, mend: Callable[[Any], Any]) -> dict[str, Any]:
     return document
 
 
-class Reader:
-    def __init__(self, response: aiohttp.ClientResponse, bounds: HttpSettings) -> None:
+class ResponseReader:
+    """Reads one response's body, and enforces `max_response_bytes` and `stall_seconds`."""
+
+    def __init__(self, response: aiohttp.ClientResponse, settings: HttpSettings) -> None:
         self._content = response.content
-        self._bounds = bounds
+        self._settings = settings
         self._size = 0
         self._deadline = self._next_deadline()
 
-    async def whole(self) -> bytes:
+    async def read_all(self) -> bytes:
         pieces = []
         while piece := await self._read():
             pieces.append(piece)
         return b"".join(pieces)
 
     async def events(self) -> AsyncGenerator[list[bytes]]:
-        """The data of each event, in the groups in which they arrive."""
+        """Yield the events' data, grouped by the read in which they arrived."""
         rest = bytearray()
         data: list[bytes] = []
         while piece := await self._read():
@@ -68,16 +70,16 @@ class Reader:
         async with asyncio.timeout_at(self._deadline):
             piece = await self._content.readany()
         self._size += len(piece)
-        if self._size > (limit := self._bounds.max_response_bytes):
+        if self._size > (limit := self._settings.max_response_bytes):
             raise PassingError(f"The server's reply is larger than max_response_bytes ({limit}).")
         return piece
 
     def _next_deadline(self) -> float:
-        return asyncio.get_running_loop().time() + self._bounds.stall_seconds
+        return asyncio.get_running_loop().time() + self._settings.stall_seconds
 
 
 def _take_events(lines: list[bytearray], data: list[bytes]) -> list[bytes]:
-    """The events that these lines end. `data` keeps the lines of one that is still open."""
+    """Return the events that these lines complete. `data` keeps an unfinished event's lines."""
     events = []
     for line in lines:
         if line.startswith(b"data:"):

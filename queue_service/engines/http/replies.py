@@ -1,4 +1,4 @@
-"""Check that a server's whole reply answers the request, and give it OpenAI's shape."""
+"""Check that a server's complete reply answers the request, and convert it to OpenAI's format."""
 
 import base64
 from typing import Any
@@ -11,11 +11,11 @@ from queue_service.protocol.bodies import CHAT, EMBEDDINGS
 
 Object = dict[str, Any]
 
-# What OpenAI gives for a token that is too unlikely to have a figure.
+# OpenAI's logprob for a token that is too unlikely to have one.
 LOWEST_LOGPROB = -9999.0
 
-_BROKEN_OFF = ("abort", "error", "cancelled", "insufficient_system_resource")
-# For each type of content part, the field of a message that takes its text.
+_ABORT_REASONS = ("abort", "error", "cancelled", "insufficient_system_resource")
+# The message field that receives the text of each type of content part.
 _PART_FIELDS = {
     **dict.fromkeys(("text", "output_text"), "content"),
     **dict.fromkeys(("thinking", "reasoning"), "reasoning"),
@@ -24,35 +24,35 @@ _PART_FIELDS = {
 _FLOAT_BYTES = 4
 
 
-def checked(attempt: Attempt, response: Object) -> Answer:
-    """A whole response, if it is one, under the queue's name for the model."""
+def validate(attempt: Attempt, response: Object) -> Answer:
+    """Return the response under the service's name for the model. Raise if it is incomplete."""
     named = response | {"model": attempt.body.get("model")}
     if attempt.url == EMBEDDINGS:
         return Answer(named | {"data": _embeddings(attempt, response.get("data") or [])})
     choices = response.get("choices") or []
     if not choices or not all(choice.get("finish_reason") for choice in choices):
         raise PassingError("The server's reply ended before the answer did.")
-    if any(each["finish_reason"] in _BROKEN_OFF or each.get("error") for each in choices):
-        raise PassingError("The server broke the answer off.")
+    if any(each["finish_reason"] in _ABORT_REASONS or each.get("error") for each in choices):
+        raise PassingError("The server aborted the answer.")
     prompts = 1 if attempt.url == CHAT else len(parameters.prompts(attempt.body))
     choices = _in_order(choices, prompts * (attempt.body.get("n") or 1), "choices")
     for choice in choices:
         if attempt.url == CHAT:
-            choice["message"] = normalized(choice["message"])
+            choice["message"] = normalize(choice["message"])
         if not isinstance(_text(choice), str):
-            raise PassingError("The server's reply does not have OpenAI's shape.")
-        _mend_logprobs(choice.get("logprobs") or {}, echo=bool(attempt.body.get("echo")))
-    return Answer(responses.head(attempt) | named | {"choices": choices})
+            raise PassingError("The server's reply is not in OpenAI's format.")
+        _fix_logprobs(choice.get("logprobs") or {}, echo=bool(attempt.body.get("echo")))
+    return Answer(responses.common_fields(attempt) | named | {"choices": choices})
 
 
 def first_text(response: Object) -> str:
     return str(_text((response.get("choices") or [{}])[0]))
 
 
-def normalized(message: Object) -> Object:
-    """A message or a delta with text where OpenAI has text: as `content` and as arguments.
+def normalize(message: Object) -> Object:
+    """Convert the `content` and tool arguments of a message or delta to strings, as in OpenAI's.
 
-    Content parts that hold no text, such as images, are kept under `content_parts`.
+    Content parts without text, such as images, are kept under `content_parts`.
     """
     for call in message.get("tool_calls") or ():
         if isinstance((function := call.get("function") or {}).get("arguments"), dict):
@@ -69,7 +69,7 @@ def normalized(message: Object) -> Object:
 
 
 def _part_type(part: Object) -> str:
-    """Some servers name no type for text."""
+    """Some servers omit the type of a text part."""
     return str(part.get("type", "text") if "text" in part else part["type"])
 
 
@@ -85,13 +85,13 @@ def _text(choice: Object) -> Any:
     return (choice.get("message") or {}).get("content") or choice.get("text") or ""
 
 
-def _in_order(items: list[Object], wanted: int, kind: str) -> list[Object]:
-    """By their own indexes. Some servers leave out an index of 0, or give it to every item."""
-    if len(items) != wanted:
-        raise PassingError(f"The request needs {wanted} {kind}, and the server gave {len(items)}.")
+def _in_order(items: list[Object], expected: int, kind: str) -> list[Object]:
+    """Sort items by index, and check their number. Some servers omit index 0, or use it for all."""
+    if len(items) != expected:
+        raise PassingError(f"Expected {expected} {kind}, but the server returned {len(items)}.")
     indexes = [item.get("index") or 0 for item in items]
-    if any(indexes) and sorted(indexes) != list(range(wanted)):
-        raise PassingError(f"The server's {kind} are not numbered from 0 to {wanted - 1}.")
+    if any(indexes) and sorted(indexes) != list(range(expected)):
+        raise PassingError(f"The server's {kind} are not numbered from 0 to {expected - 1}.")
     in_order = sorted(items, key=lambda item: item.get("index") or 0)
     return [item | {"index": index} for index, item in enumerate(in_order)]
 
@@ -101,8 +101,10 @@ def _embeddings(attempt: Attempt, data: list[Object]) -> list[Object]:
     for vector in (row["embedding"] for row in rows):
         if not vector or (isinstance(vector, list) and None in vector):
             raise PassingError("The server's embedding is empty, or holds an infinity or NaN.")
-        if (asked := attempt.body.get("dimensions")) and asked != (given := _length(vector)):
-            message = f"The server ignores `dimensions`: it gave {given} and not {asked}."
+        if (requested := attempt.body.get("dimensions")) and requested != (
+            actual := _length(vector)
+        ):
+            message = f"The server ignores `dimensions`: it returned {actual}, not {requested}."
             raise BadRequestError("unsupported_parameter", message)
     return rows
 
@@ -111,16 +113,16 @@ def _length(vector: str | list[float]) -> int:
     return len(base64.b64decode(vector)) // _FLOAT_BYTES if isinstance(vector, str) else len(vector)
 
 
-def _mend_logprobs(logprobs: Object, *, echo: bool) -> None:
-    """An infinite logprob has become null by now, here or in the server."""
+def _fix_logprobs(logprobs: Object, *, echo: bool) -> None:
+    """Replace null logprobs, which are infinities that this client or the server converted."""
     for token in (*(logprobs.get("content") or ()), *(logprobs.get("refusal") or ())):
         for entry in (token, *(token.get("top_logprobs") or ())):
             entry["logprob"] = _finite(entry.get("logprob"))
-    if figures := logprobs.get("token_logprobs"):
-        # The first token of an echoed prompt rightly has none.
-        figures[int(echo) :] = map(_finite, figures[int(echo) :])
+    if values := logprobs.get("token_logprobs"):
+        # The first token of an echoed prompt has no logprob.
+        values[int(echo) :] = map(_finite, values[int(echo) :])
     for likeliest in filter(None, logprobs.get("top_logprobs") or ()):
-        likeliest.update({token: _finite(figure) for token, figure in likeliest.items()})
+        likeliest.update({token: _finite(value) for token, value in likeliest.items()})
 
 
 def _finite(logprob: float | None) -> float:

@@ -1,4 +1,4 @@
-"""One attempt on a server: from its checkpoint where the server is vLLM, or else from the start."""
+"""Run one attempt on a server: from its checkpoint on vLLM, or else from the start."""
 
 import hmac
 from collections.abc import AsyncGenerator
@@ -8,9 +8,9 @@ from typing import Any
 
 import structlog
 
-from queue_service.engines.http.assembly import Piece, UnjoinableError
+from queue_service.engines.http.assembly import AssemblyError, Piece
 from queue_service.engines.http.client import HttpClient
-from queue_service.engines.http.continuation import Continuation, NoWayOnError
+from queue_service.engines.http.continuation import Continuation, ResumeError
 from queue_service.engines.http.errors import UnavailableError
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, Restart
 from queue_service.engines.resuming import is_resumable
@@ -24,92 +24,97 @@ RESUMING_URLS = frozenset({CHAT, COMPLETIONS})
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
-    """What a server is sent beyond OpenAI's fields. By default, nothing."""
+class ServerExtensions:
+    """Which of vLLM's extensions to OpenAI's API are used. By default, none."""
 
     salt_secret: bytes | None = None
     resuming_urls: frozenset[str] = frozenset()
 
 
 async def run(
-    client: HttpClient, dialect: Dialect, attempt: Attempt
+    client: HttpClient, extensions: ServerExtensions, attempt: Attempt
 ) -> AsyncGenerator[Restart | Delta | Answer]:
-    resumes = attempt.url in dialect.resuming_urls and is_resumable(attempt.url, attempt.body)
-    extras = _extras(dialect, attempt, resumes=resumes)
+    resumes = attempt.url in extensions.resuming_urls and is_resumable(attempt.url, attempt.body)
+    extras = _extras(extensions, attempt, resumes=resumes)
     if salt := extras.get("cache_salt"):
-        attempt = _with_own_media_ids(attempt, salt)
+        attempt = _salt_media_ids(attempt, salt)
     if attempt.checkpoint and resumes:
-        continuation, has_begun = Continuation(client, attempt, attempt.checkpoint, extras), False
+        continuation, has_output = Continuation(client, attempt, attempt.checkpoint, extras), False
         try:
             async with aclosing(continuation.run()) as events:
                 async for event in events:
-                    has_begun = True
+                    has_output = True
                     yield event
             return
-        except (NoWayOnError, BadRequestError, UnavailableError) as error:
-            if has_begun:
+        except (ResumeError, BadRequestError, UnavailableError) as error:
+            if has_output:
                 raise
-            # Without the message, in which a server may quote the prompt.
+            # Don't log the message, because a server may quote the prompt in it.
             log.info("checkpoint not used", attempt=attempt.id, cause=type(error).__name__)
     try:
         streamed = _from_the_start(client.run(attempt, extras), bool(attempt.checkpoint), resumes)
         async with aclosing(streamed):
             async for fresh_event in streamed:
                 yield fresh_event
-    except UnjoinableError:
+    except AssemblyError:
         log.info("asking again without streaming", attempt=attempt.id)
-        reply = client.run(attempt, _extras(dialect, attempt, resumes=False), stream=False)
-        async with aclosing(_from_the_start(reply, owes_restart=True, resumes=False)) as whole:
-            async for fresh_event in whole:
+        reply = client.run(attempt, _extras(extensions, attempt, resumes=False), stream=False)
+        async with aclosing(
+            _from_the_start(reply, needs_restart=True, resumes=False)
+        ) as unstreamed:
+            async for fresh_event in unstreamed:
                 yield fresh_event
 
 
 async def _from_the_start(
-    events: AsyncGenerator[Piece | Answer], owes_restart: bool, resumes: bool
+    events: AsyncGenerator[Piece | Answer], needs_restart: bool, resumes: bool
 ) -> AsyncGenerator[Restart | Delta | Answer]:
-    """A restart waits until the server has answered, so that an outage costs no checkpoint."""
+    """Convert pieces to deltas. `Restart` waits for output, so an outage keeps the checkpoint."""
     async with aclosing(events):
         async for event in events:
-            if owes_restart:
-                owes_restart = False
+            if needs_restart:
+                needs_restart = False
                 yield Restart()
             if isinstance(event, Answer):
                 yield event
                 continue
-            # No server would know, from a prompt, that its last token had ended the answer.
+            # Don't checkpoint the last piece: a resuming server would generate past its end.
             resumes = resumes and event.token_ids is not None and not event.is_last
-            token_ids, read = event.token_ids if resumes else None, len(event.prompt_ids or ())
-            yield Delta(event.text, token_ids, event.made, read or None)
+            token_ids, prompt_tokens = (
+                event.token_ids if resumes else None,
+                len(event.prompt_ids or ()),
+            )
+            yield Delta(event.text, token_ids, event.made, prompt_tokens or None)
 
 
-def _extras(dialect: Dialect, attempt: Attempt, *, resumes: bool) -> Object:
+def _extras(extensions: ServerExtensions, attempt: Attempt, *, resumes: bool) -> Object:
     extras: Object = {}
-    if dialect.salt_secret is not None:
-        # So that a tenant can't time the prefix cache for another's prompts.
-        extras["cache_salt"] = _digest(dialect.salt_secret, attempt.tenant)
-    if dialect.resuming_urls and attempt.url != EMBEDDINGS:
-        # vLLM may take these from the model's files, and a resumed attempt would forget them.
+    if extensions.salt_secret is not None:
+        # Otherwise a tenant could detect another's prompts by timing the prefix cache.
+        extras["cache_salt"] = _digest(extensions.salt_secret, attempt.tenant)
+    if extensions.resuming_urls and attempt.url != EMBEDDINGS:
+        # vLLM may default to values from the model's files, which would make resuming unsafe.
         penalties = ("presence_penalty", "frequency_penalty")
         extras |= {name: attempt.body.get(name) or 0 for name in penalties}
-    # Not for every request: with `echo`, vLLM would then leave the prompt's text out.
+    # Only when resuming is possible: with `echo`, this makes vLLM omit the prompt's text.
     return extras | ({"return_token_ids": True} if resumes else {})
 
 
-def _with_own_media_ids(attempt: Attempt, salt: str) -> Attempt:
-    """vLLM caches media under a part's `uuid`, with no salt: one tenant could name another's."""
+def _salt_media_ids(attempt: Attempt, salt: str) -> Attempt:
+    """vLLM caches media by a part's unsalted `uuid`, so a tenant could read another's media."""
 
-    def own_part(part: Object) -> Object:
+    def salt_part(part: Object) -> Object:
         name = part.get("uuid")
         return part if name is None else part | {"uuid": _digest(salt.encode(), str(name))}
 
-    def own_message(message: Object) -> Object:
+    def salt_message(message: Object) -> Object:
         if not isinstance(parts := message.get("content"), list):
             return message
-        return message | {"content": [own_part(part) for part in parts]}
+        return message | {"content": [salt_part(part) for part in parts]}
 
     if attempt.url != CHAT:
         return attempt
-    messages = [own_message(message) for message in attempt.body["messages"]]
+    messages = [salt_message(message) for message in attempt.body["messages"]]
     return replace(attempt, body=attempt.body | {"messages": messages})
 
 

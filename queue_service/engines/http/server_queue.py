@@ -1,4 +1,4 @@
-"""Tell from first outputs how many of our attempts wait inside a server, whatever it reports."""
+"""Estimate how many attempts are queued inside a server, from their time to first output."""
 
 import itertools
 import math
@@ -6,31 +6,31 @@ import statistics
 from collections import OrderedDict, deque
 
 _GRACE_SECONDS = 0.25
-_ALWAYS_IN_FLIGHT = 16
-"""This is a guess, and a slow server looks like a full one. So it takes nobody below this."""
+_MIN_IN_FLIGHT = 16
+"""A slow server looks like a full one, so the estimate never reduces concurrency below this."""
 _LIGHT_LOAD = 24
-"""What first outputs take with so few in flight is the server's own pace, and not our doing."""
+"""With this few in flight, latency is the server's own, and not caused by our load."""
 _TRUSTED_LOAD = 256
-"""That pace may be another client's queue, so it takes nobody above this."""
-_SLOWING = 1.5
-_SLOWEST_NORMAL_SECONDS = 2
-"""Or two replicas on one server would each take the other's queue for normal, and outbid it."""
+"""Light-load latency may include another client's queue, so above this only the baseline counts."""
+_BASELINE_GROWTH = 1.5
+_MAX_BASELINE_SECONDS = 2
+"""Without a cap, two replicas on one server would each treat the other's queue as normal."""
 
 
 class Line:
-    """The attempts that a server has not begun, as far as can be seen.
+    """The attempts that were sent to a server and have produced no output yet.
 
-    Servers begin requests in order. So one that a later one has overtaken is slow and not waiting,
-    and the others wait once they have been silent for twice as long as a first output takes.
+    Servers start requests in order, so an attempt that a later one overtook is slow, not queued.
+    The others count as queued after twice the usual time to first output.
     """
 
     def __init__(self) -> None:
         self._sent_at: OrderedDict[int, float] = OrderedDict()
         self._tickets = itertools.count()
-        self._unhindered: int | None = None
-        self._quickest = self._normal = math.inf
+        self._first_in_queue: int | None = None
+        self._fastest = self._baseline = math.inf
         self._is_light = True
-        self._when_light: deque[float] = deque([0], maxlen=_LIGHT_LOAD)
+        self._light_latencies: deque[float] = deque([0], maxlen=_LIGHT_LOAD)
 
     def __len__(self) -> int:
         return len(self._sent_at)
@@ -38,7 +38,7 @@ class Line:
     def join(self, now: float) -> int:
         ticket = next(self._tickets)
         if not self._sent_at:
-            self._unhindered = ticket
+            self._first_in_queue = ticket
         self._sent_at[ticket] = now
         return ticket
 
@@ -46,14 +46,16 @@ class Line:
         if ticket not in self._sent_at:
             return
         seconds = now - self._sent_at[ticket]
-        self._quickest = min(self._quickest, seconds)
+        self._fastest = min(self._fastest, seconds)
         if self._is_light:
-            self._when_light.append(seconds)
-        if ticket == self._unhindered:
-            # Prompts may have grown. Only one with none of ours ahead can show that, or a standing
-            # queue would come to look normal.
-            self._normal = min(_SLOWING * (self._normal + _GRACE_SECONDS), _SLOWEST_NORMAL_SECONDS)
-        self._normal = max(self._quickest, min(self._normal, seconds))
+            self._light_latencies.append(seconds)
+        if ticket == self._first_in_queue:
+            # Prompts may have become longer. Only an attempt with none of ours ahead of it may
+            # raise the baseline, or a standing queue would come to look normal.
+            self._baseline = min(
+                _BASELINE_GROWTH * (self._baseline + _GRACE_SECONDS), _MAX_BASELINE_SECONDS
+            )
+        self._baseline = max(self._fastest, min(self._baseline, seconds))
         while self._sent_at.popitem(last=False)[0] != ticket:
             pass
 
@@ -62,10 +64,12 @@ class Line:
 
     def overdue(self, in_flight: int, now: float) -> int:
         self._is_light = in_flight <= _LIGHT_LOAD
-        pace = max(self._normal, statistics.median_low(self._when_light))
-        by_pace = min(self._silent(pace, now), in_flight - _ALWAYS_IN_FLIGHT)
-        return max(0, by_pace, min(self._silent(self._normal, now), in_flight - _TRUSTED_LOAD))
+        latency = max(self._baseline, statistics.median_low(self._light_latencies))
+        by_latency = min(self._count_late(latency, now), in_flight - _MIN_IN_FLIGHT)
+        return max(
+            0, by_latency, min(self._count_late(self._baseline, now), in_flight - _TRUSTED_LOAD)
+        )
 
-    def _silent(self, usual: float, now: float) -> int:
-        before = now - 2 * usual - _GRACE_SECONDS
+    def _count_late(self, latency: float, now: float) -> int:
+        before = now - 2 * latency - _GRACE_SECONDS
         return sum(sent_at < before for sent_at in self._sent_at.values())

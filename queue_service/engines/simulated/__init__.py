@@ -1,4 +1,4 @@
-"""The `simulated` engine, and the answers that it gives."""
+"""The `simulated` engine, and `expected_text`, which predicts its answers."""
 
 from queue_service.engines.simulated.engine import SimulatedEngine
 from queue_service.engines.simulated.model import expected_text

@@ -9,14 +9,14 @@ _BLOCK = BLOCK_TOKENS * BYTES_PER_TOKEN
 
 
 class PrefixCache:
-    """Whole blocks, each keyed by its tenant and all text up to its end. The idlest go first."""
+    """An LRU cache of full blocks, each keyed by the tenant and all text up to the block's end."""
 
     def __init__(self, tokens: int) -> None:
         self._capacity = tokens // BLOCK_TOKENS
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def use(self, tenant: str, prompt: str) -> int:
-        """Store a prompt, and say how many of its tokens were there already."""
+        """Store a prompt, and return how many of its tokens were already cached."""
         if not self._capacity:
             return 0
         key = hash(tenant)

@@ -1,4 +1,4 @@
-"""The simulated engine's output, in the chunks that vLLM would stream."""
+"""Format the simulated engine's output as the chunks that vLLM would stream."""
 
 from typing import Any
 
@@ -13,58 +13,60 @@ from queue_service.protocol.bodies import CHAT
 Object = dict[str, Any]
 
 
-class Chunks:
+class ChunkEncoder:
+    """Builds the chunks of one streamed response."""
+
     def __init__(self, attempt: Attempt, *, with_ids: bool) -> None:
         self._attempt = attempt
         self._with_ids = with_ids
         self._is_chat = attempt.url == CHAT
         kind = {"object": "chat.completion.chunk"} if self._is_chat else {}
-        self._head = responses.head(attempt) | kind
-        self._owes_prompt = with_ids
+        self._fields = responses.common_fields(attempt) | kind
+        self._needs_prompt_ids = with_ids
         self._last = Delta("")
 
-    def of_delta(self, delta: Delta) -> list[Object]:
+    def encode_delta(self, delta: Delta) -> list[Object]:
         if isinstance(delta, LastDelta):
             self._last = delta
             return []
         return [self._chunk(0, delta, None)]
 
-    def of_answer(self, response: Object) -> list[Object]:
-        """Only the first choice has been streamed. The others go out whole."""
+    def encode_answer(self, response: Object) -> list[Object]:
+        """Return the last chunks. Choices after the first are sent in one chunk each."""
         chunks = []
         for index, choice in enumerate(response["choices"]):
             delta = Delta(first_text({"choices": [choice]}), None) if index else self._last
             chunks.append(self._chunk(index, delta, choice["finish_reason"]))
         if (self._attempt.body.get("stream_options") or {}).get("include_usage"):
-            usage = new_part(self._attempt, response)["usage"]
-            chunks.append(self._head | {"choices": [], "usage": usage})
+            usage = without_checkpoint(self._attempt, response)["usage"]
+            chunks.append(self._fields | {"choices": [], "usage": usage})
         return chunks
 
     def _chunk(self, index: int, delta: Delta, finish_reason: str | None) -> Object:
         message = {"role": "assistant", "content": delta.text}
         output: Object = {"delta": message} if self._is_chat else {"text": delta.text}
         choice = {"index": index, **output, "finish_reason": finish_reason}
-        chunk = self._head | {"choices": [choice]}
+        chunk = self._fields | {"choices": [choice]}
         if self._with_ids:
             choice["token_ids"] = delta.token_ids
-        if self._owes_prompt:
-            self._owes_prompt = False
+        if self._needs_prompt_ids:
+            self._needs_prompt_ids = False
             (chunk if self._is_chat else choice)["prompt_token_ids"] = self._prompt_ids()
         return chunk
 
     def _prompt_ids(self) -> list[int]:
-        given = self._attempt.checkpoint.token_ids if self._attempt.checkpoint else ()
-        return [*vocabulary.encode(prompt_texts(self._attempt.body)[0]), *given]
+        saved = self._attempt.checkpoint.token_ids if self._attempt.checkpoint else ()
+        return [*vocabulary.encode(prompt_texts(self._attempt.body)[0]), *saved]
 
 
-def new_part(attempt: Attempt, response: Object) -> Object:
-    """To the client, a checkpoint was the end of its prompt."""
-    if not (given := attempt.checkpoint):
+def without_checkpoint(attempt: Attempt, response: Object) -> Object:
+    """Remove the checkpoint from the output, because the client sent it as part of the prompt."""
+    if not (saved := attempt.checkpoint):
         return response
-    (choice,), usage, moved = response["choices"], response["usage"], len(given.token_ids)
+    (choice,), usage, moved = response["choices"], response["usage"], len(saved.token_ids)
     counts = {
         "prompt_tokens": usage["prompt_tokens"] + moved,
         "completion_tokens": usage["completion_tokens"] - moved,
     }
-    choices = [choice | {"text": choice["text"][len(given.text) :]}]
+    choices = [choice | {"text": choice["text"][len(saved.text) :]}]
     return response | {"choices": choices, "usage": usage | counts}

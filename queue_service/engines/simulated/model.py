@@ -1,4 +1,4 @@
-"""What the simulated engine says: a pure function of the prompt, so that a test can check it."""
+"""The simulated model. Its output is a pure function of the prompt, so tests can predict it."""
 
 import hashlib
 import math
@@ -15,27 +15,29 @@ from queue_service.engines.simulated.vocabulary import (
     WORDS,
     count_tokens,
     decode,
+    decode_words,
     encode,
-    spell_words,
 )
 from queue_service.settings.engines import SimulatedArgs
 
 DIMENSIONS = 32
 MAX_DIMENSIONS = 4096
 
-NOTHING_YET = Checkpoint("", ())
+EMPTY_CHECKPOINT = Checkpoint("", ())
 _DEFAULTS = SimulatedArgs()
 
 
-class Output(NamedTuple):
+class Generation(NamedTuple):
+    """A complete answer and its token ids."""
+
     token_ids: list[int]
     choice: Choice
 
 
 def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
-    """The first choice's text for a chat or completion body.
+    """Return the first choice's text for a chat or completion body.
 
-    A flat `{"prompt": …}` gives the same as a chat with that one message.
+    A flat `{"prompt": …}` has the same answer as a chat with that one message.
     """
     return generate(prompt_texts(body, args)[0], body, args).choice.text
 
@@ -52,29 +54,32 @@ def prompt_texts(body: Body, args: SimulatedArgs = _DEFAULTS) -> list[str]:
 
 
 def generate(
-    prompt: str, body: Body, args: SimulatedArgs, given: Checkpoint = NOTHING_YET
-) -> Output:
-    """The whole answer. It trusts the checkpoint, so that a wrong one gives a wrong text."""
+    prompt: str, body: Body, args: SimulatedArgs, checkpoint: Checkpoint = EMPTY_CHECKPOINT
+) -> Generation:
+    """Generate the complete answer. The checkpoint is trusted, so a wrong one changes the text."""
     limit = parameters.output_limit(body, count_tokens(prompt), args.longest_request)
     first, stride, draw = struct.unpack("<3I", _digest(prompt, 12))
     natural = math.inf if body.get("ignore_eos") else _natural_length(draw / 2**32, args)
     stride = 1 + stride % (len(WORDS) - 1)
-    if given.token_ids:
-        first = given.token_ids[-1] - FIRST_WORD + stride
-    left = int(min(natural, limit)) - len(given.token_ids)
-    places = range(first, first + stride * left, stride)
-    token_ids = [*given.token_ids, *[FIRST_WORD + place % len(WORDS) for place in places]]
-    text, reason = spell_words(token_ids), "length" if natural > limit else "stop"
+    if checkpoint.token_ids:
+        first = checkpoint.token_ids[-1] - FIRST_WORD + stride
+    left = int(min(natural, limit)) - len(checkpoint.token_ids)
+    positions = range(first, first + stride * left, stride)
+    token_ids = [
+        *checkpoint.token_ids,
+        *[FIRST_WORD + position % len(WORDS) for position in positions],
+    ]
+    text, reason = decode_words(token_ids), "length" if natural > limit else "stop"
     if found := parameters.find_stop(text, parameters.stop_strings(body)):
         at, stop = found
         text, reason = text[:at], "stop"
         del token_ids[math.ceil((at + len(stop)) / WORD_LENGTH) :]
-    text = (prompt if body.get("echo") else "") + given.text + text[len(given.text) :]
-    return Output(token_ids, Choice(text, reason, len(token_ids)))
+    text = (prompt if body.get("echo") else "") + checkpoint.text + text[len(checkpoint.text) :]
+    return Generation(token_ids, Choice(text, reason, len(token_ids)))
 
 
 def embed(prompt: str, body: Body, args: SimulatedArgs) -> list[float]:
-    """A unit vector."""
+    """Return a unit vector derived from the prompt."""
     if count_tokens(prompt) > args.longest_request:
         raise parameters.too_long(count_tokens(prompt), args.longest_request)
     dimensions = body.get("dimensions") or DIMENSIONS

@@ -1,4 +1,8 @@
-"""The simulated engine's slots, and the clock that they keep."""
+"""The simulated engine's two schedulers: independent slots, and a shared batch like vLLM's.
+
+Both use an ideal clock: work starts when it was due, not when a busy event loop got to it. So
+delays never accumulate, and a benchmark measures the client, not the simulation.
+"""
 
 import asyncio
 import math
@@ -8,12 +12,8 @@ from dataclasses import dataclass, field
 from queue_service.settings.engines import SimulatedArgs
 
 
-class Slots:
-    """Handed out first come, first served, on an ideal clock.
-
-    A waiter starts when the slot should have come free, not when a busy event loop noticed. So
-    lateness never adds up, and a benchmark measures the client and not the simulation.
-    """
+class SlotScheduler:
+    """A fixed number of slots, assigned in order of arrival. Attempts don't slow each other."""
 
     def __init__(self, count: int) -> None:
         self.running = 0
@@ -25,28 +25,28 @@ class Slots:
     def waiting(self) -> int:
         return len(self._waiters)
 
-    async def take(self) -> float:
+    async def acquire(self) -> float:
         """Wait for a slot, and return the time at which its work starts."""
         loop = asyncio.get_running_loop()
         arrived = loop.time()
         if self.running < self._count:
             self.running += 1
             return arrived
-        turn: asyncio.Future[float] = loop.create_future()
-        self._waiters[turn] = None
+        waiter: asyncio.Future[float] = loop.create_future()
+        self._waiters[waiter] = None
         try:
-            return max(arrived, await turn)
+            return max(arrived, await waiter)
         except asyncio.CancelledError:
-            self._waiters.pop(turn, None)
-            if turn.done() and not turn.cancelled():
-                self.release(turn.result())
+            self._waiters.pop(waiter, None)
+            if waiter.done() and not waiter.cancelled():
+                self.release(waiter.result())
             raise
 
     def release(self, at: float) -> None:
         while self._waiters:
-            turn, _ = self._waiters.popitem(last=False)
-            if not turn.done():
-                turn.set_result(min(at, turn.get_loop().time()))
+            waiter, _ = self._waiters.popitem(last=False)
+            if not waiter.done():
+                waiter.set_result(min(at, waiter.get_loop().time()))
                 return
         self.running -= 1
 
@@ -54,42 +54,44 @@ class Slots:
         loop = asyncio.get_running_loop()
         if deadline <= loop.time():
             return
-        alarm: asyncio.Future[None] = loop.create_future()
-        timer = loop.call_at(deadline, _ring, alarm)
-        self._sleepers.add(alarm)
+        wakeup: asyncio.Future[None] = loop.create_future()
+        timer = loop.call_at(deadline, _wake, wakeup)
+        self._sleepers.add(wakeup)
         try:
-            await alarm
+            await wakeup
         finally:
             timer.cancel()
-            self._sleepers.discard(alarm)
+            self._sleepers.discard(wakeup)
 
     def wake_all(self) -> None:
-        for alarm in self._sleepers:
-            _ring(alarm)
+        for wakeup in self._sleepers:
+            _wake(wakeup)
 
 
 @dataclass(slots=True, eq=False)
-class Sequence:
+class ScheduledSequence:
+    """One attempt's state in the `BatchScheduler`."""
+
     context: int
-    """The tokens that it comes with."""
+    """The number of tokens in its prompt and checkpoint."""
     length: int
-    """The tokens to make."""
+    """The number of tokens to generate."""
     prefill_seconds: float
-    made: int = 0
+    generated: int = 0
     awaited: float = math.inf
     reached: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
-    def need(self) -> int:
-        """Its part of the KV cache in the next step."""
-        return self.context + self.made + 1
+    def cache_tokens(self) -> int:
+        """The KV cache space that it needs for the next step."""
+        return self.context + self.generated + 1
 
 
-class Batch:
-    """Each step gives one token to all that run, and reads the prompts of those that it lets in.
+class BatchScheduler:
+    """Continuous batching: each step prefills new sequences and generates a token for all.
 
-    When they outgrow the cache, the newest goes back to the head of the line, and all its tokens
-    are read again on its return. Steps keep an ideal clock, as `Slots` does.
+    When the KV cache is full, the newest sequence is preempted. It returns to the front of the
+    queue, and all its tokens are prefilled again.
     """
 
     def __init__(self, args: SimulatedArgs, prefill_token_seconds: float) -> None:
@@ -97,8 +99,8 @@ class Batch:
         self._args = args
         self._prefill = prefill_token_seconds
         self._capacity = args.kv_tokens or math.inf
-        self._running: dict[Sequence, None] = {}
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._running: dict[ScheduledSequence, None] = {}
+        self._waiting: OrderedDict[ScheduledSequence, None] = OrderedDict()
         self._timer: asyncio.TimerHandle | None = None
         self._is_stopped = False
 
@@ -112,19 +114,19 @@ class Batch:
 
     @property
     def cache_usage(self) -> float | None:
-        return self._needed() / self._capacity if self._args.kv_tokens else None
+        return self._cache_used() / self._capacity if self._args.kv_tokens else None
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: ScheduledSequence) -> None:
         self._waiting[sequence] = None
         if self._timer is None:
             self._begin_step(asyncio.get_running_loop().time())
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: ScheduledSequence) -> None:
         self._running.pop(sequence, None)
         self._waiting.pop(sequence, None)
 
-    async def reach(self, sequence: Sequence, tokens: int) -> None:
-        if sequence.made < tokens and not self._is_stopped:
+    async def wait_for_tokens(self, sequence: ScheduledSequence, tokens: int) -> None:
+        if sequence.generated < tokens and not self._is_stopped:
             sequence.awaited = tokens
             sequence.reached.clear()
             await sequence.reached.wait()
@@ -137,45 +139,45 @@ class Batch:
             sequence.reached.set()
 
     def _begin_step(self, at: float) -> None:
-        free = self._capacity - self._needed()
+        free = self._capacity - self._cache_used()
         self._preempt(-free)
-        seconds = self._let_in(free)
+        seconds = self._admit(free)
         seconds += self._args.token_seconds + self.running * self._args.batch_token_seconds
         loop, due = asyncio.get_running_loop(), at + seconds
         self._timer = loop.call_at(due, self._end_step, due) if self._running else None
 
     def _end_step(self, at: float) -> None:
         for sequence in list(self._running):
-            sequence.made += 1
-            if sequence.made >= sequence.awaited:
+            sequence.generated += 1
+            if sequence.generated >= sequence.awaited:
                 sequence.reached.set()
-            if sequence.made >= sequence.length:
+            if sequence.generated >= sequence.length:
                 del self._running[sequence]
         self._begin_step(at)
 
-    def _let_in(self, free: float) -> float:
+    def _admit(self, free: float) -> float:
         seconds = 0.0
         while self._waiting and self.running < self._args.slots:
-            if (free := free - next(iter(self._waiting)).need) < 0:
+            if (free := free - next(iter(self._waiting)).cache_tokens) < 0:
                 break
             sequence, _ = self._waiting.popitem(last=False)
             self._running[sequence] = None
             seconds += sequence.prefill_seconds
         return seconds
 
-    def _preempt(self, lacking: float) -> None:
-        while lacking > 0:
+    def _preempt(self, shortfall: float) -> None:
+        while shortfall > 0:
             sequence, _ = self._running.popitem()
-            sequence.prefill_seconds = (sequence.context + sequence.made) * self._prefill
+            sequence.prefill_seconds = (sequence.context + sequence.generated) * self._prefill
             self._waiting[sequence] = None
             self._waiting.move_to_end(sequence, last=False)
             self.preemptions += 1
-            lacking -= sequence.need
+            shortfall -= sequence.cache_tokens
 
-    def _needed(self) -> int:
-        return sum(sequence.need for sequence in self._running)
+    def _cache_used(self) -> int:
+        return sum(sequence.cache_tokens for sequence in self._running)
 
 
-def _ring(alarm: asyncio.Future[None]) -> None:
-    if not alarm.done():
-        alarm.set_result(None)
+def _wake(wakeup: asyncio.Future[None]) -> None:
+    if not wakeup.done():
+        wakeup.set_result(None)

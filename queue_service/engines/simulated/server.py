@@ -32,7 +32,7 @@ from queue_service.engines.protocol import (
 )
 from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated import SimulatedEngine, vocabulary
-from queue_service.engines.simulated.chunks import Chunks, new_part
+from queue_service.engines.simulated.chunks import ChunkEncoder, without_checkpoint
 from queue_service.protocol.bodies import BODIES, COMPLETIONS, RESPONSES
 from queue_service.settings.engines import SimulatedArgs
 
@@ -47,7 +47,7 @@ COMPLETION_MAX_TOKENS = 16
 async def serve(
     args: SimulatedArgs, *, model: str = "simulated", port: int = 0, socket: str | None = None
 ) -> AsyncIterator[str]:
-    """Serve on loopback or on a Unix socket. Gives the base URL, or the socket's path."""
+    """Serve on loopback or on a Unix socket. Yields the base URL, or the socket's path."""
     engine = SimulatedEngine(args)
     await engine.start()
     app = _Routes(engine, model, args).app()
@@ -65,6 +65,8 @@ async def serve(
 
 
 class _Routes:
+    """The parts of vLLM's HTTP API that the engines use, and an optional concurrency limit."""
+
     def __init__(self, engine: SimulatedEngine, model: str, args: SimulatedArgs) -> None:
         self._engine = engine
         self._model = model
@@ -94,9 +96,9 @@ class _Routes:
             return _json({"error": {"message": message, "code": "model_not_found"}}, 404)
         async with aclosing(self._engine.run(attempt)) as events:
             if attempt.body.get("stream"):
-                return await _stream(request, Chunks(attempt, with_ids=with_ids), events)
+                return await _stream(request, ChunkEncoder(attempt, with_ids=with_ids), events)
             answers = [event.response async for event in events if isinstance(event, Answer)]
-            return _json(new_part(attempt, answers[0]))
+            return _json(without_checkpoint(attempt, answers[0]))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         tokens = vocabulary.encode(str((await _read_object(request)).get("prompt", "")))
@@ -132,19 +134,19 @@ class _Routes:
             self._in_flight -= 1
 
     async def _load(self, _: web.Request) -> web.Response:
-        """For whoever measures. No replica reads it."""
+        """Report the load to benchmarks, even if /metrics is off. Replicas don't call this."""
         return web.json_response(asdict(await self._engine.load()))
 
     async def _metrics(self, _: web.Request) -> web.Response:
         load = await self._engine.load()
-        figures = {
+        values = {
             "num_requests_running": load.running,
             "num_requests_waiting": load.waiting,
             "kv_cache_usage_perc": load.cache_usage,
             "num_preemptions_total": load.preemptions,
             "generation_tokens_total": load.progress,
         }
-        lines = [f"vllm:{name} {value}\n" for name, value in figures.items() if value is not None]
+        lines = [f"vllm:{name} {value}\n" for name, value in values.items() if value is not None]
         return web.Response(text="".join(lines))
 
 
@@ -168,26 +170,30 @@ def _attempt(url: str, body: Object, model: str) -> Attempt:
     tenant = str(body.pop("cache_salt", ""))
     body.pop("include_reasoning", None)
     body.pop("add_special_tokens", None)
-    answered = _take_answer_so_far(body) if url == COMPLETIONS else ()
+    earlier_output = _split_earlier_output(body) if url == COMPLETIONS else ()
     try:
         BODIES[url].model_validate(body)
     except ValidationError as error:
         raise BadRequestError("invalid_request", describe(error.errors()[0], body)) from None
     body["model"] = body.get("model") or model
     if url == COMPLETIONS:
-        asked = body.get("max_tokens")
-        body["max_tokens"] = (COMPLETION_MAX_TOKENS if asked is None else asked) + len(answered)
+        requested = body.get("max_tokens")
+        body["max_tokens"] = (COMPLETION_MAX_TOKENS if requested is None else requested) + len(
+            earlier_output
+        )
     attempt = Attempt(uuid.uuid4().hex, tenant, url, body)
-    if not answered:
+    if not earlier_output:
         return attempt
     if not is_resumable(url, body) or parameters.stop_strings(body):
-        message = "This server goes on from its own words only with plain sampling and no `stop`."
+        message = "This server can continue its own output only with plain sampling and no `stop`."
         raise BadRequestError("unsupported_parameter", message)
-    return replace(attempt, checkpoint=Checkpoint(vocabulary.spell_words(answered), answered))
+    return replace(
+        attempt, checkpoint=Checkpoint(vocabulary.decode_words(earlier_output), earlier_output)
+    )
 
 
-def _take_answer_so_far(body: Object) -> tuple[int, ...]:
-    """A prompt of token ids that ends in the model's own words goes on from them."""
+def _split_earlier_output(body: Object) -> tuple[int, ...]:
+    """Remove and return any tokens of the model's own output that end a prompt of token ids."""
     tokens = body.get("prompt")
     if not _are_token_ids(tokens):
         return ()
@@ -203,19 +209,19 @@ def _are_token_ids(value: Any) -> TypeGuard[list[int]]:
 
 
 async def _stream(
-    request: web.Request, chunks: Chunks, events: AsyncGenerator[Restart | Delta | Answer]
+    request: web.Request, chunks: ChunkEncoder, events: AsyncGenerator[Restart | Delta | Answer]
 ) -> web.StreamResponse:
-    # The status waits for the first event, so that a refusal gets its own.
+    # Wait for the first event, so that an early error gets its own HTTP status.
     event = await anext(events)
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     with suppress(ConnectionError):
         await response.prepare(request)
         try:
             while not isinstance(event, Answer):
-                if isinstance(event, Delta) and (some := chunks.of_delta(event)):
+                if isinstance(event, Delta) and (some := chunks.encode_delta(event)):
                     await response.write(b"".join(map(_event, some)))
                 event = await anext(events)
-            last = chunks.of_answer(event.response)
+            last = chunks.encode_answer(event.response)
         except EngineError as error:
             last = [_error(error)]
         await response.write_eof(b"".join(map(_event, last)) + b"data: [DONE]\n\n")

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 BYTES_PER_TOKEN = 4
 
 _SYLLABLES = [a + b for a in "bdfgklmnprstv" for b in "aeiou"]
-# A prime number of words: any stride then visits them all, so a gap or a repeat shows in the text.
+# The count is prime, so any stride visits every word, and a gap or a repeat shows in the text.
 WORDS = [f" {a}{b}" for a, b in itertools.product(_SYLLABLES, repeat=2)][:4093]
 WORD_LENGTH = len(WORDS[0])
-# Above any real vocabulary, so that the end of a prompt can be told from the start of its answer.
+# Above any real vocabulary, so that prompt tokens can be told from answer tokens.
 FIRST_WORD = 1 << 24
 _FIRST_PIECE = 1 << 32
-# No UTF-8 holds this byte.
+# This byte never occurs in UTF-8.
 _PADDING = b"\xff"
 
 
@@ -29,10 +29,10 @@ def encode(prompt: str) -> list[int]:
 
 
 def decode(token_ids: Sequence[int]) -> str:
-    return b"".join(map(_spell, token_ids)).decode(errors="replace")
+    return b"".join(map(_token_bytes, token_ids)).decode(errors="replace")
 
 
-def spell_words(token_ids: Sequence[int]) -> str:
+def decode_words(token_ids: Sequence[int]) -> str:
     return "".join([WORDS[(token - FIRST_WORD) % len(WORDS)] for token in token_ids])
 
 
@@ -40,10 +40,10 @@ def is_word(token: int) -> bool:
     return FIRST_WORD <= token < FIRST_WORD + len(WORDS)
 
 
-def _spell(token: int) -> bytes:
+def _token_bytes(token: int) -> bytes:
     if is_word(token):
         return WORDS[token - FIRST_WORD].encode()
     if _FIRST_PIECE <= token < 2 * _FIRST_PIECE:
         return struct.pack("<I", token - _FIRST_PIECE).rstrip(_PADDING)
-    # A real model's token, as text that counts as one token.
+    # Decode a real model's token id to text that counts as one token.
     return b"%04x" % (token % 0x10000)

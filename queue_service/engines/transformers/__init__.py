@@ -1,1 +1,1 @@
-"""The `transformers` engine. Importing `engine` loads no torch; its `start` does."""
+"""The `transformers` engine. torch is imported only when the engine starts."""

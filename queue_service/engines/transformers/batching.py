@@ -1,4 +1,19 @@
-"""transformers' continuous batching thread, seen from asyncio as one stream of tokens a prompt."""
+"""An asyncio interface to transformers' continuous batching.
+
+This is the only module that uses transformers' undocumented internals, which is why pyproject.toml
+allows only one minor version. It works around these problems, each of which has a test in
+`tests/engines/transformers/test_batching.py`:
+
+- The per-request logits processors have no seed, sort the whole vocabulary twice for every row, and
+  fail the whole batch on one row of NaNs. `Sampler` replaces them.
+- The prefix cache has no salt, so tenants would share it (`_salt_prefix_cache`).
+- A cancel is lost if it is processed before its request (`_cancel_orphans`).
+- A full cache blocks admission until a request finishes, and a cancel doesn't count
+  (`_reopen_admission`).
+- The batching thread isn't a daemon, so it keeps the process from exiting (`start`).
+- Stopping clears the batch even if the thread is still using it (`stop`).
+- A crash fails the requests before it records its cause (`_next_output`).
+"""
 
 import asyncio
 import hashlib
@@ -22,17 +37,19 @@ from transformers.generation.continuous_batching.requests import FutureRequestSt
 
 from queue_service.engines.protocol import EngineDeadError, PassingError
 from queue_service.engines.transformers import threads
-from queue_service.engines.transformers.sampling import Sampling
+from queue_service.engines.transformers.sampling import SamplingParams
 from queue_service.settings.engines import TransformersArgs
 
 _PAGE_TOKENS = 64
 _BATCH_TOKENS = 256
-_TEND_SECONDS = 0.1
+_MONITOR_SECONDS = 0.1
 _SECRET = secrets.token_bytes(32)
 _MASK = struct.Struct("<4i")
 
 
 class Batcher:
+    """Runs the batching thread, and returns a stream of tokens for each prompt."""
+
     def __init__(self, model: Any, args: TransformersArgs) -> None:
         greedy = GenerationConfig(do_sample=False, eos_token_id=-1)  # type: ignore[no-untyped-call]
         self._manager = model.init_continuous_batching(greedy, _config(args))
@@ -41,28 +58,34 @@ class Batcher:
         self._manager.logit_processor = processors
         self._numbers = itertools.count()
         self._streams: dict[str, _Stream] = {}
-        self._tending: asyncio.Task[None] | None = None
+        self._monitor_task: asyncio.Task[None] | None = None
 
     @property
     def progress(self) -> int:
         return int(self._manager.current_batch)
 
     async def start(self) -> None:
-        # A daemon's threads are daemons: a process that skips `stop` must still be able to exit.
+        # A thread inherits its starter's daemon flag. A process must be able to exit without
+        # `stop`.
         starter = threading.Thread(target=self._manager.start, daemon=True)
         starter.start()
         starter.join()
-        self._tending = asyncio.create_task(self._tend())
-        # The cache is made in the thread. One token shows that it fits, and that the model runs.
-        async for _ in self.generate("", [0], 1, [], Sampling.of({})):
+        self._monitor_task = asyncio.create_task(self._monitor())
+        # The thread allocates the cache. One token proves that it fits and that the model runs.
+        async for _ in self.generate("", [0], 1, [], SamplingParams.from_body({})):
             pass
-        salt(self._manager.batch_processor.cache)
+        _salt_prefix_cache(self._manager.batch_processor.cache)
 
     async def generate(
-        self, tenant: str, prompt: list[int], limit: int, end_tokens: list[int], sampling: Sampling
+        self,
+        tenant: str,
+        prompt: list[int],
+        limit: int,
+        end_tokens: list[int],
+        sampling: SamplingParams,
     ) -> AsyncGenerator[list[int]]:
-        """New tokens as they come, up to the limit or to an end token, which is among them."""
-        name, stream, given = request_name(tenant, next(self._numbers)), _Stream(), 0
+        """Yield new tokens until the limit or an end token. The end token is included."""
+        name, stream, sent = _request_name(tenant, next(self._numbers)), _Stream(), 0
         self._streams[name] = stream
         self._manager.register_result_handler(name, stream.receive)
         try:
@@ -71,8 +94,8 @@ class Batcher:
             )
             while True:
                 output = await self._next_output(stream)
-                yield output.generated_tokens[given:]
-                given = len(output.generated_tokens)
+                yield output.generated_tokens[sent:]
+                sent = len(output.generated_tokens)
                 if output.is_finished():
                     return
         finally:
@@ -87,9 +110,9 @@ class Batcher:
             raise EngineDeadError(f"The batching thread has stopped{cause}"[:600])
 
     async def stop(self) -> None:
-        if self._tending:
-            self._tending.cancel()
-            # Its own `stop` would clear the batch under a thread that is still running.
+        if self._monitor_task:
+            self._monitor_task.cancel()
+            # The manager's `stop` would clear the batch while the thread is still running.
             status = self._manager.background_thread_status
             status.request_stop(status.HARD_STOP, self._manager.distributed_helper.global_rank)
             self._wake_streams()
@@ -101,29 +124,29 @@ class Batcher:
         await stream.changed.wait()
         stream.changed.clear()
         if stream.latest is not None and stream.latest.error is not None:
-            # The thread fails its requests first, and records why only then.
-            await asyncio.sleep(_TEND_SECONDS)
+            # A crashing thread fails its requests first, and records the cause afterwards.
+            await asyncio.sleep(_MONITOR_SECONDS)
             self.check_alive()
             raise PassingError(f"Generation failed: {stream.latest.error[:600]}")
         self.check_alive()
         return stream.latest
 
-    async def _tend(self) -> None:
-        """Mend what the library leaves undone around a cancel, and pass on a death."""
+    async def _monitor(self) -> None:
+        """Clean up after cancels while the thread runs. Wake all readers when it ends."""
         while self._manager.is_running():
-            self._cancel_strays()
+            self._cancel_orphans()
             self._reopen_admission()
-            await asyncio.sleep(_TEND_SECONDS)
+            await asyncio.sleep(_MONITOR_SECONDS)
         self._wake_streams()
 
-    def _cancel_strays(self) -> None:
-        """Output with no reader would pile up, and a cancel is lost if it outruns its request."""
+    def _cancel_orphans(self) -> None:
+        """Discard output that has no reader, and cancel its request again."""
         with suppress(queue.Empty):
             while output := self._manager.output_router.output_queue.get_nowait():
                 self._manager.cancel_request(output.request_id)
 
     def _reopen_admission(self) -> None:
-        """A full cache closes admission until a request finishes, and a cancel doesn't count."""
+        """Admit requests again if cancels emptied the batch while admission was blocked."""
         processor = self._manager.batch_processor
         if processor and not processor.scheduler.active_requests:
             processor.scheduler.block_new_requests = False
@@ -134,7 +157,7 @@ class Batcher:
 
 
 class _Stream:
-    """Each output holds all tokens so far, so a slow reader needs only the latest."""
+    """A request's latest output. Each output has all tokens so far, so older ones aren't needed."""
 
     def __init__(self) -> None:
         self.latest: Any = None
@@ -161,12 +184,12 @@ def _config(args: TransformersArgs) -> ContinuousBatchingConfig:
 
 
 class Sampler(ContinuousBatchingLogitsProcessor):
-    """Leaves one token standing in each row, for the library's argmax to pick."""
+    """Samples one token for each row, and marks it for the library's argmax to select."""
 
     def __init__(self) -> None:
-        self.supported_kwargs = {"sampling": Sampling}
+        self.supported_kwargs = {"sampling": SamplingParams}
         self.ignored_kwargs = ()
-        self._rows: list[tuple[Sampling, int]] = []
+        self._rows: list[tuple[SamplingParams, int]] = []
 
     def fill_defaults(self, int32_tensor: torch.Tensor) -> None:
         int32_tensor.zero_()
@@ -174,7 +197,7 @@ class Sampler(ContinuousBatchingLogitsProcessor):
     def prepare_tensor_args(
         self, requests_with_new_token: list[FutureRequestState]
     ) -> torch.Tensor:
-        # Batches run one at a time, so the rows can wait here for the call that follows.
+        # Batches run one at a time, so the rows can be stored here for the next `__call__`.
         states = [request.state for request in requests_with_new_token]
         self._rows = [
             (s.logit_processor_kwargs["sampling"], len(s.initial_tokens) + len(s.generated_tokens))
@@ -185,16 +208,22 @@ class Sampler(ContinuousBatchingLogitsProcessor):
     def __call__(self, scores: torch.Tensor, tensor_arg: torch.Tensor) -> torch.Tensor:
         chosen = torch.zeros_like(scores)
         for row, (sampling, position) in enumerate(self._rows):
-            chosen[row, sampling.choose(scores[row], position)] = 1
+            chosen[row, sampling.sample(scores[row], position)] = 1
         return chosen
 
 
-def request_name(tenant: str, number: int) -> str:
+def _request_name(tenant: str, number: int) -> str:
+    """Return a unique request id that starts with the tenant's mask."""
     mask = hashlib.blake2b(tenant.encode(), key=_SECRET, digest_size=_MASK.size)
     return f"{mask.hexdigest()}-{number}"
 
 
-def salt(cache: Any) -> None:
+def _salt_prefix_cache(cache: Any) -> None:
+    """Give each tenant its own keys in the prefix cache.
+
+    A block's key is a hash of its tokens and its parent's key. So it is enough to XOR the first
+    tokens with the tenant's mask before they are hashed.
+    """
     cache.search_prefix_match = _masking(cache.search_prefix_match)
     for allocator in cache.cache_allocators.values():
         allocator.mark_complete_blocks = _masking(allocator.mark_complete_blocks)

@@ -1,4 +1,4 @@
-"""Embeddings on a sentence-transformers model, in batches that span attempts."""
+"""Compute embeddings with a sentence-transformers model."""
 
 import asyncio
 import threading
@@ -16,59 +16,64 @@ from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Del
 from queue_service.engines.transformers import threads
 from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.pooling import Pooling
-from queue_service.engines.transformers.prompts import Prompts
+from queue_service.engines.transformers.prompts import PromptTokenizer
 from queue_service.engines.transformers.validation import unsupported
 from queue_service.protocol.bodies import EMBEDDINGS
 from queue_service.settings.engines import TransformersArgs
 
-# With padding. An attempt offers less than a batch at a time, so that a large one can't hog it.
+# Both include padding. An attempt queues less than a batch at a time, so that a large one can't
+# starve the others.
 _BATCH_TOKENS = 2048
-_TURN_TOKENS = 1024
+_WORK_ITEM_TOKENS = 1024
 
 Rows = list[list[int]]
 Vectors = list[list[float]]
 
 
-class _Turn(NamedTuple):
+class _WorkItem(NamedTuple):
+    """Some of one attempt's inputs. `vectors` resolves to None if the engine dies."""
+
     rows: Rows
     vectors: asyncio.Future[Vectors | None]
 
 
 class Embedder:
+    """Runs an embedding model, in batches that combine inputs from several attempts."""
+
     def __init__(self, folder: Path, args: TransformersArgs, *, has_gpu: bool) -> None:
         self._pooling = Pooling(folder)
         self._model = load_model(AutoModel, self._pooling.model_folder, args, has_gpu=has_gpu)
         vocabulary = self._model.get_input_embeddings().num_embeddings
-        self._prompts = Prompts(self._pooling.model_folder, vocabulary)
+        self._prompts = PromptTokenizer(self._pooling.model_folder, vocabulary)
         positions = getattr(self._model.config, "max_position_embeddings", args.cache_tokens)
         self._context = min(self._pooling.max_tokens or self._prompts.max_length, positions)
         self._computing = threading.Lock()
         self.progress = 0
         self._dimensions = len(self._embed([[0]])[0])
-        self._turns: deque[_Turn] = deque()
-        self._offered = asyncio.Event()
+        self._queue: deque[_WorkItem] = deque()
+        self._has_work = asyncio.Event()
         self._worker: asyncio.Task[None] | None = None
-        self._death: str | None = None
+        self._dead_reason: str | None = None
 
     async def start(self) -> None:
         self._worker = asyncio.create_task(self._work())
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Delta | Answer]:
         if attempt.url != EMBEDDINGS:
-            message = "This model makes embeddings, and no text. Send inputs to /v1/embeddings."
+            message = "This model only computes embeddings. Send inputs to /v1/embeddings."
             raise BadRequestError("unsupported_endpoint", message)
         rows = await asyncio.to_thread(self._prepare, attempt.body)
         vectors: Vectors = []
-        for turn in _split(rows):
-            vectors += await self._take_turn(turn)
+        for item in _split(rows):
+            vectors += await self._submit(item)
         yield await asyncio.to_thread(responses.embeddings, attempt, vectors, sum(map(len, rows)))
 
     def check_alive(self) -> None:
-        if self._death:
-            raise EngineDeadError(self._death)
+        if self._dead_reason:
+            raise EngineDeadError(self._dead_reason)
 
     async def stop(self) -> None:
-        self._death = self._death or "The engine was stopped."
+        self._dead_reason = self._dead_reason or "The engine was stopped."
         if self._worker:
             self._worker.cancel()
             await asyncio.wait([self._worker])
@@ -82,45 +87,45 @@ class Embedder:
             inputs = [text.lower() if isinstance(text, str) else text for text in inputs]
         return [self._prompts.encode(text, body, self._context) for text in inputs]
 
-    async def _take_turn(self, rows: Rows) -> Vectors:
+    async def _submit(self, rows: Rows) -> Vectors:
         self.check_alive()
-        turn = _Turn(rows, asyncio.get_running_loop().create_future())
-        self._turns.append(turn)
-        self._offered.set()
-        vectors = await turn.vectors
+        item = _WorkItem(rows, asyncio.get_running_loop().create_future())
+        self._queue.append(item)
+        self._has_work.set()
+        vectors = await item.vectors
         self.check_alive()
         return vectors or []
 
     async def _work(self) -> None:
-        batch: list[_Turn] = []
+        batch: list[_WorkItem] = []
         try:
-            while await self._offered.wait():
+            while await self._has_work.wait():
                 if batch := self._next_batch():
                     await self._run_batch(batch)
                 else:
-                    self._offered.clear()
+                    self._has_work.clear()
         except Exception as error:  # Inputs were checked, so the model itself is broken.
-            self._death = f"The embedding model failed: {error!r}"[:600]
+            self._dead_reason = f"The embedding model failed: {error!r}"[:600]
         finally:
-            for turn in (*batch, *self._turns):
-                _settle(turn, None)
+            for item in (*batch, *self._queue):
+                _resolve(item, None)
 
-    def _next_batch(self) -> list[_Turn]:
-        batch: list[_Turn] = []
+    def _next_batch(self) -> list[_WorkItem]:
+        batch: list[_WorkItem] = []
         rows: Rows = []
-        while self._turns and (not rows or _padded(rows + self._turns[0].rows) <= _BATCH_TOKENS):
-            turn = self._turns.popleft()
-            if not turn.vectors.cancelled():
-                batch.append(turn)
-                rows += turn.rows
+        while self._queue and (not rows or _padded(rows + self._queue[0].rows) <= _BATCH_TOKENS):
+            item = self._queue.popleft()
+            if not item.vectors.cancelled():
+                batch.append(item)
+                rows += item.rows
         return batch
 
-    async def _run_batch(self, batch: list[_Turn]) -> None:
-        rows = [row for turn in batch for row in turn.rows]
+    async def _run_batch(self, batch: list[_WorkItem]) -> None:
+        rows = [row for item in batch for row in item.rows]
         vectors = iter(await asyncio.to_thread(self._embed, rows))
         self.progress += 1
-        for turn in batch:
-            _settle(turn, [next(vectors) for _ in turn.rows])
+        for item in batch:
+            _resolve(item, [next(vectors) for _ in item.rows])
 
     def _embed(self, rows: Rows) -> Vectors:
         width, device = max(map(len, rows)), self._model.device
@@ -135,19 +140,19 @@ class Embedder:
 
 
 def _split(rows: Rows) -> Iterator[Rows]:
-    turn: Rows = []
+    item: Rows = []
     for row in rows:
-        if turn and _padded([*turn, row]) > _TURN_TOKENS:
-            yield turn
-            turn = []
-        turn.append(row)
-    yield turn
+        if item and _padded([*item, row]) > _WORK_ITEM_TOKENS:
+            yield item
+            item = []
+        item.append(row)
+    yield item
 
 
 def _padded(rows: Rows) -> int:
     return len(rows) * max(map(len, rows))
 
 
-def _settle(turn: _Turn, vectors: Vectors | None) -> None:
-    if not turn.vectors.done():
-        turn.vectors.set_result(vectors)
+def _resolve(item: _WorkItem, vectors: Vectors | None) -> None:
+    if not item.vectors.done():
+        item.vectors.set_result(vectors)

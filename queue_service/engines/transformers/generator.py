@@ -1,4 +1,4 @@
-"""Chat and completions on a causal language model."""
+"""Generate chat and completion responses with a causal language model."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -25,8 +25,8 @@ from queue_service.engines.resuming import is_resumable
 from queue_service.engines.transformers.batching import Batcher
 from queue_service.engines.transformers.detokenizer import Detokenizer
 from queue_service.engines.transformers.loading import load_model
-from queue_service.engines.transformers.prompts import Prompts
-from queue_service.engines.transformers.sampling import Sampling
+from queue_service.engines.transformers.prompts import PromptTokenizer
+from queue_service.engines.transformers.sampling import SamplingParams
 from queue_service.engines.transformers.validation import check_parameters
 from queue_service.protocol.bodies import CHAT, EMBEDDINGS
 from queue_service.settings.engines import TransformersArgs
@@ -34,12 +34,19 @@ from queue_service.settings.prompt_format import PromptFormat
 
 
 class Generator:
+    """Runs a text model: tokenizes prompts, batches them, and decodes the output."""
+
     def __init__(
-        self, folder: Path, args: TransformersArgs, form: PromptFormat | None, *, has_gpu: bool
+        self,
+        folder: Path,
+        args: TransformersArgs,
+        prompt_format: PromptFormat | None,
+        *,
+        has_gpu: bool,
     ) -> None:
         model = load_model(AutoModelForCausalLM, folder, args, has_gpu=has_gpu)
         self._vocabulary = range(model.get_input_embeddings().num_embeddings)
-        self._prompts = Prompts(folder, len(self._vocabulary), form)
+        self._prompts = PromptTokenizer(folder, len(self._vocabulary), prompt_format)
         self._end_tokens = _end_tokens(model, self._prompts)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._context = min(positions or args.cache_tokens, args.cache_tokens)
@@ -54,18 +61,18 @@ class Generator:
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         if attempt.url == EMBEDDINGS:
-            message = "This model generates text, and makes no embeddings."
+            message = "This model only generates text. It computes no embeddings."
             raise BadRequestError("unsupported_endpoint", message)
         prompts = await asyncio.to_thread(self._prepare, attempt)
         resumed = None
-        if given := attempt.checkpoint:
-            resumed = await asyncio.to_thread(self._replay, attempt, given, *prompts[0])
-            yield Delta(resumed.text[len(given.text) :]) if resumed else Restart()
+        if checkpoint := attempt.checkpoint:
+            resumed = await asyncio.to_thread(self._replay, attempt, checkpoint, *prompts[0])
+            yield Delta(resumed.text[len(checkpoint.text) :]) if resumed else Restart()
         choices: list[Choice] = []
-        read = 0
-        # One after the other, since an attempt holds one slot.
+        prompt_tokens = 0
+        # Prompts run sequentially, because an attempt holds only one slot.
         for prompt, limit in prompts:
-            read += len(prompt)
+            prompt_tokens += len(prompt)
             output = resumed or self._new_output(attempt, prompt, limit)
             echo = self._echo(attempt.body, prompt)
             if echo and not choices:
@@ -73,9 +80,11 @@ class Generator:
             async with aclosing(self._complete(attempt, prompt, output)) as deltas:
                 async for delta in deltas:
                     shown = Delta("") if choices else delta
-                    yield replace(shown, made=len(delta.token_ids or ()), prompt_tokens=read)
+                    yield replace(
+                        shown, made=len(delta.token_ids or ()), prompt_tokens=prompt_tokens
+                    )
             choices.append(output.choice()._replace(text=echo + output.text))
-        yield responses.generation(attempt, choices, read)
+        yield responses.generation(attempt, choices, prompt_tokens)
 
     def check_alive(self) -> None:
         self._batcher.check_alive()
@@ -84,7 +93,7 @@ class Generator:
         await self._batcher.stop()
 
     def _prepare(self, attempt: Attempt) -> list[tuple[list[int], int]]:
-        """Each prompt's tokens, and how many may follow."""
+        """Return each prompt's token ids and its output limit."""
         body, context = attempt.body, self._context
         check_parameters(body)
         if attempt.url == CHAT:
@@ -100,7 +109,7 @@ class Generator:
     def _replay(
         self, attempt: Attempt, checkpoint: Checkpoint, prompt: list[int], limit: int
     ) -> "_Output | None":
-        """The output as it stood at the checkpoint, with all that it held back, if that fits."""
+        """Rebuild the output's state at the checkpoint, or return None if that is invalid."""
         tokens = checkpoint.token_ids
         is_known = all(token in self._vocabulary for token in tokens)
         if not (is_known and is_resumable(attempt.url, attempt.body)):
@@ -112,23 +121,23 @@ class Generator:
     async def _complete(
         self, attempt: Attempt, prompt: list[int], output: "_Output"
     ) -> AsyncGenerator[Delta]:
-        if not output.room:
+        if not output.remaining:
             return
-        prompt, sampling = prompt + output.tokens, Sampling.of(attempt.body)
+        prompt, sampling = prompt + output.tokens, SamplingParams.from_body(attempt.body)
         stream = self._batcher.generate(
-            attempt.tenant, prompt, output.room, output.end_tokens, sampling
+            attempt.tenant, prompt, output.remaining, output.end_tokens, sampling
         )
         async with aclosing(stream):
             async for tokens in stream:
                 yield output.add(tokens)
-                if not output.room:
+                if not output.remaining:
                     break
 
     def _new_output(self, attempt: Attempt, prompt: list[int], limit: int) -> "_Output":
         body: Body = attempt.body
         skip_special = body.get("skip_special_tokens") is not False
         decode = partial(self._prompts.decode, skip_special=skip_special)
-        # A completion goes on from its prompt, so a leading space belongs to it.
+        # A completion continues its prompt, so its leading space must be kept.
         lead = prompt if attempt.url != CHAT or body.get("continue_final_message") else []
         ends = [] if body.get("ignore_eos") else self._end_tokens
         detokenizer = Detokenizer(decode, parameters.stop_strings(body), lead)
@@ -136,7 +145,7 @@ class Generator:
 
 
 class _Output:
-    """One choice as it grows. Tokens made after a stop string are neither shown nor counted."""
+    """One choice being generated. Tokens after a stop string are neither returned nor counted."""
 
     def __init__(self, detokenizer: Detokenizer, end_tokens: list[int], limit: int) -> None:
         self.end_tokens = end_tokens
@@ -151,7 +160,7 @@ class _Output:
         return "".join(self._texts)
 
     @property
-    def room(self) -> int:
+    def remaining(self) -> int:
         """How many more tokens it can take."""
         return 0 if self._is_stopped() else self._limit - len(self.tokens)
 
@@ -161,7 +170,7 @@ class _Output:
             self.tokens.append(token)
             self._ended = token in self.end_tokens
             text += "" if self._ended else self._detokenizer.add(token)
-            if not self.room:
+            if not self.remaining:
                 text += self._detokenizer.flush()
                 break
         self._texts.append(text)
@@ -174,7 +183,7 @@ class _Output:
         return self._ended or self._detokenizer.stopped
 
 
-def _end_tokens(model: Any, prompts: Prompts) -> list[int]:
+def _end_tokens(model: Any, prompts: PromptTokenizer) -> list[int]:
     ends = model.generation_config.eos_token_id
     listed = ends if isinstance(ends, list) else [ends]
     return [token for token in {*listed, prompts.end_token} if token is not None]

@@ -1,4 +1,4 @@
-"""How a sentence-transformers model makes one vector from its tokens' vectors."""
+"""Pool token vectors into one embedding, as a sentence-transformers model specifies."""
 
 import json
 from collections.abc import Callable
@@ -21,13 +21,15 @@ _SHORT_NAMES = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}
 
 
 class Pooling:
+    """The pooling and normalization that a model's `modules.json` describes."""
+
     def __init__(self, folder: Path) -> None:
         modules = json.loads((folder / "modules.json").read_bytes())
         paths = {module["type"].rpartition(".")[2]: folder / module["path"] for module in modules}
         if paths.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
             raise EngineDeadError(
                 f"The embedding model has the modules {', '.join(paths)}. The transformers engine "
-                "runs Transformer, Pooling and, if it is there, Normalize."
+                "supports only Transformer, Pooling and an optional Normalize."
             )
         self.model_folder: Path = paths["Transformer"]
         self.modes = _modes(json.loads((paths["Pooling"] / "config.json").read_bytes()))
@@ -45,7 +47,7 @@ class Pooling:
 
 
 def _modes(config: dict[str, Any]) -> list[str]:
-    """Newer files name the modes, and older ones have a switch for each."""
+    """Return the pooling modes. Newer configs list them, and older ones have a flag for each."""
     prefix = "pooling_mode_"
     on = [key.removeprefix(prefix) for key in config if key.startswith(prefix) and config[key]]
     on = [_SHORT_NAMES.get(mode, mode) for mode in on]

@@ -1,4 +1,4 @@
-"""Turn prompts into token ids that the model can safely take. Slow: keep it off the event loop."""
+"""Convert prompts to token ids, and check that the model can accept them."""
 
 from pathlib import Path
 from typing import Any
@@ -15,28 +15,32 @@ from queue_service.settings.prompt_format import PromptFormat
 _FIRST_CUT = 1 << 18
 # Cutting a text splits one word, which changes the count by less than this.
 _CUT_SLACK = 256
-# These would reach the function that applies the template, and not the template.
-_NOT_FOR_TEMPLATES = {
+# These would be arguments of `apply_chat_template`, not variables of the template.
+_RESERVED_TEMPLATE_KWARGS = {
     *("conversation", "messages", "chat_template", "tokenize", "tokenizer_kwargs", "padding"),
     *("truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
     *("add_generation_prompt", "continue_final_message"),
 }
 
 
-class Prompts:
-    def __init__(self, folder: Path, vocabulary: int, form: PromptFormat | None = None) -> None:
+class PromptTokenizer:
+    """A model's tokenizer and chat template. Encoding is slow, so run it off the event loop."""
+
+    def __init__(
+        self, folder: Path, vocabulary: int, prompt_format: PromptFormat | None = None
+    ) -> None:
         self._tokenizer: Any = AutoTokenizer.from_pretrained(
             folder, local_files_only=True, trust_remote_code=False
         )
-        if form:
-            self._tokenizer.chat_template = chat_template(form)
-        # A model's own template writes the token that begins a text, and a prompt format doesn't.
-        self._chat_needs_special = form is not None
+        if prompt_format:
+            self._tokenizer.chat_template = chat_template(prompt_format)
+        # A model's own template adds the BOS token, but a prompt format doesn't.
+        self._chat_needs_special = prompt_format is not None
         self.max_length: int = self._tokenizer.model_max_length
         self.end_token: int | None = self._tokenizer.eos_token_id
         self.pad_token: int = self._tokenizer.pad_token_id or 0
         self._vocabulary = vocabulary
-        # The wrapper changes these settings at each call, which is not safe among threads.
+        # The wrapper changes these settings on every call, which isn't thread-safe.
         self._backend = self._tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -67,10 +71,10 @@ class Prompts:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special))
 
     def _tokenize(self, text: str, context: int, add_special: bool) -> list[int]:
-        """Megabytes take seconds and gigabytes, so stop once a part of them is too long."""
+        """Tokenize growing prefixes, so that a huge text is rejected cheaply."""
         cut = _FIRST_CUT
         while True:
-            # Only the batch calls let other threads run.
+            # Only the batch methods release the GIL.
             (encoding,) = self._backend.encode_batch_fast([text[:cut]], False, add_special)
             if cut >= len(text):
                 return list(encoding.ids)
@@ -79,7 +83,7 @@ class Prompts:
             cut *= 4
 
     def _tokenize_part(self, text: str, limit: int, side: str, add_special: bool) -> list[int]:
-        """At most `limit` tokens, with the special ones, from as little of the text as it takes."""
+        """Return at most `limit` tokens, special ones included, from as little text as needed."""
         room = limit - (self._backend.num_special_tokens_to_add(False) if add_special else 0)
         if room < 1:
             message = f"truncate_prompt_tokens of {limit} leaves room only for special tokens."
@@ -99,16 +103,16 @@ class Prompts:
             message = "This model has no chat template. Send its prompts to /v1/completions."
             raise BadRequestError("unsupported_endpoint", message)
         variables = body.get("chat_template_kwargs") or {}
-        if reserved := sorted(_NOT_FOR_TEMPLATES.intersection(variables)):
+        if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(variables)):
             raise unsupported(f"`chat_template_kwargs.{reserved[0]}`")
-        goes_on = bool(body.get("continue_final_message"))
-        opens = body.get("add_generation_prompt")
+        continues = bool(body.get("continue_final_message"))
+        add_prompt = body.get("add_generation_prompt")
         try:
             text = self._tokenizer.apply_chat_template(
-                [_plain(message) for message in body["messages"]],
+                [_text_message(message) for message in body["messages"]],
                 tokenize=False,
-                add_generation_prompt=not goes_on if opens is None else opens,
-                continue_final_message=goes_on,
+                add_generation_prompt=not continues if add_prompt is None else add_prompt,
+                continue_final_message=continues,
                 **variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.
@@ -117,7 +121,7 @@ class Prompts:
         return str(text)
 
 
-def _plain(message: Body) -> Body:
-    """The message as a text model's template expects it."""
+def _text_message(message: Body) -> Body:
+    """Convert a message to the form that a text model's template expects."""
     role = "system" if message["role"] == "developer" else message["role"]
     return message | {"role": role, "content": parameters.message_text(message)}

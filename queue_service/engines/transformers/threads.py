@@ -1,4 +1,4 @@
-"""Wait for a model's thread, which nothing can interrupt."""
+"""Wait a limited time for a model's thread, which can't be interrupted."""
 
 import asyncio
 from collections.abc import Callable

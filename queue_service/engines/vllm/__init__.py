@@ -1,1 +1,1 @@
-"""The `vllm` engine."""
+"""The `vllm` engine, which runs `vllm serve` as a child process. Start at `engine.py`."""

@@ -1,4 +1,4 @@
-"""The command line and the environment of `vllm serve`."""
+"""Build the command line and the environment for `vllm serve`."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from queue_service.engines.chat_template import chat_template
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import launcher
-from queue_service.engines.vllm.loading import Source
+from queue_service.engines.vllm.loading import WeightsSource
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import MAX_STOPS, ModelSettings
 from queue_service.settings.parallelism import BACKEND, PIPELINE, TENSOR, parallel_args
@@ -20,42 +20,43 @@ _PYTHON = re.compile(r"python[\d.]*t?")
 _MAX_LINE = 4096
 
 
-# To vLLM an empty list means every host. No host can have this name.
+# vLLM treats an empty list as allowing every host. No host can have this name.
 _NO_MEDIA_HOSTS = ["none.invalid"]
-# Our settings hold passwords, the private socket needs no key, and the last logs every answer.
+# Variables that vLLM doesn't inherit. Our settings contain passwords, the private socket needs no
+# key, and the last one logs every answer.
 _WITHHELD = ("QS_", "VLLM_API_KEY", "VLLM_DEBUG_LOG_API_SERVER_RESPONSE")
 # Unlike vLLM's other switches, these have no --no-… form.
 _PLAIN_SWITCHES = ("disable_log_stats", "aggregate_engine_logging")
 
 
 def command_line(
-    model: ModelSettings, settings: VllmSettings, source: Source, socket: str
+    model: ModelSettings, settings: VllmSettings, source: WeightsSource, socket: str
 ) -> list[str]:
     program = settings.command or [_require_vllm()]
-    words = [*(launched(program) if spans_hosts(model) else program), "serve", source.name]
+    argv = [*(launcher_command(program) if spans_hosts(model) else program), "serve", source.name]
     for name, value in (_args(model, settings, source) | {"uds": socket}).items():
-        words += _flag(name, value)
-    return words
+        argv += _flag(name, value)
+    return argv
 
 
 def environment(model: ModelSettings, settings: VllmSettings) -> dict[str, str]:
     defaults = {
         "VLLM_NO_USAGE_STATS": "1",
-        # A listed host could otherwise send vLLM on to any other.
+        # Otherwise an allowed host could redirect vLLM to any other.
         "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
-        # A request's and the model's. Its own limit is 4.
+        # Enough for a request's stop strings plus the model's. vLLM's default is 4.
         "VLLM_MAX_STOP_STRINGS": str(2 * MAX_STOPS),
         "PYTHONUNBUFFERED": "1",
     }
     if (parallel_args(model.accelerator, settings.args) | settings.args)[BACKEND] in ("uni", "mp"):
-        # Or it looks for a route to the internet to learn its address, and listens there.
+        # Otherwise vLLM finds its address from the route to the internet, and listens there.
         defaults["VLLM_HOST_IP"] = "127.0.0.1"
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(_WITHHELD)}
-    # With it, a replica on one host would claim every TPU of the cluster.
+    # With this set, a single-host replica would claim every TPU in the cluster.
     inherited.pop("TPU_MULTIHOST_BACKEND", None)
     if model.accelerator and model.accelerator.is_tpu and spans_hosts(model):
         defaults["TPU_MULTIHOST_BACKEND"] = "ray"
-    # Any user of the machine can read a command line.
+    # The token goes in the environment, because other users can read a command line.
     token = settings.args.get("hf_token")
     return defaults | inherited | ({"HF_TOKEN": token} if isinstance(token, str) else {})
 
@@ -64,7 +65,7 @@ def spans_hosts(model: ModelSettings) -> bool:
     return model.accelerator is not None and model.accelerator.hosts > 1
 
 
-def _args(model: ModelSettings, settings: VllmSettings, source: Source) -> dict[str, Any]:
+def _args(model: ModelSettings, settings: VllmSettings, source: WeightsSource) -> dict[str, Any]:
     defaults = {
         "served_model_name": model.name,
         "revision": source.revision,
@@ -76,13 +77,13 @@ def _args(model: ModelSettings, settings: VllmSettings, source: Source) -> dict[
         **parallel_args(model.accelerator, settings.args),
         **_prompt_args(model),
     }
-    given = {name: value for name, value in settings.args.items() if not _is_unset(name, value)}
-    args = defaults | given | {"hf_token": None, "revision": source.revision}
+    user_args = {name: value for name, value in settings.args.items() if not _is_unset(name, value)}
+    args = defaults | user_args | {"hf_token": None, "revision": source.revision}
     return args | {"allowed_media_domains": args.get("allowed_media_domains") or _NO_MEDIA_HOSTS}
 
 
 def _is_unset(name: str, value: Any) -> bool:
-    """Otherwise null takes a flag away, and without these vLLM would leave devices idle."""
+    """Null normally removes a flag, but without these two vLLM would leave devices idle."""
     return value is None and name in (TENSOR, PIPELINE)
 
 
@@ -92,7 +93,7 @@ def _prompt_args(model: ModelSettings) -> dict[str, Any]:
     return {
         "chat_template": chat_template(model.prompt_format),
         "chat_template_content_format": "string",
-        # The others, such as Mistral's, ignore a template.
+        # Other tokenizer modes, such as Mistral's, ignore the template.
         "tokenizer_mode": "hf",
     }
 
@@ -105,11 +106,11 @@ def _flag(name: str, value: Any) -> list[str]:
     if isinstance(value, bool) and not dot:
         return [f"--{flag}" if value else f"--no-{flag}"]
     if isinstance(value, list) and not dot:
-        return [f"--{flag}", *map(_word, value)]
-    return [f"--{flag}={_word(value)}"]
+        return [f"--{flag}", *map(_format_value, value)]
+    return [f"--{flag}={_format_value(value)}"]
 
 
-def _word(value: Any) -> str:
+def _format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
@@ -126,16 +127,20 @@ def _require_vllm() -> str:
     )
 
 
-def launched(words: list[str]) -> list[str]:
-    """The words that run the launcher, on the Python that `words` would run vLLM on."""
-    # -P, or the modules beside the script could shadow others of the same name.
+def launcher_command(argv: list[str]) -> list[str]:
+    """Return the command that runs `launcher.py` on the Python that `argv` would run vLLM on."""
+    # -P stops the script's sibling modules from shadowing others of the same name.
     script = ["-P", launcher.__file__]
-    for at, word in enumerate(words):
-        if _PYTHON.fullmatch(Path(word).name):
-            return [*words[: at + 1], *script]
-        if Path(word).name == "vllm" and at == len(words) - 1:
-            # A wrapper, such as `uv run`, finds a bare name on a PATH of its own.
-            return [*words[:at], "python" if at and word == "vllm" else _python_of(word), *script]
+    for index, arg in enumerate(argv):
+        if _PYTHON.fullmatch(Path(arg).name):
+            return [*argv[: index + 1], *script]
+        if Path(arg).name == "vllm" and index == len(argv) - 1:
+            # A wrapper such as `uv run` resolves a bare name on its own PATH.
+            return [
+                *argv[:index],
+                "python" if index and arg == "vllm" else _python_of(arg),
+                *script,
+            ]
     raise EngineDeadError(
         "On several hosts, the engine's `command` must end in `vllm`, or name vLLM's Python."
     )
@@ -145,10 +150,10 @@ def _python_of(script: str) -> str:
     if not (found := shutil.which(script)):
         raise EngineDeadError(f"Can't start vLLM: there is no program {script}.")
     with Path(found).open("rb") as file:
-        named = file.readline(_MAX_LINE).decode(errors="replace").removeprefix("#!").split()
-    if named and _PYTHON.fullmatch(Path(named[0]).name):
-        return named[0]
-    # Installers write a shell script where the path is long or has a space.
+        shebang = file.readline(_MAX_LINE).decode(errors="replace").removeprefix("#!").split()
+    if shebang and _PYTHON.fullmatch(Path(shebang[0]).name):
+        return shebang[0]
+    # Installers write a shell script instead of a shebang if the path is long or has a space.
     if beside := shutil.which("python", path=Path(found).resolve().parent):
         return beside
     raise EngineDeadError(f"Can't tell which Python runs {found}: set `command` to that Python.")

@@ -1,4 +1,4 @@
-"""The main engine: vLLM's OpenAI server, as a supervised child on a private Unix socket."""
+"""Run attempts on vLLM's OpenAI server."""
 
 import asyncio
 import secrets
@@ -34,6 +34,8 @@ _PARSER_ARGS = ("reasoning_parser", "tool_call_parser")
 
 
 class VllmEngine:
+    """Supervises a `vllm serve` child process, and talks to it over a private Unix socket."""
+
     def __init__(self, model: ModelSettings, settings: VllmSettings) -> None:
         sequences = settings.args.get("max_num_seqs")
         known = isinstance(sequences, int) and "data_parallel_size" not in settings.args
@@ -42,8 +44,10 @@ class VllmEngine:
         self._model = model
         self._settings = settings
         parsed = {CHAT} if any(map(settings.args.get, _PARSER_ARGS)) else set()
-        self._dialect = runner.Dialect(secrets.token_bytes(32), runner.RESUMING_URLS - parsed)
-        self._parts: tuple[VllmProcess, HttpClient] | None = None
+        self._extensions = runner.ServerExtensions(
+            secrets.token_bytes(32), runner.RESUMING_URLS - parsed
+        )
+        self._server: tuple[VllmProcess, HttpClient] | None = None
 
     async def start(self) -> None:
         seconds = self._settings.start_timeout_seconds
@@ -52,7 +56,7 @@ class VllmEngine:
             async with asyncio.timeout_at(deadline):
                 source = await self._prepare()
         except TimeoutError:
-            raise EngineDeadError(f"The weights were not here after {seconds:g} s.") from None
+            raise EngineDeadError(f"The weights were not downloaded after {seconds:g} s.") from None
         except WeightsError as error:
             raise EngineDeadError(str(error)) from None
         process, client = self._launch(source)
@@ -62,61 +66,61 @@ class VllmEngine:
         except TimeoutError:
             cause = await process.cause()
             raise EngineDeadError(f"vLLM was not ready after {seconds:g} s: {cause}") from None
-        process.hide_quotations()
-        await process.note_family()
+        process.start_redacting()
+        await process.record_descendants()
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
-        _, client = self._running()
+        _, client = self._require_running()
         validation.check_parameters(attempt.body)
         if self._model.prompt_format and attempt.url == CHAT:
-            # A model's own template writes the token that begins a text, and this one doesn't.
+            # A model's own template adds the BOS token, but a prompt format doesn't.
             attempt = replace(attempt, body=attempt.body | {"add_special_tokens": True})
         try:
-            async with aclosing(runner.run(client, self._dialect, attempt)) as events:
+            async with aclosing(runner.run(client, self._extensions, attempt)) as events:
                 async for event in events:
                     yield event
         except BusyError:
             await self._is_healthy()
             raise
         except PassingError:
-            await self._rule_out_death()
+            await self._raise_if_dying()
             raise
 
     async def load(self) -> Load:
-        _, client = self._running()
+        _, client = self._require_running()
         if await self._is_healthy():
             with suppress(EngineError):
                 if load := await client.read_load():
                     return load
-        return client.guess_load()
+        return client.estimate_load()
 
     async def stop(self) -> None:
-        parts, self._parts = self._parts, None
-        if parts:
-            process, client = parts
+        server, self._server = self._server, None
+        if server:
+            process, client = server
             await asyncio.gather(client.close(), process.stop())
 
-    async def _prepare(self) -> loading.Source:
-        """Put the weights on each of the replica's hosts."""
+    async def _prepare(self) -> loading.WeightsSource:
+        """Make the weights available on each of the replica's hosts."""
         provide: Callable[[Wanted], Awaitable[Weights]] = downloads.provide
-        joining: dict[str, str] = {}
+        ray_environment: dict[str, str] = {}
         if command.spans_hosts(self._model):
-            # Only here, so that the engines need no Ray.
+            # Imported here, so that a single-host engine doesn't need Ray.
             from queue_service.engines.vllm.hosts import find_hosts
 
             hosts = await in_daemon_thread(find_hosts)
-            provide, joining = hosts.provide, hosts.environment
-        wanted = loading.wanted_by(self._model, self._settings)
-        found = await provide(wanted) if wanted else None
+            provide, ray_environment = hosts.provide, hosts.environment
+        spec = loading.wanted_by(self._model, self._settings)
+        found = await provide(spec) if spec else None
         source = await asyncio.to_thread(loading.source, self._model, self._settings, found)
         self.revision = found.revision(self._model) if found else source.revision
-        return replace(source, environment=source.environment | joining)
+        return replace(source, environment=source.environment | ray_environment)
 
-    def _launch(self, source: loading.Source) -> tuple[VllmProcess, HttpClient]:
+    def _launch(self, source: loading.WeightsSource) -> tuple[VllmProcess, HttpClient]:
         try:
             process = VllmProcess()
             client = HttpClient("http://vllm/v1", self._settings, socket=process.socket)
-            self._parts = process, client
+            self._server = process, client
             process.start(
                 command.command_line(self._model, self._settings, source, process.socket),
                 command.environment(self._model, self._settings) | source.environment,
@@ -127,16 +131,16 @@ class VllmEngine:
 
     async def _wait_until_ready(self, process: VllmProcess, client: HttpClient) -> None:
         name = self._model.name
-        while not (ending := process.ending()):
+        while not (exit_reason := process.exit_reason()):
             with suppress(EngineError):
                 await client.check_health()
                 client.use_model(name, (await client.list_models() or {}).get(name, {}))
                 return
             await asyncio.sleep(_POLL_SECONDS)
-        raise EngineDeadError(f"vLLM {ending} before it was ready: {await process.cause()}")
+        raise EngineDeadError(f"vLLM {exit_reason} before it was ready: {await process.cause()}")
 
-    async def _rule_out_death(self) -> None:
-        """A dying vLLM shows first as errors and cut streams, and may still look healthy."""
+    async def _raise_if_dying(self) -> None:
+        """A dying vLLM first causes errors and broken streams, while it may still look healthy."""
         if await self._is_healthy():
             await asyncio.sleep(_DYING_SECONDS)
             if await self._is_healthy():
@@ -144,8 +148,11 @@ class VllmEngine:
         raise EngineDeadError("vLLM has stopped answering.")
 
     async def _is_healthy(self) -> bool:
-        """False if it is silent. It outlives its engine core a while, and then says 503."""
-        _, client = self._running()
+        """Return False if the server doesn't answer, and raise if it has died.
+
+        The server outlives its engine core for a while, and answers 503 during that time.
+        """
+        _, client = self._require_running()
         # A dying process may accept one more connection. The second try is then refused.
         for _ in range(2):
             try:
@@ -153,15 +160,15 @@ class VllmEngine:
             except PassingError:
                 continue
             except EngineError:
-                self._running()
+                self._require_running()
                 raise EngineDeadError("vLLM has died. Its log has the cause.") from None
             return True
         return False
 
-    def _running(self) -> tuple[VllmProcess, HttpClient]:
-        if self._parts is None:
+    def _require_running(self) -> tuple[VllmProcess, HttpClient]:
+        if self._server is None:
             raise EngineDeadError("The engine is not running.")
-        # Not with its output, which by now may quote a tenant's text.
-        if ending := self._parts[0].ending():
-            raise EngineDeadError(f"vLLM {ending}. Its log has the cause.")
-        return self._parts
+        # Don't include its output, which by now may quote a tenant's text.
+        if exit_reason := self._server[0].exit_reason():
+            raise EngineDeadError(f"vLLM {exit_reason}. Its log has the cause.")
+        return self._server

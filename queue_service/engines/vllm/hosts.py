@@ -1,4 +1,4 @@
-"""A replica on several hosts: its placement group, and the weights on each. Needs Ray."""
+"""Prepare a replica that spans several hosts. Importing this module requires Ray."""
 
 import asyncio
 import os
@@ -16,34 +16,37 @@ from queue_service.engines.weights import Wanted, Weights, WeightsError
 
 
 @dataclass(frozen=True, slots=True)
-class Hosts:
+class ReplicaHosts:
+    """The hosts in a replica's placement group."""
+
     group: PlacementGroup
     others: dict[int, str]
-    """One bundle on each host but this one, with the host's name."""
+    """For each other host, the index of one of its bundles, and its name."""
     environment: dict[str, str]
-    """For the launcher."""
+    """The variables that tell `launcher.py` how to join Ray and the group."""
 
-    async def provide(self, wanted: Wanted) -> Weights:
-        """The same weights on every host. A branch may move, so this host decides the commit."""
-        if wanted.is_on_hub:
-            wanted = replace(wanted, revision=await downloads.resolve_commit(wanted))
-        here, *others = await self._provide_everywhere(wanted)
-        if here.format and any(there.format != here.format for there in others):
-            here, *others = await self._provide_everywhere(replace(wanted, formats=(here.format,)))
-        for host, there in zip(self.others.values(), others, strict=True):
+    async def provide(self, spec: Wanted) -> Weights:
+        """Put the same weights on all hosts. This host picks the commit, as a branch may move."""
+        if spec.is_on_hub:
+            spec = replace(spec, revision=await downloads.resolve_commit(spec))
+        local, *others = await self._provide_everywhere(spec)
+        if local.format and any(remote.format != local.format for remote in others):
+            local, *others = await self._provide_everywhere(replace(spec, formats=(local.format,)))
+        for host, remote in zip(self.others.values(), others, strict=True):
             # vLLM sends its workers the path that it was given.
-            if there != here:
+            if remote != local:
                 raise WeightsError(
-                    f"Every host needs the same weights at one path. This one has {here.version} "
-                    f"in {here.folder}, and the host {host} has {there.version} in {there.folder}."
+                    f"Every host needs the same weights at one path. This one has {local.version} "
+                    f"in {local.folder}, and the host {host} has {remote.version} in "
+                    f"{remote.folder}."
                 )
-        return here
+        return local
 
-    async def _provide_everywhere(self, wanted: Wanted) -> list[Weights]:
-        tasks = [self._send(wanted, bundle) for bundle in self.others]
-        waits = (downloads.provide(wanted), *map(_receive, self.others.values(), tasks))
+    async def _provide_everywhere(self, spec: Wanted) -> list[Weights]:
+        tasks = [self._send(spec, bundle) for bundle in self.others]
+        waits = (downloads.provide(spec), *map(_receive, self.others.values(), tasks))
         try:
-            # One host's failure must not cost the others what they have half downloaded.
+            # One host's failure must not cancel the others' partial downloads.
             outcomes = await asyncio.gather(*waits, return_exceptions=True)
         except asyncio.CancelledError:
             for task in tasks:
@@ -54,15 +57,15 @@ class Hosts:
                 raise outcome
         return [outcome for outcome in outcomes if isinstance(outcome, Weights)]
 
-    def _send(self, wanted: Wanted, bundle: int) -> "ray.ObjectRef[Weights | str]":
-        place = PlacementGroupSchedulingStrategy(self.group, bundle)
-        # One call, so that no idle worker stays on the host.
-        task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_provide_there)
-        return task.options(scheduling_strategy=place).remote(wanted)
+    def _send(self, spec: Wanted, bundle: int) -> "ray.ObjectRef[Weights | str]":
+        strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
+        # max_calls=1, so that no idle worker stays on the host.
+        task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_provide_on_host)
+        return task.options(scheduling_strategy=strategy).remote(spec)
 
 
-def find_hosts() -> Hosts:
-    """Those of the actor that this runs in. It blocks."""
+def find_hosts() -> ReplicaHosts:
+    """Return the hosts of the current actor's placement group. This call blocks."""
     group = ray.util.get_current_placement_group() if ray.is_initialized() else None
     if group is None:
         raise EngineDeadError("A replica on several hosts must run in a placement group of Ray.")
@@ -79,12 +82,12 @@ def find_hosts() -> Hosts:
         "RAY_ADDRESS": context.gcs_address,
     }
     others = {bundle: names.get(node, "that was lost") for node, bundle in bundles.items()}
-    return Hosts(group, others, environment)
+    return ReplicaHosts(group, others, environment)
 
 
-def _provide_there(wanted: Wanted) -> Weights | str:
+def _provide_on_host(spec: Wanted) -> Weights | str:
     try:
-        return asyncio.run(downloads.provide(wanted))
+        return asyncio.run(downloads.provide(spec))
     except WeightsError as error:
         return str(error)
 
@@ -93,7 +96,9 @@ async def _receive(host: str, task: "ray.ObjectRef[Weights | str]") -> Weights:
     try:
         outcome: Weights | str = await task
     except RayError as error:
-        raise WeightsError(f"The host {host} gave no weights: {type(error).__name__}.") from None
+        raise WeightsError(
+            f"The host {host} failed to get the weights: {type(error).__name__}."
+        ) from None
     if isinstance(outcome, str):
         raise WeightsError(f"On the host {host}: {outcome}")
     return outcome

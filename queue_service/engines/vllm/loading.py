@@ -1,4 +1,4 @@
-"""Which weights are fetched for vLLM, and whether it can then do without the hub."""
+"""Decide which weights to download for vLLM, and whether it can then run offline."""
 
 import os
 from contextlib import suppress
@@ -23,16 +23,16 @@ _FORMATS = {
     "runai_streamer": _SAFETENSORS,
 }
 _FILES = (*SMALL_FILES, "tokenizer.model.*", "*.spm", "[0-9]*/*.safetensors")
-# With any of these, vLLM may want another repository, another revision or other files.
-_REACHING_ARGS = (
+# With any of these, vLLM may need another repository, another revision or other files.
+ONLINE_ARGS = (
     *("tokenizer", "tokenizer_revision", "code_revision", "hf_config_path", "hf_overrides"),
     *("speculative_config", "spec_model", "lora_modules", "default_mm_loras", "config"),
 )
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
-    """How vLLM is told of its weights."""
+class WeightsSource:
+    """The model argument, revision and environment variables that point vLLM at its weights."""
 
     name: str
     revision: str | None
@@ -40,10 +40,10 @@ class Source:
 
 
 def wanted_by(model: ModelSettings, settings: VllmSettings) -> Wanted | None:
-    """None for weights that only vLLM can fetch, such as those in a bucket or a GGUF variant."""
+    """Return what to download, or None if only vLLM can, as for a bucket or a GGUF variant."""
     args, name = settings.args, model.weights or ""
     token, cache = args.get("hf_token"), args.get("download_dir")
-    wanted = Wanted(
+    spec = Wanted(
         name,
         _revision(model, settings),
         _FORMATS.get(str(args.get("load_format") or "auto"), ()),
@@ -52,42 +52,42 @@ def wanted_by(model: ModelSettings, settings: VllmSettings) -> Wanted | None:
         token if isinstance(token, str) else None,
     )
     if name.startswith(("/", ".", "~")) or os.path.exists(name):  # noqa: PTH110
-        return wanted
-    is_elsewhere = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
-    can_fetch = wanted.formats and not is_elsewhere and find_spec("huggingface_hub")
-    return wanted if can_fetch and wanted.is_on_hub and "ignore_patterns" not in args else None
+        return spec
+    uses_modelscope = os.environ.get("VLLM_USE_MODELSCOPE", "").lower() in ("1", "true")
+    can_fetch = spec.formats and not uses_modelscope and find_spec("huggingface_hub")
+    return spec if can_fetch and spec.is_on_hub and "ignore_patterns" not in args else None
 
 
-def source(model: ModelSettings, settings: VllmSettings, found: Weights | None) -> Source:
+def source(model: ModelSettings, settings: VllmSettings, found: Weights | None) -> WeightsSource:
     name, revision = model.weights or "", _revision(model, settings)
     if found is None:
-        return Source(name, revision)
+        return WeightsSource(name, revision)
     if not Wanted(name).is_on_hub:
-        return Source(found.folder, revision)
-    if found.format and _is_enough(Path(found.folder), settings.args):
-        return Source(found.folder, None, {"HF_HUB_OFFLINE": "1"})
-    # It finds the weights in the cache, and asks the hub only for the rest.
-    return Source(name, found.version)
+        return WeightsSource(found.folder, revision)
+    if found.format and _can_run_offline(Path(found.folder), settings.args):
+        return WeightsSource(found.folder, None, {"HF_HUB_OFFLINE": "1"})
+    # vLLM finds the weights in the cache, and downloads only the rest.
+    return WeightsSource(name, found.version)
 
 
 def _revision(model: ModelSettings, settings: VllmSettings) -> str | None:
     return str(settings.args.get("revision") or model.revision or "") or None
 
 
-def _is_enough(folder: Path, args: dict[str, Any]) -> bool:
+def _can_run_offline(folder: Path, args: dict[str, Any]) -> bool:
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("0", "false", "no", "off"):
         return False
-    if any(value and name.partition(".")[0] in _REACHING_ARGS for name, value in args.items()):
+    if any(value and name.partition(".")[0] in ONLINE_ARGS for name, value in args.items()):
         return False
     if args.get("generation_config") not in (None, "auto", "vllm"):
         return False
     return not (
-        args.get("trust_remote_code") and any(map(_names_code, folder.glob("*config.json")))
+        args.get("trust_remote_code") and any(map(_has_custom_code, folder.glob("*config.json")))
     )
 
 
-def _names_code(config: Path) -> bool:
-    """A model's own code may load anything from anywhere."""
+def _has_custom_code(config: Path) -> bool:
+    """A model's custom code may download anything, so it can't run offline."""
     with suppress(OSError):
         return b'"auto_map"' in config.read_bytes()
     return True

@@ -1,4 +1,4 @@
-"""The `vllm serve` child: its life, its output, and why it ended."""
+"""Start and stop the `vllm serve` child process, and relay its output."""
 
 import asyncio
 import re
@@ -10,35 +10,36 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from queue_service.base.threads import in_daemon_thread
 from queue_service.engines.vllm import supervisor
-from queue_service.engines.vllm.output import Cause, Censor
+from queue_service.engines.vllm.output import FailureCause, LogRedactor
 
 _MAX_LINE = 1 << 14
-_POLL_SECONDS = 0.02
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 
 
 class VllmProcess:
-    """It stays in our process group, which Ray kills when the actor dies."""
+    """vLLM under `supervisor.py`, in our process group, which Ray kills when the actor dies."""
 
     def __init__(self) -> None:
-        # A socket's path has room for about 100 bytes, and TMPDIR may take them all.
+        # A socket's path is limited to about 100 bytes, and TMPDIR may be too long.
         short = len(tempfile.gettempdir().encode()) < 60
         self._folder = tempfile.mkdtemp(prefix="qs-", dir=None if short else "/tmp")
         self.socket = str(Path(self._folder, "vllm.sock"))
         self._process: subprocess.Popen[bytes] | None = None
-        self._family: list[psutil.Process] = []
+        self._descendants: list[psutil.Process] = []
         self._relay = threading.Thread(target=self._relay_output, daemon=True)
-        self._cause = Cause()
-        self._censor: Censor | None = None
+        self._cause = FailureCause()
+        self._redactor: LogRedactor | None = None
 
     def start(self, command: list[str], environment: dict[str, str]) -> None:
-        # -P, or the modules beside the script could shadow others of the same name.
+        # -P stops the script's sibling modules from shadowing others of the same name.
         self._process = subprocess.Popen(
             [sys.executable, "-P", supervisor.__file__, self._folder, *command],
             env=environment,
@@ -48,12 +49,12 @@ class VllmProcess:
         )
         self._relay.start()
 
-    def hide_quotations(self) -> None:
-        """From now on it has requests, and its errors and crash dumps may quote them."""
-        self._censor = Censor()
+    def start_redacting(self) -> None:
+        """Call this before sending requests, because errors and crash dumps may quote them."""
+        self._redactor = LogRedactor()
 
-    def ending(self) -> str | None:
-        """How it ended, if it has."""
+    def exit_reason(self) -> str | None:
+        """Describe how the process exited, or return None if it is still running."""
         status = self._process.poll() if self._process else None
         if status is None:
             return None
@@ -62,17 +63,17 @@ class VllmProcess:
         return f"exited with status {status}"
 
     async def cause(self) -> str:
-        """What its output gives as the reason for a failed start."""
-        if self.ending():
+        """Return the reason for a failed start, as found in the output."""
+        if self.exit_reason():
             await asyncio.to_thread(self._relay.join, 2)
         return str(self._cause)
 
-    async def note_family(self) -> None:
-        """Remember its processes, for the case that the lifeline itself is killed."""
-        if self._process and not self.ending():
+    async def record_descendants(self) -> None:
+        """Record vLLM's processes, so that `stop` can kill them even if the supervisor dies."""
+        if self._process and not self.exit_reason():
             with suppress(psutil.Error):
                 parent = psutil.Process(self._process.pid)
-                self._family = await asyncio.to_thread(parent.children, recursive=True)
+                self._descendants = await asyncio.to_thread(parent.children, recursive=True)
 
     async def stop(self) -> None:
         try:
@@ -80,7 +81,7 @@ class VllmProcess:
                 self._process.stdin.close()
                 self._process.send_signal(signal.SIGCONT)
                 await self._wait(2 * supervisor.GRACE_SECONDS + 1)
-                await self.note_family()
+                await self.record_descendants()
                 self._kill(self._process)
                 await self._wait(1)
         finally:
@@ -88,15 +89,14 @@ class VllmProcess:
 
     def _kill(self, process: "subprocess.Popen[bytes]") -> None:
         process.kill()
-        for member in self._family:
+        for descendant in self._descendants:
             with suppress(psutil.Error):
-                member.kill()
+                descendant.kill()
 
     async def _wait(self, seconds: float) -> None:
-        for _ in range(int(seconds / _POLL_SECONDS)):
-            if self.ending():
-                return
-            await asyncio.sleep(_POLL_SECONDS)
+        assert self._process
+        with suppress(subprocess.TimeoutExpired):
+            await in_daemon_thread(partial(self._process.wait, seconds))
 
     def _relay_output(self) -> None:
         assert self._process and self._process.stdout
@@ -105,14 +105,14 @@ class VllmProcess:
             while data := output.readline(_MAX_LINE):
                 line = _COLOUR.sub("", data.decode(errors="replace")).rstrip()
                 line = _HUB_TOKEN.sub("[token]", line)
-                if self._censor is None:
-                    self._note(line)
-                elif is_new_line and (passed := self._censor.passed(line, time.monotonic())):
-                    self._note(passed)
+                if self._redactor is None:
+                    self._log_line(line)
+                elif is_new_line and (safe := self._redactor.redact(line, time.monotonic())):
+                    self._log_line(safe)
                 is_new_line = data.endswith(b"\n")
 
-    def _note(self, line: str) -> None:
-        self._cause.note(line)
-        # The child would block on a full pipe if a closed log ended this thread.
+    def _log_line(self, line: str) -> None:
+        self._cause.add_line(line)
+        # If a closed stderr ended this thread, the child would block on a full pipe.
         with suppress(OSError, ValueError):
             print(line, file=sys.stderr, flush=True)

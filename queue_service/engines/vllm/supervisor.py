@@ -1,10 +1,10 @@
 """Run a command, and end it with all its descendants once standard input closes.
 
-Usage: lifeline.py SCRATCH_FOLDER COMMAND...
+Usage: supervisor.py SCRATCH_FOLDER COMMAND...
 
 The parent holds the other end of that pipe, so the kernel closes it however the parent dies.
 Without this, a killed replica could leave vLLM's engine core holding the accelerator. It runs as a
-script, and imports nothing of ours.
+script, and imports nothing from this project.
 """
 
 import ctypes
@@ -25,9 +25,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(scratch: str, command: list[str]) -> int:
-    # Orphans then become our children, and can still be found.
+    # Orphaned descendants are then reparented to this process, so it can still find them.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    # Were this process frozen when its parent died, it would never see the pipe close.
+    # If this process is stopped when its parent dies, wake it so that it sees the pipe close.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -36,7 +36,7 @@ def main(scratch: str, command: list[str]) -> int:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=_die_with_parent)
         while child.poll() is None and not signals and not _input_closed():
             pass
-        return _end(child)
+        return _terminate(child)
     except OSError as error:
         print(f"error: can't run {command[0]}: {error.strerror}", flush=True)
         return 127
@@ -63,16 +63,16 @@ def _input_closed() -> bool:
     return bool(select.select([0], [], [], _POLL_SECONDS)[0]) and not os.read(0, 1)
 
 
-def _end(child: "subprocess.Popen[bytes]") -> int:
-    family = psutil.Process().children(recursive=True)
+def _terminate(child: "subprocess.Popen[bytes]") -> int:
+    descendants = psutil.Process().children(recursive=True)
     child.terminate()
     with suppress(subprocess.TimeoutExpired):
-        child.wait(0 if any(map(_is_frozen, family)) else GRACE_SECONDS)
-    for process in {*family, *psutil.Process().children(recursive=True)}:
+        child.wait(0 if any(map(_is_frozen, descendants)) else GRACE_SECONDS)
+    for process in {*descendants, *psutil.Process().children(recursive=True)}:
         with suppress(psutil.Error):
             process.kill()
     status = child.wait()
-    # The accelerator is free only once they have gone.
+    # The accelerator is free only after they have all exited.
     psutil.wait_procs(psutil.Process().children(), timeout=GRACE_SECONDS)
     return status if status >= 0 else 128 - status
 

@@ -1,4 +1,4 @@
-"""Parameters that vLLM would drop without a word, and then answer as if they had not been given."""
+"""Reject parameters that vLLM would silently ignore."""
 
 from queue_service.engines.parameters import Body, is_neutral
 from queue_service.engines.protocol import BadRequestError

@@ -1,4 +1,4 @@
-"""However a server cuts a reply into chunks, the engine gives what it would have sent whole."""
+"""However a server splits a reply into chunks, the engine returns the same complete response."""
 
 import base64
 import copy
@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_service.engines.http.assembly import Assembly, UnjoinableError
+from queue_service.engines.http.assembly import Assembly, AssemblyError
 from queue_service.engines.http.reading import parse_chunk
-from queue_service.engines.http.replies import checked
+from queue_service.engines.http.replies import validate
 from queue_service.engines.protocol import BadRequestError, Delta, PassingError, Restart
 from tests.support.attempts import answer, chat, completion, embedding, events_of, text
 from tests.support.scripted_server import END, HELLO, USAGE, chunk, engine_on, event
@@ -23,17 +23,17 @@ TEXT = st.text('ab "\\\né😀', min_size=1, max_size=8)
 CALLS = st.lists(st.tuples(st.sampled_from(NAMES), TEXT), min_size=1, max_size=3).map(
     lambda calls: [
         {
-            "id": f"c{place}",
+            "id": f"c{position}",
             "type": "function",
             "function": {"name": name, "arguments": json.dumps({"sku": sku}, ensure_ascii=False)},
         }
-        for place, (name, sku) in enumerate(calls)
+        for position, (name, sku) in enumerate(calls)
     ]
 )
 DETAILS = st.lists(TEXT, min_size=1, max_size=3).map(
     lambda texts: [
-        {"type": "reasoning.text", "index": place, "text": words, "signature": f"s{place}"}
-        for place, words in enumerate(texts)
+        {"type": "reasoning.text", "index": position, "text": words, "signature": f"s{position}"}
+        for position, words in enumerate(texts)
     ]
 )
 AUDIO = st.fixed_dictionaries(
@@ -57,8 +57,8 @@ MESSAGES = st.fixed_dictionaries(
 )
 
 
-class Server:
-    """Cuts replies at random, each time in a way that some real server does."""
+class RandomChunker:
+    """Splits replies at random, always in a way that some real server does."""
 
     def __init__(self, random):
         self.random = random
@@ -98,9 +98,9 @@ class Server:
         repeats_id = self.random.random() < 0.5
         names = self.random.choice(["once", "repeated", "cut"])
         streams = []
-        for place, call in enumerate(calls):
+        for position, call in enumerate(calls):
             name, arguments = call["function"]["name"], call["function"]["arguments"]
-            index = {"own": {"index": place}, "zero": {"index": 0}, "none": {}}[indexes]
+            index = {"own": {"index": position}, "zero": {"index": 0}, "none": {}}[indexes]
             functions = [{"name": part} for part in (self.cut(name) if names == "cut" else [name])]
             again = {"name": name} if names == "repeated" else {}
             functions += [again | {"arguments": part} for part in self.cut_text(arguments)]
@@ -122,16 +122,16 @@ class Server:
         return [whole[start:end] for start, end in itertools.pairwise(cuts)]
 
     def cut_text(self, words):
-        """In UTF-16's units, so also within an emoji."""
+        """Split between UTF-16 code units, which may be inside an emoji."""
         data = words.encode("utf-16-le")
         units = [data[at : at + 2] for at in range(0, len(data), 2)]
         return [b"".join(part).decode("utf-16-le", "surrogatepass") for part in self.cut(units)]
 
     def mixed(self, streams):
         streams = list(streams)
-        turns = [place for place, stream in enumerate(streams) for _ in stream]
-        self.random.shuffle(turns)
-        return [streams[place].pop(0) for place in turns]
+        order = [position for position, stream in enumerate(streams) for _ in stream]
+        self.random.shuffle(order)
+        return [streams[position].pop(0) for position in order]
 
 
 @settings(derandomize=True, max_examples=400, deadline=None, database=None)
@@ -143,13 +143,13 @@ def test_any_cut_of_a_reply_gives_the_whole_reply(messages, seed):
     ]
     reply = {"id": "1", "created": 1, "choices": choices, "usage": USAGE, "citations": ["a"]}
     attempt = chat(n=len(choices), tools=TOOLS)
-    assembly, chunks = Assembly(attempt), list(Server(random.Random(seed)).chunks(reply))
+    assembly, chunks = Assembly(attempt), list(RandomChunker(random.Random(seed)).chunks(reply))
     try:
         pieces = [assembly.add(parse_chunk(json.dumps(each).encode())) for each in chunks]
-    except UnjoinableError:
+    except AssemblyError:
         assert any("vendor_notes" in message for message in messages)
         return
-    whole = checked(attempt, copy.deepcopy(reply))
+    whole = validate(attempt, copy.deepcopy(reply))
     assert whole.response["choices"] == choices
     assert assembly.answer(saw_done=True) == whole
     assert "".join(piece.text for piece in pieces) == messages[0]["content"]
@@ -181,7 +181,7 @@ async def test_two_calls_with_one_id_are_told_apart_by_their_indexes(server):
     assert await calls_of(server, pieces) == [("c", '{"sku":0}'), ("c", '{"sku":1}')]
 
 
-async def test_a_repeated_id_goes_on_with_its_call(server):
+async def test_a_repeated_id_continues_its_call(server):
     pieces = [call("stock", '{"sku"', id="c1"), call(None, ":1}", id="c1")]
     assert await calls_of(server, pieces) == [("c1", '{"sku":1}')]
 
@@ -230,8 +230,8 @@ async def test_a_closing_chunk_replaces_neither_the_finish_reason_nor_the_usage(
 def test_a_choice_with_an_error_is_no_answer():
     reply = whole_reply(content="Half")
     reply["choices"][0]["error"] = {"message": "The provider went away."}
-    with pytest.raises(PassingError, match="broke the answer off"):
-        checked(chat(), reply)
+    with pytest.raises(PassingError, match="aborted the answer"):
+        validate(chat(), reply)
 
 
 async def test_audio_is_asked_for_whole(server):
@@ -260,7 +260,7 @@ async def test_content_in_parts_becomes_text_and_loses_nothing(server, is_stream
 async def test_too_few_choices_are_no_answer(server, is_streamed):
     server.streams(HELLO + END) if is_streamed else server.replies(whole_reply(content="Hi"))
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError, match="needs 3 choices, and the server gave 1"):
+        with pytest.raises(PassingError, match="Expected 3 choices, but the server returned 1"):
             await answer(engine, chat(n=3))
 
 

@@ -28,14 +28,10 @@ END = "<|im_end|>"
 CONTEXT = 100
 
 
-class Reciter:
-    """Whatever it is asked, its answer is the same tokens. It goes on from any start of them."""
+class FakeVllm:
+    """Answers every request with the same tokens, and can resume from any prefix of them."""
 
-    def __init__(
-        self,
-        server,
-        tokenizer,
-    ):
+    def __init__(self, server, tokenizer):
         self.tokenizer, self.group, self.has_parser = tokenizer, 1, False
         self.prompt = tokenizer.encode("Say something").ids
         self.tokens = tokenizer.encode(f"Say something{ANSWER}{END}").ids
@@ -56,7 +52,7 @@ class Reciter:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         chunks, made = [], 0
-        for text, ids, ending in self.recite(prompt, body):
+        for text, ids, ending in self.stream_output(prompt, body):
             output = {"delta": {"content": text}} if request.path == CHAT else {"text": text}
             choice = {"index": 0, **output, **ending, "token_ids": None if hides_ids else ids}
             chunks.append({"choices": [choice]})
@@ -77,10 +73,10 @@ class Reciter:
             await asyncio.sleep(0)
 
     def cuts(self, attempt):
-        chunks = self.recite(self.prompt, attempt.body)
+        chunks = self.stream_output(self.prompt, attempt.body)
         return checkpoints([Delta(text, tuple(ids)) for text, ids, _ in chunks])
 
-    def recite(self, prompt, body):
+    def stream_output(self, prompt, body):
         stream = decoders.DecodeStream(ids=prompt, skip_special_tokens=True)
         stops, text, sent, ids = body.get("stop", []), "", 0, []
         lag = max(map(len, stops), default=1) - 1
@@ -121,8 +117,8 @@ def sentencepiece():
     return tokenizer
 
 
-def half_done(reciter, attempt):
-    cuts = reciter.cuts(attempt)
+def half_done(fake, attempt):
+    cuts = fake.cuts(attempt)
     return replace(attempt, checkpoint=cuts[len(cuts) // 2])
 
 
@@ -139,12 +135,14 @@ def half_done(reciter, attempt):
     ],
     ids=["to the end", "stop across tokens", "stop in a split character", "limit", "completion"],
 )
-async def test_every_cut_gives_the_undisturbed_answer(server, request, tokenizer, group, attempt):
-    reciter = Reciter(server, request.getfixturevalue(tokenizer))
+async def test_every_checkpoint_gives_the_uninterrupted_answer(
+    server, request, tokenizer, group, attempt
+):
+    fake = FakeVllm(server, request.getfixturevalue(tokenizer))
     async with engine_on(server) as engine:
         events = await events_of(engine, attempt)
-        cuts = [cut for cut in reciter.cuts(attempt) if cut.text]
-        reciter.group = group
+        cuts = [cut for cut in fake.cuts(attempt) if cut.text]
+        fake.group = group
         for cut in cuts:
             response, later = await resumed(engine, attempt, cut)
             assert outcome(response) == outcome(events[-1].response)
@@ -156,15 +154,15 @@ async def test_every_cut_gives_the_undisturbed_answer(server, request, tokenizer
 
 @pytest.mark.parametrize("limit", [None, CONTEXT])
 async def test_the_rest_is_asked_for_with_the_same_salt_and_sampling(server, byte_level, limit):
-    reciter = Reciter(server, byte_level)
+    fake = FakeVllm(server, byte_level)
     async with engine_on(server) as engine:
         attempt = chat(top_k=5, logit_bias={"7": 1}, stop=["no"], max_tokens=limit)
         await events_of(engine, attempt)
-        await events_of(engine, half_done(reciter, attempt))
+        await events_of(engine, half_done(fake, attempt))
     first, last = server.bodies[0], server.bodies[-1]
     same = ("cache_salt", "temperature", "top_p", "top_k", "logit_bias", "presence_penalty")
     assert [last[name] for name in same] == [first[name] for name in same]
-    assert last["prompt"][: len(reciter.prompt)] == reciter.prompt
+    assert last["prompt"][: len(fake.prompt)] == fake.prompt
     assert last["max_tokens"] == CONTEXT - len(last["prompt"])
     assert not last.keys() & {"messages", "stop"}
 
@@ -173,8 +171,8 @@ async def test_the_rest_is_asked_for_with_the_same_salt_and_sampling(server, byt
     ("path", "status"),
     [("/detokenize", 404), ("/detokenize", 403), ("/detokenize", 500), (COMPLETIONS, 400)],
 )
-async def test_a_server_that_refuses_the_way_on_starts_over(server, byte_level, path, status):
-    attempt = half_done(Reciter(server, byte_level), chat())
+async def test_a_server_that_refuses_to_resume_starts_over(server, byte_level, path, status):
+    attempt = half_done(FakeVllm(server, byte_level), chat())
     async with engine_on(server) as engine:
         server.replies("No", status, path=path)
         first, *deltas, _ = await events_of(engine, attempt)
@@ -183,15 +181,15 @@ async def test_a_server_that_refuses_the_way_on_starts_over(server, byte_level, 
 
 
 async def test_a_chat_behind_a_parser_starts_over(server, byte_level):
-    reciter = Reciter(server, byte_level)
-    reciter.has_parser = True
+    fake = FakeVllm(server, byte_level)
+    fake.has_parser = True
     async with engine_on(server) as engine:
-        assert (await events_of(engine, half_done(reciter, chat())))[0] == Restart()
+        assert (await events_of(engine, half_done(fake, chat())))[0] == Restart()
 
 
 async def test_an_end_token_among_the_held_text_is_never_spelt_out(server, byte_level):
-    reciter = Reciter(server, byte_level)
-    everything = Checkpoint(ANSWER[:-3], tuple(reciter.tokens[len(reciter.prompt) :]))
+    fake = FakeVllm(server, byte_level)
+    everything = Checkpoint(ANSWER[:-3], tuple(fake.tokens[len(fake.prompt) :]))
     async with engine_on(server) as engine:
         first, *_, last = await events_of(
             engine, replace(chat(stop=["four"]), checkpoint=everything)
@@ -201,7 +199,7 @@ async def test_an_end_token_among_the_held_text_is_never_spelt_out(server, byte_
 
 @pytest.mark.parametrize("status", [401, 429])
 async def test_an_outage_costs_no_checkpoint(server, byte_level, status):
-    attempt = half_done(Reciter(server, byte_level), chat())
+    attempt = half_done(FakeVllm(server, byte_level), chat())
     async with engine_on(server) as engine:
         server.replies("Not now", status)
         with pytest.raises(BusyError):
@@ -212,7 +210,7 @@ async def test_an_outage_costs_no_checkpoint(server, byte_level, status):
     ("owner", "options"), [("sglang", {}), ("vllm", {"resume": False, "cache_salt": False})]
 )
 async def test_another_server_gets_none_of_vllms_fields(server, byte_level, owner, options):
-    Reciter(server, byte_level)
+    FakeVllm(server, byte_level)
     server.lists("theirs", owned_by=owner)
     async with engine_on(server, **options) as engine:
         attempt = replace(chat(), checkpoint=Checkpoint(" A", (330,)))
@@ -223,7 +221,7 @@ async def test_another_server_gets_none_of_vllms_fields(server, byte_level, owne
     assert {delta.token_ids for delta in deltas} == {None}
 
 
-async def test_reasoning_shows_life_and_enters_no_checkpoint(server):
+async def test_reasoning_shows_progress_and_enters_no_checkpoint(server):
     chunk = {"choices": [{"delta": {"reasoning": "Hm"}, "token_ids": [1]}]}
     server.lists("theirs", owned_by="vllm")
     server.streams([f"data: {json.dumps(chunk)}\n\n".encode()], then="ping")
@@ -232,7 +230,7 @@ async def test_reasoning_shows_life_and_enters_no_checkpoint(server):
 
 
 async def test_an_echo_is_not_asked_for_token_ids(server, byte_level):
-    Reciter(server, byte_level)
+    FakeVllm(server, byte_level)
     async with engine_on(server) as engine:
         await events_of(engine, completion(echo=True))
     assert "return_token_ids" not in server.bodies[-1]

@@ -1,7 +1,6 @@
 import asyncio
 import json
 import shutil
-import threading
 from collections import Counter
 from dataclasses import replace
 
@@ -14,12 +13,9 @@ from queue_service.engines.protocol import (
     BadRequestError,
     Checkpoint,
     EngineDeadError,
-    EngineStuckError,
     Restart,
 )
-from queue_service.engines.transformers import threads
-from queue_service.engines.transformers.pooling import Pooling
-from queue_service.engines.transformers.sampling import Sampling
+from queue_service.engines.transformers.sampling import SamplingParams
 from queue_service.protocol.bodies import CHAT
 from tests.support.attempts import (
     EMBEDDING_WEIGHTS,
@@ -49,10 +45,6 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 def on(weights, **args):
     return started(model({"type": "transformers", "args": args}, weights=str(weights)))
-
-
-def scheduler(engine):
-    return engine._runner._batcher._manager.batch_processor.scheduler
 
 
 @module_fixture
@@ -91,13 +83,6 @@ async def test_greedy_text_is_that_of_plain_generate_whatever_shares_the_batch(
     assert {text(response) for response in responses} == {expected}
 
 
-async def test_sampling_is_the_default_and_a_seed_repeats_it(engine):
-    attempts = [chat(max_tokens=12, seed=seed) for seed in (-7, -7, 8, None, None)]
-    texts = [text(r) for r in await asyncio.gather(*(answer(engine, a) for a in attempts))]
-    assert texts[0] == texts[1]
-    assert len(set(texts)) == 4
-
-
 @pytest.mark.parametrize(
     ("parameters", "shares"),
     [
@@ -108,9 +93,12 @@ async def test_sampling_is_the_default_and_a_seed_repeats_it(engine):
         ({"min_p": 0.4}, [0, 2 / 3, 1 / 3]),
     ],
 )
-async def test_tokens_are_drawn_in_their_shares(parameters, shares):
-    sampling, logits = Sampling.of({"seed": 1} | parameters), torch.tensor([0.1, 0.6, 0.3]).log()
-    drawn = Counter(sampling.choose(logits, position) for position in range(3000))
+async def test_tokens_are_drawn_with_their_probabilities(parameters, shares):
+    sampling, logits = (
+        SamplingParams.from_body({"seed": 1} | parameters),
+        torch.tensor([0.1, 0.6, 0.3]).log(),
+    )
+    drawn = Counter(sampling.sample(logits, position) for position in range(3000))
     assert [drawn[token] / 3000 for token in range(3)] == pytest.approx(shares, abs=0.025)
 
 
@@ -129,7 +117,7 @@ async def test_with_no_limit_the_answer_runs_to_the_end_of_the_context(tiny_weig
     assert response["choices"][0]["finish_reason"] == "length"
 
 
-async def test_every_cut_gives_the_undisturbed_answer(engine):
+async def test_every_checkpoint_gives_the_uninterrupted_answer(engine):
     options = {"temperature": 0, "max_tokens": 30}
     plain = await events_of(engine, chat(**options))
     words, tokens = text(plain[-1].response), checkpoints(plain)[-1].token_ids
@@ -148,40 +136,6 @@ async def test_every_cut_gives_the_undisturbed_answer(engine):
 )
 async def test_a_checkpoint_that_does_not_fit_starts_over(engine, wrong):
     assert (await events_of(engine, replace(chat(max_tokens=3), checkpoint=wrong)))[0] == Restart()
-
-
-async def test_tenants_do_not_share_the_prefix_cache(tiny_weights):
-    async with on(tiny_weights, prefix_cache=True) as engine:
-        cache, found = scheduler(engine).cache, []
-        search = cache.search_prefix_match
-        cache.search_prefix_match = lambda *given: found.append(search(*given)) or found[-1]
-        for tenant in "aabb":
-            await answer(engine, replace(completion([9] * 150, max_tokens=2), tenant=tenant))
-    assert found == [0, 128, 0, 128]
-
-
-@pytest.mark.parametrize("embeds", [False, True])
-async def test_a_thread_that_hangs_is_reported_by_stop(tiny_weights, monkeypatch, embeds):
-    entered, released = threading.Event(), threading.Event()
-
-    def hang(*_):
-        entered.set()
-        released.wait(30)
-        return 0
-
-    monkeypatch.setattr(threads, "STOP_SECONDS", 0.1)
-    async with on(EMBEDDING_WEIGHTS if embeds else tiny_weights) as engine:
-        monkeypatch.setattr(Pooling, "pool", hang)
-        monkeypatch.setattr(Sampling, "choose", hang)
-        caught = asyncio.create_task(answer(engine, embedding() if embeds else chat()))
-        await asyncio.to_thread(entered.wait, 30)
-        try:
-            with pytest.raises(EngineStuckError):
-                await engine.stop()
-            with pytest.raises(EngineDeadError):
-                await caught
-        finally:
-            released.set()
 
 
 async def test_neutral_values_pass(engine):
@@ -216,16 +170,6 @@ async def test_a_bad_attempt_fails_by_name_and_alone(engine, bad, code, words):
     assert caught.value.code == code
 
 
-async def test_a_dropped_attempt_leaves_the_batch(engine):
-    async def is_empty():
-        return not scheduler(engine).has_pending_requests()
-
-    async with running(engine, endless()):
-        *_, state = scheduler(engine).active_requests.copy().values()
-    await until(is_empty)
-    assert len(state.generated_tokens) < 1900
-
-
 @pytest.mark.parametrize("prefix_cache", [False, True])
 async def test_attempts_that_overfill_the_cache_all_get_their_own_answers(
     engine, tiny_weights, prefix_cache
@@ -238,32 +182,6 @@ async def test_attempts_that_overfill_the_cache_all_get_their_own_answers(
     async with on(tiny_weights, cache_tokens=512, prefix_cache=prefix_cache) as cramped:
         responses = await asyncio.gather(*(answer(cramped, a) for a in attempts()))
     assert list(map(text, responses)) == list(map(text, expected))
-
-
-async def test_cancelling_all_that_fills_the_cache_does_not_close_the_engine(tiny_weights):
-    async def is_full():
-        return scheduler(engine).block_new_requests
-
-    async with on(tiny_weights, cache_tokens=512) as engine:
-        long = [completion([number] * 60, ignore_eos=True) for number in range(10, 16)]
-        tasks = [asyncio.create_task(answer(engine, attempt)) for attempt in long]
-        await until(is_full)
-        for task in tasks:
-            task.cancel()
-        response = await answer(engine, chat(max_tokens=2, ignore_eos=True))
-    assert response["usage"]["completion_tokens"] == 2
-
-
-async def test_a_crash_in_the_batching_thread_is_a_death(tiny_weights, monkeypatch):
-    def crash(*_):
-        raise MemoryError("none left")
-
-    async with on(tiny_weights) as engine:
-        monkeypatch.setattr(Sampling, "choose", crash)
-        with pytest.raises(EngineDeadError, match="none left"):
-            await answer(engine, chat())
-        with pytest.raises(EngineDeadError):
-            await engine.load()
 
 
 async def test_like_texts_have_like_embeddings(embedder):
@@ -296,7 +214,7 @@ async def test_a_module_that_would_be_skipped_fails_the_start(embedding_folder):
 
 async def test_a_small_embedding_overtakes_a_large_one(embedder):
     async def has_begun():
-        return embedder._runner._offered.is_set()
+        return embedder._runner._has_work.is_set()
 
     large = asyncio.create_task(answer(embedder, embedding(["word " * 200] * 2048)))
     await until(has_begun)

@@ -1,4 +1,4 @@
-"""The supervision of the child, on a stand-in. None of this runs vLLM itself."""
+"""Supervision of the child process, tested on a stand-in for vLLM."""
 
 import asyncio
 import json
@@ -100,7 +100,7 @@ def test_args_can_not_move_the_server(name):
         command_line({name: 8000})
 
 
-async def test_what_vllm_would_drop_in_silence_fails_by_name(vllm):
+async def test_what_vllm_would_drop_silently_fails_by_name(vllm):
     async with started(vllm()) as engine:
         with pytest.raises(BadRequestError, match=r"`functions`\. Use `tools`") as caught:
             await answer(engine, chat(functions=[{"name": "f"}]))
@@ -168,7 +168,7 @@ async def test_a_killed_server_is_a_death_and_takes_its_core_along(vllm, report)
             await engine.load()
 
 
-async def test_a_dead_core_behind_a_live_server_is_told_from_a_passing_fault(vllm):
+async def test_a_dead_core_behind_a_live_server_is_told_from_a_transient_error(vllm):
     faults = {"kill_marker": "BOOM", "passing_marker": "OOPS"}
     async with started(vllm(simulated={"faults": faults})) as engine:
         with pytest.raises(PassingError):
@@ -203,24 +203,24 @@ async def test_what_a_serving_child_quotes_stays_out_of_the_log(vllm, report, ca
 
 
 async def freeze(report):
-    """The lifeline, the server and its core."""
+    """Suspend the supervisor, the server and its engine core."""
     server, core = map(psutil.Process, (await child(report))["pids"])
-    family = [server.parent(), server, core]
+    processes = [server.parent(), server, core]
 
     async def is_frozen():
-        return all(member.status() == psutil.STATUS_STOPPED for member in family)
+        return all(process.status() == psutil.STATUS_STOPPED for process in processes)
 
-    for member in family:
-        member.suspend()
+    for process in processes:
+        process.suspend()
     await until(is_frozen)
-    return family
+    return processes
 
 
 async def test_a_frozen_child_is_stopped_with_no_grace(vllm, report):
     async with started(vllm()) as engine:
-        family = await freeze(report)
+        processes = await freeze(report)
         await asyncio.wait_for(engine.stop(), supervisor.GRACE_SECONDS)
-    assert not any(is_alive(member.pid) for member in family)
+    assert not any(is_alive(process.pid) for process in processes)
 
 
 async def test_a_start_has_a_deadline(vllm):
@@ -238,7 +238,7 @@ async def test_stopping_during_the_start_leaves_nothing(vllm, report):
     assert not any(map(is_alive, facts["pids"]))
 
 
-async def test_a_killed_lifeline_leaves_nothing_after_stop(vllm, report):
+async def test_a_killed_supervisor_leaves_nothing_after_stop(vllm, report):
     async with started(vllm()):
         parent = psutil.Process((await child(report))["pids"][0]).parent()
         assert parent.ppid() == os.getpid()
@@ -256,12 +256,12 @@ async def test_the_child_does_not_outlive_a_killed_parent(vllm, report, frozen):
     with subprocess.Popen([sys.executable, "-c", program, settings]) as parent:
         try:
             assert all(map(is_alive, (await child(report))["pids"]))
-            family = await freeze(report) if frozen else []
+            processes = await freeze(report) if frozen else []
         finally:
             parent.kill()
     try:
         await until_nothing_is_left(report)
     finally:
-        for member in family:
+        for process in processes:
             with suppress(psutil.Error):
-                member.kill()
+                process.kill()

@@ -65,9 +65,9 @@ def entry(accelerator, args=None, program=sys.executable):
         ({"type": "TPU-V7X", "topology": "2x2x2"}, {}, 16, 1, "ray"),
     ],
 )
-def test_the_accelerators_are_shared_out(accelerator, args, tensors, stages, backend):
+def test_the_accelerators_are_divided(accelerator, args, tensors, stages, backend):
     settings = entry(accelerator, args)
-    words = command.command_line(settings, settings.engine, loading.Source("w", None), "/s")
+    words = command.command_line(settings, settings.engine, loading.WeightsSource("w", None), "/s")
     flags = {"--pipeline-parallel-size": "1"} | dict(w.split("=") for w in words if "=" in w)
     assert flags["--tensor-parallel-size"] == str(tensors)
     assert flags["--pipeline-parallel-size"] == str(stages)
@@ -104,15 +104,15 @@ def test_only_a_slice_of_several_hosts_gets_the_multihost_backend(monkeypatch):
 
 
 def test_vllms_python_is_found_behind_a_wrapper_or_a_shell_script(tmp_path):
-    assert command.launched(["uv", "run", "vllm"])[:3] == ["uv", "run", "python"]
+    assert command.launcher_command(["uv", "run", "vllm"])[:3] == ["uv", "run", "python"]
     for name in ("vllm", "python"):
         (tmp_path / name).write_text("#!/bin/sh\n")
         (tmp_path / name).chmod(0o755)
-    assert command.launched([str(tmp_path / "vllm")])[0] == str(tmp_path / "python")
+    assert command.launcher_command([str(tmp_path / "vllm")])[0] == str(tmp_path / "python")
     (tmp_path / "vllm").write_text("#!/opt/vllm/bin/python3.12\n")
-    assert command.launched([str(tmp_path / "vllm")])[0] == "/opt/vllm/bin/python3.12"
+    assert command.launcher_command([str(tmp_path / "vllm")])[0] == "/opt/vllm/bin/python3.12"
     with pytest.raises(EngineDeadError, match="must end in `vllm`"):
-        command.launched(["./start.sh"])
+        command.launcher_command(["./start.sh"])
 
 
 async def test_several_hosts_are_never_tried_without_a_group():

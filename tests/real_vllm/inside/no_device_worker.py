@@ -2,7 +2,7 @@
 
 Its pages hold token ids, and a request's earlier tokens are read back from the blocks that vLLM
 gave it. So a wrong prefix hit or block table would give a wrong answer, as it does on a device.
-Every rank holds the whole model. Of the sampling, it knows the temperature, the seed and grammars.
+Every rank holds the whole model. Sampling supports only the temperature, the seed and grammars.
 """
 
 import time

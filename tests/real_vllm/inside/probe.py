@@ -64,7 +64,7 @@ def workers(words):
 
 
 def flags():
-    """Whether each is a switch."""
+    """Return whether each flag is a switch. argparse has no public way to list its actions."""
     switches = (argparse.BooleanOptionalAction, argparse._StoreTrueAction)
     return {action.dest: isinstance(action, switches) for action in serve._actions}
 
