@@ -7,7 +7,7 @@ from queue_service.engines.protocol import BadRequestError
 
 Body = dict[str, Any]
 Prompt = str | list[int]
-Truncatable = TypeVar("Cuttable", str, list[int])
+Truncatable = TypeVar("Truncatable", str, list[int])
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
 

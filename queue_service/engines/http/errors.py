@@ -55,8 +55,8 @@ def from_reply(
         return kind(f"{answered}: {text}", retry_seconds(retry_after))
     if status in (401, 402, 403, 407):
         # Omit the server's message, which may quote part of the key.
-        kind = ForbiddenError if status == 403 else UnavailableError
-        return kind(f"{answered}. Check the engine's `api_key`.")
+        auth_error = ForbiddenError if status == 403 else UnavailableError
+        return auth_error(f"{answered}. Check the engine's `api_key`.")
     if status < 400:
         return UnavailableError(f"{answered}, and redirects are not followed. Check `base_url`.")
     if status == 404 and (error.get("code") == "model_not_found" or _NO_MODEL.search(text)):
