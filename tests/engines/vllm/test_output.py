@@ -15,7 +15,7 @@ def redacted(lines):
     return [kept for line in lines if (kept := redactor.redact(line, 0))]
 
 
-@pytest.mark.parametrize("head", ["", CORE])
+@pytest.mark.parametrize("prefix", ["", CORE])
 @pytest.mark.parametrize("field", [[], ["block_size"]])
 def test_an_invalid_config_gives_its_reason(prefix, field):
     lines = [
@@ -30,7 +30,7 @@ def test_an_invalid_config_gives_its_reason(prefix, field):
     assert str(cause) == ": ".join([lines[0], *field, "Too large."])
 
 
-@pytest.mark.parametrize("head", ["", "[rank0]: ", "(RayWorker pid=7, ip=a) ", "    | ", CORE])
+@pytest.mark.parametrize("prefix", ["", "[rank0]: ", "(RayWorker pid=7, ip=a) ", "    | ", CORE])
 @pytest.mark.parametrize("error", ["Exception: No memory", "zmq.Again: Busy", "KeyboardInterrupt"])
 def test_a_traceback_keeps_its_frames_and_the_first_line_of_its_error(prefix, error):
     kept = [prefix + line for line in (*TRACEBACK, error)]
@@ -40,7 +40,7 @@ def test_a_traceback_keeps_its_frames_and_the_first_line_of_its_error(prefix, er
 
 
 @pytest.mark.parametrize(
-    ("first", "head"), [(f"{SERVER}Failed", SERVER), ("ERROR:    Exception in ASGI", "")]
+    ("first", "prefix"), [(f"{SERVER}Failed", SERVER), ("ERROR:    Exception in ASGI", "")]
 )
 def test_an_error_of_the_server_keeps_only_its_type(first, prefix):
     lines = [first, *(prefix + line for line in TRACEBACK), LATER, f"{prefix}Bad: Unknown private"]
