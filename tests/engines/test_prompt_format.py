@@ -11,13 +11,8 @@ from queue_service.engines.chat_template import chat_template
 from queue_service.engines.vllm import command, loading
 from queue_service.settings.prompt_format import PromptFormat
 from tests.support.attempts import answer, chat, completion, embedding, model, started, text
+from tests.support.model_files import TAGS
 
-TAGS = {
-    "system": "<s>{instruction}</s>",
-    "user": "<u>{instruction}</u>",
-    "assistant": "<a>{instruction}</a>",
-    "trailing_assistant": "<a>",
-}
 INSIDE = {"user": "<u>{system}{instruction}</u>", "system_in_user": True}
 ALWAYS = {"add_system_tags_even_if_message_is_empty": True}
 DEFAULT = {"default_system_message": " D "}
@@ -62,7 +57,7 @@ def test_text_stays_text(ours, theirs):
 
 
 @pytest.mark.parametrize("turns", [["s1", "s2", "u3"], ["u1", "t2"]])
-def test_no_message_is_dropped_in_silence(turns):
+def test_no_message_is_dropped_silently(turns):
     with pytest.raises(TemplateError, match="This model takes"):
         render({}, *turns)
 
@@ -85,7 +80,7 @@ def test_a_format_that_can_not_work_is_refused(changes, cause):
 
 def test_vllm_is_given_the_format_as_its_template():
     entry = model({"type": "vllm", "command": "vllm"}, weights="w", prompt_format=TAGS)
-    words = command.command_line(entry, entry.engine, loading.Source("w", None), "/s")
+    words = command.command_line(entry, entry.engine, loading.WeightsSource("w", None), "/s")
     assert f"--chat-template={chat_template(entry.prompt_format)}" in words
 
 

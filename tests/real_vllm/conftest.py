@@ -1,4 +1,4 @@
-"""One vLLM at a time, since a start is slow and a TPU serves one process."""
+"""Fixtures that run one vLLM at a time, because starting is slow and a TPU serves one process."""
 
 import pytest
 import pytest_asyncio
@@ -6,6 +6,8 @@ import pytest_asyncio
 from queue_service.engines import create_engine
 from tests.real_vllm import official
 from tests.support.attempts import CHAT_WEIGHTS, EMBEDDING_WEIGHTS
+
+pytest.register_assert_rewrite("tests.support.engine_contract")
 
 fixture = pytest_asyncio.fixture(loop_scope="session")
 SEEDED = ("would_have_answered[n]", "resuming_would_change_starts_over")
@@ -27,7 +29,7 @@ def rounding():
     return 1e-3
 
 
-class Shared:
+class SharedEngine:
     def __init__(self):
         self._weights = self._engine = None
 
@@ -47,7 +49,7 @@ class Shared:
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")
 async def shared():
-    shared = Shared()
+    shared = SharedEngine()
     yield shared
     await shared.stop()
 
@@ -64,6 +66,6 @@ async def embedder(shared):
 
 @fixture
 async def settings(shared):
-    """For a test that starts a vLLM of its own."""
+    """Stop the shared vLLM, for a test that starts its own."""
     await shared.stop()
     return official.entry

@@ -5,9 +5,9 @@ import contextlib
 import psutil
 import pytest
 
-from tests.engines.test_vllm import is_alive
 from tests.real_vllm import official
 from tests.real_vllm.counting import count_through
+from tests.support.attempts import is_alive
 from tests.support.cluster import eventually, open_cluster
 from tests.support.deployment import Deployment
 
@@ -50,6 +50,9 @@ def test_vllm_fills_the_replicas_group_again_after_a_death_and_leaves_nothing(cl
     assert not any(map(is_alive, first.values()))
     assert [g["placement_group_id"] for g in cluster.groups()] == [group["placement_group_id"]]
 
-    family = [*workers().values(), *(member.pid for member in official.family(replica()))]
+    process_tree = [
+        *workers().values(),
+        *(process.pid for process in official.process_tree(replica())),
+    ]
     psutil.Process(replica()).kill()
-    eventually(lambda: not any(map(is_alive, family)))
+    eventually(lambda: not any(map(is_alive, process_tree)))
