@@ -1,7 +1,7 @@
-"""Text that spells a number or a boolean, as every cell of a CSV file is.
+"""Interpret text as numbers and booleans, since every CSV cell is text.
 
-Python and Jinja take "False" as true, "9" as more than "10", and "N/A" as the number 0. Here such
-text gets the meaning that it spells. Where that is unclear, the rendering fails.
+Python and Jinja treat "False" as true, "9" as greater than "10", and "N/A" as the number 0. Here
+such text gets its evident meaning. If the meaning is ambiguous, rendering fails.
 """
 
 import math
@@ -22,8 +22,8 @@ _NUMBER = re.compile(r"[+-]?(\d{1,999}(\.\d*)?|\.\d+)([eE][+-]?\d{1,3})?", re.AS
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 _NESTED = re.compile(r"[\[{]\s*[\"'\d\[\]{}]")
 _DIGIT = re.compile(r"\d")
-_FIGURES = re.compile(r"[^\w]{0,4}\d[\d\W]{0,40}([eE][+-]?\d+)?")
-"""A number, an amount or a date, in any spelling without letters."""
+_NUMERIC = re.compile(r"[^\w]{0,4}\d[\d\W]{0,40}([eE][+-]?\d+)?")
+"""Matches a number, an amount or a date, in any format without letters."""
 _ISO_TIME = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:.*)?)?|\d\d:\d\d(:\d\d)?")
 _ZERO = re.compile(r"[+-]?0*[.,]?0+")
 _BOOLEANS = {
@@ -34,11 +34,11 @@ _MAYBE_FALSE = {
     *("f", "no", "n", "off", "null", "none", "nil", "nan", "na", "n/a", "#n/a", "\\n"),
     *("falsch", "faux", "falso", "onwaar", "nein", "non"),
 }
-"""Each may also be a cell's whole text, as NO is for Norway."""
+"""Words that may mean false or may be real data, as NO is for Norway."""
 
 
 class Cell(str):
-    """Text from a place that has no other types: a CSV cell, or a Kafka header."""
+    """Text from a source that has no other types: a CSV cell or a Kafka header."""
 
     __slots__ = ()
 
@@ -47,13 +47,13 @@ class Cell(str):
 
 
 class SemicolonCell(Cell):
-    """A cell of a file with semicolons, which spreadsheets save where 1.299 means 1299."""
+    """A cell of a semicolon-separated file, typical of locales where 1.299 means 1299."""
 
     __slots__ = ()
 
 
 def is_true(value: Any, is_printed: bool = False) -> bool:
-    """`is_printed` says that the condition only decides whether to print this very value."""
+    """Evaluate a condition. `is_printed` means that it only guards printing this same value."""
     if not isinstance(value, str):
         return bool(value)
     word = value.strip().lower()
@@ -66,10 +66,10 @@ def is_true(value: Any, is_printed: bool = False) -> bool:
 
 
 def number(value: Any) -> int | float | Decimal:
-    """A finite number, or the one that a text spells with plain digits and a decimal point."""
+    """Return a finite number, parsing text that has only plain digits and a decimal point."""
     if isinstance(value, SemicolonCell) and _THOUSANDS.fullmatch(value.strip()):
         raise TemplateRuntimeError(
-            f"The point in {wording.quoted(value)} may part thousands. If so, write "
+            f"The point in {wording.quoted(value)} may separate thousands. If so, write "
             "`x | replace('.', '') | float`, and if it is a decimal point, `x | string | float`"
         )
     if isinstance(value, str) and is_plain_number(value):
@@ -78,14 +78,14 @@ def number(value: Any) -> int | float | Decimal:
         return value
     if not (shown := text(value)).strip():
         raise TemplateRuntimeError("An empty value is not a number")
-    advice = " such as -1299.5. Mend the data, or take separators and units out with `replace`"
+    advice = " such as -1299.5. Fix the data, or remove separators and units with `replace`"
     raise TemplateRuntimeError(
         f"{wording.quoted(shown)} is not a plain number{advice if _DIGIT.search(shown) else ''}"
     )
 
 
-def spells_no_number(value: Any) -> bool:
-    """True of null and "N/A". Not of "1,299.00", which is a number in an unclear spelling."""
+def is_missing_number(value: Any) -> bool:
+    """True for null and "N/A", but not for "1,299.00", which is an ambiguous number."""
     if isinstance(value, str):
         return not _DIGIT.search(value)
     if isinstance(value, float):
@@ -94,7 +94,7 @@ def spells_no_number(value: Any) -> bool:
 
 
 def to_float(value: Any, default: Any = ...) -> Any:
-    if default is not ... and spells_no_number(value):
+    if default is not ... and is_missing_number(value):
         return default
     if math.isinf(converted := float(number(value))):
         raise TemplateRuntimeError(f"{wording.quoted(value)} is too large a number")
@@ -106,11 +106,11 @@ def to_int(value: Any, default: Any = ..., base: int = 10) -> Any:
         with suppress(ValueError):
             return int(value, base)
         raise TemplateRuntimeError(f"{wording.quoted(value)} is not a number in base {base}")
-    return default if default is not ... and spells_no_number(value) else int(number(value))
+    return default if default is not ... and is_missing_number(value) else int(number(value))
 
 
 def as_number(value: Any) -> Any:
-    """An int or a float, as JSON would have read the text."""
+    """Convert to an int or a float, as JSON would parse the text."""
     if not isinstance(value, str):
         return number(value)
     return to_int(value) if value.strip().lstrip("+-").isdigit() else to_float(value)
@@ -121,7 +121,7 @@ def equal(left: Any, right: Any) -> bool:
         left, right = right, left
     if isinstance(left, str) and isinstance(right, bool):
         return _BOOLEANS.get(left.strip().lower()) is right
-    if isinstance(left, str) and isinstance(right, int | float) and has_figures(left):
+    if isinstance(left, str) and isinstance(right, int | float) and looks_numeric(left):
         left = as_number(left)
     if isinstance(left, Cell) and right is None:
         return not left.strip()
@@ -140,7 +140,7 @@ def _are_one_number(*texts: Any) -> bool:
 
 
 def not_nested(value: Any) -> Any:
-    """Refuse a cell that spells a list or an object, whose items would be its characters."""
+    """Reject a cell that looks like a list or an object, since indexing would give characters."""
     if isinstance(value, Cell) and _NESTED.match(value) and value.endswith(("]", "}")):
         raise TemplateRuntimeError(
             f"{wording.quoted(value)} is text, and not a list or an object. "
@@ -176,47 +176,47 @@ COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "in": is_in,
     "notin": lambda value, items: not is_in(value, items),
 }
-"""By Jinja's names for the operators."""
+"""The comparison functions, by Jinja's operator names."""
 
 
 def is_plain_number(value: str) -> bool:
     return bool(_NUMBER.fullmatch(value.strip()))
 
 
-def has_figures(value: str) -> bool:
-    return bool(_FIGURES.fullmatch(value.strip()))
+def looks_numeric(value: str) -> bool:
+    return bool(_NUMERIC.fullmatch(value.strip()))
 
 
-def check_sortable(keys: Iterable[Any], is_numeric: Callable[[str], bool] = has_figures) -> None:
-    """Refuse numbers and dates as text, unless their alphabetical order is their true order."""
+def check_sortable(keys: Iterable[Any], is_numeric: Callable[[str], bool] = looks_numeric) -> None:
+    """Reject numbers and dates held as text, unless alphabetical order is correct for them."""
     texts = [key for key in keys if isinstance(key, str)]
-    figures = next(filter(is_numeric, texts), None)
-    if figures is None or all(map(_ISO_TIME.fullmatch, texts)):
+    numeric = next(filter(is_numeric, texts), None)
+    if numeric is None or all(map(_ISO_TIME.fullmatch, texts)):
         return
     if not all(key.strip() for key in texts):
         raise TemplateRuntimeError(
-            f"An empty value can't be compared with {wording.quoted(figures)}"
+            f"An empty value can't be compared with {wording.quoted(numeric)}"
         )
-    if not all(key.isdigit() and len(key) == len(figures) for key in texts):
+    if not all(key.isdigit() and len(key) == len(numeric) for key in texts):
         raise TemplateRuntimeError(
-            f"{wording.quoted(figures)} is text, which is ordered by its letters: 9 after 10. "
+            f"{wording.quoted(numeric)} is text, which is ordered by its letters: 9 after 10. "
             "Convert numbers with `| float` or `| map('float')`, and write dates as 2025-12-31"
         )
 
 
 def check_arithmetic(sign: str, left: Any, right: Any) -> None:
-    """On text, + joins and * repeats. Refuse those where the text is likely meant as a number."""
+    """Reject + and * on text that is probably meant as a number. They would join or repeat it."""
     if isinstance(left, Undefined) or isinstance(right, Undefined):
         return  # The operator itself says which name is unknown.
     texts = [operand for operand in (left, right) if isinstance(operand, str)]
-    figures = [operand for operand in texts if has_figures(operand)]
+    numeric = [operand for operand in texts if looks_numeric(operand)]
     cells = [operand for operand in texts if isinstance(operand, Cell)]
     if sign == "+" and len(texts) == 2:
-        is_meant_as_number = len(figures) == 2 or bool(figures and len(cells) == 2)
+        is_meant_as_number = len(numeric) == 2 or bool(numeric and len(cells) == 2)
     else:
-        is_meant_as_number = bool(figures or cells if sign == "*" else texts)
+        is_meant_as_number = bool(numeric or cells if sign == "*" else texts)
     if is_meant_as_number:
         raise TemplateRuntimeError(
-            f"{wording.quoted((figures or texts)[0])} is text, and {sign} needs numbers. "
+            f"{wording.quoted((numeric or texts)[0])} is text, and {sign} needs numbers. "
             f"Convert it with `| float` or `| int`{', or join text with ~' if sign == '+' else ''}"
         )

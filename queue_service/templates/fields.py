@@ -1,4 +1,4 @@
-"""The types that the fields of an envelope take, and a rendered value as such a type."""
+"""Convert a rendered value to the type that its request field expects."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,12 +14,12 @@ from queue_service.templates.values import text
 
 Schema = dict[str, Any]
 
-_WRITING = {"prompt", "content", "text", "input"}
-"""Fields in which nothing is empty text. In the others it leaves the field unset."""
+_TEXT_FIELDS = {"prompt", "content", "text", "input"}
+"""Fields where an empty value means empty text. In other fields it means unset."""
 
 
 def types_at(steps: Sequence[str | int], url: object) -> frozenset[str]:
-    """JSON's names for what may stand at a place. Empty, where anything may."""
+    """The JSON types allowed at a path in a request. Empty if any type is allowed."""
     models: list[type[BaseModel]] = [FlatEnvelope, NestedEnvelope]
     if steps[0] == "body" and len(steps) > 1:
         steps = steps[1:]
@@ -31,11 +31,11 @@ def types_at(steps: Sequence[str | int], url: object) -> frozenset[str]:
 
 
 def fit(value: Any, name: str | int, types: frozenset[str]) -> Any:
-    """A value that can't be made to fit stays, so that the envelope's check names the fault."""
+    """Convert a value to the field's type if possible. Otherwise validation reports it later."""
     if not types:
         return value
     if value is None or value == "":
-        return "" if name in _WRITING else None
+        return "" if name in _TEXT_FIELDS else None
     if "string" not in types or (name == "stop" and str(value).startswith('["')):
         return _parsed(value, types) if isinstance(value, str) else value
     if isinstance(value, list) and "array" in types and (name != "content" or _are_parts(value)):
@@ -43,8 +43,8 @@ def fit(value: Any, name: str | int, types: frozenset[str]) -> Any:
     return value if isinstance(value, dict) and "object" in types else text(value)
 
 
-def stand_in(source: str, name: str | int, types: frozenset[str]) -> Any:
-    """Something of the field's type, with which the rest of a template can be checked."""
+def placeholder(source: str, name: str | int, types: frozenset[str]) -> Any:
+    """A placeholder of the field's type, used to validate the rest of a template."""
     if not types or "string" in types:
         return "user" if name == "role" else source
     if name == "messages":

@@ -1,4 +1,4 @@
-"""The filters and tests of templates: Jinja's own, where they are bounded and print no Python."""
+"""The filters and tests available in templates, adapted to respect limits and to print JSON."""
 
 import inspect
 import math
@@ -36,8 +36,8 @@ _COMPARING_TESTS = {
     "lteq": ("<=", "le"),
     "in": ("in",),
 }
-_COPIES_A_CHARACTER = 64
-"""To copy text costs far less than to work on it."""
+_COPY_DISCOUNT = 64
+"""How many copied characters are charged as one, since copying is much cheaper than processing."""
 
 
 def filters_for(jinja: Environment) -> Functions:
@@ -78,7 +78,7 @@ def tests_for(jinja: Environment) -> Functions:
     own: Functions = dict(jinja.tests)  # type: ignore[arg-type]
     return own | {
         **{name: COMPARISONS[sign] for sign, names in _COMPARING_TESTS.items() for name in names},
-        **{name: _of_spelt_number(own[name]) for name in ("float", "integer", "number")},
+        **{name: _on_parsed_number(own[name]) for name in ("float", "integer", "number")},
         "divisibleby": lambda value, num: as_number(value) % as_number(num) == 0,
         "even": lambda value: as_number(value) % 2 == 0,
         "odd": lambda value: as_number(value) % 2 == 1,
@@ -93,20 +93,20 @@ def call_method(owner: Any, name: str, /, *arguments: Any, **options: Any) -> An
         budget.handle(values.size(owner))
         key, *rest = arguments
         arguments = (next((other for other in owner if equal(key, other)), key), *rest)
-    return _like(owner, values.call_method(owner, name, *arguments, **options))
+    return _keep_cell(owner, values.call_method(owner, name, *arguments, **options))
 
 
-def _like(original: Any, result: Any) -> Any:
-    """A cell that is trimmed, or put in lower case, is still a cell."""
+def _keep_cell(original: Any, result: Any) -> Any:
+    """Keep the result a `Cell` if the original was one, as after `trim` or `lower`."""
     return Cell(result) if isinstance(original, Cell) and isinstance(result, str) else result
 
 
 def _on_text(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda value, *args, **named: _like(value, function(text(value), *args, **named))
+    return lambda value, *args, **named: _keep_cell(value, function(text(value), *args, **named))
 
 
 def _on_list(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For those of Jinja's filters that take its context or environment before the list."""
+    """Wrap a Jinja filter that takes its context or environment before the list."""
 
     @wraps(function)
     def call(context: Any, items: Any, *args: Any, **named: Any) -> Any:
@@ -153,7 +153,7 @@ def _is(constant: bool | None, value: Any) -> bool:
     return equal(value, constant) if isinstance(value, Cell) else value is constant
 
 
-def _of_spelt_number(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+def _on_parsed_number(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: test(
         as_number(value) if isinstance(value, Cell) and is_plain_number(value) else value
     )
@@ -170,7 +170,7 @@ def _sum(jinja: Environment, items: Any, attribute: str | None = None, start: fl
 
 def _striptags(value: str) -> str:
     # It copies the whole text for each tag.
-    budget.handle(len(value) * value.count("<") // _COPIES_A_CHARACTER)
+    budget.handle(len(value) * value.count("<") // _COPY_DISCOUNT)
     # Jinja would take the middle of "1 < 2 and 3 > 2" for a tag.
     return filters.do_striptags(re.sub("<(?![A-Za-z/!?])", "&lt;", value))
 

@@ -1,4 +1,4 @@
-"""The values that a template reads, to tell a row that gives it nothing to work on."""
+"""Find the values that a template reads, to detect rows where all of them are empty."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -12,10 +12,12 @@ Path = tuple[str | int, ...]
 
 
 class Input(NamedTuple):
+    """One value that a template reads."""
+
     path: Path
     """A variable, and the keys that are looked up in it: `value.body` is ("value", "body")."""
     has_fallback: bool
-    """Whether the template says here what to do without it."""
+    """Whether the template has a default for it at this point."""
 
 
 def inputs_of(
@@ -31,7 +33,7 @@ def inputs_of(
 
 
 def describe_if_empty(inputs: Collection[Input], variables: Mapping[str, Any]) -> str | None:
-    """A sentence if all inputs are empty, unless the template has a fallback for each."""
+    """Return an error message if all inputs are empty, unless each has a fallback."""
     if not all(_is_empty(_value_at(each.path, variables)) for each in inputs):
         return None
     covered = {each.path for each in inputs if each.has_fallback}
@@ -60,7 +62,7 @@ def _path_of(node: nodes.Node) -> Path | None:
 
 
 def _tested_by(node: nodes.Node) -> nodes.Node | None:
-    """The part of a statement or an expression for which it has something else to put."""
+    """The child of a statement or an expression for which it provides a fallback."""
     match node:
         case nodes.Filter(name="default" | "d" | "_or", args=[other, *_]) | nodes.Or(right=other):
             if isinstance(other, nodes.Const) and other.value:

@@ -1,4 +1,4 @@
-"""Jinja as templates get it: for data that is JSON, and within a budget."""
+"""The restricted Jinja environment, which works on JSON data within a resource budget."""
 
 from collections.abc import Callable, Collection, Mapping
 from datetime import date
@@ -25,6 +25,8 @@ _MAX_SUGGESTIONS = 200
 
 
 class _Missing(StrictUndefined):
+    """An undefined value whose error suggests similar names."""
+
     __slots__ = ()
 
     @property
@@ -41,13 +43,15 @@ class _Missing(StrictUndefined):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with limits on arithmetic and no access to attributes of data."""
+
     intercepted_binops = frozenset(("+", "-", "*", "/", "//", "**", "%"))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         return self.getitem(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """Data has keys and no attributes, so `value.items` is never Python's method."""
+        """Look up keys only, so that `value.items` is never Python's method."""
         try:
             return conversions.not_nested(obj)[argument]
         except (TypeError, LookupError):
@@ -75,7 +79,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 class _Metering(NodeTransformer):
-    """Sends loops, calls, conditions, comparisons and joined text through filters of ours."""
+    """Rewrites loops, calls, conditions, comparisons and concatenation to use our filters."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, _UNSUPPORTED + _IMPORTS) or getattr(node, "recursive", False):
@@ -86,19 +90,19 @@ class _Metering(NodeTransformer):
             node.test = _condition(node.test, _printed_by(node))
         if isinstance(node, nodes.For):
             fixed = sum(len(data.data) for data in node.find_all(nodes.TemplateData))
-            node.iter = _filtered(node.iter, "_turns", nodes.Const(fixed))
+            node.iter = _filtered(node.iter, "_loop", nodes.Const(fixed))
         elif isinstance(node, nodes.CondExpr) and node.expr2 is None:
             node.expr2 = nodes.Const(None)
         elif isinstance(node, nodes.Concat):
             return _filtered(nodes.List(node.nodes, lineno=node.lineno), "join")
-        elif isinstance(node, nodes.Add) and any(map(_is_wording, (node.left, node.right))):
+        elif isinstance(node, nodes.Add) and any(map(_is_plain_text, (node.left, node.right))):
             return _filtered(nodes.List([node.left, node.right], lineno=node.lineno), "join")
         elif isinstance(node, nodes.Not):
             node.node = _condition(node.node, ())
         elif (
             isinstance(node, nodes.Or)
             and isinstance(node.right, nodes.Const)
-            and _is_wording(node.right)
+            and _is_plain_text(node.right)
         ):
             return _filtered(node.left, "_or", node.right)
         elif isinstance(node, nodes.Compare):
@@ -133,8 +137,8 @@ def _printed_by(node: nodes.If | nodes.For | nodes.CondExpr) -> list[nodes.Node]
     return [each for output in outputs for each in (output, *output.find_all(nodes.Expr))]
 
 
-def _is_wording(node: nodes.Node) -> bool:
-    """Whether it is text that can't be meant as a number, such as ", " or what `~` has joined."""
+def _is_plain_text(node: nodes.Node) -> bool:
+    """Whether it is text that can't be meant as a number, such as ", " or the result of `~`."""
     match node:
         case nodes.Const(value=str(words)):
             return not conversions.is_plain_number(words)
@@ -147,7 +151,7 @@ def _or(value: Any, fallback: str) -> Any:
 
 
 def _metered_call(call: nodes.Call) -> nodes.Filter:
-    """Functions are no variables, so that a column may be called `range` or `namespace`."""
+    """Rewrite a call as a filter. Functions aren't variables, so a column may be named `range`."""
     callee = call.node
     if isinstance(callee, nodes.Getattr):
         metered = _filtered(callee.node, "_method", nodes.Const(callee.attr), *call.args)
@@ -162,7 +166,7 @@ def _metered_call(call: nodes.Call) -> nodes.Filter:
 
 
 def _compare(left: Any, *rest: Any) -> bool:
-    """A chain such as `1 < x <= 5`, whose operators and operands take turns."""
+    """Evaluate a chain such as `1 < x <= 5`, given as alternating operators and operands."""
     for name, right in zip(rest[::2], rest[1::2], strict=True):
         if not conversions.COMPARISONS[name](left, right):
             return False
@@ -186,7 +190,7 @@ def sandbox() -> _Sandbox:
         "_is_true": conversions.is_true,
         "_method": call_method,
         "_or": _or,
-        "_turns": values.turns,
+        "_loop": values.metered_loop,
     }
     return jinja
 

@@ -1,7 +1,7 @@
-"""An envelope with `{{ … }}` in its strings, which turns a row or a record into a request.
+"""A request with `{{ … }}` in its strings, which turns a row or a record into an envelope.
 
-Each string is compiled and rendered by itself, and data is only ever a variable. So no data can
-add a field to the envelope, or be run as a template.
+Each string is compiled and rendered separately, and data is only ever passed as a variable. So data
+can't add a field to the envelope, or be run as a template.
 """
 
 import json
@@ -31,28 +31,30 @@ _EXAMPLE = 'such as prompt: "Summarise: {{ text }}"'
 
 
 class TemplateError(ValueError):
-    """A template is faulty, or can't be rendered with the given variables."""
+    """A template is invalid, or can't be rendered with the given variables."""
 
 
 class Template:
+    """A compiled request template. The constructor raises `TemplateError` if it is invalid."""
+
     names: frozenset[str]
     """The variables that it reads, and the keys that it names in `row["…"]` or `row.x`."""
 
-    opened: frozenset[str]
+    indexed: frozenset[str]
     """The variables in which it looks up a key."""
 
     varies: bool
-    """Whether a variable goes into what the model is asked, and not only into a label."""
+    """Whether a variable affects what the model is sent, and not only a label."""
 
     def __init__(self, document: Any) -> None:
         if not isinstance(document, dict) or not document:
-            raise TemplateError(f"A template is an envelope: keys and values, {_EXAMPLE}.")
+            raise TemplateError(f"A template needs a request's keys and values, {_EXAMPLE}.")
         self.document = document
-        self.names = self.opened = frozenset()
+        self.names = self.indexed = frozenset()
         self.varies = False
         self._inputs: set[inputs.Input] = set()
         self._values = 0
-        self._stand_ins: dict[Steps, Any] = {}
+        self._placeholders: dict[Steps, Any] = {}
         budget.reset({})
         self._render = self._compile(document, ())
         self._check_envelope()
@@ -61,17 +63,17 @@ class Template:
         return Template, (self.document,)
 
     def render(self, variables: Mapping[str, Any]) -> dict[str, Any]:
-        """A new envelope, yet to be checked as one, or `TemplateError`."""
+        """Return a new envelope, not yet validated, or raise `TemplateError`."""
         budget.reset(variables)
         envelope: dict[str, Any] = self._render(variables)
         return envelope
 
     def describe_if_empty(self, variables: Mapping[str, Any]) -> str | None:
-        """A sentence if the prompt would be only the template's own words, for want of data."""
+        """Return an error message if every value that the prompt uses is empty."""
         return inputs.describe_if_empty(self._inputs, variables)
 
     def _compile(self, part: Any, steps: Steps) -> Renderer:
-        # YAML's aliases let a small file stand for an endless document.
+        # YAML's aliases let a small file expand into an infinite document.
         self._values += 1
         if self._values > MAX_TEMPLATE_VALUES or len(steps) > strict_json.MAX_DEPTH:
             limits = f"{MAX_TEMPLATE_VALUES:,} values and {strict_json.MAX_DEPTH} levels"
@@ -86,17 +88,19 @@ class Template:
             return self._compile_string(part, steps)
         fixed = part.isoformat() if isinstance(part, date) else part
         if not isinstance(fixed, str | int | float | None):
-            raise TemplateError(f"{wording.path(steps)}: JSON has no such type of value.")
+            raise TemplateError(
+                f"{wording.path(steps)}: This value is not valid in JSON. Put it in quotes."
+            )
         return lambda _: fixed
 
     def _compile_string(self, source: str, steps: Steps) -> Renderer:
         types = fields.types_at(steps, self.document.get("url", bodies.CHAT))
-        self._stand_ins[steps] = fields.stand_in(source, steps[-1], types)
+        self._placeholders[steps] = fields.placeholder(source, steps[-1], types)
         is_text = not types or "string" in types
         try:
             tree = sandbox.parse(source if is_text else source.strip())
             lookups = list(_lookups(tree))
-            self.opened |= {name for name, _ in lookups}
+            self.indexed |= {name for name, _ in lookups}
             self.names |= (read := meta.find_undeclared_variables(tree))
             field = steps[1] if steps[0] == "body" and len(steps) > 1 else steps[0]
             self.varies |= bool(read) and field not in _LABELS
@@ -105,7 +109,7 @@ class Template:
             whole = sandbox.only_expression(tree)
             evaluate = sandbox.as_value(whole) if whole else sandbox.as_text(tree)
         except jinja2.TemplateSyntaxError as error:
-            raise _failure(steps, _syntax_fault(error, source)) from None
+            raise _failure(steps, _describe_syntax_error(error, source)) from None
         except (RecursionError, SyntaxError):
             raise _failure(steps, "It is nested too deeply") from None
 
@@ -114,7 +118,7 @@ class Template:
                 value = fields.fit(evaluate(variables), steps[-1], types)
                 budget.write(size(value) if whole and isinstance(value, str) else 0)
             except Exception as error:
-                # An expression can raise whatever Python can, and each is this row's fault alone.
+                # An expression can raise any exception, which must fail only this row.
                 reason = str(error)[:300] or type(error).__name__
                 if isinstance(error, TypeError) and ("Cell" in reason or "not str" in reason):
                     reason += ". A cell is text: convert a number with `| int` or `| float`"
@@ -124,11 +128,11 @@ class Template:
         return render
 
     def _check_envelope(self) -> None:
-        """Refuse now what would fail for every row. A fault in a rendered field may not."""
+        """Reject errors that every row would have. Those in a rendered field depend on the row."""
         try:
             parse_envelope(self._sample(self.document, ()))
         except RefusedError as refusal:
-            if not any(_is_within(refusal.param or "", steps) for steps in self._stand_ins):
+            if not any(_is_within(refusal.param or "", steps) for steps in self._placeholders):
                 raise TemplateError(f"The template is no envelope. {refusal}") from None
 
     def _sample(self, part: Any, steps: Steps) -> Any:
@@ -136,11 +140,11 @@ class Template:
             return {_key(k): self._sample(v, (*steps, _key(k))) for k, v in part.items()}
         if isinstance(part, list):
             return [self._sample(item, (*steps, index)) for index, item in enumerate(part)]
-        return self._stand_ins.get(steps, part.isoformat() if isinstance(part, date) else part)
+        return self._placeholders.get(steps, part.isoformat() if isinstance(part, date) else part)
 
 
 def load_template(path: Path) -> Template:
-    """The template in a YAML or JSON file, or `TemplateError`."""
+    """Load a template from a YAML or JSON file, or raise `TemplateError`."""
     try:
         return Template(read_yaml(path, "the template"))
     except YamlFileError as error:
@@ -154,9 +158,9 @@ def _key(key: object) -> str:
     return json.dumps(key) if isinstance(key, bool | None) else str(key)
 
 
-def _is_within(place: str, steps: Steps) -> bool:
+def _is_within(param: str, steps: Steps) -> bool:
     field = wording.path(steps)
-    return place == field or place.startswith((f"{field}.", f"{field}["))
+    return param == field or param.startswith((f"{field}.", f"{field}["))
 
 
 def _lookups(tree: nodes.Template) -> Iterator[tuple[str, object]]:
@@ -170,7 +174,7 @@ def _lookups(tree: nodes.Template) -> Iterator[tuple[str, object]]:
                     yield name, index.value if isinstance(index, nodes.Const) else None
 
 
-def _syntax_fault(error: jinja2.TemplateSyntaxError, source: str) -> str:
+def _describe_syntax_error(error: jinja2.TemplateSyntaxError, source: str) -> str:
     line = f"Line {error.lineno}: " if "\n" in source.strip() else ""
     message = (error.message or "").rstrip(".")
     if "expected token 'end of print statement'" in message:

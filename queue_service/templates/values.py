@@ -1,8 +1,8 @@
-"""What a template may do with values, and the budget that one rendering has for it.
+"""The operations that templates may use on values, and the resource budget of one rendering.
 
-Jinja's sandbox keeps a template from Python, but not from filling the memory, and data may steer
-a width or a count. So filters and methods are listed here, and those that can make much from
-little are charged before they run.
+Jinja's sandbox blocks access to Python, but doesn't limit memory, and data may control a width or a
+count. So methods are allowlisted here, and operations that can produce large output from small
+input are charged to the budget before they run.
 """
 
 import json
@@ -23,10 +23,10 @@ from queue_service.base import strict_json, wording
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
 
 MAX_STEPS = 100_000
-"""The turns of all loops, and the numbers of all ranges, in one rendering."""
+"""The limit on loop iterations in one rendering, and on the length of a range."""
 
 MAX_HANDLED = 8 * MAX_REQUEST_BYTES
-"""The characters that one rendering may read and make on the way to its output."""
+"""The limit on characters that one rendering reads and builds, including intermediate values."""
 
 MAX_LOOP_SECONDS = 2
 MAX_INTEGER_BITS = 4096
@@ -50,7 +50,7 @@ _METHODS: dict[Any, set[str]] = {
 
 
 class Budget(threading.local):
-    """What the rendering under way in this thread has used."""
+    """The resources used by the current rendering in this thread."""
 
     def __init__(self) -> None:
         self.reset({})
@@ -76,7 +76,7 @@ class Budget(threading.local):
         self.steps += count
         if self.steps > MAX_STEPS:
             raise TemplateRuntimeError(f"Its loops take more than the limit of {MAX_STEPS:,} steps")
-        # Processor time, so that a busy machine refuses nothing that an idle one takes.
+        # CPU time, so that the limit doesn't depend on how busy the machine is.
         now = time.thread_time()
         self.deadline = self.deadline or now + MAX_LOOP_SECONDS
         if now > self.deadline:
@@ -114,7 +114,7 @@ def plain(value: Any, depth: int = 0) -> Any:
 
 
 def text(value: Any) -> str:
-    """As a template prints it: null is nothing, and what is not text is JSON."""
+    """Format a value for output: null is empty, and anything other than text is JSON."""
     if type(value) is str:
         return value
     value = plain(value)
@@ -145,7 +145,7 @@ def replace(value: Any, old: Any, new: Any, count: int = -1) -> str:
 
 
 def interpolate(pattern: str, values: Any) -> str:
-    """Python's `%`, whose widths are read first."""
+    """Python's `%` formatting, with the widths charged to the budget first."""
     places = _WIDTH.findall(pattern)
     widths = [width for place in places for width in place if width]
     if "*" in widths or _ODD_NAME.search(pattern):
@@ -162,7 +162,7 @@ def _formattable(value: Any) -> Any:
 
 
 def items_of(value: Any) -> Any:
-    """What a loop or a filter of lists goes through. Text would give its single characters."""
+    """The items for a loop or a list filter. Text is rejected, as it would give characters."""
     if isinstance(value, str) and value.strip():
         raise TemplateRuntimeError(
             f"{wording.quoted(value)} is text, and not a list. Split it, as in `x.split(',')`"
@@ -170,7 +170,8 @@ def items_of(value: Any) -> Any:
     return () if value is None or isinstance(value, str) else value
 
 
-def turns(items: Iterable[Any], fixed_text: int) -> Iterator[Any]:
+def metered_loop(items: Iterable[Any], fixed_text: int) -> Iterator[Any]:
+    """Iterate for a `for` loop, charging each iteration and its literal text."""
     for item in items_of(items):
         budget.step()
         budget.write(fixed_text)
@@ -209,6 +210,8 @@ def size(value: Any) -> int:
 
 
 def charged(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a filter so that its arguments and its result are charged to the budget."""
+
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         budget.handle(sum(map(size, arguments)))

@@ -48,7 +48,7 @@ def checkout(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory, uv, checkout):
-    """Built by way of the source archive, which is thereby shown to be whole too."""
+    """Built from the source archive, which shows that the archive is complete too."""
     built = tmp_path_factory.mktemp("dist")
     uv("build", "--python", sys.executable, "--out-dir", built, checkout)
     return next(built.glob("*.whl"))
@@ -56,7 +56,7 @@ def wheel(tmp_path_factory, uv, checkout):
 
 @pytest.fixture
 def install(tmp_path, uv):
-    """Install a requirement into a new environment, and give the folder of its programs."""
+    """Install a requirement into a new environment, and return its bin folder."""
     venv = tmp_path / "venv"
 
     def run(requirement):

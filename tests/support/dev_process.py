@@ -32,6 +32,8 @@ def runs(process):
 
 
 class Dev:
+    """A `queue-service dev` process. Leaving the block kills everything that it started."""
+
     def __init__(self, work, data, settings=SIMULATED, *, port=0, under=(), env=None):
         self.data = data
         self._tag = uuid.uuid4().hex
@@ -73,12 +75,12 @@ class Dev:
             return json.loads((self.data / "dev.json").read_text())
         return None
 
-    def wait_for(self, look):
-        def look_while_running():
+    def wait_for(self, condition):
+        def check_while_running():
             assert self.process.poll() is None, self.output
-            return look()
+            return condition()
 
-        return eventually(look_while_running)
+        return eventually(check_while_running)
 
     def ready(self):
         self.wait_for(lambda: "Ready at" in self.output)
@@ -93,7 +95,7 @@ class Dev:
         return {process for process in self._seen if runs(process)}
 
     def interrupt(self, *signals):
-        """Signal the process group, as a terminal does, and give the exit status."""
+        """Signal the process group, as a terminal does, and return the exit status."""
         self.family()
         for number in signals:
             os.killpg(self.process.pid, number)

@@ -1,3 +1,5 @@
+"""Run one of `doctor`'s checks, and read its findings."""
+
 from queue_service.tools.doctor.findings import collect
 
 
@@ -6,7 +8,7 @@ async def examine(findings):
 
 
 def said(findings, status):
-    """What the findings of one status say, by check."""
+    """The messages and remedies of the findings with one status, by check."""
     texts = {}
     for each in findings:
         if each.status == status:

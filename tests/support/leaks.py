@@ -1,4 +1,4 @@
-"""Marked traffic through every kind of failure, for a search of a stack's logs."""
+"""Send marked traffic through every kind of failure, so a test can search the logs for leaks."""
 
 import base64
 import contextlib
@@ -16,7 +16,7 @@ from tests.support.receiver import Receiver
 from tests.support.service import closed_port
 
 MARK = "zqprivate"
-"""In every prompt, label, URL token and key of an engine."""
+"""Put in every prompt, label, URL token and engine key."""
 
 LISTED_SECRET = "whsec_" + base64.b64encode(b"the secret in the settings").decode()
 
@@ -79,7 +79,7 @@ def echoing_engine():
 
 
 class Traffic:
-    """Each step goes on until its failure has happened. `private` gathers what no log may hold."""
+    """Triggers each failure and waits for it. `private` collects the text that no log may hold."""
 
     def __init__(self, dev, key):
         self._dev, self._key = dev, key
@@ -94,7 +94,7 @@ class Traffic:
             self._refusals()
             self._engine_errors()
             self._failed_webhooks()
-            self._unforeseen_errors()
+            self._unexpected_errors()
             self._wrong_password()
 
     def _submit(self, word="", **fields):
@@ -129,7 +129,7 @@ class Traffic:
             self._await_log("workers", "a webhook is given up")
         self.private.add(self._client.webhook_secret()[6:])
 
-    def _unforeseen_errors(self):
+    def _unexpected_errors(self):
         """Postgres refuses rows, in errors that quote them."""
         with self._refusing("webhook_secrets"):
             assert self._http.post("/v1/webhooks/secrets/rotate").status_code == 500

@@ -1,4 +1,4 @@
-"""`queue-service run FILE` in the test's own process, and the files on both sides of it."""
+"""Run `queue-service run FILE` in the test's process, and write and read its files."""
 
 import csv
 import json
@@ -15,7 +15,7 @@ COMMAND = [sys.executable, "-P", "-m", "queue_service", "run"]
 
 
 @dataclass
-class Ran:
+class RunResult:
     code: int
     said: str
 
@@ -23,10 +23,10 @@ class Ran:
 def run(url, *arguments):
     ran = CliRunner().invoke(app, ["run", *map(str, arguments), *(["--url", url] if url else [])])
     if isinstance(ran.exception, CommandError):
-        return Ran(1, f"{ran.stderr}error: {ran.exception}")
+        return RunResult(1, f"{ran.stderr}error: {ran.exception}")
     if not isinstance(ran.exception, SystemExit | None):
         raise ran.exception
-    return Ran(ran.exit_code, ran.stderr)
+    return RunResult(ran.exit_code, ran.stderr)
 
 
 def answer(prompt, **fields):

@@ -133,7 +133,7 @@ def test_names_are_the_variables_and_the_keys_of_row():
     ],
     ids=lambda part: str(part)[:30],
 )
-def test_a_rendering_that_fails_says_why_and_spoils_no_other(source, value, said):
+def test_a_failed_rendering_says_why_and_does_not_affect_the_next(source, value, said):
     with pytest.raises(TemplateError) as caught:
         prompt(source, value=value)
     assert said in str(caught.value)
@@ -164,7 +164,7 @@ def test_a_rendering_that_fails_says_why_and_spoils_no_other(source, value, said
         ("prompt: a\nmetadata: &a {b: *a}", "over the limits"),
     ],
 )
-def test_a_faulty_file_is_refused_with_the_cause(tmp_path, content, said):
+def test_an_invalid_file_is_refused_with_the_cause(tmp_path, content, said):
     (tmp_path / "t.yaml").write_text(content)
     with pytest.raises(TemplateError, match=f"t.yaml.*{said}"):
         load_template(tmp_path / "t.yaml")

@@ -1,1 +1,1 @@
-"""What an operator does with records that were not requests: list, read and replay them."""
+"""`dead-letters`: list, show and replay the Kafka records that were not valid requests."""

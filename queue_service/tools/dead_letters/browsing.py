@@ -1,4 +1,4 @@
-"""The dead letters on Kafka, together with what the ledger knows of their replays."""
+"""The operations on dead letters, which combine Kafka's records with the ledger's statuses."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -9,20 +9,21 @@ from queue_service.kafka.dead_letters import LetterId
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.db.database import open_database
 from queue_service.settings import Settings
-from queue_service.tools.dead_letters.conversion import States, becoming
-from queue_service.tools.dead_letters.replay import Outcome, Replay
+from queue_service.tools.dead_letters.replay import Outcome, Replayer, ReplayStatuses, request_for
 
 
 class Office:
-    def __init__(self, settings: Settings, box: Letterbox, states: States) -> None:
+    """Lists, reads and replays dead letters."""
+
+    def __init__(self, settings: Settings, box: Letterbox, known_statuses: ReplayStatuses) -> None:
         self._settings = settings
         self._box = box
-        self._states = states
+        self._statuses = known_statuses
 
     @property
     def outage(self) -> str | None:
-        """Why the ledger could not be asked, if it could not."""
-        return self._states.outage
+        """Why the ledger was unavailable, if it was."""
+        return self._statuses.outage
 
     async def page(
         self, limit: int, after: Sequence[LetterId] | None
@@ -30,15 +31,15 @@ class Office:
         """A row for each letter, newest first, and the `after` of the next page."""
         letters, rest = await self._box.page(limit, after)
         requests = [
-            becoming(self._settings, letter.origin, letter.idempotency_key, letter.replay_mark)
+            request_for(self._settings, letter.origin, letter.idempotency_key, letter.replay_mark)
             for letter in letters
         ]
-        found = await self._states.of(requests)
+        found = await self._statuses.of(requests)
         pairs = zip(letters, requests, strict=True)
         return [self._row(letter, request.id, found) for letter, request in pairs], rest
 
     async def value(self, letter_id: LetterId) -> tuple[bytes | None, str | None]:
-        """A letter's value. Where that is only its start, also why the rest can't be had."""
+        """Return a letter's value and, if it is truncated, why the rest is unavailable."""
         letter = await self._box.get(letter_id)
         try:
             return (await self._box.whole(letter)).value, None
@@ -46,15 +47,15 @@ class Office:
             return letter.record.value, str(error)
 
     async def replay(
-        self, wanted: Sequence[LetterId], mended: bytes | None
+        self, wanted: Sequence[LetterId], corrected: bytes | None
     ) -> AsyncIterator[list[Outcome]]:
-        """Send the letters that are `wanted`, or with none, all of them."""
+        """Replay the `wanted` letters, or all of them if it is empty."""
         writer = Writer(self._settings.kafka)
         try:
-            replay = Replay(self._settings, self._box, writer, self._states)
+            replay = Replayer(self._settings, self._box, writer, self._statuses)
             for letter_id in wanted:
                 try:
-                    yield await replay.send([await self._box.get(letter_id)], mended)
+                    yield await replay.send([await self._box.get(letter_id)], corrected)
                 except NoLetterError as error:
                     yield [Outcome(str(letter_id), "refused", message=str(error))]
             if not wanted:
@@ -82,4 +83,4 @@ class Office:
 async def open_office(settings: Settings) -> AsyncIterator[Office]:
     letterbox = open_letterbox(settings.kafka, [source.topic for source in settings.sources])
     async with letterbox as box, open_database(settings.postgres) as database:
-        yield Office(settings, box, States(database))
+        yield Office(settings, box, ReplayStatuses(database))

@@ -1,13 +1,14 @@
-"""Send dead letters back through the door.
+"""Replay dead letters to the topic that they came from.
 
-A replay carries a key or a mark that follows from its letter. So however often it is sent, it
-is one request, and the ledger tells by that request's id whether a letter has been replayed.
+A replay carries an idempotency key or a mark derived from its letter. So it becomes one request
+however often it is sent, and that request's id shows in the ledger whether it has been replayed.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from aiokafka import ConsumerRecord
 from aiokafka.errors import TopicAuthorizationFailedError
@@ -16,11 +17,12 @@ from queue_service.acceptance.rules import Arrival, accept
 from queue_service.base import strict_json
 from queue_service.kafka.connection import KafkaUnavailableError
 from queue_service.kafka.dead_letter_reader import Letterbox, NoLetterError
-from queue_service.kafka.dead_letters import Letter, field_key, marked_headers, own_headers
+from queue_service.kafka.dead_letters import Letter, Origin, field_key, marked_headers, own_headers
 from queue_service.kafka.records import NotARequestError
-from queue_service.kafka.sources import Source
+from queue_service.kafka.sources import Source, replay_id
 from queue_service.kafka.writer import Record, Writer
-from queue_service.ledger.db.database import GROUP_BYTES
+from queue_service.ledger.db.database import GROUP_BYTES, Database, LedgerUnavailableError
+from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import (
     RefusedError,
@@ -30,61 +32,115 @@ from queue_service.protocol.envelope import (
 )
 from queue_service.settings import Settings
 from queue_service.settings.service import DEFAULT_TENANT
-from queue_service.tools.dead_letters.conversion import Becoming, States, becoming
+
+_LOOKUP_IDS = 100
 
 _REMEMBERED = 100_000
 
 
+class RequestRef(NamedTuple):
+    """The tenant and id of the request that a dead letter becomes when it is replayed."""
+
+    tenant: str
+    id: str
+
+
+def request_for(settings: Settings, origin: Origin | None, key: str, mark: str) -> RequestRef:
+    if source := origin and settings.source(origin.topic):
+        return RequestRef(source.tenant, replay_id(source, mark))
+    return RequestRef(DEFAULT_TENANT, ids.from_key(DEFAULT_TENANT, key))
+
+
+class ReplayStatuses:
+    """Looks up replayed requests in the ledger. If it is down, sets `outage` and finds none."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.outage: str | None = None
+
+    async def of(self, requests: Collection[RequestRef]) -> dict[str, str]:
+        """Return the status of each request that the ledger knows, by id."""
+        by_tenant = defaultdict(list)
+        for tenant, request_id in requests:
+            by_tenant[tenant].append(request_id)
+        found: dict[str, str] = {}
+        for tenant, wanted in by_tenant.items():
+            for start in range(0, len(wanted), _LOOKUP_IDS):
+                found |= await self._look_up(tenant, wanted[start : start + _LOOKUP_IDS])
+        return found
+
+    async def _look_up(self, tenant: str, request_ids: list[str]) -> dict[str, str]:
+        try:
+            known = {} if self.outage else await statuses.known(self._database, tenant, request_ids)
+        except LedgerUnavailableError as error:
+            known, self.outage = {}, str(error)
+        return {i: k.status["status"] if k.status else "erased" for i, k in known.items()}
+
+
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """What happened to one letter in a replay."""
+
     id: str
     outcome: Literal["sent", "already_replayed", "still_bad", "refused"]
     request_id: str | None = None
     message: str | None = None
 
 
-class _Refusal(Exception):
-    """A letter is not sent. The message says why."""
+class _NotSentError(Exception):
+    """A letter can't be replayed. The message says why."""
 
 
-class Replay:
-    def __init__(self, settings: Settings, box: Letterbox, writer: Writer, states: States) -> None:
+class Replayer:
+    """Checks dead letters, and sends those that are safe to replay."""
+
+    def __init__(
+        self, settings: Settings, box: Letterbox, writer: Writer, known_statuses: ReplayStatuses
+    ) -> None:
         self._settings = settings
         self._box = box
         self._writer = writer
-        self._states = states
+        self._statuses = known_statuses
         self._sources = {source.topic: Source(source, settings) for source in settings.sources}
         self._seen: set[int] = set()
 
     def unseen(self, letters: Sequence[Letter]) -> list[Letter]:
-        """Without second copies, and without the letters that an earlier replay has become."""
+        """Drop duplicates, including letters that an earlier replay produced."""
         if len(self._seen) > _REMEMBERED:
             self._seen.clear()
         fresh = []
         for letter in letters:
-            request = becoming(self._settings, letter.origin, letter.header_key, letter.replay_mark)
+            request = request_for(
+                self._settings, letter.origin, letter.header_key, letter.replay_mark
+            )
             if (same := hash((request, letter.record.value))) not in self._seen:
                 self._seen.add(same)
                 fresh.append(letter)
         return fresh
 
-    async def send(self, letters: Sequence[Letter], mended: bytes | None = None) -> list[Outcome]:
-        """An outcome for each letter, in order, once Kafka has those that are sent."""
-        requests = {letter.id: self._requests(letter, mended) for letter in letters}
-        states = await self._states.of({request for its in requests.values() for request in its})
+    async def send(
+        self, letters: Sequence[Letter], corrected: bytes | None = None
+    ) -> list[Outcome]:
+        """Return each letter's outcome, in order, once Kafka has acknowledged the writes."""
+        requests = {letter.id: self._requests(letter, corrected) for letter in letters}
+        known_statuses = await self._statuses.of(
+            {request for refs in requests.values() for request in refs}
+        )
         outcomes: list[Outcome] = []
         unsent: dict[int, Record] = {}
         size = 0
         for letter in letters:
             try:
                 topic = self._topic_for(letter)
-                if known := [r.id for r in requests[letter.id] if r.id in states]:
-                    said = f"Nothing was sent. Its request has the status {states[known[0]]}."
-                    outcomes.append(Outcome(str(letter.id), "already_replayed", known[0], said))
+                if known := [r.id for r in requests[letter.id] if r.id in known_statuses]:
+                    message = (
+                        f"Nothing was sent. Its request has the status {known_statuses[known[0]]}."
+                    )
+                    outcomes.append(Outcome(str(letter.id), "already_replayed", known[0], message))
                     continue
-                record = await self._record(letter, topic, mended)
-                outcomes.append(self._foresee(letter, record, is_mended=mended is not None))
-            except _Refusal as refusal:
+                record = await self._record(letter, topic, corrected)
+                outcomes.append(self._predict(letter, record, is_corrected=corrected is not None))
+            except _NotSentError as refusal:
                 outcomes.append(Outcome(str(letter.id), "refused", message=str(refusal)))
                 continue
             unsent[len(outcomes) - 1] = record
@@ -94,71 +150,73 @@ class Replay:
         await self._write(unsent, outcomes)
         return outcomes
 
-    def _requests(self, letter: Letter, mended: bytes | None) -> list[Becoming]:
-        """Those that the letter may have become."""
-        keys = (field_key(mended), field_key(letter.record.value) or letter.header_key)
-        return [becoming(self._settings, letter.origin, k, letter.replay_mark) for k in keys if k]
+    def _requests(self, letter: Letter, corrected: bytes | None) -> list[RequestRef]:
+        """The requests that the letter may already have become."""
+        keys = (field_key(corrected), field_key(letter.record.value) or letter.header_key)
+        return [
+            request_for(self._settings, letter.origin, k, letter.replay_mark) for k in keys if k
+        ]
 
     def _topic_for(self, letter: Letter) -> str:
-        """Only topics are ever written whose tenant the settings name, and no record can choose."""
+        """Return the origin topic, but only one whose tenant is fixed by the settings."""
         kafka, origin = self._settings.kafka, letter.origin
         if origin and origin.topic in kafka.api_topics:
-            raise _Refusal(
-                f"It is from {origin.topic}, where a record names its tenant. Submit it anew "
+            raise _NotSentError(
+                f"It is from {origin.topic}, where a record names its tenant. Submit it again "
                 "through the API, with a key of the tenant."
             )
         if not origin or origin.topic not in (kafka.requests_topic, *self._sources):
-            raise _Refusal(
+            raise _NotSentError(
                 f"Its headers don't say that it is from {kafka.requests_topic}, or from a source "
                 "in these settings."
             )
         if not self._box.has_topic(origin.topic):
-            raise _Refusal(f"Its topic, {origin.topic}, is missing or forbidden.")
+            raise _NotSentError(f"Its topic, {origin.topic}, is missing or forbidden.")
         return origin.topic
 
-    async def _record(self, letter: Letter, topic: str, mended: bytes | None) -> Record:
+    async def _record(self, letter: Letter, topic: str, corrected: bytes | None) -> Record:
         try:
             whole = await self._box.whole(letter)
         except NoLetterError as error:
-            if mended is None:
-                raise _Refusal(f"{error} Give the request with --value.") from None
+            if corrected is None:
+                raise _NotSentError(f"{error} Give the request with --value.") from None
             whole = letter.record
-        if not (value := mended or whole.value):
-            raise _Refusal("It has no value. Give the request with --value.")
-        # The letter of a record with no key has its origin for one.
+        if not (value := corrected or whole.value):
+            raise _NotSentError("It has no value. Give the request with --value.")
+        # If the record had no key, its dead letter uses the origin as the key.
         key = None if whole.key == str(letter.origin).encode() else whole.key
         if topic in self._sources:
             return Record(topic, key, value, marked_headers(whole, letter.replay_mark))
         return Record(topic, key, value, own_headers(whole, letter.header_key))
 
-    def _foresee(self, letter: Letter, record: Record, *, is_mended: bool) -> Outcome:
-        """What intake will make of the record."""
+    def _predict(self, letter: Letter, record: Record, *, is_corrected: bool) -> Outcome:
+        """Predict what intake will do with the record."""
         if source := self._sources.get(record.topic):
-            return Outcome(str(letter.id), "sent", self._foresee_from(source, letter, record))
+            return Outcome(str(letter.id), "sent", self._predict_for_source(source, letter, record))
         document = None
         try:
             document = strict_json.loads(record.value or b"")
             check_size(len(record.value or b""))
             self._check(document)
         except (strict_json.NotJsonError, RefusedError) as error:
-            # A failed request would use up the letter's key, and no better value could follow.
-            if is_mended or is_meant_as_request(document):
-                raise _Refusal(f"It would not run. {error}") from None
+            # A failed request would use up the letter's key, blocking a corrected replay.
+            if is_corrected or is_meant_as_request(document):
+                raise _NotSentError(f"It would not run. {error}") from None
             return Outcome(str(letter.id), "still_bad", message=str(error))
         except Exception as error:
-            raise _Refusal(f"This release can't read it: {type(error).__name__}.") from None
+            raise _NotSentError(f"This release can't read it: {type(error).__name__}.") from None
         request_id = ids.from_key(DEFAULT_TENANT, field_key(record.value) or letter.header_key)
         return Outcome(str(letter.id), "sent", request_id)
 
-    def _foresee_from(self, source: Source, letter: Letter, record: Record) -> str:
-        """Others read a source's topic too, so nothing is sent there that would not run."""
+    def _predict_for_source(self, source: Source, letter: Letter, record: Record) -> str:
+        """Check that the record would run, since other consumers also read a source's topic."""
         arriving: ConsumerRecord = replace(letter.record, **asdict(record))
         try:
             request = source.request(arriving)
         except NotARequestError as error:
-            raise _Refusal(f"It would not run. {error}") from None
+            raise _NotSentError(f"It would not run. {error}") from None
         if request.refusal and (self._settings.models or request.refusal.param != "model"):
-            raise _Refusal(f"It would not run. {request.refusal}")
+            raise _NotSentError(f"It would not run. {request.refusal}")
         return request.id
 
     def _check(self, document: object) -> None:
@@ -171,13 +229,13 @@ class Replay:
 
     async def _write(self, unsent: dict[int, Record], outcomes: list[Outcome]) -> None:
         for topic in {record.topic for record in unsent.values()}:
-            places = [place for place, record in unsent.items() if record.topic == topic]
-            said = f"It is larger than max.message.bytes of {topic}."
+            positions = [position for position, record in unsent.items() if record.topic == topic]
+            message = f"It is larger than max.message.bytes of {topic}."
             try:
-                refused = await self._writer.write([unsent[place] for place in places])
+                refused = await self._writer.write([unsent[position] for position in positions])
             except KafkaUnavailableError as error:
                 if not isinstance(error.__cause__, TopicAuthorizationFailedError):
                     raise
-                refused, said = list(range(len(places))), f"Kafka forbids us to write to {topic}."
-            for at in (places[index] for index in refused):
-                outcomes[at] = Outcome(outcomes[at].id, "refused", message=said)
+                refused, message = list(range(len(positions))), f"This user lacks Write on {topic}."
+            for at in (positions[index] for index in refused):
+                outcomes[at] = Outcome(outcomes[at].id, "refused", message=message)

@@ -1,1 +1,1 @@
-"""Checks of a deployment, each of which says how to mend what it finds."""
+"""`doctor`: check a deployment, and suggest a fix for each problem. Start at runner.py."""

@@ -1,4 +1,4 @@
-"""The store of files. Nothing is written, so a bucket's right to write is not tried."""
+"""Check the file store. Nothing is written, so a bucket's write permission isn't tested."""
 
 import asyncio
 import os
@@ -16,13 +16,13 @@ async def check_files(settings: FileSettings) -> Findings:
     if settings.url is None:
         yield ok("files", "Files are kept in Postgres.")
     elif settings.url.startswith("file://"):
-        yield await asyncio.to_thread(_of_folder, Path(unquote(settings.url[len("file://") :])))
+        yield await asyncio.to_thread(_check_folder, Path(unquote(settings.url[len("file://") :])))
     else:
-        yield await _of_bucket(settings.url, settings.revealed_options)
+        yield await _check_bucket(settings.url, settings.revealed_options)
 
 
-def _of_folder(folder: Path) -> Finding:
-    nearest = next(place for place in (folder, *folder.parents) if os.access(place, os.F_OK))
+def _check_folder(folder: Path) -> Finding:
+    nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
     if not nearest.is_dir() or not os.access(nearest, os.R_OK | os.W_OK | os.X_OK):
         remedy = "Mount it for this user, or change files.url."
         return failed("files", f"{nearest} is not a folder that this user can write.", remedy)
@@ -30,7 +30,7 @@ def _of_folder(folder: Path) -> Finding:
     return ok("files", f"{folder} {state}. The API and the workers must all share it.")
 
 
-async def _of_bucket(url: str, options: dict[str, str]) -> Finding:
+async def _check_bucket(url: str, options: dict[str, str]) -> Finding:
     try:
         await object_store.open_client(url, options).get_async("doctor/no-such-object")
     except FileNotFoundError as error:

@@ -1,4 +1,4 @@
-"""What a check reports, and how checks run so that none can hold up or hide another."""
+"""The result of a check, and running a check so that it can't block or hide the others."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -10,6 +10,8 @@ _LISTED = 6
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """One line of `doctor`'s report. A warning or a failure comes with a remedy."""
+
     check: str
     status: Literal["ok", "warning", "failed", "skipped"]
     message: str
@@ -41,7 +43,7 @@ def listed(names: Sequence[str]) -> str:
 
 
 async def collect(check: str, findings: Findings, seconds: float) -> list[Finding]:
-    """What was found before a deadline or a crash is kept."""
+    """Run a check. If it times out or crashes, keep its findings so far and add a failure."""
     found: list[Finding] = []
     try:
         async with asyncio.timeout(seconds):
@@ -57,5 +59,9 @@ async def collect(check: str, findings: Findings, seconds: float) -> list[Findin
 
 def crashed(check: str, error: Exception) -> Finding:
     cause = " ".join(str(error).split())[:400]
-    message = f"The check broke off: {type(error).__name__}: {cause}"
-    return failed(check, message, "Mend that cause, and run `doctor` again.")
+    message = f"The check stopped on an unexpected error: {type(error).__name__}: {cause}"
+    remedy = (
+        f"Check the settings and the server's log for {check.partition('.')[0]}, then run `doctor` "
+        "again. If they are right, report this error as a bug."
+    )
+    return failed(check, message, remedy)

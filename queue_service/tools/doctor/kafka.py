@@ -1,4 +1,4 @@
-"""Kafka: the way in, the topics, and this user's rights on them."""
+"""Check Kafka: the connection, the topics, and this user's permissions on them."""
 
 import asyncio
 from collections.abc import Iterator
@@ -28,9 +28,9 @@ async def check_kafka(settings: Settings, *, is_dev: bool) -> Findings:
     try:
         async with connection.use(10) as client:
             brokers = inspection.brokers(client)
-        yield await _of_brokers(kafka, brokers)
+        yield await _check_brokers(kafka, brokers)
         async with connection.use(10) as client:
-            topics, faults = await describe(client, list(needs), with_operations=True)
+            topics, errors = await describe(client, list(needs), with_operations=True)
             configs = await inspection.configs(client, [topic.name for topic in topics])
             is_group_denied = await inspection.is_group_denied(client, kafka.intake_group)
     except KafkaUnavailableError as error:
@@ -39,59 +39,60 @@ async def check_kafka(settings: Settings, *, is_dev: bool) -> Findings:
         return
     finally:
         await connection.close()
-    there = {topic.name for topic in topics} | faults.keys()
+    existing = {topic.name for topic in topics} | errors.keys()
     ours = sorted((t for t in topics if t.name in kafka.topics), key=lambda topic: topic.name)
     for finding in (
-        *_of_topics(settings, [name for name in needs if name not in there], len(topics)),
-        *_of_rights(needs, topics, faults),
-        *_of_group(kafka.intake_group, is_denied=is_group_denied),
-        *_of_copies(kafka, ours, configs, len(brokers), is_dev=is_dev),
-        *_of_records(kafka, ours, configs),
+        *_check_topics(settings, [name for name in needs if name not in existing], len(topics)),
+        *_check_acls(needs, topics, errors),
+        *_check_group(kafka.intake_group, is_denied=is_group_denied),
+        *_check_replication(kafka, ours, configs, len(brokers), is_dev=is_dev),
+        *_check_record_limits(kafka, ours, configs),
     ):
         yield finding
 
 
 def _needs(settings: Settings) -> dict[str, int]:
+    """The operations that the service needs on each topic, as a bit mask."""
     kafka, read = settings.kafka, settings.read_topics
     written = [*kafka.api_topics, kafka.results_topic, kafka.dead_letters_topic]
     written += settings.results_topics
     return {name: READ * (name in read) | WRITE * (name in written) for name in read + written}
 
 
-async def _of_brokers(kafka: KafkaSettings, brokers: list[Broker]) -> Finding:
-    async def fault_of(broker: Broker) -> str | None:
-        # A client dials one broker at a time, so a silent one would cost the others their turn.
+async def _check_brokers(kafka: KafkaSettings, brokers: list[Broker]) -> Finding:
+    async def probe(broker: Broker) -> str | None:
+        # A client connects to one broker at a time, so an unresponsive one would delay the rest.
         connection = plain_connection(kafka)
         try:
             return await inspection.fault_of(connection, broker)
         finally:
             await connection.close()
 
-    if faults := [fault for fault in await asyncio.gather(*map(fault_of, brokers)) if fault]:
-        message = f"{len(faults)} of {len(brokers)} brokers can't be used. {faults[0]}."
+    if errors := [problem for problem in await asyncio.gather(*map(probe, brokers)) if problem]:
+        message = f"{len(errors)} of {len(brokers)} brokers can't be used. {errors[0]}."
         return failed("kafka", message, "Make each broker's advertised.listeners reachable.")
     user = f" as {kafka.sasl_username}" if kafka.uses_sasl else ""
     addresses = listed([broker.address for broker in brokers])
     return ok("kafka", f"Reached over {kafka.security_protocol}{user}: {addresses}.")
 
 
-def _of_topics(settings: Settings, missing: list[str], found: int) -> Iterator[Finding]:
+def _check_topics(settings: Settings, missing: list[str], found: int) -> Iterator[Finding]:
     check, kafka = "kafka.topics", settings.kafka
     if ours := [name for name in missing if name in kafka.topics]:
         remedy = "Run `queue-service migrate`." if kafka.create_topics else "Create them."
         yield failed(check, f"Kafka lacks {listed(ours)}.", remedy)
     if others := [name for name in missing if name not in ours]:
         message = f"Kafka lacks {listed(others)}, which `sources` name."
-        yield warning(check, message, "Create them, or mend their names.")
+        yield warning(check, message, "Create them, or correct their names.")
     if found and not missing:
-        yield ok(check, f"{found} topics are there.")
+        yield ok(check, f"{found} topics exist.")
 
 
-def _of_rights(
-    needs: dict[str, int], topics: list[Topic], faults: dict[str, str]
+def _check_acls(
+    needs: dict[str, int], topics: list[Topic], errors: dict[str, str]
 ) -> Iterator[Finding]:
     check = "kafka.acls"
-    denied = [name for name, fault in faults.items() if "AUTHORIZATION" in fault]
+    denied = [name for name, problem in errors.items() if "AUTHORIZATION" in problem]
     allowed = {topic.name: topic.operations for topic in topics} | dict.fromkeys(denied, 0)
     lacking = [
         f"{word} on {listed(names)}"
@@ -103,43 +104,49 @@ def _of_rights(
         yield failed(check, f"This user lacks {'; and '.join(lacking)}.", remedy)
     elif topics:
         yield ok(check, "This user may read and write what the service needs.")
-    for name in faults.keys() - denied:
-        yield failed("kafka.topics", f"{faults[name]}.", "Look in the brokers' logs.")
+    for name in errors.keys() - denied:
+        yield failed("kafka.topics", f"{errors[name]}.", "Look in the brokers' logs.")
 
 
-def _of_group(group: str, *, is_denied: bool) -> Iterator[Finding]:
+def _check_group(group: str, *, is_denied: bool) -> Iterator[Finding]:
     if is_denied:
-        message = f"This user has no right on the group {group}, so lag monitors see nothing."
+        message = f"This user has no permission on the group {group}, so lag monitors see nothing."
         yield warning("kafka.acls", message, "Allow Read on that group.")
 
 
-def _of_copies(
+def _check_replication(
     kafka: KafkaSettings, topics: list[Topic], configs: Configs, brokers: int, *, is_dev: bool
 ) -> Iterator[Finding]:
-    check, revive = "kafka.replication", "Bring the missing brokers back."
-    least = {t.name: int(configs.get(t.name, {}).get("min.insync.replicas", 0)) for t in topics}
+    check, remedy = "kafka.replication", "Bring the missing brokers back."
+    min_in_sync = {
+        t.name: int(configs.get(t.name, {}).get("min.insync.replicas", 0)) for t in topics
+    }
     if not topics:
         if (kafka.replication_factor or 0) > brokers:
             message = f"kafka.replication_factor is above the number of brokers, {brokers}."
             yield failed(check, message, "Lower it, or add brokers.")
     elif names := [t.name for t in topics if -1 in t.leaders.values()]:
-        yield failed(check, f"A partition has no leader in {listed(names)}.", revive)
-    elif names := [t.name for t in topics if t.in_sync < min(least[t.name], t.copies)]:
-        yield failed(check, f"Too few copies are in sync to write {listed(names)}.", revive)
+        yield failed(check, f"A partition has no leader in {listed(names)}.", remedy)
+    elif names := [t.name for t in topics if t.in_sync < min(min_in_sync[t.name], t.copies)]:
+        yield failed(check, f"Too few copies are in sync to write {listed(names)}.", remedy)
     elif names := [t.name for t in topics if t.in_sync < t.copies]:
-        yield warning(check, f"A copy is out of sync in {listed(names)}.", revive)
-    elif not is_dev and (names := [t.name for t in topics if 1 in (t.copies, least[t.name])]):
+        yield warning(check, f"A copy is out of sync in {listed(names)}.", remedy)
+    elif not is_dev and (names := [t.name for t in topics if 1 in (t.copies, min_in_sync[t.name])]):
         message = f"One lost disk can lose accepted records of {listed(names)}."
         yield warning(check, message, "Keep 3 copies on 3 brokers, with min.insync.replicas=2.")
     else:
         yield ok(check, f"All copies are in sync: at least {min(t.copies for t in topics)}.")
 
 
-def _of_records(kafka: KafkaSettings, topics: list[Topic], configs: Configs) -> Iterator[Finding]:
+def _check_record_limits(
+    kafka: KafkaSettings, topics: list[Topic], configs: Configs
+) -> Iterator[Finding]:
     check = "kafka.records"
     known = {topic.name: configs[topic.name] for topic in topics if topic.name in configs}
     small = [
-        name for name, its in known.items() if int(its["max.message.bytes"]) < MAX_RECORD_BYTES
+        name
+        for name, config in known.items()
+        if int(config["max.message.bytes"]) < MAX_RECORD_BYTES
     ]
     if small:
         message = f"The largest requests or results don't fit in {listed(small)}."
@@ -149,6 +156,6 @@ def _of_records(kafka: KafkaSettings, topics: list[Topic], configs: Configs) -> 
         message = f"Compaction can drop a request before it is read from {listed(names)}."
         yield warning(check, message, "Set cleanup.policy=delete on each.")
     if len(known) < len(topics):
-        yield skipped(check, "The topics' limits are hidden: that takes the ACL DescribeConfigs.")
+        yield skipped(check, "Can't read the topics' limits without the ACL DescribeConfigs.")
     elif known and not small:
         yield ok(check, f"The topics take records of {MAX_RECORD_BYTES >> 20} MiB.")

@@ -1,4 +1,4 @@
-"""What one node has. This is sent to the node whole, and so imports only the standard library."""
+"""Find what a node has installed. This module is sent to the node, so it uses only the stdlib."""
 
 import os
 import shutil
@@ -10,8 +10,8 @@ Need = tuple[str, str]
 """A kind, which is `package`, `module`, `program` or `path`, and a name."""
 
 
-def look(needs: list[Need]) -> dict[Need, str | None]:
-    """A package's version, or where another thing is. None for what is missing."""
+def find_all(needs: list[Need]) -> dict[Need, str | None]:
+    """Map each need to its package version or its location, or to None if it is missing."""
     return {need: _find(*need) for need in needs}
 
 

@@ -1,4 +1,4 @@
-"""Whether each pool has nodes, and whether those have what its replicas need."""
+"""Check that each model's pool has nodes, and that those nodes have what its replicas need."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from queue_service.tools.doctor.findings import Finding, failed, listed, ok, ski
 from queue_service.tools.doctor.node_probe import Need
 
 Reports = dict[str, dict[Need, str | None] | None]
-"""By the id of each node that was asked. None for one that did not answer."""
+"""Each probed node's report, by node id. None if the node didn't respond."""
 
 _PACKAGE = ("package", "queue_service")
 _SERVER_EXTRA = ("module", "asyncpg")
@@ -18,90 +18,96 @@ _REMEDIES = {
     "package": "Install queue-service[server] there.",
     "module": "Install queue-service there, with the extra [server] and that of the engine.",
     "program": "Install queue-service[vllm] there, or set the engine's `command`.",
-    "path": "Mount it there, at the same path and readable, or mend the setting.",
+    "path": "Mount it there, at the same path and readable, or correct the setting.",
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Pool:
+    """The nodes that could hold a replica of one entry of `models`."""
+
     nodes: list[str]
-    """The ids of those that could hold one of its replicas."""
+    """Their ids."""
     shortfall: str | None = None
+    """Why no node is suitable, if none is."""
 
 
 @dataclass(frozen=True, slots=True)
 class Survey:
+    """The cluster's live nodes, and which of them suit each pool."""
+
     names: dict[str, str]
-    """Of each live node, by id."""
+    """Each node's display name, by id."""
     plain: list[str]
-    """The nodes for the actors that hold no accelerator."""
+    """The nodes for actors that need no accelerator."""
     pools: list[Pool]
     """In the order of the settings' models."""
     may_grow: bool
-    """Whether it is of a kind that can have an autoscaler."""
+    """Whether the cluster may have an autoscaler."""
 
 
-def of_placement(settings: Settings, survey: Survey) -> Iterator[Finding]:
-    if not survey.plain:
+def check_placement(settings: Settings, cluster: Survey) -> Iterator[Finding]:
+    if not cluster.plain:
         message = "No node matches ray.labels, so intake and delivery have nowhere to run."
-        yield _lack(message, "ray.labels", may_come=False)
-    for model, pool in zip(settings.models, survey.pools, strict=True):
+        yield _no_node(message, "ray.labels", may_grow=False)
+    for model, pool in zip(settings.models, cluster.pools, strict=True):
         if model.accelerator is None or not model.replicas.max:
             continue
         if pool.shortfall:
             message = f"{model.name}: {pool.shortfall}"
-            yield _lack(message, "its `accelerator`", may_come=survey.may_grow)
+            yield _no_node(message, "its `accelerator`", may_grow=cluster.may_grow)
         else:
             message = f"{model.name}: nodes that suit {model.accelerator}: {len(pool.nodes)}."
             yield ok("ray.pools", message)
 
 
-def _lack(message: str, setting: str, *, may_come: bool) -> Finding:
-    if may_come:
+def _no_node(message: str, setting: str, *, may_grow: bool) -> Finding:
+    if may_grow:
         remedy = "That is fine if a worker group of Ray's autoscaler can start such a node."
         return warning("ray.pools", message, f"{remedy} Otherwise change {setting}.")
     return failed("ray.pools", message, f"Add such a node, or change {setting}.")
 
 
-def wanted(settings: Settings) -> list[Need]:
+def all_needs(settings: Settings) -> list[Need]:
+    """Everything to look for on the nodes."""
     of_models = (need for model in settings.models for need in _needs_of(model))
     return list({_PACKAGE, _SERVER_EXTRA, *_plain_needs(settings), *of_models})
 
 
-def of_nodes(settings: Settings, survey: Survey, reports: Reports) -> Iterator[Finding]:
-    if silent := [survey.names[node] for node, report in reports.items() if report is None]:
-        message = f"A small task failed or did not end on {listed(silent)}."
+def check_nodes(settings: Settings, cluster: Survey, reports: Reports) -> Iterator[Finding]:
+    if unresponsive := [cluster.names[node] for node, report in reports.items() if report is None]:
+        message = f"A test task failed or timed out on {listed(unresponsive)}."
         yield warning("ray.nodes", message, "Look at the load and at Ray's logs there.")
-    yield from _of_versions(survey, reports)
-    faults = [
+    yield from _check_versions(cluster, reports)
+    problems = [
         *_missing(
-            "ray.nodes", "The service", [_PACKAGE, _SERVER_EXTRA], [*reports], survey, reports
+            "ray.nodes", "The service", [_PACKAGE, _SERVER_EXTRA], [*reports], cluster, reports
         ),
         *_missing(
-            "ray.nodes", "The service", _plain_needs(settings), survey.plain, survey, reports
+            "ray.nodes", "The service", _plain_needs(settings), cluster.plain, cluster, reports
         ),
     ]
-    yield from faults
-    if not faults and (answered := len(reports) - len(silent)):
+    yield from problems
+    if not problems and (answered := len(reports) - len(unresponsive)):
         yield ok("ray.nodes", f"The service is installed. Nodes asked: {answered}.")
-    for model, pool in zip(settings.models, survey.pools, strict=True):
+    for model, pool in zip(settings.models, cluster.pools, strict=True):
         if needs := _needs_of(model):
-            yield from _of_engine(model.name, needs, pool, survey, reports)
+            yield from _check_engine(model.name, needs, pool, cluster, reports)
 
 
-def _of_engine(
-    name: str, needs: list[Need], pool: Pool, survey: Survey, reports: Reports
+def _check_engine(
+    name: str, needs: list[Need], pool: Pool, cluster: Survey, reports: Reports
 ) -> list[Finding]:
     if not any(reports.get(node) for node in pool.nodes):
-        return [skipped("engine.nodes", f"{name}: it has no node to look at.")]
+        return [skipped("engine.nodes", f"{name}: it has no node to check.")]
     found = ok("engine.nodes", f"{name}: its nodes have {listed([what for _, what in needs])}.")
-    return [*_missing("engine.nodes", name, needs, pool.nodes, survey, reports)] or [found]
+    return [*_missing("engine.nodes", name, needs, pool.nodes, cluster, reports)] or [found]
 
 
-def _of_versions(survey: Survey, reports: Reports) -> Iterator[Finding]:
+def _check_versions(cluster: Survey, reports: Reports) -> Iterator[Finding]:
     own = version("queue-service")
     others = [
-        f"{report[_PACKAGE]} on {survey.names[node]}"
+        f"{report[_PACKAGE]} on {cluster.names[node]}"
         for node, report in reports.items()
         if report and report[_PACKAGE] not in (None, own)
     ]
@@ -111,10 +117,10 @@ def _of_versions(survey: Survey, reports: Reports) -> Iterator[Finding]:
 
 
 def _missing(
-    check: str, who: str, needs: list[Need], nodes: list[str], survey: Survey, reports: Reports
+    check: str, who: str, needs: list[Need], nodes: list[str], cluster: Survey, reports: Reports
 ) -> Iterator[Finding]:
     for need in needs:
-        if names := [survey.names[n] for n in nodes if (has := reports.get(n)) and not has[need]]:
+        if names := [cluster.names[n] for n in nodes if (has := reports.get(n)) and not has[need]]:
             message = f"{who} needs {need[1]}, which is missing on {listed(names)}."
             yield failed(check, message, _REMEDIES[need[0]])
 

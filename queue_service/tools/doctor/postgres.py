@@ -1,4 +1,4 @@
-"""Postgres: the way in, the ledger, the server's own settings, and who leads."""
+"""Check Postgres: the connection, the ledger, the server's settings, and the workers' leader."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ from queue_service.tools.doctor.findings import Finding, Findings, failed, liste
 
 _SIGNAL_SECONDS = 3
 _MIGRATE = "Run `queue-service migrate`."
-_WITHOUT = {
+_RISK_IF_OFF = {
     "fsync": "a power cut can corrupt the ledger",
     "full_page_writes": "a power cut can corrupt the ledger",
     "synchronous_commit": "a crash can undo results that were already delivered",
@@ -34,18 +34,18 @@ async def check_postgres(settings: Settings) -> Findings:
         except LedgerUnavailableError as error:
             yield failed("postgres", f"{error}.", "Check that it runs, and postgres.url.")
             return
-        for finding in _of_server(server, is_pooled=database.is_pooled):
+        for finding in _check_server(server, is_pooled=database.is_pooled):
             yield finding
-        yield await _of_signals(database)
-        yield _of_connections(settings, server, is_pooled=database.is_pooled)
-        yield await _of_transactions(database)
-        yield (ledger := await _of_ledger(database, server))
+        yield await _check_notifications(database)
+        yield _check_connections(settings, server, is_pooled=database.is_pooled)
+        yield await _check_transactions(database)
+        yield (ledger := await _check_ledger(database, server))
         if ledger.status != "failed":
-            async for finding in _of_workers(database):
+            async for finding in _check_workers(database):
                 yield finding
 
 
-def _of_server(server: Server, *, is_pooled: bool) -> Iterator[Finding]:
+def _check_server(server: Server, *, is_pooled: bool) -> Iterator[Finding]:
     way = ", through a pooler" if is_pooled else ""
     reached = f"Reached version {server.major} as {server.role}, database {server.database}{way}."
     if server.major < OLDEST_MAJOR:
@@ -58,13 +58,13 @@ def _of_server(server: Server, *, is_pooled: bool) -> Iterator[Finding]:
     else:
         yield ok("postgres", reached)
     for name in server.turned_off:
-        message = f"{name} is off, so {_WITHOUT[name]}."
+        message = f"{name} is off, so {_RISK_IF_OFF[name]}."
         yield warning("postgres.durability", message, f"Set {name} = on.")
     if not server.turned_off:
         yield ok("postgres.durability", "Commits reach the disk, and autovacuum is on.")
 
 
-async def _of_signals(database: Database) -> Finding:
+async def _check_notifications(database: Database) -> Finding:
     check = "postgres.listen"
     try:
         if await inspection.hears_signals(database, _SIGNAL_SECONDS):
@@ -78,7 +78,7 @@ async def _of_signals(database: Database) -> Finding:
     return failed(check, f"A notification did not arrive within {_SIGNAL_SECONDS} s.", remedy)
 
 
-def _of_connections(settings: Settings, server: Server, *, is_pooled: bool) -> Finding:
+def _check_connections(settings: Settings, server: Server, *, is_pooled: bool) -> Finding:
     replicas = sum(model.replicas.max for model in settings.models)
     pool = 0 if is_pooled else settings.postgres.pool_size
     # A replica's pool never holds more than four. Each process may also have a session.
@@ -88,26 +88,26 @@ def _of_connections(settings: Settings, server: Server, *, is_pooled: bool) -> F
     needed = of_replicas + of_workers + of_api
     beside = ", beside the pooler's" if is_pooled else ""
     message = (
-        f"With replicas at their most ({replicas}) and one API, the service can open {needed} "
+        f"With the maximum of replicas ({replicas}) and one API, the service can open {needed} "
         f"connections{beside}. Postgres allows {server.connections}."
     )
     if needed <= server.connections:
         return ok("postgres.connections", message)
-    other = "lower replicas.max" if is_pooled else "put PgBouncer before it"
+    other = "lower replicas.max" if is_pooled else "use PgBouncer"
     return warning("postgres.connections", message, f"Raise max_connections, or {other}.")
 
 
-async def _of_transactions(database: Database) -> Finding:
+async def _check_transactions(database: Database) -> Finding:
     check = "postgres.transactions"
     oldest = await health.oldest_transaction(database)
     if oldest.seconds <= health.LONG_TRANSACTION_SECONDS:
-        return ok(check, "None that this role can see has long been open.")
-    message = f"One has been open for {wording.duration(oldest.seconds)}, and holds vacuum back."
+        return ok(check, "This role sees no long-running transaction.")
+    message = f"A transaction open for {wording.duration(oldest.seconds)} is blocking vacuum."
     remedy = f"Unless it is a backup, end it: pg_terminate_backend({oldest.pid})."
     return warning(check, message, remedy)
 
 
-async def _of_ledger(database: Database, server: Server) -> Finding:
+async def _check_ledger(database: Database, server: Server) -> Finding:
     check = "postgres.migrations"
     if not server.has_ledger:
         return failed(check, "The database has no ledger.", _MIGRATE)
@@ -127,12 +127,14 @@ async def _of_ledger(database: Database, server: Server) -> Finding:
     return ok(check, f"The ledger is up to date, and {server.role} may use all of it.")
 
 
-async def _of_workers(database: Database) -> Findings:
+async def _check_workers(database: Database) -> Findings:
     if not await inspection.has_leader(database):
-        message = "No `workers` leads, so nothing starts, scales or replaces the actors."
+        message = (
+            "No `workers` process is the leader, so nothing starts, scales or replaces the actors."
+        )
         yield warning("workers", message, "Start `queue-service workers`, or read its log.")
         return
-    yield ok("workers", "A `workers` leads.")
+    yield ok("workers", "A `workers` process is the leader.")
     for model, plan in (await plans.read(database)).items():
         for cause in (*(pool.blocked_reason for pool in plan.pools), plan.rollout_error):
             if cause:

@@ -1,4 +1,4 @@
-"""Settings that load, and yet are unlikely to be what was meant."""
+"""Warn about settings that are valid but probably not what the user meant."""
 
 from collections.abc import Iterator
 
@@ -8,13 +8,14 @@ from queue_service.tools.doctor.findings import Finding, Findings, listed, ok, w
 
 async def check_settings(settings: Settings, *, is_dev: bool) -> Findings:
     if settings.model_fields_set:
-        whose = "Those of the running `dev`" if is_dev else "They"
-        yield ok("settings", f"{whose} load. Models: {listed(settings.model_names) or 'none'}.")
+        whose = "The running `dev`'s settings" if is_dev else "The settings"
+        models = listed(settings.model_names) or "none"
+        yield ok("settings", f"{whose} are valid. Models: {models}.")
     else:
-        message = "None are given and no `dev` was found, so the defaults are checked."
+        message = "Found no settings file and no running `dev`, so the defaults are checked."
         remedy = "Give --config, or the --data-dir of a running `queue-service dev`."
         yield warning("settings", message, remedy)
-    for finding in _of_models(settings):
+    for finding in _check_models(settings):
         yield finding
     if settings.auth == "none" and not is_dev:
         message = "With `auth: none`, whoever reaches the API can read every request."
@@ -25,16 +26,20 @@ async def check_settings(settings: Settings, *, is_dev: bool) -> Findings:
         yield warning("settings.kafka", message, "Use security_protocol SASL_SSL.")
 
 
-def _of_models(settings: Settings) -> Iterator[Finding]:
+def _check_models(settings: Settings) -> Iterator[Finding]:
     check = "settings.models"
     if not settings.models:
-        yield warning(check, "Every request will be refused.", "Add an entry under `models`.")
+        yield warning(
+            check,
+            "There are no models, so every request is refused.",
+            "Add an entry under `models`.",
+        )
     if len(settings.model_names) > 1 and settings.default_model is None:
         yield warning(check, "A request that names no model is refused.", "Set `default_model`.")
     for name in settings.model_names:
         pools = [model for model in settings.models if model.name == name]
         if not any(pool.replicas.max for pool in pools):
-            message = f"{name} may have no replica, so its requests will wait."
+            message = f"{name} is limited to 0 replicas, so its requests will wait."
             yield warning(check, message, "Raise its replicas.max.")
         if any(pool.engine.type == "vllm" and pool.accelerator is None for pool in pools):
             message = f"{name} runs vLLM and reserves no device, so Ray may put it on any node."

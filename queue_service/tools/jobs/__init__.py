@@ -1,1 +1,1 @@
-"""`run FILE`: take a file through the service, and write its answers."""
+"""`run FILE`: send a file's rows through the service and write the answers. Start at runner.py."""

@@ -1,14 +1,14 @@
-"""What stops a job, and what stops one of its rows."""
+"""The failure of a whole job, and of a single row."""
 
 from typing import NamedTuple
 
 
 class JobError(Exception):
-    """A job can't go on. The message says why, and what to do."""
+    """A job can't continue. The message says why, and what to do."""
 
 
-class Fault(NamedTuple):
-    """Why a row has no answer."""
+class RowFailure(NamedTuple):
+    """The error code and message of a row that has no answer."""
 
     code: str
     message: str

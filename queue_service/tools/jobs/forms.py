@@ -1,4 +1,4 @@
-"""A job's file holds either requests or a table: which, and what the two forms share."""
+"""A job's options, and its two kinds of input: a file of requests or a table."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,21 +11,23 @@ from queue_service.base import strict_json, text_files
 from queue_service.protocol.envelope import FlatEnvelope
 from queue_service.protocol.json_lines import UnreadableError, read_lines
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
-from queue_service.tools.jobs.errors import Fault, JobError
+from queue_service.tools.jobs.errors import JobError, RowFailure
 from queue_service.tools.jobs.items import Item, Overrides
-from queue_service.tools.jobs.outcomes import Outcome
-from queue_service.tools.jobs.rows.table import format_named
+from queue_service.tools.jobs.outcomes import RowOutcome
+from queue_service.tools.jobs.rows.table import format_from_suffix
 
-Write = Callable[[Item, Outcome], None]
+Write = Callable[[Item, RowOutcome], None]
 Loads = Callable[[bytes], Any]
 
 _SAMPLE_LINES = 100
 TABLE_FORMATS = ("csv", "tsv", "parquet")
-"""Those that only a table can have."""
+"""The formats that can only hold a table."""
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """The options of one `run FILE -o OUT`."""
+
     input: Path
     output: Path
     template: Path | None = None
@@ -37,21 +39,23 @@ class Job:
     mixes_revisions: bool = False
 
 
-class Form(Protocol):
+class JobInput(Protocol):
+    """A job's input file, which also decides the form of the output."""
+
     notes: list[str]
-    place: str
-    """What an item's `line` counts."""
+    unit: str
+    """What an item's `line` counts: "line" or "row"."""
     count: int | None
 
     def items(self) -> Iterator[Item]: ...
 
     def writing(self, shows_revision: bool) -> AbstractContextManager[Write]:
-        """Once the items have been read."""
+        """Open the output. Call this after the items have been read."""
 
 
 def holds_requests(job: Job) -> bool:
-    """Whether the file is JSON lines that are envelopes, and not a table's rows."""
-    if job.template or job.id_column or format_named(job.input) in TABLE_FORMATS:
+    """Whether the file is JSON lines of requests, as opposed to a table."""
+    if job.template or job.id_column or format_from_suffix(job.input) in TABLE_FORMATS:
         return False
     objects = _first_objects(job)
     if any(isinstance(each.get("body"), dict) for each in objects):
@@ -62,11 +66,11 @@ def holds_requests(job: Job) -> bool:
     if any("messages" in each for each in flat):
         return True
     is_plain = any(each.keys() <= FlatEnvelope.model_fields.keys() for each in flat)
-    return is_plain and format_named(job.output) not in TABLE_FORMATS
+    return is_plain and format_from_suffix(job.output) not in TABLE_FORMATS
 
 
 def parsed_lines(job: Job, loads: Loads = strict_json.loads) -> Iterator[tuple[int, Any]]:
-    """Each line's physical number, and its document or else a `Fault`."""
+    """Yield each line's physical number, and its document or a `RowFailure`."""
     with job.input.open("rb") as file:
         try:
             for number, line in read_lines(file, job.encoding):
@@ -78,18 +82,23 @@ def parsed_lines(job: Job, loads: Loads = strict_json.loads) -> Iterator[tuple[i
 def _parsed(line: bytes | None, loads: Loads = strict_json.loads) -> Any:
     if line is None:
         limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
-        return Fault("request_too_large", f"The line is over the limit of {limit}.")
+        return RowFailure("request_too_large", f"The line is over the limit of {limit}.")
     try:
         line.decode()
         return loads(line)
     except UnicodeDecodeError:
-        return Fault("invalid_json", f"The line is not UTF-8 text. {text_files.ENCODING_ADVICE}")
+        return RowFailure(
+            "invalid_json", f"The line is not UTF-8 text. {text_files.ENCODING_ADVICE}"
+        )
     except strict_json.NotJsonError as error:
-        return Fault("invalid_json", str(error).replace("line 1, ", ""))
+        return RowFailure("invalid_json", str(error).replace("line 1, ", ""))
 
 
 def _first_objects(job: Job) -> list[dict[str, Any]]:
-    """Only their keys, and which values are objects. None of a JSON array, whose items are rows."""
+    """Sample the first objects, keeping only their keys and which values are objects.
+
+    A JSON array gives none, because its items are always a table's rows.
+    """
     objects: list[dict[str, Any]] = []
     with job.input.open("rb") as file, suppress(UnreadableError):
         lines = read_lines(file, job.encoding)

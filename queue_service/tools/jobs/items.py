@@ -1,7 +1,12 @@
-"""A row as a request, checked for all that would make the service refuse its whole batch."""
+"""Turn each row into a request, and keep the requests on disk while the job runs."""
 
 import hashlib
+import itertools
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,20 +16,25 @@ from queue_service.protocol import bodies
 from queue_service.protocol.envelope import RefusedError, check_size, parse_envelope
 from queue_service.protocol.json_lines import as_line
 from queue_service.tools.jobs import schemas
-from queue_service.tools.jobs.errors import Fault
+from queue_service.tools.jobs.errors import RowFailure
 
 _ROOM_FOR_ID = 4096
-_NOT_ASKED = frozenset({"priority", "expires_in"})
-"""These change when an answer comes, and not what it says."""
+_SCHEDULING_FIELDS = frozenset({"priority", "expires_in"})
+"""Fields left out of the fingerprint, because they change only when the answer arrives."""
+
+_GROUP_ITEMS = 500
+_GROUP_BYTES = 1 << 20
 
 
 class Item(NamedTuple):
+    """One input row: its request, or the reason that it can't be sent."""
+
     line: int
-    label: Any = None
+    custom_id: Any = None
     """The user's own id for the row, as they wrote it."""
-    fault: Fault | None = None
+    failure: RowFailure | None = None
     request: bytes = b""
-    """The envelope, less its `custom_id`."""
+    """The encoded envelope, without its `custom_id`."""
     fingerprint: bytes = b""
     model: str | None = None
     schema: bytes | None = None
@@ -34,7 +44,7 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
-    """What the command line sets in every request."""
+    """Values from the command line that replace those in every request."""
 
     model: str | None = None
     max_tokens: int | None = None
@@ -50,22 +60,61 @@ class Overrides:
         return body | given if given else body
 
 
+class Spool:
+    """A snapshot of a job's items, so that editing the input during the run can't mix them up.
+
+    It is an unnamed file, which a killed process can't leave behind. It allows one reader at a
+    time.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._groups = 0
+
+    def keep(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Write each item to the spool as it passes through."""
+        group, size = [], 0
+        for item in items:
+            group.append(item)
+            size += len(item.request) + len(item.values)
+            if len(group) == _GROUP_ITEMS or size > _GROUP_BYTES:
+                self._write(group)
+                group, size = [], 0
+            yield item
+        self._write(group)
+
+    def __iter__(self) -> Iterator[Item]:
+        self._file.seek(0)
+        groups = (pickle.load(self._file) for _ in range(self._groups))
+        return map(Item._make, itertools.chain.from_iterable(groups))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, group: list[Item]) -> None:
+        pickle.dump(list(map(tuple, group)), self._file)
+        self._groups += 1
+
+
 def make_item(line: int, document: Any, overrides: Overrides, values: bytes = b"") -> Item:
-    """The service checks the rest, and fails such a row alone."""
-    label = document.get("custom_id") if isinstance(document, dict) else None
+    """Build a row's item, checking everything that would make the service reject a whole batch.
+
+    The service checks the rest, and fails only that row.
+    """
+    custom_id = document.get("custom_id") if isinstance(document, dict) else None
     try:
-        envelope = _sendable(document, overrides)
+        envelope = _checked_envelope(document, overrides)
         request = orjson.dumps(envelope)
         check_size(len(as_line(request)) + _ROOM_FOR_ID)
         body = body_of(envelope)
-        schema = schemas.asked_for(body)
+        schema = schemas.requested_schema(body)
     except RefusedError as error:
-        return Item(line, label, Fault(error.code, str(error)), values=values)
-    asked = request
-    if not _NOT_ASKED.isdisjoint(envelope):
-        asked = orjson.dumps({k: v for k, v in envelope.items() if k not in _NOT_ASKED})
-    fingerprint = hashlib.sha256(asked + orjson.dumps(label)).digest()[:16]
-    return Item(line, label, None, request, fingerprint, body.get("model"), schema, values)
+        return Item(line, custom_id, RowFailure(error.code, str(error)), values=values)
+    hashed = request
+    if not _SCHEDULING_FIELDS.isdisjoint(envelope):
+        hashed = orjson.dumps({k: v for k, v in envelope.items() if k not in _SCHEDULING_FIELDS})
+    fingerprint = hashlib.sha256(hashed + orjson.dumps(custom_id)).digest()[:16]
+    return Item(line, custom_id, None, request, fingerprint, body.get("model"), schema, values)
 
 
 def body_of(envelope: dict[str, Any]) -> dict[str, Any]:
@@ -73,15 +122,15 @@ def body_of(envelope: dict[str, Any]) -> dict[str, Any]:
     return body if isinstance(body, dict) else envelope
 
 
-def label_text(label: Any) -> str | None:
-    """The id as the service can take it, if it can."""
-    if label is None:
+def custom_id_text(custom_id: Any) -> str | None:
+    """Return the id as text that the service accepts, or None if that is impossible."""
+    if custom_id is None:
         return None
-    text = label if isinstance(label, str) else strict_json.dumps(label).decode()
+    text = custom_id if isinstance(custom_id, str) else strict_json.dumps(custom_id).decode()
     return text if 0 < len(text) <= 512 and "\0" not in text else None
 
 
-def _sendable(document: Any, overrides: Overrides) -> dict[str, Any]:
+def _checked_envelope(document: Any, overrides: Overrides) -> dict[str, Any]:
     if not isinstance(document, dict) or strict_json.find_flaw(document):
         parse_envelope(document)
     envelope = {key: value for key, value in document.items() if key != "custom_id"}

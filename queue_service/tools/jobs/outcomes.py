@@ -1,10 +1,11 @@
-"""What became of a row: its answer out of a batch's result, or why it has none.
+"""Extract a row's answer from its batch result, or explain why it has none.
 
-The service calls a request `succeeded` when the engine has replied. A row succeeds only if every
-choice of that reply is an answer, in the form that the request asked for.
+The service marks a request `succeeded` once the engine has replied. A row succeeds only if every
+choice in that reply is a usable answer, in the form that the request asked for.
 """
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,64 +14,88 @@ import orjson
 from queue_service.base import strict_json, wording
 from queue_service.protocol.finish_reasons import CALLED_TOOL, OUT_OF_TOKENS, STOPPED
 from queue_service.tools.jobs import schemas
-from queue_service.tools.jobs.errors import Fault
+from queue_service.tools.jobs.errors import RowFailure
 from queue_service.tools.jobs.items import Item, body_of
-from queue_service.tools.jobs.replies import Reply, replies_in
-from queue_service.tools.jobs.rows.json_stream import RepeatedKeyError, without_repeats
+from queue_service.tools.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
 
 INVALID_OUTPUT = "invalid_output"
 
 # A server with no reasoning parser leaves the reasoning in the text. Some prompts open the tag.
 _THINK, _END_THINK = "<think>", "</think>"
 
+_REASONING = ("reasoning", "reasoning_content", "reasoning_details")
 
-class Outcome(NamedTuple):
-    """With several choices or inputs, `answer`, `finish_reason` and `tool_calls` are lists."""
 
-    fault: Fault | None
+class Reply(NamedTuple):
+    """One choice of a chat or a completion, one Response, or one embedding, in a common form."""
+
+    text: str = ""
+    finish_reason: str | None = None
+    tool_calls: Sequence[Any] = ()
+    refusal: str = ""
+    has_reasoning: bool = False
+    has_logprobs: bool = False
+    data: Any = None
+    """Audio, or an embedding's vector."""
+    is_embedding: bool = False
+
+    @property
+    def content(self) -> Any:
+        if self.data or self.is_embedding:
+            return self.data
+        return self.tool_calls if self.tool_calls and not self.text.strip() else self.text
+
+
+class RowOutcome(NamedTuple):
+    """A row's answer or failure.
+
+    With several choices or inputs, `answer`, `finish_reason` and `tool_calls` are lists.
+    """
+
+    failure: RowFailure | None
     result: dict[str, Any] | None = None
     """The line of the batch's results, if the row was sent."""
     answer: Any = None
-    is_cut: bool = False
+    is_truncated: bool = False
     finish_reason: Any = None
     tool_calls: Any = None
 
 
-class _UnusableError(Exception):
+class _BadAnswerError(Exception):
     def __init__(self, message: str, code: str = INVALID_OUTPUT) -> None:
         super().__init__(message)
         self.code = code
 
 
-def fault_of(result: dict[str, Any]) -> Fault | None:
-    """The failure that the service itself reports."""
+def reported_failure(result: dict[str, Any]) -> RowFailure | None:
+    """The failure that the service reported, if any."""
     response = result.get("response") or {}
     if not result.get("error") and response.get("status_code") == 200:
         return None
     error = result.get("error") or (response.get("body") or {}).get("error") or {}
-    return Fault(str(error.get("code") or "failed"), str(error.get("message") or ""))
+    return RowFailure(str(error.get("code") or "failed"), str(error.get("message") or ""))
 
 
-def judge(result: dict[str, Any], item: Item) -> Outcome:
-    """A row that fails here keeps its raw text as its answer."""
-    if fault := fault_of(result):
-        return Outcome(fault, result)
+def check_result(result: dict[str, Any], item: Item) -> RowOutcome:
+    """Check a row's result. A row that fails a check keeps its raw text as its answer."""
+    if failure := reported_failure(result):
+        return RowOutcome(failure, result)
     if not (replies := replies_in(result["response"]["body"])):
-        return Outcome(Fault("empty_answer", "The reply holds no answer."), result)
-    asked = body_of(orjson.loads(item.request))
+        return RowOutcome(RowFailure("empty_answer", "The reply holds no answer."), result)
+    body = body_of(orjson.loads(item.request))
     answers: list[Any] = []
     try:
         for reply in replies:
-            answers.append(_answer(reply, asked, item.schema))
-    except _UnusableError as error:
+            answers.append(_answer(reply, body, item.schema))
+    except _BadAnswerError as error:
         which = f"Answer {len(answers) + 1} of {len(replies)}: " if len(replies) > 1 else ""
-        fault = Fault(error.code, f"{which}{error}")
+        failure = RowFailure(error.code, f"{which}{error}")
         answers = [reply.content for reply in replies]
-    return Outcome(
-        fault,
+    return RowOutcome(
+        failure,
         result,
         _one_or_all(answers),
-        any(map(_is_cut, replies)),
+        any(map(_is_truncated, replies)),
         _one_or_all([reply.finish_reason for reply in replies]),
         _one_or_all([reply.tool_calls or None for reply in replies]),
     )
@@ -80,46 +105,46 @@ def _one_or_all(values: list[Any]) -> Any:
     return values if len(values) > 1 and values.count(None) < len(values) else values[0]
 
 
-def _is_cut(reply: Reply) -> bool:
+def _is_truncated(reply: Reply) -> bool:
     return (reply.finish_reason or "").lower() in OUT_OF_TOKENS
 
 
-def _answer(reply: Reply, asked: dict[str, Any], schema: bytes | None) -> Any:
+def _answer(reply: Reply, body: dict[str, Any], schema: bytes | None) -> Any:
     if reply.is_embedding:
         return _checked_vector(reply.data)
-    _check_ending(reply)
-    _check_tool_calls(reply, asked)
+    _check_finish_reason(reply)
+    _check_tool_calls(reply, body)
     if reply.tool_calls or reply.data:
-        # Text beside a call may be only a remark on it.
-        with suppress(_UnusableError):
+        # Text that accompanies a tool call may be only a comment, and need not fit the schema.
+        with suppress(_BadAnswerError):
             return _parsed(reply, reply.text, schema, "The answer") if schema else reply.content
         return reply.content
     _check_has_text(reply)
     if schema is not None:
         return _parsed(reply, reply.text, schema, "The answer")
-    _check_constraints(reply, asked.get("structured_outputs") or {})
+    _check_constraints(reply, body.get("structured_outputs") or {})
     return reply.text
 
 
 def _checked_vector(vector: Any) -> Any:
     """The service stores NaN and infinity as null."""
     if not vector or (isinstance(vector, list) and None in vector):
-        raise _UnusableError("The embedding is empty, or holds a value that is not a number.")
+        raise _BadAnswerError("The embedding is empty, or holds a value that is not a number.")
     return vector
 
 
-def _check_ending(reply: Reply) -> None:
+def _check_finish_reason(reply: Reply) -> None:
     reason = (reply.finish_reason or "stop").lower()
     if reply.refusal:
-        raise _UnusableError(f"The model refused: {reply.refusal}", "refusal")
+        raise _BadAnswerError(f"The model refused: {reply.refusal}", "refusal")
     if reason in ("content_filter", "refusal"):
-        raise _UnusableError(f"The server withheld the answer or a part of it ({reason}).", reason)
+        raise _BadAnswerError(f"The server withheld the answer or a part of it ({reason}).", reason)
     if reason not in (*STOPPED, *OUT_OF_TOKENS, *CALLED_TOOL):
         message = f"The server ended the answer with {wording.quoted(reply.finish_reason)}."
-        raise _UnusableError(message, "incomplete_answer")
+        raise _BadAnswerError(message, "incomplete_answer")
     if reason in CALLED_TOOL and not reply.tool_calls:
         message = "The server says that the model called a tool, but sent no call."
-        raise _UnusableError(message, "incomplete_answer")
+        raise _BadAnswerError(message, "incomplete_answer")
 
 
 def _check_has_text(reply: Reply) -> None:
@@ -131,32 +156,36 @@ def _check_has_text(reply: Reply) -> None:
     cause = "The answer is empty."
     if reply.has_reasoning or is_thinking:
         cause = "The model wrote only reasoning, and no answer."
-    raise _UnusableError(cause + (" Raise max_tokens." if _is_cut(reply) else ""), "empty_answer")
+    raise _BadAnswerError(
+        cause + (" Raise max_tokens." if _is_truncated(reply) else ""), "empty_answer"
+    )
 
 
 def _check_constraints(reply: Reply, constraints: dict[str, Any]) -> None:
-    """vLLM's constraints other than JSON. An engine that is stopped early can't keep to them."""
+    """Check vLLM's non-JSON constraints, which a truncated answer may not meet."""
     if isinstance(choices := constraints.get("choice"), list):
         if reply.text not in choices:
-            advice = " Raise max_tokens." if _is_cut(reply) else ""
-            raise _UnusableError(f"The answer is none of the choices.{advice}")
-    elif _is_cut(reply) and (constraints.get("regex") or constraints.get("grammar")):
-        raise _UnusableError("The answer was cut short before its pattern ended. Raise max_tokens.")
+            advice = " Raise max_tokens." if _is_truncated(reply) else ""
+            raise _BadAnswerError(f"The answer is not one of the allowed choices.{advice}")
+    elif _is_truncated(reply) and (constraints.get("regex") or constraints.get("grammar")):
+        raise _BadAnswerError(
+            "The answer was cut short before its pattern ended. Raise max_tokens."
+        )
 
 
-def _check_tool_calls(reply: Reply, asked: dict[str, Any]) -> None:
-    choice = asked.get("tool_choice") or asked.get("function_call")
+def _check_tool_calls(reply: Reply, body: dict[str, Any]) -> None:
+    choice = body.get("tool_choice") or body.get("function_call")
     named = schemas.function_of(choice).get("name")
     if not reply.tool_calls:
         if named or choice == "required":
-            advice = " Raise max_tokens." if _is_cut(reply) else ""
-            raise _UnusableError(f"The request requires a tool call, and there is none.{advice}")
+            advice = " Raise max_tokens." if _is_truncated(reply) else ""
+            raise _BadAnswerError(f"The request requires a tool call, and there is none.{advice}")
         return
-    offered = {} if choice == "none" else schemas.of_tools(asked)
+    offered = {} if choice == "none" else schemas.of_tools(body)
     for call in map(schemas.function_of, reply.tool_calls):
         name = str(call.get("name") or "")
         if name not in offered or (named and name != named):
-            raise _UnusableError(
+            raise _BadAnswerError(
                 f"The model called {wording.quoted(name)}, which the request does not allow."
             )
         if "input" in call:
@@ -164,10 +193,10 @@ def _check_tool_calls(reply: Reply, asked: dict[str, Any]) -> None:
         arguments = call.get("arguments") or ""
         text = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
         # Some servers send no arguments to a tool that takes none.
-        text = text if text.strip() or _is_cut(reply) else "{}"
+        text = text if text.strip() or _is_truncated(reply) else "{}"
         what = f"The call to {wording.quoted(name)}"
         if not isinstance(_parsed(reply, text, offered[name], what), dict):
-            raise _UnusableError(f"{what} has arguments that are not a JSON object.")
+            raise _BadAnswerError(f"{what} has arguments that are not a JSON object.")
 
 
 def _parsed(reply: Reply, text: str, schema: bytes, what: str) -> Any:
@@ -176,17 +205,68 @@ def _parsed(reply: Reply, text: str, schema: bytes, what: str) -> Any:
         value = strict_json.loads(text.encode())
     except strict_json.NotJsonError as error:
         cause = str(error).removeprefix("Not JSON: ")
-        message = cut_short if _is_cut(reply) else f"{what} is not JSON: {cause}"
-        raise _UnusableError(message) from None
-    # Of all JSON, only a number still parses when its end is missing.
-    if _is_cut(reply) and type(value) in (int, float):
-        raise _UnusableError(cut_short)
-    if flaw := strict_json.find_flaw({"answer": value}):
-        raise _UnusableError(f"{what} is not strict JSON: {flaw}")
+        message = cut_short if _is_truncated(reply) else f"{what} is not JSON: {cause}"
+        raise _BadAnswerError(message) from None
+    # A number is the only JSON value that still parses when truncated.
+    if _is_truncated(reply) and type(value) in (int, float):
+        raise _BadAnswerError(cut_short)
+    if problem := strict_json.find_flaw({"answer": value}):
+        raise _BadAnswerError(f"{what} is not strict JSON: {problem}")
     try:
-        json.loads(text.encode(), object_pairs_hook=without_repeats)
-    except RepeatedKeyError as error:
-        raise _UnusableError(f"{what} has the key {wording.quoted(error.key)} twice.") from None
-    if complaint := schemas.misfit(value, schema):
-        raise _UnusableError(f"{what} doesn't fit the schema: {complaint}")
+        json.loads(text.encode(), object_pairs_hook=reject_duplicate_keys)
+    except DuplicateKeyError as error:
+        raise _BadAnswerError(f"{what} has the key {wording.quoted(error.key)} twice.") from None
+    if mismatch := schemas.validation_error(value, schema):
+        raise _BadAnswerError(f"{what} doesn't fit the schema: {mismatch}")
     return value
+
+
+def replies_in(body: dict[str, Any]) -> list[Reply]:
+    if "choices" in body:
+        return [_of_choice(choice) for choice in _objects(body["choices"])]
+    if "output" in body:
+        return [_of_response(body)]
+    vectors = (item.get("embedding") for item in _objects(body.get("data")))
+    return [Reply(data=vector, is_embedding=True) for vector in vectors]
+
+
+def _of_choice(choice: dict[str, Any]) -> Reply:
+    [message, *_] = _objects([choice.get("message"), {"content": choice.get("text")}])
+    content, reason = message.get("content"), choice.get("finish_reason")
+    parts = _objects(content)
+    return Reply(
+        text=content if isinstance(content, str) else _joined(parts, "text"),
+        finish_reason=str(reason) if reason else None,
+        tool_calls=_objects(message.get("tool_calls") or [message.get("function_call") or None]),
+        refusal=_joined([message, *parts], "refusal"),
+        has_reasoning=any(map(message.get, _REASONING)),
+        has_logprobs=bool(choice.get("logprobs")),
+        data=message.get("audio"),
+    )
+
+
+def _of_response(body: dict[str, Any]) -> Reply:
+    def items(kind: str) -> list[dict[str, Any]]:
+        return [item for item in _objects(body["output"]) if item.get("type") == kind]
+
+    parts = [part for message in items("message") for part in _objects(message.get("content"))]
+    calls = items("function_call")
+    reason = "tool_calls" if calls else "stop"
+    if body.get("status") != "completed":
+        reason = str((body.get("incomplete_details") or {}).get("reason") or body.get("status"))
+    return Reply(
+        text=_joined(parts, "text"),
+        finish_reason="length" if reason == "max_output_tokens" else reason,
+        tool_calls=calls,
+        refusal=_joined(parts, "refusal"),
+        has_reasoning=bool(items("reasoning")),
+    )
+
+
+def _objects(values: Any) -> list[dict[str, Any]]:
+    """Keep only the objects in a list, so that a malformed reply can't stop the output."""
+    return [each for each in values if isinstance(each, dict)] if isinstance(values, list) else []
+
+
+def _joined(parts: list[dict[str, Any]], key: str) -> str:
+    return "".join(part[key] for part in parts if isinstance(part.get(key), str))

@@ -1,4 +1,4 @@
-"""Keep a job from writing over a file that it did not write."""
+"""Check a job's paths, and protect files that the job didn't write."""
 
 import itertools
 import shutil
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from queue_service.tools.jobs.errors import JobError
 from queue_service.tools.jobs.forms import Job
-from queue_service.tools.jobs.journal_file import journal_path
+from queue_service.tools.jobs.journal import journal_path
 
 
 def check_paths(job: Job) -> None:
@@ -19,7 +19,7 @@ def check_paths(job: Job) -> None:
     if str(job.input) != "-" and (job.input.is_dir() or not job.input.exists()):
         raise JobError(f"There is no file {job.input}. With -o, the argument names a file.")
     if str(job.output) == "-" or (job.output.exists() and not job.output.is_file()):
-        raise JobError(f"-o must name a file, with its journal beside it, and not {job.output}.")
+        raise JobError(f"Can't write to {job.output}. -o must name a file, such as out.csv.")
     if not job.output.resolve().parent.is_dir():
         raise JobError(f"Can't write {job.output}: there is no folder {job.output.parent}.")
     read = {"input": job.input, "template": job.template}
@@ -31,7 +31,7 @@ def check_paths(job: Job) -> None:
 
 @contextmanager
 def rereadable(path: Path) -> Iterator[Path]:
-    """A pipe can be read only once, so it is copied first."""
+    """Yield a path that can be read repeatedly. A pipe is first copied to a temporary file."""
     if str(path) != "-" and path.is_file():
         yield path
         return
@@ -44,12 +44,13 @@ def rereadable(path: Path) -> Iterator[Path]:
 
 
 def stamp(path: Path) -> str | None:
-    """Changes when the file does. None if there is nothing in it to lose."""
-    facts = path.stat() if path.exists() else None
-    return f"{facts.st_size} {facts.st_mtime_ns}" if facts and facts.st_size else None
+    """A value that changes when the file does. None if the file is missing or empty."""
+    status = path.stat() if path.exists() else None
+    return f"{status.st_size} {status.st_mtime_ns}" if status and status.st_size else None
 
 
-def set_aside(path: Path) -> Path:
+def back_up(path: Path) -> Path:
+    """Copy the file to the first unused name of NAME.old, NAME.old2 and so on."""
     path = path.resolve() if path.is_symlink() else path
     names = (f"{path.name}.old{number if number > 1 else ''}" for number in itertools.count(1))
     copy = next(other for other in map(path.with_name, names) if not other.exists())

@@ -1,4 +1,4 @@
-"""A job's progress on standard error: a bar on a terminal, and a line now and then elsewhere."""
+"""A job's progress display."""
 
 import datetime
 import sys
@@ -20,6 +20,8 @@ _COUNT_EVERY = 1000
 
 
 class Progress:
+    """Shows progress on stderr: a bar on a terminal, and otherwise a line every few seconds."""
+
     def __init__(self) -> None:
         console = Console(stderr=True)
         self._has_bar = sys.stderr.isatty() and console.is_interactive
@@ -35,7 +37,7 @@ class Progress:
         )
         self._task = self._bar.add_task("", total=None, figures="")
         self._line_at = time.monotonic()
-        self._holdup = ""
+        self._wait_reason = ""
 
     def __enter__(self) -> Self:
         if self._has_bar:
@@ -54,11 +56,11 @@ class Progress:
         else:
             print(wording.printable(message), file=sys.stderr, flush=True)
 
-    def held_up(self, reason: str) -> None:
-        """Said once, until the reason changes."""
-        if reason and reason != self._holdup:
+    def report_wait(self, reason: str) -> None:
+        """Print why the job is waiting, once each time the reason changes."""
+        if reason and reason != self._wait_reason:
             self.say(reason)
-        self._holdup = reason
+        self._wait_reason = reason
 
     def show(self, step: str, done: int, total: int | None, details: str = "") -> None:
         figures = f"{done:,} rows" if total is None else f"{done:,}/{total:,} rows"
@@ -73,8 +75,8 @@ class Progress:
         left = "unknown" if eta is None else datetime.timedelta(seconds=round(eta))
         self.show("Running", done, total, f", {rate:,.0f} tokens/s, {failed:,} failed, ETA {left}")
 
-    def counting(self, step: str, things: Iterable[T], total: int | None) -> Iterator[T]:
-        for done, thing in enumerate(things):
+    def counting(self, step: str, items: Iterable[T], total: int | None) -> Iterator[T]:
+        for done, thing in enumerate(items):
             if done % _COUNT_EVERY == 0:
                 self.show(step, done, total)
             yield thing

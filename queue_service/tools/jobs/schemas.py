@@ -1,4 +1,4 @@
-"""The JSON schemas that a request asks its answer and its tool calls to fit."""
+"""The JSON schemas that a request sets for its answer and its tool calls."""
 
 import functools
 from typing import Any
@@ -14,24 +14,24 @@ INVALID_SCHEMA = "invalid_schema"
 _ANY_OBJECT = {"type": "object"}
 _MAX_MESSAGE = 300
 _NEWER_FORMATS = ("uuid", "duration")
-"""Schemas that name draft 7 use these too, though that draft does not have them."""
+"""Formats that draft 7 lacks, but that schemas which declare it use anyway."""
 
 
-def asked_for(body: dict[str, Any]) -> bytes | None:
-    """The schema as JSON, if there is one. One that is itself invalid is a `RefusedError`."""
+def requested_schema(body: dict[str, Any]) -> bytes | None:
+    """Return the answer's schema as JSON, if any. Raises `RefusedError` if it is invalid."""
     if (found := find(body)) is None:
         return None
     schema = found.encode() if isinstance(found, str) else orjson.dumps(found)
-    if isinstance(complaint := _compile(schema), str):
-        raise RefusedError(INVALID_SCHEMA, f"The JSON schema is not valid: {complaint}")
+    if isinstance(problem := _compile(schema), str):
+        raise RefusedError(INVALID_SCHEMA, f"The JSON schema is not valid: {problem}")
     return schema
 
 
 def of_tools(body: dict[str, Any]) -> dict[str, bytes]:
-    """The schema of each tool's arguments, by the tool's name.
+    """Return the schema of each tool's arguments, by tool name.
 
-    Engines only show a tool's schema to the model, and take one that is not valid. Such a tool
-    takes any object.
+    Engines only show a tool's schema to the model, so they accept an invalid one. Such a tool
+    accepts any object.
     """
     schemas = {}
     for tool in map(function_of, [*(body.get("tools") or ()), *(body.get("functions") or ())]):
@@ -40,14 +40,14 @@ def of_tools(body: dict[str, Any]) -> dict[str, bytes]:
     return schemas
 
 
-def function_of(holder: Any) -> dict[str, Any]:
-    """The name and the rest of a tool, a call or a `tool_choice`. Only chat nests them."""
-    inner = _within(holder, "function") or _within(holder, "custom") or holder
+def function_of(parent: Any) -> dict[str, Any]:
+    """The function object of a tool, a call or a `tool_choice`. Only chat nests it."""
+    inner = _within(parent, "function") or _within(parent, "custom") or parent
     return inner if isinstance(inner, dict) else {}
 
 
-def misfit(answer: Any, schema: bytes) -> str | None:
-    """Where and how an answer departs from a schema that `asked_for` or `of_tools` gave."""
+def validation_error(answer: Any, schema: bytes) -> str | None:
+    """Describe how an answer violates a schema from `requested_schema` or `of_tools`, if any."""
     validator = _compile(schema)
     assert not isinstance(validator, str)
     try:
@@ -58,7 +58,7 @@ def misfit(answer: Any, schema: bytes) -> str | None:
 
 
 def find(body: dict[str, Any]) -> Any:
-    """In chat's spelling, that of /v1/responses, or vLLM's own."""
+    """Find the schema where chat, /v1/responses or vLLM's own options put it."""
     form = body.get("response_format") or _within(body.get("text"), "format")
     if (kind := _within(form, "type")) == "json_schema":
         schema = _within(form.get("json_schema", form), "schema")
@@ -69,13 +69,13 @@ def find(body: dict[str, Any]) -> Any:
     return _within(outputs, "json")
 
 
-def _within(holder: Any, key: str) -> Any:
-    return holder.get(key) if isinstance(holder, dict) else None
+def _within(parent: Any, key: str) -> Any:
+    return parent.get(key) if isinstance(parent, dict) else None
 
 
 @functools.lru_cache(maxsize=128)
 def _compile(encoded: bytes) -> "jsonschema_rs.Validator | str":
-    """A validator that checks formats and fetches no `$ref`, or else the schema's fault."""
+    """Return a validator that checks formats and fetches no `$ref`, or the schema's error."""
     formats = {
         name: jsonschema_rs.validator_for({"format": name}, validate_formats=True).is_valid
         for name in _NEWER_FORMATS
@@ -89,9 +89,9 @@ def _compile(encoded: bytes) -> "jsonschema_rs.Validator | str":
 
 
 def _describe(error: Exception) -> str:
-    place = wording.path(getattr(error, "instance_path", ()))
+    path = wording.path(getattr(error, "instance_path", ()))
     message = getattr(error, "message", str(error))
     if len(message) > _MAX_MESSAGE:
-        # It opens with the value, and closes with the rule.
+        # Keep both ends: the message starts with the value and ends with the rule.
         message = f"{message[: _MAX_MESSAGE // 2]}…{message[-_MAX_MESSAGE // 2 :]}"
-    return f"{place}: {message}." if place else f"{message}."
+    return f"{path}: {message}." if path else f"{message}."

@@ -1,4 +1,4 @@
-"""Why a request that waits is not being run."""
+"""Explain why a queued request is not running."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,17 +7,20 @@ from queue_service.protocol.status import Status
 from queue_service.sdk.errors import PermissionDeniedError
 
 REPORT_SECONDS = 5.0
-"""How long nothing may happen before a command asks why."""
+"""How long a command waits without progress before it looks for the reason."""
 
 
 class Holdup(NamedTuple):
+    """Why a request is waiting. `reason` is empty if nothing is wrong."""
+
     reason: str = ""
     cannot_start: bool = False
     """Every replica of the model has failed."""
 
 
 def holdup_of(waiting: Status, fleet: Callable[[], dict[str, Any]]) -> Holdup:
-    paused = "It is paused; `queue-service pauses` says by what." if waiting.paused else ""
+    """Look for a pause, or for a problem with the model if the key may read the fleet."""
+    paused = "It is paused. See `queue-service pauses`." if waiting.paused else ""
     try:
         model = next((m for m in fleet()["models"] if m["name"] == waiting.model), None)
     except PermissionDeniedError:

@@ -1,4 +1,4 @@
-"""The whole service on one machine: real Kafka, Postgres and Ray, started and kept by `dev`."""
+"""The whole service on one machine: `dev` runs real Kafka, Postgres and Ray. Start at stack.py."""
 
 import contextlib
 import sys
@@ -9,8 +9,8 @@ class StackError(RuntimeError):
 
 
 def say(message: str) -> None:
-    """Show progress on stderr, which leaves stdout to the command's answer."""
-    # A closed terminal must not get in the way of the stop that it asks for.
+    """Print progress to stderr, leaving stdout for the command's result."""
+    # Closing the terminal triggers a shutdown, which a failed write must not interrupt.
     with contextlib.suppress(OSError):
         sys.stderr.write(f"{message}\n")
         sys.stderr.flush()

@@ -1,4 +1,4 @@
-"""Start the stack's child processes so that every one of them can be found and ended."""
+"""Start the stack's child processes so that all of them can be found and killed later."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ POLL_SECONDS = 0.1
 TAIL_LINES = 15
 _TAIL_BYTES = 1 << 15
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-JANITOR = "janitor"
+CLEANUP_NAME = "janitor"  # The cleanup process's name in logs/ and state/run.json.
 # -P keeps the working directory off the import path, where a user's folders could shadow ours.
 PYTHON = (sys.executable, "-P")
 
@@ -31,6 +31,8 @@ Child = subprocess.Popen[bytes]
 
 @dataclass(frozen=True)
 class Command:
+    """How to start a child process."""
+
     arguments: Sequence[str | Path]
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: Path | None = None
@@ -39,11 +41,11 @@ class Command:
 
 
 class Children:
-    """The processes of one run, each known by the name of its log."""
+    """The child processes of one run of the stack. Each is known by the name of its log."""
 
     def __init__(self, folder: DataFolder) -> None:
         self.folder = folder
-        # Short and plain whatever the data folder is called: a Unix socket's path has 107 bytes.
+        # Not in the data folder, since a Unix socket's path is limited to 107 bytes.
         self.scratch = Path(tempfile.mkdtemp(prefix="qs-", dir="/tmp"))
         owner = processes.identify(os.getpid())
         self._run = Run(secrets.token_hex(16), owner, str(self.scratch), str(folder.ready_file))
@@ -60,7 +62,7 @@ class Children:
                     stdin=stdin,
                     stdout=log,
                     stderr=None if command.shows_stderr else log,
-                    # Ctrl-C then reaches only the owner, which stops the parts in order.
+                    # Ctrl-C then reaches only the owner, which stops the components in order.
                     start_new_session=True,
                 )
             except OSError as error:
@@ -71,7 +73,7 @@ class Children:
         return child
 
     async def run(self, name: str, command: Command, failure: str) -> None:
-        """Run a command to its end. `failure` opens the error if it fails."""
+        """Run a command to completion. If it fails, raise an error that starts with `failure`."""
         if not await self.succeeds(name, command):
             raise StackError(self.explain(name, failure))
 
@@ -81,7 +83,7 @@ class Children:
         return child.returncode == 0
 
     def explain(self, name: str, failure: str) -> str:
-        """`failure`, and the last that the child wrote."""
+        """Return `failure` followed by the last lines of the child's log."""
         quoted = "".join(f"\n  {line}" for line in self.output(name)[-TAIL_LINES:])
         return f"{failure} From {self.folder.log(name)}:{quoted}" if quoted else failure
 
@@ -99,13 +101,13 @@ class Children:
         return {process.pid for process in self._run.members(name)}
 
     def kill(self, name: str) -> None:
-        """End a child and all that it started."""
+        """Kill a child and everything that it started."""
         self._run.kill(name)
         if child := self._latest.get(name):
             child.poll()
 
     def save(self) -> None:
-        write_private(_record(self.folder), self._run.to_json())
+        write_private(_record_path(self.folder), self._run.to_json())
 
     def close(self) -> None:
         self._run.clean_up()
@@ -123,38 +125,38 @@ class Children:
 
 @contextlib.contextmanager
 def children_of(folder: DataFolder) -> Iterator[Children]:
-    """Hold the folder and run children in it. None outlives the block, or this process."""
+    """Lock the folder and run children in it. None outlives the block or this process."""
     with folder.held():
-        _end_orphans(folder)
+        _kill_orphans(folder)
         with contextlib.closing(Children(folder)) as children:
             children.save()
-            janitor = Command([*PYTHON, processes.__file__, _record(folder)])
-            children.spawn(JANITOR, janitor, stdin=subprocess.PIPE)
+            cleanup = Command([*PYTHON, processes.__file__, _record_path(folder)])
+            children.spawn(CLEANUP_NAME, cleanup, stdin=subprocess.PIPE)
             yield children
-        _record(folder).unlink(missing_ok=True)
+        _record_path(folder).unlink(missing_ok=True)
 
 
-async def until(holds: Callable[[], bool]) -> None:
-    """Wait for a state of other processes, which send no event."""
-    while not holds():  # noqa: ASYNC110
+async def until(condition: Callable[[], bool]) -> None:
+    """Poll until a condition holds. For the state of other processes, which send no events."""
+    while not condition():  # noqa: ASYNC110
         await asyncio.sleep(POLL_SECONDS)
 
 
-def _record(folder: DataFolder) -> Path:
+def _record_path(folder: DataFolder) -> Path:
     return folder.subfolder("state") / "run.json"
 
 
-def _end_orphans(folder: DataFolder) -> None:
-    run = Run.read(_record(folder))
+def _kill_orphans(folder: DataFolder) -> None:
+    run = Run.read(_record_path(folder))
     # A live owner means that this folder is a copy of one in use.
     if run is None or processes.is_alive(run.owner):
         return
     if run.members():
-        say("Ending the processes that an earlier run left behind")
+        say("Killing the processes that an earlier run left behind")
     run.clean_up()
 
 
 def _inherited() -> dict[str, str]:
-    """The environment, less what would point a child at another Postgres, Ray or settings."""
+    """The environment, without variables that point at another Postgres, Ray or settings."""
     foreign = ("QS_", "PG", "RAY_ADDRESS", "RAY_AUTH_", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_")
     return {name: value for name, value in os.environ.items() if not name.startswith(foreign)}

@@ -13,6 +13,8 @@ START_SECONDS = 300
 
 
 class Part(ABC):
+    """One long-running process of the stack, such as Kafka or the API."""
+
     name: str
     title: str
     stop_signal: signal.Signals = signal.SIGTERM
@@ -26,11 +28,11 @@ class Part(ABC):
 
     @abstractmethod
     async def prepare(self) -> Command:
-        """Download and create what is missing, and give the command that runs the part."""
+        """Download and create what is missing, and return the command that starts it."""
 
     @abstractmethod
     async def answers(self) -> bool:
-        """Whether the running part is ready for clients."""
+        """Whether the running component is ready for clients."""
 
     async def start(self) -> None:
         self.child = self.children.spawn(self.name, await self.prepare())

@@ -1,4 +1,4 @@
-"""The five parts together: the order in which they start and stop."""
+"""The stack's five components, and the order in which they start and stop."""
 
 import asyncio
 import json
@@ -11,21 +11,23 @@ from typing import Any
 from queue_service.settings import Settings
 from queue_service.settings.kafka import PLAIN_TEXT
 from queue_service.tools.local import StackError, configuration, say, supervisor
+from queue_service.tools.local.api_key import provide_own_key
 from queue_service.tools.local.children import Children, Command
 from queue_service.tools.local.downloads import download_programs, download_weights
 from queue_service.tools.local.folder import write_private
 from queue_service.tools.local.kafka import Kafka
-from queue_service.tools.local.models import ModelWatch
-from queue_service.tools.local.own_key import provide_own_key
+from queue_service.tools.local.model_status import ModelMonitor
 from queue_service.tools.local.postgres import Postgres
 from queue_service.tools.local.ray_head import RayHead
 from queue_service.tools.local.services import Api, Workers, service_command
 
-LOOK_SECONDS = 0.25
+READY_POLL_SECONDS = 0.25
 UNREADY_SECONDS = 60
 
 
 class Parts:
+    """Kafka, Postgres, Ray, the API and the workers of one local stack."""
+
     def __init__(self, children: Children, settings: Settings, port: int) -> None:
         self._children = children
         self._settings = settings
@@ -46,12 +48,12 @@ class Parts:
         )
         self.api = Api(children, self._settings_file, port)
         self.workers = Workers(children, self._settings_file, self.ray, settings.workers.drain)
-        self.models = ModelWatch(self.api, settings)
+        self.models = ModelMonitor(self.api, settings)
         self._all = [self.kafka, self.postgres, self.ray, self.api, self.workers]
         self._has_started = False
 
     async def start(self) -> None:
-        """Start each part as soon as what it needs is there, and wait for the models."""
+        """Start each component as soon as its dependencies are up, then wait for the models."""
         say(f"Starting Kafka, Postgres and Ray, with their data in {self._children.folder.path}")
         async with asyncio.TaskGroup() as group:
             ray = group.create_task(self.ray.start())
@@ -65,12 +67,13 @@ class Parts:
         await self._wait_for_models()
         self._has_started = True
 
-    async def keep(self, on_change: Callable[[], None]) -> None:
+    async def supervise(self, on_change: Callable[[], None]) -> None:
+        """Restart components that die, and report changes in the models, until cancelled."""
         async with asyncio.TaskGroup() as group:
             group.create_task(self.models.watch())
-            for part in self._all:
-                tied_to = self.ray if part is self.workers else None
-                group.create_task(supervisor.keep(part, on_change, tied_to))
+            for component in self._all:
+                tied_to = self.ray if component is self.workers else None
+                group.create_task(supervisor.keep(component, on_change, tied_to))
 
     def stop(self, hurried: Callable[[], bool]) -> None:
         can_drain = self._has_started and self.ray.is_running
@@ -78,8 +81,9 @@ class Parts:
         supervisor.stop([self.ray, self.kafka, self.postgres])
 
     def write_ready_file(self, config: Path | None) -> None:
-        pids = {part.name: part.child.pid for part in self._all if part.child}
-        facts: dict[str, Any] = {
+        """Write dev.json, which tells other commands where the stack is."""
+        pids = {component.name: component.child.pid for component in self._all if component.child}
+        info: dict[str, Any] = {
             "url": self.api.url,
             "kafka": self.kafka.servers,
             "postgres": self.postgres.url,
@@ -88,7 +92,7 @@ class Parts:
             "config": config and str(config.resolve()),
             "pids": pids | {"dev": os.getpid()},
         }
-        write_private(self._children.folder.ready_file, json.dumps(facts, indent=2) + "\n")
+        write_private(self._children.folder.ready_file, json.dumps(info, indent=2) + "\n")
 
     async def start_storage(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -101,24 +105,28 @@ class Parts:
         say("Starting the API and the workers")
 
     async def _fetch_weights(self) -> None:
-        """Where that fails, the other models can run, and this one's replicas try again."""
+        """Download weights. If one model's fail, the others run and its replicas retry."""
         self.models.without_weights.update(
-            await download_weights(self._children, self._settings, self._settings_file, patience=30)
+            await download_weights(
+                self._children, self._settings, self._settings_file, retry_seconds=30
+            )
         )
 
     async def _wait_for_models(self) -> None:
-        """For as long as they take to load, while all else is well."""
-        well_at = time.monotonic()
+        """Wait for the models to load, with no time limit while the components are healthy."""
+        healthy_at = time.monotonic()
         while True:
-            if dead := next((part for part in self._all if not part.is_running), None):
+            if dead := next(
+                (component for component in self._all if not component.is_running), None
+            ):
                 raise dead.failure("stopped during the start")
             if await self.api.get("/readyz"):
-                well_at = time.monotonic()
-                if await self.models.look(self._children.pids(self.ray.name)):
+                healthy_at = time.monotonic()
+                if await self.models.poll(self._children.pids(self.ray.name)):
                     return
-            elif time.monotonic() > well_at + UNREADY_SECONDS:
+            elif time.monotonic() > healthy_at + UNREADY_SECONDS:
                 raise self.api.failure("is not ready")
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(READY_POLL_SECONDS)
 
 
 async def _after(needs: list[asyncio.Task[None]], start: Callable[[], Awaitable[None]]) -> None:

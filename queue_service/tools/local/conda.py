@@ -1,6 +1,6 @@
-"""Programs that the machine lacks, from conda-forge, in the user's cache and without root.
+"""Install missing programs from conda-forge into the user's cache, without root.
 
-`python -m queue_service.tools.local.conda SPEC` installs one and prints the folder of its programs.
+`python -m queue_service.tools.local.conda SPEC` installs one and prints its bin folder.
 """
 
 import asyncio
@@ -24,13 +24,13 @@ def prefix_of(spec: str) -> Path:
 
 
 def installed(pattern: str) -> list[Path]:
-    """The whole installs whose folder's name matches a glob."""
+    """The completed installs whose folder name matches a glob."""
     marks = (cache_folder() / "programs").glob(f"{pattern}/{COMPLETE}")
     return sorted(mark.parent for mark in marks)
 
 
 async def provide(children: Children, spec: str, otherwise: str) -> Path:
-    """The prefix that holds `spec`. `otherwise` names what the user could install instead."""
+    """Install `spec` if needed and return its prefix. `otherwise` names a manual alternative."""
     prefix = prefix_of(spec)
     if not (prefix / COMPLETE).exists():
         say(f"Downloading {spec} from conda-forge into {prefix}")
@@ -58,12 +58,12 @@ def _main(spec: str) -> int:
     prefix = prefix_of(spec)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{prefix}.lock"):
-        # A prefix can't be built aside and moved, since its path is written into its programs.
+        # Install in place: a prefix can't be moved, since its programs contain its path.
         if not (prefix / COMPLETE).exists():
             shutil.rmtree(prefix, ignore_errors=True)
             try:
                 asyncio.run(_install(spec, prefix))
-            except Exception as error:  # Rattler's errors share no base.
+            except Exception as error:  # Rattler's errors have no common base class.
                 say(f"{type(error).__name__}: {error}")
                 return 1
             (prefix / COMPLETE).touch()

@@ -1,4 +1,4 @@
-"""The settings of a local stack: the user's, on the stack's own Kafka, Postgres and Ray."""
+"""A local stack's settings: the user's, pointed at the stack's own Kafka, Postgres and Ray."""
 
 import json
 import os
@@ -20,7 +20,7 @@ ON_GPU = {
 
 
 def load(config: Path | None) -> Settings:
-    """The user's settings. Unless they say otherwise, the default model, and no keys."""
+    """Load the user's settings. By default there is one small model, and no API keys."""
     if config is None:
         settings = load_settings(None, {"QS_MODELS": json.dumps([_default_model()]), **os.environ})
     else:
@@ -33,7 +33,7 @@ def load(config: Path | None) -> Settings:
 
 
 def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -> Path:
-    """Write the file that the parts read, so that one that restarts agrees with the others."""
+    """Write the settings to a file, so that a restarted component gets the same as the others."""
     document = json.loads(json.dumps(settings.model_dump(), default=revealed))
     for section, values in addresses.items():
         document[section] |= values

@@ -1,4 +1,4 @@
-"""Find this user's running `dev`s by the settings file that they were given."""
+"""Find this user's running `dev` stacks by the settings file that they were started with."""
 
 import contextlib
 import json
@@ -10,7 +10,10 @@ import psutil
 
 
 def folders_started_with(config: Path) -> list[Path]:
-    """The data folders of those that are ready. Live processes tell, so no list can go stale."""
+    """The data folders of the matching stacks that are ready.
+
+    They are found from live processes, so there is no registry to go stale.
+    """
     found = set()
     for folder in _folders_in_use():
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -20,7 +23,7 @@ def folders_started_with(config: Path) -> list[Path]:
 
 
 def _folders_in_use() -> Iterator[Path]:
-    """A stack's janitor lives as long as it does, and has the run's record as its last argument."""
+    """Each stack has a cleanup process, whose last argument is the stack's run.json."""
     for process in psutil.process_iter(["uids", "cmdline"]):
         uids, words = process.info["uids"], process.info["cmdline"]
         if uids and uids.real == os.getuid() and words and words[-1].endswith("/state/run.json"):

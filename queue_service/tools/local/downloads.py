@@ -1,4 +1,4 @@
-"""Download what a start needs. No download stops another, and each tells of its failure once."""
+"""Download programs and weights. A failed download is reported once, and doesn't stop the rest."""
 
 import asyncio
 import sys
@@ -32,35 +32,42 @@ async def download_programs(children: Children, folder: DataFolder) -> list[str]
 
 
 async def download_weights(
-    children: Children, settings: Settings, settings_file: Path, patience: int = 3600
+    children: Children, settings: Settings, settings_file: Path, retry_seconds: int = 3600
 ) -> list[str]:
-    """Get the weights, and return the names of the models that still lack theirs.
+    """Download the weights, and return the names of the models whose download failed.
 
-    `patience` is how many seconds a model waits in all for a hub that answers 429.
+    `retry_seconds` is the total time that each model waits for a hub that returns 429.
     """
     missing: list[str] = []
-    for place, model in enumerate(settings.models):
+    for index, model in enumerate(settings.models):
         if model.engine.type in ("vllm", "transformers") and model.name not in missing:
-            # In a child, whose whole family ends on Ctrl-C.
-            words = [*PYTHON, "-m", __name__, str(settings_file), str(place), str(patience)]
-            if not await children.succeeds("weights", Command(words, shows_stderr=True)):
+            # Run in a child process, so that Ctrl-C kills the download and its subprocesses.
+            arguments = [
+                *PYTHON,
+                "-m",
+                __name__,
+                str(settings_file),
+                str(index),
+                str(retry_seconds),
+            ]
+            if not await children.succeeds("weights", Command(arguments, shows_stderr=True)):
                 say("\n".join(children.output("weights")))
                 missing.append(model.name)
     return missing
 
 
-async def _provide(model: ModelSettings, patience: int) -> None:
+async def _provide(model: ModelSettings, retry_seconds: int) -> None:
     engine = model.engine
     if engine.type != "vllm":
-        found = await downloads.provide(weights.wanted_by(model), patience, say)
+        found = await downloads.provide(weights.wanted_by(model), retry_seconds, say)
         weights.require_format(model, found)
     elif wanted := loading.wanted_by(model, engine):
-        await downloads.provide(wanted, patience, say)
+        await downloads.provide(wanted, retry_seconds, say)
 
 
-def _main(settings_file: Path, place: int, patience: int) -> int:
+def _main(settings_file: Path, index: int, retry_seconds: int) -> int:
     try:
-        asyncio.run(_provide(load_settings(settings_file).models[place], patience))
+        asyncio.run(_provide(load_settings(settings_file).models[index], retry_seconds))
     except weights.WeightsError as error:
         print(error)
         return 1

@@ -18,7 +18,7 @@ MAX_LOG_BYTES = 16 << 20
 
 
 class FolderInUseError(StackError):
-    """Another stack holds the folder."""
+    """Another stack has locked the data folder."""
 
 
 def cache_folder() -> Path:
@@ -26,29 +26,31 @@ def cache_folder() -> Path:
 
 
 def write_private(path: Path, text: str, *, durable: bool = False) -> None:
-    """Replace a file in one step, with one that only this user can read."""
-    draft = path.with_name(f".{path.name}.new")
-    draft.unlink(missing_ok=True)
-    with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+    """Atomically replace a file with one that only this user can read."""
+    temp = path.with_name(f".{path.name}.new")
+    temp.unlink(missing_ok=True)
+    with os.fdopen(os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(text.encode())
         if durable:
             file.flush()
             os.fsync(file.fileno())
-    draft.replace(path)
+    temp.replace(path)
 
 
 class DataFolder:
+    """The folder where a local stack keeps its data, logs and secrets."""
+
     def __init__(self, path: Path | None) -> None:
         self.path = (path or DEFAULT_FOLDER).expanduser().resolve()
         self.ready_file = self.path / "dev.json"
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Hold the folder's lock, which the system frees when its holder dies."""
+        """Hold the folder's lock, which the operating system releases if the process dies."""
         lock = self._lock()
         try:
             self._create()
-            lock.acquire(timeout=0.2)  # Someone may only be looking.
+            lock.acquire(timeout=0.2)  # Another process may be briefly testing the lock.
         except filelock.Timeout:
             raise FolderInUseError(self._describe_holder()) from None
         except OSError as error:
@@ -75,7 +77,7 @@ class DataFolder:
             return None
 
     def subfolder(self, name: str) -> Path:
-        """A folder that other users can't enter: logs and data hold prompts."""
+        """Return a subfolder that other users can't enter, since logs and data contain prompts."""
         path = self.path / name
         path.mkdir(mode=0o700, exist_ok=True)
         return path
@@ -89,7 +91,7 @@ class DataFolder:
             log.replace(log.with_suffix(".log.1"))
 
     def secret(self, name: str) -> str:
-        """A random secret, made once for the folder."""
+        """Return a random secret, generated on first use and then kept in the folder."""
         path = self.subfolder("state") / name
         if not path.exists():
             write_private(path, secrets.token_hex(24), durable=True)

@@ -1,4 +1,4 @@
-"""Ctrl-C and its kin. The first asks for a stop, a second for haste, and neither cuts one short."""
+"""Handle SIGINT, SIGTERM and SIGHUP without interrupting a shutdown."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,8 @@ from queue_service.tools.local.children import POLL_SECONDS
 
 
 class Interrupts:
+    """Records stop signals. The first sets `stopping`, and a second sets `hurried`."""
+
     def __init__(self) -> None:
         # Plain flags, since a signal handler that takes a lock can deadlock.
         self.stopping = False
@@ -36,7 +38,7 @@ class Interrupts:
                 signal.signal(number, handler)
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run `work` until it ends, or until a stop is asked for."""
+        """Run `work` until it finishes or a stop is requested."""
         try:
             asyncio.run(self._run(work))
         except (ExceptionGroup, OSError) as error:

@@ -1,4 +1,4 @@
-"""Java, and Kafka's jars. No package manager but Maven has the broker."""
+"""Find or download Java and Kafka's jars. Only Maven has a package of the broker."""
 
 import os
 import re
@@ -63,7 +63,7 @@ async def _download(children: Children, java: Path, jars: Path) -> None:
         (project / "pom.xml").write_text(POM)
         options = ["--batch-mode", "--quiet", "--update-snapshots", "--strict-checksums"]
         options += ["-DoutputDirectory=jars", "-DincludeScope=runtime"]
-        # Maven's own cache is in the account's home, which may not be HOME, or be there at all.
+        # Maven's own cache is in the account's home, which may differ from HOME or not exist.
         options += ["-Dmaven.repo.local=repository"]
         command = Command(
             [maven, *options, COPY_JARS],
@@ -76,7 +76,7 @@ async def _download(children: Children, java: Path, jars: Path) -> None:
 
 
 def _explain(output: list[str]) -> str:
-    """Maven's first error has the cause. The rest is advice on Maven's own flags."""
+    """Report Maven's first error, which has the cause. The rest is advice on Maven's flags."""
     errors = [line.removeprefix("[ERROR]") for line in output if line.startswith("[ERROR]")]
     cause = "\n  ".join(errors[:1] or output).partition(" -> [Help")[0].strip()
     return (

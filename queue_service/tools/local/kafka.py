@@ -23,7 +23,7 @@ BROKER_SETTINGS = {
     "replica.fetch.max.bytes": MAX_RECORD_BYTES,
     # With no replica to fall back on, only fsync makes an acknowledged record outlive a power cut.
     "log.flush.interval.messages": 1,
-    # After a week's rest, retention would delete records before intake had caught up with them.
+    # After a week offline, retention would otherwise delete records before intake read them.
     "log.initial.task.delay.ms": 3_600_000,
     "offsets.topic.replication.factor": 1,
     "offsets.topic.num.partitions": 1,
@@ -55,16 +55,18 @@ JAVA_OPTIONS = [
 
 
 class Kafka(Part):
+    """A single-node Kafka cluster on loopback, with its data in the stack's folder."""
+
     name = "kafka"
     title = "Kafka"
 
     def __init__(self, children: Children) -> None:
         super().__init__(children)
-        self._port = ports.lasting_port(self.folder, "kafka")
-        self._controller_port = ports.lasting_port(self.folder, "kafka-controller")
+        self._port = ports.stable_port(self.folder, "kafka")
+        self._controller_port = ports.stable_port(self.folder, "kafka-controller")
         self._home = self.folder.subfolder("kafka")
         self.servers = f"{HOST}:{self._port}"
-        # It would print each probe that comes too early.
+        # aiokafka would log every readiness probe that fails during startup.
         logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
 
     async def prepare(self) -> Command:
@@ -88,13 +90,13 @@ class Kafka(Part):
             await admin.close()
 
     async def _format(self, launcher: list[str | Path]) -> None:
-        # Aside and then moved, so that an interrupted format is never taken for data.
-        draft = self._home / "new"
-        shutil.rmtree(draft, ignore_errors=True)
-        options = ["--config", self._write_properties(draft.name), "--cluster-id", _cluster_id()]
+        # Format elsewhere and then rename, so an interrupted format is never mistaken for data.
+        temp = self._home / "new"
+        shutil.rmtree(temp, ignore_errors=True)
+        options = ["--config", self._write_properties(temp.name), "--cluster-id", _cluster_id()]
         command = self._java(launcher, "kafka.tools.StorageTool", "format", *options)
         await self.children.run(self.name, command, "Kafka can't format its storage.")
-        draft.rename(self._home / "data")
+        temp.rename(self._home / "data")
 
     def _java(self, launcher: list[str | Path], *arguments: str) -> Command:
         return Command([*launcher, *arguments], env=java.JAVA_ENV, cwd=self._home)
@@ -108,7 +110,7 @@ class Kafka(Part):
             "controller.quorum.voters": f"1@{controller}",
             "controller.listener.names": "CONTROLLER",
             "listeners": f"PLAINTEXT://{self.servers},CONTROLLER://{controller}",
-            # Relative, since this format gives commas and backslashes in a path a meaning.
+            # Relative, since commas and backslashes in a path are special in this file.
             "log.dirs": storage,
         }
         path = self._home / "server.properties"
@@ -117,7 +119,7 @@ class Kafka(Part):
 
 
 async def provide_kafka(children: Children) -> list[str | Path]:
-    """The start of a command line that runs one of Kafka's classes."""
+    """Download Kafka if needed, and return the command prefix that runs one of its classes."""
     program = await java.provide_java(children)
     jars = await java.provide_kafka_jars(children, program)
     return [program, *JAVA_OPTIONS, "-cp", jars / "*"]

@@ -1,4 +1,4 @@
-"""Ports on loopback."""
+"""Choose and probe ports on the loopback interface."""
 
 import errno
 import random
@@ -8,15 +8,15 @@ from queue_service.tools.local import StackError
 from queue_service.tools.local.folder import DataFolder, write_private
 
 HOST = "127.0.0.1"
-# Below the range that outgoing connections draw from, or one of them could take a part's port
-# while that part restarts.
+# Below the ephemeral range, so that an outgoing connection can't take a component's port while
+# that component restarts.
 CANDIDATES = range(20_000, 32_000)
 
 _handed_out: set[int] = set()
 
 
 def claim(port: int) -> int:
-    """A port that the user chose."""
+    """Reserve a port that the user chose, or raise if it can't be bound."""
     if error := _bind_error(port):
         reason = "is already in use" if error.errno == errno.EADDRINUSE else "can't be used"
         raise StackError(
@@ -26,20 +26,20 @@ def claim(port: int) -> int:
     return port
 
 
-def free_port(wish: int | None = None) -> int:
-    for port in [wish, *random.SystemRandom().sample(CANDIDATES, 200)]:
+def free_port(preferred: int | None = None) -> int:
+    for port in [preferred, *random.SystemRandom().sample(CANDIDATES, 200)]:
         if port and port not in _handed_out and not _bind_error(port):
             _handed_out.add(port)
             return port
     raise StackError(f"Found no free port on {HOST}. Is the loopback interface up?")
 
 
-def lasting_port(folder: DataFolder, name: str) -> int:
-    """The port that `name` had last time if it is free, so that users' clients find it again."""
-    note = folder.subfolder("state") / f"{name}-port"
-    last = note.read_text() if note.exists() else ""
+def stable_port(folder: DataFolder, name: str) -> int:
+    """Reuse the port that `name` had last time if it is free, so that clients find it again."""
+    port_file = folder.subfolder("state") / f"{name}-port"
+    last = port_file.read_text() if port_file.exists() else ""
     port = free_port(int(last) if last.isdecimal() else None)
-    write_private(note, str(port))
+    write_private(port_file, str(port))
     return port
 
 

@@ -1,4 +1,4 @@
-"""A private Postgres cluster, behind a password that only its owner can read."""
+"""Postgres for the local stack."""
 
 import os
 import shutil
@@ -29,6 +29,8 @@ POSTGRES_ENV = {"LC_ALL": "C"}
 
 
 class Postgres(Part):
+    """A private Postgres cluster, with a password that only the folder's owner can read."""
+
     name = "postgres"
     title = "Postgres"
     stop_signal = signal.SIGINT  # Its fast shutdown. SIGTERM would wait for every client.
@@ -36,7 +38,7 @@ class Postgres(Part):
 
     def __init__(self, children: Children) -> None:
         super().__init__(children)
-        self._port = ports.lasting_port(self.folder, "postgres")
+        self._port = ports.stable_port(self.folder, "postgres")
         self._password = self.folder.secret("postgres-password")
         self._home = self.folder.subfolder("postgres")
         self._data = self._home / "data"
@@ -44,11 +46,11 @@ class Postgres(Part):
 
     async def prepare(self) -> Command:
         programs = await postgres_programs.provide_postgres(self.children, self.folder)
-        _hand_over(self._home)
+        _chown_to_postgres(self._home)
         launcher = postgres_programs.launcher(programs, self._home)
         if not self._data.exists():
             await self._create([*launcher, programs / "initdb"])
-        self._data.chmod(0o700)  # It refuses anything looser, such as a copy may leave.
+        self._data.chmod(0o700)  # Postgres rejects a looser mode, which copying may leave.
         self._remove_stale_lock()
         settings = SERVER_SETTINGS | {"port": self._port}
         options = [f"--{key}={value}" for key, value in settings.items()]
@@ -64,20 +66,20 @@ class Postgres(Part):
         return True
 
     async def _create(self, initdb: list[str | Path]) -> None:
-        # Aside and then moved, so that an interrupted initdb is never taken for data.
-        draft, password = self._home / "new", self._home / "password"
-        shutil.rmtree(draft, ignore_errors=True)
+        # Create elsewhere and then rename, so an interrupted initdb is never mistaken for data.
+        temp, password = self._home / "new", self._home / "password"
+        shutil.rmtree(temp, ignore_errors=True)
         write_private(password, self._password)
-        _hand_over(password)
+        _chown_to_postgres(password)
         options = ["--username=postgres", "--auth=scram-sha-256", "--pwfile=password"]
-        options += ["--encoding=UTF8", "--locale=C", f"--pgdata={draft.name}"]
+        options += ["--encoding=UTF8", "--locale=C", f"--pgdata={temp.name}"]
         command = Command([*initdb, *options], env=POSTGRES_ENV, cwd=self._home)
         await self.children.run(self.name, command, "Postgres can't create its cluster.")
         password.unlink()
-        draft.rename(self._data)
+        temp.rename(self._data)
 
     def _remove_stale_lock(self) -> None:
-        """Postgres takes any process with the old pid, even a zombie, for a running server."""
+        """Remove a dead server's lock. Postgres would trust any process with that pid."""
         lock = self._data / "postmaster.pid"
         try:
             holder = psutil.Process(int(lock.read_bytes().split()[0]))
@@ -90,8 +92,8 @@ class Postgres(Part):
             lock.unlink(missing_ok=True)
 
 
-def _hand_over(path: Path) -> None:
-    """As root, give a file or a tree to the user that Postgres runs as."""
+def _chown_to_postgres(path: Path) -> None:
+    """When running as root, chown a file or a tree to the user that Postgres runs as."""
     user = postgres_programs.account()
     if user and path.stat().st_uid != user.pw_uid:
         for entry in [*path.rglob("*"), path]:

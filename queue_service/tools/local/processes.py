@@ -1,11 +1,12 @@
-"""Find and end the processes of one run of the stack, and never anybody else's.
+"""Find and kill the processes of one run of the stack, and never any others.
 
-A pid alone proves nothing, since pids are reused. A process is ours if it has the run's random
-mark in its environment, or is a recorded child with the recorded start time. So is whatever
-shares a session with such a process, as each child gets a new one, or descends from it: Postgres
-and Ray write titles over their children's environments.
+A pid alone proves nothing, since pids are reused. A process is ours if its environment has the
+run's random token, or if it is a recorded child with the recorded start time. Processes that share
+its session (each child gets a new one) or descend from it are ours too. That rule is needed because
+Postgres and Ray overwrite their children's environments with process titles.
 
-Run as a script, this is the janitor: it waits for the stack's owner to die, and cleans up.
+Run as a script, this is the cleanup process: it waits for the stack's owner to die, then kills what
+is left.
 """
 
 import contextlib
@@ -39,14 +40,14 @@ def is_alive(identity: Identity) -> bool:
     pid, started = identity
     try:
         process = psutil.Process(pid)
-        return abs(process.create_time() - started) < CLOCK_SLACK_SECONDS and _runs(process)
+        return abs(process.create_time() - started) < CLOCK_SLACK_SECONDS and _is_running(process)
     except psutil.Error:
         return False
 
 
 @dataclass
 class Run:
-    """What it takes to clean up after a run, kept on disk for when its owner can't."""
+    """The record needed to clean up after a run. It is kept on disk in case the owner dies."""
 
     token: str
     owner: Identity
@@ -70,23 +71,23 @@ class Run:
     def members(self, child: str | None = None) -> set[psutil.Process]:
         """The processes of one child, or of them all, zombies included."""
         everyone = [process for process in psutil.process_iter() if process.pid != os.getpid()]
-        proven = [process for process in everyone if self._proves(process, child)]
-        sessions = {_session(process) for process in proven} - {None, os.getsid(0)}
+        ours = [process for process in everyone if self._is_ours(process, child)]
+        sessions = {_session(process) for process in ours} - {None, os.getsid(0)}
         found = {process for process in everyone if _session(process) in sessions}
-        return found.union(proven, *map(_descendants, proven))
+        return found.union(ours, *map(_descendants, ours))
 
     def kill(self, child: str | None = None) -> None:
-        """Kill until none is left: one may fork between the look and the signal."""
+        """Kill repeatedly until none is left, since a process may fork just before its signal."""
         deadline = time.monotonic() + KILL_SECONDS
-        doomed = self.members(child)
+        targets = self.members(child)
         with _adopting_orphans():
-            while (alive := list(filter(_runs, doomed))) and time.monotonic() < deadline:
+            while (alive := list(filter(_is_running, targets))) and time.monotonic() < deadline:
                 for process in alive:
                     with contextlib.suppress(psutil.Error):
                         process.kill()
                 time.sleep(0.02)
-                doomed |= self.members(child)
-        for process in doomed:
+                targets |= self.members(child)
+        for process in targets:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(process.pid, os.WNOHANG)
 
@@ -94,7 +95,7 @@ class Run:
         self.kill()
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def _proves(self, process: psutil.Process, child: str | None) -> bool:
+    def _is_ours(self, process: psutil.Process, child: str | None) -> bool:
         for name, identity in self.children.items():
             if child in (name, None) and identity[0] == process.pid and is_alive(identity):
                 return True
@@ -107,7 +108,7 @@ class Run:
 
 @contextlib.contextmanager
 def _adopting_orphans() -> Iterator[None]:
-    """So that we can reap them. A container's first process may leave them as zombies."""
+    """Become a subreaper, since a container's init process may leave orphans as zombies."""
     prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: None)
     prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     try:
@@ -116,7 +117,7 @@ def _adopting_orphans() -> Iterator[None]:
         prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(0))
 
 
-def _runs(process: psutil.Process) -> bool:
+def _is_running(process: psutil.Process) -> bool:
     try:
         # A zombie's other threads may still hold its ports and locks.
         is_zombie = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
@@ -137,9 +138,9 @@ def _descendants(process: psutil.Process) -> Iterator[psutil.Process]:
         yield from process.children(recursive=True)
 
 
-def _janitor(record: Path) -> None:
+def _clean_up_after_owner(record: Path) -> None:
     first = Run.read(record)
-    sys.stdin.read()  # Only the owner holds the other end.
+    sys.stdin.read()  # Returns when the owner dies, as only it holds the pipe's other end.
     if first is None or first.token != os.environ[MARK].partition("/")[0]:
         return
     latest = Run.read(record)
@@ -149,4 +150,4 @@ def _janitor(record: Path) -> None:
 
 
 if __name__ == "__main__":
-    _janitor(Path(sys.argv[1]))
+    _clean_up_after_owner(Path(sys.argv[1]))

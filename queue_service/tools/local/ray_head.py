@@ -1,4 +1,4 @@
-"""A Ray cluster of one node that stays on loopback and needs a token."""
+"""Ray for the local stack."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ LOOPBACK_ENV = {
     # Otherwise Ray finds its address by dialling a public one, and listens on that.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Ray reports even that reports are off. This URL has no host, so not even a proxy hears.
+    # Ray still sends a report that reporting is off. A URL with no host can't reach even a proxy.
     "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
 }
 
@@ -39,17 +39,19 @@ HEAD_OPTIONS = [
 
 
 class RayHead(Part):
+    """A single-node Ray cluster that listens only on loopback and requires a token."""
+
     name = "ray"
     title = "Ray"
-    stop_seconds = 0  # It holds nothing that matters.
+    stop_seconds = 0  # It has no state to save.
 
     def __init__(self, children: Children) -> None:
         super().__init__(children)
-        self._port = ports.lasting_port(self.folder, "ray")
+        self._port = ports.stable_port(self.folder, "ray")
         self._sessions = self.folder.subfolder("logs") / "ray"
         # Ray keeps its sockets beside its logs, so it gets a short name for their folder.
         self._short_name = children.scratch / "ray"
-        self._vital: list[processes.Identity] = []
+        self._servers: list[processes.Identity] = []
         self.address = f"{HOST}:{self._port}"
         self.folder.secret("ray-token")
         self.env = LOOPBACK_ENV | {
@@ -58,11 +60,11 @@ class RayHead(Part):
         }
 
     async def prepare(self) -> Command:
-        self._vital = []
+        self._servers = []
         self._prepare_sessions()
         options = [*HEAD_OPTIONS, f"--port={self._port}", f"--temp-dir={self._short_name}"]
         env = self.env | self._private_home()
-        env["RAY_worker_niceness"] = "0"  # Or an engine gives way to every other process.
+        env["RAY_worker_niceness"] = "0"  # Otherwise engines run at a low priority.
         env["RAY_process_group_cleanup_enabled"] = "1"  # An engine dies with its actor.
         env["SPT_NOENV"] = "1"  # Process titles leave the environment, and our mark, in place.
         return Command([*PYTHON, "-m", "ray.scripts.scripts", "start", *options], env=env)
@@ -72,8 +74,8 @@ class RayHead(Part):
             return False
         try:
             servers = psutil.Process(self.child.pid).children()
-            vital = [server for server in servers if server.name() in ("gcs_server", "raylet")]
-            self._vital = [processes.identify(server.pid) for server in vital]
+            essential = [server for server in servers if server.name() in ("gcs_server", "raylet")]
+            self._servers = [processes.identify(server.pid) for server in essential]
         except psutil.Error:
             return False
         return True
@@ -81,7 +83,7 @@ class RayHead(Part):
     @property
     def is_running(self) -> bool:
         # `ray start --block` goes on waiting when one of these ends by SIGTERM.
-        return super().is_running and all(map(processes.is_alive, self._vital))
+        return super().is_running and all(map(processes.is_alive, self._servers))
 
     @property
     def _started_file(self) -> Path:
@@ -96,7 +98,7 @@ class RayHead(Part):
             self._short_name.symlink_to(self._sessions)
 
     def _private_home(self) -> dict[str, str]:
-        """Ray asks the clouds' metadata servers where it is, unless its home has this file."""
+        """Give Ray a home with a bootstrap file, which stops it probing cloud metadata servers."""
         home = self.folder.subfolder("state") / "ray-home"
         home.mkdir(exist_ok=True)
         (home / "ray_bootstrap_config.yaml").write_text("{}\n")

@@ -17,6 +17,8 @@ def service_command(name: str, settings_file: Path, *options: str) -> list[str |
 
 
 class Api(Part):
+    """The `queue-service api` process."""
+
     name = "api"
     title = "The API"
     stop_seconds = 5
@@ -34,9 +36,9 @@ class Api(Part):
         return await self.get("/healthz") is not None
 
     async def get(self, path: str) -> httpx.Response | None:
-        """The reply, if it is a success."""
+        """GET a path, and return the response only if it succeeded."""
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        # Past any proxy in the environment, and without the cost of loading certificates.
+        # Ignore proxy variables, and skip the cost of loading certificates for plain HTTP.
         async with httpx.AsyncClient(trust_env=False, verify=False, timeout=5) as client:
             try:
                 response = await client.get(self.url + path, headers=headers)
@@ -46,6 +48,8 @@ class Api(Part):
 
 
 class Workers(Part):
+    """The `queue-service workers` process."""
+
     name = "workers"
     title = "The workers' process"
 
@@ -56,7 +60,7 @@ class Workers(Part):
         self._ray = ray
 
     async def prepare(self) -> Command:
-        # Its log gets every line of the actors, as they wrote it.
+        # Forward every line of the actors' output to its log, unchanged.
         env = self._ray.env | {"RAY_COLOR_PREFIX": "0", "RAY_DEDUP_LOGS": "0"}
         # Ray puts a driver's working directory on its actors' import path.
         return Command(self._arguments, env=env, cwd=self.folder.subfolder("state"))

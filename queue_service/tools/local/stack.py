@@ -1,4 +1,4 @@
-"""The three ways to use the local stack: serve, prepare, or borrow it for one job."""
+"""The local stack's entry points: serve it, download what it needs, or run it for one job."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ import psutil
 
 from queue_service.settings import Settings
 from queue_service.tools.local import StackError, configuration, ports, say
+from queue_service.tools.local.api_key import read_own_key
 from queue_service.tools.local.children import POLL_SECONDS, Children, children_of
 from queue_service.tools.local.components import Parts
 from queue_service.tools.local.downloads import download_programs, download_weights
 from queue_service.tools.local.folder import DataFolder, FolderInUseError
 from queue_service.tools.local.interrupts import Interrupts
-from queue_service.tools.local.own_key import read_own_key
 
 SECOND_SIGNAL = "Stopping. A second Ctrl-C skips the wait for running requests."
 
@@ -29,18 +29,21 @@ def serve(
     """Run the stack until a signal asks it to stop. `on_ready` gets the URL and the settings."""
     settings, interrupts = configuration.load(config), Interrupts()
 
-    async def work(parts: Parts) -> None:
-        await parts.start()
-        parts.write_ready_file(config)
-        on_ready(parts.api.url, settings)
-        await parts.keep(on_change=lambda: parts.write_ready_file(config))
+    async def work(components: Parts) -> None:
+        await components.start()
+        components.write_ready_file(config)
+        on_ready(components.api.url, settings)
+        await components.supervise(on_change=lambda: components.write_ready_file(config))
 
-    with interrupts.caught(), _parts(settings, DataFolder(data_dir), port, interrupts) as parts:
-        interrupts.run(work(parts))
+    with (
+        interrupts.caught(),
+        _components(settings, DataFolder(data_dir), port, interrupts) as components,
+    ):
+        interrupts.run(work(components))
 
 
 def prepare(config: Path | None, data_dir: Path | None) -> None:
-    """Download all that a start would, and leave the data folder alone."""
+    """Download everything that starting needs, without touching the data folder."""
     settings, interrupts = configuration.load(config), Interrupts()
 
     async def work(children: Children) -> None:
@@ -64,16 +67,18 @@ def prepare(config: Path | None, data_dir: Path | None) -> None:
 
 @contextlib.contextmanager
 def running_stack(config: Path | None, data_dir: Path | None, port: int | None) -> Iterator[str]:
-    """The URL of the `dev` that holds the folder, or of a stack that lasts as long as the block.
+    """Yield the URL of the `dev` running on the folder, or of a stack started for this block.
 
-    Within the block, clients find the stack's own key in QS_API_KEY, unless the user has set one.
+    Inside the block, QS_API_KEY holds the stack's own key, unless the user has set one.
     """
     folder = DataFolder(data_dir)
     with contextlib.ExitStack() as stack:
         is_waiting = False
         while not (url := _url_of_live_dev(folder, config)):
             with contextlib.suppress(FolderInUseError):
-                url = stack.enter_context(_borrowed(configuration.load(config), folder, port))
+                url = stack.enter_context(
+                    _temporary_stack(configuration.load(config), folder, port)
+                )
                 break
             if not is_waiting:
                 say(f"Waiting for the stack that is starting, or running a job, in {folder.path}")
@@ -86,37 +91,37 @@ def running_stack(config: Path | None, data_dir: Path | None, port: int | None) 
 
 
 @contextlib.contextmanager
-def _parts(
+def _components(
     settings: Settings, folder: DataFolder, port: int | None, interrupts: Interrupts
 ) -> Iterator[Parts]:
     with children_of(folder) as children:
-        # Only now, since an orphan of the last run may have held it.
-        parts = Parts(children, settings, ports.claim(port) if port else ports.free_port())
+        # Claim the port only now, since an orphan of the last run may have held it.
+        components = Parts(children, settings, ports.claim(port) if port else ports.free_port())
         try:
-            yield parts
+            yield components
         finally:
             interrupts.stopping = True
             folder.ready_file.unlink(missing_ok=True)
             say(SECOND_SIGNAL if interrupts.signalled else "Stopping")
-            parts.stop(lambda: interrupts.hurried)
+            components.stop(lambda: interrupts.hurried)
 
 
 @contextlib.contextmanager
-def _borrowed(settings: Settings, folder: DataFolder, port: int | None) -> Iterator[str]:
-    """A stack on a thread. It writes no dev.json, as others could not count on it to stay."""
+def _temporary_stack(settings: Settings, folder: DataFolder, port: int | None) -> Iterator[str]:
+    """Run a stack on a thread. It writes no dev.json, since other commands can't rely on it."""
     interrupts = Interrupts()
     url: futures.Future[str] = futures.Future()
 
-    async def work(parts: Parts) -> None:
-        await parts.start()
-        if parts.models.has_trouble and not parts.models.any_ready:
-            raise StackError("No model can run, for the causes above.")
-        url.set_result(parts.api.url)
-        await parts.keep(on_change=lambda: None)
+    async def work(components: Parts) -> None:
+        await components.start()
+        if components.models.has_problem and not components.models.any_ready:
+            raise StackError("No model can run. See the errors above.")
+        url.set_result(components.api.url)
+        await components.supervise(on_change=lambda: None)
 
     def run() -> None:
-        with _parts(settings, folder, port, interrupts) as parts:
-            interrupts.run(work(parts))
+        with _components(settings, folder, port, interrupts) as components:
+            interrupts.run(work(components))
 
     with interrupts.caught(raising=True), futures.ThreadPoolExecutor(1) as thread:
         try:
@@ -131,8 +136,8 @@ def _borrowed(settings: Settings, folder: DataFolder, port: int | None) -> Itera
 
 
 def _url_of_live_dev(folder: DataFolder, config: Path | None) -> str | None:
-    facts = folder.read_ready_file()
-    if not (facts and folder.is_held() and psutil.pid_exists(facts["pids"]["dev"])):
+    info = folder.read_ready_file()
+    if not (info and folder.is_held() and psutil.pid_exists(info["pids"]["dev"])):
         return None
-    say(f"Using the `dev` at {facts['url']}" + (f", and not {config}" if config else ""))
-    return str(facts["url"])
+    say(f"Using the `dev` at {info['url']}" + (f", and not {config}" if config else ""))
+    return str(info["url"])

@@ -34,7 +34,7 @@ class Operator:
         lines = self.run("replay", "--json", *arguments, **more).stdout.splitlines()
         return [json.loads(line) for line in lines]
 
-    def bury(self, *values, topic=None, **record):
+    def send_invalid(self, *values, topic=None, **record):
         produce(self.kafka, topic or self.kafka.requests_topic, values, **record)
         self.await_letters(len(values))
 
@@ -53,7 +53,7 @@ def operator(new_document, tmp_path):
 
 
 def test_paging_gives_each_letter_once_though_intake_wrote_it_twice(operator):
-    operator.bury(*[b"junk %d" % n for n in range(25)])
+    operator.send_invalid(*[b"junk %d" % n for n in range(25)])
     service = operator.service
     service.stop("intake")
     service.sql("DELETE FROM ledger.positions")
@@ -73,7 +73,7 @@ def test_paging_gives_each_letter_once_though_intake_wrote_it_twice(operator):
 def test_no_byte_of_a_letter_reaches_the_terminal_but_a_pipe_gets_them_all(operator):
     value = b"\x1b[2J\xff\r\n\xc2\x9b\xe2\x80\xae" + b"x" * 5000
     headers = {"qs-reason": b"\x1b]0;title\x07\xff", "qs-topic": b"\x1b[2J", "qs-offset": None}
-    operator.bury(value, topic=operator.kafka.dead_letters_topic, headers=headers)
+    operator.send_invalid(value, topic=operator.kafka.dead_letters_topic, headers=headers)
     lines = operator.run("list").stdout.removesuffix("\n").split("\n")
     assert [line.isprintable() and len(line) < 200 for line in lines] == [True] * 3
     assert r"\x1b[2J\xff\r\n\x9b\u202e" in lines[2]
@@ -85,18 +85,18 @@ def test_no_byte_of_a_letter_reaches_the_terminal_but_a_pipe_gets_them_all(opera
     assert row["replayed"] is None
 
 
-def test_a_mended_letter_is_one_request_however_often_it_is_replayed(operator, tmp_path):
-    operator.bury(b'{"promt": "x"}', key=b"k", headers={"trace": "t"})
+def test_a_corrected_letter_is_one_request_however_often_it_is_replayed(operator, tmp_path):
+    operator.send_invalid(b'{"promt": "x"}', key=b"k", headers={"trace": "t"})
     [row] = operator.listed()["data"]
     assert (row["replayed"], "Did you mean 'prompt'" in row["reason"]) == (False, True)
-    [faulty] = operator.replay(row["id"], "--value", "-", stdin='{"prompt": "a", "model": "chta"}')
-    assert (faulty["outcome"], "Did you mean 'chat'" in faulty["message"]) == ("refused", True)
+    [invalid] = operator.replay(row["id"], "--value", "-", stdin='{"prompt": "a", "model": "chta"}')
+    assert (invalid["outcome"], "Did you mean 'chat'" in invalid["message"]) == ("refused", True)
 
     operator.service.stop("intake")
     outcomes = []
     for encoding in ("utf-16", "utf-8-sig"):
-        (tmp_path / "mended").write_bytes('{\r\n"prompt": "Grüße"}\r\n'.encode(encoding))
-        outcomes += operator.replay(row["id"], "--value", tmp_path / "mended")
+        (tmp_path / "corrected").write_bytes('{\r\n"prompt": "Grüße"}\r\n'.encode(encoding))
+        outcomes += operator.replay(row["id"], "--value", tmp_path / "corrected")
     operator.service.start("intake")
     assert outcomes[0] == outcomes[1]
     status = operator.service.client.get(outcomes[0]["request_id"]).result(30)
@@ -116,10 +116,12 @@ def test_all_ends_and_sends_nothing_where_a_record_could_choose_its_tenant(opera
     kafka = operator.kafka
     with monkeypatch.context() as broken:
         broken.setattr("queue_service.consumers.intake.consumer.accept", lambda *_: 1 / 0)
-        operator.bury({"prompt": "a"}, {"prompt": "b", "idempotency_key": "k"}, b"junk", None)
+        operator.send_invalid(
+            {"prompt": "a"}, {"prompt": "b", "idempotency_key": "k"}, b"junk", None
+        )
     for topic in (kafka.accepted_topic, kafka.results_topic):
         origin = {"qs-topic": topic, "qs-partition": "0", "qs-offset": "0"}
-        operator.bury({"prompt": "forged"}, topic=kafka.dead_letters_topic, headers=origin)
+        operator.send_invalid({"prompt": "forged"}, topic=kafka.dead_letters_topic, headers=origin)
 
     first = operator.replay("--all")
     assert sorted(o["outcome"] for o in first) == ["refused"] * 3 + ["sent"] * 2 + ["still_bad"]
@@ -141,7 +143,7 @@ def test_a_truncated_letter_is_fetched_whole_for_as_long_as_its_origin_has_it(
     gone, kept = (json.dumps({"prompt": secrets.token_hex(100_000)}).encode() for _ in "12")
     with monkeypatch.context() as broken:
         broken.setattr("queue_service.consumers.intake.consumer.accept", lambda *_: 1 / 0)
-        operator.bury(gone, kept)
+        operator.send_invalid(gone, kept)
     eventually(lambda: operator.service.sql("SELECT FROM ledger.positions WHERE next_offset = 2"))
     client = admin(kafka)
     [deletion] = client.delete_records([TopicPartition(kafka.requests_topic, 0, 1)]).values()

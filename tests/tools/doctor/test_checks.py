@@ -13,12 +13,12 @@ from benchmarks.pgbouncer import Pooler
 from queue_service.kafka.topics import Surveyor
 from queue_service.ledger.fleet.fleet import leadership
 from queue_service.settings import parse_settings
+from queue_service.tools.doctor.engine_server import check_server
 from queue_service.tools.doctor.files import check_files
 from queue_service.tools.doctor.findings import collect, ok
 from queue_service.tools.doctor.kafka import check_kafka
 from queue_service.tools.doctor.postgres import check_postgres
 from queue_service.tools.doctor.runner import check_all
-from queue_service.tools.doctor.servers import check_server
 from queue_service.tools.doctor.settings import check_settings
 from tests.support.doctor import examine, said
 from tests.support.fixtures import execute
@@ -66,9 +66,10 @@ async def test_a_check_that_hangs_or_crashes_keeps_what_it_found():
     first, crash = await collect("broken", check(lambda: 1 / 0), 30)
     assert (first.status, crash.status) == ("ok", "failed")
     assert "ZeroDivisionError" in crash.message
+    assert "log for broken" in crash.remedy
 
 
-async def test_every_part_that_is_down_is_named_and_no_secret_is(web):
+async def test_every_dependency_that_is_down_is_named_and_no_secret_is(web):
     with closed_port() as port:
         place = f"127.0.0.1:{port}"
         document = {
@@ -88,12 +89,12 @@ async def test_every_part_that_is_down_is_named_and_no_secret_is(web):
     assert KEY not in repr(findings)
 
 
-async def test_having_no_settings_is_not_called_well():
+async def test_having_no_settings_is_a_warning():
     findings = await examine(check_settings(parse_settings({}), is_dev=False))
     assert "--config" in said(findings, "warning")["settings"]
 
 
-async def test_settings_that_load_and_are_unwise():
+async def test_valid_but_risky_settings_are_warnings():
     idle = {"name": "idle", "weights": "w", "engine": "vllm", "replicas": 0}
     settings = parse_settings({"auth": "none", "models": [simulated(), idle]})
     warnings = said(await examine(check_settings(settings, is_dev=False)), "warning")
@@ -116,7 +117,7 @@ async def test_a_bucket_must_exist(web, bucket, status):
     assert [finding.status for finding in await examine(check_files(files))] == [status]
 
 
-async def test_topics_that_are_missing_or_unfit_are_named_and_left_so(kafka_servers):
+async def test_missing_or_misconfigured_topics_are_reported_and_not_changed(kafka_servers):
     prefix = f"t{secrets.token_hex(6)}"
     unfit = {"max.message.bytes": "1000", "cleanup.policy": "compact"}
     admin = AIOKafkaAdminClient(bootstrap_servers=kafka_servers)
@@ -125,8 +126,8 @@ async def test_topics_that_are_missing_or_unfit_are_named_and_left_so(kafka_serv
     await admin.close()
     kafka = {"bootstrap_servers": kafka_servers, "topic_prefix": prefix}
     settings = parse_settings({"kafka": kafka, "sources": [{"topic": f"{prefix}-source"}]})
-    surveyor = Surveyor(settings.kafka, settings.kafka.topics)
-    while len(await surveyor.missing()) == 5:
+    monitor = Surveyor(settings.kafka, settings.kafka.topics)
+    while len(await monitor.missing()) == 5:
         await asyncio.sleep(0.02)
 
     findings = await examine(check_kafka(settings, is_dev=False))
@@ -138,11 +139,11 @@ async def test_topics_that_are_missing_or_unfit_are_named_and_left_so(kafka_serv
     assert "One lost disk" in warnings["kafka.replication"]
     assert "max.message.bytes" in warnings["kafka.records"]
     assert "cleanup.policy" in warnings["kafka.records"]
-    assert len(await surveyor.missing()) == 4
-    await surveyor.close()
+    assert len(await monitor.missing()) == 4
+    await monitor.close()
 
 
-async def test_a_sound_ledger_lacks_only_a_leader_until_it_has_one(ledger_url, database):
+async def test_a_healthy_ledger_warns_only_until_it_has_a_leader(ledger_url, database):
     findings = await of_postgres(ledger_url)
     assert (said(findings, "failed"), list(said(findings, "warning"))) == ({}, ["workers"])
     async with leadership(database, pytest.fail):
@@ -203,5 +204,5 @@ async def test_a_pooler_needs_a_direct_url_to_the_same_database(
             "Set postgres.direct_url" in said(await of_postgres(url), "failed")["postgres.listen"]
         )
         monkeypatch.setattr("queue_service.tools.doctor.postgres._SIGNAL_SECONDS", 0.2)
-        astray = await of_postgres(url, postgres_url)
-        assert "same database" in said(astray, "failed")["postgres.listen"]
+        mismatched = await of_postgres(url, postgres_url)
+        assert "same database" in said(mismatched, "failed")["postgres.listen"]

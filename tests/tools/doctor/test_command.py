@@ -81,11 +81,13 @@ async def test_it_starts_no_cluster_of_its_own(address, variable, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", variable)
     monkeypatch.setattr("asyncio.create_subprocess_exec", pytest.fail)
     settings = parse_settings({"ray": {"address": address}})
-    fault, rest = await examine(check_cluster(settings, pytest.fail, None))
-    assert ("Set ray.address" in fault.remedy, rest.status) == (True, "skipped")
+    problem, rest = await examine(check_cluster(settings, pytest.fail, None))
+    assert ("Set ray.address" in problem.remedy, rest.status) == (True, "skipped")
 
 
-def test_where_an_autoscaler_may_bring_a_node_its_lack_is_a_warning(doctor, cluster, new_document):
+def test_a_missing_node_is_only_a_warning_if_there_may_be_an_autoscaler(
+    doctor, cluster, new_document
+):
     cluster.add_gpus("managed", "T4", 1, labels={"ray.io/node-group": "small"})
     cluster.wait()
     models = [simulated() | {"accelerator": "H100"}]

@@ -1,4 +1,4 @@
-"""What goes in and what comes out."""
+"""The inputs and outputs of `run FILE`, against a running service."""
 
 import gzip
 import json
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from queue_service.settings import parse_settings
-from queue_service.tools.jobs.journal_file import open_journal
+from queue_service.tools.jobs.journal import open_journal
 from tests.support import ROOT
 from tests.support.runs import (
     COMMAND,
@@ -45,10 +45,10 @@ def with_schema(schema):
     return {"response_format": form}
 
 
-class Parrot(BaseHTTPRequestHandler):
-    """An OpenAI server that says its prompt back, or sends the choice that a prompt spells out.
+class EchoServer(BaseHTTPRequestHandler):
+    """An OpenAI server that echoes its prompt, or sends the choice that the prompt describes.
 
-    It gives the example's reviews one verdict.
+    It gives all of the example's reviews the same sentiment.
     """
 
     def do_GET(self):
@@ -80,7 +80,7 @@ class Parrot(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def service(new_document):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), EchoServer) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         engine = {"type": "openai", "base_url": f"http://127.0.0.1:{server.server_port}/v1"}
         parrot = {"name": "parrot", "engine": engine, "max_in_flight": 4}
@@ -91,7 +91,7 @@ def service(new_document):
 
 
 @pytest.fixture
-def nowhere():
+def closed_url():
     with closed_port() as port:
         yield f"http://127.0.0.1:{port}"
 
@@ -209,7 +209,7 @@ def test_prompts_need_no_template(service, name, data):
     assert [line["answer"] for line in read_lines(OUT)] == [answer("Hi, you"), answer("Ho")]
 
 
-def test_a_pipe_is_a_file(service):
+def test_the_input_can_be_a_pipe(service):
     arguments = [*COMMAND, "-", "-o", OUT, "--url", service.url, "--json"]
     done = subprocess.run(arguments, input=b'{"prompt": "Hi"}', capture_output=True, check=True)
     assert json.loads(done.stdout)["succeeded"] == 1
@@ -254,7 +254,7 @@ def test_an_answer_that_does_not_fit_its_schema_fails_and_is_redone(service):
 
 
 @pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
-def test_a_reply_that_is_no_answer_fails_and_is_redone(service, out):
+def test_an_unusable_reply_fails_and_is_redone(service, out):
     def calling(arguments):
         function = {"name": "stock", "arguments": arguments}
         return [{"index": 0, "id": "c", "type": "function", "function": function}]
@@ -318,12 +318,12 @@ def test_a_row_with_a_bad_schema_or_too_large_an_integer_costs_no_other(service)
     assert written[1]["answer"] == '{"n":1e+30}'
 
 
-def test_a_schema_that_is_invalid_or_remote_is_refused_first(nowhere, new_receiver):
+def test_a_schema_that_is_invalid_or_remote_is_refused_first(closed_url, new_receiver):
     host = new_receiver()
     CSV.write_text("q\nHi\n")
     for schema in ({"type": "text"}, {"items": {"$ref": f"{host.url}/s"}}, {"pattern": "("}):
         TEMPLATE.write_text(json.dumps({"prompt": "{{ q }}"} | with_schema(schema)))
-        assert "schema is not valid" in run(nowhere, CSV, "-o", OUT, "--template", TEMPLATE).said
+        assert "schema is not valid" in run(closed_url, CSV, "-o", OUT, "--template", TEMPLATE).said
     assert (host.received, OUT.exists()) == ([], False)
 
 
@@ -353,31 +353,31 @@ def test_the_example(service):
         ("in.csv -o out.csv --id-column n", "--id-column: Unknown column"),
         ("in.csv -o out.csv --encoding klingon", "Unknown --encoding"),
         ("in.jsonl -o out.csv", "JSON lines"),
-        ("in.json -o out.jsonl", "Save one request a line"),
+        ("in.json -o out.jsonl", "Save one request per line"),
     ],
 )
-def test_a_mistake_is_named_before_anything_runs(nowhere, arguments, words):
+def test_a_mistake_is_named_before_anything_runs(closed_url, arguments, words):
     CSV.write_text("question\nHi\n")
     TEMPLATE.write_text("prompt: '{{ questoin }}'")
     write_lines(IN, chat("a", "Hi"))
     write_lines(Path("in.json"), [chat("a", "Hi")])
     Path("link.csv").symlink_to(CSV)
-    ran = run(nowhere, *arguments.split())
+    ran = run(closed_url, *arguments.split())
     assert (ran.code, CSV.read_text()) == (1, "question\nHi\n")
     assert words in ran.said
 
 
-def test_a_journal_that_is_held_newer_or_foreign_is_left_alone(nowhere):
+def test_a_journal_that_is_locked_newer_or_another_file_is_left_alone(closed_url):
     write_lines(IN, chat("a", "Hi"))
     journal = Path("out.jsonl.journal")
     for _ in ("new", "old"):
         with open_journal(journal):
-            assert "Another run holds" in run(nowhere, IN, "-o", OUT).said
+            assert "Another run holds" in run(closed_url, IN, "-o", OUT).said
     with closing(sqlite3.connect(journal)) as database:
         database.execute("PRAGMA user_version = 2")
-    assert "format 2" in run(nowhere, IN, "-o", OUT).said
+    assert "format 2" in run(closed_url, IN, "-o", OUT).said
     journal.write_text("Dear diary")
-    assert "is another file" in run(nowhere, IN, "-o", OUT).said
+    assert "is another file" in run(closed_url, IN, "-o", OUT).said
     assert journal.read_text() == "Dear diary"
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from queue_service.protocol.responses.from_chat import from_chat
 from queue_service.tools.jobs.items import Overrides, make_item
-from queue_service.tools.jobs.outcomes import judge
+from queue_service.tools.jobs.outcomes import check_result
 
 PARAMETERS = {"type": "object", "properties": {"sku": {"type": "integer"}}, "required": ["sku"]}
 FUNCTIONS = [{"name": "stock", "parameters": PARAMETERS}, {"name": "now"}]
@@ -20,15 +20,15 @@ def choice(content=None, reason="stop", **message):
     return {"message": {"content": content, **message}, "finish_reason": reason}
 
 
-def judged(reply, url="/v1/chat/completions", **asked):
+def checked(reply, url="/v1/chat/completions", **asked):
     item = make_item(1, {"url": url, "body": asked}, Overrides())
-    assert item.fault is None
-    return judge({"response": {"status_code": 200, "body": reply}}, item)
+    assert item.failure is None
+    return check_result({"response": {"status_code": 200, "body": reply}}, item)
 
 
 def as_chat(*choices, **asked):
     tools = [{"type": "function", "function": function} for function in FUNCTIONS]
-    return judged({"choices": list(choices)}, tools=tools, **asked)
+    return checked({"choices": list(choices)}, tools=tools, **asked)
 
 
 def as_second_choice(second):
@@ -37,7 +37,7 @@ def as_second_choice(second):
 
 def as_response(only):
     tools = [{"type": "function", **function} for function in FUNCTIONS]
-    return judged(
+    return checked(
         from_chat("req_" + "0" * 32, {}, {"choices": [only]}), "/v1/responses", tools=tools
     )
 
@@ -64,17 +64,17 @@ def as_response(only):
         (choice(tool_calls=[call("{}", "other")]), "invalid_output", "does not allow"),
     ],
 )
-def test_what_is_no_whole_answer_fails_with_its_cause(through, reply, code, words):
-    fault = through(reply).fault
-    assert (fault.code, words in fault.message) == (code, True)
+def test_an_incomplete_answer_fails_with_its_cause(through, reply, code, words):
+    failure = through(reply).failure
+    assert (failure.code, words in failure.message) == (code, True)
 
 
 @pytest.mark.parametrize("through", [as_chat, as_response])
 def test_text_that_is_cut_and_text_beside_a_call_succeed(through):
     cut = through(choice("<think>Hm</think> Once upon", "length"))
-    assert (cut.fault, cut.finish_reason, cut.is_cut) == (None, "length", True)
+    assert (cut.failure, cut.finish_reason, cut.is_truncated) == (None, "length", True)
     both = through(choice("On it", "tool_calls", tool_calls=[call('{"sku": 1}'), call("", "now")]))
-    assert (both.fault, both.answer, both.finish_reason) == (None, "On it", "tool_calls")
+    assert (both.failure, both.answer, both.finish_reason) == (None, "On it", "tool_calls")
     assert len(both.tool_calls) == 2
 
 
@@ -95,19 +95,19 @@ def test_text_that_is_cut_and_text_beside_a_call_succeed(through):
         (choice(audio={"data": "UklG"}), {}, None),
     ],
 )
-def test_chat_keeps_to_what_was_asked(reply, asked, code):
-    fault = as_chat(reply, **asked).fault
-    assert (fault and fault.code) == code
+def test_a_chat_answer_must_meet_the_requests_constraints(reply, asked, code):
+    failure = as_chat(reply, **asked).failure
+    assert (failure and failure.code) == code
 
 
 def test_completions_and_embeddings_are_checked_too():
     texts = [{"text": "A", "finish_reason": "length"}, {"text": "", "finish_reason": "stop"}]
-    outcome = judged({"choices": texts}, "/v1/completions")
-    assert outcome.fault == ("empty_answer", "Answer 2 of 2: The answer is empty.")
+    outcome = checked({"choices": texts}, "/v1/completions")
+    assert outcome.failure == ("empty_answer", "Answer 2 of 2: The answer is empty.")
     assert (outcome.answer, outcome.finish_reason) == (["A", ""], ["length", "stop"])
-    for data, is_sound in (([[0.0, 1.0]], True), ([[0.5], [None]], False), ([], False)):
-        outcome = judged({"data": [{"embedding": vector} for vector in data]}, "/v1/embeddings")
-        assert (outcome.fault is None) == is_sound
+    for data, is_valid in (([[0.0, 1.0]], True), ([[0.5], [None]], False), ([], False)):
+        outcome = checked({"data": [{"embedding": vector} for vector in data]}, "/v1/embeddings")
+        assert (outcome.failure is None) == is_valid
 
 
 @pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
@@ -128,5 +128,5 @@ def test_completions_and_embeddings_are_checked_too():
 )
 def test_formats_and_patterns_are_checked(draft, rule, good, bad):
     form = {"type": "json_schema", "json_schema": {"name": "s", "schema": draft | rule}}
-    faults = [as_chat(choice(json.dumps(x)), response_format=form).fault for x in (good, bad)]
-    assert [fault and fault.code for fault in faults] == [None, "invalid_output"]
+    failures = [as_chat(choice(json.dumps(x)), response_format=form).failure for x in (good, bad)]
+    assert [failure and failure.code for failure in failures] == [None, "invalid_output"]

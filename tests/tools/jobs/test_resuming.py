@@ -1,4 +1,4 @@
-"""Running again, after an edit or a kill."""
+"""Resuming a job after an edit or a crash."""
 
 import os
 import pty
@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 
 from queue_service.cli import app
 from queue_service.cli import run as run_command
-from queue_service.tools.jobs import dispatch, sending, wait_reasons
+from queue_service.tools.jobs import batches, dispatch, wait_reasons
+from queue_service.tools.jobs.client import JobClient
 from queue_service.tools.jobs.journal import Journal
 from queue_service.tools.jobs.progress import Progress
-from queue_service.tools.jobs.remote import Remote
 from tests.support.runs import (
     COMMAND,
     answer,
@@ -37,7 +37,7 @@ IN, OUT = Path("in.jsonl"), Path("out.jsonl")
 
 
 class Killed(BaseException):
-    """Nothing catches it, so the journal is left as a kill would leave it."""
+    """Nothing catches this, so the journal is left as if the process had been killed."""
 
 
 def write(prompts):
@@ -49,7 +49,7 @@ def texts():
 
 
 def runs(service, prompts, *flags):
-    """Run these to the right end, and say how many requests that made."""
+    """Run the prompts, check their answers, and return how many requests that made."""
     before = requests_in(service)
     write(prompts)
     ran = run(service.url, IN, "-o", OUT, *flags)
@@ -80,10 +80,10 @@ def paused(service):
 
 
 def leave_open_batch(service, prompts):
-    """Within `paused`. Returns the batch's id once all of its lines are queued."""
+    """Call within `paused`. Returns the batch's id once all of its lines are queued."""
     before = requests_in(service)
     write(prompts)
-    killed_after(service, Remote, "batch")
+    killed_after(service, JobClient, "batch")
     eventually(lambda: requests_in(service) == before + len(prompts))
     return service.http.get("/v1/batches").json()["first_id"]
 
@@ -129,12 +129,12 @@ def test_only_what_failed_is_redone(service):
     ("kind", "step"),
     [
         (Journal, "open_batch"),
-        (Remote, "upload"),
+        (JobClient, "upload"),
         (Journal, "save"),
-        (Remote, "create_batch"),
-        (Remote, "batch"),
+        (JobClient, "create_batch"),
+        (JobClient, "batch"),
         (Journal, "store"),
-        (Remote, "delete_file"),
+        (JobClient, "delete_file"),
         (Journal, "close_batch"),
         (Journal, "commit"),
     ],
@@ -148,10 +148,10 @@ def test_a_kill_after_any_step_repeats_nothing(service, kind, step):
 
 
 def test_a_large_job_is_split(service, monkeypatch):
-    monkeypatch.setattr(sending, "MAX_BATCH_LINES", 2)
+    monkeypatch.setattr(batches, "MAX_BATCH_LINES", 2)
     assert runs(service, "abcda") == 5
-    batches = service.http.get("/v1/batches?limit=3").json()["data"]
-    assert [batch["request_counts"]["total"] for batch in batches] == [1, 2, 2]
+    listed = service.http.get("/v1/batches?limit=3").json()["data"]
+    assert [batch["request_counts"]["total"] for batch in listed] == [1, 2, 2]
 
 
 @pytest.mark.parametrize(("most", "cancelled"), [(10, 1), (0, 3)], ids=["lines", "batch"])
@@ -172,15 +172,15 @@ def test_a_removed_row_keeps_the_answer_that_it_had_in_an_open_batch(new_service
     done, held = {"prompt": "a"}, {"prompt": "b", "model": "held"}
     service.client.pause(model="held")
     write_lines(IN, done, held)
-    killed_after(service, Remote, "batch")
+    killed_after(service, JobClient, "batch")
     eventually(lambda: (requests_in(service), requests_in(service, "succeeded")) == (2, 1))
-    cancel_line = Remote.cancel_line
+    cancel_line = JobClient.cancel_line
 
     def and_resume(*arguments):
         service.client.resume(model="held")
         return cancel_line(*arguments)
 
-    monkeypatch.setattr(Remote, "cancel_line", and_resume)
+    monkeypatch.setattr(JobClient, "cancel_line", and_resume)
     for lines in ([held], [done, held]):
         write_lines(IN, *lines)
         assert run(service.url, IN, "-o", OUT).code == 0
@@ -205,7 +205,7 @@ def test_a_batch_that_was_cancelled_or_is_unknown_is_sent_again(service, new_ser
         service.http.delete(f"/v1/files/{file['id']}")
 
 
-def test_a_cancel_during_the_run_stands_and_an_edit_mixes_nothing_up(service):
+def test_a_cancel_during_the_run_is_final_and_an_edit_mixes_nothing_up(service):
     before = requests_in(service)
     write_lines(IN, *({"custom_id": label, "prompt": label} for label in "ab"))
     with paused(service), ThreadPoolExecutor(1) as pool:
@@ -219,8 +219,8 @@ def test_a_cancel_during_the_run_stands_and_an_edit_mixes_nothing_up(service):
     assert [line["custom_id"] for line in read_lines(OUT)] == ["a", "b"]
 
 
-def test_lost_replies_and_a_broken_stream_are_ridden_out(service, monkeypatch):
-    """The service does each thing, and the first reply of each kind never arrives whole."""
+def test_lost_replies_and_a_broken_stream_are_retried(service, monkeypatch):
+    """The service handles every call, but the first reply of each kind is lost or cut off."""
     send, seen = httpx.Client.send, set()
 
     def cut_short(chunks):
@@ -266,7 +266,7 @@ def test_ctrl_c_says_how_to_go_on_and_a_terminal_gets_a_bar(service):
 
 
 def interrupted_after(url, kind, step, *flags):
-    """What a run says when Ctrl-C comes just after a step."""
+    """Return a run's stderr when Ctrl-C arrives just after a step."""
     original = getattr(kind, step)
 
     def and_interrupt(*arguments):
@@ -280,18 +280,16 @@ def interrupted_after(url, kind, step, *flags):
     return ran.said
 
 
-@pytest.mark.parametrize(("step", "batches"), [("batch", 2), ("create_batch", 1)])
-def test_the_commands_that_ctrl_c_prints_stop_the_whole_job(
-    new_service, monkeypatch, step, batches
-):
+@pytest.mark.parametrize(("step", "count"), [("batch", 2), ("create_batch", 1)])
+def test_the_commands_that_ctrl_c_prints_stop_the_whole_job(new_service, monkeypatch, step, count):
     service = new_service(tenants={"default": {"max_queued": 5}})
-    monkeypatch.setattr(sending, "MAX_BATCH_LINES", 100)
+    monkeypatch.setattr(batches, "MAX_BATCH_LINES", 100)
     write(map(str, range(200)))
     with paused(service):
-        said = interrupted_after(service.url, Remote, step)
+        said = interrupted_after(service.url, JobClient, step)
         eventually(lambda: requests_in(service))
         commands = [shlex.split(line) for line in said.splitlines() if line.startswith("  queue-")]
-        assert len(commands) == batches
+        assert len(commands) == count
         for _, *arguments in commands:
             assert CliRunner().invoke(app, arguments).exit_code == 0
         eventually(lambda: {batch["status"] for batch in service.client.batches()} == {"cancelled"})
@@ -304,7 +302,7 @@ def test_a_limit_waits_for_its_own_rows_and_lets_an_open_batch_go_on(new_service
     service.client.pause(model="held")
     held = [{"prompt": prompt, "model": "held"} for prompt in "cde"]
     write_lines(IN, {"prompt": "a"}, {"prompt": "b"}, *held, {"prompt": "f"})
-    interrupted_after(service.url, Remote, "batch")
+    interrupted_after(service.url, JobClient, "batch")
     for _ in ("waits", "has them"):
         ran = run(service.url, IN, "-o", OUT, "--limit", 2)
         assert (ran.code, texts()) == (0, [answer("a"), answer("b")])
@@ -330,7 +328,7 @@ def test_answers_of_earlier_weights_are_redone_unless_they_may_be_mixed(service,
     assert runs(service, "abcde") == 5
 
 
-def test_a_journal_of_the_first_release_opens_whole(service):
+def test_a_journal_of_the_first_release_keeps_its_answers(service):
     with closing(sqlite3.connect("out.csv.journal")) as database:
         database.executescript(Path(__file__).with_name("journal_7c708ca.sql").read_text())
     Path("in.csv").write_text("id,word\n1,pear\n2,pear\n3,plum\n5,kiwi\n")
@@ -349,7 +347,7 @@ def test_a_journal_of_the_first_release_opens_whole(service):
 def test_a_model_that_cannot_start_is_named_and_ends_a_run_on_its_own_stack(
     new_service, monkeypatch
 ):
-    service = new_service(models=[simulated(faults={"start_error": "No memory"})])
+    service = new_service(models=[simulated(errors={"start_error": "No memory"})])
     monkeypatch.setattr(wait_reasons, "REPORT_SECONDS", 0.05)
     write("a")
 
@@ -358,7 +356,7 @@ def test_a_model_that_cannot_start_is_named_and_ends_a_run_on_its_own_stack(
             raise Killed
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Progress, "held_up", stop_at_cause)
+        patch.setattr(Progress, "report_wait", stop_at_cause)
         run(service.url, IN, "-o", OUT)
     monkeypatch.setattr(run_command, "_service", lambda *_: nullcontext(service.url))
     for arguments in ([IN, "-o", OUT], ["Hi"], ["Hi", "--stream"]):

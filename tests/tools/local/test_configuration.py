@@ -35,7 +35,7 @@ def put_on_path(tmp_path, monkeypatch):
     return put
 
 
-def test_the_parts_read_the_users_settings_with_nothing_lost(tmp_path):
+def test_the_components_read_the_users_settings_with_nothing_lost(tmp_path):
     (tmp_path / "settings.yaml").write_text(SETTINGS)
     settings = configuration.load(tmp_path / "settings.yaml")
     written = configuration.write(settings, DataFolder(tmp_path))

@@ -18,7 +18,7 @@ MIRROR = (
 
 
 @pytest.mark.parametrize("command", [["dev", "--prepare"], ["run", "Hi"]], ids=["prepare", "run"])
-def test_each_download_stands_alone(tmp_path, command):
+def test_a_failed_download_does_not_stop_the_others(tmp_path, command):
     cache = tmp_path / "cache"
     (cache / "queue-service").mkdir(parents=True)
     if (programs := cache_folder() / "programs").exists():

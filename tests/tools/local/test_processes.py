@@ -1,4 +1,4 @@
-"""Only processes that are proven ours are ended."""
+"""The stack kills its own processes, and no others."""
 
 import os
 import shutil
@@ -14,22 +14,22 @@ from tests.support.dev_process import eventually, runs
 
 
 @pytest.fixture
-def stranger():
+def other_process():
     environment = os.environ | {processes.MARK: "another-run/kafka"}
     with subprocess.Popen(["sleep", "100"], env=environment, start_new_session=True) as process:
         yield process
         process.kill()
 
 
-def test_a_stranger_that_got_a_recorded_pid_is_left_alone(tmp_path, stranger):
-    pid, started = processes.identify(stranger.pid)
+def test_another_process_that_reuses_a_recorded_pid_is_left_alone(tmp_path, other_process):
+    pid, started = processes.identify(other_process.pid)
     earlier = (pid, started - 60)
     run = processes.Run("this-run", earlier, str(tmp_path / "scratch"), "", {"kafka": earlier})
     folder = DataFolder(tmp_path)
     (folder.subfolder("state") / "run.json").write_text(run.to_json())
     with children_of(folder):
         pass
-    assert stranger.poll() is None
+    assert other_process.poll() is None
 
 
 def test_a_copy_of_a_live_folder_leaves_the_original_alone(tmp_path):

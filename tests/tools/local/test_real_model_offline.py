@@ -77,7 +77,7 @@ def test_a_short_request_overtakes_a_long_one_that_is_running(seen):
 
 def test_nothing_is_dialled_or_bound_beyond_loopback(seen):
     bound = {port for call, _, port in seen["calls"] if call == "bind"}
-    assert bound >= set(seen["ports"]), "The trace did not follow the parts."
+    assert bound >= set(seen["ports"]), "The trace did not follow the components."
     assert namespace.beyond_loopback(seen["calls"]) == set()
 
 

@@ -1,4 +1,7 @@
-"""These share one `dev` with keys, in a folder with an awkward name. The last ends it."""
+"""These tests share one `dev` with keys, in a folder with an awkward name.
+
+The last one kills it.
+"""
 
 import json
 import os
@@ -14,8 +17,8 @@ import psutil
 import pytest
 
 from queue_service import Client
+from queue_service.tools.local.api_key import read_own_key
 from queue_service.tools.local.folder import DataFolder
-from queue_service.tools.local.own_key import read_own_key
 from queue_service.tools.local.stack import running_stack
 from tests.support import leaks
 from tests.support.dev_process import SERVICE, Dev, eventually, runs
@@ -53,7 +56,7 @@ def test_the_lines_to_try_make_a_key_and_run_a_request(dev):
     assert httpx.get(f"{dev.facts['url']}/v1/requests/{request_id}").status_code == 401
 
 
-def test_doctor_finds_it_and_finds_it_well(dev):
+def test_doctor_finds_the_stack_and_reports_no_failure(dev):
     command = [*SERVICE, "doctor", "--json", "--data-dir", dev.data]
     checks = json.loads(subprocess.run(command, capture_output=True).stdout)["checks"]
     assert [check for check in checks if check["status"] not in ("ok", "warning")] == []
@@ -112,14 +115,14 @@ def test_the_cancel_that_an_interrupted_job_prints_reaches_the_folder(dev, tmp_p
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("part", ["kafka", "postgres", "api", "workers", "ray"])
-def test_a_killed_part_comes_back_at_the_same_address(dev, part):
+@pytest.mark.parametrize("component", ["kafka", "postgres", "api", "workers", "ray"])
+def test_a_killed_component_restarts_at_the_same_address(dev, component):
     before = dev.facts
-    old = psutil.Process(before["pids"][part])
+    old = psutil.Process(before["pids"][component])
     old_family = [old, *old.children(recursive=True)]
     os.kill(old.pid, signal.SIGKILL)
 
-    dev.wait_for(lambda: dev.facts["pids"][part] != old.pid)
+    dev.wait_for(lambda: dev.facts["pids"][component] != old.pid)
 
     assert [dev.facts[key] for key in ADDRESSES] == [before[key] for key in ADDRESSES]
     assert answer(dev)
@@ -128,7 +131,7 @@ def test_a_killed_part_comes_back_at_the_same_address(dev, part):
 
 @pytest.mark.long
 def test_no_log_holds_a_prompt_an_answer_or_a_secret(dev):
-    """It comes after the deaths above, so that the logs also tell of those."""
+    """This runs after the kills above, so that the logs cover those too."""
     traffic = leaks.Traffic(dev, dev.key)
     traffic.run()
     own = ("api-key", "postgres-password", "ray-token")
@@ -146,7 +149,7 @@ def test_no_log_holds_a_prompt_an_answer_or_a_secret(dev):
     assert found == []
 
 
-def test_kill_9_of_dev_alone_ends_every_part(dev):
+def test_kill_9_of_dev_alone_kills_every_component(dev):
     assert len(dev.family()) > 5
     dev.process.kill()
     eventually(lambda: not dev.family())

@@ -1,4 +1,4 @@
-"""However `dev` ends, no process stays and no data goes."""
+"""However `dev` stops, it leaves no process running and loses no data."""
 
 import signal
 
@@ -28,7 +28,7 @@ def test_after_a_crash_the_next_dev_ends_the_orphans_and_has_the_data(tmp_path):
             done = client.submit("Before the crash", max_tokens=8)
             text = done.result(timeout=60).text
             accepted = client.submit("At the crash", max_tokens=8)
-        # No part gets to run again, so to the data this is a kill -9 of everything.
+        # No process gets to run again, so to the data this is a kill -9 of everything.
         first.signal_everything(signal.SIGSTOP)
         children = psutil.Process(first.process.pid).children()
         next(c for c in children if "processes.py" in " ".join(c.cmdline())).kill()

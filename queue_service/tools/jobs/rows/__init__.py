@@ -1,1 +1,1 @@
-"""Tables as people save them, read and written a row at a time."""
+"""Streaming readers and writers for CSV, TSV, JSON, Parquet and plain lines."""

@@ -1,4 +1,4 @@
-"""Reading Parquet, a batch of rows at a time."""
+"""Read Parquet, one batch of rows at a time."""
 
 import functools
 import shutil
@@ -15,10 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_service.base import wording
-from queue_service.tools.jobs.rows.errors import TableError
-from queue_service.tools.jobs.rows.table import Row, Table
-from queue_service.tools.jobs.rows.text import unpacked
-from queue_service.tools.jobs.rows.values import Pairs
+from queue_service.tools.jobs.rows.table import Row, Table, TableError
+from queue_service.tools.jobs.rows.text import open_bytes
+from queue_service.tools.jobs.rows.values import MapEntries
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 2048
@@ -55,7 +54,7 @@ def batches(path: Path) -> Generator[Any]:
 
 
 def _row_bytes(file: Any, index: int) -> int:
-    """A row group's own size counts a repeated value once, so its first rows are measured too."""
+    """Estimate a row's size. The metadata counts a repeated value once, so sample rows too."""
     group = file.metadata.row_group(index)
     sizes = [1, group.total_byte_size // max(group.num_rows, 1)]
     if sample := next(file.iter_batches(_SAMPLE_ROWS, [index], use_threads=False), None):
@@ -70,9 +69,9 @@ def _row_bytes(file: Any, index: int) -> int:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     with ExitStack() as stack:
-        file: Any = stack.enter_context(unpacked(path))
+        file: Any = stack.enter_context(open_bytes(path))
         if isinstance(packed := file, GzipFile):
-            # Parquet is read from its end, and gzip can't go back.
+            # Parquet is read from its end, and gzip can't seek.
             file = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(packed, file)
         try:
@@ -84,7 +83,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _values(path: Path, name: str, column: Any) -> list[Any]:
-    """A float32 or float16 is the shortest decimal that it stands for: 4.7, not 4.6999998."""
+    """Convert a column. Narrow floats get their shortest decimal form: 4.7, not 4.6999998."""
     kind = column.type
     if (as_text := _with_float32_as(pa.string(), kind)) != kind:
         column = column.cast(as_text).cast(_with_float32_as(pa.float64(), kind))
@@ -95,7 +94,7 @@ def _values(path: Path, name: str, column: Any) -> list[Any]:
 
 
 def _with_float32_as(other: Any, kind: Any) -> Any:
-    """A type in which `other` has the place of each float32, however deep."""
+    """Return the type with every float32 in it, at any depth, replaced by `other`."""
     retyped = functools.partial(_with_float32_as, other)
     if "float" not in str(kind):
         return kind
@@ -119,7 +118,7 @@ def _refined(value: Any, kind: Any) -> Any:
     if pa.types.is_struct(kind):
         return {f.name: _refined(value[f.name], f.type) for f in kind}
     if pa.types.is_map(kind):
-        return Pairs((key, _refined(item, kind.item_type)) for key, item in value)
+        return MapEntries((key, _refined(item, kind.item_type)) for key, item in value)
     if isinstance(kind, _LISTS):
         return [_refined(item, kind.value_type) for item in value]
     return _shortest_float16(struct.pack("e", value)) if pa.types.is_float16(kind) else value
@@ -150,7 +149,7 @@ def _python_values(path: Path, name: str, column: Any) -> list[Any]:
 
 
 def _value(scalar: Any) -> Any:
-    """Python's times have no nanoseconds, and end at the year 9999. Such a one is given as text."""
+    """Convert a scalar. A time with nanoseconds or beyond year 9999 becomes text."""
     try:
         return scalar.as_py()
     except (ValueError, OverflowError):

@@ -1,4 +1,4 @@
-"""Writing Parquet, a row group at a time."""
+"""Write Parquet, one row group at a time."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -8,14 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_service.base import strict_json
-from queue_service.tools.jobs.rows.errors import TableError
 from queue_service.tools.jobs.rows.parquet_reading import batches, schema_of
-from queue_service.tools.jobs.rows.table import Kind, Row, Table
-from queue_service.tools.jobs.rows.values import as_text, whole
+from queue_service.tools.jobs.rows.table import Kind, Row, Table, TableError
+from queue_service.tools.jobs.rows.values import as_text, replace_surrogates
 
 _GROUP_BYTES = 16 << 20
-_PIECE_BYTES = 4 << 20
-_PIECE_ROWS = 2048
+_CHUNK_BYTES = 4 << 20
+_CHUNK_ROWS = 2048
 _TYPES = {
     "string": pa.string(),
     "integer": pa.int64(),
@@ -24,12 +23,12 @@ _TYPES = {
     "json": pa.string(),
 }
 _KINDS: dict[type, Kind] = {str: "string", bool: "boolean", float: "number", int: "integer"}
-# Spark and Avro keep a schema of their own there, which would hide the added columns.
+# Spark and Avro store their own schema in the metadata, which would hide the added columns.
 _KEPT_METADATA = (b"pandas", b"geo")
 
 
-class _Original:
-    """The rows of a Parquet input, which never pass through Python's types."""
+class _InputRows:
+    """Reads a Parquet input's rows as Arrow data, so that they are copied without conversion."""
 
     def __init__(self, table: Table) -> None:
         self._path, self._batches = table.path, batches(table.path)
@@ -37,8 +36,8 @@ class _Original:
         self._end = 0
 
     def take(self, numbers: list[int]) -> Any:
-        """The rows with these numbers, which rise from call to call."""
-        pieces, at = [], 0
+        """Return the rows with these numbers, which must increase from call to call."""
+        chunks, at = [], 0
         while at < len(numbers):
             first = numbers[at]
             while first > self._end:
@@ -51,79 +50,82 @@ class _Original:
             run, most = 1, min(len(numbers) - at, len(self._batch) - offset)
             while run < most and numbers[at + run] == first + run:
                 run += 1
-            pieces.append(self._batch.slice(offset, run))
+            chunks.append(self._batch.slice(offset, run))
             at += run
-        return pa.Table.from_batches(pieces)
+        return pa.Table.from_batches(chunks)
 
     def close(self) -> None:
         self._batches.close()
 
 
-class _Groups:
-    """Gathers rows into pieces in Arrow's form, and those into row groups."""
+class _RowGroupWriter:
+    """Buffers rows into Arrow chunks, and writes the chunks as row groups."""
 
     def __init__(self, file: BinaryIO, table: Table, added: dict[str, Kind]) -> None:
-        self._original = _Original(table) if table.format == "parquet" else None
-        self._own = {} if self._original else _kinds_of(table)
+        self._input_rows = _InputRows(table) if table.format == "parquet" else None
+        self._own = {} if self._input_rows else _kinds_of(table)
         self._kinds, self._added = self._own | added, list(added.values())
-        before = schema_of(table.path) if self._original else pa.schema([])
+        before = schema_of(table.path) if self._input_rows else pa.schema([])
         self._schema = pa.schema(
-            [*before, *((whole(name), _TYPES[kind]) for name, kind in self._kinds.items())],
+            [
+                *before,
+                *((replace_surrogates(name), _TYPES[kind]) for name, kind in self._kinds.items()),
+            ],
             {key: data for key, data in (before.metadata or {}).items() if key in _KEPT_METADATA},
         )
         self._writer = pq.ParquetWriter(file, self._schema)
         self._numbers: list[int] = []
         self._rows: list[list[Any]] = []
-        self._pieces: list[Any] = []
-        self._piece_size = self._group_size = 0
+        self._chunks: list[Any] = []
+        self._chunk_size = self._group_size = 0
 
     def put(self, row: Row, more: list[Any]) -> None:
-        cells = [*map((row.saved or row.values).get, self._own), *map(_held, more, self._added)]
-        for place, kind in enumerate(self._kinds.values()):
-            if (cell := cells[place]) is not None and kind in ("string", "json"):
-                cells[place] = text = as_text(cell) if kind == "string" else _as_json(cell)
-                self._piece_size += len(text)
+        cells = [*map((row.saved or row.values).get, self._own), *map(_or_null, more, self._added)]
+        for index, kind in enumerate(self._kinds.values()):
+            if (cell := cells[index]) is not None and kind in ("string", "json"):
+                cells[index] = text = as_text(cell) if kind == "string" else _as_json(cell)
+                self._chunk_size += len(text)
         self._numbers.append(row.line)
         self._rows.append(cells)
-        if self._original:
-            self._piece_size += sum(len(v) for v in row.values.values() if type(v) in (str, bytes))
-        if len(self._rows) >= _PIECE_ROWS or self._piece_size >= _PIECE_BYTES:
-            self._end_piece()
+        if self._input_rows:
+            self._chunk_size += sum(len(v) for v in row.values.values() if type(v) in (str, bytes))
+        if len(self._rows) >= _CHUNK_ROWS or self._chunk_size >= _CHUNK_BYTES:
+            self._end_chunk()
             if self._group_size >= _GROUP_BYTES:
                 self.flush()
 
     def flush(self) -> None:
         if self._rows:
-            self._end_piece()
-        if self._pieces:
-            self._writer.write_table(pa.concat_tables(self._pieces))
-        self._pieces, self._group_size = [], 0
+            self._end_chunk()
+        if self._chunks:
+            self._writer.write_table(pa.concat_tables(self._chunks))
+        self._chunks, self._group_size = [], 0
 
     def close(self) -> None:
         self._writer.close()
-        if self._original:
-            self._original.close()
+        if self._input_rows:
+            self._input_rows.close()
 
-    def _end_piece(self) -> None:
-        columns = self._original.take(self._numbers).columns if self._original else []
+    def _end_chunk(self) -> None:
+        columns = self._input_rows.take(self._numbers).columns if self._input_rows else []
         cells = zip(*self._rows, strict=True)
         columns.extend(map(_array, self._kinds, self._kinds.values(), cells))
-        self._pieces.append(piece := pa.Table.from_arrays(columns, schema=self._schema))
-        self._group_size += piece.get_total_buffer_size()
-        self._numbers, self._rows, self._piece_size = [], [], 0
+        self._chunks.append(chunk := pa.Table.from_arrays(columns, schema=self._schema))
+        self._group_size += chunk.get_total_buffer_size()
+        self._numbers, self._rows, self._chunk_size = [], [], 0
 
 
 @contextmanager
 def parquet_writer(
     file: BinaryIO, table: Table, added: dict[str, Kind]
 ) -> Iterator[Callable[[Row, list[Any]], None]]:
-    with closing(_Groups(file, table, added)) as groups:
+    with closing(_RowGroupWriter(file, table, added)) as groups:
         yield groups.put
         groups.flush()
 
 
-def _held(value: Any, kind: Kind) -> Any:
-    """Null for what its column can't hold, since one row's answer must not cost the whole file."""
+def _or_null(value: Any, kind: Kind) -> Any:
+    """Return null for a value that its column can't hold, so one answer can't fail the file."""
     if kind == "integer":
         return value if type(value) is int and -(2**63) <= value < 2**63 else None
     if kind == "number":
@@ -135,7 +137,7 @@ def _array(name: str, kind: Kind, cells: tuple[Any, ...]) -> Any:
     try:
         return pa.array(map(_as_float, cells) if kind == "number" else cells, _TYPES[kind])
     except UnicodeEncodeError:
-        return pa.array([cell and whole(cell) for cell in cells], pa.string())
+        return pa.array([cell and replace_surrogates(cell) for cell in cells], pa.string())
     except (pa.ArrowException, OverflowError, TypeError, ValueError):
         raise TableError(
             f"The column {name!r} has a value that Parquet's {_TYPES[kind]} can't hold. "

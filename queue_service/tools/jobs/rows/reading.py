@@ -1,4 +1,4 @@
-"""Opening a table of any format, by what the file holds more than by its name."""
+"""Open a table of any format. The file's content counts for more than its suffix."""
 
 import re
 import stat
@@ -6,13 +6,19 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from queue_service.tools.jobs.rows.delimited import open_delimited
-from queue_service.tools.jobs.rows.errors import TableError
-from queue_service.tools.jobs.rows.json_rows import open_json
-from queue_service.tools.jobs.rows.layout import Layout, find_layout
-from queue_service.tools.jobs.rows.parquet_extra import require_pyarrow
-from queue_service.tools.jobs.rows.table import Row, Style, Table, folded, format_named
-from queue_service.tools.jobs.rows.text import Text, open_text, unpacked
+from queue_service.tools.jobs.rows.csv_layout import CsvLayout, find_layout
+from queue_service.tools.jobs.rows.csv_reading import open_delimited
+from queue_service.tools.jobs.rows.json_reading import open_json
+from queue_service.tools.jobs.rows.table import (
+    CsvStyle,
+    Row,
+    Table,
+    TableError,
+    format_from_suffix,
+    normalize_name,
+    require_pyarrow,
+)
+from queue_service.tools.jobs.rows.text import TextFile, open_bytes, open_text
 
 _HEAD = 4096
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
@@ -27,16 +33,17 @@ def open_table(
     delimiter: str | None = None,
     encoding: str | None = None,
 ) -> Table:
-    """Find a file's columns. A text file is read to its end, so that a fault costs no work.
+    """Find a file's columns. A text file is read to its end, to find errors before any row runs.
 
-    `wanted` names the columns that will be used, which shows the separator and the header's line.
+    `wanted` names the columns that will be used, which helps to detect the separator and the
+    header.
     """
     guard = while_unchanged(path)
     return guard(_open(path, wanted, delimiter, encoding))
 
 
 def while_unchanged(path: Path) -> Callable[[Table], Table]:
-    """A guard for the file's table, which refuses its rows once the file is not as it is now."""
+    """Return a wrapper for the file's table, which raises if the file changes after this call."""
     version = _version(path)
 
     def check_unchanged() -> None:
@@ -66,9 +73,9 @@ def _version(path: Path) -> tuple[int, int]:
 def _open(
     path: Path, wanted: Collection[str], delimiter: str | None, encoding: str | None
 ) -> Table:
-    with unpacked(path) as file:
+    with open_bytes(path) as file:
         head = file.read(_HEAD)
-    if head.startswith(b"PAR1\x15") or (head and format_named(path) == "parquet"):
+    if head.startswith(b"PAR1\x15") or (head and format_from_suffix(path) == "parquet"):
         require_pyarrow(path)
         from queue_service.tools.jobs.rows.parquet_reading import open_parquet
 
@@ -81,16 +88,16 @@ def _open(
 
 
 def _open_text(
-    text: Text, wanted: Collection[str], delimiter: str | None, notes: list[str]
+    text: TextFile, wanted: Collection[str], delimiter: str | None, notes: list[str]
 ) -> Table | None:
-    named = format_named(text.path)
+    named = format_from_suffix(text.path)
     with text.open() as file:
         head = file.read(_HEAD)
     if len(_CONTROL.findall(head)) > 8 + len(head) // 50:
         raise TableError(f"{text.path} is not text. Save it as CSV, JSON or Parquet.")
     if _MARKUP.match(head) and named != "lines":
         raise TableError(f"{text.path} is a web page or XML. Save the table as CSV.")
-    wants_more = any(folded(name) != "text" for name in wanted)
+    wants_more = any(normalize_name(name) != "text" for name in wanted)
     if named in ("json", "jsonl") or (_JSON.match(head) and (named != "lines" or wants_more)):
         return open_json(text, wanted, notes)
     layout = find_layout(text, wanted, delimiter)
@@ -106,22 +113,22 @@ def _open_text(
     return _open_lines(text, notes)
 
 
-def _is_table(layout: Layout, wants_more: bool, is_named_lines: bool) -> bool:
-    """Excel saves tab-separated tables as .txt."""
+def _is_table(layout: CsvLayout, wants_more: bool, is_named_lines: bool) -> bool:
+    """Whether a file with no table suffix is a table. Excel saves tab-separated ones as .txt."""
     is_regular = layout.fits and layout.width > 1
     if layout.matches and wants_more:
         return is_regular or layout.start == 0
     if wants_more and is_regular and layout.delimiter == "\t" and layout.start == 0:
-        return True  # Or else a misspelt column would stand for each whole line.
+        return True  # Otherwise a misspelt column name would get the whole line.
     return is_regular and not layout.is_spaced and (layout.matches > 0 or not is_named_lines)
 
 
-def _open_lines(text: Text, notes: list[str]) -> Table | None:
+def _open_lines(text: TextFile, notes: list[str]) -> Table | None:
     def rows() -> Iterator[Row]:
         for number, line in enumerate(text.lines(), 1):
             if line.strip() not in ("", "\x1a"):
                 yield Row(number, {"text": line.rstrip()})
 
-    style = Style(has_mark=text.encoding != "utf-8")
+    style = CsvStyle(has_bom=text.encoding != "utf-8")
     count = sum(1 for _ in rows())
     return Table(text.path, "lines", ["text"], count, rows, notes, style) if count else None

@@ -1,14 +1,14 @@
-"""What a table is, whatever its format."""
+"""The types and errors that every table format shares."""
 
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from queue_service.base import wording
-from queue_service.tools.jobs.rows.errors import TableError
 
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "lines"]
 Kind = Literal["string", "integer", "number", "boolean", "json"]
@@ -18,26 +18,36 @@ MAX_COLUMNS = 16_384
 _GAPS = re.compile(r"[\s_-]+")
 
 
+class TableError(Exception):
+    """A table can't be read or written. The message names the file, the cause and the fix."""
+
+
+class EncodingError(TableError):
+    """A file's bytes are not valid in the encoding that it is read in."""
+
+
 class Row(NamedTuple):
+    """One row of a table."""
+
     line: int
     """The physical line on which the row starts. In Parquet or a JSON array, its number from 1."""
     values: dict[str, Any]
-    """By column. A row of JSON has only the keys that its object has."""
+    """The cells, by column. A JSON row has only its own object's keys."""
     saved: dict[str, Any] | None = None
-    """The cells as the file has them, where `values` has a line feed for a cell's CR or CRLF."""
+    """The original cells, set only if `values` had CR or CRLF replaced by a line feed."""
 
 
 @dataclass(frozen=True)
-class Style:
+class CsvStyle:
     """How a CSV file was saved, so that the output opens in the same program."""
 
     delimiter: str = ","
     newline: str = "\n"
-    has_mark: bool = False
+    has_bom: bool = False
     """Whether the program needs a byte order mark to read UTF-8."""
     declares_delimiter: bool = False
     header: tuple[str, ...] = ()
-    """The columns' names, with those that are blank or repeated left so."""
+    """The original column names, including blank and repeated ones."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +61,16 @@ class Table:
     rows: Callable[[], Iterator[Row]]
     """Each call reads the file again."""
     notes: list[str] = field(default_factory=list)
-    """Sentences on what was assumed or skipped."""
-    style: Style = Style()
+    """Messages for the user about what was assumed or skipped."""
+    style: CsvStyle = CsvStyle()
 
     def find(self, name: str) -> str | None:
-        """The column that a name means: itself, or the one that differs only in case and gaps."""
+        """Find a column by its exact name, or else ignoring case and word separators."""
         if name in self.columns:
             return name
-        found = [column for column in self.columns if folded(column) == folded(name)]
+        found = [
+            column for column in self.columns if normalize_name(column) == normalize_name(name)
+        ]
         if len(found) > 1:
             raise TableError(
                 f"{self.path}: {wording.quoted(name)} could mean the column "
@@ -67,21 +79,22 @@ class Table:
         return found[0] if found else None
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
+    """Normalize a column name's case, and its spaces, hyphens and underscores."""
     return _GAPS.sub("_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def free_name(name: str, taken: set[str]) -> str:
-    """The name, with a number if need be, added to the folded names that are taken."""
+def unique_name(name: str, taken: set[str]) -> str:
+    """Return the name, numbered if it is taken, and add its normalized form to `taken`."""
     free, number = name, 1
-    while folded(free) in taken:
+    while normalize_name(free) in taken:
         free = f"{name}_{(number := number + 1)}"
-    taken.add(folded(free))
+    taken.add(normalize_name(free))
     return free
 
 
-def format_named(path: Path) -> Format | None:
-    """The format that a file's suffix promises."""
+def format_from_suffix(path: Path) -> Format | None:
+    """The format that a file's suffix names, ignoring .gz."""
     return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix[1:])
 
 
@@ -96,3 +109,11 @@ _SUFFIXES: dict[str, Format] = {
     "pq": "parquet",
     "txt": "lines",
 }
+
+
+def require_pyarrow(path: Path) -> None:
+    if find_spec("pyarrow") is None:
+        raise TableError(
+            f"{path} is Parquet, which needs pyarrow. Install the extra `parquet`, "
+            "or run: pip install pyarrow"
+        )

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text: gzip, the encoding, and files that hold no text."""
+"""Read a table's file as text, and report a wrong file type or encoding."""
 
 import codecs
 import io
@@ -11,41 +11,41 @@ from typing import BinaryIO
 
 from queue_service.base import text_files, wording
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
-from queue_service.tools.jobs.rows.errors import EncodingError, TableError
+from queue_service.tools.jobs.rows.table import EncodingError, TableError
 
 MAX_CHARACTERS = MAX_REQUEST_BYTES
-"""In a line, a cell of CSV or a row of JSON."""
+"""The limit for a line, a CSV cell or a JSON row."""
 
 _OTHER_FILES = {
     rb"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
     rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|\x1f\x8b|.{257}ustar[\0 ][0 ]": (
-        "packed with something other than one round of gzip. Unpack it first"
+        "an archive, or compressed twice or not with gzip. Unpack it first"
     ),
     rb"%PDF-|ARROW1\0|SQLite format 3\0|Obj\x01|\x89PNG|\xff\xd8\xff|\{\\rtf": (
         "not a table in a format that can be read. Save it as CSV, JSON or Parquet"
     ),
 }
 _BAD_BYTES = "\udcff"
-"""Stands for bytes that don't decode. No decoded text holds half of a character."""
+"""Marks undecodable bytes. It is a lone surrogate, which decoded text never contains."""
 _MARK_BAD_BYTES = "queue_service.mark_bad_bytes"
 codecs.register_error(_MARK_BAD_BYTES, lambda error: (_BAD_BYTES, getattr(error, "end")))  # noqa: B009
 
 
 @dataclass(frozen=True)
-class Text:
-    """A file that is known to decode."""
+class TextFile:
+    """A text file that is known to be valid in its encoding."""
 
     path: Path
     encoding: str
 
     @contextmanager
     def open(self, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
-        with unpacked(self.path) as file:
+        with open_bytes(self.path) as file:
             yield io.TextIOWrapper(file, self.encoding, errors, newline="")
 
     def lines(self) -> Iterator[str]:
-        """Each physical line, with its end."""
+        """Yield each physical line, with its line ending."""
         with self.open() as file:
             number = 0
             while line := file.readline(MAX_CHARACTERS + 1):
@@ -54,7 +54,7 @@ class Text:
                     raise self.error(
                         number, f"It is over the limit of {MAX_CHARACTERS:,} characters. Split it."
                     )
-                # Files that were joined have a mark at the start of each.
+                # Concatenated files have a byte order mark at the start of each.
                 yield line.lstrip("\ufeff") if line[0] == "\ufeff" else line
 
     def error(self, line: int, message: str) -> TableError:
@@ -62,8 +62,8 @@ class Text:
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[BinaryIO]:
-    """A file's bytes, without gzip if it has any, whatever its name says."""
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """Open a file's bytes, decompressed if they are gzip. Errors become `TableError`."""
     try:
         with path.open("rb") as file:
             yield text_files.unpack(file)
@@ -73,12 +73,12 @@ def unpacked(path: Path) -> Iterator[BinaryIO]:
         raise TableError(f"Can't read {path}: {error.strerror or error}.") from None
 
 
-def open_text(path: Path, head: bytes, encoding: str | None) -> Text:
-    """Refuse a file that is no text, or that does not decode to its end."""
+def open_text(path: Path, head: bytes, encoding: str | None) -> TextFile:
+    """Reject a file that is not text, or that is not valid in its encoding."""
     for signature, what in _OTHER_FILES.items():
         if re.match(signature, head, re.DOTALL):
             raise TableError(f"{path} is {what}.")
-    text = Text(path, text_files.encoding_of(head, encoding and codec_named(encoding)))
+    text = TextFile(path, text_files.encoding_of(head, encoding and codec_named(encoding)))
     if line := _first_bad_line(text):
         name = text.encoding.removesuffix("-sig").upper()
         raise EncodingError(text.error(line, f"Not {name} text. {text_files.ENCODING_ADVICE}"))
@@ -86,6 +86,7 @@ def open_text(path: Path, head: bytes, encoding: str | None) -> Text:
 
 
 def codec_named(name: str) -> str:
+    """Return the canonical name of the encoding given with --encoding."""
     try:
         "".encode(name)
     except (LookupError, ValueError):
@@ -95,13 +96,13 @@ def codec_named(name: str) -> str:
     return codecs.lookup(name).name
 
 
-def _first_bad_line(text: Text) -> int | None:
+def _first_bad_line(text: TextFile) -> int | None:
     line = 1
     try:
         with text.open(_MARK_BAD_BYTES) as file:
             file.reconfigure(newline=None)
-            while piece := file.read(1 << 18):
-                good, bad, _ = piece.partition(_BAD_BYTES)
+            while chunk := file.read(1 << 18):
+                good, bad, _ = chunk.partition(_BAD_BYTES)
                 line += good.count("\n")
                 if bad:
                     return line

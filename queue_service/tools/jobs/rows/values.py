@@ -1,28 +1,33 @@
-"""A cell's value in the forms that JSON and CSV can hold."""
+"""Convert cell values to the forms that JSON and CSV can hold."""
 
 import base64
 import datetime
 import math
+import re
 from decimal import Decimal
 from typing import Any
 
 from queue_service.base import strict_json
 
+_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
+_HARMLESS = re.compile(r"\s*([+-]?[$€£¥]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?( ?[%$€£¥])?|-+)\s*")
+"""Numbers, amounts, and a dash that means no value."""
 
-class Pairs(list[tuple[Any, Any]]):
+
+class MapEntries(list[tuple[Any, Any]]):
     """The keys and values of a Parquet map, in which a key may repeat."""
 
 
-def plain(value: Any) -> Any:
-    """The value with only JSON's types. Times are ISO 8601, and what is not a number is null."""
+def to_json_value(value: Any) -> Any:
+    """Convert to JSON's types. Times become ISO 8601, and NaN and infinity become null."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {as_text(key): plain(item) for key, item in value.items()}
+        return {as_text(key): to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_json_value(item) for item in value]
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, datetime.timedelta):
@@ -33,14 +38,14 @@ def plain(value: Any) -> Any:
 
 
 def as_text(value: Any) -> str:
-    """The value as a cell of CSV: text as it is, null as nothing, and the rest as JSON."""
-    if isinstance(value, str) or isinstance(value := plain(value), str):
+    """Format a CSV cell: text is unchanged, null is empty, and anything else is JSON."""
+    if isinstance(value, str) or isinstance(value := to_json_value(value), str):
         return value
     return "" if value is None else strict_json.dumps(value).decode()
 
 
-def whole(text: str) -> str:
-    """The text with U+FFFD for each half of a character, which JSON can spell and UTF-8 can't."""
+def replace_surrogates(text: str) -> str:
+    """Replace each lone surrogate, which JSON can hold but UTF-8 can't, with U+FFFD."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -50,3 +55,12 @@ def _bytes_as_text(value: bytes) -> str:
         return value.decode()
     except UnicodeDecodeError:
         return base64.b64encode(value).decode()
+
+
+def escape_formula(cell: str) -> str:
+    """Prefix an apostrophe if a spreadsheet would run the cell as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
+
+
+def unescape_formula(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and escape_formula(cell[1:]) == cell else cell

@@ -7,8 +7,8 @@ import zipfile
 
 import pytest
 
-from queue_service.tools.jobs.rows.errors import TableError
 from queue_service.tools.jobs.rows.reading import open_table
+from queue_service.tools.jobs.rows.table import TableError
 from queue_service.tools.jobs.rows.text import MAX_CHARACTERS
 
 CLEAN = 'id,review text\n007,"Café, très bon"\n2,"It’s ""1.50""\nor so"\n3,=1+1\n'
@@ -16,7 +16,7 @@ ROWS = [("007", "Café, très bon"), ("2", 'It’s "1.50"\nor so'), ("3", "=1+1"
 BODY = CLEAN.partition("\n")[2]
 
 
-def parted(separator, end="\n"):
+def separated_by(separator, end="\n"):
     return end.join(
         [
             f"id{separator}review text",
@@ -49,21 +49,24 @@ SAVED = {
     "crlf": (CLEAN.replace("\n", "\r\n"), None),
     "cr": (CLEAN.replace("\n", "\r"), None),
     "ctrl-z": (CLEAN + "\x1a", None),
-    "blank lines": ("\n" + parted(",", "\n\n"), None),
+    "blank lines": ("\n" + separated_by(",", "\n\n"), None),
     **{
         encoding: (CLEAN.encode(encoding), None)
         for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
     },
     "gzip": (gzip.compress(CLEAN.encode("utf-16")), None),
-    "semicolons": (parted(";"), None),
-    "tabs": (parted("\t"), None),
-    "bars": (parted("|"), None),
-    "declared": ("sep=~\n" + parted("~"), None),
-    "spaces": (parted(", "), "spaces next to separators"),
+    "semicolons": (separated_by(";"), None),
+    "tabs": (separated_by("\t"), None),
+    "bars": (separated_by("|"), None),
+    "declared": ("sep=~\n" + separated_by("~"), None),
+    "spaces": (separated_by(", "), "spaces next to separators"),
     "empty cells": (CLEAN + ",\n ,\n", "2 rows with only empty cells, the first on line 6"),
-    "empty columns": (parted(",", ",,\n"), None),
+    "empty columns": (separated_by(",", ",,\n"), None),
     "long rows": (CLEAN.replace("=1+1", "=1+1,,"), "beyond the header in 1 row, on line 5"),
-    "title": ("Reviews, by month\n\n" + parted(";"), "line 3 as the header, and skipped line 1"),
+    "title": (
+        "Reviews, by month\n\n" + separated_by(";"),
+        "line 3 as the header, and skipped line 1",
+    ),
     "padded title": ("Reviews,\n,\n" + CLEAN, "line 3 as the header"),
     "title with a quote": ('"Best" reviews\n' + CLEAN, "line 2 as the header"),
     "title that is a column's name": ("Review text\n" + CLEAN, "line 2 as the header"),
@@ -110,7 +113,7 @@ def workbook():
 REFUSED = {
     "unclosed quote": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: A quote opens .* never closed"),
     "closed by a later cell": ('id,text\n1,"a\n2,b\n3,"c"\n', "line 2: .* wrongly on line 4"),
-    "undoubled quote": ('id,text\n1,"a "b" c"\n', "line 2: A quoted cell goes on"),
+    "undoubled quote": ('id,text\n1,"a "b" c"\n', "line 2: A quoted cell continues"),
     "unquoted comma": ("id,text\n1,a\n2,b,c\n", "line 3: The row has 3 cells, .* has 2"),
     "shifted into an empty cell": ("id,text,x\n1,Hi, you,\n", "line 2: The row has 4 cells"),
     "unquoted line break": ("id,text\n1,a\nb\n2,c\n", "line 3: The row has 1 cell"),
@@ -182,7 +185,7 @@ def test_a_cell_of_several_lines_is_one_cell_if_it_is_prose_or_the_user_says_so(
         "country,2022,2023\nPeru,1,2\nChad,3,4\n",
     ],
 )
-def test_with_no_name_to_go_by_a_title_is_skipped_or_refused(read, table):
+def test_without_wanted_names_a_title_is_skipped_or_refused(read, table):
     clean = [row.values for row in read(table, wanted=()).rows()]
     assert len(clean) == 2
     for title in (
@@ -205,7 +208,7 @@ def test_with_no_name_to_go_by_a_title_is_skipped_or_refused(read, table):
         "id,a\n\n1,b\n2,c",
     ],
 )
-def test_a_clean_file_needs_no_name_to_go_by(read, table):
+def test_a_clean_file_needs_no_wanted_names(read, table):
     assert ",".join(read(table, wanted=()).columns) == table.split()[0]
 
 
@@ -295,7 +298,7 @@ def test_plain_lines_are_one_column_whatever_they_hold(read):
 
 
 def test_the_table_that_excel_saves_as_unicode_text_is_a_table(read):
-    assert cells(read(parted("\t").encode("utf-16"), "in.txt")) == ROWS
+    assert cells(read(separated_by("\t").encode("utf-16"), "in.txt")) == ROWS
 
 
 def test_what_is_not_a_file_is_refused(tmp_path):

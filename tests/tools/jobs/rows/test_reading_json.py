@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from queue_service.tools.jobs.rows import json_stream
-from queue_service.tools.jobs.rows.errors import TableError
+from queue_service.tools.jobs.rows import json_reading
 from queue_service.tools.jobs.rows.reading import open_table
+from queue_service.tools.jobs.rows.table import TableError
 
 ROWS = [
     {"id": 2**70 + 1, "text": 'a\u2028é "b"', "tags": [{"x": -1.5e-7}]},
@@ -52,7 +52,7 @@ def test_each_shape_gives_the_same_rows_under_any_name(read, content, name):
 @pytest.mark.parametrize("content", SAVED.values(), ids=SAVED)
 def test_it_does_not_matter_where_the_buffer_ends(read, content, monkeypatch):
     for size in range(1, 40):
-        monkeypatch.setattr(json_stream, "_PIECE", size)
+        monkeypatch.setattr(json_reading, "_CHUNK", size)
         assert values(read(content)) == ROWS
 
 
@@ -97,6 +97,6 @@ def test_what_is_not_rows_is_refused_with_its_place(read, content, message):
 
 
 def test_a_row_has_a_limit(read, monkeypatch):
-    monkeypatch.setattr(json_stream, "MAX_CHARACTERS", 100_000)
+    monkeypatch.setattr(json_reading, "MAX_CHARACTERS", 100_000)
     with pytest.raises(TableError, match="line 3: A row is over the limit"):
         read(LINES + '{"text": "' + "x" * 1_000_000)

@@ -1,4 +1,4 @@
-"""What is written has the input's columns unchanged, and appears whole or not at all."""
+"""The output keeps the input's columns unchanged, and is written atomically."""
 
 import csv
 import datetime
@@ -15,10 +15,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_service.tools.jobs.rows import parquet_reading, parquet_writing
-from queue_service.tools.jobs.rows.errors import TableError
 from queue_service.tools.jobs.rows.reading import open_table
-from queue_service.tools.jobs.rows.values import plain
-from queue_service.tools.jobs.rows.writing import atomic, check_output, open_writer, remove_drafts
+from queue_service.tools.jobs.rows.table import TableError
+from queue_service.tools.jobs.rows.values import to_json_value
+from queue_service.tools.jobs.rows.writing import (
+    atomic,
+    check_output,
+    open_writer,
+    remove_temp_files,
+)
 
 SUFFIXES = ["csv", "tsv.gz", "json", "ndjson.gz", "parquet", "parquet.gz"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -151,7 +156,7 @@ def test_a_narrow_float_has_the_digits_that_were_saved(tmp_path, kind):
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_half_a_character_is_replaced_in_every_format(tmp_path, suffix):
+def test_a_lone_surrogate_is_replaced_in_every_format(tmp_path, suffix):
     source = saved(tmp_path / "in.jsonl", '{"text": "a\\ud83d"}')
     output = copy(source, tmp_path / f"out.{suffix}", "b\ud83d")
     assert values(output) == [{"text": "a\ufffd", "answer": "b\ufffd"}]
@@ -184,7 +189,7 @@ def typed(tmp_path):
 
 def test_parquet_keeps_its_types_and_values_across_batches(tmp_path, typed, monkeypatch):
     monkeypatch.setattr(parquet_reading, "_BATCH_ROWS", 7)
-    monkeypatch.setattr(parquet_writing, "_PIECE_ROWS", 5)
+    monkeypatch.setattr(parquet_writing, "_CHUNK_ROWS", 5)
     monkeypatch.setattr(parquet_writing, "_GROUP_BYTES", 1)
     output = copy(typed, tmp_path / "out.parquet", 2, "number", lambda row: row.line % 4)
     written, kept = pq.read_table(output), [place for place in range(50) if (place + 1) % 4]
@@ -195,7 +200,7 @@ def test_parquet_keeps_its_types_and_values_across_batches(tmp_path, typed, monk
 
 def test_parquet_values_have_a_plain_form(typed):
     moment = "2023-11-14T22:13:20.000000001"
-    assert plain(values(typed)[0]) == {
+    assert to_json_value(values(typed)[0]) == {
         "small": 1,
         "price": "1.50",
         "day": "2024-01-02",
@@ -299,9 +304,9 @@ def test_memory_does_not_follow_the_size_of_the_file(tmp_path, suffix):
     assert peak < 4 << 20
 
 
-def test_the_drafts_of_a_long_name_are_removed_and_those_of_a_similar_one_stay(tmp_path):
+def test_temp_files_of_a_long_name_are_removed_and_those_of_a_similar_one_stay(tmp_path):
     ours, theirs = (tmp_path / f"{'long' * 50}{end}.csv" for end in "ab")
     with atomic(theirs), pytest.raises(FileNotFoundError), atomic(ours):
-        remove_drafts(ours)
+        remove_temp_files(ours)
         assert len(list(tmp_path.iterdir())) == 1
     assert list(tmp_path.iterdir()) == [theirs]

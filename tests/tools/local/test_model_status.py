@@ -2,7 +2,7 @@ import httpx
 import pytest
 
 from queue_service.settings import parse_settings
-from queue_service.tools.local.models import ModelWatch
+from queue_service.tools.local.model_status import ModelMonitor
 
 
 class Fleet:
@@ -14,15 +14,15 @@ class Fleet:
 
 
 @pytest.mark.parametrize(("most", "can_run"), [(2, True), (0, False)])
-async def test_a_model_that_has_scaled_to_zero_is_no_trouble(most, can_run):
+async def test_a_model_that_has_scaled_to_zero_is_not_a_problem(most, can_run):
     model = {"name": "m", "engine": "simulated", "replicas": {"min": 0, "max": most}}
-    watch = ModelWatch(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
-    assert await watch.look()
-    assert (watch.any_ready, not watch.has_trouble) == (can_run, can_run)
+    monitor = ModelMonitor(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
+    assert await monitor.poll()
+    assert (monitor.any_ready, not monitor.has_problem) == (can_run, can_run)
 
 
 @pytest.mark.parametrize("replicas", [{"min": 0, "max": 1, "initial": 1}, 1])
-async def test_a_model_that_is_owed_a_replica_is_starting_before_its_first_plan(replicas):
+async def test_a_model_with_initial_replicas_is_starting_before_its_first_plan(replicas):
     model = {"name": "m", "engine": "simulated", "replicas": replicas}
-    watch = ModelWatch(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
-    assert not await watch.look()
+    monitor = ModelMonitor(Fleet(desired_replicas=0), parse_settings({"models": [model]}))
+    assert not await monitor.poll()

@@ -1,4 +1,4 @@
-"""The process that joins Ray for `doctor`, and prints a line for each finding."""
+"""The child process that connects to Ray for `doctor`, and prints one line per finding."""
 
 import logging
 import pickle
@@ -19,8 +19,8 @@ MARK = b"finding: "
 MAX_PROBED_NODES = 64
 _PROBE_SECONDS = 25
 
-Surveyor = Callable[[Settings], Survey]
-"""Called in a process that has joined Ray."""
+NodeReader = Callable[[Settings], Survey]
+"""Lists the cluster's nodes. It is called in a process that has connected to Ray."""
 
 
 def main() -> None:
@@ -36,25 +36,25 @@ def _print(finding: Finding) -> None:
     sys.stdout.buffer.flush()
 
 
-def _check(address: str, settings: Settings, surveyor: Surveyor) -> Iterator[Finding]:
+def _check(address: str, settings: Settings, read_nodes: NodeReader) -> Iterator[Finding]:
     import ray
 
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:  # Ray's errors have no common base.
-        yield _refusal(address, error)
+        yield _connect_failure(address, error)
         return
-    survey = surveyor(settings)
-    yield ok("ray", f"Joined Ray {ray.__version__} at {address}. Nodes: {len(survey.names)}.")
-    yield from pools.of_placement(settings, survey)
-    yield from pools.of_nodes(settings, survey, _probe(settings, survey))
+    cluster = read_nodes(settings)
+    yield ok("ray", f"Joined Ray {ray.__version__} at {address}. Nodes: {len(cluster.names)}.")
+    yield from pools.check_placement(settings, cluster)
+    yield from pools.check_nodes(settings, cluster, _probe(settings, cluster))
 
 
-def _refusal(address: str, error: Exception) -> Finding:
+def _connect_failure(address: str, error: Exception) -> Finding:
     cause = " ".join(str(error).split())[:300]
     if "token" in cause.lower() or "Authentication" in type(error).__name__:
         remedy = (
-            "Set RAY_AUTH_MODE as the cluster has it, and give its token in RAY_AUTH_TOKEN or "
+            "Set RAY_AUTH_MODE to match the cluster, and put its token in RAY_AUTH_TOKEN or "
             "RAY_AUTH_TOKEN_PATH."
         )
         return failed("ray", f"The token for Ray at {address} is missing or wrong.", remedy)
@@ -62,22 +62,22 @@ def _refusal(address: str, error: Exception) -> Finding:
     return failed("ray", f"Can't join Ray at {address}: {cause}", remedy)
 
 
-def _probe(settings: Settings, survey: Survey) -> Reports:
+def _probe(settings: Settings, cluster: Survey) -> Reports:
     import ray
     from ray.cloudpickle import register_pickle_by_value
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     # A node that lacks this package must still be able to say so.
     register_pickle_by_value(node_probe)  # type: ignore[no-untyped-call]
-    task: Any = ray.remote(num_cpus=0, max_retries=0)(node_probe.look)
-    # In turns, so that a large pool can't crowd a small one out.
-    turns = chain.from_iterable(zip_longest(survey.plain, *(p.nodes for p in survey.pools)))
-    nodes = list(dict.fromkeys(filter(None, turns)))[:MAX_PROBED_NODES]
-    wanted = pools.wanted(settings)
+    task: Any = ray.remote(num_cpus=0, max_retries=0)(node_probe.find_all)
+    # Interleave the pools, so that a large one can't crowd out a small one.
+    interleaved = chain.from_iterable(zip_longest(cluster.plain, *(p.nodes for p in cluster.pools)))
+    nodes = list(dict.fromkeys(filter(None, interleaved)))[:MAX_PROBED_NODES]
+    needs = pools.all_needs(settings)
     calls = {
         node: task.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
-        ).remote(wanted)
+        ).remote(needs)
         for node in nodes
     }
     ray.wait(list(calls.values()), num_returns=len(calls), timeout=_PROBE_SECONDS)

@@ -1,4 +1,4 @@
-"""Under `auth: keys`, a stack has an admin key of its own, to watch its models and to run jobs."""
+"""The stack's own admin API key, used under `auth: keys` to watch models and run jobs."""
 
 from queue_service.ledger.auth import keys
 from queue_service.ledger.db.database import LedgerUnavailableError, open_database
@@ -16,7 +16,7 @@ def read_own_key(folder: DataFolder) -> str | None:
 
 
 async def provide_own_key(folder: DataFolder, postgres_url: str) -> str:
-    """The one from an earlier start, unless it has been revoked."""
+    """Return the key from an earlier start, or create one if it is missing or revoked."""
     try:
         async with open_database(PostgresSettings.model_validate({"url": postgres_url})) as ledger:
             secret = read_own_key(folder)

@@ -1,4 +1,4 @@
-"""Finding the separator and the header in the first lines of a CSV file."""
+"""Detect a CSV file's separator and header from its first lines."""
 
 import csv
 import re
@@ -7,16 +7,22 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from itertools import compress, islice, pairwise
 
-from queue_service.tools.jobs.rows.errors import TableError
-from queue_service.tools.jobs.rows.table import folded
-from queue_service.tools.jobs.rows.text import MAX_CHARACTERS, Text
+from queue_service.tools.jobs.rows.table import TableError, normalize_name
+from queue_service.tools.jobs.rows.text import MAX_CHARACTERS, TextFile
 
 MAX_TITLE_LINES = 100
 NO_DELIMITER = "\udfff"
-"""For a file of one column. No decoded text holds half of a character."""
+"""The separator for a one-column file: a lone surrogate, which decoded text never contains."""
 
 _DELIMITERS = ",;\t|"
-_SPELT = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+_DELIMITER_NAMES = {
+    "tab": "\t",
+    "\\t": "\t",
+    "comma": ",",
+    "semicolon": ";",
+    "pipe": "|",
+    "space": " ",
+}
 _DECLARATION = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*\s*', re.IGNORECASE)
 _COMMENT = re.compile(r"#[^,;\t|\r\n]|// ")
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/-]*")
@@ -39,7 +45,9 @@ class _Shape(IntEnum):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
+    """One way to read a CSV file: a separator and a header line."""
+
     delimiter: str
     start: int
     """How many lines are above the header."""
@@ -53,26 +61,27 @@ class Layout:
     is_comment: bool
     newline: str
     is_declared: bool = False
+    """Whether the first line names the separator, as in `sep=;`."""
     is_given: bool = False
     """Whether the user has named the separator."""
     is_doubtful: bool = False
-    """Whether the header may be a title or a row, and no wanted name shows that it is not."""
+    """Whether the header may really be a title or a row, and no wanted name confirms it."""
 
     @property
     def width(self) -> int:
         return sum(1 for name in self.header if name.strip())
 
 
-def find_layout(text: Text, wanted: Collection[str], delimiter: str | None) -> Layout | None:
-    """The likeliest way to read the file, if it has any text."""
-    # The limit is the process's, and 128 KiB to begin with.
+def find_layout(text: TextFile, wanted: Collection[str], delimiter: str | None) -> CsvLayout | None:
+    """Return the most likely layout, or None if the file is blank."""
+    # This limit is process-wide, and defaults to 128 KiB.
     csv.field_size_limit(max(MAX_CHARACTERS, csv.field_size_limit()))
     lines, is_given = list(_first_lines(text)), bool(delimiter)
     if declared := lines and _DECLARATION.fullmatch(lines[0]):
         lines[0], delimiter = "\n", delimiter or declared[1]
     if not any(line.strip(f" \r\n{_DELIMITERS}") for line in lines):
         return None
-    names = set(map(folded, wanted))
+    names = set(map(normalize_name, wanted))
     delimiters = _one_character(delimiter) if delimiter else _DELIMITERS
     layouts = [layout for one in delimiters for layout in _candidates(lines, one, names)]
     if not (layouts := _without_false_single_columns(layouts)):
@@ -92,12 +101,15 @@ def is_comment(line: str) -> bool:
 
 
 def _one_character(delimiter: str) -> str:
-    if len(character := _SPELT.get(delimiter.lower(), delimiter)) != 1 or character in '"\r\n':
+    if (
+        len(character := _DELIMITER_NAMES.get(delimiter.lower(), delimiter)) != 1
+        or character in '"\r\n'
+    ):
         raise TableError(f"{delimiter!r} can't be the delimiter. Give one character, or 'tab'.")
     return character
 
 
-def _first_lines(text: Text) -> Iterator[str]:
+def _first_lines(text: TextFile) -> Iterator[str]:
     size = count = 0
     for line in text.lines():
         yield line
@@ -106,10 +118,10 @@ def _first_lines(text: Text) -> Iterator[str]:
             return
 
 
-def _candidates(lines: list[str], delimiter: str, wanted: set[str]) -> Iterator[Layout]:
-    """Each line that could be the header, because those above it could be a title."""
+def _candidates(lines: list[str], delimiter: str, wanted: set[str]) -> Iterator[CsvLayout]:
+    """Yield a layout for each line that could be the header, with only a title above it."""
     starts = (start for start, line in enumerate(lines) if line.strip(f" \r\n{_DELIMITERS}"))
-    above: list[Layout] = []
+    above: list[CsvLayout] = []
     for start in islice(starts, MAX_TITLE_LINES + 1):
         layout = _layout(lines, start, delimiter, wanted)
         if layout.width and not _is_in_a_table(layout, above):
@@ -118,8 +130,8 @@ def _candidates(lines: list[str], delimiter: str, wanted: set[str]) -> Iterator[
             above.append(layout)
 
 
-def _is_in_a_table(layout: Layout, above: list[Layout]) -> bool:
-    """Whether a line above is the better header, so that this one is a row or a second header."""
+def _is_in_a_table(layout: CsvLayout, above: list[CsvLayout]) -> bool:
+    """Whether an earlier line is a better header, making this a row or a repeated header."""
     if _names(layout) in map(_names, above):
         return True
     for one, below in pairwise(above):
@@ -130,39 +142,39 @@ def _is_in_a_table(layout: Layout, above: list[Layout]) -> bool:
         return False
     if len(above) >= _SAMPLE_ROWS and not layout.matches:
         return True
-    # What an empty row parts from the table, such as `Exported,today`, may look like anything.
+    # Ignore lines above an empty row, such as `Exported,today`, which may look like anything.
     gaps = [n for n, (a, b) in enumerate(pairwise([*above, layout]), 1) if b.start > a.start + 1]
-    parted = max((n for n in gaps if n <= _SAMPLE_ROWS // 2), default=0)
-    return any(_could_head(one, layout) for one in above[parted:])
+    table_start = max((n for n in gaps if n <= _SAMPLE_ROWS // 2), default=0)
+    return any(_could_be_header_of(one, layout) for one in above[table_start:])
 
 
-def _could_head(line: Layout, row: Layout) -> bool:
+def _could_be_header_of(line: CsvLayout, row: CsvLayout) -> bool:
     if line.width < max(row.width, 2):
         return False
     is_alike = len(line.header) == len(row.header) and line.is_spaced == row.is_spaced
     return not row.fits or (is_alike and not _has_numbers(line))
 
 
-def _names(layout: Layout) -> set[str]:
+def _names(layout: CsvLayout) -> set[str]:
     return {name.strip().lower() for name in layout.header}
 
 
-def _has_numbers(layout: Layout) -> bool:
+def _has_numbers(layout: CsvLayout) -> bool:
     return any(_NUMBER.fullmatch(name.strip()) for name in layout.header)
 
 
-def _layout(lines: list[str], start: int, delimiter: str, wanted: set[str]) -> Layout:
+def _layout(lines: list[str], start: int, delimiter: str, wanted: set[str]) -> CsvLayout:
     header = next(csv.reader(lines[start:], delimiter=delimiter))
     gaps = [name.startswith(" ") for name in header[1:] if name]
     is_spaced = bool(gaps) and all(gaps)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=is_spaced)
     header, *rows = islice(filter(None, reader), _SAMPLE_ROWS)
     alike = sum(len(row) == len(header) for row in rows)
-    return Layout(
+    return CsvLayout(
         delimiter,
         start,
         header,
-        matches=len(wanted.intersection(map(folded, header))),
+        matches=len(wanted.intersection(map(normalize_name, header))),
         fits=2 * alike > len(rows),
         is_spaced=is_spaced,
         is_comment=is_comment(lines[start]),
@@ -170,21 +182,21 @@ def _layout(lines: list[str], start: int, delimiter: str, wanted: set[str]) -> L
     )
 
 
-def _without_false_single_columns(layouts: list[Layout]) -> list[Layout]:
-    """Any line is one column under a separator that it lacks."""
+def _without_false_single_columns(layouts: list[CsvLayout]) -> list[CsvLayout]:
+    """Drop one-column layouts of lines that another separator splits into several columns."""
     split = {layout.start for layout in layouts if len(layout.header) > 1}
     return [one for one in layouts if len(one.header) > 1 or one.matches or one.start not in split]
 
 
-def _is_likely(layout: Layout) -> bool:
-    """Whether there is reason enough to skip the lines above it."""
+def _is_likely(layout: CsvLayout) -> bool:
+    """Whether the evidence for this header justifies skipping the lines above it."""
     has_numbers = _has_numbers(layout)
     if layout.matches:
         return layout.matches > 1 or not has_numbers or layout.width > 2
     return layout.fits and layout.width > 1 and not has_numbers and not layout.is_spaced
 
 
-def _may_be_no_header(layout: Layout, lines: list[str]) -> bool:
+def _may_be_no_header(layout: CsvLayout, lines: list[str]) -> bool:
     """Whether the line looks like a title or a row, or the next one looks like a header."""
     header = layout.header
     _, *below = islice(csv.reader(lines[layout.start :], delimiter=layout.delimiter), _SAMPLE_ROWS)
@@ -201,7 +213,7 @@ def _may_be_no_header(layout: Layout, lines: list[str]) -> bool:
     upper, lower = (max(map(_shape, row)) for row in (header, rows[0]))
     if upper <= _Shape.IDENTIFIER < lower and layout.width > 1:
         return False
-    # A blank line parts a title from its table. Above one column, the title may have two lines.
+    # A blank line separates a title from its table. With one column, it may have two lines.
     top = filled[: 2 if layout.width == 1 and upper > _Shape.IDENTIFIER else 1]
     is_set_apart = not all(top) and any(map(all, pairwise(filled)))
     if is_set_apart or layout.is_comment or _is_title(layout, lines, rows[0]):
@@ -215,7 +227,7 @@ def _may_be_no_header(layout: Layout, lines: list[str]) -> bool:
     return any(is_unlike_rest) or (layout.width == 1 and upper >= _Shape.PHRASE)
 
 
-def _is_title(layout: Layout, lines: list[str], next_row: list[str]) -> bool:
+def _is_title(layout: CsvLayout, lines: list[str], next_row: list[str]) -> bool:
     """Whether the line has other separators or fewer names than the table below it."""
     if layout.width > 1:
         pairs = zip(layout.header[1:], next_row[1:], strict=False)
@@ -238,6 +250,6 @@ def _shape(cell: str) -> _Shape:
     return _Shape.PHRASE if " " in text else _Shape.IDENTIFIER if text.islower() else _Shape.WORD
 
 
-def _rank(layout: Layout) -> tuple[int, ...]:
+def _rank(layout: CsvLayout) -> tuple[int, ...]:
     is_table = layout.fits and layout.width > 1
     return layout.matches, not layout.is_comment, is_table, -layout.start, layout.width

@@ -1,4 +1,4 @@
-"""The calls that a job makes. Each is safe to repeat, and is repeated through an outage."""
+"""The HTTP calls that a job makes."""
 
 import functools
 import secrets
@@ -18,14 +18,16 @@ from queue_service.sdk.operations import Operations, path_of
 OUTAGE_SECONDS = 600
 WINDOW = "365d"
 _TRANSFER_SECONDS = 300
-"""Of silence, within an upload or a download."""
+"""The longest silence allowed during an upload or a download."""
 
 
-class Remote:
-    def __init__(self, url: str, api_key: str | None, on_trouble: Callable[[str], None]) -> None:
+class JobClient:
+    """The API client for a job. Every call is idempotent, and is retried during an outage."""
+
+    def __init__(self, url: str, api_key: str | None, on_retry: Callable[[str], None]) -> None:
         self._operations = Operations(url, api_key, OUTAGE_SECONDS)
         self._http = httpx.Client(**self._operations.http_options(), timeout=30)
-        self._on_trouble = on_trouble
+        self._on_retry = on_retry
 
     def close(self) -> None:
         self._http.close()
@@ -38,19 +40,19 @@ class Remote:
 
     def upload(self, file: IO[bytes], key: str) -> str:
         # The client's own default is JSON, which httpx would not replace.
-        form = f"multipart/form-data; boundary={secrets.token_hex(16)}"
+        content_type = f"multipart/form-data; boundary={secrets.token_hex(16)}"
         reply = self._send(
             "POST",
             "/v1/files",
             data={"purpose": "batch"},
             files={"file": (_file_name(key), file, "application/jsonl")},
-            headers={"Content-Type": form, "Idempotency-Key": key},
+            headers={"Content-Type": content_type, "Idempotency-Key": key},
             timeout=_TRANSFER_SECONDS,
         )
         return str(self._document(reply)["id"])
 
     def uploads(self, key: str) -> list[str]:
-        """The files of an upload whose reply was lost."""
+        """Find the files of an upload whose reply was lost."""
         listed = self.get("/v1/files", purpose="batch", limit=1000)["data"]
         return [file["id"] for file in listed if file["filename"] == _file_name(key)]
 
@@ -59,12 +61,14 @@ class Remote:
             self._document(self._send("DELETE", f"/v1/files/{file_id}"))
 
     def create_batch(self, file_id: str, key: str) -> str:
-        return str(self._document(self._send("POST", "/v1/batches", **_order(file_id, key)))["id"])
+        return str(
+            self._document(self._send("POST", "/v1/batches", **_batch_request(file_id, key)))["id"]
+        )
 
     def create_batch_once(self, file_id: str, key: str) -> str | None:
-        """One short try, for a command that is stopping."""
+        """Try once, with a short timeout. For use while the command is stopping."""
         with suppress(httpx.RequestError):
-            reply = self._http.post("/v1/batches", **_order(file_id, key), timeout=5)
+            reply = self._http.post("/v1/batches", **_batch_request(file_id, key), timeout=5)
             return str(reply.json()["id"]) if reply.is_success else None
         return None
 
@@ -79,13 +83,13 @@ class Remote:
             self._document(reply)
 
     def cancel_line(self, batch_id: str, line: int) -> str:
-        """The line's status, which is `pending` while the service has not read as far as it."""
+        """Cancel a line and return its status: `pending` if the service hasn't read it yet."""
         reply = self._send("POST", f"{path_of(ids.from_line(batch_id, line))}/cancel")
         return "pending" if reply.status_code == 404 else str(self._document(reply)["status"])
 
     def results(self, batch_id: str, after: int) -> Generator[tuple[dict[str, Any], bytes]]:
-        """Each result after a line, parsed and as it came. A broken stream is taken up again."""
-        moved_at = time.monotonic()
+        """Yield each result after a line, both parsed and raw. A broken stream is resumed."""
+        received_at = time.monotonic()
         while True:
             reply = self._send(
                 "GET",
@@ -101,11 +105,11 @@ class Remote:
                     for line in _lines(reply.iter_bytes()):
                         result = orjson.loads(line)
                         yield result, line
-                        after, moved_at = result["line"], time.monotonic()
+                        after, received_at = result["line"], time.monotonic()
                 return
             except httpx.RequestError as error:
-                if time.monotonic() > moved_at + OUTAGE_SECONDS:
-                    raise UnavailableError(f"The results keep breaking off: {error}.") from None
+                if time.monotonic() > received_at + OUTAGE_SECONDS:
+                    raise UnavailableError(f"Can't download the results: {error}.") from None
                 time.sleep(0.2)
 
     def _send(self, method: str, path: str, stream: bool = False, **parts: Any) -> httpx.Response:
@@ -127,22 +131,22 @@ class Remote:
             pause = retries.send(reply)
             assert not isinstance(pause, Call)
             if self._operations.has_answered:
-                self._on_trouble(self._trouble(reply))
+                self._on_retry(self._retry_message(reply))
             time.sleep(pause)
             next(retries)
 
-    def _trouble(self, reply: httpx.Response | httpx.RequestError) -> str:
+    def _retry_message(self, reply: httpx.Response | httpx.RequestError) -> str:
         is_reply = isinstance(reply, httpx.Response)
-        cause = self._operations.give_up(reply) if is_reply else "The service does not answer."
+        cause = self._operations.give_up(reply) if is_reply else "The service is not responding."
         return f"{cause} Trying again for up to {OUTAGE_SECONDS // 60} minutes."
 
     def _document(self, reply: httpx.Response) -> dict[str, Any]:
         return dict(self._operations.read(reply))
 
 
-def _order(file_id: str, key: str) -> dict[str, Any]:
-    asked = {"input_file_id": file_id, "endpoint": "any", "completion_window": WINDOW}
-    return {"json": asked, "headers": {"Idempotency-Key": key}}
+def _batch_request(file_id: str, key: str) -> dict[str, Any]:
+    body = {"input_file_id": file_id, "endpoint": "any", "completion_window": WINDOW}
+    return {"json": body, "headers": {"Idempotency-Key": key}}
 
 
 def _file_name(key: str) -> str:
@@ -150,13 +154,13 @@ def _file_name(key: str) -> str:
 
 
 def _lines(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Not httpx's `iter_lines`, which decodes, and breaks at Unicode's other line ends."""
-    begun: list[bytes] = []
+    """Split at newlines only. httpx's `iter_lines` decodes, and also splits at Unicode breaks."""
+    partial: list[bytes] = []
     for chunk in chunks:
-        *whole, rest = chunk.split(b"\n")
-        if whole:
-            whole[0], begun = b"".join([*begun, whole[0]]), []
-            yield from filter(None, whole)
-        begun.append(rest)
-    if any(begun):
-        raise httpx.ReadError("the last line is not whole")
+        *complete, rest = chunk.split(b"\n")
+        if complete:
+            complete[0], partial = b"".join([*partial, complete[0]]), []
+            yield from filter(None, complete)
+        partial.append(rest)
+    if any(partial):
+        raise httpx.ReadError("the last line is incomplete")

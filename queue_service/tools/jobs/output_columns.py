@@ -1,4 +1,4 @@
-"""The columns that a job adds to a table."""
+"""The columns that a job adds to its output table."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import orjson
 
 from queue_service.protocol import bodies
 from queue_service.tools.jobs.items import Item, body_of
-from queue_service.tools.jobs.outcomes import Outcome
+from queue_service.tools.jobs.outcomes import RowOutcome
 from queue_service.tools.jobs.rows.table import Kind
 from queue_service.tools.jobs.rows.values import as_text
 
@@ -15,8 +15,11 @@ MAX_PROPERTY_COLUMNS = 100
 _KINDS: tuple[Kind, ...] = ("string", "integer", "number", "boolean")
 
 
-class Columns:
-    """Their types follow from the requests, so that they don't depend on what a model says."""
+class OutputColumns:
+    """The added columns.
+
+    Their types come from the requests, so they don't depend on what the model answers.
+    """
 
     def __init__(self) -> None:
         self._is_text = self._is_single = True
@@ -24,7 +27,8 @@ class Columns:
         self._last_schema: bytes | None = None
         self._properties: dict[str, Kind] = {}
 
-    def see(self, envelope: dict[str, Any], schema: bytes | None) -> None:
+    def add_request(self, envelope: dict[str, Any], schema: bytes | None) -> None:
+        """Update the columns and their types for one more request."""
         body = body_of(envelope)
         is_single = body.get("n") in (None, 1) and not isinstance(body.get("prompt"), list)
         self._is_single &= is_single
@@ -49,19 +53,19 @@ class Columns:
             kinds["revision"] = "string"
         return kinds | {f"answer.{name}": kind for name, kind in self._properties.items()}
 
-    def values(self, item: Item, outcome: Outcome, place: str) -> dict[str, Any]:
+    def values(self, item: Item, outcome: RowOutcome, unit: str) -> dict[str, Any]:
         answer = outcome.answer
         if self._is_text and answer is not None:
             answer = as_text(answer)
         values = {
             "answer": answer,
-            "status": "failed" if outcome.fault else "succeeded",
+            "status": "failed" if outcome.failure else "succeeded",
             "finish_reason": outcome.finish_reason,
             "tool_calls": outcome.tool_calls,
             "revision": (outcome.result or {}).get("revision"),
         }
-        if fault := outcome.fault:
-            values["error"] = f"{fault.code}: {fault.message} ({place} {item.line})"
+        if failure := outcome.failure:
+            values["error"] = f"{failure.code}: {failure.message} ({unit} {item.line})"
         elif isinstance(answer, dict):
             values |= {
                 f"answer.{name}": _cell(answer.get(name), kind)
@@ -70,7 +74,7 @@ class Columns:
         return values
 
     def _add_properties(self, schema: Any) -> None:
-        properties = _followed(schema, schema).get("properties")
+        properties = _resolve_ref(schema, schema).get("properties")
         for name, rule in properties.items() if isinstance(properties, dict) else ():
             kind = _kind_of(rule, schema)
             if name in self._properties:
@@ -80,12 +84,12 @@ class Columns:
 
 
 def _cell(value: Any, kind: Kind) -> Any:
-    """To JSON Schema, 1.0 is an integer."""
+    """Convert 1.0 to 1 in an integer column, since JSON Schema counts it as an integer."""
     return int(value) if kind == "integer" and type(value) is float and value % 1 == 0 else value
 
 
-def _followed(rule: Any, schema: Any) -> dict[str, Any]:
-    """Pydantic and Zod put an enum, or the whole object, behind a `$ref`."""
+def _resolve_ref(rule: Any, schema: Any) -> dict[str, Any]:
+    """Resolve a local `$ref`, which Pydantic and Zod use for enums and whole objects."""
     if not isinstance(rule, dict):
         return {}
     for key in ("$defs", "definitions"):
@@ -96,11 +100,11 @@ def _followed(rule: Any, schema: Any) -> dict[str, Any]:
 
 
 def _kind_of(rule: Any, schema: Any) -> Kind:
-    rule = _followed(rule, schema)
+    rule = _resolve_ref(rule, schema)
     if isinstance(choices := rule.get("anyOf"), list):
         # An optional field is its type or null.
         choices = [choice for choice in choices if choice != {"type": "null"}]
-        rule = _followed(choices[0], schema) if len(choices) == 1 else rule
+        rule = _resolve_ref(choices[0], schema) if len(choices) == 1 else rule
     if isinstance(enum := rule.get("enum"), list) and all(isinstance(x, str | None) for x in enum):
         return "string"
     given = rule.get("type")

@@ -1,4 +1,4 @@
-"""The server behind an `openai` engine, as this machine sees it."""
+"""Check the server behind an `openai` engine, from this machine."""
 
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.openai import name_on_server
@@ -17,7 +17,7 @@ async def check_server(model: ModelSettings) -> Findings:
     try:
         names = list(await client.list_models() or {})
     except EngineError as error:
-        remedy = "Start the server, or mend the engine's base_url and api_key."
+        remedy = "Start the server, or correct the engine's base_url and api_key."
         yield failed(_CHECK, f"{model.name}: {error}", remedy)
         return
     finally:

@@ -1,4 +1,4 @@
-"""What a table's rows ask, before anything is sent."""
+"""The requests that a table's rows become, before anything is sent."""
 
 import json
 from decimal import Decimal
@@ -10,22 +10,22 @@ import pyarrow.parquet as pq
 import pytest
 from pydantic import BaseModel
 
-from queue_service.tools.jobs.columns import Columns
 from queue_service.tools.jobs.errors import JobError
 from queue_service.tools.jobs.forms import Job
-from queue_service.tools.jobs.request_lines import RequestLines
-from queue_service.tools.jobs.rows.errors import TableError
-from queue_service.tools.jobs.table_rows import TableRows
+from queue_service.tools.jobs.output_columns import OutputColumns
+from queue_service.tools.jobs.request_input import RequestInput
+from queue_service.tools.jobs.rows.table import TableError
+from queue_service.tools.jobs.table_input import TableInput
 
 
 def opened(name, content, prompt):
     Path(name).write_text(content)
     Path("t.yaml").write_text(json.dumps({"prompt": prompt}))
-    return TableRows(Job(Path(name), Path("out.csv"), Path("t.yaml")))
+    return TableInput(Job(Path(name), Path("out.csv"), Path("t.yaml")))
 
 
 def prompts(rows):
-    return [item.fault or json.loads(item.request)["prompt"] for item in rows.items()]
+    return [item.failure or json.loads(item.request)["prompt"] for item in rows.items()]
 
 
 def test_the_whole_row_has_each_column_once_however_the_template_spells_it():
@@ -44,23 +44,23 @@ def test_a_template_that_may_not_be_what_was_meant_is_refused(prompt, note):
 
 def rendered(name, template, **options):
     Path("t.yaml").write_text(json.dumps(template))
-    rows = TableRows(Job(Path(name), Path("out.csv"), Path("t.yaml"), **options))
-    return [item.fault or json.loads(item.request) for item in rows.items()]
+    rows = TableInput(Job(Path(name), Path("out.csv"), Path("t.yaml"), **options))
+    return [item.failure or json.loads(item.request) for item in rows.items()]
 
 
-def test_a_column_in_a_label_does_not_count_as_asked():
+def test_a_column_used_only_in_a_label_does_not_count_as_used():
     Path("in.csv").write_text("id,text\n1,\n")
     with pytest.raises(JobError, match="uses no column"):
         rendered("in.csv", {"custom_id": "{{ id }}", "prompt": "Summarise {text}"})
     assert rendered("in.csv", {"seed": "{{ id }}", "prompt": "A poem"})[0]["seed"] == 1
-    [fault] = rendered("in.csv", {"seed": "{{ id }}", "prompt": "Summarise {{ text }}"})
-    assert fault.code == "empty_row"
+    [failure] = rendered("in.csv", {"seed": "{{ id }}", "prompt": "Summarise {{ text }}"})
+    assert failure.code == "empty_row"
 
 
-def test_parameters_beside_a_prompt_are_not_dropped_for_want_of_a_template():
+def test_parameter_columns_without_a_template_are_refused():
     Path("in.jsonl").write_text('{"id": 1, "prompt": "Hi", "max_tokens": 5}')
     with pytest.raises(JobError, match="also has `max_tokens`"):
-        TableRows(Job(Path("in.jsonl"), Path("out.csv")))
+        TableInput(Job(Path("in.jsonl"), Path("out.csv")))
 
 
 @pytest.mark.parametrize(
@@ -87,10 +87,10 @@ def test_text_in_a_condition_means_what_it_spells():
     assert prompts(opened("in.jsonl", '{"paid": false}\n{"paid": "0"}', prompt)) == ["open", "open"]
 
 
-def test_a_point_that_may_part_thousands_is_not_read_as_a_decimal_one():
+def test_a_possible_thousands_separator_is_not_read_as_a_decimal_point():
     content = "id;price\n1;1.299\n2;1.5\n"
     unclear, clear = prompts(opened("in.csv", content, "{{ price | float }}"))
-    assert ("may part thousands" in unclear.message, clear) == (True, "1.5")
+    assert ("may separate thousands" in unclear.message, clear) == (True, "1.5")
     assert prompts(opened("in.csv", content, "{{ price | string | float }}")) == ["1.299", "1.5"]
 
 
@@ -119,8 +119,8 @@ def test_json_lines_in_a_code_page_need_its_name():
         rendered("in.jsonl", template)
     assert rendered("in.jsonl", template, encoding="cp1250")[1] == {"prompt": "Děkuji"}
     files = Path("in.jsonl"), Path("out.jsonl")
-    assert "--encoding" in prompts(RequestLines(Job(*files)))[1].message
-    assert prompts(RequestLines(Job(*files, encoding="cp1250"))) == ["Hi", "Děkuji"]
+    assert "--encoding" in prompts(RequestInput(Job(*files)))[1].message
+    assert prompts(RequestInput(Job(*files, encoding="cp1250"))) == ["Hi", "Děkuji"]
 
 
 def test_a_misspelt_column_of_a_text_file_with_tabs_is_not_the_whole_line():
@@ -136,9 +136,9 @@ def test_a_misspelt_column_of_a_text_file_with_tabs_is_not_the_whole_line():
 )
 def test_a_bad_line_of_json_lines_fails_alone_under_any_name(name, line, cause):
     rows = opened(name, f'{{"q": "a"}}\n{line}\n{{"q": "d"}}\n', "{{ q }}")
-    first, fault, last = prompts(rows)
+    first, failure, last = prompts(rows)
     assert (first, last) == ("a", "d")
-    assert cause in fault.message
+    assert cause in failure.message
     Path(name).write_text('{"other": 1}')
     with pytest.raises(TableError, match="changed while it was in use"):
         prompts(rows)
@@ -150,8 +150,8 @@ def test_the_fields_of_a_pydantic_model_get_their_own_types():
         stars: int | None
         either: int | str
 
-    columns = Columns()
-    columns.see({"prompt": "Hi"}, json.dumps(Verdict.model_json_schema()).encode())
+    columns = OutputColumns()
+    columns.add_request({"prompt": "Hi"}, json.dumps(Verdict.model_json_schema()).encode())
     assert list(columns.kinds(shows_revision=False).values())[4:] == ["string", "integer", "json"]
 
 
@@ -161,8 +161,8 @@ def test_an_array_that_is_cut_short_is_not_taken_for_json_lines():
 
 
 def test_an_empty_cell_that_is_read_with_get_fails_its_row():
-    [fault] = prompts(opened("in.csv", "id,text\n1,\n", "Sum up: {{ row.get('text', '') }}"))
-    assert fault.code == "empty_row"
+    [failure] = prompts(opened("in.csv", "id,text\n1,\n", "Sum up: {{ row.get('text', '') }}"))
+    assert failure.code == "empty_row"
 
 
 def test_a_cell_may_hold_a_list_of_stops():
