@@ -40,7 +40,7 @@ class Template:
     names: frozenset[str]
     """The variables that it reads, and the keys that it names in `row["…"]` or `row.x`."""
 
-    indexed: frozenset[str]
+    opened: frozenset[str]
     """The variables in which it looks up a key."""
 
     varies: bool
@@ -50,7 +50,7 @@ class Template:
         if not isinstance(document, dict) or not document:
             raise TemplateError(f"A template needs a request's keys and values, {_EXAMPLE}.")
         self.document = document
-        self.names = self.indexed = frozenset()
+        self.names = self.opened = frozenset()
         self.varies = False
         self._inputs: set[inputs.Input] = set()
         self._values = 0
@@ -88,9 +88,7 @@ class Template:
             return self._compile_string(part, steps)
         fixed = part.isoformat() if isinstance(part, date) else part
         if not isinstance(fixed, str | int | float | None):
-            raise TemplateError(
-                f"{wording.path(steps)}: This value is not valid in JSON. Put it in quotes."
-            )
+            raise TemplateError(f"{wording.path(steps)}: JSON has no such type. Remove the !! tag.")
         return lambda _: fixed
 
     def _compile_string(self, source: str, steps: Steps) -> Renderer:
@@ -100,7 +98,7 @@ class Template:
         try:
             tree = sandbox.parse(source if is_text else source.strip())
             lookups = list(_lookups(tree))
-            self.indexed |= {name for name, _ in lookups}
+            self.opened |= {name for name, _ in lookups}
             self.names |= (read := meta.find_undeclared_variables(tree))
             field = steps[1] if steps[0] == "body" and len(steps) > 1 else steps[0]
             self.varies |= bool(read) and field not in _LABELS
@@ -133,7 +131,10 @@ class Template:
             parse_envelope(self._sample(self.document, ()))
         except RefusedError as refusal:
             if not any(_is_within(refusal.param or "", steps) for steps in self._placeholders):
-                raise TemplateError(f"The template is no envelope. {refusal}") from None
+                message = f"The template is no envelope. {refusal}"
+                if self.document.keys().isdisjoint(("prompt", "messages", "body")):
+                    message += f" Most templates need only a prompt, {_EXAMPLE}."
+                raise TemplateError(message) from None
 
     def _sample(self, part: Any, steps: Steps) -> Any:
         if isinstance(part, dict):
@@ -179,6 +180,8 @@ def _describe_syntax_error(error: jinja2.TemplateSyntaxError, source: str) -> st
     message = (error.message or "").rstrip(".")
     if "expected token 'end of print statement'" in message:
         message += '. A name with spaces is written row["First name"] or value["First name"]'
+    elif "end of template, expected 'end of print statement'" in message:
+        message = "Unexpected end of template: a {{ is never closed. Add }} after the name"
     return f"{line}{message[:1].upper()}{message[1:]}"
 
 

@@ -16,10 +16,14 @@ from queue_service.tools.jobs.journal import journal_path
 def check_paths(job: Job) -> None:
     if str(job.input).startswith(("http:/", "https:/")):
         raise JobError("The input must be a file. Download it, or pipe it in and give - as FILE.")
-    if str(job.input) != "-" and (job.input.is_dir() or not job.input.exists()):
+    if job.template and "{{" in str(job.template) and not job.template.exists():
+        raise JobError('--template names a YAML file. Save one with  prompt: "… {{ COLUMN }}"')
+    if str(job.input) != "-" and job.input.is_dir():
+        raise JobError(f"{job.input} is a folder. Give one of its files.")
+    if str(job.input) != "-" and not job.input.exists():
         raise JobError(f"There is no file {job.input}. With -o, the argument names a file.")
     if str(job.output) == "-" or (job.output.exists() and not job.output.is_file()):
-        raise JobError(f"Can't write to {job.output}. -o must name a file, such as out.csv.")
+        raise JobError(f"-o must name a file, such as out.csv, and '{job.output}' is not one.")
     if not job.output.resolve().parent.is_dir():
         raise JobError(f"Can't write {job.output}: there is no folder {job.output.parent}.")
     read = {"input": job.input, "template": job.template}

@@ -111,7 +111,7 @@ class TableInput:
                 f"{job.template} uses no column, so every row would send the same request. "
                 "To insert a column, write {{ NAME }}."
             )
-        elif WHOLE_ROW in self._template.names - self._template.indexed and WHOLE_ROW in columns:
+        elif WHOLE_ROW in self._template.names - self._template.opened and WHOLE_ROW in columns:
             raise JobError(
                 f"{job.template}: {{{{ row }}}} is the whole row, and {job.input} has a column of "
                 'that name. Write {{ row["row"] }} for the column, or rename it.'
