@@ -347,7 +347,7 @@ def test_a_journal_of_the_first_release_keeps_its_answers(service):
 def test_a_model_that_cannot_start_is_named_and_ends_a_run_on_its_own_stack(
     new_service, monkeypatch
 ):
-    service = new_service(models=[simulated(errors={"start_error": "No memory"})])
+    service = new_service(models=[simulated(faults={"start_error": "No memory"})])
     monkeypatch.setattr(wait_reasons, "REPORT_SECONDS", 0.05)
     write("a")
 
