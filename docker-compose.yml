@@ -1,4 +1,4 @@
-# The production shape on one host: `docker compose up --build`. See docs/deploy.md.
+# The production shape on one host: `docker compose up --build`. See docs/how-to/deploy.md.
 # Then make the first key: docker compose exec api queue-service keys create default --admin
 # With an NVIDIA GPU: SETTINGS=./deploy/settings.gpu.yaml docker compose --profile gpu up --build
 name: queue-service

@@ -61,6 +61,7 @@ nav:
   - Examples:
       - repository/examples/table/README.md
       - repository/examples/topic/README.md
+      - repository/examples/web_app/README.md
   - Project:
       - README: repository/README.md
       - repository/CONTRIBUTING.md

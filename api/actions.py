@@ -28,8 +28,8 @@ def with_changes(original: dict[str, Any], changes: Any) -> dict[str, Any]:
     if not isinstance(changes, dict):
         message = 'The changes are a JSON object such as {"max_tokens": 500}.'
         raise RefusedError("invalid_request", message)
-    if flaw := strict_json.find_flaw(changes):
-        raise RefusedError("invalid_request", flaw)
+    if problem := strict_json.find_problem(changes):
+        raise RefusedError("invalid_request", problem)
     outer = _merge(original, {name: changes[name] for name in changes if name in _OUTER})
     url = outer.get("url", bodies.CHAT)
     given = _body_changes(changes, url)

@@ -39,7 +39,7 @@ from queue_service.api.routes import (
 from queue_service.api.services import open_services
 from queue_service.api.streaming.streams import MAX_STREAMS
 from queue_service.base import process
-from queue_service.base.memory import Memory
+from queue_service.base.memory import MemoryBudgets
 from queue_service.base.process import allow_open_files
 from queue_service.settings import Settings
 
@@ -93,7 +93,7 @@ class _App(FastAPI):
 
 
 def create_app(settings: Settings) -> FastAPI:
-    budgets = Memory()
+    budgets = MemoryBudgets()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -144,7 +144,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=10,
         )
         super().__init__(config)
-        process.calm()
+        process.tune_gc()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("the API is stopping")

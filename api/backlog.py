@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 from queue_service.api.reads.barrier import ReadBarrier
 from queue_service.base.event_loop import every, wait_for
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import counters
 from queue_service.protocol.envelope import RefusedError

@@ -4,7 +4,7 @@ import asyncio
 
 from queue_service.api.reads.barrier import ReadBarrier
 from queue_service.base.event_loop import every
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.requests import key_reservations
 from queue_service.settings import Settings

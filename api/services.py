@@ -21,14 +21,14 @@ from queue_service.api.reads.waiters import Waiters
 from queue_service.api.streaming.poller import FeedPoller
 from queue_service.api.streaming.streams import Streams
 from queue_service.api.submit import Submitter
-from queue_service.base.memory import Memory
-from queue_service.kafka.topics import Surveyor
+from queue_service.base.memory import MemoryBudgets
+from queue_service.kafka.topics import OffsetClient
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.auth import keys
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database, open_database
 from queue_service.settings import Settings
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,22 +46,22 @@ class Services:
     streams: Streams
     abandoned: AbandonedRequests
     tokens: TokenSigner
-    store: Store
+    store: FileStore
     monitor: Monitor
 
 
 @asynccontextmanager
 async def open_services(
-    settings: Settings, budgets: Memory, keyring: Keyring | None
+    settings: Settings, budgets: MemoryBudgets, keyring: Keyring | None
 ) -> AsyncIterator[Services]:
     """Create the services and run their background tasks.
 
     Nothing here waits for a connection, so the API starts even if Kafka or Postgres is down.
     """
-    writer, surveyor = Writer(settings.kafka), Surveyor(settings.kafka)
+    writer, offset_client = Writer(settings.kafka), OffsetClient(settings.kafka)
     try:
         async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
-            barrier, waiters = ReadBarrier(surveyor, database), Waiters(database)
+            barrier, waiters = ReadBarrier(offset_client, database), Waiters(database)
             backlog = BacklogLimiter(settings, database, barrier)
             lookup = StatusLookup(database, barrier, waiters)
             poller = FeedPoller(database, barrier, lookup, budgets)
@@ -84,14 +84,14 @@ async def open_services(
                 streams=Streams(poller, lookup),
                 abandoned=abandoned,
                 tokens=TokenSigner(database),
-                store=Store(settings, database),
+                store=FileStore(settings, database),
                 monitor=monitor,
             )
             for task in running:
                 task.cancel()
     finally:
         await writer.close()
-        await surveyor.close()
+        await offset_client.close()
 
 
 async def _listen(
@@ -109,7 +109,7 @@ async def _listen(
     }
     if keyring:
         handlers[keys.CHANGED] = keyring.on_change
-    await asyncio.gather(*(notifier.listen(database, *pair) for pair in handlers.items()))
+    await notifier.listen_each(database, handlers)
 
 
 async def _services(request: Request) -> Services:

@@ -16,14 +16,14 @@ import orjson
 
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.api.backlog import BacklogLimiter
-from queue_service.base.event_loop import in_turns
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.base.event_loop import cooperative
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.records import accepted_record
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.requests import key_reservations
-from queue_service.ledger.requests.key_reservations import Taken
-from queue_service.ledger.requests.statuses import Known
+from queue_service.ledger.requests.key_reservations import KeysInUse
+from queue_service.ledger.requests.statuses import KnownRequest
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.footprints import BULK_BYTES
@@ -114,7 +114,7 @@ class Submitter:
         pairs = zip_longest(documents, retry_of)
         return [
             self._check(document, Arrival(tenant, datetime.now(UTC), ids.fresh(), first, in_array))
-            async for document, first in in_turns(pairs)
+            async for document, first in cooperative(pairs)
         ]
 
     def _check(self, document: Any, arrival: Arrival) -> Request | RefusedError:
@@ -123,7 +123,7 @@ class Submitter:
         except RefusedError as refusal:
             return refusal
 
-    async def _reserve_keys(self, tenant: str, keyed: dict[str, bytes]) -> Taken:
+    async def _reserve_keys(self, tenant: str, keyed: dict[str, bytes]) -> KeysInUse:
         """Reserve idempotency keys in Postgres, and return those that were already taken.
 
         This is skipped in an outage. That is safe, as the ledger keeps only a key's first body.
@@ -135,7 +135,7 @@ class Submitter:
                 )
             except LedgerUnavailableError:
                 self._no_lookups_until = time.monotonic() + _LOOKUP_REST_SECONDS
-        return Taken({}, {})
+        return KeysInUse({}, {})
 
     async def _release_keys(self, request_ids: set[str]) -> None:
         """Free the keys of refused requests, so that another body can use them."""
@@ -159,7 +159,7 @@ class Submitter:
     ) -> dict[str, RefusedError]:
         """Write to Kafka, and return a refusal, by id, for each request that it finds too large."""
         spans = await _begin_spans(requests, topic, trace_group)
-        records = [accepted_record(request, topic) async for request in in_turns(requests)]
+        records = [accepted_record(request, topic) async for request in cooperative(requests)]
         try:
             refusals = {requests[i].id: _too_large() for i in await self._writer.write(records)}
         except KafkaUnavailableError:
@@ -181,14 +181,14 @@ def _keyed(checked: list[Request | RefusedError], documents: list[Any]) -> dict[
 
 
 def _pick_new(
-    requests: list[Request], firsts: dict[str, Known], reserved: Mapping[str, bytes]
+    requests: list[Request], firsts: dict[str, KnownRequest], reserved: Mapping[str, bytes]
 ) -> list[Request]:
     """Return the requests that must be written, and add them to `firsts` as pending."""
     new = []
     for request in requests:
         owns_key = reserved.get(request.id) in (None, request.fingerprint)
         if owns_key and request.id not in firsts:
-            firsts[request.id] = Known(request.fingerprint, _pending(request))
+            firsts[request.id] = KnownRequest(request.fingerprint, _pending(request))
             new.append(request)
     return new
 
@@ -197,14 +197,14 @@ async def _begin_spans(requests: list[Request], topic: str, trace_group: TraceGr
     """Begin a span for each request, if tracing is on or the caller sent a `traceparent`."""
     spans = []
     if tracing.is_on() or trace_group.parent:
-        async for request in in_turns(requests):
+        async for request in cooperative(requests):
             spans.append(_begin_span(request, topic, trace_group))
             request.trace = spans[-1].traceparent or request.trace
     return spans
 
 
 def _begin_span(r: Request, topic: str, trace_group: TraceGroup) -> Span:
-    attributes = tracing.about(r.id, r.tenant, r.model) | tracing.on_kafka(topic)
+    attributes = tracing.base_attributes(r.id, r.tenant, r.model) | tracing.kafka_attributes(topic)
     return trace_group.begin("accept", attributes, kind="PRODUCER", at=r.created_at)
 
 
@@ -213,7 +213,7 @@ def _too_large() -> RefusedError:
     return RefusedError("request_too_large", message, http_status=413)
 
 
-def _outcome(request: Request, first: Known | None) -> Outcome:
+def _outcome(request: Request, first: KnownRequest | None) -> Outcome:
     """The status of the first request with this id, or a refusal if that had another body.
 
     With no `first`, the idempotency key is reserved for another body.

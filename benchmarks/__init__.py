@@ -1,1 +1,1 @@
-"""Benchmarks, each run with `python -m benchmarks.NAME`. docs/performance.md has their figures."""
+"""Benchmarks, each run with `python -m benchmarks.NAME`. See docs/internals/performance.md."""

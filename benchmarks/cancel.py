@@ -18,7 +18,7 @@ from typing import TypeVar
 
 import yaml
 
-from benchmarks.level import simulated_server
+from benchmarks.concurrency import simulated_server
 from benchmarks.report import machine, spread
 from queue_service import Client
 from queue_service.tools.local.stack import running_stack

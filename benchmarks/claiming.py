@@ -17,7 +17,7 @@ from benchmarks.report import machine
 from queue_service.consumers.replica.claiming import Claimant
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import claims, completion, flows
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 
 GROUP = 16
 SMALL = 10_000
@@ -36,7 +36,7 @@ class Case:
         started = time.perf_counter()
         taken = await self.claimant.claim(GROUP)
         claimed = time.perf_counter()
-        ended = await completion.finish(self.database, [Ending(c, None, b"{}") for c in taken])
+        ended = await completion.finish(self.database, [Completion(c, None, b"{}") for c in taken])
         if ended != GROUP:
             raise SystemExit(f"{self.name}: {ended} requests ended, and not {GROUP}.")
         self.claim_ms.append(1000 * (claimed - started))
@@ -46,7 +46,7 @@ class Case:
         """What a replica pays once a second, and a new one first of all."""
         await flows.move_heads(self.database)
         started = time.perf_counter()
-        await flows.survey(self.database, "chat")
+        await flows.ready_flows(self.database, "chat")
         self.survey_ms.append(1000 * (time.perf_counter() - started))
 
     async def drain(self, count: int) -> None:
@@ -60,7 +60,7 @@ class Case:
 async def new_case(stack: AsyncExitStack, server: str, name: str, backlog: int) -> Case:
     database = await stack.enter_async_context(new_ledger(server))
     await fill(database, "bulk", backlog)
-    holder = claims.Holder(id=uuid4(), name=name, model="chat", host="", pid=0)
+    holder = claims.LeaseHolder(id=uuid4(), name=name, model="chat", host="", pid=0)
     await claims.renew(database, holder, 86_400)
     return Case(name, database, Claimant(database, holder))
 

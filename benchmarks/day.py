@@ -17,10 +17,11 @@ import yaml
 
 from benchmarks.day_load import DAY, DEADLINES, HOUR, RATE, RUN_SECONDS, Load, Queue, day_of_load
 from benchmarks.report import spread
-from queue_service.consumers.fleet.scaling.scaler import Scaler, Standing
-from queue_service.consumers.maintenance.estimator import Gauge
-from queue_service.ledger.stats.demand import weigh
-from queue_service.ledger.stats.queue_stats import Outlook
+from queue_service.consumers.fleet.scaling.pools import PoolStatus
+from queue_service.consumers.fleet.scaling.scaler import Scaler
+from queue_service.consumers.maintenance.estimator import ModelEstimator
+from queue_service.ledger.stats.demand import compute_demand
+from queue_service.ledger.stats.queue_stats import QueueStats
 from queue_service.settings import ModelSettings
 
 START_SECONDS = (180, 420)
@@ -45,7 +46,7 @@ class Scaled(Fixed):
         pool = {"name": "chat", "engine": "simulated", "accelerator": {"type": "H100"}}
         model = ModelSettings.model_validate(pool | {"replicas": replicas})
         super().__init__(model.replicas.min)
-        self._scaler, self._gauge = Scaler([model]), Gauge(Outlook(), [], 0)
+        self._scaler, self._gauge = Scaler([model]), ModelEstimator(QueueStats(), [], 0)
         self._chance = random.Random(seed)
         self._ready_at = [0.0] * self.existing
 
@@ -58,8 +59,8 @@ class Scaled(Fixed):
         self._gauge.read(tallies, now)
         batches = [flow.as_batch(now) for flow in queue.waiting if flow.kind == "batches"]
         expiries = [e for flow in queue.waiting if flow.kind != "batches" for e in flow.sample(now)]
-        demand = weigh(tallies, self._gauge.outlook, batches, expiries)
-        standing = Standing(self.existing, ready, is_stuck=False)
+        demand = compute_demand(tallies, self._gauge.stats, batches, expiries)
+        standing = PoolStatus(self.existing, ready, is_stuck=False)
         [decision] = self._scaler.decide({"chat": demand}, [standing], now)
         more = decision.count - self.existing
         self._ready_at += [now + self._chance.uniform(*START_SECONDS) for _ in range(more)]

@@ -6,7 +6,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from queue_service.ledger.stats.deadlines import PROBES, Expiry, OpenBatch
-from queue_service.ledger.stats.queue_stats import Tally
+from queue_service.ledger.stats.queue_stats import FlowCounts
 
 HOUR, DAY = 3600, 86_400
 RATE = 20
@@ -91,8 +91,8 @@ class Flow:
             if waiting > taken:
                 self.groups.appendleft((came, waiting - taken))
 
-    def tally(self, replicas: int) -> Tally:
-        return Tally(
+    def tally(self, replicas: int) -> FlowCounts:
+        return FlowCounts(
             id=self.id,
             name=self.name,
             model="chat",

@@ -37,14 +37,14 @@ async def compare_endings(database: Database, size: int, samples: int) -> tuple[
     if cuts != 1:
         raise SystemExit("The meter can't be found in the statement.")
     await fill(database, "bulk", 2 * size * samples)
-    holder = claims.Holder(id=uuid4(), name=str(size), model="chat", host="", pid=0)
+    holder = claims.LeaseHolder(id=uuid4(), name=str(size), model="chat", host="", pid=0)
     await claims.renew(database, holder, 86_400)
     claimant, times = Claimant(database, holder), {bare: [], metered: []}
     dice = random.Random(size)
     for _ in range(samples):
         for statement, taken in dice.sample(list(times.items()), 2):
             group = await claimant.claim(size)
-            ended = (completion.Ending(c, None, b"{}", usage=Usage(500, 10, 90)) for c in group)
+            ended = (completion.Completion(c, None, b"{}", usage=Usage(500, 10, 90)) for c in group)
             arguments = columns(map(completion._row, ended))
             started = time.perf_counter()
             await database.fetch(statement, *arguments, keep_plan=True)
@@ -54,7 +54,7 @@ async def compare_endings(database: Database, size: int, samples: int) -> tuple[
 
 async def time_report(database: Database, days: int, tenant: str | None) -> float:
     now, times = datetime.now(UTC), []
-    question = usage.Question(
+    question = usage.ReportQuery(
         group_by=("tenant", "model"),
         since=now - timedelta(days=days),
         until=now,

@@ -18,7 +18,8 @@ from benchmarks.dev_stack import dev_with
 from benchmarks.ledger_load import vacuum_held_back
 from benchmarks.report import machine, spread
 from queue_service import AsyncClient, Status
-from queue_service.kafka.writer import Record, Writer
+from queue_service.kafka.records import Record
+from queue_service.kafka.writer import Writer
 from queue_service.ledger.auth import keys
 from queue_service.ledger.db.database import Database, open_database
 from queue_service.ledger.queue import counters
@@ -56,12 +57,12 @@ async def post_arrays(facts: dict[str, str], count: int) -> None:
         await asyncio.gather(*(post() for _ in range(_POSTERS)))
 
 
-DOORS = {"kafka": write_to_kafka, "arrays": post_arrays}
+PATHS = {"kafka": write_to_kafka, "arrays": post_arrays}
 
 
-async def load(database: Database, facts: dict[str, str], door: str, count: int) -> None:
+async def load(database: Database, facts: dict[str, str], path: str, count: int) -> None:
     """Return once that many are queued. Some more are written, since the engine is at work."""
-    await asyncio.to_thread(asyncio.run, DOORS[door](facts, count + count // 20))
+    await asyncio.to_thread(asyncio.run, PATHS[path](facts, count + count // 20))
     async with asyncio.timeout(900):
         while (await counters.unfinished_by_tenant(database)).get("default", 0) < count:  # noqa: ASYNC110
             await asyncio.sleep(1)
@@ -88,7 +89,7 @@ def _ms(start: datetime | None, end: datetime | None) -> float:
     return 1000 * (end - start).total_seconds()
 
 
-async def measure(facts: dict[str, str], door: str, backlog: int, samples: int) -> None:
+async def measure(facts: dict[str, str], path: str, backlog: int, samples: int) -> None:
     async with (
         open_database(PostgresSettings.model_validate({"url": facts["postgres"]})) as database,
         AsyncClient(facts["url"], (await keys.create(database, "second"))[0]) as second,
@@ -97,7 +98,7 @@ async def measure(facts: dict[str, str], door: str, backlog: int, samples: int) 
         clients = {"a second tenant": second, "the backlog's tenant": first}
         await probe("idle", clients, lambda done: done == samples)
         key, _ = await keys.create(database, "default")
-        loading = asyncio.create_task(load(database, facts | {"key": key}, door, backlog))
+        loading = asyncio.create_task(load(database, facts | {"key": key}, path, backlog))
         await probe("during intake", clients, lambda _: loading.done())
         await loading
         await probe(f"behind {backlog:,}", clients, lambda done: done == samples)
@@ -108,12 +109,12 @@ async def measure(facts: dict[str, str], door: str, backlog: int, samples: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backlog", type=int, default=1_000_000)
-    parser.add_argument("--door", choices=DOORS, default="kafka")
+    parser.add_argument("--path", choices=PATHS, default="kafka")
     parser.add_argument("--samples", type=int, default=30)
     options = parser.parse_args()
     print(machine())
     with dev_with({"auth": "keys", "models": [MODEL]}) as facts:
-        asyncio.run(measure(facts, options.door, options.backlog, options.samples))
+        asyncio.run(measure(facts, options.path, options.backlog, options.samples))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ which is no process and is not held to the goal.
 Kafka is resident size with the Java heap, which is capped at 1 GiB and counts once touched."""
 SHARED_BUFFERS = "postgres: shared buffers"
 
-_ROLL_CALL = Path(__file__).with_name("chaos") / "roll_call.py"
+_ACTOR_PIDS = Path(__file__).with_name("chaos") / "actor_pids.py"
 
 
 def peak_mebibytes(pid: int, figure: str = "VmHWM") -> float:
@@ -51,13 +51,13 @@ class Peaks:
     def watching(self, facts: dict[str, Any]) -> Iterator[None]:
         self._pids = facts["pids"]
         self._actors_file.unlink(missing_ok=True)
-        command = [sys.executable, "-P", _ROLL_CALL, facts["ray"], self._actors_file]
+        command = [sys.executable, "-P", _ACTOR_PIDS, facts["ray"], self._actors_file]
         environ = os.environ | facts["ray_env"]
-        with subprocess.Popen(command, env=environ, stderr=subprocess.DEVNULL) as roll_call:
+        with subprocess.Popen(command, env=environ, stderr=subprocess.DEVNULL) as actor_pids:
             try:
                 yield
             finally:
-                roll_call.kill()
+                actor_pids.kill()
 
     def actors(self) -> dict[str, int]:
         """By role."""

@@ -25,7 +25,7 @@ async def through(pooler: Pooler, stack: AsyncExitStack, server: str, case: Case
     url = f"{server.rpartition('/')[0]}/{name}"
     settings = PostgresSettings.model_validate({"url": pooler.before(url), "direct_url": url})
     database = await stack.enter_async_context(open_database(settings))
-    holder = claims.Holder(id=uuid4(), name="pooled", model="chat", host="", pid=0)
+    holder = claims.LeaseHolder(id=uuid4(), name="pooled", model="chat", host="", pid=0)
     await claims.renew(database, holder, 86_400)
     return Case(case.name, database, Claimant(database, holder))
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from benchmarks.ledger_load import fill, new_ledger, running_postgres
 from benchmarks.report import machine
-from queue_service.api.reads.positions import Places
+from queue_service.api.reads.positions import QueuePositions
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import completion
 from queue_service.ledger.requests import statuses
@@ -33,7 +33,7 @@ _LAST = """
 class Case:
     name: str
     database: Database
-    places: Places
+    places: QueuePositions
     request_ids: list[str]
     position: int | None = None
     times: list[float] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Case:
 
 async def new_case(name: str, database: Database, count: int = 1) -> Case:
     request_ids = [ids.from_hex(row["id"].hex) for row in await database.fetch(_LAST, count)]
-    return Case(name, database, Places(database), request_ids)
+    return Case(name, database, QueuePositions(database), request_ids)
 
 
 async def compare(server: str, backlog: int, samples: int) -> list[Case]:

@@ -65,7 +65,9 @@ async def _time_action(
     step: Callable[[list[int]], Awaitable[tuple[int, list[int]]]],
 ) -> None:
     began, total = time.perf_counter(), 0
-    async for found, _ in selection.search(database, tenant, selector, selection.Span(), GROUP):
+    async for found, _ in selection.search(
+        database, tenant, selector, selection.SearchRange(), GROUP
+    ):
         while found:
             count, left = await step(found[:GROUP])
             total, found = total + count, left + found[GROUP:]

@@ -122,7 +122,7 @@ class Sampler:
 
 def _families(trial: Trial) -> Iterator[tuple[str, list[psutil.Process]]]:
     """Each process of the service. Postgres's come and go, so its largest stands for them."""
-    census = trial.census
+    monitor = trial.monitor
     for name, part in trial.stack.parts.items():
         with suppress(psutil.Error):
             assert part.child
@@ -132,9 +132,9 @@ def _families(trial: Trial) -> Iterator[tuple[str, list[psutil.Process]]]:
                 yield from [(f"ray {server.name()}", [server]) for server in servers]
             else:
                 yield name, [process, *process.children()]
-    for name, actor in census.actors.items():
+    for name, actor in monitor.actors.items():
         yield name, [actor]
-        if engine := census.engines.get(actor.pid):
+        if engine := monitor.engines.get(actor.pid):
             yield f"{name} engine", [engine]
 
 

@@ -12,17 +12,17 @@ import structlog
 import uvloop
 
 from queue_service.base import process
-from queue_service.consumers.batches.worker import Batches
+from queue_service.consumers.batches.worker import BatchWorker
 from queue_service.consumers.delivery.webhooks import Delivery
 from queue_service.consumers.intake.consumer import Intake
-from queue_service.consumers.maintenance.maintenance import Upkeep
+from queue_service.consumers.maintenance.maintenance import Maintenance
 from queue_service.consumers.replica.replica import Replica
 from queue_service.consumers.specs import ActorSpec, Pool
 from queue_service.ledger.db.database import Database, open_database
 from queue_service.settings import Settings
 from queue_service.telemetry import startup
 
-_Consumer = Intake | Replica | Delivery | Upkeep | Batches
+_Consumer = Intake | Replica | Delivery | Maintenance | BatchWorker
 
 _READY_STATUS = {
     "state": "ready",
@@ -43,7 +43,7 @@ class Actor:
 
     def __init__(self, settings: Settings, spec: ActorSpec) -> None:
         startup.start(settings, spec.role, spec.name)
-        process.calm()
+        process.tune_gc()
         self._settings = settings
         self._spec = spec
         self._wake = asyncio.Event()
@@ -119,5 +119,7 @@ def _consumer(settings: Settings, database: Database, spec: ActorSpec) -> _Consu
     if spec.role == "intake":
         return Intake(settings, database, spec.index)
     if spec.role == "batches":
-        return Batches(settings, database)
-    return Delivery(settings, database) if spec.role == "delivery" else Upkeep(settings, database)
+        return BatchWorker(settings, database)
+    return (
+        Delivery(settings, database) if spec.role == "delivery" else Maintenance(settings, database)
+    )

@@ -10,7 +10,7 @@ import structlog
 
 from queue_service.base.backoff import backoff
 from queue_service.base.event_loop import wait_for
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.ledger.db.database import LedgerUnavailableError
 
 T = TypeVar("T")

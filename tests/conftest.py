@@ -35,6 +35,7 @@ STACKS = (
     *("tests/chaos/test_runs.py", "tests/consumers/fleet", "tests/consumers/test_workers.py"),
     *("tests/tools/local", "tests/packaging"),
 )
+SERVERS = {"kafka_servers", "postgres_url", "start_component"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,7 +44,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "stacks" if item.nodeid.startswith(STACKS) else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
-    process.calm()
+        if SERVERS & set(item.fixturenames):
+            item.add_marker(pytest.mark.server)
+    process.tune_gc()
 
 
 def pytest_sessionfinish():
@@ -71,7 +74,7 @@ def program():
 
 
 @pytest.fixture(scope="session")
-def start_part(tmp_path_factory):
+def start_component(tmp_path_factory):
     """Start a part of `dev`, which then runs until the tests end."""
     parts = []
     with children_of(DataFolder(tmp_path_factory.mktemp("parts"))) as children:
@@ -88,10 +91,10 @@ def start_part(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def kafka_servers(docker_answers, start_part):
+def kafka_servers(docker_answers, start_component):
     """The broker's "host:port". It creates no topic by itself."""
     if not docker_answers:
-        yield start_part(Kafka).servers
+        yield start_component(Kafka).servers
         return
     from testcontainers.kafka import KafkaContainer
 
@@ -103,10 +106,10 @@ def kafka_servers(docker_answers, start_part):
 
 
 @pytest.fixture(scope="session")
-def postgres_url(docker_answers, start_part):
+def postgres_url(docker_answers, start_component):
     """A superuser's URL."""
     if not docker_answers:
-        yield start_part(Postgres).url
+        yield start_component(Postgres).url
         return
     from testcontainers.postgres import PostgresContainer
 

@@ -13,7 +13,7 @@ from queue_service.base import wording
 from queue_service.ledger.auth.keys import Caller, hashed
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.protocol.envelope import RefusedError
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 OPEN_PATHS = frozenset({"/", "/healthz", "/readyz", "/metrics", "/docs", "/openapi.json"})
 ASSETS = "/assets/"

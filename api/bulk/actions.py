@@ -24,10 +24,10 @@ from queue_service.api.bulk.retries import BulkRetry
 from queue_service.api.http.schemas import BulkBody, BulkReply, BulkRetryBody
 from queue_service.api.reads.batches import find_batch
 from queue_service.api.services import Services
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.ledger.batches import line_filters
+from queue_service.kafka.errors import KafkaUnavailableError
+from queue_service.ledger.batches import bulk_actions
 from queue_service.ledger.requests import cancellation, retention, selection
-from queue_service.ledger.requests.selection import Span
+from queue_service.ledger.requests.selection import SearchRange
 from queue_service.protocol.selector import Action, Selector, Skipped
 from queue_service.protocol.status import State
 from queue_service.telemetry.tracing import TraceGroup
@@ -85,16 +85,16 @@ class BulkAction:
         """Fix the set of requests that predate this call. Later calls inherit it by the cursor."""
         database, asked_at = self._services.database, datetime.now(UTC)
         # Use the API's clock, because that is the clock that stamps accepted requests.
-        moment = selection.Moment(await selection.last_seq(database), asked_at)
+        moment = selection.SearchCutoff(await selection.last_seq(database), asked_at)
         if self._action != "retry":
-            kind: line_filters.Kind = "cancelled" if self._action == "cancel" else "erased"
-            self._stopped, self._count = await line_filters.reach_batches(
+            kind: bulk_actions.Kind = "cancelled" if self._action == "cancel" else "erased"
+            self._stopped, self._count = await bulk_actions.apply_to_open_batches(
                 database, self._tenant, self._body, kind, dry_run=self._body.dry_run
             )
         # The lines of a batch don't come through Kafka.
         intake_behind = not (self._body.batch or await self._pass_barrier())
         high = await selection.last_seq(database) + 1
-        span = Span(high=high, is_oldest_first=self._action == "retry", up_to=moment)
+        span = SearchRange(high=high, is_oldest_first=self._action == "retry", up_to=moment)
         given = self._body.idempotency_key if isinstance(self._body, BulkRetryBody) else None
         key = hashlib.sha256(given.encode()).digest() if given else secrets.token_bytes()
         return Cursor(span, intake_behind, key[: cursors.KEY_BYTES])
@@ -111,7 +111,7 @@ class BulkAction:
                 return True
         return False
 
-    async def _act(self, cursor: Cursor) -> tuple[Span | None, list[Skipped]]:
+    async def _act(self, cursor: Cursor) -> tuple[SearchRange | None, list[Skipped]]:
         database, body = self._services.database, self._body
         if isinstance(body, BulkRetryBody):
             retries = BulkRetry(self._services, self._tenant, body, cursor.key, self._trace_group)
@@ -128,7 +128,7 @@ class BulkAction:
             step = partial(cancellation.cancel_group, database)
         return await self._sweep(selector, cursor.span, _count if body.dry_run else step), []
 
-    async def _sweep(self, selector: Selector, span: Span, step: Step) -> Span | None:
+    async def _sweep(self, selector: Selector, span: SearchRange, step: Step) -> SearchRange | None:
         """Apply `step` to matching requests until the time is up, and return what remains."""
         until = time.monotonic() + WORK_SECONDS
         rounds = selection.search(self._services.database, self._tenant, selector, span, GROUP)

@@ -11,7 +11,7 @@ import struct
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from queue_service.ledger.requests.selection import Moment, Span
+from queue_service.ledger.requests.selection import SearchCutoff, SearchRange
 from queue_service.protocol.envelope import RefusedError
 
 KEY_BYTES = 16
@@ -26,7 +26,7 @@ _TICK = timedelta(microseconds=1)
 class Cursor:
     """Where a bulk action continues."""
 
-    span: Span
+    span: SearchRange
     intake_behind: bool
     key: bytes
     """The seed for the idempotency keys of retries."""
@@ -46,8 +46,8 @@ def read(text: str, identity: bytes) -> Cursor:
         digest, packed = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
         if digest == _digest(packed, identity):
             low, high, seq, ticks, is_oldest_first, intake_behind, key = _FORMAT.unpack(packed)
-            moment = Moment(seq, _EPOCH + ticks * _TICK)
-            span = Span(low=low, high=high, is_oldest_first=is_oldest_first, up_to=moment)
+            moment = SearchCutoff(seq, _EPOCH + ticks * _TICK)
+            span = SearchRange(low=low, high=high, is_oldest_first=is_oldest_first, up_to=moment)
             return Cursor(span, intake_behind, key)
     except (ValueError, OverflowError, struct.error):
         pass

@@ -11,7 +11,7 @@ from queue_service.api.actions import with_changes
 from queue_service.api.http.schemas import BulkRetryBody
 from queue_service.api.services import Services
 from queue_service.base import memory
-from queue_service.base.event_loop import in_turns
+from queue_service.base.event_loop import cooperative
 from queue_service.ledger.db.database import GROUP_BYTES
 from queue_service.ledger.requests import originals
 from queue_service.ledger.requests.originals import Original
@@ -79,7 +79,7 @@ class BulkRetry:
 
     async def _submit(self, group: list[Original]) -> dict[str, RefusedError]:
         refusals, documents = {}, {}
-        async for original in in_turns(group):
+        async for original in cooperative(group):
             try:
                 documents[original.id] = self._document(original)
             except RefusedError as refusal:

@@ -4,7 +4,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from queue_service.api.http.replies import outage_reply
 from queue_service.base import memory
-from queue_service.base.memory import SMALL_BYTES, Memory, OutOfRoomError, Reservations
+from queue_service.base.memory import SMALL_BYTES, MemoryBudgetError, MemoryBudgets, Reservations
 
 _UNRESERVED_REPLY_BYTES = 4 * SMALL_BYTES
 """Larger than any reply with a small answer, whose status holds the text twice."""
@@ -13,7 +13,7 @@ _UNRESERVED_REPLY_BYTES = 4 * SMALL_BYTES
 class BackPressureMiddleware:
     """Applies the budgets of `base.memory` to each call, and sends large replies in slices."""
 
-    def __init__(self, app: ASGIApp, budgets: Memory) -> None:
+    def __init__(self, app: ASGIApp, budgets: MemoryBudgets) -> None:
         self._app = app
         self._budgets = budgets
 
@@ -35,7 +35,7 @@ class BackPressureMiddleware:
                 is_unreserved = size > _UNRESERVED_REPLY_BYTES and reservations.is_empty
                 may_refuse = caller and scope["method"] == "GET" and not message.get("more_body")
                 if is_unreserved and may_refuse and not reservations.reserve_now("reply", size):
-                    await outage_reply(OutOfRoomError())(scope, receive, send)
+                    await outage_reply(MemoryBudgetError())(scope, receive, send)
                     return
                 await send(start)
                 start = None

@@ -74,8 +74,8 @@ async def read_model(request: Request, model: type[ModelT]) -> ModelT:
     body = await read_body(request)
     if not isinstance(document := parse_json(body) if body.strip() else {}, dict):
         raise RefusedError("invalid_request", "The body must be a JSON object.")
-    if flaw := strict_json.find_flaw(document):
-        raise RefusedError("invalid_request", flaw)
+    if problem := strict_json.find_problem(document):
+        raise RefusedError("invalid_request", problem)
     return _check(model, document)
 
 

@@ -11,14 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from queue_service.base import wording
-from queue_service.base.memory import OutOfRoomError
+from queue_service.base.memory import MemoryBudgetError
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
 from queue_service.ledger.db.database import LedgerRefusedError, LedgerUnavailableError
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.failures import QUEUE_FULL
 
 RETRY_AFTER = {"Retry-After": "1"}
-OUTAGES = (KafkaUnavailableError, LedgerUnavailableError, OutOfRoomError)
+OUTAGES = (KafkaUnavailableError, LedgerUnavailableError, MemoryBudgetError)
 
 _REFUSAL_HEADERS = {
     QUEUE_FULL: RETRY_AFTER,
@@ -57,7 +57,7 @@ def outage_refusal(error: Exception) -> RefusedError:
     """The 503 for an error in `OUTAGES`."""
     # Only the log gets the full cause, because it names hosts and roles.
     log.warning("answered 503", cause=str(error))
-    if isinstance(error, OutOfRoomError):
+    if isinstance(error, MemoryBudgetError):
         return RefusedError("unavailable", f"{error} Try again.", http_status=503)
     dependency = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"
     message = f"{dependency} is unavailable. Try again: an idempotency key makes that safe."
@@ -92,7 +92,7 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(KafkaUnavailableError)
     @app.exception_handler(LedgerUnavailableError)
-    @app.exception_handler(OutOfRoomError)
+    @app.exception_handler(MemoryBudgetError)
     async def unavailable(_: Request, error: Exception) -> Response:
         return outage_reply(error)
 

@@ -24,11 +24,11 @@ async def read_fleet(
     settings: Settings, database: Database, intake_monitor: IntakeMonitor, offsets: KafkaOffsets
 ) -> Fleet:
     """The caller reads `offsets` before this reads the ledger, so that lag is never overstated."""
-    signs, planned = await health.read(database), await plans.read(database)
-    flows = await queue_stats.tallies(database)
+    vitals, planned = await health.read(database), await plans.read(database)
+    flows = await queue_stats.read_flow_counts(database)
     snapshot = LedgerSnapshot(
         flows=flows,
-        outlooks=await queue_stats.read_many(database, {flow.model for flow in flows}),
+        stats=await queue_stats.read_many(database, {flow.model for flow in flows}),
         batches=await deadlines.open_batches(database),
         last_minutes=await history.read(database, GROWTH_SECONDS),
         backlogs=await fleet.backlog_by_tenant(database),
@@ -36,7 +36,7 @@ async def read_fleet(
         plans=planned,
         pauses=await pauses.overlapping(database, pauses.Scope()),
         last_minute=await history.read(database, THROUGHPUT_SECONDS),
-        workers_up=signs.has_leader or bool(planned),
+        workers_up=vitals.has_leader or bool(planned),
     )
     intake = await intake_monitor.topics(offsets)
     lags = [topic.lag for topic in intake if topic.lag is not None]
@@ -51,10 +51,12 @@ async def read_fleet(
         intake_lag=sum(lags) if lags else None,
         intake=intake,
         deliveries=[
-            Deliveries(kind=debt.kind, owed=debt.owed, oldest_seconds=rounded(debt.oldest_seconds))
-            for debt in await health.debts(database)
+            Deliveries(
+                kind=outbox.kind, owed=outbox.owed, oldest_seconds=rounded(outbox.oldest_seconds)
+            )
+            for outbox in await health.outbox_backlogs(database)
         ],
-        open_batches=signs.open_batches,
+        open_batches=vitals.open_batches,
         dead_letters=dead_letters[0] if dead_letters else None,
         oldest_transaction_seconds=round((await health.oldest_transaction(database)).seconds, 3),
     )

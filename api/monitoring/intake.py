@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from queue_service.api.monitoring.schemas import IntakeState, TopicIntake
 from queue_service.base.event_loop import every
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.topics import Survey, Surveyor
+from queue_service.kafka.errors import KafkaUnavailableError
+from queue_service.kafka.topics import OffsetClient, TopicOffsets
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import admission, counters, pauses, source_starts
 from queue_service.protocol.offsets import Partition, Position
@@ -25,12 +25,12 @@ _POLL_SECONDS = 10
 class KafkaOffsets:
     """The first and end offsets of the service's topics, or why Kafka could not be asked."""
 
-    firsts: Survey = field(default_factory=Survey)
-    ends: Survey = field(default_factory=Survey)
+    firsts: TopicOffsets = field(default_factory=TopicOffsets)
+    ends: TopicOffsets = field(default_factory=TopicOffsets)
     outage: str | None = None
 
     def error(self, topic: str) -> str | None:
-        return self.outage or self.ends.faults.get(topic) or self.firsts.faults.get(topic)
+        return self.outage or self.ends.errors.get(topic) or self.firsts.errors.get(topic)
 
     def totals(self, topic: str) -> tuple[int, int] | None:
         """How many records a topic retains, and how many were ever written to it."""
@@ -47,10 +47,10 @@ class IntakeMonitor:
         self._settings = settings
         self._database = database
         self._topics = settings.read_topics
-        self._surveyor = Surveyor(
+        self._offset_client = OffsetClient(
             settings.kafka, [*self._topics, settings.kafka.dead_letters_topic]
         )
-        self._survey: asyncio.Task[KafkaOffsets] | None = None
+        self._lookup: asyncio.Task[KafkaOffsets] | None = None
         self._behind: dict[Partition, tuple[Position, float]] = {}
 
     async def run(self) -> None:
@@ -58,16 +58,16 @@ class IntakeMonitor:
         try:
             await every(_POLL_SECONDS, self._poll, ignore=(LedgerUnavailableError,))
         finally:
-            if self._survey:
-                self._survey.cancel()
-                await asyncio.wait([self._survey])
-            await self._surveyor.close()
+            if self._lookup:
+                self._lookup.cancel()
+                await asyncio.wait([self._lookup])
+            await self._offset_client.close()
 
     async def offsets(self) -> KafkaOffsets:
         """Ask Kafka. Concurrent callers share one query, and none waits long for a hung broker."""
-        if self._survey is None or self._survey.done():
-            self._survey = asyncio.create_task(self._ask_kafka())
-        done, _ = await asyncio.wait([self._survey], timeout=_TIMEOUT_SECONDS)
+        if self._lookup is None or self._lookup.done():
+            self._lookup = asyncio.create_task(self._ask_kafka())
+        done, _ = await asyncio.wait([self._lookup], timeout=_TIMEOUT_SECONDS)
         if not done:
             return KafkaOffsets(outage=f"Kafka did not answer within {_TIMEOUT_SECONDS} s")
         return done.pop().result()
@@ -93,7 +93,7 @@ class IntakeMonitor:
     async def _ask_kafka(self) -> KafkaOffsets:
         try:
             return KafkaOffsets(
-                await self._surveyor.starts(), await self._surveyor.committed_ends()
+                await self._offset_client.starts(), await self._offset_client.committed_ends()
             )
         except KafkaUnavailableError as error:
             return KafkaOffsets(outage=str(error))

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from queue_service.api.monitoring.intake import KafkaOffsets
 from queue_service.api.monitoring.schemas import Condition, Fleet, FleetModel, IntakeState, State
-from queue_service.ledger.queue.usage import ENDINGS, Total
+from queue_service.ledger.queue.usage import END_STATES, UsageTotal
 from queue_service.ledger.stats.health import PERCENTILES, Timing
 from queue_service.settings import Settings
 
@@ -84,17 +84,17 @@ def of_service(fleet: Fleet) -> Iterator[Metric]:
 
 
 def of_totals(
-    models: Sequence[FleetModel], admitted: Mapping[str, int], totals: Sequence[Total]
+    models: Sequence[FleetModel], admitted: Mapping[str, int], totals: Sequence[UsageTotal]
 ) -> Iterator[Metric]:
     """Every series is reported from 0, or PromQL's `rate` would miss its first increase."""
     names = sorted({"", *(m.name for m in models), *admitted, *(t.model for t in totals)})
     sums = Counter[tuple[str, str]]()
     for total in totals:
-        for count in (*ENDINGS, "input_tokens", "output_tokens"):
+        for count in (*END_STATES, "input_tokens", "output_tokens"):
             sums[total.model, count] += getattr(total, count)
     arrived = ((name, admitted.get(name, 0)) for name in names if name)
     yield _counter("requests_admitted", "Requests that have been queued.", "model", arrived)
-    ended = ((name, status, sums[name, status]) for name in names for status in ENDINGS)
+    ended = ((name, status, sums[name, status]) for name in names for status in END_STATES)
     yield _counter("requests_ended", "Requests that have ended.", "model status", ended)
     tokens = ((n, k, sums[n, f"{k}_tokens"]) for n in names if n for k in ("input", "output"))
     yield _counter("tokens", "Tokens of the requests that succeeded.", "model kind", tokens)

@@ -11,8 +11,8 @@ from queue_service.ledger.fleet.fleet import Backlog
 from queue_service.ledger.fleet.plans import ModelPlan, PoolPlan
 from queue_service.ledger.stats.deadlines import OpenBatch
 from queue_service.ledger.stats.demand import unadmitted_lines
-from queue_service.ledger.stats.history import Past
-from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.ledger.stats.history import QueueHistory
+from queue_service.ledger.stats.queue_stats import FlowCounts, QueueStats
 from queue_service.protocol.pauses import Pause
 from queue_service.settings import ModelSettings, Settings
 
@@ -27,11 +27,11 @@ class LedgerSnapshot:
     replicas: list[dict[str, Any]]
     plans: dict[str, ModelPlan]
     pauses: list[Pause]
-    flows: list[Tally]
-    outlooks: dict[str, Outlook]
+    flows: list[FlowCounts]
+    stats: dict[str, QueueStats]
     batches: list[OpenBatch]
-    last_minute: Past
-    last_minutes: Past
+    last_minute: QueueHistory
+    last_minutes: QueueHistory
     workers_up: bool
 
 
@@ -53,7 +53,7 @@ def _describe(name: str, settings: Settings, snapshot: LedgerSnapshot) -> FleetM
     steps = snapshot.last_minute.of(name)
     flows = [flow for flow in snapshot.flows if flow.model == name]
     steady = steady_arrivals(
-        flows, snapshot.outlooks.get(name, Outlook()), snapshot.last_minutes.of(name)
+        flows, snapshot.stats.get(name, QueueStats()), snapshot.last_minutes.of(name)
     )
     state = ModelState(
         name=name,

@@ -7,8 +7,8 @@ from itertools import pairwise
 from statistics import fmean
 
 from queue_service.api.monitoring.schemas import Rates
-from queue_service.ledger.stats.history import SAMPLE_SECONDS, Figures
-from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.ledger.stats.history import SAMPLE_SECONDS, HistoryPoint
+from queue_service.ledger.stats.queue_stats import FlowCounts, QueueStats
 
 THROUGHPUT_SECONDS = 65
 """One minute, plus the sample that is in progress."""
@@ -39,14 +39,16 @@ class Throughput:
         return requests / gain if requests and gain > self.ending * _NOISE else None
 
 
-def throughput_of(steps: Sequence[Figures], most_arriving: float = math.inf) -> Throughput:
+def throughput_of(steps: Sequence[HistoryPoint], most_arriving: float = math.inf) -> Throughput:
     # Skip samples from a pause or a cold start, which say nothing of the replicas' speed.
     busy = [step.ending for step in steps if step.running or (step.queued and step.ending)]
     arriving = min(_lasting([step.arriving for step in steps]), most_arriving)
     return Throughput(arriving, fmean(busy) if busy else 0)
 
 
-def steady_arrivals(flows: Sequence[Tally], outlook: Outlook, steps: Sequence[Figures]) -> float:
+def steady_arrivals(
+    flows: Sequence[FlowCounts], stats: QueueStats, steps: Sequence[HistoryPoint]
+) -> float:
     """An upper limit on the steady arrival rate, from the model's flows and recent history.
 
     A batch, or a job that is sent as arrays, is finite however long it takes to arrive. So batch
@@ -55,10 +57,10 @@ def steady_arrivals(flows: Sequence[Tally], outlook: Outlook, steps: Sequence[Fi
     if not any(flow.queued and (flow.batch_id or flow.in_array) for flow in flows):
         return math.inf
     finite = set() if _keeps_growing(steps) else {flow.name for flow in flows if flow.in_array}
-    return sum(flow.arrivals for name, flow in outlook.flows.items() if name not in finite)
+    return sum(flow.arrivals for name, flow in stats.flows.items() if name not in finite)
 
 
-def _keeps_growing(steps: Sequence[Figures]) -> bool:
+def _keeps_growing(steps: Sequence[HistoryPoint]) -> bool:
     """Whether the backlog rose every minute. The SDK's `map` has peaks too, but dips in between."""
     queued, minute = [step.queued for step in reversed(steps)], 60 // SAMPLE_SECONDS
     starts = range(0, GROWTH_SECONDS // SAMPLE_SECONDS, minute)
@@ -75,8 +77,8 @@ def _lasting(arrivals: Sequence[float]) -> float:
     return max(min(fmean(arrivals[:half]), fmean(arrivals[half:])), min(arrivals[-_STREAK:]))
 
 
-def rates_of(steps: Sequence[Figures]) -> Rates | None:
+def rates_of(steps: Sequence[HistoryPoint]) -> Rates | None:
     if not steps:
         return None
-    mean = Figures(*(round(fmean(column), 3) for column in zip(*steps, strict=True)))
+    mean = HistoryPoint(*(round(fmean(column), 3) for column in zip(*steps, strict=True)))
     return Rates(arriving=mean.arriving, ending=mean.ending, tokens=mean.tokens)

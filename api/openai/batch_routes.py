@@ -30,7 +30,7 @@ from queue_service.api.reads.batches import find_batch
 from queue_service.api.services import Services, ServicesDep
 from queue_service.base import wording
 from queue_service.ledger.batches import batch_lines, batch_output, batches
-from queue_service.ledger.batches.batches import Order, Report
+from queue_service.ledger.batches.batches import BatchReport, BatchSpec
 from queue_service.ledger.files import files
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
@@ -59,7 +59,7 @@ async def create_batch(
     and an invalid file makes the batch `failed`.
     """
     asked = await read_model(request, CreateBatchBody)
-    order = Order(
+    order = BatchSpec(
         **_identity(tenant, idempotency_key, asked.model_dump()),
         endpoint=asked.endpoint,
         input_file_id=asked.input_file_id,
@@ -136,7 +136,9 @@ async def retry_batch(
     identity = _identity(tenant, idempotency_key, [batch_id, changes])
     if "metadata" in changes:
         changes["metadata"] = orjson.dumps(changes["metadata"])
-    order = Order(**{f.name: getattr(first, f.name) for f in fields(Order)} | identity | changes)
+    order = BatchSpec(
+        **{f.name: getattr(first, f.name) for f in fields(BatchSpec)} | identity | changes
+    )
     retry = replace(order, retry_of=first.id, only_file_id=first.error_file_id)
     return batch_object(await _create_once(services, retry, request))
 
@@ -176,14 +178,14 @@ def _identity(tenant: str, key: str | None, asked: Any) -> dict[str, Any]:
     }
 
 
-async def _create_once(services: Services, order: Order, request: Request) -> Report:
+async def _create_once(services: Services, order: BatchSpec, request: Request) -> BatchReport:
     """Create the batch, or return the one that this idempotency key already created.
 
     The lookup comes first, because the input file may have been deleted since.
     """
     report = await batches.find(services.database, order.tenant, order.id)
     if report is None:
-        about = tracing.about(order.id, order.tenant)
+        about = tracing.base_attributes(order.id, order.tenant)
         span = Span.begin("accept", trace_group_of(request).parent, about)
         report = await _create(services, replace(order, trace=span.traceparent))
         span.end()
@@ -193,7 +195,7 @@ async def _create_once(services: Services, order: Order, request: Request) -> Re
     return report
 
 
-async def _create(services: Services, order: Order) -> Report:
+async def _create(services: Services, order: BatchSpec) -> BatchReport:
     check_webhook(order.webhook, services.settings)
     await _check_file(services, order.tenant, order.input_file_id, "batch")
     if order.only_file_id:

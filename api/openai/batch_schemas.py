@@ -8,7 +8,7 @@ import orjson
 from pydantic import AfterValidator, BaseModel, Field, TypeAdapter
 
 from queue_service.base import wording
-from queue_service.ledger.batches.batches import ANY_ENDPOINT, Report, State
+from queue_service.ledger.batches.batches import ANY_ENDPOINT, BatchReport, State
 from queue_service.protocol import bodies
 from queue_service.protocol.body_fields import Strict
 from queue_service.protocol.envelope import Priority, Webhook
@@ -141,7 +141,7 @@ class BatchPage(BaseModel):
     has_more: bool
 
 
-def batch_object(report: Report) -> BatchObject:
+def batch_object(report: BatchReport) -> BatchObject:
     batch = report.batch
     plain = ("id", "endpoint", "input_file_id", "completion_window", "status", "model", "retry_of")
     times = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
@@ -162,7 +162,7 @@ def batch_object(report: Report) -> BatchObject:
     )
 
 
-def _progress(report: Report) -> Progress:
+def _progress(report: BatchReport) -> Progress:
     left = (report.batch.total or 0) - report.completed - report.failed
     rate = report.lines_per_second
     return Progress(

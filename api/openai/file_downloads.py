@@ -16,7 +16,7 @@ from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.ledger.files.files import File, FileGoneError
 from queue_service.protocol.envelope import RefusedError
 from queue_service.storage.outages import OtherStoreError, StorageUnavailableError
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 
 MEDIA_TYPE = "application/octet-stream"
 
@@ -44,7 +44,7 @@ def storage_refusals() -> Iterator[None]:
         raise RefusedError("unavailable", message, http_status=503) from None
 
 
-def download(store: Store, tenant: str, file: File, asked: Mapping[str, str]) -> Response:
+def download(store: FileStore, tenant: str, file: File, asked: Mapping[str, str]) -> Response:
     headers = {
         "Accept-Ranges": "bytes",
         "Cache-Control": "private, no-transform",
@@ -90,7 +90,7 @@ class _Content(Response):
 
     def __init__(
         self,
-        store: Store,
+        store: FileStore,
         tenant: str,
         file_id: str,
         span: range,

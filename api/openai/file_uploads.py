@@ -13,10 +13,10 @@ from queue_service.api.openai.file_forms import FILE, MAX_OVERHEAD_BYTES, Form
 from queue_service.api.services import Services
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.ledger.files import files, upload_keys
-from queue_service.ledger.files.files import File, FileGoneError, NoRoomError
+from queue_service.ledger.files.files import File, FileGoneError, StorageQuotaError
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.limits import MAX_FILE_BYTES
-from queue_service.storage.outages import ride_out
+from queue_service.storage.outages import retry_transfer
 
 
 class Upload:
@@ -40,9 +40,9 @@ class Upload:
         limit = self._services.settings.tenant(self._tenant).max_stored_bytes
         try:
             if await files.stored_bytes(database, self._tenant) + self._least_size > limit:
-                raise NoRoomError
+                raise StorageQuotaError
             return await self._store()
-        except NoRoomError:
+        except StorageQuotaError:
             message = (
                 f"This file would take the tenant's files past their limit of {limit:,} bytes "
                 "(max_stored_bytes). Delete some first."
@@ -57,7 +57,7 @@ class Upload:
         try:
             await self._read(draft.write)
             await draft.finish()
-            file = await ride_out(partial(self._publish, draft.id))
+            file = await retry_transfer(partial(self._publish, draft.id))
             return file
         finally:
             if file is None or file.id != draft.id:
@@ -85,14 +85,16 @@ class Upload:
         if not self._key:
             return await publish(database)
         return self._check_same(
-            await upload_keys.once(database, self._tenant, self._key, self._fingerprint(), publish)
+            await upload_keys.publish_once(
+                database, self._tenant, self._key, self._fingerprint(), publish
+            )
         )
 
     def _fingerprint(self) -> str:
         facts = [self._digest.hexdigest(), self._form.filename, sorted(self._form.fields.items())]
         return hashlib.sha256(orjson.dumps(facts)).hexdigest()
 
-    def _check_same(self, first: upload_keys.Taken) -> File:
+    def _check_same(self, first: upload_keys.KeyedUpload) -> File:
         if first.fingerprint != self._fingerprint():
             message = f"This idempotency key belongs to {first.file.id}, which was another upload."
             raise RefusedError("idempotency_conflict", message, http_status=409)

@@ -64,8 +64,8 @@ async def with_earlier_turns(services: Services, tenant: str, body: Object) -> O
         raise RefusedError("invalid_request", f"{_PREVIOUS}: must be a string.", param=_PREVIOUS)
     previous = await _answered(services, tenant, previous_id)
     own = {name: value for name, value in body.items() if name != _PREVIOUS}
-    if flaw := strict_json.find_flaw(own):
-        raise RefusedError("invalid_request", flaw)
+    if problem := strict_json.find_problem(own):
+        raise RefusedError("invalid_request", problem)
     # Validate the new input alone first, so that an error's path matches what was sent.
     if own.get("input") not in (None, []):
         check_fields(ResponseBody, {"input": own["input"]})

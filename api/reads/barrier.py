@@ -22,7 +22,7 @@ behind therefore changes no answer, even for its own tenant.
 import asyncio
 from collections.abc import Mapping
 
-from queue_service.kafka.topics import Surveyor
+from queue_service.kafka.topics import OffsetClient
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue.admission import read_positions
 from queue_service.protocol.offsets import Partition, Position
@@ -33,8 +33,8 @@ Ends = Mapping[Partition, Position]
 class ReadBarrier:
     """Tells whether intake has admitted everything that Kafka had at some moment."""
 
-    def __init__(self, surveyor: Surveyor, database: Database) -> None:
-        self._surveyor = surveyor
+    def __init__(self, offset_client: OffsetClient, database: Database) -> None:
+        self._offset_client = offset_client
         self._database = database
         self._lock = asyncio.Lock()
         self._next: asyncio.Task[Ends] | None = None
@@ -42,7 +42,7 @@ class ReadBarrier:
     async def ends(self) -> Ends:
         """Kafka's end offsets, read after this call began. Concurrent callers share one query."""
         if self._next is None:
-            self._next = asyncio.create_task(self._survey())
+            self._next = asyncio.create_task(self._lookup())
             # Retrieve the exception, since every caller may have left by the time that it fails.
             self._next.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._next)
@@ -59,10 +59,10 @@ class ReadBarrier:
             await asyncio.sleep(delay)
             delay = min(2 * delay, cap)
 
-    async def _survey(self) -> Ends:
+    async def _lookup(self) -> Ends:
         async with self._lock:
             self._next = None
-            return await self._surveyor.ends()
+            return await self._offset_client.ends()
 
 
 def _reaches(position: Position | None, end: Position) -> bool:

@@ -2,12 +2,12 @@
 
 from queue_service.base import wording
 from queue_service.ledger.batches import batches
-from queue_service.ledger.batches.batches import Report
+from queue_service.ledger.batches.batches import BatchReport
 from queue_service.ledger.db.database import Database
 from queue_service.protocol.envelope import RefusedError
 
 
-async def find_batch(database: Database, tenant: str, batch_id: str) -> Report:
+async def find_batch(database: Database, tenant: str, batch_id: str) -> BatchReport:
     """Return the batch, or raise a 404."""
     if (report := await batches.find(database, tenant, batch_id)) is None:
         message = f"There is no batch {wording.quoted(batch_id)} in the tenant {tenant!r}."

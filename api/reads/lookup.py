@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from queue_service.api.reads.barrier import ReadBarrier
-from queue_service.api.reads.positions import Places
+from queue_service.api.reads.positions import QueuePositions
 from queue_service.api.reads.waiters import Waiters
 from queue_service.base import wording
 from queue_service.base.event_loop import wait_for
@@ -35,7 +35,7 @@ class StatusLookup:
         self._database = database
         self._barrier = barrier
         self._waiters = waiters
-        self._positions = Places(database)
+        self._positions = QueuePositions(database)
 
     async def add_positions(self, statuses: list[dict[str, Any]]) -> None:
         """Set `position`, `eta_seconds` and `paused` in the queued statuses. It never raises."""

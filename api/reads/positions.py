@@ -11,9 +11,9 @@ import structlog
 from queue_service.base.event_loop import wait_for
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, deadline
 from queue_service.ledger.stats import queue_positions, queue_stats
-from queue_service.ledger.stats.queue_positions import Length, Standing
-from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook
-from queue_service.scheduling.forecast import Demand, Forecast
+from queue_service.ledger.stats.queue_positions import FlowLength, FlowPosition
+from queue_service.ledger.stats.queue_stats import FlowStats, QueueStats
+from queue_service.scheduling.forecast import FlowLoad, Forecast
 
 _GROUP = 1000
 _TIMEOUT_SECONDS = 3
@@ -29,23 +29,23 @@ log = structlog.get_logger()
 class _QueueSnapshot:
     """One model's queue at one moment."""
 
-    def __init__(self, lengths: list[Length], outlook: Outlook, replicas: int) -> None:
+    def __init__(self, lengths: list[FlowLength], stats: QueueStats, replicas: int) -> None:
         self.valid_until = time.monotonic() + _CACHE_SECONDS * (len(lengths) > _FEW_FLOWS)
-        self.flows: dict[int, Demand] = {}
+        self.flows: dict[int, FlowLoad] = {}
         self.running: dict[int, int] = {}
-        self._usual_size = outlook.size.value or 1
-        closed = dict(outlook.flows)
+        self._usual_size = stats.size.value or 1
+        closed = dict(stats.flows)
         for flow in lengths:
-            figures = closed.pop(flow.name, None) or FlowFigures(tenant="", priority=0)
+            figures = closed.pop(flow.name, None) or FlowStats(tenant="", priority=0)
             self.running[flow.id] = figures.running
             self.flows[flow.id] = self._demand(flow, figures)
         # A flow with sparse arrivals is closed between its requests, but still takes a share.
         streams = [self._stream(figures) for figures in closed.values() if figures.arrivals]
-        speed = outlook.speed.value if outlook.has_speed else None
+        speed = stats.speed.value if stats.has_speed else None
         self.forecast = Forecast([*self.flows.values(), *streams], speed and speed * replicas)
 
-    def _demand(self, flow: Length, figures: FlowFigures) -> Demand:
-        return Demand(
+    def _demand(self, flow: FlowLength, figures: FlowStats) -> FlowLoad:
+        return FlowLoad(
             tenant=flow.tenant,
             priority=flow.priority,
             weight=flow.weight,
@@ -55,8 +55,8 @@ class _QueueSnapshot:
             oldest=flow.oldest,
         )
 
-    def _stream(self, figures: FlowFigures) -> Demand:
-        return Demand(
+    def _stream(self, figures: FlowStats) -> FlowLoad:
+        return FlowLoad(
             tenant=figures.tenant,
             priority=figures.priority,
             weight=figures.weight,
@@ -70,7 +70,7 @@ class _Query:
     statuses: list[dict[str, Any]]
 
 
-class Places:
+class QueuePositions:
     """Looks up positions in rounds: one caller runs the queries for all who are waiting."""
 
     def __init__(self, database: Database) -> None:
@@ -130,20 +130,22 @@ class Places:
         queued, started = await queue_positions.read(self._database, request_ids)
         # These have started since their status was read, so they were next in the queue.
         found: dict[str, dict[str, Any]] = {i: {"position": 1, "eta_seconds": 0.0} for i in started}
-        found |= {standing.id: {"paused": True} for standing in queued if standing.is_paused}
-        for model in {standing.model for standing in queued if not standing.is_paused}:
+        found |= {request.id: {"paused": True} for request in queued if request.is_paused}
+        for model in {request.model for request in queued if not request.is_paused}:
             of_model = [s for s in queued if s.model == model and not s.is_paused]
             found |= await self._positions_in(model, of_model)
         return found
 
-    async def _positions_in(self, model: str, queued: list[Standing]) -> dict[str, dict[str, Any]]:
-        snapshot = await self._snapshot(model, {standing.flow for standing in queued})
+    async def _positions_in(
+        self, model: str, queued: list[FlowPosition]
+    ) -> dict[str, dict[str, Any]]:
+        snapshot = await self._snapshot(model, {request.flow for request in queued})
         ahead = await queue_positions.count_ahead(self._database, queued, snapshot.running)
         found = {}
-        for standing in queued:
-            if flow := snapshot.flows.get(standing.flow):
-                position, eta = snapshot.forecast.place(flow, ahead[standing.id], standing.delay)
-                found[standing.id] = {"position": position, "eta_seconds": eta and round(eta, 3)}
+        for request in queued:
+            if flow := snapshot.flows.get(request.flow):
+                position, eta = snapshot.forecast.place(flow, ahead[request.id], request.delay)
+                found[request.id] = {"position": position, "eta_seconds": eta and round(eta, 3)}
         return found
 
     async def _snapshot(self, model: str, flow_ids: set[int]) -> _QueueSnapshot:

@@ -47,7 +47,7 @@ class Waiters:
 
     async def _poll(self) -> None:
         if self._events:
-            self._wake(await statuses.over_among(self._database, self._events))
+            self._wake(await statuses.ended_among(self._database, self._events))
 
     def _wake(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:

@@ -68,7 +68,7 @@ async def get_metrics(request: Request, services: ServicesDep) -> Response:
     return Response(shared + own, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def _model_history(name: str, past: history.Past) -> ModelHistory:
+def _model_history(name: str, past: history.QueueHistory) -> ModelHistory:
     points = [
         HistoryPoint(at=at, **{key: round(mean, 3) for key, mean in figures._asdict().items()})
         for at, figures in zip(past.sampled, past.of(name), strict=True)

@@ -13,7 +13,7 @@ from queue_service.ledger.queue.pauses import Scope
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.limits import MAX_PAUSES
 from queue_service.protocol.pauses import Pause, Resumption
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 router = APIRouter(prefix="/v1", tags=["pauses"])
 

@@ -95,7 +95,7 @@ async def list_requests(request: Request, services: ServicesDep, tenant: Tenant)
         found = await statuses.listing(
             services.database, tenant, query, limit=query.limit, after=query.after
         )
-    except statuses.UnknownPlaceError as error:
+    except statuses.UnknownCursorError as error:
         raise not_found(str(error)) from None
     await services.lookup.add_positions(found.data)
     first = found.data[0]["id"] if found.data else None

@@ -5,7 +5,7 @@ from fastapi import APIRouter
 from queue_service.acceptance.rules import choose_model
 from queue_service.api.http import schemas
 from queue_service.api.services import ServicesDep
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.ledger.db.database import check_version
 
 router = APIRouter(tags=["service"])

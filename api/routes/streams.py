@@ -33,7 +33,7 @@ from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.protocol.body_fields import Strict
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.status import timestamp
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
 

@@ -144,7 +144,7 @@ async def get_usage(request: Request, services: ServicesDep) -> UsageReport:
     """
     query = read_query(request, UsageQuery, repeatable="group_by")
     since, until = _range(query)
-    question = usage.Question(
+    question = usage.ReportQuery(
         group_by=query.group_by,
         since=since,
         until=until,
@@ -187,9 +187,11 @@ def _range(query: UsageQuery) -> tuple[datetime, datetime]:
 
 
 def _figures(row: Any) -> dict[str, Any]:
-    counts = {name: row[name] or 0 for name in (*usage.ENDINGS, *Usage._fields, "unpriced_tokens")}
+    counts = {
+        name: row[name] or 0 for name in (*usage.END_STATES, *Usage._fields, "unpriced_tokens")
+    }
     return counts | {
-        "requests": sum(counts[status] for status in usage.ENDINGS),
+        "requests": sum(counts[status] for status in usage.END_STATES),
         "total_tokens": counts["input_tokens"] + counts["output_tokens"],
         "cost": row["cost"],
     }
@@ -206,12 +208,14 @@ def _group(row: Any) -> UsageGroup:
 
 
 def _write_cursor(row: Any) -> str:
-    return base64.urlsafe_b64encode(orjson.dumps([row[n] for n in usage.Place._fields])).decode()
+    return base64.urlsafe_b64encode(
+        orjson.dumps([row[n] for n in usage.ReportCursor._fields])
+    ).decode()
 
 
-def _read_cursor(text: str) -> usage.Place:
+def _read_cursor(text: str) -> usage.ReportCursor:
     try:
-        return usage.Place(*_CURSOR.validate_json(base64.urlsafe_b64decode(text)))
+        return usage.ReportCursor(*_CURSOR.validate_json(base64.urlsafe_b64decode(text)))
     except ValueError:
         message = "after: must be the `next` of an earlier page."
         raise RefusedError("invalid_request", message, param="after") from None

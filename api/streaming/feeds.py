@@ -6,7 +6,7 @@ from typing import Any
 
 from queue_service.base.memory import Reservations
 from queue_service.ledger.queue import watches
-from queue_service.ledger.queue.watches import News, Seen
+from queue_service.ledger.queue.watches import OutputCursor, OutputUpdate
 from queue_service.protocol.status import END_STATES
 
 _Decoder = codecs.getincrementaldecoder("utf-16-le")
@@ -49,8 +49,8 @@ class Feed:
         return self.status is not None and self.status["status"] == "queued"
 
     @property
-    def seen(self) -> Seen:
-        return Seen(self.tenant, self.id, self.stage, self._last_part)
+    def seen(self) -> OutputCursor:
+        return OutputCursor(self.tenant, self.id, self.stage, self._last_part)
 
     @property
     def stage(self) -> int:
@@ -61,7 +61,7 @@ class Feed:
         is_running = self.status["status"] == "running"
         return watches.stage_of(attempts=self.status["attempts"], is_running=is_running)
 
-    def extend(self, news: News) -> None:
+    def extend(self, news: OutputUpdate) -> None:
         if news.part is None or news.text is None:
             return
         if news.is_whole:

@@ -17,8 +17,8 @@ from queue_service.api.reads.lookup import StatusLookup
 from queue_service.api.streaming.feeds import Feed
 from queue_service.base import memory
 from queue_service.base.event_loop import every, wait_for
-from queue_service.base.memory import Memory, OutOfRoomError, Reservations
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.base.memory import MemoryBudgetError, MemoryBudgets, Reservations
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import watches
 from queue_service.ledger.requests import statuses
@@ -51,7 +51,7 @@ class FeedPoller:
     """Holds the feeds that have followers, and polls the ledger for their changes."""
 
     def __init__(
-        self, database: Database, barrier: ReadBarrier, lookup: StatusLookup, budgets: Memory
+        self, database: Database, barrier: ReadBarrier, lookup: StatusLookup, budgets: MemoryBudgets
     ) -> None:
         self._budgets = budgets
         self._database = database
@@ -173,7 +173,7 @@ class FeedPoller:
         """Update the feeds, and return those that did not fit in this round."""
         if not feeds:
             return set()
-        found = await watches.news(self._database, [feed.seen for feed in feeds])
+        found = await watches.read_updates(self._database, [feed.seen for feed in feeds])
         moved: dict[str, list[Feed]] = defaultdict(list)
         for index, news in found.items():
             if news.stage != feeds[index].stage:
@@ -216,7 +216,7 @@ class FeedPoller:
         try:
             with memory.charging(feed.reservations):
                 known = (await statuses.known(self._database, feed.tenant, [feed.id])).get(feed.id)
-        except (LedgerUnavailableError, OutOfRoomError) as outage:
+        except (LedgerUnavailableError, MemoryBudgetError) as outage:
             return outage
         finally:
             feed.loading = None
@@ -229,11 +229,11 @@ class FeedPoller:
     async def _save_watches(self, feeds: Iterable[Feed], *, are_new: bool) -> None:
         """Create or renew the watches that make replicas save these requests' text frequently."""
         seqs = [feed.seq for feed in feeds if feed.seq is not None and not feed.has_ended]
-        await watches.keep(self._database, seqs, _WATCH_SECONDS, are_new=are_new)
+        await watches.renew(self._database, seqs, _WATCH_SECONDS, are_new=are_new)
 
     async def _renew_watches(self) -> None:
         await self._save_watches(self._watched, are_new=False)
-        await watches.drop_lapsed(self._database)
+        await watches.delete_expired(self._database)
 
     async def _update_stalest_positions(self) -> None:
         queued = (feed for feed in self._all() if feed.is_queued)

@@ -192,7 +192,7 @@ def new_text(transcript: Transcript, event: StreamEvent) -> str:
 
 async def _reserve(size: int) -> bool:
     """Try to reserve memory for an answer. On False the stream tries again rather than fail."""
-    with suppress(memory.OutOfRoomError):
+    with suppress(memory.MemoryBudgetError):
         await memory.reserve("answer", size)
         return True
     await asyncio.sleep(1)

@@ -1,4 +1,4 @@
 """Seeded faults under load on a real stack, and a check of what came of every submit.
 
-docs/chaos.md has the method. The soak uses the same stack, load and checker.
+docs/internals/testing.md has the method. The soak uses the same stack, load and checker.
 """

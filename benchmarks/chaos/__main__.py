@@ -45,7 +45,7 @@ async def scenario(options: argparse.Namespace, trial: Trial) -> None:
     # Not near the end, where the search for one would prolong the drain.
     poisons = {int((place + 0.5) * 0.75 * requests / count) for place in range(count)}
     workload = Workload(options.seed, options.lease, options.inline_replicas > 0, poisons)
-    injector = Injector(trial.stack, trial.census, trial.history)
+    injector = Injector(trial.stack, trial.monitor, trial.history)
     steps = schedule.steps(options.seed, options.kinds)
     seconds = requests / options.rate
     latest = time.monotonic() + 3 * seconds + 60

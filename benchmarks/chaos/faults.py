@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.chaos.census import ROLES, Census, runs
 from benchmarks.chaos.history import Fault, History
+from benchmarks.chaos.monitor import ROLES, ProcessMonitor, runs
 from benchmarks.chaos.schedule import Step
 from benchmarks.chaos.stack import Stack
 from queue_service.tools.local import say
@@ -28,9 +28,9 @@ class Target(NamedTuple):
 
 
 class Injector:
-    def __init__(self, stack: Stack, census: Census, history: History) -> None:
+    def __init__(self, stack: Stack, monitor: ProcessMonitor, history: History) -> None:
         self._stack = stack
-        self._census = census
+        self._monitor = monitor
         self._history = history
         self._lease = stack.shape.lease
 
@@ -49,7 +49,7 @@ class Injector:
                     if await self._whole() is None:
                         return
                 if target := await self._await_target(step):
-                    self._census.disturbed.update(target.processes)
+                    self._monitor.disturbed.update(target.processes)
                     faults.append(Fault(step.kind, time.time(), target.replicas))
                     say(f"{time.strftime('%X')} fault {len(faults)} of {count}: {step.kind}")
                     tasks.create_task(self._inflict(step, target, faults[-1]))
@@ -60,9 +60,9 @@ class Injector:
             self._history.mishaps.append(f"only {len(faults)} of {count} faults found a target")
 
     async def _whole(self) -> float | None:
-        whole_at = await self._census.whole(_WHOLE_SECONDS + self._stack.settings.workers.stall)
+        whole_at = await self._monitor.whole(_WHOLE_SECONDS + self._stack.settings.workers.stall)
         if whole_at is None:
-            self._history.mishaps.append(f"the stack did not heal: {self._census.missing()}")
+            self._history.mishaps.append(f"the stack did not heal: {self._monitor.missing()}")
         return whole_at
 
     async def _inflict(self, step: Step, target: Target, fault: Fault) -> None:
@@ -92,7 +92,7 @@ class Injector:
                 await asyncio.sleep(0.1)
             if action in ("blip", "cut"):
                 _signal(processes, signal.SIGUSR2)
-            self._census.disturbed.difference_update(processes)
+            self._monitor.disturbed.difference_update(processes)
         fault.over_at = time.time() if step.leases else fault.at
         fault.whole_at = await self._whole()
 
@@ -123,7 +123,7 @@ class Injector:
     def _is_free(self, target: Target) -> bool:
         """Two faults may not share a process: the end of one would end the other."""
         processes = target.processes
-        return any(map(runs, processes)) and self._census.disturbed.isdisjoint(processes)
+        return any(map(runs, processes)) and self._monitor.disturbed.isdisjoint(processes)
 
     def _targets(self, kind: str) -> list[Target]:
         action, _, name = kind.partition(":")
@@ -147,10 +147,12 @@ class Injector:
         return [Target(members, None, name) if name == "postgres" else Target(members)]
 
     def _actor_targets(self, name: str) -> list[Target]:
-        census = self._census
-        replicas, engines = list(census.ready.values()), census.engines
+        monitor = self._monitor
+        replicas, engines = list(monitor.ready.values()), monitor.engines
         if name in ROLES:
-            return [Target([actor]) for key, actor in census.actors.items() if key.startswith(name)]
+            return [
+                Target([actor]) for key, actor in monitor.actors.items() if key.startswith(name)
+            ]
         if name == "engine":
             return [Target([engines[r.pid]], (r.pid,)) for r in replicas if r.pid in engines]
         if name == "replicas":

@@ -18,14 +18,15 @@ _OVERWRITE = '''
 _finish_once = finish
 
 
-async def finish(database, endings):
-    count = await _finish_once(database, endings)
+async def finish(database, completions):
+    count = await _finish_once(database, completions)
     statement = """
         UPDATE ledger.results x SET response = g.response
         FROM unnest($1::bigint[], $2::bytea[]) AS g (seq, response)
         WHERE x.seq = g.seq AND x.response <> g.response
     """
-    await database.fetch(statement, [e.claim.seq for e in endings], [e.response for e in endings])
+    if completions:
+        await database.fetch(statement, *zip(*((c.claim.seq, c.response) for c in completions)))
     return count
 '''
 
@@ -43,13 +44,13 @@ def copy_code(folder: Path, broken: str | None) -> None:
         )
     shutil.copy(Path(__file__).parents[2] / "tests" / "support" / STAND_IN, folder)
     if broken:
-        _break_fence(folder / "queue_service" / "ledger" / "endings.py", broken)
+        _break_fence(folder / "queue_service" / "ledger" / "queue" / "completion.py", broken)
     if not compileall.compile_dir(folder, quiet=1):
         raise StackError(f"The code in {folder} does not compile on Python {sys.version}.")
 
 
-def _break_fence(endings: Path, how: str) -> None:
-    source = endings.read_text()
+def _break_fence(path: Path, how: str) -> None:
+    source = path.read_text()
     if source.count(_GUARD) != 1:
-        raise StackError(f"Can't break the fence: ledger/endings.py has no single {_GUARD!r}.")
-    endings.write_text(source.replace(_GUARD, "") + (_OVERWRITE if how == "overwrite" else ""))
+        raise StackError(f"Can't break the fence: completion.py has no single {_GUARD!r}.")
+    path.write_text(source.replace(_GUARD, "") + (_OVERWRITE if how == "overwrite" else ""))

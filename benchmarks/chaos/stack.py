@@ -15,16 +15,16 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from benchmarks.chaos import snapshot, workload
-from benchmarks.chaos.parts import Relay, RelayedKafka, RollCall, TidyRayHead
+from benchmarks.chaos.components import ActorPids, Relay, RelayedKafka, TidyRayHead
 from queue_service.settings import Settings
 from queue_service.settings.service import WebhookSettings, WorkerSettings
 from queue_service.tools.local import StackError, configuration, ports, supervisor
 from queue_service.tools.local.children import Children, Command, children_of
-from queue_service.tools.local.component import Part
 from queue_service.tools.local.folder import DataFolder
 from queue_service.tools.local.ports import HOST
 from queue_service.tools.local.postgres import Postgres
 from queue_service.tools.local.services import Api, Workers, service_command
+from queue_service.tools.local.supervisor import Component
 
 DEFAULT_LEASE = WorkerSettings().lease
 SLOTS = 128
@@ -50,7 +50,7 @@ class Stack:
         self.kafka = RelayedKafka(children, fixed_heap=shape.retention is not None)
         self.postgres = Postgres(children)
         self.ray = TidyRayHead(children)
-        self.roll_call = RollCall(children, self.ray)
+        self.actor_pids = ActorPids(children, self.ray)
         port = urlsplit(self.postgres.url).port or 0
         self.relays = {"kafka": self.kafka.relay, "postgres": Relay(children, "postgres", port)}
         self.settings = Settings.model_validate(self._settings())
@@ -65,7 +65,7 @@ class Stack:
         )
         self.api = Api(children, self._file, ports.free_port())
         self.workers = Workers(children, self._file, self.ray, self.settings.workers.drain)
-        served: list[Part] = [self.api, self.workers, self.ray, self.kafka, self.postgres]
+        served: list[Component] = [self.api, self.workers, self.ray, self.kafka, self.postgres]
         self.parts = {part.name: part for part in served}
 
     async def start_storage(self) -> None:
@@ -78,16 +78,16 @@ class Stack:
     async def start_service(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.workers.start())
-            tasks.create_task(self.roll_call.start())
+            tasks.create_task(self.actor_pids.start())
             await asyncio.gather(*map(self._make_key, workload.TENANTS))
             await self.api.start()
 
     async def keep(self) -> None:
         """Restart a part that dies, as systemd or Kubernetes would. Actors are Ray's to restart."""
         async with asyncio.TaskGroup() as tasks:
-            for part in (*self.parts.values(), self.roll_call):
-                tied_to = self.ray if part in (self.workers, self.roll_call) else None
-                tasks.create_task(supervisor.keep(part, lambda: None, tied_to))
+            for part in (*self.parts.values(), self.actor_pids):
+                tied_to = self.ray if part in (self.workers, self.actor_pids) else None
+                tasks.create_task(supervisor.supervise(part, lambda: None, tied_to))
 
     async def _make_key(self, tenant: str) -> None:
         command = service_command("keys", self._file)

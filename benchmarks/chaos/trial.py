@@ -15,10 +15,10 @@ import asyncpg
 from pydantic import SecretStr
 
 from benchmarks.chaos import audit, batches, evidence
-from benchmarks.chaos.census import Census
 from benchmarks.chaos.checker import ORPHAN_SECONDS
 from benchmarks.chaos.client import Client, open_client
 from benchmarks.chaos.history import History
+from benchmarks.chaos.monitor import ProcessMonitor
 from benchmarks.chaos.receiver import receiving
 from benchmarks.chaos.stack import Shape, Stack, own_stack
 from benchmarks.chaos.traffic import Traffic
@@ -36,7 +36,7 @@ _START_SECONDS = 180
 class Trial:
     stack: Stack
     history: History
-    census: Census
+    monitor: ProcessMonitor
     database: Database
     client: Client
     traffic: Traffic
@@ -113,14 +113,14 @@ async def _started(stack: Stack, history: History, seed: int) -> AsyncIterator[T
         database = await enter(open_database(PostgresSettings(url=SecretStr(stack.postgres.url))))
         client = await enter(open_client(stack.api.url, stack.keys))
         receiver_url = await enter(receiving(history, stack.secrets))
-        census, tasks = Census(stack, database, history), await enter(asyncio.TaskGroup())
-        for job in (stack.keep(), census.run()):
+        monitor, tasks = ProcessMonitor(stack, database, history), await enter(asyncio.TaskGroup())
+        for job in (stack.keep(), monitor.run()):
             held.callback(tasks.create_task(job).cancel)
-        if await census.whole(_START_SECONDS) is None:
-            raise StackError(f"The stack did not come up. It lacks: {census.missing()}")
+        if await monitor.whole(_START_SECONDS) is None:
+            raise StackError(f"The stack did not come up. It lacks: {monitor.missing()}")
         traffic = Traffic(stack, client, history, seed)
         say(f"{time.strftime('%X')} the stack is up, and the load begins")
-        yield Trial(stack, history, census, database, client, traffic, receiver_url)
+        yield Trial(stack, history, monitor, database, client, traffic, receiver_url)
 
 
 async def _gather_evidence(trial: Trial) -> None:
@@ -136,7 +136,7 @@ async def _gather_evidence(trial: Trial) -> None:
         async with _connected(stack) as connection:
             await audit.read(connection, history)
     deadline = time.monotonic() + ORPHAN_SECONDS + 2
-    while trial.census.orphaned_at and time.monotonic() < deadline:  # noqa: ASYNC110
+    while trial.monitor.orphaned_at and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.25)
 
 

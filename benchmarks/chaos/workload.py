@@ -11,7 +11,7 @@ from benchmarks.chaos.history import Answer, Submit, digest
 from queue_service.engines.simulated.model import expected_text, generate
 from queue_service.engines.simulated.vocabulary import count_tokens
 from queue_service.settings.engines import SimulatedArgs, SimulatedFaults
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 TENANTS = (DEFAULT_TENANT, "support")
 CHILD_MODEL, INLINE_MODEL = "chat", "inline"

@@ -116,8 +116,8 @@ MEASURES = {
         "Accepted submits a second, with no workers running",
         "requests",
         [
-            Trial("door", "door", 60_000),
-            Trial("door" + AGED, "door --ways arrays keyed_arrays single producer", 60_000),
+            Trial("submits", "submits", 60_000),
+            Trial("submits" + AGED, "submits --ways arrays keyed_arrays single producer", 60_000),
         ],
         [
             Goal("arrays", "raw", 0.5),

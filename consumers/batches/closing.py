@@ -11,7 +11,7 @@ from queue_service.ledger.batches.batch_work import Job
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.settings import Settings
 from queue_service.storage.drafts import DraftFile
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 
 _BUSY_SECONDS = 0.02
 
@@ -19,7 +19,7 @@ _BUSY_SECONDS = 0.02
 class CloseJob:
     """The job of closing one batch."""
 
-    def __init__(self, settings: Settings, database: Database, store: Store, job: Job) -> None:
+    def __init__(self, settings: Settings, database: Database, store: FileStore, job: Job) -> None:
         self._database = database
         self._store = store
         self._job = job

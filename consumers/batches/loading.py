@@ -14,7 +14,7 @@ import structlog
 
 from queue_service.acceptance.rules import Arrival, accept, accept_as_failed
 from queue_service.base import strict_json
-from queue_service.base.event_loop import in_turns
+from queue_service.base.event_loop import cooperative
 from queue_service.consumers.batches.checking import FileError, LineValidator
 from queue_service.consumers.batches.closing import stop_lines
 from queue_service.consumers.batches.spool import Spool
@@ -29,7 +29,7 @@ from queue_service.protocol import ids, traceparent
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.request import Request
 from queue_service.settings import Settings
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 
 BACKLOG_SHARE = 0.9
 """The share of `max_queued` that batches may fill. The rest is for the tenant's other requests."""
@@ -48,7 +48,7 @@ class LoadJob:
     """The job of loading one batch."""
 
     def __init__(
-        self, settings: Settings, database: Database, store: Store, turn: asyncio.Lock, job: Job
+        self, settings: Settings, database: Database, store: FileStore, turn: asyncio.Lock, job: Job
     ) -> None:
         """Loaders share the lock `turn`, so that intake waits behind at most one group, and two
         loaders don't count the same free room.
@@ -124,7 +124,7 @@ class LoadJob:
 
     async def _admit_all(self) -> None:
         while group := await self._in_thread(self._spool.take):
-            requests = [self._request(*line) async for line in in_turns(group)]
+            requests = [self._request(*line) async for line in cooperative(group)]
             while requests:
                 del requests[: await retry("batches", partial(self._admit_some, requests))]
                 self._job.is_waiting = bool(requests)

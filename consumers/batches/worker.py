@@ -15,7 +15,7 @@ from queue_service.ledger.batches.batch_work import Job, Kind
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database
 from queue_service.settings import Settings
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 
 MAX_JOBS = 32
 MAX_JOBS_PER_TENANT = 4
@@ -29,13 +29,13 @@ _RENEW_SECONDS = 0.5
 log = structlog.get_logger()
 
 
-class Batches:
+class BatchWorker:
     """The batches role: runs load and close jobs, and advances running batches."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
         self._lease = settings.workers.lease
-        parts = (settings, database, Store(settings, database))
+        parts = (settings, database, FileStore(settings, database))
         self._steps: dict[Kind, Callable[[Job], LoadJob | CloseJob]] = {
             "load": partial(LoadJob, *parts, asyncio.Lock()),
             "close": partial(CloseJob, *parts),

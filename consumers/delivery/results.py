@@ -10,8 +10,9 @@ import structlog
 from queue_service.base.backoff import backoff
 from queue_service.consumers.periodic import Wakeup, retry
 from queue_service.kafka import results
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.writer import Record, Writer
+from queue_service.kafka.errors import KafkaUnavailableError
+from queue_service.kafka.records import Record
+from queue_service.kafka.writer import Writer
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import outbox
 from queue_service.ledger.queue.outbox import OutboxEntry
@@ -82,7 +83,7 @@ class ResultsPublisher:
         delays = {entry.id: backoff(entry.tries, 1, _LONGEST_RETRY_SECONDS) for entry in refused}
         if refused:
             cause = "it is over max.message.bytes, or has no key and the topic is compacted"
-            first = tracing.for_the_log(refused[0].status["id"], refused[0].trace)
+            first = tracing.log_fields(refused[0].status["id"], refused[0].trace)
             facts = first | {"topic": topic, "count": len(refused)}
             log.error("a result is refused, and will be tried again", cause=cause, **facts)
         done = [entry.id for entry in group if entry.id not in delays]
@@ -119,6 +120,8 @@ def _begin_span(entry: OutboxEntry, topic: str) -> Span:
     if entry.trace is None:
         return Span(None)
     status = entry.status
-    about = tracing.about(status["id"], status["tenant"], status["model"])
-    attributes = about | tracing.on_kafka(topic) | {"queue_service.status": status["status"]}
+    about = tracing.base_attributes(status["id"], status["tenant"], status["model"])
+    attributes = (
+        about | tracing.kafka_attributes(topic) | {"queue_service.status": status["status"]}
+    )
     return Span.follow("publish", entry.trace, attributes, kind="PRODUCER")

@@ -134,7 +134,7 @@ class WebhookDispatcher:
         """Send one webhook, and note its outcome for `_record_outcomes`."""
         rules = self._settings.webhooks
         failure = await sender.send(webhook, secrets)
-        about = tracing.for_the_log(webhook.request_id, webhook.trace)
+        about = tracing.log_fields(webhook.request_id, webhook.trace)
         facts = about | {"to": webhook.destination, "tries": webhook.tries}
         if failure is None:
             if logs.is_verbose():
@@ -225,7 +225,7 @@ class WebhookSender:
 
     async def send(self, webhook: WebhookEvent, secrets: Sequence[str]) -> str | None:
         """Return why the try failed, or None. The reason omits the path, which may be a secret."""
-        attributes = tracing.about(webhook.request_id, webhook.tenant) | {
+        attributes = tracing.base_attributes(webhook.request_id, webhook.tenant) | {
             "queue_service.status": webhook.state,
             "queue_service.try": webhook.tries,
         }

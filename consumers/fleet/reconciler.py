@@ -10,7 +10,7 @@ from queue_service.consumers.fleet.preemption import Preemptor
 from queue_service.consumers.fleet.registry import ActorRegistry
 from queue_service.consumers.fleet.reports import Reporter
 from queue_service.consumers.fleet.rollout import PoolTarget, Rollout
-from queue_service.consumers.fleet.scaling.pools import Standing
+from queue_service.consumers.fleet.scaling.pools import PoolStatus
 from queue_service.consumers.fleet.scaling.scaler import Scaler
 from queue_service.consumers.fleet.state import count
 from queue_service.ledger.fleet.plans import ModelPlan
@@ -116,12 +116,12 @@ class Reconciler:
             old = rollout.replaced_by(target) if rollout.is_broken(target) else []
             target.history.observe_room(target.members + old, target.desired, now)
 
-    def _pool_status(self, target: PoolTarget) -> Standing:
+    def _pool_status(self, target: PoolTarget) -> PoolStatus:
         old = self._rollouts[target.pool.model.name].replaced_by(target)
         # A replica without an accelerator retries forever, so its load time may include failures.
         loaded = (member for member in target.members if member.holds and member.state == "ready")
         newest = max(loaded, key=lambda member: member.ready_at or 0, default=None)
-        return Standing(
+        return PoolStatus(
             existing=max(len(target.members), target.ready + len(old)),
             ready=target.ready + count(old, "ready"),
             is_stuck=target.is_stuck,

@@ -24,19 +24,19 @@ from aiokafka import ConsumerRecord
 
 from queue_service.acceptance.rules import accept, accept_as_failed
 from queue_service.base import strict_json
-from queue_service.base.event_loop import in_turns
+from queue_service.base.event_loop import cooperative
 from queue_service.consumers.intake.offsets import find_starts
 from queue_service.consumers.intake.throttle import Throttle
 from queue_service.consumers.intake.topics import OffsetMonitor, commit_for_monitors, keep_topics
 from queue_service.consumers.periodic import POLL_SECONDS, retry
 from queue_service.kafka import records
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.dead_letters import raw_header_key, stamped
-from queue_service.kafka.lenient import Unreadable
-from queue_service.kafka.reader import Reader, open_reader
+from queue_service.kafka.dead_letters import raw_header_key, with_replay_headers
+from queue_service.kafka.errors import KafkaUnavailableError
+from queue_service.kafka.reader import PartitionReader, open_reader
+from queue_service.kafka.record_batches import Unreadable
 from queue_service.kafka.records import NotARequestError, read_accepted
 from queue_service.kafka.sources import Source, arrival_of
-from queue_service.kafka.topics import Surveyor
+from queue_service.kafka.topics import OffsetClient
 from queue_service.kafka.writer import Writer
 from queue_service.ledger.db.database import GROUP_BYTES, Database
 from queue_service.ledger.queue import admission
@@ -50,7 +50,7 @@ from queue_service.protocol.envelope import (
 from queue_service.protocol.offsets import Partition, Position
 from queue_service.protocol.request import Request
 from queue_service.settings import Settings
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 HOLD_SECONDS = 30
 CONFIRM_SECONDS = 5
@@ -69,8 +69,8 @@ class Intake:
         self._kafka = settings.kafka
         self._ours = [*settings.kafka.topics, *settings.results_topics]
         topics = settings.read_topics
-        self._surveyor = Surveyor(settings.kafka, topics)
-        self._monitor = OffsetMonitor(self._surveyor)
+        self._offset_client = OffsetClient(settings.kafka, topics)
+        self._monitor = OffsetMonitor(self._offset_client)
         self._topics = [
             TopicIntake(settings, database, topic, index, self._monitor) for topic in topics
         ]
@@ -84,7 +84,7 @@ class Intake:
                 for topic in self._topics:
                     tasks.create_task(topic.run())
         finally:
-            await self._surveyor.close()
+            await self._offset_client.close()
 
     def _admitted(self) -> dict[Partition, int]:
         return {at: offset for topic in self._topics for at, offset in topic.admitted.items()}
@@ -140,7 +140,10 @@ class TopicIntake:
                     await self._process(await reader.read(wait), reader, generations)
 
     async def _process(
-        self, group: list[ConsumerRecord], reader: Reader, generations: Mapping[Partition, str]
+        self,
+        group: list[ConsumerRecord],
+        reader: PartitionReader,
+        generations: Mapping[Partition, str],
     ) -> None:
         """Run steps 2 to 5 for one group of records."""
         requests, dead_letters = await self._decode_group(group, reader)
@@ -153,12 +156,12 @@ class TopicIntake:
             await self._throttle.apply(reader)
 
     async def _decode_group(
-        self, group: list[ConsumerRecord], reader: Reader
+        self, group: list[ConsumerRecord], reader: PartitionReader
     ) -> tuple[list[Request], list[DeadLetter]]:
         """Split records into requests and dead letters."""
         requests: list[Request] = []
         dead_letters, held, size = [], set(), 0
-        async for record in in_turns(group):
+        async for record in cooperative(group):
             if size >= GROUP_BYTES:  # A template can expand a record far beyond its fetched size.
                 await admission.admit(self._database, requests, {})
                 requests, size = [], 0
@@ -191,14 +194,18 @@ class TopicIntake:
         if not dead_letters:
             return
         kafka = self._settings.kafka
-        whole = [stamped(records.dead_letter(r, why, kafka), r) for r, why in dead_letters]
+        whole = [
+            with_replay_headers(records.dead_letter(r, why, kafka), r) for r, why in dead_letters
+        ]
         too_large = [dead_letters[index] for index in await self._writer.write(whole)]
-        short = [stamped(records.short_dead_letter(r, why, kafka), r) for r, why in too_large]
+        short = [
+            with_replay_headers(records.short_dead_letter(r, why, kafka), r) for r, why in too_large
+        ]
         await self._writer.write(short)
         log.warning("records went to the dead letters", topic=self._topic, count=len(dead_letters))
 
     def _hold_partitions(
-        self, dead_letters: list[DeadLetter], reader: Reader, cause: Exception
+        self, dead_letters: list[DeadLetter], reader: PartitionReader, cause: Exception
     ) -> None:
         """Hold the partitions whose dead letters can't be written. Other partitions continue."""
         topic = self._settings.kafka.dead_letters_topic
@@ -208,7 +215,7 @@ class TopicIntake:
         self._reopen_at = min(self._reopen_at, time.monotonic() + HOLD_SECONDS)
 
     async def _store(
-        self, requests: list[Request], reader: Reader, generations: Mapping[Partition, str]
+        self, requests: list[Request], reader: PartitionReader, generations: Mapping[Partition, str]
     ) -> None:
         """Admit requests together with the reader's offsets."""
         offsets = await reader.offsets()

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import structlog
 
 from queue_service.consumers.intake.topics import OffsetMonitor
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.topics import Survey, Surveyor
+from queue_service.kafka.errors import KafkaUnavailableError
+from queue_service.kafka.topics import OffsetClient, TopicOffsets
 from queue_service.ledger.db.database import Database, open_database
 from queue_service.ledger.queue import admission, source_starts
 from queue_service.protocol.offsets import Partition, Position
@@ -30,29 +30,29 @@ async def find_starts(
     fixed = (source and await source_starts.read(database, topic)) or {}
     # Read these before the end offsets, which an outgoing intake could otherwise pass.
     stored = await admission.read_positions(database)
-    firsts = (await monitor.surveyor.starts(topic)).of(topic)
-    ends = (await monitor.surveyor.committed_ends(topic)).of(topic)
+    firsts = (await monitor.offset_client.starts(topic)).of(topic)
+    ends = (await monitor.offset_client.committed_ends(topic)).of(topic)
     return {
-        at: _resume(at, stored.get(at), fixed.get(at), first, ends[at])
+        at: resume_position(at, stored.get(at), fixed.get(at), first, ends[at])
         for at, first in firsts.items()
         if at in ends and ends[at].generation == first.generation
     }
 
 
-async def fix_starts(settings: Settings) -> None:
+async def record_source_starts(settings: Settings) -> None:
     """Record the sources' start offsets before any intake runs, so that `latest` means now."""
     if not settings.sources:
         return
-    surveyor = Surveyor(settings.kafka, [source.topic for source in settings.sources])
+    offset_client = OffsetClient(settings.kafka, [source.topic for source in settings.sources])
     try:
         async with open_database(settings.postgres) as database:
-            await _record_starts(await surveyor.committed_ends(), settings.sources, database)
+            await _record_starts(await offset_client.committed_ends(), settings.sources, database)
     finally:
-        await surveyor.close()
+        await offset_client.close()
 
 
 async def _record_starts(
-    ends: Survey, sources: Sequence[SourceSettings], database: Database
+    ends: TopicOffsets, sources: Sequence[SourceSettings], database: Database
 ) -> None:
     """Record all starts from one snapshot, so no stage of a chain misses its first input.
 
@@ -60,12 +60,12 @@ async def _record_starts(
     whose offsets can't be fetched may have records, and is left for later.
     """
     for source in sources:
-        if source.topic not in ends.faults:
+        if source.topic not in ends.errors:
             skipped = ends.of(source.topic) if source.start == "latest" else {}
             await source_starts.record(database, source.topic, skipped)
 
 
-def _resume(
+def resume_position(
     at: Partition, stored: Position | None, start: Position | None, first: Position, end: Position
 ) -> Position:
     """Return where to resume. Going back as far as `start` is safe: admission is idempotent."""

@@ -5,7 +5,7 @@ import time
 
 import structlog
 
-from queue_service.kafka.reader import Reader
+from queue_service.kafka.reader import PartitionReader
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue.counters import unfinished_by_tenant
 from queue_service.settings import Settings
@@ -25,7 +25,7 @@ class Throttle:
         self._database = database
         self._full_at = -math.inf
 
-    async def apply(self, reader: Reader) -> None:
+    async def apply(self, reader: PartitionReader) -> None:
         """Pause or resume the topic. This follows each group, so one may exceed the limit."""
         tenant = self._settings.full_tenant(self.topic, await unfinished_by_tenant(self._database))
         reader.set_paused(self.topic, tenant is not None)

@@ -9,9 +9,9 @@ from contextlib import suppress
 import structlog
 
 from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.reader import Committer
-from queue_service.kafka.topics import Survey, Surveyor, create_topics
+from queue_service.kafka.topics import OffsetClient, TopicOffsets, create_topics
 from queue_service.protocol.offsets import Partition
 from queue_service.settings import KafkaSettings
 
@@ -21,9 +21,9 @@ log = structlog.get_logger()
 class OffsetMonitor:
     """Polls the end offsets of all topics, so that a hung broker delays only its own topics."""
 
-    def __init__(self, surveyor: Surveyor) -> None:
-        self.surveyor = surveyor
-        self._latest = Survey()
+    def __init__(self, offset_client: OffsetClient) -> None:
+        self.offset_client = offset_client
+        self._latest = TopicOffsets()
         self._begun_at = -math.inf
         self._wakeup = Wakeup()
         self._updated = asyncio.Condition()
@@ -32,15 +32,15 @@ class OffsetMonitor:
         while True:
             begun_at = time.monotonic()
             try:
-                ends = await self.surveyor.committed_ends()
+                ends = await self.offset_client.committed_ends()
             except KafkaUnavailableError as error:
-                ends = Survey(faults=dict.fromkeys(self.surveyor.topics, str(error)))
+                ends = TopicOffsets(errors=dict.fromkeys(self.offset_client.topics, str(error)))
             async with self._updated:
                 self._latest, self._begun_at = ends, begun_at
                 self._updated.notify_all()
             await self._wakeup.sleep()
 
-    async def latest(self, since: float = -math.inf) -> Survey:
+    async def latest(self, since: float = -math.inf) -> TopicOffsets:
         """Return the latest offsets whose poll began after `since`. Every poll has a deadline."""
         async with self._updated:
             while self._begun_at <= since:
@@ -51,11 +51,11 @@ class OffsetMonitor:
 
 async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
     """Recreate deleted topics, or keep logging that they are missing if creation is off."""
-    surveyor = Surveyor(settings, topics)
+    offset_client = OffsetClient(settings, topics)
     announced: list[str] = []
 
     async def check() -> None:
-        if missing := await surveyor.missing():
+        if missing := await offset_client.missing():
             if not settings.create_topics:
                 raise KafkaUnavailableError(f"Kafka lacks {', '.join(missing)}: create them")
             if missing != announced:
@@ -67,7 +67,7 @@ async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
     try:
         await repeat("topics", check, POLL_SECONDS)
     finally:
-        await surveyor.close()
+        await offset_client.close()
 
 
 async def commit_for_monitors(

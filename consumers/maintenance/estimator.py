@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.stats import queue_stats
-from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook, Tally
+from queue_service.ledger.stats.queue_stats import FlowCounts, FlowStats, QueueStats
 from queue_service.scheduling.fair import LEAST_TOKENS
 
 _SPEED_SECONDS, _SPEED_REQUESTS = 10, 32
@@ -27,24 +27,24 @@ class RateEstimator:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._models: dict[str, Gauge] = {}
+        self._models: dict[str, ModelEstimator] = {}
         self._published: dict[str, bytes] = {}
 
     async def update(self) -> int:
         """Publish the changed stats of models that have work. Return the number of flows."""
-        flow_counts, now = await queue_stats.tallies(self._database), time.monotonic()
-        by_model: dict[str, list[Tally]] = defaultdict(list)
+        flow_counts, now = await queue_stats.read_flow_counts(self._database), time.monotonic()
+        by_model: dict[str, list[FlowCounts]] = defaultdict(list)
         for counts in flow_counts:
             by_model[counts.model].append(counts)
         for model in by_model.keys() - self._models.keys():
-            outlook, _ = await queue_stats.read(self._database, model)
-            self._models[model] = Gauge(outlook, by_model[model], now)
+            stats, _ = await queue_stats.read(self._database, model)
+            self._models[model] = ModelEstimator(stats, by_model[model], now)
         changed = {}
         for model, estimator in self._models.items():
             had_work = estimator.has_work
             estimator.read(by_model[model], now)
             if had_work or estimator.has_work:
-                figures = estimator.outlook.model_dump_json(exclude_defaults=True).encode()
+                figures = estimator.stats.model_dump_json(exclude_defaults=True).encode()
                 if figures != self._published.get(model):
                     changed[model] = figures
         await queue_stats.publish(self._database, changed)
@@ -52,17 +52,16 @@ class RateEstimator:
         return len(flow_counts)
 
 
-class Gauge:
+class ModelEstimator:
     """Estimates one model's stats, continuing from the stats that it is given."""
 
-    def __init__(self, outlook: Outlook, flow_counts: Sequence[Tally], now: float) -> None:
-        self.outlook = outlook
+    def __init__(self, stats: QueueStats, flow_counts: Sequence[FlowCounts], now: float) -> None:
+        self.stats = stats
         self._last = {counts.id: counts for counts in flow_counts}
         self._read_at = self._period_began = now
         self._arrived = Counter[str]()
         self._rates: dict[str, deque[float]] = {
-            name: deque([flow.arrivals] * _PERIODS, _PERIODS)
-            for name, flow in outlook.flows.items()
+            name: deque([flow.arrivals] * _PERIODS, _PERIODS) for name, flow in stats.flows.items()
         }
         self._timed_requests = 0
         self._was_full = False
@@ -73,19 +72,19 @@ class Gauge:
     def has_work(self) -> bool:
         return any(counts.unfinished for counts in self._last.values())
 
-    def read(self, flow_counts: Sequence[Tally], now: float) -> None:
-        for flow in self.outlook.flows.values():
+    def read(self, flow_counts: Sequence[FlowCounts], now: float) -> None:
+        for flow in self.stats.flows.values():
             flow.running = 0
         changes = [self._read_flow(counts) for counts in flow_counts]
         served, tokens = sum(n for n, _ in changes), sum(n for _, n in changes)
-        self.outlook.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
+        self.stats.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
         self._time(flow_counts, served, tokens, now - self._read_at)
         if now - self._period_began >= (period := self._period_seconds(flow_counts)):
             self._end_period(flow_counts, now - self._period_began, period)
             self._period_began = now
         self._last, self._read_at = {counts.id: counts for counts in flow_counts}, now
 
-    def _read_flow(self, counts: Tally) -> tuple[int, int]:
+    def _read_flow(self, counts: FlowCounts) -> tuple[int, int]:
         """Return the requests and tokens that a flow was served since the last reading."""
         last = self._last.get(counts.id)
         before = (last.admitted, last.served, last.tokens) if last else (0, 0, 0)
@@ -97,21 +96,23 @@ class Gauge:
             )
         )
         tokens = tokens or served * LEAST_TOKENS
-        if (flow := self.outlook.flows.get(counts.name)) is None:
-            flow = FlowFigures(tenant=counts.tenant, priority=counts.priority)
-            self.outlook.flows[counts.name] = flow
+        if (flow := self.stats.flows.get(counts.name)) is None:
+            flow = FlowStats(tenant=counts.tenant, priority=counts.priority)
+            self.stats.flows[counts.name] = flow
         flow.weight, flow.running = counts.weight, counts.running
         flow.size.add(tokens, served, math.exp(-served / _SIZE_REQUESTS))
         # A batch is finite, so its lines are not steady arrivals however long they take to load.
         self._arrived[counts.name] += 0 if counts.batch_id else admitted
         return served, tokens
 
-    def _time(self, flow_counts: Sequence[Tally], served: int, tokens: int, seconds: float) -> None:
+    def _time(
+        self, flow_counts: Sequence[FlowCounts], served: int, tokens: int, seconds: float
+    ) -> None:
         """Update the speed, using only time in which the replicas were saturated."""
         before = list(self._last.values())
         was_full, self._was_full = self._was_full, any(map(self._has_waited, flow_counts))
         if flow_counts and before and flow_counts[0].replicas > before[0].replicas:
-            self._warming = sum(counts.running for counts in flow_counts) * self.outlook.has_speed
+            self._warming = sum(counts.running for counts in flow_counts) * self.stats.has_speed
         if self._warming:
             self._warming = max(self._warming - served, 0)
             return
@@ -126,12 +127,12 @@ class Gauge:
         # Requests that began together end in waves, so the mean must span several waves.
         faded = min(seconds / _SPEED_SECONDS, served / max(_SPEED_REQUESTS, 3 * held))
         replicas = (before[0].replicas + flow_counts[0].replicas) / 2
-        self.outlook.speed.add(tokens, seconds * replicas, math.exp(-faded))
+        self.stats.speed.add(tokens, seconds * replicas, math.exp(-faded))
         self._timed_requests += served
         # The shortest requests end first, while most of the work so far is in those still running.
-        self.outlook.has_speed |= self._timed_requests >= max(held / 2, 1)
+        self.stats.has_speed |= self._timed_requests >= max(held / 2, 1)
 
-    def _has_waited(self, counts: Tally) -> bool:
+    def _has_waited(self, counts: FlowCounts) -> bool:
         """Return whether a request has stayed queued since the last reading.
 
         A reading can also fall between an arrival and its claim. If that counted, a light load
@@ -141,26 +142,26 @@ class Gauge:
         arrived = counts.admitted - (last.admitted if last else 0)
         return _has_backlog([counts]) and counts.queued > arrived
 
-    def _period_seconds(self, flow_counts: Sequence[Tally]) -> float:
+    def _period_seconds(self, flow_counts: Sequence[FlowCounts]) -> float:
         least, most = _PERIOD_SECONDS
-        speed, size = self.outlook.speed.value, self.outlook.size.value
-        if not (speed and size and self.outlook.has_speed):
+        speed, size = self.stats.speed.value, self.stats.size.value
+        if not (speed and size and self.stats.has_speed):
             return least
         replicas = max(flow_counts[0].replicas if flow_counts else 0, 1)
         return min(max(_PERIOD_REQUESTS * size / (speed * replicas), least), most)
 
-    def _end_period(self, flow_counts: Sequence[Tally], seconds: float, period: float) -> None:
+    def _end_period(self, flow_counts: Sequence[FlowCounts], seconds: float, period: float) -> None:
         open_flows = {counts.name for counts in flow_counts}
-        for name, flow in list(self.outlook.flows.items()):
+        for name, flow in list(self.stats.flows.items()):
             rates = self._rates.setdefault(name, deque([0.0] * _PERIODS, _PERIODS))
             rates.append(self._arrived[name] / seconds)
             flow.arrivals = _steady(rates, period)
             if name not in open_flows and not any(rates):
-                del self.outlook.flows[name], self._rates[name]
+                del self.stats.flows[name], self._rates[name]
         self._arrived.clear()
 
 
-def _has_backlog(flow_counts: Sequence[Tally]) -> bool:
+def _has_backlog(flow_counts: Sequence[FlowCounts]) -> bool:
     return any(counts.has_ready and not counts.is_paused for counts in flow_counts)
 
 

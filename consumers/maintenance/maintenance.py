@@ -16,7 +16,7 @@ from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import claims, completion, flows, outbox, stopped_claims, usage
 from queue_service.ledger.requests import retention
 from queue_service.settings import Settings
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 
 _USAGE_SECONDS = 5
 _ROUND_SECONDS = 0.25
@@ -31,7 +31,7 @@ _LONGEST_ESTIMATE_PAUSE_SECONDS = 10
 log = structlog.get_logger()
 
 
-class Upkeep:
+class Maintenance:
     """Runs the periodic jobs. Its role name in actor names and logs is `upkeep`."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
@@ -40,7 +40,7 @@ class Upkeep:
         self._retention = settings.retention
         self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._database = database
-        self._store = Store(settings, database)
+        self._store = FileStore(settings, database)
         self._empty_flows: dict[int, int] = {}
         self._last_contact = -math.inf
         self._in_contact_since = math.inf

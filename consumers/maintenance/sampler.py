@@ -12,7 +12,7 @@ from queue_service.ledger.db.database import Database
 from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import usage
 from queue_service.ledger.stats import health, history
-from queue_service.ledger.stats.history import SAMPLE_SECONDS, Figures
+from queue_service.ledger.stats.history import SAMPLE_SECONDS, HistoryPoint
 
 _LONGEST_GAP_SECONDS = 30
 """Between readings that are further apart, the charts show a gap."""
@@ -79,12 +79,12 @@ async def _read(database: Database) -> _Reading:
     )
 
 
-def _figures(last: _Reading, now: _Reading, seconds: float) -> dict[str, Figures]:
+def _figures(last: _Reading, now: _Reading, seconds: float) -> dict[str, HistoryPoint]:
     # A Counter drops what is negative, as after a ledger was restored from a backup.
     gains = (now.admitted - last.admitted, now.ended - last.ended, now.tokens - last.tokens)
     figures = {}
     for model in {*now.admitted, *now.ready}:
         queued, running = now.backlog.get(model, (0, 0))
         rates = (gain[model] / seconds for gain in gains)
-        figures[model] = Figures(queued, running, now.ready[model], *rates)
+        figures[model] = HistoryPoint(queued, running, now.ready[model], *rates)
     return figures

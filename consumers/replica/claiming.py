@@ -10,7 +10,7 @@ from dataclasses import replace
 from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry
 from queue_service.ledger.db.database import GROUP_BYTES, Database
 from queue_service.ledger.queue import claims, flows
-from queue_service.ledger.queue.claims import Claim, Holder, Quota, ReplicaState
+from queue_service.ledger.queue.claims import Claim, LeaseHolder, Quota, ReplicaState
 from queue_service.scheduling.fair import FairScheduler
 from queue_service.scheduling.flow import Flow
 from queue_service.scheduling.memory import MemoryBudget
@@ -30,7 +30,7 @@ class Lease:
     def __init__(
         self,
         database: Database,
-        holder: Holder,
+        holder: LeaseHolder,
         rules: WorkerSettings,
         on_heartbeat: Callable[[list[Claim]], None],
     ) -> None:
@@ -99,8 +99,10 @@ class Lease:
 class Claimant:
     """Claims requests in the scheduler's order, within the replica's memory budget."""
 
-    def __init__(self, database: Database, holder: Holder, max_bytes: int = _MAX_BYTES) -> None:
-        self.shares = FairScheduler()
+    def __init__(
+        self, database: Database, holder: LeaseHolder, max_bytes: int = _MAX_BYTES
+    ) -> None:
+        self.scheduler = FairScheduler()
         self._memory = MemoryBudget(max_bytes)
         self._database = database
         self._holder = holder
@@ -128,7 +130,7 @@ class Claimant:
                 reserved = self._memory.reserved()
                 if has_room := [flow for flow in reserved if flow.id not in self._heads]:
                     self._offer(has_room)
-                if not (plan := self.shares.plan(count - len(taken))):
+                if not (plan := self.scheduler.plan(count - len(taken))):
                     break
                 taken += await self._take(plan, {flow.id: size for flow, size in reserved.items()})
         except BaseException:
@@ -141,21 +143,21 @@ class Claimant:
 
     def close(self, token: int) -> None:
         """Release a claim's share and memory, once the replica no longer holds it."""
-        self.shares.close(token)
+        self.scheduler.close(token)
         self._memory.remove(token)
 
     async def _refresh_flows(self) -> None:
         unknown, self._notified = self._notified - self._heads.keys(), set()
         if time.monotonic() - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = time.monotonic()
-            found = await flows.survey(self._database, self._holder.model)
+            found = await flows.ready_flows(self._database, self._holder.model)
             for flow_id in self._heads.keys() - {flow.id for flow in found}:
                 self._withdraw(flow_id)
             self._memory.keep_waiting(flow.id for flow in found)
             self._offer(found)
-            self.shares.drop_idle()
+            self.scheduler.drop_idle()
         elif unknown:
-            self._offer(await flows.survey(self._database, self._holder.model, unknown))
+            self._offer(await flows.ready_flows(self._database, self._holder.model, unknown))
 
     async def _take(self, plan: Counter[int], reserved: dict[int, int]) -> list[Claim]:
         memory = self._memory
@@ -166,7 +168,7 @@ class Claimant:
         # This may skip a row that another replica locked and left. The next full read finds it.
         self._heads |= heads
         for claim in taken:
-            self.shares.open(claim.token, claim.flow, len(claim.body))
+            self.scheduler.open(claim.token, claim.flow, len(claim.body))
             memory.add(claim)
         for flow_id, size in too_large.items():
             memory.wait(replace(self._offered[flow_id], head=self._heads[flow_id]), size)
@@ -181,11 +183,11 @@ class Claimant:
     def _offer(self, found: list[Flow]) -> None:
         self._offered |= {flow.id: flow for flow in found}
         self._heads |= {flow.id: flow.head for flow in found}
-        self.shares.offer(found)
+        self.scheduler.offer(found)
 
     def _withdraw(self, flow_id: int) -> None:
         del self._heads[flow_id], self._offered[flow_id]
-        self.shares.withdraw(flow_id)
+        self.scheduler.withdraw(flow_id)
 
 
 def fills_a_group(taken: list[Claim]) -> bool:

@@ -17,7 +17,7 @@ from queue_service.ledger.db.database import GROUP_BYTES, Database
 from queue_service.ledger.queue import checkpoints, claims, completion, stopped_claims, watches
 from queue_service.ledger.queue.checkpoints import CheckpointWrite
 from queue_service.ledger.queue.claims import Claim
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.protocol.usage import Usage
 
 _REST_SECONDS = 0.1
@@ -47,8 +47,8 @@ class Completer:
         self._stale: set[int] = set()
         self._parts: list[CheckpointWrite] = []
         self._reruns: list[Claim] = []
-        self._completions: list[Ending] = []
-        self._large_completions: list[Ending] = []
+        self._completions: list[Completion] = []
+        self._large_completions: list[Completion] = []
         self._delays: list[tuple[Claim, float]] = []
         self._given_up: list[tuple[Claim, bool]] = []
         self._lost: dict[int, Usage] = {}
@@ -83,7 +83,7 @@ class Completer:
                 self._wakeup.wake()
         self.discard(lost)
 
-    def end(self, outcome: Ending) -> None:
+    def end(self, outcome: Completion) -> None:
         self.discard([outcome.claim])
         if len(outcome.response or b"") > _LARGE_BYTES:
             self._large_completions.append(outcome)

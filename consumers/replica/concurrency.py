@@ -21,8 +21,8 @@ from collections import deque
 
 from queue_service.engines.protocol import Load
 
-FIRST_LEVEL = 16
-_FIRST_KNOWN_LEVEL = 128
+FIRST_LIMIT = 16
+_FIRST_KNOWN_LIMIT = 128
 """The highest initial limit if the slots are known. The cache may hold far fewer requests."""
 _DOUBLES_UP_TO = 64
 """Beyond this limit a step adds only half, because the last step overshoots."""
@@ -40,12 +40,12 @@ _FIRST_PAUSE_SECONDS, _LONGEST_OWN_PAUSE_SECONDS = 0.25, 8
 LONGEST_PAUSE_SECONDS = 60
 
 
-class Level:
+class ConcurrencyLimit:
     """The current limit, adjusted by load readings, completions and refusals."""
 
     def __init__(self, cap: int, slots: int | None) -> None:
         self._ceiling = min(cap, 2 * slots) if slots else cap
-        first = min(slots + max(1, slots // _MARGIN), _FIRST_KNOWN_LEVEL) if slots else FIRST_LEVEL
+        first = min(slots + max(1, slots // _MARGIN), _FIRST_KNOWN_LIMIT) if slots else FIRST_LIMIT
         self.value = min(self._ceiling, first)
         self.paused_until = self.held_until = -math.inf
         self._step = self.value
@@ -82,7 +82,7 @@ class Level:
             self.value = min(self.value, others - others // _LEFT_FOR_OTHERS)
             return
         # Don't restart from one: the server may refuse only the first request in the queue.
-        self.value = self._step = min(self._ceiling, FIRST_LEVEL)
+        self.value = self._step = min(self._ceiling, FIRST_LIMIT)
         self.paused_until = now + wait
         self._pause = min(2 * self._pause, _LONGEST_OWN_PAUSE_SECONDS)
 

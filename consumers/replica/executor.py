@@ -27,11 +27,11 @@ from queue_service.engines.protocol import (
     Delta,
     Engine,
     EngineDeadError,
-    PassingError,
+    TransientError,
 )
 from queue_service.engines.resuming import is_resumable
 from queue_service.ledger.queue.claims import Claim
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.protocol import bodies, usage
 from queue_service.protocol.responses import from_chat, to_chat
 from queue_service.protocol.usage import Usage
@@ -68,7 +68,7 @@ class Executor:
 
     async def run(self, claim: Claim) -> None:
         """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
-        about = tracing.for_the_log(claim.request_id, claim.trail.parent if claim.trail else None)
+        about = tracing.log_fields(claim.request_id, claim.trail.parent if claim.trail else None)
         with structlog.contextvars.bound_contextvars(**about):
             await self._run(claim, AttemptSpan(claim, self.engine.revision))
 
@@ -81,7 +81,7 @@ class Executor:
                 claim.token, usage.count(response, "total_tokens") or None
             )
             self.completer.end(
-                Ending(claim, self.engine.revision, stored, tokens=tokens, usage=used)
+                Completion(claim, self.engine.revision, stored, tokens=tokens, usage=used)
             )
             span.succeed(response, used)
             if logs.is_verbose():
@@ -105,7 +105,7 @@ class Executor:
 
     def fail(self, claim: Claim, code: str, message: str) -> None:
         used = self.completer.used(claim)
-        self.completer.end(Ending(claim, self.engine.revision, None, code, message, usage=used))
+        self.completer.end(Completion(claim, self.engine.revision, None, code, message, usage=used))
 
     def strike(self, claim: Claim, code: str, message: str) -> None:
         """Count a failure alone on a server. It is stored, because the restart may take long."""
@@ -167,10 +167,10 @@ class Executor:
         except BusyError as error:
             # A refusal in mid-answer counts as an error, because this request may cause it each
             # time.
-            raise PassingError(str(error)) if has_begun else error from None
+            raise TransientError(str(error)) if has_begun else error from None
         finally:
             self._active.discard(claim.token)
-        raise PassingError("The engine's stream ended without an answer.")
+        raise TransientError("The engine's stream ended without an answer.")
 
     async def _on_error(self, claim: Claim, error: Exception) -> None:
         faults = claim.faults + 1
@@ -197,7 +197,7 @@ class Executor:
 
 def _for_the_log(error: Exception) -> dict[str, str]:
     """Return log fields for an error. Its message may quote the prompt, so it is left out."""
-    if isinstance(error, PassingError):
+    if isinstance(error, TransientError):
         return {}
     [*_, frame] = traceback.extract_tb(error.__traceback__)
     return {"error": type(error).__name__, "at": f"{frame.filename}:{frame.lineno}"}
@@ -213,7 +213,7 @@ class AttemptSpan:
         self._span = Span(None)
         if (trail := claim.trail) is None or not tracing.is_on():
             return
-        about = tracing.about(claim.request_id, claim.tenant, trail.model)
+        about = tracing.base_attributes(claim.request_id, claim.tenant, trail.model)
         if trail.attempt == 1:
             self._wait = Span.begin("wait", trail.parent, about, at=trail.accepted_at)
             self._began = max(self._began, round(trail.accepted_at.timestamp() * 1e6) * 1000)

@@ -213,7 +213,7 @@ class TokenCount:
     def add(self, delta: Delta) -> None:
         self._is_read = True
         self._input = delta.prompt_tokens or self._input
-        self._output += len(delta.token_ids or ()) if delta.made is None else delta.made
+        self._output += len(delta.token_ids or ()) if delta.new_tokens is None else delta.new_tokens
 
     def of_answer(self, response: dict[str, Any]) -> Usage:
         """Return the response's usage, with our own counts for any that it lacks."""

@@ -30,7 +30,7 @@ from queue_service.base.backoff import backoff
 from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, retry
 from queue_service.consumers.replica.claiming import Lease, fills_a_group
 from queue_service.consumers.replica.completer import Completer
-from queue_service.consumers.replica.concurrency import LONGEST_PAUSE_SECONDS, Level
+from queue_service.consumers.replica.concurrency import LONGEST_PAUSE_SECONDS, ConcurrencyLimit
 from queue_service.consumers.replica.executor import Executor
 from queue_service.consumers.replica.isolation import (
     CRASHES_TO_FAIL,
@@ -45,7 +45,7 @@ from queue_service.engines import create_engine
 from queue_service.engines.protocol import BusyError, Engine, EngineDeadError, Load
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
-from queue_service.ledger.queue.claims import Claim, Holder
+from queue_service.ledger.queue.claims import Claim, LeaseHolder
 from queue_service.settings import ModelSettings, Settings
 from queue_service.settings.service import WorkerSettings
 
@@ -72,7 +72,7 @@ class Replica:
         *,
         is_on_trial: bool = False,
     ) -> None:
-        holder = Holder(
+        holder = LeaseHolder(
             id=uuid4(), name=name, model=model.name, host=socket.gethostname(), pid=os.getpid()
         )
         self._rules = settings.workers
@@ -231,19 +231,19 @@ class Dispatcher:
         self._server_lock = server_lock
         self._running: dict[int, asyncio.Task[None]] = {}
         self._wakeup = Wakeup()
-        self._limit = Level(model.max_in_flight, None)
+        self._limit = ConcurrencyLimit(model.max_in_flight, None)
         self._refusals: OrderedDict[int, int] = OrderedDict()
 
     async def run(self, engine: Engine) -> str:
         """Keep the engine full until it dies, and return the cause."""
-        self._limit = Level(self._model.max_in_flight, engine.slots)
+        self._limit = ConcurrencyLimit(self._model.max_in_flight, engine.slots)
         executor = Executor(
             engine=engine,
             model_fingerprint=model_fingerprint(self._model, engine.revision),
             watchdog=self._watchdog,
             completer=self._completer,
             isolation=self._isolation,
-            scheduler=self._lease.claimant.shares,
+            scheduler=self._lease.claimant.scheduler,
             rules=self._rules,
             is_remote=self._model.engine.type == "openai",
         )

@@ -16,13 +16,13 @@ _RESOLVE_SECONDS = 600
 
 async def with_pinned_commit(database: Database, model: ModelSettings) -> ModelSettings:
     """Return the settings with a commit as `revision`. The first replica chooses it for all."""
-    wanted = _wanted_by(model)
-    if not (wanted and wanted.is_on_hub) or weights.COMMIT.fullmatch(wanted.revision or ""):
+    spec = _spec_for(model)
+    if not (spec and spec.is_on_hub) or weights.COMMIT.fullmatch(spec.revision or ""):
         return model
-    key = revisions.Key(model.name, wanted.name, wanted.revision or "main")
+    key = revisions.Key(model.name, spec.name, spec.revision or "main")
     commit = await retry("revision", partial(revisions.read, database, key))
     if commit is None:
-        ours = await _resolve(wanted)
+        ours = await _resolve(spec)
         commit = await retry("revision", partial(revisions.pin, database, key, ours))
     engine = model.engine
     if engine.type == "vllm" and "revision" in engine.args:
@@ -30,17 +30,17 @@ async def with_pinned_commit(database: Database, model: ModelSettings) -> ModelS
     return model.model_copy(update={"revision": commit, "engine": engine})
 
 
-def _wanted_by(model: ModelSettings) -> weights.Wanted | None:
+def _spec_for(model: ModelSettings) -> weights.WeightsSpec | None:
     if model.engine.type == "vllm":
-        return loading.wanted_by(model, model.engine)
-    return weights.wanted_by(model) if model.engine.type == "transformers" else None
+        return loading.spec_for(model, model.engine)
+    return weights.spec_for(model) if model.engine.type == "transformers" else None
 
 
-async def _resolve(wanted: weights.Wanted) -> str:
+async def _resolve(spec: weights.WeightsSpec) -> str:
     try:
         async with asyncio.timeout(_RESOLVE_SECONDS):
-            return await downloads.resolve_commit(wanted)
+            return await downloads.resolve_commit(spec)
     except TimeoutError:
-        raise EngineDeadError(f"Timed out resolving the commit of {wanted.name!r}.") from None
+        raise EngineDeadError(f"Timed out resolving the commit of {spec.name!r}.") from None
     except weights.WeightsError as error:
         raise EngineDeadError(str(error)) from None

@@ -22,7 +22,7 @@ from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.fleet import server_locks
 from queue_service.ledger.fleet.server_locks import LockState
-from queue_service.ledger.queue.claims import Holder
+from queue_service.ledger.queue.claims import LeaseHolder
 from queue_service.settings import ModelSettings
 
 
@@ -39,7 +39,11 @@ class ServerLock:
     """A replica's side of the lock. For a local engine it grants everything at once."""
 
     def __init__(
-        self, database: Database, holder: Holder, server: str | None, on_change: Callable[[], None]
+        self,
+        database: Database,
+        holder: LeaseHolder,
+        server: str | None,
+        on_change: Callable[[], None],
     ) -> None:
         self._database = database
         self._holder = holder

@@ -18,7 +18,7 @@ from queue_service.engines.protocol import (
     Load,
 )
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 _TEST_BODIES: dict[str, dict[str, Any]] = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4},

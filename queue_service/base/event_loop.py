@@ -32,7 +32,7 @@ async def every(
             await work()
 
 
-async def in_turns(items: Iterable[T]) -> AsyncIterator[T]:
+async def cooperative(items: Iterable[T]) -> AsyncIterator[T]:
     """Iterate over `items`, yielding to the event loop after every `TURN_SECONDS` of work."""
     until, used = time.monotonic() + TURN_SECONDS, time.thread_time()
     for item in items:

@@ -35,7 +35,7 @@ _SHARES = 4
 Purpose = Literal["body", "envelope", "answer", "reply"]
 
 
-class OutOfRoomError(Exception):
+class MemoryBudgetError(Exception):
     """A reservation timed out, or too many calls are already waiting."""
 
     def __init__(self) -> None:
@@ -76,12 +76,12 @@ class Budget:
             return
         queue = self._waiting.setdefault(holder.share, [])
         if len(queue) >= MAX_WAITING:
-            raise OutOfRoomError
+            raise MemoryBudgetError
         queue.append(waiter := _Waiter(holder, size, asyncio.get_running_loop().create_future()))
         try:
             await asyncio.wait([waiter.granted], timeout=WAIT_SECONDS)
             if not waiter.granted.done():
-                raise OutOfRoomError
+                raise MemoryBudgetError
         except BaseException:
             if waiter.granted.done():
                 self.release(holder, size)
@@ -131,7 +131,7 @@ class Budget:
                 del self._waiting[share]
 
 
-class Memory:
+class MemoryBudgets:
     """The two budgets of one process."""
 
     def __init__(self) -> None:
@@ -142,7 +142,7 @@ class Memory:
 class Reservations:
     """The memory that one call holds: at most one reservation for each purpose."""
 
-    def __init__(self, memory: Memory, tenant: str, *, is_for_feed: bool = False) -> None:
+    def __init__(self, memory: MemoryBudgets, tenant: str, *, is_for_feed: bool = False) -> None:
         self.share = _Share(tenant, is_for_feed)
         self._memory = memory
         self._held: dict[Purpose, tuple[Budget, int]] = {}
@@ -152,7 +152,7 @@ class Reservations:
         return not self._held
 
     async def reserve(self, purpose: Purpose, size: int) -> None:
-        """Return once the call holds `size` for the purpose, or raise `OutOfRoomError`."""
+        """Return once the call holds `size` for the purpose, or raise `MemoryBudgetError`."""
         old_budget, old_size = self._held.get(purpose, (None, 0))
         if size <= max(old_size, SMALL_BYTES):
             return

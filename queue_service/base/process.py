@@ -18,7 +18,7 @@ def allow_open_files(wanted: int) -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
-def calm() -> None:
+def tune_gc() -> None:
     """Make garbage collection rarer and cheaper. Call it once the imports are done.
 
     By default a group of requests triggers dozens of collections, and some of them scan every

@@ -37,7 +37,7 @@ class NotJsonError(ValueError):
 def loads(data: bytes) -> Any:
     """Parse a user's JSON, which may have a byte order mark or be in UTF-16.
 
-    Values that strict JSON can't hold are let through. `find_flaw` then reports their path, so
+    Values that strict JSON can't hold are let through. `find_problem` then reports their path, so
     only the request that holds them fails.
     """
     _check_structure(data)
@@ -58,7 +58,7 @@ def loads(data: bytes) -> Any:
         raise NotJsonError("The JSON holds a number that is too long to read.") from None
 
 
-def find_flaw(document: dict[str, Any]) -> str | None:
+def find_problem(document: dict[str, Any]) -> str | None:
     """An error message if part of a parsed document can't be stored, or else None."""
     if _is_plain(document, _PLAIN_DEPTH):
         return None
@@ -82,8 +82,8 @@ def find_flaw(document: dict[str, Any]) -> str | None:
         ):
             if isinstance(value, dict | list):
                 containers.append(((*steps, step), value))
-            elif flaw := _flaw_of(value):
-                return _sentence((*steps, step), flaw)
+            elif problem := _problem_of(value):
+                return _sentence((*steps, step), problem)
     return None
 
 
@@ -111,7 +111,7 @@ def _is_plain(container: dict[str, Any] | list[Any], depth: int) -> bool:
         elif type(value) in (dict, list):
             if not _is_plain(value, depth - 1):
                 return False
-        elif isinstance(value, dict | list) or _flaw_of(value):
+        elif isinstance(value, dict | list) or _problem_of(value):
             return False
     return True
 
@@ -139,10 +139,10 @@ def _excess(marks: bytes) -> str | None:
 def _is_list_of_integers(container: Any) -> bool:
     if not isinstance(container, list) or set(map(type, container)) != {int}:
         return False
-    return not (_flaw_of(min(container)) or _flaw_of(max(container)))
+    return not (_problem_of(min(container)) or _problem_of(max(container)))
 
 
-def _flaw_of(value: object) -> str | None:
+def _problem_of(value: object) -> str | None:
     if isinstance(value, int):
         return None if -(2**63) <= value < 2**64 else "is an integer of more than 64 bits"
     if isinstance(value, float):
@@ -150,8 +150,8 @@ def _flaw_of(value: object) -> str | None:
     return _HALF if isinstance(value, str) and not _is_whole(value) else None
 
 
-def _sentence(steps: Steps, flaw: str) -> str:
-    return f"{wording.path(steps[:8]) or 'The request'} {flaw}."
+def _sentence(steps: Steps, problem: str) -> str:
+    return f"{wording.path(steps[:8]) or 'The request'} {problem}."
 
 
 def _is_whole(text: str) -> bool:

@@ -20,9 +20,9 @@ from queue_service.protocol.limits import MAX_PAGE_ITEMS, MAX_REQUEST_BYTES
 from queue_service.settings import Settings
 
 if TYPE_CHECKING:
-    from queue_service.kafka.dead_letters import LetterId
-    from queue_service.tools.dead_letters.browsing import Office
-    from queue_service.tools.dead_letters.replay import Outcome
+    from queue_service.kafka.dead_letters import DeadLetterId
+    from queue_service.tools.dead_letters.admin import DeadLetterAdmin
+    from queue_service.tools.dead_letters.replay import ReplayOutcome
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ def list_letters(
 ) -> None:
     """List dead letters, newest first."""
     places = None if after is None else [_parse_id(place) for place in after.split(",")]
-    rows, left = _run(find_settings(config, data_dir), lambda office: office.page(limit, places))
+    rows, left = _run(find_settings(config, data_dir), lambda admin: admin.page(limit, places))
     rest = ",".join(map(str, left))
     if as_json:
         print_json({"data": rows, "has_more": bool(rest), "after": rest or None})
@@ -73,7 +73,7 @@ def show(
     The output is the exact bytes, except that control characters are escaped on a terminal.
     """
     wanted = _parse_id(letter_id)
-    value, why_cut = _run(find_settings(config, data_dir), lambda office: office.value(wanted))
+    value, why_cut = _run(find_settings(config, data_dir), lambda admin: admin.value(wanted))
     if why_cut:
         say(f"{why_cut} This is only its start.")
     if value is None:
@@ -112,13 +112,13 @@ def replay(
         raise CommandError("--value replaces one dead letter's value: give exactly one id.")
     corrected = None if value is None else _read_value(value)
     settings = find_settings(config, data_dir)
-    counts = _run(settings, lambda office: _report(office.replay(wanted, corrected), as_json))
+    counts = _run(settings, lambda admin: _report(admin.replay(wanted, corrected), as_json))
     say(", ".join(f"{n} {name}" for name, n in counts.items()) or "No dead letters.")
     if counts["refused"] or counts["still_bad"]:
         raise typer.Exit(1)
 
 
-async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Counter[str]:
+async def _report(groups: "AsyncIterator[list[ReplayOutcome]]", as_json: bool) -> Counter[str]:
     """Print each outcome as it comes, so that an interrupted run has reported what it did."""
     counts: Counter[str] = Counter()
     async for outcomes in groups:
@@ -129,31 +129,31 @@ async def _report(groups: "AsyncIterator[list[Outcome]]", as_json: bool) -> Coun
     return counts
 
 
-def _run(settings: Settings, work: Callable[["Office"], Awaitable[T]]) -> T:
-    from queue_service.kafka.dead_letter_reader import NoLetterError
+def _run(settings: Settings, work: Callable[["DeadLetterAdmin"], Awaitable[T]]) -> T:
+    from queue_service.kafka.dead_letter_reader import DeadLetterNotFoundError
     from queue_service.kafka.errors import KafkaUnavailableError
-    from queue_service.tools.dead_letters.browsing import open_office
+    from queue_service.tools.dead_letters.admin import open_admin
 
-    async def in_office() -> T:
-        async with open_office(settings) as office:
-            done = await work(office)
-        if office.outage:
-            say(f"Can't tell which ones were already replayed. {office.outage}")
+    async def with_admin() -> T:
+        async with open_admin(settings) as admin:
+            done = await work(admin)
+        if admin.outage:
+            say(f"Can't tell which ones were already replayed. {admin.outage}")
         return done
 
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
     try:
-        return asyncio.run(in_office())
-    except NoLetterError as error:
+        return asyncio.run(with_admin())
+    except DeadLetterNotFoundError as error:
         raise CommandError(str(error)) from None
     except KafkaUnavailableError as error:
         raise CommandError(f"{error}. It is safe to run the command again.") from None
 
 
-def _parse_id(text: str) -> "LetterId":
-    from queue_service.kafka.dead_letters import LetterId
+def _parse_id(text: str) -> "DeadLetterId":
+    from queue_service.kafka.dead_letters import DeadLetterId
 
-    if letter_id := LetterId.parse(text.strip()):
+    if letter_id := DeadLetterId.parse(text.strip()):
         return letter_id
     raise CommandError(f"{wording.quoted(text)} is not a dead letter's id, such as 0-17.")
 

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from queue_service.cli.operator import DEFAULT_DATA_DIR
-from queue_service.settings.service import DEFAULT_TENANT, Settings
+from queue_service.settings.service import Settings
+from queue_service.settings.sources import DEFAULT_TENANT
 from queue_service.tools.local import say
 
 DEFAULT_PORT = 8000

@@ -21,7 +21,7 @@ from queue_service.settings import Settings, SettingsError
 from queue_service.tools.doctor.findings import Finding, failed
 
 if TYPE_CHECKING:
-    from queue_service.tools.doctor.pools import Survey
+    from queue_service.tools.doctor.pools import ClusterNodes
 
 # KubeRay and Ray's launcher give each node this label. It is the only sign of an autoscaler.
 _NODE_GROUP = "ray.io/node-group"
@@ -51,27 +51,27 @@ def _run_checks(config: Path | None, data_dir: Path | None) -> list[Finding]:
     except SettingsError as error:
         return [failed("settings", str(error), "Fix the settings, which the other checks need.")]
     ray_env = json.loads((folder / "dev.json").read_bytes())["ray_env"] if folder else None
-    return asyncio.run(check_all(settings, survey, ray_env))
+    return asyncio.run(check_all(settings, find_nodes, ray_env))
 
 
-def survey(settings: Settings) -> "Survey":
+def find_nodes(settings: Settings) -> "ClusterNodes":
     """Find the Ray nodes that suit each pool, by the fleet's own placement rules."""
     import ray
 
     from queue_service.consumers.fleet import nodes
-    from queue_service.tools.doctor.pools import Pool, Survey
+    from queue_service.tools.doctor.pools import ClusterNodes, PoolNodes
 
     live = nodes.read_nodes()
     plain = [node.id for node in live if nodes.matches(settings.ray.labels, node)]
     pools = [
-        Pool([node.id for node in nodes.suitable(wanted, live)], nodes.shortfall(wanted, live))
+        PoolNodes([node.id for node in nodes.suitable(wanted, live)], nodes.shortfall(wanted, live))
         if (wanted := model.accelerator)
-        else Pool(plain)
+        else PoolNodes(plain)
         for model in settings.models
     ]
     hosts = {n["NodeID"]: n["NodeManagerHostname"] for n in ray.nodes()}  # type: ignore[no-untyped-call]
     names = {node.id: f"{hosts[node.id]} ({node.id[:8]})" for node in live}
-    return Survey(names, plain, pools, any(_NODE_GROUP in node.labels for node in live))
+    return ClusterNodes(names, plain, pools, any(_NODE_GROUP in node.labels for node in live))
 
 
 def _print(findings: list[Finding]) -> None:
@@ -82,7 +82,7 @@ def _print(findings: list[Finding]) -> None:
     for finding in findings:
         text = Text(wording.printable(finding.message))
         if finding.remedy:
-            text.append(f"\nTo mend: {wording.printable(finding.remedy)}", "bold")
+            text.append(f"\nTo fix: {wording.printable(finding.remedy)}", "bold")
         table.add_row(Text(finding.status, _STYLES[finding.status]), finding.check, text)
     console = Console(highlight=False)
     if not console.is_terminal:

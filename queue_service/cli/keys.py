@@ -19,7 +19,7 @@ from queue_service.protocol.status import timestamp
 from queue_service.settings.models import Name
 
 if TYPE_CHECKING:
-    from queue_service.ledger.auth.keys import Key
+    from queue_service.ledger.auth.keys import ApiKey
     from queue_service.ledger.db.database import Database
 
 T = TypeVar("T")
@@ -145,11 +145,11 @@ def _on_ledger(
         ) from None
 
 
-def _document(key: "Key") -> dict[str, Any]:
+def _document(key: "ApiKey") -> dict[str, Any]:
     times = {"created_at": timestamp(key.created_at), "revoked_at": timestamp(key.revoked_at)}
     return asdict(key) | times
 
 
-def _row(key: "Key") -> tuple[str | None, ...]:
+def _row(key: "ApiKey") -> tuple[str | None, ...]:
     times = (f"{time:%F %TZ}" if time else None for time in (key.created_at, key.revoked_at))
     return (key.id, key.tenant, "yes" if key.admin else None, key.hint, *times, key.name)

@@ -118,9 +118,9 @@ def run(
         if stream:
             raise CommandError("--stream prints one answer, so it can't go with -o.")
         from queue_service.cli.run_file import run_file
-        from queue_service.tools.jobs.forms import Job
         from queue_service.tools.jobs.items import Overrides
-        from queue_service.tools.jobs.running import Service
+        from queue_service.tools.jobs.job import Job
+        from queue_service.tools.jobs.runner import ServiceAccess
 
         source = input_file or Path(subject or "")
         overrides = Overrides(model, max_tokens, temperature)
@@ -135,7 +135,7 @@ def run(
             overrides,
             mix_revisions,
         )
-        service = Service(reach, api_key, is_own_stack=url is None)
+        service = ServiceAccess(reach, api_key, is_own_stack=url is None)
         return run_file(job, service, _service_options(url, config, data_dir), as_json=as_json)
     if any([input_file, template, id_column, limit, delimiter, encoding, mix_revisions]):
         raise CommandError("A file needs -o OUT, which says where the answers go.")
@@ -206,10 +206,8 @@ def _reporting(client: Client, handle: Handle, is_own_stack: bool, wait: Callabl
         with suppress(WaitTimeoutError):
             return wait(wait_reasons.REPORT_SECONDS)
         now = handle.status()
-        holdup = wait_reasons.holdup_of(now, client.fleet)
-        if is_own_stack and holdup.cannot_start:
-            raise CommandError(
-                f"The model can't start, so {handle.id} stays queued: {holdup.reason}"
-            )
-        if (news := f"{handle.id} is {now.status}. {holdup.reason}".strip()) != said:
+        why = wait_reasons.diagnose(now, client.fleet)
+        if is_own_stack and why.cannot_start:
+            raise CommandError(f"The model can't start, so {handle.id} stays queued: {why.reason}")
+        if (news := f"{handle.id} is {now.status}. {why.reason}".strip()) != said:
             say(said := news)

@@ -8,11 +8,13 @@ import typer
 from queue_service.cli.options import CommandError
 from queue_service.cli.printing import print_json, say
 from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.forms import Job
-from queue_service.tools.jobs.running import InterruptedJob, Service, run_job
+from queue_service.tools.jobs.job import Job
+from queue_service.tools.jobs.runner import InterruptedJob, ServiceAccess, run_job
 
 
-def run_file(job: Job, service: Service, service_options: list[str], *, as_json: bool) -> None:
+def run_file(
+    job: Job, service: ServiceAccess, service_options: list[str], *, as_json: bool
+) -> None:
     """`service_options` are the options with which another command reaches the same service."""
     try:
         summary = run_job(job, service)
@@ -36,7 +38,7 @@ def run_file(job: Job, service: Service, service_options: list[str], *, as_json:
         raise typer.Exit(1)
 
 
-def _how_to_cancel(batch_ids: list[str], service: Service, service_options: list[str]) -> str:
+def _how_to_cancel(batch_ids: list[str], service: ServiceAccess, service_options: list[str]) -> str:
     where = "whenever its stack runs" if service.is_own_stack else "on the service"
     has_own_key = service.api_key not in (None, os.environ.get("QS_API_KEY"))
     key = ", adding the same --api-key" if has_own_key else ""

@@ -70,8 +70,8 @@ def workers(
 def migrate(config: Config = None) -> None:
     """Create or upgrade the ledger's tables, and create the Kafka topics."""
     settings = load_settings(config)
-    from queue_service.consumers.intake.offsets import fix_starts
-    from queue_service.kafka.connection import KafkaUnavailableError
+    from queue_service.consumers.intake.offsets import record_source_starts
+    from queue_service.kafka.errors import KafkaUnavailableError
     from queue_service.kafka.topics import create_topics
     from queue_service.ledger.db import schema
     from queue_service.ledger.db.database import LedgerUnavailableError
@@ -84,7 +84,7 @@ def migrate(config: Config = None) -> None:
         if settings.kafka.create_topics:
             asyncio.run(create_topics(settings.kafka))
             print("The topics exist.")
-        asyncio.run(fix_starts(settings))
+        asyncio.run(record_source_starts(settings))
     except LedgerUnavailableError as error:
         raise CommandError(f"{error}. Check postgres.url, and any postgres.direct_url.") from None
     except KafkaUnavailableError as error:

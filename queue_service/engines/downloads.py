@@ -16,7 +16,7 @@ from typing import Any
 
 from queue_service.base.threads import in_daemon_thread
 from queue_service.engines import weights
-from queue_service.engines.weights import Wanted, Weights, WeightsError
+from queue_service.engines.weights import Weights, WeightsError, WeightsSpec
 
 # How long a start waits out the hub's rate limit. It then fails, which shows users the cause, and
 # is retried.
@@ -24,7 +24,7 @@ MAX_RATE_LIMIT_WAIT_SECONDS = 5
 
 
 async def provide(
-    spec: Wanted,
+    spec: WeightsSpec,
     max_wait: float = MAX_RATE_LIMIT_WAIT_SECONDS,
     report: Callable[[str], None] | None = None,
 ) -> Weights:
@@ -52,13 +52,13 @@ async def provide(
     return outcome
 
 
-async def resolve_commit(spec: Wanted) -> str:
+async def resolve_commit(spec: WeightsSpec) -> str:
     """Return the commit in this node's cache, or else the hub's. Downloads only the small files."""
     cached = await in_daemon_thread(lambda: weights.find(spec))
     return (cached or await provide(replace(spec, formats=()))).version
 
 
-async def _download_in_child(spec: Wanted, *, show_progress: bool) -> Weights | float:
+async def _download_in_child(spec: WeightsSpec, *, show_progress: bool) -> Weights | float:
     # Otherwise huggingface_hub logs every retry before our single error message.
     overrides = {"HF_HUB_VERBOSITY": os.environ.get("HF_HUB_VERBOSITY", "error")}
     if not (show_progress and sys.stderr.isatty()):
@@ -92,7 +92,7 @@ def _exchange(child: "subprocess.Popen[bytes]", request: dict[str, Any]) -> dict
 
 
 def _main() -> None:
-    spec = Wanted(**json.loads(sys.stdin.readline()))
+    spec = WeightsSpec(**json.loads(sys.stdin.readline()))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     replies, sys.stdout = sys.stdout, sys.stderr
     from queue_service.engines import hub

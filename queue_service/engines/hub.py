@@ -23,7 +23,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from queue_service.base.backoff import backoff
 from queue_service.engines import weights
 from queue_service.engines.http.errors import retry_seconds
-from queue_service.engines.weights import Wanted, Weights, WeightsError
+from queue_service.engines.weights import Weights, WeightsError, WeightsSpec
 
 _SMALL_FILE_NAMES = (
     *("params.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"),
@@ -48,7 +48,7 @@ class RateLimitedError(Exception):
     """The hub answered 429. Not an OSError, which huggingface_hub would treat as an outage."""
 
 
-def fetch(spec: Wanted) -> Weights | float:
+def fetch(spec: WeightsSpec) -> Weights | float:
     """Return the weights, or the seconds to wait if the hub is rate-limiting this node."""
     cache = Path(spec.cache or constants.HF_HUB_CACHE).expanduser()
     folder, repository = cache / ".locks/queue-service", spec.name.replace("/", "--")
@@ -71,7 +71,7 @@ def fetch(spec: Wanted) -> Weights | float:
         raise WeightsError(f"Can't download the weights {spec.name!r}. {explained}") from error
 
 
-def _download(spec: Wanted) -> Weights:
+def _download(spec: WeightsSpec) -> Weights:
     try:
         # Small files first: they determine the commit, and an index lists the shards to expect.
         folder = weights.snapshot(spec, spec.revision, offline=False)
@@ -89,7 +89,7 @@ def _download(spec: Wanted) -> Weights:
     return Weights(str(folder), folder.name, is_from_hub=True)
 
 
-def _download_by_name(spec: Wanted) -> Weights:
+def _download_by_name(spec: WeightsSpec) -> Weights:
     """Download a model's files by their conventional names, as `from_pretrained` does.
 
     Some mirrors serve files but can't list a repository. The weights are downloaded last, so that a
@@ -115,7 +115,7 @@ def _download_by_name(spec: Wanted) -> Weights:
 class _CommitFiles:
     """Downloads single files, and checks that they all belong to one commit."""
 
-    def __init__(self, spec: Wanted) -> None:
+    def __init__(self, spec: WeightsSpec) -> None:
         self._wanted = spec
         # A mirror may know the newest commit only as `main`.
         self._revision = "main" if _is_newest(spec) else spec.revision
@@ -149,7 +149,7 @@ class _CommitFiles:
         )
 
 
-def _is_newest(spec: Wanted) -> bool:
+def _is_newest(spec: WeightsSpec) -> bool:
     if not weights.COMMIT.fullmatch(spec.revision or ""):
         return False
     try:

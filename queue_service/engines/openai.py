@@ -23,8 +23,8 @@ from queue_service.engines.protocol import (
     EngineDeadError,
     EngineError,
     Load,
-    PassingError,
     Restart,
+    TransientError,
 )
 from queue_service.engines.vllm import validation
 from queue_service.settings.engines import OpenAISettings
@@ -78,7 +78,7 @@ class OpenAIEngine:
                     yield event
         except UnavailableError as error:
             if isinstance(error, ForbiddenError) and await _lists_models(client):
-                raise PassingError("The server answered 403 to this request.") from None
+                raise TransientError("The server answered 403 to this request.") from None
             self._outage = str(error)
             raise
         except NoRouteError as error:
@@ -91,7 +91,7 @@ class OpenAIEngine:
                 raise
             self._outage = str(error)
             # This attempt may have crashed the server, and could do so on every retry.
-            raise (PassingError if seemed_up else UnavailableError)(str(error)) from None
+            raise (TransientError if seemed_up else UnavailableError)(str(error)) from None
 
     async def load(self) -> Load:
         client = self._require_client()
@@ -124,7 +124,7 @@ class OpenAIEngine:
                 if load := await client.read_load():
                     return load
                 self._has_metrics = False
-            except PassingError:
+            except TransientError:
                 return None
             except (BadRequestError, UnavailableError):
                 # A gateway may block /metrics. Listing the models shows if the server is down.

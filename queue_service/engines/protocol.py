@@ -46,7 +46,7 @@ class Delta:
     text: str
     token_ids: tuple[int, ...] | None = ()
     """None if the engine can't resume from this output. No checkpoint then includes it."""
-    made: int | None = field(default=None, compare=False)
+    new_tokens: int | None = field(default=None, compare=False)
     """The number of new tokens in all choices, if that differs from `len(token_ids)`."""
     prompt_tokens: int | None = field(default=None, compare=False)
     """The number of prompt tokens processed so far, if the engine knows it."""
@@ -91,7 +91,7 @@ class BadRequestError(EngineError):
         self.code = code
 
 
-class PassingError(EngineError):
+class TransientError(EngineError):
     """This attempt failed, but another may succeed. The replica retries it a few times."""
 
 

@@ -24,7 +24,7 @@ class WeightsError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Wanted:
+class WeightsSpec:
     """Which weights an engine needs: a folder or hub id, a revision, and file patterns."""
 
     name: str
@@ -59,17 +59,17 @@ class Weights:
         return self.version if self.is_from_hub else model.revision or self.version
 
 
-def wanted_by(model: ModelSettings) -> Wanted:
-    return Wanted(model.weights or "", model.revision)
+def spec_for(model: ModelSettings) -> WeightsSpec:
+    return WeightsSpec(model.weights or "", model.revision)
 
 
 def require_format(model: ModelSettings, found: Weights) -> None:
-    if wanted_by(model).is_on_hub and not found.format:
+    if spec_for(model).is_on_hub and not found.format:
         formats = " or ".join(FORMATS)
         raise WeightsError(f"{model.weights!r} has no config.json with weights as {formats}.")
 
 
-def find(spec: Wanted) -> Weights | None:
+def find(spec: WeightsSpec) -> Weights | None:
     """Return the weights if they are on this node, or else None. It uses no network."""
     try:
         if spec.is_on_hub:
@@ -86,7 +86,7 @@ def find(spec: Wanted) -> Weights | None:
         raise WeightsError(f"Can't read the weights {spec.name!r}: {error}") from None
 
 
-def snapshot(spec: Wanted, revision: str | None, *patterns: str, offline: bool) -> Path:
+def snapshot(spec: WeightsSpec, revision: str | None, *patterns: str, offline: bool) -> Path:
     """Return the hub cache's folder that has the small files and those matching `patterns`."""
     from huggingface_hub import snapshot_download
 
@@ -113,7 +113,7 @@ def find_complete(folder: Path, pattern: str) -> Weights | None:
     return None
 
 
-def _cached(spec: Wanted) -> Weights | None:
+def _cached(spec: WeightsSpec) -> Weights | None:
     for pattern in spec.formats:
         try:
             folder = snapshot(spec, spec.revision, pattern, offline=True)

@@ -9,8 +9,7 @@ from typing import Any, Generic, TypeVar
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaError
 
-from queue_service.kafka.errors import ConnectErrors, call_error
-from queue_service.kafka.errors import KafkaUnavailableError as KafkaUnavailableError
+from queue_service.kafka.errors import ConnectErrors, KafkaUnavailableError, call_error
 from queue_service.kafka.tls import tls_context
 from queue_service.kafka.workarounds import Sockets
 from queue_service.settings import KafkaSettings

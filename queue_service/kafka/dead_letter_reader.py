@@ -11,9 +11,9 @@ from datetime import datetime
 from aiokafka import ConsumerRecord
 
 from queue_service.base import wording
-from queue_service.kafka.dead_letters import Letter, LetterId, Origin, field_key
-from queue_service.kafka.reader import MAX_GROUP_RECORDS, Reader, open_reader
-from queue_service.kafka.topics import Surveyor
+from queue_service.kafka.dead_letters import DeadLetter, DeadLetterId, Origin, field_key
+from queue_service.kafka.reader import MAX_GROUP_RECORDS, PartitionReader, open_reader
+from queue_service.kafka.topics import OffsetClient
 from queue_service.protocol.offsets import Partition
 from queue_service.settings import KafkaSettings
 
@@ -25,15 +25,15 @@ PREVIEW_CHARACTERS = 120
 _FIRST_STEP = 16
 
 
-class NoLetterError(Exception):
+class DeadLetterNotFoundError(Exception):
     """A dead letter or its original record was not found. The message says which."""
 
 
 @dataclass(frozen=True, slots=True)
-class Summary:
+class DeadLetterSummary:
     """A letter without its value, which can have megabytes."""
 
-    id: LetterId
+    id: DeadLetterId
     time: datetime
     origin: Origin | None
     reason: str
@@ -43,10 +43,10 @@ class Summary:
     replay_mark: str
 
 
-class Letterbox:
+class DeadLetterReader:
     """Looks up and lists dead letters, and fetches the originals of truncated ones."""
 
-    def __init__(self, topic: str, reader: Reader, spans: dict[Partition, range]) -> None:
+    def __init__(self, topic: str, reader: PartitionReader, spans: dict[Partition, range]) -> None:
         self._topic = topic
         self._reader = reader
         self._spans = spans
@@ -54,12 +54,12 @@ class Letterbox:
     def has_topic(self, topic: str) -> bool:
         return (topic, 0) in self._spans
 
-    async def get(self, letter_id: LetterId) -> Letter:
+    async def get(self, letter_id: DeadLetterId) -> DeadLetter:
         if record := await self._record(Origin(self._topic, letter_id.partition, letter_id.offset)):
-            return Letter(record)
-        raise NoLetterError(f"{self._topic} has no letter {letter_id}.")
+            return DeadLetter(record)
+        raise DeadLetterNotFoundError(f"{self._topic} has no letter {letter_id}.")
 
-    async def whole(self, letter: Letter) -> ConsumerRecord:
+    async def original(self, letter: DeadLetter) -> ConsumerRecord:
         """The letter's record, which is fetched from its origin if the letter is truncated."""
         if not letter.is_truncated:
             return letter.record
@@ -69,23 +69,25 @@ class Letterbox:
             and letter.is_about(found)
         ):
             return found
-        raise NoLetterError(f"The letter is truncated, and Kafka no longer has {letter.origin}.")
+        raise DeadLetterNotFoundError(
+            f"The letter is truncated, and Kafka no longer has {letter.origin}."
+        )
 
-    async def every(self) -> AsyncIterator[list[Letter]]:
+    async def every(self) -> AsyncIterator[list[DeadLetter]]:
         """Yield, in groups, all that were written before this reader was opened."""
         for partition, offset in self._ends().items():
             at = (self._topic, partition)
             async for group in self._reader.between(at, self._spans[at].start, offset):
-                yield [Letter(record) for record in group]
+                yield [DeadLetter(record) for record in group]
 
     async def page(
-        self, limit: int, after: Sequence[LetterId] | None = None
-    ) -> tuple[list[Summary], list[LetterId]]:
+        self, limit: int, after: Sequence[DeadLetterId] | None = None
+    ) -> tuple[list[DeadLetterSummary], list[DeadLetterId]]:
         """Newest first, and the `after` of the next page: an offset in each partition with more."""
         ends = self._ends()
         if after is not None:
             ends = {p: min(o, ends[p]) for p, o in map(_place, after) if p in ends}
-        found: list[Summary] = []
+        found: list[DeadLetterSummary] = []
         seen: dict[int, tuple[int, int]] = {}
         for partition, end in ends.items():
             summaries, start = await self._before(partition, end, limit, PAGE_SECONDS / len(ends))
@@ -95,21 +97,23 @@ class Letterbox:
         for partition, (count, start) in seen.items():
             shown = [s.id.offset for s in found if s.id.partition == partition]
             ends[partition] = start if len(shown) == count else min(shown, default=ends[partition])
-        rest = [LetterId(p, o) for p, o in ends.items() if o > self._spans[self._topic, p].start]
+        rest = [
+            DeadLetterId(p, o) for p, o in ends.items() if o > self._spans[self._topic, p].start
+        ]
         return found, rest
 
     async def _before(
         self, partition: int, end: int, limit: int, seconds: float
-    ) -> tuple[list[Summary], int]:
+    ) -> tuple[list[DeadLetterSummary], int]:
         """The first copies of the letters before `end`, newest first, and where they begin."""
         at, until = (self._topic, partition), time.monotonic() + seconds
-        firsts: dict[str, Summary] = {}
+        firsts: dict[str, DeadLetterSummary] = {}
         step = _FIRST_STEP
         while end > self._spans[at].start and len(firsts) < limit + LOOK_BACK:
             start = max(end - step, self._spans[at].start)
-            earlier: dict[str, Summary] = {}
+            earlier: dict[str, DeadLetterSummary] = {}
             async for group in self._reader.between(at, start, end):
-                for letter in map(Letter, group):
+                for letter in map(DeadLetter, group):
                     earlier.setdefault(letter.mark, _summary(letter))
             firsts |= earlier
             end, step = start, min(2 * step, MAX_GROUP_RECORDS)
@@ -130,17 +134,19 @@ class Letterbox:
 
 
 @asynccontextmanager
-async def open_letterbox(
+async def open_dead_letters(
     settings: KafkaSettings, sources: Sequence[str] = ()
-) -> AsyncIterator[Letterbox]:
+) -> AsyncIterator[DeadLetterReader]:
     topic = settings.dead_letters_topic
-    surveyor = Surveyor(settings, [topic, *settings.intake_topics, *sources])
+    offset_client = OffsetClient(settings, [topic, *settings.intake_topics, *sources])
     try:
-        starts, ends = await surveyor.starts(), await surveyor.committed_ends()
+        starts, ends = await offset_client.starts(), await offset_client.committed_ends()
     finally:
-        await surveyor.close()
+        await offset_client.close()
     if not (starts.of(topic) and ends.of(topic)):
-        raise NoLetterError(f"Kafka has no topic {topic}. Check the setting kafka.topic_prefix.")
+        raise DeadLetterNotFoundError(
+            f"Kafka has no topic {topic}. Check the setting kafka.topic_prefix."
+        )
     # An origin topic that can't be read affects only the letters that need it.
     topics = starts.found.keys() & ends.found.keys()
     spans = {
@@ -151,16 +157,16 @@ async def open_letterbox(
     async with open_reader(settings, {at: span.stop for at, span in spans.items()}) as reader:
         for name in topics:
             reader.set_paused(name, True)
-        yield Letterbox(topic, reader, spans)
+        yield DeadLetterReader(topic, reader, spans)
 
 
-def _place(letter_id: LetterId) -> tuple[int, int]:
+def _place(letter_id: DeadLetterId) -> tuple[int, int]:
     return letter_id.partition, letter_id.offset
 
 
-def _summary(letter: Letter) -> Summary:
+def _summary(letter: DeadLetter) -> DeadLetterSummary:
     value = letter.record.value
-    return Summary(
+    return DeadLetterSummary(
         letter.id,
         letter.time,
         letter.origin,

@@ -23,7 +23,7 @@ _LAST_SECOND = 253_402_300_799
 
 
 @dataclass(frozen=True, slots=True, order=True)
-class LetterId:
+class DeadLetterId:
     """A dead letter's partition and offset, so that finding it takes no search."""
 
     partition: int
@@ -51,14 +51,14 @@ class Origin:
 
 
 @dataclass(frozen=True, slots=True)
-class Letter:
+class DeadLetter:
     """A dead letter. Anyone who can write the topic can make one, so every field is checked."""
 
     record: ConsumerRecord
 
     @property
-    def id(self) -> LetterId:
-        return LetterId(self.record.partition, self.record.offset)
+    def id(self) -> DeadLetterId:
+        return DeadLetterId(self.record.partition, self.record.offset)
 
     @property
     def time(self) -> datetime:
@@ -104,7 +104,7 @@ class Letter:
         return next((value or b"" for key, value in self.record.headers if key == name), b"")
 
 
-def stamped(letter: Record, origin: ConsumerRecord) -> Record:
+def with_replay_headers(letter: Record, origin: ConsumerRecord) -> Record:
     """Add the headers that a replay needs, even where the letter is truncated."""
     headers = [*letter.headers, ("qs-timestamp", b"%d" % origin.timestamp)]
     if mark := replay_mark(origin):

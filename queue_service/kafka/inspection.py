@@ -6,7 +6,8 @@ from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import GroupAuthorizationFailedError
 from aiokafka.protocol.admin import ApiVersionRequest, DescribeConfigsRequest, DescribeGroupsRequest
 
-from queue_service.kafka.connection import Connection, KafkaUnavailableError
+from queue_service.kafka.connection import Connection
+from queue_service.kafka.errors import KafkaUnavailableError
 
 READ, WRITE = 1 << 3, 1 << 4
 """Bits of `Topic.operations`."""
@@ -27,7 +28,7 @@ def brokers(client: AIOKafkaClient) -> list[Broker]:
     return [Broker(b.nodeId, f"{b.host}:{b.port}") for b in sorted(client.cluster.brokers())]
 
 
-async def fault_of(connection: Connection[AIOKafkaClient], broker: Broker) -> str | None:
+async def connect_error(connection: Connection[AIOKafkaClient], broker: Broker) -> str | None:
     """Why the broker can't be reached, or None if it can."""
     try:
         async with connection.use() as client:

@@ -23,7 +23,7 @@ from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.operations import maybe_submitted
 from queue_service.settings import KafkaSettings, SettingsError
 from queue_service.settings.loading import load_kafka_settings
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 T = TypeVar("T")
 

@@ -15,14 +15,9 @@ from aiokafka.client import AIOKafkaClient, CoordinationType
 from aiokafka.protocol.commit import OffsetCommitRequest
 
 from queue_service.kafka import workarounds
-from queue_service.kafka.connection import (
-    Connection,
-    KafkaUnavailableError,
-    client_options,
-    deadline,
-    plain_connection,
-)
-from queue_service.kafka.lenient import Budget, RecordBatches
+from queue_service.kafka.connection import Connection, client_options, deadline, plain_connection
+from queue_service.kafka.errors import KafkaUnavailableError
+from queue_service.kafka.record_batches import Budget, RecordBatches
 from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings import KafkaSettings
 
@@ -31,7 +26,7 @@ MAX_GROUP_BYTES = 16 << 20
 STALL_SECONDS = 10
 
 
-class Reader:
+class PartitionReader:
     """Reads its partitions in groups of records. `open_reader` makes one."""
 
     def __init__(self, consumer: AIOKafkaConsumer, max_bytes: int) -> None:
@@ -135,13 +130,13 @@ class Committer:
 @asynccontextmanager
 async def open_reader(
     settings: KafkaSettings, offsets: Mapping[Partition, int], max_bytes: int = MAX_GROUP_BYTES
-) -> AsyncIterator[Reader]:
+) -> AsyncIterator[PartitionReader]:
     connection = Connection(
         lambda: _create(settings), AIOKafkaConsumer.start, AIOKafkaConsumer.stop
     )
     try:
         async with connection.use() as consumer:
-            reader = Reader(consumer, max_bytes)
+            reader = PartitionReader(consumer, max_bytes)
             consumer.assign([TopicPartition(*partition) for partition in offsets])
             for partition, offset in offsets.items():
                 consumer.seek(TopicPartition(*partition), offset)

@@ -81,7 +81,7 @@ class Source:
         if not record.value:
             raise NotARequestError("The record has no value.")
         # A template that reads no keys of the value takes plain text as well as JSON.
-        takes_text = self._template and "value" not in self._template.opened
+        takes_text = self._template and "value" not in self._template.indexed
         try:
             value = _parse(record.value)
         except strict_json.NotJsonError as error:

@@ -9,12 +9,8 @@ from aiokafka.errors import TopicAlreadyExistsError, TopicAuthorizationFailedErr
 from aiokafka.protocol.admin import CreateTopicsRequest
 from aiokafka.protocol.offset import OffsetRequest
 
-from queue_service.kafka.connection import (
-    DEADLINE_SECONDS,
-    KafkaUnavailableError,
-    plain_connection,
-)
-from queue_service.kafka.errors import KafkaRefusedError
+from queue_service.kafka.connection import DEADLINE_SECONDS, plain_connection
+from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
 from queue_service.kafka.metadata import Topic, describe, error_message
 from queue_service.protocol.limits import MAX_RECORD_BYTES
 from queue_service.protocol.offsets import Partition, Position
@@ -26,22 +22,22 @@ _READ_UNCOMMITTED, _READ_COMMITTED = 0, 1
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class TopicOffsets:
     """Offsets by topic, and errors by topic. A topic that is in neither does not exist."""
 
     found: dict[str, dict[Partition, Position]] = field(default_factory=dict)
-    faults: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
 
     def of(self, topic: str) -> dict[Partition, Position]:
-        if topic in self.faults:
-            is_denied = self.faults[topic] == error_message(
+        if topic in self.errors:
+            is_denied = self.errors[topic] == error_message(
                 TopicAuthorizationFailedError.errno, topic
             )
-            raise (KafkaRefusedError if is_denied else KafkaUnavailableError)(self.faults[topic])
+            raise (KafkaRefusedError if is_denied else KafkaUnavailableError)(self.errors[topic])
         return self.found.get(topic, {})
 
-    def whole(self) -> dict[Partition, Position]:
-        topics = (*self.faults, *self.found)
+    def all(self) -> dict[Partition, Position]:
+        topics = (*self.errors, *self.found)
         return {at: position for topic in topics for at, position in self.of(topic).items()}
 
 
@@ -73,7 +69,7 @@ async def create_topics(settings: KafkaSettings, names: list[str] | None = None)
         await connection.close()
 
 
-class Surveyor:
+class OffsetClient:
     """Looks up offsets, on items own connection so that no long fetch delays it."""
 
     def __init__(self, settings: KafkaSettings, topics: list[str] | None = None) -> None:
@@ -82,20 +78,20 @@ class Surveyor:
 
     async def ends(self) -> dict[Partition, Position]:
         """Past the last record of each partition, open transactions included."""
-        return (await self._list_offsets(self.topics, _LATEST)).whole()
+        return (await self._list_offsets(self.topics, _LATEST)).all()
 
-    async def committed_ends(self, *topics: str) -> Survey:
+    async def committed_ends(self, *topics: str) -> TopicOffsets:
         """As far as can be read now, which is up to the first open transaction."""
         return await self._list_offsets(list(topics) or self.topics, _LATEST, _READ_COMMITTED)
 
-    async def starts(self, *topics: str) -> Survey:
+    async def starts(self, *topics: str) -> TopicOffsets:
         return await self._list_offsets(list(topics) or self.topics, _EARLIEST)
 
     async def missing(self) -> list[str]:
         """The topics that are known not to exist."""
         async with self._connection.use() as client:
-            topics, faults = await describe(client, self.topics)
-        known = {topic.name for topic in topics} | faults.keys()
+            topics, errors = await describe(client, self.topics)
+        known = {topic.name for topic in topics} | errors.keys()
         return [name for name in self.topics if name not in known]
 
     async def close(self) -> None:
@@ -103,9 +99,9 @@ class Surveyor:
 
     async def _list_offsets(
         self, names: list[str], end: int, isolation: int = _READ_UNCOMMITTED
-    ) -> Survey:
+    ) -> TopicOffsets:
         async with self._connection.use() as client:
-            topics, faults = await describe(client, names)
+            topics, errors = await describe(client, names)
         generations = {topic.name: topic.generation for topic in topics}
         found: dict[str, dict[Partition, Position]] = defaultdict(dict)
 
@@ -114,17 +110,19 @@ class Surveyor:
             try:
                 replies = await self._ask(leader, OffsetRequest(_NOT_A_BROKER, isolation, query))
             except KafkaUnavailableError as error:
-                faults.update(dict.fromkeys(wanted, str(error)))
+                errors.update(dict.fromkeys(wanted, str(error)))
                 return
             for name, partitions in replies:
                 for index, code, _, offset in partitions:
                     found[name][name, index] = Position(generations[name], offset)
-                    faults.update({name: error_message(code, name)} if code else {})
+                    errors.update({name: error_message(code, name)} if code else {})
 
         async with asyncio.TaskGroup() as tasks:
             for leader, wanted in _by_leader(topics).items():
                 tasks.create_task(ask(leader, wanted))
-        return Survey({name: items for name, items in found.items() if name not in faults}, faults)
+        return TopicOffsets(
+            {name: items for name, items in found.items() if name not in errors}, errors
+        )
 
     async def _ask(self, leader: int, request: OffsetRequest) -> Any:
         if leader == _NOT_A_BROKER:

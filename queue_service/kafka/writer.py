@@ -132,7 +132,7 @@ async def _refused_among(acks: _Acks, refusals: _ErrorTypes) -> list[int]:
     refused = []
     for ack, indexes in acks.items():
         try:
-            await ack
+            await asyncio.shield(ack)  # If it were cancelled, asyncio would log its later failure.
         except refusals:
             refused += indexes
     return sorted(refused)

@@ -151,8 +151,8 @@ def parse_envelope(document: Any) -> Envelope:
         kind = _JSON_TYPES.get(type(document), "a number")
         message = f'A request is a JSON object such as {{"prompt": "Hi"}}, not {kind}.'
         raise RefusedError("invalid_request", message)
-    if flaw := strict_json.find_flaw(document):
-        raise RefusedError("invalid_request", flaw)
+    if problem := strict_json.find_problem(document):
+        raise RefusedError("invalid_request", problem)
     flat = "prompt" in document or "messages" in document or _NESTED_KEYS.isdisjoint(document)
     document = _with_integers(document)
     return _parse_flat(document) if flat else _parse_nested(document)
@@ -175,7 +175,7 @@ def salvage_options(document: dict[str, Any]) -> Options:
     valid: dict[str, Any] = {}
     for name in Options.model_fields.keys() & document.keys():
         option = {name: document[name]}
-        if strict_json.find_flaw(option) is None:
+        if strict_json.find_problem(option) is None:
             try:
                 Options.model_validate(option)
             except ValidationError:

@@ -26,7 +26,7 @@ _LEAST_SPARE = 0.05
 
 
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
-class Demand:
+class FlowLoad:
     """One flow's backlog and arrivals, as input to a forecast."""
 
     tenant: str
@@ -51,20 +51,20 @@ class _GridPoint:
     started: float
     """How many of the requests that are queued now have started."""
 
-    def started_of(self, flow: Demand) -> float:
+    def started_of(self, flow: FlowLoad) -> float:
         return min(self.allowances[flow.tenant] / flow.size, flow.backlog)
 
 
 class Forecast:
     """Predicts positions and ETAs from one snapshot of a model's flows."""
 
-    def __init__(self, flows: Sequence[Demand], rate: float | None) -> None:
+    def __init__(self, flows: Sequence[FlowLoad], rate: float | None) -> None:
         """`rate` is the fleet's tokens per second, if known."""
         self._flows = flows
         self._rate = rate
         self._levels: dict[int, _PriorityForecast] = {}
 
-    def place(self, flow: Demand, ahead: int, delay: float = 0) -> tuple[int, float | None]:
+    def place(self, flow: FlowLoad, ahead: int, delay: float = 0) -> tuple[int, float | None]:
         """Return the position and ETA of a request that can't start for `delay` seconds."""
         if flow.priority not in self._levels:
             self._levels[flow.priority] = _PriorityForecast(self._flows, flow.priority, self._rate)
@@ -74,22 +74,22 @@ class Forecast:
 class _PriorityForecast:
     """The flows of one priority."""
 
-    def __init__(self, flows: Sequence[Demand], priority: int, rate: float | None) -> None:
+    def __init__(self, flows: Sequence[FlowLoad], priority: int, rate: float | None) -> None:
         higher = [flow for flow in flows if flow.priority > priority]
         self._higher_requests = sum(flow.backlog for flow in higher)
         self._higher_tokens = sum(flow.backlog * flow.size for flow in higher)
         spare = (rate or 0) - sum(flow.arrivals * flow.size for flow in higher)
         self._spare = spare if rate and spare > _LEAST_SPARE * rate else None
-        self._tenants: dict[str, list[Demand]] = defaultdict(list)
+        self._tenants: dict[str, list[FlowLoad]] = defaultdict(list)
         for flow in flows:
             if flow.priority == priority:
                 self._tenants[flow.tenant].append(flow)
         self._points: dict[int, _GridPoint] = {}
         self._turns = _simulate(list(self._tenants.values()))
-        self._simulated: dict[tuple[Demand, int], int] = {}
+        self._simulated: dict[tuple[FlowLoad, int], int] = {}
         self._to_simulate = self._turns_to_simulate()
 
-    def place(self, flow: Demand, ahead: int, delay: float) -> tuple[int, float | None]:
+    def place(self, flow: FlowLoad, ahead: int, delay: float) -> tuple[int, float | None]:
         if (before := self._turn_of(flow, ahead)) is None:
             before, tokens = self._by_fluid_model(flow, ahead)
         else:
@@ -106,7 +106,7 @@ class _PriorityForecast:
         is_mixed = any(len(its) > 1 and f.arrivals for its in self._tenants.values() for f in its)
         return waiting if is_mixed and self._spare else waiting + _SIMULATED_TURNS
 
-    def _turn_of(self, flow: Demand, ahead: int) -> int | None:
+    def _turn_of(self, flow: FlowLoad, ahead: int) -> int | None:
         if ahead < min(flow.backlog, self._to_simulate) and (flow, ahead) not in self._simulated:
             for turn in islice(self._turns, self._to_simulate - len(self._simulated)):
                 self._simulated[turn] = len(self._simulated)
@@ -114,7 +114,7 @@ class _PriorityForecast:
                     break
         return self._simulated.get((flow, ahead))
 
-    def _by_fluid_model(self, flow: Demand, ahead: int) -> tuple[int, float]:
+    def _by_fluid_model(self, flow: FlowLoad, ahead: int) -> tuple[int, float]:
         """Return how many requests and tokens go before this one, by the fluid model."""
         needed = (ahead + 0.5) * flow.size
         low, high, part = self._find(lambda point: point.allowances[flow.tenant], needed)
@@ -196,7 +196,7 @@ def _between(low: float, high: float, *, part: float) -> float:
     return low + (high - low) * part
 
 
-def _simulate(tenants: list[list[Demand]]) -> Iterator[tuple[Demand, int]]:
+def _simulate(tenants: list[list[FlowLoad]]) -> Iterator[tuple[FlowLoad, int]]:
     """Yield each queued request as its flow and its index there, in scheduling order."""
     heaps = [
         sorted((0.0, flow.oldest, index, 0) for index, flow in enumerate(its) if flow.backlog)

@@ -24,8 +24,12 @@ from queue_service.settings.kafka import KafkaSettings
 from queue_service.settings.models import ModelSettings, Name
 from queue_service.settings.postgres import PostgresSettings
 from queue_service.settings.prices import Price
-from queue_service.settings.sources import DEFAULT_TENANT as DEFAULT_TENANT
-from queue_service.settings.sources import MAX_SOURCES, SourceSettings, check_sources
+from queue_service.settings.sources import (
+    DEFAULT_TENANT,
+    MAX_SOURCES,
+    SourceSettings,
+    check_sources,
+)
 from queue_service.settings.telemetry import LogSettings, TraceSettings
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")

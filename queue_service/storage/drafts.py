@@ -7,7 +7,7 @@ from functools import partial
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.files import files
 from queue_service.ledger.files.files import DraftLimits, FileGoneError
-from queue_service.storage.outages import ride_out
+from queue_service.storage.outages import retry_transfer
 from queue_service.storage.parts import Parts
 
 PART_BYTES = 4 << 20
@@ -54,7 +54,7 @@ class DraftFile:
 
     async def keep(self) -> None:
         """Renew the draft's lifetime, as a write does."""
-        await ride_out(partial(files.keep, self._database, self.id, self._limits.seconds))
+        await retry_transfer(partial(files.keep, self._database, self.id, self._limits.seconds))
         self._kept_at = time.monotonic()
 
     async def discard(self) -> None:
@@ -70,7 +70,7 @@ class DraftFile:
         write = partial(self._parts.write, self.id, self._stored, data, self._limits)
         try:
             # Nothing is lost if the first part fails, so report that error at once.
-            await (ride_out(write) if self._stored else write())
+            await (retry_transfer(write) if self._stored else write())
         except (LedgerUnavailableError, asyncio.CancelledError):
             self._may_write_late = True
             raise

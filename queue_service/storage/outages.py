@@ -21,7 +21,7 @@ class OtherStoreError(StorageUnavailableError):
     """A file is in a kind of object store that this process's settings don't name."""
 
 
-async def ride_out(step: Callable[[], Awaitable[T]]) -> T:
+async def retry_transfer(step: Callable[[], Awaitable[T]]) -> T:
     """Retry the idempotent `step` until it succeeds or `RETRY_SECONDS` have passed."""
     give_up_at = time.monotonic() + RETRY_SECONDS
     failures = 0

@@ -9,7 +9,7 @@ from queue_service.ledger.files.files import DraftLimits
 from queue_service.settings import Settings
 from queue_service.storage.drafts import DraftFile
 from queue_service.storage.objects import Buckets
-from queue_service.storage.outages import ride_out
+from queue_service.storage.outages import retry_transfer
 from queue_service.storage.parts import Parts
 from queue_service.storage.sweeping import sweep
 from queue_service.storage.transfers import Transfers
@@ -19,7 +19,7 @@ UPLOAD_SECONDS = 600
 OUTPUT_SECONDS = 24 * 3600
 
 
-class Store:
+class FileStore:
     """Creates, reads and sweeps the content of files."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
@@ -43,7 +43,7 @@ class Store:
             yield data
             if (start := start + len(data)) >= size:
                 return
-            data, size = await ride_out(partial(self._parts.read, file_id, start))
+            data, size = await retry_transfer(partial(self._parts.read, file_id, start))
 
     async def sweep(self) -> None:
         await sweep(self._database, self._buckets)

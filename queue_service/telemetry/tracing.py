@@ -100,7 +100,7 @@ class Span:
 
 
 @dataclass(slots=True)
-class Trail:
+class RequestTrace:
     """What a replica needs for the spans of a request that has a trace."""
 
     parent: str
@@ -124,7 +124,7 @@ class TraceGroup:
         return Span.begin(name, None, attributes, kind=kind, at=at, link=self.parent)
 
 
-def about(subject_id: str, tenant: str, model: str | None = None) -> dict[str, Any]:
+def base_attributes(subject_id: str, tenant: str, model: str | None = None) -> dict[str, Any]:
     """The attributes that every span of a request or a batch has."""
     subject = "batch" if subject_id.startswith("batch_") else "request"
     return {
@@ -134,11 +134,11 @@ def about(subject_id: str, tenant: str, model: str | None = None) -> dict[str, A
     }
 
 
-def on_kafka(topic: str | None) -> dict[str, Any]:
+def kafka_attributes(topic: str | None) -> dict[str, Any]:
     return {"messaging.system": "kafka", "messaging.destination.name": topic} if topic else {}
 
 
-def for_the_log(subject_id: str, parent: str | None) -> dict[str, str]:
+def log_fields(subject_id: str, parent: str | None) -> dict[str, str]:
     """The log fields for a line about a request or a batch."""
     name = "batch" if subject_id.startswith("batch_") else "request_id"
     return {name: subject_id} | ({"trace_id": traceparent.trace_id(parent)} if parent else {})

@@ -40,7 +40,7 @@ class Template:
     names: frozenset[str]
     """The variables that it reads, and the keys that it names in `row["…"]` or `row.x`."""
 
-    opened: frozenset[str]
+    indexed: frozenset[str]
     """The variables in which it looks up a key."""
 
     varies: bool
@@ -50,7 +50,7 @@ class Template:
         if not isinstance(document, dict) or not document:
             raise TemplateError(f"A template needs a request's keys and values, {_EXAMPLE}.")
         self.document = document
-        self.names = self.opened = frozenset()
+        self.names = self.indexed = frozenset()
         self.varies = False
         self._inputs: set[inputs.Input] = set()
         self._values = 0
@@ -98,7 +98,7 @@ class Template:
         try:
             tree = sandbox.parse(source if is_text else source.strip())
             lookups = list(_lookups(tree))
-            self.opened |= {name for name, _ in lookups}
+            self.indexed |= {name for name, _ in lookups}
             self.names |= (read := meta.find_undeclared_variables(tree))
             field = steps[1] if steps[0] == "body" and len(steps) > 1 else steps[0]
             self.varies |= bool(read) and field not in _LABELS
@@ -131,7 +131,7 @@ class Template:
             parse_envelope(self._sample(self.document, ()))
         except RefusedError as refusal:
             if not any(_is_within(refusal.param or "", steps) for steps in self._placeholders):
-                message = f"The template is no envelope. {refusal}"
+                message = f"The template is not a valid request. {refusal}"
                 if self.document.keys().isdisjoint(("prompt", "messages", "body")):
                     message += f" Most templates need only a prompt, {_EXAMPLE}."
                 raise TemplateError(message) from None

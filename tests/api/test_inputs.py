@@ -18,7 +18,7 @@ TEN_MB = 10_000_000
 
 
 @pytest.fixture(params=["rest", "kafka"])
-def door(request):
+def ingress(request):
     return request.param
 
 
@@ -33,37 +33,37 @@ def roomy(new_document):
     service.close()
 
 
-def send(service, door, *envelopes):
+def send(service, ingress, *envelopes):
     keyed = [envelope | {"idempotency_key": secrets.token_hex(8)} for envelope in envelopes]
-    if door == "rest":
+    if ingress == "rest":
         assert service.http.post("/v1/requests", json=keyed).status_code == 202
     else:
         produce(service.settings.kafka, service.settings.kafka.requests_topic, keyed)
     return [service.client.get(ids.from_key("default", e["idempotency_key"])) for e in keyed]
 
 
-def test_a_prompt_beyond_the_context_fails_alone_at_once_with_both_lengths(roomy, door):
+def test_a_prompt_beyond_the_context_fails_alone_at_once_with_both_lengths(roomy, ingress):
     envelopes = [{"prompt": prompt, "model": "short"} for prompt in ("a", "word" * 123, "b")]
-    before, long, after = (handle.wait(30) for handle in send(roomy, door, *envelopes))
+    before, long, after = (handle.wait(30) for handle in send(roomy, ingress, *envelopes))
     assert (before.status, after.status) == ("succeeded", "succeeded")
     assert (long.error.code, long.attempts) == ("context_length_exceeded", 1)
     assert "123" in long.error.message and "100" in long.error.message
 
 
-def test_a_nul_is_run_unchanged_and_no_limit_means_the_whole_answer(roomy, door):
-    nul, whole = send(roomy, door, {"prompt": "a\0b"}, {"prompt": "Hi", "model": "short"})
+def test_a_nul_is_run_unchanged_and_no_limit_means_the_whole_answer(roomy, ingress):
+    nul, whole = send(roomy, ingress, {"prompt": "a\0b"}, {"prompt": "Hi", "model": "short"})
     assert nul.result(30).text == expected_text({"prompt": "a\0b"})
     status = whole.result(30)
     assert (status.finish_reason, status.usage["completion_tokens"]) == ("stop", 40)
 
 
-def test_a_long_context_and_an_image_of_ten_megabytes(roomy, door):
+def test_a_long_context_and_an_image_of_ten_megabytes(roomy, ingress):
     text = "word " * (TEN_MB // 5)
     picture = base64.b64encode(random.Random(1).randbytes(TEN_MB * 3 // 4)).decode()
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture}"}}
     messages = [{"role": "user", "content": [{"type": "text", "text": "What is it?"}, image]}]
-    [long] = send(roomy, door, {"prompt": text})
-    [seen] = send(roomy, door, {"messages": messages})
+    [long] = send(roomy, ingress, {"prompt": text})
+    [seen] = send(roomy, ingress, {"messages": messages})
     assert long.result(30).text == expected_text(
         {"prompt": text}, roomy.settings.models[0].engine.args
     )
@@ -72,10 +72,15 @@ def test_a_long_context_and_an_image_of_ten_megabytes(roomy, door):
     assert json.loads(body)["messages"] == messages
 
 
-def test_a_result_of_ten_megabytes_is_served_published_and_posted(roomy, door, new_receiver):
+def test_a_result_of_ten_megabytes_is_served_published_and_posted(roomy, ingress, new_receiver):
     receiver, kafka = new_receiver(), roomy.settings.kafka
-    asked = {"prompt": door, "max_tokens": TEN_MB // 5, "ignore_eos": True, "webhook": receiver.url}
-    [handle] = send(roomy, door, asked)
+    asked = {
+        "prompt": ingress,
+        "max_tokens": TEN_MB // 5,
+        "ignore_eos": True,
+        "webhook": receiver.url,
+    }
+    [handle] = send(roomy, ingress, asked)
     text = handle.result(60).text
     assert len(text) == TEN_MB
     call = eventually(lambda: receiver.received)[0]

@@ -6,7 +6,12 @@ import random
 import pytest
 
 from queue_service.base import memory
-from queue_service.base.memory import LARGE_BUDGET_BYTES, Memory, OutOfRoomError, Reservations
+from queue_service.base.memory import (
+    LARGE_BUDGET_BYTES,
+    MemoryBudgetError,
+    MemoryBudgets,
+    Reservations,
+)
 
 MIB = 1 << 20
 
@@ -25,7 +30,7 @@ async def settle():
 
 
 async def test_a_tenant_gets_its_share_in_order_and_smaller_calls_and_others_go_on():
-    budgets = Memory()
+    budgets = MemoryBudgets()
     calls = [await ask(budgets, "a", size * MIB) for size in (10, 10, 10, 16, 2)]
     assert [task.done() for _, task in calls] == [True, True, True, False, False]
     for tenant, size in (("a", 1000), ("a", MIB), ("b", 16 * MIB)):
@@ -38,7 +43,7 @@ async def test_a_tenant_gets_its_share_in_order_and_smaller_calls_and_others_go_
 
 
 async def test_four_tenants_that_take_all_they_can_leave_room_for_a_fifth():
-    budgets = Memory()
+    budgets = MemoryBudgets()
     calls = [await ask(budgets, tenant, 16 * MIB) for tenant in "abcd" for _ in range(8)]
     assert (await ask(budgets, "e", 16 * MIB))[1].done()
     for _, task in calls:
@@ -46,7 +51,7 @@ async def test_four_tenants_that_take_all_they_can_leave_room_for_a_fifth():
 
 
 async def test_streams_get_their_copies_though_their_feeds_fill_the_budget():
-    budgets = Memory()
+    budgets = MemoryBudgets()
     feeds = [Reservations(budgets, tenant, is_for_feed=True) for tenant in "ab"]
     for feed in feeds:
         await feed.reserve("answer", 70 * MIB)
@@ -63,11 +68,11 @@ async def test_streams_get_their_copies_though_their_feeds_fill_the_budget():
 async def test_a_wait_ends_in_a_refusal_and_leaves_nothing(monkeypatch):
     monkeypatch.setattr(memory, "WAIT_SECONDS", 0.01)
     monkeypatch.setattr(memory, "MAX_WAITING", 1)
-    budgets = Memory()
+    budgets = MemoryBudgets()
     first, _ = await ask(budgets, "a", 200 * MIB)
     (_, late), (_, surplus) = [await ask(budgets, "a", 2 * MIB) for _ in range(2)]
-    assert isinstance(surplus.exception(), OutOfRoomError)
-    with pytest.raises(OutOfRoomError):
+    assert isinstance(surplus.exception(), MemoryBudgetError)
+    with pytest.raises(MemoryBudgetError):
         await late
     first.release_all()
     assert budgets.large.used == 0
@@ -75,7 +80,7 @@ async def test_a_wait_ends_in_a_refusal_and_leaves_nothing(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_calls_that_grow_or_leave_never_deadlock_pass_the_limit_or_leak(seed):
-    draw, budgets, most = random.Random(seed), Memory(), 0
+    draw, budgets, most = random.Random(seed), MemoryBudgets(), 0
 
     async def call(tenant):
         nonlocal most

@@ -97,11 +97,9 @@ def test_cancel_retry_redeliver_and_erase_with_a_non_admin_key(
     assert (code, "was erased" in err) == (1, True)
 
     # The replicas start only once `run` has asked what holds its request up.
-    asked, holdup_of = [], wait_reasons.holdup_of
+    asked, diagnose = [], wait_reasons.diagnose
     monkeypatch.setattr(wait_reasons, "REPORT_SECONDS", 0.05)
-    monkeypatch.setattr(
-        wait_reasons, "holdup_of", lambda *call: asked.append(1) or holdup_of(*call)
-    )
+    monkeypatch.setattr(wait_reasons, "diagnose", lambda *call: asked.append(1) or diagnose(*call))
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(output, "run", "Hi")
         eventually(lambda: asked or running.done())

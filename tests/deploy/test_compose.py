@@ -13,7 +13,7 @@ import typer
 
 from queue_service.cli import app
 from queue_service.settings import load_settings
-from queue_service.tools.local.java import KAFKA_VERSION
+from queue_service.tools.local.kafka_programs import KAFKA_VERSION
 from tests.support.deploy_tools import ROOT
 
 ALWAYS = {"secrets", "kafka", "postgres", "migrate", "api", "workers", "ray-head", "ray-worker"}

@@ -102,8 +102,8 @@ def test_the_cluster_gets_the_same_alerts_and_board(find):
     assert json.loads(find("ConfigMap", "grafana")["data"]["queue-service.json"]) == BOARD
 
 
-def test_the_operations_page_explains_each_alert():
-    page = (deploy_tools.ROOT / "docs/operations.md").read_text()
+def test_the_alerts_page_explains_each_alert():
+    page = (deploy_tools.ROOT / "docs/reference/alerts.md").read_text()
     explained = dict(re.findall(r"(?m)^\| `(QueueService\w+)` \| (\w+) \|", page))
     assert explained == {name: rule["labels"]["severity"] for name, rule in ALERTS.items()}
 

@@ -1,4 +1,4 @@
-"""The restore that docs/operations.md describes, with pg_dump and pg_restore."""
+"""The restore that docs/how-to/upgrade.md describes, with pg_dump and pg_restore."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 from queue_service.consumers.intake import consumer
 from queue_service.consumers.replica.claiming import Claimant
 from queue_service.ledger.queue import claims, completion
-from queue_service.ledger.queue.claims import Holder
+from queue_service.ledger.queue.claims import LeaseHolder
 from queue_service.settings import parse_settings
 from queue_service.tools.local import postgres_programs
 from tests.support import deploy_tools
@@ -88,7 +88,7 @@ def test_actors_that_outlive_a_restore_lose_no_request_and_mix_up_no_answers(
     url = service.settings.postgres.url.get_secret_value()
     eventually(lambda: len(service.sql("SELECT FROM ledger.positions")) == 6)
     subprocess.run([programs / "pg_dump", "--format=custom", "-f", dump, url], check=True)
-    holder = Holder(id=uuid4(), name="survivor", model="chat", host="here", pid=1)
+    holder = LeaseHolder(id=uuid4(), name="survivor", model="chat", host="here", pid=1)
 
     async def claim():
         await claims.renew(service.database, holder, 600)
@@ -106,6 +106,8 @@ def test_actors_that_outlive_a_restore_lose_no_request_and_mix_up_no_answers(
     [after] = service.run(claim())
     assert after.seq == before.seq
     assert (
-        service.run(completion.finish(service.database, [completion.Ending(before, None, b"{}")]))
+        service.run(
+            completion.finish(service.database, [completion.Completion(before, None, b"{}")])
+        )
         == 0
     )

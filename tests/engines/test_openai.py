@@ -11,7 +11,7 @@ from queue_service.engines.protocol import (
     BusyError,
     EngineDeadError,
     Load,
-    PassingError,
+    TransientError,
 )
 from tests.support.attempts import (
     answer,
@@ -125,21 +125,21 @@ async def test_a_server_may_ignore_stream(server):
 async def test_a_broken_stream_is_a_transient_error(server, pieces, then):
     server.streams(pieces, then)
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError):
+        with pytest.raises(TransientError):
             await answer(engine, chat())
 
 
 async def test_keep_alive_comments_do_not_hide_a_stall(server):
     server.streams(HELLO[:1], then="ping")
     async with engine_on(server, stall_seconds=0.3) as engine:
-        with pytest.raises(PassingError, match="sent nothing"):
+        with pytest.raises(TransientError, match="sent nothing"):
             await answer(engine, chat())
 
 
 async def test_a_reply_has_a_largest_size(server):
     server.streams([b"data: " + b"x" * 2000], then="ping")
     async with engine_on(server, max_response_bytes=1000) as engine:
-        with pytest.raises(PassingError, match="max_response_bytes"):
+        with pytest.raises(TransientError, match="max_response_bytes"):
             await answer(engine, chat())
 
 
@@ -147,7 +147,7 @@ async def test_a_reply_has_a_largest_size(server):
 async def test_a_missing_or_broken_embedding_is_a_transient_error(server, data):
     server.replies({"data": data}, path="/v1/embeddings")
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError):
+        with pytest.raises(TransientError):
             await answer(engine, embedding())
 
 
@@ -192,7 +192,7 @@ async def test_a_refusal_fails_the_request_in_the_servers_words(server, status, 
 async def test_a_servers_own_error_is_a_transient_error(server, status):
     server.replies("Oops", status)
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError, match="Oops"):
+        with pytest.raises(TransientError, match="Oops"):
             await answer(engine, chat())
 
 
@@ -242,7 +242,7 @@ async def test_behind_a_proxy_only_the_attempt_at_the_crash_is_charged(server, s
     async with engine_on(server) as engine:
         server.replies("Down", status)
         server.replies("Down", status, path="/v1/models")
-        with pytest.raises(PassingError):
+        with pytest.raises(TransientError):
             await answer(engine, chat())
         with pytest.raises(BusyError):
             await answer(engine, chat())
@@ -253,7 +253,7 @@ async def test_behind_a_proxy_only_the_attempt_at_the_crash_is_charged(server, s
 async def test_a_403_is_charged_to_the_request_unless_the_key_is_refused_everywhere(server):
     server.replies("Forbidden", 403)
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError, match="403"):
+        with pytest.raises(TransientError, match="403"):
             await answer(engine, chat())
         server.replies("Forbidden", 403, path="/v1/models")
         with pytest.raises(BusyError, match="api_key"):
@@ -264,7 +264,7 @@ async def test_a_token_id_that_no_checkpoint_could_hold_is_a_transient_error(ser
     chunk = {"choices": [{"index": 0, "delta": {"content": "a"}, "token_ids": [-1]}]}
     server.streams([b"data: %b\n\n" % json.dumps(chunk).encode()])
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError, match="OpenAI's format"):
+        with pytest.raises(TransientError, match="OpenAI's format"):
             await answer(engine, chat())
 
 
@@ -272,7 +272,7 @@ async def test_a_token_id_that_no_checkpoint_could_hold_is_a_transient_error(ser
 async def test_the_key_is_sent_and_never_shown(server, status):
     server.replies({"error": {"message": f"You sent Bearer {KEY}"}}, status)
     async with engine_on(server, api_key=f"{KEY}\n") as engine:
-        with pytest.raises((BadRequestError, BusyError, PassingError)) as caught:
+        with pytest.raises((BadRequestError, BusyError, TransientError)) as caught:
             await answer(engine, chat())
     assert server.requests[-1].headers["Authorization"] == f"Bearer {KEY}"
     assert KEY not in "".join(traceback.format_exception(caught.value))

@@ -18,7 +18,7 @@ from queue_service.engines.protocol import (
     Checkpoint,
     EngineDeadError,
     Load,
-    PassingError,
+    TransientError,
 )
 from queue_service.engines.simulated import expected_text
 from queue_service.engines.simulated.scheduler import SlotScheduler
@@ -138,7 +138,7 @@ async def test_the_kill_marker_takes_every_attempt_down():
 async def test_the_passing_marker_fails_as_often_as_it_is_told():
     async with simulated(faults={"passing_marker": "OOPS", "passing_times": 2}) as engine:
         for _ in range(2):
-            with pytest.raises(PassingError):
+            with pytest.raises(TransientError):
                 await answer(engine, chat("OOPS"))
         assert text(await answer(engine, chat("OOPS"))) == expected_text({"prompt": "OOPS"})
         await until_load(engine, running=0, waiting=0)

@@ -16,12 +16,12 @@ from queue_service.engines import create_engine, downloads
 from queue_service.engines.hub import RateLimitPause
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import loading
-from queue_service.engines.weights import Wanted, Weights, WeightsError, find
+from queue_service.engines.weights import Weights, WeightsError, WeightsSpec, find
 from tests.support.attempts import model, started, until
 from tests.support.dev_process import runs
 
 PLAIN = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
-SPEC = Wanted("org/name")
+SPEC = WeightsSpec("org/name")
 
 
 @pytest.fixture
@@ -82,8 +82,8 @@ async def test_a_cancelled_download_is_killed_blocks_nobody_and_leaves_no_partia
 async def test_a_download_ends_with_a_killed_replica(hub):
     hub.unblocked.clear()
     program = (
-        "import asyncio; from queue_service.engines.downloads import Wanted, provide;"
-        "asyncio.run(provide(Wanted('org/name')))"
+        "import asyncio; from queue_service.engines.downloads import WeightsSpec, provide;"
+        "asyncio.run(provide(WeightsSpec('org/name')))"
     )
     replica = await asyncio.create_subprocess_exec(sys.executable, "-c", program)
     try:
@@ -159,8 +159,8 @@ async def test_a_mirror_need_only_serve_files_by_name(hub, lacks):
     }
     files |= {"model-1.safetensors": "1", "model-2.safetensors": "2"}
     commit, hub.lacks = hub.publish("org/name", files | {"pytorch_model.bin": "x"}), lacks
-    assert (await downloads.provide(Wanted("org/name", formats=()))).version == commit
-    found = await downloads.provide(Wanted("org/name", commit))
+    assert (await downloads.provide(WeightsSpec("org/name", formats=()))).version == commit
+    found = await downloads.provide(WeightsSpec("org/name", commit))
     assert (found.version, found.format, names(hub)) == (commit, "model*.safetensors", set(files))
     assert find(SPEC) == found
 
@@ -185,10 +185,10 @@ async def test_a_tokenizer_that_another_program_left_out_of_the_cache_is_fetched
 
 async def test_a_refusal_says_what_to_do_and_shows_no_credential(hub, monkeypatch):
     with pytest.raises(WeightsError, match="header") as of_token:
-        await downloads.provide(Wanted("org/absent", token="hidden\n"))
+        await downloads.provide(WeightsSpec("org/absent", token="hidden\n"))
     monkeypatch.setenv("HF_ENDPOINT", hub.env["HF_ENDPOINT"].replace("//", "//me:hidden@"))
     with pytest.raises(WeightsError, match=r"'org/absent'.*404.*HF_TOKEN") as of_mirror:
-        await downloads.provide(Wanted("org/absent"))
+        await downloads.provide(WeightsSpec("org/absent"))
     assert "hidden" not in f"{of_token.value}{of_mirror.value}"
 
 
@@ -208,7 +208,7 @@ async def test_vllm_is_given_the_folder_of_the_pinned_commit_offline(hub, stand_
 async def test_a_format_that_only_vllm_knows_is_left_to_it_at_a_fixed_commit(hub):
     commit = hub.publish("org/name", {"README.md": "x", "q4.gguf": "x", "q8.gguf": "x"})
     entry = model("vllm", weights="org/name")
-    found = await downloads.provide(loading.wanted_by(entry, entry.engine))
+    found = await downloads.provide(loading.spec_for(entry, entry.engine))
     assert loading.source(entry, entry.engine, found) == loading.WeightsSource("org/name", commit)
     assert not hub.downloads(".gguf")
 
@@ -237,12 +237,12 @@ def test_vllm_stays_online_where_it_may_need_more(tmp_path, args, config, is_off
 )
 def test_other_sources_are_left_to_vllm(name, args):
     entry = model({"type": "vllm", "args": args}, weights=name)
-    assert loading.wanted_by(entry, entry.engine) is None
+    assert loading.spec_for(entry, entry.engine) is None
 
 
 def test_a_folders_revision_follows_its_content_alone(tmp_path):
     def revision(folder, **settings):
-        return find(Wanted(str(tmp_path / folder))).revision(model("simulated", **settings))
+        return find(WeightsSpec(str(tmp_path / folder))).revision(model("simulated", **settings))
 
     (tmp_path / "a").mkdir()
     (tmp_path / "a/model.safetensors").write_bytes(bytes(2 << 20))
@@ -256,7 +256,7 @@ def test_a_folders_revision_follows_its_content_alone(tmp_path):
 
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(WeightsError, match="neither a folder nor a hub id"):
-        find(Wanted(str(tmp_path / "absent")))
+        find(WeightsSpec(str(tmp_path / "absent")))
 
 
 @pytest.mark.parametrize("engine", ["simulated", {"type": "openai", "base_url": "http://a.test"}])

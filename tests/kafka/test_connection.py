@@ -3,7 +3,8 @@ from contextlib import suppress
 
 import pytest
 
-from queue_service.kafka.connection import KafkaUnavailableError, deadline, plain_connection
+from queue_service.kafka.connection import deadline, plain_connection
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.metadata import describe
 from queue_service.settings import KafkaSettings
 

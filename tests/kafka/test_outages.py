@@ -9,8 +9,9 @@ import psutil
 import pytest
 from aiokafka import AIOKafkaProducer
 
+from queue_service.kafka.records import Record
 from queue_service.kafka.topics import create_topics
-from queue_service.kafka.writer import Record, Writer
+from queue_service.kafka.writer import Writer
 from queue_service.settings import parse_settings
 from queue_service.tools.local.children import children_of
 from queue_service.tools.local.folder import DataFolder

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from queue_service.kafka.packing import partition_of
-from queue_service.kafka.writer import Record, Writer
+from queue_service.kafka.records import Record
+from queue_service.kafka.writer import Writer
 from queue_service.settings import parse_settings
 from tests.support import outside_client
 

@@ -6,10 +6,11 @@ import trustme
 
 from queue_service import UnavailableError
 from queue_service.kafka import Producer
-from queue_service.kafka.connection import KafkaUnavailableError
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.reader import open_reader
-from queue_service.kafka.topics import Surveyor, create_topics
-from queue_service.kafka.writer import Record, Writer
+from queue_service.kafka.records import Record
+from queue_service.kafka.topics import OffsetClient, create_topics
+from queue_service.kafka.writer import Writer
 from queue_service.settings import KafkaSettings, SettingsError, parse_settings
 from queue_service.tools.doctor.kafka import check_kafka
 from tests.support.doctor import examine, said
@@ -43,13 +44,15 @@ async def keys_in(settings, topic):
         return {record.key.decode(): json.loads(record.value) for record in await reader.read(2)}
 
 
-def test_a_request_runs_from_either_door_to_its_record_of_results(broker, ledger_url, monkeypatch):
+def test_a_request_runs_from_either_ingress_to_its_record_of_results(
+    broker, ledger_url, monkeypatch
+):
     document = {"kafka": broker.settings(), "postgres": {"url": ledger_url}, "auth": "none"}
     settings = parse_settings(document | {"models": [simulated()]})
     for name, value in broker.settings().items():
         monkeypatch.setenv(f"QS_KAFKA__{name.upper()}", value)
     with closing(Service(settings)) as service, Producer(url=service.url) as producer:
-        results = [door.submit("Hi").result(30) for door in (service.client, producer)]
+        results = [ingress.submit("Hi").result(30) for ingress in (service.client, producer)]
 
         def published():
             found = run(keys_in(settings.kafka, "qs.results"))
@@ -99,10 +102,10 @@ FAULTS = {
 
 @pytest.mark.parametrize("cause", FAULTS)
 async def test_a_connection_that_fails_names_its_cause(broker, cause):
-    surveyor = Surveyor(KafkaSettings(**FAULTS[cause](broker)))
+    offset_client = OffsetClient(KafkaSettings(**FAULTS[cause](broker)))
     with pytest.raises(KafkaUnavailableError, match=cause):
-        await surveyor.ends()
-    await surveyor.close()
+        await offset_client.ends()
+    await offset_client.close()
 
 
 @pytest.mark.parametrize("user", ["stranger", "onlooker"])
@@ -117,10 +120,10 @@ async def test_a_missing_acl_is_named_with_its_topic(broker, user):
 async def test_a_reader_without_the_right_is_told_so(broker):
     with pytest.raises(KafkaUnavailableError, match=r"ACLs deny .* qs\.results"):
         await keys_in(KafkaSettings(**broker.settings(user="onlooker")), "qs.results")
-    surveyor = Surveyor(KafkaSettings(**broker.settings(user="stranger")))
+    offset_client = OffsetClient(KafkaSettings(**broker.settings(user="stranger")))
     with pytest.raises(KafkaUnavailableError, match=r"topic qs\.accepted: its ACLs deny"):
-        await surveyor.ends()
-    await surveyor.close()
+        await offset_client.ends()
+    await offset_client.close()
 
 
 async def test_doctor_names_the_acls_that_a_user_lacks(broker):
@@ -145,13 +148,15 @@ async def test_topics_that_exist_need_no_right_to_create(broker):
 
 async def test_a_running_client_takes_a_new_certificate_at_its_next_connection(broker, tmp_path):
     own = write_identity(broker.authority, tmp_path / "own.pem", "stranger")
-    surveyor = Surveyor(KafkaSettings(**broker.settings("SSL", ssl_certificate_location=own)))
+    offset_client = OffsetClient(
+        KafkaSettings(**broker.settings("SSL", ssl_certificate_location=own))
+    )
 
     async def is_allowed_after_a_break():
-        async with surveyor._connection.use() as client:
+        async with offset_client._connection.use() as client:
             for connection in list(client._conns.values()):
                 connection.close()
-        return not (await surveyor.starts()).faults
+        return not (await offset_client.starts()).errors
 
     assert not await is_allowed_after_a_break()
     write_identity(broker.authority, tmp_path / "own.pem", "service")
@@ -161,7 +166,7 @@ async def test_a_running_client_takes_a_new_certificate_at_its_next_connection(b
     write_identity(trustme.CA(), tmp_path / "own.pem", "service")
     with pytest.raises(KafkaUnavailableError, match="wants a client certificate"):
         await is_allowed_after_a_break()
-    await surveyor.close()
+    await offset_client.close()
 
 
 def test_the_producer_does_not_repeat_a_wrong_password(broker, monkeypatch):

@@ -5,7 +5,7 @@ from aiokafka import ConsumerRecord
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_service.consumers.intake.offsets import _resume
+from queue_service.consumers.intake.offsets import resume_position
 from queue_service.kafka import results
 from queue_service.kafka.records import NotARequestError
 from queue_service.kafka.sources import Source
@@ -117,8 +117,8 @@ def test_events_that_share_a_header_are_one_request_only_if_they_are_the_same():
 
 def test_a_log_that_got_shorter_is_read_anew_but_not_the_history_that_was_skipped():
     stored, start, first, end = (Position("g", offset) for offset in (90, 50, 10, 70))
-    assert _resume(("t", 0), stored, start, first, end) == start
-    assert _resume(("t", 0), stored, None, first, end) == first
+    assert resume_position(("t", 0), stored, start, first, end) == start
+    assert resume_position(("t", 0), stored, None, first, end) == first
 
 
 def test_an_envelopes_key_is_its_tenants():

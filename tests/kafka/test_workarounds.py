@@ -11,8 +11,8 @@ from aiokafka.protocol.metadata import MetadataRequest, MetadataRequest_v4
 from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 
 from queue_service.kafka.errors import KafkaUnavailableError
-from queue_service.kafka.lenient import Unreadable
 from queue_service.kafka.reader import open_reader
+from queue_service.kafka.record_batches import Unreadable
 from queue_service.kafka.records import Record
 from queue_service.kafka.writer import Writer
 from queue_service.protocol.limits import MAX_EXPANDED_BATCH_BYTES

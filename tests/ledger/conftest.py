@@ -29,7 +29,9 @@ def new_holder(database):
     """A replica with a lease. A negative time gives one that has already run out."""
 
     async def new_holder(seconds=60, name=None, model="chat"):
-        holder = claims.Holder(id=uuid4(), name=name or uuid4().hex, model=model, host="h", pid=1)
+        holder = claims.LeaseHolder(
+            id=uuid4(), name=name or uuid4().hex, model=model, host="h", pid=1
+        )
         await claims.renew(database, holder, seconds)
         return holder
 

@@ -20,7 +20,7 @@ from queue_service.acceptance.rules import Arrival, accept
 from queue_service.ledger.db.database import open_database
 from queue_service.ledger.queue import admission, checkpoints, claims, completion, counters, flows
 from queue_service.ledger.queue.checkpoints import CheckpointWrite, OutputPart
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import cancellation, retention
 from queue_service.protocol import ids
 from queue_service.settings import PostgresSettings, parse_settings
@@ -185,8 +185,8 @@ class Ledger(RuleBasedStateMachine):
     @rule(age=CLAIMS, succeeds=st.booleans())
     def finish(self, age, succeeds):
         claim, request = self.pick(age)
-        answer = Ending(claim, response=b'{"choices": [{"text": "%d"}]}' % claim.token)
-        outcome = answer if succeeds else Ending(claim, error_code="bad", error_message="Bad.")
+        answer = Completion(claim, response=b'{"choices": [{"text": "%d"}]}' % claim.token)
+        outcome = answer if succeeds else Completion(claim, error_code="bad", error_message="Bad.")
         assert self.do(completion.finish, [outcome]) == bool(request)
         if request:
             request.leave(*(("succeeded", str(claim.token)) if succeeds else ("failed",)))
@@ -262,7 +262,7 @@ class Ledger(RuleBasedStateMachine):
 
 
 def new_holder(name):
-    return claims.Holder(id=uuid4(), name=name, model="chat", host="h", pid=1)
+    return claims.LeaseHolder(id=uuid4(), name=name, model="chat", host="h", pid=1)
 
 
 def test_every_order_of_operations_keeps_the_promise(ledger_url):

@@ -94,7 +94,7 @@ EVERY_PARAMETER = {
         "dimensions": 8,
     },
 }
-# docs/vllm.md names them.
+# docs/reference/engines.md names them.
 HINTS = {
     *("metadata", "store", "service_tier", "safety_identifier", "prediction", "verbosity"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),

@@ -5,7 +5,7 @@ import pytest
 
 from queue_service.scheduling.fair import FairScheduler
 from queue_service.scheduling.flow import Flow
-from queue_service.scheduling.forecast import Demand, Forecast
+from queue_service.scheduling.forecast import FlowLoad, Forecast
 
 RATE = 1000
 
@@ -39,7 +39,7 @@ def test_a_forecast_agrees_with_the_real_scheduler(seed):
     chance = random.Random(seed)
     weights = {"a": 1, "b": 2, "c": 4}
     flows = [
-        Demand(
+        FlowLoad(
             tenant=tenant,
             weight=weights[tenant],
             priority=chance.choice([0, 0, 0, 1]),
@@ -58,8 +58,8 @@ def test_a_forecast_agrees_with_the_real_scheduler(seed):
 
 
 def test_positions_in_a_flow_only_grow_and_end_at_the_size_of_the_queue():
-    mine = Demand(tenant="a", size=300, backlog=3000)
-    forecast = Forecast([mine, Demand(tenant="b", weight=2, size=70, backlog=5000)], RATE)
+    mine = FlowLoad(tenant="a", size=300, backlog=3000)
+    forecast = Forecast([mine, FlowLoad(tenant="b", weight=2, size=70, backlog=5000)], RATE)
     positions, etas = zip(*(forecast.place(mine, n) for n in range(3000)), strict=True)
     assert list(positions) == sorted(set(positions))
     assert list(etas) == sorted(etas)
@@ -67,8 +67,8 @@ def test_positions_in_a_flow_only_grow_and_end_at_the_size_of_the_queue():
 
 
 def test_a_newcomer_stands_at_the_front_of_another_tenants_million():
-    mine = Demand(tenant="a", size=5000, backlog=1, oldest=2)
-    position, eta = Forecast([mine, Demand(tenant="b", size=20, backlog=10**6)], RATE).place(
+    mine = FlowLoad(tenant="a", size=5000, backlog=1, oldest=2)
+    position, eta = Forecast([mine, FlowLoad(tenant="b", size=20, backlog=10**6)], RATE).place(
         mine, 0
     )
     assert position == 2
@@ -76,21 +76,21 @@ def test_a_newcomer_stands_at_the_front_of_another_tenants_million():
 
 
 def test_a_thousand_tenants_with_one_request_each_go_oldest_first():
-    flows = [Demand(tenant=str(n), backlog=1, oldest=n) for n in range(1000)]
+    flows = [FlowLoad(tenant=str(n), backlog=1, oldest=n) for n in range(1000)]
     forecast = Forecast(flows, None)
     assert [forecast.place(flow, 0) for flow in flows] == [(n + 1, None) for n in range(1000)]
 
 
 @pytest.mark.parametrize(("arrivals", "eta"), [(0, 1.05), (5, 2.1), (10, None), (50, None)])
 def test_higher_priorities_stretch_the_wait_until_there_is_no_end_in_sight(arrivals, eta):
-    mine = Demand(tenant="a", size=100, backlog=9)
-    urgent = Demand(tenant="b", priority=1, size=100, backlog=7, arrivals=arrivals)
+    mine = FlowLoad(tenant="a", size=100, backlog=9)
+    urgent = FlowLoad(tenant="b", priority=1, size=100, backlog=7, arrivals=arrivals)
     assert Forecast([mine, urgent], RATE).place(mine, 3) == (11, pytest.approx(eta))
 
 
 @pytest.mark.parametrize(("ahead", "position"), [(5, 5500), (9, 9500), (10, 10_001), (999, 10_990)])
 def test_a_position_is_found_on_either_side_of_where_a_crowd_runs_out(ahead, position):
-    mine = Demand(tenant="mine", backlog=1000)
-    crowd = [Demand(tenant=str(n), backlog=10) for n in range(999)]
+    mine = FlowLoad(tenant="mine", backlog=1000)
+    crowd = [FlowLoad(tenant=str(n), backlog=10) for n in range(999)]
     said = Forecast([mine, *crowd], RATE).place(mine, ahead)
     assert said == pytest.approx((position, position / RATE), rel=0.01)

@@ -27,7 +27,7 @@ def stage(topic, results_topic):
         ([{"topic": "a", "template": "t.yaml"}], "keys and values"),
         ([{"topic": "a", "template": {"prompt": "{{ value"}}], "template: prompt: Unexpected end"),
         ([{"topic": "a", "template": {"prompt": "{{ body }}"}}], r'written value\["body"\]'),
-        ([{"topic": "a", "template": {"text": "{{ value }}"}}], "is no envelope"),
+        ([{"topic": "a", "template": {"text": "{{ value }}"}}], "is not a valid request"),
         ([{"topic": "a", "template": TEMPLATE | {"model": "chta"}}], "Did you mean 'chat'"),
     ],
 )

@@ -8,12 +8,12 @@ import pytest
 
 from queue_service.ledger.db.database import LedgerUnavailableError, open_database
 from queue_service.ledger.files import files
-from queue_service.ledger.files.files import DraftLimits, FileGoneError, NoRoomError
+from queue_service.ledger.files.files import DraftLimits, FileGoneError, StorageQuotaError
 from queue_service.protocol.envelope import RefusedError
 from queue_service.settings import SettingsError, parse_settings
 from queue_service.storage import drafts, objects, outages, transfers
 from queue_service.storage.outages import OtherStoreError, StorageUnavailableError
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 from tests.support.relay import Relay
 from tests.support.service import closed_port
 
@@ -46,7 +46,7 @@ def dead_s3():
 
 def new_store(database, **settings):
     tenants = {"small": {"max_stored_bytes": 5 * PART}}
-    return Store(parse_settings({"files": settings, "tenants": tenants}), database)
+    return FileStore(parse_settings({"files": settings, "tenants": tenants}), database)
 
 
 async def written(store, data=DATA, tenant="a", is_limited=True):
@@ -153,7 +153,7 @@ async def test_a_deleted_file_stays_until_its_batch_has_loaded_it(database, fold
 async def test_uploads_at_once_share_the_limit_and_outputs_pass_it(store, database):
     tries = [written(store, DATA[:PART], "small") for _ in range(12)]
     outcomes = await asyncio.gather(*tries, return_exceptions=True)
-    assert sum(isinstance(outcome, NoRoomError) for outcome in outcomes) == 7
+    assert sum(isinstance(outcome, StorageQuotaError) for outcome in outcomes) == 7
     await written(store, tenant="small", is_limited=False)
     assert await files.stored_bytes(database, "small") == 5 * PART + len(DATA)
 
@@ -171,7 +171,7 @@ async def test_an_outage_in_mid_transfer_is_retried_unless_it_lasts(ledger_url, 
         settings = parse_settings({"postgres": {"url": relay.url}})
         monkeypatch.setattr(outages, "backoff", lambda *_, **__: relay.mend() or 0)
         async with open_database(settings.postgres) as database:
-            store = Store(settings, database)
+            store = FileStore(settings, database)
             draft = await written(store, DATA[:PART])
             relay.cut()
             await draft.write(DATA[PART:])

@@ -15,7 +15,7 @@ from openai.types.chat import ChatCompletion
 
 from queue_service.engines import create_engine, downloads
 from queue_service.engines.protocol import Answer, Attempt, Checkpoint, Delta
-from queue_service.engines.weights import Wanted
+from queue_service.engines.weights import WeightsSpec
 from queue_service.protocol.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.settings import ModelSettings
 from tests.support import ROOT
@@ -38,7 +38,9 @@ def model(engine, **settings):
 def downloaded(name):
     """Download the weights and return their folder. Uses a thread, as a loop may be running."""
     with ThreadPoolExecutor() as pool:
-        return Path(pool.submit(asyncio.run, downloads.provide(Wanted(name), 60)).result().folder)
+        return Path(
+            pool.submit(asyncio.run, downloads.provide(WeightsSpec(name), 60)).result().folder
+        )
 
 
 @asynccontextmanager

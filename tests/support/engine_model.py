@@ -5,15 +5,15 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from queue_service.consumers.replica.concurrency import Level
-from queue_service.engines.http.server_queue import Line
+from queue_service.consumers.replica.concurrency import ConcurrencyLimit
+from queue_service.engines.http.server_queue import ServerQueue
 from queue_service.engines.protocol import Load
 
 STEP = 0.025
 CAP = 2048
 
 
-class Fixed(Level):
+class Fixed(ConcurrencyLimit):
     def __init__(self, value):
         super().__init__(value, None)
         self.value = value
@@ -32,10 +32,10 @@ class Job:
 
 @dataclass(eq=False)
 class Caller:
-    concurrency: Level = field(default_factory=lambda: Level(CAP, None))
+    concurrency: ConcurrencyLimit = field(default_factory=lambda: ConcurrencyLimit(CAP, None))
     demand: float = float("inf")
     """The most that it has to send at once."""
-    line: Line = field(default_factory=Line)
+    queue: ServerQueue = field(default_factory=ServerQueue)
     in_flight: int = 0
     tokens: int = 0
     refusals: int = 0
@@ -93,7 +93,7 @@ class Server:
                 break
             self.running.append(job := self.waiting.popleft())
             used, seconds = used + job.size + 1, seconds + job.size * self.prefill
-            job.caller.line.begin(job.ticket, self.now + seconds)
+            job.caller.queue.mark_started(job.ticket, self.now + seconds)
         self.now, self.steps, self._waiting = self.now + seconds, self.steps + 1, len(self.waiting)
         for job in self.running:
             job.size, job.left, job.caller.tokens = (
@@ -111,8 +111,8 @@ class Server:
     def _poll(self, caller):
         if self.now - caller.polled_at < (0.1 if caller.concurrency.is_rising(self.now) else 1):
             return
-        overdue = caller.line.overdue(caller.in_flight, self.now)
-        load = Load(caller.in_flight - len(caller.line), overdue)
+        overdue = caller.queue.count_waiting(caller.in_flight, self.now)
+        load = Load(caller.in_flight - len(caller.queue), overdue)
         if self.metrics:
             load = replace(self.gauges, waiting=max(self.gauges.waiting, load.waiting))
         caller.concurrency.on_load(load, caller.in_flight, self.now)
@@ -126,7 +126,7 @@ class Server:
         taken = min(count, max(0, self.limit - len(self.running) - len(self.waiting)))
         for _ in range(taken):
             lengths = self.random.randint(*self.prompts), self.random.randint(*self.answers)
-            self.waiting.append(Job(caller, caller.line.join(self.now), *lengths))
+            self.waiting.append(Job(caller, caller.queue.add(self.now), *lengths))
         caller.in_flight += taken
         caller.highest = max(caller.highest, caller.in_flight)
         for unanswered in reversed(range(count - taken)):

@@ -1,11 +1,11 @@
 """A scaler in a closed loop with the real estimator, a fluid queue and slow-starting replicas."""
 
-from queue_service.consumers.fleet.scaling.pools import Standing
+from queue_service.consumers.fleet.scaling.pools import PoolStatus
 from queue_service.consumers.fleet.scaling.scaler import Scaler
-from queue_service.consumers.maintenance.estimator import Gauge
+from queue_service.consumers.maintenance.estimator import ModelEstimator
 from queue_service.ledger.stats.deadlines import Expiry
-from queue_service.ledger.stats.demand import weigh
-from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.ledger.stats.demand import compute_demand
+from queue_service.ledger.stats.queue_stats import FlowCounts, QueueStats
 from queue_service.settings import ModelSettings
 
 SLOTS = 8
@@ -19,7 +19,7 @@ class Rig:
     def __init__(self, *pools, rates=None, start=4):
         """`rates` are each pool's requests a second for one replica."""
         self.pools, self.rates, self.start = pools, rates or [10] * len(pools), start
-        self.scaler, self.estimator = Scaler(pools), Gauge(Outlook(), [], 0)
+        self.scaler, self.estimator = Scaler(pools), ModelEstimator(QueueStats(), [], 0)
         self.replicas = [[] for _ in pools]
         self.limits = [None] * len(pools)
         """How many of each pool's replicas can have an accelerator."""
@@ -54,11 +54,11 @@ class Rig:
         is_stuck = limit is not None and len(replicas) > limit
         if is_stuck:
             replicas[limit:] = [self.now + self.start] * (len(replicas) - limit)
-        return Standing(len(replicas), sum(at <= self.now for at in replicas), is_stuck)
+        return PoolStatus(len(replicas), sum(at <= self.now for at in replicas), is_stuck)
 
     def _demand(self, ready):
         running = min(self.unfinished, ready * SLOTS)
-        tally = Tally(
+        tally = FlowCounts(
             id=1,
             name="flow",
             model="chat",
@@ -74,4 +74,4 @@ class Rig:
         )
         self.estimator.read([tally], self.now)
         due = [Expiry(flow=1, ahead=tally.queued, seconds=self.due - self.now)] if self.due else []
-        return weigh([tally], self.estimator.outlook, [], due)
+        return compute_demand([tally], self.estimator.stats, [], due)

@@ -10,10 +10,10 @@ import httpx
 
 from queue_service import Client
 from queue_service.api.app import Server
-from queue_service.consumers.batches.worker import Batches
+from queue_service.consumers.batches.worker import BatchWorker
 from queue_service.consumers.delivery.webhooks import Delivery
 from queue_service.consumers.intake.consumer import Intake
-from queue_service.consumers.maintenance.maintenance import Upkeep
+from queue_service.consumers.maintenance.maintenance import Maintenance
 from queue_service.consumers.replica.replica import Replica
 from queue_service.ledger.auth import keys
 from queue_service.ledger.db.database import open_database
@@ -92,7 +92,12 @@ class Service:
             for model in self.settings.models:
                 self.add(model.name, Replica(self.settings, self.database, model, model.name))
         else:
-            kinds = {"intake": Intake, "delivery": Delivery, "upkeep": Upkeep, "batches": Batches}
+            kinds = {
+                "intake": Intake,
+                "delivery": Delivery,
+                "upkeep": Maintenance,
+                "batches": BatchWorker,
+            }
             self.add(part, kinds[part](self.settings, self.database))
 
     def add(self, name, consumer):

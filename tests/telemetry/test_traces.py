@@ -8,7 +8,7 @@ import pytest
 from confluent_kafka.admin import NewTopic
 from opentelemetry.sdk.trace import TracerProvider
 
-from queue_service.engines.protocol import BusyError, Delta, PassingError
+from queue_service.engines.protocol import BusyError, Delta, TransientError
 from queue_service.kafka import Producer
 from queue_service.protocol import traceparent
 from queue_service.settings import parse_settings
@@ -114,7 +114,7 @@ def test_the_sdk_and_the_producer_join_the_applications_trace(service, collector
     kafka, tracer = service.settings.kafka, TracerProvider().get_tracer("application")
     producer = Producer(kafka.bootstrap_servers, topic_prefix=kafka.topic_prefix, url=service.url)
     with producer, tracer.start_as_current_span("theirs") as theirs:
-        joined = [door.submit("Hi").id for door in (service.client, producer)]
+        joined = [ingress.submit("Hi").id for ingress in (service.client, producer)]
         joined += [status.id for status in service.client.map(["Hi"])]
     for request_id in joined:
         [attempt] = collector.of(request_id, "chat chat")
@@ -171,7 +171,7 @@ def test_attempts_after_an_error_and_a_lost_replica_are_in_the_same_trace(
     first = add_replica(bare, HeldEngine(revision="old"), "first")
     request_id = submit(bare, header(trace), {"prompt": "a"})["id"]
     first.end("a", BusyError("Later."))
-    first.end("a", PassingError("private"))
+    first.end("a", TransientError("private"))
     first.say("a", Delta("Half"))
     # In the name of a replica with no lease, as after a crash, so that a stop can't hand it back.
     bare.stop("upkeep")

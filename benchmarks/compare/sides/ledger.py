@@ -18,13 +18,13 @@ from benchmarks.ledger_load import ledger_at, running_postgres
 from queue_service.consumers.replica.claiming import Claimant
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import admission, claims, completion
-from queue_service.ledger.queue.claims import Claim, Holder
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.claims import Claim, LeaseHolder
+from queue_service.ledger.queue.completion import Completion
 from queue_service.protocol import ids
 from queue_service.protocol.bodies import CHAT
 from queue_service.protocol.request import Request
 from queue_service.protocol.usage import Usage
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 TITLE = "queue-service's ledger alone"
 
@@ -85,7 +85,7 @@ class Ledger:
 
 async def _work(url: str) -> None:
     own = uuid4()
-    holder = Holder(id=own, name=own.hex, model=workload.MODEL, host="", pid=os.getpid())
+    holder = LeaseHolder(id=own, name=own.hex, model=workload.MODEL, host="", pid=os.getpid())
     async with ledger_at(url) as database:
         await claims.renew(database, holder, _LEASE_SECONDS)
         claimant = Claimant(database, holder)
@@ -99,7 +99,7 @@ async def _serve_a_group(database: Database, claimant: Claimant) -> None:
         await asyncio.sleep(_IDLE_SECONDS)
         claimant.notice()
     for claim in taken:
-        claimant.shares.close(claim.token)
+        claimant.scheduler.close(claim.token)
     await completion.finish(database, [_answered(claim) for claim in taken])
 
 
@@ -125,9 +125,9 @@ def _request(tenant: str, prompt: str) -> Request:
     )
 
 
-def _answered(claim: Claim) -> Ending:
+def _answered(claim: Claim) -> Completion:
     response = workload.answer(orjson.loads(claim.body))
-    return Ending(claim, "simulated", orjson.dumps(response), usage=Usage.of(response))
+    return Completion(claim, "simulated", orjson.dumps(response), usage=Usage.of(response))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from queue_service.ledger.queue import usage
 from queue_service.ledger.requests import statuses
 from queue_service.protocol.limits import MAX_ARRAY_ITEMS
 from queue_service.settings import PostgresSettings
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 TITLE = "queue-service"
 
@@ -114,7 +114,7 @@ async def until_succeeded(
 
 
 async def stored_responses(database: Database, ids: list[str]) -> list[Response]:
-    known: dict[str, statuses.Known] = {}
+    known: dict[str, statuses.KnownRequest] = {}
     for at in range(0, len(ids), _PAGE):
         known |= await statuses.known(database, DEFAULT_TENANT, ids[at : at + _PAGE])
     return [(known[request_id].status or {})["response"] for request_id in ids]

@@ -15,7 +15,7 @@ _IDLE_SECONDS = (30, 900)
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class PoolStatus:
     """A pool's current replicas, as the reconciler reports them to the scaler."""
 
     existing: int
@@ -58,7 +58,7 @@ class PoolState:
 
     def __init__(self, settings: ModelSettings) -> None:
         self.rules = settings.replicas
-        self.status = Standing(0, 0, is_stuck=False)
+        self.status = PoolStatus(0, 0, is_stuck=False)
         self.count = 0
         self.speed: float | None = None
         """One replica's tokens per second."""
@@ -93,7 +93,7 @@ class PoolState:
         start = self.start_seconds
         return sum(min(now - since, start) for since in self._starting if since is not None)
 
-    def adopt(self, status: Standing, now: float, *, is_cold: bool) -> None:
+    def adopt(self, status: PoolStatus, now: float, *, is_cold: bool) -> None:
         self._initial = (self.rules.initial or 0) if is_cold else 0
         self.count = min(max(status.existing, self._initial, self.rules.min), self.rules.max)
         self.status = status
@@ -101,7 +101,7 @@ class PoolState:
         self._highs.add(self.count, now, math.inf)
         self._lows.add(-self.count, now, math.inf)
 
-    def observe(self, status: Standing, now: float) -> None:
+    def observe(self, status: PoolStatus, now: float) -> None:
         for _ in range(min(status.ready - self.status.ready, len(self._starting))):
             if (since := self._starting.popleft()) is not None:
                 self._starts.append(now - since)

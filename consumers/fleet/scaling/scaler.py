@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from queue_service.base import wording
 from queue_service.consumers.fleet.scaling.needs import Need, NeedEstimator
-from queue_service.consumers.fleet.scaling.pools import Decision, PoolState, Standing
+from queue_service.consumers.fleet.scaling.pools import Decision, PoolState, PoolStatus
 from queue_service.ledger.stats.demand import Demand
 from queue_service.settings import ModelSettings
 
@@ -24,7 +24,7 @@ class Scaler:
         self._needs: dict[str, NeedEstimator] = {}
 
     def decide(
-        self, demands: Mapping[str, Demand], statuses: Sequence[Standing], now: float
+        self, demands: Mapping[str, Demand], statuses: Sequence[PoolStatus], now: float
     ) -> list[Decision]:
         """Decide each pool's count. Both lists are in settings order, and `now` is monotonic."""
         status_of = dict(zip(self._pools, statuses, strict=True))

@@ -16,7 +16,7 @@ import orjson
 
 from queue_service.base import strict_json
 from queue_service.engines.http import replies
-from queue_service.engines.protocol import Answer, Attempt, PassingError
+from queue_service.engines.protocol import Answer, Attempt, TransientError
 from queue_service.protocol import usage
 from queue_service.protocol.bodies import CHAT
 
@@ -42,7 +42,7 @@ _MAX_TOKEN_SIZE = 4
 """The longest text that is counted as one token, in multiples of an average token's length."""
 
 
-class AssemblyError(PassingError):
+class AssemblyError(TransientError):
     """The complete response can't be determined from the chunks."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Piece(NamedTuple):
     """None if the output had no token ids, or was more than text."""
     prompt_ids: list[int] | None = None
     is_last: bool = False
-    made: int = 0
+    new_tokens: int = 0
     """The number of new tokens in all choices, estimated if the chunks have no token ids."""
 
 
@@ -70,7 +70,7 @@ def join(pieces: list[Piece]) -> Piece:
         tuple(token for piece in pieces for token in piece.token_ids or ()) if known else None,
         next((piece.prompt_ids for piece in pieces if piece.prompt_ids), None),
         any(piece.is_last for piece in pieces),
-        sum(piece.made for piece in pieces),
+        sum(piece.new_tokens for piece in pieces),
     )
 
 
@@ -78,7 +78,7 @@ class _Fragments(list[str]):
     """A string that is still arriving."""
 
 
-class Assembly:
+class StreamAssembler:
     """Assembles one streamed reply. Call `add` with each chunk, and then `answer`."""
 
     def __init__(self, attempt: Attempt) -> None:
@@ -105,13 +105,13 @@ class Assembly:
             if index == 0:
                 pieces.append(self._piece(chunk, choice))
             else:
-                pieces.append(Piece(made=_count_tokens(choice)))
+                pieces.append(Piece(new_tokens=_count_tokens(choice)))
         return join(pieces)
 
     def answer(self, *, saw_done: bool) -> Answer:
         # Some servers send no [DONE]. Their stream is complete once all choices and usage arrive.
         if not saw_done and "usage" not in self._fields:
-            raise PassingError("The server's stream ended before the answer did.")
+            raise TransientError("The server's stream ended before the answer did.")
         choices = [self._assemble_choice(index) for index in self._choices]
         response = dict(sorted(self._fields.items())) | {"choices": choices}
         # The round trip joins surrogate pairs, and replaces infinities with null.
@@ -121,7 +121,7 @@ class Assembly:
         delta, token_ids = choice.get("delta") or {}, choice.get("token_ids")
         text = delta.get("content") or choice.get("text") or ""
         if not isinstance(text, str) or not all(map(_is_token_id, token_ids or ())):
-            raise PassingError("The server's reply is not in OpenAI's format.")
+            raise TransientError("The server's reply is not in OpenAI's format.")
         is_parsed = any(value for key, value in delta.items() if key not in ("role", "content"))
         is_last = bool(choice.get("finish_reason"))
         return Piece(

@@ -13,12 +13,12 @@ from queue_service.base import strict_json
 from queue_service.base.process import allow_open_files
 from queue_service.engines import parameters
 from queue_service.engines.http import errors
-from queue_service.engines.http.assembly import Assembly, Piece, join
+from queue_service.engines.http.assembly import Piece, StreamAssembler, join
 from queue_service.engines.http.errors import NoRouteError, UnavailableError
 from queue_service.engines.http.metrics import parse_load
 from queue_service.engines.http.reading import ResponseReader, parse, parse_chunk
 from queue_service.engines.http.replies import first_text, validate
-from queue_service.engines.http.server_queue import Line
+from queue_service.engines.http.server_queue import ServerQueue
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -26,7 +26,7 @@ from queue_service.engines.protocol import (
     EngineDeadError,
     EngineError,
     Load,
-    PassingError,
+    TransientError,
 )
 from queue_service.protocol.bodies import COMPLETIONS, EMBEDDINGS
 from queue_service.settings.engines import HttpSettings
@@ -66,7 +66,7 @@ class HttpClient:
         self._api_key = api_key
         self._session = open_session(socket, api_key)
         self._open_responses: set[aiohttp.ClientResponse] = set()
-        self._queue = Line()
+        self._queue = ServerQueue()
 
     async def close(self) -> None:
         # Closing only the session would not wake reads that are already waiting.
@@ -98,13 +98,13 @@ class HttpClient:
 
     def estimate_load(self) -> Load:
         """Estimate from our own attempts. One that was just sent is neither running nor waiting."""
-        waiting = self._queue.overdue(self.in_flight, time.monotonic())
+        waiting = self._queue.count_waiting(self.in_flight, time.monotonic())
         return Load(self.in_flight - len(self._queue), waiting)
 
     async def detokenize(self, token_ids: list[int]) -> str:
         text = (await self._post_json("/detokenize", {"tokens": token_ids})).get("prompt")
         if not isinstance(text, str):
-            raise PassingError("The server's reply has no text.")
+            raise TransientError("The server's reply has no text.")
         return text
 
     async def run(
@@ -112,7 +112,7 @@ class HttpClient:
     ) -> AsyncGenerator[Piece | Answer]:
         """Run an attempt. Closing the generator disconnects, which cancels it on the server."""
         self.in_flight += 1
-        ticket = self._queue.join(time.monotonic())
+        ticket = self._queue.add(time.monotonic())
         try:
             with self._detect_close():
                 body = await self._body(attempt, stream=stream) | extras
@@ -121,10 +121,10 @@ class HttpClient:
                     aclosing(self._read(attempt, response)) as events,
                 ):
                     async for event in events:
-                        self._queue.begin(ticket, time.monotonic())
+                        self._queue.mark_started(ticket, time.monotonic())
                         yield event
         finally:
-            self._queue.leave(ticket)
+            self._queue.remove(ticket)
             self.in_flight -= 1
 
     async def _body(self, attempt: Attempt, *, stream: bool) -> Object:
@@ -171,7 +171,7 @@ class HttpClient:
     def _detect_close(self) -> Iterator[None]:
         try:
             yield
-        except (PassingError, RuntimeError):  # aiohttp raises RuntimeError after `close`.
+        except (TransientError, RuntimeError):  # aiohttp raises RuntimeError after `close`.
             if self._session.closed:
                 raise EngineDeadError("The engine was stopped.") from None
             raise
@@ -186,17 +186,17 @@ class HttpClient:
                 yield Piece(text, None, is_last=True)
             yield answer
             return
-        assembly, done = Assembly(attempt), False
+        assembler, done = StreamAssembler(attempt), False
         async with aclosing(reader.events()) as groups:
             async for events in groups:
                 done = b"[DONE]" in events
                 chunks = events[: events.index(b"[DONE]")] if done else events
                 if chunks:
                     documents = (self._raise_if_error(parse_chunk(chunk)) for chunk in chunks)
-                    yield join([assembly.add(document) for document in documents])
+                    yield join([assembler.add(document) for document in documents])
                 if done:
                     break
-        yield assembly.answer(saw_done=done)
+        yield assembler.answer(saw_done=done)
 
     def _raise_if_error(self, document: Object) -> Object:
         if errors.is_error(document):
@@ -208,7 +208,7 @@ class HttpClient:
             async with asyncio.timeout(PROBE_SECONDS), self._call(url) as response:
                 return await ResponseReader(response, self._settings).read_all()
         except TimeoutError:
-            raise PassingError(f"The server did not answer within {PROBE_SECONDS} s.") from None
+            raise TransientError(f"The server did not answer within {PROBE_SECONDS} s.") from None
 
     @asynccontextmanager
     async def _call(
@@ -229,12 +229,12 @@ class HttpClient:
             raise UnavailableError(f"Can't connect to {self._base}: {cause}.") from None
         except TimeoutError:
             seconds = self._settings.stall_seconds
-            raise PassingError(f"The server sent nothing for {seconds:g} s.") from None
+            raise TransientError(f"The server sent nothing for {seconds:g} s.") from None
         except (aiohttp.ClientError, OSError) as error:
             kind = type(error).__name__
-            raise PassingError(f"The connection to the server broke ({kind}).") from None
+            raise TransientError(f"The connection to the server broke ({kind}).") from None
         except (AttributeError, LookupError, TypeError):
-            raise PassingError("The server's reply is not in OpenAI's format.") from None
+            raise TransientError("The server's reply is not in OpenAI's format.") from None
 
     async def _send(self, url: str, body: Object | None) -> aiohttp.ClientResponse:
         if self._session.closed:
@@ -254,7 +254,7 @@ class HttpClient:
                     data += piece
         try:
             document = parse(data)
-        except PassingError:
+        except TransientError:
             document = {"message": " ".join(data.decode(errors="replace").split())}
         retry_after = response.headers.get("Retry-After")
         return errors.from_reply(response.status, document, self._api_key, retry_after)

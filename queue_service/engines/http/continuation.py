@@ -23,7 +23,7 @@ from queue_service.engines.protocol import (
     BadRequestError,
     Checkpoint,
     Delta,
-    PassingError,
+    TransientError,
 )
 from queue_service.engines.responses import Choice
 from queue_service.protocol.bodies import CHAT, COMPLETIONS
@@ -40,7 +40,7 @@ _SAMPLING = (
 )
 
 
-class ResumeError(PassingError):
+class ResumeError(TransientError):
     """Resuming might change the answer, or this server doesn't support it."""
 
 
@@ -177,7 +177,7 @@ class Continuation:
     async def _decode(self, output: list[int]) -> str:
         try:
             text = await self._client.detokenize(self._prompt[-_LEAD_TOKENS:] + output)
-        except (BadRequestError, PassingError) as error:
+        except (BadRequestError, TransientError) as error:
             raise ResumeError(f"/detokenize failed. {error}") from None
         if not text.startswith(self._lead_text):
             raise ResumeError("The prompt ends in an incomplete character.")

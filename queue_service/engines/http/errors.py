@@ -7,7 +7,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from queue_service.engines.parameters import CONTEXT_EXCEEDED
-from queue_service.engines.protocol import BadRequestError, BusyError, EngineError, PassingError
+from queue_service.engines.protocol import BadRequestError, BusyError, EngineError, TransientError
 
 MAX_MESSAGE = 1000
 MAX_RETRY_AFTER = 300.0
@@ -39,7 +39,7 @@ class NoRouteError(BadRequestError):
     """The server has no such route. For example, a chat model has none for embeddings."""
 
 
-class GatewayError(PassingError):
+class GatewayError(TransientError):
     """A proxy got no answer from its upstream server, which may be down."""
 
 
@@ -66,7 +66,7 @@ def from_reply(
     if status in (502, 504):
         return GatewayError(f"{answered}: {text}")
     if status == 408 or status >= 500:
-        return PassingError(f"{answered}: {text}")
+        return TransientError(f"{answered}: {text}")
     return BadRequestError(_code(error.get("code"), text, secret), text)
 
 

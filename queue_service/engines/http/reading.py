@@ -8,7 +8,7 @@ import aiohttp
 import orjson
 
 from queue_service.base import strict_json
-from queue_service.engines.protocol import PassingError
+from queue_service.engines.protocol import TransientError
 from queue_service.settings.engines import HttpSettings
 
 
@@ -31,7 +31,7 @@ def _parse(data: bytes, repair: Callable[[Any], Any]) -> dict[str, Any]:
         except (ValueError, RecursionError):
             document = None
     if not isinstance(document, dict):
-        raise PassingError("The server's reply is not a JSON object.")
+        raise TransientError("The server's reply is not a JSON object.")
     return document
 
 
@@ -71,7 +71,7 @@ class ResponseReader:
             piece = await self._content.readany()
         self._size += len(piece)
         if self._size > (limit := self._settings.max_response_bytes):
-            raise PassingError(f"The server's reply is larger than max_response_bytes ({limit}).")
+            raise TransientError(f"The server's reply is larger than max_response_bytes ({limit}).")
         return piece
 
     def _next_deadline(self) -> float:

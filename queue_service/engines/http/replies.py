@@ -6,7 +6,7 @@ from typing import Any
 import orjson
 
 from queue_service.engines import parameters, responses
-from queue_service.engines.protocol import Answer, Attempt, BadRequestError, PassingError
+from queue_service.engines.protocol import Answer, Attempt, BadRequestError, TransientError
 from queue_service.protocol.bodies import CHAT, EMBEDDINGS
 
 Object = dict[str, Any]
@@ -31,16 +31,16 @@ def validate(attempt: Attempt, response: Object) -> Answer:
         return Answer(named | {"data": _embeddings(attempt, response.get("data") or [])})
     choices = response.get("choices") or []
     if not choices or not all(choice.get("finish_reason") for choice in choices):
-        raise PassingError("The server's reply ended before the answer did.")
+        raise TransientError("The server's reply ended before the answer did.")
     if any(each["finish_reason"] in _ABORT_REASONS or each.get("error") for each in choices):
-        raise PassingError("The server aborted the answer.")
+        raise TransientError("The server aborted the answer.")
     prompts = 1 if attempt.url == CHAT else len(parameters.prompts(attempt.body))
     choices = _in_order(choices, prompts * (attempt.body.get("n") or 1), "choices")
     for choice in choices:
         if attempt.url == CHAT:
             choice["message"] = normalize(choice["message"])
         if not isinstance(_text(choice), str):
-            raise PassingError("The server's reply is not in OpenAI's format.")
+            raise TransientError("The server's reply is not in OpenAI's format.")
         _fix_logprobs(choice.get("logprobs") or {}, echo=bool(attempt.body.get("echo")))
     return Answer(responses.common_fields(attempt) | named | {"choices": choices})
 
@@ -88,10 +88,10 @@ def _text(choice: Object) -> Any:
 def _in_order(items: list[Object], expected: int, kind: str) -> list[Object]:
     """Sort items by index, and check their number. Some servers omit index 0, or use it for all."""
     if len(items) != expected:
-        raise PassingError(f"Expected {expected} {kind}, but the server returned {len(items)}.")
+        raise TransientError(f"Expected {expected} {kind}, but the server returned {len(items)}.")
     indexes = [item.get("index") or 0 for item in items]
     if any(indexes) and sorted(indexes) != list(range(expected)):
-        raise PassingError(f"The server's {kind} are not numbered from 0 to {expected - 1}.")
+        raise TransientError(f"The server's {kind} are not numbered from 0 to {expected - 1}.")
     in_order = sorted(items, key=lambda item: item.get("index") or 0)
     return [item | {"index": index} for index, item in enumerate(in_order)]
 
@@ -100,7 +100,7 @@ def _embeddings(attempt: Attempt, data: list[Object]) -> list[Object]:
     rows = _in_order(data, len(parameters.prompts(attempt.body)), "embeddings")
     for vector in (row["embedding"] for row in rows):
         if not vector or (isinstance(vector, list) and None in vector):
-            raise PassingError("The server's embedding is empty, or holds an infinity or NaN.")
+            raise TransientError("The server's embedding is empty, or holds an infinity or NaN.")
         if (requested := attempt.body.get("dimensions")) and requested != (
             actual := _length(vector)
         ):

@@ -84,7 +84,7 @@ async def _from_the_start(
                 event.token_ids if resumes else None,
                 len(event.prompt_ids or ()),
             )
-            yield Delta(event.text, token_ids, event.made, prompt_tokens or None)
+            yield Delta(event.text, token_ids, event.new_tokens, prompt_tokens or None)
 
 
 def _extras(extensions: ServerExtensions, attempt: Attempt, *, resumes: bool) -> Object:

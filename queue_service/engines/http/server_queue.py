@@ -17,7 +17,7 @@ _MAX_BASELINE_SECONDS = 2
 """Without a cap, two replicas on one server would each treat the other's queue as normal."""
 
 
-class Line:
+class ServerQueue:
     """The attempts that were sent to a server and have produced no output yet.
 
     Servers start requests in order, so an attempt that a later one overtook is slow, not queued.
@@ -35,14 +35,14 @@ class Line:
     def __len__(self) -> int:
         return len(self._sent_at)
 
-    def join(self, now: float) -> int:
+    def add(self, now: float) -> int:
         ticket = next(self._tickets)
         if not self._sent_at:
             self._first_in_queue = ticket
         self._sent_at[ticket] = now
         return ticket
 
-    def begin(self, ticket: int, now: float) -> None:
+    def mark_started(self, ticket: int, now: float) -> None:
         if ticket not in self._sent_at:
             return
         seconds = now - self._sent_at[ticket]
@@ -59,10 +59,10 @@ class Line:
         while self._sent_at.popitem(last=False)[0] != ticket:
             pass
 
-    def leave(self, ticket: int) -> None:
+    def remove(self, ticket: int) -> None:
         self._sent_at.pop(ticket, None)
 
-    def overdue(self, in_flight: int, now: float) -> int:
+    def count_waiting(self, in_flight: int, now: float) -> int:
         self._is_light = in_flight <= _LIGHT_LOAD
         latency = max(self._baseline, statistics.median_low(self._light_latencies))
         by_latency = min(self._count_late(latency, now), in_flight - _MIN_IN_FLIGHT)

@@ -15,8 +15,8 @@ from queue_service.engines.protocol import (
     Delta,
     EngineDeadError,
     Load,
-    PassingError,
     Restart,
+    TransientError,
 )
 from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated.cache import PrefixCache
@@ -203,7 +203,7 @@ class SimulatedEngine:
         if _is_marked(prompts, faults.passing_marker):
             self._transient_errors += 1
             if faults.passing_times is None or self._transient_errors <= faults.passing_times:
-                raise PassingError("The prompt contained the simulated engine's passing_marker.")
+                raise TransientError("The prompt contained the simulated engine's passing_marker.")
 
     def _die(self, cause: str) -> None:
         self._dead_reason = self._dead_reason or cause

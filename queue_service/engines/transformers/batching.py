@@ -35,7 +35,7 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
 )
 from transformers.generation.continuous_batching.requests import FutureRequestState
 
-from queue_service.engines.protocol import EngineDeadError, PassingError
+from queue_service.engines.protocol import EngineDeadError, TransientError
 from queue_service.engines.transformers import threads
 from queue_service.engines.transformers.sampling import SamplingParams
 from queue_service.settings.engines import TransformersArgs
@@ -127,7 +127,7 @@ class Batcher:
             # A crashing thread fails its requests first, and records the cause afterwards.
             await asyncio.sleep(_MONITOR_SECONDS)
             self.check_alive()
-            raise PassingError(f"Generation failed: {stream.latest.error[:600]}")
+            raise TransientError(f"Generation failed: {stream.latest.error[:600]}")
         self.check_alive()
         return stream.latest
 

@@ -83,7 +83,7 @@ class TransformersEngine:
     async def _provide_weights(self) -> weights.Weights:
         try:
             async with asyncio.timeout(_DOWNLOAD_SECONDS):
-                found = await downloads.provide(weights.wanted_by(self._model))
+                found = await downloads.provide(weights.spec_for(self._model))
         except TimeoutError:
             raise EngineDeadError("The weights were not downloaded after an hour.") from None
         weights.require_format(self._model, found)

@@ -81,7 +81,7 @@ class Generator:
                 async for delta in deltas:
                     shown = Delta("") if choices else delta
                     yield replace(
-                        shown, made=len(delta.token_ids or ()), prompt_tokens=prompt_tokens
+                        shown, new_tokens=len(delta.token_ids or ()), prompt_tokens=prompt_tokens
                     )
             choices.append(output.choice()._replace(text=echo + output.text))
         yield responses.generation(attempt, choices, prompt_tokens)

@@ -18,12 +18,12 @@ from queue_service.engines.protocol import (
     EngineDeadError,
     EngineError,
     Load,
-    PassingError,
     Restart,
+    TransientError,
 )
 from queue_service.engines.vllm import command, loading, validation
 from queue_service.engines.vllm.process import VllmProcess
-from queue_service.engines.weights import Wanted, Weights, WeightsError
+from queue_service.engines.weights import Weights, WeightsError, WeightsSpec
 from queue_service.protocol.bodies import CHAT
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import ModelSettings
@@ -82,7 +82,7 @@ class VllmEngine:
         except BusyError:
             await self._is_healthy()
             raise
-        except PassingError:
+        except TransientError:
             await self._raise_if_dying()
             raise
 
@@ -102,7 +102,7 @@ class VllmEngine:
 
     async def _prepare(self) -> loading.WeightsSource:
         """Make the weights available on each of the replica's hosts."""
-        provide: Callable[[Wanted], Awaitable[Weights]] = downloads.provide
+        provide: Callable[[WeightsSpec], Awaitable[Weights]] = downloads.provide
         ray_environment: dict[str, str] = {}
         if command.spans_hosts(self._model):
             # Imported here, so that a single-host engine doesn't need Ray.
@@ -110,7 +110,7 @@ class VllmEngine:
 
             hosts = await in_daemon_thread(find_hosts)
             provide, ray_environment = hosts.provide, hosts.environment
-        spec = loading.wanted_by(self._model, self._settings)
+        spec = loading.spec_for(self._model, self._settings)
         found = await provide(spec) if spec else None
         source = await asyncio.to_thread(loading.source, self._model, self._settings, found)
         self.revision = found.revision(self._model) if found else source.revision
@@ -157,7 +157,7 @@ class VllmEngine:
         for _ in range(2):
             try:
                 await client.check_health()
-            except PassingError:
+            except TransientError:
                 continue
             except EngineError:
                 self._require_running()

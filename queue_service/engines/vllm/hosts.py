@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from queue_service.engines import downloads
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import launcher
-from queue_service.engines.weights import Wanted, Weights, WeightsError
+from queue_service.engines.weights import Weights, WeightsError, WeightsSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class ReplicaHosts:
     environment: dict[str, str]
     """The variables that tell `launcher.py` how to join Ray and the group."""
 
-    async def provide(self, spec: Wanted) -> Weights:
+    async def provide(self, spec: WeightsSpec) -> Weights:
         """Put the same weights on all hosts. This host picks the commit, as a branch may move."""
         if spec.is_on_hub:
             spec = replace(spec, revision=await downloads.resolve_commit(spec))
@@ -42,7 +42,7 @@ class ReplicaHosts:
                 )
         return local
 
-    async def _provide_everywhere(self, spec: Wanted) -> list[Weights]:
+    async def _provide_everywhere(self, spec: WeightsSpec) -> list[Weights]:
         tasks = [self._send(spec, bundle) for bundle in self.others]
         waits = (downloads.provide(spec), *map(_receive, self.others.values(), tasks))
         try:
@@ -57,7 +57,7 @@ class ReplicaHosts:
                 raise outcome
         return [outcome for outcome in outcomes if isinstance(outcome, Weights)]
 
-    def _send(self, spec: Wanted, bundle: int) -> "ray.ObjectRef[Weights | str]":
+    def _send(self, spec: WeightsSpec, bundle: int) -> "ray.ObjectRef[Weights | str]":
         strategy = PlacementGroupSchedulingStrategy(self.group, bundle)
         # max_calls=1, so that no idle worker stays on the host.
         task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_provide_on_host)
@@ -85,7 +85,7 @@ def find_hosts() -> ReplicaHosts:
     return ReplicaHosts(group, others, environment)
 
 
-def _provide_on_host(spec: Wanted) -> Weights | str:
+def _provide_on_host(spec: WeightsSpec) -> Weights | str:
     try:
         return asyncio.run(downloads.provide(spec))
     except WeightsError as error:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from queue_service.engines.weights import SMALL_FILES, Wanted, Weights
+from queue_service.engines.weights import SMALL_FILES, Weights, WeightsSpec
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import ModelSettings
 
@@ -39,11 +39,11 @@ class WeightsSource:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def wanted_by(model: ModelSettings, settings: VllmSettings) -> Wanted | None:
+def spec_for(model: ModelSettings, settings: VllmSettings) -> WeightsSpec | None:
     """Return what to download, or None if only vLLM can, as for a bucket or a GGUF variant."""
     args, name = settings.args, model.weights or ""
     token, cache = args.get("hf_token"), args.get("download_dir")
-    spec = Wanted(
+    spec = WeightsSpec(
         name,
         _revision(model, settings),
         _FORMATS.get(str(args.get("load_format") or "auto"), ()),
@@ -62,7 +62,7 @@ def source(model: ModelSettings, settings: VllmSettings, found: Weights | None) 
     name, revision = model.weights or "", _revision(model, settings)
     if found is None:
         return WeightsSource(name, revision)
-    if not Wanted(name).is_on_hub:
+    if not WeightsSpec(name).is_on_hub:
         return WeightsSource(found.folder, revision)
     if found.format and _can_run_offline(Path(found.folder), settings.args):
         return WeightsSource(found.folder, None, {"HF_HUB_OFFLINE": "1"})

@@ -66,7 +66,7 @@ class Caller:
 
 
 @dataclass(frozen=True, slots=True)
-class Key:
+class ApiKey:
     """An API key's record. `hint` holds the key's last characters, so its owner can identify it."""
 
     id: str
@@ -97,7 +97,7 @@ def hashed(secret: str) -> bytes:
 
 async def create(
     database: Database, tenant: str, *, admin: bool = False, name: str | None = None
-) -> tuple[str, Key]:
+) -> tuple[str, ApiKey]:
     """Create a key. Return its secret, which can't be read again, and its record."""
     secret = _PREFIX + "".join(secrets.choice(_ALPHABET) for _ in range(_LENGTH))
     key_id, hint = f"key_{secrets.token_hex(8)}", f"{_PREFIX}...{secret[-4:]}"
@@ -108,10 +108,10 @@ async def create(
         await connection.execute(f"NOTIFY {CHANGED}")
     if row is None:
         raise TooManyKeysError(f"There are {MAX_LIVE_KEYS} live keys, the limit. Revoke one first.")
-    return secret, Key(*row)
+    return secret, ApiKey(*row)
 
 
-async def revoke(database: Database, id_or_secret: str) -> Key | None:
+async def revoke(database: Database, id_or_secret: str) -> ApiKey | None:
     """Revoke a key and return its record, or None if it doesn't exist. Idempotent."""
     # The key itself must not reach Postgres, whose log may hold a statement's parameters.
     key_id = id_or_secret if re.fullmatch(r"key_[0-9a-f]{16}", id_or_secret) else None
@@ -120,16 +120,16 @@ async def revoke(database: Database, id_or_secret: str) -> Key | None:
         row = await connection.fetchrow(_REVOKE, key_id, key_hash)
         await connection.execute(_DELETE_OLD, MAX_REVOKED_KEYS)
         await connection.execute(f"NOTIFY {CHANGED}")
-    return None if row is None else Key(*row)
+    return None if row is None else ApiKey(*row)
 
 
-async def listed(database: Database, tenant: str | None = None) -> list[Key]:
+async def listed(database: Database, tenant: str | None = None) -> list[ApiKey]:
     """Return live and revoked keys, oldest first."""
     statement = f"""
         SELECT {_COLUMNS} FROM ledger.api_keys WHERE $1::text IS NULL OR tenant = $1
         ORDER BY created_at, id
     """
-    return [Key(*row) for row in await database.fetch(statement, tenant)]
+    return [ApiKey(*row) for row in await database.fetch(statement, tenant)]
 
 
 async def live(database: Database, known: LiveKeys | None = None) -> LiveKeys:

@@ -30,7 +30,7 @@ State = Literal[
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Order:
+class BatchSpec:
     """What a client specifies when it creates a batch."""
 
     id: str
@@ -50,7 +50,7 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class BatchRecord(Order):
+class BatchRecord(BatchSpec):
     """A batch's row in the ledger."""
 
     status: State
@@ -75,7 +75,7 @@ class BatchRecord(Order):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Report:
+class BatchReport:
     """A batch with its progress, usage and recent rates."""
 
     batch: BatchRecord
@@ -90,7 +90,7 @@ class TooManyBatchesError(Exception):
     """The tenant has too many open batches. They are limited because the worker polls them all."""
 
 
-_ORDER = [field.name for field in fields(Order)]
+_ORDER = [field.name for field in fields(BatchSpec)]
 _BATCH = [field.name for field in fields(BatchRecord)]
 COLUMNS = ", ".join(_BATCH)
 
@@ -154,7 +154,7 @@ _DELETE_OLD = f"""
 """
 
 
-async def create(database: Database, order: Order, seconds: float) -> Report:
+async def create(database: Database, order: BatchSpec, seconds: float) -> BatchReport:
     """Create a batch, or return the existing one with the same id."""
     given = (order.tenant, seconds, *asdict(order).values())
     if rows := await database.fetch(_CREATE + _reports("made"), *given):
@@ -164,12 +164,14 @@ async def create(database: Database, order: Order, seconds: float) -> Report:
     return first
 
 
-async def find(database: Database, tenant: str, batch_id: str) -> Report | None:
+async def find(database: Database, tenant: str, batch_id: str) -> BatchReport | None:
     rows = await database.fetch(_ONE, batch_id, tenant) if ids.is_batch_id(batch_id) else []
     return _to_report(rows[0]) if rows else None
 
 
-async def listing(database: Database, tenant: str, after: str | None, limit: int) -> list[Report]:
+async def listing(
+    database: Database, tenant: str, after: str | None, limit: int
+) -> list[BatchReport]:
     """List the tenant's batches, newest first, starting after the batch `after`."""
     return [_to_report(row) for row in await database.fetch(_PAGE, tenant, after, limit)]
 
@@ -195,7 +197,7 @@ def to_batch(row: Any) -> BatchRecord:
     return BatchRecord(**{name: row[name] for name in _BATCH})
 
 
-def _to_report(row: Any) -> Report:
+def _to_report(row: Any) -> BatchReport:
     figures = ("completed", "failed", "lines_per_second", "tokens_per_second")
     usage = Usage(*(row[name] for name in Usage._fields))
-    return Report(batch=to_batch(row), usage=usage, **{name: row[name] for name in figures})
+    return BatchReport(batch=to_batch(row), usage=usage, **{name: row[name] for name in figures})

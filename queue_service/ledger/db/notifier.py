@@ -1,7 +1,7 @@
 """Wake-ups through LISTEN and NOTIFY. They can be lost, so every listener also polls."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 import structlog
@@ -57,14 +57,23 @@ async def listen(
 ) -> NoReturn:
     """Call back with each notification's payload, reconnecting after outages."""
 
-    def relay(*call: object) -> None:
-        on_notify(str(call[-1]))
+    names = (channels,) if isinstance(channels, str) else channels
+    await listen_each(database, dict.fromkeys(names, on_notify))
+
+
+async def listen_each(
+    database: Database, handlers: Mapping[str, Callable[[str], None]]
+) -> NoReturn:
+    """Like `listen`, with a handler for each channel. All channels share one connection."""
+
+    def relay(_connection: object, _pid: int, channel: str, payload: object) -> None:
+        handlers[channel](str(payload))
 
     while True:
         try:
             async with database.session() as connection:
                 async with deadline():
-                    for channel in (channels,) if isinstance(channels, str) else channels:
+                    for channel in handlers:
                         await connection.add_listener(channel, relay)
                 while True:
                     await asyncio.sleep(_PROBE_SECONDS)

@@ -83,7 +83,7 @@ class FileGoneError(Exception):
     """The file's content, or some of it, is no longer there."""
 
 
-class NoRoomError(Exception):
+class StorageQuotaError(Exception):
     """The tenant's files would exceed its `max_stored_bytes`."""
 
 
@@ -139,7 +139,7 @@ async def append(
     if not rows:
         raise _swept(file_id)
     if not rows[0]["is_stored"]:
-        raise NoRoomError
+        raise StorageQuotaError
 
 
 async def publish(

@@ -14,29 +14,29 @@ _REMEMBER = """
 
 
 @dataclass(frozen=True, slots=True)
-class Taken:
+class KeyedUpload:
     """The upload that holds an idempotency key."""
 
     file: files.File
     fingerprint: str
 
 
-async def find(through: files.Fetcher, tenant: str, key: bytes) -> Taken | None:
+async def find(through: files.Fetcher, tenant: str, key: bytes) -> KeyedUpload | None:
     """Return the upload that has this key. A key is free again once its file is gone."""
     statement = "SELECT file_id, fingerprint FROM ledger.upload_keys WHERE key = $1"
     for file_id, fingerprint in await through.fetch(statement, _hashed(tenant, key)):
         if file := await files.find(through, tenant, file_id):
-            return Taken(file, fingerprint)
+            return KeyedUpload(file, fingerprint)
     return None
 
 
-async def once(
+async def publish_once(
     database: Database,
     tenant: str,
     key: bytes,
     fingerprint: str,
     publish: Callable[[files.Fetcher], Awaitable[files.File]],
-) -> Taken:
+) -> KeyedUpload:
     """Publish a draft unless another upload has the key. Return the upload that has it."""
     hashed = _hashed(tenant, key)
     async with database.transaction(lock=int.from_bytes(hashed[:7])) as connection:
@@ -44,7 +44,7 @@ async def once(
             return first
         file = await publish(connection)
         await connection.execute(_REMEMBER, hashed, file.id, fingerprint)
-    return Taken(file, fingerprint)
+    return KeyedUpload(file, fingerprint)
 
 
 def _hashed(tenant: str, key: bytes) -> bytes:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.db.notifier import READY
-from queue_service.ledger.queue.claims import Holder
+from queue_service.ledger.queue.claims import LeaseHolder
 
 
 class LockState(NamedTuple):
@@ -28,7 +28,7 @@ _READ = "SELECT id, ticket, yields_to FROM ledger.replicas WHERE server = $1 ORD
 
 
 async def exchange(
-    database: Database, holder: Holder, server: str, own: LockState
+    database: Database, holder: LeaseHolder, server: str, own: LockState
 ) -> list[LockState] | None:
     """Write the holder's state, then return the other replicas'. None if it has no lease."""
     await database.fetch(_WRITE, holder.id, server, *own)

@@ -170,7 +170,7 @@ async def _admit_group(
 
 
 def _begin_span(r: Request) -> Span:
-    about = tracing.about(r.id, r.tenant, r.model) | tracing.on_kafka(r.source)
+    about = tracing.base_attributes(r.id, r.tenant, r.model) | tracing.kafka_attributes(r.source)
     attributes = about | {"queue_service.batch.id": r.batch_id}
     return Span.begin("admit", r.trace, attributes, kind="INTERNAL" if r.batch_id else "CONSUMER")
 

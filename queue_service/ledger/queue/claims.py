@@ -31,7 +31,7 @@ from queue_service.ledger.queue import checkpoints, flows
 from queue_service.protocol import ids
 from queue_service.protocol.footprints import SMALL_BYTES
 from queue_service.protocol.usage import NO_USAGE, Usage
-from queue_service.telemetry.tracing import Trail
+from queue_service.telemetry.tracing import RequestTrace
 
 NEW_TOKEN = "(extract(epoch FROM now())::bigint << 28) + nextval('ledger.claim_tokens') % (1 << 28)"
 """Includes the time, because a sequence goes back when a lagging standby takes over."""
@@ -40,7 +40,7 @@ ReplicaState = Literal["starting", "ready", "draining", "failed"]
 
 
 @dataclass(slots=True, kw_only=True)
-class Holder:
+class LeaseHolder:
     """A replica, as its heartbeat describes it. Each new process has a new `id`."""
 
     id: UUID
@@ -74,7 +74,7 @@ class Claim:
     used: Usage = NO_USAGE
     """The tokens that earlier attempts have saved."""
     checkpoint: checkpoints.OutputPart | None = field(default=None, compare=False)
-    trail: Trail | None = field(default=None, compare=False)
+    trail: RequestTrace | None = field(default=None, compare=False)
 
 
 class Quota(NamedTuple):
@@ -208,7 +208,7 @@ _RELEASE_POSTPONED = f"""
 
 
 async def take(
-    database: Database, holder: Holder, quotas: Sequence[Quota], *, spare: int, limit: int
+    database: Database, holder: LeaseHolder, quotas: Sequence[Quota], *, spare: int, limit: int
 ) -> ClaimResult:
     """Claim requests from some flows. A holder without a lease gets none.
 
@@ -237,18 +237,18 @@ def _to_claim(row: Any) -> Claim:
         used=Usage(row["input_tokens"], 0, row["output_tokens"], 0),
         checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
         trail=row["trace"]
-        and Trail(row["trace"], row["model"], row["created_at"], row["attempts"]),
+        and RequestTrace(row["trace"], row["model"], row["created_at"], row["attempts"]),
     )
 
 
-async def renew(database: Database, holder: Holder, seconds: float) -> None:
+async def renew(database: Database, holder: LeaseHolder, seconds: float) -> None:
     """Create or extend the holder's lease, and store its state."""
     h = holder
     described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, to_storable(h.error))
     await database.fetch(_RENEW, *described, seconds)
 
 
-async def held_tokens(database: Database, holder: Holder) -> dict[int, int]:
+async def held_tokens(database: Database, holder: LeaseHolder) -> dict[int, int]:
     """Return the holder's claims according to the ledger, as a map from token to `seq`."""
     statement = "SELECT claim, seq FROM ledger.queue WHERE replica = $1"
     return dict(await database.fetch(statement, holder.id))
@@ -290,13 +290,13 @@ async def release_postponed(database: Database) -> None:
     await database.fetch(_RELEASE_POSTPONED)
 
 
-async def supersede(database: Database, holder: Holder) -> None:
+async def supersede(database: Database, holder: LeaseHolder) -> None:
     """End the leases of this replica's earlier processes, without waiting for them to expire."""
     statement = "DELETE FROM ledger.replicas WHERE name = $1 AND id <> $2"
     await database.fetch(statement, holder.name, holder.id)
 
 
-async def resign(database: Database, holder: Holder) -> None:
+async def resign(database: Database, holder: LeaseHolder) -> None:
     """Hand back every claim, and end the lease."""
     await hand_back(database, await held_tokens(database, holder))
     await database.fetch("DELETE FROM ledger.replicas WHERE id = $1", holder.id)

@@ -44,7 +44,7 @@ NOTIFY_REPLICA = f"CASE WHEN replica IS NOT NULL THEN pg_notify('{READY}', repli
 
 
 @dataclass(slots=True)
-class Ending:
+class Completion:
     """The outcome of a claim: a response or an error."""
 
     claim: Claim
@@ -56,7 +56,7 @@ class Ending:
     usage: Usage = NO_USAGE
 
 
-async def finish(database: Database, completions: Sequence[Ending]) -> int:
+async def finish(database: Database, completions: Sequence[Completion]) -> int:
     """Store the completions that pass the fence, and return how many did."""
     if not completions:
         return 0
@@ -196,7 +196,7 @@ _FAIL_ON_ARRIVAL = _transition(f"""
 """)
 
 
-def _row(e: Ending) -> tuple[Any, ...]:
+def _row(e: Completion) -> tuple[Any, ...]:
     error = (to_storable(e.error_code), to_storable(e.error_message))
     return (e.claim.seq, e.claim.token, e.revision, e.response, *error, e.tokens, *e.usage)
 

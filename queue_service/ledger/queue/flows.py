@@ -115,7 +115,7 @@ _SET_WEIGHTS = """
 """
 
 
-async def survey(
+async def ready_flows(
     database: Database, model: str, among: Collection[int] | None = None
 ) -> list[Flow]:
     """Return the model's flows that have work to claim and are not paused."""

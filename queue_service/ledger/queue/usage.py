@@ -17,9 +17,9 @@ from queue_service.settings.prices import Price
 
 GROUP = 5000
 PERIODS = ("hour", "day", "month")
-ENDINGS = ("succeeded", "failed", "cancelled", "expired")
+END_STATES = ("succeeded", "failed", "cancelled", "expired")
 
-_COUNTS = (*ENDINGS, *Usage._fields)
+_COUNTS = (*END_STATES, *Usage._fields)
 _COLUMNS = ", ".join(_COUNTS)
 _SUMS = ", ".join(f"sum({name})::bigint AS {name}" for name in _COUNTS)
 _ADDED = ", ".join(f"{name} = u.{name} + excluded.{name}" for name in _COUNTS)
@@ -27,7 +27,7 @@ _KEY = "tenant, hour, model, batch_id"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Total:
+class UsageTotal:
     """A tenant's all-time usage of a model. `input_tokens` includes `cached_tokens`."""
 
     tenant: str
@@ -43,7 +43,7 @@ class Total:
     reasoning_tokens: int
 
 
-class Place(NamedTuple):
+class ReportCursor(NamedTuple):
     """A group's sort key in a report. Fields that the report is not grouped by are 0 or ''."""
 
     start: int
@@ -53,7 +53,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Question:
+class ReportQuery:
     """The filters, grouping and page of a usage report."""
 
     group_by: Collection[str]
@@ -62,7 +62,7 @@ class Question:
     tenant: str | None = None
     model: str | None = None
     batch: str | None = None
-    after: Place | None = None
+    after: ReportCursor | None = None
     limit: int
 
 
@@ -71,7 +71,7 @@ def meter(rows: str, after: str) -> str:
 
     It runs after the CTE `after`, so that all writers lock the two tables in the same order.
     """
-    ended = ", ".join(f"count(*) FILTER (WHERE status = '{status}')" for status in ENDINGS)
+    ended = ", ".join(f"count(*) FILTER (WHERE status = '{status}')" for status in END_STATES)
     used = ", ".join(f"coalesce(sum(usage[{n + 1}]), 0)" for n in range(len(Usage._fields)))
     return f"""
         INSERT INTO ledger.meters AS u ({_KEY}, shard, {_COLUMNS})
@@ -165,9 +165,9 @@ _REPORT = f"""
 """
 
 
-async def totals(database: Database) -> list[Total]:
+async def totals(database: Database) -> list[UsageTotal]:
     """Return all-time counts. The cost depends only on the number of tenants and models."""
-    return [Total(**row) for row in await database.fetch(_TOTALS)]
+    return [UsageTotal(**row) for row in await database.fetch(_TOTALS)]
 
 
 async def roll_up(database: Database, prices: Mapping[str, Price]) -> int:
@@ -183,13 +183,13 @@ async def delete_old(database: Database, age: float) -> int:
 
 
 async def report(
-    database: Database, question: Question, prices: Mapping[str, Price]
+    database: Database, question: ReportQuery, prices: Mapping[str, Price]
 ) -> tuple[Any, list[Any]]:
     """Return the total of all matches and a page of groups. `prices` applies to the meters."""
     q = question
     period = next((name for name in PERIODS if name in q.group_by), None)
     asked = (q.since, q.until, q.tenant, q.model, q.batch, period, list(q.group_by))
-    page = (*(q.after or Place(-1, "", "", "")), q.limit)
+    page = (*(q.after or ReportCursor(-1, "", "", "")), q.limit)
     total, *groups = await database.fetch(_REPORT, *_price_list(prices), *asked, *page)
     return total, groups
 

@@ -15,7 +15,7 @@ ABSENT, ENDED = -2, -1
 """The stages of a missing and an ended request. `stage_of` returns that of an unfinished one."""
 
 
-class Seen(NamedTuple):
+class OutputCursor(NamedTuple):
     """How far a stream has read a request's output."""
 
     tenant: str
@@ -26,7 +26,7 @@ class Seen(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class News:
+class OutputUpdate:
     """A request's current stage, and its output since a cursor."""
 
     seq: int | None
@@ -40,7 +40,7 @@ class News:
 
 
 # Sorted, so that two API processes can't deadlock.
-_KEEP = f"""
+_RENEW = f"""
     WITH kept AS (
         INSERT INTO ledger.watches (seq, until)
         SELECT seq, now() + $2 * interval '1 second' FROM unnest($1::bigint[]) AS seq ORDER BY seq
@@ -63,7 +63,7 @@ _DELETE_EXPIRED = """
 
 # Parts are only discarded from some point to the end, and numbers are never reused. So if the
 # reader's last part still exists, all its earlier parts do. LIMIT forces index lookups.
-_NEWS = f"""
+_UPDATES = f"""
     WITH found AS MATERIALIZED (
         SELECT g.place, g.stage AS was, r.seq, q.seq AS unfinished,
                CASE WHEN r.seq IS NULL THEN {ABSENT} WHEN q.seq IS NULL THEN {ENDED}
@@ -94,10 +94,12 @@ def stage_of(*, attempts: int, is_running: bool) -> int:
     return 2 * attempts + is_running
 
 
-async def keep(database: Database, seqs: Collection[int], seconds: float, *, are_new: bool) -> None:
+async def renew(
+    database: Database, seqs: Collection[int], seconds: float, *, are_new: bool
+) -> None:
     """Mark requests as watched for `seconds`. Replicas are notified of new watches."""
     if seqs:
-        await database.fetch(_KEEP, list(set(seqs)), seconds, are_new)
+        await database.fetch(_RENEW, list(set(seqs)), seconds, are_new)
 
 
 async def among(database: Database, seqs: Collection[int]) -> tuple[set[int], bool]:
@@ -106,18 +108,18 @@ async def among(database: Database, seqs: Collection[int]) -> tuple[set[int], bo
     return set(row["seqs"]), row["is_anyone"]
 
 
-async def drop_lapsed(database: Database) -> None:
+async def delete_expired(database: Database) -> None:
     await database.fetch(_DELETE_EXPIRED)
 
 
-async def news(database: Database, seen: Sequence[Seen]) -> dict[int, News]:
+async def read_updates(database: Database, seen: Sequence[OutputCursor]) -> dict[int, OutputUpdate]:
     """Return what has changed, keyed by index in `seen`. Unchanged requests are left out."""
     asked = ((s.tenant, ids.to_uuid(s.request_id), s.stage, s.part) for s in seen)
     return {
-        row["place"] - 1: News(
+        row["place"] - 1: OutputUpdate(
             row["seq"], row["stage"], row["part"], _decode(row["text"]), row["is_whole"]
         )
-        for row in await database.fetch(_NEWS, *columns(asked))
+        for row in await database.fetch(_UPDATES, *columns(asked))
     }
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from queue_service.base.memory import SMALL_BYTES
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.requests import statuses
-from queue_service.ledger.requests.statuses import Known
+from queue_service.ledger.requests.statuses import KnownRequest
 from queue_service.protocol import ids
 
 _GROUP = 50_000
@@ -55,20 +55,20 @@ _CUTOFF = """
 """
 
 
-class Taken(NamedTuple):
+class KeysInUse(NamedTuple):
     """The ids that are already admitted or reserved."""
 
-    known: dict[str, Known]
+    known: dict[str, KnownRequest]
     reserved: dict[str, bytes]
     """The fingerprints of those that are reserved but not admitted yet."""
 
 
 async def reserve(
     database: Database, tenant: str, fingerprints: Mapping[str, bytes], seconds: float
-) -> Taken:
+) -> KeysInUse:
     """Reserve each id that is free for the body with its fingerprint."""
     asked = (list(map(ids.to_hex, fingerprints)), tenant, list(fingerprints.values()))
-    taken = Taken({}, {})
+    taken = KeysInUse({}, {})
     for row in await database.fetch(_RESERVE, *asked, seconds=seconds, keep_plan=True):
         if row["was_taken"]:
             taken.reserved[ids.from_hex(row["id"].hex)] = row["reserved_for"]

@@ -32,7 +32,7 @@ _STATE = """coalesce(
 
 
 @dataclass(frozen=True, slots=True)
-class Moment:
+class SearchCutoff:
     """A point in time. It covers the requests that were admitted or accepted by then."""
 
     seq: int
@@ -40,18 +40,18 @@ class Moment:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Span:
+class SearchRange:
     """The range still to search: the requests strictly between two `seq`s."""
 
     low: int = 0
     high: int = MAX_SEQ
     is_oldest_first: bool = False
-    up_to: Moment | None = None
+    up_to: SearchCutoff | None = None
 
-    def past(self, seq: int) -> "Span":
+    def past(self, seq: int) -> "SearchRange":
         return replace(self, low=seq) if self.is_oldest_first else replace(self, high=seq)
 
-    def starting_at(self, seq: int) -> "Span":
+    def starting_at(self, seq: int) -> "SearchRange":
         return self.past(seq - 1 if self.is_oldest_first else seq + 1)
 
 
@@ -61,7 +61,7 @@ async def last_seq(database: Database) -> int:
 
 
 async def search(
-    database: Database, tenant: str, selector: Selector, span: Span, size: int
+    database: Database, tenant: str, selector: Selector, span: SearchRange, size: int
 ) -> AsyncIterator[tuple[list[int], int | None]]:
     """Yield each round's matches in order, and the `seq` that it reached (None in the last)."""
     while True:
@@ -78,7 +78,7 @@ async def search(
 class _Round:
     """Builds the SQL for one round of a search."""
 
-    def __init__(self, tenant: str, selector: Selector, span: Span, size: int) -> None:
+    def __init__(self, tenant: str, selector: Selector, span: SearchRange, size: int) -> None:
         self.arguments: list[Any] = []
         self._selector, self._span, self._size = selector, span, size
         self._order = "ASC" if span.is_oldest_first else "DESC"

@@ -86,12 +86,12 @@ class Listing(NamedTuple):
     has_more: bool
 
 
-class UnknownPlaceError(Exception):
+class UnknownCursorError(Exception):
     """A listing's `after` is an id that the ledger doesn't know."""
 
 
 @dataclass(slots=True)
-class Known:
+class KnownRequest:
     """A request id that is in use. For an erased request, the fields are empty."""
 
     fingerprint: bytes | None = None
@@ -101,7 +101,7 @@ class Known:
 
 async def known(
     database: Database, tenant: str, request_ids: Collection[str], seconds: float = DEADLINE_SECONDS
-) -> dict[str, Known]:
+) -> dict[str, KnownRequest]:
     """Return those of the tenant's requests that the ledger has or has erased, by id.
 
     Past `GROUP_BYTES` of responses, a succeeded request shows as `pending`, to be read again.
@@ -112,8 +112,8 @@ async def known(
 
 
 async def with_answers(
-    database: Database, tenant: str, found: dict[str, Known]
-) -> dict[str, Known]:
+    database: Database, tenant: str, found: dict[str, KnownRequest]
+) -> dict[str, KnownRequest]:
     """If any answer was left out for its size, reserve memory and read these requests again."""
     if not any(its.status and lacks_answer(its.status) for its in found.values()):
         return found
@@ -126,7 +126,9 @@ async def with_answers(
     return found
 
 
-async def brief(database: Database, tenant: str, request_ids: Collection[str]) -> dict[str, Known]:
+async def brief(
+    database: Database, tenant: str, request_ids: Collection[str]
+) -> dict[str, KnownRequest]:
     """Like `known`, but it needs no reservation of memory, since it leaves large answers out."""
     return await _read(database, tenant, request_ids, memory.SMALL_BYTES, DEADLINE_SECONDS)
 
@@ -138,19 +140,19 @@ def lacks_answer(status: dict[str, Any]) -> bool:
 
 async def _read(
     database: Database, tenant: str, request_ids: Collection[str], most: int, seconds: float
-) -> dict[str, Known]:
+) -> dict[str, KnownRequest]:
     asked = list(map(ids.to_hex, request_ids))
     rows = await database.fetch(_KNOWN, asked, tenant, most, seconds=seconds, keep_plan=True)
     return {ids.from_hex(row["id"].hex): to_known(row) for row in rows}
 
 
-def to_known(row: Any) -> Known:
+def to_known(row: Any) -> KnownRequest:
     if row["status"] is None:
-        return Known()
-    return Known(row["fingerprint"], to_status(row), row["answer_bytes"] or 0)
+        return KnownRequest()
+    return KnownRequest(row["fingerprint"], to_status(row), row["answer_bytes"] or 0)
 
 
-async def over_among(database: Database, request_ids: Collection[str]) -> list[str]:
+async def ended_among(database: Database, request_ids: Collection[str]) -> list[str]:
     """Return the ids of those that have ended or were erased."""
     rows = await database.fetch(_OVER, [ids.to_uuid(i) for i in request_ids])
     return [ids.from_hex(row["id"].hex) for row in rows]
@@ -201,7 +203,9 @@ async def _search(
 ) -> tuple[list[int], int | None]:
     """Return the next matches, and the `seq` to continue after unless they are the last."""
     until, seqs = time.monotonic() + SEARCH_SECONDS, []
-    rounds = selection.search(database, tenant, selector, selection.Span(high=start), limit + 1)
+    rounds = selection.search(
+        database, tenant, selector, selection.SearchRange(high=start), limit + 1
+    )
     async for found, reached in rounds:
         seqs += found
         if len(seqs) > limit:
@@ -213,5 +217,5 @@ async def _search(
 
 async def _place(database: Database, tenant: str, request_id: str) -> int:
     if not (rows := await database.fetch(_PLACE, ids.to_uuid(request_id), tenant)):
-        raise UnknownPlaceError(request_id)
+        raise UnknownCursorError(request_id)
     return int(rows[0]["seq"])

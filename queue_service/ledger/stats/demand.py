@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.stats import deadlines, queue_stats
 from queue_service.ledger.stats.deadlines import Expiry, OpenBatch
-from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.ledger.stats.queue_stats import FlowCounts, QueueStats
 from queue_service.scheduling import forecast
 
 SAMPLED_FLOWS = 200
@@ -77,19 +77,21 @@ async def read(database: Database) -> dict[str, Demand]:
     now, last = time.monotonic(), _cache.get(database)
     if last and now < last.good_until:
         return dict(last.demands)
-    flow_counts = await queue_stats.tallies(database)
+    flow_counts = await queue_stats.read_flow_counts(database)
     batches = await deadlines.open_batches(database)
     if last and now - last.sampled_at < _SAMPLE_SECONDS:
         expiries, sampled_at = last.expiries, last.sampled_at
     else:
         expiries, sampled_at = await deadlines.sample(database, _longest(flow_counts)), now
     aged = [replace(e, seconds=e.seconds - (now - sampled_at)) for e in expiries]
-    by_model: dict[str, list[Tally]] = {batch.model: [] for batch in batches if batch.model}
+    by_model: dict[str, list[FlowCounts]] = {batch.model: [] for batch in batches if batch.model}
     for counts in flow_counts:
         by_model.setdefault(counts.model, []).append(counts)
     figures = await queue_stats.read_many(database, by_model.keys())
     demands = {
-        model: weigh(its, figures[model], [b for b in batches if b.model in (model, None)], aged)
+        model: compute_demand(
+            its, figures[model], [b for b in batches if b.model in (model, None)], aged
+        )
         for model, its in by_model.items()
     }
     rows = len(flow_counts) + len(batches) + len(expiries)
@@ -98,25 +100,25 @@ async def read(database: Database) -> dict[str, Demand]:
     return dict(demands)
 
 
-def _longest(flow_counts: Sequence[Tally]) -> list[int]:
+def _longest(flow_counts: Sequence[FlowCounts]) -> list[int]:
     waiting = [counts for counts in flow_counts if counts.has_ready and not counts.is_paused]
     return [counts.id for counts in sorted(waiting, key=lambda t: -t.queued)[:SAMPLED_FLOWS]]
 
 
-def weigh(
-    flow_counts: Sequence[Tally],
-    outlook: Outlook,
+def compute_demand(
+    flow_counts: Sequence[FlowCounts],
+    stats: QueueStats,
     batches: Sequence[OpenBatch],
     expiries: Sequence[Expiry],
 ) -> Demand:
     """Compute one model's demand. The flow of a batch that is not in `batches` can't run."""
-    size = outlook.size.value or 1
+    size = stats.size.value or 1
     may_run = {"", *(batch.id for batch in batches)}
     live = [counts for counts in flow_counts if counts.batch_id in may_run and not counts.is_paused]
     unadmitted = unadmitted_lines(flow_counts, batches)
-    flows = {counts.id: _flow(counts, outlook, size) for counts in live}
+    flows = {counts.id: _flow(counts, stats, size) for counts in live}
     queued = sum(flow.backlog for flow in flows.values())
-    of_batches: dict[str, list[forecast.Demand]] = defaultdict(list)
+    of_batches: dict[str, list[forecast.FlowLoad]] = defaultdict(list)
     for counts in live:
         if counts.batch_id:
             flow = flows[counts.id]
@@ -125,7 +127,7 @@ def weigh(
             of_batches[counts.batch_id].append(flows[counts.id])
     for n, batch in enumerate(batches):
         if unadmitted[batch.id] and not of_batches[batch.id]:
-            flows[-1 - n] = forecast.Demand(
+            flows[-1 - n] = forecast.FlowLoad(
                 tenant=batch.tenant,
                 priority=batch.priority,
                 size=size,
@@ -135,7 +137,7 @@ def weigh(
     due = [(flows[e.flow], e.ahead, e.seconds, False) for e in expiries if e.flow in flows]
     due += [(flow, flow.backlog, b.seconds, True) for b in batches for flow in of_batches[b.id]]
     held = {counts.name for counts in flow_counts if counts.is_paused}
-    coming_in = (flow for name, flow in outlook.flows.items() if name not in held)
+    coming_in = (flow for name, flow in stats.flows.items() if name not in held)
     return Demand(
         queued=queued,
         running=sum(counts.running for counts in flow_counts),
@@ -143,23 +145,25 @@ def weigh(
         unadmitted=unadmitted.total(),
         tokens=sum(flow.backlog * flow.size for flow in flows.values()),
         arrivals=sum(flow.arrivals * (flow.size.value or size) for flow in coming_in),
-        speed=outlook.speed.value if outlook.has_speed else None,
+        speed=stats.speed.value if stats.has_speed else None,
         size=size,
         deadlines=_deadlines(list(flows.values()), due),
         admitted=sum(counts.admitted for counts in live),
     )
 
 
-def unadmitted_lines(flow_counts: Sequence[Tally], batches: Sequence[OpenBatch]) -> Counter[str]:
+def unadmitted_lines(
+    flow_counts: Sequence[FlowCounts], batches: Sequence[OpenBatch]
+) -> Counter[str]:
     lines = Counter({b.id: b.lines for b in batches if b.model and not b.is_loaded})
     for counts in flow_counts:
         lines[counts.batch_id] -= counts.unfinished
     return +lines
 
 
-def _flow(counts: Tally, outlook: Outlook, usual_size: float) -> forecast.Demand:
-    figures = outlook.flows.get(counts.name)
-    return forecast.Demand(
+def _flow(counts: FlowCounts, stats: QueueStats, usual_size: float) -> forecast.FlowLoad:
+    figures = stats.flows.get(counts.name)
+    return forecast.FlowLoad(
         tenant=counts.tenant,
         priority=counts.priority,
         weight=counts.weight,
@@ -169,7 +173,7 @@ def _flow(counts: Tally, outlook: Outlook, usual_size: float) -> forecast.Demand
 
 
 def _deadlines(
-    flows: Sequence[forecast.Demand], due: Sequence[tuple[forecast.Demand, int, float, bool]]
+    flows: Sequence[forecast.FlowLoad], due: Sequence[tuple[forecast.FlowLoad, int, float, bool]]
 ) -> tuple[Deadline, ...]:
     """Return the binding deadlines. Scheduling ignores them, so other flows' work counts too."""
     # At one token a second, an ETA is a number of tokens.

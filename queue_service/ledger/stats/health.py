@@ -113,7 +113,7 @@ async def oldest_transaction(database: Database) -> Transaction:
     return Transaction(**rows[0]) if rows else Transaction()
 
 
-async def debts(database: Database) -> list[OutboxBacklog]:
+async def outbox_backlogs(database: Database) -> list[OutboxBacklog]:
     """Return the pending deliveries of each kind."""
     return [OutboxBacklog(**row) for row in await database.fetch(_OUTBOX_BACKLOG)]
 

@@ -23,7 +23,7 @@ _GRAINS = {step: grain for grain, steps in _STEPS_OF_GRAIN.items() for step in s
 _KEPT_SECONDS = {grain: (MAX_POINTS + 1) * max(steps) for grain, steps in _STEPS_OF_GRAIN.items()}
 
 
-class Figures(NamedTuple):
+class HistoryPoint(NamedTuple):
     """Means over one interval. The last three are rates per second."""
 
     queued: float = 0
@@ -35,38 +35,38 @@ class Figures(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Past:
+class QueueHistory:
     """Each model's history over a range of time."""
 
     end: datetime
     step: int
     sampled: list[datetime]
     """The start of each interval that has a sample, oldest first."""
-    models: dict[str, dict[datetime, Figures]]
+    models: dict[str, dict[datetime, HistoryPoint]]
 
-    def of(self, model: str) -> list[Figures]:
+    def of(self, model: str) -> list[HistoryPoint]:
         """Return the model's point for each interval in `sampled`."""
         found = self.models.get(model, {})
-        return [found.get(at, Figures()) for at in self.sampled]
+        return [found.get(at, HistoryPoint()) for at in self.sampled]
 
 
 def _step_at(time: str, step: str) -> str:
     return f"date_bin({step} * interval '1 second', {time}, 'epoch')"
 
 
-_NAMES = ", ".join(Figures._fields)
+_NAMES = ", ".join(HistoryPoint._fields)
 
 _ADD = f"""
     INSERT INTO ledger.history AS h (step, at, model, seconds, {_NAMES})
     SELECT step, {_step_at("$2::timestamptz", "step")}, model, $3::float8,
-           {", ".join(f"{name} * $3" for name in Figures._fields)}
+           {", ".join(f"{name} * $3" for name in HistoryPoint._fields)}
     FROM unnest($1::int[]) AS step,
          unnest($4::text[], $5::float8[], $6::float8[], $7::float8[], $8::float8[], $9::float8[],
                 $10::float8[]) AS g (model, {_NAMES})
     ORDER BY step, model
     ON CONFLICT (step, at, model) DO UPDATE
     SET seconds = h.seconds + excluded.seconds,
-        {", ".join(f"{name} = h.{name} + excluded.{name}" for name in Figures._fields)}
+        {", ".join(f"{name} = h.{name} + excluded.{name}" for name in HistoryPoint._fields)}
 """
 
 _DELETE_OLD = """
@@ -79,7 +79,7 @@ _DELETE_OLD = """
 _READ = f"""
     SELECT now(), steps.* FROM (SELECT) one LEFT JOIN (
         SELECT {_step_at("at", "$2::int")} AS at, model, sum(seconds) AS seconds,
-               {", ".join(f"sum({name}) AS {name}" for name in Figures._fields)}
+               {", ".join(f"sum({name}) AS {name}" for name in HistoryPoint._fields)}
         FROM ledger.history
         WHERE step = $1 AND ($4::text IS NULL OR model IN ('', $4)) AND at <= now()
           AND at >= {_step_at("now() - ($3::int - $2) * interval '1 second'", "$2")}
@@ -89,10 +89,10 @@ _READ = f"""
 
 
 async def add(
-    database: Database, at: datetime, seconds: float, models: Mapping[str, Figures]
+    database: Database, at: datetime, seconds: float, models: Mapping[str, HistoryPoint]
 ) -> None:
     """Add a sample of the `seconds` around `at`."""
-    rows = [("", *Figures()), *((model, *its) for model, its in models.items() if any(its))]
+    rows = [("", *HistoryPoint()), *((model, *its) for model, its in models.items() if any(its))]
     await database.fetch(_ADD, list(_KEPT_SECONDS), at, seconds, *columns(rows))
 
 
@@ -101,13 +101,15 @@ async def delete_old(database: Database) -> None:
         await database.fetch(_DELETE_OLD, grain, seconds)
 
 
-async def read(database: Database, seconds: int, model: str | None = None) -> Past:
+async def read(database: Database, seconds: int, model: str | None = None) -> QueueHistory:
     """Read the last `seconds`, at the finest step that yields at most `MAX_POINTS` points."""
     step = min(step for step in _GRAINS if step >= math.ceil(seconds / MAX_POINTS))
     rows = await database.fetch(_READ, _GRAINS[step], step, seconds, model)
     sampled = {row["at"]: row["seconds"] for row in rows if row["model"] == ""}
-    models: dict[str, dict[datetime, Figures]] = defaultdict(dict)
+    models: dict[str, dict[datetime, HistoryPoint]] = defaultdict(dict)
     for row in rows:
         if row["model"] and (span := sampled.get(row["at"])):
-            models[row["model"]][row["at"]] = Figures(*(row[n] / span for n in Figures._fields))
-    return Past(rows[0]["now"], step, list(sampled), dict(models))
+            models[row["model"]][row["at"]] = HistoryPoint(
+                *(row[n] / span for n in HistoryPoint._fields)
+            )
+    return QueueHistory(rows[0]["now"], step, list(sampled), dict(models))

@@ -43,7 +43,7 @@ _DENIED = """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Server:
+class ServerInfo:
     """The Postgres server's version and the settings that matter to the service."""
 
     major: int
@@ -57,8 +57,8 @@ class Server:
     has_ledger: bool
 
 
-async def server(database: Database) -> Server:
-    return Server(**(await database.fetch(_SERVER))[0])
+async def server(database: Database) -> ServerInfo:
+    return ServerInfo(**(await database.fetch(_SERVER))[0])
 
 
 async def version(database: Database) -> str | None:
@@ -75,7 +75,7 @@ async def has_leader(database: Database) -> bool:
     return bool((await database.fetch(f"SELECT {HAS_LEADER}"))[0][0])
 
 
-async def hears_signals(database: Database, seconds: float) -> bool:
+async def receives_notifications(database: Database, seconds: float) -> bool:
     """Return whether a NOTIFY sent through `url` reaches a listener on `direct_url`."""
     heard, word = asyncio.Event(), secrets.token_hex(8)
 

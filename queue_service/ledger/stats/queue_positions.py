@@ -86,7 +86,7 @@ _LENGTHS = f"""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Standing:
+class FlowPosition:
     """A queued request's rank in its flow, and the counts of requests ahead of it."""
 
     id: str
@@ -111,7 +111,7 @@ class Standing:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Length:
+class FlowLength:
     """A flow's scheduling attributes, and the counts from which its backlog is estimated."""
 
     id: int
@@ -137,28 +137,30 @@ class Length:
         return max(self.unfinished - running, self.returned + self.fresh)
 
 
-async def read(database: Database, request_ids: Collection[str]) -> tuple[list[Standing], set[str]]:
+async def read(
+    database: Database, request_ids: Collection[str]
+) -> tuple[list[FlowPosition], set[str]]:
     """Return the positions of the queued requests, and the ids of those that have started."""
     rows = await database.fetch(_POSITIONS, [ids.to_uuid(i) for i in request_ids])
     queued = [_to_position(row) for row in rows if row["model"] and not row["has_started"]]
     return queued, {ids.from_hex(row["id"].hex) for row in rows if row["has_started"]}
 
 
-def _to_position(row: Any) -> Standing:
+def _to_position(row: Any) -> FlowPosition:
     fields: dict[str, Any] = {**row, "id": ids.from_hex(row["id"].hex)}
-    return Standing(**fields)
+    return FlowPosition(**fields)
 
 
-async def lengths(database: Database, model: str) -> list[Length]:
-    return [Length(**row) for row in await database.fetch(_LENGTHS, model)]
+async def lengths(database: Database, model: str) -> list[FlowLength]:
+    return [FlowLength(**row) for row in await database.fetch(_LENGTHS, model)]
 
 
 async def count_ahead(
-    database: Database, positions: Sequence[Standing], running: Mapping[int, int]
+    database: Database, positions: Sequence[FlowPosition], running: Mapping[int, int]
 ) -> dict[str, int]:
     """Count the requests ahead of each one in its flow. `running` is approximate, per flow."""
     ahead = {s.id: _without_gaps(s, running.get(s.flow, 0)) for s in positions}
-    gapped: dict[int, list[Standing]] = defaultdict(list)
+    gapped: dict[int, list[FlowPosition]] = defaultdict(list)
     for s in sorted(positions, key=lambda s: s.rank):
         if s.is_fresh and s.uncounted_ranks and s.unfinished < ahead[s.id] + s.tail - s.rank:
             gapped[s.flow].append(s)
@@ -170,7 +172,7 @@ async def count_ahead(
     return ahead
 
 
-def _without_gaps(s: Standing, running: int) -> int:
+def _without_gaps(s: FlowPosition, running: int) -> int:
     others = s.unfinished - running - 1
     if not s.is_fresh:
         return s.returned_ahead + min(s.uncounted_ranks, max(others - EXACT, 0))
@@ -178,13 +180,13 @@ def _without_gaps(s: Standing, running: int) -> int:
     return counted if s.returned_ahead < EXACT else max(counted, others - (s.tail - s.rank - 1))
 
 
-def _stretches(asked: list[Standing]) -> list[tuple[int, int]]:
+def _stretches(asked: list[FlowPosition]) -> list[tuple[int, int]]:
     """Return three uncounted rank ranges: before, between and after the given requests."""
     first, last = asked[0].rank, asked[-1].rank
     return [(first - asked[0].uncounted_ranks, first), (first, last), (last, asked[0].tail)]
 
 
-def _with_gaps(asked: list[Standing], sampled: list[float], running: int) -> dict[str, int]:
+def _with_gaps(asked: list[FlowPosition], sampled: list[float], running: int) -> dict[str, int]:
     first = asked[0]
     counted = first.returned_ahead + first.fresh_ahead
     widths = [stop - start for start, stop in _stretches(asked)]

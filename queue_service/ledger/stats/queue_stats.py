@@ -30,7 +30,7 @@ class Mean(BaseModel):
         self.total, self.count = self.total * kept + total, self.count * kept + count
 
 
-class FlowFigures(BaseModel):
+class FlowStats(BaseModel):
     """One flow's measured request size and arrival rate."""
 
     tenant: str
@@ -43,7 +43,7 @@ class FlowFigures(BaseModel):
     running: int = 0
 
 
-class Outlook(BaseModel):
+class QueueStats(BaseModel):
     """One model's measured replica speed, request size and flows."""
 
     speed: Mean = Field(default_factory=Mean)
@@ -51,11 +51,11 @@ class Outlook(BaseModel):
     has_speed: bool = False
     """Whether enough requests have ended for `speed` to be reliable."""
     size: Mean = Field(default_factory=Mean)
-    flows: dict[str, FlowFigures] = Field(default_factory=dict)
+    flows: dict[str, FlowStats] = Field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Tally:
+class FlowCounts:
     """A flow's counters and current state."""
 
     id: int
@@ -89,7 +89,7 @@ def ready_replicas(model: str) -> str:
     )"""
 
 
-_TALLIES = f"""
+_FLOW_COUNTS = f"""
     WITH held AS MATERIALIZED ({RUNNING_BY_FLOW}), fleet AS MATERIALIZED (
         SELECT model, {ready_replicas("m.model")} AS replicas
         FROM (SELECT DISTINCT model FROM ledger.flows) m
@@ -127,8 +127,8 @@ _READ_MANY = f"""
 """
 
 
-async def tallies(database: Database) -> list[Tally]:
-    return [Tally(**row) for row in await database.fetch(_TALLIES)]
+async def read_flow_counts(database: Database) -> list[FlowCounts]:
+    return [FlowCounts(**row) for row in await database.fetch(_FLOW_COUNTS)]
 
 
 async def publish(database: Database, figures: Mapping[str, bytes]) -> None:
@@ -137,24 +137,24 @@ async def publish(database: Database, figures: Mapping[str, bytes]) -> None:
         await database.fetch(_PUBLISH, *columns(figures.items()))
 
 
-async def read(database: Database, model: str) -> tuple[Outlook, int]:
+async def read(database: Database, model: str) -> tuple[QueueStats, int]:
     """Return the model's stats, which may be empty, and its number of ready replicas."""
     [row] = await database.fetch(_READ, model)
     return _parse_stats(row["figures"], is_fresh=row["is_fresh"]), row["replicas"]
 
 
-async def read_many(database: Database, models: Collection[str]) -> dict[str, Outlook]:
+async def read_many(database: Database, models: Collection[str]) -> dict[str, QueueStats]:
     rows = await database.fetch(_READ_MANY, list(models)) if models else []
     return {model: _parse_stats(figures, is_fresh=is_fresh) for model, figures, is_fresh in rows}
 
 
-def _parse_stats(figures: bytes | None, *, is_fresh: bool) -> Outlook:
+def _parse_stats(figures: bytes | None, *, is_fresh: bool) -> QueueStats:
     try:
-        outlook = Outlook.model_validate_json(figures or b"{}")
+        stats = QueueStats.model_validate_json(figures or b"{}")
     except ValidationError:
         # Another release wrote it.
-        outlook = Outlook()
+        stats = QueueStats()
     if not is_fresh:
-        for flow in outlook.flows.values():
+        for flow in stats.flows.values():
             flow.arrivals, flow.running = 0, 0
-    return outlook
+    return stats

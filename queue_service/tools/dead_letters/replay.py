@@ -15,12 +15,18 @@ from aiokafka.errors import TopicAuthorizationFailedError
 
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.base import strict_json
-from queue_service.kafka.connection import KafkaUnavailableError
-from queue_service.kafka.dead_letter_reader import Letterbox, NoLetterError
-from queue_service.kafka.dead_letters import Letter, Origin, field_key, marked_headers, own_headers
-from queue_service.kafka.records import NotARequestError
+from queue_service.kafka.dead_letter_reader import DeadLetterNotFoundError, DeadLetterReader
+from queue_service.kafka.dead_letters import (
+    DeadLetter,
+    Origin,
+    field_key,
+    marked_headers,
+    own_headers,
+)
+from queue_service.kafka.errors import KafkaUnavailableError
+from queue_service.kafka.records import NotARequestError, Record
 from queue_service.kafka.sources import Source, replay_id
-from queue_service.kafka.writer import Record, Writer
+from queue_service.kafka.writer import Writer
 from queue_service.ledger.db.database import GROUP_BYTES, Database, LedgerUnavailableError
 from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
@@ -31,7 +37,7 @@ from queue_service.protocol.envelope import (
     parse_envelope,
 )
 from queue_service.settings import Settings
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 
 _LOOKUP_IDS = 100
 
@@ -78,7 +84,7 @@ class ReplayStatuses:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class ReplayOutcome:
     """What happened to one letter in a replay."""
 
     id: str
@@ -95,16 +101,20 @@ class Replayer:
     """Checks dead letters, and sends those that are safe to replay."""
 
     def __init__(
-        self, settings: Settings, box: Letterbox, writer: Writer, known_statuses: ReplayStatuses
+        self,
+        settings: Settings,
+        reader: DeadLetterReader,
+        writer: Writer,
+        known_statuses: ReplayStatuses,
     ) -> None:
         self._settings = settings
-        self._box = box
+        self._reader = reader
         self._writer = writer
         self._statuses = known_statuses
         self._sources = {source.topic: Source(source, settings) for source in settings.sources}
         self._seen: set[int] = set()
 
-    def unseen(self, letters: Sequence[Letter]) -> list[Letter]:
+    def unseen(self, letters: Sequence[DeadLetter]) -> list[DeadLetter]:
         """Drop duplicates, including letters that an earlier replay produced."""
         if len(self._seen) > _REMEMBERED:
             self._seen.clear()
@@ -119,14 +129,14 @@ class Replayer:
         return fresh
 
     async def send(
-        self, letters: Sequence[Letter], corrected: bytes | None = None
-    ) -> list[Outcome]:
+        self, letters: Sequence[DeadLetter], corrected: bytes | None = None
+    ) -> list[ReplayOutcome]:
         """Return each letter's outcome, in order, once Kafka has acknowledged the writes."""
         requests = {letter.id: self._requests(letter, corrected) for letter in letters}
         known_statuses = await self._statuses.of(
             {request for refs in requests.values() for request in refs}
         )
-        outcomes: list[Outcome] = []
+        outcomes: list[ReplayOutcome] = []
         unsent: dict[int, Record] = {}
         size = 0
         for letter in letters:
@@ -136,12 +146,14 @@ class Replayer:
                     message = (
                         f"Nothing was sent. Its request has the status {known_statuses[known[0]]}."
                     )
-                    outcomes.append(Outcome(str(letter.id), "already_replayed", known[0], message))
+                    outcomes.append(
+                        ReplayOutcome(str(letter.id), "already_replayed", known[0], message)
+                    )
                     continue
                 record = await self._record(letter, topic, corrected)
                 outcomes.append(self._predict(letter, record, is_corrected=corrected is not None))
             except _NotSentError as refusal:
-                outcomes.append(Outcome(str(letter.id), "refused", message=str(refusal)))
+                outcomes.append(ReplayOutcome(str(letter.id), "refused", message=str(refusal)))
                 continue
             unsent[len(outcomes) - 1] = record
             if (size := size + len(record.value or b"")) >= GROUP_BYTES:
@@ -150,14 +162,14 @@ class Replayer:
         await self._write(unsent, outcomes)
         return outcomes
 
-    def _requests(self, letter: Letter, corrected: bytes | None) -> list[RequestRef]:
+    def _requests(self, letter: DeadLetter, corrected: bytes | None) -> list[RequestRef]:
         """The requests that the letter may already have become."""
         keys = (field_key(corrected), field_key(letter.record.value) or letter.header_key)
         return [
             request_for(self._settings, letter.origin, k, letter.replay_mark) for k in keys if k
         ]
 
-    def _topic_for(self, letter: Letter) -> str:
+    def _topic_for(self, letter: DeadLetter) -> str:
         """Return the origin topic, but only one whose tenant is fixed by the settings."""
         kafka, origin = self._settings.kafka, letter.origin
         if origin and origin.topic in kafka.api_topics:
@@ -170,14 +182,14 @@ class Replayer:
                 f"Its headers don't say that it is from {kafka.requests_topic}, or from a source "
                 "in these settings."
             )
-        if not self._box.has_topic(origin.topic):
+        if not self._reader.has_topic(origin.topic):
             raise _NotSentError(f"Its topic, {origin.topic}, is missing or forbidden.")
         return origin.topic
 
-    async def _record(self, letter: Letter, topic: str, corrected: bytes | None) -> Record:
+    async def _record(self, letter: DeadLetter, topic: str, corrected: bytes | None) -> Record:
         try:
-            whole = await self._box.whole(letter)
-        except NoLetterError as error:
+            whole = await self._reader.original(letter)
+        except DeadLetterNotFoundError as error:
             if corrected is None:
                 raise _NotSentError(f"{error} Give the request with --value.") from None
             whole = letter.record
@@ -189,10 +201,12 @@ class Replayer:
             return Record(topic, key, value, marked_headers(whole, letter.replay_mark))
         return Record(topic, key, value, own_headers(whole, letter.header_key))
 
-    def _predict(self, letter: Letter, record: Record, *, is_corrected: bool) -> Outcome:
+    def _predict(self, letter: DeadLetter, record: Record, *, is_corrected: bool) -> ReplayOutcome:
         """Predict what intake will do with the record."""
         if source := self._sources.get(record.topic):
-            return Outcome(str(letter.id), "sent", self._predict_for_source(source, letter, record))
+            return ReplayOutcome(
+                str(letter.id), "sent", self._predict_for_source(source, letter, record)
+            )
         document = None
         try:
             document = strict_json.loads(record.value or b"")
@@ -202,13 +216,13 @@ class Replayer:
             # A failed request would use up the letter's key, blocking a corrected replay.
             if is_corrected or is_meant_as_request(document):
                 raise _NotSentError(f"It would not run. {error}") from None
-            return Outcome(str(letter.id), "still_bad", message=str(error))
+            return ReplayOutcome(str(letter.id), "still_bad", message=str(error))
         except Exception as error:
             raise _NotSentError(f"This release can't read it: {type(error).__name__}.") from None
         request_id = ids.from_key(DEFAULT_TENANT, field_key(record.value) or letter.header_key)
-        return Outcome(str(letter.id), "sent", request_id)
+        return ReplayOutcome(str(letter.id), "sent", request_id)
 
-    def _predict_for_source(self, source: Source, letter: Letter, record: Record) -> str:
+    def _predict_for_source(self, source: Source, letter: DeadLetter, record: Record) -> str:
         """Check that the record would run, since other consumers also read a source's topic."""
         arriving: ConsumerRecord = replace(letter.record, **asdict(record))
         try:
@@ -227,7 +241,7 @@ class Replayer:
         else:
             parse_envelope(document)
 
-    async def _write(self, unsent: dict[int, Record], outcomes: list[Outcome]) -> None:
+    async def _write(self, unsent: dict[int, Record], outcomes: list[ReplayOutcome]) -> None:
         for topic in {record.topic for record in unsent.values()}:
             positions = [position for position, record in unsent.items() if record.topic == topic]
             message = f"It is larger than max.message.bytes of {topic}."
@@ -238,4 +252,4 @@ class Replayer:
                     raise
                 refused, message = list(range(len(positions))), f"This user lacks Write on {topic}."
             for at in (positions[index] for index in refused):
-                outcomes[at] = Outcome(outcomes[at].id, "refused", message=message)
+                outcomes[at] = ReplayOutcome(outcomes[at].id, "refused", message=message)

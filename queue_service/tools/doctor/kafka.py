@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Iterator
 
 from queue_service.kafka import inspection
-from queue_service.kafka.connection import KafkaUnavailableError, plain_connection
+from queue_service.kafka.connection import plain_connection
+from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.inspection import READ, WRITE, Broker
 from queue_service.kafka.metadata import Topic, describe
 from queue_service.protocol.limits import MAX_RECORD_BYTES
@@ -64,7 +65,7 @@ async def _check_brokers(kafka: KafkaSettings, brokers: list[Broker]) -> Finding
         # A client connects to one broker at a time, so an unresponsive one would delay the rest.
         connection = plain_connection(kafka)
         try:
-            return await inspection.fault_of(connection, broker)
+            return await inspection.connect_error(connection, broker)
         finally:
             await connection.close()
 

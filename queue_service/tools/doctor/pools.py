@@ -23,7 +23,7 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class PoolNodes:
     """The nodes that could hold a replica of one entry of `models`."""
 
     nodes: list[str]
@@ -33,20 +33,20 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class ClusterNodes:
     """The cluster's live nodes, and which of them suit each pool."""
 
     names: dict[str, str]
     """Each node's display name, by id."""
     plain: list[str]
     """The nodes for actors that need no accelerator."""
-    pools: list[Pool]
+    pools: list[PoolNodes]
     """In the order of the settings' models."""
     may_grow: bool
     """Whether the cluster may have an autoscaler."""
 
 
-def check_placement(settings: Settings, cluster: Survey) -> Iterator[Finding]:
+def check_placement(settings: Settings, cluster: ClusterNodes) -> Iterator[Finding]:
     if not cluster.plain:
         message = "No node matches ray.labels, so intake and delivery have nowhere to run."
         yield _no_node(message, "ray.labels", may_grow=False)
@@ -74,7 +74,7 @@ def all_needs(settings: Settings) -> list[Need]:
     return list({_PACKAGE, _SERVER_EXTRA, *_plain_needs(settings), *of_models})
 
 
-def check_nodes(settings: Settings, cluster: Survey, reports: Reports) -> Iterator[Finding]:
+def check_nodes(settings: Settings, cluster: ClusterNodes, reports: Reports) -> Iterator[Finding]:
     if unresponsive := [cluster.names[node] for node, report in reports.items() if report is None]:
         message = f"A test task failed or timed out on {listed(unresponsive)}."
         yield warning("ray.nodes", message, "Look at the load and at Ray's logs there.")
@@ -96,7 +96,7 @@ def check_nodes(settings: Settings, cluster: Survey, reports: Reports) -> Iterat
 
 
 def _check_engine(
-    name: str, needs: list[Need], pool: Pool, cluster: Survey, reports: Reports
+    name: str, needs: list[Need], pool: PoolNodes, cluster: ClusterNodes, reports: Reports
 ) -> list[Finding]:
     if not any(reports.get(node) for node in pool.nodes):
         return [skipped("engine.nodes", f"{name}: it has no node to check.")]
@@ -104,7 +104,7 @@ def _check_engine(
     return [*_missing("engine.nodes", name, needs, pool.nodes, cluster, reports)] or [found]
 
 
-def _check_versions(cluster: Survey, reports: Reports) -> Iterator[Finding]:
+def _check_versions(cluster: ClusterNodes, reports: Reports) -> Iterator[Finding]:
     own = version("queue-service")
     others = [
         f"{report[_PACKAGE]} on {cluster.names[node]}"
@@ -117,7 +117,12 @@ def _check_versions(cluster: Survey, reports: Reports) -> Iterator[Finding]:
 
 
 def _missing(
-    check: str, who: str, needs: list[Need], nodes: list[str], cluster: Survey, reports: Reports
+    check: str,
+    who: str,
+    needs: list[Need],
+    nodes: list[str],
+    cluster: ClusterNodes,
+    reports: Reports,
 ) -> Iterator[Finding]:
     for need in needs:
         if names := [cluster.names[n] for n in nodes if (has := reports.get(n)) and not has[need]]:

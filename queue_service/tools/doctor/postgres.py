@@ -12,7 +12,7 @@ from queue_service.ledger.db.database import (
 )
 from queue_service.ledger.fleet import plans
 from queue_service.ledger.stats import health, inspection
-from queue_service.ledger.stats.inspection import Server
+from queue_service.ledger.stats.inspection import ServerInfo
 from queue_service.settings import Settings
 from queue_service.settings.postgres import OLDEST_MAJOR
 from queue_service.tools.doctor.findings import Finding, Findings, failed, listed, ok, warning
@@ -45,7 +45,7 @@ async def check_postgres(settings: Settings) -> Findings:
                 yield finding
 
 
-def _check_server(server: Server, *, is_pooled: bool) -> Iterator[Finding]:
+def _check_server(server: ServerInfo, *, is_pooled: bool) -> Iterator[Finding]:
     way = ", through a pooler" if is_pooled else ""
     reached = f"Reached version {server.major} as {server.role}, database {server.database}{way}."
     if server.major < OLDEST_MAJOR:
@@ -67,7 +67,7 @@ def _check_server(server: Server, *, is_pooled: bool) -> Iterator[Finding]:
 async def _check_notifications(database: Database) -> Finding:
     check = "postgres.listen"
     try:
-        if await inspection.hears_signals(database, _SIGNAL_SECONDS):
+        if await inspection.receives_notifications(database, _SIGNAL_SECONDS):
             return ok(check, "A notification arrives.")
     except NoSessionError as error:
         cause, _, remedy = str(error).partition(". ")
@@ -78,13 +78,13 @@ async def _check_notifications(database: Database) -> Finding:
     return failed(check, f"A notification did not arrive within {_SIGNAL_SECONDS} s.", remedy)
 
 
-def _check_connections(settings: Settings, server: Server, *, is_pooled: bool) -> Finding:
+def _check_connections(settings: Settings, server: ServerInfo, *, is_pooled: bool) -> Finding:
     replicas = sum(model.replicas.max for model in settings.models)
     pool = 0 if is_pooled else settings.postgres.pool_size
     # A replica's pool never holds more than four. Each process may also have a session.
     of_replicas = replicas * (min(pool, 4) + 1)
     of_workers = (settings.workers.intakes + 4) * (pool + 1)
-    of_api = pool + min(pool, 1) + 3
+    of_api = pool + min(pool, 1) + 1
     needed = of_replicas + of_workers + of_api
     beside = ", beside the pooler's" if is_pooled else ""
     message = (
@@ -107,7 +107,7 @@ async def _check_transactions(database: Database) -> Finding:
     return warning(check, message, remedy)
 
 
-async def _check_ledger(database: Database, server: Server) -> Finding:
+async def _check_ledger(database: Database, server: ServerInfo) -> Finding:
     check = "postgres.migrations"
     if not server.has_ledger:
         return failed(check, "The database has no ledger.", _MIGRATE)

@@ -13,13 +13,13 @@ import orjson
 from queue_service.settings import Settings
 from queue_service.tools.doctor import node_probe, pools
 from queue_service.tools.doctor.findings import Finding, crashed, failed, ok
-from queue_service.tools.doctor.pools import Reports, Survey
+from queue_service.tools.doctor.pools import ClusterNodes, Reports
 
 MARK = b"finding: "
 MAX_PROBED_NODES = 64
 _PROBE_SECONDS = 25
 
-NodeReader = Callable[[Settings], Survey]
+NodeReader = Callable[[Settings], ClusterNodes]
 """Lists the cluster's nodes. It is called in a process that has connected to Ray."""
 
 
@@ -62,7 +62,7 @@ def _connect_failure(address: str, error: Exception) -> Finding:
     return failed("ray", f"Can't join Ray at {address}: {cause}", remedy)
 
 
-def _probe(settings: Settings, cluster: Survey) -> Reports:
+def _probe(settings: Settings, cluster: ClusterNodes) -> Reports:
     import ray
     from ray.cloudpickle import register_pickle_by_value
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

@@ -214,7 +214,7 @@ class BatchDispatcher:
         if not queued:
             return ""
         waiting = Status.model_validate(queued[0])
-        why = wait_reasons.holdup_of(waiting, lambda: self.client.get("/v1/fleet"))
+        why = wait_reasons.diagnose(waiting, lambda: self.client.get("/v1/fleet"))
         if self.is_own_stack and why.cannot_start:
             raise JobError(f"The model can't start, so {each.id} stays queued: {why.reason}")
         if not why.reason and each.state["request_counts"]["completed"]:

@@ -131,7 +131,7 @@ def custom_id_text(custom_id: Any) -> str | None:
 
 
 def _checked_envelope(document: Any, overrides: Overrides) -> dict[str, Any]:
-    if not isinstance(document, dict) or strict_json.find_flaw(document):
+    if not isinstance(document, dict) or strict_json.find_problem(document):
         parse_envelope(document)
     envelope = {key: value for key, value in document.items() if key != "custom_id"}
     url = envelope.get("url", bodies.CHAT)

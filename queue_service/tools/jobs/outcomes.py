@@ -210,7 +210,7 @@ def _parsed(reply: Reply, text: str, schema: bytes, what: str) -> Any:
     # A number is the only JSON value that still parses when truncated.
     if _is_truncated(reply) and type(value) in (int, float):
         raise _BadAnswerError(cut_short)
-    if problem := strict_json.find_flaw({"answer": value}):
+    if problem := strict_json.find_problem({"answer": value}):
         raise _BadAnswerError(f"{what} is not strict JSON: {problem}")
     try:
         json.loads(text.encode(), object_pairs_hook=reject_duplicate_keys)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.forms import Job
+from queue_service.tools.jobs.job import Job
 from queue_service.tools.jobs.journal import journal_path
 
 

@@ -12,8 +12,8 @@ from queue_service.base import strict_json, wording
 from queue_service.templates import Cell, SemicolonCell, Template, TemplateError, load_template
 from queue_service.tools.jobs import schemas
 from queue_service.tools.jobs.errors import JobError, RowFailure
-from queue_service.tools.jobs.forms import Job, Write, parsed_lines
 from queue_service.tools.jobs.items import Item, body_of, make_item
+from queue_service.tools.jobs.job import Job, Write, parsed_lines
 from queue_service.tools.jobs.outcomes import RowOutcome
 from queue_service.tools.jobs.output_columns import OutputColumns
 from queue_service.tools.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
@@ -111,7 +111,7 @@ class TableInput:
                 f"{job.template} uses no column, so every row would send the same request. "
                 "To insert a column, write {{ NAME }}."
             )
-        elif WHOLE_ROW in self._template.names - self._template.opened and WHOLE_ROW in columns:
+        elif WHOLE_ROW in self._template.names - self._template.indexed and WHOLE_ROW in columns:
             raise JobError(
                 f"{job.template}: {{{{ row }}}} is the whole row, and {job.input} has a column of "
                 'that name. Write {{ row["row"] }} for the column, or rename it.'
@@ -273,7 +273,7 @@ def _row_values(document: Any) -> dict[str, Any]:
     broken = InvalidLine()
     if not isinstance(document, dict):
         broken.failure = document if isinstance(document, RowFailure) else _NO_OBJECT
-    elif (problem := strict_json.find_flaw(document)) and problem.endswith(_TOO_DEEP):
+    elif (problem := strict_json.find_problem(document)) and problem.endswith(_TOO_DEEP):
         broken.failure = RowFailure("invalid_json", problem)
     else:
         return document

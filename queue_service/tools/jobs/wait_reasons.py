@@ -10,7 +10,7 @@ REPORT_SECONDS = 5.0
 """How long a command waits without progress before it looks for the reason."""
 
 
-class Holdup(NamedTuple):
+class WaitReason(NamedTuple):
     """Why a request is waiting. `reason` is empty if nothing is wrong."""
 
     reason: str = ""
@@ -18,7 +18,7 @@ class Holdup(NamedTuple):
     """Every replica of the model has failed."""
 
 
-def holdup_of(waiting: Status, fleet: Callable[[], dict[str, Any]]) -> Holdup:
+def diagnose(waiting: Status, fleet: Callable[[], dict[str, Any]]) -> WaitReason:
     """Look for a pause, or for a problem with the model if the key may read the fleet."""
     paused = "It is paused. See `queue-service pauses`." if waiting.paused else ""
     try:
@@ -26,6 +26,6 @@ def holdup_of(waiting: Status, fleet: Callable[[], dict[str, Any]]) -> Holdup:
     except PermissionDeniedError:
         model = None
     if model is None:
-        return Holdup(paused)
+        return WaitReason(paused)
     states = {replica["state"] for replica in model["replicas"]}
-    return Holdup(model["blocked_reason"] or paused, states == {"failed"})
+    return WaitReason(model["blocked_reason"] or paused, states == {"failed"})

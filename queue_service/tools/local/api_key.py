@@ -3,7 +3,7 @@
 from queue_service.ledger.auth import keys
 from queue_service.ledger.db.database import LedgerUnavailableError, open_database
 from queue_service.settings import PostgresSettings
-from queue_service.settings.service import DEFAULT_TENANT
+from queue_service.settings.sources import DEFAULT_TENANT
 from queue_service.tools.local import StackError
 from queue_service.tools.local.folder import DataFolder, write_private
 

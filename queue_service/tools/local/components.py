@@ -25,7 +25,7 @@ READY_POLL_SECONDS = 0.25
 UNREADY_SECONDS = 60
 
 
-class Parts:
+class Components:
     """Kafka, Postgres, Ray, the API and the workers of one local stack."""
 
     def __init__(self, children: Children, settings: Settings, port: int) -> None:
@@ -73,7 +73,7 @@ class Parts:
             group.create_task(self.models.watch())
             for component in self._all:
                 tied_to = self.ray if component is self.workers else None
-                group.create_task(supervisor.keep(component, on_change, tied_to))
+                group.create_task(supervisor.supervise(component, on_change, tied_to))
 
     def stop(self, hurried: Callable[[], bool]) -> None:
         can_drain = self._has_started and self.ray.is_running

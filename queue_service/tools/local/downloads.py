@@ -59,10 +59,10 @@ async def download_weights(
 async def _provide(model: ModelSettings, retry_seconds: int) -> None:
     engine = model.engine
     if engine.type != "vllm":
-        found = await downloads.provide(weights.wanted_by(model), retry_seconds, say)
+        found = await downloads.provide(weights.spec_for(model), retry_seconds, say)
         weights.require_format(model, found)
-    elif wanted := loading.wanted_by(model, engine):
-        await downloads.provide(wanted, retry_seconds, say)
+    elif spec := loading.spec_for(model, engine):
+        await downloads.provide(spec, retry_seconds, say)
 
 
 def _main(settings_file: Path, index: int, retry_seconds: int) -> int:

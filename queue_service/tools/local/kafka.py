@@ -10,10 +10,10 @@ from pathlib import Path
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
-from queue_service.tools.local import java, ports
+from queue_service.tools.local import kafka_programs, ports
 from queue_service.tools.local.children import Children, Command
-from queue_service.tools.local.component import Part
 from queue_service.tools.local.ports import HOST
+from queue_service.tools.local.supervisor import Component
 
 MAX_RECORD_BYTES = 64 << 20
 
@@ -54,7 +54,7 @@ JAVA_OPTIONS = [
 ]
 
 
-class Kafka(Part):
+class Kafka(Component):
     """A single-node Kafka cluster on loopback, with its data in the stack's folder."""
 
     name = "kafka"
@@ -76,7 +76,7 @@ class Kafka(Part):
             await self._format(launcher)
         return self._java(launcher, "kafka.Kafka", self._write_properties("data"))
 
-    async def answers(self) -> bool:
+    async def is_ready(self) -> bool:
         if not ports.is_listening(self._port):
             return False
         admin = AIOKafkaAdminClient(bootstrap_servers=self.servers)
@@ -99,7 +99,7 @@ class Kafka(Part):
         temp.rename(self._home / "data")
 
     def _java(self, launcher: list[str | Path], *arguments: str) -> Command:
-        return Command([*launcher, *arguments], env=java.JAVA_ENV, cwd=self._home)
+        return Command([*launcher, *arguments], env=kafka_programs.JAVA_ENV, cwd=self._home)
 
     def _write_properties(self, storage: str) -> str:
         controller = f"{HOST}:{self._controller_port}"
@@ -120,8 +120,8 @@ class Kafka(Part):
 
 async def provide_kafka(children: Children) -> list[str | Path]:
     """Download Kafka if needed, and return the command prefix that runs one of its classes."""
-    program = await java.provide_java(children)
-    jars = await java.provide_kafka_jars(children, program)
+    program = await kafka_programs.provide_java(children)
+    jars = await kafka_programs.provide_kafka_jars(children, program)
     return [program, *JAVA_OPTIONS, "-cp", jars / "*"]
 
 

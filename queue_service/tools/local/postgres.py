@@ -10,9 +10,9 @@ import psutil
 
 from queue_service.tools.local import ports, postgres_programs
 from queue_service.tools.local.children import Children, Command
-from queue_service.tools.local.component import Part
 from queue_service.tools.local.folder import write_private
 from queue_service.tools.local.ports import HOST
+from queue_service.tools.local.supervisor import Component
 
 SERVER_SETTINGS = {
     "listen_addresses": HOST,
@@ -28,7 +28,7 @@ SERVER_SETTINGS = {
 POSTGRES_ENV = {"LC_ALL": "C"}
 
 
-class Postgres(Part):
+class Postgres(Component):
     """A private Postgres cluster, with a password that only the folder's owner can read."""
 
     name = "postgres"
@@ -57,7 +57,7 @@ class Postgres(Part):
         arguments: list[str | Path] = [*launcher, programs / "postgres", "-D", self._data, *options]
         return Command(arguments, env=POSTGRES_ENV, cwd=self._home)
 
-    async def answers(self) -> bool:
+    async def is_ready(self) -> bool:
         try:
             connection = await asyncpg.connect(self.url, timeout=2, ssl=False)
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):

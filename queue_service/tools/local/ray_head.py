@@ -9,8 +9,8 @@ import psutil
 
 from queue_service.tools.local import ports, processes
 from queue_service.tools.local.children import PYTHON, Children, Command
-from queue_service.tools.local.component import Part
 from queue_service.tools.local.ports import HOST
+from queue_service.tools.local.supervisor import Component
 
 KEPT_SESSIONS = 3
 
@@ -38,7 +38,7 @@ HEAD_OPTIONS = [
 ]
 
 
-class RayHead(Part):
+class RayHead(Component):
     """A single-node Ray cluster that listens only on loopback and requires a token."""
 
     name = "ray"
@@ -69,7 +69,7 @@ class RayHead(Part):
         env["SPT_NOENV"] = "1"  # Process titles leave the environment, and our mark, in place.
         return Command([*PYTHON, "-m", "ray.scripts.scripts", "start", *options], env=env)
 
-    async def answers(self) -> bool:
+    async def is_ready(self) -> bool:
         if self.child is None or not self._started_file.exists():
             return False
         try:

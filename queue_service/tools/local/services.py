@@ -5,9 +5,9 @@ from pathlib import Path
 import httpx
 
 from queue_service.tools.local.children import PYTHON, Children, Command
-from queue_service.tools.local.component import Part
 from queue_service.tools.local.ports import HOST
 from queue_service.tools.local.ray_head import RayHead
+from queue_service.tools.local.supervisor import Component
 
 DRAIN_MARGIN_SECONDS = 10
 
@@ -16,7 +16,7 @@ def service_command(name: str, settings_file: Path, *options: str) -> list[str |
     return [*PYTHON, "-m", "queue_service", name, "--config", settings_file, *options]
 
 
-class Api(Part):
+class Api(Component):
     """The `queue-service api` process."""
 
     name = "api"
@@ -32,7 +32,7 @@ class Api(Part):
     async def prepare(self) -> Command:
         return Command(self._arguments)
 
-    async def answers(self) -> bool:
+    async def is_ready(self) -> bool:
         return await self.get("/healthz") is not None
 
     async def get(self, path: str) -> httpx.Response | None:
@@ -47,7 +47,7 @@ class Api(Part):
         return response if response.is_success else None
 
 
-class Workers(Part):
+class Workers(Component):
     """The `queue-service workers` process."""
 
     name = "workers"
@@ -65,5 +65,5 @@ class Workers(Part):
         # Ray puts a driver's working directory on its actors' import path.
         return Command(self._arguments, env=env, cwd=self.folder.subfolder("state"))
 
-    async def answers(self) -> bool:
+    async def is_ready(self) -> bool:
         return True  # It has no port. Its replicas show in the fleet.

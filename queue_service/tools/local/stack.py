@@ -15,7 +15,7 @@ from queue_service.settings import Settings
 from queue_service.tools.local import StackError, configuration, ports, say
 from queue_service.tools.local.api_key import read_own_key
 from queue_service.tools.local.children import POLL_SECONDS, Children, children_of
-from queue_service.tools.local.components import Parts
+from queue_service.tools.local.components import Components
 from queue_service.tools.local.downloads import download_programs, download_weights
 from queue_service.tools.local.folder import DataFolder, FolderInUseError
 from queue_service.tools.local.interrupts import Interrupts
@@ -29,7 +29,7 @@ def serve(
     """Run the stack until a signal asks it to stop. `on_ready` gets the URL and the settings."""
     settings, interrupts = configuration.load(config), Interrupts()
 
-    async def work(components: Parts) -> None:
+    async def work(components: Components) -> None:
         await components.start()
         components.write_ready_file(config)
         on_ready(components.api.url, settings)
@@ -93,10 +93,12 @@ def running_stack(config: Path | None, data_dir: Path | None, port: int | None) 
 @contextlib.contextmanager
 def _components(
     settings: Settings, folder: DataFolder, port: int | None, interrupts: Interrupts
-) -> Iterator[Parts]:
+) -> Iterator[Components]:
     with children_of(folder) as children:
         # Claim the port only now, since an orphan of the last run may have held it.
-        components = Parts(children, settings, ports.claim(port) if port else ports.free_port())
+        components = Components(
+            children, settings, ports.claim(port) if port else ports.free_port()
+        )
         try:
             yield components
         finally:
@@ -112,7 +114,7 @@ def _temporary_stack(settings: Settings, folder: DataFolder, port: int | None) -
     interrupts = Interrupts()
     url: futures.Future[str] = futures.Future()
 
-    async def work(components: Parts) -> None:
+    async def work(components: Components) -> None:
         await components.start()
         if components.models.has_problem and not components.models.any_ready:
             raise StackError("No model can run. See the errors above.")

@@ -57,7 +57,7 @@ def test_the_overview_says_why_a_model_is_blocked(service, new_visitor):
 def test_a_chart_has_a_range_gaps_and_values_for_pointer_and_keyboard(service, new_visitor):
     first = datetime.now(UTC).replace(second=0, microsecond=0) - timedelta(minutes=50)
     for seconds, queued in [(0, 1200), (10, 700), (600, 40), (610, 30)]:
-        figures = {"past": history.Figures(queued, 0, 1, 0, 0, 0)}
+        figures = {"past": history.HistoryPoint(queued, 0, 1, 0, 0, 0)}
         service.run(history.add(service.database, first + timedelta(seconds=seconds), 5, figures))
     admin = new_visitor(admin=True)
     page = admin.open("?model=past")
@@ -73,7 +73,7 @@ def test_a_chart_has_a_range_gaps_and_values_for_pointer_and_keyboard(service, n
     page.keyboard.press("ArrowRight")
     expect(backlog.get_by_role("slider")).to_have_attribute("aria-valuetext", re.compile("t 700$"))
 
-    crowd = {f"m{n}": history.Figures(1000 + n, 0, 1, 0, 0, 0) for n in range(7)}
+    crowd = {f"m{n}": history.HistoryPoint(1000 + n, 0, 1, 0, 0, 0) for n in range(7)}
     service.run(history.add(service.database, first, 5, crowd))
     page.get_by_label("Model", exact=True).select_option("")
     expect(backlog.get_by_role("listitem")).to_contain_text(["m2", "m6", "past", "5 more"])

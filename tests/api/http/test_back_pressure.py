@@ -23,13 +23,13 @@ LARGE = "a" * (2 * MIB)
 
 @pytest.fixture(scope="module")
 def budgets():
-    return memory.Memory()
+    return memory.MemoryBudgets()
 
 
 @pytest.fixture(scope="module")
 def service(new_document, budgets):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(app, "Memory", lambda: budgets)
+        patch.setattr(app, "MemoryBudgets", lambda: budgets)
         shared = Service(parse_settings(new_document(auth="keys")), ["replicas", "delivery"])
     shared.engine = add_replica(shared, HeldEngine())
     yield shared

@@ -3,8 +3,8 @@ import pytest
 from queue_service.api.monitoring.diagnosis import ModelState, diagnose
 from queue_service.api.monitoring.rates import Throughput, steady_arrivals, throughput_of
 from queue_service.api.monitoring.schemas import FleetPool, FleetReplica
-from queue_service.ledger.stats.history import Figures
-from queue_service.ledger.stats.queue_stats import FlowFigures, Outlook, Tally
+from queue_service.ledger.stats.history import HistoryPoint
+from queue_service.ledger.stats.queue_stats import FlowCounts, FlowStats, QueueStats
 
 LOSING, GAINING = Throughput(arriving=30, ending=10), Throughput(arriving=5, ending=10)
 
@@ -100,8 +100,8 @@ def test_an_old_version_that_serves_for_a_broken_one_is_working():
 
 
 def test_a_burst_is_no_overload_and_the_calm_before_it_does_not_stretch_the_eta():
-    burst, draining = Figures(9000, 8, 1, 2000, 10), Figures(9000, 8, 1, 0, 10)
-    throughput = throughput_of([Figures()] * 9 + [burst, draining, draining])
+    burst, draining = HistoryPoint(9000, 8, 1, 2000, 10), HistoryPoint(9000, 8, 1, 0, 10)
+    throughput = throughput_of([HistoryPoint()] * 9 + [burst, draining, draining])
     assert not throughput.is_falling_behind
     assert throughput.seconds_to_clear(9000) == 900
     steady = throughput_of([burst] * 12)
@@ -111,14 +111,14 @@ def test_a_burst_is_no_overload_and_the_calm_before_it_does_not_stretch_the_eta(
 
 @pytest.mark.parametrize("calm", [0, 9])
 def test_an_overload_shows_from_its_third_sample(calm):
-    rising = Figures(100, 8, 1, 20, 10)
-    assert not throughput_of([Figures()] * calm + [rising] * 2).is_falling_behind
-    assert throughput_of([Figures()] * calm + [rising] * 3) == Throughput(20, 10)
+    rising = HistoryPoint(100, 8, 1, 20, 10)
+    assert not throughput_of([HistoryPoint()] * calm + [rising] * 2).is_falling_behind
+    assert throughput_of([HistoryPoint()] * calm + [rising] * 3) == Throughput(20, 10)
 
 
 def test_a_pause_or_a_cold_start_does_not_lower_the_replicas_speed():
     assert throughput_of(
-        [Figures(queued=900)] * 10 + [Figures(900, 8, 1, 0, 10)] * 2
+        [HistoryPoint(queued=900)] * 10 + [HistoryPoint(900, 8, 1, 0, 10)] * 2
     ) == Throughput(0, 10)
 
 
@@ -136,7 +136,9 @@ def test_a_pause_or_a_cold_start_does_not_lower_the_replicas_speed():
 def test_arrays_keep_arriving_only_if_the_backlog_grows_for_minutes(queued, arriving):
     counts = {"admitted": 9, "unfinished": 9, "served": 0, "tokens": 0, "running": 0, "replicas": 1}
     own = {"tenant": "t", "priority": 0}
-    arrays = Tally(id=1, name="a", model="chat", in_array=True, has_ready=True, **own, **counts)
-    flows = {"a": FlowFigures(arrivals=20, **own), "singles": FlowFigures(arrivals=3, **own)}
-    steps = [Figures(queued=n) for n in queued]
-    assert steady_arrivals([arrays], Outlook(flows=flows), steps) == arriving
+    arrays = FlowCounts(
+        id=1, name="a", model="chat", in_array=True, has_ready=True, **own, **counts
+    )
+    flows = {"a": FlowStats(arrivals=20, **own), "singles": FlowStats(arrivals=3, **own)}
+    steps = [HistoryPoint(queued=n) for n in queued]
+    assert steady_arrivals([arrays], QueueStats(flows=flows), steps) == arriving

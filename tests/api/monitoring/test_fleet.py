@@ -6,12 +6,12 @@ from typer.testing import CliRunner
 
 from queue_service.api.monitoring import intake
 from queue_service.cli import app
-from queue_service.consumers.intake.offsets import fix_starts
+from queue_service.consumers.intake.offsets import record_source_starts
 from queue_service.kafka.topics import create_topics
 from queue_service.ledger.fleet import plans
 from queue_service.ledger.fleet.plans import ModelPlan, PoolPlan
 from queue_service.ledger.stats import health, history
-from queue_service.ledger.stats.history import Figures
+from queue_service.ledger.stats.history import HistoryPoint
 from queue_service.settings import parse_settings
 from tests.support.batching import line, start
 from tests.support.outside_client import produce
@@ -47,7 +47,9 @@ def test_status_says_that_arrivals_outrun_a_full_fleet(backlog):
     now = backlog.run(health.clock(backlog.database))
     for ago in (5, 10, 15, 20):
         at = now - timedelta(seconds=ago)
-        backlog.run(history.add(backlog.database, at, 5, {"chat": Figures(3, 1, 1, 40, 25, 900)}))
+        backlog.run(
+            history.add(backlog.database, at, 5, {"chat": HistoryPoint(3, 1, 1, 40, 25, 900)})
+        )
 
     model = json.loads(status(backlog, "--json"))["models"][0]
     assert model["rates"] == {"arriving": 40, "ending": 25, "tokens": 900}
@@ -73,7 +75,9 @@ def test_a_batch_that_comes_in_fast_is_a_backlog_with_an_eta_for_all_its_lines(n
     now = service.run(health.clock(service.database))
     for ago in (5, 10, 15, 20):
         at = now - timedelta(seconds=ago)
-        service.run(history.add(service.database, at, 5, {"chat": Figures(8, 1, 1, 643, 2, 90)}))
+        service.run(
+            history.add(service.database, at, 5, {"chat": HistoryPoint(8, 1, 1, 643, 2, 90)})
+        )
 
     assert (service.model()["condition"], service.model()["eta_seconds"]) == ("working", 50)
     assert "gone in about 50 s: 2 requests a second end. That includes 91 lines" in status(service)
@@ -151,7 +155,7 @@ def test_a_source_lags_from_its_start_and_says_when_its_tenant_is_full(new_docum
         service.run(create_topics(settings.kafka, [name]))
         write(5)
         assert (topic(service, name)["lag"], topic(service, absent)["state"]) == (0, "missing")
-        service.run(fix_starts(settings))
+        service.run(record_source_starts(settings))
         write(1)
         assert topic(service, name)["lag"] == 1
         service.start("intake")

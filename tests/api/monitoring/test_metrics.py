@@ -74,7 +74,7 @@ def test_the_docs_list_every_metric_with_its_type_and_labels(service):
         for family in families(service.http)
         if family.name.startswith("qs_")
     }
-    page = ROOT.joinpath("docs/monitoring.md").read_text()
+    page = ROOT.joinpath("docs/reference/telemetry.md").read_text()
     rows = re.findall(r"^\| `(qs_\w+)` \| (\w+) \|([^|]*)\|", page, re.MULTILINE)
     assert found == {name: (kind, set(re.findall(r"\w+", its))) for name, kind, its in rows}
 

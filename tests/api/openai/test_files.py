@@ -14,7 +14,7 @@ from queue_service.api.http import incoming
 from queue_service.api.openai import file_uploads
 from queue_service.settings import parse_settings
 from queue_service.storage.drafts import PART_BYTES
-from queue_service.storage.store import Store
+from queue_service.storage.store import FileStore
 from tests.support.service import Service, closed_port, eventually
 
 BIG = random.Random(1).randbytes(PART_BYTES + 100_000)
@@ -221,7 +221,7 @@ def test_an_upload_that_is_cut_or_stalls_leaves_nothing(service, sdk, tenant, mo
             sender.sendall(b"x")
             assert b" 408 " in sender.recv(100)
     eventually(lambda: stored(service, tenant) == 0)
-    service.run(Store(service.settings, service.database).sweep())
+    service.run(FileStore(service.settings, service.database).sweep())
     assert not service.sql("SELECT FROM ledger.files WHERE tenant = $1", tenant)
 
 

@@ -11,8 +11,7 @@ import pytest
 from queue_service.api.openai import sync_streams
 from queue_service.consumers.replica.replica import Replica
 from queue_service.settings import ModelSettings, parse_settings
-from tests.engines.conftest import ScriptedServer
-from tests.engines.test_openai import END, HELLO, chunk, event
+from tests.support.scripted_server import END, HELLO, ScriptedServer, chunk, event
 from tests.support.service import Service, eventually, simulated
 from tests.support.sync_calls import asking, sdk, text_of
 

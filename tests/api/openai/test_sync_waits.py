@@ -8,7 +8,7 @@ import pytest
 
 from queue_service.api import abandoned
 from queue_service.api.openai import sync_calls, sync_streams
-from queue_service.engines.protocol import BadRequestError, Delta, PassingError
+from queue_service.engines.protocol import BadRequestError, Delta, TransientError
 from queue_service.ledger.auth import keys
 from queue_service.settings import parse_settings
 from tests.support.held_engine import HeldEngine, add_replica, holds, queue_up
@@ -168,7 +168,7 @@ def test_every_other_end_is_an_error_that_the_sdk_does_not_retry(
     {
         "refused": lambda: engine.end("a", BadRequestError("bad", "No.")),
         "broken": lambda: [
-            engine.end("a", PassingError("Oops.")) for _ in ("with others", "alone")
+            engine.end("a", TransientError("Oops.")) for _ in ("with others", "alone")
         ],
         "cancelled": handle.cancel,
         "expired": lambda: service.sql("UPDATE ledger.queue SET expires_at = now()"),

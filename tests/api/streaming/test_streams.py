@@ -163,7 +163,7 @@ def test_only_a_watched_request_is_saved_and_text_alone_is_no_progress(service, 
     assert [tuple(row) for row in saved] == [(b"y", 1)]
 
     service.sql("UPDATE ledger.watches SET until = now()")
-    service.run(watches.drop_lapsed(service.database))
+    service.run(watches.delete_expired(service.database))
     assert service.sql("SELECT FROM ledger.watches") == []
 
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from queue_service.consumers.batches.worker import Batches
+from queue_service.consumers.batches.worker import BatchWorker
 from queue_service.ledger.batches import batch_work
 from queue_service.storage.drafts import DraftFile
 from queue_service.storage.outages import StorageUnavailableError
@@ -99,7 +99,7 @@ def test_a_worker_that_lost_its_lease_while_it_wrote_lists_no_second_file(
     service.start("replicas")
     eventually(lambda: frozen)
     assert client.batches.retrieve(batch.id).status == "finalizing"
-    service.add("second", Batches(service.settings, service.database))
+    service.add("second", BatchWorker(service.settings, service.database))
     batch = ended(client, batch)
 
     service._loop.call_soon_threadsafe(thaw.set)

@@ -17,6 +17,7 @@ from tests.support.outside_client import (
     admin,
     consume,
     is_empty,
+    open_clients,
     options,
     produce,
     set_topic_config,
@@ -147,7 +148,9 @@ def test_records_too_large_for_their_topic_are_cut_short_and_block_nothing(new_s
 
 def test_an_aborted_transaction_is_not_run_and_the_barrier_passes_it(service):
     kafka = service.settings.kafka
-    producer = Producer(options(kafka, **{"transactional.id": kafka.topic_prefix}))
+    producer = open_clients.enter_context(
+        Producer(options(kafka, **{"transactional.id": kafka.topic_prefix}))
+    )
     producer.init_transactions(60)
     committed, aborted = keyed(prompt="Hi"), keyed(prompt="Hi")
     for envelope, end in (
@@ -370,7 +373,9 @@ def test_a_batch_that_expands_beyond_the_limit_is_one_dead_letter(new_service):
     service = new_service()
     kafka = service.settings.kafka
     large = {"batch.size": 100 << 20, "message.max.bytes": 100 << 20, "linger.ms": 60_000}
-    producer = Producer(options(kafka, **large, **{"compression.type": "zstd"}))
+    producer = open_clients.enter_context(
+        Producer(options(kafka, **large, **{"compression.type": "zstd"}))
+    )
     producer.list_topics(kafka.requests_topic, 30)
     for _ in range(70):
         producer.produce(kafka.requests_topic, bytes(1 << 20), partition=0)
@@ -382,14 +387,13 @@ def test_a_batch_that_expands_beyond_the_limit_is_one_dead_letter(new_service):
     assert b"0 to 69 expands beyond the limit of 64 MiB" in dict(letter.headers())["qs-reason"]
 
 
-async def test_many_compressed_batches_are_read_a_few_at_a_time(service, monkeypatch):
-    monkeypatch.setattr("queue_service.kafka.lenient._GROUP_BYTES", 250_000)
+async def test_many_compressed_batches_are_read_a_few_at_a_time(service):
     kafka = service.settings.kafka
     at = (kafka.results_topic, 0)
     values = [b"%d" % n * 100_000 for n in range(10)]
     produce(kafka, at[0], values, config={"compression.type": "lz4", "batch.num.messages": 1})
     found = []
-    async with reader.open_reader(kafka, {at: 0}) as opened:
+    async with reader.open_reader(kafka, {at: 0}, max_bytes=250_000) as opened:
         while values[-1] not in found:
             group = [record.value for record in await opened.read(1) if record.value in values]
             assert len(group) <= 3

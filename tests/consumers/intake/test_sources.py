@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from queue_service import NotFoundError
 from queue_service.cli import app
-from queue_service.consumers.intake.offsets import fix_starts
+from queue_service.consumers.intake.offsets import record_source_starts
 from queue_service.kafka import reader
 from queue_service.protocol import ids
 from queue_service.settings import parse_settings
@@ -21,6 +21,7 @@ from tests.support.outside_client import (
     admin,
     consume,
     is_empty,
+    open_clients,
     options,
     produce,
     set_topic_config,
@@ -200,7 +201,9 @@ def test_an_aborted_transaction_is_not_run_and_an_open_one_holds_its_partition_a
 ):
     monkeypatch.setattr(reader, "STALL_SECONDS", 0)
     kafka, its = shared.kafka, shared.sources["transactions"]
-    producer = Producer(options(kafka, **{"transactional.id": its["topic"]}))
+    producer = open_clients.enter_context(
+        Producer(options(kafka, **{"transactional.id": its["topic"]}))
+    )
     producer.init_transactions(60)
 
     def begin(number):
@@ -262,18 +265,18 @@ def test_latest_skips_the_history_once_and_nothing_that_comes_later(new_service)
     kafka = service.settings.kafka
     create(kafka, old["topic"])
     produce(kafka, old["topic"], [ticket("history")])
-    service.run(fix_starts(service.settings))
+    service.run(record_source_starts(service.settings))
 
     client = admin(kafka)
     client.create_partitions([NewPartitions(old["topic"], 3)])[old["topic"]].result()
     eventually(lambda: len(client.list_topics(timeout=30).topics[old["topic"]].partitions) == 3)
-    producer = Producer(options(kafka))
+    producer = open_clients.enter_context(Producer(options(kafka)))
     for partition in (0, 2):
         producer.produce(old["topic"], json.dumps(ticket(partition)), partition=partition)
     assert producer.flush(30) == 0
     create(kafka, unborn["topic"])
     produce(kafka, unborn["topic"], [ticket("first")])
-    service.run(fix_starts(service.settings))
+    service.run(record_source_starts(service.settings))
     service.start("intake")
     assert answers(kafka, old, 2).keys() == {"0", "2"}
     assert answers(kafka, unborn, 1).keys() == {"first"}

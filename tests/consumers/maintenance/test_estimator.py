@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from queue_service.consumers.maintenance.estimator import Gauge
-from queue_service.ledger.stats.queue_stats import Outlook, Tally
+from queue_service.consumers.maintenance.estimator import ModelEstimator
+from queue_service.ledger.stats.queue_stats import FlowCounts, QueueStats
 
-BLANK = Tally(
+BLANK = FlowCounts(
     id=1,
     name="flow",
     model="chat",
@@ -24,9 +24,9 @@ BLANK = Tally(
 class Queue:
     """One flow of requests of 100 tokens, which is read each second."""
 
-    def __init__(self, outlook=None, **changes):
+    def __init__(self, stats=None, **changes):
         self.now, self.tally = 0, replace(BLANK, **changes)
-        self.estimator = Gauge(outlook or Outlook(), [self.tally], self.now)
+        self.estimator = ModelEstimator(stats or QueueStats(), [self.tally], self.now)
 
     def go(self, seconds, *, served=0, admitted=0, **changes):
         for _ in range(seconds):
@@ -37,11 +37,11 @@ class Queue:
 
     @property
     def speed(self):
-        return self.estimator.outlook.speed.value if self.estimator.outlook.has_speed else None
+        return self.estimator.stats.speed.value if self.estimator.stats.has_speed else None
 
     @property
     def arrivals(self):
-        return self.estimator.outlook.flows["flow"].arrivals
+        return self.estimator.stats.flows["flow"].arrivals
 
 
 def test_the_speed_is_that_of_one_replica_with_a_backlog():
@@ -103,21 +103,21 @@ def test_a_bulk_load_is_not_taken_for_steady_arrivals():
 
 def test_a_sparse_stream_is_followed_while_its_flow_comes_and_goes():
     bulk = replace(BLANK, name="bulk", running=2)
-    estimator = Gauge(Outlook(), [bulk], 0)
+    estimator = ModelEstimator(QueueStats(), [bulk], 0)
     for now in range(1, 10_000, 5):
         bulk = replace(bulk, served=now // 60, tokens=now // 60 * 100)
         stream = replace(BLANK, id=2 + now // 300, admitted=1)
         estimator.read([bulk, stream] if now % 300 < 100 else [bulk], now)
-    assert estimator.outlook.flows["flow"].arrivals == pytest.approx(1 / 300, rel=0.15)
+    assert estimator.stats.flows["flow"].arrivals == pytest.approx(1 / 300, rel=0.15)
     for now in range(10_000, 17_000, 5):
         estimator.read([bulk], now)
-    assert list(estimator.outlook.flows) == ["bulk"]
+    assert list(estimator.stats.flows) == ["bulk"]
 
 
 def test_a_new_estimator_continues_from_the_published_stats():
     first = Queue(running=8)
     first.go(30, served=50, admitted=3)
-    published = Outlook.model_validate_json(first.estimator.outlook.model_dump_json())
+    published = QueueStats.model_validate_json(first.estimator.stats.model_dump_json())
     second = Queue(published, admitted=10**6, served=10**5, tokens=10**7, running=8)
     second.go(5, served=50, admitted=3)
     assert (second.speed, second.arrivals) == pytest.approx((5000, 3))

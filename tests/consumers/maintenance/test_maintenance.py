@@ -16,8 +16,8 @@ class Clock:
 async def test_no_lease_ends_until_postgres_has_answered_for_a_whole_lease(database, monkeypatch):
     clock = Clock()
     monkeypatch.setattr(maintenance, "time", clock)
-    worker = maintenance.Upkeep(parse_settings({"workers": {"lease": 10}}), database)
-    lapsed = claims.Holder(id=uuid4(), name="r", model="chat", host="h", pid=1)
+    worker = maintenance.Maintenance(parse_settings({"workers": {"lease": 10}}), database)
+    lapsed = claims.LeaseHolder(id=uuid4(), name="r", model="chat", host="h", pid=1)
     await claims.renew(database, lapsed, -1)
 
     async def lease_survives(*times):

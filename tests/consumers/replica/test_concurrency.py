@@ -2,7 +2,11 @@
 
 import pytest
 
-from queue_service.consumers.replica.concurrency import FIRST_LEVEL, LONGEST_PAUSE_SECONDS, Level
+from queue_service.consumers.replica.concurrency import (
+    FIRST_LIMIT,
+    LONGEST_PAUSE_SECONDS,
+    ConcurrencyLimit,
+)
 from queue_service.engines.protocol import Load
 from tests.support.engine_model import CAP, Caller, Fixed, Server
 
@@ -30,7 +34,7 @@ def test_from_a_cold_start_it_reaches_the_best_fixed_limit(slots, sign):
 
 @pytest.mark.parametrize("slots", [None, 256])
 def test_very_short_requests_get_a_margin_that_covers_the_refill(slots):
-    caller = Caller(Level(CAP, slots))
+    caller = Caller(ConcurrencyLimit(CAP, slots))
     Server(256, answers=(1, 4)).run(20, caller)
     assert caller.tokens >= 0.95 * best_fixed([1024], 20, slots=256, answers=(1, 4))
 
@@ -43,7 +47,7 @@ def test_gauges_that_lag_do_not_make_it_overshoot():
 
 @pytest.mark.parametrize("slots", [None, 256])
 def test_it_comes_down_to_what_the_cache_holds_and_goes_up_when_prompts_get_short(slots):
-    server, caller = Server(**CACHE_BOUND), Caller(Level(CAP, slots))
+    server, caller = Server(**CACHE_BOUND), Caller(ConcurrencyLimit(CAP, slots))
     server.run(90, caller)
     assert caller.tokens >= 0.95 * best_fixed([36, 44, 52, 288], 90, **CACHE_BOUND)
     assert server.run(20, caller) < 3
@@ -65,7 +69,7 @@ def test_it_preempts_far_less_than_a_limit_set_by_the_slots():
 def test_little_or_no_demand_moves_it_neither_way(demand):
     server, caller = Server(256), Caller(demand=demand)
     server.run(30, caller)
-    assert (caller.concurrency.value, caller.polls <= 30) == (FIRST_LEVEL, True)
+    assert (caller.concurrency.value, caller.polls <= 30) == (FIRST_LIMIT, True)
     caller.demand = CAP
     server.run(10, caller)
     caller.demand = demand
@@ -77,7 +81,7 @@ def test_little_or_no_demand_moves_it_neither_way(demand):
 
 @pytest.mark.parametrize(("cap", "slots", "most"), [(5, None, 5), (40, 64, 40), (CAP, 256, 512)])
 def test_the_cap_and_known_slots_limit_it(cap, slots, most):
-    caller = Caller(Level(cap, slots))
+    caller = Caller(ConcurrencyLimit(cap, slots))
     Server(1024).run(10, caller)
     assert caller.highest == most
 
@@ -97,7 +101,7 @@ def test_at_a_servers_limit_refusals_are_few_and_nothing_pauses(retry_after, mos
 def test_a_server_that_takes_nothing_gets_pauses_that_grow_and_end_with_the_outage():
     server, caller = Server(256, metrics=False, limit=0), Caller()
     server.run(60, caller)
-    assert caller.refusals <= 13 * FIRST_LEVEL
+    assert caller.refusals <= 13 * FIRST_LIMIT
     server.limit = 256
     server.run(12, caller)
     assert caller.concurrency.value >= 250
@@ -105,7 +109,7 @@ def test_a_server_that_takes_nothing_gets_pauses_that_grow_and_end_with_the_outa
 
 @pytest.mark.parametrize(("asked", "kept"), [(5, 5), (300, LONGEST_PAUSE_SECONDS)])
 def test_retry_after_is_honoured_up_to_a_limit(asked, kept):
-    concurrency = Level(CAP, None)
+    concurrency = ConcurrencyLimit(CAP, None)
     concurrency.on_refused(0, asked, now=100)
     assert concurrency.room(0, 100 + kept - 0.01) == 0 < concurrency.room(0, 100 + kept)
 
@@ -126,7 +130,7 @@ def test_two_replicas_on_a_silent_server_neither_starve_nor_run_to_the_cap():
     server.run(10, first)
     server.run(300, first, second)
     assert server.run(60, first, second) < 2 * 256
-    assert min(first.concurrency.value, second.concurrency.value) >= FIRST_LEVEL
+    assert min(first.concurrency.value, second.concurrency.value) >= FIRST_LIMIT
 
 
 def test_behind_another_clients_long_queue_it_keeps_a_place_and_adds_little():
@@ -145,6 +149,6 @@ def test_it_keeps_a_place_where_another_client_keeps_the_cache_full():
 
 
 def test_preemptions_from_before_it_came_do_not_count():
-    concurrency = Level(CAP, None)
-    concurrency.on_load(Load(FIRST_LEVEL, 0, cache_usage=0.1, preemptions=900), FIRST_LEVEL, now=0)
-    assert concurrency.value == 2 * FIRST_LEVEL
+    concurrency = ConcurrencyLimit(CAP, None)
+    concurrency.on_load(Load(FIRST_LIMIT, 0, cache_usage=0.1, preemptions=900), FIRST_LIMIT, now=0)
+    assert concurrency.value == 2 * FIRST_LIMIT

@@ -5,6 +5,7 @@ import json
 from confluent_kafka import Producer
 
 from tests.support.held_engine import HeldEngine, add_replica, holds
+from tests.support.outside_client import open_clients
 from tests.support.service import eventually
 
 
@@ -14,7 +15,7 @@ def queued(service, count):
 
 def flood(service, count):
     kafka = service.settings.kafka
-    producer = Producer({"bootstrap.servers": kafka.bootstrap_servers})
+    producer = open_clients.enter_context(Producer({"bootstrap.servers": kafka.bootstrap_servers}))
     for i in range(count):
         producer.produce(kafka.requests_topic, json.dumps({"prompt": f"topic {i}"}))
     assert producer.flush(30) == 0

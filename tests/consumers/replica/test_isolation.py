@@ -10,7 +10,7 @@ import time
 import pytest
 
 from queue_service.consumers.replica.isolation import LOSSES_TO_FAIL
-from queue_service.engines.protocol import Delta, EngineDeadError, PassingError
+from queue_service.engines.protocol import Delta, EngineDeadError, TransientError
 from queue_service.engines.simulated import expected_text
 from tests.support.held_engine import TEST_PROMPT, HeldEngine, add_replica, holds, queue_up
 from tests.support.service import closed_port, eventually, simulated
@@ -95,7 +95,7 @@ def test_a_server_that_fails_everything_uses_up_no_request(new_service):
     engine.answers_tests = False
     [handle] = queue_up(service, "a")
     for prompt in ("a", TEST_PROMPT, TEST_PROMPT):
-        engine.end(prompt, PassingError("500"))
+        engine.end(prompt, TransientError("500"))
     eventually(lambda: service.model()["blocked_reason"] == "The engine fails a test prompt: 500")
     engine.end(TEST_PROMPT)
     engine.end(TEST_PROMPT)
@@ -104,7 +104,7 @@ def test_a_server_that_fails_everything_uses_up_no_request(new_service):
 
 
 @pytest.mark.parametrize(
-    ("fault", "code"), [(PassingError, "engine_error"), (EngineDeadError, "engine_crashed")]
+    ("fault", "code"), [(TransientError, "engine_error"), (EngineDeadError, "engine_crashed")]
 )
 def test_a_request_on_a_broken_route_does_not_stop_the_others(new_service, fault, code):
     service = new_service(["replicas"], workers={"max_faults": 1})
@@ -139,7 +139,7 @@ def test_transient_errors_end_at_the_cap_and_hold_up_no_neighbour(new_service):
     unlucky, _ = queue_up(service, "a", "neighbour")
     assert holds(engine, ["a", "neighbour"])
     for _ in range(3):
-        engine.end("a", PassingError("It broke."))
+        engine.end("a", TransientError("It broke."))
     status = unlucky.wait(30)
     assert (status.error.code, status.attempts) == ("engine_error", 3)
     assert "It broke." in status.error.message

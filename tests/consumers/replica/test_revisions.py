@@ -2,7 +2,7 @@ import shutil
 
 from queue_service.consumers.replica.replica import Replica
 from queue_service.ledger.fleet import revisions
-from tests.engines.conftest import STAND_IN
+from tests.support.attempts import STAND_IN
 from tests.support.service import eventually
 
 FILES = {"config.json": "{}", "tokenizer.json": "{}"}

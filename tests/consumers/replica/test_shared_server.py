@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from queue_service.consumers.replica.replica import Replica
-from queue_service.engines.protocol import PassingError
+from queue_service.engines.protocol import TransientError
 from tests.support.held_engine import HeldEngine, add_replica, holds, queue_up
 from tests.support.service import eventually
 
@@ -81,7 +81,7 @@ def pair(new_service):
     queue_up(service, "long", model="other")
     [suspect] = queue_up(service, "suspect", model="chat")
     assert holds(second, ["long"])
-    first.end("suspect", PassingError("It broke."))
+    first.end("suspect", TransientError("It broke."))
     eventually(lambda: service.sql("SELECT FROM ledger.replicas WHERE ticket IS NOT NULL"))
     return service, first, second, suspect
 
@@ -95,16 +95,16 @@ def test_a_suspect_is_tried_only_while_the_other_replica_runs_nothing(pair):
     polls = second.polls
     eventually(lambda: second.polls > polls)
     assert later.status().status == "queued"
-    first.end("suspect", PassingError("It broke."))
+    first.end("suspect", TransientError("It broke."))
     second.end("later")
-    first.end("suspect", PassingError("It broke."))
+    first.end("suspect", TransientError("It broke."))
     assert (suspect.wait(30).error.code, suspect.status().attempts) == ("engine_error", 3)
 
 
 def test_one_crash_from_elsewhere_while_it_runs_alone_does_not_fail_a_request(pair):
     service, first, _, suspect = pair
     service.stop("second")
-    first.end("suspect", PassingError("Somebody else crashed the server."))
+    first.end("suspect", TransientError("Somebody else crashed the server."))
     first.end("suspect")
     assert suspect.result(30).attempts == 3
 

@@ -3,13 +3,13 @@
 import openai
 import pytest
 
-from queue_service.engines.http.assembly import Assembly
+from queue_service.engines.http.assembly import StreamAssembler
 from queue_service.engines.protocol import (
     Attempt,
     BadRequestError,
     Delta,
     EngineDeadError,
-    PassingError,
+    TransientError,
 )
 from queue_service.engines.simulated.server import serve
 from queue_service.protocol.bodies import CHAT
@@ -68,7 +68,7 @@ def test_a_request_that_is_cut_short_counts_what_it_had_made(held, how):
     assert (total(service)["requests"], total(service)["cost"]) == (2, 19)
 
 
-@pytest.mark.parametrize("fault", [PassingError, EngineDeadError])
+@pytest.mark.parametrize("fault", [TransientError, EngineDeadError])
 def test_work_that_is_done_again_counts_once(held, fault):
     service, engine = held
     [handle] = queue_up(service, "a", n=2)
@@ -142,7 +142,7 @@ def test_a_caller_who_hangs_up_on_a_stream_pays_for_what_it_got(new_service, ser
 
 
 def test_a_servers_chunks_count_for_every_choice_and_only_where_they_hold_output():
-    assembly = Assembly(Attempt("id", "tenant", CHAT, {"n": 2}))
+    assembler = StreamAssembler(Attempt("id", "tenant", CHAT, {"n": 2}))
     call = {"index": 0, "id": "c1", "function": {"name": "look", "arguments": "{"}}
     choices = [
         ({"index": 0, "delta": {"role": "assistant", "content": ""}}, 0),
@@ -153,5 +153,7 @@ def test_a_servers_chunks_count_for_every_choice_and_only_where_they_hold_output
         ({"index": 0, "delta": {"content": "word" * 10}}, 10),
         ({"index": 0, "delta": {}, "finish_reason": "stop"}, 0),
     ]
-    assert [assembly.add({"choices": [c]}).made for c, _ in choices] == [n for _, n in choices]
-    assert assembly.add({"choices": [], "usage": {}}).made == 0
+    assert [assembler.add({"choices": [c]}).new_tokens for c, _ in choices] == [
+        n for _, n in choices
+    ]
+    assert assembler.add({"choices": [], "usage": {}}).new_tokens == 0

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_service.engines.http.assembly import Assembly, AssemblyError
+from queue_service.engines.http.assembly import AssemblyError, StreamAssembler
 from queue_service.engines.http.reading import parse_chunk
 from queue_service.engines.http.replies import validate
-from queue_service.engines.protocol import BadRequestError, Delta, PassingError, Restart
+from queue_service.engines.protocol import BadRequestError, Delta, Restart, TransientError
 from tests.support.attempts import answer, chat, completion, embedding, events_of, text
 from tests.support.scripted_server import END, HELLO, USAGE, chunk, engine_on, event
 
@@ -143,15 +143,18 @@ def test_any_cut_of_a_reply_gives_the_whole_reply(messages, seed):
     ]
     reply = {"id": "1", "created": 1, "choices": choices, "usage": USAGE, "citations": ["a"]}
     attempt = chat(n=len(choices), tools=TOOLS)
-    assembly, chunks = Assembly(attempt), list(RandomChunker(random.Random(seed)).chunks(reply))
+    assembler, chunks = (
+        StreamAssembler(attempt),
+        list(RandomChunker(random.Random(seed)).chunks(reply)),
+    )
     try:
-        pieces = [assembly.add(parse_chunk(json.dumps(each).encode())) for each in chunks]
+        pieces = [assembler.add(parse_chunk(json.dumps(each).encode())) for each in chunks]
     except AssemblyError:
         assert any("vendor_notes" in message for message in messages)
         return
     whole = validate(attempt, copy.deepcopy(reply))
     assert whole.response["choices"] == choices
-    assert assembly.answer(saw_done=True) == whole
+    assert assembler.answer(saw_done=True) == whole
     assert "".join(piece.text for piece in pieces) == messages[0]["content"]
 
 
@@ -230,7 +233,7 @@ async def test_a_closing_chunk_replaces_neither_the_finish_reason_nor_the_usage(
 def test_a_choice_with_an_error_is_no_answer():
     reply = whole_reply(content="Half")
     reply["choices"][0]["error"] = {"message": "The provider went away."}
-    with pytest.raises(PassingError, match="aborted the answer"):
+    with pytest.raises(TransientError, match="aborted the answer"):
         validate(chat(), reply)
 
 
@@ -260,7 +263,7 @@ async def test_content_in_parts_becomes_text_and_loses_nothing(server, is_stream
 async def test_too_few_choices_are_no_answer(server, is_streamed):
     server.streams(HELLO + END) if is_streamed else server.replies(whole_reply(content="Hi"))
     async with engine_on(server) as engine:
-        with pytest.raises(PassingError, match="Expected 3 choices, but the server returned 1"):
+        with pytest.raises(TransientError, match="Expected 3 choices, but the server returned 1"):
             await answer(engine, chat(n=3))
 
 

@@ -16,7 +16,7 @@ import pytest
 from pydantic import ValidationError
 
 from queue_service.engines import create_engine
-from queue_service.engines.protocol import BadRequestError, EngineDeadError, PassingError
+from queue_service.engines.protocol import BadRequestError, EngineDeadError, TransientError
 from queue_service.engines.vllm import command, loading, supervisor
 from tests.support.attempts import (
     answer,
@@ -171,7 +171,7 @@ async def test_a_killed_server_is_a_death_and_takes_its_core_along(vllm, report)
 async def test_a_dead_core_behind_a_live_server_is_told_from_a_transient_error(vllm):
     faults = {"kill_marker": "BOOM", "passing_marker": "OOPS"}
     async with started(vllm(simulated={"faults": faults})) as engine:
-        with pytest.raises(PassingError):
+        with pytest.raises(TransientError):
             await answer(engine, chat("OOPS"))
         with pytest.raises(EngineDeadError):
             await answer(engine, chat("BOOM"))

@@ -9,7 +9,7 @@ from queue_service.ledger.db import planning
 from queue_service.ledger.db.database import open_database
 from queue_service.ledger.queue import checkpoints, claims, completion, flows, outbox
 from queue_service.ledger.queue.checkpoints import CheckpointWrite, OutputPart
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import statuses
 from queue_service.settings import PostgresSettings
 from tests.support.claiming import claim_next
@@ -34,11 +34,13 @@ async def live(database, holder, count):
     """Every statement that keeps its plan, for some requests that go ahead of all others."""
     await fill(database, "default", count, priority=5, webhook="https://example.com/hook")
     taken = await claim_next(database, holder, count)
-    assert await flows.survey(database, "chat", [taken[0].flow]) == []
+    assert await flows.ready_flows(database, "chat", [taken[0].flow]) == []
     await checkpoints.save(database, [CheckpointWrite(c.seq, c.token, PART, True) for c in taken])
     await claims.hand_back(database, {claim.token: claim.seq for claim in taken})
     taken = await claim_next(database, holder, count)
-    assert await completion.finish(database, [Ending(c, response=b"{}") for c in taken]) == count
+    assert (
+        await completion.finish(database, [Completion(c, response=b"{}") for c in taken]) == count
+    )
     assert len(await statuses.known(database, "default", [c.request_id for c in taken])) == count
     for kind in ("webhook", "topic"):
         rules = {"busy": {}, "per_destination": count, "limit": count, "seconds": 60}
@@ -72,7 +74,7 @@ async def test_plans_from_an_empty_queue_read_no_more_after_a_burst(
         await fill(other, "bulk", BURST)
         claimant = Claimant(other, await new_holder())
         ended, running = await claimant.claim(BURST // 3), await claimant.claim(BURST // 3)
-        await completion.finish(other, [Ending(claim, response=b"{}") for claim in ended])
+        await completion.finish(other, [Completion(claim, response=b"{}") for claim in ended])
         await checkpoints.save(
             other, [CheckpointWrite(c.seq, c.token, PART, True) for c in running]
         )

@@ -116,7 +116,7 @@ async def test_a_queue_of_the_second_schema_runs_on_in_flows(empty):
         await flows.move_heads(database, 1)
         await claims.requeue_orphans(database)
         await claims.release_postponed(database)
-        holder = claims.Holder(id=uuid4(), name="one", model="chat", host="h", pid=1)
+        holder = claims.LeaseHolder(id=uuid4(), name="one", model="chat", host="h", pid=1)
         await claims.renew(database, holder, 60)
         assert [claim.seq for claim in await claim_next(database, holder, 9)] == [5, 1, 4, 2, 3]
 

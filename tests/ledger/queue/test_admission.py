@@ -5,7 +5,7 @@ import orjson
 from queue_service.ledger.db.database import ADMISSION_LOCK, open_database
 from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import completion
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.settings import PostgresSettings
 from tests.support.claiming import claim_next
 from tests.support.fixtures import execute
@@ -24,7 +24,7 @@ async def test_a_replay_does_not_queue_an_ended_request_again(database, admit, n
     await admit({"idempotency_key": "k"})
     holder = await new_holder()
     [claim] = await claim_next(database, holder, 1)
-    await completion.finish(database, [Ending(claim, response=b"{}")])
+    await completion.finish(database, [Completion(claim, response=b"{}")])
     await admit({"idempotency_key": "k"})
     assert await claim_next(database, holder, 1) == []
     assert await fleet.backlog(database) == {}

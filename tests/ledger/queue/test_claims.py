@@ -2,13 +2,13 @@ import asyncio
 
 from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import claims, completion
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from tests.support.claiming import claim_next, square
 from tests.support.reading import page_of, status_of
 
 
 def answer(claim, text="yes"):
-    return Ending(claim, response=b'{"choices": [{"text": "%b"}]}' % text.encode())
+    return Completion(claim, response=b'{"choices": [{"text": "%b"}]}' % text.encode())
 
 
 def ids_of(taken):
@@ -133,7 +133,7 @@ async def test_any_error_message_can_be_stored(database, admit, new_holder):
     [request_id] = await admit({})
     [claim] = await claim_next(database, await new_holder(), 1)
     message = "a\0b\ud83d" + "c" * 100_000
-    await completion.finish(database, [Ending(claim, error_code="bad", error_message=message)])
+    await completion.finish(database, [Completion(claim, error_code="bad", error_message=message)])
     stored = (await status_of(database, "default", request_id))["error"]["message"]
     assert stored.startswith("a\\0b?ccc")
     assert len(stored) < 3000

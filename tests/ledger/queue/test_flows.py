@@ -6,7 +6,7 @@ import pytest
 from benchmarks.ledger_load import fill, vacuum_held_back
 from queue_service.consumers.replica.claiming import Claimant
 from queue_service.ledger.queue import claims, completion, counters, flows
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from tests.support.claiming import claim_next, square
 
 
@@ -86,7 +86,7 @@ async def test_only_a_flow_that_stays_empty_is_closed(database, new_holder):
     async def serve(tenant):
         await fill(database, tenant, 1)
         [claim] = await claim_next(database, holder, 1)
-        await completion.finish(database, [Ending(claim, response=b"{}", tokens=7)])
+        await completion.finish(database, [Completion(claim, response=b"{}", tokens=7)])
 
     for tenant in ("idle", "now and then"):
         await serve(tenant)

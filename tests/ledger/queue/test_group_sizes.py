@@ -1,6 +1,6 @@
 from queue_service.ledger.db.database import GROUP_BYTES
 from queue_service.ledger.queue import completion, outbox
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import statuses
 from tests.support.claiming import claim_next
 from tests.support.reading import page_of
@@ -19,7 +19,7 @@ async def test_large_bodies_and_responses_move_a_few_at_a_time(database, admit, 
 
     response = b'{"padding": "%b"}' % LARGE.encode()
     for group in groups:
-        await completion.finish(database, [Ending(claim, response=response) for claim in group])
+        await completion.finish(database, [Completion(claim, response=response) for claim in group])
     rules = {"busy": {}, "per_destination": 9, "limit": 9, "seconds": 60}
     assert [len(await outbox.take(database, "topic", **rules)) for _ in range(2)] == [2, 1]
 

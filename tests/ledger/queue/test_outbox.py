@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from queue_service.ledger.queue import completion, outbox
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from tests.support.claiming import claim_next
 from tests.support.reading import page_of
 
@@ -14,7 +14,7 @@ def owe(database, admit, new_holder):
     async def owe(*urls):
         await admit(*({"webhook": url} for url in urls))
         taken = await claim_next(database, await new_holder(), len(urls))
-        await completion.finish(database, [Ending(claim, response=b"{}") for claim in taken])
+        await completion.finish(database, [Completion(claim, response=b"{}") for claim in taken])
 
     return owe
 
@@ -79,6 +79,6 @@ async def test_a_tenant_with_too_many_open_deliveries_is_passed_over(database, a
     for tenant in ("hung", "other"):
         await admit({"webhook": "http://a.example"}, tenant=tenant)
     taken = await claim_next(database, await new_holder(), 2)
-    await completion.finish(database, [Ending(claim, response=b"{}") for claim in taken])
+    await completion.finish(database, [Completion(claim, response=b"{}") for claim in taken])
     [owed] = await take(database, full_tenants=["hung"])
     assert owed.status["tenant"] == "other"

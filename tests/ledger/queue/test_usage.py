@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 from queue_service.ledger.queue import claims, completion, usage
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import retention
 from queue_service.protocol.usage import Usage
 from queue_service.settings.prices import Price
@@ -21,7 +21,7 @@ def serve(database, admit, new_holder):
     async def serve(count=1, tenant="default", model="chat"):
         await admit(*[{"model": model}] * count, tenant=tenant)
         taken = await claim_next(database, await new_holder(model=model), count)
-        await completion.finish(database, [Ending(c, None, b"{}", usage=USED) for c in taken])
+        await completion.finish(database, [Completion(c, None, b"{}", usage=USED) for c in taken])
 
     return serve
 
@@ -29,7 +29,9 @@ def serve(database, admit, new_holder):
 async def report(database, *group_by, prices=PRICES):
     now = datetime.now(UTC)
     span = {"since": now - timedelta(days=1000), "until": now + timedelta(days=1)}
-    return await usage.report(database, usage.Question(group_by=group_by, limit=99, **span), prices)
+    return await usage.report(
+        database, usage.ReportQuery(group_by=group_by, limit=99, **span), prices
+    )
 
 
 async def test_each_end_state_counts_once_and_a_lost_claim_never(database, admit, new_holder):
@@ -40,16 +42,20 @@ async def test_each_end_state_counts_once_and_a_lost_claim_never(database, admit
     good, bad, unwanted = await claim_next(database, holder, 3)
     await admit({"expires_in": 0.001})
     await completion.cancel(database, [unwanted.seq])
-    written = [Ending(c, None, b"{}", usage=USED) for c in (*stale, good, unwanted)]
+    written = [Completion(c, None, b"{}", usage=USED) for c in (*stale, good, unwanted)]
     for _ in range(2):
         await completion.finish(
-            database, [*written, Ending(bad, None, None, "engine_error", "No.")]
+            database, [*written, Completion(bad, None, None, "engine_error", "No.")]
         )
         await completion.expire(database)
 
     # The cancelled one had made its whole answer.
-    counts = dict.fromkeys(usage.ENDINGS, 1) | {name: 2 * n for name, n in USED._asdict().items()}
-    assert await usage.totals(database) == [usage.Total(tenant="default", model="chat", **counts)]
+    counts = dict.fromkeys(usage.END_STATES, 1) | {
+        name: 2 * n for name, n in USED._asdict().items()
+    }
+    assert await usage.totals(database) == [
+        usage.UsageTotal(tenant="default", model="chat", **counts)
+    ]
 
 
 async def test_totals_outlast_roll_up_erasure_and_retention(database, serve):
@@ -102,7 +108,7 @@ async def test_writers_and_roll_ups_at_once_lose_nothing_and_totals_never_fall(
 
     async def write(share):
         for start in range(0, len(share), 3):
-            group = [Ending(c, None, b"{}", usage=USED) for c in share[start : start + 3]]
+            group = [Completion(c, None, b"{}", usage=USED) for c in share[start : start + 3]]
             await completion.finish(database, group)
 
     async def roll_up():

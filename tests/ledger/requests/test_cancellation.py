@@ -5,7 +5,7 @@ import pytest
 from queue_service.ledger.db import notifier
 from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import completion
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import cancellation, retention
 from queue_service.protocol import ids
 from tests.support.claiming import claim_next
@@ -24,7 +24,7 @@ async def test_a_cancel_is_a_completion_like_any_other_and_happens_once(
     for request_id in (running, queued, running):
         await cancellation.cancel(database, "default", request_id)
         assert await state(database, request_id) == "cancelled"
-    assert await completion.finish(database, [Ending(claim, response=b"{}")]) == 0
+    assert await completion.finish(database, [Completion(claim, response=b"{}")]) == 0
     owed = await database.fetch("SELECT kind FROM ledger.outbox ORDER BY kind")
     assert [row["kind"] for row in owed] == ["topic", "topic", "webhook"]
     assert await fleet.backlog(database) == {}

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from queue_service.ledger.queue import completion, counters, outbox
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import cancellation, retention, statuses
 from queue_service.protocol import ids
 from tests.support.claiming import claim_next
@@ -23,7 +23,7 @@ async def erase(database, request_id, tenant="default", keep_id=60):
 
 
 async def finish(database, taken):
-    return await completion.finish(database, [Ending(claim, response=b"{}") for claim in taken])
+    return await completion.finish(database, [Completion(claim, response=b"{}") for claim in taken])
 
 
 async def sweep(database, age=0):
@@ -52,7 +52,7 @@ async def test_erasing_leaves_no_copy_in_any_state(database, admit, new_holder):
     assert [await count(database, table) for table in COPIES] == [0] * len(COPIES)
     assert await counters.unfinished_by_tenant(database) == {"default": 0}
     known = await statuses.known(database, "default", everyone)
-    assert known == dict.fromkeys(everyone, statuses.Known())
+    assert known == dict.fromkeys(everyone, statuses.KnownRequest())
 
 
 async def test_another_tenant_erases_nothing_now_or_later(database, admit):
@@ -61,7 +61,7 @@ async def test_another_tenant_erases_nothing_now_or_later(database, admit):
         await erase(database, request_id, tenant="other")
     await admit({"idempotency_key": "k"})
     assert await listed(database) == [later, here]
-    assert await statuses.over_among(database, [here, later]) == []
+    assert await statuses.ended_among(database, [here, later]) == []
     known = await statuses.known(database, "default", [here, later])
     assert [entry.status["status"] for entry in known.values()] == ["queued"] * 2
 
@@ -163,5 +163,5 @@ async def test_a_listing_continues_from_an_erased_request(database, admit):
     oldest, middle, _ = await admit({}, {}, {})
     await erase(database, middle)
     assert await listed(database, after=middle) == [oldest]
-    with pytest.raises(statuses.UnknownPlaceError):
+    with pytest.raises(statuses.UnknownCursorError):
         await page_of(database, "other", limit=9, after=middle)

@@ -7,9 +7,9 @@ import pytest
 
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.ledger.queue import admission, claims, completion, counters
-from queue_service.ledger.queue.completion import Ending
+from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import cancellation, retention, selection, statuses
-from queue_service.ledger.requests.selection import Span
+from queue_service.ledger.requests.selection import SearchRange
 from queue_service.protocol import ids
 from queue_service.protocol.selector import Selector
 from queue_service.settings import parse_settings
@@ -44,8 +44,8 @@ async def mixed_ledger(database, holder, dice, batches):
     await admission.admit(database, requests, {})
     held = await claim_next(database, holder, 150)
     dice.shuffle(held)
-    failures = [Ending(claim, error_code="x", error_message="x") for claim in held[40:70]]
-    await completion.finish(database, [Ending(c, response=b"{}") for c in held[:40]] + failures)
+    failures = [Completion(claim, error_code="x", error_message="x") for claim in held[40:70]]
+    await completion.finish(database, [Completion(c, response=b"{}") for c in held[:40]] + failures)
     await claims.postpone(database, dict.fromkeys(held[70:90], 600))
     await claims.give_up(database, dict.fromkeys(held[90:120], False))
     await cancellation.cancel_group(database, dice.sample(await seqs_of(database), 60))
@@ -96,7 +96,7 @@ async def test_every_selector_finds_just_what_it_matches(database, new_holder, b
             page = await statuses.listing(database, "a", selector, limit=13, after=page.last_id)
             listed += [status["id"] for status in page.data]
         assert listed == wanted[::-1], selector
-        rounds = selection.search(database, "a", selector, Span(is_oldest_first=True), 7)
+        rounds = selection.search(database, "a", selector, SearchRange(is_oldest_first=True), 7)
         assert [seq async for found, _ in rounds for seq in found] == [seqs[i] for i in wanted]
 
 
@@ -114,7 +114,7 @@ async def test_a_rare_criterion_takes_one_round_under_any_history(database, admi
     )
     first, *history = (row["seq"] for row in own)
     await cancellation.cancel_group(database, history)
-    rounds = selection.search(database, "default", Selector(**criterion), Span(), 5)
+    rounds = selection.search(database, "default", Selector(**criterion), SearchRange(), 5)
     assert [found async for found in rounds] == [([first], None)]
 
 
@@ -169,7 +169,7 @@ async def test_cancels_erasures_and_finishes_of_the_same_requests_agree(
         return sum([await step(mixed[i : i + 50]) for i in range(0, len(mixed), 50)])
 
     def finish(group):
-        return completion.finish(database, [Ending(claim, response=b"{}") for claim in group])
+        return completion.finish(database, [Completion(claim, response=b"{}") for claim in group])
 
     def cancel(group):
         return to_the_end(lambda left: cancellation.cancel_group(database, left), group)

@@ -8,7 +8,7 @@ from queue_service.ledger.batches import batch_work, batches
 from queue_service.ledger.queue import admission, claims, completion, pauses
 from queue_service.ledger.queue.pauses import Scope
 from queue_service.ledger.stats import deadlines, demand, queue_stats
-from queue_service.ledger.stats.queue_stats import FlowFigures, Mean, Outlook
+from queue_service.ledger.stats.queue_stats import FlowStats, Mean, QueueStats
 from queue_service.protocol import ids
 from tests.support.claiming import claim_next
 from tests.support.ledger import SETTINGS
@@ -19,7 +19,7 @@ async def chat(database):
 
 
 async def new_batch(database, seconds=3600):
-    order = batches.Order(
+    order = batches.BatchSpec(
         id=ids.fresh_batch(),
         tenant="default",
         fingerprint=b"",
@@ -57,18 +57,18 @@ async def test_paused_work_counts_only_while_it_runs(database, admit, new_holder
     await pauses.pause(database, Scope(tenant="default"), by_admin=False)
     found = await chat(database)
     assert (found.queued, found.running, found.tokens, found.deadlines) == (0, 1, 0, ())
-    await completion.finish(database, [completion.Ending(claim=claim, response=b"{}")])
+    await completion.finish(database, [completion.Completion(claim=claim, response=b"{}")])
     assert not (await chat(database)).has_work
 
 
 async def test_each_flow_counts_by_its_own_size(database, admit):
     await admit(*[{}] * 10, tenant="long")
     await admit(*[{}] * 3, tenant="new")
-    [name] = [t.name for t in await queue_stats.tallies(database) if t.tenant == "long"]
-    flow = FlowFigures(tenant="long", priority=0, size=Mean(total=1000, count=1), arrivals=2)
+    [name] = [t.name for t in await queue_stats.read_flow_counts(database) if t.tenant == "long"]
+    flow = FlowStats(tenant="long", priority=0, size=Mean(total=1000, count=1), arrivals=2)
     speed, size = Mean(total=500, count=1), Mean(total=100, count=1)
-    outlook = Outlook(speed=speed, has_speed=True, size=size, flows={name: flow})
-    await queue_stats.publish(database, {"chat": outlook.model_dump_json().encode()})
+    stats = QueueStats(speed=speed, has_speed=True, size=size, flows={name: flow})
+    await queue_stats.publish(database, {"chat": stats.model_dump_json().encode()})
     found = await chat(database)
     assert (found.tokens, found.arrivals, found.speed) == (10_300, 2000, 500)
     await pauses.pause(database, Scope(tenant="long"), by_admin=False)
@@ -98,7 +98,7 @@ async def test_a_batch_counts_whole_from_its_check_until_it_is_stopped(database,
     assert (await chat(database)).unadmitted == 1000
     await admit_lines(database, job, 30)
     [claim] = await claim_next(database, await new_holder(), 1)
-    await completion.finish(database, [completion.Ending(claim=claim, response=b"{}")])
+    await completion.finish(database, [completion.Completion(claim=claim, response=b"{}")])
     found = await chat(database)
     assert (found.queued, found.unadmitted, found.tokens) == (29, 970, 999)
     [window] = found.deadlines
@@ -122,7 +122,7 @@ async def test_a_batch_of_several_models_counts_by_its_admitted_lines(database):
 
 async def test_the_search_for_deadlines_reads_no_more_of_a_longer_queue(database, admit):
     async def pages():
-        among = [tally.id for tally in await queue_stats.tallies(database)]
+        among = [tally.id for tally in await queue_stats.read_flow_counts(database)]
         explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {deadlines._SAMPLE}"
         [[report]] = await database.fetch(explain, among)
         plan = json.loads(report)[0]["Plan"]

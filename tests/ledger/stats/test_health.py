@@ -5,15 +5,19 @@ from tests.support.claiming import claim_next
 
 
 async def test_deliveries_are_counted_whether_due_or_postponed(database, admit, new_holder):
-    assert [(d.owed, d.oldest_seconds) for d in await health.debts(database)] == [(0, None)] * 2
+    assert [(d.owed, d.oldest_seconds) for d in await health.outbox_backlogs(database)] == [
+        (0, None)
+    ] * 2
     await admit({"webhook": "https://example.com/a"}, {"webhook": "https://example.com/b"}, {})
     held = await claim_next(database, await new_holder(), 3)
-    await completion.finish(database, [completion.Ending(claim, response=b"{}") for claim in held])
+    await completion.finish(
+        database, [completion.Completion(claim, response=b"{}") for claim in held]
+    )
     await database.fetch("""
         UPDATE ledger.outbox SET retry_at = now(), created_at = now() - interval '1 h'
         WHERE id = (SELECT max(id) FROM ledger.outbox WHERE kind = 'webhook')
     """)
-    webhooks, topics = await health.debts(database)
+    webhooks, topics = await health.outbox_backlogs(database)
     assert (webhooks.owed, topics.owed) == (2, 3)
     assert topics.oldest_seconds < 3600 <= webhooks.oldest_seconds
 

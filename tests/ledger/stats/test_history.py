@@ -7,13 +7,13 @@ from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import claims, completion, flows, pauses
 from queue_service.ledger.requests import retention
 from queue_service.ledger.stats import health, history
-from queue_service.ledger.stats.history import Figures
+from queue_service.ledger.stats.history import HistoryPoint
 from queue_service.protocol.usage import Usage
 from tests.support.claiming import claim_next
 
 
 async def succeed(database, held):
-    done = [completion.Ending(claim, response=b"{}", usage=Usage(3, 0, 7, 0)) for claim in held]
+    done = [completion.Completion(claim, response=b"{}", usage=Usage(3, 0, 7, 0)) for claim in held]
     await completion.finish(database, done)
 
 
@@ -49,7 +49,7 @@ async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
         past = await history.read(database, span)
         rates = (5 / seconds, 3 / seconds, 30 / seconds)
         assert past.of("chat") == [pytest.approx((1, 1, 1, *rates))]
-        assert past.of("other") == [Figures()]
+        assert past.of("other") == [HistoryPoint()]
 
 
 async def test_a_cancel_is_no_throughput(database, admit, new_holder):
@@ -66,9 +66,9 @@ async def test_a_cancel_is_no_throughput(database, admit, new_holder):
 async def test_idle_time_lowers_a_mean_and_a_second_sampler_does_not_raise_it(database):
     at = await health.clock(database)
     for _ in range(2):
-        await history.add(database, at, 1, {"chat": Figures(queued=8, arriving=4)})
-        await history.add(database, at, 3, {"chat": Figures()})
-    assert (await history.read(database, 60)).of("chat") == [Figures(queued=2, arriving=1)]
+        await history.add(database, at, 1, {"chat": HistoryPoint(queued=8, arriving=4)})
+        await history.add(database, at, 3, {"chat": HistoryPoint()})
+    assert (await history.read(database, 60)).of("chat") == [HistoryPoint(queued=2, arriving=1)]
 
 
 async def test_points_and_rows_are_bounded_whatever_the_span(database):
@@ -86,7 +86,7 @@ async def test_points_and_rows_are_bounded_whatever_the_span(database):
         past = await history.read(database, span)
         assert span // past.step - 1 <= len(past.sampled) <= history.MAX_POINTS
         assert past.sampled[0] >= past.end - timedelta(seconds=span)
-        assert set(past.of("chat")) == {Figures(queued=9)}
+        assert set(past.of("chat")) == {HistoryPoint(queued=9)}
 
 
 async def test_a_backlog_is_reported_by_tenant_with_its_oldest_wait(database, admit, new_holder):

@@ -3,11 +3,11 @@ import random
 
 import pytest
 
-from queue_service.api.reads.positions import Places
+from queue_service.api.reads.positions import QueuePositions
 from queue_service.consumers.maintenance.estimator import RateEstimator
 from queue_service.ledger.queue import claims, completion, flows
 from queue_service.ledger.stats import queue_positions, queue_stats
-from queue_service.ledger.stats.queue_stats import Mean, Outlook
+from queue_service.ledger.stats.queue_stats import Mean, QueueStats
 from queue_service.protocol import ids
 from queue_service.protocol.status import status_document
 from queue_service.scheduling import forecast
@@ -20,7 +20,7 @@ def queued(request_ids):
 
 @pytest.fixture
 def place(database):
-    places = Places(database)
+    places = QueuePositions(database)
 
     async def place(request_ids, field="position"):
         await places.add(statuses := queued(request_ids))
@@ -47,8 +47,8 @@ async def cancel(database, request_ids):
 
 
 async def publish_one_request_a_second(database):
-    outlook = Outlook(speed=Mean(total=50, count=1), has_speed=True, size=Mean(total=50, count=1))
-    await queue_stats.publish(database, {"chat": outlook.model_dump_json().encode()})
+    stats = QueueStats(speed=Mean(total=50, count=1), has_speed=True, size=Mean(total=50, count=1))
+    await queue_stats.publish(database, {"chat": stats.model_dump_json().encode()})
 
 
 async def test_positions_move_at_once_on_a_cancel_and_a_claim(database, admit, place, new_holder):
@@ -183,7 +183,7 @@ async def test_the_estimator_continues_after_a_restart_and_writes_nothing_while_
     await estimator.update()
     assert await place(request_ids[-1:], "eta_seconds") == [None]
     await completion.finish(
-        database, [completion.Ending(c, response=b"{}", tokens=70) for c in taken]
+        database, [completion.Completion(c, response=b"{}", tokens=70) for c in taken]
     )
     await estimator.update()
     [eta] = await place(request_ids[-1:], "eta_seconds")

@@ -10,7 +10,7 @@ import pytest
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from benchmarks.pgbouncer import Pooler
-from queue_service.kafka.topics import Surveyor
+from queue_service.kafka.topics import OffsetClient
 from queue_service.ledger.fleet.fleet import leadership
 from queue_service.settings import parse_settings
 from queue_service.tools.doctor.engine_server import check_server
@@ -126,7 +126,7 @@ async def test_missing_or_misconfigured_topics_are_reported_and_not_changed(kafk
     await admin.close()
     kafka = {"bootstrap_servers": kafka_servers, "topic_prefix": prefix}
     settings = parse_settings({"kafka": kafka, "sources": [{"topic": f"{prefix}-source"}]})
-    monitor = Surveyor(settings.kafka, settings.kafka.topics)
+    monitor = OffsetClient(settings.kafka, settings.kafka.topics)
     while len(await monitor.missing()) == 5:
         await asyncio.sleep(0.02)
 

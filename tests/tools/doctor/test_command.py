@@ -45,7 +45,7 @@ def test_warnings_alone_end_in_success(doctor, cluster, new_document):
     lines = [" ".join(line.split()) for line in run.stdout.splitlines()]
     assert "ok ray.pools chat: nodes that suit 2 x L4: 1." in lines
     assert "ok ray.nodes The service is installed. Nodes asked: 2." in lines
-    assert "To mend: Start `queue-service workers`, or read its log." in lines
+    assert "To fix: Start `queue-service workers`, or read its log." in lines
 
 
 def test_each_pool_is_told_what_its_nodes_lack(doctor, cluster, new_document):

@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.forms import Job
+from queue_service.tools.jobs.job import Job
 from queue_service.tools.jobs.output_columns import OutputColumns
 from queue_service.tools.jobs.request_input import RequestInput
 from queue_service.tools.jobs.rows.table import TableError

@@ -43,8 +43,8 @@ async def test_postgres_lets_in_only_those_with_its_password(postgres_url):
 
 
 @pytest.mark.long
-async def test_kafka_deletes_no_old_record_before_intake_could_read_it(start_part):
-    servers, topic = (await asyncio.to_thread(start_part, Kafka)).servers, "old"
+async def test_kafka_deletes_no_old_record_before_intake_could_read_it(start_component):
+    servers, topic = (await asyncio.to_thread(start_component, Kafka)).servers, "old"
     admin = AIOKafkaAdminClient(bootstrap_servers=servers)
     await admin.start()
     await admin.create_topics([NewTopic(topic, 1, 1)])

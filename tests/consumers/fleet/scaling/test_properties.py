@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.day import Fixed, Scaled, simulate
 from benchmarks.day_load import day_of_load
-from queue_service.consumers.fleet.scaling.pools import Standing
+from queue_service.consumers.fleet.scaling.pools import PoolStatus
 from queue_service.consumers.fleet.scaling.scaler import Scaler
 from queue_service.ledger.stats.demand import Deadline, Demand
 from tests.support.scaler_rig import Rig, pool
@@ -45,7 +45,7 @@ def any_demand(chance):
 
 
 def any_standing(chance, existing):
-    return Standing(existing, chance.randint(0, existing), is_stuck=chance.random() < 0.2)
+    return PoolStatus(existing, chance.randint(0, existing), is_stuck=chance.random() < 0.2)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -66,7 +66,7 @@ def test_whatever_happens_counts_are_in_bounds_work_has_a_replica_and_idle_ones_
             if demand.has_work and able:
                 assert any(counts[n] for n, s in enumerate(statuses) if s.ready or not s.is_stuck)
         for later in (1, 1000, 2000):
-            statuses = [Standing(n, n, is_stuck=False) for n in counts]
+            statuses = [PoolStatus(n, n, is_stuck=False) for n in counts]
             counts = [decision.count for decision in scaler.decide({}, statuses, now + later)]
         assert counts == [rule.min for rule in rules]
 

@@ -1,16 +1,16 @@
 import pytest
 from pydantic import ValidationError
 
-from queue_service.consumers.fleet.scaling.pools import Standing
+from queue_service.consumers.fleet.scaling.pools import PoolStatus
 from queue_service.consumers.fleet.scaling.scaler import Scaler
 from queue_service.ledger.stats.demand import Demand
 from tests.support.scaler_rig import SLOTS, Rig, pool
 
-NONE = Standing(0, 0, is_stuck=False)
+NONE = PoolStatus(0, 0, is_stuck=False)
 
 
 def ready(count):
-    return Standing(count, count, is_stuck=False)
+    return PoolStatus(count, count, is_stuck=False)
 
 
 def count_of(scaler, demand, status, now):

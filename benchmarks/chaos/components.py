@@ -7,16 +7,16 @@ from pathlib import Path
 
 from queue_service.tools.local import ports
 from queue_service.tools.local.children import PYTHON, Children, Command
-from queue_service.tools.local.component import Part
 from queue_service.tools.local.kafka import Kafka
 from queue_service.tools.local.ports import HOST
 from queue_service.tools.local.ray_head import RayHead
+from queue_service.tools.local.supervisor import Component
 
 # A heap that is still filling looks like a leak. With these, one there ends the broker instead.
 _FIXED_HEAP = ("-Xms512m", "-Xmx512m", "-XX:+AlwaysPreTouch")
 
 
-class Relay(Part):
+class Relay(Component):
     def __init__(self, children: Children, server: str, target_port: int) -> None:
         super().__init__(children)
         self.name, self.title = f"{server}-relay", f"The relay to {server}"
@@ -27,7 +27,7 @@ class Relay(Part):
         script = Path(__file__).with_name("relay.py")
         return Command([*PYTHON, script, str(self.port), str(self._target_port)])
 
-    async def answers(self) -> bool:
+    async def is_ready(self) -> bool:
         return ports.is_listening(self.port)
 
 
@@ -66,9 +66,9 @@ class TidyRayHead(RayHead):
         return dataclasses.replace(command, env=env)
 
 
-class RollCall(Part):
-    name = "roll-call"
-    title = "The roll call of Ray's actors"
+class ActorPids(Component):
+    name = "actor-pids"
+    title = "The list of Ray's actors"
 
     def __init__(self, children: Children, ray: RayHead) -> None:
         super().__init__(children)
@@ -77,10 +77,10 @@ class RollCall(Part):
 
     async def prepare(self) -> Command:
         self._file.unlink(missing_ok=True)
-        script = Path(__file__).with_name("roll_call.py")
+        script = Path(__file__).with_name("actor_pids.py")
         return Command([*PYTHON, script, self._ray.address, self._file], env=self._ray.env)
 
-    async def answers(self) -> bool:
+    async def is_ready(self) -> bool:
         return True
 
     def pids(self) -> dict[str, int]:

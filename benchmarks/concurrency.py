@@ -1,9 +1,9 @@
-"""Tokens a second at the level that a replica finds by itself, beside a sweep of fixed levels.
+"""Tokens a second at the limit that a replica finds by itself, beside a sweep of fixed limits.
 
 Each trial is a real replica with a backlog in real Postgres, on a simulated server of its own,
 through the `openai` engine, so the replica is not told the server's size. All trials of an engine
 get the same prompts. The clock starts when the replica's engine has started, so the ramp counts.
-The fixed levels run on a server that refuses nothing, which is the best that they can have.
+The fixed limits run on a server that refuses nothing, which is the best that they can have.
 """
 
 import argparse
@@ -26,8 +26,7 @@ import structlog
 from benchmarks.ledger_load import running_postgres
 from benchmarks.report import machine
 from queue_service.acceptance.rules import Arrival, accept
-from queue_service.consumers.replica import replica as feeder
-from queue_service.consumers.replica.concurrency import Level
+from queue_service.consumers.replica.concurrency import ConcurrencyLimit
 from queue_service.consumers.replica.replica import Replica
 from queue_service.engines.openai import OpenAIEngine
 from queue_service.engines.protocol import Attempt, BusyError, Delta
@@ -78,17 +77,17 @@ class Trial:
     started: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class FixedLevel(Level):
+class FixedLimit(ConcurrencyLimit):
     def on_load(self, *_: object) -> None:
         pass
 
 
-def choose_level(cap: int, slots: int | None) -> Level:
+def choose_limit(cap: int, slots: int | None) -> ConcurrencyLimit:
     if (value := FIXED.get()) is None:
-        return Level(cap, slots)
-    level = FixedLevel(value, None)
-    level.value = value
-    return level
+        return ConcurrencyLimit(cap, slots)
+    limit = FixedLimit(value, None)
+    limit.value = value
+    return limit
 
 
 class CountedEngine(OpenAIEngine):
@@ -172,7 +171,7 @@ async def measure(trial: Trial, root: str, seconds: float) -> None:
 
 
 def trials_of(case: Case) -> list[Trial]:
-    trials = [Trial(f"fixed at {level}", level) for level in case.sweep]
+    trials = [Trial(f"fixed at {limit}", limit) for limit in case.sweep]
     trials.append(Trial("self-tuned, by metrics"))
     if "kv_tokens" not in case.args:
         gate = {"metrics": False, "max_requests": case.args["slots"], "retry_after": 1}
@@ -214,7 +213,7 @@ def main() -> None:
     options = parser.parse_args()
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
     print(machine())
-    with running_postgres() as url, patch.object(feeder, "Level", choose_level):
+    with running_postgres() as url, patch(f"{Replica.__module__}.ConcurrencyLimit", choose_limit):
         asyncio.run(compare(url, [CASES[c] for c in options.cases], options.seconds))
 
 

@@ -50,7 +50,7 @@ class Affected(NamedTuple):
     """How many affected lines the search of the ledger will not count."""
 
 
-async def reach_batches(
+async def apply_to_open_batches(
     database: Database, tenant: str, selector: Selector, kind: Kind, *, dry_run: bool
 ) -> Affected:
     """Cancel or filter each open batch that may have lines which the selector matches."""

@@ -14,8 +14,8 @@ from queue_service.tools.jobs import paths
 from queue_service.tools.jobs.client import JobClient
 from queue_service.tools.jobs.dispatch import BatchDispatcher
 from queue_service.tools.jobs.errors import JobError, RowFailure
-from queue_service.tools.jobs.forms import Job, JobInput, holds_requests
 from queue_service.tools.jobs.items import Item, Spool
+from queue_service.tools.jobs.job import Job, JobInput, holds_requests
 from queue_service.tools.jobs.journal import Journal, journal_path, open_journal
 from queue_service.tools.jobs.outcomes import RowOutcome, check_result
 from queue_service.tools.jobs.progress import Progress
@@ -27,7 +27,7 @@ from queue_service.tools.jobs.summary import JobSummary
 
 
 @dataclass(frozen=True, slots=True)
-class Service:
+class ServiceAccess:
     """How a job connects to the service."""
 
     reach: Callable[[], AbstractContextManager[str]]
@@ -43,7 +43,7 @@ class InterruptedJob(KeyboardInterrupt):
         self.batch_ids = batch_ids
 
 
-def run_job(job: Job, service: Service) -> JobSummary:
+def run_job(job: Job, service: ServiceAccess) -> JobSummary:
     """Run or resume a job. Raises `JobError` if it can't finish, and `InterruptedJob` on Ctrl-C."""
     try:
         with ExitStack() as stack:
@@ -86,7 +86,7 @@ class _Run:
     total: int = 0
     invalid: int = 0
 
-    def execute(self, service: Service) -> JobSummary:
+    def execute(self, service: ServiceAccess) -> JobSummary:
         models: list[str | None] = []
         with Progress() as progress:
             left = self._read(progress)
@@ -132,7 +132,7 @@ class _Run:
             self.invalid += item.failure is not None
             yield item
 
-    def _dispatch(self, url: str, service: Service, progress: Progress) -> list[str | None]:
+    def _dispatch(self, url: str, service: ServiceAccess, progress: Progress) -> list[str | None]:
         folder = self.job.output.resolve().parent
         with closing(JobClient(url, service.api_key, progress.report_wait)) as client:
             return BatchDispatcher(

@@ -1,4 +1,4 @@
-"""Keep a file of each live Ray actor's name and pid. Usage: roll_call.py ADDRESS FILE
+"""Keep a file of each live Ray actor's name and pid. Usage: actor_pids.py ADDRESS FILE
 
 Only Ray knows which process is which actor. A client may die with Ray's head, so this one is not
 in the harness.

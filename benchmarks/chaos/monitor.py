@@ -15,7 +15,7 @@ ROLES = ("intake", "delivery", "upkeep", "batches")
 _LOOK_SECONDS = 0.5
 
 
-class Census:
+class ProcessMonitor:
     def __init__(self, stack: Stack, database: Database, history: History) -> None:
         self.actors: dict[str, psutil.Process] = {}
         self.ready: dict[str, psutil.Process] = {}
@@ -34,7 +34,7 @@ class Census:
     async def run(self) -> None:
         while True:
             began = time.time()
-            self.actors = _alive(self._stack.roll_call.pids())
+            self.actors = _alive(self._stack.actor_pids.pids())
             await asyncio.to_thread(self._find_engines)
             if await self._find_ready() and self._is_whole():
                 self._whole_at = began
@@ -69,18 +69,18 @@ class Census:
         return True
 
     def _find_engines(self) -> None:
-        """An engine and its lifeline are known by the run's own folder in their command lines."""
+        """An engine and its supervisor are known by the run's own folder in their command lines."""
         self._is_engine = {p: self._is_marked(p) for p in psutil.process_iter()}
         family = {p.pid: p for p, is_engine in self._is_engine.items() if is_engine and runs(p)}
         engines, orphaned_at, now = {}, {}, time.time()
         for process in family.values():
             with suppress(psutil.Error):
-                lifeline = family.get(process.ppid(), process)
-                actor = psutil.Process(lifeline.ppid())
+                supervisor = family.get(process.ppid(), process)
+                actor = psutil.Process(supervisor.ppid())
                 if not "".join(actor.cmdline()).startswith("ray::"):
                     orphaned_at[process] = since = self.orphaned_at.get(process, now)
                     self._history.orphans[process.pid] = now - since
-                elif lifeline is not process:
+                elif supervisor is not process:
                     engines[actor.pid] = process
         self.engines, self.orphaned_at = engines, orphaned_at
 
