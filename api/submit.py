@@ -1,4 +1,4 @@
-"""Accept requests over HTTP and write them to Kafka. This is the first stop of a request.
+"""Accept requests over HTTP and write them to Kafka. This is the first step of a request.
 
 `Submitter.submit` lists the steps. Only Kafka is required, so submits succeed while Postgres is
 down. From Kafka, the request goes on to `consumers/intake/consumer.py`, which admits it to the
@@ -37,7 +37,7 @@ Outcome = dict[str, Any] | RefusedError
 """The result for one submitted document: its status, or why it was refused."""
 
 _LOOKUP_SECONDS = 1
-_LOOKUP_REST_SECONDS = 2
+_LOOKUP_BACKOFF_SECONDS = 2
 """How long idempotency keys are not looked up after Postgres has failed to answer."""
 _OVERFLOW_AT = 1000
 """A tenant's arrays go to the overflow topic once it has more unadmitted requests than this."""
@@ -134,7 +134,7 @@ class Submitter:
                     self._database, tenant, keyed, _LOOKUP_SECONDS
                 )
             except LedgerUnavailableError:
-                self._no_lookups_until = time.monotonic() + _LOOKUP_REST_SECONDS
+                self._no_lookups_until = time.monotonic() + _LOOKUP_BACKOFF_SECONDS
         return KeysInUse({}, {})
 
     async def _release_keys(self, request_ids: set[str]) -> None:

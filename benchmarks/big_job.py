@@ -1,4 +1,4 @@
-"""A large CSV through `queue-service run`, killed twice, beside a tenth of it left in peace.
+"""A large CSV through `queue-service run`, killed twice, and an uninterrupted tenth of it.
 
 The first SIGKILL takes the command and the `batches` actor while lines are being admitted. The
 second takes the command and the whole stack when half of the rows are done. Exits non-zero unless

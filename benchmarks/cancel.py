@@ -46,7 +46,7 @@ def first_token_at(traces: Path, prompt: str) -> float | None:
 
 def time_one(client: Client, traces: Path, model: str, how: str, number: int) -> float:
     holding, waiting = (f"{model} {how} {number} {role}" for role in ("holds", "waits"))
-    # Of any length, so that it falls anywhere in upkeep's round.
+    # Vary the length, so that expiry falls anywhere in the maintenance cycle.
     lifetime = EXPIRES_IN + random.random() / 4 if how == "expiry" else 600
     endless = {"max_tokens": 100_000, "ignore_eos": True}
     holder = client.submit(holding, model=model, expires_in=lifetime, **endless)

@@ -1,4 +1,4 @@
-"""The machine's own Chromium, kept from calling anywhere by itself."""
+"""The machine's own Chromium, with background networking switched off."""
 
 import shutil
 from collections.abc import Iterator

@@ -72,7 +72,7 @@ class Sample:
     last_seq: int
 
     def errors(self, starts: dict[int, datetime]) -> tuple[float, float, float]:
-        """The real wait, and the errors of the ETA and the position. A null is wholly wrong."""
+        """The real wait, and the errors of ETA and position. Null is the largest error."""
         start = starts[self.seq]
         wait = (start - self.at).total_seconds()
         position = 1 + sum(self.at < t < start for seq, t in starts.items() if seq <= self.last_seq)

@@ -1,6 +1,6 @@
 """What PgBouncer adds to a claim of 16, to ending them, and to a statement that does nothing.
 
-The two ways to a ledger take turns, so that the machine's moods touch both alike.
+The two ways to a ledger take turns, so that machine noise affects them equally.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """What the status of a queued request costs, at the back of a small backlog and a large one.
 
 It times the API's own lookup on a real ledger, without HTTP, which would add the same to each case.
-The cases take turns in a random order, so that the machine's moods touch all alike.
+The cases take turns in a random order, so that machine noise affects them equally.
 """
 
 import argparse

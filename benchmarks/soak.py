@@ -121,7 +121,7 @@ class Sampler:
 
 
 def _families(trial: Trial) -> Iterator[tuple[str, list[psutil.Process]]]:
-    """Each process of the service. Postgres's come and go, so its largest stands for them."""
+    """Each process of the service, but only the largest of Postgres's short-lived ones."""
     monitor = trial.monitor
     for name, part in trial.stack.parts.items():
         with suppress(psutil.Error):

@@ -88,7 +88,7 @@ class Actor:
         try:
             uvloop.run(_work(self._settings, self._spec, self._wake, self._running))
         except BaseException:
-            log.exception("a consumer crashed, and Ray will start it again", actor=self._spec.name)
+            log.exception("an actor crashed, and Ray will start it again", actor=self._spec.name)
             os._exit(1)
 
 

@@ -35,7 +35,7 @@ STACKS = (
     *("tests/chaos/test_runs.py", "tests/consumers/fleet", "tests/consumers/test_workers.py"),
     *("tests/tools/local", "tests/packaging"),
 )
-SERVERS = {"kafka_servers", "postgres_url", "start_component"}
+SERVER_FIXTURES = {"kafka_servers", "postgres_url", "start_component", "broker", "tiny_weights"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "stacks" if item.nodeid.startswith(STACKS) else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
-        if SERVERS & set(item.fixturenames):
+        if group == "stacks" or SERVER_FIXTURES & set(item.fixturenames):
             item.add_marker(pytest.mark.server)
     process.tune_gc()
 

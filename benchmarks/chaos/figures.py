@@ -84,7 +84,7 @@ def waste(history: History) -> dict[str, Waste]:
 
 
 def poison_seconds(history: History) -> list[float]:
-    """For each poison, from its first claim to the end of its last."""
+    """Seconds from each poison request's first claim to the end of its last."""
     poisons = _poisons(history)
     claims = sorted(claim for claim in history.claims if claim.name in poisons)
     lives = [list(life) for _, life in itertools.groupby(claims, lambda claim: claim.name)]

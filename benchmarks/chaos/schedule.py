@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 
 def steps(seed: int, kinds: Sequence[str] = KINDS) -> Iterator[Step]:
-    """Without end, in shuffled rounds. The first has each kind once."""
+    """Yield faults for ever, in shuffled rounds. The first has each kind once."""
     chance = random.Random(seed)
     later = [kind for kind in kinds if kind not in _ONCE] or list(kinds)
     later += [kind for kind in _EXTRA if kind in kinds]

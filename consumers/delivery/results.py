@@ -85,7 +85,7 @@ class ResultsPublisher:
             cause = "it is over max.message.bytes, or has no key and the topic is compacted"
             first = tracing.log_fields(refused[0].status["id"], refused[0].trace)
             facts = first | {"topic": topic, "count": len(refused)}
-            log.error("a result is refused, and will be tried again", cause=cause, **facts)
+            log.error("Kafka refused a result, which will be retried", cause=cause, **facts)
         done = [entry.id for entry in group if entry.id not in delays]
         await retry(job, lambda: outbox.remove(self._database, done))
         await retry(job, lambda: outbox.postpone(self._database, delays))

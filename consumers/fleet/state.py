@@ -13,7 +13,7 @@ State = Literal["waiting", "starting", "ready", "failed", "draining"]
 
 _STARTS_TO_GIVE_UP = 3
 _DIES = "The replica's process keeps dying while its engine starts. The node may lack memory."
-_REST_SECONDS = (10, 300)
+_RESTART_BACKOFF_SECONDS = (10, 300)
 """The first and the longest time before a replica that gave up is replaced."""
 _KEEP_PRIORITY: dict[State, int] = {
     "draining": 0,
@@ -112,7 +112,7 @@ class PoolHistory:
             self.error, self.failures = None, 0
         for _ in (member for member in members if member.gives_up):
             self.failures += 1
-            self.retry_times.append(now + backoff(self.failures, *_REST_SECONDS))
+            self.retry_times.append(now + backoff(self.failures, *_RESTART_BACKOFF_SECONDS))
 
     def observe_room(self, members: Sequence[ActorInfo], desired: int, now: float) -> None:
         if sum(member.is_placed for member in members) >= desired:

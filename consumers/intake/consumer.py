@@ -169,7 +169,11 @@ class TopicIntake:
             if partition in held:
                 continue
             if isinstance(record.value, Unreadable):
-                log.error("a batch can't be read", partition=partition, why=record.value.reason)
+                log.error(
+                    "a Kafka record batch can't be read",
+                    partition=partition,
+                    why=record.value.reason,
+                )
                 dead_letters.append((replace(record, value=None), record.value.reason))
                 continue
             try:

@@ -68,7 +68,7 @@ class Executor:
 
     async def run(self, claim: Claim) -> None:
         """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
-        about = tracing.log_fields(claim.request_id, claim.trail.parent if claim.trail else None)
+        about = tracing.log_fields(claim.request_id, claim.trace.parent if claim.trace else None)
         with structlog.contextvars.bound_contextvars(**about):
             await self._run(claim, AttemptSpan(claim, self.engine.revision))
 
@@ -211,23 +211,23 @@ class AttemptSpan:
         self._first_output: int | None = None
         self._wait: Span | None = None
         self._span = Span(None)
-        if (trail := claim.trail) is None or not tracing.is_on():
+        if (trace := claim.trace) is None or not tracing.is_on():
             return
-        about = tracing.base_attributes(claim.request_id, claim.tenant, trail.model)
-        if trail.attempt == 1:
-            self._wait = Span.begin("wait", trail.parent, about, at=trail.accepted_at)
-            self._began = max(self._began, round(trail.accepted_at.timestamp() * 1e6) * 1000)
+        about = tracing.base_attributes(claim.request_id, claim.tenant, trace.model)
+        if trace.attempt == 1:
+            self._wait = Span.begin("wait", trace.parent, about, at=trace.accepted_at)
+            self._began = max(self._began, round(trace.accepted_at.timestamp() * 1e6) * 1000)
         operation = _OPERATIONS.get(claim.url, "chat")
         attributes = about | {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "queue-service",
-            "gen_ai.request.model": trail.model,
+            "gen_ai.request.model": trace.model,
             "queue_service.revision": revision,
-            "queue_service.attempt": trail.attempt,
+            "queue_service.attempt": trace.attempt,
             "queue_service.has_checkpoint": claim.checkpoint is not None,
         }
-        self._span = Span.begin(f"{operation} {trail.model}", trail.parent, attributes)
-        trail.attempt += 1
+        self._span = Span.begin(f"{operation} {trace.model}", trace.parent, attributes)
+        trace.attempt += 1
 
     def notice_output(self) -> None:
         """Note the first output, and export the wait span now so that a crash can't lose it."""

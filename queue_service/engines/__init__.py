@@ -1,17 +1,10 @@
 """Inference engines. A replica creates one with `create_engine` and runs attempts on it.
 
 The engines are `vllm/`, `openai.py`, `transformers/` and `simulated/`. The first two share the
-client in `http/`. To add an engine:
-
-- Implement `Engine` from `protocol.py` in a new module here. `parameters.py` reads request bodies,
-  `responses.py` builds answers, and `downloads.py` fetches weights.
-- Add its settings class to `queue_service/settings/engines.py`, and to the `EngineSettings` union.
-- Add a branch to `_create` below. Import the engine there, so that only a model that uses it needs
-  its libraries.
-- Add it to the fixtures in `tests/engines/test_every_engine.py`, which runs the tests that every
-  engine must pass.
-- If it loads weights, search for `engine.type` to find the code that downloads and pins them.
+client in `http/`. CONTRIBUTING.md says how to add one.
 """
+
+from typing import assert_never
 
 from queue_service.engines.protocol import Engine
 from queue_service.engines.stop_sequences import StopSequenceEngine
@@ -40,6 +33,8 @@ def _create(model: ModelSettings) -> Engine:
         from queue_service.engines.vllm.engine import VllmEngine
 
         return VllmEngine(model, settings)
-    from queue_service.engines.transformers.engine import TransformersEngine
+    if settings.type == "transformers":
+        from queue_service.engines.transformers.engine import TransformersEngine
 
-    return TransformersEngine(model, settings.args)
+        return TransformersEngine(model, settings.args)
+    assert_never(settings)

@@ -44,12 +44,16 @@ class RecordBatches:
 
     def __init__(self, budget: Budget, data: bytes) -> None:
         self._budget = budget
+        self._is_checked = False
         self._fast = MemoryRecords(data)
         self._rest = memoryview(data)
         self.size_in_bytes = self._fast.size_in_bytes
 
     def has_next(self) -> bool:
-        return self._budget.used < self._budget.limit and self._fast.has_next()
+        # The first call comes as the fetch arrives, where False would mean "skip one record".
+        has_budget = not self._is_checked or self._budget.used < self._budget.limit
+        self._is_checked = True
+        return has_budget and self._fast.has_next()
 
     def next_batch(self) -> "_RecordBatch":
         end = _LENGTH.stop + int.from_bytes(self._rest[_LENGTH])

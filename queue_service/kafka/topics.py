@@ -70,7 +70,7 @@ async def create_topics(settings: KafkaSettings, names: list[str] | None = None)
 
 
 class OffsetClient:
-    """Looks up offsets, on items own connection so that no long fetch delays it."""
+    """Looks up offsets, on its own connection so that no long fetch delays it."""
 
     def __init__(self, settings: KafkaSettings, topics: list[str] | None = None) -> None:
         self.topics = topics or settings.intake_topics

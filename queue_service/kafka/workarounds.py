@@ -99,6 +99,8 @@ async def stop_without_flush(producer: AIOKafkaProducer) -> None:
         # Nobody waits for these futures, and asyncio would log the failure of each.
         for batch in itertools.chain.from_iterable(unsent._batches.values()):
             batch._drain_waiter.cancel()
+            if batch.retry_count:  # Its callback expects to find it there.
+                unsent._pending_batches.add(batch)
         unsent.fail_all(KafkaConnectionError("The writer has stopped."))
         await producer.stop()
 

@@ -5,12 +5,7 @@
 - `memory`: the order among large requests that wait for a replica's memory.
 - `forecast`: the positions and ETAs that follow from `fair`.
 
-A new rule about which flow goes next belongs in `FairScheduler.plan`, or in `_Account.sort_key` if
-it orders tenants or flows within a priority. Mirror it in `forecast`:
-`tests/scheduling/test_forecast.py` compares the two. If the rule needs a new fact about a flow, add
-a field to `Flow` and select it in `ledger.queue.flows.ready_flows`.
-
 Two things are decided in SQL, in `ledger/queue/flows.py`, because they must hold at the moment of
 the claim: which flows are blocked, and the order within a flow. `consumers/replica/claiming.py`
-connects this policy to the ledger.
+connects this policy to the ledger. CONTRIBUTING.md says how to add a rule.
 """

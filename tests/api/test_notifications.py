@@ -11,7 +11,7 @@ def test_an_api_process_listens_on_one_connection(new_service, monkeypatch):
         return listen_each(database, handlers)
 
     monkeypatch.setattr(notifier, "listen_each", recording)
-    consumers = ("intake", "delivery", "upkeep", "maintenance", "batches", "replicas")
+    consumers = ("intake", "delivery", "upkeep", "batches", "replicas")
     service = new_service(auth="keys", without=consumers)
     eventually(lambda: service.http.get("/v1/models").is_success)
     assert calls == [{notifier.ENDED, notifier.OUTPUT, keys.CHANGED}]

@@ -51,7 +51,11 @@ def spoilt(shared, ledger_url):
 @pytest.mark.parametrize(
     ("statement", "changes", "said"),
     [
-        ("REVOKE USAGE ON SCHEMA ledger FROM {role}", {}, "has not granted the service a right"),
+        (
+            "REVOKE USAGE ON SCHEMA ledger FROM {role}",
+            {},
+            "has not granted the service a privilege",
+        ),
         ("ALTER ROLE {role} PASSWORD 'other'", {}, "refuses the service's user or password"),
         ("SELECT", {"path": "/absent"}, "has no database"),
         ("DROP SCHEMA ledger CASCADE", {}, "queue-service migrate"),

@@ -10,6 +10,8 @@ from queue_service.cli import app
 from queue_service.cli.options import CommandError
 from tests.support.service import closed_port
 
+pytestmark = pytest.mark.server
+
 
 @pytest.fixture
 def keys(ledger_url, tmp_path, monkeypatch):

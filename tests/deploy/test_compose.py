@@ -16,6 +16,8 @@ from queue_service.settings import load_settings
 from queue_service.tools.local.kafka_programs import KAFKA_VERSION
 from tests.support.deploy_tools import ROOT
 
+pytestmark = pytest.mark.server
+
 ALWAYS = {"secrets", "kafka", "postgres", "migrate", "api", "workers", "ray-head", "ray-worker"}
 
 

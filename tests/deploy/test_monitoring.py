@@ -15,6 +15,8 @@ from queue_service.settings import parse_settings
 from tests.support import deploy_tools
 from tests.support.service import Service, eventually
 
+pytestmark = pytest.mark.server
+
 PROMETHEUS = deploy_tools.DEPLOY / "prometheus"
 GROUPS = yaml.safe_load((PROMETHEUS / "alerts.yaml").read_text())["groups"]
 ALERTS = {rule["alert"]: rule for group in GROUPS for rule in group["rules"]}

@@ -22,7 +22,7 @@ from tests.support.attempts import (
 )
 from tests.support.engine_contract import EngineContract
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.server, pytest.mark.asyncio(loop_scope="module")]
 module_fixture = pytest_asyncio.fixture(scope="module", loop_scope="module")
 
 SIMULATED = {

@@ -20,6 +20,8 @@ from queue_service.engines.weights import Weights, WeightsError, WeightsSpec, fi
 from tests.support.attempts import model, started, until
 from tests.support.dev_process import runs
 
+pytestmark = pytest.mark.server
+
 PLAIN = {"config.json": "{}", "tokenizer.json": "{}", "model.safetensors": "weights"}
 SPEC = WeightsSpec("org/name")
 

@@ -9,6 +9,7 @@ from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaConnectionError
 from aiokafka.protocol.metadata import MetadataRequest, MetadataRequest_v4
 from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
+from confluent_kafka import Producer
 
 from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.reader import open_reader
@@ -17,7 +18,7 @@ from queue_service.kafka.records import Record
 from queue_service.kafka.writer import Writer
 from queue_service.protocol.limits import MAX_EXPANDED_BATCH_BYTES
 from queue_service.settings import KafkaSettings, parse_settings
-from tests.support.outside_client import produce
+from tests.support.outside_client import open_clients, options, produce
 from tests.support.service import closed_port
 
 
@@ -33,8 +34,8 @@ async def read_with_aiokafka(kafka):
         return await consumer.getone()
 
 
-async def read_with_ours(kafka):
-    async with open_reader(kafka, {(kafka.requests_topic, 0): 0}) as reader:
+async def read_with_ours(kafka, offset=0):
+    async with open_reader(kafka, {(kafka.requests_topic, 0): offset}) as reader:
         while not (records := await reader.read(1)):
             pass
         return records[0]
@@ -79,6 +80,18 @@ async def test_aiokafka_decompresses_without_a_limit(kafka):
     await asyncio.to_thread(produce, kafka, kafka.requests_topic, [bytes(size)], config=config)
     assert len((await read_with_aiokafka(kafka)).value) == size
     assert isinstance((await read_with_ours(kafka)).value, Unreadable)
+
+
+async def test_a_read_that_starts_inside_an_oversized_batch_loses_no_later_record(kafka):
+    config = {"compression.type": "zstd", "linger.ms": 60_000}
+    config |= dict.fromkeys(("batch.size", "message.max.bytes"), 100 << 20)
+    producer = open_clients.enter_context(Producer(options(kafka) | config))
+    producer.list_topics(kafka.requests_topic, 30)
+    for _ in range(2):
+        producer.produce(kafka.requests_topic, bytes(MAX_EXPANDED_BATCH_BYTES // 2), partition=0)
+    assert producer.flush(30) == 0
+    produce(kafka, kafka.requests_topic, [b"next"])
+    assert (await read_with_ours(kafka, offset=1)).value == b"next"
 
 
 async def test_our_clients_leave_aiokafka_as_it_was_for_the_rest_of_the_process(kafka):

@@ -219,7 +219,7 @@ def test_the_args_that_we_name_exist_and_those_that_we_drop_do_not(vllm):
     flags = vllm("flags").keys()
     named = {*RESERVED_VLLM_ARGS, *PROMPT_LOGGING_VLLM_ARGS, *loading.ONLINE_ARGS}
     assert named - flags == set()
-    assert {*rayllm_args._GONE, *rayllm_args._MOVED} & flags == set()
+    assert {*rayllm_args._REMOVED_FROM_VLLM, *rayllm_args._MOVED} & flags == set()
 
 
 def test_the_variables_that_we_set_exist(vllm, monkeypatch):

@@ -27,13 +27,9 @@ def admin(kafka):
     return open_clients.enter_context(AdminClient(options(kafka)))
 
 
-def new_producer(kafka, config=None):
-    return open_clients.enter_context(Producer(options(kafka) | (config or {})))
-
-
 def produce(kafka, topic, values, *, config=None, **record):
     """Write to partition 0, so that the order is known. A dict is written as JSON."""
-    producer = new_producer(kafka, {"message.max.bytes": 64 << 20} | (config or {}))
+    producer = Producer(options(kafka) | {"message.max.bytes": 64 << 20} | (config or {}))
     errors = []
     for value in values:
         data = json.dumps(value) if isinstance(value, dict) else value
@@ -41,6 +37,7 @@ def produce(kafka, topic, values, *, config=None, **record):
             topic, data, partition=0, on_delivery=lambda e, _: errors.append(e), **record
         )
     assert producer.flush(30) == 0
+    producer.close()
     assert errors == [None] * len(values)
 
 

@@ -17,6 +17,8 @@ from tests.support.collector import Collector
 from tests.support.receiver import SILENCE
 from tests.support.service import closed_port
 
+pytestmark = pytest.mark.server
+
 TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 VALID = f"00-{TRACE}-{SPAN}-01"
 OTLP = "OTEL_EXPORTER_OTLP_"

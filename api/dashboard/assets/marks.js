@@ -17,7 +17,7 @@ export function layersOf({ kind, series, times }) {
 
 export function marks(spec, layers, x, y) {
   const draw = spec.kind === "bars" ? bars : curves;
-  // The lowest goes on top, so that a series of zeros does not paint over its neighbour's line.
+  // Draw the bottom series last, so that a series of zeros does not paint over its neighbour's line.
   const groups = layers
     .toReversed()
     .map((layer) => h("g", { class: `colour-${layer.colour}` }, draw(spec, layer, x, y)));

@@ -169,7 +169,7 @@ def _keep_only_loopback() -> None:
 
 
 def _version() -> str:
-    """It has no flag for this, but logs it before it refuses a bad URL, and opens nothing."""
+    """Read the version from its log. There is no flag, and a bad URL stops it at once."""
     command = [str(shutil.which(_PROGRAM)), "--redis.url=none"]
     log = subprocess.run(command, env={}, capture_output=True, text=True, timeout=30).stderr
     found = re.search(r'"version": ?"v?([^"]+)"', log)

@@ -12,8 +12,8 @@ stores its result, so of any two writers only one finds the row. Generation may 
 result can't.
 
 A reply can also be lost, so that the ledger has given a claim which the replica never saw. No lease
-would run out for that one. So each heartbeat reads the tokens that stand in the replica's name. The
-replica hands back those that it doesn't hold, and drops those of its own that no longer stand.
+would run out for that one. So each heartbeat reads the tokens that the ledger has for the replica.
+The replica hands back those that it doesn't hold, and drops those that the ledger no longer has.
 
 Statements that take claims away skip locked rows and never wait. They run again soon, and so can't
 deadlock with a replica that is storing results.
@@ -65,6 +65,7 @@ class Claim:
     url: str
     body: bytes
     faults: int
+    """How many of its attempts ended in a transient error."""
     losses: int = 0
     """How many replicas in a row were lost with it, or gave it up, since its last checkpoint."""
     strikes: int = 0
@@ -74,7 +75,7 @@ class Claim:
     used: Usage = NO_USAGE
     """The tokens that earlier attempts have saved."""
     checkpoint: checkpoints.OutputPart | None = field(default=None, compare=False)
-    trail: RequestTrace | None = field(default=None, compare=False)
+    trace: RequestTrace | None = field(default=None, compare=False)
 
 
 class Quota(NamedTuple):
@@ -236,7 +237,7 @@ def _to_claim(row: Any) -> Claim:
         footprint=row["footprint"],
         used=Usage(row["input_tokens"], 0, row["output_tokens"], 0),
         checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
-        trail=row["trace"]
+        trace=row["trace"]
         and RequestTrace(row["trace"], row["model"], row["created_at"], row["attempts"]),
     )
 

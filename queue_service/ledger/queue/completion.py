@@ -8,8 +8,8 @@ Every case runs the one statement that `_transition` builds, which atomically:
 4. updates the flow's counters, the batch's counts and the tenant's usage;
 5. notifies delivery and waiting clients.
 
-A request comes here from `consumers/replica/replica.py`. Next, `consumers/delivery/webhooks.py`
-sends its outbox entries.
+A request comes here from its replica, through `consumers/replica/completer.py`. Next,
+`consumers/delivery/webhooks.py` sends its outbox entries.
 """
 
 from collections.abc import Collection, Mapping, Sequence

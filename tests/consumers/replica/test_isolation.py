@@ -33,7 +33,7 @@ def run_with_poison(service):
 
 
 @pytest.mark.parametrize(
-    ("marker", "cause"), [("kill_marker", "kills"), ("stall_marker", "no token for 0.5 s")]
+    ("marker", "cause"), [("kill_marker", "kill_marker"), ("stall_marker", "no token for 0.5 s")]
 )
 def test_a_request_that_kills_or_hangs_the_engine_fails_alone(new_service, marker, cause):
     model = simulated(token_seconds=0.001, faults={marker: "poison"})

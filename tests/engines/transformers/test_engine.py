@@ -15,8 +15,10 @@ from queue_service.engines.protocol import (
     EngineDeadError,
     Restart,
 )
+from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.sampling import SamplingParams
 from queue_service.protocol.bodies import CHAT
+from queue_service.settings.engines import TransformersArgs
 from tests.support.attempts import (
     EMBEDDING_WEIGHTS,
     answer,
@@ -37,7 +39,7 @@ from tests.support.attempts import (
     until,
 )
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.server, pytest.mark.asyncio(loop_scope="module")]
 module_fixture = pytest_asyncio.fixture(scope="module", loop_scope="module")
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
@@ -100,6 +102,18 @@ async def test_tokens_are_drawn_with_their_probabilities(parameters, shares):
     )
     drawn = Counter(sampling.sample(logits, position) for position in range(3000))
     assert [drawn[token] / 3000 for token in range(3)] == pytest.approx(shares, abs=0.025)
+
+
+async def test_a_model_without_an_accelerator_asks_for_no_gpu(tiny_weights, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    loaded = load_model(AutoModelForCausalLM, tiny_weights, TransformersArgs(), has_gpu=False)
+    assert (loaded.device.type, loaded.dtype) == ("cpu", torch.float32)
+
+
+async def test_an_engine_with_an_accelerator_that_torch_does_not_see_runs_and_stops(tiny_weights):
+    settings = model("transformers", weights=tiny_weights, accelerator={"count": 1})
+    async with started(settings) as engine:
+        assert (await answer(engine, chat(max_tokens=1)))["usage"]["completion_tokens"] == 1
 
 
 async def test_a_stop_token_ends_the_answer(engine):

@@ -30,6 +30,8 @@ from tests.support.attempts import (
     until_load,
 )
 
+pytestmark = pytest.mark.server
+
 
 @pytest.fixture
 def report(tmp_path):

@@ -19,6 +19,8 @@ from tests.support.cluster import open_cluster
 from tests.support.hub import open_hub
 from tests.support.service import eventually
 
+pytestmark = pytest.mark.server
+
 SLICE = {"type": "TPU-V6E", "topology": "4x4"}
 TP, PP, DP = "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"
 

@@ -14,7 +14,10 @@ from queue_service.engines import create_engine
 from queue_service.engines.protocol import EngineDeadError
 from tests.support.attempts import answer, completion, model, started, text, until
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+pytestmark = [
+    pytest.mark.server,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
+]
 
 MIB = 1 << 20
 # cuBLAS keeps a workspace for each thread that has used it.
@@ -110,7 +113,7 @@ async def test_an_engine_that_runs_out_of_memory_is_replaced_in_the_same_room(we
 def in_a_process(weights, then):
     program = f"""
 import asyncio, torch
-from tests.engines.test_cuda import answer, create_engine, greedy, on_gpu
+from tests.engines.transformers.test_cuda import answer, create_engine, greedy, on_gpu
 async def main():
     engine = create_engine(on_gpu({weights!r}))
     await engine.start()
