@@ -25,7 +25,7 @@ class Relay:
         for end in self._open:
             end.transport.abort()
 
-    def mend(self) -> None:
+    def restore(self) -> None:
         self._is_cut = False
 
     async def serve(self, from_near: asyncio.StreamReader, near: asyncio.StreamWriter) -> None:
@@ -48,7 +48,7 @@ class Relay:
 async def main(port: int, target_port: int) -> None:
     relay, loop = Relay(target_port), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGUSR1, relay.cut)
-    loop.add_signal_handler(signal.SIGUSR2, relay.mend)
+    loop.add_signal_handler(signal.SIGUSR2, relay.restore)
     server = await asyncio.start_server(relay.serve, HOST, port, backlog=1024)
     await server.serve_forever()
 

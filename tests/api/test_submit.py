@@ -169,7 +169,7 @@ def test_submits_go_on_while_postgres_is_down(new_document):
             assert service.http.get(accepted.headers["location"]).status_code == 503
             assert service.http.get("/readyz").status_code == 503
             assert service.http.get("/healthz").status_code == 200
-            relay.mend()
+            relay.restore()
             assert ended(service, accepted.json()["id"])["status"] == "succeeded"
             assert service.http.get("/readyz").status_code == 200
         finally:

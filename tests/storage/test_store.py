@@ -169,7 +169,7 @@ async def test_a_part_whose_reply_was_lost_is_stored_and_counted_once(database):
 async def test_an_outage_in_mid_transfer_is_retried_unless_it_lasts(ledger_url, monkeypatch):
     with Relay(ledger_url) as relay:
         settings = parse_settings({"postgres": {"url": relay.url}})
-        monkeypatch.setattr(outages, "backoff", lambda *_, **__: relay.mend() or 0)
+        monkeypatch.setattr(outages, "backoff", lambda *_, **__: relay.restore() or 0)
         async with open_database(settings.postgres) as database:
             store = FileStore(settings, database)
             draft = await written(store, DATA[:PART])
@@ -183,7 +183,7 @@ async def test_an_outage_in_mid_transfer_is_retried_unless_it_lasts(ledger_url, 
             relay.cut()
             with pytest.raises(LedgerUnavailableError):
                 await draft.write(DATA)
-            relay.mend()
+            relay.restore()
             with pytest.raises(FileGoneError, match="lost a part"):
                 await draft.finish()
 

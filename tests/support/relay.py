@@ -24,7 +24,7 @@ class Relay:
         for end in list(self._open):
             _shut(end)
 
-    def mend(self):
+    def restore(self):
         self._is_cut = False
 
     def __enter__(self):

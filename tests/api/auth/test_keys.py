@@ -148,7 +148,7 @@ def test_submits_go_on_while_postgres_is_down(new_document):
             assert submit(unused).json()["tenant"] == "support"
             assert code(submit(UNKNOWN)) == code(submit(revoked)) == (503, "unavailable")
             assert submit(None).status_code == submit("no-key-of-ours").status_code == 401
-            relay.mend()
+            relay.restore()
             eventually(lambda: submit(UNKNOWN).status_code == 401)
         finally:
             service.close()

@@ -111,7 +111,7 @@ def test_an_outage_leaves_the_data_under_a_banner_until_it_ends(service, new_vis
         expect(page.get_by_role("alert")).to_contain_text("What you see is from")
         visitor.sees("before")
         visitor.client.submit("Hi", custom_id="after").result(30)
-        relay.mend()
+        relay.restore()
         visitor.refresh()
         visitor.sees("after")
         expect(page.get_by_role("alert", include_hidden=True)).to_be_empty()

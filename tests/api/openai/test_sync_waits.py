@@ -213,7 +213,7 @@ def test_an_outage_of_postgres_is_waited_out_and_puts_off_a_cancel(
             call = threads.submit(ask, client, "a", stream)
             engine.end("a", answer("one"))
             assert not call.done()
-            relay.mend()
+            relay.restore()
             assert call.result(30) == "one"
             status_of(service, label, "cancelled")
 
@@ -229,7 +229,7 @@ def test_the_cancels_that_wait_for_postgres_are_limited(service, engine, monkeyp
             relay.cut()
             for handle in handles:
                 api.run(cancel("default", handle.id))
-            relay.mend()
+            relay.restore()
             holds(engine, ["g"])
             eventually(lambda: all(h.status().status == "cancelled" for h in handles[:6]))
             api.run(cancel("default", handles[6].id))

@@ -354,7 +354,7 @@ def test_streams_outlast_an_outage_of_postgres(service, engine, monkeypatch):
             [told] = read_all(api.http, handle.id, seen[-1].id)
             assert told.data["error"]["code"] == "unavailable"
             engine.say("a", Delta(" two", (2,)))
-            relay.mend()
+            relay.restore()
             read_until(events, "one two", seen)
             engine.end("a", "one two")
             assert kinds([*seen, *events]) == ["delta", "done"]

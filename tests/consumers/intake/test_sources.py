@@ -162,13 +162,15 @@ def test_a_dead_letter_is_replayed_to_its_own_source_and_tenant_once(shared):
     assert "Unknown key 'body'. Did you mean 'bdy'?" in row["reason"]
     assert shared.dead_letters("replay", row["id"])["outcome"] == "refused"
 
-    mend = ("replay", row["id"], "--value", "-")
-    sent = shared.dead_letters(*mend, stdin=json.dumps(ticket(1)))
+    replay = ("replay", row["id"], "--value", "-")
+    sent = shared.dead_letters(*replay, stdin=json.dumps(ticket(1)))
     [record] = records_on(kafka, its["results_topic"], 1)
     status = json.loads(record.value())
     assert (status["id"], status["tenant"]) == (sent["request_id"], "support")
     assert (record.key(), record.headers()) == (b"k", [("trace", b"t")])
-    assert shared.dead_letters(*mend, stdin=json.dumps(ticket(2)))["outcome"] == "already_replayed"
+    assert (
+        shared.dead_letters(*replay, stdin=json.dumps(ticket(2)))["outcome"] == "already_replayed"
+    )
     assert shared.dead_letters("list")["data"][0]["status"] == "succeeded"
     assert len(consume(kafka, its["topic"], 2)) == 2
     assert is_empty(kafka, kafka.requests_topic)

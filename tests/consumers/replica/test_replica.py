@@ -127,7 +127,7 @@ def test_a_replica_that_is_cut_off_loses_its_requests_and_its_late_answer(bare):
 
         successor = add_replica(bare, HeldEngine())
         assert holds(successor, "a")
-        relay.mend()
+        relay.restore()
         eventually(lambda: len(bare.model()["replicas"]) == 2)
         # A drain returns once the replica holds nothing, so its answer can no longer arrive.
         bare.run(bare.consumers["cut-off"].drain())
@@ -150,7 +150,7 @@ def test_an_outage_of_postgres_longer_than_a_lease_takes_no_claim_away(new_docum
             engine.end("a")
             lapsed = "SELECT FROM ledger.replicas WHERE lease_until < now()"
             eventually(lambda: run(execute(document["postgres"]["url"], lapsed)))
-            relay.mend()
+            relay.restore()
             assert ending.result(30).attempts == 1
             engine.end("b")
             assert lasting.result(30).attempts == 1
