@@ -10,7 +10,10 @@ import pytest
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
+from queue_service.tools.local.children import children_of
+from queue_service.tools.local.folder import DataFolder
 from queue_service.tools.local.kafka import Kafka
+from tests.support.fixtures import run
 
 
 async def test_kafka_carries_a_huge_record_from_a_transaction_to_a_group(kafka_servers):
@@ -42,9 +45,16 @@ async def test_postgres_lets_in_only_those_with_its_password(postgres_url):
         await asyncpg.connect(postgres_url.replace(f":{urlsplit(postgres_url).password}@", ":x@"))
 
 
+@pytest.fixture
+def new_broker(tmp_path):
+    with children_of(DataFolder(tmp_path)) as children:
+        run((kafka := Kafka(children)).start())
+        yield kafka
+
+
 @pytest.mark.long
-async def test_kafka_deletes_no_old_record_before_intake_could_read_it(start_component):
-    servers, topic = (await asyncio.to_thread(start_component, Kafka)).servers, "old"
+async def test_kafka_deletes_no_old_record_before_intake_could_read_it(new_broker):
+    servers, topic = new_broker.servers, "old"
     admin = AIOKafkaAdminClient(bootstrap_servers=servers)
     await admin.start()
     await admin.create_topics([NewTopic(topic, 1, 1)])
