@@ -138,7 +138,7 @@ class Stack:
 
 @contextlib.contextmanager
 def own_stack(path: Path, shape: Shape) -> Iterator[Stack]:
-    """No process outlives the block, frozen or not. A cleanup process ensures it if we are killed."""
+    """No process outlives the block, frozen or not, even if we are killed."""
     code = path / "code"
     snapshot.copy_code(code, shape.broken_fence)
     with (
