@@ -1,7 +1,8 @@
 """This checkout's speed beside an earlier release, in one run.
 
-Each side is `dev` with an engine that takes no time, started afresh for each repeat, in an order
-that reverses. The release comes from git's history, and runs in this checkout's environment.
+Each side is `dev` with an engine that takes no time. Both stay up, and take short turns in an order
+that reverses, so that machine noise affects them equally. The release comes from git's history, and
+runs in this checkout's environment.
 """
 
 import argparse
@@ -26,6 +27,10 @@ _ROOT = Path(__file__).parents[1]
 _ENGINE = workload.INSTANT.model_dump(exclude_defaults=True)
 _SETTINGS = {"models": [{"name": "chat", "engine": {"type": "simulated", "args": _ENGINE}}]}
 _STALL_SECONDS = 120
+_IS_DONE = """
+    SELECT CASE WHEN EXISTS (SELECT FROM ledger.queue) OR EXISTS (SELECT FROM ledger.outbox)
+        THEN false ELSE (SELECT count(*) FROM ledger.results) >= $1 END
+"""
 
 
 def export(commit: str, folder: Path) -> dict[str, str]:
@@ -37,47 +42,56 @@ def export(commit: str, folder: Path) -> dict[str, str]:
     return {"PYTHONPATH": str(folder)}
 
 
-async def measure(facts: dict[str, Any], count: int) -> dict[str, float]:
+async def rate(facts: dict[str, Any], post: Any, count: int, callers: int) -> float:
+    """Requests a second, from the first submit until all results are stored and published."""
     ledger = await asyncpg.connect(facts["postgres"])
-
-    async def rate(post: Any, size: int, callers: int) -> float:
-        bodies = [workload.body(prompt) for prompt in workload.prompts(size, seed=size)]
-        goal = size + await ledger.fetchval("SELECT count(*) FROM ledger.results")
-        began = time.perf_counter()
-        async with asyncio.timeout(_STALL_SECONDS):
-            await post(facts["url"], bodies, callers)
-            while await ledger.fetchval("SELECT count(*) FROM ledger.results") < goal:  # noqa: ASYNC110
-                await asyncio.sleep(0.1)
-        return size / (time.perf_counter() - began)
-
-    def delay(client: Client) -> float:
-        began = time.perf_counter()
-        client.submit("Hi").result(_STALL_SECONDS)
-        return 1000 * (time.perf_counter() - began)
-
-    await rate(post_in_arrays, count // 10, 1)
-    with Client(facts["url"]) as client:
-        figures = {"ms for one request": statistics.median(delay(client) for _ in range(100))}
-    figures["single submits ended a second"] = await rate(post_singly, count // 10, 64)
-    figures["requests in arrays ended a second"] = await rate(post_in_arrays, count, 4)
+    bodies = [workload.body(prompt) for prompt in workload.prompts(count, seed=count)]
+    goal = count + await ledger.fetchval("SELECT count(*) FROM ledger.requests")
+    began = time.perf_counter()
+    async with asyncio.timeout(_STALL_SECONDS):
+        await post(facts["url"], bodies, callers)
+        while not await ledger.fetchval(_IS_DONE, goal):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    seconds = time.perf_counter() - began
     await ledger.close()
-    return figures
+    return count / seconds
+
+
+def latency(facts: dict[str, Any]) -> float:
+    times = []
+    with Client(facts["url"]) as client:
+        for _ in range(40):
+            began = time.perf_counter()
+            client.submit("Hi").result(_STALL_SECONDS)
+            times.append(1000 * (time.perf_counter() - began))
+    return statistics.median(times)
+
+
+MEASURES = {
+    "arrays, requests a second": lambda facts: asyncio.run(rate(facts, post_in_arrays, 8000, 4)),
+    "singles, requests a second": lambda facts: asyncio.run(rate(facts, post_singly, 1000, 64)),
+    "one request, ms": latency,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", help="a commit")
-    parser.add_argument("--requests", type=int, default=20_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=14)
     options = parser.parse_args()
     print(machine())
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with tempfile.TemporaryDirectory() as folder:
-        sides = [("release", export(options.release, Path(folder))), ("checkout", {})]
-        for _ in range(options.repeats):
-            for side, env in sides:
-                with dev_with(_SETTINGS, env=env) as facts:
-                    for name, value in asyncio.run(measure(facts, options.requests)).items():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        dev_with(_SETTINGS, env=export(options.release, Path(folder))) as release,
+        dev_with(_SETTINGS) as checkout,
+    ):
+        sides = [("release", release), ("checkout", checkout)]
+        for repeat in range(options.repeats + 1):
+            for name, measure in MEASURES.items():
+                for side, facts in sides:
+                    value = measure(facts)
+                    if repeat:  # The first is the warm-up.
                         found[name][side].append(value)
             sides.reverse()
     for name, of in found.items():
