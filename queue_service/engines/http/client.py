@@ -135,6 +135,9 @@ class HttpClient:
         # Send OpenAI's defaults, because a server's defaults often come from the model.
         body.setdefault("temperature", 1.0)
         body["top_p"] = body.get("top_p", 1.0) or _MIN_TOP_P
+        if body.get("truncate_prompt_tokens") == -1 and self.context:
+            # vLLM would keep so much of the prompt that only one token of the answer fits.
+            body["truncate_prompt_tokens"] = parameters.prompt_limit(body, self.context)
         if attempt.url == COMPLETIONS and "max_tokens" not in body and self.context:
             body |= await self._default_max_tokens(body, self.context)
         body.pop("stream_options", None)

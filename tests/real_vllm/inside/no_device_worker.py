@@ -2,7 +2,7 @@
 
 Its pages hold token ids, and a request's earlier tokens are read back from the blocks that vLLM
 gave it. So a wrong prefix hit or block table would give a wrong answer, as it does on a device.
-Every rank holds the whole model. Sampling supports only the temperature, the seed and grammars.
+Every rank holds the whole model. Sampling supports only temperature, top_p, the seed and grammars.
 """
 
 import time
@@ -38,6 +38,9 @@ class Sequence:
             token = int(self.logits.argmax())
         else:
             shares = (self.logits / self.sampling.temperature).softmax(-1)
+            if self.sampling.top_p < 1:
+                ranked, order = shares.sort(descending=True)
+                shares[order[ranked.cumsum(-1) - ranked >= self.sampling.top_p]] = 0
             token = int(shares.multinomial(1, generator=self.random))
         self.tokens.append(token)
         return token
