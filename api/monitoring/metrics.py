@@ -97,7 +97,7 @@ def of_totals(
     ended = ((name, status, sums[name, status]) for name in names for status in END_STATES)
     yield _counter("requests_ended", "Requests that have ended.", "model status", ended)
     tokens = ((n, k, sums[n, f"{k}_tokens"]) for n in names if n for k in ("input", "output"))
-    yield _counter("tokens", "Tokens of the requests that succeeded.", "model kind", tokens)
+    yield _counter("tokens", "Tokens used, as in the usage report.", "model kind", tokens)
 
 
 def of_timings(timings: Sequence[Timing]) -> Iterator[Metric]:
