@@ -7,7 +7,6 @@ import pytest
 from queue_service.api.openai import response_lookup
 from queue_service.settings import parse_settings
 from tests.support import sync_calls
-from tests.support.held_engine import HeldEngine, add_replica
 from tests.support.service import Service, simulated
 
 SECRET = "whsec_" + "c2VjcmV0" * 4
@@ -36,14 +35,6 @@ def serving(new_document, **tenant):
 def client(service):
     with sdk(service) as opened:
         yield opened
-
-
-@pytest.fixture
-def engine(service):
-    yield add_replica(service, HeldEngine())
-    for status in service.client.list(status="running"):
-        service.client.get(status.id).cancel()
-    service.stop("held")
 
 
 @contextlib.contextmanager

@@ -5,11 +5,11 @@ import pytest
 
 from queue_service.engines.protocol import BadRequestError, Delta, EngineDeadError, Restart
 from queue_service.engines.simulated.model import expected_text
-from tests.support.responses import client, engine, on_kafka, request_of, sdk, serving
+from tests.support.responses import client, on_kafka, request_of, sdk, serving
 from tests.support.service import eventually
 from tests.support.streams import another_api, lose_replica
 
-__all__ = ["client", "engine"]
+__all__ = ["client"]
 
 
 @pytest.fixture(scope="module")

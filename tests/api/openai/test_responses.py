@@ -11,10 +11,10 @@ from queue_service import verify_webhook
 from queue_service.engines.protocol import BadRequestError
 from queue_service.engines.simulated.model import expected_text
 from tests.support.receiver import Receiver
-from tests.support.responses import SECRET, client, engine, on_kafka, request_of, sdk, serving
+from tests.support.responses import SECRET, client, on_kafka, request_of, sdk, serving
 from tests.support.service import eventually
 
-__all__ = ["client", "engine"]
+__all__ = ["client"]
 
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": True}
 

@@ -55,14 +55,6 @@ def other(service):
         yield api
 
 
-@pytest.fixture
-def engine(service):
-    yield add_replica(service, HeldEngine())
-    for status in service.client.list(status="running"):
-        service.client.get(status.id).cancel()
-    service.stop("held")
-
-
 def test_a_stream_goes_from_pending_to_done_and_on_from_every_id(service, other, engine):
     service.stop("intake")
     handle = service.client.submit("a")
