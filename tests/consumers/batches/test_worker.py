@@ -119,8 +119,8 @@ def test_retention_waits_for_a_batch_and_then_takes_all_of_it(new_service):
     longer = {"anchor": "created_at", "seconds": 3600}
     batch = start(client, lines, output_expires_after=longer)
     batch = once(client, batch, lambda now: counts(now) == (4, 3, 0))
-    service.client.submit("Ends after them, and is forgotten")
-    eventually(lambda: count(service, "tombstones"))
+    later = service.client.submit("Ends after them, and is forgotten")
+    eventually(lambda: service.http.get(f"/v1/requests/{later.id}").status_code == 404)
 
     service.client.resume(model="later")
     assert answers(read(client, ended(client, batch).output_file_id)) == expected(lines)
