@@ -46,6 +46,7 @@ class ActorMonitor:
         self.actor = actor
         self._settings, self._spec = settings, spec
         self._node_id: str | None = None
+        self._pid: int | None = None
         self._silent_until = self._after(_UNHEARD_LEASES)
         self._was_answering = False
         self._ping: Any = None
@@ -142,6 +143,9 @@ class ActorMonitor:
         if report is None:
             return False
         self._silent_until, self._node_id = self._after(_SILENT_LEASES), report["node"]
+        if report.get("pid") != self._pid:
+            self._pid = report.get("pid")
+            log.info("an actor answers", actor=member.name, actor_pid=self._pid)
         self._was_answering = True
         member.state = "starting" if report["state"] == "draining" else report["state"]
         member.in_flight, member.error = report["in_flight"], report["error"]

@@ -49,7 +49,7 @@ def test_each_model_is_served_by_its_own_replicas(deployment, new_receiver):
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=lambda blow: blow.name)
 def test_a_lost_replicas_requests_finish_elsewhere_and_it_is_replaced(deployment, blow):
-    deployment.ready(2)
+    deployment.watched(2)
     bodies = [
         {"messages": [{"role": "user", "content": str(i)}], "max_tokens": 200, "ignore_eos": True}
         for i in range(16)
@@ -79,9 +79,8 @@ def test_sigterm_drains_a_replica_and_costs_no_attempt(deployment):
 
 @pytest.mark.long
 def test_a_short_lease_leaves_ray_time_to_restart_an_actor(deployment):
-    victim = psutil.Process(deployment.ready(2)[0]["pid"])
+    victim = psutil.Process(deployment.watched(2)[0]["pid"])
     raylet, leader = victim.parent(), deployment.processes[-1]
-    time.sleep(2)  # For the leader to hear from it.
     ended = leader.log().count("ending an actor")
     raylet.suspend()
     victim.kill()

@@ -1,6 +1,7 @@
 """The production processes on a real Ray cluster."""
 
 import os
+import re
 import secrets
 import subprocess
 
@@ -53,6 +54,13 @@ class Deployment:
             return found if len(found) == count else None
 
         return eventually(probe)
+
+    def watched(self, count, model="chat"):
+        """Ready replicas that have answered the leader, which until then waits out a start."""
+        replicas, leader = self.ready(count, model), self.processes[-1]
+        wanted = {str(replica["pid"]) for replica in replicas}
+        eventually(lambda: wanted <= set(re.findall(r"actor_pid\D+(\d+)", leader.log())))
+        return replicas
 
     def restart_workers(self, **changes):
         """Kill the leader, and start another with the last one's changes and these."""
