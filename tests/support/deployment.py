@@ -27,7 +27,7 @@ class Deployment:
 
     def __init__(self, document, ray_cluster, folder):
         self.document = document | {
-            "ray": {"address": ray_cluster.address, "namespace": secrets.token_hex(4)}
+            "ray": {"address": ray_cluster.address, "namespace": f"t{secrets.token_hex(4)}"}
         }
         self.service = Service(
             parse_settings(self.document), ["intake", "delivery", "upkeep", "batches", "replicas"]
