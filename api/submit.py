@@ -63,13 +63,14 @@ class Submitter:
         *,
         trace_group: TraceGroup,
         in_array: bool = False,
+        job: str | None = None,
     ) -> list[Outcome]:
         """Return a status or a refusal for each document, once Kafka has the new requests.
 
         For retries, `retry_of` has the id of each one's original.
         """
         # 1. Validate each document, and give it its id.
-        checked = await self.check(tenant, documents, retry_of, in_array=in_array)
+        checked = await self.check(tenant, documents, retry_of, in_array=in_array, job=job)
         requests = [item for item in checked if isinstance(item, Request)]
 
         # 2. Find the repeats of idempotency keys. Look in memory first and then in Postgres, so
@@ -109,11 +110,14 @@ class Submitter:
         retry_of: Sequence[str] = (),
         *,
         in_array: bool = False,
+        job: str | None = None,
     ) -> list[Request | RefusedError]:
         """Validate each document as `submit` does, without writing anything."""
         pairs = zip_longest(documents, retry_of)
         return [
-            self._check(document, Arrival(tenant, datetime.now(UTC), ids.fresh(), first, in_array))
+            self._check(
+                document, Arrival(tenant, datetime.now(UTC), ids.fresh(), first, in_array, job)
+            )
             async for document, first in cooperative(pairs)
         ]
 

@@ -23,9 +23,17 @@ from queue_service.protocol.envelope import RefusedError, parse_json, with_heade
 from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.protocol.status import Status
+from queue_service.scheduling.lanes import job_by_size
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
 
+_Job = Annotated[
+    str | None,
+    Query(
+        pattern=r"^[A-Za-z0-9_.:-]{1,64}$",
+        description="A name for all the arrays of one job. A tenant's jobs run side by side.",
+    ),
+]
 _CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
 
 
@@ -39,7 +47,11 @@ class Erasure(BaseModel):
 
 @router.post("", status_code=202, response_model=Status | schemas.Outcomes)
 async def submit(
-    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
+    request: Request,
+    services: ServicesDep,
+    tenant: Tenant,
+    idempotency_key: IdempotencyKey = None,
+    job: _Job = None,
 ) -> Response:
     """Submit requests.
 
@@ -57,7 +69,7 @@ async def submit(
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
     items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
     outcomes = await services.submitter.submit(
-        tenant, items, trace_group=trace_group, in_array=True
+        tenant, items, trace_group=trace_group, in_array=True, job=job or job_by_size(len(items))
     )
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)

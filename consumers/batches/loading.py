@@ -159,6 +159,7 @@ class LoadJob:
         its_id = ids.from_line(batch.id, line)
         trace = batch.trace if line <= traceparent.MAX_IN_ONE_TRACE else None
         arrival = Arrival(batch.tenant, batch.created_at, its_id, batch_id=batch.id, trace=trace)
+        arrival.keeps_order = batch.run_order == "file"
         if batch.stop:
             return accept_as_failed(document, arrival, self._settings, BATCH_STOPS[batch.stop])
         try:

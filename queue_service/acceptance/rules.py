@@ -40,9 +40,11 @@ class Arrival:
     retry_of: str | None = None
     in_array: bool = False
     """Arrays are bulk work, scheduled in a separate flow from the tenant's single requests."""
+    job: str | None = None
     source: str | None = None
     """The source topic, if another system wrote the request to Kafka."""
     batch_id: str | None = None
+    keeps_order: bool = False
     trace: str | None = None
 
 
@@ -100,8 +102,10 @@ def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
         "tenant": arrival.tenant,
         "created_at": arrival.at,
         "in_array": arrival.in_array,
+        "job": arrival.job,
         "source": arrival.source,
         "batch_id": arrival.batch_id,
+        "keeps_order": arrival.keeps_order,
         "trace": arrival.trace,
         "custom_id": options.custom_id,
         "metadata": orjson.dumps(options.metadata) if options.metadata else None,

@@ -54,6 +54,7 @@ class _Accepted(BaseModel):
     metadata: dict[str, Any] | None
     retry_of: Annotated[str, Field(pattern=ids.PATTERN)] | None = None
     in_array: bool = False
+    job: Label | None = None
     is_background: bool = False
 
 
@@ -74,6 +75,7 @@ def accepted_record(r: Request, topic: str) -> Record:
         "metadata": r.metadata and orjson.Fragment(r.metadata),
         "retry_of": r.retry_of,
         "in_array": r.in_array,
+        "job": r.job,
         "is_background": r.is_background,
     }
     # Keyed by id, so that two bodies under one idempotency key stay in order, and the first wins.

@@ -6,8 +6,6 @@ from the parameters that multiply it, since a few kilobytes can ask for a hundre
 
 from typing import Any
 
-import orjson
-
 from queue_service.protocol import bodies
 
 SMALL_BYTES = 64 << 10
@@ -24,26 +22,28 @@ _LOGPROB_TOKENS = 1024
 """The assumed length of an answer that has logprobs and no token limit."""
 
 
-def footprint(url: str | None, body: bytes | None) -> int:
-    if body is None:
-        return 0
+def footprint(url: str | None, body: dict[str, Any], size: int) -> int:
+    """`size` is the body's length as JSON."""
     try:
-        answer = _answer_bytes(url, orjson.loads(body), len(body))
+        answer = _answer_bytes(url, body, size)
     except (ValueError, TypeError, AttributeError):
         answer = 0  # The replica will refuse this body. It must not stop the admission of others.
-    return min(len(body) + max(int(answer), 0), _MAX_BYTES)
+    return min(size + max(int(answer), 0), _MAX_BYTES)
+
+
+def output_limit(body: dict[str, Any]) -> int:
+    """Return the most tokens that one answer may have, or 0 if the body doesn't say."""
+    limit = (
+        body.get("max_completion_tokens") or body.get("max_tokens") or body.get("max_output_tokens")
+    )
+    return int(limit) if isinstance(limit, int | float) else 0
 
 
 def _answer_bytes(url: str | None, body: dict[str, Any], size: int) -> int:
     if url == bodies.EMBEDDINGS:
         numbers = _count(body.get("input")) * int(body.get("dimensions") or _DIMENSIONS)
         return numbers * _BYTES_PER_NUMBER
-    limit = int(
-        body.get("max_completion_tokens")
-        or body.get("max_tokens")
-        or body.get("max_output_tokens")
-        or 0
-    )
+    limit = output_limit(body)
     prompts, logprobs = _count(body.get("prompt")), _logprobs_per_token(body)
     tokens = (limit or _LOGPROB_TOKENS) if logprobs else min(limit or _TEXT_TOKENS, _TEXT_TOKENS)
     echoed = size // _BYTES_PER_TOKEN if body.get("echo") else 0

@@ -25,8 +25,12 @@ class Request:
     metadata: bytes | None = None
     retry_of: str | None = None
     in_array: bool = False
+    job: str | None = None
+    """The name that the arrays of one job share."""
     source: str | None = None
     batch_id: str | None = None
+    keeps_order: bool = False
+    """Whether it must not be reordered for the sake of a prefix cache."""
     results_topic: str | None = None
     return_address: bytes | None = None
     """The key and headers for its record on `results_topic`."""

@@ -10,7 +10,7 @@ from queue_service.sdk import envelopes, pauses, selecting
 from queue_service.sdk.base_client import AsyncBaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import AsyncHandle
-from queue_service.sdk.mapping import Window, check_prompts
+from queue_service.sdk.mapping import DEFAULT_WINDOW, Window, check_prompts
 from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
@@ -32,7 +32,7 @@ class AsyncClient(AsyncBaseClient):
         self,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         *,
-        window: int = 1000,
+        window: int = DEFAULT_WINDOW,
         progress: bool | None = None,
         **fields: Any,
     ) -> AsyncIterator[Status]:

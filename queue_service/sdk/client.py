@@ -12,7 +12,7 @@ from queue_service.sdk import envelopes, pauses, selecting
 from queue_service.sdk.base_client import BaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import Handle
-from queue_service.sdk.mapping import Window, check_prompts
+from queue_service.sdk.mapping import DEFAULT_WINDOW, Window, check_prompts
 from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
@@ -42,7 +42,7 @@ class Client(BaseClient):
         self,
         prompts: Iterable[Prompt],
         *,
-        window: int = 1000,
+        window: int = DEFAULT_WINDOW,
         progress: bool | None = None,
         **fields: Any,
     ) -> Iterator[Status]:

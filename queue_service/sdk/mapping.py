@@ -1,5 +1,6 @@
 """The sliding window of requests that `map` keeps submitted ahead of the results it has yielded."""
 
+import secrets
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -16,6 +17,9 @@ from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import APIError, ConflictError, NotFoundError
 from queue_service.sdk.operations import Operations, check_fingerprint
+
+DEFAULT_WINDOW = 10_000
+"""Enough to fill a large fleet, and for the service to find the prompts that share a prefix."""
 
 _OFFER_SECONDS = 1
 _SMALLEST_OFFER = 8
@@ -55,6 +59,7 @@ class Window:
         self._operations = operations
         self._size = size
         self._fields = fields
+        self._job = secrets.token_hex(8)
         # Refill by whole arrays, not one request at a time.
         self._array_items = min(max(size // 4, 1), MAX_ARRAY_ITEMS)
         self._offer_items = self._array_items
@@ -107,7 +112,9 @@ class Window:
         while self._unsent and self._held_until is None:
             array = self._take_array()
             encoded, is_traced = [slot.data for slot in array], self._sent < MAX_IN_ONE_TRACE
-            outcomes = yield from self._operations.submit_array(encoded, is_traced=is_traced)
+            outcomes = yield from self._operations.submit_array(
+                encoded, job=self._job, is_traced=is_traced
+            )
             self._sent += len(array)
             for slot, outcome in zip(array, outcomes, strict=True):
                 self._settle(slot, outcome)

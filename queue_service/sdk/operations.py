@@ -31,9 +31,10 @@ class Operations(RetryingCaller):
         return Status.model_validate(document)
 
     def submit_array(
-        self, encoded: list[bytes], *, is_traced: bool
+        self, encoded: list[bytes], *, job: str, is_traced: bool
     ) -> Operation[list[dict[str, Any]]]:
-        call = Call("POST", "/v1/requests", b"[%b]" % b",".join(encoded), is_traced=is_traced)
+        body = b"[%b]" % b",".join(encoded)
+        call = Call("POST", "/v1/requests", body, params={"job": job}, is_traced=is_traced)
         document = yield from self.call(call)
         return list(document["data"])
 

@@ -11,7 +11,7 @@ from queue_service.ledger.db import connecting
 from queue_service.ledger.db.connecting import DEADLINE_SECONDS, Connector
 from queue_service.settings import PostgresSettings
 
-SCHEMA_VERSION = "0012"
+SCHEMA_VERSION = "0013"
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
 """A group of bodies or responses ends with the first one that takes it past this size."""

@@ -15,8 +15,8 @@ from queue_service.ledger.db.database import (
 from queue_service.ledger.db.notifier import notify_ready
 from queue_service.ledger.queue import completion, counters, flows, line_filters
 from queue_service.ledger.queue.labels import labels_of
+from queue_service.ledger.queue.placing import Placed, place_all
 from queue_service.protocol import ids, traceparent
-from queue_service.protocol.footprints import BULK_BYTES, footprint
 from queue_service.protocol.offsets import Partition, Position
 from queue_service.protocol.request import Request
 from queue_service.telemetry import tracing
@@ -30,11 +30,12 @@ _AS_GIVEN = """
     retry_of, in_array, source, batch_id, results_topic, return_address, is_background, trace,
     footprint
 """
-_FLOW = "model, tenant, priority, in_array, source, batch_id"
-_FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.in_array, g.source, g.batch_id"
+_FLOW = "model, tenant, priority, source, batch_id, lane, by_prefix"
+_FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.source, g.batch_id, g.lane, g.by_prefix"
 
 # Under the admission lock, the snapshot has every id that was admitted. Erasure swaps a request for
-# a tombstone without that lock, but one snapshot shows one or the other.
+# a tombstone without that lock, but one snapshot shows one or the other. The join is
+# FULL, with a filter that keeps it so, because that rules out a nested loop in a kept plan.
 _ADMIT = f"""
     WITH given AS (
         SELECT * FROM unnest(
@@ -51,13 +52,17 @@ _ADMIT = f"""
               SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
           )
         ORDER BY place
-        RETURNING seq, id, model, tenant, priority, in_array, coalesce(source, '') AS source,
+        RETURNING seq, id, model, tenant, priority, coalesce(source, '') AS source,
                   coalesce(batch_id, '') AS batch_id, metadata IS NOT NULL AS has_metadata,
                   created_at + expires_in * interval '1 second' AS expires_at
     ), grouped AS (
         SELECT {_FLOW}, array_agg(seq ORDER BY seq) AS seqs,
-               array_agg(expires_at ORDER BY seq) AS expiries
-        FROM fresh WHERE model IS NOT NULL GROUP BY {_FLOW}
+               array_agg(expires_at ORDER BY seq) AS expiries, array_agg(path ORDER BY seq) AS paths
+        FROM fresh FULL JOIN (
+            SELECT *, path IS NOT NULL AS by_prefix
+            FROM unnest($1, $22::smallint[], $23::bytea[]) AS l (id, lane, path)
+        ) lanes USING (id)
+        WHERE coalesce(model, '') <> '' GROUP BY {_FLOW}
     ), placed AS MATERIALIZED (
         SELECT *, coalesce(
             (SELECT id FROM ledger.flows WHERE ({_FLOW}) = ({_FLOW_OF_GROUP})),
@@ -69,9 +74,9 @@ _ADMIT = f"""
     ), tails AS MATERIALIZED (
         SELECT *, {flows.tail("p.flow")} AS tail FROM placed p
     ), queued AS (
-        INSERT INTO ledger.queue (seq, flow, rank, model, expires_at)
-        SELECT seq, flow, tail + nth - 1, model, expires_at
-        FROM tails, unnest(seqs, expiries) WITH ORDINALITY AS its (seq, expires_at, nth)
+        INSERT INTO ledger.queue (seq, flow, rank, model, expires_at, path)
+        SELECT seq, flow, tail + nth - 1, model, expires_at, path FROM tails,
+             unnest(seqs, expiries, paths) WITH ORDINALITY AS its (seq, expires_at, path, nth)
         RETURNING flow
     ), unwanted AS (
         DELETE FROM ledger.tombstones
@@ -184,7 +189,7 @@ def _in_trace(request: Request, span: Span) -> Request:
 
 async def _store(connection: Any, requests: list[Request]) -> None:
     await line_filters.apply(connection, requests, TOMBSTONE_SECONDS)
-    rows = await connection.fetch(_ADMIT, *columns(map(_row, requests)))
+    rows = await connection.fetch(_ADMIT, *columns(map(_row, place_all(requests))))
     seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
     new = [(seqs[request.id], request) for request in requests if request.id in seqs]
     labels = [(x, seq) for seq, r in new if r.metadata for x in labels_of(r.tenant, r.metadata)]
@@ -212,11 +217,10 @@ async def read_positions(database: Database) -> dict[Partition, Position]:
     return {(r["topic"], r["partition"]): Position(r["generation"], r["next_offset"]) for r in rows}
 
 
-def _row(r: Request) -> tuple[Any, ...]:
+def _row(placed: Placed) -> tuple[Any, ...]:
+    r = placed.request
     head = (ids.to_hex(r.id), r.created_at, r.priority, r.tenant, r.fingerprint, r.custom_id)
     retry_of = r.retry_of and ids.to_uuid(r.retry_of)
-    size = footprint(r.url, r.body)
-    in_array = r.in_array or (size > BULK_BYTES and not (r.source or r.batch_id))
-    origin = (in_array, r.source, r.batch_id, r.results_topic, r.return_address, r.is_background)
+    origin = (r.source, r.batch_id, r.results_topic, r.return_address, r.is_background, r.trace)
     asked = (r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)
-    return (*head, *asked, *origin, r.trace, size)
+    return (*head, *asked, placed.in_array, *origin, placed.footprint, placed.lane, placed.path)

@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field, ValidationError
 from queue_service.ledger.db.database import Database, columns
 from queue_service.ledger.fleet.fleet import RUNNING_BY_FLOW
 from queue_service.ledger.queue import flows
+from queue_service.scheduling.lanes import FIRST_ARRAY_LANE
 
 FRESH_SECONDS = 30
 """In older stats the replica speed is still used, but arrivals and running counts are not."""
 
-NAME = "ROW(f.tenant, f.priority, f.in_array, f.source, f.batch_id)::text"
+NAME = "ROW(f.tenant, f.priority, f.source, f.batch_id, f.lane, f.by_prefix)::text"
 """SQL for the flow `f`'s name. Unlike its id, the name survives the flow being closed."""
 
 
@@ -95,7 +96,8 @@ _FLOW_COUNTS = f"""
         FROM (SELECT DISTINCT model FROM ledger.flows) m
     )
     SELECT id, {NAME} AS name, model, f.tenant, f.priority, {flows.WEIGHT} AS weight,
-           f.batch_id, f.in_array, {flows.PAUSED} AS is_paused,
+           f.batch_id, (f.lane >= {FIRST_ARRAY_LANE}) IS TRUE AS in_array,
+           {flows.PAUSED} AS is_paused,
            coalesce((SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
                     (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r)
            ) IS NOT NULL AS has_ready,

@@ -4,8 +4,10 @@ import orjson
 import pytest
 
 from queue_service.ledger.db.database import request_lock
+from queue_service.ledger.queue.placing import place_all
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 from queue_service.protocol.footprints import SMALL_BYTES, footprint
+from queue_service.protocol.request import Request
 from tests.support.held_engine import HeldEngine, add_replica, holds, queue_up
 from tests.support.service import eventually
 
@@ -106,7 +108,7 @@ def test_requests_from_before_the_upgrade_count_by_their_bodies(bare):
     ],
 )
 def test_what_multiplies_an_answer_counts(url, body, least):
-    assert least <= footprint(url, orjson.dumps(body)) < 2**31
+    assert least <= footprint(url, body, len(orjson.dumps(body))) < 2**31
 
 
 @pytest.mark.parametrize(
@@ -119,4 +121,5 @@ def test_what_multiplies_an_answer_counts(url, body, least):
     ],
 )
 def test_usual_and_broken_bodies_are_small(url, body):
-    assert len(body) <= footprint(url, body) <= SMALL_BYTES
+    request = Request(id="", tenant="", created_at=None, fingerprint=b"", url=url, body=body)
+    assert len(body) <= place_all([request])[0].footprint <= SMALL_BYTES

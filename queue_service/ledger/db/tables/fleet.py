@@ -37,6 +37,8 @@ replicas = Table(
     Column("server", Text),
     Column("ticket", BigInteger),
     Column("yields_to", BigInteger),
+    # How many requests its engine can run at once.
+    Column("capacity", Integer),
 )
 
 # The fleet leader's latest plan for a model. It is derived, so its format may change.

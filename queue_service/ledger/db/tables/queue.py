@@ -16,6 +16,7 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     Uuid,
+    false,
     func,
     text,
     true,
@@ -35,10 +36,19 @@ flows = Table(
     Column("model", Text, nullable=False),
     Column("tenant", Text, nullable=False),
     Column("priority", SmallInteger, nullable=False),
-    Column("in_array", Boolean, nullable=False),
+    # Release 7c708ca finds a flow by this column instead of `lane`, and needs at most one match.
+    # So it is left null, which lets that release run during an upgrade or after a rollback.
+    Column("in_array", Boolean),
     Column("source", Text, nullable=False),
     Column("batch_id", Text, nullable=False),
+    Column("lane", SmallInteger),
+    # Whether its requests have paths.
+    Column("by_prefix", Boolean, nullable=False, server_default=false()),
     UniqueConstraint("model", "tenant", "priority", "in_array", "source", "batch_id"),
+    UniqueConstraint(
+        *("model", "tenant", "priority", "source", "batch_id", "lane", "by_prefix"),
+        name="flows_lane_unique",
+    ),
 )
 
 weights = Table(
@@ -84,6 +94,8 @@ queue = Table(
     # Its usage at the last checkpoint, which is counted if it is stopped.
     Column("input_tokens", Integer, nullable=False, server_default="0"),
     Column("output_tokens", Integer, nullable=False, server_default="0"),
+    # The hashes of a long prompt's prefixes. See `scheduling.prefixes`.
+    Column("path", LargeBinary),
     CheckConstraint("(claim IS NULL) = (replica IS NULL)", name="claim_has_replica"),
     CheckConstraint("claim IS NULL OR retry_at IS NULL", name="runs_or_waits"),
     Index(
@@ -92,6 +104,11 @@ queue = Table(
         "is_fresh",
         "rank",
         postgresql_where=text("claim IS NULL AND retry_at IS NULL"),
+    ),
+    Index(
+        "queue_by_path",
+        "path",
+        postgresql_where=text("path IS NOT NULL AND claim IS NULL AND retry_at IS NULL"),
     ),
     Index("queue_held", "replica", postgresql_where=text("replica IS NOT NULL")),
     Index("queue_retrying", "retry_at", postgresql_where=text("retry_at IS NOT NULL")),
