@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import threading
+import time
 from concurrent.futures import Future
 from typing import Any
 
@@ -31,6 +32,8 @@ _READY_STATUS = {
     "failed_starts": 0,
     "start_seconds": 0,
 }
+
+_CANCEL_POLL_SECONDS = 0.25
 
 log = structlog.get_logger()
 
@@ -63,6 +66,17 @@ class Actor:
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
         report = consumer.report() if isinstance(consumer, Replica) else _READY_STATUS
         return report | {"node": ray.get_runtime_context().get_node_id(), "pid": os.getpid()}
+
+    def ping_after(self, seconds: float) -> dict[str, Any] | None:
+        """Like `ping`, as a long poll, which `ray.cancel` ends early.
+
+        The call fails as soon as the actor dies, so an idle leader need not keep asking. It also
+        occupies the main thread, which Ray wakes a hundred times a second between calls.
+        """
+        until, context = time.monotonic() + seconds, ray.get_runtime_context()
+        while (left := until - time.monotonic()) > 0 and not context.is_canceled():
+            time.sleep(min(left, _CANCEL_POLL_SECONDS))
+        return self.ping()
 
     def pool(self) -> Pool | None:
         """Return the pool, which another `workers` needs to start this version again."""

@@ -36,6 +36,11 @@ class Wakeup:
         await wait_for(self._event, seconds)
         self._event.clear()
 
+    async def wait(self) -> None:
+        """Sleep with no time limit, for a task that has another to poll for it."""
+        await self._event.wait()
+        self._event.clear()
+
 
 async def retry(job: str, step: Callable[[], Awaitable[T]]) -> T:
     """Run the idempotent `step`, and retry for as long as Postgres or Kafka is unavailable."""

@@ -3,12 +3,12 @@
 import asyncio
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 from logging import WARNING
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 import structlog
@@ -17,6 +17,8 @@ from ray.exceptions import RayError
 from queue_service.base.threads import start_daemon
 from queue_service.consumers.fleet.reconciler import Reconciler
 from queue_service.consumers.periodic import retry
+from queue_service.ledger.db import notifier
+from queue_service.ledger.db.activity import Activity
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, open_database
 from queue_service.ledger.fleet import plans
 from queue_service.ledger.fleet.fleet import leadership
@@ -25,7 +27,8 @@ from queue_service.settings import Settings
 
 T = TypeVar("T")
 
-_ROUND_SECONDS = 0.5
+_ROUND_SECONDS, _IDLE_ROUND_SECONDS = 0.5, 2
+_REPUBLISH_SECONDS = plans.FRESH_SECONDS / 4
 _RAY_SECONDS = 20
 
 log = structlog.get_logger()
@@ -49,6 +52,8 @@ class _Workers:
         self._reconciler = Reconciler(settings)
         self._one_at_a_time = threading.Lock()
         self._demands: dict[str, demand.Demand] | None = None
+        self._published: dict[str, plans.ModelPlan] | None = None
+        self._published_at = 0.0
         self._leads = False
 
     async def run(self, drain_on_exit: bool) -> None:
@@ -70,21 +75,37 @@ class _Workers:
         async with leadership(database, self._stand_by) as check_lead:
             self._leads = True
             log.info("leading the fleet")
-            while True:
-                await self._round(database)
-                await asyncio.sleep(_ROUND_SECONDS)
-                await check_lead()
+            self._published = None
+            activity = Activity(database, notifier.READY, notifier.BATCHES)
+            listening = asyncio.create_task(activity.run())
+            try:
+                while True:
+                    await _pause(await self._round(database, activity), activity)
+                    await check_lead()
+            finally:
+                listening.cancel()
 
-    async def _round(self, database: Database) -> None:
+    async def _round(self, database: Database, activity: Activity) -> "list[Future[Any]]":
+        """Run one round. If the fleet is idle, return the replies to its long polls."""
         try:
             self._demands = await demand.read(database)
         except LedgerUnavailableError:
             # A slow ledger must not keep a lost actor from being replaced.
             if self._demands is None:
                 raise
-        decided = await self._on_ray(partial(self._reconciler.reconcile, self._demands))
-        if decided is not None:
+        demands = self._demands
+        is_idle = activity.is_quiet and not any(each.has_work for each in demands.values())
+        # An actor that is silent for three leases is replaced, so a long poll must be far shorter.
+        seconds = min(_IDLE_ROUND_SECONDS, self._settings.workers.lease / 2) if is_idle else 0
+        decided, replies = await self._on_ray(
+            lambda: (self._reconciler.reconcile(demands), self._reconciler.ping(seconds))
+        )
+        is_old = time.monotonic() - self._published_at > _REPUBLISH_SECONDS
+        if decided is not None and (decided != self._published or is_old):
+            self._published = None  # A write that fails may still have happened.
             await plans.publish(database, decided)
+            self._published, self._published_at = decided, time.monotonic()
+        return replies
 
     def _stand_by(self) -> None:
         self._leads = False
@@ -107,3 +128,22 @@ class _Workers:
                 return step()
 
         return start_daemon(take)
+
+
+async def _pause(replies: "list[Future[Any]]", activity: Activity) -> None:
+    """Wait for the next round. Work that arrives, or an actor that dies, ends an idle pause."""
+    if not replies:
+        await asyncio.sleep(_ROUND_SECONDS)
+        return
+
+    async def hear_actors() -> None:
+        with suppress(RayError):  # The next round reads the error.
+            await asyncio.gather(*map(asyncio.wrap_future, replies))
+
+    longest = _IDLE_ROUND_SECONDS + _ROUND_SECONDS
+    waits = [asyncio.create_task(hear_actors()), asyncio.create_task(activity.sleep(0, longest))]
+    try:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for wait in waits:
+            wait.cancel()

@@ -41,6 +41,7 @@ class BatchWorker:
             "close": partial(CloseJob, *parts),
         }
         self._wakeup = Wakeup()
+        self._has_open = asyncio.Event()
         self._held: dict[Kind, dict[str, Job]] = {"load": {}, "close": {}}
 
     async def run(self) -> None:
@@ -48,14 +49,22 @@ class BatchWorker:
             tasks.create_task(notifier.listen(self._database, notifier.BATCHES, self._wakeup.wake))
             tasks.create_task(self._keep_advancing())
             while True:
-                for kind, held in self._held.items():
-                    while job := await retry("batches", partial(self._take, kind)):
-                        held[job.batch.id] = job
-                        tasks.create_task(self._hold(kind, job))
+                if await retry("batches", partial(batch_work.any_open, self._database)):
+                    self._has_open.set()
+                    await self._start_jobs(tasks)
+                else:
+                    self._has_open.clear()
                 await self._wakeup.sleep()
+
+    async def _start_jobs(self, tasks: asyncio.TaskGroup) -> None:
+        for kind, held in self._held.items():
+            while job := await retry("batches", partial(self._take, kind)):
+                held[job.batch.id] = job
+                tasks.create_task(self._hold(kind, job))
 
     async def _keep_advancing(self) -> None:
         while True:
+            await self._has_open.wait()
             running = await retry("batches", partial(batch_work.advance, self._database))
             await asyncio.sleep(max(_LOOK_SECONDS, running / _BATCHES_PER_SECOND))
 

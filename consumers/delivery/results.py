@@ -50,7 +50,7 @@ class ResultsPublisher:
                     del groups  # Free these answers before the next group is read.
                     if begun:
                         await asyncio.wait(begun, timeout=_PATIENCE_SECONDS)
-                    await self.wakeup.sleep()
+                    await self.wakeup.wait()
                     if count < _GROUP:
                         await asyncio.sleep(_LINGER_SECONDS)
         finally:

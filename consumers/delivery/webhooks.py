@@ -29,7 +29,7 @@ from standardwebhooks import Webhook
 from queue_service.acceptance import addresses
 from queue_service.base.backoff import backoff
 from queue_service.consumers.delivery.results import ResultsPublisher
-from queue_service.consumers.periodic import Wakeup, retry
+from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry
 from queue_service.ledger.auth.webhook_secrets import webhook_secrets
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database
@@ -59,16 +59,24 @@ class Delivery:
 
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
-        self._loops = (ResultsPublisher(settings, database), WebhookDispatcher(settings, database))
+        self._loops: dict[outbox.Kind, ResultsPublisher | WebhookDispatcher] = {
+            "topic": ResultsPublisher(settings, database),
+            "webhook": WebhookDispatcher(settings, database),
+        }
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for loop in self._loops:
+            for loop in self._loops.values():
                 tasks.create_task(loop.run())
+            tasks.create_task(repeat("delivery", self._poll, POLL_SECONDS))
             await notifier.listen(self._database, notifier.ENDED, self._on_ended)
 
+    async def _poll(self) -> None:
+        for kind in await outbox.due_kinds(self._database):
+            self._loops[kind].wakeup.wake()
+
     def _on_ended(self, _: str) -> None:
-        for loop in self._loops:
+        for loop in self._loops.values():
             loop.wakeup.wake()
 
 
@@ -92,7 +100,7 @@ class WebhookDispatcher:
                 while True:
                     await self._start_group(sender, tasks)
                     await asyncio.sleep(_LINGER_SECONDS)
-                    await self.wakeup.sleep()
+                    await self.wakeup.wait()
                     await self._record_outcomes()
         finally:
             await sender.close()

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -50,6 +51,7 @@ class ActorMonitor:
         self._silent_until = self._after(_UNHEARD_LEASES)
         self._was_answering = False
         self._ping: Any = None
+        self._is_long_poll = False
         self._stop: Any = None
         self._stop_sent_at = 0.0
         self._pool_call = actor.pool.remote() if actor else None
@@ -60,6 +62,12 @@ class ActorMonitor:
         if self._spec or self._node_id or not (self.member.model and self.member.is_placed):
             return False
         return time.monotonic() < self.member.created_at + _ADOPTION_SECONDS
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the actor is ready, has answered every ping, and is new enough to long-poll."""
+        is_ready = self.member.state == "ready" and self._ping is None
+        return is_ready and hasattr(self.actor, "ping_after")
 
     @property
     def node_ids(self) -> set[str]:
@@ -86,14 +94,27 @@ class ActorMonitor:
             return None
         if self.member.state == "waiting" and not self._find_place():
             return "its pinned hosts were taken" if self.placement.is_stale else None
-        if self._ping is None or _is_over(self._ping):
-            if self._ping and not self._apply_ping(self._ping):
+        if self._ping and _is_over(self._ping):
+            ping, self._ping = self._ping, None
+            if not self._apply_ping(ping):
                 return "it was stopped, and must restart"
-            self._ping = self.actor.ping.remote()
         return "it hangs, or has no node" if time.monotonic() > self._silent_until else None
+
+    def ping(self) -> None:
+        """Ask for the actor's status, which a later `check` reads."""
+        if self._ping is None and self.member.is_placed and not self.member.has_crashed:
+            self._ping, self._is_long_poll = self.actor.ping.remote(), False
+
+    def ping_after(self, seconds: float) -> "Future[Any]":
+        """Ask a steady actor for its status in `seconds`. The future fails at once if it dies."""
+        self._ping, self._is_long_poll = self.actor.ping_after.remote(seconds), True
+        reply: Future[Any] = self._ping.future()
+        return reply
 
     def retire(self) -> None:
         self.member.state = "draining"
+        if self._ping and self._is_long_poll:
+            ray.cancel(self._ping)
         self._ping, self._stop = self.actor.ping.remote(), self.actor.stop.remote()
         self._stop_sent_at = time.monotonic()
 

@@ -3,6 +3,8 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
 
 from queue_service.consumers import specs
 from queue_service.consumers.fleet import nodes
@@ -45,6 +47,15 @@ class Reconciler:
         )
         self._registry.place()
         return plans
+
+    def ping(self, idle_seconds: float) -> "list[Future[Any]]":
+        """Ask the actors for the statuses that the next round reads.
+
+        If the fleet is at its desired size and all is well, they reply only after `idle_seconds`.
+        The replies are then returned, and no round is needed until they are in or one has failed.
+        """
+        is_sized = all(target.ready == target.desired for target in self._targets)
+        return self._registry.ping(idle_seconds if is_sized else 0)
 
     def drain_all(self) -> bool:
         """Run one round of draining all actors. Return whether any remain."""

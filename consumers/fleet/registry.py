@@ -3,9 +3,11 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
+from typing import Any
 
 import ray
 import structlog
@@ -55,6 +57,15 @@ class ActorRegistry:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
             for name in remove_orphans("replica-", self._monitors):
                 log.warning("removed a placement group that had no actor", group=name)
+
+    def ping(self, idle_seconds: float) -> "list[Future[Any]]":
+        """Ping the actors. If all are steady, do so with long polls, and return their replies."""
+        monitors = self._monitors.values()
+        if idle_seconds and all(monitor.is_steady for monitor in monitors):
+            return [monitor.ping_after(idle_seconds) for monitor in monitors]
+        for monitor in monitors:
+            monitor.ping()
+        return []
 
     def start(self, spec: ActorSpec) -> None:
         if spec.name not in self._monitors:

@@ -30,6 +30,10 @@ class RateEstimator:
         self._models: dict[str, ModelEstimator] = {}
         self._published: dict[str, bytes] = {}
 
+    @property
+    def has_work(self) -> bool:
+        return any(estimator.has_work for estimator in self._models.values())
+
     async def update(self) -> int:
         """Publish the changed stats of models that have work. Return the number of flows."""
         flow_counts, now = await queue_stats.read_flow_counts(self._database), time.monotonic()

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from functools import partial
 
@@ -10,21 +11,32 @@ import structlog
 
 from queue_service.consumers.maintenance.estimator import RateEstimator
 from queue_service.consumers.maintenance.sampler import sample_history
-from queue_service.consumers.periodic import repeat, retry
+from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry
 from queue_service.ledger.batches import batches
+from queue_service.ledger.db import notifier
+from queue_service.ledger.db.activity import Activity
 from queue_service.ledger.db.database import Database
-from queue_service.ledger.queue import claims, completion, flows, outbox, stopped_claims, usage
+from queue_service.ledger.queue import (
+    claims,
+    completion,
+    due_work,
+    flows,
+    outbox,
+    stopped_claims,
+    usage,
+)
 from queue_service.ledger.requests import retention
 from queue_service.settings import Settings
 from queue_service.storage.store import FileStore
 
 _USAGE_SECONDS = 5
 _ROUND_SECONDS = 0.25
+_QUIET_SECONDS = 15
+"""The pause of a job that has nothing to do until a request arrives or ends."""
 _LONGEST_SWEEP_PAUSE_SECONDS = 60
 _GROUP_PAUSE_SECONDS = 0.02
-_FILE_SWEEP_SECONDS = 1
 _IDLE_FLOW_SECONDS = 30
-_ESTIMATE_SECONDS = 1
+_ESTIMATE_SECONDS, _QUIET_ESTIMATE_SECONDS = 1, 4
 _ESTIMATED_FLOWS_PER_SECOND = 500
 _LONGEST_ESTIMATE_PAUSE_SECONDS = 10
 
@@ -41,6 +53,8 @@ class Maintenance:
         self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._database = database
         self._store = FileStore(settings, database)
+        self._activity = Activity(database, notifier.READY, notifier.ENDED)
+        self._files_due = Wakeup()
         self._empty_flows: dict[int, int] = {}
         self._last_contact = -math.inf
         self._in_contact_since = math.inf
@@ -50,12 +64,13 @@ class Maintenance:
         sweep_pause = min(max(shortest / 10, _ROUND_SECONDS), _LONGEST_SWEEP_PAUSE_SECONDS)
         # Each job has its own task, so that a long sweep never delays the expiry of a lease.
         jobs = (
-            repeat("upkeep", self._run_due_work, _ROUND_SECONDS),
+            self._activity.run(),
+            self._run_due_work(),
             repeat("retention", self._sweep, sweep_pause),
-            repeat("files", self._store.sweep, _FILE_SWEEP_SECONDS),
-            repeat("flows", partial(flows.move_heads, self._database), _ROUND_SECONDS),
+            repeat("files", self._store.sweep, _LONGEST_SWEEP_PAUSE_SECONDS, self._files_due),
+            self._while_active("flows", partial(flows.move_heads, self._database), _ROUND_SECONDS),
             repeat("flows", self._update_flows, _IDLE_FLOW_SECONDS),
-            repeat("usage", self._roll_up_usage, _USAGE_SECONDS),
+            self._while_active("usage", self._roll_up_usage, _USAGE_SECONDS),
             self._estimate_rates(),
             sample_history(self._database),
         )
@@ -64,8 +79,18 @@ class Maintenance:
                 tasks.create_task(job)
 
     async def _run_due_work(self) -> None:
-        while not await self._round():
-            pass
+        # Longer gaps between rounds would look like outages to `_contact_seconds`.
+        longest = min(POLL_SECONDS, self._lease / 4)
+        while True:
+            if pause := await retry("upkeep", self._round):
+                await self._activity.sleep(_ROUND_SECONDS, min(pause, longest))
+
+    async def _while_active(
+        self, job: str, step: Callable[[], Awaitable[object]], seconds: float
+    ) -> None:
+        while True:
+            await retry(job, step)
+            await self._activity.sleep(seconds, _QUIET_SECONDS)
 
     async def _update_flows(self) -> None:
         # Repeated, because an actor with the old settings may have written last.
@@ -89,7 +114,8 @@ class Maintenance:
                 # A failed estimate must not stop the expiry of leases and requests.
                 log.exception("the queue could not be measured")
                 estimator, pause = RateEstimator(self._database), math.inf
-            await asyncio.sleep(min(max(pause, _ESTIMATE_SECONDS), _LONGEST_ESTIMATE_PAUSE_SECONDS))
+            pause = min(max(pause, _ESTIMATE_SECONDS), _LONGEST_ESTIMATE_PAUSE_SECONDS)
+            await self._activity.sleep(pause, 0 if estimator.has_work else _QUIET_ESTIMATE_SECONDS)
 
     async def _sweep(self) -> None:
         rules, database = self._retention, self._database
@@ -104,16 +130,26 @@ class Maintenance:
             await asyncio.sleep(_GROUP_PAUSE_SECONDS)
         await batches.delete_old(database, max(rules.results + rules.ids, rules.files))
 
-    async def _round(self) -> bool:
-        """Release due retries, and expire leases and requests. Return whether nothing is left."""
-        await claims.release_postponed(self._database)
-        await outbox.release_postponed(self._database)
-        if self._contact_seconds() >= self._lease:
-            for name in await claims.delete_expired_leases(self._database):
-                log.warning("a lease ran out", replica=name)
-        if count := await claims.requeue_orphans(self._database):
+    async def _round(self) -> float:
+        """Do the work that is due. Return the seconds until there may be more."""
+        database = self._database
+        due = await due_work.read(database)
+        if due.retry <= 0:
+            await claims.release_postponed(database)
+        if due.delivery <= 0:
+            await outbox.release_postponed(database)
+        if due.file <= 0:
+            self._files_due.wake()
+        lost = []
+        if self._contact_seconds() >= self._lease and due.lease <= 0:
+            lost = await claims.delete_expired_leases(database)
+        for name in lost:
+            log.warning("a lease ran out", replica=name)
+        if (lost or due.has_orphans) and (count := await claims.requeue_orphans(database)):
             log.warning("requests of a lost replica are queued again", count=count)
-        return await completion.expire(self._database) < completion.EXPIRY_GROUP
+        if due.expiry <= 0 and await completion.expire(database) >= completion.EXPIRY_GROUP:
+            return 0
+        return _ROUND_SECONDS if due.has_running else max(due.soonest, _ROUND_SECONDS)
 
     def _contact_seconds(self) -> float:
         """Return how long Postgres has answered without a break.

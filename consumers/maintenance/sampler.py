@@ -47,7 +47,8 @@ class HistorySampler:
         if last and 0 < (span := now.at - last.at).total_seconds() <= _LONGEST_GAP_SECONDS:
             middle, seconds = last.at + span / 2, span.total_seconds()
             await history.add(self._database, middle, seconds, _figures(last, now, seconds))
-        await history.delete_old(self._database)
+        if not last or last.at.minute != now.at.minute:
+            await history.delete_old(self._database)
         return now.at
 
 

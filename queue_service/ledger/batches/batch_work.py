@@ -128,6 +128,11 @@ _END = f"""
 """
 
 
+async def any_open(database: Database) -> bool:
+    statement = "SELECT FROM ledger.batches WHERE ended_at IS NULL ORDER BY tenant LIMIT 1"
+    return bool(await database.fetch(statement))
+
+
 async def take(
     database: Database,
     kind: Kind,

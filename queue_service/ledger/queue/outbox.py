@@ -78,6 +78,13 @@ _TAKE = f"""
     ORDER BY t.id
 """
 
+_DUE_KINDS = """
+    SELECT k.kind FROM unnest(ARRAY['topic', 'webhook']) AS k (kind), LATERAL (
+        SELECT FROM ledger.outbox WHERE kind = k.kind AND retry_at IS NULL
+        ORDER BY destination LIMIT 1
+    ) due
+"""
+
 _POSTPONE = """
     UPDATE ledger.outbox o SET retry_at = now() + g.seconds * interval '1 second'
     FROM unnest($1::bigint[], $2::float8[]) AS g (id, seconds) WHERE o.id = g.id
@@ -107,6 +114,11 @@ _REDELIVER = f"""
     )
     SELECT pg_notify('{ENDED}', '') FROM enqueued
 """
+
+
+async def due_kinds(database: Database) -> list[Kind]:
+    """Return the kinds that have entries to take."""
+    return [row["kind"] for row in await database.fetch(_DUE_KINDS, keep_plan=True)]
 
 
 async def take(

@@ -8,17 +8,19 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from queue_service.base import wording
+from queue_service.base.event_loop import wait_for
 from queue_service.tools.local import StackError, processes, say
 from queue_service.tools.local.folder import DataFolder, write_private
 from queue_service.tools.local.processes import Run
 
 POLL_SECONDS = 0.1
+_EXIT_POLL_SECONDS = 10
 TAIL_LINES = 15
 _TAIL_BYTES = 1 << 15
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -140,6 +142,20 @@ async def until(condition: Callable[[], bool]) -> None:
     """Poll until a condition holds. For the state of other processes, which send no events."""
     while not condition():  # noqa: ASYNC110
         await asyncio.sleep(POLL_SECONDS)
+
+
+async def wait_for_exit(pids: Iterable[int]) -> None:
+    """Sleep until one of the processes may have ended. Only Linux can tell; elsewhere, poll."""
+    loop, ended, seconds = asyncio.get_running_loop(), asyncio.Event(), POLL_SECONDS
+    with contextlib.ExitStack() as opened:
+        with contextlib.suppress(AttributeError, OSError):
+            for pid in pids:
+                descriptor = os.pidfd_open(pid)
+                opened.callback(os.close, descriptor)
+                loop.add_reader(descriptor, ended.set)
+                opened.callback(loop.remove_reader, descriptor)
+            seconds = _EXIT_POLL_SECONDS
+        await wait_for(ended, seconds)
 
 
 def _record_path(folder: DataFolder) -> Path:

@@ -35,7 +35,13 @@ BROKER_SETTINGS = {
     "group.initial.rebalance.delay.ms": 0,
     # A killed broker can't register again until its old session has run out.
     "broker.session.timeout.ms": 2000,
-    "broker.heartbeat.interval.ms": 250,
+    "broker.heartbeat.interval.ms": 500,
+    # No empty metadata records, which only show other nodes that the controller is alive.
+    "metadata.max.idle.interval.ms": 0,
+    # Each of these threads wakes several times a second, and the service has few connections.
+    "num.io.threads": 4,
+    "num.network.threads": 2,
+    "group.coordinator.threads": 1,
     "log.cleaner.dedupe.buffer.size": 16 << 20,
 }
 

@@ -10,7 +10,7 @@ from queue_service.settings import Settings
 from queue_service.tools.local import say
 from queue_service.tools.local.services import Api
 
-WATCH_SECONDS = 5
+WATCH_SECONDS, HEALTHY_WATCH_SECONDS = 5, 10
 # Ray reports no error for a replica that it can't place (usually for lack of a GPU), so time out.
 ACCELERATOR_SECONDS, PLACING_SECONDS = 30, 180
 READY, STARTING = "is ready", "is starting"
@@ -57,7 +57,7 @@ class ModelMonitor:
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(WATCH_SECONDS)
+            await asyncio.sleep(WATCH_SECONDS if self.has_problem else HEALTHY_WATCH_SECONDS)
             await self.poll()
 
     def _state(self, model: dict[str, Any], replicas: list[dict[str, Any]]) -> str:

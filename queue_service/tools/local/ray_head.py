@@ -23,6 +23,23 @@ LOOPBACK_ENV = {
     "RAY_USAGE_STATS_REPORT_URL": "file:///dev/null",
 }
 
+# Periodic work that serves Ray's dashboard, its autoscaler or other nodes, none of which run here.
+_SINGLE_NODE_ENV = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    # The object store holds nothing of ours, and never spills.
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    # Look for new log files once a second, and not ten times.
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",
+    "LOG_NAME_UPDATE_INTERVAL_S": "1",
+}
+
 HEAD_OPTIONS = [
     "--head",
     "--block",
@@ -63,7 +80,7 @@ class RayHead(Component):
         self._servers = []
         self._prepare_sessions()
         options = [*HEAD_OPTIONS, f"--port={self._port}", f"--temp-dir={self._short_name}"]
-        env = self.env | self._private_home()
+        env = self.env | _SINGLE_NODE_ENV | self._private_home()
         env["RAY_worker_niceness"] = "0"  # Otherwise engines run at a low priority.
         env["RAY_process_group_cleanup_enabled"] = "1"  # An engine dies with its actor.
         env["SPT_NOENV"] = "1"  # Process titles leave the environment, and our mark, in place.
@@ -84,6 +101,10 @@ class RayHead(Component):
     def is_running(self) -> bool:
         # `ray start --block` goes on waiting when one of these ends by SIGTERM.
         return super().is_running and all(map(processes.is_alive, self._servers))
+
+    @property
+    def pids(self) -> list[int]:
+        return [*super().pids, *(pid for pid, _ in self._servers)]
 
     @property
     def _started_file(self) -> Path:

@@ -7,7 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from queue_service.tools.local import StackError, say
-from queue_service.tools.local.children import POLL_SECONDS, Child, Children, Command, until
+from queue_service.tools.local.children import (
+    POLL_SECONDS,
+    Child,
+    Children,
+    Command,
+    until,
+    wait_for_exit,
+)
 
 # Generous: a database may have a long log to replay.
 START_SECONDS = 300
@@ -49,6 +56,11 @@ class Component(ABC):
     @property
     def is_running(self) -> bool:
         return self.child is not None and self.child.poll() is None
+
+    @property
+    def pids(self) -> list[int]:
+        """The processes that it can't run without."""
+        return [self.child.pid] if self.child else []
 
     def ask_to_stop(self) -> None:
         if self.child is not None:
@@ -106,11 +118,8 @@ def stop(components: Sequence[Component], hurried: Callable[[], bool] = lambda: 
 
 async def _wait_for_exit(component: Component, tied_to: Component | None) -> None:
     dependency = tied_to.child if tied_to else None
-    await until(
-        lambda: (
-            not component.is_running or (dependency is not None and dependency.poll() is not None)
-        )
-    )
+    while component.is_running and (dependency is None or dependency.poll() is None):
+        await wait_for_exit([*component.pids, *([dependency.pid] if dependency else [])])
     component.is_up = False
     log = component.folder.log(component.name)
     say(f"{component.title} stopped; starting it again. Its log is {log}")
