@@ -5,7 +5,7 @@ import io
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -44,6 +44,22 @@ _GONE = FileError(None, "file_not_found", "The input file was removed before it 
 log = structlog.get_logger()
 
 
+class _ThreadedSpool:
+    """A spool, and the thread on which its methods run."""
+
+    def __init__(self, spool: Spool) -> None:
+        self.spool = spool
+        self._thread = ThreadPoolExecutor(1)
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
+
+    def close(self) -> None:
+        self.spool.interrupt()
+        self._thread.submit(self.spool.close)
+        self._thread.shutdown(wait=False)
+
+
 class LoadJob:
     """The job of loading one batch."""
 
@@ -61,7 +77,7 @@ class LoadJob:
         self._is_resumed = job.batch.total is not None
         self._validator = LineValidator(job.batch.endpoint, None if self._is_resumed else settings)
         self._spool = Spool()
-        self._thread = ThreadPoolExecutor(1)
+        self._lines = _ThreadedSpool(self._spool)
 
     async def run(self) -> None:
         try:
@@ -70,9 +86,7 @@ class LoadJob:
                 await self._load()
                 stopping.cancel()
         finally:
-            self._spool.interrupt()
-            self._thread.submit(self._spool.close)
-            self._thread.shutdown(wait=False)
+            self._lines.close()
 
     async def _load(self) -> None:
         if errors := await self._read():
@@ -81,12 +95,12 @@ class LoadJob:
                 batch_work.mark_loaded if self._is_resumed else batch_work.fail, encoded
             )
             return
-        await self._in_thread(self._spool.rank)
         models = self._validator.models
         model = next(iter(models)) if len(models) == 1 else None
         if await self._ask(batch_work.begin, self._spool.total, model):
             await self._drop_admitted()
-            await self._admit_all()
+            await self._rank()
+            await self._admit_all(self._lines)
             await self._ask(batch_work.mark_loaded)
 
     async def _read(self) -> list[FileError]:
@@ -99,8 +113,8 @@ class LoadJob:
             except FileGoneError:
                 return [_GONE]
             only = (orjson.loads(line)["line"] for line in failures) if failures else None
-            fill = partial(self._spool.fill, by_prefix=batch.run_order == "prefix")
-            return await self._in_thread(fill, file, self._validator, only)
+            fill = partial(self._spool.fill, reorder=batch.run_order == "prefix")
+            return await self._lines.run(fill, file, self._validator, only)
 
     async def _copy(self, file_id: str, copies: ExitStack) -> io.BufferedReader:
         file = copies.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -108,7 +122,7 @@ class LoadJob:
         async def from_the_start() -> None:
             file.seek(0)
             async for part in self._store.read(file_id):
-                await self._in_thread(file.write, part)
+                await self._lines.run(file.write, part)
             file.seek(0)
 
         await retry("batches", from_the_start)
@@ -119,11 +133,21 @@ class LoadJob:
         find = partial(batch_lines.admitted_after, self._database, self._job.batch.id)
         last = 0
         while lines := await retry("batches", partial(find, last)):
-            await self._in_thread(self._spool.drop, lines)
+            await self._lines.run(self._spool.drop, lines)
             last = lines[-1]
 
-    async def _admit_all(self) -> None:
-        while group := await self._in_thread(self._spool.take):
+    async def _rank(self) -> None:
+        """Rank the lines. If that takes long, admit the file's first lines meanwhile."""
+        if not self._spool.is_slow_to_rank:
+            await self._lines.run(self._spool.rank)
+            return
+        with closing(_ThreadedSpool(await self._lines.run(self._spool.split_head))) as head:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._lines.run(self._spool.rank))
+                await self._admit_all(head)
+
+    async def _admit_all(self, lines: _ThreadedSpool) -> None:
+        while group := await lines.run(lines.spool.take):
             requests = [self._request(*line) async for line in cooperative(group)]
             while requests:
                 del requests[: await retry("batches", partial(self._admit_some, requests))]
@@ -175,9 +199,6 @@ class LoadJob:
 
     async def _ask(self, step: Callable[..., Any], *arguments: Any) -> Any:
         return await retry("batches", partial(step, self._database, self._job, *arguments))
-
-    async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
 
 def room(max_queued: int, backlog: int, own: int) -> int:

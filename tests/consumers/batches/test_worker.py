@@ -1,7 +1,9 @@
 import asyncio
+import threading
 
 import pytest
 
+from queue_service.consumers.batches import spool
 from queue_service.consumers.batches.worker import BatchWorker
 from queue_service.ledger.batches import batch_work
 from queue_service.storage.drafts import DraftFile
@@ -151,6 +153,32 @@ def test_lines_with_one_prefix_start_together_and_the_tenants_webhook_hears(
     rows = service.sql("SELECT custom_id::int % 3 FROM ledger.requests ORDER BY seq")
     assert [len({row[0] for row in rows[at : at + 20]}) for at in (0, 20, 40)] == [1, 1, 1]
     assert batch.id.encode() in eventually(lambda: receiver.received)[0].body
+
+
+def test_a_huge_files_first_lines_run_while_the_rest_is_ranked(new_service, monkeypatch):
+    lines = [line(i, f"Rules {i % 3}. " * 60 + f"Row {i}", max_tokens=1) for i in range(200)]
+    rank, may_rank = spool.Spool.rank, threading.Event()
+
+    def held_rank(self):
+        if self.total == len(lines):
+            may_rank.wait(60)
+        rank(self)
+
+    monkeypatch.setattr(spool, "RANKED_AT_ONCE", 100)
+    monkeypatch.setattr(spool.Spool, "rank", held_rank)
+    service = new_service()
+    client = sdk(service)
+    batch = once(client, start(client, lines), lambda now: counts(now) == (200, 2, 0))
+    may_rank.set()
+    assert answers(read(client, ended(client, batch).output_file_id)) == expected(lines)
+    rows = service.sql("SELECT custom_id::int FROM ledger.requests ORDER BY seq")
+    assert [row[0] for row in rows] == [
+        0,
+        1,
+        *range(2, 200, 3),
+        *range(3, 200, 3),
+        *range(4, 200, 3),
+    ]
 
 
 def test_loads_that_wait_for_room_keep_to_it_and_hold_up_no_other_batch(new_service):
