@@ -13,7 +13,7 @@ from benchmarks.chaos.faults import Injector
 from benchmarks.chaos.history import History
 from benchmarks.chaos.stack import Shape
 from benchmarks.chaos.trial import Trial, add_options, at_least, conduct
-from benchmarks.chaos.workload import Workload
+from benchmarks.chaos.workload import Surges, Workload
 from queue_service.base import wording
 
 _REQUESTS_A_POISON = 25_000
@@ -44,7 +44,8 @@ async def scenario(options: argparse.Namespace, trial: Trial) -> None:
     count, requests = options.poisons, options.requests
     # Not near the end, where the search for one would prolong the drain.
     poisons = {int((place + 0.5) * 0.75 * requests / count) for place in range(count)}
-    workload = Workload(options.seed, options.lease, options.inline_replicas > 0, poisons)
+    surges = None if options.break_fence else Surges(trial.stack.shape.slots, options.rate)
+    workload = Workload(options.seed, options.lease, options.inline_replicas > 0, poisons, surges)
     injector = Injector(trial.stack, trial.monitor, trial.history)
     steps = schedule.steps(options.seed, options.kinds)
     seconds = requests / options.rate

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from benchmarks.chaos import preemption
 from benchmarks.chaos.history import NOT_FOUND, Answer, Filed, History, Sighting, Submit
 
 # An engine that ignores SIGTERM, as a frozen one does, is killed after 10 s.
@@ -32,7 +33,7 @@ def check(history: History) -> list[Violation]:
         Violation("never_submitted", str(name), f"{seen.id} was seen in a {seen.source}")
         for name, (seen, *_) in by_name.items()
     ]
-    return [*found, *_check_fence(history), *_check_service(history)]
+    return [*found, *_check_fence(history), *_check_preemption(history), *_check_service(history)]
 
 
 def _check_submit(submit: Submit, sightings: list[Sighting], history: History) -> Iterator[Finding]:
@@ -128,6 +129,18 @@ def _check_fence(history: History) -> Iterator[Violation]:
                 f"replica {writer} stored the result, while the claim was {holder or 'nobody'}'s"
             )
             yield Violation("stale_write", name, detail)
+
+
+def _check_preemption(history: History) -> Iterator[Violation]:
+    """A victim keeps its claim, so only a failure can give it more attempts than claims."""
+    if not history.preemptions and any(submit.is_filler for submit in history.submits.values()):
+        yield Violation("no_preemption", "the run", "engines were filled, and none was logged")
+    claims, is_undisturbed = preemption.claims_by_name(history), preemption.undisturbed(history)
+    attempts = {seen.name: seen.end.attempts for seen in history.sightings if seen.end}
+    for name, its in claims.items():
+        if attempts.get(name, 0) > len(its) and is_undisturbed(its):
+            detail = f"it has {attempts[name]} attempts from {len(its)} claims, with no fault"
+            yield Violation("attempt_used_up", name, detail)
 
 
 def _check_service(history: History) -> Iterator[Violation]:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.chaos.history import Fault, History, Stretch
-from benchmarks.chaos.workload import POISONED
 
 NO_FAULT = "other"
 # These are sure to stop what their replicas held. For the rest, a later start proves nothing.
@@ -93,7 +92,7 @@ def poison_seconds(history: History) -> list[float]:
 
 
 def _poisons(history: History) -> set[str]:
-    return {name for name, submit in history.submits.items() if submit.expected == POISONED}
+    return {name for name, submit in history.submits.items() if submit.is_poison}
 
 
 def _interruptions(stretches: list[Stretch]) -> Iterator[tuple[Stretch, Stretch, Waste]]:
@@ -133,10 +132,13 @@ def _held(history: History, fault: Fault) -> list[str]:
 
 
 def _generating(history: History, fault: Fault, held: list[str]) -> float | None:
-    """A request that needed no more tokens, such as one with a whole checkpoint, is left out."""
+    """A request that needed no more tokens, such as one with a whole checkpoint, is left out.
+
+    So is a filler, which by design waits for a slot.
+    """
     waits = []
     for submit in filter(None, map(history.submits.get, held)):
-        stretches = history.stretches.get(submit.prompt, [])
+        stretches = [] if submit.is_filler else history.stretches.get(submit.prompt, [])
         starts = [stretch.began_at for stretch in stretches if not _is_probe(stretch)]
         waits += [at - fault.at for at in starts if at > fault.at][:1]
     return max(waits, default=None)

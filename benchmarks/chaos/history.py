@@ -24,11 +24,15 @@ class Answer(NamedTuple):
     usage: tuple[int, ...] | None = None
 
 
+POISONED = Answer("failed", "engine_crashed")
+
+
 class End(NamedTuple):
     answer: Answer
     response_id: str | None = None
     rest: str = ""
     """A digest of the whole response and error, the attempts and the times."""
+    attempts: int = 1
 
 
 @dataclass(slots=True)
@@ -43,9 +47,15 @@ class Submit:
     """Its name in the engines' traces."""
     route: str = "single"
     is_long: bool = False
+    is_filler: bool = False
+    """Whether it is part of a surge: a low-priority job that takes every slot of a model."""
     sent_at: float = 0
     outcome: Outcome = "refused"
     http_statuses: tuple[int, ...] = ()
+
+    @property
+    def is_poison(self) -> bool:
+        return self.expected == POISONED
 
     def note(self, outcome: Outcome, http_status: int | None = None) -> None:
         """A refusal does not undo what an earlier try may have done."""
@@ -125,6 +135,8 @@ class History:
     """What each table or topic that should be empty held after the drain."""
     orphans: dict[int, float] = field(default_factory=dict)
     """For how long each engine process was seen without its actor."""
+    preemptions: int = 0
+    """How many the replicas logged."""
     bad_signatures: int = 0
     bad_polls: list[int] = field(default_factory=list)
     """The HTTP statuses that no outage explains, such as 500 or 401."""
@@ -155,4 +167,4 @@ def _end(status: dict[str, Any]) -> End:
         usage and tuple(usage.get(f"{part}_tokens") for part in ("prompt", "completion", "total")),
     )
     rest = [status[key] for key in ("response", "error", "attempts", "started_at", "finished_at")]
-    return End(answer, (status["response"] or {}).get("id"), digest(rest))
+    return End(answer, (status["response"] or {}).get("id"), digest(rest), status["attempts"])

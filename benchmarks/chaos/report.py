@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any
 
-from benchmarks.chaos import figures
+from benchmarks.chaos import figures, preemption
 from benchmarks.chaos.checker import Violation
 from benchmarks.chaos.figures import Recovery, Waste
 from benchmarks.chaos.history import History
@@ -54,6 +54,11 @@ def of_faults(history: History) -> Document:
         },
         "poison_seconds": _spread(figures.poison_seconds(history)),
         "tokens_twice": {kind: w._asdict() | {"share": w.share} for kind, w in waste.items()},
+        "preemption": {
+            "logged": history.preemptions,
+            "fillers": sum(submit.is_filler for submit in history.submits.values()),
+            "undisturbed": preemption.cost(history)._asdict(),
+        },
         "faults": [recovery._asdict() for recovery in recoveries],
     }
 
@@ -70,6 +75,7 @@ def fault_lines(report: Document) -> Iterator[str]:
     unattributed = report["unattributed_results"]
     yield f"Audited results: {report['audited_results']:,} ({unattributed:,} by an unknown writer)"
     yield f"Longest that an engine outlived its actor: {report['longest_orphan_seconds']:.1f} s"
+    yield from _preemption_lines(report["preemption"])
     yield f"\n{len(report['faults'])} faults. Seconds to recover, as median / max:"
     yield from table(
         ["fault", "count", "alone", *_TIMES],
@@ -110,6 +116,16 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for first, *rest in cells:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+
+
+def _preemption_lines(found: Document) -> Iterator[str]:
+    yield f"Preemptions logged: {found['logged']:,}, with {found['fillers']:,} fillers in the load"
+    if tokens := (cost := found["undisturbed"])["tokens"]:
+        yield (
+            f"Of {cost['requests']:,} fillers that met no fault, the engines' traces show "
+            f"{cost['interrupted']:,} interrupted, and {_percent(cost['twice'] / tokens)} of their "
+            "tokens generated twice. The aim is under 2%."
+        )
 
 
 def _summary(recoveries: list[Recovery]) -> Document:

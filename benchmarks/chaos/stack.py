@@ -39,6 +39,14 @@ class Shape:
     """Set in a soak."""
     broken_fence: str | None = None
 
+    @property
+    def slots(self) -> dict[str, int]:
+        replicas = {
+            workload.CHILD_MODEL: self.replicas,
+            workload.INLINE_MODEL: self.inline_replicas,
+        }
+        return {model: count * SLOTS for model, count in replicas.items() if count}
+
 
 class Stack:
     def __init__(self, children: Children, shape: Shape) -> None:

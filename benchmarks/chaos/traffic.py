@@ -45,6 +45,7 @@ def kafka_options(stack: Stack) -> dict[str, Any]:
 class Traffic:
     def __init__(self, stack: Stack, client: Client, history: History, seed: int) -> None:
         self.accepted = 0
+        """Surges come on top of the rate, and are not counted."""
         self._client = client
         self._history = history
         self._chance = random.Random(seed)
@@ -63,7 +64,7 @@ class Traffic:
                 due = max(due, time.monotonic() - 1)
                 while due < time.monotonic():
                     call = next(calls)
-                    due += len(call.items) / rate
+                    due += sum(not submit.is_filler for submit, _ in call.items) / rate
                     self._send(call)
                 self._producer.poll(0)
                 await asyncio.sleep(_TICK_SECONDS)
@@ -94,11 +95,12 @@ class Traffic:
         """With keys, a call is repeated until it is answered, and now and then once more."""
         envelopes = [envelope for _, envelope in call.items]
         document = envelopes if call.route == "array" else envelopes[0]
+        path = f"/v1/requests?job={call.job}" if call.job else "/v1/requests"
         for _ in range(_KEYED_TRIES if call.is_keyed else 1):
             if call.route == "batch":
                 reply = await post_batch(self._client, call)
             else:
-                reply = await self._client.call(call.tenant, "/v1/requests", document)
+                reply = await self._client.call(call.tenant, path, document)
             self._note_reply(call, reply)
             is_answered = reply.status is not None and reply.status < 429
             if not call.is_keyed or (is_answered and self._chance.random() > _REPEATED_SHARE):
@@ -130,7 +132,8 @@ class Traffic:
                 self._tasks.create_task(self._watch(submit, status["id"]))
 
     def _note(self, submit: Submit, outcome: Outcome, http_status: int | None = None) -> None:
-        self.accepted += outcome == "accepted" and submit.outcome != "accepted"
+        is_new = outcome == "accepted" and submit.outcome != "accepted"
+        self.accepted += is_new and not submit.is_filler
         submit.note(outcome, http_status)
 
     async def _watch(self, submit: Submit, request_id: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import asyncpg
 from pydantic import SecretStr
 
-from benchmarks.chaos import audit, batches, evidence
+from benchmarks.chaos import audit, batches, evidence, preemption
 from benchmarks.chaos.checker import ORPHAN_SECONDS
 from benchmarks.chaos.client import Client, open_client
 from benchmarks.chaos.history import History
@@ -93,6 +93,8 @@ def conduct(
         say(f"Interrupted. The logs are in {folder}")
         return INTERRUPTED
     history.stretches = evidence.read_traces(stack.traces)
+    log = stack.children.folder.log(stack.workers.name)
+    history.preemptions = preemption.count_in_logs(log.parent.glob(f"{log.name}*"))
     has_passed = conclude(history, folder)
     if has_passed and not options.folder:
         shutil.rmtree(folder)

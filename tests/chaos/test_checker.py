@@ -6,7 +6,9 @@ from benchmarks.chaos.checker import check
 from benchmarks.chaos.history import (
     NOT_FOUND,
     Answer,
+    Claim,
     End,
+    Fault,
     Filed,
     History,
     Sighting,
@@ -43,8 +45,17 @@ def batched(*filed):
     return made
 
 
+def filler(attempts=1, **facts):
+    sightings = [each._replace(end=END._replace(attempts=attempts)) for each in ended()]
+    made = history(sightings, claims=[Claim("r1", 7, 1, 4)], **facts)
+    made.submits["r1"].is_filler = True
+    return made
+
+
 FILED = Filed("req_1", "chatcmpl-1")
 SOUND = {
+    "a victim of preemption": filler(preemptions=1),
+    "a rerun under one claim": filler(2, preemptions=1, faults=[Fault("kill:engine", 2)]),
     "a line of a batch": batched(FILED),
     "an ordinary life": history(
         [seen("submit", "pending", 1), seen("poll", "running", 2), seen("poll", at=6), *ended()],
@@ -66,6 +77,8 @@ SOUND = {
 
 TRACE = {"prompt": [Stretch(1, 2, 0, 5)]}
 BROKEN = [
+    ("no_preemption", filler()),
+    ("attempt_used_up", filler(2, preemptions=1, faults=[Fault("kill:engine", 5)])),
     ("not_filed_once", batched()),
     ("not_filed_once", batched(FILED, FILED)),
     ("not_filed_once", batched(FILED._replace(response_id="chatcmpl-2"))),

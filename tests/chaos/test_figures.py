@@ -8,8 +8,7 @@ from benchmarks import soak
 from benchmarks.chaos import figures, schedule
 from benchmarks.chaos.evidence import read_traces
 from benchmarks.chaos.figures import Waste
-from benchmarks.chaos.history import Claim, Fault, History, Sighting, Stretch, Submit
-from benchmarks.chaos.workload import POISONED
+from benchmarks.chaos.history import POISONED, Claim, Fault, History, Sighting, Stretch, Submit
 
 
 def first_steps(seed, count):

@@ -36,6 +36,7 @@ def test_nothing_is_lost_under_faults(tmp_path, kinds):
     assert report["audited_results"] == report["ends"]["succeeded"]
     assert report["unattributed_results"] < report["audited_results"] / 10
     assert report["tokens_twice"]["all"]["interruptions"] > 0
+    assert report["preemption"]["logged"] > 0
 
 
 @pytest.mark.long
