@@ -27,6 +27,7 @@ from benchmarks.ledger_load import running_postgres
 from benchmarks.report import machine
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.consumers.replica.concurrency import ConcurrencyLimit
+from queue_service.consumers.replica.engine_slots import EngineSlots
 from queue_service.consumers.replica.replica import Replica
 from queue_service.engines.openai import OpenAIEngine
 from queue_service.engines.protocol import Attempt, BusyError, Delta
@@ -213,7 +214,10 @@ def main() -> None:
     options = parser.parse_args()
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("warning"))
     print(machine())
-    with running_postgres() as url, patch(f"{Replica.__module__}.ConcurrencyLimit", choose_limit):
+    with (
+        running_postgres() as url,
+        patch(f"{EngineSlots.__module__}.ConcurrencyLimit", choose_limit),
+    ):
         asyncio.run(compare(url, [CASES[c] for c in options.cases], options.seconds))
 
 

@@ -53,6 +53,7 @@ class _QueueSnapshot:
             backlog=0 if flow.is_paused else flow.backlog(figures.running),
             arrivals=0 if flow.is_paused else figures.arrivals,
             oldest=flow.oldest,
+            due=flow.due,
         )
 
     def _stream(self, figures: FlowStats) -> FlowLoad:

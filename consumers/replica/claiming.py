@@ -1,115 +1,75 @@
-"""A replica's claiming and lease renewal. `ledger.queue.claims` explains the protocol."""
+"""Claim requests from the ledger, in the order that the scheduling policy chooses."""
 
-import asyncio
 import math
 import time
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
-from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry
+from queue_service.consumers.periodic import POLL_SECONDS
 from queue_service.ledger.db.database import GROUP_BYTES, Database
-from queue_service.ledger.queue import claims, flows
-from queue_service.ledger.queue.claims import Claim, LeaseHolder, Quota, ReplicaState
+from queue_service.ledger.queue import candidates, claims, flows
+from queue_service.ledger.queue.claims import Claim, LeaseHolder, Quota
+from queue_service.ledger.stats import queue_stats
+from queue_service.scheduling import prefixes
+from queue_service.scheduling.cache_model import NO_MATCH, Match
 from queue_service.scheduling.fair import FairScheduler
-from queue_service.scheduling.flow import Flow
+from queue_service.scheduling.flow import Flow, Share
 from queue_service.scheduling.memory import MemoryBudget
+from queue_service.scheduling.prefix_order import Candidate, PrefixOrder
 from queue_service.settings.service import WorkerSettings
 
 _REFRESH_SECONDS = 0.9 * POLL_SECONDS
-"""All flows are read this often. In between, only those that a notification names are."""
+"""All flows are read this often. In between, only unknown ones that a notification names are."""
 _MAX_NOTIFIED = 1000
+_REMEMBERED_FLOWS = 1000
 _MAX_BYTES = WorkerSettings().max_bytes
+_MAX_MISSES, _MISSED_SECONDS = 4, 0.05
+"""After this many claims in a row found no chosen request, a flow is left alone for this long."""
 
-_HEARTBEATS_PER_LEASE = 5
+_BYTES_PER_TOKEN = 4
+_MAX_PROMPT_TOKENS, _MAX_MEDIA_TOKENS = 1 << 18, 1 << 15
 
 
-class Lease:
-    """A replica's lease and its claims. Each heartbeat reconciles them with the ledger."""
+class Room(NamedTuple):
+    """The limits on a claim, other than its count."""
 
-    def __init__(
-        self,
-        database: Database,
-        holder: LeaseHolder,
-        rules: WorkerSettings,
-        on_heartbeat: Callable[[list[Claim]], None],
-    ) -> None:
-        """`on_heartbeat` gets the claims that the ledger has taken away, after each heartbeat."""
-        self.holder = holder
-        self.held: dict[int, Claim] = {}
-        self.has_begun = False
-        self.claimant = Claimant(database, holder, rules.max_bytes)
-        self._database = database
-        self._seconds = rules.lease
-        self._on_heartbeat = on_heartbeat
-        self._wakeup = Wakeup()
-        # A heartbeat during a claim would hand back the requests that are being claimed.
-        self._turn = asyncio.Lock()
+    prefill: Callable[[Share, list[float]], float] = lambda _share, _claimed: math.inf
+    """Returns the uncached bytes that a share may add to those that it has just claimed."""
+    load: float = 0
+    only: Share | None = None
+    any_tenant: bool = False
 
-    async def keep(self) -> None:
-        await retry("heartbeat", lambda: claims.supersede(self._database, self.holder))
-        await repeat(
-            "heartbeat", self.heartbeat, self._seconds / _HEARTBEATS_PER_LEASE, self._wakeup
-        )
 
-    async def claim(self, count: int) -> list[Claim]:
-        async with self._turn:
-            taken = await self.claimant.claim(count)
-            self.held.update((claim.token, claim) for claim in taken)
-        return taken
-
-    def forget(self, settled: Iterable[Claim]) -> None:
-        for claim in settled:
-            self.held.pop(claim.token, None)
-            self.claimant.close(claim.token)
-
-    def hand_back(self, unwanted: Iterable[Claim]) -> None:
-        """Return claims to the queue at their old rank, with no attempt counted."""
-        self.forget(unwanted)
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Send the next heartbeat now."""
-        self._wakeup.wake()
-
-    def report(self, state: ReplicaState, error: str | None = None) -> None:
-        if self.holder.state != "draining":
-            self.holder.state, self.holder.error = state, error
-            self._wakeup.wake()
-
-    async def end(self) -> None:
-        await claims.resign(self._database, self.holder)
-
-    async def heartbeat(self) -> None:
-        await claims.renew(self._database, self.holder, self._seconds)
-        self.has_begun = True
-        # Claiming continues during this read, which is slow if vacuum has long been blocked.
-        before = list(self.held)
-        held_tokens = await claims.held_tokens(self._database, self.holder)
-        async with self._turn:
-            unheld = {token: seq for token, seq in held_tokens.items() if token not in self.held}
-        await claims.hand_back(self._database, unheld)
-        lost = [self.held[t] for t in before if t in self.held and t not in held_tokens]
-        self.forget(lost)
-        # Without a lease, every flow looked empty.
-        self.claimant.notice()
-        self._on_heartbeat(lost)
+NO_LIMITS = Room()
 
 
 class Claimant:
-    """Claims requests in the scheduler's order, within the replica's memory budget."""
+    """Connects one replica's scheduling policy to the ledger."""
 
     def __init__(
         self, database: Database, holder: LeaseHolder, max_bytes: int = _MAX_BYTES
     ) -> None:
         self.scheduler = FairScheduler()
+        self.order = PrefixOrder()
+        self.waits_for_prefill = False
         self._memory = MemoryBudget(max_bytes)
         self._database = database
         self._holder = holder
         self._offered: dict[int, Flow] = {}
-        self._heads: dict[int, int] = {}
+        self._remembered: OrderedDict[int, Flow] = OrderedDict()
+        self._deferred: dict[int, tuple[float, Flow]] = {}
         self._notified: set[int] = set()
+        self._matches: dict[int, Match] = {}
+        self._misses = Counter[int]()
         self._refreshed_at = -math.inf
+        self._rate: float | None = None
+
+    @property
+    def deferred_until(self) -> float:
+        """When a request that was left to other replicas may be claimed."""
+        return min((until for until, _ in self._deferred.values()), default=math.inf)
 
     def notice(self, flow: int | None = None) -> None:
         """Note that a flow has new work, or that any flow may have."""
@@ -121,74 +81,186 @@ class Claimant:
             self._notified.clear()
             self.notice()
 
-    async def claim(self, count: int) -> list[Claim]:
+    async def claim(self, count: int, room: Room = NO_LIMITS) -> list[Claim]:
         """Claim up to `count` requests: fewer if no more fit in memory, or at `GROUP_BYTES`."""
         taken: list[Claim] = []
+        self.waits_for_prefill = False
         try:
-            await self._refresh_flows()
-            while not fills_a_group(taken):
-                reserved = self._memory.reserved()
-                if has_room := [flow for flow in reserved if flow.id not in self._heads]:
-                    self._offer(has_room)
-                if not (plan := self.scheduler.plan(count - len(taken))):
+            await self.refresh()
+            while not (fills_a_group(taken) or self.waits_for_prefill):
+                self._offer(f for f in self._memory.reserved() if f.id not in self._offered)
+                plan = self.scheduler.plan(
+                    count - len(taken), room.only, any_tenant=room.any_tenant
+                )
+                if not plan:
                     break
-                taken += await self._take(plan, {flow.id: size for flow, size in reserved.items()})
+                by_prefix = Counter({f: n for f, n in plan.items() if self._offered[f].by_prefix})
+                if in_order := plan - by_prefix:
+                    taken += await self._take_first(in_order)
+                if by_prefix and not fills_a_group(taken):
+                    taken += await self._take_chosen(await self._choose(by_prefix, room, taken))
         except BaseException:
             # The next heartbeat hands these back.
             for claim in taken:
+                self.scheduler.waive_prompt(claim.token)
                 self.close(claim.token)
             self.notice()
             raise
         return taken
 
+    def match_of(self, token: int) -> Match:
+        """Return what the engine had cached of a request when it was claimed."""
+        return self._matches.get(token, NO_MATCH)
+
     def close(self, token: int) -> None:
         """Release a claim's share and memory, once the replica no longer holds it."""
         self.scheduler.close(token)
         self._memory.remove(token)
+        self._matches.pop(token, None)
 
-    async def _refresh_flows(self) -> None:
-        unknown, self._notified = self._notified - self._heads.keys(), set()
-        if time.monotonic() - self._refreshed_at >= _REFRESH_SECONDS:
-            self._refreshed_at = time.monotonic()
-            found = await flows.ready_flows(self._database, self._holder.model)
-            for flow_id in self._heads.keys() - {flow.id for flow in found}:
-                self._withdraw(flow_id)
-            self._memory.keep_waiting(flow.id for flow in found)
-            self._offer(found)
-            self.scheduler.drop_idle()
-        elif unknown:
-            self._offer(await flows.ready_flows(self._database, self._holder.model, unknown))
+    async def refresh(self) -> None:
+        """Tell the scheduler which flows have work."""
+        notified, self._notified, now = self._notified, set(), time.monotonic()
+        if now - self._refreshed_at >= _REFRESH_SECONDS:
+            self._refreshed_at = now
+            await self._refresh_all()
+            return
+        self._offer([flow for until, flow in self._deferred.values() if until <= now])
+        for flow_id in notified:
+            self.order.notice(flow_id)
+        if new := notified - self._offered.keys():
+            self._offer(self._remembered[f] for f in new if f in self._remembered)
+            if unknown := new - self._offered.keys():
+                found = await flows.ready_flows(self._database, self._holder.model, unknown)
+                self._offer(found)
+                if any(flow.due is not None for flow in found):
+                    self.scheduler.check_deadlines(self._rate)
 
-    async def _take(self, plan: Counter[int], reserved: dict[int, int]) -> list[Claim]:
-        memory = self._memory
-        quotas = [Quota(f, self._heads[f], count, reserved.get(f, 0)) for f, count in plan.items()]
-        taken, heads, too_large = await claims.take(
-            self._database, self._holder, quotas, spare=memory.spare, limit=memory.limit
-        )
-        # This may skip a row that another replica locked and left. The next full read finds it.
-        self._heads |= heads
-        for claim in taken:
-            self.scheduler.open(claim.token, claim.flow, len(claim.body))
-            memory.add(claim)
-        for flow_id, size in too_large.items():
-            memory.wait(replace(self._offered[flow_id], head=self._heads[flow_id]), size)
+    async def _refresh_all(self) -> None:
+        found = await flows.ready_flows(self._database, self._holder.model)
+        if len(found) > 1 and any(flow.due is not None for flow in found):
+            stats, replicas = await queue_stats.read(self._database, self._holder.model)
+            self._rate = (stats.speed.value or 0) * replicas if stats.has_speed else None
+        ids = {flow.id for flow in found}
+        for flow_id in self._offered.keys() - ids:
             self._withdraw(flow_id)
+        self._memory.keep_waiting(ids)
+        self.order.keep_flows(ids)
+        self._deferred.clear()
+        self._misses.clear()
+        self._offer(found)
+        self.scheduler.check_deadlines(self._rate)
+        self.scheduler.drop_idle()
+
+    async def _take_first(self, plan: Counter[int]) -> list[Claim]:
+        taken, too_large = await self._take(plan)
         if not fills_a_group(taken):
             short = plan - Counter(claim.flow for claim in taken)
-            for flow_id in short.keys() - too_large.keys():
-                memory.stop_waiting(flow_id)
+            for flow_id in short.keys() - too_large:
+                self._memory.stop_waiting(flow_id)
                 self._withdraw(flow_id)
         return taken
 
-    def _offer(self, found: list[Flow]) -> None:
-        self._offered |= {flow.id: flow for flow in found}
-        self._heads |= {flow.id: flow.head for flow in found}
-        self.scheduler.offer(found)
+    async def _choose(self, plan: Counter[int], room: Room, taken: list[Claim]) -> list[Candidate]:
+        unread: dict[Share, list[float]] = defaultdict(list)
+        for claim in taken:
+            if claim.path:
+                cached = self.match_of(claim.token).cached
+                unread[claim.share].append(prefixes.size_of(claim.path) - cached)
+        shares = {self._offered[flow_id].share for flow_id in plan}
+        prefill = {share: room.prefill(share, unread[share]) for share in shares}
+        self.waits_for_prefill = min(prefill.values()) <= 0
+        allowed = [flow for flow in map(self._offered.__getitem__, plan) if prefill[flow.share] > 0]
+        await self._read_candidates(allowed, plan)
+        chosen, now = [], time.monotonic()
+        for flow in allowed:
+            limits = {"prefill": prefill[flow.share], "load": room.load, "now": now}
+            if its := self.order.choose(flow, plan[flow.id], **limits):
+                chosen += its
+            else:
+                self._defer(flow, self.order.ready_at(flow.id))
+        return chosen
+
+    async def _read_candidates(self, allowed: list[Flow], plan: Counter[int]) -> None:
+        if allowed and (lookups := self.order.lookups()):
+            relatives = await candidates.relatives(self._database, lookups)
+            self.order.add_relatives(relatives, time.monotonic())
+        asked = [self.order.query(flow, plan[flow.id], time.monotonic()) for flow in allowed]
+        if queries := [query for query in asked if query]:
+            for flow_id, found in (await candidates.windows(self._database, queries)).items():
+                self.order.set_window(flow_id, found, time.monotonic())
+
+    async def _take_chosen(self, chosen: list[Candidate]) -> list[Claim]:
+        if not chosen:
+            return []
+        plan = Counter(row.flow for row in chosen)
+        taken, too_large = await self._take(plan, chosen)
+        now, seqs = time.monotonic(), {claim.seq for claim in taken}
+        for claim in taken:
+            self._matches[claim.token] = self.order.start(claim.flow, claim.seq, claim.path, now)
+            del self._misses[claim.flow]
+        if not fills_a_group(taken):
+            for row in chosen:
+                if row.seq not in seqs and row.flow not in too_large:
+                    self.order.miss(row)
+            for flow_id in plan.keys() - {claim.flow for claim in taken} - too_large:
+                self._misses[flow_id] += 1
+                if self._misses[flow_id] >= _MAX_MISSES:
+                    self._defer(self._offered[flow_id], now + _MISSED_SECONDS)
+        return taken
+
+    async def _take(
+        self, plan: Counter[int], chosen: Iterable[Candidate] = ()
+    ) -> tuple[list[Claim], set[int]]:
+        """Return the claims, and the flows that now wait for memory."""
+        memory, offered = self._memory, self._offered
+        reserved = {flow.id: size for flow, size in memory.reserved().items()}
+        quotas = [Quota(f, offered[f].head, count, reserved.get(f, 0)) for f, count in plan.items()]
+        seqs = [(row.flow, row.seq) for row in chosen]
+        taken, heads, too_large = await claims.take(
+            self._database, self._holder, quotas, seqs, spare=memory.spare, limit=memory.limit
+        )
+        # This may skip a row that another replica locked and left. The next full read finds it.
+        for flow_id, head in heads.items():
+            offered[flow_id] = replace(offered[flow_id], head=head)
+        for claim in taken:
+            self.scheduler.open(claim.token, claim.flow, _prompt_tokens(claim.body))
+            memory.add(claim)
+        for flow_id, size in too_large.items():
+            memory.wait(offered[flow_id], size)
+            self._withdraw(flow_id)
+        return taken, set(too_large)
+
+    def _offer(self, found: Iterable[Flow]) -> None:
+        if new := {flow.id: flow for flow in found}:
+            self._offered |= new
+            for flow_id in new.keys() & self._deferred.keys():
+                del self._deferred[flow_id]
+            self.scheduler.offer(new.values())
+
+    def _defer(self, flow: Flow, until: float | None) -> None:
+        self._memory.stop_waiting(flow.id)
+        self._withdraw(flow.id)
+        if until is not None:
+            self._deferred[flow.id] = until, flow
 
     def _withdraw(self, flow_id: int) -> None:
-        del self._heads[flow_id], self._offered[flow_id]
+        """Stop offering a flow. If it is notified again, it is claimed without being read first."""
+        flow = self._offered.pop(flow_id)
+        self._remembered.pop(flow_id, None)
+        if flow.due is None:
+            self._remembered[flow_id] = flow
+            if len(self._remembered) > _REMEMBERED_FLOWS:
+                self._remembered.popitem(last=False)
         self.scheduler.withdraw(flow_id)
 
 
 def fills_a_group(taken: list[Claim]) -> bool:
     return sum(len(claim.body) for claim in taken) >= GROUP_BYTES
+
+
+def _prompt_tokens(body: bytes) -> int:
+    """Estimate from the size. The bytes of images and sound say little about their tokens."""
+    tokens = len(body) // _BYTES_PER_TOKEN
+    has_media = tokens > _MAX_MEDIA_TOKENS and (b";base64," in body or b'"input_audio"' in body)
+    return min(tokens, _MAX_MEDIA_TOKENS if has_media else _MAX_PROMPT_TOKENS)

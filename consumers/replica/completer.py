@@ -51,9 +51,11 @@ class Completer:
         self._large_completions: list[Completion] = []
         self._delays: list[tuple[Claim, float]] = []
         self._given_up: list[tuple[Claim, bool]] = []
+        self._handed_back: list[Claim] = []
         self._lost: dict[int, Usage] = {}
         self._next_look = self._next_watched_look = 0.0
         self._save_all = False
+        self._to_save: set[int] = set()
         self._wakeup, self._large_wakeup = Wakeup(), Wakeup()
         self.subscriptions = StreamSubscriptions(database, self._seqs, self._wakeup.wake)
 
@@ -70,6 +72,16 @@ class Completer:
         """Return whether a claim's attempt has made new output for a whole checkpoint interval."""
         buffer = self._buffers.get(token)
         return buffer is not None and buffer.seconds_gained >= self._checkpoint_seconds
+
+    def can_resume(self, token: int) -> bool:
+        return token in self._buffers and self._buffers[token].can_resume
+
+    def is_streamed(self, token: int) -> bool:
+        """Return whether a client is reading a claim's output, or may have read some."""
+        buffer = self._buffers.get(token)
+        return buffer is not None and (
+            buffer.claim.seq in self.subscriptions.watched or buffer.may_have_saved_text
+        )
 
     def used(self, claim: Claim) -> Usage:
         buffer = self._buffers.get(claim.token)
@@ -98,6 +110,16 @@ class Completer:
 
     def give_up(self, unwanted: Iterable[Claim], *, as_lost: bool) -> None:
         self._given_up += ((claim, as_lost) for claim in unwanted)
+        self._wakeup.wake()
+
+    def hand_back(self, unwanted: Iterable[Claim]) -> None:
+        """Checkpoint claims, and return them to the queue with no attempt counted."""
+        self._handed_back += unwanted
+        self._wakeup.wake()
+
+    def save(self, tokens: Iterable[int]) -> None:
+        """Checkpoint some buffers now."""
+        self._to_save.update(tokens)
         self._wakeup.wake()
 
     def save_all(self) -> None:
@@ -144,13 +166,16 @@ class Completer:
     async def _write(self) -> None:
         while True:
             delays, given_up = self._delays[:], self._given_up[:]
-            leaving = [claim for claim, _ in (*delays, *given_up)]
+            handed_back = self._handed_back[:]
+            leaving = [claim for claim, _ in (*delays, *given_up)] + handed_back
             await self._write_completions()
             await self._write_lost()
             await self._write_checkpoints(leaving)
             await claims.postpone(self._database, dict(delays))
             await claims.give_up(self._database, dict(given_up))
+            await claims.hand_back(self._database, {c.token: c.seq for c in handed_back})
             del self._delays[: len(delays)], self._given_up[: len(given_up)]
+            del self._handed_back[: len(handed_back)]
             self._settle(leaving)
             if not self._completions:
                 return
@@ -191,11 +216,11 @@ class Completer:
 
     def _due(self, leaving: list[Claim]) -> list[OutputBuffer]:
         now = time.monotonic()
-        if not (self._save_all or leaving or now >= self._next_look):
+        if not (self._save_all or self._to_save or leaving or now >= self._next_look):
             return []
         older_than = math.inf if self._save_all else now - self._checkpoint_seconds
         self._save_all, self._next_look = False, now + self._look_seconds
-        tokens = {claim.token for claim in leaving}
+        tokens, self._to_save = self._to_save | {claim.token for claim in leaving}, set()
         return [
             buffer
             for token, buffer in self._buffers.items()

@@ -5,7 +5,8 @@ can't overtake them and no other replica can take them. So the limit is the numb
 that the engine runs, plus a margin that waits. It is learned from the engine's behaviour:
 
 - Nothing waits although the limit was reached. The limit rises, by a step that doubles each time.
-  Gauges lag, so each rise first waits for a sign that the last step was absorbed.
+  Gauges lag, so each rise first waits for a sign that the last step was absorbed. Very short
+  requests give that sign by ending, and what they add lapses when they stop.
 - Some requests wait. The engine then runs all it can, whether slots or cache limit it. On a shared
   server only our share of the gauges counts.
 - The engine preempts. Each waiting request would be started, evicted and computed again, so for a
@@ -38,6 +39,10 @@ _PREEMPTION_SECONDS = 60
 _HOLD_SECONDS = 1
 _FIRST_PAUSE_SECONDS, _LONGEST_OWN_PAUSE_SECONDS = 0.25, 8
 LONGEST_PAUSE_SECONDS = 60
+_BURST_SECONDS = 0.5
+"""After this long without an ended request, the limit returns to what the gauges support."""
+_FULL_SECONDS = 5
+"""How long it is remembered at how many requests the engine was full."""
 
 
 class ConcurrencyLimit:
@@ -47,6 +52,10 @@ class ConcurrencyLimit:
         self._ceiling = min(cap, 2 * slots) if slots else cap
         first = min(slots + max(1, slots // _MARGIN), _FIRST_KNOWN_LIMIT) if slots else FIRST_LIMIT
         self.value = min(self._ceiling, first)
+        self._before_burst: int | None = None
+        self._slots = min(cap, slots or cap)
+        self._full_at = self._slots
+        self._full_until = self._ended_at = -math.inf
         self.paused_until = self.held_until = -math.inf
         self._step = self.value
         self._enough: deque[int] = deque(maxlen=_READINGS)
@@ -57,11 +66,24 @@ class ConcurrencyLimit:
         self._ended = 0
         self._spare = 0.0
 
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._last.waiting)
+
     def room(self, in_flight: int, now: float) -> int:
+        if self._before_burst and now - self._ended_at > _BURST_SECONDS:
+            self.value = self._step = min(self.value, self._before_burst)
+            self._before_burst = None
         return 0 if now < self.paused_until else max(0, self.value - in_flight)
 
-    def is_rising(self, now: float) -> bool:
-        """Return whether the limit may rise, so that an early reading would be useful."""
+    def capacity(self, now: float) -> int:
+        """Return how many of our requests the engine can run at once, at most."""
+        return min(self._slots, self._full_at) if now < self._full_until else self._slots
+
+    def is_moving(self, now: float) -> bool:
+        """Return whether the limit may rise or fall far, so that an early reading is useful."""
+        if self._last.waiting and self._enough and 2 * self._enough[-1] < self.value:
+            return True
         is_free = now >= self.held_until and self.value < self._ceiling
         return is_free and self._was_used_up and not (self._last.waiting or self._is_tight(now))
 
@@ -69,8 +91,8 @@ class ConcurrencyLimit:
         """Note that the queue had enough requests to reach the limit."""
         self._was_used_up = True
 
-    def on_ended(self) -> None:
-        self._ended += 1
+    def on_ended(self, now: float) -> None:
+        self._ended, self._ended_at = self._ended + 1, now
         self._pause = _FIRST_PAUSE_SECONDS
 
     def on_refused(self, others: int, retry_after: float | None, now: float) -> None:
@@ -80,6 +102,8 @@ class ConcurrencyLimit:
         self.held_until = max(self.held_until, now + wait)
         if others:
             self.value = min(self.value, others - others // _LEFT_FOR_OTHERS)
+            self._full_at = self.value
+            self._full_until = self.held_until + _FULL_SECONDS
             return
         # Don't restart from one: the server may refuse only the first request in the queue.
         self.value = self._step = min(self._ceiling, FIRST_LIMIT)
@@ -90,6 +114,11 @@ class ConcurrencyLimit:
         last, self._last = self._last, load
         if last.preemptions is not None and (load.preemptions or 0) > last.preemptions:
             self._preempted_at = now
+        if load.waiting and in_flight:
+            self._full_at = max(round(_ours(load, in_flight)), 1)
+            self._full_until = now + _FULL_SECONDS
+        elif in_flight > self._full_at:
+            self._full_until = -math.inf
         may_rise = (self._was_used_up or in_flight >= self.value) and now >= self.held_until
         if self._is_tight(now) and in_flight:
             self._fit(load, in_flight, may_rise=may_rise)
@@ -98,7 +127,7 @@ class ConcurrencyLimit:
             if may_rise and not load.waiting:
                 if not self._is_taken_up(load, in_flight):
                     return  # `_was_used_up` stays set, so that the next reading comes soon.
-                self._rise()
+                self._rise(is_supported=load.running > _TAKEN_UP * self.value)
         elif load != last:
             # Slots that are being refilled count as running, so that the margin covers that gap.
             in_use = max(in_flight, self.value) if self._was_used_up else in_flight
@@ -112,7 +141,8 @@ class ConcurrencyLimit:
         # Very short requests are in no gauge, and show only by ending.
         return load.running > _TAKEN_UP * in_flight or self._ended >= self.value
 
-    def _rise(self) -> None:
+    def _rise(self, *, is_supported: bool) -> None:
+        self._before_burst = None if is_supported else self._before_burst or self.value
         self.value = min(self._ceiling, self.value + self._step)
         longest = self.value if self.value < _DOUBLES_UP_TO else self.value // 2
         self._step, self._ended = min(2 * self._step, longest), 0
@@ -137,6 +167,7 @@ class ConcurrencyLimit:
 
     def _move(self, wanted: int, *, may_rise: bool) -> None:
         self.value = max(1, min(wanted, self._ceiling if may_rise else self.value))
+        self._before_burst = None
         self._step, self._ended = min(self._step, max(1, self.value // _MARGIN)), 0
 
 

@@ -6,6 +6,7 @@ import asyncio
 import secrets
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +19,9 @@ from queue_service.base.backoff import backoff
 from queue_service.consumers.replica.completer import Completer
 from queue_service.consumers.replica.isolation import CRASHES_TO_FAIL, PoisonIsolation
 from queue_service.consumers.replica.output import AppendOnlyOutput, OutputBuffer, TokenCount
+from queue_service.consumers.replica.permits import Permit
 from queue_service.consumers.replica.watchdog import Watchdog, explain
+from queue_service.engines.parameters import CONTEXT_EXCEEDED
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -63,19 +66,21 @@ class Executor:
     rules: WorkerSettings
     is_remote: bool
     """Whether the engine is a server that other replicas may use, and that we can't restart."""
+    on_first_output: Callable[[int], None]
+    """Called with the claim's token, each time that an attempt enters the engine and starts."""
     _active: set[int] = field(default_factory=set)
     """The attempts that would fail if the engine went down now."""
 
-    async def run(self, claim: Claim) -> None:
+    async def run(self, claim: Claim, permit: Permit) -> None:
         """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
         about = tracing.log_fields(claim.request_id, claim.trace.parent if claim.trace else None)
         with structlog.contextvars.bound_contextvars(**about):
-            await self._run(claim, AttemptSpan(claim, self.engine.revision))
+            await self._run(claim, permit, AttemptSpan(claim, self.engine.revision))
 
-    async def _run(self, claim: Claim, span: AttemptSpan) -> None:
+    async def _run(self, claim: Claim, permit: Permit, span: AttemptSpan) -> None:
         try:
             buffer = self.completer.begin(claim)
-            response, result = await self._answer(claim, buffer, span)
+            response, result = await permit.run(lambda: self._answer(claim, buffer, span))
             stored, used = strict_json.dumps(result), buffer.tokens.of_answer(response)
             tokens = self.scheduler.close(
                 claim.token, usage.count(response, "total_tokens") or None
@@ -90,8 +95,11 @@ class Executor:
             span.fail(error.code)
             if logs.is_verbose():
                 log.debug("the engine refused a request", code=tracing.as_code(error.code))
+            if error.code == CONTEXT_EXCEEDED:
+                self.scheduler.waive_prompt(claim.token)
             self.fail(claim, error.code, str(error))
         except BusyError:
+            self.scheduler.waive_prompt(claim.token)
             raise
         except EngineDeadError:
             span.fail("engine_crashed")
@@ -155,10 +163,12 @@ class Executor:
                         if not has_begun:
                             span.notice_output()
                             self._active.add(claim.token)
+                            self.on_first_output(claim.token)
                         has_begun = True
                         tokens.add(event)
                         buffer.add(event)
-                        self.scheduler.add(claim.token, len(event.token_ids or ()) or 1)
+                        made = event.new_tokens or len(event.token_ids or ()) or 1
+                        self.scheduler.add(claim.token, made, event.prompt_tokens)
                     elif isinstance(event, Answer):
                         return event.response
                     else:
@@ -231,7 +241,7 @@ class AttemptSpan:
 
     def notice_output(self) -> None:
         """Note the first output, and export the wait span now so that a crash can't lose it."""
-        self._first_output = time.time_ns()
+        self._first_output = self._first_output or time.time_ns()
         self._end_wait()
 
     def succeed(self, response: dict[str, Any], used: Usage) -> None:

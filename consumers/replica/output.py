@@ -60,6 +60,10 @@ class OutputBuffer:
         return max(self._last_gain_at - self._first_gain_at, 0)
 
     @property
+    def can_resume(self) -> bool:
+        return self._is_open
+
+    @property
     def has_unsaved_text(self) -> bool:
         return bool(self._text_only) or any(self._texts[self._saved_texts :])
 

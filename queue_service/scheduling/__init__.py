@@ -1,11 +1,13 @@
-"""The scheduling policy: which request runs next, and when the others will. It does no I/O.
+"""The scheduling policy: which request runs next, where, and when the others will. It does no I/O.
 
-- `flow`: the unit of scheduling, a first-in, first-out queue of one tenant's requests.
-- `fair`: the order among flows, by priority and then by weighted fair share.
-- `memory`: the order among large requests that wait for a replica's memory.
-- `forecast`: the positions and ETAs that follow from `fair`.
+A replica asks three objects, which read no clock:
 
-Two things are decided in SQL, in `ledger/queue/flows.py`, because they must hold at the moment of
-the claim: which flows are blocked, and the order within a flow. `consumers/replica/claiming.py`
-connects this policy to the ledger. CONTRIBUTING.md says how to add a rule.
+- `fair.FairScheduler` chooses the flows to claim from, by priority, fair share and `deadlines`.
+- `prefix_order.PrefixOrder` chooses the requests within a flow of long prompts, from the
+  `prefixes` that `cache_model` expects on each replica.
+- `slots.Slots` chooses which claimed requests are in the engine, and preempts by `preemption`.
+
+`memory` and `prefill` limit what a replica claims. `lanes` divides requests into each `flow`, and
+`forecast` predicts positions and ETAs. `consumers/replica/` connects this policy to the ledger and
+the engine, and `benchmarks/simulation` replays a trace through it.
 """

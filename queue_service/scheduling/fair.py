@@ -1,9 +1,10 @@
 """Fair scheduling on one replica: by priority, then by tokens used per unit of weight.
 
 Each tenant has a count of the tokens that it has used here, divided by its weight, and the lowest
-count goes next. Within a tenant, its flows are ordered in the same way. A request is charged its
-flow's average size when it is claimed, more as it outgrows that, and its real usage at the end. So
-shares hold whatever the lengths of the answers, and unclaimed requests cost nothing.
+count goes next. Within a tenant, its flows are ordered in the same way, unless `deadlines` puts
+some first. A request is charged its flow's average size when it is claimed, more as it outgrows
+that, and its real usage at the end. So shares hold whatever the lengths of the answers, and
+unclaimed requests cost nothing. One that is cut short pays for its prompt and its output so far.
 
 Counts are compared only among accounts that have work waiting. One that returns from idleness
 starts no lower than the lowest of them, so idleness earns no credit. When none is waiting, all
@@ -19,17 +20,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from queue_service.scheduling.flow import Flow
+from queue_service.scheduling import deadlines
+from queue_service.scheduling.flow import Flow, Share
 
 _FIRST_ESTIMATE = 256
 """The estimated tokens of a request in a flow where none has ended yet."""
 _AVERAGE_WINDOW = 32
 """About how many recent requests a flow's average size covers."""
 LEAST_TOKENS = 16
-"""The charge for a request without output. Otherwise a failing backlog would get every turn."""
-_BYTES_PER_TOKEN = 4
-_MAX_ESTIMATED_PROMPT = 32_768
-"""A larger body is mostly media, whose bytes say little about tokens."""
+"""The least that a request is charged. Otherwise a failing backlog would get every turn."""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -79,8 +78,26 @@ class _Group(Generic[A]):
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Tenant(_Account):
+    share: Share
     weight: float = 1
     flows: "_Group[_Flow]" = field(default_factory=_Group)
+    at_risk: "list[_Flow]" = field(default_factory=list)
+    owed_to_deadlines: float | None = None
+    """The tokens that `at_risk` gets before another flow has a turn."""
+
+    def next_flow(self) -> "_Flow":
+        waiting, ratio = self.flows.waiting, 1 / deadlines.SHARE_OF_THE_REST - 1
+        if not (self.at_risk and (first := next((f for f in self.at_risk if f in waiting), None))):
+            self.owed_to_deadlines = None
+            return self.flows.next()
+        if self.owed_to_deadlines is None:
+            self.owed_to_deadlines = ratio * first.average
+        if self.owed_to_deadlines <= 0 and (rest := waiting.difference(self.at_risk)):
+            flow = min(rest, key=_Account.sort_key)
+            self.owed_to_deadlines = ratio * flow.average
+            return flow
+        self.owed_to_deadlines -= first.average
+        return first
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -90,6 +107,8 @@ class _Flow(_Account):
     tenant: _Tenant
     average: float = _FIRST_ESTIMATE
     ended: int = 0
+    due: float | None = None
+    backlog: int = 0
 
     def charge(self, tokens: float) -> None:
         self.used += tokens
@@ -116,7 +135,7 @@ class FairScheduler:
 
     def __init__(self) -> None:
         self._levels: dict[int, _Group[_Tenant]] = defaultdict(_Group)
-        self._tenants: dict[tuple[int, str], _Tenant] = {}
+        self._tenants: dict[Share, _Tenant] = {}
         self._flows: dict[int, _Flow] = {}
         self._charges: dict[int, _Charge] = {}
         self._turns = 0
@@ -142,15 +161,50 @@ class FairScheduler:
         if not flow.tenant.flows.waiting:
             self._levels[flow.priority].waiting.discard(flow.tenant)
 
-    def plan(self, count: int) -> Counter[int]:
-        """Split `count` claims among the flows of the highest priority, in scheduling order."""
+    def check_deadlines(self, rate: float | None) -> None:
+        """Find the waiting flows that must go first. `rate` is the fleet's tokens per second."""
+        for tenants in self._levels.values():
+            weights = sum(tenant.weight for tenant in tenants.waiting)
+            for tenant in tenants.waiting:
+                due = (
+                    (flow, flow.due, flow.backlog * flow.average)
+                    for flow in tenant.flows.waiting
+                    if flow.due is not None
+                )
+                tenant.at_risk = deadlines.at_risk(due, rate and rate * tenant.weight / weights)
+
+    def next_share(self) -> Share | None:
+        """Return whose turn it is, if anyone has work."""
         levels = [priority for priority, tenants in self._levels.items() if tenants.waiting]
-        if not levels:
+        return self._levels[max(levels)].next().share if levels else None
+
+    def weight(self, share: Share) -> float:
+        return self._tenants[share].weight if share in self._tenants else 1
+
+    def turns_behind(self, share: Share, rival: Share) -> float:
+        """Return how many more requests a tenant can start before it has used more than a rival."""
+        own, other = self._tenants.get(share), self._tenants.get(rival)
+        if own is None or other is None:
+            return 0
+        size = own.flows.next().average if own.flows.waiting else _FIRST_ESTIMATE
+        return (other.used - own.used) * own.weight / size
+
+    def plan(
+        self, count: int, only: Share | None = None, *, any_tenant: bool = False
+    ) -> Counter[int]:
+        """Split `count` claims among the flows of the highest priority, in scheduling order.
+
+        `only` limits them to one share, or with `any_tenant` to its priority.
+        """
+        if (first := only or self.next_share()) is None:
             return Counter()
-        tenants, quotas = self._levels[max(levels)], Counter[int]()
+        tenants, quotas = self._levels[first.priority], Counter[int]()
+        sole = self._tenants.get(only) if only and not any_tenant else None
+        if not tenants.waiting or (only and not any_tenant and sole not in tenants.waiting):
+            return Counter()
         before: dict[_Account, float] = {}
         for _ in range(count):
-            flow = tenants.next().flows.next()
+            flow = (sole or tenants.next()).next_flow()
             before.setdefault(flow, flow.used)
             before.setdefault(flow.tenant, flow.tenant.used)
             flow.charge(flow.average)
@@ -159,34 +213,38 @@ class FairScheduler:
             account.used = used
         return quotas
 
-    def open(self, token: int, flow_id: int, body_bytes: int) -> None:
-        """Start to charge for a claim."""
+    def open(self, token: int, flow_id: int, prompt: int) -> None:
+        """Start to charge for a claim, whose prompt has about `prompt` tokens."""
         flow = self._flows[flow_id]
-        prompt = min(body_bytes // _BYTES_PER_TOKEN, _MAX_ESTIMATED_PROMPT)
-        self._charges[token] = _Charge(
-            flow, estimate=flow.average, charged=flow.average, prompt=prompt
-        )
-        flow.charge(flow.average)
-        flow.estimate(flow.average)
+        estimate = max(flow.average, prompt)
+        self._charges[token] = _Charge(flow, estimate=estimate, charged=estimate, prompt=prompt)
+        flow.charge(estimate)
+        flow.estimate(estimate)
         self._turns += 1
         for account in (flow, flow.tenant):
             account.last_turn = self._turns
             account.running += 1
 
-    def add(self, token: int, generated: int) -> None:
+    def add(self, token: int, generated: int, prompt: int | None = None) -> None:
         """Count a claim's new tokens, and charge those beyond its estimate."""
         if charge := self._charges.get(token):
             charge.generated += generated
-            if charge.generated > charge.charged:
-                charge.flow.charge(charge.generated - charge.charged)
-                charge.charged = charge.generated
+            charge.prompt = prompt or charge.prompt
+            if (excess := charge.prompt + charge.generated - charge.charged) > 0:
+                charge.flow.charge(excess)
+                charge.charged += excess
+
+    def waive_prompt(self, token: int) -> None:
+        """Don't charge for a prompt that the engine has not read."""
+        if (charge := self._charges.get(token)) and not charge.generated:
+            charge.prompt = 0
 
     def close(self, token: int, usage: int | None = None) -> int:
         """Charge a claim's final usage, and return it. Without the engine's count, estimate it."""
         if (charge := self._charges.pop(token, None)) is None:
             return usage or 0
         flow = charge.flow
-        tokens = usage or (charge.prompt + charge.generated if charge.generated else LEAST_TOKENS)
+        tokens = usage or max(charge.prompt + charge.generated, LEAST_TOKENS)
         flow.charge(tokens - charge.charged)
         flow.estimate(-charge.estimate)
         for account in (flow, flow.tenant):
@@ -203,12 +261,12 @@ class FairScheduler:
         lowest = {
             priority: tenants.lowest(default=math.inf) for priority, tenants in self._levels.items()
         }
-        for (priority, name), tenant in list(self._tenants.items()):
+        for share, tenant in list(self._tenants.items()):
             is_idle = not (tenant.flows.waiting or tenant.running)
-            is_gone = is_idle and tenant.used <= lowest[priority]
+            is_gone = is_idle and tenant.used <= lowest[share.priority]
             self._drop_flows(tenant, are_all_gone=is_gone)
             if is_gone:
-                self._levels[priority].members.discard(self._tenants.pop((priority, name)))
+                self._levels[share.priority].members.discard(self._tenants.pop(share))
 
     def _drop_flows(self, tenant: _Tenant, *, are_all_gone: bool) -> None:
         flows = tenant.flows
@@ -219,8 +277,9 @@ class FairScheduler:
 
     def _account_of(self, found: Flow) -> _Flow:
         if found.id not in self._flows:
-            tenant = self._tenants.setdefault((found.priority, found.tenant), _Tenant())
+            tenant = self._tenants.setdefault(found.share, _Tenant(share=found.share))
             self._flows[found.id] = _Flow(id=found.id, priority=found.priority, tenant=tenant)
         flow = self._flows[found.id]
         flow.oldest, flow.tenant.weight = found.oldest, found.weight
+        flow.due, flow.backlog = found.due, found.backlog
         return flow

@@ -3,7 +3,8 @@
 The model treats work as a fluid of tokens. By any moment, a priority has received what the higher
 ones left of the fleet's output. Its tenants have split that by weight, and each tenant's flows
 evenly, and none has taken more than its backlog plus its steady arrivals. A request starts once its
-flow has received the tokens of the requests ahead of it.
+flow has received the tokens of the requests ahead of it. Flows whose deadlines are at risk receive
+theirs first. Reordering by prefix is not modelled.
 
 That split is computed on demand at fixed grid points, and a request is interpolated between two of
 them. So a thousand requests among a thousand flows cost little more than one.
@@ -16,6 +17,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+
+from queue_service.scheduling import deadlines
 
 _SIMULATED_TURNS = 1000
 _DOUBLINGS, _POINTS_PER_DOUBLING = 64, 256
@@ -39,6 +42,8 @@ class FlowLoad:
     """Requests per second."""
     oldest: int = 0
     """Breaks ties between flows with equal usage: the lower number goes first."""
+    due: float | None = None
+    """The seconds until its first request, or its batch, expires."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +51,16 @@ class _GridPoint:
     """The state of one priority after it has received `tokens`."""
 
     tokens: float
-    allowances: dict[str, float]
-    """The most tokens that any one flow of each tenant has received."""
+    allowances: dict[str | FlowLoad, float]
+    """The most tokens that each flow at risk has received, and any other flow of each tenant."""
     started: float
     """How many of the requests that are queued now have started."""
 
+    def allowance_of(self, flow: FlowLoad) -> float:
+        return self.allowances[flow if flow in self.allowances else flow.tenant]
+
     def started_of(self, flow: FlowLoad) -> float:
-        return min(self.allowances[flow.tenant] / flow.size, flow.backlog)
+        return min(self.allowance_of(flow) / flow.size, flow.backlog)
 
 
 class Forecast:
@@ -84,6 +92,7 @@ class _PriorityForecast:
         for flow in flows:
             if flow.priority == priority:
                 self._tenants[flow.tenant].append(flow)
+        self._at_risk = _at_risk(list(self._tenants.values()), rate)
         self._points: dict[int, _GridPoint] = {}
         self._turns = _simulate(list(self._tenants.values()))
         self._simulated: dict[tuple[FlowLoad, int], int] = {}
@@ -100,7 +109,7 @@ class _PriorityForecast:
 
     def _turns_to_simulate(self) -> int:
         waiting = sum(flow.backlog > 0 for its in self._tenants.values() for flow in its)
-        if waiting < 2:
+        if waiting < 2 or self._at_risk:
             return 0
         # The simulation ignores arrivals, which take turns from a sibling flow's backlog.
         is_mixed = any(len(its) > 1 and f.arrivals for its in self._tenants.values() for f in its)
@@ -117,7 +126,7 @@ class _PriorityForecast:
     def _by_fluid_model(self, flow: FlowLoad, ahead: int) -> tuple[int, float]:
         """Return how many requests and tokens go before this one, by the fluid model."""
         needed = (ahead + 0.5) * flow.size
-        low, high, part = self._find(lambda point: point.allowances[flow.tenant], needed)
+        low, high, part = self._find(lambda point: point.allowance_of(flow), needed)
         others = _between(*(r.started - r.started_of(flow) for r in (low, high)), part=part)
         least = self._to_simulate if ahead < flow.backlog else 0
         return max(ahead + round(others), least), _between(low.tokens, high.tokens, part=part)
@@ -160,14 +169,35 @@ class _PriorityForecast:
         }
         weights = {name: its[0].weight for name, its in self._tenants.items()}
         share, surplus = _fill(tokens, [(sum(wants[name]), weights[name]) for name in wants])
-        allowances, started = {}, 0.0
+        allowances: dict[str | FlowLoad, float] = {}
+        started = 0.0
         for name, its in self._tenants.items():
             allowed = share * weights[name] + surplus
-            if len(its) > 1:
-                allowed = sum(_fill(allowed, [(want, 1) for want in wants[name]]))
+            rest = dict(zip(its, wants[name], strict=True))
+            if first := self._at_risk.get(name):
+                due = [rest.pop(flow) for flow in first]
+                kept = min(allowed * deadlines.SHARE_OF_THE_REST, sum(rest.values()))
+                left = allowed - kept
+                for flow, want in zip(first, due, strict=True):
+                    allowances[flow], left = max(left, 0), left - want
+                    started += min(allowances[flow] / flow.size, flow.backlog)
+                allowed = kept + max(left, 0)
+            if len(rest) > 1:
+                allowed = sum(_fill(allowed, [(want, 1) for want in rest.values()]))
             allowances[name] = allowed
-            started += sum(min(allowed / flow.size, flow.backlog) for flow in its)
+            started += sum(min(allowed / flow.size, flow.backlog) for flow in rest)
         return _GridPoint(tokens, allowances, started)
+
+
+def _at_risk(tenants: list[list[FlowLoad]], rate: float | None) -> dict[str, list[FlowLoad]]:
+    """Return the flows that go before others of their tenant."""
+    weights = sum(its[0].weight for its in tenants if any(flow.backlog for flow in its))
+    found = {}
+    for its in tenants:
+        due = [(f, f.due, f.backlog * f.size) for f in its if f.due is not None and f.backlog]
+        if due and len(its) > 1:
+            found[its[0].tenant] = deadlines.at_risk(due, rate and rate * its[0].weight / weights)
+    return {tenant: flows for tenant, flows in found.items() if flows}
 
 
 def _fill(amount: float, wants: list[tuple[float, float]]) -> tuple[float, float]:

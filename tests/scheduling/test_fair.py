@@ -110,13 +110,26 @@ def test_refunds_of_a_high_estimate_are_no_credit_against_a_newcomer():
     assert shares_of(engine.run(300))[1] > 0.45
 
 
-def test_a_large_body_is_paid_for_only_once_it_has_run():
+def test_work_that_is_cut_short_pays_for_its_prompt_and_all_its_choices():
     scheduler = FairScheduler()
     scheduler.offer([flow(0, "a")])
-    for token in (1, 2):
-        scheduler.open(token, 0, 100_000)
-    scheduler.add(2, 7)
-    assert (scheduler.close(1), scheduler.close(2)) == (16, 25_007)
+    for token in (1, 2, 3):
+        scheduler.open(token, 0, 25_000)
+    scheduler.add(2, 8 * 7, prompt=20_000)
+    for token in (2, 3):
+        scheduler.waive_prompt(token)
+    assert [scheduler.close(token) for token in (1, 2, 3)] == [25_000, 20_056, 16]
+
+
+def test_a_tenant_that_cancels_every_long_prefill_gets_only_its_share():
+    scheduler, tokens = FairScheduler(), Counter()
+    scheduler.offer([flow(0, "cancels"), flow(1, "finishes")])
+    for token in range(2000):
+        [number] = scheduler.plan(1)
+        scheduler.open(token, number, 100 if number else 20_000)
+        scheduler.close(token, 200 if number else None)
+        tokens[number] += 200 if number else 20_000
+    assert shares_of(tokens)[1] == pytest.approx(0.5, abs=0.03)
 
 
 def test_leaving_for_a_moment_clears_no_debt():

@@ -78,7 +78,7 @@ class Server:
                 self._top_up(caller)
             for job in ended:
                 job.caller.in_flight -= 1
-                job.caller.concurrency.on_ended()
+                job.caller.concurrency.on_ended(self.now)
             waiting.append(self._waiting)
         return fmean(waiting)
 
@@ -109,7 +109,7 @@ class Server:
         return ended
 
     def _poll(self, caller):
-        if self.now - caller.polled_at < (0.1 if caller.concurrency.is_rising(self.now) else 1):
+        if self.now - caller.polled_at < (0.1 if caller.concurrency.is_moving(self.now) else 1):
             return
         overdue = caller.queue.count_waiting(caller.in_flight, self.now)
         load = Load(caller.in_flight - len(caller.queue), overdue)

@@ -31,10 +31,14 @@ from queue_service.ledger.queue import checkpoints, flows
 from queue_service.protocol import ids
 from queue_service.protocol.footprints import SMALL_BYTES
 from queue_service.protocol.usage import NO_USAGE, Usage
+from queue_service.scheduling.flow import Share
 from queue_service.telemetry.tracing import RequestTrace
 
 NEW_TOKEN = "(extract(epoch FROM now())::bigint << 28) + nextval('ledger.claim_tokens') % (1 << 28)"
 """Includes the time, because a sequence goes back when a lagging standby takes over."""
+
+STARTED = "qs_started"
+"""The channel that tells replicas of each other's long prompts. `read_started` parses it."""
 
 ReplicaState = Literal["starting", "ready", "draining", "failed"]
 
@@ -51,6 +55,8 @@ class LeaseHolder:
     state: ReplicaState = "starting"
     revision: str | None = None
     error: str | None = None
+    capacity: int = 0
+    """How many requests its engine can run at once."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -62,6 +68,7 @@ class Claim:
     token: int
     request_id: str
     tenant: str
+    priority: int = 0
     url: str
     body: bytes
     faults: int
@@ -74,8 +81,23 @@ class Claim:
     """The bytes that it counts for in its replica's memory budget."""
     used: Usage = NO_USAGE
     """The tokens that earlier attempts have saved."""
+    path: bytes = b""
     checkpoint: checkpoints.OutputPart | None = field(default=None, compare=False)
     trace: RequestTrace | None = field(default=None, compare=False)
+
+    @property
+    def share(self) -> Share:
+        return Share(self.priority, self.tenant)
+
+
+class Started(NamedTuple):
+    """A request with a path, which a replica has claimed."""
+
+    model: str
+    replica: str
+    flow: int
+    seq: int
+    path: bytes
 
 
 class Quota(NamedTuple):
@@ -98,25 +120,28 @@ class ClaimResult(NamedTuple):
     """For each flow whose next request didn't fit in memory, that request's footprint."""
 
 
-_LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
-_TAKE = f"""
+def _notify_started(row: str) -> str:
+    fields = f"{row}.model, {row}.replica, {row}.flow, {row}.seq, encode({row}.path, 'hex')"
+    notify = f"pg_notify('{STARTED}', concat_ws(' ', {fields}))"
+    return f"CASE WHEN {row}.path IS NOT NULL THEN {notify} END"
+
+
+def _take(first_rows: str) -> str:
+    """Build the claim. `first_rows` is SQL that locks rows of the flow `a`, and adds a `turn`."""
+    return f"""
     WITH next AS MATERIALIZED (
         SELECT n.seq, n.is_fresh, a.flow, a.place, a.reserved,
-               row_number() OVER (PARTITION BY a.place ORDER BY n.is_fresh, n.rank) AS nth
+               row_number() OVER (PARTITION BY a.place ORDER BY n.turn) AS nth
         FROM unnest($2::bigint[], $3::bigint[], $4::int[], $5::bigint[])
              WITH ORDINALITY AS a (flow, head, size, reserved, place),
         LATERAL (
-            SELECT * FROM ({flows.returned("a.flow")} {_LOCKED}) returned
-            UNION ALL
-            SELECT * FROM ({flows.fresh("a.flow", "a.head")} {_LOCKED}) fresh
-            LIMIT a.size
-        ) n
+            SELECT head FROM ledger.flows f WHERE f.id = a.flow AND NOT {flows.BLOCKED} LIMIT 1
+        ) f, LATERAL ({first_rows}) n
         WHERE EXISTS (SELECT FROM ledger.replicas WHERE id = $1)
-          AND (SELECT NOT {flows.BLOCKED} FROM ledger.flows f WHERE f.id = a.flow)
     ), weighed AS MATERIALIZED (
         SELECT *, extra = 0 OR sum(extra) OVER (ORDER BY nth, place) <= $6::bigint AS has_room
         FROM next n, LATERAL (
-            SELECT id, tenant, url, body, trace, created_at,
+            SELECT id, tenant, priority, url, body, trace, created_at,
                    least(coalesce(footprint, octet_length(body)), $7::bigint) AS footprint
             FROM ledger.requests WHERE seq = n.seq LIMIT 1
         ) r, LATERAL (
@@ -134,7 +159,7 @@ _TAKE = f"""
             attempts = attempts + 1, started_at = coalesce(started_at, clock_timestamp())
         FROM sized s WHERE {index_lookup("q.seq", "s.seq")} AND s.fits
         RETURNING s.*, q.rank, q.model, q.claim, q.faults, q.losses, q.strikes, q.attempts,
-                  q.input_tokens, q.output_tokens
+                  q.input_tokens, q.output_tokens, q.path, {_notify_started("q")} AS notified
     )
     SELECT * FROM (
         SELECT ARRAY(
@@ -144,13 +169,43 @@ _TAKE = f"""
         SELECT * FROM claimed c, LATERAL ({checkpoints.joined("c.seq", unless="c.is_fresh")}) saved
     ) taken ON true
     ORDER BY nth, place
-"""
+    """
+
+
+_LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
+_TAKE = _take(f"""
+    SELECT *, (is_fresh, rank) AS turn FROM (
+        SELECT * FROM ({flows.returned("a.flow")} {_LOCKED}) returned
+        UNION ALL
+        SELECT * FROM ({flows.fresh("a.flow", "greatest(a.head, f.head)")} {_LOCKED}) fresh
+        LIMIT a.size
+    ) in_order
+""")
+_TAKE_CHOSEN = _take(f"""
+    SELECT q.*, turn FROM unnest($8::bigint[], $9::bigint[]) WITH ORDINALITY c (flow, seq, turn),
+    LATERAL ({flows.one("c.seq")} FOR UPDATE SKIP LOCKED) q WHERE c.flow = a.flow
+""")
 
 _RENEW = """
-    INSERT INTO ledger.replicas (id, name, model, host, pid, state, revision, error, lease_until)
-    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, now() + $9 * interval '1 second')
+    INSERT INTO ledger.replicas
+           (id, name, model, host, pid, state, revision, error, capacity, lease_until)
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, now() + $10 * interval '1 second')
     ON CONFLICT (id) DO UPDATE
-    SET state = $6, revision = $7, error = $8, lease_until = excluded.lease_until
+    SET state = $6, revision = $7, error = $8, capacity = $9, lease_until = excluded.lease_until
+    RETURNING ARRAY(
+        SELECT id::text FROM ledger.replicas WHERE model = $3 AND id <> $1 AND state = 'ready'
+    )
+"""
+
+# Replicas of one `openai` server share its slots, so they are no use to each other.
+_ROOM_ELSEWHERE = f"""
+    SELECT coalesce(sum(greatest(
+        capacity - (SELECT count(*) FROM ledger.queue WHERE replica = r.id), 0
+    )), 0)::bigint
+    FROM ledger.replicas r
+    WHERE model = $1 AND id <> $2 AND state = 'ready' AND lease_until >= now()
+      AND (server = (SELECT server FROM ledger.replicas WHERE id = $2)) IS NOT TRUE
+      AND NOT EXISTS ({flows.READY})
 """
 
 
@@ -209,15 +264,24 @@ _RELEASE_POSTPONED = f"""
 
 
 async def take(
-    database: Database, holder: LeaseHolder, quotas: Sequence[Quota], *, spare: int, limit: int
+    database: Database,
+    holder: LeaseHolder,
+    quotas: Sequence[Quota],
+    chosen: Sequence[tuple[int, int]] = (),
+    *,
+    spare: int,
+    limit: int,
 ) -> ClaimResult:
     """Claim requests from some flows. A holder without a lease gets none.
+
+    They are each flow's first, or else those that are `chosen`, as pairs of a flow and a `seq`.
 
     Apart from reserved bytes, the footprints of large requests total at most `spare`. No request
     counts as more than `limit`.
     """
-    rows = await database.fetch(_TAKE, holder.id, *columns(quotas), spare, limit, keep_plan=True)
-    heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"]}
+    arguments = (holder.id, *columns(quotas), spare, limit, *columns(chosen))
+    rows = await database.fetch(_TAKE_CHOSEN if chosen else _TAKE, *arguments, keep_plan=True)
+    heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"] and not chosen}
     taken = [_to_claim(row) for row in rows if row["claim"] is not None]
     return ClaimResult(taken, heads, dict(rows[0]["too_large"]))
 
@@ -229,6 +293,7 @@ def _to_claim(row: Any) -> Claim:
         token=row["claim"],
         request_id=ids.from_hex(row["id"].hex),
         tenant=row["tenant"],
+        priority=row["priority"],
         url=row["url"],
         body=row["body"],
         faults=row["faults"],
@@ -236,17 +301,30 @@ def _to_claim(row: Any) -> Claim:
         strikes=row["strikes"],
         footprint=row["footprint"],
         used=Usage(row["input_tokens"], 0, row["output_tokens"], 0),
+        path=row["path"] or b"",
         checkpoint=checkpoints.read(row["part"], row["lineage"], row["text"], row["token_ids"]),
         trace=row["trace"]
         and RequestTrace(row["trace"], row["model"], row["created_at"], row["attempts"]),
     )
 
 
-async def renew(database: Database, holder: LeaseHolder, seconds: float) -> None:
-    """Create or extend the holder's lease, and store its state."""
+async def renew(database: Database, holder: LeaseHolder, seconds: float) -> list[str]:
+    """Create or extend the holder's lease, store its state, and return its ready peers' ids."""
     h = holder
     described = (h.id, h.name, h.model, h.host, h.pid, h.state, h.revision, to_storable(h.error))
-    await database.fetch(_RENEW, *described, seconds)
+    [(peers,)] = await database.fetch(_RENEW, *described, h.capacity, seconds)
+    return list(peers)
+
+
+def read_started(payload: str) -> Started:
+    model, replica, flow, seq, path = payload.split(" ")
+    return Started(model, replica, int(flow), int(seq), bytes.fromhex(path))
+
+
+async def room_elsewhere(database: Database, holder: LeaseHolder) -> int:
+    """Return the free slots of the model's other replicas, or 0 if work is queued for them."""
+    [(room,)] = await database.fetch(_ROOM_ELSEWHERE, holder.model, holder.id)
+    return int(room)
 
 
 async def held_tokens(database: Database, holder: LeaseHolder) -> dict[int, int]:

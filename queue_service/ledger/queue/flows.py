@@ -1,8 +1,10 @@
-"""The queue is a set of first-in, first-out flows. `scheduling.fair` chooses among them.
+"""The queue is a set of flows. `scheduling.fair` chooses among them.
 
 A flow holds the requests of one model, tenant and priority that arrived the same way: singly, in
-arrays, from one source or in one batch. A request's rank is its number in its flow, and never
-changes. So a cancel, a pause or a new weight rewrites no other request's row.
+arrays, from one source or in one batch. They are divided further by `scheduling.lanes`, and by
+whether their prompts are long enough to have a path. A request's rank is its number in its flow,
+and never changes. So a cancel, a pause or a new weight rewrites no other request's row. Requests
+are claimed by rank, or if they have paths, as `scheduling.prefix_order` chooses.
 
 Claimed rows stay in the index until vacuum removes them, which any long transaction can delay. So
 no scan starts at a flow's beginning. A row is *fresh* until it is first claimed. Ranks only grow,
@@ -37,23 +39,36 @@ WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 
 """SQL for the weight of the tenant of the flow `f`."""
 
 
-def _ready(flow: str, which: str) -> str:
-    return f"""
-        SELECT seq, is_fresh, rank FROM ledger.queue
-        WHERE flow = {flow} AND {which} AND claim IS NULL AND retry_at IS NULL
-          AND (expires_at IS NULL OR expires_at > now())
-        ORDER BY rank
-    """
+_COLUMNS = "seq, flow, is_fresh, rank, expires_at, path"
+_IS_READY = "claim IS NULL AND retry_at IS NULL AND (expires_at IS NULL OR expires_at > now())"
+
+
+def ready(which: str) -> str:
+    """SQL for the rows that can be claimed and meet a condition."""
+    return f"SELECT {_COLUMNS} FROM ledger.queue WHERE {which} AND {_IS_READY}"
 
 
 def returned(flow: str) -> str:
     """SQL for the rows of a flow that were claimed before and are ready again, in order."""
-    return _ready(flow, "NOT is_fresh")
+    return f"{ready(f'flow = {flow} AND NOT is_fresh')} ORDER BY rank"
 
 
 def fresh(flow: str, head: str) -> str:
     """SQL for the rows of a flow that have never been claimed, in order."""
-    return _ready(flow, f"is_fresh AND rank >= {head}")
+    return f"{ready(f'flow = {flow} AND is_fresh AND rank >= {head}')} ORDER BY rank"
+
+
+def one(seq: str) -> str:
+    """SQL for one row, if it is ready. IS TRUE keeps the planner on the primary key."""
+    return (
+        f"SELECT {_COLUMNS} FROM ledger.queue WHERE seq = {seq} AND ({_IS_READY}) IS TRUE LIMIT 1"
+    )
+
+
+def due(*expiries: str) -> str:
+    """SQL for the seconds until the first of some times, or the end of the batch of flow `f`."""
+    of_batch = "(SELECT expires_at FROM ledger.batches WHERE id = nullif(f.batch_id, ''))"
+    return f"extract(epoch FROM least({', '.join(expiries)}, {of_batch}) - now())::float8"
 
 
 def tail(flow: str) -> str:
@@ -61,19 +76,31 @@ def tail(flow: str) -> str:
     return f"(SELECT coalesce(sum(admitted), 0)::bigint FROM ledger.counters WHERE flow = {flow})"
 
 
+# A batch's lines count even if they are not admitted yet.
+_BACKLOG = """
+    SELECT coalesce(sum(unfinished) + greatest((
+        SELECT total FROM ledger.batches WHERE id = nullif(f.batch_id, '') AND NOT is_loaded
+    ) - sum(admitted), 0), 0)::bigint
+    FROM ledger.counters WHERE flow = f.id
+"""
+
+
 def _ready_flows_sql(which: str) -> str:
     return f"""
         SELECT f.id, f.tenant, f.priority, coalesce(fresh.rank, f.head) AS head,
                coalesce(returned.seq, fresh.seq) AS oldest,
-               {WEIGHT} AS weight
+               {WEIGHT} AS weight, f.by_prefix, d.due,
+               CASE WHEN d.due IS NULL THEN 0 ELSE ({_BACKLOG}) END AS backlog
         FROM ledger.flows f
         LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true
-        LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true
+        LEFT JOIN LATERAL ({fresh("f.id", "f.head")} LIMIT 1) fresh ON true,
+        LATERAL (SELECT {due("returned.expires_at", "fresh.expires_at")} AS due OFFSET 0) d
         WHERE {which} AND NOT {BLOCKED} AND coalesce(returned.seq, fresh.seq) IS NOT NULL
     """
 
 
-_READY = _ready_flows_sql("f.model = $1")
+READY = _ready_flows_sql("f.model = $1")
+"""SQL for the flows of the model `$1` that have work to claim."""
 _READY_AMONG = _ready_flows_sql("(f.model = $1) IS TRUE AND f.id = ANY ($2)")
 
 _MOVE_HEADS = f"""
@@ -120,7 +147,7 @@ async def ready_flows(
 ) -> list[Flow]:
     """Return the model's flows that have work to claim and are not paused."""
     if among is None:
-        rows = await database.fetch(_READY, model, keep_plan=True)
+        rows = await database.fetch(READY, model, keep_plan=True)
     else:
         rows = await database.fetch(_READY_AMONG, model, list(among), keep_plan=True)
     return [Flow(**row) for row in rows]

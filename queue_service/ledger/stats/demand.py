@@ -175,7 +175,7 @@ def _flow(counts: FlowCounts, stats: QueueStats, usual_size: float) -> forecast.
 def _deadlines(
     flows: Sequence[forecast.FlowLoad], due: Sequence[tuple[forecast.FlowLoad, int, float, bool]]
 ) -> tuple[Deadline, ...]:
-    """Return the binding deadlines. Scheduling ignores them, so other flows' work counts too."""
+    """Return the binding deadlines. Other flows' work counts too, which leaves a margin."""
     # At one token a second, an ETA is a number of tokens.
     turns = forecast.Forecast(flows, rate=1)
     found = [

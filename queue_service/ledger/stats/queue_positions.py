@@ -74,11 +74,13 @@ _LENGTHS = f"""
     SELECT f.id, {NAME} AS name, f.tenant, f.priority, {flows.WEIGHT} AS weight,
            {flows.PAUSED} AS is_paused, c.unfinished, returned.count AS returned,
            fresh.count AS fresh, coalesce(c.tail - fresh.first, 0) AS span,
-           coalesce(returned.oldest, fresh.oldest, 0) AS oldest
+           coalesce(returned.oldest, fresh.oldest, 0) AS oldest,
+           {flows.due("returned.expires_at", "fresh.expires_at")} AS due
     FROM ledger.flows f, {_COUNTS}, LATERAL (
-        SELECT count(*), min(seq) AS oldest FROM ({flows.returned("f.id")} LIMIT {EXACT}) r
+        SELECT count(*), min(seq) AS oldest, min(expires_at) AS expires_at
+        FROM ({flows.returned("f.id")} LIMIT {EXACT}) r
     ) returned, LATERAL (
-        SELECT count(*), min(seq) AS oldest, min(rank) AS first
+        SELECT count(*), min(seq) AS oldest, min(rank) AS first, min(expires_at) AS expires_at
         FROM ({flows.fresh("f.id", "f.head")} LIMIT {_SHORT}) r
     ) fresh
     WHERE f.model = $1
@@ -121,6 +123,7 @@ class FlowLength:
     weight: float
     is_paused: bool
     oldest: int
+    due: float | None
     unfinished: int
     returned: int
     fresh: int

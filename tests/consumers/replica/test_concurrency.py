@@ -152,3 +152,14 @@ def test_preemptions_from_before_it_came_do_not_count():
     concurrency = ConcurrencyLimit(CAP, None)
     concurrency.on_load(Load(FIRST_LIMIT, 0, cache_usage=0.1, preemptions=900), FIRST_LIMIT, now=0)
     assert concurrency.value == 2 * FIRST_LIMIT
+
+
+def test_what_very_short_requests_add_to_the_limit_lapses_when_they_stop():
+    concurrency = ConcurrencyLimit(CAP, None)
+    for _ in range(5):
+        for _ in range(concurrency.value):
+            concurrency.on_ended(now=1)
+        concurrency.on_filled()
+        concurrency.on_load(Load(running=3, waiting=0), in_flight=3, now=1)
+    assert concurrency.room(0, now=1.1) > 100
+    assert concurrency.room(0, now=2) == 16

@@ -109,7 +109,7 @@ async def test_dead_rows_under_an_open_snapshot_are_not_read(database, new_holde
     async def pages():
         [flow] = await database.fetch("SELECT id, head FROM ledger.flows")
         asked = {
-            "survey": (flows._READY, "chat"),
+            "survey": (flows.READY, "chat"),
             "take": (claims._TAKE, holder.id, [flow["id"]], [flow["head"]], [1], [0], 0, 1 << 20),
         }
         text, *arguments = asked[statement]
