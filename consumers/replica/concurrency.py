@@ -39,7 +39,7 @@ _PREEMPTION_SECONDS = 60
 _HOLD_SECONDS = 1
 _FIRST_PAUSE_SECONDS, _LONGEST_OWN_PAUSE_SECONDS = 0.25, 8
 LONGEST_PAUSE_SECONDS = 60
-_BURST_SECONDS = 0.5
+_BURST_SECONDS = 0.25
 """After this long without an ended request, the limit returns to what the gauges support."""
 _FULL_SECONDS = 5
 """How long it is remembered at how many requests the engine was full."""
@@ -72,8 +72,8 @@ class ConcurrencyLimit:
 
     def room(self, in_flight: int, now: float) -> int:
         if self._before_burst and now - self._ended_at > _BURST_SECONDS:
-            self.value = self._step = min(self.value, self._before_burst)
-            self._before_burst = None
+            self.value = min(self.value, self._before_burst)
+            self._step, self._before_burst = min(self._step, self.value), None
         return 0 if now < self.paused_until else max(0, self.value - in_flight)
 
     def capacity(self, now: float) -> int:

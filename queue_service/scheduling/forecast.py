@@ -63,6 +63,9 @@ class _GridPoint:
         return min(self.allowance_of(flow) / flow.size, flow.backlog)
 
 
+_Measure = Callable[[_GridPoint], float]
+
+
 class Forecast:
     """Predicts positions and ETAs from one snapshot of a model's flows."""
 
@@ -126,7 +129,7 @@ class _PriorityForecast:
     def _by_fluid_model(self, flow: FlowLoad, ahead: int) -> tuple[int, float]:
         """Return how many requests and tokens go before this one, by the fluid model."""
         needed = (ahead + 0.5) * flow.size
-        low, high, part = self._find(lambda point: point.allowance_of(flow), needed)
+        low, high, part = self._find(lambda point: point.allowance_of(flow), needed, flow)
         others = _between(*(r.started - r.started_of(flow) for r in (low, high)), part=part)
         least = self._to_simulate if ahead < flow.backlog else 0
         return max(ahead + round(others), least), _between(low.tokens, high.tokens, part=part)
@@ -144,14 +147,17 @@ class _PriorityForecast:
         return None if self._spare is None else (self._higher_tokens + tokens) / self._spare
 
     def _find(
-        self, measure: Callable[[_GridPoint], float], goal: float
+        self, measure: _Measure, goal: float, flow: FlowLoad | None = None
     ) -> tuple[_GridPoint, _GridPoint, float]:
         """Return the points around where `measure` reaches `goal`, and the fraction between."""
+        measures = [measure, lambda point: point.started]
+        if flow and flow in self._at_risk.get(flow.tenant, ()):
+            measures.append(lambda point: point.started_of(flow))
         index, step, is_straight = 0, _DOUBLINGS * _POINTS_PER_DOUBLING, False
         while step > 1 and not is_straight:
             step //= 2
             low, middle, high = (self._point(index + n * step) for n in range(3))
-            is_straight = step < _POINTS_PER_DOUBLING and _is_straight(low, middle, high, measure)
+            is_straight = step < _POINTS_PER_DOUBLING and _is_straight(low, middle, high, measures)
             index += step if measure(middle) < goal else 0
         low, high = self._point(index), self._point(index + step)
         return low, high, (goal - measure(low)) / ((measure(high) - measure(low)) or 1)
@@ -213,12 +219,12 @@ def _fill(amount: float, wants: list[tuple[float, float]]) -> tuple[float, float
 
 
 def _is_straight(
-    low: _GridPoint, middle: _GridPoint, high: _GridPoint, measure: Callable[[_GridPoint], float]
+    low: _GridPoint, middle: _GridPoint, high: _GridPoint, measures: list[_Measure]
 ) -> bool:
     part = (middle.tokens - low.tokens) / (high.tokens - low.tokens)
     return all(
         abs(_between(read(low), read(high), part=part) - read(middle)) <= _TOLERANCE * read(middle)
-        for read in (measure, lambda point: point.started)
+        for read in measures
     )
 
 

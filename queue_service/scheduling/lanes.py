@@ -28,4 +28,4 @@ def lane_of(*, in_array: bool, job: str | None, expires_in: float | None) -> int
 
 def job_by_size(items: int) -> str:
     """Name the job of an array that names none. One job's arrays usually have the same size."""
-    return f"arrays below {2 ** items.bit_length()}"
+    return f"size {items.bit_length()}"

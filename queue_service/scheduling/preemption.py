@@ -5,6 +5,7 @@ A request is *urgent* if a lower priority has a slot, or if its tenant is far be
 it loses no attempt, and usually finds its prompt still cached.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -50,7 +51,7 @@ class HeldRequest:
     delay: float = 0
     """The seconds that earlier preemptions have cost it."""
     victims: int = 0
-    victim_at: float = float("-inf")
+    victim_at: float = -math.inf
 
     def is_protected(self, now: float) -> bool:
         waited = 0 if self.displaced_at is None else now - self.displaced_at
@@ -84,6 +85,7 @@ class Standings:
     def __init__(self, holdings: Mapping[Share, Holding], fair: FairScheduler) -> None:
         self._holdings = holdings
         self._fair = fair
+        self._lowest = min((share.priority for share in holdings), default=math.inf)
         self.largest = max(
             (share for share, holding in holdings.items() if holding.sent),
             key=self.rank_as_victim,
@@ -95,7 +97,7 @@ class Standings:
         return -share.priority, self._holdings[share].sent / self._fair.weight(share)
 
     def outranks(self, share: Share) -> bool:
-        return self.largest is not None and share.priority > self.largest.priority
+        return share.priority > self._lowest
 
     def slots_owed(self, share: Share, capacity: int) -> int:
         """Return how many slots in all a share may have by preempting another of its priority."""
@@ -104,8 +106,9 @@ class Standings:
             return 0
         if fair.turns_behind(share, rival) < 0:
             return 0  # It has few slots because its requests use many tokens.
-        started = self._holdings[share].started if share in self._holdings else 0
-        together = min(self._holdings[rival].sent + started, capacity)
+        own = self._holdings.get(share) or Holding()
+        taken = own.started + sum(request.victims > 0 for request in own.unstarted.values())
+        together = min(self._holdings[rival].sent + taken, capacity)
         weight = fair.weight(share)
         return int((together + 1) * weight / (_FAR_BELOW * fair.weight(rival) + weight))
 

@@ -140,6 +140,9 @@ class Slots:
         self.has_urgent = bool(urgent)
         if now - self._displaced_at < ORDER_SECONDS:
             return moves
+        overdue = [request for request in self._outside.values() if request.is_protected(now)]
+        for request in overdue[: max(limit - len(self._inside), 0)]:
+            moves.sent.append(self._send(request, now))
         for request in urgent:
             if request.sent_at is None and len(self._inside) < max(limit, capacity):
                 moves.sent.append(self._send(request, now))
@@ -147,7 +150,7 @@ class Slots:
         if now - self._urgent_at < _CALM_SECONDS:
             limit = min(limit, capacity + (now - self._urgent_at >= ORDER_SECONDS))
         ready = [request for request in self._outside.values() if self._is_warm(request, now)]
-        ready.sort(key=lambda r: (not r.is_protected(now), -r.share.priority, not r.has_run))
+        ready.sort(key=lambda request: (-request.share.priority, not request.has_run))
         for request in ready[: max(limit - len(self._inside), 0)]:
             moves.sent.append(self._send(request, now))
         return moves

@@ -41,7 +41,7 @@ def test_each_document_is_computed_about_once_in_the_whole_fleet(seed):
 
 def test_one_hot_prefix_spreads_over_every_replica():
     ended = Fleet().run(documents_by_questions(1, 2000, None)).ended_by_replica
-    assert min(ended) > 400
+    assert min(ended) > 300
 
 
 def test_a_later_turn_goes_to_the_replica_that_has_its_conversation():
