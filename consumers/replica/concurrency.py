@@ -71,8 +71,9 @@ class ConcurrencyLimit:
         return bool(self._last.waiting)
 
     def room(self, in_flight: int, now: float) -> int:
-        if self._before_burst and now - self._ended_at > _BURST_SECONDS:
-            self.value = min(self.value, self._before_burst)
+        is_inflated = self._before_burst and self.value > 2 * self._before_burst
+        if is_inflated and now - self._ended_at > _BURST_SECONDS:
+            self.value = self._before_burst or self.value
             self._step, self._before_burst = min(self._step, self.value), None
         return 0 if now < self.paused_until else max(0, self.value - in_flight)
 

@@ -77,7 +77,7 @@ async def test_each_flow_counts_by_its_own_size(database, admit):
 
 
 async def test_a_deadline_counts_all_that_takes_its_turn_first(database, admit):
-    await admit(*[{}] * 37, {"expires_in": 60}, *[{}] * 62)
+    await admit(*[{"expires_in": 60}] * 38)
     await admit(*[{}] * 200, tenant="equal")
     await admit(*[{"priority": 1}] * 20, *[{"priority": -1}] * 50, {"model": "other"})
     [deadline] = (await chat(database)).deadlines
