@@ -103,8 +103,8 @@ class RayHead(Component):
         return super().is_running and all(map(processes.is_alive, self._servers))
 
     @property
-    def pids(self) -> list[int]:
-        return [*super().pids, *(pid for pid, _ in self._servers)]
+    def essential_pids(self) -> list[int]:
+        return [*super().essential_pids, *(pid for pid, _ in self._servers)]
 
     @property
     def _started_file(self) -> Path:

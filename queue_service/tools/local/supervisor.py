@@ -58,7 +58,7 @@ class Component(ABC):
         return self.child is not None and self.child.poll() is None
 
     @property
-    def pids(self) -> list[int]:
+    def essential_pids(self) -> list[int]:
         """The processes that it can't run without."""
         return [self.child.pid] if self.child else []
 
@@ -119,7 +119,7 @@ def stop(components: Sequence[Component], hurried: Callable[[], bool] = lambda: 
 async def _wait_for_exit(component: Component, tied_to: Component | None) -> None:
     dependency = tied_to.child if tied_to else None
     while component.is_running and (dependency is None or dependency.poll() is None):
-        await wait_for_exit([*component.pids, *([dependency.pid] if dependency else [])])
+        await wait_for_exit([*component.essential_pids, *([dependency.pid] if dependency else [])])
     component.is_up = False
     log = component.folder.log(component.name)
     say(f"{component.title} stopped; starting it again. Its log is {log}")
