@@ -1,18 +1,15 @@
 """Evidence of preemption: what the replicas logged, and what it cost in the engines' traces."""
 
-import itertools
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import orjson
-
 from benchmarks.chaos.history import Claim, History
 
-_EVENT = "requests were preempted"
+_EVENT = re.compile(rb"requests were preempted.*?\bcount\W+(\d+)")
 
 
 class Cost(NamedTuple):
@@ -26,15 +23,8 @@ class Cost(NamedTuple):
 
 
 def count_in_logs(logs: Iterable[Path]) -> int:
-    """A lower bound, since actors' lines reach the log of `workers` only while that runs."""
-    count = 0
-    for log in logs:
-        with log.open(errors="replace") as lines:
-            for line in lines:
-                if _EVENT in line:
-                    with suppress(ValueError):  # A kill cut it short.
-                        count += orjson.loads(line[line.index("{") :])["count"]
-    return count
+    """A lower bound: replicas log a sum now and then, and only while `workers` runs is it kept."""
+    return sum(int(count) for log in logs for count in _EVENT.findall(log.read_bytes()))
 
 
 def claims_by_name(history: History) -> dict[str, list[Claim]]:
@@ -45,16 +35,16 @@ def claims_by_name(history: History) -> dict[str, list[Claim]]:
 
 
 def undisturbed(history: History) -> Callable[[Iterable[Claim]], bool]:
-    """Return a test of whether some claims overlap no fault, and no claim of a poison."""
-    poisons = {name for name, submit in history.submits.items() if submit.is_poison}
-    spans = [(fault.at, fault.whole_at or math.inf) for fault in history.faults]
-    spans += [(claim.since, claim.until) for claim in history.claims if claim.name in poisons]
-    return lambda claims: (
-        not any(
-            claim.since <= until and since <= claim.until
-            for claim, (since, until) in itertools.product(claims, spans)
-        )
-    )
+    """Return a test of whether some claims met no fault, and no poison on their replica."""
+    faults = [(fault.at, fault.whole_at or math.inf) for fault in history.faults]
+    names = {name for name, submit in history.submits.items() if submit.is_poison}
+    poisons = [claim for claim in history.claims if claim.name in names]
+
+    def is_disturbed(claim: Claim) -> bool:
+        spans = faults + [(p.since, p.until) for p in poisons if p.pid == claim.pid]
+        return any(claim.since <= until and since <= claim.until for since, until in spans)
+
+    return lambda claims: not any(map(is_disturbed, claims))
 
 
 def cost(history: History) -> Cost:

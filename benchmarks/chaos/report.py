@@ -119,7 +119,7 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator
 
 
 def _preemption_lines(found: Document) -> Iterator[str]:
-    yield f"Preemptions logged: {found['logged']:,}, with {found['fillers']:,} fillers in the load"
+    yield f"Preemptions logged: at least {found['logged']:,}, among {found['fillers']:,} fillers"
     if tokens := (cost := found["undisturbed"])["tokens"]:
         yield (
             f"Of {cost['requests']:,} fillers that met no fault, the engines' traces show "

@@ -18,7 +18,7 @@ async def test_a_long_sleep_ends_on_a_notification_or_a_lost_connection(database
         await watched.sleep(0, 600)  # It doesn't listen yet, so it can't know of any quiet.
         listening = tasks.create_task(watched.run())
         for statement in (f"NOTIFY {CHANNEL}", cut):
-            while not watched.is_quiet:  # noqa: ASYNC110
+            while not watched.is_quiet:
                 await asyncio.sleep(0.01)
             sleeping = tasks.create_task(watched.sleep(0, 600))
             assert not (await asyncio.wait([sleeping], timeout=0.1))[0]
