@@ -259,10 +259,11 @@ class StreamSubscriptions:
         self._database = database
         self._running = running
         self._on_watched = on_watched
-        self._is_anyone = False
+        self._is_anyone = True
         self._wakeup = Wakeup()
 
     def notice_watch(self) -> None:
+        self._is_anyone = True
         self._wakeup.wake()
 
     def notice_claim(self) -> None:
@@ -274,7 +275,8 @@ class StreamSubscriptions:
         await repeat("watches", self._read, POLL_SECONDS, self._wakeup)
 
     async def _read(self) -> None:
-        asked = set(self._running())
+        if not (asked := set(self._running())) and not self._is_anyone:
+            return
         self.watched, self._is_anyone = await watches.among(self._database, asked)
         if not asked.issuperset(self._running()):
             self.notice_claim()
