@@ -7,10 +7,12 @@ several can fill the room that was left at its last refresh.
 """
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+from queue_service.api.overflow import UnadmittedCalls
 from queue_service.api.reads.barrier import ReadBarrier
 from queue_service.base.event_loop import every, wait_for
 from queue_service.kafka.errors import KafkaUnavailableError
@@ -18,12 +20,17 @@ from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import counters
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.failures import QUEUE_FULL
+from queue_service.protocol.request import Request
 from queue_service.settings import Settings
 
 _REFRESH_SECONDS, _MAX_REFRESH_SECONDS = 0.25, 2
 _MIN_REFRESH_SECONDS = 0.05
 _IDS_PER_SECOND = 4000
 """When intake is far behind, a refresh asks about many ids, so periodic refreshes slow down."""
+_IDLE_REFRESH_SECONDS = 15
+"""With no submits, the counts are only kept for an outage of Postgres."""
+_MAX_ADMITTED_PER_SECOND = 50_000
+"""More than a ledger can admit. It bounds how far an idle process's counts have fallen behind."""
 _TIMEOUT_SECONDS = 0.5
 _WRITE_OFF_SECONDS = 10
 _EXACT_IDS = 2000
@@ -35,6 +42,7 @@ class Unadmitted:
 
     def __init__(self) -> None:
         self.writing: set[str] = set()
+        self.calls = UnadmittedCalls()
         self._weights: dict[str, int] = {}
         self._written = 0
 
@@ -47,6 +55,11 @@ class Unadmitted:
     @property
     def written(self) -> list[str]:
         return list(self._weights)
+
+    @property
+    def awaited(self) -> set[str]:
+        """The ids to look for in the ledger."""
+        return {*self.writing, *self._weights, *self.calls.request_ids}
 
     def confirm(self, request_id: str) -> None:
         """Record that Kafka has stored the request.
@@ -64,6 +77,7 @@ class Unadmitted:
 
     def discard(self, request_id: str) -> None:
         self.writing.discard(request_id)
+        self.calls.discard(request_id)
         self._written -= self._weights.pop(request_id, 0)
 
 
@@ -79,22 +93,28 @@ class BacklogLimiter:
         self._ledger_is_down = False
         self._refresh_wanted = asyncio.Event()
         self._next_refresh = asyncio.Event()
+        self._submitted = asyncio.Event()
+        self._idle_since: float | None = None
 
     def unadmitted_among(self, tenant: str, request_ids: Iterable[str]) -> set[str]:
         return {i for i in request_ids if i in self._unadmitted[tenant]}
 
-    def unadmitted(self, tenant: str) -> int:
-        return len(self._unadmitted[tenant])
+    def overflows(self, tenant: str, requests: Sequence[Request]) -> bool:
+        """Count a call that is about to be written, and return whether it goes aside."""
+        return self._unadmitted[tenant].calls.add(requests)
 
     async def refresh_if_full(self, tenant: str, count: int) -> None:
-        """Refresh the counts if they leave no room, so that no refusal rests on a stale count.
+        """Refresh the counts if they may leave no room, so that no decision rests on stale ones.
 
         Concurrent callers share one refresh.
         """
+        self._submitted.set()
+        idle_seconds = time.monotonic() - self._idle_since if self._idle_since else 0
+        unseen = idle_seconds * _MAX_ADMITTED_PER_SECOND
         if (
             count
             and not self._ledger_is_down
-            and (self._counts is None or self._room(tenant) < count)
+            and (self._counts is None or self._room(tenant) < count + unseen)
         ):
             self._refresh_wanted.set()
             await wait_for(self._next_refresh, _TIMEOUT_SECONDS)
@@ -108,7 +128,8 @@ class BacklogLimiter:
         try:
             yield repeats.union(granted)
         finally:
-            unadmitted.writing.difference_update(granted)
+            for unconfirmed in unadmitted.writing.intersection(granted):
+                unadmitted.discard(unconfirmed)
 
     def confirm(self, tenant: str, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
@@ -129,7 +150,14 @@ class BacklogLimiter:
             while True:
                 await self._refresh()
                 await asyncio.sleep(_MIN_REFRESH_SECONDS)
+                await self._sleep_while_idle()
                 await wait_for(self._refresh_wanted, self._interval() - _MIN_REFRESH_SECONDS)
+
+    async def _sleep_while_idle(self) -> None:
+        is_busy = self._submitted.is_set() or any(self._unadmitted.values())
+        if not (is_busy or self._ledger_is_down):
+            self._idle_since = time.monotonic()
+            await wait_for(self._submitted, _IDLE_REFRESH_SECONDS)
 
     def _interval(self) -> float:
         awaited = (
@@ -143,21 +171,22 @@ class BacklogLimiter:
 
     async def _refresh(self) -> None:
         self._refresh_wanted.clear()
+        self._submitted.clear()
         done, self._next_refresh = self._next_refresh, asyncio.Event()
-        awaited = [i for u in self._unadmitted.values() for i in (*u.writing, *u.written)]
+        awaited = [i for u in self._unadmitted.values() for i in u.awaited]
         try:
             self._counts, arrived = await counters.unfinished_and_arrived(self._database, awaited)
         except LedgerUnavailableError:
             self._ledger_is_down = True
         else:
-            self._ledger_is_down = False
+            self._ledger_is_down, self._idle_since = False, None
             for tenant, request_id in arrived:
                 self._unadmitted[tenant].discard(request_id)
         done.set()
 
     async def _write_off(self) -> None:
         """Stop counting ids that intake has passed but never admitted, as when Kafka lost them."""
-        written = {tenant: u.written for tenant, u in self._unadmitted.items() if u.written}
+        written = {t: u.awaited - u.writing for t, u in self._unadmitted.items() if u.written}
         if not written:
             return
         topics = self._settings.kafka.api_topics

@@ -70,7 +70,7 @@ async def open_services(
             background = (waiters, poller, backlog, abandoned, monitor, sweeper)
             running = [tasks.create_task(each.run()) for each in background]
             running.append(tasks.create_task(_listen(database, waiters, poller, keyring)))
-            submitter = Submitter(settings, writer, database, backlog)
+            submitter = Submitter(settings, writer, database, backlog, waiters)
             actions = Actions(settings, database, lookup, submitter)
             yield Services(
                 settings=settings,

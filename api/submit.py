@@ -16,6 +16,7 @@ import orjson
 
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.api.backlog import BacklogLimiter
+from queue_service.api.reads.waiters import Waiters
 from queue_service.base.event_loop import cooperative
 from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.records import accepted_record
@@ -26,7 +27,6 @@ from queue_service.ledger.requests.key_reservations import KeysInUse
 from queue_service.ledger.requests.statuses import KnownRequest
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
-from queue_service.protocol.footprints import BULK_BYTES
 from queue_service.protocol.request import Request
 from queue_service.protocol.status import status_document, timestamp
 from queue_service.settings import Settings
@@ -39,20 +39,24 @@ Outcome = dict[str, Any] | RefusedError
 _LOOKUP_SECONDS = 1
 _LOOKUP_BACKOFF_SECONDS = 2
 """How long idempotency keys are not looked up after Postgres has failed to answer."""
-_OVERFLOW_AT = 1000
-"""A tenant's arrays go to the overflow topic once it has more unadmitted requests than this."""
 
 
 class Submitter:
     """Validates requests and writes them to Kafka. Every route that submits goes through it."""
 
     def __init__(
-        self, settings: Settings, writer: Writer, database: Database, backlog: BacklogLimiter
+        self,
+        settings: Settings,
+        writer: Writer,
+        database: Database,
+        backlog: BacklogLimiter,
+        waiters: Waiters,
     ) -> None:
         self._settings = settings
         self._writer = writer
         self._database = database
         self._backlog = backlog
+        self._waiters = waiters
         self._no_lookups_until = 0.0
 
     async def submit(
@@ -64,10 +68,12 @@ class Submitter:
         trace_group: TraceGroup,
         in_array: bool = False,
         job: str | None = None,
+        keys_are_new: bool = False,
     ) -> list[Outcome]:
         """Return a status or a refusal for each document, once Kafka has the new requests.
 
-        For retries, `retry_of` has the id of each one's original.
+        For retries, `retry_of` has the id of each one's original. `keys_are_new` is the
+        caller's word that it has just made up the idempotency keys, which saves their lookup.
         """
         # 1. Validate each document, and give it its id.
         checked = await self.check(tenant, documents, retry_of, in_array=in_array, job=job)
@@ -75,22 +81,25 @@ class Submitter:
 
         # 2. Find the repeats of idempotency keys. Look in memory first and then in Postgres, so
         # that a request which intake admits in between is still found.
-        keyed = _keyed(checked, documents)
+        keyed = {} if keys_are_new else _keyed(checked, documents)
         repeats = self._backlog.unadmitted_among(tenant, keyed)
         firsts, reserved = await self._reserve_keys(tenant, keyed)
         new = _pick_new(requests, firsts, reserved)
 
-        # 3. Choose the topic.
-        topic = self._topic(tenant, new, in_array)
-
-        # 4. Refuse the requests that would take the tenant past its backlog limit.
+        # 3. Refuse the requests that would take the tenant past its backlog limit.
         wanted = [request.id for request in new if request.id not in repeats]
         await self._backlog.refresh_if_full(tenant, len(wanted))
         with self._backlog.reserve(tenant, wanted) as granted:
             refusals = {i: self._backlog.refusal(tenant) for i in wanted if i not in granted}
             accepted = [request for request in new if request.id not in refusals]
 
+            # 4. Choose the topic. Bulk work can outrun intake, and must not delay other requests.
+            kafka, overflows = self._settings.kafka, self._backlog.overflows(tenant, accepted)
+            topic = kafka.overflow_topic if overflows else kafka.accepted_topic
+
             # 5. Write the rest to Kafka, and wait for its acknowledgement.
+            if accepted and not in_array:
+                self._waiters.expect(tenant, accepted[0].id)
             refusals |= await self._write(accepted, topic, trace_group)
             self._backlog.confirm(tenant, (r.id for r in accepted if r.id not in refusals))
 
@@ -146,17 +155,6 @@ class Submitter:
         if request_ids and time.monotonic() >= self._no_lookups_until:
             with suppress(LedgerUnavailableError):
                 await key_reservations.release(self._database, request_ids, _LOOKUP_SECONDS)
-
-    def _topic(self, tenant: str, requests: list[Request], in_array: bool) -> str:
-        """Choose the topic. Arrays and large bodies can outrun intake, and must not delay others.
-
-        Only the excess goes to the overflow topic, because only within one topic is a key's first
-        body sure to win.
-        """
-        kafka, unadmitted = self._settings.kafka, self._backlog.unadmitted(tenant)
-        is_large = sum(len(request.body or b"") for request in requests) > BULK_BYTES
-        is_excess = (in_array and unadmitted > _OVERFLOW_AT) or (is_large and unadmitted > 0)
-        return kafka.overflow_topic if is_excess else kafka.accepted_topic
 
     async def _write(
         self, requests: list[Request], topic: str, trace_group: TraceGroup
@@ -223,13 +221,18 @@ def _outcome(request: Request, first: KnownRequest | None) -> Outcome:
     With no `first`, the idempotency key is reserved for another body.
     """
     if first and first.status is None:
-        code, fact = "request_erased", "was erased. Use another key"
-    elif first and first.status and first.fingerprint == request.fingerprint:
+        message = (
+            f"This idempotency key belongs to {request.id}, which was erased. Use another key."
+        )
+        return RefusedError("request_erased", message, param="idempotency_key", http_status=409)
+    if first and first.status and first.fingerprint == request.fingerprint:
         return first.status
-    else:
-        code, fact = "idempotency_conflict", "has another body"
-    message = f"This idempotency key belongs to {request.id}, which {fact}."
-    return RefusedError(code, message, param="idempotency_key", http_status=409)
+    return conflict(request.id)
+
+
+def conflict(request_id: str) -> RefusedError:
+    message = f"This idempotency key belongs to {request_id}, which has another body."
+    return RefusedError("idempotency_conflict", message, param="idempotency_key", http_status=409)
 
 
 def _pending(request: Request) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 Each side is `dev` with an engine that takes no time. Both stay up, and take short turns in an order
 that reverses, so that machine noise affects them equally. The release comes from git's history, and
-runs in this checkout's environment.
+runs in this checkout's environment. This checkout's SDK calls both, and its `run` makes two calls
+to a release that can't wait in a submit.
 """
 
 import argparse
@@ -12,14 +13,18 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import asyncpg
 
 from benchmarks.compare import workload
+from benchmarks.compare.gauges import Gauges, count_statements_in
 from benchmarks.compare.posting import post_in_arrays, post_singly
 from benchmarks.dev_stack import dev_with
+from benchmarks.peaks import actors_of
 from benchmarks.report import machine, spread
 from queue_service import Client
 
@@ -27,6 +32,9 @@ _ROOT = Path(__file__).parents[1]
 _ENGINE = workload.INSTANT.model_dump(exclude_defaults=True)
 _SETTINGS = {"models": [{"name": "chat", "engine": {"type": "simulated", "args": _ENGINE}}]}
 _STALL_SECONDS = 120
+_REST_SECONDS = 0.01
+"""Between requests, so that the delivery of one doesn't slow the next."""
+_SETTLE_SECONDS, _WATCH_SECONDS = 20, 10
 _IS_DONE = """
     SELECT CASE WHEN EXISTS (SELECT FROM ledger.queue) OR EXISTS (SELECT FROM ledger.outbox)
         THEN false ELSE (SELECT count(*) FROM ledger.results) >= $1 END
@@ -57,47 +65,107 @@ async def rate(facts: dict[str, Any], post: Any, count: int, callers: int) -> fl
     return count / seconds
 
 
-def latency(facts: dict[str, Any]) -> float:
+def latency(facts: dict[str, Any], ask: Callable[[Client], object]) -> float:
     times = []
     with Client(facts["url"]) as client:
         for _ in range(40):
             began = time.perf_counter()
-            client.submit("Hi").result(_STALL_SECONDS)
+            ask(client)
             times.append(1000 * (time.perf_counter() - began))
+            time.sleep(_REST_SECONDS)
     return statistics.median(times)
 
 
-MEASURES = {
-    "arrays, requests a second": lambda facts: asyncio.run(rate(facts, post_in_arrays, 8000, 4)),
-    "singles, requests a second": lambda facts: asyncio.run(rate(facts, post_singly, 1000, 64)),
-    "one request, ms": latency,
+def _two_calls(client: Client) -> None:
+    client.submit("Hi").result(_STALL_SECONDS)
+
+
+def _one_call(client: Client) -> None:
+    client.run("Hi", timeout=_STALL_SECONDS)
+
+
+MEASURES: dict[str, tuple[str, Callable[[dict[str, Any]], float]]] = {
+    "arrays": ("requests a second", lambda f: asyncio.run(rate(f, post_in_arrays, 8000, 4))),
+    "singles": ("requests a second", lambda f: asyncio.run(rate(f, post_singly, 1000, 64))),
+    "result": ("ms for submit().result()", lambda f: latency(f, _two_calls)),
+    "run": ("ms for run()", lambda f: latency(f, _one_call)),
 }
+IDLE = "idle"
+
+Sides = list[tuple[str, dict[str, Any]]]
+Figures = dict[str, dict[str, list[float]]]
+"""By measure, and then by side."""
+
+
+@contextmanager
+def both_sides(release: str, *, counting: bool) -> Iterator[Sides]:
+    """Counting statements slows them, so speed is measured without it."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        sides = []
+        for side, env in (("release", export(release, Path(folder))), ("checkout", {})):
+            data = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            if counting:
+                count_statements_in(data)
+            sides.append((side, stack.enter_context(dev_with(_SETTINGS, data=data, env=env))))
+        yield sides
+
+
+def in_turns(sides: Sides, names: list[str], repeats: int) -> Figures:
+    found: Figures = defaultdict(lambda: defaultdict(list))
+    for repeat in range(repeats + 1):
+        for name in names:
+            unit, measure = MEASURES[name]
+            for side, facts in sides:
+                value = measure(facts)
+                if repeat:  # The first is the warm-up.
+                    found[f"{name}, {unit}"][side].append(value)
+        sides.reverse()
+    return found
+
+
+def while_idle(sides: Sides, repeats: int) -> Figures:
+    """Watch all processes of both sides at once, after each has served some requests."""
+    found: Figures = defaultdict(lambda: defaultdict(list))
+    gauges = {side: Gauges(facts, actors_of(facts)) for side, facts in sides}
+    for _, facts in sides:
+        latency(facts, _two_calls)
+    time.sleep(_SETTLE_SECONDS)
+    for _ in range(repeats):
+        before = {side: (its.start(), time.monotonic()) for side, its in gauges.items()}
+        time.sleep(_WATCH_SECONDS)
+        for side, its in gauges.items():
+            first, began = before[side]
+            used, seconds = its.read().cpu_seconds, time.monotonic() - began
+            used.subtract(first.cpu_seconds)
+            calls = sum(statement["calls"] for statement in its.statements())
+            found["idle, statements a second"][side].append(calls / seconds)
+            for part, cpu in (("all", used.total()), *sorted(used.items())):
+                found[f"idle, CPU ms a second, {part}"][side].append(1000 * cpu / seconds)
+    return found
+
+
+def show(found: Figures) -> None:
+    for name, of in found.items():
+        figures = [f"{side} {spread(values, ',.1f')}" for side, values in sorted(of.items())]
+        pairs = zip(of["checkout"], of["release"], strict=False)
+        if ratios := [new / old for new, old in pairs if old]:
+            figures.append(f"ratio {spread(ratios, '.2f')}")
+        print(f"{name}: {', '.join(figures)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", help="a commit")
+    parser.add_argument("--only", nargs="+", choices=[*MEASURES, IDLE], default=[*MEASURES, IDLE])
     parser.add_argument("--repeats", type=int, default=14)
     options = parser.parse_args()
     print(machine())
-    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        dev_with(_SETTINGS, env=export(options.release, Path(folder))) as release,
-        dev_with(_SETTINGS) as checkout,
-    ):
-        sides = [("release", release), ("checkout", checkout)]
-        for repeat in range(options.repeats + 1):
-            for name, measure in MEASURES.items():
-                for side, facts in sides:
-                    value = measure(facts)
-                    if repeat:  # The first is the warm-up.
-                        found[name][side].append(value)
-            sides.reverse()
-    for name, of in found.items():
-        ratios = [new / old for new, old in zip(of["checkout"], of["release"], strict=True)]
-        figures = (f"{side} {spread(values, ',.1f')}" for side, values in of.items())
-        print(f"{name}: {', '.join(figures)}, ratio {spread(ratios, '.2f')}")
+    if names := [name for name in options.only if name != IDLE]:
+        with both_sides(options.release, counting=False) as sides:
+            show(in_turns(sides, names, options.repeats))
+    if IDLE in options.only:
+        with both_sides(options.release, counting=True) as sides:
+            show(while_idle(sides, options.repeats))
 
 
 if __name__ == "__main__":

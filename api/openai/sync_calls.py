@@ -20,6 +20,7 @@ from queue_service.api.http.incoming import trace_group_of
 from queue_service.api.http.replies import OUTAGES, refusal_reply
 from queue_service.api.services import Services
 from queue_service.api.streaming.streams import StreamEvent
+from queue_service.api.submit import conflict
 from queue_service.base import wording
 from queue_service.base.backoff import backoff
 from queue_service.base.event_loop import wait_for
@@ -92,7 +93,9 @@ class SyncCall:
             if not self.has_key:
                 await self.services.abandoned.cancel(self.tenant, self.request_id)
             raise
-        await self.confirm()
+        if self.unconfirmed is not None and self.unconfirmed.hex() != status["fingerprint"]:
+            raise conflict(self.request_id)
+        self.unconfirmed = None
         self.check_api_key()
         return status
 
@@ -128,7 +131,7 @@ class SyncCall:
                 found = await statuses.brief(self.services.database, self.tenant, [self.request_id])
                 if first := found.get(self.request_id):
                     if first.status is not None and first.fingerprint != self.unconfirmed:
-                        raise _conflict(self.request_id)
+                        raise conflict(self.request_id)
                     self.status, self.unconfirmed = first.status or self.status, None
                     return
             await self._sleep(backoff(polls, _FIRST_POLL_SECONDS, _MAX_POLL_SECONDS))
@@ -162,8 +165,7 @@ async def submit(services: Services, request: Request, tenant: str, envelope: Ob
         raise _without_body_prefix(status)
     has_key, unconfirmed = envelope.get("idempotency_key") is not None, None
     if has_key and status["status"] == "pending":
-        [checked] = await services.submitter.check(tenant, [envelope])
-        unconfirmed = None if isinstance(checked, RefusedError) else checked.fingerprint
+        unconfirmed = bytes.fromhex(status["fingerprint"])
     return SyncCall(
         services=services,
         request=request,
@@ -193,11 +195,6 @@ def _without_body_prefix(refusal: RefusedError) -> RefusedError:
     return RefusedError(refusal.code, message, param=param, http_status=refusal.http_status)
 
 
-def _conflict(request_id: str) -> RefusedError:
-    message = f"This idempotency key belongs to {request_id}, which has another body."
-    return RefusedError("idempotency_conflict", message, param="idempotency_key", http_status=409)
-
-
 def interruption(services: Services, request_id: str) -> RefusedError:
     """The error for a wait that ended before its request did."""
     if services.waiters.is_stopping:
@@ -219,6 +216,8 @@ async def _final_status(services: Services, tenant: str, request_id: str) -> dic
     status: dict[str, Any] | None
     read = services.lookup.in_ledger
     with services.waiters.watch(request_id) as ended:
+        if services.waiters.is_new(tenant, request_id) and not services.waiters.is_stopping:
+            await wait_for(ended, min(_RECHECK_SECONDS, MAX_CALL_SECONDS))
         while True:
             ended.clear()
             status, rest = None, _OUTAGE_RETRY_SECONDS

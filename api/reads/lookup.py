@@ -52,7 +52,8 @@ class StatusLookup:
             raise not_found(request_id)
         until = time.monotonic() + wait
         with self._waiters.watch(request_id) as ended:
-            status = await self._read(tenant, request_id)
+            is_new = wait and self._waiters.is_new(tenant, request_id)
+            status = None if is_new else await self._read(tenant, request_id)
             if status is None:
                 status = await self._await_quick_end(tenant, request_id, ended, until)
             if status is None:
@@ -66,6 +67,23 @@ class StatusLookup:
         if (status := await self._read(tenant, request_id)) is None:
             raise ErasedError(request_id)
         return status
+
+    async def after_submit(
+        self, tenant: str, request_id: str, wait: float
+    ) -> dict[str, Any] | None:
+        """Like `status`, for a request known to be accepted, which needs no barrier.
+
+        Returns None if it is still not in the ledger.
+        """
+        until, status = time.monotonic() + wait, None
+        with self._waiters.watch(request_id) as ended:
+            if not self._waiters.is_new(tenant, request_id) or self._is_over(until):
+                status = await self._read(tenant, request_id)
+            while not (status and status["status"] in END_STATES) and not self._is_over(until):
+                await wait_for(ended, until - time.monotonic())
+                ended.clear()
+                status = await self._read(tenant, request_id)
+        return status and await self.with_answer(tenant, status)
 
     async def in_ledger(self, tenant: str, request_id: str) -> dict[str, Any] | None:
         """The status, without the barrier. Raises `ErasedError` if the id has a tombstone."""

@@ -1,7 +1,8 @@
 """Wake the callers that wait for a request to end. They hold no Postgres connection meanwhile."""
 
 import asyncio
-from collections import defaultdict
+import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
 
 _POLL_SECONDS = 2
+_NEW_SECONDS = 0.5
 
 
 class Waiters:
@@ -19,7 +21,23 @@ class Waiters:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._events: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self._new: OrderedDict[str, tuple[str, float]] = OrderedDict()
         self.is_stopping = False
+
+    def expect(self, tenant: str, request_id: str) -> None:
+        """Note a request before it is written to Kafka, so that its end can't go unnoticed."""
+        now = time.monotonic()
+        while self._new and next(iter(self._new.values()))[1] < now:
+            self._new.popitem(last=False)
+        self._new[request_id] = (tenant, now + _NEW_SECONDS)
+
+    def is_new(self, tenant: str, request_id: str) -> bool:
+        """Whether this process has just accepted the request, and has not heard of its end.
+
+        A caller that will wait anyway then needs no first read.
+        """
+        its_tenant, until = self._new.get(request_id, (None, 0))
+        return its_tenant == tenant and time.monotonic() < until
 
     @contextmanager
     def watch(self, request_id: str) -> Iterator[asyncio.Event]:
@@ -51,5 +69,6 @@ class Waiters:
 
     def _wake(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:
+            self._new.pop(request_id, None)
             for event in self._events.get(request_id, ()):
                 event.set()

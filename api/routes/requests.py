@@ -1,8 +1,9 @@
 """The routes that submit, read and act on single requests, under /v1/requests."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel
 
 from queue_service.api.auth.callers import Tenant
@@ -14,15 +15,16 @@ from queue_service.api.http.incoming import (
     read_query,
     trace_group_of,
 )
-from queue_service.api.http.replies import RETRY_AFTER, error_document, reply
+from queue_service.api.http.replies import OUTAGES, RETRY_AFTER, error_document, reply
 from queue_service.api.reads.lookup import ErasedError, not_found
-from queue_service.api.services import ServicesDep
-from queue_service.api.submit import Outcome
+from queue_service.api.services import Services, ServicesDep
+from queue_service.api.submit import Outcome, conflict
+from queue_service.base import memory
 from queue_service.ledger.requests import statuses
 from queue_service.protocol.envelope import RefusedError, parse_json, with_header_key
 from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
-from queue_service.protocol.status import Status
+from queue_service.protocol.status import END_STATES, Status
 from queue_service.scheduling.lanes import job_by_size
 
 router = APIRouter(prefix="/v1/requests", tags=["requests"])
@@ -33,6 +35,18 @@ _Job = Annotated[
         pattern=r"^[A-Za-z0-9_.:-]{1,64}$",
         description="A name for all the arrays of one job. A tenant's jobs run side by side.",
     ),
+]
+_Wait = Annotated[
+    float,
+    Query(
+        ge=0,
+        allow_inf_nan=False,
+        description=f"Seconds to wait for a single request to end, capped at {MAX_WAIT_SECONDS}.",
+    ),
+]
+_KeyIsNew = Annotated[
+    bool,
+    Header(description="Says that the key is random and was never sent before, to save a lookup."),
 ]
 _CHANGES = {"schema": {"type": "object"}, "example": {"max_tokens": 500}}
 
@@ -45,25 +59,45 @@ class Erasure(BaseModel):
     deleted: Literal[True] = True
 
 
-@router.post("", status_code=202, response_model=Status | schemas.Outcomes)
+@router.post(
+    "",
+    status_code=202,
+    response_model=Status | schemas.Outcomes,
+    responses={200: {"model": Status, "description": "The request ended within `wait`."}},
+)
 async def submit(
     request: Request,
     services: ServicesDep,
     tenant: Tenant,
     idempotency_key: IdempotencyKey = None,
+    idempotency_key_is_new: _KeyIsNew = False,
     job: _Job = None,
+    wait: _Wait = 0,
 ) -> Response:
     """Submit requests.
 
     Takes one request, or an array of up to 1,000. The reply comes once Kafka has stored them. For
-    an array, it has a status or an error for each item.
+    an array, it has a status or an error for each item. With `wait`, the reply to a single request
+    is held until it ends, and is then 200 with the answer. Otherwise it is 202.
     """
     document, key = parse_json(await read_body(request)), header_bytes(idempotency_key)
     trace_group = trace_group_of(request)
     if not isinstance(document, list):
-        keyed = with_header_key(document, key)
-        [outcome] = await services.submitter.submit(tenant, [keyed], trace_group=trace_group)
-        return _submitted(outcome)
+        [outcome] = await services.submitter.submit(
+            tenant,
+            [with_header_key(document, key)],
+            trace_group=trace_group,
+            keys_are_new=idempotency_key_is_new,
+        )
+        if not wait or isinstance(outcome, RefusedError):
+            return _submitted(outcome)
+        del document  # It may be megabytes, and the wait long.
+        memory.release("body")
+        status = await _await_end(services, tenant, outcome, min(wait, MAX_WAIT_SECONDS))
+        return _submitted(status, 200 if status["status"] in END_STATES else 202)
+    if wait:
+        message = "`wait` is for a single request. For an array, wait for each request by its id."
+        raise RefusedError("invalid_request", message, param="wait")
     if len(document) > MAX_ARRAY_ITEMS:
         message = f"The array has {len(document)} requests, over the limit of {MAX_ARRAY_ITEMS}."
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
@@ -185,7 +219,21 @@ async def erase(request_id: str, services: ServicesDep, tenant: Tenant) -> Respo
     return reply(Erasure(id=request_id).model_dump())
 
 
-def _submitted(outcome: Outcome) -> Response:
+async def _await_end(
+    services: Services, tenant: str, accepted: dict[str, Any], wait: float
+) -> dict[str, Any]:
+    """The status after the wait. The request is accepted, so an outage only ends the wait."""
+    status = accepted
+    if accepted["status"] not in END_STATES:
+        with suppress(*OUTAGES):
+            status = await services.lookup.after_submit(tenant, accepted["id"], wait) or accepted
+    if status["fingerprint"] != accepted["fingerprint"]:
+        raise conflict(status["id"])
+    await services.lookup.add_positions([status])
+    return status
+
+
+def _submitted(outcome: Outcome, code: int = 202) -> Response:
     if isinstance(outcome, RefusedError):
         raise outcome
-    return reply(outcome, 202, {"Location": f"{router.prefix}/{outcome['id']}"})
+    return reply(outcome, code, {"Location": f"{router.prefix}/{outcome['id']}"})

@@ -6,7 +6,7 @@ topic, so a flood on one topic never delays another. Each repeats these steps:
 1. Read a group of records, starting from the offsets that the ledger has stored.
 2. Decode each record into a request.
 3. Write the records that hold no request to the dead-letter topic.
-4. Admit the requests and store the new offsets, in one transaction.
+4. Admit the requests and store the new offsets, in one statement.
 5. Pause the topic if it is a source whose tenant's backlog is full.
 
 Next, `consumers/replica/replica.py` claims the requests from the ledger.
@@ -127,14 +127,16 @@ class TopicIntake:
         self._stored = {}
         offsets = {partition: start.offset for partition, start in starts.items()}
         async with open_reader(self._settings.kafka, offsets) as reader:
-            # A recreated topic is detected within a second, and then read again from its start.
+            if self._throttle:
+                await self._throttle.apply(reader)
+            # A recreated topic is detected within seconds, and then read again from its start.
             while _generations(ends := await self._ends(found_at)) == generations:
                 if await reader.is_stalled(ends):
                     raise KafkaUnavailableError("reading has stalled")
                 if time.monotonic() > self._reopen_at:
                     return
                 if self._throttle:
-                    await self._throttle.apply(reader)
+                    await self._throttle.apply_if_due(reader)
                 until = time.monotonic() + POLL_SECONDS
                 while (wait := until - time.monotonic()) > 0:
                     await self._process(await reader.read(wait), reader, generations)
@@ -146,6 +148,8 @@ class TopicIntake:
         generations: Mapping[Partition, str],
     ) -> None:
         """Run steps 2 to 5 for one group of records."""
+        if group:
+            self._monitor.pace.mark_active()
         requests, dead_letters = await self._decode_group(group, reader)
         try:
             await self._write_dead_letters(dead_letters)

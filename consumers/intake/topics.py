@@ -8,12 +8,16 @@ from contextlib import suppress
 
 import structlog
 
+from queue_service.consumers.intake.pace import Pace
 from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat
 from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.reader import Committer
 from queue_service.kafka.topics import OffsetClient, TopicOffsets, create_topics
 from queue_service.protocol.offsets import Partition
 from queue_service.settings import KafkaSettings
+
+_RECOMMIT_SECONDS = 60
+"""Kafka drops a group's offsets after some days without a commit, or when a topic is deleted."""
 
 log = structlog.get_logger()
 
@@ -26,6 +30,7 @@ class OffsetMonitor:
         self._latest = TopicOffsets()
         self._begun_at = -math.inf
         self._wakeup = Wakeup()
+        self.pace = Pace()
         self._updated = asyncio.Condition()
 
     async def run(self) -> None:
@@ -35,15 +40,20 @@ class OffsetMonitor:
                 ends = await self.offset_client.committed_ends()
             except KafkaUnavailableError as error:
                 ends = TopicOffsets(errors=dict.fromkeys(self.offset_client.topics, str(error)))
+            if ends != self._latest or ends.errors:
+                self.pace.mark_active()
             async with self._updated:
                 self._latest, self._begun_at = ends, begun_at
                 self._updated.notify_all()
             await self._wakeup.sleep()
+            while not self.pace.is_due():
+                await self._wakeup.sleep()
 
     async def latest(self, since: float = -math.inf) -> TopicOffsets:
         """Return the latest offsets whose poll began after `since`. Every poll has a deadline."""
         async with self._updated:
             while self._begun_at <= since:
+                self.pace.mark_active()
                 self._wakeup.wake()
                 await self._updated.wait()
             return self._latest
@@ -53,9 +63,13 @@ async def keep_topics(settings: KafkaSettings, topics: list[str]) -> None:
     """Recreate deleted topics, or keep logging that they are missing if creation is off."""
     offset_client = OffsetClient(settings, topics)
     announced: list[str] = []
+    pace = Pace()
 
     async def check() -> None:
+        if not pace.is_due():
+            return
         if missing := await offset_client.missing():
+            pace.mark_active()
             if not settings.create_topics:
                 raise KafkaUnavailableError(f"Kafka lacks {', '.join(missing)}: create them")
             if missing != announced:
@@ -75,10 +89,14 @@ async def commit_for_monitors(
 ) -> None:
     """Commit offsets to Kafka so that lag monitors work. Intake resumes from the ledger's."""
     committer = Committer(settings)
+    committed: Mapping[Partition, int] = {}
+    again_at = 0.0
     try:
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            with suppress(KafkaUnavailableError):
-                await committer.commit(offsets())
+            if (admitted := offsets()) != committed or time.monotonic() > again_at:
+                with suppress(KafkaUnavailableError):
+                    await committer.commit(admitted)
+                    committed, again_at = admitted, time.monotonic() + _RECOMMIT_SECONDS
     finally:
         await committer.close()

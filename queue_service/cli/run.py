@@ -24,7 +24,8 @@ from queue_service.cli.options import (
 from queue_service.cli.printing import check_form, print_answer, print_json, print_stream, say
 from queue_service.cli.prompts import envelope
 from queue_service.sdk.client import Client
-from queue_service.sdk.errors import WaitTimeoutError
+from queue_service.sdk.envelopes import Prompt
+from queue_service.sdk.errors import RequestFailedError, WaitTimeoutError
 from queue_service.sdk.handles import Handle
 from queue_service.sdk.operations import require_success
 from queue_service.tools.jobs import wait_reasons
@@ -143,7 +144,7 @@ def run(
     check_form(stream=stream, as_json=as_json)
     asked = envelope(subject, model=model, max_tokens=max_tokens, temperature=temperature)
     with reach() as found, Client(found, api_key) as client:
-        _run_prompt(client, client.submit(asked), url is None, stream=stream, as_json=as_json)
+        _run_prompt(client, asked, url is None, stream=stream, as_json=as_json)
     return None
 
 
@@ -165,13 +166,20 @@ def _refuse_file_as_prompt(subject: str) -> None:
 
 
 def _run_prompt(
-    client: Client, handle: Handle, is_own_stack: bool, *, stream: bool, as_json: bool
+    client: Client, asked: Prompt, is_own_stack: bool, *, stream: bool, as_json: bool
 ) -> None:
     if stream:
+        handle = client.submit(asked)
         _reporting(client, handle, is_own_stack, functools.partial(_wait_for_start, handle))
         print_stream(handle)
         return
-    status = _reporting(client, handle, is_own_stack, handle.wait)
+    try:
+        status = client.run(asked, timeout=wait_reasons.REPORT_SECONDS)
+    except RequestFailedError as error:
+        status = error.status
+    except WaitTimeoutError as error:
+        handle = client.get(error.request_id or "")
+        status = _reporting(client, handle, is_own_stack, handle.wait, first_seconds=0)
     if as_json:
         print_json(status)
     elif status.text is not None:
@@ -199,13 +207,19 @@ def _wait_for_start(handle: Handle, timeout: float) -> None:
                 return
 
 
-def _reporting(client: Client, handle: Handle, is_own_stack: bool, wait: Callable[[float], T]) -> T:
+def _reporting(
+    client: Client,
+    handle: Handle,
+    is_own_stack: bool,
+    wait: Callable[[float], T],
+    first_seconds: float | None = None,
+) -> T:
     """Call `wait` until it returns, and meanwhile report why the request is waiting."""
-    said = None
+    said, seconds = None, first_seconds
     while True:
         with suppress(WaitTimeoutError):
-            return wait(wait_reasons.REPORT_SECONDS)
-        now = handle.status()
+            return wait(wait_reasons.REPORT_SECONDS if seconds is None else seconds)
+        now, seconds = handle.status(), None
         why = wait_reasons.diagnose(now, client.fleet)
         if is_own_stack and why.cannot_start:
             raise CommandError(f"The model can't start, so {handle.id} stays queued: {why.reason}")

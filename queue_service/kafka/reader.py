@@ -12,6 +12,7 @@ from functools import partial
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.client import AIOKafkaClient, CoordinationType
+from aiokafka.errors import for_code
 from aiokafka.protocol.commit import OffsetCommitRequest
 
 from queue_service.kafka import workarounds
@@ -24,12 +25,27 @@ from queue_service.settings import KafkaSettings
 MAX_GROUP_RECORDS = 1000
 MAX_GROUP_BYTES = 16 << 20
 STALL_SECONDS = 10
+_BUSY_FETCH_MS, _IDLE_FETCH_MS = 200, 3000
+
+
+class _FetchWait:
+    """How long a broker may hold a fetch that finds no records. It is read as each is sent.
+
+    A fetch leaves out the partitions that are paused or have unread records in memory, and they
+    can't be fetched until it returns. So it may be long only while there are none.
+    """
+
+    is_idle = False
+
+    def __index__(self) -> int:
+        return _IDLE_FETCH_MS if self.is_idle else _BUSY_FETCH_MS
 
 
 class PartitionReader:
     """Reads its partitions in groups of records. `open_reader` makes one."""
 
-    def __init__(self, consumer: AIOKafkaConsumer, max_bytes: int) -> None:
+    def __init__(self, consumer: AIOKafkaConsumer, max_bytes: int, fetch_wait: _FetchWait) -> None:
+        self._fetch_wait = fetch_wait
         self._budget = Budget(max_bytes)
         workarounds.parse_fetches_with(consumer, partial(RecordBatches, self._budget))
         self._consumer = consumer
@@ -45,6 +61,7 @@ class PartitionReader:
                 )
         finally:
             self._budget.used = 0
+        self._fetch_wait.is_idle = not found and self._consumer.paused() <= self._held
         return [record for records in found.values() for record in records]
 
     async def between(
@@ -121,7 +138,10 @@ class Committer:
                 OffsetCommitRequest.DEFAULT_RETENTION_TIME,
                 list(topics.items()),
             )
-            await client.send(coordinator, request)
+            for _, partitions in (await client.send(coordinator, request)).topics:
+                for _, code in partitions:
+                    if code:
+                        raise for_code(code)()
 
     async def close(self) -> None:
         await self._connection.close()
@@ -131,12 +151,13 @@ class Committer:
 async def open_reader(
     settings: KafkaSettings, offsets: Mapping[Partition, int], max_bytes: int = MAX_GROUP_BYTES
 ) -> AsyncIterator[PartitionReader]:
+    fetch_wait = _FetchWait()
     connection = Connection(
-        lambda: _create(settings), AIOKafkaConsumer.start, AIOKafkaConsumer.stop
+        lambda: _create(settings, fetch_wait), AIOKafkaConsumer.start, AIOKafkaConsumer.stop
     )
     try:
         async with connection.use() as consumer:
-            reader = PartitionReader(consumer, max_bytes)
+            reader = PartitionReader(consumer, max_bytes, fetch_wait)
             consumer.assign([TopicPartition(*partition) for partition in offsets])
             for partition, offset in offsets.items():
                 consumer.seek(TopicPartition(*partition), offset)
@@ -145,13 +166,16 @@ async def open_reader(
         await connection.close()
 
 
-def _create(settings: KafkaSettings) -> tuple[AIOKafkaConsumer, AIOKafkaClient]:
+def _create(
+    settings: KafkaSettings, fetch_wait: _FetchWait
+) -> tuple[AIOKafkaConsumer, AIOKafkaClient]:
     consumer = AIOKafkaConsumer(
         **client_options(settings),
         enable_auto_commit=False,
         auto_offset_reset="none",
         isolation_level="read_committed",
-        fetch_max_wait_ms=200,
+        fetch_max_wait_ms=fetch_wait,
+        consumer_timeout_ms=_IDLE_FETCH_MS,
         fetch_max_bytes=8 << 20,
     )
     client = workarounds.client_of(consumer)

@@ -38,11 +38,11 @@ class Writer:
     """Writes records for any number of callers at once."""
 
     def __init__(self, settings: KafkaSettings) -> None:
-        # Two producers, or a single record would join a packed batch and share its refusal.
-        self._connections: dict[_Send, Connection[AIOKafkaProducer]] = {
-            _send_singly: _connection(settings, _BATCH_BYTES),
-            _send_packed: _connection(settings, _PACKED_BATCH_BYTES),
-        }
+        # Separate producers, or a single record would join a packed batch and share its refusal.
+        # A producer also has one call in flight per broker, so small records would wait for large.
+        self._small = _connection(settings, _BATCH_BYTES)
+        self._large = _connection(settings, _BATCH_BYTES)
+        self._packed = _connection(settings, _PACKED_BATCH_BYTES)
 
     async def write(self, records: Sequence[Record], *, or_invalid: bool = False) -> list[int]:
         """Write the records, and return the indexes of those that Kafka refused as too large.
@@ -66,7 +66,8 @@ class Writer:
         size = sum(len(record.value or b"") for record in records)
         seconds = DEADLINE_SECONDS + size // _SLOWEST_BYTES_A_SECOND
         acks: _Acks = {}
-        async with self._connections[send].use(seconds) as producer:
+        for_singles = self._large if size > _BATCH_BYTES else self._small
+        async with (self._packed if send is _send_packed else for_singles).use(seconds) as producer:
             try:
                 await send(producer, records, acks)
                 return await _refused_among(acks, refusals)
@@ -76,7 +77,7 @@ class Writer:
                 raise
 
     async def close(self) -> None:
-        await asyncio.gather(*(connection.close() for connection in self._connections.values()))
+        await asyncio.gather(self._small.close(), self._large.close(), self._packed.close())
 
 
 def _connection(settings: KafkaSettings, batch_bytes: int) -> Connection[AIOKafkaProducer]:

@@ -10,7 +10,8 @@ from queue_service.sdk import envelopes, pauses, selecting
 from queue_service.sdk.base_client import AsyncBaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import AsyncHandle
-from queue_service.sdk.mapping import DEFAULT_WINDOW, Window, check_prompts
+from queue_service.sdk.mapping import Window, check_prompts
+from queue_service.sdk.operations import require_success
 from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
@@ -25,6 +26,12 @@ class AsyncClient(AsyncBaseClient):
         status = await self._run(self._operations.submit(envelopes.build(prompt, fields)))
         return AsyncHandle(self, status.id, status.fingerprint)
 
+    async def run(
+        self, prompt: Prompt | None = None, *, timeout: float | None = None, **fields: Any
+    ) -> Status:
+        operation = self._operations.run(envelopes.build(prompt, fields), timeout)
+        return require_success(await self._run(operation))
+
     def get(self, request_id: str) -> AsyncHandle:
         return AsyncHandle(self, request_id)
 
@@ -32,12 +39,12 @@ class AsyncClient(AsyncBaseClient):
         self,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         *,
-        window: int = DEFAULT_WINDOW,
+        window: int | None = None,
         progress: bool | None = None,
         **fields: Any,
     ) -> AsyncIterator[Status]:
         check_prompts(prompts)
-        return self._map(prompts, Window(self._operations, window, fields), progress)
+        return self._map(prompts, Window(self._operations, window, fields, prompts), progress)
 
     async def _map(
         self,

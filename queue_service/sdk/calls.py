@@ -9,7 +9,7 @@ import os
 import ssl
 import time
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from typing import Any, TypeVar
 
@@ -44,13 +44,17 @@ class Call:
     is_safe_to_repeat: bool = True
     is_traced: bool = False
     """Whether what it submits joins the application's OpenTelemetry trace, if it has one."""
+    has_new_key: bool = False
+    """Whether its idempotency key has never been sent, so that the service need not look it up."""
 
     def to_request(self, http: httpx.Client | httpx.AsyncClient) -> httpx.Request:
         if http.is_closed:
             raise QueueServiceError("This client is closed. For a new handle: Client().get(id).")
-        parts: dict[str, Any] = {"content": self.content, "params": self.params}
+        parts: dict[str, Any] = {"content": self.content, "params": self.params, "headers": {}}
         if self.is_traced and (parent := traceparent.of_application()):
-            parts["headers"] = {traceparent.HEADER: parent}
+            parts["headers"][traceparent.HEADER] = parent
+        if self.has_new_key:
+            parts["headers"]["Idempotency-Key-Is-New"] = "true"
         try:
             return http.build_request(self.method, self.path, timeout=self.timeout, **parts)
         except (httpx.InvalidURL, UnicodeEncodeError) as error:
@@ -97,6 +101,7 @@ class RetryingCaller:
             left = (until or first_failure + self.retry_seconds(reply)) - time.monotonic()
             if left <= 0 or not (call.is_safe_to_repeat or isinstance(reply, _NEVER_SENT)):
                 raise self.give_up(reply)
+            call = replace(call, has_new_key=False)
             yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
 
     def retry_seconds(self, reply: CallResult) -> float:

@@ -12,7 +12,8 @@ from queue_service.sdk import envelopes, pauses, selecting
 from queue_service.sdk.base_client import BaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import Handle
-from queue_service.sdk.mapping import DEFAULT_WINDOW, Window, check_prompts
+from queue_service.sdk.mapping import Window, check_prompts
+from queue_service.sdk.operations import require_success
 from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
@@ -34,6 +35,13 @@ class Client(BaseClient):
         status = self._run(self._operations.submit(envelopes.build(prompt, fields)))
         return Handle(self, status.id, status.fingerprint)
 
+    def run(
+        self, prompt: Prompt | None = None, *, timeout: float | None = None, **fields: Any
+    ) -> Status:
+        """Like `submit(…).result(timeout)`, but in one call to the service."""
+        operation = self._operations.run(envelopes.build(prompt, fields), timeout)
+        return require_success(self._run(operation))
+
     def get(self, request_id: str) -> Handle:
         """A handle for an earlier request. This makes no call."""
         return Handle(self, request_id)
@@ -42,17 +50,18 @@ class Client(BaseClient):
         self,
         prompts: Iterable[Prompt],
         *,
-        window: int = DEFAULT_WINDOW,
+        window: int | None = None,
         progress: bool | None = None,
         **fields: Any,
     ) -> Iterator[Status]:
         """Yield a status for each prompt, in order, with at most `window` submitted ahead.
 
+        The default `window` is 10,000, or 1,000 with `expires_in`.
         A prompt that failed or was refused yields a status with an `error`. If the tenant's queue
         is full, `map` waits for room.
         """
         check_prompts(prompts)
-        return self._map(prompts, Window(self._operations, window, fields), progress)
+        return self._map(prompts, Window(self._operations, window, fields, prompts), progress)
 
     def _map(
         self, prompts: Iterable[Prompt], ahead: Window, progress: bool | None

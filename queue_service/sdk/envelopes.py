@@ -12,6 +12,12 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """One user message, a list of chat messages, or a whole envelope."""
 
 
+class NewKey(str):
+    """An idempotency key that the SDK made up, and that no request can have yet."""
+
+    __slots__ = ()
+
+
 def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
     """The envelope always gets an idempotency key, so that a retry can't run the request twice."""
     if _is_numpy(prompt):
@@ -32,7 +38,7 @@ def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_key(fields: dict[str, Any]) -> dict[str, Any]:
     if fields.get("idempotency_key") is None:
-        return fields | {"idempotency_key": secrets.token_hex(16)}
+        return fields | {"idempotency_key": NewKey(secrets.token_hex(16))}
     return fields
 
 

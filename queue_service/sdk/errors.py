@@ -75,6 +75,9 @@ class RequestFailedError(QueueServiceError):
 class WaitTimeoutError(QueueServiceError, TimeoutError):
     """The wait timed out, but the request continues. Wait again, here or in another process."""
 
+    request_id: str | None = None
+    """The request that `run`, `wait` or `result` waited for."""
+
 
 class StreamResetError(QueueServiceError):
     """The answer started over and differs from the text so far. Read it again from the start."""

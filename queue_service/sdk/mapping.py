@@ -1,9 +1,11 @@
 """The sliding window of requests that `map` keeps submitted ahead of the results it has yielded."""
 
+import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +17,19 @@ from queue_service.protocol.traceparent import MAX_IN_ONE_TRACE
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import Prompt
-from queue_service.sdk.errors import APIError, ConflictError, NotFoundError
+from queue_service.sdk.errors import APIError, ConflictError, NotFoundError, UnavailableError
 from queue_service.sdk.operations import Operations, check_fingerprint
 
 DEFAULT_WINDOW = 10_000
 """Enough to fill a large fleet, and for the service to find the prompts that share a prefix."""
+EXPIRING_WINDOW = 1000
+"""The default once a prompt has `expires_in`, whose clock runs while it waits in the queue."""
 
+GATHER_SECONDS = 0.1
+"""Prompts from a slow source are sent this long after the last ones, however few they are."""
+
+_LOOK_SHARE = 0.2
+"""The most of its time that `map` spends looking for results that aren't ready."""
 _OFFER_SECONDS = 1
 _SMALLEST_OFFER = 8
 
@@ -49,36 +58,55 @@ class Window:
     Add prompts while it `wants_more`, then take the `next_result`, until it is empty. Prompts that
     meet the tenant's backlog limit are held back and sent again, and no more are wanted meanwhile.
     Earlier results are still returned.
+
+    Results don't wait for the window to fill. After each array, those that are ready are returned,
+    for as long as that array took to gather. So neither a slow source nor a slow consumer holds up
+    the other.
     """
 
-    def __init__(self, operations: Operations, size: int, fields: Mapping[str, Any]) -> None:
-        if size < 1:
+    def __init__(
+        self, operations: Operations, size: int | None, fields: Mapping[str, Any], prompts: object
+    ) -> None:
+        if size is not None and size < 1:
             raise ValueError("window must be at least 1.")
         if "idempotency_key" in fields:
             raise TypeError("Each prompt needs its own idempotency_key: give envelopes as dicts.")
         self._operations = operations
-        self._size = size
+        self._size = size or DEFAULT_WINDOW
+        self._has_default_size = size is None
         self._fields = fields
         self._job = secrets.token_hex(8)
-        # Refill by whole arrays, not one request at a time.
-        self._array_items = min(max(size // 4, 1), MAX_ARRAY_ITEMS)
         self._offer_items = self._array_items
         self._slots: deque[_Slot] = deque()
         self._unsent: deque[_Slot] = deque()
         self._unsent_bytes = 0
         self._sent = 0
         self._held_until: float | None = None
+        # A source of unknown length may stall at any point, so its first prompt is sent at once.
+        self._gathering_since = time.monotonic() if isinstance(prompts, Sized) else -math.inf
+        self._next_look = -math.inf
+        self._return_until = -math.inf
+        self._has_result = False
 
     def __bool__(self) -> bool:
         return bool(self._slots)
 
     @property
+    def _array_items(self) -> int:
+        """The window is refilled by whole arrays, not one request at a time."""
+        return min(max(self._size // 4, 1), MAX_ARRAY_ITEMS)
+
+    @property
     def wants_more(self) -> bool:
+        if self._has_result:
+            return False
         needed = 1 if self._unsent else self._array_items
         return self._held_until is None and len(self._slots) + needed <= self._size
 
     def add(self, prompt: Prompt) -> Operation[None]:
         envelope = envelopes.build(prompt, self._fields)
+        if self._has_default_size and envelope.get("expires_in") is not None:
+            self._size = EXPIRING_WINDOW
         self._slots.append(slot := _Slot(envelope.get("custom_id")))
         try:
             slot.data = envelopes.encode(envelope)
@@ -87,10 +115,40 @@ class Window:
             return
         self._unsent.append(slot)
         self._unsent_bytes += len(slot.data)
-        if len(self._unsent) >= self._array_items or self._unsent_bytes >= MAX_REQUEST_BYTES:
+        is_full = len(self._unsent) >= self._array_items or self._unsent_bytes >= MAX_REQUEST_BYTES
+        gathered_for = time.monotonic() - self._gathering_since
+        if is_full or gathered_for >= GATHER_SECONDS:
+            is_first = not self._sent
             yield from self._send()
+            self._return_until = time.monotonic() + gathered_for
+            self._has_result = not is_first and (yield from self._first_has_ended())
+            self._gathering_since = time.monotonic()
 
     def next_result(self) -> Operation[Status]:
+        result = yield from self._await_first()
+        may_go_on = self._has_result and time.monotonic() < self._return_until
+        self._has_result = may_go_on and (yield from self._first_has_ended())
+        self._gathering_since = time.monotonic()
+        return result
+
+    def _first_has_ended(self) -> Operation[bool]:
+        """Look at the oldest request, without waiting for it."""
+        if not self._slots or (status := self._slots[0].status) is None:
+            return False
+        if status.ended or (began := time.monotonic()) < self._next_look:
+            return status.ended
+        try:
+            with suppress(UnavailableError):
+                latest = yield from self._operations.status(status.id, until=began)
+                if latest.ended:
+                    self._slots[0].status = check_fingerprint(latest, status.fingerprint)
+                    return True
+        except (NotFoundError, ConflictError):
+            return True  # `_await_first` meets the same error, and reports it.
+        self._next_look = began + (time.monotonic() - began) / _LOOK_SHARE
+        return False
+
+    def _await_first(self) -> Operation[Status]:
         if time.monotonic() >= (self._held_until or 0):
             yield from self._send()
         offers = 0

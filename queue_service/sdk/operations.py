@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
@@ -22,13 +23,30 @@ _WAIT_SECONDS = 30
 class Operations(RetryingCaller):
     """The API's routes as operations, which do no I/O themselves."""
 
-    def submit(self, envelope: Mapping[str, Any], path: str = "/v1/requests") -> Operation[Status]:
+    def submit(
+        self, envelope: Mapping[str, Any], path: str = "/v1/requests", wait: float = 0
+    ) -> Operation[Status]:
+        key = envelope["idempotency_key"]
         call = Call("POST", path, envelopes.encode(envelope), is_traced=True)
+        call = replace(call, has_new_key=isinstance(key, envelopes.NewKey))
+        if wait:
+            call = replace(call, params={"wait": f"{wait:.3f}"}, timeout=call.timeout + wait)
         try:
             document = yield from self.call(call)
         except UnavailableError as error:
-            raise maybe_submitted(str(error), envelope["idempotency_key"]) from None
+            raise maybe_submitted(str(error), key) from None
         return Status.model_validate(document)
+
+    def run(self, envelope: Mapping[str, Any], timeout: float | None) -> Operation[Status]:
+        """Submit a request and wait for it to end. A quick one takes a single call."""
+        began = time.monotonic()
+        wait = _WAIT_SECONDS if timeout is None else max(0, min(_WAIT_SECONDS, timeout))
+        first = yield from self.submit(envelope, wait=wait)
+        if first.ended:
+            return first
+        return check_fingerprint(
+            (yield from self.wait(first.id, timeout, began)), first.fingerprint
+        )
 
     def submit_array(
         self, encoded: list[bytes], *, job: str, is_traced: bool
@@ -38,12 +56,15 @@ class Operations(RetryingCaller):
         document = yield from self.call(call)
         return list(document["data"])
 
-    def status(self, request_id: str) -> Operation[Status]:
-        return Status.model_validate((yield from self.call(Call("GET", path_of(request_id)))))
+    def status(self, request_id: str, until: float | None = None) -> Operation[Status]:
+        call = Call("GET", path_of(request_id))
+        return Status.model_validate((yield from self.call(call, until)))
 
-    def wait(self, request_id: str, timeout: float | None) -> Operation[Status]:
+    def wait(
+        self, request_id: str, timeout: float | None, began: float | None = None
+    ) -> Operation[Status]:
         """Long-poll until the request ends. With a timeout, outages are retried until then."""
-        until = math.inf if timeout is None else time.monotonic() + timeout
+        until = math.inf if timeout is None else (began or time.monotonic()) + timeout
         while True:
             wait = max(0, min(_WAIT_SECONDS, until - time.monotonic()))
             call = Call(
@@ -52,14 +73,15 @@ class Operations(RetryingCaller):
             try:
                 document = yield from self.call(call, None if timeout is None else until)
             except UnavailableError as error:
-                kind = UnavailableError if timeout is None else WaitTimeoutError
-                raise kind(f"{error} {_how_to_resume(request_id)}") from None
+                if timeout is None:
+                    raise UnavailableError(f"{error} {_how_to_resume(request_id)}") from None
+                raise _timed_out(str(error), request_id) from None
             status = Status.model_validate(document)
             if status.ended:
                 return status
             if time.monotonic() >= until:
                 state = f"The request is still {status.status} after {timeout} s."
-                raise WaitTimeoutError(f"{state} {_how_to_resume(request_id)}")
+                raise _timed_out(state, request_id)
 
     def cancel(self, request_id: str) -> Operation[Status]:
         call = Call("POST", f"{path_of(request_id)}/cancel")
@@ -129,7 +151,13 @@ def require_success(status: Status) -> Status:
 def maybe_submitted(cause: str, key: str) -> UnavailableError:
     """The error for a submit whose outcome is unknown. It carries the key for a safe repeat."""
     error = UnavailableError(f"{cause} To repeat this submit safely, pass idempotency_key={key!r}.")
-    error.idempotency_key = key
+    error.idempotency_key = str(key)  # A plain string, since it is no `NewKey` any more.
+    return error
+
+
+def _timed_out(cause: str, request_id: str) -> WaitTimeoutError:
+    error = WaitTimeoutError(f"{cause} {_how_to_resume(request_id)}")
+    error.request_id = request_id
     return error
 
 

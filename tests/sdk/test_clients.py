@@ -150,6 +150,20 @@ def test_map_reads_an_endless_source_only_a_window_ahead(service, window):
     assert next(source) <= 25 + window
 
 
+def test_map_sends_a_slow_sources_prompts_and_yields_results_as_they_come(service, monkeypatch):
+    monkeypatch.setattr("queue_service.sdk.mapping.GATHER_SECONDS", 0)
+    asked = []
+
+    def source():
+        while True:
+            asked.append(key := f"slow source {len(asked)}")
+            yield {"prompt": "Hi", "idempotency_key": key}
+            service.client.get(ids.from_key("default", key)).result(30)
+
+    assert next(service.client.map(source())).text
+    assert len(asked) == 2
+
+
 def test_map_goes_on_past_a_request_that_is_erased(service):
     prompts = [{"prompt": "a", "idempotency_key": f"erased in map {i}"} for i in range(3)]
     results = service.client.map(prompts)

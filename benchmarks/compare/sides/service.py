@@ -32,7 +32,7 @@ _ANY_OWED = "SELECT FROM ledger.outbox ORDER BY id DESC LIMIT 1"
 
 def describe(job: Job) -> str:
     size = _ARRAY_SIZES.get(job)
-    way = f"arrays of {size:,}, without keys" if size else "the SDK's `submit(…).result()`"
+    way = f"arrays of {size:,}, without keys" if size else "the SDK's `run(…)`"
     engine = "one replica"
     if job == "tokens":
         engine = "the `openai` engine, which streams, and learns the slots in the warm-up"
@@ -83,7 +83,7 @@ class Service:
         return self._runner.run(stored_responses(self._database, self._ids))
 
     def ask(self, prompt: str) -> Response:
-        return self._sdk.submit(prompt).result(timeout=_STALL_SECONDS).response or {}
+        return self._sdk.run(prompt, timeout=_STALL_SECONDS).response or {}
 
     def wait_until_published(self) -> None:
         """Until `qs.results` has a record of every result."""

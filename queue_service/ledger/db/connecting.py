@@ -39,21 +39,37 @@ _BEGIN_POOLED = [
 # setting, and a plain proxy passes it on.
 _IS_DEDICATED = "SELECT FROM pg_settings WHERE name = 'plan_cache_mode' AND source = 'client'"
 
+# LZ4 stores a large body several times as fast as the default, but not every build has it.
+_HAS_LZ4 = """
+    SELECT FROM pg_settings
+    WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)
+"""
+_USE_LZ4 = "default_toast_compression = lz4"
+
 
 class Connection(asyncpg.Connection):
     """A direct connection to Postgres."""
 
-    __slots__ = ("_plan_cache",)
+    __slots__ = ("_begin_pooled", "_plan_cache")
     is_pooled = False
     commit = "COMMIT"
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._plan_cache = PlanCache(is_pooled=self.is_pooled)
+        self._begin_pooled = _BEGIN_POOLED
+
+    async def prefer_lz4(self) -> None:
+        if await self.execute(_HAS_LZ4) != "SELECT 1":
+            return
+        if self.is_pooled:
+            self._begin_pooled = [*_BEGIN_POOLED, f"SET LOCAL {_USE_LZ4}"]
+        else:
+            await self.execute(f"SET {_USE_LZ4}")
 
     def opening(self, *, keep_plan: bool, in_transaction: bool) -> list[str]:
         """Return the statements to run first. Through a pooler they always begin a transaction."""
-        begin = _BEGIN_POOLED if self.is_pooled else ["BEGIN"] * in_transaction
+        begin = self._begin_pooled if self.is_pooled else ["BEGIN"] * in_transaction
         return [*begin, *self._plan_cache.change(keep_plan)]
 
 
@@ -74,6 +90,15 @@ class Connector:
         self.is_pooler = settings.session_url != settings.url
 
     async def connect(self, *_: Any, **__: Any) -> Any:
+        connection = await self._open()
+        try:
+            await connection.prefer_lz4()
+        except BaseException:
+            connection.terminate()
+            raise
+        return connection
+
+    async def _open(self) -> Any:
         if not self.is_pooler and (connection := await dedicated_session(self._url, SESSION)):
             return connection
         self.is_pooler = True

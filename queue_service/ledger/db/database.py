@@ -183,6 +183,27 @@ async def check_version(database: Database) -> None:
         raise LedgerRefusedError(_MIGRATE)
 
 
+def lock_within_statement(lock: int) -> str:
+    """SQL that tries to take an advisory lock, and tells whether the statement may rely on it.
+
+    A statement's snapshot predates a lock that it takes, so it could lack what the last holder
+    wrote. That holder got its transaction id before we get ours. So the snapshot is complete if no
+    earlier transaction that it hides has committed. The statement must write nothing before this.
+    """
+    return f"""
+        CASE WHEN pg_try_advisory_xact_lock({lock:d}) THEN NOT EXISTS (
+            SELECT FROM (
+                SELECT pg_snapshot_xip(pg_current_snapshot())
+                UNION ALL
+                SELECT generate_series(
+                    pg_snapshot_xmax(pg_current_snapshot())::text::bigint,
+                    pg_current_xact_id()::text::bigint - 1
+                )::text::xid8
+            ) hidden (id) WHERE pg_xact_status(id) = 'committed'
+        ) ELSE false END
+    """
+
+
 def request_lock(seq: int) -> int:
     """Return the advisory lock for a transaction on one request. All other locks are positive."""
     return -seq

@@ -1,4 +1,9 @@
-"""Admit requests to the ledger, in one transaction with intake's Kafka offsets."""
+"""Admit requests to the ledger, in one statement with intake's Kafka offsets.
+
+A small group takes one trip to Postgres: the statement takes the admission lock itself. It changes
+nothing if it can't have the lock at once, or if a request must also be ended on arrival. Then, and
+for bulk work, the same statement runs in a transaction that waits for the lock.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -7,10 +12,10 @@ from typing import Any, Literal
 
 from queue_service.ledger.db.database import (
     ADMISSION_LOCK,
-    GROUP_BYTES,
     Database,
     LedgerUnavailableError,
     columns,
+    lock_within_statement,
 )
 from queue_service.ledger.db.notifier import notify_ready
 from queue_service.ledger.queue import completion, counters, flows, line_filters
@@ -25,6 +30,12 @@ from queue_service.telemetry.tracing import Span
 TOMBSTONE_SECONDS = 30 * 86_400
 """How long, at least, a tombstone waits for a request that is still on Kafka."""
 
+LOCKED_BYTES = 2 << 20
+"""The lock is given up once this much is stored, so that bulk work delays no other admission."""
+_ONE_TRIP_BYTES = 256 << 10
+"""Above this size, the risk of sending a group twice outweighs the trips that it would save."""
+
+_ROW_COLUMNS, _LABEL_COLUMNS, _MOVE_COLUMNS = 23, 2, 5
 _AS_GIVEN = """
     priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
     retry_of, in_array, source, batch_id, results_topic, return_address, is_background, trace,
@@ -34,10 +45,35 @@ _FLOW = "model, tenant, priority, source, batch_id, lane, by_prefix"
 _FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.source, g.batch_id, g.lane, g.by_prefix"
 
 # Under the admission lock, the snapshot has every id that was admitted. Erasure swaps a request for
-# a tombstone without that lock, but one snapshot shows one or the other. The join is
-# FULL, with a filter that keeps it so, because that rules out a nested loop in a kept plan.
+# a tombstone without that lock, but one snapshot shows one or the other. The joins are
+# FULL, with filters that keep them so, because that rules out a nested loop in a kept plan.
 _ADMIT = f"""
-    WITH given AS (
+    WITH moves AS (
+        SELECT * FROM unnest($26::text[], $27::int[], $28::text[], $29::bigint[], $30::bigint[])
+             AS g (topic, partition, generation, next_offset, stored)
+    ), gate (is_open) AS MATERIALIZED (
+        SELECT CASE
+            WHEN EXISTS (
+                SELECT FROM moves m WHERE stored > coalesce((
+                    SELECT next_offset FROM ledger.positions p
+                    WHERE (p.topic, p.partition, p.generation)
+                        = (m.topic, m.partition, m.generation)
+                ), -1)
+            ) THEN false
+            WHEN $31 THEN true  -- The transaction has the lock.
+            WHEN EXISTS (
+                SELECT FROM ledger.tombstones WHERE id = ANY ($1::uuid[]) AND kind = 'cancelled'
+            ) THEN false
+            ELSE {lock_within_statement(ADMISSION_LOCK)}
+        END
+    ), moved AS (
+        INSERT INTO ledger.positions AS p (topic, partition, generation, next_offset)
+        SELECT topic, partition, generation, next_offset FROM moves
+        WHERE (SELECT is_open FROM gate) AND next_offset IS DISTINCT FROM stored
+        ON CONFLICT (topic, partition) DO UPDATE
+        SET generation = excluded.generation, next_offset = excluded.next_offset
+        WHERE (p.generation, p.next_offset) <> (excluded.generation, excluded.next_offset)
+    ), given AS (
         SELECT * FROM unnest(
             $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
             $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
@@ -47,14 +83,20 @@ _ADMIT = f"""
     ), fresh AS (
         INSERT INTO ledger.requests (id, created_at, {_AS_GIVEN})
         SELECT id, least(created_at, now()), {_AS_GIVEN} FROM given
-        WHERE id NOT IN (SELECT id FROM ledger.requests WHERE id = ANY ($1))
+        WHERE (SELECT is_open FROM gate)
+          AND id NOT IN (SELECT id FROM ledger.requests WHERE id = ANY ($1))
           AND (id, tenant) NOT IN (
               SELECT id, tenant FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased'
           )
         ORDER BY place
         RETURNING seq, id, model, tenant, priority, coalesce(source, '') AS source,
-                  coalesce(batch_id, '') AS batch_id, metadata IS NOT NULL AS has_metadata,
+                  coalesce(batch_id, '') AS batch_id,
                   created_at + expires_in * interval '1 second' AS expires_at
+    ), labelled AS (
+        INSERT INTO ledger.labels (label, seq)
+        SELECT label, seq
+        FROM unnest($24::uuid[], $25::uuid[]) AS l (id, label) FULL JOIN fresh USING (id)
+        WHERE cardinality($24) > 0 AND num_nulls(label, seq) = 0
     ), grouped AS (
         SELECT {_FLOW}, array_agg(seq ORDER BY seq) AS seqs,
                array_agg(expires_at ORDER BY seq) AS expiries, array_agg(path ORDER BY seq) AS paths
@@ -84,13 +126,13 @@ _ADMIT = f"""
           AND (id, tenant) IN (SELECT id, tenant FROM fresh) IS TRUE
         RETURNING id
     ), counted AS ({counters.count_admitted("queued")})
-    SELECT seq, id, model IS NOT NULL AND id IN (SELECT id FROM unwanted) AS is_unwanted
-    FROM fresh WHERE model IS NULL OR has_metadata OR id IN (SELECT id FROM unwanted)
-    UNION ALL
-    SELECT NULL, NULL, false FROM placed, {notify_ready("model", "flow")}
+    SELECT is_open, ARRAY(SELECT (seq, id) FROM fresh WHERE model IS NULL) AS refused,
+           ARRAY(
+               SELECT seq FROM fresh WHERE model IS NOT NULL AND id IN (SELECT id FROM unwanted)
+           ) AS unwanted,
+           (SELECT count(*) FROM placed, {notify_ready("model", "flow")})
+    FROM gate
 """
-
-_LABEL = "INSERT INTO ledger.labels (label, seq) SELECT * FROM unnest($1::uuid[], $2::bigint[])"
 
 _WRITE_TOMBSTONE = """
     WITH admitted AS (SELECT FROM ledger.requests WHERE id = $1 AND tenant = $2),
@@ -103,20 +145,6 @@ _WRITE_TOMBSTONE = """
     SELECT FROM admitted
 """
 
-_MOVE = """
-    WITH given AS (
-        SELECT * FROM unnest($1::text[], $2::int[], $3::text[], $4::bigint[], $5::bigint[])
-             AS g (topic, partition, generation, next_offset, stored)
-    ), moved AS (
-        INSERT INTO ledger.positions AS p (topic, partition, generation, next_offset)
-        SELECT topic, partition, generation, next_offset FROM given
-        ON CONFLICT (topic, partition) DO UPDATE
-        SET generation = excluded.generation, next_offset = excluded.next_offset
-        WHERE (p.generation, p.next_offset) <> (excluded.generation, excluded.next_offset)
-    )
-    SELECT FROM given g LEFT JOIN ledger.positions p USING (topic, partition, generation)
-    WHERE g.stored > coalesce(p.next_offset, -1)
-"""
 _OFFSETS_LOST = "The ledger has lost offsets that intake stored, as after a restore or a failover"
 
 
@@ -151,7 +179,7 @@ def _groups(requests: list[Request]) -> list[list[Request]]:
     groups: list[list[Request]] = [[]]
     size = 0
     for request in requests:
-        if size >= GROUP_BYTES:
+        if size >= LOCKED_BYTES:
             groups.append([])
             size = 0
         groups[-1].append(request)
@@ -165,11 +193,9 @@ async def _admit_group(
     spans = [_begin_span(request) for request in requests] if tracing.is_on() else []
     if spans:
         requests = list(map(_in_trace, requests, spans))
-    async with database.transaction(ADMISSION_LOCK, keep_plan=True) as connection:
-        if requests:
-            await _store(connection, requests)
-        if moves and await connection.fetch(_MOVE, *columns(moves)):
-            raise LedgerUnavailableError(_OFFSETS_LOST)
+    arguments = _arguments(requests, moves)
+    if not (_suits_one_trip(requests) and await _store_in_one_trip(database, arguments)):
+        await _store_in_transaction(database, requests, arguments)
     for request, span in zip(requests, spans, strict=False):
         span.end(error=request.refusal.code if request.refusal else None)
 
@@ -187,16 +213,28 @@ def _in_trace(request: Request, span: Span) -> Request:
     return replace(request, trace=own) if is_first else request
 
 
-async def _store(connection: Any, requests: list[Request]) -> None:
-    await line_filters.apply(connection, requests, TOMBSTONE_SECONDS)
-    rows = await connection.fetch(_ADMIT, *columns(map(_row, place_all(requests))))
-    seqs = {ids.from_hex(row["id"].hex): row["seq"] for row in rows if row["seq"]}
-    new = [(seqs[request.id], request) for request in requests if request.id in seqs]
-    labels = [(x, seq) for seq, r in new if r.metadata for x in labels_of(r.tenant, r.metadata)]
-    if labels:
-        await connection.execute(_LABEL, *columns(labels))
-    await completion.fail_on_arrival(connection, {seq: r.refusal for seq, r in new if r.refusal})
-    await completion.cancel(connection, [row["seq"] for row in rows if row["is_unwanted"]])
+def _suits_one_trip(requests: list[Request]) -> bool:
+    size = sum(len(request.body or b"") for request in requests)
+    return size <= _ONE_TRIP_BYTES and not any(r.refusal or r.batch_id for r in requests)
+
+
+async def _store_in_one_trip(database: Database, arguments: list[tuple[Any, ...]]) -> bool:
+    [outcome] = await database.fetch(_ADMIT, *arguments, False, keep_plan=True)
+    return bool(outcome["is_open"])
+
+
+async def _store_in_transaction(
+    database: Database, requests: list[Request], arguments: list[tuple[Any, ...]]
+) -> None:
+    async with database.transaction(ADMISSION_LOCK, keep_plan=True) as connection:
+        await line_filters.apply(connection, requests, TOMBSTONE_SECONDS)
+        [outcome] = await connection.fetch(_ADMIT, *arguments, True)
+        if not outcome["is_open"]:
+            raise LedgerUnavailableError(_OFFSETS_LOST)
+        seqs = {ids.from_hex(found.hex): seq for seq, found in outcome["refused"]}
+        refusals = {seqs[r.id]: r.refusal for r in requests if r.refusal and r.id in seqs}
+        await completion.fail_on_arrival(connection, refusals)
+        await completion.cancel(connection, outcome["unwanted"])
 
 
 async def write_tombstone(
@@ -215,6 +253,17 @@ async def write_tombstone(
 async def read_positions(database: Database) -> dict[Partition, Position]:
     rows = await database.fetch("SELECT * FROM ledger.positions")
     return {(r["topic"], r["partition"]): Position(r["generation"], r["next_offset"]) for r in rows}
+
+
+def _arguments(requests: list[Request], moves: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    labelled = (
+        (r, label) for r in requests if r.metadata for label in labels_of(r.tenant, r.metadata)
+    )
+    return [
+        *(columns(map(_row, place_all(requests))) or [()] * _ROW_COLUMNS),
+        *(columns((ids.to_hex(r.id), label) for r, label in labelled) or [()] * _LABEL_COLUMNS),
+        *(columns(moves) or [()] * _MOVE_COLUMNS),
+    ]
 
 
 def _row(placed: Placed) -> tuple[Any, ...]:

@@ -3,13 +3,14 @@
 import contextlib
 import re
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import orjson
 import pytest
 
-from queue_service.api import app
+from queue_service.api import app, overflow
 from queue_service.api.http import incoming
 from queue_service.base import memory
 from queue_service.settings import parse_settings
@@ -184,11 +185,21 @@ def test_an_upload_that_stalls_is_refused(service, monkeypatch):
         assert b" 408 " in client.recv(100)
 
 
-def test_large_requests_that_outrun_intake_delay_no_small_one_on_kafka(new_service):
-    service = new_service(["intake", "replicas"])
-    handles = [service.client.submit(prompt) for prompt in (LARGE, LARGE, LARGE, "small")]
+@pytest.mark.parametrize("size", [MIB // 2, 2 * MIB])
+def test_large_requests_that_outrun_intake_delay_no_smaller_one_on_kafka(new_service, size):
+    service = new_service(["intake", "replicas"], auth="keys")
+    ahead, other = overflow.AHEAD_BYTES // size, service.client_with(service.new_key("other"))
+    for _ in range(ahead + 2):
+        service.client.submit("a" * size)
+    service.client.submit("small")
+    service.client.submit("medium " * 5000)
+    service.http.post("/v1/requests", json=[{"prompt": "Hi"}] * 10)
+    other.submit("a" * size)
+    kafka, written = service.settings.kafka, Counter()
+    for (topic, _), end in service.run(
+        service.server.config.app.state.services.barrier.ends()
+    ).items():
+        written[topic] += end.offset
+    assert (written[kafka.accepted_topic], written[kafka.overflow_topic]) == (ahead + 13, 2)
     service.start("intake")
-    eventually(lambda: all(handle.status().status == "queued" for handle in handles))
-    read = dict(service.sql("SELECT topic, sum(next_offset) FROM ledger.positions GROUP BY topic"))
-    kafka = service.settings.kafka
-    assert (read[kafka.accepted_topic], read[kafka.overflow_topic]) == (2, 2)
+    eventually(lambda: service.model()["queued"] == ahead + 15)

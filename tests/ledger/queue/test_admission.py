@@ -1,10 +1,11 @@
 import asyncio
 
+import asyncpg
 import orjson
 
-from queue_service.ledger.db.database import ADMISSION_LOCK, open_database
+from queue_service.ledger.db.database import ADMISSION_LOCK, lock_within_statement, open_database
 from queue_service.ledger.fleet import fleet
-from queue_service.ledger.queue import completion
+from queue_service.ledger.queue import admission, completion
 from queue_service.ledger.queue.completion import Completion
 from queue_service.settings import PostgresSettings
 from tests.support.claiming import claim_next
@@ -34,6 +35,28 @@ async def test_two_intakes_with_the_same_requests_in_opposite_order(database, ad
     documents = [{"idempotency_key": str(i)} for i in range(500)]
     await asyncio.gather(admit(*documents), admit(*reversed(documents)))
     assert await fleet.backlog(database) == {"chat": (500, 0)}
+
+
+async def test_a_statement_relies_on_its_own_lock_only_with_a_complete_snapshot(
+    database, ledger_url, admit
+):
+    probe = f"SELECT {lock_within_statement(ADMISSION_LOCK)}"
+    connection = await asyncpg.connect(ledger_url)
+    async with database.transaction(ADMISSION_LOCK):
+        assert not await connection.fetchval(probe)
+    # This keeps a snapshot, as if the statement had paused between taking it and taking the lock.
+    async with connection.transaction(isolation="repeatable_read"):
+        await connection.execute("SELECT 1")
+        await admit({})
+        assert not await connection.fetchval(probe)
+    assert any([await connection.fetchval(probe) for _ in range(50)])  # Others commit too.
+    await connection.close()
+
+
+async def test_large_bodies_give_up_the_lock_between_them(database, admit):
+    await admit(*[{"prompt": "a" * (admission.LOCKED_BYTES // 2)}] * 6)
+    rows = await database.fetch("SELECT count(*) FROM ledger.requests GROUP BY xmin::text")
+    assert [count for (count,) in rows] == [2, 2, 2]
 
 
 async def test_the_databases_own_isolation_level_is_not_taken_over(ledger_url):
