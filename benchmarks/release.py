@@ -32,7 +32,7 @@ _ROOT = Path(__file__).parents[1]
 _ENGINE = workload.INSTANT.model_dump(exclude_defaults=True)
 _SETTINGS = {"models": [{"name": "chat", "engine": {"type": "simulated", "args": _ENGINE}}]}
 _STALL_SECONDS = 120
-_REST_SECONDS = 0.01
+_REST_SECONDS = 0.04
 """Between requests, so that the delivery of one doesn't slow the next."""
 _SETTLE_SECONDS, _WATCH_SECONDS = 20, 10
 _IS_DONE = """
@@ -68,7 +68,7 @@ async def rate(facts: dict[str, Any], post: Any, count: int, callers: int) -> fl
 def latency(facts: dict[str, Any], ask: Callable[[Client], object]) -> float:
     times = []
     with Client(facts["url"]) as client:
-        for _ in range(40):
+        for _ in range(25):
             began = time.perf_counter()
             ask(client)
             times.append(1000 * (time.perf_counter() - began))

@@ -9,8 +9,13 @@ COUNTED = "ledger.counters c JOIN ledger.flows f ON f.id = c.flow"
 
 _UNFINISHED = f"SELECT tenant, sum(unfinished)::bigint FROM {COUNTED} GROUP BY tenant"
 
-_UNFINISHED_AND_ARRIVED = f"""
-    SELECT ARRAY(SELECT counts FROM ({_UNFINISHED}) counts),
+# It keeps its plan, or the API's connections would switch modes around every submit.
+_UNFINISHED_AND_ARRIVED = """
+    SELECT ARRAY(
+               SELECT (tenant, coalesce(sum(its.count), 0)::bigint) FROM ledger.flows f,
+               LATERAL (SELECT sum(unfinished) FROM ledger.counters WHERE flow = f.id) its (count)
+               GROUP BY tenant
+           ),
            ARRAY(SELECT (tenant, id) FROM ledger.requests WHERE id = ANY ($1)),
            ARRAY(SELECT (tenant, id) FROM ledger.tombstones WHERE id = ANY ($1) AND kind = 'erased')
 """
@@ -48,5 +53,5 @@ async def unfinished_and_arrived(
 ) -> tuple[dict[str, int], list[tuple[str, str]]]:
     """Return each tenant's count, and the tenant and id of each given request that has arrived."""
     asked = list(map(ids.to_hex, request_ids))
-    [(counts, kept, erased)] = await database.fetch(_UNFINISHED_AND_ARRIVED, asked)
+    [(counts, kept, erased)] = await database.fetch(_UNFINISHED_AND_ARRIVED, asked, keep_plan=True)
     return dict(counts), [(tenant, ids.from_hex(found.hex)) for tenant, found in kept + erased]
