@@ -33,7 +33,7 @@ _MAX_ADMITTED_PER_SECOND = 50_000
 """More than a ledger can admit. It bounds how far an idle process's counts have fallen behind."""
 _TIMEOUT_SECONDS = 0.5
 _WRITE_OFF_SECONDS = 10
-_EXACT_IDS = 2000
+_EXACT_IDS = 500
 """Up to about this many ids are tracked one by one. Beyond that, ids are grouped."""
 
 
@@ -65,7 +65,7 @@ class Unadmitted:
         """Record that Kafka has stored the request.
 
         When intake is far behind, one id also stands for a few before it, so that ten million
-        requests take about 20,000 entries.
+        requests take about 6,000 entries.
         """
         if request_id in self.writing:
             self.writing.remove(request_id)

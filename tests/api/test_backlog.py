@@ -87,10 +87,10 @@ def test_a_long_wait_for_intake_is_counted_in_little_memory():
         unadmitted.writing.add(request_id)
         unadmitted.confirm(request_id)
     assert len(unadmitted) == 100_000
-    assert len(unadmitted.written) < 12_000
+    assert len(unadmitted.written) < 4000
     for request_id in accepted[:50_000]:
         unadmitted.discard(request_id)
-    assert 50_000 <= len(unadmitted) <= 50_050
+    assert 50_000 <= len(unadmitted) <= 50_200
     for request_id in accepted[50_000:]:
         unadmitted.discard(request_id)
     assert len(unadmitted) == 0

@@ -7,7 +7,7 @@ from benchmarks.ledger_load import fill
 from queue_service.consumers.replica.claiming import Claimant
 from queue_service.ledger.db import planning
 from queue_service.ledger.db.database import open_database
-from queue_service.ledger.queue import checkpoints, claims, completion, flows, outbox
+from queue_service.ledger.queue import checkpoints, claims, completion, counters, flows, outbox
 from queue_service.ledger.queue.checkpoints import CheckpointWrite, OutputPart
 from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import statuses
@@ -42,6 +42,8 @@ async def live(database, holder, count):
         await completion.finish(database, [Completion(c, response=b"{}") for c in taken]) == count
     )
     assert len(await statuses.known(database, "default", [c.request_id for c in taken])) == count
+    _, arrived = await counters.unfinished_and_arrived(database, [c.request_id for c in taken])
+    assert len(arrived) == count
     for kind in ("webhook", "topic"):
         rules = {"busy": {}, "per_destination": count, "limit": count, "seconds": 60}
         owed = await outbox.take(database, kind, **rules)
