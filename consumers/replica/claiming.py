@@ -96,9 +96,9 @@ class Claimant:
                     break
                 by_prefix = Counter({f: n for f, n in plan.items() if self._offered[f].by_prefix})
                 if in_order := plan - by_prefix:
-                    taken += await self._take_first(in_order)
+                    await self._take_first(in_order, taken)
                 if by_prefix and not fills_a_group(taken):
-                    taken += await self._take_chosen(await self._choose(by_prefix, room, taken))
+                    await self._take_chosen(await self._choose(by_prefix, room, taken), taken)
         except BaseException:
             # The next heartbeat hands these back.
             for claim in taken:
@@ -152,14 +152,13 @@ class Claimant:
         self.scheduler.check_deadlines(self._rate)
         self.scheduler.drop_idle()
 
-    async def _take_first(self, plan: Counter[int]) -> list[Claim]:
-        taken, too_large = await self._take(plan)
-        if not fills_a_group(taken):
+    async def _take_first(self, plan: Counter[int], group: list[Claim]) -> None:
+        taken, too_large = await self._take(plan, group)
+        if not fills_a_group(group):
             short = plan - Counter(claim.flow for claim in taken)
             for flow_id in short.keys() - too_large:
                 self._memory.stop_waiting(flow_id)
                 self._withdraw(flow_id)
-        return taken
 
     async def _choose(self, plan: Counter[int], room: Room, taken: list[Claim]) -> list[Candidate]:
         unread: dict[Share, list[float]] = defaultdict(list)
@@ -190,16 +189,16 @@ class Claimant:
             for flow_id, found in (await candidates.windows(self._database, queries)).items():
                 self.order.set_window(flow_id, found, time.monotonic())
 
-    async def _take_chosen(self, chosen: list[Candidate]) -> list[Claim]:
+    async def _take_chosen(self, chosen: list[Candidate], group: list[Claim]) -> None:
         if not chosen:
-            return []
+            return
         plan = Counter(row.flow for row in chosen)
-        taken, too_large = await self._take(plan, chosen)
+        taken, too_large = await self._take(plan, group, chosen)
         now, seqs = time.monotonic(), {claim.seq for claim in taken}
         for claim in taken:
             self._matches[claim.token] = self.order.start(claim.flow, claim.seq, claim.path, now)
             del self._misses[claim.flow]
-        if not fills_a_group(taken):
+        if not fills_a_group(group):
             for row in chosen:
                 if row.seq not in seqs and row.flow not in too_large:
                     self.order.miss(row)
@@ -207,19 +206,21 @@ class Claimant:
                 self._misses[flow_id] += 1
                 if self._misses[flow_id] >= _MAX_MISSES:
                     self._defer(self._offered[flow_id], now + _MISSED_SECONDS)
-        return taken
 
     async def _take(
-        self, plan: Counter[int], chosen: Iterable[Candidate] = ()
+        self, plan: Counter[int], group: list[Claim], chosen: Iterable[Candidate] = ()
     ) -> tuple[list[Claim], set[int]]:
-        """Return the claims, and the flows that now wait for memory."""
+        """Add to `group`. Return the new claims, and the flows that now wait for memory."""
         memory, offered = self._memory, self._offered
         reserved = {flow.id: size for flow, size in memory.reserved().items()}
         quotas = [Quota(f, offered[f].head, count, reserved.get(f, 0)) for f, count in plan.items()]
         seqs = [(row.flow, row.seq) for row in chosen]
+        left = GROUP_BYTES - sum(len(claim.body) for claim in group)
+        limits = {"spare": memory.spare, "limit": memory.limit, "max_bytes": left}
         taken, heads, too_large = await claims.take(
-            self._database, self._holder, quotas, seqs, spare=memory.spare, limit=memory.limit
+            self._database, self._holder, quotas, seqs, **limits
         )
+        group += taken
         # This may skip a row that another replica locked and left. The next full read finds it.
         for flow_id, head in heads.items():
             offered[flow_id] = replace(offered[flow_id], head=head)

@@ -214,7 +214,7 @@ def columns(rows: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     return list(zip(*rows, strict=True))
 
 
-def fits(column: str, order: str, most: int = GROUP_BYTES) -> str:
+def fits(column: str, order: str, most: int | str = GROUP_BYTES) -> str:
     """SQL for whether a row fits in a size-limited group. It reads lengths, not values."""
     size = f"coalesce(octet_length({column}), 0)"
     return f"sum({size}) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) - {size} < {most}"

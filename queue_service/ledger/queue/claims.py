@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
-from queue_service.ledger.db.database import Database, columns, fits, to_storable
+from queue_service.ledger.db.database import GROUP_BYTES, Database, columns, fits, to_storable
 from queue_service.ledger.db.notifier import notify_ready
 from queue_service.ledger.db.planning import index_lookup
 from queue_service.ledger.queue import checkpoints, flows
@@ -149,7 +149,7 @@ def _take(first_rows: str) -> str:
                         THEN 0 ELSE footprint END AS extra
         ) needed
     ), sized AS MATERIALIZED (
-        SELECT *, {fits("body", "nth, place")} AS fits FROM (
+        SELECT *, {fits("body", "nth, place", "$8::bigint")} AS fits FROM (
             SELECT *, bool_and(has_room) OVER (PARTITION BY place ORDER BY nth) AS is_next
             FROM weighed
         ) in_order WHERE is_next
@@ -174,7 +174,7 @@ def _take(first_rows: str) -> str:
 
 _LOCKED = "LIMIT a.size FOR UPDATE SKIP LOCKED"
 _TAKE = _take(f"""
-    SELECT *, (is_fresh, rank) AS turn FROM (
+    SELECT *, (is_fresh::int::bigint << 62) + rank AS turn FROM (
         SELECT * FROM ({flows.returned("a.flow")} {_LOCKED}) returned
         UNION ALL
         SELECT * FROM ({flows.fresh("a.flow", "greatest(a.head, f.head)")} {_LOCKED}) fresh
@@ -182,7 +182,7 @@ _TAKE = _take(f"""
     ) in_order
 """)
 _TAKE_CHOSEN = _take(f"""
-    SELECT q.*, turn FROM unnest($8::bigint[], $9::bigint[]) WITH ORDINALITY c (flow, seq, turn),
+    SELECT q.*, turn FROM unnest($9::bigint[], $10::bigint[]) WITH ORDINALITY c (flow, seq, turn),
     LATERAL ({flows.one("c.seq")} FOR UPDATE SKIP LOCKED) q WHERE c.flow = a.flow
 """)
 
@@ -271,15 +271,16 @@ async def take(
     *,
     spare: int,
     limit: int,
+    max_bytes: int = GROUP_BYTES,
 ) -> ClaimResult:
     """Claim requests from some flows. A holder without a lease gets none.
 
     They are each flow's first, or else those that are `chosen`, as pairs of a flow and a `seq`.
 
     Apart from reserved bytes, the footprints of large requests total at most `spare`. No request
-    counts as more than `limit`.
+    counts as more than `limit`. The group ends with the body that takes it past `max_bytes`.
     """
-    arguments = (holder.id, *columns(quotas), spare, limit, *columns(chosen))
+    arguments = (holder.id, *columns(quotas), spare, limit, max_bytes, *columns(chosen))
     rows = await database.fetch(_TAKE_CHOSEN if chosen else _TAKE, *arguments, keep_plan=True)
     heads = {row["flow"]: row["rank"] + 1 for row in rows if row["is_fresh"] and not chosen}
     taken = [_to_claim(row) for row in rows if row["claim"] is not None]

@@ -110,7 +110,7 @@ async def test_dead_rows_under_an_open_snapshot_are_not_read(database, new_holde
         [flow] = await database.fetch("SELECT id, head FROM ledger.flows")
         asked = {
             "survey": (flows.READY, "chat"),
-            "take": (claims._TAKE, holder.id, [flow["id"]], [flow["head"]], [1], [0], 0, 1 << 20),
+            "take": (claims._TAKE, holder.id, [flow["id"]], [flow["head"]], [1], [0], 0, 1, 1),
         }
         text, *arguments = asked[statement]
         explain = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {text}"
