@@ -176,6 +176,9 @@ class SimulatedArgs(Document):
     in shared steps as in vLLM, so reading a prompt delays the whole batch."""
     prefill_token_seconds: Delay | None = None
     """The time to read one uncached prompt token. If unset, `token_seconds` / 200."""
+    step_tokens: int = Field(8192, ge=1)
+    """The most tokens in a shared step, as vLLM's `max_num_batched_tokens`. A longer prompt is read
+    over several steps."""
     delta_seconds: Delay = 0.1
     """How often new tokens are delivered, after the first."""
     start_seconds: Delay = 0
@@ -183,10 +186,11 @@ class SimulatedArgs(Document):
     context_tokens: int = Field(131_072, ge=2)
     """The context length."""
     cache_tokens: int = Field(1_000_000, ge=0)
-    """The size of the prefix cache. Tenants don't share its blocks of 16 tokens."""
+    """The size of the prefix cache. Tenants don't share its blocks of 16 tokens. With
+    `kv_tokens`, it is also limited to the space that running requests leave free."""
     kv_tokens: int | None = Field(None, ge=2)
-    """The size of the KV cache, which also limits the context. When it is full, the newest request
-    is preempted. If unset, unlimited."""
+    """The size of the KV cache, which also limits the context. Running requests share the blocks
+    of a common prefix. When it is full, the newest request is preempted. If unset, unlimited."""
     min_output_tokens: int = Field(8, ge=1)
     """The shortest natural answer. Lengths are log-uniform up to `max_output_tokens`."""
     max_output_tokens: int = Field(256, ge=1)

@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 from openai import AsyncOpenAI
@@ -21,6 +22,7 @@ from queue_service.engines.protocol import (
     TransientError,
 )
 from queue_service.engines.simulated import expected_text
+from queue_service.engines.simulated.batch import Totals
 from queue_service.engines.simulated.scheduler import SlotScheduler
 from queue_service.engines.simulated.server import serve
 from queue_service.settings.engines import SimulatedArgs
@@ -243,18 +245,61 @@ async def test_a_step_takes_longer_with_each_request_in_the_batch(clock):
     assert seconds == pytest.approx([15, 50], rel=0.01)
 
 
-async def test_a_full_cache_preempts_the_newest_which_is_read_again_and_ends_whole(clock):
-    async with simulated(token_seconds=1, prefill_token_seconds=1, kv_tokens=100) as engine:
-        answers = asyncio.gather(*(answer(engine, of_length(80, prompt)) for prompt in "ab"))
+async def test_a_full_cache_preempts_the_newest_which_reads_again_what_was_evicted(clock):
+    async with simulated(token_seconds=1, prefill_token_seconds=0, kv_tokens=128) as engine:
+        answers = asyncio.gather(*(answer(engine, of_length(90, prompt)) for prompt in "ab"))
         await asyncio.sleep(70)
         load = await engine.load()
         assert (load.running, load.waiting, load.preemptions) == (1, 1, 1)
-        assert load.cache_usage == pytest.approx(0.7, abs=0.03)
+        assert load.cache_usage == 5 / 8
         texts = [text(response) for response in await answers]
-        # Two prompts, the first answer, the second's 49 tokens again, and its last 32.
-        assert clock() == pytest.approx(2 + 80 + 49 + 32, abs=1.5)
+        # The first grew to six blocks of eight, which left the second two of its four.
+        assert engine.totals == Totals(prompt_tokens_computed=2 + 64 - 32, output_tokens=180)
         assert (await engine.load()).cache_usage == 0
-    assert texts == [expected_text(of_length(80, prompt).body) for prompt in "ab"]
+    assert texts == [expected_text(of_length(90, prompt).body) for prompt in "ab"]
+
+
+def cached_tokens(response):
+    return response["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+async def test_running_requests_share_a_prefix_within_their_tenant(clock):
+    questions = [of_length(10, "text" * 160 + end) for end in "abc"]
+    questions.append(replace(questions[0], tenant="other"))
+    async with simulated(token_seconds=1, kv_tokens=256) as engine:
+        answers = asyncio.gather(*(answer(engine, question) for question in questions))
+        await asyncio.sleep(5)
+        load = await engine.load()
+        assert (load.running, load.waiting, load.cache_usage) == (3, 1, 13 / 16)
+        assert [cached_tokens(response) for response in await answers] == [0, 160, 160, 0]
+
+
+async def test_a_request_finds_only_what_is_cached_when_its_turn_comes():
+    prompts = ["text" * 160 + "a", "else" * 200, "text" * 160 + "b"]
+    async with simulated(slots=1, kv_tokens=256) as engine:
+        answers = await asyncio.gather(*(answer(engine, of_length(1, each)) for each in prompts))
+    assert [cached_tokens(response) for response in answers] == [0, 0, 48]
+
+
+async def test_a_long_prompt_is_read_in_steps_while_the_next_request_waits(clock):
+    timing = {"token_seconds": 1, "prefill_token_seconds": 0, "step_tokens": 100}
+    async with simulated(kv_tokens=2000, **timing) as engine:
+        attempts = of_length(1, "text" * 950), of_length(1)
+        answers = asyncio.gather(*(answer(engine, attempt) for attempt in attempts))
+        await asyncio.sleep(4.5)
+        load = await engine.load()
+        assert (load.running, load.waiting, engine.totals) == (1, 1, Totals(500, 0))
+        await answers
+        assert clock() == pytest.approx(10, abs=0.1)
+
+
+async def test_a_resumed_request_reuses_the_blocks_of_its_earlier_output():
+    attempt = of_length(100, "text" * 40)
+    async with simulated(token_seconds=0.0001, delta_seconds=0.005, kv_tokens=256) as engine:
+        saved = next(c for c in checkpoints(await events_of(engine, attempt)) if c.token_ids[50:])
+        *_, last = await events_of(engine, replace(attempt, checkpoint=saved))
+        assert engine.totals.prompt_tokens_computed == 40 + (40 + 51) % 16
+    assert text(last.response) == expected_text(attempt.body)
 
 
 async def test_a_request_that_the_cache_could_never_hold_is_refused():

@@ -1,11 +1,21 @@
-"""The simulated engine's prefix cache."""
+"""The keys of cached blocks, and the prefix cache of the simulated engine's independent slots."""
 
 from collections import OrderedDict
 
-from queue_service.engines.simulated.vocabulary import BYTES_PER_TOKEN
+from queue_service.engines.simulated.vocabulary import BYTES_PER_TOKEN, count_tokens
 
 BLOCK_TOKENS = 16
 _BLOCK = BLOCK_TOKENS * BYTES_PER_TOKEN
+
+
+def block_keys(tenant: str, prompt: str, tokens: int) -> list[int]:
+    """Return a key for each full block in the first `tokens` of a prompt and its answer."""
+    data, key = prompt.encode(), hash(tenant)
+    ends = range(_BLOCK, min(len(data), tokens * BYTES_PER_TOKEN) + 1, _BLOCK)
+    keys = [key := hash((key, data[end - _BLOCK : end])) for end in ends]
+    # The answer is a function of the prompt, so a position identifies each of its blocks.
+    rest = data[len(keys) * _BLOCK :]
+    return keys + [hash((key, rest, at)) for at in range(len(keys), tokens // BLOCK_TOKENS)]
 
 
 class PrefixCache:
@@ -19,10 +29,8 @@ class PrefixCache:
         """Store a prompt, and return how many of its tokens were already cached."""
         if not self._capacity:
             return 0
-        key = hash(tenant)
         # The last token is always computed, since the first new one comes from it.
-        starts = range(0, len(prompt) - _BLOCK, _BLOCK)
-        keys = [key := hash((key, prompt[start : start + _BLOCK])) for start in starts]
+        keys = block_keys(tenant, prompt, count_tokens(prompt) - 1)
         hits = sum(key in self._blocks for key in keys)
         # Backwards, so that a prompt's tail is evicted before the head that it depends on.
         for key in reversed(keys):

@@ -19,13 +19,16 @@ from queue_service.engines.protocol import (
     TransientError,
 )
 from queue_service.engines.resuming import is_resumable
-from queue_service.engines.simulated.cache import PrefixCache
-from queue_service.engines.simulated.model import EMPTY_CHECKPOINT, embed, generate, prompt_texts
-from queue_service.engines.simulated.scheduler import (
-    BatchScheduler,
-    ScheduledSequence,
-    SlotScheduler,
+from queue_service.engines.simulated.batch import BatchScheduler, ScheduledSequence, Totals
+from queue_service.engines.simulated.cache import BLOCK_TOKENS, PrefixCache, block_keys
+from queue_service.engines.simulated.model import (
+    EMPTY_CHECKPOINT,
+    Generation,
+    embed,
+    generate,
+    prompt_texts,
 )
+from queue_service.engines.simulated.scheduler import SlotScheduler
 from queue_service.engines.simulated.trace import TokenTrace
 from queue_service.engines.simulated.vocabulary import WORD_LENGTH, count_tokens
 from queue_service.protocol.bodies import EMBEDDINGS
@@ -67,6 +70,11 @@ class SimulatedEngine:
         self._prefill = args.token_seconds / _PREFILL_SPEEDUP if prefill is None else prefill
         is_batched = args.kv_tokens or args.batch_token_seconds
         self._batch = BatchScheduler(args, self._prefill) if is_batched else None
+
+    @property
+    def totals(self) -> Totals | None:
+        """The work done so far, if requests run in shared steps."""
+        return self._batch.totals if self._batch else None
 
     async def start(self) -> None:
         await asyncio.sleep(self._args.start_seconds)
@@ -124,21 +132,39 @@ class SimulatedEngine:
     async def _in_batch(
         self, batch: BatchScheduler, attempt: Attempt, checkpoint: Checkpoint
     ) -> AsyncGenerator[_Step]:
-        steps = list(self._plan_steps(attempt, checkpoint))
-        seconds, length, *_ = steps[-1]
-        prompts = prompt_texts(attempt.body, self._args)
-        context = max(map(count_tokens, prompts)) + len(checkpoint.token_ids)
-        # An embedding may fill the whole context, and its one step needs no extra cache.
-        context = min(context, self._args.longest_request - max(length, 1))
-        sequence = ScheduledSequence(context, length, seconds - length * self._args.token_seconds)
-        batch.add(sequence)
+        prompts, done = self._read_prompts(attempt), len(checkpoint.token_ids)
+        if attempt.url == EMBEDDINGS:
+            outputs, steps = [], list(self._embed(attempt, prompts))
+            sequences = [ScheduledSequence(count_tokens(prompt), 0, []) for prompt in prompts]
+        else:
+            outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
+            sequences = [
+                self._sequence(attempt.tenant, prompt, done, len(output.token_ids))
+                for prompt, output in zip(prompts, outputs, strict=True)
+            ]
+        batch.add(sequences)
         try:
+            if outputs:
+                for sequence in sequences:
+                    await batch.wait_for_tokens(sequence, 1)
+                cached = sum(min(each.cached or 0, each.context - done) for each in sequences)
+                steps = list(self._generate(attempt, prompts, checkpoint, outputs, cached))
             for step in steps:
-                await batch.wait_for_tokens(sequence, step.generated)
+                for sequence in sequences:
+                    await batch.wait_for_tokens(sequence, step.generated)
                 await self._work_until(0)
                 yield step
         finally:
-            batch.remove(sequence)
+            for sequence in sequences:
+                batch.remove(sequence)
+
+    def _sequence(self, tenant: str, prompt: str, done: int, answer: int) -> ScheduledSequence:
+        tokens, length = count_tokens(prompt), max(answer - done, 0)
+        # A checkpoint is trusted, but a sequence that can never fit would block the queue.
+        context = min(tokens + done, self._args.longest_request - length)
+        is_cached = self._args.cache_tokens >= BLOCK_TOKENS
+        keys = block_keys(tenant, prompt, context + length) if is_cached else []
+        return ScheduledSequence(context, length, keys)
 
     async def _work_until(self, due: float) -> None:
         await self._slots.sleep_until(due)
@@ -147,19 +173,28 @@ class SimulatedEngine:
         self._check_alive()
         self._progress += 1
 
-    def _plan_steps(self, attempt: Attempt, checkpoint: Checkpoint) -> Iterator[_Step]:
+    def _read_prompts(self, attempt: Attempt) -> list[str]:
         self._check_alive()
         self._inject_faults(prompts := prompt_texts(attempt.body, self._args))
+        return prompts
+
+    def _plan_steps(self, attempt: Attempt, checkpoint: Checkpoint) -> Iterator[_Step]:
+        prompts = self._read_prompts(attempt)
         if attempt.url == EMBEDDINGS:
             return self._embed(attempt, prompts)
-        return self._generate(attempt, prompts, checkpoint)
+        outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
+        cached = sum(self._cache.use(attempt.tenant, prompt) for prompt in prompts)
+        return self._generate(attempt, prompts, checkpoint, outputs, cached)
 
     def _generate(
-        self, attempt: Attempt, prompts: list[str], checkpoint: Checkpoint
+        self,
+        attempt: Attempt,
+        prompts: list[str],
+        checkpoint: Checkpoint,
+        outputs: list[Generation],
+        cached: int,
     ) -> Iterator[_Step]:
-        outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
         tokens, done = sum(map(count_tokens, prompts)), len(checkpoint.token_ids)
-        cached = sum(self._cache.use(attempt.tenant, prompt) for prompt in prompts)
         prefill, step = (tokens - cached + done) * self._prefill, self._args.token_seconds
         token_ids, text = outputs[0].token_ids, outputs[0].choice.text
         start, sent, held = done, len(checkpoint.text), parameters.held_characters(attempt.body)

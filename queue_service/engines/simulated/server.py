@@ -83,6 +83,7 @@ class _Routes:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/load", self._load)
+        app.router.add_get("/totals", self._totals)
         if self._settings.metrics:
             app.router.add_get("/metrics", self._metrics)
         return app
@@ -136,6 +137,13 @@ class _Routes:
     async def _load(self, _: web.Request) -> web.Response:
         """Report the load to benchmarks, even if /metrics is off. Replicas don't call this."""
         return web.json_response(asdict(await self._engine.load()))
+
+    async def _totals(self, _: web.Request) -> web.Response:
+        """Report the work done to benchmarks."""
+        if totals := self._engine.totals:
+            return web.json_response(asdict(totals))
+        message = "Totals are kept only with `kv_tokens` or `batch_token_seconds`."
+        return _json({"error": {"message": message, "code": 404}}, 404)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         load = await self._engine.load()
