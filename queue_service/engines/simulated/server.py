@@ -41,6 +41,11 @@ Object = dict[str, Any]
 MAX_BODY_BYTES = 64 << 20
 # OpenAI's and vLLM's default, which a client has to work around.
 COMPLETION_MAX_TOKENS = 16
+# Routers add the last two to every completion.
+_IGNORED_FIELDS = (
+    *("include_reasoning", "add_special_tokens"),
+    *("no_stop_trim", "return_hidden_states"),
+)
 
 
 @asynccontextmanager
@@ -176,8 +181,8 @@ async def _read_object(request: web.Request) -> Object:
 
 def _attempt(url: str, body: Object, model: str) -> Attempt:
     tenant = str(body.pop("cache_salt", ""))
-    body.pop("include_reasoning", None)
-    body.pop("add_special_tokens", None)
+    for name in _IGNORED_FIELDS:
+        body.pop(name, None)
     earlier_output = _split_earlier_output(body) if url == COMPLETIONS else ()
     try:
         BODIES[url].model_validate(body)
