@@ -26,7 +26,7 @@ def arrivals(options: Namespace) -> None:
     speedup = options.speedup or throughput.TRACE_SPEEDUP
     if not (capacity := options.capacity):
         faster = speedup * throughput.TUNING_SPEEDUP
-        _, run = rivals.tune("router", work.queued().items, faster, throughput.TRACE_LIMITS[:3])
+        _, run = rivals.tune("router", work.queued().items, faster, throughput.TRACE_LIMITS)
         capacity = run.steady_rate
     rate = _LOAD * capacity
     print(

@@ -9,7 +9,7 @@ from benchmarks.scheduling.runs import Run, measure
 from benchmarks.scheduling.workloads import LONG_TOKENS, SHORT_TOKENS, Item, Workload
 
 TRACE_LINES, TRACE_SPEEDUP = 3000, 4
-TRACE_LIMITS = [96, 160, 320, 1024]
+TRACE_LIMITS = [96, 192, 512]
 TUNING_SPEEDUP = 3
 """Rivals are tuned on the first third of the work, this many times faster."""
 _QUESTIONS = 6

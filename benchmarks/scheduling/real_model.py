@@ -1,4 +1,4 @@
-"""A shuffled file with many long system prompts, run in its own order and ranked by prefix.
+"""A shuffled batch with long system prompts on SmolLM2, in its own order and ranked by prefix.
 
 The prompts together are several times the engine's prefix cache. Each run has prompts of its own,
 so that none finds another's in the cache, and is timed from the batch's creation to its end.
@@ -8,7 +8,7 @@ import argparse
 import json
 import random
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 import httpx
 
@@ -16,37 +16,23 @@ from benchmarks.dev_stack import dev_with
 from benchmarks.report import machine, spread
 
 WORDS = "the a of to in is you that it for on are with as his they at be this from or had by"
-
-
-class Load(NamedTuple):
-    model: dict[str, Any]
-    prompts: int
-    lines_each: int
-    words: int
-    max_tokens: int
-
-
-_ACCELERATOR = {
-    "slots": 256,
-    "token_seconds": 0.01,
-    "batch_token_seconds": 0.00005,
-    "prefill_token_seconds": 0.00002,
-    "cache_tokens": 100_000,
-}
-SIMULATED = Load({"engine": {"type": "simulated", "args": _ACCELERATOR}}, 200, 10, 2400, 32)
+PROMPTS, LINES_EACH, PROMPT_WORDS, MAX_TOKENS = 8, 6, 780, 4
 
 _CPU = {"slots": 2, "cache_tokens": 3072, "prefix_cache": True}
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REAL = Load({"weights": _SMOL, "engine": {"type": "transformers", "args": _CPU}}, 8, 6, 780, 4)
+MODEL = {"name": "chat", "weights": _SMOL, "engine": {"type": "transformers", "args": _CPU}}
 
 
-def shuffled_file(load: Load, seed: int) -> bytes:
+def shuffled_file(seed: int) -> bytes:
     chance, lines = random.Random(seed), []
-    for prompt in range(load.prompts):
-        rules = {"role": "system", "content": " ".join(chance.choices(WORDS.split(), k=load.words))}
-        for number in range(load.lines_each):
+    for prompt in range(PROMPTS):
+        rules = {
+            "role": "system",
+            "content": " ".join(chance.choices(WORDS.split(), k=PROMPT_WORDS)),
+        }
+        for number in range(LINES_EACH):
             question = {"role": "user", "content": f"Question {number} on text {prompt}?"}
-            limits = {"max_tokens": load.max_tokens, "ignore_eos": True}
+            limits = {"max_tokens": MAX_TOKENS, "ignore_eos": True}
             lines.append(json.dumps({"messages": [rules, question]} | limits))
     chance.shuffle(lines)
     return "\n".join(lines).encode()
@@ -67,26 +53,24 @@ def run(http: httpx.Client, content: bytes, order: str) -> tuple[float, dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--real", action="store_true", help="SmolLM2 on the CPU, in a small form")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    load = REAL if options.real else SIMULATED
     seconds: dict[str, list[float]] = {"file": [], "prefix": []}
     hits: dict[str, list[float]] = {"file": [], "prefix": []}
     print(machine())
     with (
-        dev_with({"models": [{"name": "chat"} | load.model]}) as facts,
+        dev_with({"models": [MODEL]}) as facts,
         httpx.Client(base_url=facts["url"], timeout=120, trust_env=False) as http,
     ):
         run(http, b'{"prompt": "Warm up", "max_tokens": 1}', "file")
         for seed, order in enumerate([*seconds] * options.repeats):
-            took, usage = run(http, shuffled_file(load, seed), order)
+            took, usage = run(http, shuffled_file(seed), order)
             seconds[order].append(took)
             hits[order].append(
                 usage["input_tokens_details"]["cached_tokens"] / usage["input_tokens"]
             )
-    lines = load.prompts * load.lines_each
-    print(f"{lines:,} lines of {usage['input_tokens'] // lines:,} tokens, {load.prompts} prompts")
+    lines = PROMPTS * LINES_EACH
+    print(f"{lines:,} lines of {usage['input_tokens'] // lines:,} tokens, {PROMPTS} prompts")
     for order, times in seconds.items():
         rate = spread(hits[order], ".1%") if any(hits[order]) else "none reported"
         print(f"{order} order: {spread(times, '.1f')} s, prompt tokens from the cache: {rate}")
