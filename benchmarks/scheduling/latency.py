@@ -54,7 +54,7 @@ def _replay(fleet: Engines, send: Send, items: list[Item]) -> str:
     return (
         f"reused {1 - run.computed / workloads.count_tokens(items):.1%}, first token after "
         f"{cuts[49]:.2f} s (p50), {cuts[98]:.2f} s (p99), {max(waits):.2f} s (most), "
-        f"CPU {run.cpu:.0%}"
+        f"{run.cpu}"
     )
 
 
@@ -103,7 +103,7 @@ def _urgent(options: Namespace, backlog: list[Item], tokens: int, warm_up: list[
         f"service: first token after {statistics.median(waits):.3f} s (p50), {max(waits):.3f} s "
         f"(most), {run.repeated / run.generated:.2%} of output made twice ({run.repeated:,} "
         f"tokens), {run.computed / workloads.count_tokens(backlog + urgent) - 1:.2%} of prompts "
-        f"computed twice, CPU {run.cpu:.0%}\n  in order: {' '.join(f'{w:.2f}' for w in waits)}"
+        f"computed twice, {run.cpu}\n  in order: {' '.join(f'{w:.2f}' for w in waits)}"
     )
 
 
@@ -127,7 +127,7 @@ def deadlines(options: Namespace) -> None:
         used = [end / seconds for (seconds, _), end in zip(due, run.ends, strict=True)]
         print(
             f"bare, earliest first and with no backlog: {sum(u <= 1 for u in used) / len(used):.1%}"
-            f" met, using up to {max(used):.0%} of a lifetime, CPU {run.cpu:.0%}"
+            f" met, using up to {max(used):.0%} of a lifetime, {run.cpu}"
         )
     if "service" in options.sides:
         with (
@@ -138,7 +138,7 @@ def deadlines(options: Namespace) -> None:
             send = partial(_behind_backlog, ours, groups, backlog, speedup)
             run = measure(fleet, send, items + backlog, may_expire=True)
         met = [answer.text is not None for answer in run.answers[: len(items)]]
-        print(f"service: {statistics.mean(met):.1%} met, CPU {run.cpu:.0%}")
+        print(f"service: {statistics.mean(met):.1%} met, {run.cpu}")
         for seconds, group in groups.items():
             print(f"  due in {seconds} s: {sum(met[: len(group)]):,} of {len(group):,}")
             del met[: len(group)]

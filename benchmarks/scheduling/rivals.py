@@ -61,7 +61,7 @@ def tune(name: str, items: list[Item], speedup: float, limits: list[int]) -> tup
     def fastest_with(rivals: list[Rival]) -> Rival:
         for rival in rivals:
             run = runs[rival] = rival.run(items, speedup)
-            print(f"  tuning {rival}: {run.seconds:.1f} s, CPU {run.cpu:.0%}")
+            print(f"  tuning {rival}: {run.seconds:.1f} s, {run.cpu}")
         return min(runs, key=lambda rival: runs[rival].seconds)
 
     best = fastest_with([Rival(name, limit) for limit in limits])

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import psutil
 import uvloop
 
-from benchmarks.scheduling.engines import GPU, Engines
+from benchmarks.scheduling.engines import GPU, REPLICAS, Engines
 from benchmarks.scheduling.workloads import Item
 from queue_service.engines.simulated import expected_text
 from queue_service.engines.simulated.vocabulary import WORD_LENGTH
@@ -37,8 +38,16 @@ class Run:
     answers: list[Answer]
     computed: int
     generated: int
-    cpu: float
-    """The busy share of all the machine's cores."""
+    steps: int
+    cpu: str
+    """The busy share of the machine's cores, and the share that this benchmark's processes used."""
+
+    @property
+    def idle(self) -> float:
+        """The share of the engines' time in which they had nothing to run."""
+        busy = self.steps * GPU.token_seconds + self.generated * GPU.batch_token_seconds
+        busy += self.computed * (GPU.prefill_token_seconds or 0)
+        return max(0, 1 - busy / REPLICAS / self.seconds)
 
     @property
     def repeated(self) -> int:
@@ -53,17 +62,26 @@ class Run:
 
 
 def measure(engines: Engines, send: Send, items: list[Item], *, may_expire: bool = False) -> Run:
-    before, began = engines.totals(), time.time()
+    before, used, began = engines.totals(), _cpu_seconds(), time.time()
     psutil.cpu_percent()
     answers = uvloop.run(send(items))
-    seconds, cpu = (time.time() - began) * engines.speedup, psutil.cpu_percent() / 100
+    took, load = time.time() - began, psutil.cpu_percent()
+    cpu = f"CPU {load:.0f}% (own {(_cpu_seconds() - used) / took / psutil.cpu_count():.0%})"
     work = engines.totals() - before
     for item, answer in zip(items, answers, strict=True):
         if answer.text != expected_text(item.body, GPU) and not (may_expire and not answer.text):
             raise SystemExit(f"The answer to {item.prompt[-16:]} is wrong: {answer.text!r:.80}")
     ends = [(answer.at - began) * engines.speedup for answer in answers]
-    totals = work["prompt_tokens_computed"], work["output_tokens"]
-    return Run(began, seconds, ends, answers, *totals, cpu)
+    totals = work["prompt_tokens_computed"], work["output_tokens"], work["steps"]
+    return Run(began, took * engines.speedup, ends, answers, *totals, cpu)
+
+
+def _cpu_seconds() -> float:
+    seconds = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(process.cpu_times()[:4])
+    return seconds
 
 
 async def as_they_arrive(items: list[Item]) -> AsyncIterator[Item]:

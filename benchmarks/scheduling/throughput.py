@@ -105,5 +105,6 @@ def _compare(
 def _describe(run: Run, work: Workload) -> str:
     return (
         f"{run.seconds:.1f} s, computed {run.computed / work.least:.3f} times the least, "
-        f"{run.repeated / run.generated:.2%} of output made twice, CPU {run.cpu:.0%}"
+        f"engines idle {run.idle:.1%}, {run.generated / run.steps:.1f} answers a step, "
+        f"{run.repeated / run.generated:.2%} of output made twice, {run.cpu}"
     )

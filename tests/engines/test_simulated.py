@@ -254,7 +254,7 @@ async def test_a_full_cache_preempts_the_newest_which_reads_again_what_was_evict
         assert load.cache_usage == 5 / 8
         texts = [text(response) for response in await answers]
         # The first grew to six blocks of eight, which left the second two of its four.
-        assert engine.totals == Totals(prompt_tokens_computed=2 + 64 - 32, output_tokens=180)
+        assert engine.totals == Totals(2 + 64 - 32, output_tokens=180, steps=90 + 27)
         assert (await engine.load()).cache_usage == 0
     assert texts == [expected_text(of_length(90, prompt).body) for prompt in "ab"]
 
@@ -288,7 +288,7 @@ async def test_a_long_prompt_is_read_in_steps_while_the_next_request_waits(clock
         answers = asyncio.gather(*(answer(engine, attempt) for attempt in attempts))
         await asyncio.sleep(4.5)
         load = await engine.load()
-        assert (load.running, load.waiting, engine.totals) == (1, 1, Totals(500, 0))
+        assert (load.running, load.waiting, engine.totals) == (1, 1, Totals(500, 0, steps=4))
         await answers
         assert clock() == pytest.approx(10, abs=0.1)
 

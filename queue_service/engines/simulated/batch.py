@@ -19,6 +19,7 @@ class Totals:
 
     prompt_tokens_computed: int = 0
     output_tokens: int = 0
+    steps: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -116,6 +117,7 @@ class BatchScheduler:
         self._timer = loop.call_at(due, self._end_step, due) if has_work else None
 
     def _end_step(self, at: float) -> None:
+        self.totals.steps += 1
         for sequence in self._step:
             is_read = sequence.computed == sequence.context + sequence.generated
             if not is_read or sequence not in self._running:
