@@ -7,6 +7,7 @@ therefore magnifies the service's own delays, and a CPU load near 100% makes a f
 
 import argparse
 import resource
+import signal
 import sys
 import time
 from pathlib import Path
@@ -50,6 +51,7 @@ def main() -> None:
         parser.error("--lines must be at least 10")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65_536), most_files))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.stdout.reconfigure(line_buffering=True)
     print(machine())
     for name in options.only:

@@ -70,7 +70,7 @@ def urgent_slots(options: Namespace) -> None:
 
 
 def urgent_cache(options: Namespace) -> None:
-    backlog = workloads.unshared("backlog", 160, LONG_TOKENS, 1400)
+    backlog = workloads.unshared("backlog", 160, LONG_TOKENS, 1100)
     _urgent(options, backlog.items, 2000, throughput.long_warm_up())
 
 
