@@ -41,6 +41,11 @@ Object = dict[str, Any]
 MAX_BODY_BYTES = 64 << 20
 # OpenAI's and vLLM's default, which a client has to work around.
 COMPLETION_MAX_TOKENS = 16
+# Routers add the last two to every completion.
+_IGNORED_FIELDS = (
+    *("include_reasoning", "add_special_tokens"),
+    *("no_stop_trim", "return_hidden_states"),
+)
 
 
 @asynccontextmanager
@@ -83,6 +88,7 @@ class _Routes:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/load", self._load)
+        app.router.add_get("/totals", self._totals)
         if self._settings.metrics:
             app.router.add_get("/metrics", self._metrics)
         return app
@@ -137,6 +143,13 @@ class _Routes:
         """Report the load to benchmarks, even if /metrics is off. Replicas don't call this."""
         return web.json_response(asdict(await self._engine.load()))
 
+    async def _totals(self, _: web.Request) -> web.Response:
+        """Report the work done to benchmarks."""
+        if totals := self._engine.totals:
+            return web.json_response(asdict(totals))
+        message = "Totals are kept only with `kv_tokens` or `batch_token_seconds`."
+        return _json({"error": {"message": message, "code": 404}}, 404)
+
     async def _metrics(self, _: web.Request) -> web.Response:
         load = await self._engine.load()
         values = {
@@ -168,8 +181,8 @@ async def _read_object(request: web.Request) -> Object:
 
 def _attempt(url: str, body: Object, model: str) -> Attempt:
     tenant = str(body.pop("cache_salt", ""))
-    body.pop("include_reasoning", None)
-    body.pop("add_special_tokens", None)
+    for name in _IGNORED_FIELDS:
+        body.pop(name, None)
     earlier_output = _split_earlier_output(body) if url == COMPLETIONS else ()
     try:
         BODIES[url].model_validate(body)
