@@ -13,7 +13,7 @@ from benchmarks.simulation.workloads import Request
 from queue_service.consumers.replica.concurrency import ConcurrencyLimit
 from queue_service.engines.protocol import Load
 from queue_service.scheduling.fair import FairScheduler
-from queue_service.scheduling.prefill import PrefillLimit, load_of
+from queue_service.scheduling.prefill import load_of
 from queue_service.scheduling.prefix_order import PrefixOrder
 from queue_service.scheduling.slots import Slots
 
@@ -40,7 +40,7 @@ class Replica:
         self.engine, self.order, self.ended = Engine(cache_tokens), PrefixOrder(), 0
         self._fleet = fleet
         self._slots = Slots(FairScheduler(), self)
-        self._limit, self._prefill = ConcurrencyLimit(4096, SLOTS), PrefillLimit()
+        self._limit, self._prefill = ConcurrencyLimit(4096, SLOTS), self._slots.prefill
         self._held: dict[int, Request] = {}
         self._is_stepping = False
         self._read_at = self._wake_at = 0.0
@@ -67,7 +67,7 @@ class Replica:
 
     def _claim(self, count: int, now: float) -> bool:
         queue, order, unread = self._fleet.queue, self.order, self._slots.unread()
-        if (prefill := self._prefill.room(unread)) <= 0:
+        if (prefill := self._prefill.room(unread, has_backlog=order.has_backlog(FLOW.id))) <= 0:
             return False
         if lookups := order.lookups():
             order.add_relatives(queue.relatives(lookups), now)
@@ -101,7 +101,8 @@ class Replica:
             self._read_at, sent = now, self._slots.in_engine
             running, waiting = len(engine.running), len(engine.waiting)
             self._limit.on_load(Load(running, waiting, progress=now), sent, now)
-            self._prefill.on_load(self._slots.unread(), sent=sent, running=running, waiting=waiting)
+            unread = self._slots.unread_in_engine()
+            self._prefill.on_load(unread, sent=sent, running=running, waiting=waiting)
         self._is_stepping = False
         self.fill()
 

@@ -35,8 +35,9 @@ _MAX_PROMPT_TOKENS, _MAX_MEDIA_TOKENS = 1 << 18, 1 << 15
 class Room(NamedTuple):
     """The limits on a claim, other than its count."""
 
-    prefill: Callable[[Share, list[float]], float] = lambda _share, _claimed: math.inf
-    """Returns the uncached bytes that a share may add to those that it has just claimed."""
+    prefill: Callable[[Share, list[float], bool], float] = lambda *_: math.inf
+    """Returns the uncached bytes that a share may add to those that it has just claimed, given
+    whether it has a backlog."""
     load: float = 0
     only: Share | None = None
     any_tenant: bool = False
@@ -167,7 +168,8 @@ class Claimant:
                 cached = self.match_of(claim.token).cached
                 unread[claim.share].append(prefixes.size_of(claim.path) - cached)
         shares = {self._offered[flow_id].share for flow_id in plan}
-        prefill = {share: room.prefill(share, unread[share]) for share in shares}
+        long = {self._offered[f].share for f in plan if self.order.has_backlog(f)}
+        prefill = {share: room.prefill(share, unread[share], share in long) for share in shares}
         self.waits_for_prefill = min(prefill.values()) <= 0
         allowed = [flow for flow in map(self._offered.__getitem__, plan) if prefill[flow.share] > 0]
         await self._read_candidates(allowed, plan)

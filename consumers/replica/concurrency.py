@@ -9,8 +9,8 @@ that the engine runs, plus a margin that waits. It is learned from the engine's 
   requests give that sign by ending, and what they add lapses when they stop.
 - Some requests wait. The engine then runs all it can, whether slots or cache limit it. On a shared
   server only our share of the gauges counts.
-- The engine preempts. Each waiting request would be started, evicted and computed again, so for a
-  while the limit aims at a nearly full cache instead of a margin.
+- The engine often preempts. Each waiting request would be started, evicted and computed again, so
+  for a while the limit aims at a nearly full cache instead of a margin.
 - The engine refuses a request. The limit drops to what it has accepted, and later tries one more.
   Ended requests are still replaced, so we pause only if the server runs none of ours.
 
@@ -36,6 +36,8 @@ _FULL_CACHE = 0.97
 _READINGS = 3
 """The limit falls only as far as this many readings in a row allow."""
 _PREEMPTION_SECONDS = 60
+_ENDED_PER_PREEMPTION, _STRAY_PREEMPTIONS = 25, 3
+"""Preemptions that are rarer than this cost less than the empty slots that would avoid them."""
 _HOLD_SECONDS = 1
 _FIRST_PAUSE_SECONDS, _LONGEST_OWN_PAUSE_SECONDS = 0.25, 8
 LONGEST_PAUSE_SECONDS = 60
@@ -50,7 +52,8 @@ class ConcurrencyLimit:
 
     def __init__(self, cap: int, slots: int | None) -> None:
         self._ceiling = min(cap, 2 * slots) if slots else cap
-        first = min(slots + max(1, slots // _MARGIN), _FIRST_KNOWN_LIMIT) if slots else FIRST_LIMIT
+        self._for_slots = slots + max(1, slots // _MARGIN) if slots else 0
+        first = min(self._for_slots, _FIRST_KNOWN_LIMIT) or FIRST_LIMIT
         self.value = min(self._ceiling, first)
         self._before_burst: int | None = None
         self._slots = min(cap, slots or cap)
@@ -64,16 +67,18 @@ class ConcurrencyLimit:
         self._pause = _FIRST_PAUSE_SECONDS
         self._was_used_up = False
         self._ended = 0
-        self._spare = 0.0
+        self._spare = self._preemptions = 0.0
 
     @property
     def has_waiting(self) -> bool:
         return bool(self._last.waiting)
 
     def room(self, in_flight: int, now: float) -> int:
-        is_inflated = self._before_burst and self.value > 2 * self._before_burst
+        is_inflated = self._before_burst and self.value > min(
+            2 * self._before_burst, self._for_slots or math.inf
+        )
         if is_inflated and now - self._ended_at > _BURST_SECONDS:
-            self.value = self._before_burst or self.value
+            self.value = min(max(self._before_burst or 0, self._for_slots), self.value)
             self._step, self._before_burst = min(self._step, self.value), None
         return 0 if now < self.paused_until else max(0, self.value - in_flight)
 
@@ -94,6 +99,7 @@ class ConcurrencyLimit:
 
     def on_ended(self, now: float) -> None:
         self._ended, self._ended_at = self._ended + 1, now
+        self._preemptions = max(self._preemptions - 1 / _ENDED_PER_PREEMPTION, 0)
         self._pause = _FIRST_PAUSE_SECONDS
 
     def on_refused(self, others: int, retry_after: float | None, now: float) -> None:
@@ -113,8 +119,10 @@ class ConcurrencyLimit:
 
     def on_load(self, load: Load, in_flight: int, now: float) -> None:
         last, self._last = self._last, load
-        if last.preemptions is not None and (load.preemptions or 0) > last.preemptions:
-            self._preempted_at = now
+        if last.preemptions is not None and (new := (load.preemptions or 0) - last.preemptions) > 0:
+            self._preemptions += new
+            if self._preemptions > _STRAY_PREEMPTIONS:
+                self._preempted_at, self._preemptions = now, _STRAY_PREEMPTIONS
         if load.waiting and in_flight:
             self._full_at = max(round(_ours(load, in_flight)), 1)
             self._full_until = now + _FULL_SECONDS

@@ -19,7 +19,7 @@ from queue_service.engines.protocol import Load
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.ledger.queue.claims import Claim
 from queue_service.scheduling.flow import Share
-from queue_service.scheduling.prefill import PrefillLimit, load_of
+from queue_service.scheduling.prefill import load_of
 from queue_service.scheduling.slots import ORDER_SECONDS, WAITING_SECONDS, Slots
 
 _ARRANGE_SECONDS = 0.1
@@ -54,7 +54,7 @@ class EngineSlots:
         self._on_room = on_room
         self._on_unwanted = on_unwanted
         self._slots = Slots(lease.claimant.scheduler, completer)
-        self._prefill = PrefillLimit()
+        self._prefill = self._slots.prefill
         self._permits: dict[int, Permit] = {}
         self._handed_back: OrderedDict[int, None] = OrderedDict()
         self._handed_back_at = self._logged_at = -math.inf
@@ -92,8 +92,8 @@ class EngineSlots:
         return self._slots.room_for(share, self.limit.value, self.limit.capacity(now), now)
 
     def prefill_room(self) -> Room:
-        def of(share: Share, claimed: list[float]) -> float:
-            return self._prefill.room(self._slots.unread(share) + claimed)
+        def of(share: Share, claimed: list[float], has_backlog: bool) -> float:
+            return self._prefill.room(self._slots.unread(share) + claimed, has_backlog=has_backlog)
 
         return Room(of, load_of(self._slots.unread(), len(self._permits), self.limit.value))
 
@@ -131,14 +131,15 @@ class EngineSlots:
         now = time.monotonic()
         may_be_full = WAITING_SECONDS < self._slots.longest_wait(now) < POLL_SECONDS
         is_unsure = may_be_full and self.in_engine <= self.limit.capacity(now)
-        is_limited = self._lease.claimant.waits_for_prefill and not self.limit.has_waiting
+        is_limited = self._prefill.is_reached and not self.limit.has_waiting
         return is_unsure or is_limited or self._slots.has_urgent or self.limit.is_moving(now)
 
     def read(self, load: Load) -> None:
         before = self.limit.value
         self.limit.on_load(load, self.in_engine, time.monotonic())
+        unread = self._slots.unread_in_engine()
         self._prefill.on_load(
-            self._slots.unread(), sent=self.in_engine, running=load.running, waiting=load.waiting
+            unread, sent=self.in_engine, running=load.running, waiting=load.waiting
         )
         self._publish_capacity()
         if self.limit.value > before or self._lease.claimant.waits_for_prefill:

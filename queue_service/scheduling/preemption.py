@@ -38,6 +38,7 @@ class HeldRequest:
     held_at: float
     unread: float = 0
     """The bytes of its prompt that the engine has to compute."""
+    has_cached_prefix: bool = False
     new_keys: list[bytes] = field(default_factory=list)
     """The keys of its path that may not be cached."""
     follows: "HeldRequest | None" = None

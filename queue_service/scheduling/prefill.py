@@ -8,6 +8,7 @@ many at once, so the limit rises for as long as nothing waits.
 BYTES_PER_SECOND = 200_000
 """About how fast a GPU reads a prompt. Only short waits are derived from it."""
 LEAST_BYTES = 96 << 10
+_FOR_BACKLOG = 160 << 10
 
 
 class PrefillLimit:
@@ -17,9 +18,12 @@ class PrefillLimit:
         self.value: float = LEAST_BYTES
         self.is_reached = False
 
-    def room(self, unread: list[float]) -> float:
-        """Return the bytes that may be added. One more prompt always waits behind the first."""
-        room = max(self.value - sum(unread), len(unread) < 2)
+    def room(self, unread: list[float], *, has_backlog: bool = False) -> float:
+        """Return the bytes that may be added. One more prompt always waits behind the first.
+
+        Under a backlog a replica claims some more than it sends, so that its engine never waits.
+        """
+        room = max(self.value + has_backlog * _FOR_BACKLOG - sum(unread), len(unread) < 2)
         self.is_reached |= room <= 0
         return room
 

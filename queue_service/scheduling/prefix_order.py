@@ -138,6 +138,10 @@ class PrefixOrder:
         window.has_more, window.read_at = len(front) == FIRST_REQUESTS, now
         window.tail = max([window.tail, *(row.rank + 1 for row in ordered)])
 
+    def has_backlog(self, flow_id: int) -> bool:
+        window = self._windows.get(flow_id)
+        return window is not None and window.has_more and bool(window.rows)
+
     def lookups(self) -> list[Lookup]:
         """Return the lookups to make before the next choice."""
         lookups, self._lookups = self._lookups, []

@@ -1,8 +1,9 @@
 """Decide which of a replica's claimed requests are in its engine.
 
 A request normally goes in as soon as it is claimed. It stays outside while another is computing a
-prefix that they share, or after it was preempted. Engines start requests in order of arrival, so an
-urgent one also needs those that wait ahead of it taken out, and put back behind it.
+prefix that they share, while the engine has enough long prompts to read, or after it was preempted.
+Engines start requests in order of arrival, so an urgent one also needs those that wait ahead of it
+taken out, and put back behind it.
 """
 
 import math
@@ -20,7 +21,7 @@ from queue_service.scheduling.preemption import (
     Outputs,
     Standings,
 )
-from queue_service.scheduling.prefill import BYTES_PER_SECOND
+from queue_service.scheduling.prefill import BYTES_PER_SECOND, PrefillLimit
 
 ORDER_SECONDS = 0.02
 """The pause between two moves that must reach the engine in order."""
@@ -49,6 +50,7 @@ class Slots:
     """
 
     def __init__(self, fair: FairScheduler, outputs: Outputs) -> None:
+        self.prefill = PrefillLimit()
         self._fair = fair
         self._outputs = outputs
         self._held: dict[int, HeldRequest] = {}
@@ -84,6 +86,9 @@ class Slots:
         """Return the uncached bytes of each long prompt that has no output yet."""
         return [r.unread for r in self._unread.values() if share in (None, r.share)]
 
+    def unread_in_engine(self) -> list[float]:
+        return [r.unread for r in self._unread.values() if r.sent_at is not None]
+
     def longest_wait(self, now: float) -> float:
         return next((now - r.held_at for r in self._unstarted.values()), 0)
 
@@ -98,6 +103,7 @@ class Slots:
         if path:
             keys = prefixes.keys_of(path)
             request.unread = prefixes.size_of(path) - match.cached
+            request.has_cached_prefix = match.at_stake > request.unread / 4
             first = next((self._warming[k] for k in reversed(keys) if k in self._warming), None)
             request.follows = first if first and first.share.priority >= share.priority else None
             request.new_keys = [k for k in keys[match.recent_keys :] if k not in self._warming]
@@ -151,7 +157,15 @@ class Slots:
             limit = min(limit, capacity + (now - self._urgent_at >= ORDER_SECONDS))
         ready = [request for request in self._outside.values() if self._is_warm(request, now)]
         ready.sort(key=lambda request: (-request.share.priority, not request.has_run))
-        for request in ready[: max(limit - len(self._inside), 0)]:
+        unread = self.unread_in_engine()
+        for request in ready:
+            if len(self._inside) >= limit:
+                break
+            # One whose prefix is cached goes in regardless, before that prefix is evicted.
+            if request.token in self._unread and not request.has_cached_prefix:
+                if self.prefill.room(unread) <= 0:
+                    continue
+                unread.append(request.unread)
             moves.sent.append(self._send(request, now))
         return moves
 
