@@ -74,8 +74,8 @@ class Executor:
     async def run(self, claim: Claim, permit: Permit) -> None:
         """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
         about = tracing.log_fields(claim.request_id, claim.trace.parent if claim.trace else None)
-        with structlog.contextvars.bound_contextvars(**about):
-            await self._run(claim, permit, AttemptSpan(claim, self.engine.revision))
+        structlog.contextvars.bind_contextvars(**about)  # They end with the attempt's task.
+        await self._run(claim, permit, AttemptSpan(claim, self.engine.revision))
 
     async def _run(self, claim: Claim, permit: Permit, span: AttemptSpan) -> None:
         try:

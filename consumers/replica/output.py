@@ -15,6 +15,7 @@ from queue_service.ledger.queue.claims import Claim
 from queue_service.protocol.usage import Usage, estimate
 from queue_service.settings import ModelSettings
 
+_NO_OUTPUT = OutputPart(number=0, model_fingerprint="", text="", token_ids=())
 _PROMPT_FIELDS = ("messages", "prompt", "input", "instructions", "suffix", "tools", "functions")
 
 
@@ -38,9 +39,7 @@ class OutputBuffer:
         self.has_started_over = False
         """Set by `AppendOnlyOutput`, which lasts for one attempt, for the attempts that follow."""
         self._on_stale = on_stale
-        saved = claim.checkpoint or OutputPart(
-            number=0, model_fingerprint="", text="", token_ids=()
-        )
+        saved = claim.checkpoint or _NO_OUTPUT
         self._model_fingerprint, self._last_part = saved.model_fingerprint, saved.number
         self._texts, self._token_ids = [saved.text], list(saved.token_ids)
         self._saved_texts, self._saved_tokens = len(self._texts), len(self._token_ids)

@@ -21,7 +21,7 @@ class Checkpoint:
     token_ids: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Attempt:
     """One try at running a request on an engine."""
 
@@ -36,7 +36,7 @@ class Attempt:
     """Where to resume. Deltas continue its text. The answer and its usage include it."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
     """New output of the first choice. The deltas' texts concatenate to the answer's text.
 
@@ -57,7 +57,7 @@ class Restart:
     """The answer starts over: discard the checkpoint and any earlier deltas."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Answer:
     """The complete OpenAI response, in its non-streaming form."""
 

@@ -6,12 +6,12 @@ from queue_service.protocol.bodies import CHAT, COMPLETIONS
 
 # A resumed attempt has the earlier output in its prompt. Each of these parameters either keeps
 # state that the prompt doesn't restore, or adds more than text to the response.
-_MUST_BE_NEUTRAL = (
+_MUST_BE_NEUTRAL = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "n", "best_of"),
     *("tools", "functions", "web_search_options", "logprobs", "top_logprobs", "echo", "suffix"),
     *("bad_words", "allowed_token_ids", "include_stop_str_in_output", "include_reasoning"),
     *("spaces_between_special_tokens", "thinking_token_budget"),
-)
+}
 # Some servers infer a part's kind from its keys, and ignore its `type`.
 _TEXT_PART_KEYS = {"type", "text", "cache_control"}
 
@@ -20,7 +20,7 @@ def is_resumable(url: str, body: Body) -> bool:
     """Whether the prompt and the token ids so far fully determine the rest of the answer."""
     return (
         _has_one_text_prompt(url, body)
-        and all(parameters.is_neutral(name, body.get(name)) for name in _MUST_BE_NEUTRAL)
+        and all(parameters.is_neutral(name, body[name]) for name in body.keys() & _MUST_BE_NEUTRAL)
         and not (body.get("audio") or body.get("prediction"))
         and _wants_plain_text(body)
         and (body.get("seed") is None or body.get("temperature") == 0)

@@ -202,6 +202,8 @@ class FairScheduler:
         sole = self._tenants.get(only) if only and not any_tenant else None
         if not tenants.waiting or (only and not any_tenant and sole not in tenants.waiting):
             return Counter()
+        if count > 0 and len(tenants.waiting) == 1 == len(tenants.next().flows.waiting):
+            return Counter({tenants.next().next_flow().id: count})
         before: dict[_Account, float] = {}
         for _ in range(count):
             flow = (sole or tenants.next()).next_flow()

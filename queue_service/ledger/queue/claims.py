@@ -59,7 +59,8 @@ class LeaseHolder:
     """How many requests its engine can run at once."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+# It is never changed, but freezing would triple the cost of creating one.
+@dataclass(unsafe_hash=True, slots=True, kw_only=True)
 class Claim:
     """A request that a replica holds, with the token that fences its writes."""
 
