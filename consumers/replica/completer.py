@@ -117,9 +117,13 @@ class Completer:
         self._handed_back += unwanted
         self._wakeup.wake()
 
-    def save(self, tokens: Iterable[int]) -> None:
-        """Checkpoint some buffers now."""
-        self._to_save.update(tokens)
+    def suspend(self, tokens: Iterable[int]) -> None:
+        """Checkpoint preempted answers now. Those that can't resume are dropped, and not streamed."""
+        for token in tokens:
+            if self.can_resume(token):
+                self._to_save.add(token)
+            elif buffer := self._buffers.get(token):
+                buffer.restart()
         self._wakeup.wake()
 
     def save_all(self) -> None:

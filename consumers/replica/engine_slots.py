@@ -165,7 +165,7 @@ class EngineSlots:
         for token in moves.sent:
             self._permits[token].grant()
         if moves.preempted:
-            self._completer.save(moves.preempted)
+            self._completer.suspend(moves.preempted)
             self._preempted += len(moves.preempted)
         if self._preempted and now - self._logged_at >= _LOG_SECONDS:
             log.info("requests were preempted", count=self._preempted)

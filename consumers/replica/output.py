@@ -60,7 +60,7 @@ class OutputBuffer:
 
     @property
     def can_resume(self) -> bool:
-        return self._is_open
+        return self._is_open and not self.has_started_over
 
     @property
     def has_unsaved_text(self) -> bool:

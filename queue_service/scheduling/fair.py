@@ -86,18 +86,25 @@ class _Tenant(_Account):
     """The tokens that `at_risk` gets before another flow has a turn."""
 
     def next_flow(self) -> "_Flow":
-        waiting, ratio = self.flows.waiting, 1 / deadlines.SHARE_OF_THE_REST - 1
-        if not (self.at_risk and (first := next((f for f in self.at_risk if f in waiting), None))):
-            self.owed_to_deadlines = None
+        if (first := self._first_at_risk()) is None:
             return self.flows.next()
-        if self.owed_to_deadlines is None:
-            self.owed_to_deadlines = ratio * first.average
-        if self.owed_to_deadlines <= 0 and (rest := waiting.difference(self.at_risk)):
-            flow = min(rest, key=_Account.sort_key)
-            self.owed_to_deadlines = ratio * flow.average
-            return flow
-        self.owed_to_deadlines -= first.average
-        return first
+        is_paid = self.owed_to_deadlines is not None and self.owed_to_deadlines <= 0
+        rest = self.flows.waiting.difference(self.at_risk) if is_paid else None
+        return min(rest, key=_Account.sort_key) if rest else first
+
+    def count_turn(self, flow: "_Flow", tokens: float) -> None:
+        """Keep the other flows to their share while some are at risk."""
+        owed, ratio = self.owed_to_deadlines, 1 / deadlines.SHARE_OF_THE_REST - 1
+        if self._first_at_risk() is None:
+            self.owed_to_deadlines = None
+        elif flow in self.at_risk:
+            self.owed_to_deadlines = max((ratio * tokens if owed is None else owed) - tokens, 0)
+        else:
+            self.owed_to_deadlines = (owed or 0) + ratio * tokens
+
+    def _first_at_risk(self) -> "_Flow | None":
+        waiting = self.flows.waiting
+        return next((f for f in self.at_risk if f in waiting), None) if self.at_risk else None
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -205,14 +212,19 @@ class FairScheduler:
         if count > 0 and len(tenants.waiting) == 1 == len(tenants.next().flows.waiting):
             return Counter({tenants.next().next_flow().id: count})
         before: dict[_Account, float] = {}
+        owed: dict[_Tenant, float | None] = {}
         for _ in range(count):
             flow = (sole or tenants.next()).next_flow()
             before.setdefault(flow, flow.used)
             before.setdefault(flow.tenant, flow.tenant.used)
+            owed.setdefault(flow.tenant, flow.tenant.owed_to_deadlines)
             flow.charge(flow.average)
+            flow.tenant.count_turn(flow, flow.average)
             quotas[flow.id] += 1
         for account, used in before.items():
             account.used = used
+        for tenant, tokens in owed.items():
+            tenant.owed_to_deadlines = tokens
         return quotas
 
     def open(self, token: int, flow_id: int, prompt: int) -> None:
@@ -222,6 +234,7 @@ class FairScheduler:
         self._charges[token] = _Charge(flow, estimate=estimate, charged=estimate, prompt=prompt)
         flow.charge(estimate)
         flow.estimate(estimate)
+        flow.tenant.count_turn(flow, estimate)
         self._turns += 1
         for account in (flow, flow.tenant):
             account.last_turn = self._turns

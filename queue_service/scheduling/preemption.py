@@ -47,6 +47,8 @@ class HeldRequest:
     """None while it is outside the engine."""
     started_at: float | None = None
     """When its first output since `sent_at` came."""
+    is_pinned: bool = False
+    """Whether it must stay in this engine."""
     has_run: bool = False
     displaced_at: float | None = None
     delay: float = 0
@@ -56,7 +58,7 @@ class HeldRequest:
 
     def is_protected(self, now: float) -> bool:
         waited = 0 if self.displaced_at is None else now - self.displaced_at
-        return self.delay + waited >= LONGEST_DELAY_SECONDS
+        return self.is_pinned or self.delay + waited >= LONGEST_DELAY_SECONDS
 
     def may_be_preempted(self, outputs: Outputs, now: float) -> bool:
         if self.sent_at is None or self.is_protected(now):

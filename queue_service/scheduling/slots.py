@@ -15,7 +15,6 @@ from queue_service.scheduling.cache_model import NO_MATCH, Match
 from queue_service.scheduling.fair import FairScheduler
 from queue_service.scheduling.flow import Share
 from queue_service.scheduling.preemption import (
-    LONGEST_DELAY_SECONDS,
     HeldRequest,
     Holding,
     Outputs,
@@ -28,7 +27,7 @@ ORDER_SECONDS = 0.02
 WAITING_SECONDS = 0.15
 """A request without output for this long, beyond the time for prefill, may be waiting."""
 
-_LONGEST_WARMING_SECONDS = 10
+_SILENT_SECONDS, _LONGEST_WARMING_SECONDS = 2, 10
 _CALM_SECONDS = 1
 """For this long after an urgent request only one other waits in the engine, in case of more."""
 _MAX_VICTIMS, _VICTIM_SECONDS = 8, 0.5
@@ -113,7 +112,7 @@ class Slots:
     def add_running(self, token: int, share: Share, now: float) -> None:
         """Add a request that goes straight into the engine, and is never taken out."""
         self.add(token, share, now)
-        self._held[token].delay = LONGEST_DELAY_SECONDS
+        self._held[token].is_pinned = True
         self._send(self._held[token], now)
 
     def start(self, token: int, now: float) -> None:
@@ -191,7 +190,7 @@ class Slots:
             return []
         before = now - WAITING_SECONDS - sum(self.unread()) / BYTES_PER_SECOND
         newest = islice(reversed(self._unstarted.values()), count)
-        return [request for request in newest if request.held_at <= before]
+        return [r for r in newest if r.held_at <= before and not r.is_pinned]
 
     def _most_for(self, share: Share, standings: Standings, limit: int, capacity: int) -> int:
         if standings.outranks(share):
@@ -251,8 +250,13 @@ class Slots:
         return *standings.rank_as_victim(r.share), can_resume, r.sent_at or 0
 
     def _is_warm(self, request: HeldRequest, now: float) -> bool:
-        first = request.follows
-        return not (first and first.new_keys and now - request.held_at < _LONGEST_WARMING_SECONDS)
+        if (first := request.follows) is None or not first.new_keys:
+            return True
+        # Some servers send nothing until the whole answer is ready.
+        is_silent = first.sent_at is not None and (
+            now - first.sent_at > _SILENT_SECONDS + 5 * first.unread / BYTES_PER_SECOND
+        )
+        return is_silent or now - request.held_at >= _LONGEST_WARMING_SECONDS
 
     def _end_warming(self, request: HeldRequest) -> None:
         if self._unread.pop(request.token, None):

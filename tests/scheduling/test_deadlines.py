@@ -33,6 +33,18 @@ def test_a_batch_that_would_miss_goes_first_and_leaves_the_rest_a_twentieth():
     assert plan(flow(0), flow(1, due=DAY, backlog=700_000)) == {0: 10, 1: 190}
 
 
+def test_turns_that_are_planned_but_not_taken_earn_the_rest_nothing():
+    scheduler, taken = FairScheduler(), []
+    scheduler.offer([flow(0), flow(1, due=1)])
+    scheduler.check_deadlines(RATE)
+    while len(taken) < 1000:
+        # A flow of long prompts takes one at a time, whatever was planned for it.
+        for number in [0] * scheduler.plan(40)[0] + [1]:
+            scheduler.open(len(taken), number, 0)
+            taken.append(number)
+    assert taken.count(0) == pytest.approx(50, abs=3)
+
+
 def test_a_short_deadline_wins_nothing_from_another_tenant():
     assert plan(flow(0, tenant="b"), flow(1, due=DAY), flow(2, due=1))[0] == 100
 

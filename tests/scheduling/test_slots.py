@@ -159,6 +159,19 @@ def test_the_first_of_a_group_warms_the_cache_before_the_rest_are_sent(how):
     assert replica.engine[2:] == rest
 
 
+def test_a_group_does_not_wait_long_for_a_server_that_does_not_stream():
+    replica = Replica()
+    group = replica.add(LOW, 3, DOCUMENT)
+    replica.now += 3
+    replica.arrange()
+    assert replica.engine == group
+
+
+def test_a_suspect_is_never_handed_back(full):
+    full.slots.add_running(99, LOW, full.now)
+    assert [request.token for request in full.slots.waiting(4, full.now + 5)] == [5]
+
+
 def test_only_what_waits_beyond_the_capacity_can_be_handed_back(full):
     assert [request.token for request in full.slots.waiting(4, full.now)] == [5]
     assert full.slots.waiting(5, full.now) == []

@@ -189,6 +189,7 @@ def lock_within_statement(lock: int) -> str:
     A statement's snapshot predates a lock that it takes, so it could lack what the last holder
     wrote. That holder got its transaction id before we get ours. So the snapshot is complete if no
     earlier transaction that it hides has committed. The statement must write nothing before this.
+    The id is in a subquery, or the planner would assign it early, to estimate the series.
     """
     return f"""
         CASE WHEN pg_try_advisory_xact_lock({lock:d}) THEN NOT EXISTS (
@@ -197,7 +198,7 @@ def lock_within_statement(lock: int) -> str:
                 UNION ALL
                 SELECT generate_series(
                     pg_snapshot_xmax(pg_current_snapshot())::text::bigint,
-                    pg_current_xact_id()::text::bigint - 1
+                    (SELECT pg_current_xact_id())::text::bigint - 1
                 )::text::xid8
             ) hidden (id) WHERE pg_xact_status(id) = 'committed'
         ) ELSE false END

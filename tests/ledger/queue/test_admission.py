@@ -44,6 +44,9 @@ async def test_a_statement_relies_on_its_own_lock_only_with_a_complete_snapshot(
     connection = await asyncpg.connect(ledger_url)
     async with database.transaction(ADMISSION_LOCK):
         assert not await connection.fetchval(probe)
+    async with connection.transaction():
+        await connection.execute(f"EXPLAIN {probe}")
+        assert await connection.fetchval("SELECT pg_current_xact_id_if_assigned()::text") is None
     # This keeps a snapshot, as if the statement had paused between taking it and taking the lock.
     async with connection.transaction(isolation="repeatable_read"):
         await connection.execute("SELECT 1")
