@@ -118,7 +118,7 @@ class Completer:
         self._wakeup.wake()
 
     def suspend(self, tokens: Iterable[int]) -> None:
-        """Checkpoint preempted answers now. Those that can't resume are dropped, and not streamed."""
+        """Checkpoint preempted answers now. Drop those that can't resume, or they would stream."""
         for token in tokens:
             if self.can_resume(token):
                 self._to_save.add(token)
