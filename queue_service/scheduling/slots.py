@@ -30,7 +30,7 @@ WAITING_SECONDS = 0.15
 _SILENT_SECONDS, _LONGEST_WARMING_SECONDS = 2, 10
 _CALM_SECONDS = 1
 """For this long after an urgent request only one other waits in the engine, in case of more."""
-_MAX_VICTIMS, _VICTIM_SECONDS = 8, 0.5
+_MAX_VICTIMS, _VICTIM_SECONDS = 8, 0.2
 """If a victim frees too little cache, an urgent request gets more, this far apart."""
 
 

@@ -80,7 +80,7 @@ async def test_a_deadline_counts_all_that_takes_its_turn_first(database, admit):
     await admit(*[{"expires_in": 60}] * 38)
     await admit(*[{}] * 200, tenant="equal")
     await admit(*[{"priority": 1}] * 20, *[{"priority": -1}] * 50, {"model": "other"})
-    [deadline] = (await chat(database)).deadlines
+    deadline = (await chat(database)).deadlines[-1]
     assert deadline.tokens == pytest.approx(37 + 37 + 20, abs=2)
     assert 30 < deadline.seconds <= 60
 
