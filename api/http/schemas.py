@@ -157,6 +157,18 @@ class Outcomes(BaseModel):
     data: list[Status | ErrorReply]
 
 
+class Ids(Strict):
+    """The requests whose results are wanted."""
+
+    ids: list[Label] = Field(max_length=MAX_ARRAY_ITEMS, description="Their ids.")
+
+
+class Results(BaseModel):
+    """The requests that have ended, in the order in which they were asked for."""
+
+    data: list[Status]
+
+
 class Page(BaseModel):
     """A page of requests."""
 

@@ -159,7 +159,7 @@ async def submit(services: Services, request: Request, tenant: str, envelope: Ob
     if services.waiters.is_stopping:
         raise _stopping()
     [status] = await services.submitter.submit(
-        tenant, [envelope], trace_group=trace_group_of(request)
+        tenant, [envelope], trace_group=trace_group_of(request), is_awaited=True
     )
     if isinstance(status, RefusedError):
         raise _without_body_prefix(status)

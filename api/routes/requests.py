@@ -11,7 +11,9 @@ from queue_service.api.http import schemas
 from queue_service.api.http.incoming import (
     IdempotencyKey,
     header_bytes,
+    openapi_body,
     read_body,
+    read_model,
     read_query,
     trace_group_of,
 )
@@ -21,6 +23,7 @@ from queue_service.api.services import Services, ServicesDep
 from queue_service.api.submit import Outcome, conflict
 from queue_service.base import memory
 from queue_service.ledger.requests import statuses
+from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError, parse_json, with_header_key
 from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
@@ -88,6 +91,7 @@ async def submit(
             [with_header_key(document, key)],
             trace_group=trace_group,
             keys_are_new=idempotency_key_is_new,
+            is_awaited=wait > 0,
         )
         if not wait or isinstance(outcome, RefusedError):
             return _submitted(outcome)
@@ -108,6 +112,19 @@ async def submit(
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
     is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
     return reply({"data": data}, 202, RETRY_AFTER if is_full else None)
+
+
+@router.post("/results", response_model=schemas.Results, openapi_extra=openapi_body(schemas.Ids))
+async def get_results(request: Request, services: ServicesDep, tenant: Tenant) -> Response:
+    """Get many results.
+
+    Returns the statuses of those of the requests that have ended, without waiting. Others are left
+    out, as are unknown ids and any answers beyond 16 MiB in all.
+    """
+    asked = dict.fromkeys(filter(ids.is_id, (await read_model(request, schemas.Ids)).ids))
+    known = await statuses.known(services.database, tenant, asked)
+    found = (known[request_id].status for request_id in asked if request_id in known)
+    return reply({"data": [each for each in found if each and each["status"] in END_STATES]})
 
 
 @router.get("/{request_id}", response_model=Status)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from queue_service.base.backoff import backoff
@@ -30,6 +31,7 @@ GATHER_SECONDS = 0.1
 
 _LOOK_SHARE = 0.2
 """The most of its time that `map` spends looking for results that aren't ready."""
+_READ_AHEAD, _LONGEST_GAP = 250, 16
 _OFFER_SECONDS = 1
 _SMALLEST_OFFER = 8
 
@@ -87,6 +89,7 @@ class Window:
         self._next_look = -math.inf
         self._return_until = -math.inf
         self._has_result = False
+        self._read_ahead_gap = self._turns_to_read_ahead = 1
 
     def __bool__(self) -> bool:
         return bool(self._slots)
@@ -157,12 +160,33 @@ class Window:
                 yield backoff(offers, first=0.1, cap=2 * _OFFER_SECONDS)
             offers += 1
             yield from self._send()
+        if not status.ended:
+            yield from self._read_ahead()
         slot = self._slots.popleft()
+        status = slot.status or status
         try:
             ended = status if status.ended else (yield from self._operations.wait(status.id, None))
             return check_fingerprint(ended, status.fingerprint)
         except (NotFoundError, ConflictError) as error:
             return _refused(slot, error.code, str(error)).model_copy(update={"id": status.id})
+
+    def _read_ahead(self) -> Operation[None]:
+        """Fetch the next results together. This is done less often while it finds few."""
+        self._turns_to_read_ahead -= 1
+        if self._turns_to_read_ahead > 0:
+            return
+        next_slots = islice(self._slots, _READ_AHEAD)
+        slots = {s.status.id: s for s in next_slots if s.status and not s.status.ended}
+        found: list[Status] = []
+        # Any error comes again, and is reported, when that request is waited for.
+        with suppress(APIError, UnavailableError):
+            found = (yield from self._operations.results(list(slots))) if len(slots) > 1 else []
+        for result in found:
+            if submitted := slots[result.id].status:
+                with suppress(ConflictError):
+                    slots[result.id].status = check_fingerprint(result, submitted.fingerprint)
+        self._read_ahead_gap = 1 if len(found) > 2 else min(2 * self._read_ahead_gap, _LONGEST_GAP)
+        self._turns_to_read_ahead = self._read_ahead_gap
 
     def _send(self) -> Operation[None]:
         """Send the unsent prompts, until the service refuses some because the queue is full."""

@@ -60,6 +60,12 @@ class Operations(RetryingCaller):
         call = Call("GET", path_of(request_id))
         return Status.model_validate((yield from self.call(call, until)))
 
+    def results(self, request_ids: list[str]) -> Operation[list[Status]]:
+        """Return those that have ended. It is tried only once."""
+        call = Call("POST", "/v1/requests/results", envelopes.encode({"ids": request_ids}))
+        document = yield from self.call(call, time.monotonic())
+        return [Status.model_validate(status) for status in document["data"]]
+
     def wait(
         self, request_id: str, timeout: float | None, began: float | None = None
     ) -> Operation[Status]:

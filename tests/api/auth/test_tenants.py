@@ -74,6 +74,7 @@ def test_these_tests_know_every_route():
     assert ROUTES - set(BY_ID) == {
         ("POST", "/v1/requests"),
         ("GET", "/v1/requests"),
+        ("POST", "/v1/requests/results"),
         ("GET", SECRETS),
         ("POST", f"{SECRETS}/rotate"),
         # The tests of bulk actions and of pauses have the cases for these.
@@ -145,6 +146,15 @@ def test_one_idempotency_key_in_two_tenants_is_two_requests(tenants):
     assert made[0] != made[1]
     tenants[0].delete(f"/v1/requests/{made[0]}").raise_for_status()
     assert submit(tenants[1], prompt="Two", idempotency_key="same") == made[1]
+
+
+def test_results_are_ones_own_ended_requests_in_the_order_asked(tenants):
+    owner, other = tenants
+    first, second, waiting = submit(owner), submit(owner), submit(owner, model="unserved")
+    asked = {"ids": [second, waiting, "no id", first, second, ids.fresh()]}
+    ended = [status(owner, request_id, wait=30) for request_id in (second, first)]
+    replies = [http.post("/v1/requests/results", json=asked).json() for http in (owner, other)]
+    assert replies == [{"data": ended}, {"data": []}]
 
 
 def test_a_list_holds_ones_own_requests_alone(tenants):
