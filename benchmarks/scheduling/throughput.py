@@ -8,9 +8,9 @@ from benchmarks.scheduling.engines import GPU, REPLICAS
 from benchmarks.scheduling.runs import Run, measure
 from benchmarks.scheduling.workloads import LONG_TOKENS, SHORT_TOKENS, Item, Workload
 
-TRACE_LINES, TRACE_SPEEDUP = 3000, 4
+TRACE_LINES, TRACE_SPEEDUP = 3000, 2
 TRACE_LIMITS = [96, 192, 512]
-TUNING_SPEEDUP = 3
+TUNING_SPEEDUP = 4
 """Rivals are tuned on the first third of the work, this many times faster."""
 _QUESTIONS = 6
 
