@@ -207,7 +207,9 @@ def main(arguments: list[str] | None = None) -> int:
         return not violations
 
     retention = _RETENTION_LEASES * options.lease
-    shape = Shape(options.replicas, options.inline_replicas, options.lease, retention)
+    shape = Shape(
+        options.replicas, options.inline_replicas, options.lease, options.slots, retention
+    )
     return conduct(options, shape, scenario, conclude)
 
 

@@ -78,7 +78,11 @@ def main(arguments: list[str] | None = None) -> int:
         return not violations
 
     shape = Shape(
-        options.replicas, options.inline_replicas, options.lease, broken_fence=options.break_fence
+        options.replicas,
+        options.inline_replicas,
+        options.lease,
+        options.slots,
+        broken_fence=options.break_fence,
     )
     return conduct(options, shape, lambda trial: scenario(options, trial), conclude)
 

@@ -27,7 +27,6 @@ from queue_service.tools.local.services import Api, Workers, service_command
 from queue_service.tools.local.supervisor import Component
 
 DEFAULT_LEASE = WorkerSettings().lease
-SLOTS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +34,7 @@ class Shape:
     replicas: int = 3
     inline_replicas: int = 2
     lease: float = DEFAULT_LEASE
+    engine_slots: int = 128
     retention: float | None = None
     """Set in a soak."""
     broken_fence: str | None = None
@@ -45,7 +45,7 @@ class Shape:
             workload.CHILD_MODEL: self.replicas,
             workload.INLINE_MODEL: self.inline_replicas,
         }
-        return {model: count * SLOTS for model, count in replicas.items() if count}
+        return {model: count * self.engine_slots for model, count in replicas.items() if count}
 
 
 class Stack:
@@ -126,14 +126,15 @@ class Stack:
 
     def _models(self) -> list[dict[str, Any]]:
         code = self.children.folder.path / "code"
-        args = workload.ENGINE.model_dump() | {"slots": SLOTS, "trace_folder": str(self.traces)}
+        slots = self.shape.engine_slots
+        args = workload.ENGINE.model_dump() | {"slots": slots, "trace_folder": str(self.traces)}
         command = [sys.executable, str(code / snapshot.STAND_IN), "--simulated", json.dumps(args)]
         child = {
             "name": workload.CHILD_MODEL,
             # Any folder will do, and keeps the engine away from the hub.
             "weights": str(code),
             "revision": "1",
-            "engine": {"type": "vllm", "command": command, "args": {"max_num_seqs": SLOTS}},
+            "engine": {"type": "vllm", "command": command, "args": {"max_num_seqs": slots}},
             "replicas": self.shape.replicas,
         }
         inline = {

@@ -52,6 +52,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--rate", type=at_least(1.0), default=110, help="requests a second")
     add("--replicas", type=at_least(2), default=shape.replicas, help="with an engine child")
     add("--inline-replicas", type=at_least(0), default=shape.inline_replicas, help="without one")
+    add("--slots", type=at_least(1), default=shape.engine_slots, help="of each engine")
     add("--lease", type=at_least(1.0), default=shape.lease, help="seconds; other times scale too")
     add("--folder", type=_new_folder, help="a new folder, which keeps the logs and data")
     add("--json", action="store_true", help="print the report as JSON")

@@ -9,7 +9,7 @@ import pytest
 from tests.support import ROOT
 from tests.support.dev_process import TIED_TO_US
 
-SMALL = ["--lease=2", "--replicas=2", "--inline-replicas=0", "--rate=50", "--json"]
+SMALL = ["--lease=2", "--replicas=2", "--inline-replicas=0", "--slots=32", "--rate=50", "--json"]
 MAIN = ["kill:replica", "kill:intake", "kill:postgres", "freeze:replicas"]
 MORE = ["kill:engine", "kill:api", "kill:kafka", "kill:batches", "blip:kafka"]
 
