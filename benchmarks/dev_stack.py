@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import httpx
 import yaml
 
 
@@ -44,3 +45,14 @@ def dev_with(
         config.write_text(yaml.safe_dump(settings))
         with dev_in(data or Path(folder, "data"), f"--config={config}", *flags, env=env) as facts:
             yield facts
+
+
+def wait_until_ready(url: str, replicas: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        reply = httpx.get(f"{url}/v1/fleet", timeout=30, trust_env=False)
+        models = reply.raise_for_status().json()["models"]
+        if sum(r["state"] == "ready" for model in models for r in model["replicas"]) == replicas:
+            return
+        time.sleep(0.5)
+    raise SystemExit(f"{replicas} replicas were not ready within {seconds} s.")

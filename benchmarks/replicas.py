@@ -9,26 +9,13 @@ import statistics
 import time
 from typing import Any
 
-import httpx
-
-from benchmarks.dev_stack import dev_with
+from benchmarks.dev_stack import dev_with, wait_until_ready
 from benchmarks.report import machine, spread
 from queue_service import Client
 
 GOAL = 0.9
 SLOTS, TOKENS = 32, 100
 _START_SECONDS = 180
-
-
-def wait_until_ready(url: str, replicas: int) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while time.monotonic() < deadline:
-        reply = httpx.get(f"{url}/v1/fleet", timeout=30, trust_env=False)
-        [model] = reply.raise_for_status().json()["models"]
-        if sum(replica["state"] == "ready" for replica in model["replicas"]) == replicas:
-            return
-        time.sleep(0.5)
-    raise SystemExit(f"{replicas} replicas were not ready within {_START_SECONDS} s.")
 
 
 def rate_of(client: Client, requests: int) -> float:
@@ -45,7 +32,7 @@ def measure(replicas: int, options: argparse.Namespace) -> list[float]:
     args |= {"min_output_tokens": TOKENS, "max_output_tokens": TOKENS, "prefill_token_seconds": 0}
     model = {"name": "chat", "engine": {"type": "simulated", "args": args}, "replicas": replicas}
     with dev_with({"models": [model]}) as facts, Client(facts["url"]) as client:
-        wait_until_ready(facts["url"], replicas)
+        wait_until_ready(facts["url"], replicas, _START_SECONDS)
         rate_of(client, 2 * SLOTS * replicas)
         return [rate_of(client, options.requests * replicas) for _ in range(options.repeats)]
 

@@ -13,11 +13,11 @@ import uvloop
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-from benchmarks.dev_stack import dev_with
+from benchmarks.dev_stack import dev_with, wait_until_ready
 from benchmarks.scheduling.engines import Engines
 from benchmarks.scheduling.runs import Answer, as_they_arrive, measure
 from benchmarks.scheduling.workloads import MODEL, Item
-from queue_service import AsyncClient, Client, Status
+from queue_service import AsyncClient, Status
 from queue_service.protocol.bodies import COMPLETIONS
 
 WAYS = ("batch", "topic", "map")
@@ -98,7 +98,7 @@ def start(engines: Engines, warm_up: list[Item], *, source: bool = False) -> Ite
     with dev_with({"models": pools, "sources": [_SOURCE] if source else []}) as facts:
         if source:
             uvloop.run(_create_topics(facts["kafka"]))
-        _wait_for_replicas(facts["url"], len(pools))
+        wait_until_ready(facts["url"], len(pools), _START_SECONDS)
         service = Service(facts)
         measure(engines, service.map, warm_up)
         yield service
@@ -111,18 +111,6 @@ async def _create_topics(servers: str) -> None:
         await admin.create_topics([NewTopic(name, 4, 1) for name in (_TOPIC, _RESULTS)])
     finally:
         await admin.close()
-
-
-def _wait_for_replicas(url: str, count: int) -> None:
-    give_up_at = time.monotonic() + _START_SECONDS
-    with Client(url) as client:
-        while True:
-            replicas = [each for model in client.fleet()["models"] for each in model["replicas"]]
-            if sum(replica["state"] == "ready" for replica in replicas) == count:
-                return
-            if time.monotonic() > give_up_at:
-                raise SystemExit(f"The replicas did not start: {replicas}")
-            time.sleep(_POLL_SECONDS)
 
 
 def _envelope(item: Item) -> dict[str, Any]:
