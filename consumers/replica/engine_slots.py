@@ -54,7 +54,6 @@ class EngineSlots:
         self._on_room = on_room
         self._on_unwanted = on_unwanted
         self._slots = Slots(lease.claimant.scheduler, completer)
-        self._prefill = self._slots.prefill
         self._permits: dict[int, Permit] = {}
         self._handed_back: OrderedDict[int, None] = OrderedDict()
         self._handed_back_at = self._logged_at = -math.inf
@@ -93,7 +92,9 @@ class EngineSlots:
 
     def prefill_room(self) -> Room:
         def of(share: Share, claimed: list[float], has_backlog: bool) -> float:
-            return self._prefill.room(self._slots.unread(share) + claimed, has_backlog=has_backlog)
+            return self._slots.prefill.room(
+                self._slots.unread(share) + claimed, has_backlog=has_backlog
+            )
 
         return Room(of, load_of(self._slots.unread(), len(self._permits), self.limit.value))
 
@@ -131,14 +132,14 @@ class EngineSlots:
         now = time.monotonic()
         may_be_full = WAITING_SECONDS < self._slots.longest_wait(now) < POLL_SECONDS
         is_unsure = may_be_full and self.in_engine <= self.limit.capacity(now)
-        is_limited = self._prefill.is_reached and not self.limit.has_waiting
+        is_limited = self._slots.prefill.is_reached and not self.limit.has_waiting
         return is_unsure or is_limited or self._slots.has_urgent or self.limit.is_moving(now)
 
     def read(self, load: Load) -> None:
         before = self.limit.value
         self.limit.on_load(load, self.in_engine, time.monotonic())
         unread = self._slots.unread_in_engine()
-        self._prefill.on_load(
+        self._slots.prefill.on_load(
             unread, sent=self.in_engine, running=load.running, waiting=load.waiting
         )
         self._publish_capacity()

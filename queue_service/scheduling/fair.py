@@ -110,7 +110,6 @@ class _Tenant(_Account):
 @dataclass(slots=True, eq=False, kw_only=True)
 class _Flow(_Account):
     id: int
-    priority: int
     tenant: _Tenant
     average: float = _FIRST_ESTIMATE
     ended: int = 0
@@ -149,15 +148,15 @@ class FairScheduler:
 
     def offer(self, flows: Iterable[Flow]) -> None:
         """Add flows that have work to claim."""
-        offered: dict[tuple[int, _Tenant], list[_Flow]] = defaultdict(list)
+        offered: dict[_Tenant, list[_Flow]] = defaultdict(list)
         for found in flows:
             flow = self._account_of(found)
-            offered[found.priority, flow.tenant].append(flow)
+            offered[flow.tenant].append(flow)
         by_level: dict[int, list[_Tenant]] = defaultdict(list)
-        for (priority, tenant), its in offered.items():
+        for tenant, its in offered.items():
             tenant.flows.join(its)
             tenant.oldest = min(flow.oldest for flow in its)
-            by_level[priority].append(tenant)
+            by_level[tenant.share.priority].append(tenant)
         for priority, tenants in by_level.items():
             self._levels[priority].join(tenants)
 
@@ -166,7 +165,7 @@ class FairScheduler:
         flow = self._flows[flow_id]
         flow.tenant.flows.waiting.discard(flow)
         if not flow.tenant.flows.waiting:
-            self._levels[flow.priority].waiting.discard(flow.tenant)
+            self._levels[flow.tenant.share.priority].waiting.discard(flow.tenant)
 
     def check_deadlines(self, rate: float | None) -> None:
         """Find the waiting flows that must go first. `rate` is the fleet's tokens per second."""
@@ -293,7 +292,7 @@ class FairScheduler:
     def _account_of(self, found: Flow) -> _Flow:
         if found.id not in self._flows:
             tenant = self._tenants.setdefault(found.share, _Tenant(share=found.share))
-            self._flows[found.id] = _Flow(id=found.id, priority=found.priority, tenant=tenant)
+            self._flows[found.id] = _Flow(id=found.id, tenant=tenant)
         flow = self._flows[found.id]
         flow.oldest, flow.tenant.weight = found.oldest, found.weight
         flow.due, flow.backlog = found.due, found.backlog

@@ -174,7 +174,7 @@ class Slots:
         The flag says whether that is by priority, and so holds for any tenant.
         """
         standings = Standings(self._holdings, self._fair)
-        if not (room := self._most_for(share, standings, limit, capacity)) > 0:
+        if (room := self._most_for(share, standings, limit, capacity)) <= 0:
             return 0, False
         displaceable = sum(
             r.may_be_preempted(self._outputs, now)
