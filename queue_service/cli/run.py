@@ -27,8 +27,8 @@ from queue_service.sdk.client import Client
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import RequestFailedError, WaitTimeoutError
 from queue_service.sdk.handles import Handle
+from queue_service.sdk.jobs import wait_reasons
 from queue_service.sdk.operations import require_success
-from queue_service.tools.jobs import wait_reasons
 
 T = TypeVar("T")
 
@@ -119,9 +119,9 @@ def run(
         if stream:
             raise CommandError("--stream prints one answer, so it can't go with -o.")
         from queue_service.cli.run_file import run_file
-        from queue_service.tools.jobs.items import Overrides
-        from queue_service.tools.jobs.job import Job
-        from queue_service.tools.jobs.runner import ServiceAccess
+        from queue_service.sdk.jobs.items import Overrides
+        from queue_service.sdk.jobs.job import Job
+        from queue_service.sdk.jobs.runner import ServiceAccess
 
         source = input_file or Path(subject or "")
         overrides = Overrides(model, max_tokens, temperature)

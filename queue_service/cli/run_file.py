@@ -7,9 +7,9 @@ import typer
 
 from queue_service.cli.options import CommandError
 from queue_service.cli.printing import print_json, say
-from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.job import Job
-from queue_service.tools.jobs.runner import InterruptedJob, ServiceAccess, run_job
+from queue_service.sdk.jobs.errors import JobError
+from queue_service.sdk.jobs.job import Job
+from queue_service.sdk.jobs.runner import InterruptedJob, ServiceAccess, run_job
 
 
 def run_file(

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from queue_service.cli import app
 from queue_service.cli.options import CommandError
 from queue_service.engines.simulated import expected_text
-from queue_service.tools.jobs import wait_reasons
+from queue_service.sdk.jobs import wait_reasons
 from tests.support.service import closed_port, eventually
 
 

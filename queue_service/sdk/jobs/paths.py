@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.job import Job
-from queue_service.tools.jobs.journal import journal_path
+from queue_service.sdk.jobs.errors import JobError
+from queue_service.sdk.jobs.job import Job
+from queue_service.sdk.jobs.journal import journal_path
 
 
 def check_paths(job: Job) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from itertools import compress, islice, pairwise
 
-from queue_service.tools.jobs.rows.table import TableError, normalize_name
-from queue_service.tools.jobs.rows.text import MAX_CHARACTERS, TextFile
+from queue_service.sdk.jobs.rows.table import TableError, normalize_name
+from queue_service.sdk.jobs.rows.text import MAX_CHARACTERS, TextFile
 
 MAX_TITLE_LINES = 100
 NO_DELIMITER = "\udfff"

@@ -16,10 +16,10 @@ from typer.testing import CliRunner
 
 from queue_service.cli import app
 from queue_service.cli import run as run_command
-from queue_service.tools.jobs import batches, dispatch, wait_reasons
-from queue_service.tools.jobs.client import JobClient
-from queue_service.tools.jobs.journal import Journal
-from queue_service.tools.jobs.progress import Progress
+from queue_service.sdk.jobs import batches, dispatch, wait_reasons
+from queue_service.sdk.jobs.client import JobClient
+from queue_service.sdk.jobs.journal import Journal
+from queue_service.sdk.jobs.progress import Progress
 from tests.support.runs import (
     COMMAND,
     answer,

@@ -11,10 +11,10 @@ from queue_service.base import strict_json, text_files
 from queue_service.protocol.envelope import FlatEnvelope
 from queue_service.protocol.json_lines import UnreadableError, read_lines
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
-from queue_service.tools.jobs.errors import JobError, RowFailure
-from queue_service.tools.jobs.items import Item, Overrides
-from queue_service.tools.jobs.outcomes import RowOutcome
-from queue_service.tools.jobs.rows.table import format_from_suffix
+from queue_service.sdk.jobs.errors import JobError, RowFailure
+from queue_service.sdk.jobs.items import Item, Overrides
+from queue_service.sdk.jobs.outcomes import RowOutcome
+from queue_service.sdk.jobs.rows.table import format_from_suffix
 
 Write = Callable[[Item, RowOutcome], None]
 Loads = Callable[[bytes], Any]

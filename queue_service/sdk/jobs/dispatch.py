@@ -7,13 +7,13 @@ from typing import Any
 
 from queue_service.protocol.status import Status
 from queue_service.sdk.errors import InvalidRequestError, NotFoundError
-from queue_service.tools.jobs import batches, wait_reasons
-from queue_service.tools.jobs.batches import ResultCollector
-from queue_service.tools.jobs.client import JobClient
-from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.items import Spool
-from queue_service.tools.jobs.journal import Journal, JournalBatch
-from queue_service.tools.jobs.progress import Progress
+from queue_service.sdk.jobs import batches, wait_reasons
+from queue_service.sdk.jobs.batches import ResultCollector
+from queue_service.sdk.jobs.client import JobClient
+from queue_service.sdk.jobs.errors import JobError
+from queue_service.sdk.jobs.items import Spool
+from queue_service.sdk.jobs.journal import Journal, JournalBatch
+from queue_service.sdk.jobs.progress import Progress
 
 MAX_SINGLE_CANCELS = 1000
 """With more lines than this to cancel, the whole batch is cancelled and the rest sent again."""

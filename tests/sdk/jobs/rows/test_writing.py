@@ -14,11 +14,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from queue_service.tools.jobs.rows import parquet_reading, parquet_writing
-from queue_service.tools.jobs.rows.reading import open_table
-from queue_service.tools.jobs.rows.table import TableError
-from queue_service.tools.jobs.rows.values import to_json_value
-from queue_service.tools.jobs.rows.writing import (
+from queue_service.sdk.jobs.rows import parquet_reading, parquet_writing
+from queue_service.sdk.jobs.rows.reading import open_table
+from queue_service.sdk.jobs.rows.table import TableError
+from queue_service.sdk.jobs.rows.values import to_json_value
+from queue_service.sdk.jobs.rows.writing import (
     atomic,
     check_output,
     open_writer,

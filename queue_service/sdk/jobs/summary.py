@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from queue_service.base import wording
-from queue_service.tools.jobs.outcomes import RowOutcome
+from queue_service.sdk.jobs.outcomes import RowOutcome
 
 MAX_CAUSES = 20
 MAX_EXAMPLES = 3

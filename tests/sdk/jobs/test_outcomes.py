@@ -5,8 +5,8 @@ import json
 import pytest
 
 from queue_service.protocol.responses.from_chat import from_chat
-from queue_service.tools.jobs.items import Overrides, make_item
-from queue_service.tools.jobs.outcomes import check_result
+from queue_service.sdk.jobs.items import Overrides, make_item
+from queue_service.sdk.jobs.outcomes import check_result
 
 PARAMETERS = {"type": "object", "properties": {"sku": {"type": "integer"}}, "required": ["sku"]}
 FUNCTIONS = [{"name": "stock", "parameters": PARAMETERS}, {"name": "now"}]

@@ -16,8 +16,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.items import Item, custom_id_text
+from queue_service.sdk.jobs.errors import JobError
+from queue_service.sdk.jobs.items import Item, custom_id_text
 
 _THIS_RUN = """
 CREATE TEMP TABLE given (position INTEGER PRIMARY KEY, line, fingerprint, label, model);

@@ -9,21 +9,21 @@ from dataclasses import dataclass, replace
 import orjson
 
 from queue_service.base import wording
+from queue_service.sdk.jobs import paths
+from queue_service.sdk.jobs.client import JobClient
+from queue_service.sdk.jobs.dispatch import BatchDispatcher
+from queue_service.sdk.jobs.errors import JobError, RowFailure
+from queue_service.sdk.jobs.items import Item, Spool
+from queue_service.sdk.jobs.job import Job, JobInput, holds_requests
+from queue_service.sdk.jobs.journal import Journal, journal_path, open_journal
+from queue_service.sdk.jobs.outcomes import RowOutcome, check_result
+from queue_service.sdk.jobs.progress import Progress
+from queue_service.sdk.jobs.request_input import RequestInput
+from queue_service.sdk.jobs.rows.table import TableError
+from queue_service.sdk.jobs.rows.text import codec_named
+from queue_service.sdk.jobs.rows.writing import remove_temp_files
+from queue_service.sdk.jobs.summary import JobSummary
 from queue_service.templates import TemplateError
-from queue_service.tools.jobs import paths
-from queue_service.tools.jobs.client import JobClient
-from queue_service.tools.jobs.dispatch import BatchDispatcher
-from queue_service.tools.jobs.errors import JobError, RowFailure
-from queue_service.tools.jobs.items import Item, Spool
-from queue_service.tools.jobs.job import Job, JobInput, holds_requests
-from queue_service.tools.jobs.journal import Journal, journal_path, open_journal
-from queue_service.tools.jobs.outcomes import RowOutcome, check_result
-from queue_service.tools.jobs.progress import Progress
-from queue_service.tools.jobs.request_input import RequestInput
-from queue_service.tools.jobs.rows.table import TableError
-from queue_service.tools.jobs.rows.text import codec_named
-from queue_service.tools.jobs.rows.writing import remove_temp_files
-from queue_service.tools.jobs.summary import JobSummary
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +70,7 @@ def _open_batches(journal: Journal) -> list[str]:
 def _open_input(job: Job) -> JobInput:
     if holds_requests(job):
         return RequestInput(job)
-    from queue_service.tools.jobs.table_input import TableInput
+    from queue_service.sdk.jobs.table_input import TableInput
 
     return TableInput(job)
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from queue_service.base import text_files, wording
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
-from queue_service.tools.jobs.rows.table import EncodingError, TableError
+from queue_service.sdk.jobs.rows.table import EncodingError, TableError
 
 MAX_CHARACTERS = MAX_REQUEST_BYTES
 """The limit for a line, a CSV cell or a JSON row."""

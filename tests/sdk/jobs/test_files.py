@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from queue_service.sdk.jobs.journal import open_journal
 from queue_service.settings import parse_settings
-from queue_service.tools.jobs.journal import open_journal
 from tests.support import ROOT
 from tests.support.runs import (
     COMMAND,

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from queue_service.tools.jobs.rows.csv_layout import CsvLayout, find_layout
-from queue_service.tools.jobs.rows.csv_reading import open_delimited
-from queue_service.tools.jobs.rows.json_reading import open_json
-from queue_service.tools.jobs.rows.table import (
+from queue_service.sdk.jobs.rows.csv_layout import CsvLayout, find_layout
+from queue_service.sdk.jobs.rows.csv_reading import open_delimited
+from queue_service.sdk.jobs.rows.json_reading import open_json
+from queue_service.sdk.jobs.rows.table import (
     CsvStyle,
     Row,
     Table,
@@ -18,7 +18,7 @@ from queue_service.tools.jobs.rows.table import (
     normalize_name,
     require_pyarrow,
 )
-from queue_service.tools.jobs.rows.text import TextFile, open_bytes, open_text
+from queue_service.sdk.jobs.rows.text import TextFile, open_bytes, open_text
 
 _HEAD = 4096
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
@@ -77,7 +77,7 @@ def _open(
         head = file.read(_HEAD)
     if head.startswith(b"PAR1\x15") or (head and format_from_suffix(path) == "parquet"):
         require_pyarrow(path)
-        from queue_service.tools.jobs.rows.parquet_reading import open_parquet
+        from queue_service.sdk.jobs.rows.parquet_reading import open_parquet
 
         return open_parquet(path)
     notes: list[str] = []

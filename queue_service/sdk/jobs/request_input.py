@@ -8,12 +8,12 @@ from typing import Any
 from queue_service.base import strict_json
 from queue_service.protocol import failures
 from queue_service.protocol.json_lines import as_line
-from queue_service.tools.jobs.errors import JobError, RowFailure
-from queue_service.tools.jobs.items import Item, make_item
-from queue_service.tools.jobs.job import TABLE_FORMATS, Job, Write, parsed_lines
-from queue_service.tools.jobs.outcomes import RowOutcome
-from queue_service.tools.jobs.rows.table import format_from_suffix
-from queue_service.tools.jobs.rows.writing import atomic
+from queue_service.sdk.jobs.errors import JobError, RowFailure
+from queue_service.sdk.jobs.items import Item, make_item
+from queue_service.sdk.jobs.job import TABLE_FORMATS, Job, Write, parsed_lines
+from queue_service.sdk.jobs.outcomes import RowOutcome
+from queue_service.sdk.jobs.rows.table import format_from_suffix
+from queue_service.sdk.jobs.rows.writing import atomic
 
 
 class RequestInput:

@@ -15,8 +15,8 @@ from queue_service.base import strict_json, wording
 from queue_service.protocol import bodies
 from queue_service.protocol.envelope import RefusedError, check_size, parse_envelope
 from queue_service.protocol.json_lines import as_line
-from queue_service.tools.jobs import schemas
-from queue_service.tools.jobs.errors import RowFailure
+from queue_service.sdk.jobs import schemas
+from queue_service.sdk.jobs.errors import RowFailure
 
 _ROOM_FOR_ID = 4096
 _SCHEDULING_FIELDS = frozenset({"priority", "expires_in"})

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_service.base import wording
-from queue_service.tools.jobs.rows.table import Row, Table, TableError
-from queue_service.tools.jobs.rows.text import open_bytes
-from queue_service.tools.jobs.rows.values import MapEntries
+from queue_service.sdk.jobs.rows.table import Row, Table, TableError
+from queue_service.sdk.jobs.rows.text import open_bytes
+from queue_service.sdk.jobs.rows.values import MapEntries
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 2048

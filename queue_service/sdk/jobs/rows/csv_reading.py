@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from queue_service.base import wording
-from queue_service.tools.jobs.rows.csv_layout import NO_DELIMITER, CsvLayout, is_comment
-from queue_service.tools.jobs.rows.table import (
+from queue_service.sdk.jobs.rows.csv_layout import NO_DELIMITER, CsvLayout, is_comment
+from queue_service.sdk.jobs.rows.table import (
     MAX_COLUMNS,
     CsvStyle,
     Format,
@@ -19,8 +19,8 @@ from queue_service.tools.jobs.rows.table import (
     normalize_name,
     unique_name,
 )
-from queue_service.tools.jobs.rows.text import MAX_CHARACTERS, TextFile
-from queue_service.tools.jobs.rows.values import unescape_formula
+from queue_service.sdk.jobs.rows.text import MAX_CHARACTERS, TextFile
+from queue_service.sdk.jobs.rows.values import unescape_formula
 
 _RETURN = re.compile(r"\r\n?")
 _OUTPUT_COLUMNS = {"answer", "status", "error"}

@@ -17,11 +17,11 @@ import orjson
 from queue_service.protocol.json_lines import as_line
 from queue_service.protocol.limits import MAX_BATCH_LINES, MAX_FILE_BYTES
 from queue_service.sdk.errors import NotFoundError
-from queue_service.tools.jobs.client import JobClient
-from queue_service.tools.jobs.items import Item, custom_id_text
-from queue_service.tools.jobs.journal import Journal, JournalBatch
-from queue_service.tools.jobs.outcomes import reported_failure
-from queue_service.tools.jobs.progress import Progress
+from queue_service.sdk.jobs.client import JobClient
+from queue_service.sdk.jobs.items import Item, custom_id_text
+from queue_service.sdk.jobs.journal import Journal, JournalBatch
+from queue_service.sdk.jobs.outcomes import reported_failure
+from queue_service.sdk.jobs.progress import Progress
 
 _GROUP_RESULTS = 5000
 _GROUP_BYTES = 2 << 20

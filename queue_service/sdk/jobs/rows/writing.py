@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, cast
 
 from queue_service.base import strict_json
 from queue_service.protocol.json_lines import as_line
-from queue_service.tools.jobs.rows.table import (
+from queue_service.sdk.jobs.rows.table import (
     CsvStyle,
     Format,
     Kind,
@@ -29,7 +29,7 @@ from queue_service.tools.jobs.rows.table import (
     require_pyarrow,
     unique_name,
 )
-from queue_service.tools.jobs.rows.values import (
+from queue_service.sdk.jobs.rows.values import (
     as_text,
     escape_formula,
     replace_surrogates,
@@ -153,7 +153,7 @@ def _format_writer(
     file_format: Format, file: BinaryIO, table: Table, added: dict[str, Kind]
 ) -> AbstractContextManager[_Put]:
     if file_format == "parquet":
-        from queue_service.tools.jobs.rows.parquet_writing import parquet_writer
+        from queue_service.sdk.jobs.rows.parquet_writing import parquet_writer
 
         return parquet_writer(file, table, added)
     if file_format in ("json", "jsonl"):

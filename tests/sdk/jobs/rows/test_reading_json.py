@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from queue_service.tools.jobs.rows import json_reading
-from queue_service.tools.jobs.rows.reading import open_table
-from queue_service.tools.jobs.rows.table import TableError
+from queue_service.sdk.jobs.rows import json_reading
+from queue_service.sdk.jobs.rows.reading import open_table
+from queue_service.sdk.jobs.rows.table import TableError
 
 ROWS = [
     {"id": 2**70 + 1, "text": 'a\u2028é "b"', "tags": [{"x": -1.5e-7}]},

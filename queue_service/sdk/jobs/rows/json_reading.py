@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TextIO
 
 from queue_service.base import strict_json, wording
-from queue_service.tools.jobs.rows.table import (
+from queue_service.sdk.jobs.rows.table import (
     MAX_COLUMNS,
     Format,
     Row,
@@ -16,7 +16,7 @@ from queue_service.tools.jobs.rows.table import (
     format_from_suffix,
     normalize_name,
 )
-from queue_service.tools.jobs.rows.text import MAX_CHARACTERS, TextFile
+from queue_service.sdk.jobs.rows.text import MAX_CHARACTERS, TextFile
 
 _SHAPES = 'Save it as an array of objects, or one object per line (in pandas, orient="records").'
 _NESTED = frozenset({dict, list})

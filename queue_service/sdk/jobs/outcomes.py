@@ -13,10 +13,10 @@ import orjson
 
 from queue_service.base import strict_json, wording
 from queue_service.protocol.finish_reasons import CALLED_TOOL, OUT_OF_TOKENS, STOPPED
-from queue_service.tools.jobs import schemas
-from queue_service.tools.jobs.errors import RowFailure
-from queue_service.tools.jobs.items import Item, body_of
-from queue_service.tools.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
+from queue_service.sdk.jobs import schemas
+from queue_service.sdk.jobs.errors import RowFailure
+from queue_service.sdk.jobs.items import Item, body_of
+from queue_service.sdk.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
 
 INVALID_OUTPUT = "invalid_output"
 

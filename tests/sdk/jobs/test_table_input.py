@@ -10,12 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 from pydantic import BaseModel
 
-from queue_service.tools.jobs.errors import JobError
-from queue_service.tools.jobs.job import Job
-from queue_service.tools.jobs.output_columns import OutputColumns
-from queue_service.tools.jobs.request_input import RequestInput
-from queue_service.tools.jobs.rows.table import TableError
-from queue_service.tools.jobs.table_input import TableInput
+from queue_service.sdk.jobs.errors import JobError
+from queue_service.sdk.jobs.job import Job
+from queue_service.sdk.jobs.output_columns import OutputColumns
+from queue_service.sdk.jobs.request_input import RequestInput
+from queue_service.sdk.jobs.rows.table import TableError
+from queue_service.sdk.jobs.table_input import TableInput
 
 
 def opened(name, content, prompt):

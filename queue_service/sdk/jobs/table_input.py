@@ -9,16 +9,15 @@ from decimal import Decimal
 from typing import Any
 
 from queue_service.base import strict_json, wording
-from queue_service.templates import Cell, SemicolonCell, Template, TemplateError, load_template
-from queue_service.tools.jobs import schemas
-from queue_service.tools.jobs.errors import JobError, RowFailure
-from queue_service.tools.jobs.items import Item, body_of, make_item
-from queue_service.tools.jobs.job import Job, Write, parsed_lines
-from queue_service.tools.jobs.outcomes import RowOutcome
-from queue_service.tools.jobs.output_columns import OutputColumns
-from queue_service.tools.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
-from queue_service.tools.jobs.rows.reading import open_table, while_unchanged
-from queue_service.tools.jobs.rows.table import (
+from queue_service.sdk.jobs import schemas
+from queue_service.sdk.jobs.errors import JobError, RowFailure
+from queue_service.sdk.jobs.items import Item, body_of, make_item
+from queue_service.sdk.jobs.job import Job, Write, parsed_lines
+from queue_service.sdk.jobs.outcomes import RowOutcome
+from queue_service.sdk.jobs.output_columns import OutputColumns
+from queue_service.sdk.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
+from queue_service.sdk.jobs.rows.reading import open_table, while_unchanged
+from queue_service.sdk.jobs.rows.table import (
     MAX_COLUMNS,
     EncodingError,
     Row,
@@ -27,8 +26,9 @@ from queue_service.tools.jobs.rows.table import (
     format_from_suffix,
     normalize_name,
 )
-from queue_service.tools.jobs.rows.values import MapEntries, as_text, to_json_value
-from queue_service.tools.jobs.rows.writing import check_output, open_writer
+from queue_service.sdk.jobs.rows.values import MapEntries, as_text, to_json_value
+from queue_service.sdk.jobs.rows.writing import check_output, open_writer
+from queue_service.templates import Cell, SemicolonCell, Template, TemplateError, load_template
 
 _PROMPT = "prompt"
 _PARAMETERS = (

@@ -7,9 +7,9 @@ import zipfile
 
 import pytest
 
-from queue_service.tools.jobs.rows.reading import open_table
-from queue_service.tools.jobs.rows.table import TableError
-from queue_service.tools.jobs.rows.text import MAX_CHARACTERS
+from queue_service.sdk.jobs.rows.reading import open_table
+from queue_service.sdk.jobs.rows.table import TableError
+from queue_service.sdk.jobs.rows.text import MAX_CHARACTERS
 
 CLEAN = 'id,review text\n007,"Café, très bon"\n2,"It’s ""1.50""\nor so"\n3,=1+1\n'
 ROWS = [("007", "Café, très bon"), ("2", 'It’s "1.50"\nor so'), ("3", "=1+1")]
