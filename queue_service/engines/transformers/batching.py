@@ -6,6 +6,8 @@ allows only one minor version. It works around these problems, each of which has
 
 - The per-request logits processors have no seed, sort the whole vocabulary twice for every row, and
   fail the whole batch on one row of NaNs. `Sampler` replaces them.
+- A request that is recomputed gets a copy of its arguments, which would split its decoder's state
+  (`Sequence.__deepcopy__`).
 - The prefix cache has no salt, so tenants would share it (`_salt_prefix_cache`).
 - A cancel is lost if it is processed before its request (`_cancel_orphans`).
 - A full cache blocks admission until a request finishes, and a cancel doesn't count
@@ -25,7 +27,7 @@ import struct
 import threading
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
@@ -37,7 +39,7 @@ from transformers.generation.continuous_batching.requests import FutureRequestSt
 
 from queue_service.engines.protocol import EngineDeadError, TransientError
 from queue_service.engines.transformers import threads
-from queue_service.engines.transformers.sampling import SamplingParams
+from queue_service.engines.transformers.decoding import Decoder
 from queue_service.settings.engines import TransformersArgs
 
 _PAGE_TOKENS = 64
@@ -45,6 +47,28 @@ _BATCH_TOKENS = 256
 _MONITOR_SECONDS = 0.1
 _SECRET = secrets.token_bytes(32)
 _MASK = struct.Struct("<4i")
+
+
+class Sequence:
+    """A prompt to continue, and the batching thread's latest output for it."""
+
+    def __init__(self, tenant: str, prompt: list[int], limit: int, decoder: Decoder) -> None:
+        self.tenant = tenant
+        self.prompt = prompt
+        self.limit = limit
+        self.decoder = decoder
+        self.cached_tokens = 0
+        """How much of the prompt was in the prefix cache."""
+        self.latest: Any = None
+        """Each output has all tokens so far, so older ones aren't needed."""
+        self.changed = asyncio.Event()
+
+    def receive(self, output: Any) -> None:
+        self.latest = output
+        self.changed.set()
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
 
 
 class Batcher:
@@ -57,7 +81,7 @@ class Batcher:
         processors.tensors_required = 1
         self._manager.logit_processor = processors
         self._numbers = itertools.count()
-        self._streams: dict[str, _Stream] = {}
+        self._sequences: dict[str, Sequence] = {}
         self._monitor_task: asyncio.Task[None] | None = None
 
     @property
@@ -72,34 +96,33 @@ class Batcher:
         starter.join()
         self._monitor_task = asyncio.create_task(self._monitor())
         # The thread allocates the cache. One token proves that it fits and that the model runs.
-        async for _ in self.generate("", [0], 1, [], SamplingParams.from_body({})):
+        async for _ in self.generate(Sequence("", [0], 1, Decoder({}, [0], []))):
             pass
-        _salt_prefix_cache(self._manager.batch_processor.cache)
+        _salt_prefix_cache(cache := self._manager.batch_processor.cache)
+        cache.search_prefix_match = self._counting(cache.search_prefix_match)
 
-    async def generate(
-        self,
-        tenant: str,
-        prompt: list[int],
-        limit: int,
-        end_tokens: list[int],
-        sampling: SamplingParams,
-    ) -> AsyncGenerator[list[int]]:
+    async def generate(self, sequence: Sequence) -> AsyncGenerator[list[int]]:
         """Yield new tokens until the limit or an end token. The end token is included."""
-        name, stream, sent = _request_name(tenant, next(self._numbers)), _Stream(), 0
-        self._streams[name] = stream
-        self._manager.register_result_handler(name, stream.receive)
+        name, sent = _request_name(sequence.tenant, next(self._numbers)), 0
+        self._sequences[name] = sequence
+        self._manager.register_result_handler(name, sequence.receive)
         try:
             self._manager.add_request(
-                prompt, name, limit, streaming=True, eos_token_id=end_tokens, sampling=sampling
+                sequence.prompt,
+                name,
+                sequence.limit,
+                streaming=True,
+                eos_token_id=sequence.decoder.end_tokens,
+                sequence=sequence,
             )
             while True:
-                output = await self._next_output(stream)
+                output = await self._next_output(sequence)
                 yield output.generated_tokens[sent:]
                 sent = len(output.generated_tokens)
                 if output.is_finished():
                     return
         finally:
-            del self._streams[name]
+            del self._sequences[name]
             self._manager.output_router.result_handlers.pop(name, None)
             self._manager.cancel_request(name)
 
@@ -115,21 +138,21 @@ class Batcher:
             # The manager's `stop` would clear the batch while the thread is still running.
             status = self._manager.background_thread_status
             status.request_stop(status.HARD_STOP, self._manager.distributed_helper.global_rank)
-            self._wake_streams()
+            self._wake_readers()
             await threads.wait_for_end(self._manager.is_running)
             await asyncio.to_thread(self._manager.stop, hard_stop=True)
 
-    async def _next_output(self, stream: "_Stream") -> Any:
+    async def _next_output(self, sequence: Sequence) -> Any:
         self.check_alive()
-        await stream.changed.wait()
-        stream.changed.clear()
-        if stream.latest is not None and stream.latest.error is not None:
+        await sequence.changed.wait()
+        sequence.changed.clear()
+        if sequence.latest is not None and sequence.latest.error is not None:
             # A crashing thread fails its requests first, and records the cause afterwards.
             await asyncio.sleep(_MONITOR_SECONDS)
             self.check_alive()
-            raise TransientError(f"Generation failed: {stream.latest.error[:600]}")
+            raise TransientError(f"Generation failed: {sequence.latest.error[:600]}")
         self.check_alive()
-        return stream.latest
+        return sequence.latest
 
     async def _monitor(self) -> None:
         """Clean up after cancels while the thread runs. Wake all readers when it ends."""
@@ -137,7 +160,7 @@ class Batcher:
             self._cancel_orphans()
             self._reopen_admission()
             await asyncio.sleep(_MONITOR_SECONDS)
-        self._wake_streams()
+        self._wake_readers()
 
     def _cancel_orphans(self) -> None:
         """Discard output that has no reader, and cancel its request again."""
@@ -151,21 +174,19 @@ class Batcher:
         if processor and not processor.scheduler.active_requests:
             processor.scheduler.block_new_requests = False
 
-    def _wake_streams(self) -> None:
-        for stream in self._streams.values():
-            stream.changed.set()
+    def _wake_readers(self) -> None:
+        for sequence in self._sequences.values():
+            sequence.changed.set()
 
+    def _counting(self, search: Callable[[str, list[int]], int]) -> Callable[..., int]:
+        def call(name: str, tokens: list[int]) -> int:
+            found = search(name, tokens)
+            # Once it has output, a sequence that is recomputed only finds its own blocks.
+            if (sequence := self._sequences.get(name)) and sequence.latest is None:
+                sequence.cached_tokens = found
+            return found
 
-class _Stream:
-    """A request's latest output. Each output has all tokens so far, so older ones aren't needed."""
-
-    def __init__(self) -> None:
-        self.latest: Any = None
-        self.changed = asyncio.Event()
-
-    def receive(self, output: Any) -> None:
-        self.latest = output
-        self.changed.set()
+        return call
 
 
 def _config(args: TransformersArgs) -> ContinuousBatchingConfig:
@@ -187,9 +208,9 @@ class Sampler(ContinuousBatchingLogitsProcessor):
     """Samples one token for each row, and marks it for the library's argmax to select."""
 
     def __init__(self) -> None:
-        self.supported_kwargs = {"sampling": SamplingParams}
+        self.supported_kwargs = {"sequence": Sequence}
         self.ignored_kwargs = ()
-        self._rows: list[tuple[SamplingParams, int]] = []
+        self._rows: list[tuple[Sequence, int]] = []
 
     def fill_defaults(self, int32_tensor: torch.Tensor) -> None:
         int32_tensor.zero_()
@@ -200,15 +221,15 @@ class Sampler(ContinuousBatchingLogitsProcessor):
         # Batches run one at a time, so the rows can be stored here for the next `__call__`.
         states = [request.state for request in requests_with_new_token]
         self._rows = [
-            (s.logit_processor_kwargs["sampling"], len(s.initial_tokens) + len(s.generated_tokens))
+            (s.logit_processor_kwargs["sequence"], len(s.initial_tokens) + len(s.generated_tokens))
             for s in states
         ]
         return torch.zeros(len(states), dtype=torch.int32)
 
     def __call__(self, scores: torch.Tensor, tensor_arg: torch.Tensor) -> torch.Tensor:
         chosen = torch.zeros_like(scores)
-        for row, (sampling, position) in enumerate(self._rows):
-            chosen[row, sampling.sample(scores[row], position)] = 1
+        for row, (sequence, position) in enumerate(self._rows):
+            chosen[row, sequence.decoder.choose(scores[row], position)] = 1
         return chosen
 
 

@@ -45,10 +45,13 @@ class Detokenizer:
         if found := find_stop(text, self._stops):
             self.stopped, self._held = True, ""
             return text[: found[0]]
-        positions = range(len(text)) if self._stops else ()
-        partial_stops = (
-            i for i in positions if any(stop.startswith(text[i:]) for stop in self._stops)
-        )
-        cut = next(partial_stops, len(text))
+        cut = partial_start(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
+
+
+def partial_start(text: str, markers: Sequence[str]) -> int:
+    """Where the text's end starts to spell one of the markers, or else the text's length."""
+    positions = range(len(text)) if markers else ()
+    starts = (i for i in positions if any(marker.startswith(text[i:]) for marker in markers))
+    return next(starts, len(text))

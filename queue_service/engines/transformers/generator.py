@@ -1,13 +1,14 @@
 """Generate chat and completion responses with a causal language model."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
 from transformers import AutoModelForCausalLM
 
 from queue_service.engines import parameters, responses
@@ -22,11 +23,13 @@ from queue_service.engines.protocol import (
 )
 from queue_service.engines.responses import Choice
 from queue_service.engines.resuming import is_resumable
-from queue_service.engines.transformers.batching import Batcher
+from queue_service.engines.transformers import grammars, logprobs, tool_calls
+from queue_service.engines.transformers.batching import Batcher, Sequence
+from queue_service.engines.transformers.decoding import Decoder
 from queue_service.engines.transformers.detokenizer import Detokenizer
 from queue_service.engines.transformers.loading import load_model
+from queue_service.engines.transformers.output import Output
 from queue_service.engines.transformers.prompts import PromptTokenizer
-from queue_service.engines.transformers.sampling import SamplingParams
 from queue_service.engines.transformers.validation import check_parameters
 from queue_service.protocol.bodies import CHAT, EMBEDDINGS
 from queue_service.settings.engines import TransformersArgs
@@ -69,22 +72,29 @@ class Generator:
             resumed = await asyncio.to_thread(self._replay, attempt, checkpoint, *prompts[0])
             yield Delta(resumed.text[len(checkpoint.text) :]) if resumed else Restart()
         choices: list[Choice] = []
-        prompt_tokens = 0
+        details: list[Body] = []
+        prompt_tokens = cached_tokens = 0
         # Prompts run sequentially, because an attempt holds only one slot.
         for prompt, limit in prompts:
             prompt_tokens += len(prompt)
             output = resumed or self._new_output(attempt, prompt, limit)
+            sequence = await asyncio.to_thread(self._new_sequence, attempt, prompt, output)
             echo = self._echo(attempt.body, prompt)
             if echo and not choices:
                 yield Delta(echo)
-            async with aclosing(self._complete(attempt, prompt, output)) as deltas:
+            async with aclosing(self._complete(sequence, output)) as deltas:
                 async for delta in deltas:
                     shown = Delta("") if choices else delta
                     yield replace(
                         shown, new_tokens=len(delta.token_ids or ()), prompt_tokens=prompt_tokens
                     )
+            cached_tokens += min(sequence.cached_tokens, len(prompt))
             choices.append(output.choice()._replace(text=echo + output.text))
-        yield responses.generation(attempt, choices, prompt_tokens)
+            details.append(await asyncio.to_thread(self._details, attempt, sequence, output))
+        answer = responses.generation(attempt, choices, prompt_tokens, cached_tokens)
+        for choice, more in zip(answer.response["choices"], details, strict=True):
+            choice |= more
+        yield answer
 
     def check_alive(self) -> None:
         self._batcher.check_alive()
@@ -96,6 +106,7 @@ class Generator:
         """Return each prompt's token ids and its output limit."""
         body, context = attempt.body, self._context
         check_parameters(body)
+        self._prompts.check_known(map(int, body.get("logit_bias") or ()))
         if attempt.url == CHAT:
             prompts = [self._prompts.encode_chat(body, context)]
         else:
@@ -108,7 +119,7 @@ class Generator:
 
     def _replay(
         self, attempt: Attempt, checkpoint: Checkpoint, prompt: list[int], limit: int
-    ) -> "_Output | None":
+    ) -> Output | None:
         """Rebuild the output's state at the checkpoint, or return None if that is invalid."""
         tokens = checkpoint.token_ids
         is_known = all(token in self._vocabulary for token in tokens)
@@ -118,69 +129,58 @@ class Generator:
         fits = output.add(tokens).token_ids == tokens and output.text.startswith(checkpoint.text)
         return output if fits else None
 
-    async def _complete(
-        self, attempt: Attempt, prompt: list[int], output: "_Output"
-    ) -> AsyncGenerator[Delta]:
+    async def _complete(self, sequence: Sequence, output: Output) -> AsyncGenerator[Delta]:
         if not output.remaining:
             return
-        prompt, sampling = prompt + output.tokens, SamplingParams.from_body(attempt.body)
-        stream = self._batcher.generate(
-            attempt.tenant, prompt, output.remaining, output.end_tokens, sampling
-        )
-        async with aclosing(stream):
+        async with aclosing(self._batcher.generate(sequence)) as stream:
             async for tokens in stream:
+                if failure := sequence.decoder.failure:
+                    raise grammars.unusable(failure)
                 yield output.add(tokens)
                 if not output.remaining:
                     break
 
-    def _new_output(self, attempt: Attempt, prompt: list[int], limit: int) -> "_Output":
+    def _new_output(self, attempt: Attempt, prompt: list[int], limit: int) -> Output:
         body: Body = attempt.body
-        skip_special = body.get("skip_special_tokens") is not False
+        calls = None
+        if tool_calls.offered(body):
+            calls = tool_calls.CallReader(after_text=grammars.may_start_with_text(body))
+        # A grammar allows no special tokens but those that it names.
+        is_constrained = grammars.is_constrained(body)
+        skip_special = body.get("skip_special_tokens") is not False and not is_constrained
         decode = partial(self._prompts.decode, skip_special=skip_special)
         # A completion continues its prompt, so its leading space must be kept.
         lead = prompt if attempt.url != CHAT or body.get("continue_final_message") else []
-        ends = [] if body.get("ignore_eos") else self._end_tokens
+        ends = [] if body.get("ignore_eos") and not is_constrained else self._end_tokens
+        stops = [token for token in body.get("stop_token_ids") or () if token in self._vocabulary]
         detokenizer = Detokenizer(decode, parameters.stop_strings(body), lead)
-        return _Output(detokenizer, [*ends, *(body.get("stop_token_ids") or ())], limit)
+        return Output(detokenizer, [*ends, *stops], limit, calls)
 
+    def _new_sequence(self, attempt: Attempt, prompt: list[int], output: Output) -> Sequence:
+        body, matcher = attempt.body, None
+        top_logprobs = logprobs.top_count(attempt.url, body)
+        if grammars.is_constrained(body):
+            matcher = grammars.new_matcher(body, self._token_table())
+        elif top_logprobs is not None:
+            self._token_table()  # Fails before anything is generated.
+        decoder = Decoder(body, prompt, output.end_tokens, matcher, top_logprobs)
+        return Sequence(attempt.tenant, prompt + output.tokens, output.remaining, decoder)
 
-class _Output:
-    """One choice being generated. Tokens after a stop string are neither returned nor counted."""
+    def _details(self, attempt: Attempt, sequence: Sequence, output: Output) -> Body:
+        """What a choice has besides its text."""
+        decoder, details = sequence.decoder, dict[str, Any]()
+        if calls := output.calls():
+            message = {"role": "assistant", "content": output.text or None, "tool_calls": calls}
+            details["message"] = message
+        if logprobs.top_count(attempt.url, attempt.body) is not None:
+            table, steps = self._token_table(), decoder.steps[: len(output.tokens)]
+            details["logprobs"] = logprobs.listed(
+                attempt.url, steps, lambda token: table.decode_bytes([token])
+            )
+        return details
 
-    def __init__(self, detokenizer: Detokenizer, end_tokens: list[int], limit: int) -> None:
-        self.end_tokens = end_tokens
-        self.tokens: list[int] = []
-        self._detokenizer = detokenizer
-        self._limit = limit
-        self._texts: list[str] = []
-        self._ended = False
-
-    @property
-    def text(self) -> str:
-        return "".join(self._texts)
-
-    @property
-    def remaining(self) -> int:
-        """How many more tokens it can take."""
-        return 0 if self._is_stopped() else self._limit - len(self.tokens)
-
-    def add(self, tokens: Sequence[int]) -> Delta:
-        text, before = "", len(self.tokens)
-        for token in tokens:
-            self.tokens.append(token)
-            self._ended = token in self.end_tokens
-            text += "" if self._ended else self._detokenizer.add(token)
-            if not self.remaining:
-                text += self._detokenizer.flush()
-                break
-        self._texts.append(text)
-        return Delta(text, tuple(self.tokens[before:]))
-
-    def choice(self) -> Choice:
-        return Choice(self.text, "stop" if self._is_stopped() else "length", len(self.tokens))
-
-    def _is_stopped(self) -> bool:
-        return self._ended or self._detokenizer.stopped
+    def _token_table(self) -> LLTokenizer:
+        return self._prompts.token_table(self._end_tokens)
 
 
 def _end_tokens(model: Any, prompts: PromptTokenizer) -> list[int]:

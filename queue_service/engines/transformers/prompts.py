@@ -1,14 +1,18 @@
 """Convert prompts to token ids, and check that the model can accept them."""
 
+import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
 from queue_service.engines import parameters
 from queue_service.engines.chat_template import chat_template
 from queue_service.engines.parameters import Body, Prompt
 from queue_service.engines.protocol import BadRequestError
+from queue_service.engines.transformers import tool_calls
 from queue_service.engines.transformers.validation import unsupported
 from queue_service.settings.prompt_format import PromptFormat
 
@@ -44,6 +48,8 @@ class PromptTokenizer:
         self._backend = self._tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._token_table: LLTokenizer | None = None
+        self._making_table = threading.Lock()
 
     def encode(
         self, prompt: Prompt, body: Body, context: int, *, add_special: bool = True
@@ -59,16 +65,31 @@ class PromptTokenizer:
             raise parameters.too_long(len(ids), context)
         if not ids:
             raise BadRequestError("invalid_request", "The prompt has no tokens.")
-        if (highest := max(ids)) >= self._vocabulary:
+        self.check_known(ids)
+        return ids
+
+    def check_known(self, ids: Iterable[int]) -> None:
+        if (highest := max(ids, default=0)) >= self._vocabulary:
             message = f"The token id {highest} is outside the vocabulary of {self._vocabulary}."
             raise BadRequestError("invalid_request", message)
-        return ids
 
     def encode_chat(self, body: Body, context: int) -> list[int]:
         return self.encode(self._render(body), body, context, add_special=self._chat_needs_special)
 
     def decode(self, ids: list[int], *, skip_special: bool) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=skip_special))
+
+    def token_table(self, end_tokens: list[int]) -> LLTokenizer:
+        """Each token's bytes, for grammars and logprobs. The first call takes about a second."""
+        with self._making_table:
+            try:
+                self._token_table = self._token_table or LLTokenizer(
+                    self._backend.to_str(), self._vocabulary, end_tokens
+                )
+            except ValueError as error:
+                what = f"schemas, tools or logprobs with this model's tokenizer ({error})"
+                raise unsupported(what) from None
+            return self._token_table
 
     def _tokenize(self, text: str, context: int, add_special: bool) -> list[int]:
         """Tokenize growing prefixes, so that a huge text is rejected cheaply."""
@@ -106,10 +127,12 @@ class PromptTokenizer:
         if reserved := sorted(_RESERVED_TEMPLATE_KWARGS.intersection(variables)):
             raise unsupported(f"`chat_template_kwargs.{reserved[0]}`")
         continues = bool(body.get("continue_final_message"))
-        add_prompt = body.get("add_generation_prompt")
+        add_prompt, messages = body.get("add_generation_prompt"), body["messages"]
+        if body.get("tools"):
+            messages = tool_calls.with_tools(messages, tool_calls.offered(body))
         try:
             text = self._tokenizer.apply_chat_template(
-                [_text_message(message) for message in body["messages"]],
+                [_text_message(message) for message in messages],
                 tokenize=False,
                 add_generation_prompt=not continues if add_prompt is None else add_prompt,
                 continue_final_message=continues,

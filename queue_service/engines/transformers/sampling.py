@@ -37,7 +37,7 @@ class SamplingParams:
     def sample(self, logits: torch.Tensor, position: int) -> int:
         if self.temperature < _GREEDY_BELOW:
             return int(logits.argmax())
-        probs = torch.softmax(logits.cpu() / self.temperature, dim=-1).nan_to_num(0)
+        probs = torch.softmax(logits / self.temperature, dim=-1).nan_to_num(0)
         tokens = None
         if self.top_k or self.top_p < 1:
             probs, tokens = probs.topk(min(self.top_k or len(probs), len(probs)))

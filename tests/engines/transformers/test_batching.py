@@ -54,14 +54,10 @@ async def test_sampling_is_the_default_and_a_seed_repeats_it(engine):
     assert len(set(texts)) == 4
 
 
-async def test_tenants_do_not_share_the_prefix_cache(tiny_weights):
-    async with on(tiny_weights, prefix_cache=True) as engine:
-        cache, found = scheduler(engine).cache, []
-        search = cache.search_prefix_match
-        cache.search_prefix_match = lambda *given: found.append(search(*given)) or found[-1]
-        for tenant in "aabb":
-            await answer(engine, replace(completion([9] * 150, max_tokens=2), tenant=tenant))
-    assert found == [0, 128, 0, 128]
+async def test_tenants_do_not_share_the_prefix_cache(engine):
+    attempts = [replace(completion([9] * 150, max_tokens=2), tenant=tenant) for tenant in "aabb"]
+    details = [(await answer(engine, a))["usage"]["prompt_tokens_details"] for a in attempts]
+    assert [each["cached_tokens"] for each in details] == [0, 128, 0, 128]
 
 
 async def test_a_dropped_attempt_leaves_the_batch(engine):

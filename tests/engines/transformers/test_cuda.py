@@ -1,6 +1,7 @@
 """The transformers engine on an NVIDIA GPU. The weights are random, so nothing is downloaded."""
 
 import asyncio
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,7 +13,20 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 from queue_service.engines import create_engine
 from queue_service.engines.protocol import EngineDeadError
-from tests.support.attempts import answer, completion, model, started, text, until
+from tests.support.attempts import (
+    answer,
+    checkpoints,
+    completion,
+    events_of,
+    model,
+    outcome,
+    resumed,
+    running,
+    started,
+    text,
+    until,
+    until_load,
+)
 
 pytestmark = [
     pytest.mark.server,
@@ -26,16 +40,20 @@ WORKSPACES = 200 * MIB
 
 @pytest.fixture(scope="module", params=["float32", "bfloat16"])
 def weights(request, tmp_path_factory):
-    """A Llama of 500 million parameters, with one token for each byte."""
+    """A Llama of 500 million parameters, with one token for each byte, and an end token."""
     folder = tmp_path_factory.mktemp(request.param)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder)
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=256, hidden_size=4096, intermediate_size=14336, num_hidden_layers=2
+        vocab_size=257,
+        eos_token_id=256,
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=2,
     )
     with torch.device("cuda"):
         AutoModelForCausalLM.from_config(config, dtype=request.param).save_pretrained(folder)
@@ -78,6 +96,29 @@ async def test_a_full_batch_gives_each_request_its_own_answer(weights):
     # In bfloat16 a near tie between two tokens can go either way.
     assert same >= (40 if "float32" in weights else 30)
     assert len(set(alone)) > 10
+
+
+async def test_a_cancelled_request_leaves_the_batch_and_its_neighbour_resumes(weights):
+    async with started(on_gpu(weights)) as engine:
+        async with running(engine, greedy("Go on", 4000)):
+            events = await events_of(engine, request := greedy(tokens=12))
+        await until_load(engine, 0, 0)
+        cuts = checkpoints(events)
+        runs = await asyncio.gather(*(resumed(engine, request, cut) for cut in cuts))
+    same = sum(outcome(response) == outcome(events[-1].response) for response, _ in runs)
+    assert same >= (len(cuts) if "float32" in weights else 1)
+
+
+async def test_a_batch_mixes_schemas_penalties_and_logprobs(weights):
+    schema = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 2, "maxItems": 2}
+    options = {"structured_outputs": {"json": schema}, "logprobs": 2, "logit_bias": {"7": 1}}
+    options |= {"presence_penalty": 1, "repetition_penalty": 1.2, "top_p": 0.99, "temperature": 2}
+    attempts = [completion(seed=seed % 12, **options) for seed in range(24)]
+    async with started(on_gpu(weights, slots=32)) as engine:
+        responses = await asyncio.gather(*(answer(engine, each) for each in attempts))
+    assert all(re.fullmatch(r'\["[ab]", "[ab]"\]', text(response)) for response in responses)
+    assert len(set(map(text, responses))) > 1
+    assert all("".join(r["choices"][0]["logprobs"]["tokens"]) == text(r) for r in responses)
 
 
 async def test_a_stopped_engine_frees_its_memory(weights):

@@ -166,9 +166,6 @@ async def test_neutral_values_pass(engine):
     ("bad", "code", "words"),
     [
         (chat(n=2), "unsupported_parameter", "`n`"),
-        (chat(presence_penalty=0.5), "unsupported_parameter", "`presence_penalty`"),
-        (chat(response_format={"type": "json_object"}), "unsupported_parameter", "response_format"),
-        (completion(logprobs=0), "unsupported_parameter", "`logprobs`"),
         (chat([IMAGE]), "unsupported_parameter", "other than text"),
         (chat(chat_template_kwargs={"tokenize": True}), "unsupported_parameter", "tokenize"),
         (chat(messages=[{"role": "tool", "content": "4"}]), "invalid_request", "no tools"),
