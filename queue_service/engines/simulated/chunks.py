@@ -37,6 +37,9 @@ class ChunkEncoder:
         for index, choice in enumerate(response["choices"]):
             delta = Delta(first_text({"choices": [choice]}), None) if index else self._last
             chunks.append(self._chunk(index, delta, choice["finish_reason"]))
+            if calls := choice.get("message", {}).get("tool_calls"):
+                numbered = [call | {"index": number} for number, call in enumerate(calls)]
+                chunks[-1]["choices"][0]["delta"]["tool_calls"] = numbered
         if (self._attempt.body.get("stream_options") or {}).get("include_usage"):
             usage = without_checkpoint(self._attempt, response)["usage"]
             chunks.append(self._fields | {"choices": [], "usage": usage})

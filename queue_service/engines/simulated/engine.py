@@ -1,6 +1,7 @@
 """An engine without a model, for tests and benchmarks."""
 
 import asyncio
+import hashlib
 import math
 import os
 from collections.abc import AsyncGenerator, Iterator
@@ -197,6 +198,8 @@ class SimulatedEngine:
         tokens, done = sum(map(count_tokens, prompts)), len(checkpoint.token_ids)
         prefill, step = (tokens - cached + done) * self._prefill, self._args.token_seconds
         token_ids, text = outputs[0].token_ids, outputs[0].choice.text
+        if function := outputs[0].function:
+            text = ""
         start, sent, held = done, len(checkpoint.text), parameters.held_characters(attempt.body)
         n = attempt.body.get("n") or 1
         for end in self._delta_ends(done, len(token_ids)):
@@ -210,6 +213,8 @@ class SimulatedEngine:
         choices = [output.choice for output in outputs for _ in range(n)]
         generated = max(choice.tokens for choice in choices) - done
         answer = responses.generation(attempt, choices, tokens, cached)
+        if function:
+            _turn_into_calls(answer, attempt, function)
         yield _Step(prefill + generated * step, generated, answer)
 
     def _embed(self, attempt: Attempt, prompts: list[str]) -> Iterator[_Step]:
@@ -249,6 +254,18 @@ class SimulatedEngine:
     def _check_alive(self) -> None:
         if self._dead_reason:
             raise EngineDeadError(self._dead_reason)
+
+
+def _turn_into_calls(answer: Answer, attempt: Attempt, name: str) -> None:
+    """Move each choice's text into the arguments of a tool call."""
+    for choice in answer.response["choices"]:
+        function = {"name": name, "arguments": choice["message"]["content"]}
+        call_id = f"call_{hashlib.sha256(attempt.id.encode()).hexdigest()[:16]}{choice['index']}"
+        call = {"id": call_id, "type": "function", "function": function}
+        choice["message"] |= {"content": None, "tool_calls": [call]}
+        # As with OpenAI and vLLM, a call to a function that the request names ends with `stop`.
+        if choice["finish_reason"] == "stop" and attempt.body["tool_choice"] == "required":
+            choice["finish_reason"] = "tool_calls"
 
 
 def _is_marked(prompts: list[str], marker: str | None) -> bool:

@@ -9,6 +9,7 @@ from queue_service.engines import parameters
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import BadRequestError, Checkpoint
 from queue_service.engines.responses import Choice
+from queue_service.engines.simulated import structured
 from queue_service.engines.simulated.vocabulary import (
     FIRST_WORD,
     WORD_LENGTH,
@@ -32,12 +33,15 @@ class Generation(NamedTuple):
 
     token_ids: list[int]
     choice: Choice
+    function: str | None = None
+    """The function that it calls, in which case the choice's text is the arguments."""
 
 
 def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
     """Return the first choice's text for a chat or completion body.
 
-    A flat `{"prompt": …}` has the same answer as a chat with that one message.
+    A flat `{"prompt": …}` has the same answer as a chat with that one message. For a forced tool
+    call, this returns the arguments.
     """
     return generate(prompt_texts(body, args)[0], body, args).choice.text
 
@@ -60,6 +64,8 @@ def generate(
     limit = parameters.output_limit(body, count_tokens(prompt), args.longest_request)
     first, stride, draw = struct.unpack("<3I", _digest(prompt, 12))
     natural = math.inf if body.get("ignore_eos") else _natural_length(draw / 2**32, args)
+    if wanted := structured.answer(prompt, body):
+        natural = max(1, math.ceil(len(wanted.text) / WORD_LENGTH))
     stride = 1 + stride % (len(WORDS) - 1)
     if checkpoint.token_ids:
         first = checkpoint.token_ids[-1] - FIRST_WORD + stride
@@ -70,12 +76,14 @@ def generate(
         *[FIRST_WORD + position % len(WORDS) for position in positions],
     ]
     text, reason = decode_words(token_ids), "length" if natural > limit else "stop"
+    if wanted:
+        text = wanted.text[: len(text)]
     if found := parameters.find_stop(text, parameters.stop_strings(body)):
         at, stop = found
         text, reason = text[:at], "stop"
         del token_ids[math.ceil((at + len(stop)) / WORD_LENGTH) :]
     text = (prompt if body.get("echo") else "") + checkpoint.text + text[len(checkpoint.text) :]
-    return Generation(token_ids, Choice(text, reason, len(token_ids)))
+    return Generation(token_ids, Choice(text, reason, len(token_ids)), wanted and wanted.function)
 
 
 def embed(prompt: str, body: Body, args: SimulatedArgs) -> list[float]:
