@@ -8,7 +8,7 @@ from queue_service.base import strict_json
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import outbox
 from queue_service.ledger.requests import cancellation, retention, statuses
-from queue_service.protocol import bodies
+from queue_service.protocol import bodies, scoring
 from queue_service.protocol.envelope import Options, RefusedError, check_size
 from queue_service.protocol.status import END_STATES
 from queue_service.settings import Settings
@@ -32,9 +32,10 @@ def with_changes(original: dict[str, Any], changes: Any) -> dict[str, Any]:
         raise RefusedError("invalid_request", problem)
     outer = _merge(original, {name: changes[name] for name in changes if name in _OUTER})
     url = outer.get("url", bodies.CHAT)
+    url = bodies.endpoint_of(url) if isinstance(url, str) else url
     given = _body_changes(changes, url)
     body = _merge(_inherited(original, url, given), given)
-    if "body" not in original and _INPUTS.isdisjoint(body):
+    if "body" not in original and _INPUTS.isdisjoint(body) and not scoring.names_in(body):
         message = (
             "This request failed on arrival, so its body was not kept. Give a whole request as the "
             "changes, with `prompt`, `messages` or `body`."

@@ -217,10 +217,20 @@ class Probe(BaseModel):
     status: Literal["ok"] = "ok"
 
 
+_Body = (
+    bodies.ChatBody
+    | bodies.CompletionBody
+    | bodies.EmbeddingBody
+    | ResponseBody
+    | bodies.RerankBody
+    | bodies.ScoreBody
+)
+
+
 class BatchLine(NestedEnvelope):
     """The nested form of a request, which is the same as a line of an OpenAI batch file."""
 
-    body: bodies.ChatBody | bodies.CompletionBody | bodies.EmbeddingBody | ResponseBody  # type: ignore[assignment]
+    body: _Body  # type: ignore[assignment]
 
 
 _One = FlatEnvelope | BatchLine

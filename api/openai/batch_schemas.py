@@ -32,7 +32,7 @@ def _check_window(window: str) -> str:
 
 
 def _check_endpoint(endpoint: str) -> str:
-    if endpoint not in (known := [*bodies.BODIES, ANY_ENDPOINT]):
+    if bodies.endpoint_of(endpoint) not in (known := [*bodies.BODIES, ANY_ENDPOINT]):
         raise ValueError(f"{wording.quoted(endpoint)} is not one of {', '.join(known)}")
     return endpoint
 

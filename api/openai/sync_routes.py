@@ -1,4 +1,4 @@
-"""OpenAI's chat, completion and embedding routes, which wait for the queue to run the request."""
+"""The routes that wait for the queue to run a request: OpenAI's, and vLLM's for scoring."""
 
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from queue_service.api.openai.sync_streams import StreamOptions
 from queue_service.api.services import Services, ServicesDep
 from queue_service.base import memory
 from queue_service.protocol import bodies
-from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS, POOLING, RERANK, SCORE
 from queue_service.protocol.body_fields import Object
 from queue_service.protocol.envelope import Options, RefusedError, parse_json
 
@@ -47,6 +47,22 @@ class EmbeddingCall(Options, bodies.EmbeddingBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": "Hi"}]})
 
 
+class RerankCall(Options, bodies.RerankBody):
+    """vLLM's reranking parameters, and the queue's options."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"query": "A pet", "documents": ["A cat", "A tax"]}]}
+    )
+
+
+class ScoreCall(Options, bodies.ScoreBody):
+    """vLLM's scoring parameters, and the queue's options."""
+
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"queries": "A pet", "documents": ["A cat", "A tax"]}]}
+    )
+
+
 class _Answer(BaseModel):
     """The engine's response. Fields that are not listed here are passed through."""
 
@@ -70,6 +86,24 @@ class Embeddings(_Answer):
 
     object: Literal["list"]
     data: list[Object]
+
+
+class Ranking(_Answer):
+    """Documents in order of relevance, in vLLM's format."""
+
+    id: str
+    results: list[Object] = Field(
+        description="The best first, each with `index`, `document` and `relevance_score`."
+    )
+
+
+class Scores(_Answer):
+    """The scores of pairs of texts, in vLLM's format."""
+
+    id: str
+    object: Literal["list"]
+    created: int
+    data: list[Object] = Field(description="In the documents' order, with `index` and `score`.")
 
 
 router = APIRouter(tags=["synchronous calls"])
@@ -119,6 +153,32 @@ async def create_embeddings(
     return await _serve(EMBEDDINGS, request, services, tenant, idempotency_key)
 
 
+@router.post("/rerank", include_in_schema=False)
+@router.post("/v2/rerank", include_in_schema=False)
+@router.post(RERANK, response_model=Ranking, openapi_extra=openapi_body(RerankCall))
+async def rerank(
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Rank documents by their relevance to a query.
+
+    Compatible with vLLM, and also served at `/rerank` and `/v2/rerank`. The call waits until the
+    request has run.
+    """
+    return await _serve(RERANK, request, services, tenant, idempotency_key)
+
+
+@router.post("/score", include_in_schema=False)
+@router.post(SCORE, response_model=Scores, openapi_extra=openapi_body(ScoreCall))
+async def score(
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
+    """Score pairs of a query and a document.
+
+    Compatible with vLLM, and also served at `/score`. The call waits until the request has run.
+    """
+    return await _serve(SCORE, request, services, tenant, idempotency_key)
+
+
 async def _serve(
     url: str, request: Request, services: Services, tenant: str, key: str | None
 ) -> Response:
@@ -135,5 +195,5 @@ async def _serve(
 
 async def _answer(call: SyncCall) -> Response:
     status = await call.final_status()
-    identity = {} if call.url == EMBEDDINGS else sync_streams.identity(call.url, status)
+    identity = {} if call.url in POOLING else sync_streams.identity(call.url, status)
     return reply(sync_calls.response_of(status) | identity, 200, call.headers)

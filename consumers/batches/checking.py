@@ -61,7 +61,7 @@ class LineValidator:
     def _check_url(self, url: object) -> None:
         if not isinstance(url, str):
             raise RefusedError("invalid_request", "`url` must be a string.", param="url")
-        if self._endpoint == ANY_ENDPOINT or url == self._endpoint:
+        if bodies.endpoint_of(self._endpoint) in (ANY_ENDPOINT, bodies.endpoint_of(url)):
             return
         message = f"The line's url is {wording.quoted(url)}, and the batch's is {self._endpoint}."
         raise RefusedError("url_mismatch", message, param="url")

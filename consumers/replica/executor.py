@@ -43,7 +43,12 @@ from queue_service.settings.service import WorkerSettings
 from queue_service.telemetry import logs, tracing
 from queue_service.telemetry.tracing import Span
 
-_OPERATIONS = {bodies.COMPLETIONS: "text_completion", bodies.EMBEDDINGS: "embeddings"}
+_OPERATIONS = {
+    bodies.COMPLETIONS: "text_completion",
+    bodies.EMBEDDINGS: "embeddings",
+    bodies.RERANK: "rerank",
+    bodies.SCORE: "score",
+}
 _MAX_REASONS = 16
 
 _LONGEST_RETRY_SECONDS = 60

@@ -12,6 +12,7 @@ from queue_service.engines.protocol import Attempt, Checkpoint, Delta
 from queue_service.engines.resuming import is_resumable
 from queue_service.ledger.queue.checkpoints import TEXT_ONLY, CheckpointWrite, OutputPart
 from queue_service.ledger.queue.claims import Claim
+from queue_service.protocol import scoring
 from queue_service.protocol.usage import Usage, estimate
 from queue_service.settings import ModelSettings
 
@@ -229,6 +230,9 @@ class TokenCount:
 
     def _estimate_input(self) -> int:
         body = orjson.loads(self._claim.body)
+        if sides := scoring.sides(body):
+            sizes = ([estimate(each) for each in side] for side in sides)
+            return math.ceil(sum(map(sum, scoring.pairs(*sizes))))
         return math.ceil(estimate([body.get(name) for name in _PROMPT_FIELDS]))
 
 

@@ -17,13 +17,14 @@ from queue_service.engines.protocol import (
     EngineError,
     Load,
 )
-from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS, RERANK
 from queue_service.settings.sources import DEFAULT_TENANT
 
 _TEST_BODIES: dict[str, dict[str, Any]] = {
     CHAT: {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4},
     COMPLETIONS: {"prompt": "Hi", "max_tokens": 4},
     EMBEDDINGS: {"input": "Hi"},
+    RERANK: {"query": "Hi", "documents": ["Hi"]},
 }
 _TICKS_PER_STALL = 10
 _QUICK_POLL_SECONDS = 0.1

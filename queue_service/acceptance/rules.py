@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -11,9 +11,11 @@ from urllib.parse import urlsplit
 
 import orjson
 
-from queue_service.acceptance import addresses
+from queue_service.acceptance import addresses, endpoints
+from queue_service.acceptance.engine_parameters import UNSUPPORTED_PARAMETER, find_unsupported
+from queue_service.acceptance.schemas import check_schemas
 from queue_service.base import wording
-from queue_service.protocol import bodies, ids
+from queue_service.protocol import bodies, ids, scoring
 from queue_service.protocol.envelope import (
     Envelope,
     Options,
@@ -23,9 +25,14 @@ from queue_service.protocol.envelope import (
 )
 from queue_service.protocol.request import Request
 from queue_service.protocol.responses.to_chat import to_chat
-from queue_service.settings import Settings
+from queue_service.settings import ModelSettings, Settings
 
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
+_IN_A_RESPONSE = {
+    "messages": "input",
+    "verbosity": "text.verbosity",
+    "reasoning_effort": "reasoning.effort",
+}
 _WINDOW_SECONDS = {"2h": 2 * 3600, "8h": 8 * 3600}
 
 
@@ -54,7 +61,10 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     options = envelope.options
     model = choose_model(envelope.body.get("model"), settings)
     check_webhook(options.webhook, settings)
-    _check_media(envelope, settings)
+    for_engine = to_chat(envelope.body) if envelope.url == bodies.RESPONSES else envelope.body
+    _check_media(envelope.url, for_engine, settings)
+    _check_support(envelope.url, for_engine, model, settings)
+    check_schemas(envelope.url, envelope.body, for_engine)
     if envelope.url == bodies.EMBEDDINGS:
         _check_token_ids(envelope.body["input"], model, settings)
     is_background = _is_background(envelope, arrival)
@@ -154,6 +164,23 @@ def check_webhook(url: str | None, settings: Settings) -> None:
         )
 
 
+def _check_support(url: str, body: dict[str, Any], model: str, settings: Settings) -> None:
+    """Refuse what none of the model's pools can serve. They may be on different engines."""
+    refusals = [_refusal_by(pool, url, body) for pool in settings.models if pool.name == model]
+    if refusals[0] and all(refusals):
+        raise refusals[0]
+
+
+def _refusal_by(pool: ModelSettings, url: str, body: dict[str, Any]) -> RefusedError | None:
+    if message := endpoints.refusal(endpoints.kind_of(pool), url, pool.name):
+        return RefusedError(endpoints.UNSUPPORTED_ENDPOINT, message, param="model")
+    if not (found := find_unsupported(pool.engine.type, body)):
+        return None
+    if url == bodies.RESPONSES:
+        found = found._replace(param=_IN_A_RESPONSE.get(found.param, found.param))
+    return RefusedError(UNSUPPORTED_PARAMETER, found.message(pool.engine.type), param=found.param)
+
+
 def _check_token_ids(inputs: str | list[Any], model: str, settings: Settings) -> None:
     """Refuse token ids unless allowed: another tokenizer's ids give a meaningless vector."""
     allowed = any(each.allow_token_ids for each in settings.models if each.name == model)
@@ -166,11 +193,12 @@ def _check_token_ids(inputs: str | list[Any], model: str, settings: Settings) ->
         raise RefusedError("invalid_request", message, param="input")
 
 
-def _check_media(envelope: Envelope, settings: Settings) -> None:
+def _check_media(endpoint: str, body: dict[str, Any], settings: Settings) -> None:
     """Allow media URLs only on listed hosts, since the engine fetches from inside the network."""
-    is_response = envelope.url == bodies.RESPONSES
-    field = "input" if is_response else "messages"
-    for url in _media_urls(to_chat(envelope.body) if is_response else envelope.body):
+    holders = {"input" if endpoint == bodies.RESPONSES else "messages": body.get("messages", ())}
+    if endpoint in bodies.SCORING:
+        holders = dict(zip(scoring.names_in(body), scoring.sides(body), strict=True))
+    for field, url in ((name, url) for name in holders for url in _media_urls(holders[name])):
         plain = re.match(r"https?://([A-Za-z0-9.-]{1,253})(:[0-9]+)?(/|$)", url)
         if not url.startswith("data:") and not (plain and plain[1].lower() in settings.media_hosts):
             message = (
@@ -180,9 +208,9 @@ def _check_media(envelope: Envelope, settings: Settings) -> None:
             raise RefusedError("invalid_request", message, param=field)
 
 
-def _media_urls(body: dict[str, Any]) -> Iterator[str]:
-    for message in body.get("messages", ()):
-        content = message.get("content")
+def _media_urls(messages: Iterable[Any]) -> Iterator[str]:
+    for message in messages:
+        content = message.get("content") if isinstance(message, dict) else None
         for part in content if isinstance(content, list) else ():
             for key in _MEDIA_KEYS:
                 media = part.get(key)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from queue_service.acceptance.engine_parameters import is_neutral as is_neutral
 from queue_service.engines.protocol import BadRequestError
 
 Body = dict[str, Any]
@@ -10,40 +11,6 @@ Prompt = str | list[int]
 Truncatable = TypeVar("Truncatable", str, list[int])
 
 CONTEXT_EXCEEDED = "context_length_exceeded"
-
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_tokens": (0,),
-    "logit_bias": ({},),
-    "top_logprobs": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "bad_words": ([],),
-    "include_stop_str_in_output": (False,),
-    "spaces_between_special_tokens": (True,),
-    "include_reasoning": (True,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"], []),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-}
-
-
-def is_neutral(name: str, value: Any) -> bool:
-    """Whether the answer is the same without this parameter."""
-    # A completion's `logprobs: 0` equals False, but requests the chosen tokens' logprobs.
-    if name == "logprobs":
-        return value is None or value is False
-    return value is None or value in _NEUTRAL.get(name, ())
 
 
 def prompts(body: Body) -> list[Prompt]:

@@ -29,7 +29,7 @@ class Attempt:
     """Unique to this attempt, so that an engine never confuses two attempts at one request."""
     tenant: str
     url: str
-    """`/v1/chat/completions`, `/v1/completions` or `/v1/embeddings`."""
+    """One of `protocol.bodies.BODIES`, other than `/v1/responses`."""
     body: dict[str, Any]
     """An OpenAI body, validated by `protocol.bodies`. `model` is the service's name for it."""
     checkpoint: Checkpoint | None = None

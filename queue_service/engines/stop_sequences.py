@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from queue_service.engines import parameters
 from queue_service.engines.protocol import Answer, Attempt, Delta, Engine, Load, Restart
-from queue_service.protocol.bodies import EMBEDDINGS
+from queue_service.protocol.bodies import POOLING
 
 
 class StopSequenceEngine:
@@ -28,7 +28,7 @@ class StopSequenceEngine:
         await self._engine.start()
 
     def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
-        if attempt.url == EMBEDDINGS:
+        if attempt.url in POOLING:
             return self._engine.run(attempt)
         body = attempt.body
         texts = dict.fromkeys(parameters.stop_strings(body) + self._texts)

@@ -8,13 +8,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from queue_service.protocol import scoring
 from queue_service.protocol.body_fields import (
+    MAX_INPUTS,
     Body,
     Decoding,
     Inputs,
     Items,
     Object,
     Open,
+    Strict,
     TokenCount,
     check_template_kwargs,
     count_parts,
@@ -26,6 +29,12 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
 RESPONSES = "/v1/responses"
+RERANK = "/v1/rerank"
+SCORE = "/v1/score"
+
+SCORING = (RERANK, SCORE)
+POOLING = (EMBEDDINGS, *SCORING)
+"""The endpoints that generate no text."""
 
 
 class ContentPart(Open):
@@ -153,9 +162,95 @@ class EmbeddingBody(Body):
     dimensions: int | None = Field(None, ge=1, le=1_000_000)
 
 
+class Multimodal(Strict):
+    """A query or a document that has the parts of a chat message, such as images."""
+
+    content: Items[ContentPart] = Field(min_length=1)
+
+
+_Scored = str | Multimodal
+_ScoredInputs = _Scored | Annotated[Items[_Scored], Field(min_length=1, max_length=MAX_INPUTS)]
+_MaxTokens = Annotated[int, Field(ge=0, le=100_000_000)]
+
+
+class _Scoring(Body):
+    max_tokens_per_query: _MaxTokens | None = Field(
+        None, description="Keep only so many tokens of each query. 0 keeps all."
+    )
+    max_tokens_per_doc: _MaxTokens | None = Field(
+        None, description="Keep only so many tokens of each document. 0 keeps all."
+    )
+    use_activation: bool | None = Field(
+        None, description="`false` gives a cross-encoder's raw logits."
+    )
+    instruction: str | None = Field(None, description="The task, for a model's scoring template.")
+    chat_template_kwargs: Object | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _limit_parts(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            _count_parts(scoring.inputs(data))
+        return data
+
+    @model_validator(mode="after")
+    def _check_template_kwargs(self) -> Self:
+        check_template_kwargs(self.chat_template_kwargs or {})
+        return self
+
+
+class RerankBody(_Scoring):
+    """The body of a request to /v1/rerank."""
+
+    query: _Scored
+    documents: _ScoredInputs
+    top_n: int | None = Field(
+        None, ge=0, lt=2**31, description="Return only the best so many. 0 returns all."
+    )
+    return_documents: bool | None = Field(
+        None, description="`false` leaves the documents out of the results."
+    )
+
+
+class ScoreBody(_Scoring):
+    """The body of a request to /v1/score."""
+
+    queries: _ScoredInputs | None = Field(None, description="One, or one for each document.")
+    documents: _ScoredInputs | None = None
+    items: _ScoredInputs | None = Field(None, description="Another name for `documents`.")
+    text_1: _ScoredInputs | None = Field(None, description="With `text_2`, other names for both.")
+    text_2: _ScoredInputs | None = None
+    data_1: _ScoredInputs | None = Field(None, description="With `data_2`, other names for both.")
+    data_2: _ScoredInputs | None = None
+
+    @model_validator(mode="after")
+    def _check_sides(self) -> Self:
+        sides = {name: getattr(self, name) for names in scoring.SCORE_NAMES for name in names}
+        given = {name: value for name, value in sides.items() if value is not None}
+        if len(given) != 2 or not (names := scoring.names_in(given)):
+            choices = "; ".join(
+                f"`{first}` and `{second}`" for first, second in scoring.SCORE_NAMES
+            )
+            raise ValueError(f"needs exactly one of these pairs of fields: {choices}")
+        queries, documents = map(len, scoring.sides(given))
+        if queries not in (1, documents):
+            raise ValueError(
+                f"`{names[0]}` has {queries} items and `{names[1]}` has {documents}. Give one "
+                "query, or one for each document"
+            )
+        return self
+
+
 BODIES: dict[str, type[Body]] = {
     CHAT: ChatBody,
     COMPLETIONS: CompletionBody,
     EMBEDDINGS: EmbeddingBody,
     RESPONSES: ResponseBody,
+    RERANK: RerankBody,
+    SCORE: ScoreBody,
 }
+
+
+def endpoint_of(url: str) -> str:
+    """The service's name for a `url`. `vllm run-batch` takes any that ends in /rerank or /score."""
+    return next((known for known in SCORING if url.endswith(known.removeprefix("/v1"))), url)

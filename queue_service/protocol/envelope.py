@@ -208,17 +208,17 @@ def _parse_nested(document: dict[str, Any]) -> Envelope:
         advice = '`input` goes inside `body`. Write {"url": …, "body": {"input": …}}.'
         raise RefusedError("invalid_request", advice)
     nested = check_fields(NestedEnvelope, document)
-    if nested.url not in bodies.BODIES:
-        message = f"url: {wording.quoted(nested.url)} is not one of {', '.join(bodies.BODIES)}."
+    if (url := bodies.endpoint_of(nested.url)) not in bodies.BODIES:
+        message = f"url: {wording.quoted(url)} is not one of {', '.join(bodies.BODIES)}."
         raise RefusedError("invalid_request", message, param="url")
     given = _with_integers(nested.body)
-    if nested.url != bodies.RESPONSES:  # Its model has its own advice on chat's fields.
-        _refuse_misplaced(given, bodies.BODIES[nested.url], f"This request is for {nested.url}")
-    check_fields(bodies.BODIES[nested.url], given, within="body")
+    if url != bodies.RESPONSES:  # Its model has its own advice on chat's fields.
+        _refuse_misplaced(given, bodies.BODIES[url], f"This request is for {url}")
+    check_fields(bodies.BODIES[url], given, within="body")
     body = {key: value for key, value in given.items() if key not in _NOT_FOR_ENGINES}
-    if nested.url == bodies.RESPONSES and nested.metadata is None and body.get("metadata"):
+    if url == bodies.RESPONSES and nested.metadata is None and body.get("metadata"):
         nested = check_fields(NestedEnvelope, document | {"metadata": body["metadata"]})
-    return Envelope(nested.url, body, nested)
+    return Envelope(url, body, nested)
 
 
 def _refuse_misplaced(fields: dict[str, Any], model: type[BaseModel], situation: str) -> None:

@@ -6,7 +6,8 @@ from the parameters that multiply it, since a few kilobytes can ask for a hundre
 
 from typing import Any
 
-from queue_service.protocol import bodies
+from queue_service.protocol import bodies, scoring
+from queue_service.protocol.usage import estimate
 
 SMALL_BYTES = 64 << 10
 """A request up to this size is not counted, since `max_in_flight` already limits those."""
@@ -15,6 +16,7 @@ BULK_BYTES = 1 << 20
 
 _MAX_BYTES = 2**31 - 1
 _BYTES_PER_TOKEN, _BYTES_PER_NUMBER, _BYTES_PER_LOGPROB = 4, 20, 80
+_BYTES_PER_SCORE = 100
 _DIMENSIONS = 3072
 _TEXT_TOKENS = 4096
 """The cap on assumed output. Longer texts are rare and cheap, whatever `max_tokens` says."""
@@ -43,6 +45,12 @@ def _answer_bytes(url: str | None, body: dict[str, Any], size: int) -> int:
     if url == bodies.EMBEDDINGS:
         numbers = _count(body.get("input")) * int(body.get("dimensions") or _DIMENSIONS)
         return numbers * _BYTES_PER_NUMBER
+    if url in bodies.SCORING:
+        queries, documents = scoring.sides(body)
+        # An engine copies a single query into every pair.
+        copies = (len(documents) - len(queries)) * int(min(estimate(queries), _TEXT_TOKENS))
+        returned = size if url == bodies.RERANK and body.get("return_documents") is not False else 0
+        return len(documents) * _BYTES_PER_SCORE + copies * _BYTES_PER_TOKEN + returned
     limit = output_limit(body)
     prompts, logprobs = _count(body.get("prompt")), _logprobs_per_token(body)
     tokens = (limit or _LOGPROB_TOKENS) if logprobs else min(limit or _TEXT_TOKENS, _TEXT_TOKENS)

@@ -18,7 +18,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, response: dict[str, Any]) -> Self:
-        """Read the counts from a chat, completion or embeddings response."""
+        """Read the counts from the response of any endpoint but /v1/responses."""
         return cls(
             count(response, "prompt_tokens"),
             count(response, "prompt_tokens_details", "cached_tokens"),

@@ -6,10 +6,11 @@ import subprocess
 import pytest
 import yaml
 
+from queue_service.acceptance.engine_parameters import VLLM_DROPS
 from queue_service.engines.http import metrics
 from queue_service.engines.http.client import HttpClient
 from queue_service.engines.protocol import Load
-from queue_service.engines.vllm import command, loading, validation
+from queue_service.engines.vllm import command, loading
 from queue_service.protocol.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
 from queue_service.settings import ModelSettings, load_settings, rayllm_args
 from queue_service.settings.engines import PROMPT_LOGGING_VLLM_ARGS, RESERVED_VLLM_ARGS
@@ -294,7 +295,7 @@ async def test_vllm_takes_every_parameter_that_we_let_through_but_for_hints(vllm
             assert body.keys() == BODIES[url].model_fields.keys()
             # vLLM takes one kind of constraint at a time.
             for other in ("response_format", "structured_outputs"):
-                rest = {name: body[name] for name in body.keys() - {other, *validation.DROPPED}}
+                rest = {name: body[name] for name in body.keys() - {other, *VLLM_DROPS}}
                 await attempts.events_of(engine, attempts.attempt(url, rest))
     assert {field for post in sent for field in vllm("ignored_fields", *post)} == HINTS
 
@@ -302,4 +303,4 @@ async def test_vllm_takes_every_parameter_that_we_let_through_but_for_hints(vllm
 def test_vllm_would_drop_each_parameter_that_we_refuse(vllm):
     bodies = [(url, body | {"structured_outputs": None}) for url, body in EVERY_PARAMETER.items()]
     ignored = {field for post in bodies[:2] for field in vllm("ignored_fields", *post)}
-    assert ignored - HINTS == validation.DROPPED.keys()
+    assert ignored - HINTS == VLLM_DROPS.keys()

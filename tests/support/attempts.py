@@ -16,12 +16,21 @@ from openai.types.chat import ChatCompletion
 from queue_service.engines import create_engine, downloads
 from queue_service.engines.protocol import Answer, Attempt, Checkpoint, Delta
 from queue_service.engines.weights import WeightsSpec
-from queue_service.protocol.bodies import BODIES, CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.protocol.bodies import (
+    BODIES,
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    POOLING,
+    RERANK,
+    SCORE,
+)
 from queue_service.settings import ModelSettings
 from tests.support import ROOT
 
 CHAT_WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_WEIGHTS = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKING_WEIGHTS = "cross-encoder/ms-marco-MiniLM-L6-v2"
 NAME = "ours"
 SLOTS, CONTEXT = 2, 2048
 """The size of an engine under the shared contract tests."""
@@ -71,6 +80,14 @@ def embedding(inputs="Hi", **parameters):
     return attempt(EMBEDDINGS, {"input": inputs} | parameters)
 
 
+def ranking(query, documents, tenant="default", **parameters):
+    return attempt(RERANK, {"query": query, "documents": documents} | parameters, tenant)
+
+
+def scored(queries, documents, **parameters):
+    return attempt(SCORE, {"queries": queries, "documents": documents} | parameters)
+
+
 def endless(**parameters):
     """An attempt that outlasts any test."""
     return chat("Tell a story.", max_tokens=1900, ignore_eos=True, **parameters)
@@ -115,9 +132,9 @@ def checked(attempt, events):
     response = last.response
     assert orjson.loads(orjson.dumps(response)) == response
     assert response["model"] == NAME
-    if attempt.body.get("encoding_format") != "base64":
+    if attempt.url in TYPES and attempt.body.get("encoding_format") != "base64":
         TYPES[attempt.url].model_validate(response)
-    if attempt.url != EMBEDDINGS:
+    if attempt.url not in POOLING:
         assert "".join(delta.text for delta in deltas) == (text(response) or "")
     return response
 

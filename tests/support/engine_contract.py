@@ -24,8 +24,10 @@ from tests.support.attempts import (
     endless,
     events_of,
     outcome,
+    ranking,
     resumed,
     running,
+    scored,
     started,
     text,
     until,
@@ -207,6 +209,30 @@ class EngineContract:
         with pytest.raises(BadRequestError) as caught:
             await answer(embedder, embedding(["short", "word " * 3000]))
         assert caught.value.code == "context_length_exceeded"
+
+    async def test_a_ranking_has_the_scores_of_its_pairs_best_first(self, embedder, rounding):
+        query, documents = "a red cat", ["Tax law", "The red cat sleeps", "A car"]
+        scores = await answer(embedder, scored(query, documents))
+        paired = await answer(embedder, scored([query, "Tax law"], [documents[1], documents[0]]))
+        top = await answer(embedder, ranking(query, documents, top_n=2))
+        bare = await answer(embedder, ranking(query, documents, return_documents=False))
+        tax, cat, _ = (row["score"] for row in scores["data"])
+        assert paired["data"][0]["score"] == pytest.approx(cat, abs=rounding)
+        assert paired["data"][1]["score"] > tax
+        assert [result["document"]["text"] for result in top["results"]] == documents[1:]
+        assert top["results"][0]["relevance_score"] == pytest.approx(cat, abs=rounding)
+        assert [list(result) for result in bare["results"]] == [["index", "relevance_score"]] * 3
+        assert top["usage"]["prompt_tokens"] == scores["usage"]["total_tokens"] > 0
+
+    async def test_a_document_beyond_the_context_is_refused_unless_truncated(self, embedder):
+        documents = ["short", "word " * 3000]
+        with pytest.raises(BadRequestError) as caught:
+            await answer(embedder, ranking("a", documents))
+        assert caught.value.code == "context_length_exceeded"
+        for cut in ({"truncate_prompt_tokens": 16}, {"max_tokens_per_doc": 8}):
+            assert (await answer(embedder, ranking("a", documents, **cut)))["usage"][
+                "total_tokens"
+            ] < 30
 
     async def test_stopping_ends_what_runs_and_what_waits(self, settings):
         async with started(settings(CHAT_WEIGHTS)) as engine, running(engine, endless()) as unread:

@@ -6,8 +6,11 @@ import { h } from "./dom.js";
 import { hasEnded } from "./following.js";
 import { bounded, callout } from "./panels.js";
 import { placeInQueue } from "./request-list.js";
+import { scoreTable } from "./scores.js";
 
 export function answer({ request, text, resets }) {
+  const scores = scoreTable(request.response);
+  if (scores) return h("div.answer", scores);
   const shown = request.text ?? text;
   const isWriting = request.status === "running";
   return h(

@@ -10,6 +10,7 @@ import { bounded, card, facts, heading, json, loaded, tags } from "./panels.js";
 import { loadOnce } from "./polling.js";
 import { requestBadge } from "./request-list.js";
 import { batchHref, go, href, requestHref } from "./router.js";
+import { scoredMessages } from "./scores.js";
 import { redraw } from "./screen.js";
 import { timeline } from "./timeline.js";
 
@@ -68,8 +69,10 @@ function action(request) {
 function prompt(envelope) {
   if (!envelope.body)
     return h("p.loading", "The request failed on arrival, so its body was not kept.");
-  const messages = messagesOf(envelope.body);
-  const earlier = messages.length - MAX_MESSAGES;
+  const scored = scoredMessages(envelope.body);
+  const messages = scored ?? messagesOf(envelope.body);
+  const hidden = messages.length - MAX_MESSAGES;
+  const note = (which) => hidden > 0 && h("p.muted", `${count(hidden)} ${which} are not shown.`);
   const message = ({ role, content }) =>
     h(
       "div.message",
@@ -80,8 +83,9 @@ function prompt(envelope) {
     h(
       "div.messages",
       { tabindex: 0 },
-      earlier > 0 && h("p.muted", `${count(earlier)} earlier ones are not shown.`),
-      messages.slice(-MAX_MESSAGES).map(message),
+      scored
+        ? [messages.slice(0, MAX_MESSAGES).map(message), note("more")]
+        : [note("earlier ones"), messages.slice(-MAX_MESSAGES).map(message)],
     ),
     json("Envelope", envelope),
   ];

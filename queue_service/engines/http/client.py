@@ -29,7 +29,7 @@ from queue_service.engines.protocol import (
     Load,
     TransientError,
 )
-from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.protocol.bodies import CHAT, COMPLETIONS, POOLING, SCORE
 from queue_service.settings.engines import HttpSettings
 
 PROBE_SECONDS = 10
@@ -64,6 +64,7 @@ class HttpClient:
         self.context: int | None = None
         self._base = base_url
         self._root = base_url.removesuffix("/v1")
+        self._is_own_vllm = socket is not None
         self._settings = settings
         self._api_key = api_key
         self._session = open_session(socket, api_key)
@@ -132,7 +133,9 @@ class HttpClient:
 
     async def _exchange(self, attempt: Attempt, body: Object) -> AsyncGenerator[Piece | Answer]:
         """Send the body, and again whenever a refusal shows how to correct it."""
-        url = self._base + attempt.url.removeprefix("/v1")
+        # vLLM logs a warning for each call to /v1/score, but a gateway may pass on only /v1.
+        is_at_root = self._is_own_vllm and attempt.url == SCORE
+        url = (self._root if is_at_root else self._base) + attempt.url.removeprefix("/v1")
         first = body = self._corrections.apply(body)
         has_output = False
         for tries in itertools.count(1):
@@ -160,7 +163,7 @@ class HttpClient:
     async def _body(self, attempt: Attempt, *, stream: bool) -> Object:
         body = {key: value for key, value in attempt.body.items() if value is not None}
         body["model"] = self.model
-        if attempt.url == EMBEDDINGS:
+        if attempt.url in POOLING:
             return body
         body = corrections.SAMPLING_DEFAULTS | corrections.with_one_limit(body)
         body["top_p"] = body["top_p"] or _MIN_TOP_P

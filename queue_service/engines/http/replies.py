@@ -5,9 +5,10 @@ from typing import Any
 
 import orjson
 
-from queue_service.engines import parameters, responses
+from queue_service.engines import parameters, responses, scores
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, TransientError
-from queue_service.protocol.bodies import CHAT, EMBEDDINGS
+from queue_service.protocol import scoring
+from queue_service.protocol.bodies import CHAT, EMBEDDINGS, RERANK, SCORING
 
 Object = dict[str, Any]
 
@@ -29,6 +30,8 @@ def validate(attempt: Attempt, response: Object) -> Answer:
     named = response | {"model": attempt.body.get("model")}
     if attempt.url == EMBEDDINGS:
         return Answer(named | {"data": _embeddings(attempt, response.get("data") or [])})
+    if attempt.url in SCORING:
+        return Answer(named | scores.response(attempt, _scores(attempt, response).items()))
     choices = response.get("choices") or []
     if not choices or not all(choice.get("finish_reason") for choice in choices):
         raise TransientError("The server's reply ended before the answer did.")
@@ -107,6 +110,24 @@ def _embeddings(attempt: Attempt, data: list[Object]) -> list[Object]:
             message = f"The server ignores `dimensions`: it returned {actual}, not {requested}."
             raise BadRequestError("unsupported_parameter", message)
     return rows
+
+
+def _scores(attempt: Attempt, response: Object) -> dict[int, float]:
+    """By the document's index. Some servers ignore `top_n`, and return them all."""
+    count = len(scoring.sides(attempt.body)[1])
+    if attempt.url == RERANK:
+        results = response.get("results") or []
+        found = {result["index"]: result["relevance_score"] for result in results}
+        wanted = min(attempt.body.get("top_n") or count, count)
+        is_numbered = all(type(index) is int and 0 <= index < count for index in found)
+        if not (is_numbered and wanted <= len(found) == len(results)):
+            raise TransientError(f"The server did not rank {wanted} of the {count} documents.")
+    else:
+        rows = _in_order(response.get("data") or [], count, "scores")
+        found = {row["index"]: row["score"] for row in rows}
+    if not all(type(score) in (int, float) for score in found.values()):
+        raise TransientError("One of the server's scores is not a finite number.")
+    return found
 
 
 def _length(vector: str | list[float]) -> int:

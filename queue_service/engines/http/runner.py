@@ -14,7 +14,8 @@ from queue_service.engines.http.continuation import Continuation, ResumeError
 from queue_service.engines.http.errors import UnavailableError
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Delta, Restart
 from queue_service.engines.resuming import is_resumable
-from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.protocol import scoring
+from queue_service.protocol.bodies import CHAT, COMPLETIONS, POOLING
 
 Object = dict[str, Any]
 
@@ -92,7 +93,7 @@ def _extras(extensions: ServerExtensions, attempt: Attempt, *, resumes: bool) ->
     if extensions.salt_secret is not None:
         # Otherwise a tenant could detect another's prompts by timing the prefix cache.
         extras["cache_salt"] = _digest(extensions.salt_secret, attempt.tenant)
-    if extensions.resuming_urls and attempt.url != EMBEDDINGS:
+    if extensions.resuming_urls and attempt.url not in POOLING:
         # vLLM may default to values from the model's files, which would make resuming unsafe.
         penalties = ("presence_penalty", "frequency_penalty")
         extras |= {name: attempt.body.get(name) or 0 for name in penalties}
@@ -107,15 +108,16 @@ def _salt_media_ids(attempt: Attempt, salt: str) -> Attempt:
         name = part.get("uuid")
         return part if name is None else part | {"uuid": _digest(salt.encode(), str(name))}
 
-    def salt_message(message: Object) -> Object:
-        if not isinstance(parts := message.get("content"), list):
+    def salt_message(message: Any) -> Any:
+        if isinstance(message, list):
+            return [salt_message(each) for each in message]
+        if isinstance(message, str) or not isinstance(parts := message.get("content"), list):
             return message
         return message | {"content": [salt_part(part) for part in parts]}
 
-    if attempt.url != CHAT:
-        return attempt
-    messages = [salt_message(message) for message in attempt.body["messages"]]
-    return replace(attempt, body=attempt.body | {"messages": messages})
+    body = attempt.body
+    names = ("messages",) if attempt.url == CHAT else scoring.names_in(body)
+    return replace(attempt, body=body | {name: salt_message(body[name]) for name in names})
 
 
 def _digest(secret: bytes, text: str) -> str:

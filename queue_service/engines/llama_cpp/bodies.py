@@ -34,7 +34,7 @@ def _check(url: str, body: Body, context: int | None) -> None:
         ignored.append("truncate_prompt_tokens")
     for name in ignored:
         if not parameters.is_neutral(name, body.get(name)):
-            raise _unsupported(f"`{name}`")
+            raise unsupported(f"`{name}`")
     if context and (limit := parameters.max_tokens(body) or 0) > context:
         message = f"max_tokens is {limit}, but the model's context length is {context} tokens."
         raise BadRequestError(parameters.CONTEXT_EXCEEDED, message)
@@ -49,7 +49,7 @@ def _for_chat(body: Body) -> Body:
         name = _function_name(choice)
         named = [tool for tool in body.get("tools", ()) if name and _function_name(tool) == name]
         if not named:
-            raise _unsupported("a `tool_choice` object that names no function in `tools`")
+            raise unsupported("a `tool_choice` object that names no function in `tools`")
         changes |= {"tools": named, "tool_choice": "required"}
     return changes
 
@@ -103,6 +103,6 @@ async def _tokenize(client: HttpClient, text: str, *, add_special: bool) -> list
     return tokens
 
 
-def _unsupported(what: str) -> BadRequestError:
+def unsupported(what: str) -> BadRequestError:
     message = f"This model's server, llama.cpp, does not support {what} here."
     return BadRequestError("unsupported_parameter", message)

@@ -14,7 +14,7 @@ from typing import Any
 from queue_service.engines import parameters
 from queue_service.engines.http import runner
 from queue_service.engines.http.client import HttpClient
-from queue_service.engines.llama_cpp import bodies
+from queue_service.engines.llama_cpp import bodies, reranking
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -23,7 +23,7 @@ from queue_service.engines.protocol import (
     Restart,
     TransientError,
 )
-from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS
+from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS, SCORING
 
 Object = dict[str, Any]
 
@@ -47,6 +47,11 @@ def context_of(card: Object) -> int | None:
 async def run(
     client: HttpClient, extensions: runner.ServerExtensions, attempt: Attempt, context: int | None
 ) -> AsyncGenerator[Restart | Delta | Answer]:
+    if attempt.url in SCORING:
+        with _recognize_refusals():
+            answer = await reranking.run(client, attempt)
+        yield answer
+        return
     body = await bodies.translate(client, attempt, context)
     replies: list[Object] = []
     for single in _one_for_each_choice(attempt.url, body):

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import NamedTuple
 
-from queue_service.engines import parameters, responses
+from queue_service.engines import parameters, responses, scores
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
@@ -29,10 +29,11 @@ from queue_service.engines.simulated.model import (
     generate,
     prompt_texts,
 )
+from queue_service.engines.simulated.relevance import score_pairs
 from queue_service.engines.simulated.scheduler import SlotScheduler
 from queue_service.engines.simulated.trace import TokenTrace
 from queue_service.engines.simulated.vocabulary import WORD_LENGTH, count_tokens
-from queue_service.protocol.bodies import EMBEDDINGS
+from queue_service.protocol.bodies import EMBEDDINGS, POOLING
 from queue_service.settings.engines import SimulatedArgs
 
 # Per token, prefill is about this many times faster than generating one answer.
@@ -134,9 +135,10 @@ class SimulatedEngine:
         self, batch: BatchScheduler, attempt: Attempt, checkpoint: Checkpoint
     ) -> AsyncGenerator[_Step]:
         prompts, done = self._read_prompts(attempt), len(checkpoint.token_ids)
-        if attempt.url == EMBEDDINGS:
-            outputs, steps = [], list(self._embed(attempt, prompts))
-            sequences = [ScheduledSequence(count_tokens(prompt), 0, []) for prompt in prompts]
+        if attempt.url in POOLING:
+            step, lengths = self._pool(attempt, prompts)
+            outputs, steps = [], [step]
+            sequences = [ScheduledSequence(length, 0, []) for length in lengths]
         else:
             outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
             sequences = [
@@ -181,8 +183,8 @@ class SimulatedEngine:
 
     def _plan_steps(self, attempt: Attempt, checkpoint: Checkpoint) -> Iterator[_Step]:
         prompts = self._read_prompts(attempt)
-        if attempt.url == EMBEDDINGS:
-            return self._embed(attempt, prompts)
+        if attempt.url in POOLING:
+            return iter([self._pool(attempt, prompts)[0]])
         outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
         cached = sum(self._cache.use(attempt.tenant, prompt) for prompt in prompts)
         return self._generate(attempt, prompts, checkpoint, outputs, cached)
@@ -217,11 +219,17 @@ class SimulatedEngine:
             _turn_into_calls(answer, attempt, function)
         yield _Step(prefill + generated * step, generated, answer)
 
-    def _embed(self, attempt: Attempt, prompts: list[str]) -> Iterator[_Step]:
-        vectors = [embed(prompt, attempt.body, self._args) for prompt in prompts]
-        tokens = sum(map(count_tokens, prompts))
-        seconds = tokens * self._prefill + self._args.token_seconds
-        yield _Step(seconds, 1, responses.embeddings(attempt, vectors, tokens))
+    def _pool(self, attempt: Attempt, prompts: list[str]) -> tuple[_Step, list[int]]:
+        """Return the one step that gives embeddings or scores, and the tokens of each input."""
+        if attempt.url == EMBEDDINGS:
+            vectors = [embed(prompt, attempt.body, self._args) for prompt in prompts]
+            lengths = [count_tokens(prompt) for prompt in prompts]
+            answer = responses.embeddings(attempt, vectors, sum(lengths))
+        else:
+            pairs = score_pairs(attempt.body, self._args)
+            lengths = [pair.tokens for pair in pairs]
+            answer = scores.answer(attempt, [pair.score for pair in pairs], sum(lengths))
+        return _Step(sum(lengths) * self._prefill + self._args.token_seconds, 1, answer), lengths
 
     def _delta_ends(self, done: int, tokens: int) -> list[int]:
         """Return where each delta ends. After the first token, tokens are grouped to save CPU."""

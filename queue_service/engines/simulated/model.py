@@ -5,7 +5,7 @@ import math
 import struct
 from typing import NamedTuple
 
-from queue_service.engines import parameters
+from queue_service.engines import parameters, scores
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import BadRequestError, Checkpoint
 from queue_service.engines.responses import Choice
@@ -19,6 +19,7 @@ from queue_service.engines.simulated.vocabulary import (
     decode_words,
     encode,
 )
+from queue_service.protocol import scoring
 from queue_service.settings.engines import SimulatedArgs
 
 DIMENSIONS = 32
@@ -49,6 +50,8 @@ def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
 def prompt_texts(body: Body, args: SimulatedArgs = _DEFAULTS) -> list[str]:
     if "messages" in body:
         texts = ["\n".join(map(parameters.message_text, body["messages"]))]
+    elif scoring.names_in(body):
+        return [text for side in scores.texts(body) for text in side]
     else:
         texts = [p if isinstance(p, str) else decode(p) for p in parameters.prompts(body)]
     if limit := parameters.prompt_limit(body, args.longest_request):

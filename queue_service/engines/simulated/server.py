@@ -33,7 +33,7 @@ from queue_service.engines.protocol import (
 from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated import SimulatedEngine, vocabulary
 from queue_service.engines.simulated.chunks import ChunkEncoder, without_checkpoint
-from queue_service.protocol.bodies import BODIES, COMPLETIONS, RESPONSES
+from queue_service.protocol.bodies import BODIES, COMPLETIONS, RESPONSES, endpoint_of
 from queue_service.settings.engines import SimulatedArgs
 
 Object = dict[str, Any]
@@ -82,7 +82,7 @@ class _Routes:
     def app(self) -> web.Application:
         middlewares = [_reply_to_errors, self._limit]
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=middlewares)
-        app.add_routes(web.post(url, self._run) for url in BODIES if url != RESPONSES)
+        app.add_routes(web.post(url, self._run) for url in (*BODIES, "/score") if url != RESPONSES)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_get("/v1/models", self._models)
@@ -96,7 +96,7 @@ class _Routes:
     async def _run(self, request: web.Request) -> web.StreamResponse:
         body = await _read_object(request)
         with_ids = bool(body.pop("return_token_ids", None))
-        attempt = _attempt(request.path, body, self._model)
+        attempt = _attempt(endpoint_of(request.path), body, self._model)
         if attempt.body["model"] != self._model:
             message = f"The model `{attempt.body['model']}` does not exist."
             return _json({"error": {"message": message, "code": "model_not_found"}}, 404)
@@ -127,7 +127,7 @@ class _Routes:
     @web.middleware
     async def _limit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         limit, seconds = self._settings.max_requests, self._settings.retry_after
-        if limit is None or request.path not in BODIES:
+        if limit is None or endpoint_of(request.path) not in BODIES:
             return await handler(request)
         if self._in_flight >= limit:
             error = {"message": f"The server takes {limit} requests at once.", "code": 429}

@@ -7,9 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from queue_service.acceptance import endpoints
 from queue_service.base.threads import in_daemon_thread, start_daemon
 from queue_service.engines import downloads, weights
-from queue_service.engines.protocol import Answer, Attempt, Delta, EngineDeadError, Load, Restart
+from queue_service.engines.protocol import (
+    Answer,
+    Attempt,
+    BadRequestError,
+    Delta,
+    EngineDeadError,
+    Load,
+    Restart,
+)
 from queue_service.engines.transformers import threads
 from queue_service.settings.engines import TransformersArgs
 from queue_service.settings.models import ModelSettings
@@ -35,6 +44,7 @@ class TransformersEngine:
         self._model = model
         self._args = args
         self._runner: Runner | None = None
+        self._kind: endpoints.Kind | None = None
         self._free_slots = asyncio.Semaphore(args.slots)
         self._running = self._attempts = 0
         self._has_begun_loading = False
@@ -43,7 +53,9 @@ class TransformersEngine:
         try:
             found = await self._provide_weights()
             self.revision = found.revision(self._model)
-            load = partial(_load, Path(found.folder), self._args, self._model)
+            folder = Path(found.folder)
+            self._kind = await in_daemon_thread(partial(endpoints.kind_in, folder))
+            load = partial(_load, self._kind, folder, self._args, self._model)
             self._has_begun_loading = True
             self._runner = await in_daemon_thread(load)
             await self._runner.start()
@@ -54,6 +66,8 @@ class TransformersEngine:
             raise EngineDeadError(f"Can't load {self._model.weights!r}: {cause}") from error
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
+        if message := endpoints.refusal(self._kind, attempt.url, self._model.name):
+            raise BadRequestError(endpoints.UNSUPPORTED_ENDPOINT, message)
         self._attempts += 1
         try:
             async with self._free_slots, aclosing(self._alive().run(attempt)) as events:
@@ -96,15 +110,20 @@ class TransformersEngine:
         return self._runner
 
 
-def _load(folder: Path, args: TransformersArgs, model: ModelSettings) -> Runner:
+def _load(
+    kind: endpoints.Kind, folder: Path, args: TransformersArgs, model: ModelSettings
+) -> Runner:
     try:
+        from queue_service.engines.transformers.cross_encoder import CrossEncoder
         from queue_service.engines.transformers.embedder import Embedder
         from queue_service.engines.transformers.generator import Generator
     except ModuleNotFoundError as error:
         advice = "Run `pip install 'queue-service[transformers]'`."
         raise EngineDeadError(f"The module {error.name} is not installed. {advice}") from None
     has_gpu = model.accelerator is not None
-    if (folder / "modules.json").exists():
+    if kind == "cross-encoder":
+        return CrossEncoder(folder, args, has_gpu=has_gpu)
+    if kind == "embedder":
         return Embedder(folder, args, has_gpu=has_gpu)
     return Generator(folder, args, model.prompt_format, has_gpu=has_gpu)
 

@@ -48,7 +48,7 @@ def _place(r: Request) -> Placed:
     in_array = r.in_array or (size > BULK_BYTES and not (r.source or r.batch_id))
     lane = lanes.lane_of(in_array=in_array, job=r.job, expires_in=r.expires_in)
     is_long = len(r.body or b"") >= prefixes.LENGTHS[0]
-    has_path = is_long and not r.keeps_order and r.url != bodies.EMBEDDINGS
+    has_path = is_long and not r.keeps_order and r.url not in bodies.POOLING
     path = prefixes.path_of(body, f"{r.model} {r.tenant}") if has_path else None
     return Placed(r, size, in_array, lane, path or None, output_limit(body) or math.inf)
 

@@ -75,6 +75,7 @@ def test_these_tests_know_every_route():
         ("POST", "/v1/requests"),
         ("GET", "/v1/requests"),
         ("POST", "/v1/requests/results"),
+        *(("POST", f"/v1/{path}") for path in ("rerank", "score")),
         ("GET", SECRETS),
         ("POST", f"{SECRETS}/rotate"),
         # The tests of bulk actions and of pauses have the cases for these.
@@ -146,6 +147,20 @@ def test_one_idempotency_key_in_two_tenants_is_two_requests(tenants):
     assert made[0] != made[1]
     tenants[0].delete(f"/v1/requests/{made[0]}").raise_for_status()
     assert submit(tenants[1], prompt="Two", idempotency_key="same") == made[1]
+
+
+@pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"])
+def test_a_scoring_call_needs_a_key_and_belongs_to_its_tenant(service, tenants, path):
+    def call(http, text):
+        body = {"query" if "rerank" in path else "queries": "a", "documents": [text]}
+        return http.post(path, json=body, headers={"Idempotency-Key": "same"})
+
+    (owner, other), made = tenants, []
+    assert call(service.http_with(None), "One").status_code == 401
+    for http, text in ((owner, "One"), (other, "Two")):
+        made.append(call(http, text).raise_for_status().headers["x-request-id"])
+    assert all_that_is_seen(other, made[0]) == all_that_is_seen(other, ids.fresh())
+    assert [found["id"] for found in owner.get("/v1/requests").json()["data"]] == made[:1]
 
 
 def test_results_are_ones_own_ended_requests_in_the_order_asked(tenants):

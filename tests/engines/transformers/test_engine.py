@@ -32,6 +32,7 @@ from tests.support.attempts import (
     events_of,
     model,
     outcome,
+    ranking,
     resumed,
     running,
     started,
@@ -166,14 +167,13 @@ async def test_neutral_values_pass(engine):
     ("bad", "code", "words"),
     [
         (chat(n=2), "unsupported_parameter", "`n`"),
-        (chat(presence_penalty=0.5), "unsupported_parameter", "`presence_penalty`"),
-        (chat(response_format={"type": "json_object"}), "unsupported_parameter", "response_format"),
-        (completion(logprobs=0), "unsupported_parameter", "`logprobs`"),
+        (completion(logprobs=0, echo=True), "unsupported_parameter", "`logprobs`"),
         (chat([IMAGE]), "unsupported_parameter", "other than text"),
         (chat(chat_template_kwargs={"tokenize": True}), "unsupported_parameter", "tokenize"),
         (chat(messages=[{"role": "tool", "content": "4"}]), "invalid_request", "no tools"),
         (completion([[1], [49152]]), "invalid_request", "49152 is outside the vocabulary"),
         (embedding(), "unsupported_endpoint", "no embeddings"),
+        (ranking("a", "b"), "unsupported_endpoint", "or scores"),
     ],
 )
 async def test_a_bad_attempt_fails_by_name_and_alone(engine, bad, code, words):
@@ -228,7 +228,7 @@ async def test_a_module_that_would_be_skipped_fails_the_start(embedding_folder):
 
 async def test_a_small_embedding_overtakes_a_large_one(embedder):
     async def has_begun():
-        return embedder._runner._has_work.is_set()
+        return embedder._runner._batcher._has_work.is_set()
 
     large = asyncio.create_task(answer(embedder, embedding(["word " * 200] * 2048)))
     await until(has_begun)
