@@ -4,6 +4,7 @@ Regular expressions are left to the engine. Each has its own dialect, and one pa
 a second to compile.
 """
 
+import functools
 import hashlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,10 +19,11 @@ from queue_service.protocol.envelope import RefusedError
 
 INVALID_SCHEMA = "invalid_schema"
 
-# Engines take keywords of every draft. These replace `$schema`, which is thus never fetched.
+# Engines take the keywords of every draft, whatever `$schema` says.
 _DRAFTS = (
     "https://json-schema.org/draft/2020-12/schema",
     "https://json-schema.org/draft/2019-09/schema",
+    "http://json-schema.org/draft-07/schema#",
     "http://json-schema.org/draft-04/schema#",
 )
 _TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
@@ -97,12 +99,19 @@ def _find_problem(schema: Any) -> str | None:
     errors = []
     for draft in _DRAFTS:
         try:
-            jsonschema_rs.meta.validate(schema | {"$schema": draft})
+            _meta_schema(draft).validate(schema)
         except jsonschema_rs.ValidationError as error:
             errors.append(error)
         else:
             return _find_broken_reference(schema)
     return _describe(errors[0])
+
+
+@functools.cache
+def _meta_schema(draft: str) -> "jsonschema_rs.Validator":
+    """The library has a copy of each, so nothing is fetched."""
+    reference = {"$schema": draft, "$ref": draft}
+    return jsonschema_rs.validator_for(reference, validate_formats=False, offline=True)
 
 
 def _find_broken_reference(root: Object) -> str | None:

@@ -25,13 +25,15 @@ from tests.support.attempts import (
     events_of,
     model,
     outcome,
+    ranking,
     running,
+    scored,
     started,
     text,
     until,
 )
 from tests.support.engine_contract import EngineContract
-from tests.support.gguf_files import chat_gguf, embedding_gguf
+from tests.support.gguf_files import chat_gguf, embedding_gguf, reranking_gguf
 from tests.support.model_servers import llama_server
 
 pytestmark = [
@@ -100,6 +102,9 @@ class TestContract(EngineContract):
     test_a_chat_resumes_to_its_end = None
     test_a_completion_resumes_through_split_characters_to_its_limit = None
     test_a_stop_string_is_found_across_a_checkpoint = None
+    # It scores only with a cross-encoder.
+    test_a_ranking_has_the_scores_of_its_pairs_best_first = None
+    test_a_document_beyond_the_context_is_refused_unless_truncated = None
 
 
 async def test_an_answer_saves_no_checkpoint_and_starts_over_from_another_engines(engine):
@@ -229,3 +234,18 @@ async def test_embeddings_equal_those_of_transformers(embedder):
     assert response["usage"] == expected["usage"]
     for row, theirs in zip(response["data"], expected["data"], strict=True):
         assert math.dist(row["embedding"], theirs["embedding"]) < 0.01
+
+
+async def test_a_cross_encoder_ranks_and_scores(tmp_path):
+    query, documents = "How many people live in Berlin?", ["Flour", "Berlin has 3 million people."]
+    with llama_server(tmp_path, reranking_gguf(), "--reranking") as url:
+        async with started(model({"type": "openai", "base_url": url})) as engine:
+            [best] = (await answer(engine, ranking(query, documents, top_n=1)))["results"]
+            paired = await answer(engine, scored(["Bread", query], documents))
+            with pytest.raises(BadRequestError) as caught:
+                await answer(engine, ranking(query, "word " * 3000))
+            assert await Watchdog(NAME, 30).is_healthy(engine)
+    assert (best["index"], best["document"]["text"]) == (1, documents[1])
+    assert paired["data"][1]["score"] == pytest.approx(best["relevance_score"], abs=1e-3)
+    assert paired["usage"]["prompt_tokens"] > len(f"Bread {query}".split())
+    assert caught.value.code == "context_length_exceeded"

@@ -33,6 +33,7 @@ from tests.support.attempts import (
     endless,
     events_of,
     model,
+    ranking,
     resumed,
     running,
     started,
@@ -94,6 +95,13 @@ async def test_lateness_does_not_add_up_over_tokens_or_attempts(clock):
         attempts = [chat("12345678", max_tokens=100, ignore_eos=True) for _ in range(100)]
         await asyncio.gather(*(answer(engine, attempt) for attempt in attempts))
     assert clock() == pytest.approx(50 * (2 * 0.1 + 100 * 0.01), abs=0.005)
+
+
+@pytest.mark.parametrize("args", [{}, {"kv_tokens": 64}])
+async def test_scoring_reads_the_query_once_for_each_document(clock, args):
+    async with simulated(prefill_token_seconds=1, **args) as engine:
+        response = await answer(engine, ranking("12345678", ["a"] * 30))
+    assert response["usage"]["prompt_tokens"] == 90 == pytest.approx(clock(), abs=0.1)
 
 
 async def test_the_start_takes_its_delay(clock):

@@ -225,7 +225,7 @@ class EngineContract:
         assert top["usage"]["prompt_tokens"] == scores["usage"]["total_tokens"] > 0
 
     async def test_a_document_beyond_the_context_is_refused_unless_truncated(self, embedder):
-        documents = ["short", "word " * 3000]
+        documents = ["short", "word " * 1700]
         with pytest.raises(BadRequestError) as caught:
             await answer(embedder, ranking("a", documents))
         assert caught.value.code == "context_length_exceeded"

@@ -1,4 +1,4 @@
-"""The two test models as GGUF files, in float32, kept in the user's cache."""
+"""The test models as GGUF files, in float32, kept in the user's cache."""
 
 import json
 import re
@@ -7,7 +7,9 @@ import gguf
 from safetensors import safe_open
 
 from benchmarks.debian import cached
-from tests.support.attempts import CHAT_WEIGHTS, EMBEDDING_WEIGHTS, downloaded
+from tests.support.attempts import CHAT_WEIGHTS, EMBEDDING_WEIGHTS, RERANKING_WEIGHTS, downloaded
+
+_CLASSIFIER = {"pooler.dense": "cls", "classifier": "cls.output"}
 
 
 def chat_gguf():
@@ -17,6 +19,12 @@ def chat_gguf():
 def embedding_gguf():
     return cached(
         "embedding-f32.gguf", lambda work: _convert(EMBEDDING_WEIGHTS, _describe_bert, work)
+    )
+
+
+def reranking_gguf():
+    return cached(
+        "reranking-f32.gguf", lambda work: _convert(RERANKING_WEIGHTS, _describe_bert, work)
     )
 
 
@@ -45,11 +53,14 @@ def _convert(weights, describe, work):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], layers)
     with safe_open(folder / "model.safetensors", "pt") as file:
-        for name in filter(lambda name: not re.search("pooler|position_ids", name), file.keys()):
+        unused = "position_ids" if weights == RERANKING_WEIGHTS else "pooler|position_ids"
+        for name in filter(lambda name: not re.search(unused, name), file.keys()):
             values = file.get_tensor(name).float()
             if re.search("[qk]_proj", name):
                 values = _pair_rotary_halves(values, config)
-            writer.add_tensor(names.get_name(name, (".weight", ".bias")), values.numpy())
+            module, _, part = name.removeprefix("bert.").rpartition(".")
+            renamed = _CLASSIFIER.get(module) or names.get_name(module)
+            writer.add_tensor(f"{renamed}.{part}", values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -14,7 +14,9 @@ MAX_RETRY_AFTER = 300.0
 OUTAGE_RETRY_SECONDS = 2.0
 
 _TOO_LONG = re.compile(
-    r"context (length|size|window)|maximum model length|greater than max_model_len", re.IGNORECASE
+    r"context (length|size|window)|maximum model length|greater than max_model_len"
+    r"|Scoring \w+ contains \d+ characters",
+    re.IGNORECASE,
 )
 _NO_MODEL = re.compile(r"\bmodel\b.*(not exist|not found)|(unknown|no such) model", re.IGNORECASE)
 _CODE = re.compile(r"[a-z][a-z0-9_]{0,63}")

@@ -20,6 +20,8 @@ from queue_service.protocol.body_fields import Object
 _TRIES = 64
 _FULL_DEPTH, _MAX_DEPTH = 4, 48
 """Below the first, a value has only what is required, so that a recursive schema ends."""
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
+"""Raised on a schema that is invalid, or that has huge numbers."""
 _TYPE_HINTS = {
     "object": ("properties", "required", "additionalProperties", "patternProperties"),
     "array": ("items", "prefixItems", "minItems", "contains"),
@@ -31,8 +33,7 @@ def json_for(schema: Any, random: BudgetedRandom) -> str:
     """Return the value as JSON, or raise `NoMatchError`."""
     is_valid, sampler = _validator(orjson.dumps(schema)), _Sampler(schema, random)
     for _ in range(_TRIES):
-        # The other errors come from a schema that is invalid, or that has huge numbers.
-        with suppress(NoMatchError, LookupError, TypeError, ValueError, AttributeError):
+        with suppress(NoMatchError, *_MALFORMED):
             text = orjson.dumps(sampler.value(schema, 0))
             if is_valid(orjson.loads(text)):
                 return text.decode()

@@ -28,7 +28,8 @@ def answer(prompt: str, body: Body) -> Structured | None:
     if functions := forced_functions(body):
         random = BudgetedRandom(prompt)
         function = random.choice(functions)
-        schema = _ANY_OBJECT | (function.get("parameters") or _NO_ARGUMENTS)
+        given = function.get("parameters")
+        schema = _ANY_OBJECT | given if given and isinstance(given, dict) else _NO_ARGUMENTS
         return Structured(_json(schema, random), str(function.get("name")))
     if form.get("type") == "json_schema":
         schema = form["json_schema"].get("schema")
