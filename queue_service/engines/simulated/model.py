@@ -5,10 +5,11 @@ import math
 import struct
 from typing import NamedTuple
 
-from queue_service.engines import parameters
+from queue_service.engines import parameters, scores
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import BadRequestError, Checkpoint
 from queue_service.engines.responses import Choice
+from queue_service.engines.simulated import structured
 from queue_service.engines.simulated.vocabulary import (
     FIRST_WORD,
     WORD_LENGTH,
@@ -18,6 +19,7 @@ from queue_service.engines.simulated.vocabulary import (
     decode_words,
     encode,
 )
+from queue_service.protocol import scoring
 from queue_service.settings.engines import SimulatedArgs
 
 DIMENSIONS = 32
@@ -32,12 +34,15 @@ class Generation(NamedTuple):
 
     token_ids: list[int]
     choice: Choice
+    function: str | None = None
+    """The function that it calls, in which case the choice's text is the arguments."""
 
 
 def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
     """Return the first choice's text for a chat or completion body.
 
-    A flat `{"prompt": …}` has the same answer as a chat with that one message.
+    A flat `{"prompt": …}` has the same answer as a chat with that one message. For a forced tool
+    call, this returns the arguments.
     """
     return generate(prompt_texts(body, args)[0], body, args).choice.text
 
@@ -45,6 +50,8 @@ def expected_text(body: Body, args: SimulatedArgs = _DEFAULTS) -> str:
 def prompt_texts(body: Body, args: SimulatedArgs = _DEFAULTS) -> list[str]:
     if "messages" in body:
         texts = ["\n".join(map(parameters.message_text, body["messages"]))]
+    elif scoring.names_in(body):
+        return [text for side in scores.texts(body) for text in side]
     else:
         texts = [p if isinstance(p, str) else decode(p) for p in parameters.prompts(body)]
     if limit := parameters.prompt_limit(body, args.longest_request):
@@ -60,6 +67,8 @@ def generate(
     limit = parameters.output_limit(body, count_tokens(prompt), args.longest_request)
     first, stride, draw = struct.unpack("<3I", _digest(prompt, 12))
     natural = math.inf if body.get("ignore_eos") else _natural_length(draw / 2**32, args)
+    if wanted := structured.answer(prompt, body):
+        natural = max(1, math.ceil(len(wanted.text) / WORD_LENGTH))
     stride = 1 + stride % (len(WORDS) - 1)
     if checkpoint.token_ids:
         first = checkpoint.token_ids[-1] - FIRST_WORD + stride
@@ -70,12 +79,14 @@ def generate(
         *[FIRST_WORD + position % len(WORDS) for position in positions],
     ]
     text, reason = decode_words(token_ids), "length" if natural > limit else "stop"
+    if wanted:
+        text = wanted.text[: len(text)]
     if found := parameters.find_stop(text, parameters.stop_strings(body)):
         at, stop = found
         text, reason = text[:at], "stop"
         del token_ids[math.ceil((at + len(stop)) / WORD_LENGTH) :]
     text = (prompt if body.get("echo") else "") + checkpoint.text + text[len(checkpoint.text) :]
-    return Generation(token_ids, Choice(text, reason, len(token_ids)))
+    return Generation(token_ids, Choice(text, reason, len(token_ids)), wanted and wanted.function)
 
 
 def embed(prompt: str, body: Body, args: SimulatedArgs) -> list[float]:
