@@ -1,6 +1,7 @@
 """Build OpenAI responses, for engines that don't receive one from a server."""
 
 import base64
+import hashlib
 import struct
 import time
 from collections.abc import Sequence
@@ -10,12 +11,21 @@ from queue_service.engines.protocol import Answer, Attempt
 from queue_service.protocol.bodies import CHAT
 
 
+class Call(NamedTuple):
+    """A tool call. Its arguments are JSON text."""
+
+    name: str
+    arguments: str
+
+
 class Choice(NamedTuple):
     """One generated text, why it ended, and its length in tokens."""
 
     text: str
     finish_reason: str
     tokens: int
+    calls: Sequence[Call] = ()
+    logprobs: dict[str, Any] | None = None
 
 
 def common_fields(attempt: Attempt) -> dict[str, Any]:
@@ -39,14 +49,14 @@ def generation(
         "total_tokens": prompt_tokens + generated,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
     }
-    listed = [_choice(attempt.url, index, choice) for index, choice in enumerate(choices)]
+    listed = [_choice(attempt, index, choice) for index, choice in enumerate(choices)]
     return Answer(common_fields(attempt) | {"choices": listed, "usage": usage})
 
 
 def out_of_tokens(attempt: Attempt) -> Answer:
     """An answer whose limit was spent on hidden reasoning. Its usage is not known."""
     empty = Choice("", "length", 0)
-    listed = [_choice(attempt.url, index, empty) for index in range(attempt.body.get("n") or 1)]
+    listed = [_choice(attempt, index, empty) for index in range(attempt.body.get("n") or 1)]
     return Answer(common_fields(attempt) | {"choices": listed})
 
 
@@ -61,10 +71,22 @@ def embeddings(attempt: Attempt, vectors: Sequence[list[float]], prompt_tokens: 
     return Answer({"object": "list", "model": model, "data": data, "usage": usage})
 
 
-def _choice(url: str, index: int, choice: Choice) -> dict[str, Any]:
-    message = {"role": "assistant", "content": choice.text}
-    output = {"message": message} if url == CHAT else {"text": choice.text}
-    return {"index": index, **output, "logprobs": None, "finish_reason": choice.finish_reason}
+def _choice(attempt: Attempt, index: int, choice: Choice) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": choice.text}
+    reason = choice.finish_reason
+    if choice.calls:
+        calls = [_call(f"{attempt.id}/{index}/{n}", call) for n, call in enumerate(choice.calls)]
+        message |= {"content": choice.text or None, "tool_calls": calls}
+        # As with OpenAI and vLLM, a call to a function that the request names ends with `stop`.
+        if reason == "stop" and not isinstance(attempt.body.get("tool_choice"), dict):
+            reason = "tool_calls"
+    output = {"message": message} if attempt.url == CHAT else {"text": choice.text}
+    return {"index": index, **output, "logprobs": choice.logprobs, "finish_reason": reason}
+
+
+def _call(place: str, call: Call) -> dict[str, Any]:
+    name = f"call_{hashlib.sha256(place.encode()).hexdigest()[:24]}"
+    return {"id": name, "type": "function", "function": call._asdict()}
 
 
 def _pack(vector: list[float]) -> str:

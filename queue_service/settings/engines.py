@@ -121,7 +121,7 @@ class TransformersArgs(Document):
     and are recomputed."""
     threads: int | None = Field(None, ge=1, le=1024)
     """The number of torch threads. If unset, the usable physical cores minus one, up to 8."""
-    prefix_cache: bool = False
+    prefix_cache: bool = True
     """Reuse the work on shared prompt prefixes, within each tenant."""
 
 

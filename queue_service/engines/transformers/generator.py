@@ -72,7 +72,6 @@ class Generator:
             resumed = await asyncio.to_thread(self._replay, attempt, checkpoint, *prompts[0])
             yield Delta(resumed.text[len(checkpoint.text) :]) if resumed else Restart()
         choices: list[Choice] = []
-        details: list[Body] = []
         prompt_tokens = cached_tokens = 0
         # Prompts run sequentially, because an attempt holds only one slot.
         for prompt, limit in prompts:
@@ -89,12 +88,9 @@ class Generator:
                         shown, new_tokens=len(delta.token_ids or ()), prompt_tokens=prompt_tokens
                     )
             cached_tokens += min(sequence.cached_tokens, len(prompt))
-            choices.append(output.choice()._replace(text=echo + output.text))
-            details.append(await asyncio.to_thread(self._details, attempt, sequence, output))
-        answer = responses.generation(attempt, choices, prompt_tokens, cached_tokens)
-        for choice, more in zip(answer.response["choices"], details, strict=True):
-            choice |= more
-        yield answer
+            listed = await asyncio.to_thread(self._logprobs, attempt, sequence, output)
+            choices.append(output.choice()._replace(text=echo + output.text, logprobs=listed))
+        yield responses.generation(attempt, choices, prompt_tokens, cached_tokens)
 
     def check_alive(self) -> None:
         self._batcher.check_alive()
@@ -166,18 +162,11 @@ class Generator:
         decoder = Decoder(body, prompt, output.end_tokens, matcher, top_logprobs)
         return Sequence(attempt.tenant, prompt + output.tokens, output.remaining, decoder)
 
-    def _details(self, attempt: Attempt, sequence: Sequence, output: Output) -> Body:
-        """What a choice has besides its text."""
-        decoder, details = sequence.decoder, dict[str, Any]()
-        if calls := output.calls():
-            message = {"role": "assistant", "content": output.text or None, "tool_calls": calls}
-            details["message"] = message
-        if logprobs.top_count(attempt.url, attempt.body) is not None:
-            table, steps = self._token_table(), decoder.steps[: len(output.tokens)]
-            details["logprobs"] = logprobs.listed(
-                attempt.url, steps, lambda token: table.decode_bytes([token])
-            )
-        return details
+    def _logprobs(self, attempt: Attempt, sequence: Sequence, output: Output) -> Body | None:
+        if logprobs.top_count(attempt.url, attempt.body) is None:
+            return None
+        table, steps = self._token_table(), sequence.decoder.steps[: len(output.tokens)]
+        return logprobs.listed(attempt.url, steps, lambda token: table.decode_bytes([token]))
 
     def _token_table(self) -> LLTokenizer:
         return self._prompts.token_table(self._end_tokens)

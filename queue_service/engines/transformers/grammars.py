@@ -1,7 +1,6 @@
 """Compile what a request asks of its answer, such as a schema or a tool call, for llguidance."""
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -9,6 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import BadRequestError
 from queue_service.engines.transformers import tool_calls
+from queue_service.protocol.json_schemas import subschemas
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -20,8 +20,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 def has_format(body: Body) -> bool:
     """Whether the answer's text must have a certain form."""
-    kind = (body.get("response_format") or {}).get("type", "text")
-    return kind != "text" or bool(_structured(body))
+    return bool(_structured(body))
 
 
 def is_constrained(body: Body) -> bool:
@@ -37,7 +36,7 @@ def new_matcher(body: Body, tokenizer: LLTokenizer) -> LLMatcher:
     try:
         has_tools = bool(tool_calls.offered(body))
         grammar = _with_calls(body, tokenizer) if has_tools else _format(body)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:  # A submit checks only the tools that are forced.
         raise unusable(str(error)) from None
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
     if matcher.is_error():
@@ -51,6 +50,11 @@ def unusable(cause: str) -> BadRequestError:
 
 
 def _structured(body: Body) -> Body:
+    """The request's `structured_outputs`. As in vLLM, a `response_format` replaces them."""
+    form = body.get("response_format") or {"type": "text"}
+    if form["type"] != "text":
+        schema = form["json_schema"].get("schema") if form["type"] == "json_schema" else None
+        return {"json": _ANY_OBJECT if schema is None else schema}
     given = body.get("structured_outputs") or {}
     return {kind: value for kind, value in given.items() if value not in (None, False)}
 
@@ -65,8 +69,7 @@ def _format(body: Body) -> str:
             return grammar_from("regex", pattern)
         case {"grammar": grammar}:
             return grammar_from("grammar", grammar)
-    described = (body.get("response_format") or {}).get("json_schema") or {}
-    return _json(_ANY_OBJECT if described.get("schema") is None else described["schema"])
+    return _json(_ANY_OBJECT)
 
 
 def _json(schema: Any, *, is_strict: bool = True) -> str:
@@ -108,7 +111,7 @@ def _tag(tag: str, tokenizer: LLTokenizer) -> str:
 def _closed(schema: Any) -> Body:
     """Forbid keys that the schema allows only by omission, so that the model invents none."""
     copy: Body = json.loads(json.dumps(schema)) if isinstance(schema, dict) else {"allOf": [schema]}
-    objects = list(_subschemas(copy))
+    objects = list(subschemas(copy))
     if not any(map(_adds_properties, objects)):
         for each in objects:
             listed = each.get("properties")
@@ -120,15 +123,3 @@ def _closed(schema: Any) -> Body:
 def _adds_properties(schema: Body) -> bool:
     is_mixed = "properties" in schema and schema.keys() & {"anyOf", "oneOf", "$ref"}
     return bool(is_mixed or schema.keys() & {"allOf", "minProperties"})
-
-
-def _subschemas(schema: Any) -> Iterator[Body]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _subschemas(each)
-    elif isinstance(schema, dict):
-        yield schema
-        for key in ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties"):
-            yield from _subschemas(schema.get(key))
-        for key in ("properties", "$defs", "definitions"):
-            yield from _subschemas(list(schema.get(key, {}).values()))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import Delta
 from queue_service.engines.responses import Choice
 from queue_service.engines.transformers.detokenizer import Detokenizer
@@ -46,13 +45,11 @@ class Output:
         self._texts.append(text)
         return Delta(text, tuple(self.tokens[before:]))
 
-    def calls(self) -> list[Body]:
-        return list(self._calls.calls()) if self._calls else []
-
     def choice(self) -> Choice:
-        reason = "stop" if self._is_stopped() else "length"
-        reason = "tool_calls" if self._ended and self.calls() else reason
-        return Choice(self.text, reason, len(self.tokens))
+        calls = tuple(self._calls.calls()) if self._calls else ()
+        return Choice(
+            self.text, "stop" if self._is_stopped() else "length", len(self.tokens), calls
+        )
 
     def _is_stopped(self) -> bool:
         return self._ended or self._detokenizer.stopped

@@ -6,14 +6,15 @@ it, so it also works on a model whose chat template knows nothing of tools.
 
 import json
 import re
-import secrets
 from collections.abc import Iterator
 from contextlib import suppress
 
 from queue_service.engines import parameters
 from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import BadRequestError
+from queue_service.engines.responses import Call
 from queue_service.engines.transformers.detokenizer import partial_start
+from queue_service.protocol.json_schemas import forced_functions
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
@@ -32,11 +33,9 @@ _CALL = re.compile(rf'\s*{OPEN}\n{{"name": ("(?:[^"\\]|\\.)*"), "arguments": ')
 
 def offered(body: Body) -> list[Body]:
     """The functions that the answer may call."""
-    functions = [tool["function"] for tool in body.get("tools") or ()]
-    choice = body.get("tool_choice")
-    if isinstance(choice, dict):
-        return [each for each in functions if each["name"] == choice["function"]["name"]]
-    return [] if choice == "none" else functions
+    if body.get("tool_choice") not in (None, "auto"):
+        return forced_functions(body)
+    return [tool["function"] for tool in body.get("tools") or ()]
 
 
 def call_start(name: str) -> str:
@@ -99,13 +98,12 @@ class CallReader:
         """Return text that only began like a call. Call this after the last output."""
         return "" if self._held.startswith(OPEN) else self._held
 
-    def calls(self) -> Iterator[Body]:
+    def calls(self) -> Iterator[Call]:
         """The calls. As with OpenAI, one that was cut short has the start of its arguments."""
         text, at = self._held, 0
         while found := _CALL.match(text, at):
             end = len(text)
             with suppress(ValueError, RecursionError):
                 _, end = json.JSONDecoder().raw_decode(text, found.end())
-            function = {"name": json.loads(found[1]), "arguments": text[found.end() : end]}
-            yield {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+            yield Call(json.loads(found[1]), text[found.end() : end])
             at = end + len(f"}}\n{CLOSE}")

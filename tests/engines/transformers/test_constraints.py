@@ -151,9 +151,7 @@ async def test_text_before_calls_is_text_however_it_arrives(size):
     output, reader = f"a <tool> b{call}\n{call}", CallReader(after_text=True)
     shown = [reader.add(output[at : at + size]) for at in range(0, len(output), size)]
     assert "".join(shown) + reader.flush() == "a <tool> b"
-    assert [each["function"] for each in reader.calls()] == [
-        {"name": "f", "arguments": arguments}
-    ] * 2
+    assert list(reader.calls()) == [("f", arguments)] * 2
 
 
 async def test_earlier_calls_and_their_results_reach_any_chat_template():
@@ -220,6 +218,11 @@ async def test_the_bytes_of_a_chats_logprobs_spell_its_answer(engine):
         ({"response_format": to_schema({"$ref": "http://127.0.0.1:9/x"})}, "127.0.0.1:9"),
         ({"response_format": to_schema({"enum": []})}, "(?i)unsatisfiable"),
         ({"structured_outputs": {"regex": "(a"}}, "unclosed group"),
+        ({"tools": [tool("f", parameters=[1])]}, "can't be enforced"),
+        (
+            {"tools": [tool("f", parameters={"properties": 1, "required": [2]})]},
+            "can't be enforced",
+        ),
         ({"logit_bias": {"49152": 1}}, "49152 is outside the vocabulary"),
     ],
 )
