@@ -114,8 +114,10 @@ def _on_transformers(body: Object) -> Iterator[Unsupported]:
     for name, items in zip(names or ["messages"], holders, strict=True):
         if any(map(_has_media, items)):
             yield Unsupported(name, "`{}` with parts other than text")
-    yield from _constraints_on_transformers(body.get("structured_outputs") or {})
-    yield from _tools_on_transformers(body)
+    if outputs := body.get("structured_outputs"):
+        yield from _constraints_on_transformers(outputs)
+    if "tools" in body or "tool_choice" in body:
+        yield from _tools_on_transformers(body)
 
 
 def _has_media(message: Any) -> bool:

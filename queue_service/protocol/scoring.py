@@ -20,7 +20,10 @@ _NAMES = (("query", "documents"), *SCORE_NAMES)
 
 def names_in(body: Object) -> tuple[str, ...]:
     """The fields that hold the queries and the documents. Empty for another endpoint's body."""
-    return next(((a, b) for a, b in _NAMES if None not in (body.get(a), body.get(b))), ())
+    for first, second in _NAMES:
+        if first in body and body[first] is not None and body.get(second) is not None:
+            return first, second
+    return ()
 
 
 def sides(body: Object) -> list[list[Input]]:

@@ -209,3 +209,15 @@ def test_an_envelope_is_given_once_the_ledger_has_it(service, visitor):
     envelope = visitor.http.get(route).json()
     assert (envelope["custom_id"], envelope["body"]["max_tokens"]) == ("a", 3)
     assert service.http.get(route).status_code == 404
+
+
+def test_a_ranking_shows_its_texts_and_its_scores(visitor):
+    body = {"query": "red cat", "documents": [MARKUP, "A red cat", *["Tax"] * 50]}
+    status = visitor.client.submit(url="/v1/rerank", body=body).result(30)
+    page = visitor.open(f"requests/{status.id}")
+    expect(page.locator(".message .text").nth(1)).to_have_text(MARKUP)
+    expect(page.locator(".message .role").nth(2)).to_have_text("document 1")
+    best = page.get_by_role("table", name="Scores").locator("tbody tr").first.locator("td")
+    expect(best).to_have_text(["1", f"{status.response['results'][0]['relevance_score']:.4f}"])
+    expect(page.get_by_text("2 more are not shown.")).to_be_visible()
+    visitor.sees_no_markup()
