@@ -59,6 +59,9 @@ class Template:
         self._render = self._compile(document, ())
         self._check_envelope()
 
+    def __str__(self) -> str:
+        return "The template"
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.document,)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from queue_service.base import strict_json, text_files
 from queue_service.protocol.envelope import FlatEnvelope
@@ -14,7 +14,11 @@ from queue_service.protocol.limits import MAX_REQUEST_BYTES
 from queue_service.sdk.jobs.errors import JobError, RowFailure
 from queue_service.sdk.jobs.items import Item, Overrides
 from queue_service.sdk.jobs.outcomes import RowOutcome
-from queue_service.sdk.jobs.rows.table import format_from_suffix
+from queue_service.sdk.jobs.outputs import Output, output_at
+from queue_service.sdk.jobs.rows.table import Table, format_from_suffix
+
+if TYPE_CHECKING:
+    from queue_service.templates import Template
 
 Write = Callable[[Item, RowOutcome], None]
 Loads = Callable[[bytes], Any]
@@ -28,15 +32,22 @@ TABLE_FORMATS = ("csv", "tsv", "parquet")
 class Job:
     """The options of one `run FILE -o OUT`."""
 
-    input: Path
-    output: Path
-    template: Path | None = None
+    input: str | Path | Table
+    """A file, a folder, a glob or a URL, as the user wrote it, or a table in memory."""
+    output: str | Path | Output
+    template: "Path | Template | None" = None
     id_column: str | None = None
     limit: int | None = None
     delimiter: str | None = None
     encoding: str | None = None
     overrides: Overrides = field(default_factory=Overrides)
     mixes_revisions: bool = False
+    sheet: str | None = None
+    """A workbook's sheet, by its name or its number from 1."""
+
+    @property
+    def path(self) -> Path:
+        return self.input.path if isinstance(self.input, Table) else Path(self.input)
 
 
 class JobInput(Protocol):
@@ -55,7 +66,7 @@ class JobInput(Protocol):
 
 def holds_requests(job: Job) -> bool:
     """Whether the file is JSON lines of requests, as opposed to a table."""
-    if job.template or job.id_column or format_from_suffix(job.input) in TABLE_FORMATS:
+    if job.template or job.id_column or format_from_suffix(job.path) in TABLE_FORMATS:
         return False
     objects = _first_objects(job)
     if any(isinstance(each.get("body"), dict) for each in objects):
@@ -66,17 +77,17 @@ def holds_requests(job: Job) -> bool:
     if any("messages" in each for each in flat):
         return True
     is_plain = any(each.keys() <= FlatEnvelope.model_fields.keys() for each in flat)
-    return is_plain and format_from_suffix(job.output) not in TABLE_FORMATS
+    return is_plain and output_at(job.output).format not in TABLE_FORMATS
 
 
 def parsed_lines(job: Job, loads: Loads = strict_json.loads) -> Iterator[tuple[int, Any]]:
     """Yield each line's physical number, and its document or a `RowFailure`."""
-    with job.input.open("rb") as file:
+    with job.path.open("rb") as file:
         try:
             for number, line in read_lines(file, job.encoding):
                 yield number, _parsed(line, loads)
         except UnreadableError as error:
-            raise JobError(f"{job.input}, line {error.line}: {error}") from None
+            raise JobError(f"{job.path}, line {error.line}: {error}") from None
 
 
 def _parsed(line: bytes | None, loads: Loads = strict_json.loads) -> Any:
@@ -100,10 +111,10 @@ def _first_objects(job: Job) -> list[dict[str, Any]]:
     A JSON array gives none, because its items are always a table's rows.
     """
     objects: list[dict[str, Any]] = []
-    with job.input.open("rb") as file, suppress(UnreadableError):
+    with job.path.open("rb") as file, suppress(UnreadableError):
         lines = read_lines(file, job.encoding)
         for index, (_, line) in enumerate(itertools.islice(lines, _SAMPLE_LINES)):
-            if index == 0 and line and line.startswith(b"[") and job.input.suffix != ".jsonl":
+            if index == 0 and line and line.startswith(b"[") and job.path.suffix != ".jsonl":
                 break
             if isinstance(document := _parsed(line), dict):
                 objects.append({k: {} if isinstance(v, dict) else 0 for k, v in document.items()})

@@ -298,12 +298,6 @@ class Journal:
             self._db.execute("INSERT INTO output VALUES (?)", (stamp,))
 
 
-def journal_path(output: Path) -> Path:
-    """The path beside the output's real file, so that links to one output share a lock."""
-    target = output.resolve() if output.is_symlink() else output
-    return target.with_name(f"{target.name}.journal")
-
-
 @contextmanager
 def open_journal(path: Path) -> Iterator[sqlite3.Connection]:
     """Open and lock the journal. The operating system releases the lock if the process dies."""

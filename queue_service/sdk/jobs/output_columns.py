@@ -7,7 +7,7 @@ import orjson
 from queue_service.protocol import bodies
 from queue_service.sdk.jobs.items import Item, body_of
 from queue_service.sdk.jobs.outcomes import RowOutcome
-from queue_service.sdk.jobs.rows.table import Kind
+from queue_service.sdk.jobs.rows.kinds import Kind
 from queue_service.sdk.jobs.rows.values import as_text
 
 MAX_PROPERTY_COLUMNS = 100

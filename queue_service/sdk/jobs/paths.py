@@ -10,24 +10,26 @@ from pathlib import Path
 
 from queue_service.sdk.jobs.errors import JobError
 from queue_service.sdk.jobs.job import Job
-from queue_service.sdk.jobs.journal import journal_path
+from queue_service.sdk.jobs.outputs import output_at
 
 
 def check_paths(job: Job) -> None:
-    if str(job.input).startswith(("http:/", "https:/")):
+    output = Path(str(job.output))
+    template = job.template if isinstance(job.template, Path) else None
+    if str(job.path).startswith(("http:/", "https:/")):
         raise JobError("The input must be a file. Download it, or pipe it in and give - as FILE.")
-    if job.template and "{{" in str(job.template) and not job.template.exists():
+    if template and "{{" in str(template) and not template.exists():
         raise JobError('--template names a YAML file. Save one with  prompt: "… {{ COLUMN }}"')
-    if str(job.input) != "-" and job.input.is_dir():
-        raise JobError(f"{job.input} is a folder. Give one of its files.")
-    if str(job.input) != "-" and not job.input.exists():
-        raise JobError(f"There is no file {job.input}. With -o, the argument names a file.")
-    if str(job.output) == "-" or (job.output.exists() and not job.output.is_file()):
-        raise JobError(f"-o must name a file, such as out.csv, and '{job.output}' is not one.")
-    if not job.output.resolve().parent.is_dir():
-        raise JobError(f"Can't write {job.output}: there is no folder {job.output.parent}.")
-    read = {"input": job.input, "template": job.template}
-    written = {"output": job.output, "output's journal": journal_path(job.output)}
+    if str(job.path) != "-" and job.path.is_dir():
+        raise JobError(f"{job.path} is a folder. Give one of its files.")
+    if str(job.path) != "-" and not job.path.exists():
+        raise JobError(f"There is no file {job.path}. With -o, the argument names a file.")
+    if str(output) == "-" or (output.exists() and not output.is_file()):
+        raise JobError(f"-o must name a file, such as out.csv, and '{output}' is not one.")
+    if not output.resolve().parent.is_dir():
+        raise JobError(f"Can't write {output}: there is no folder {output.parent}.")
+    read = {"input": job.path, "template": template}
+    written = {"output": output, "output's journal": output_at(job.output).journal}
     for (name, path), (other_name, other) in itertools.product(read.items(), written.items()):
         if path and path.exists() and other.exists() and path.samefile(other):
             raise JobError(f"{path} is both the {name} and the {other_name}. Choose another -o.")
@@ -45,18 +47,3 @@ def rereadable(path: Path) -> Iterator[Path]:
             with copy.open("wb") as file:
                 shutil.copyfileobj(pipe, file)
         yield copy
-
-
-def stamp(path: Path) -> str | None:
-    """A value that changes when the file does. None if the file is missing or empty."""
-    status = path.stat() if path.exists() else None
-    return f"{status.st_size} {status.st_mtime_ns}" if status and status.st_size else None
-
-
-def back_up(path: Path) -> Path:
-    """Copy the file to the first unused name of NAME.old, NAME.old2 and so on."""
-    path = path.resolve() if path.is_symlink() else path
-    names = (f"{path.name}.old{number if number > 1 else ''}" for number in itertools.count(1))
-    copy = next(other for other in map(path.with_name, names) if not other.exists())
-    shutil.copy2(path, copy)
-    return copy

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from queue_service.base import strict_json
@@ -25,7 +26,7 @@ class RequestInput:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.notes: list[str] = []
-        if format_from_suffix(job.output) in TABLE_FORMATS:
+        if format_from_suffix(Path(str(job.output))) in TABLE_FORMATS:
             raise JobError(
                 f"{job.input} holds requests, whose results are JSON lines. "
                 "End the output's name in .jsonl, or use --template to read it as a table."
@@ -40,7 +41,7 @@ class RequestInput:
 
     @contextmanager
     def writing(self, shows_revision: bool) -> Iterator[Write]:
-        with atomic(self._job.output) as file:
+        with atomic(Path(str(self._job.output))) as file:
 
             def write(item: Item, outcome: RowOutcome) -> None:
                 line = _output_line(item, outcome)

@@ -4,24 +4,22 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import orjson
 
 from queue_service.base import wording
-from queue_service.sdk.jobs import paths
 from queue_service.sdk.jobs.client import JobClient
 from queue_service.sdk.jobs.dispatch import BatchDispatcher
 from queue_service.sdk.jobs.errors import JobError, RowFailure
+from queue_service.sdk.jobs.inputs import open_input
 from queue_service.sdk.jobs.items import Item, Spool
-from queue_service.sdk.jobs.job import Job, JobInput, holds_requests
-from queue_service.sdk.jobs.journal import Journal, journal_path, open_journal
+from queue_service.sdk.jobs.job import Job, JobInput
+from queue_service.sdk.jobs.journal import Journal, open_journal
 from queue_service.sdk.jobs.outcomes import RowOutcome, check_result
+from queue_service.sdk.jobs.outputs import Output, output_at
 from queue_service.sdk.jobs.progress import Progress
-from queue_service.sdk.jobs.request_input import RequestInput
 from queue_service.sdk.jobs.rows.table import TableError
-from queue_service.sdk.jobs.rows.text import codec_named
-from queue_service.sdk.jobs.rows.writing import remove_temp_files
 from queue_service.sdk.jobs.summary import JobSummary
 from queue_service.templates import TemplateError
 
@@ -47,14 +45,11 @@ def run_job(job: Job, service: ServiceAccess) -> JobSummary:
     """Run or resume a job. Raises `JobError` if it can't finish, and `InterruptedJob` on Ctrl-C."""
     try:
         with ExitStack() as stack:
-            paths.check_paths(job)
-            job = replace(job, encoding=job.encoding and codec_named(job.encoding))
-            job = replace(job, input=stack.enter_context(paths.rereadable(job.input)))
-            source = _open_input(job)
-            journal = Journal(stack.enter_context(open_journal(journal_path(job.output))))
-            spool = stack.enter_context(closing(Spool(job.output.resolve().parent)))
+            source, output = stack.enter_context(open_input(job)), output_at(job.output)
+            journal = Journal(stack.enter_context(open_journal(output.journal)))
+            spool = stack.enter_context(closing(Spool(output.scratch)))
             try:
-                return _Run(job, source, journal, spool).execute(service)
+                return _Run(job, source, output, journal, spool).execute(service)
             except KeyboardInterrupt:
                 raise InterruptedJob(_open_batches(journal)) from None
     except (TableError, TemplateError) as error:
@@ -67,20 +62,13 @@ def _open_batches(journal: Journal) -> list[str]:
     return [batch.id for batch in journal.batches() if batch.id]
 
 
-def _open_input(job: Job) -> JobInput:
-    if holds_requests(job):
-        return RequestInput(job)
-    from queue_service.sdk.jobs.table_input import TableInput
-
-    return TableInput(job)
-
-
 @dataclass
 class _Run:
     """The steps of one run of a job."""
 
     job: Job
     source: JobInput
+    output: Output
     journal: Journal
     spool: Spool
     total: int = 0
@@ -122,7 +110,7 @@ class _Run:
         if not left and (known := [each for each in self.journal.weights() if each.revision]):
             progress.say(
                 f"Their answers are from {', '.join(map(str, known))}. If the weights have changed "
-                f"since, delete {journal_path(self.job.output)} to ask again."
+                f"since, delete {self.output.journal} to ask again."
             )
         return left
 
@@ -133,7 +121,7 @@ class _Run:
             yield item
 
     def _dispatch(self, url: str, service: ServiceAccess, progress: Progress) -> list[str | None]:
-        folder = self.job.output.resolve().parent
+        folder = self.output.scratch
         with closing(JobClient(url, service.api_key, progress.report_wait)) as client:
             return BatchDispatcher(
                 *(self.journal, client, self.spool, progress, folder, self.total, self.invalid),
@@ -143,10 +131,10 @@ class _Run:
             ).run()
 
     def _write(self, models: list[str | None], progress: Progress) -> JobSummary:
-        output, summary = self.job.output, JobSummary(self.source.unit)
-        remove_temp_files(output)
-        if (stamp := paths.stamp(output)) and not self.journal.wrote(stamp):
-            kept = paths.back_up(output)
+        output, summary = self.output, JobSummary(self.source.unit)
+        output.remove_temp_files()
+        if (stamp := output.stamp()) and not self.journal.wrote(stamp):
+            kept = output.back_up()
             progress.say(f"{output} has content from outside this job. Saved a copy as {kept}.")
         summary.open_batches = _open_batches(self.journal)
         for group in (mixed := self.journal.mixed_weights()):
@@ -157,7 +145,7 @@ class _Run:
                 write(item, outcome)
                 summary.add(item.line, outcome)
             self.journal.commit()
-        self.journal.record_output(paths.stamp(output) or "")
+        self.journal.record_output(output.stamp() or "")
         self._say_notes(progress)
         return summary
 

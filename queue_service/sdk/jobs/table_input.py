@@ -15,6 +15,7 @@ from queue_service.sdk.jobs.items import Item, body_of, make_item
 from queue_service.sdk.jobs.job import Job, Write, parsed_lines
 from queue_service.sdk.jobs.outcomes import RowOutcome
 from queue_service.sdk.jobs.output_columns import OutputColumns
+from queue_service.sdk.jobs.outputs import output_at
 from queue_service.sdk.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
 from queue_service.sdk.jobs.rows.reading import open_table, while_unchanged
 from queue_service.sdk.jobs.rows.table import (
@@ -27,7 +28,6 @@ from queue_service.sdk.jobs.rows.table import (
     normalize_name,
 )
 from queue_service.sdk.jobs.rows.values import MapEntries, as_text, to_json_value
-from queue_service.sdk.jobs.rows.writing import check_output, open_writer
 from queue_service.templates import Cell, SemicolonCell, Template, TemplateError, load_template
 
 _PROMPT = "prompt"
@@ -47,15 +47,15 @@ class TableInput:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        check_output(job.output)
-        self._template = (
-            load_template(job.template) if job.template else Template({_PROMPT: "{{ prompt }}"})
-        )
+        self._output = output_at(job.output)
+        self._output.check()
+        template = job.template or Template({_PROMPT: "{{ prompt }}"})
+        self._template = template if isinstance(template, Template) else load_template(template)
         names = sorted(self._template.names - {WHOLE_ROW})
         wanted = [*names, *filter(None, [job.id_column])]
         self._table = table = _open_input_table(job, wanted)
         self.notes = list(table.notes)
-        self.unit = "row" if table.format in ("parquet", "json") else "line"
+        self.unit = "row" if table.format in ("parquet", "json", "frame") else "line"
         self.count: int | None = table.count
         self._added = OutputColumns()
         self._id_column = job.id_column and table.find(job.id_column)
@@ -73,11 +73,11 @@ class TableInput:
 
     @contextmanager
     def writing(self, shows_revision: bool) -> Iterator[Write]:
-        if self._table.format == "parquet" == format_from_suffix(self._job.output):
+        if self._table.format == "parquet" == self._output.format:
             # The writer copies cells from the input file, so check that it hasn't changed.
             next(self._table.rows(), None)
         kinds = self._added.kinds(shows_revision)
-        with open_writer(self._job.output, self._table, kinds) as writer:
+        with self._output.open_table(self._table, kinds) as writer:
             self.notes += [
                 f"The input has a column {name!r}, so the new one is {free!r}."
                 for name, free in writer.names.items()
@@ -175,8 +175,10 @@ class TableInput:
 
 
 def _open_input_table(job: Job, wanted: list[str]) -> Table:
+    if isinstance(job.input, Table):
+        return job.input
     try:
-        return open_table(job.input, wanted=wanted, delimiter=job.delimiter, encoding=job.encoding)
+        return open_table(job.path, wanted=wanted, delimiter=job.delimiter, encoding=job.encoding)
     except EncodingError:
         raise
     except TableError:
@@ -196,7 +198,9 @@ class _Object(dict[str, Any]):
 
 def variables_of(values: dict[str, Any], table: Table, aliases: dict[str, str]) -> dict[str, Any]:
     """Make a row's template variables. `aliases` maps the template's spellings to columns."""
-    convert: Callable[[Any], Any] = _of_parquet if table.format == "parquet" else _of_json
+    convert: Callable[[Any], Any] = (
+        _of_parquet if table.format in ("parquet", "frame") else _of_json
+    )
     if table.format in ("csv", "tsv"):
         convert = SemicolonCell if table.style.delimiter == ";" else Cell
     row = _Object({name: convert(value) for name, value in values.items()})
@@ -237,9 +241,9 @@ def open_with_invalid_lines(job: Job) -> Table | None:
 
     Returns None if over half of the lines are invalid, since the whole file is then at fault.
     """
-    if (named := format_from_suffix(job.input)) not in ("jsonl", "json", None):
+    if (named := format_from_suffix(job.path)) not in ("jsonl", "json", None):
         return None
-    guard = while_unchanged(job.input)
+    guard = while_unchanged(job.path)
 
     def rows() -> Iterator[Row]:
         return (
@@ -255,7 +259,7 @@ def open_with_invalid_lines(job: Job) -> Table | None:
         if len(columns) > MAX_COLUMNS or (count == broken and named != "jsonl"):
             return None
     is_table = 0 < broken <= count / 2
-    return guard(Table(job.input, "jsonl", list(columns), count, rows)) if is_table else None
+    return guard(Table(job.path, "jsonl", list(columns), count, rows)) if is_table else None
 
 
 def _load_line(line: bytes) -> Any:

@@ -8,14 +8,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from queue_service.base import strict_json
+from queue_service.sdk.jobs.rows.kinds import Kind
 from queue_service.sdk.jobs.rows.parquet_reading import batches, schema_of
-from queue_service.sdk.jobs.rows.table import Kind, Row, Table, TableError
+from queue_service.sdk.jobs.rows.table import Row, Table, TableError
 from queue_service.sdk.jobs.rows.values import as_text, replace_surrogates
 
 _GROUP_BYTES = 16 << 20
 _CHUNK_BYTES = 4 << 20
 _CHUNK_ROWS = 2048
-_TYPES = {
+_TYPES: dict[Kind, Any] = {
     "string": pa.string(),
     "integer": pa.int64(),
     "number": pa.float64(),

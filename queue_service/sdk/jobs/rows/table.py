@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 from queue_service.base import wording
 
-Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "lines"]
-Kind = Literal["string", "integer", "number", "boolean", "json"]
+Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "lines", "frame"]
+"""A `frame` is a table in memory, whose cells are Python values as in Parquet."""
 
 MAX_COLUMNS = 16_384
 
@@ -63,6 +63,9 @@ class Table:
     notes: list[str] = field(default_factory=list)
     """Messages for the user about what was assumed or skipped."""
     style: CsvStyle = CsvStyle()
+
+    def __str__(self) -> str:
+        return str(self.path)
 
     def find(self, name: str) -> str | None:
         """Find a column by its exact name, or else ignoring case and word separators."""

@@ -17,10 +17,10 @@ from typing import Any, BinaryIO, cast
 
 from queue_service.base import strict_json
 from queue_service.protocol.json_lines import as_line
+from queue_service.sdk.jobs.rows.kinds import Kind
 from queue_service.sdk.jobs.rows.table import (
     CsvStyle,
     Format,
-    Kind,
     Row,
     Table,
     TableError,
@@ -64,7 +64,7 @@ def check_output(path: Path) -> None:
 @contextmanager
 def open_writer(path: Path, table: Table, added: Mapping[str, Kind]) -> Iterator[TableWriter]:
     """Open the output table. The file appears only if the block ends without an error."""
-    file_format, names = _format_of(path), _unique_names(table, added)
+    file_format, names = _format_of(path), unique_names(table, added)
     kinds = {names[name]: kind for name, kind in added.items()}
     with atomic(path) as file, _format_writer(file_format, file, table, kinds) as put:
         yield TableWriter(names, put)
@@ -141,7 +141,8 @@ def _format_of(path: Path) -> Format:
     return file_format
 
 
-def _unique_names(table: Table, added: Mapping[str, Kind]) -> dict[str, str]:
+def unique_names(table: Table, added: Mapping[str, Kind]) -> dict[str, str]:
+    """Name each added column, with a number if the input has a column of its name."""
     own = set(map(normalize_name, table.columns))
     taken = own | set(map(normalize_name, added))
     return {
