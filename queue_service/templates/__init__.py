@@ -2,5 +2,6 @@
 
 from queue_service.templates.conversions import Cell, SemicolonCell
 from queue_service.templates.template import Template, TemplateError, load_template
+from queue_service.templates.values import decoded
 
-__all__ = ["Cell", "SemicolonCell", "Template", "TemplateError", "load_template"]
+__all__ = ["Cell", "SemicolonCell", "Template", "TemplateError", "decoded", "load_template"]

@@ -16,7 +16,7 @@ from jinja2 import Undefined
 from jinja2.exceptions import TemplateRuntimeError
 
 from queue_service.base import wording
-from queue_service.templates.values import budget, size, text
+from queue_service.templates.values import budget, nested, size, text
 
 _NUMBER = re.compile(r"[+-]?(\d{1,999}(\.\d*)?|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
@@ -62,7 +62,7 @@ def is_true(value: Any, is_printed: bool = False) -> bool:
             f"The text {wording.quoted(value)} could count as true or as false. Compare it, "
             'as in `x == "yes"`, or write `x != ""` for any text'
         )
-    return word not in ("", "false") and not _ZERO.fullmatch(word)
+    return word not in ("", "false", "[]", "{}") and not _ZERO.fullmatch(word)
 
 
 def number(value: Any) -> int | float | Decimal:
@@ -139,17 +139,19 @@ def _are_one_number(*texts: Any) -> bool:
     return are_numbers and len(set(map(Decimal, texts))) == 1
 
 
-def not_nested(value: Any) -> Any:
-    """Reject a cell that looks like a list or an object, since indexing would give characters."""
+def container(value: Any) -> Any:
+    """Read a cell of JSON as its list or object, since indexing its text would give characters."""
+    value = nested(value) if isinstance(value, Cell) else value
     if isinstance(value, Cell) and _NESTED.match(value) and value.endswith(("]", "}")):
         raise TemplateRuntimeError(
             f"{wording.quoted(value)} is text, and not a list or an object. "
-            "Save the table as JSON or Parquet, or write `x | string` for the text"
+            "Write it as JSON, with double quotes, or write `x | string` for the text"
         )
     return value
 
 
 def is_in(value: Any, items: Any) -> bool:
+    items = nested(items) if isinstance(items, Cell) else items
     budget.handle(size(items))
     if isinstance(items, list | tuple | range) or (isinstance(items, dict) and value not in items):
         return any(equal(value, item) for item in items)

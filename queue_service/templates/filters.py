@@ -16,9 +16,9 @@ from queue_service.templates.conversions import (
     COMPARISONS,
     Cell,
     as_number,
+    container,
     equal,
     is_plain_number,
-    not_nested,
 )
 from queue_service.templates.values import budget, charged, items_of, text
 
@@ -52,11 +52,11 @@ def filters_for(jinja: Environment) -> Functions:
         "format": lambda pattern, *args, **named: values.interpolate(text(pattern), named or args),
         "indent": _on_text(_indent),
         "int": conversions.to_int,
-        "items": lambda value: list(values.call_method(value, "items")),
+        "items": lambda value: list(call_method(value, "items")),
         "join": partial(_join, jinja),
-        "list": own["list"],
+        "list": lambda value: list(container(value)),
         "replace": _on_text(values.replace),
-        "reverse": own["reverse"],
+        "reverse": lambda value: own["reverse"](container(value)),
         "round": _round,
         "string": text,
         "striptags": _on_text(_striptags),
@@ -65,11 +65,11 @@ def filters_for(jinja: Environment) -> Functions:
         "truncate": _on_text(partial(filters.do_truncate, jinja)),
     }
     free: Functions = {
-        **dict.fromkeys(("count", "length"), lambda value: len(not_nested(value))),
+        **dict.fromkeys(("count", "length"), lambda value: len(container(value))),
         **dict.fromkeys(("d", "default"), _default),
         "abs": lambda value: abs(as_number(value)),
-        "first": lambda value: filters.sync_do_first(jinja, not_nested(value)),
-        "last": lambda value: filters.do_last(jinja, not_nested(value)),
+        "first": lambda value: filters.sync_do_first(jinja, container(value)),
+        "last": lambda value: filters.do_last(jinja, container(value)),
     }
     return free | {name: charged(function) for name, function in listed.items()}
 
@@ -89,6 +89,8 @@ def tests_for(jinja: Environment) -> Functions:
 
 
 def call_method(owner: Any, name: str, /, *arguments: Any, **options: Any) -> Any:
+    if name in ("get", "items", "keys", "values"):
+        owner = values.nested(owner)
     if name == "get" and isinstance(owner, Mapping) and arguments and arguments[0] not in owner:
         budget.handle(values.size(owner))
         key, *rest = arguments
@@ -133,6 +135,7 @@ def _sorting(function: Callable[..., Any]) -> Callable[..., Any]:
 def _dictsort(
     value: Any, case_sensitive: bool = False, by: Any = "key", reverse: bool = False
 ) -> Any:
+    value = values.nested(value)
     conversions.check_sortable(value.values() if by == "value" else ())
     return filters.do_dictsort(value, case_sensitive, by, reverse)
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jinja2 import nodes
 
 from queue_service.base import wording
+from queue_service.templates.values import decoded
 
 Path = tuple[str | int, ...]
 
@@ -78,7 +79,7 @@ def _value_at(path: Path, variables: Mapping[str, Any]) -> Any:
     value: Any = variables
     try:
         for step in path:
-            value = value[step]
+            value = (decoded(value) if isinstance(step, str) else value)[step]
     except LookupError:
         return None
     except TypeError:

@@ -52,8 +52,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         """Look up keys only, so that `value.items` is never Python's method."""
+        obj = values.nested(obj) if isinstance(argument, str) else obj
+        obj = conversions.container(obj)
         try:
-            return conversions.not_nested(obj)[argument]
+            return obj[argument]
         except (TypeError, LookupError):
             if isinstance(obj, LoopContext | Namespace | date | tuple):
                 found = super().getitem(obj, argument)

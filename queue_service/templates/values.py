@@ -11,6 +11,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date
 from datetime import time as time_of_day
 from functools import wraps
@@ -34,6 +35,7 @@ _ITEM = 64
 """What an item of a list or an object is charged, in characters."""
 
 _WIDTH = re.compile(r"%(?:\(\w+\))?[-#0 +]*(\*|\d*)(?:\.(\*|\d*))?")
+_OPENING = re.compile(r"\s*[\[{]")
 _ODD_NAME = re.compile(r"%\((?!\w+\))")
 _TEXT_METHODS = {
     *("capitalize", "casefold", "count", "endswith", "find", "isalnum", "isalpha", "isdigit"),
@@ -161,8 +163,24 @@ def _formattable(value: Any) -> Any:
     return value if type(value) in (int, float) else text(value)
 
 
+def decoded(value: Any) -> Any:
+    """The list or object that a text holds as JSON. Any other value is returned as it is."""
+    if isinstance(value, str) and _OPENING.match(value):
+        with suppress(strict_json.NotJsonError, UnicodeEncodeError):
+            return strict_json.loads(value.encode())
+    return value
+
+
+def nested(value: Any) -> Any:
+    """Decode a value that is used as a list or an object, and charge that to the budget."""
+    if isinstance(value, str) and _OPENING.match(value):
+        budget.handle(len(value))
+    return decoded(value)
+
+
 def items_of(value: Any) -> Any:
     """The items for a loop or a list filter. Text is rejected, as it would give characters."""
+    value = nested(value)
     if isinstance(value, str) and value.strip():
         raise TemplateRuntimeError(
             f"{wording.quoted(value)} is text, and not a list. Split it, as in `x.split(',')`"

@@ -24,7 +24,7 @@ Write = Callable[[Item, RowOutcome], None]
 Loads = Callable[[bytes], Any]
 
 _SAMPLE_LINES = 100
-TABLE_FORMATS = ("csv", "tsv", "parquet")
+TABLE_FORMATS = ("csv", "tsv", "parquet", "xlsx")
 """The formats that can only hold a table."""
 
 
@@ -45,10 +45,6 @@ class Job:
     sheet: str | None = None
     """A workbook's sheet, by its name or its number from 1."""
 
-    @property
-    def path(self) -> Path:
-        return self.input.path if isinstance(self.input, Table) else Path(self.input)
-
 
 class JobInput(Protocol):
     """A job's input file, which also decides the form of the output."""
@@ -60,15 +56,18 @@ class JobInput(Protocol):
 
     def items(self) -> Iterator[Item]: ...
 
+    def place(self, line: int) -> str:
+        """Say where an item is, as in "line 7" or "row 7 of part-3.parquet"."""
+
     def writing(self, shows_revision: bool) -> AbstractContextManager[Write]:
         """Open the output. Call this after the items have been read."""
 
 
-def holds_requests(job: Job) -> bool:
-    """Whether the file is JSON lines of requests, as opposed to a table."""
-    if job.template or job.id_column or format_from_suffix(job.path) in TABLE_FORMATS:
+def holds_requests(job: Job, path: Path) -> bool:
+    """Whether the job's first file is JSON lines of requests, as opposed to a table."""
+    if job.template or job.id_column or job.sheet or format_from_suffix(path) in TABLE_FORMATS:
         return False
-    objects = _first_objects(job)
+    objects = _first_objects(path, job.encoding)
     if any(isinstance(each.get("body"), dict) for each in objects):
         return True
     flat = [each for each in objects if "prompt" in each or "messages" in each]
@@ -80,14 +79,16 @@ def holds_requests(job: Job) -> bool:
     return is_plain and output_at(job.output).format not in TABLE_FORMATS
 
 
-def parsed_lines(job: Job, loads: Loads = strict_json.loads) -> Iterator[tuple[int, Any]]:
+def parsed_lines(
+    path: Path, encoding: str | None, loads: Loads = strict_json.loads
+) -> Iterator[tuple[int, Any]]:
     """Yield each line's physical number, and its document or a `RowFailure`."""
-    with job.path.open("rb") as file:
+    with path.open("rb") as file:
         try:
-            for number, line in read_lines(file, job.encoding):
+            for number, line in read_lines(file, encoding):
                 yield number, _parsed(line, loads)
         except UnreadableError as error:
-            raise JobError(f"{job.path}, line {error.line}: {error}") from None
+            raise JobError(f"{path}, line {error.line}: {error}") from None
 
 
 def _parsed(line: bytes | None, loads: Loads = strict_json.loads) -> Any:
@@ -105,16 +106,16 @@ def _parsed(line: bytes | None, loads: Loads = strict_json.loads) -> Any:
         return RowFailure("invalid_json", str(error).replace("line 1, ", ""))
 
 
-def _first_objects(job: Job) -> list[dict[str, Any]]:
+def _first_objects(path: Path, encoding: str | None) -> list[dict[str, Any]]:
     """Sample the first objects, keeping only their keys and which values are objects.
 
     A JSON array gives none, because its items are always a table's rows.
     """
     objects: list[dict[str, Any]] = []
-    with job.path.open("rb") as file, suppress(UnreadableError):
-        lines = read_lines(file, job.encoding)
+    with path.open("rb") as file, suppress(UnreadableError):
+        lines = read_lines(file, encoding)
         for index, (_, line) in enumerate(itertools.islice(lines, _SAMPLE_LINES)):
-            if index == 0 and line and line.startswith(b"[") and job.path.suffix != ".jsonl":
+            if index == 0 and line and line.startswith(b"[") and path.suffix != ".jsonl":
                 break
             if isinstance(document := _parsed(line), dict):
                 objects.append({k: {} if isinstance(v, dict) else 0 for k, v in document.items()})

@@ -1,34 +1,25 @@
 """Input that is a table, whose rows a template turns into requests."""
 
-import json
-import math
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from decimal import Decimal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from queue_service.base import strict_json, wording
+from queue_service.base import wording
 from queue_service.sdk.jobs import schemas
 from queue_service.sdk.jobs.errors import JobError, RowFailure
 from queue_service.sdk.jobs.items import Item, body_of, make_item
-from queue_service.sdk.jobs.job import Job, Write, parsed_lines
+from queue_service.sdk.jobs.job import Job, Write
+from queue_service.sdk.jobs.locations.input_files import InputFiles
 from queue_service.sdk.jobs.outcomes import RowOutcome
 from queue_service.sdk.jobs.output_columns import OutputColumns
 from queue_service.sdk.jobs.outputs import output_at
-from queue_service.sdk.jobs.rows.json_reading import DuplicateKeyError, reject_duplicate_keys
-from queue_service.sdk.jobs.rows.reading import open_table, while_unchanged
-from queue_service.sdk.jobs.rows.table import (
-    MAX_COLUMNS,
-    EncodingError,
-    Row,
-    Table,
-    TableError,
-    format_from_suffix,
-    normalize_name,
-)
-from queue_service.sdk.jobs.rows.values import MapEntries, as_text, to_json_value
-from queue_service.templates import Cell, SemicolonCell, Template, TemplateError, load_template
+from queue_service.sdk.jobs.rows.table import Row, Table, normalize_name
+from queue_service.sdk.jobs.rows.values import to_json_value
+from queue_service.sdk.jobs.sheet_limits import SheetLimits
+from queue_service.sdk.jobs.table_files import InvalidLine, read_table
+from queue_service.sdk.jobs.variables import WHOLE_ROW, RowVariables
+from queue_service.templates import Template, TemplateError, load_template
 
 _PROMPT = "prompt"
 _PARAMETERS = (
@@ -36,59 +27,68 @@ _PARAMETERS = (
     *("top_p", "stop", "seed", "tools", "response_format", "system_prompt"),
 )
 
-WHOLE_ROW = "row"
-
-_NO_OBJECT = RowFailure("invalid_json", "A row must be a JSON object.")
-_TOO_DEEP = f"{strict_json.MAX_DEPTH} levels."
-
 
 class TableInput:
     """A table and its template. The output is the same table with answer columns added."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, files: InputFiles | None = None) -> None:
+        """`files` are the input's, unless that is a table in memory."""
         self._job = job
         self._output = output_at(job.output)
-        self._output.check()
+        self._output.check_format()
         template = job.template or Template({_PROMPT: "{{ prompt }}"})
         self._template = template if isinstance(template, Template) else load_template(template)
-        names = sorted(self._template.names - {WHOLE_ROW})
-        wanted = [*names, *filter(None, [job.id_column])]
-        self._table = table = _open_input_table(job, wanted)
+        wanted = [*sorted(self._template.names - {WHOLE_ROW}), *filter(None, [job.id_column])]
+        if isinstance(job.input, Table):
+            table = job.input
+        else:
+            assert files is not None
+            table = read_table(job, files, wanted)
+        self._table = table
         self.notes = list(table.notes)
-        self.unit = "row" if table.format in ("parquet", "json", "frame") else "line"
+        self.unit = "row" if table.format in ("parquet", "xlsx", "json", "frame") else "line"
         self.count: int | None = table.count
-        self._added = OutputColumns()
+        output_format = self._output.format_for(table)
+        self._added = OutputColumns(is_typed=output_format in ("parquet", "frame"))
+        self._limits = None
+        if output_format == "xlsx":
+            self._limits = SheetLimits(self._output, min(table.count, job.limit or table.count))
         self._id_column = job.id_column and table.find(job.id_column)
         if job.id_column and not self._id_column and table.count:
             raise JobError(f"--id-column: {self._unknown(job.id_column)}")
-        self._columns = {name: column for name in names if (column := table.find(name))}
-        if table.format == "lines" and len(names) == 1:
-            self._columns = dict(zip(names, table.columns, strict=False))
-        self._aliases = {name: c for name, c in self._columns.items() if name != c}
-        self._missing = [name for name in names if name not in self._columns]
+        self._variables = RowVariables(self._template, table)
         self._refuse_unused_data()
 
     def items(self) -> Iterator[Item]:
-        return map(self._item, self._table.rows())
+        for row in self._table.rows():
+            item = self._item(row)
+            if self._limits:
+                self._limits.check_width(len(self._table.columns) + self._added.most_columns)
+                self._limits.check_cells(row.saved or row.values, self.place(row.line))
+            yield item
+
+    def place(self, line: int) -> str:
+        return self._table.numbering.place(self.unit, line)
 
     @contextmanager
     def writing(self, shows_revision: bool) -> Iterator[Write]:
-        if self._table.format == "parquet" == self._output.format:
-            # The writer copies cells from the input file, so check that it hasn't changed.
-            next(self._table.rows(), None)
-        kinds = self._added.kinds(shows_revision)
-        with self._output.open_table(self._table, kinds) as writer:
+        taken = set(map(normalize_name, self._table.columns))
+        with self._output.open_table(self._table, self._added.kinds(shows_revision)) as writer:
             self.notes += [
                 f"The input has a column {name!r}, so the new one is {free!r}."
                 for name, free in writer.names.items()
-                if name != free
+                if name != free and normalize_name(name) in taken
             ]
 
             def write(item: Item, outcome: RowOutcome) -> None:
-                row = Row(*pickle.loads(item.values))
-                writer.write(row, self._added.values(item, outcome, self.unit))
+                place = self.place(item.line)
+                added = self._added.values(item, outcome, place)
+                if self._limits:
+                    added |= self._limits.marks(added, place)
+                writer.write(Row(*pickle.loads(item.values)), added)
 
             yield write
+        self.notes += self._limits.notes() if self._limits else []
 
     def _refuse_unused_data(self) -> None:
         """Reject setups that would run without error but send something the user didn't mean."""
@@ -100,7 +100,7 @@ class TableInput:
                 if normalize_name(name) in _PARAMETERS
                 and getattr(job.overrides, normalize_name(name), None) is None
             ]
-            if unsent and self._columns:
+            if unsent and self._variables.columns:
                 raise JobError(
                     f"With no --template only `{_PROMPT}` is sent, and {job.input} also has "
                     f"`{unsent[0]}`. Give --template a YAML file that names each column to send, "
@@ -121,7 +121,9 @@ class TableInput:
         values = pickle.dumps(tuple(row))
         if isinstance(row.values, InvalidLine):
             return Item(row.line, failure=row.values.failure, values=values)
-        variables = variables_of(self._used(row), self._table, self._aliases)
+        if failure := self._variables.failure(row.values):
+            return Item(row.line, failure=failure, values=values)
+        variables = self._variables.of(row.values)
         try:
             envelope = self._template.render(variables)
         except TemplateError as error:
@@ -138,13 +140,6 @@ class TableInput:
             raise JobError(f"{self._job.template}: {item.failure.message}")
         return item
 
-    def _used(self, row: Row) -> dict[str, Any]:
-        """The cells that the template uses. If one is missing, all, so the error can list them."""
-        if WHOLE_ROW not in self._template.names:
-            with suppress(KeyError):
-                return {name: row.values[name] for name in self._columns.values()}
-        return row.values
-
     def _has_fixed_schema(self, envelope: dict[str, Any]) -> bool:
         """Whether the schema uses no row data, in which case it is invalid for every row."""
         written = body_of(self._template.document)
@@ -155,7 +150,7 @@ class TableInput:
 
         This isn't checked up front, since the template may have a default for the column.
         """
-        for name in self._missing:
+        for name in self._variables.missing:
             if any(f"Unknown {kind} {wording.quoted(name)}" in message for kind in ("name", "key")):
                 if self._job.template:
                     raise JobError(f"{self._job.template}: {self._unknown(name)}")
@@ -172,113 +167,3 @@ class TableInput:
 
     def _unknown(self, name: str) -> str:
         return f"{wording.unknown('column', name, self._table.columns)} (in {self._job.input})"
-
-
-def _open_input_table(job: Job, wanted: list[str]) -> Table:
-    if isinstance(job.input, Table):
-        return job.input
-    try:
-        return open_table(job.path, wanted=wanted, delimiter=job.delimiter, encoding=job.encoding)
-    except EncodingError:
-        raise
-    except TableError:
-        if table := open_with_invalid_lines(job):
-            return table
-        raise
-
-
-class _Object(dict[str, Any]):
-    """A dict that also resolves the keys in `unlisted`, without iterating or printing them."""
-
-    unlisted: dict[str, Any]
-
-    def __missing__(self, key: str) -> Any:
-        return self.unlisted[key]
-
-
-def variables_of(values: dict[str, Any], table: Table, aliases: dict[str, str]) -> dict[str, Any]:
-    """Make a row's template variables. `aliases` maps the template's spellings to columns."""
-    convert: Callable[[Any], Any] = (
-        _of_parquet if table.format in ("parquet", "frame") else _of_json
-    )
-    if table.format in ("csv", "tsv"):
-        convert = SemicolonCell if table.style.delimiter == ";" else Cell
-    row = _Object({name: convert(value) for name, value in values.items()})
-    row.unlisted = {name: row[column] for name, column in aliases.items() if column in row}
-    return row | row.unlisted | {WHOLE_ROW: row}
-
-
-def _of_json(value: Any) -> Any:
-    """Data frames write NaN for an empty cell."""
-    return None if isinstance(value, float) and math.isnan(value) else value
-
-
-def _of_parquet(value: Any) -> Any:
-    """Convert a Parquet value. A struct has every row's fields, so its null ones are hidden."""
-    if isinstance(value, dict):
-        own = _Object({key: _of_parquet(item) for key, item in value.items() if item is not None})
-        own.unlisted = dict.fromkeys(value)
-        return own
-    if isinstance(value, MapEntries):
-        by_key = {as_text(key): _of_parquet(item) for key, item in value}
-        if len(by_key) == len(value):
-            return by_key
-    if isinstance(value, list | tuple):
-        return [_of_parquet(item) for item in value]
-    if isinstance(value, float):
-        return _of_json(value)
-    return Cell(to_json_value(value)) if isinstance(value, Decimal) else to_json_value(value)
-
-
-class InvalidLine(dict[str, Any]):
-    """A placeholder for the values of a JSON line that is not a valid row."""
-
-    failure: RowFailure
-
-
-def open_with_invalid_lines(job: Job) -> Table | None:
-    """Open a JSON lines table in which each invalid line fails alone.
-
-    Returns None if over half of the lines are invalid, since the whole file is then at fault.
-    """
-    if (named := format_from_suffix(job.path)) not in ("jsonl", "json", None):
-        return None
-    guard = while_unchanged(job.path)
-
-    def rows() -> Iterator[Row]:
-        return (
-            Row(line, _row_values(document)) for line, document in parsed_lines(job, _load_line)
-        )
-
-    columns: dict[str, Any] = {}
-    count = broken = 0
-    for row in rows():
-        count, broken = count + 1, broken + isinstance(row.values, InvalidLine)
-        columns |= dict.fromkeys(row.values)
-        # With another suffix, the file counts as JSON lines only if its first line is a row.
-        if len(columns) > MAX_COLUMNS or (count == broken and named != "jsonl"):
-            return None
-    is_table = 0 < broken <= count / 2
-    return guard(Table(job.path, "jsonl", list(columns), count, rows)) if is_table else None
-
-
-def _load_line(line: bytes) -> Any:
-    document = strict_json.loads(line)
-    try:
-        json.loads(line, object_pairs_hook=reject_duplicate_keys)
-    except DuplicateKeyError as error:
-        return RowFailure("invalid_json", str(error))
-    except RecursionError:
-        pass  # `_row_values` reports the depth.
-    return document
-
-
-def _row_values(document: Any) -> dict[str, Any]:
-    broken = InvalidLine()
-    if not isinstance(document, dict):
-        broken.failure = document if isinstance(document, RowFailure) else _NO_OBJECT
-    elif (problem := strict_json.find_problem(document)) and problem.endswith(_TOO_DEEP):
-        broken.failure = RowFailure("invalid_json", problem)
-    else:
-        return document
-    return broken

@@ -12,16 +12,21 @@ from pydantic import BaseModel
 
 from queue_service.sdk.jobs.errors import JobError
 from queue_service.sdk.jobs.job import Job
+from queue_service.sdk.jobs.locations.input_files import InputFiles
 from queue_service.sdk.jobs.output_columns import OutputColumns
 from queue_service.sdk.jobs.request_input import RequestInput
 from queue_service.sdk.jobs.rows.table import TableError
 from queue_service.sdk.jobs.table_input import TableInput
 
 
+def table_input(job):
+    return TableInput(job, InputFiles.single(job.input))
+
+
 def opened(name, content, prompt):
     Path(name).write_text(content)
     Path("t.yaml").write_text(json.dumps({"prompt": prompt}))
-    return TableInput(Job(Path(name), Path("out.csv"), Path("t.yaml")))
+    return table_input(Job(Path(name), Path("out.csv"), Path("t.yaml")))
 
 
 def prompts(rows):
@@ -44,7 +49,7 @@ def test_a_template_that_may_not_be_what_was_meant_is_refused(prompt, note):
 
 def rendered(name, template, **options):
     Path("t.yaml").write_text(json.dumps(template))
-    rows = TableInput(Job(Path(name), Path("out.csv"), Path("t.yaml"), **options))
+    rows = table_input(Job(Path(name), Path("out.csv"), Path("t.yaml"), **options))
     return [item.failure or json.loads(item.request) for item in rows.items()]
 
 
@@ -60,7 +65,7 @@ def test_a_column_used_only_in_a_label_does_not_count_as_used():
 def test_parameter_columns_without_a_template_are_refused():
     Path("in.jsonl").write_text('{"id": 1, "prompt": "Hi", "max_tokens": 5}')
     with pytest.raises(JobError, match="also has `max_tokens`"):
-        TableInput(Job(Path("in.jsonl"), Path("out.csv")))
+        table_input(Job(Path("in.jsonl"), Path("out.csv")))
 
 
 @pytest.mark.parametrize(
@@ -119,8 +124,11 @@ def test_json_lines_in_a_code_page_need_its_name():
         rendered("in.jsonl", template)
     assert rendered("in.jsonl", template, encoding="cp1250")[1] == {"prompt": "Děkuji"}
     files = Path("in.jsonl"), Path("out.jsonl")
-    assert "--encoding" in prompts(RequestInput(Job(*files)))[1].message
-    assert prompts(RequestInput(Job(*files, encoding="cp1250"))) == ["Hi", "Děkuji"]
+    assert (
+        "--encoding" in prompts(RequestInput(Job(*files), InputFiles.single(files[0])))[1].message
+    )
+    job = Job(*files, encoding="cp1250")
+    assert prompts(RequestInput(job, InputFiles.single(files[0]))) == ["Hi", "Děkuji"]
 
 
 def test_a_misspelt_column_of_a_text_file_with_tabs_is_not_the_whole_line():

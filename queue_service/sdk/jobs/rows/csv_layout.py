@@ -74,9 +74,16 @@ class CsvLayout:
 
 def find_layout(text: TextFile, wanted: Collection[str], delimiter: str | None) -> CsvLayout | None:
     """Return the most likely layout, or None if the file is blank."""
+    return layout_of_lines(list(_first_lines(text)), wanted, delimiter)
+
+
+def layout_of_lines(
+    lines: list[str], wanted: Collection[str], delimiter: str | None
+) -> CsvLayout | None:
+    """Return the most likely layout of a file that starts with these lines."""
     # This limit is process-wide, and defaults to 128 KiB.
     csv.field_size_limit(max(MAX_CHARACTERS, csv.field_size_limit()))
-    lines, is_given = list(_first_lines(text)), bool(delimiter)
+    is_given = bool(delimiter)
     if declared := lines and _DECLARATION.fullmatch(lines[0]):
         lines[0], delimiter = "\n", delimiter or declared[1]
     if not any(line.strip(f" \r\n{_DELIMITERS}") for line in lines):

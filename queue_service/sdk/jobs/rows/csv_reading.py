@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any
 
 from queue_service.base import wording
 from queue_service.sdk.jobs.rows.csv_layout import NO_DELIMITER, CsvLayout, is_comment
@@ -65,7 +66,9 @@ def open_delimited(
         notes.append("Ignored the spaces next to separators.")
     reader, count, unused = _check(CsvRecords(text, layout), notes)
     indexes = [index for index in range(len(layout.header)) if index not in unused]
-    columns = _columns(text, layout, indexes, wanted, notes)
+    columns = name_columns(
+        layout.header, indexes, wanted, notes, f"{text.path}, line {layout.start + 1}"
+    )
     is_escaped = _OUTPUT_COLUMNS.issubset(map(normalize_name, columns))
 
     def rows() -> Iterator[Row]:
@@ -75,10 +78,7 @@ def open_delimited(
             values = dict(
                 zip(columns, [cells[p] for p in indexes] if unused else cells, strict=True)
             )
-            if is_multiline and any("\r" in cell for cell in cells):
-                yield Row(line, {name: _RETURN.sub("\n", v) for name, v in values.items()}, values)
-            else:
-                yield Row(line, values)
+            yield with_line_feeds(line, values) if is_multiline else Row(line, values)
 
     style = CsvStyle(
         "," if layout.delimiter == NO_DELIMITER else layout.delimiter,
@@ -89,6 +89,16 @@ def open_delimited(
     )
     file_format: Format = "tsv" if layout.delimiter == "\t" else "csv"
     return Table(text.path, file_format, columns, count, rows, notes, style)
+
+
+def with_line_feeds(line: int, cells: dict[str, Any]) -> Row:
+    """A row whose line breaks are line feeds, whichever system saved it."""
+    changed = {
+        name: _RETURN.sub("\n", cell)
+        for name, cell in cells.items()
+        if isinstance(cell, str) and "\r" in cell
+    }
+    return Row(line, cells | changed, cells) if changed else Row(line, cells)
 
 
 class QuoteError(TableError):
@@ -106,10 +116,10 @@ class RowNotes:
         self.counts[kind] += 1
         self.lines.setdefault(kind, line)
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, place: str = "on line") -> Iterator[str]:
         for kind, count in self.counts.items():
             rows, first = ("1 row", "") if count == 1 else (f"{count:,} rows", "the first ")
-            yield f"{kind.format(rows)}, {first}on line {self.lines[kind]}."
+            yield f"{kind.format(rows)}, {first}{place} {self.lines[kind]}."
 
 
 @dataclass(frozen=True)
@@ -253,16 +263,17 @@ def _check(reader: CsvRecords, notes: list[str]) -> tuple[CsvRecords, int, set[i
     return reader, count, unused
 
 
-def _columns(
-    text: TextFile, layout: CsvLayout, indexes: list[int], wanted: Collection[str], notes: list[str]
+def name_columns(
+    header: list[str], indexes: list[int], wanted: Collection[str], notes: list[str], where: str
 ) -> list[str]:
-    taken, needed = set(map(normalize_name, layout.header)), set(map(normalize_name, wanted))
+    """Give each column at these indexes a name of its own. `where` is the header's place."""
+    taken, needed = set(map(normalize_name, header)), set(map(normalize_name, wanted))
     columns: dict[str, int] = {}
     for number in (index + 1 for index in indexes):
-        name = original = layout.header[number - 1].strip()
+        name = original = header[number - 1].strip()
         if name in columns and normalize_name(name) in needed:
             cause = f"Columns {columns[name]} and {number} are both {wording.quoted(name)}."
-            raise text.error(layout.start + 1, f"{cause} Rename one.")
+            raise TableError(f"{where}: {cause} Rename one.")
         if not name or name in columns:
             name = unique_name(name or f"column_{number}", taken)
             why = "repeats a name" if original else "has no name"

@@ -5,7 +5,7 @@ import shutil
 import struct
 import tempfile
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from gzip import GzipFile
 from pathlib import Path
@@ -14,8 +14,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from queue_service.base import wording
-from queue_service.sdk.jobs.rows.table import Row, Table, TableError
+from queue_service.base import strict_json, wording
+from queue_service.sdk.jobs.rows.arrow_columns import is_json
+from queue_service.sdk.jobs.rows.table import ArrowData, Row, Table, TableError
 from queue_service.sdk.jobs.rows.text import open_bytes
 from queue_service.sdk.jobs.rows.values import MapEntries
 
@@ -27,26 +28,26 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 def open_parquet(path: Path) -> Table:
     with _opened(path) as file:
-        columns, count = file.schema_arrow.names, file.metadata.num_rows
-    if repeated := [name for name, times in Counter(columns).items() if times > 1]:
+        schema, count = file.schema_arrow, file.metadata.num_rows
+    if repeated := [name for name, times in Counter(schema.names).items() if times > 1]:
         raise TableError(f"{path} has two columns named {wording.quoted(repeated[0])}. Rename one.")
-
-    def rows() -> Iterator[Row]:
-        number = 0
-        for batch in batches(path):
-            cells = [_values(path, name, batch[name]) for name in columns]
-            for values in zip(*cells, strict=True):
-                yield Row((number := number + 1), dict(zip(columns, values, strict=True)))
-
-    return Table(path, "parquet", columns, count, rows)
+    data = ArrowData(schema, functools.partial(_batches, path))
+    return Table(
+        path, "parquet", schema.names, count, lambda: rows_of(path, data.batches()), arrow=data
+    )
 
 
-def schema_of(path: Path) -> Any:
-    with _opened(path) as file:
-        return file.schema_arrow
+def rows_of(path: Path, batches: Iterable[Any]) -> Iterator[Row]:
+    """Convert Arrow batches to rows, numbered from 1. `path` names them in errors."""
+    number = 0
+    for batch in batches:
+        columns = batch.schema.names
+        cells = [_values(path, field, batch[field.name]) for field in batch.schema]
+        for values in zip(*cells, strict=True):
+            yield Row((number := number + 1), dict(zip(columns, values, strict=True)))
 
 
-def batches(path: Path) -> Generator[Any]:
+def _batches(path: Path) -> Generator[Any]:
     with _opened(path) as file:
         for index in range(file.num_row_groups):
             size = _BATCH_BYTES // _row_bytes(file, index)
@@ -82,15 +83,20 @@ def _opened(path: Path) -> Iterator[Any]:
             raise TableError(f"{path} can't be read as Parquet. Save it again. ({cause})") from None
 
 
-def _values(path: Path, name: str, column: Any) -> list[Any]:
+def _values(path: Path, field: Any, column: Any) -> list[Any]:
     """Convert a column. Narrow floats get their shortest decimal form: 4.7, not 4.6999998."""
     kind = column.type
     if (as_text := _with_float32_as(pa.string(), kind)) != kind:
         column = column.cast(as_text).cast(_with_float32_as(pa.float64(), kind))
-    values = _python_values(path, name, column)
-    if "halffloat" in str(kind) or "map<" in str(kind):
-        return [_refined(value, kind) for value in values]
+    values = _python_values(path, field.name, column)
+    if "halffloat" in str(kind) or "map<" in str(kind) or _has_json(field):
+        return [_refined(value, field) for value in values]
     return values
+
+
+def _has_json(field: Any) -> bool:
+    inner = map(field.type.field, range(field.type.num_fields))
+    return is_json(field) or any(map(_has_json, inner))
 
 
 def _with_float32_as(other: Any, kind: Any) -> Any:
@@ -109,18 +115,22 @@ def _with_float32_as(other: Any, kind: Any) -> Any:
     return other if pa.types.is_float32(kind) else kind
 
 
-def _refined(value: Any, kind: Any) -> Any:
-    """Shorten each float16, which Arrow prints as a float32, and mark each map as one."""
+def _refined(value: Any, field: Any) -> Any:
+    """Parse JSON text, mark each map as one, and shorten float16, which Arrow prints as float32."""
     if value is None:
         return None
+    kind = field.type
+    if is_json(field):
+        with suppress(strict_json.NotJsonError):
+            return strict_json.loads(value.encode())
     if isinstance(kind, pa.BaseExtensionType):
-        return _refined(value, kind.storage_type)
+        return _refined(value, field.with_type(kind.storage_type))
     if pa.types.is_struct(kind):
-        return {f.name: _refined(value[f.name], f.type) for f in kind}
+        return {f.name: _refined(value[f.name], f) for f in kind}
     if pa.types.is_map(kind):
-        return MapEntries((key, _refined(item, kind.item_type)) for key, item in value)
+        return MapEntries((key, _refined(item, kind.item_field)) for key, item in value)
     if isinstance(kind, _LISTS):
-        return [_refined(item, kind.value_type) for item in value]
+        return [_refined(item, kind.value_field) for item in value]
     return _shortest_float16(struct.pack("e", value)) if pa.types.is_float16(kind) else value
 
 

@@ -2,25 +2,33 @@
 
 import re
 import stat
-from collections.abc import Callable, Collection, Iterator
+import zipfile
+from collections.abc import Callable, Collection, Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from queue_service.sdk.jobs.rows.csv_layout import CsvLayout, find_layout
 from queue_service.sdk.jobs.rows.csv_reading import open_delimited
 from queue_service.sdk.jobs.rows.json_reading import open_json
 from queue_service.sdk.jobs.rows.table import (
     CsvStyle,
+    EmptyError,
     Row,
     Table,
     TableError,
     format_from_suffix,
     normalize_name,
+    require_excel,
     require_pyarrow,
 )
 from queue_service.sdk.jobs.rows.text import TextFile, open_bytes, open_text
 
+T = TypeVar("T")
+
 _HEAD = 4096
+_ZIP = b"PK\x03\x04"
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"([^"\\\n]|\\.)*"\s*:')
 _MARKUP = re.compile(r"\s*<(\?xml|!doctype html|html)", re.IGNORECASE)
 _CONTROL = re.compile("[\x01-\x08\x0e-\x19]")
@@ -32,6 +40,7 @@ def open_table(
     wanted: Collection[str] = (),
     delimiter: str | None = None,
     encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Table:
     """Find a file's columns. A text file is read to its end, to find errors before any row runs.
 
@@ -39,7 +48,18 @@ def open_table(
     header.
     """
     guard = while_unchanged(path)
-    return guard(_open(path, wanted, delimiter, encoding))
+    with open_bytes(path) as file:
+        head = file.read(_HEAD)
+    if head.startswith(_ZIP) and _is_workbook(path):
+        require_excel(path)
+        from queue_service.sdk.jobs.rows.xlsx_reading import open_workbook
+
+        # Its rows are copied as it opens, so it may be saved again meanwhile.
+        return open_workbook(path, wanted, sheet)
+    table = _open(path, head, wanted, delimiter, encoding)
+    if sheet is not None:
+        raise TableError(f"{path} is not a workbook, so it has no sheets. Leave out --sheet.")
+    return guard(table)
 
 
 def while_unchanged(path: Path) -> Callable[[Table], Table]:
@@ -50,12 +70,25 @@ def while_unchanged(path: Path) -> Callable[[Table], Table]:
         if _version(path) != version:
             raise TableError(f"{path} changed while it was in use. Run the command again.")
 
-    def rows(table: Table) -> Iterator[Row]:
+    def checked(read: Callable[[], Iterator[T]]) -> Generator[T]:
         check_unchanged()
-        yield from table.rows()
+        yield from read()
         check_unchanged()
 
-    return lambda table: replace(table, rows=lambda: rows(table))
+    def guard(table: Table) -> Table:
+        arrow = table.arrow and replace(table.arrow, batches=partial(checked, table.arrow.batches))
+        return replace(table, rows=partial(checked, table.rows), arrow=arrow)
+
+    return guard
+
+
+def _is_workbook(path: Path) -> bool:
+    with open_bytes(path) as file:
+        try:
+            names = zipfile.ZipFile(file).namelist()
+        except zipfile.BadZipFile:
+            return format_from_suffix(path) == "xlsx"
+    return any(re.fullmatch(r"xl/workbook\d*\.xml", name) for name in names)
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -71,10 +104,8 @@ def _version(path: Path) -> tuple[int, int]:
 
 
 def _open(
-    path: Path, wanted: Collection[str], delimiter: str | None, encoding: str | None
+    path: Path, head: bytes, wanted: Collection[str], delimiter: str | None, encoding: str | None
 ) -> Table:
-    with open_bytes(path) as file:
-        head = file.read(_HEAD)
     if head.startswith(b"PAR1\x15") or (head and format_from_suffix(path) == "parquet"):
         require_pyarrow(path)
         from queue_service.sdk.jobs.rows.parquet_reading import open_parquet
@@ -83,7 +114,7 @@ def _open(
     notes: list[str] = []
     table = _open_text(open_text(path, head, encoding), wanted, delimiter, notes)
     if table is None or not (table.columns or table.count):
-        raise TableError(f"{path} is empty: it has no columns and no rows.")
+        raise EmptyError(f"{path} is empty: it has no columns and no rows.")
     return table
 
 
@@ -101,7 +132,7 @@ def _open_text(
     if named in ("json", "jsonl") or (_JSON.match(head) and (named != "lines" or wants_more)):
         return open_json(text, wanted, notes)
     layout = find_layout(text, wanted, delimiter)
-    if named in ("csv", "tsv") or delimiter:
+    if named in ("csv", "tsv", "xlsx") or delimiter:
         return open_delimited(text, layout, wanted, notes) if layout else None
     if layout and _is_table(layout, wants_more, is_named_lines=named == "lines"):
         notes.append(f"Read as a table, with its header on line {layout.start + 1}.")

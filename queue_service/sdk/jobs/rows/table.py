@@ -2,19 +2,24 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from queue_service.base import wording
+from queue_service.sdk.jobs.rows.numbering import Numbering
 
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "lines", "frame"]
 """A `frame` is a table in memory, whose cells are Python values as in Parquet."""
 
+TYPED_FORMATS = ("parquet", "xlsx", "frame")
+"""The formats whose cells may have types that JSON lacks, such as dates."""
+
 MAX_COLUMNS = 16_384
 
+_ADDED = re.compile(r"answer(_\d+)? status(_\d+)? error(_\d+)?")
 _GAPS = re.compile(r"[\s_-]+")
 
 
@@ -26,11 +31,18 @@ class EncodingError(TableError):
     """A file's bytes are not valid in the encoding that it is read in."""
 
 
+class EmptyError(TableError):
+    """A file has no columns and no rows."""
+
+
 class Row(NamedTuple):
     """One row of a table."""
 
     line: int
-    """The physical line on which the row starts. In Parquet or a JSON array, its number from 1."""
+    """The physical line on which the row starts. In other formats, its number from 1.
+
+    In a table of several files, the numbers go on from one file to the next.
+    """
     values: dict[str, Any]
     """The cells, by column. A JSON row has only its own object's keys."""
     saved: dict[str, Any] | None = None
@@ -51,8 +63,25 @@ class CsvStyle:
 
 
 @dataclass(frozen=True)
+class SheetStyle:
+    """What a workbook's output keeps of the sheet that was read."""
+
+    name: str = ""
+    number_formats: Mapping[str, str] = field(default_factory=dict)
+    """The format of each column whose numbers and dates all have the same one."""
+
+
+@dataclass(frozen=True)
+class ArrowData:
+    """A table's rows as Arrow batches, from which Parquet output copies them unchanged."""
+
+    schema: Any
+    batches: Callable[[], Generator[Any]]
+
+
+@dataclass(frozen=True)
 class Table:
-    """A file whose columns and number of rows are known."""
+    """A file, or several, whose columns and number of rows are known."""
 
     path: Path
     format: Format
@@ -63,6 +92,9 @@ class Table:
     notes: list[str] = field(default_factory=list)
     """Messages for the user about what was assumed or skipped."""
     style: CsvStyle = CsvStyle()
+    sheet: SheetStyle = field(default_factory=SheetStyle)
+    arrow: ArrowData | None = None
+    numbering: Numbering = field(default_factory=Numbering)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -96,6 +128,15 @@ def unique_name(name: str, taken: set[str]) -> str:
     return free
 
 
+def earlier_answers(columns: list[str]) -> dict[str, str]:
+    """The answer columns that earlier jobs added, each with its status column."""
+    return {
+        answer: status
+        for answer, status, error in zip(columns, columns[1:], columns[2:], strict=False)
+        if _ADDED.fullmatch(f"{answer} {status} {error}")
+    }
+
+
 def format_from_suffix(path: Path) -> Format | None:
     """The format that a file's suffix names, ignoring .gz."""
     return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix[1:])
@@ -110,13 +151,23 @@ _SUFFIXES: dict[str, Format] = {
     "ndjson": "jsonl",
     "parquet": "parquet",
     "pq": "parquet",
+    "xlsx": "xlsx",
     "txt": "lines",
 }
 
 
-def require_pyarrow(path: Path) -> None:
-    if find_spec("pyarrow") is None:
+def require_pyarrow(path: object) -> None:
+    require(f"{path} is Parquet", "parquet", "pyarrow")
+
+
+def require_excel(path: object) -> None:
+    require(f"{path} is a workbook", "excel", "openpyxl", "xlsxwriter")
+
+
+def require(subject: str, extra: str, *packages: str) -> None:
+    """Raise unless the packages of an extra are installed."""
+    if missing := [name for name in packages if find_spec(name) is None]:
         raise TableError(
-            f"{path} is Parquet, which needs pyarrow. Install the extra `parquet`, "
-            "or run: pip install pyarrow"
+            f"{subject}, which needs {' and '.join(missing)}. Install the extra `{extra}`, "
+            f"or run: pip install {' '.join(missing)}"
         )

@@ -17,8 +17,12 @@ MAX_CHARACTERS = MAX_REQUEST_BYTES
 """The limit for a line, a CSV cell or a JSON row."""
 
 _OTHER_FILES = {
-    rb"PK\x03\x04": "a workbook or a zip archive. Save the sheet as CSV, or unpack the archive",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    rb"PK\x03\x04": (
+        "a zip archive, or a workbook other than .xlsx. Unpack it, or save it as .xlsx or CSV"
+    ),
+    rb"\xd0\xcf\x11\xe0": (
+        "an .xls workbook, or one with a password. Save it as .xlsx or CSV, with no password"
+    ),
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|\x1f\x8b|.{257}ustar[\0 ][0 ]": (
         "an archive, or compressed twice or not with gzip. Unpack it first"
     ),

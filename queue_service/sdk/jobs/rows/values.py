@@ -13,9 +13,18 @@ _FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
 _HARMLESS = re.compile(r"\s*([+-]?[$€£¥]?[.,]?[0-9][0-9.,]*([eE][+-]?[0-9]+)?( ?[%$€£¥])?|-+)\s*")
 """Numbers, amounts, and a dash that means no value."""
 
+UNCALCULATED = "#UNCALCULATED"
+"""Stands for a formula whose result was never saved."""
+
 
 class MapEntries(list[tuple[Any, Any]]):
     """The keys and values of a Parquet map, in which a key may repeat."""
+
+
+class BadCell(str):
+    """A workbook's cell that has an error, such as #N/A, in place of a value."""
+
+    __slots__ = ()
 
 
 def to_json_value(value: Any) -> Any:

@@ -134,7 +134,7 @@ REFUSED = {
     "two encodings": ("id,text\n1,é\n2,".encode() + b"\xe9\n", "line 3: Not UTF-8"),
     "cut utf-16": ("id,text\n1,a".encode("utf-16")[:-1], "line 2: Not UTF-16"),
     "cut gzip": (gzip.compress(CLEAN.encode())[:-9], "gzip data is damaged"),
-    "workbook": (workbook(), "Save the sheet as CSV"),
+    "workbook": (workbook(), "Save it again as .xlsx"),
     "binary": (bytes(range(1, 128)) * 9, "is not text"),
     "web page": ("<!DOCTYPE html>\n<html>", "web page"),
     "empty": ("", "is empty"),

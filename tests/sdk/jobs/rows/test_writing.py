@@ -25,7 +25,7 @@ from queue_service.sdk.jobs.rows.writing import (
     remove_temp_files,
 )
 
-SUFFIXES = ["csv", "tsv.gz", "json", "ndjson.gz", "parquet", "parquet.gz"]
+SUFFIXES = ["csv", "tsv.gz", "json", "ndjson.gz", "parquet", "parquet.gz", "xlsx"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
@@ -225,7 +225,7 @@ def test_json_gets_parquet_types_that_lose_nothing(tmp_path):
         "n": [1.0, 0.5],
         "big": ["9007199254740993", "0.5"],
         "mixed": ["a", "1"],
-        "list": ["[1]", None],
+        "list": [[1], None],
         "flag": [None, True],
         "answer": ['"x"', '"x"'],
     }
@@ -281,7 +281,8 @@ def test_an_output_that_could_not_be_written_is_refused_early(tmp_path):
     (tmp_path / "folder.csv").mkdir()
     check_output(tmp_path / "out.csv")
     for name, message in [
-        ("out.xlsx", "End its name in .csv"),
+        ("out.xls", "End its name in .csv"),
+        ("out.xlsx.gz", "End its name in .csv"),
         ("csv", "End its name in .csv"),
         ("no/out.csv", "there is no folder"),
         ("folder.csv", "is a folder"),
@@ -291,7 +292,7 @@ def test_an_output_that_could_not_be_written_is_refused_early(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["folder.csv"]
 
 
-@pytest.mark.parametrize("suffix", ["csv", "json", "jsonl.gz"])
+@pytest.mark.parametrize("suffix", ["csv", "json", "jsonl.gz", "xlsx"])
 def test_memory_does_not_follow_the_size_of_the_file(tmp_path, suffix):
     source = saved(tmp_path / "seed.csv", "id,text\n" + f"1,{'x' * 4000}\n" * 2000)
     source = copy(source, tmp_path / f"in.{suffix}")
