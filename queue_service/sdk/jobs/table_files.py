@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +30,22 @@ def read_table(job: Job, files: InputFiles, wanted: list[str]) -> Table:
     """Check each file, and join them. Files beyond the job's limit are not read."""
     if not files.glob:
         return _open_file(job, files.first, wanted)
-    parts, count = [], 0
+    parts, empty, count = [], list(files.empty), 0
     for name, path in files:
-        with suppress(EmptyError):
-            parts.append(Part(name, table := _open_file(job, path, wanted)))
-            if job.limit and (count := count + table.count) >= job.limit:
-                break
+        try:
+            parts.append(Part(name, _open_file(job, path, wanted)))
+        except EmptyError:
+            # Spark writes an empty file for a task that has no rows.
+            empty.append(name)
+            continue
+        if job.limit and (count := count + parts[-1].table.count) >= job.limit:
+            break
     if not parts:
         raise JobError(f"{job.input} has no rows.")
-    return joined(files.root, parts)
+    table = joined(files.root, parts)
+    if empty:
+        table.notes.append(f"Skipped empty files: {len(empty):,}, such as {empty[0]}.")
+    return table
 
 
 def _open_file(job: Job, path: Path, wanted: list[str]) -> Table:

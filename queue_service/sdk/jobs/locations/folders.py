@@ -19,7 +19,6 @@ _CREDENTIALS = {
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
 }
 _CHUNK_BYTES = 8 << 20
-"""Small enough to arrive within the time limit of one request."""
 _MAX_CHUNKS = 9000
 """An upload may have 10,000."""
 _MAX_CAUSE = 300
@@ -99,8 +98,13 @@ class BucketFolder:
         self._url, self._scheme = url, scheme
         self._prefix = prefix and f"{prefix.rstrip('/')}/"
         retries: Any = {"max_retries": 5, "retry_timeout": timedelta(minutes=1)}
+        # By default, a whole download must end within 30 seconds.
+        options: Any = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=5)}
+        options["allow_http"] = True  # This matters only if the environment names such an endpoint.
         with self._trying("open", ""):
-            self._store = from_url(f"{scheme}://{bucket}", retry_config=retries)
+            self._store = from_url(
+                f"{scheme}://{bucket}", client_options=options, retry_config=retries
+            )
 
     def files(self, depth: int | None) -> list[File]:
         with self._trying("list", ""):
@@ -120,12 +124,7 @@ class BucketFolder:
         path = temp / file.name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as copy:
-            for start in range(0, file.size, _CHUNK_BYTES):
-                options: Any = {"range": (start, min(start + _CHUNK_BYTES, file.size))}
-                options |= {"if_match": file.version} if file.version else {}
-                with self._trying("read", file.name):
-                    data = self._store.get(self._prefix + file.name, options=options).bytes()
-                copy.write(data)
+            copy.writelines(self._chunks(file.name))
         return path
 
     def put(self, name: str, source: Path) -> None:
@@ -141,22 +140,21 @@ class BucketFolder:
         with self._trying("delete", name), suppress(FileNotFoundError):
             self._store.delete(self._prefix + name)
 
+    def _chunks(self, name: str) -> Iterator[Any]:
+        with self._trying("read", name):
+            yield from self._store.get(self._prefix + name).stream(_CHUNK_BYTES)
+
     def _file(self, found: Any) -> File:
         return File(found["path"].removeprefix(self._prefix), found["size"], found["e_tag"])
 
     @contextmanager
     def _trying(self, verb: str, name: str) -> Iterator[None]:
-        from obstore.exceptions import PreconditionError
-
-        url = posixpath.join(self._url, name)
         try:
             yield
-        except PreconditionError:
-            raise JobError(f"{url} changed while it was in use. Run the command again.") from None
         except Exception as error:  # obstore's errors have no common base.
             raise JobError(
-                f"Can't {verb} {url}: {_cause_of(error)}. Check the name, and the credentials in "
-                f"{_CREDENTIALS[self._scheme]}."
+                f"Can't {verb} {posixpath.join(self._url, name)}: {_cause_of(error)}. "
+                f"Check the name, and the credentials in {_CREDENTIALS[self._scheme]}."
             ) from None
 
 

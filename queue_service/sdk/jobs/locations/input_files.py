@@ -5,7 +5,6 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from queue_service.sdk.jobs.errors import JobError
@@ -18,6 +17,7 @@ from queue_service.sdk.jobs.locations.folders import (
     split_name,
 )
 from queue_service.sdk.jobs.locations.globs import Glob, natural_order
+from queue_service.sdk.jobs.rows.table import format_from_suffix
 
 _AT_ONCE = 8
 
@@ -31,6 +31,8 @@ class InputFiles:
         self.names = names
         self.glob = glob
         """What chose the files, unless the input names a single one."""
+        self.empty: list[str] = []
+        """The tables that were chosen but have no bytes."""
         self._fetch = fetch
         self._paths: list[Path] = []
 
@@ -90,8 +92,11 @@ def _in_bucket(url: str, temp: Path, say: Callable[[str], None]) -> InputFiles:
 
 
 def _input_of(folder: Folder, files: list[File], temp: Path, glob: Glob | None) -> InputFiles:
-    fetchers = {file.name: partial(folder.fetch, file, temp) for file in files}
-    return InputFiles(list(fetchers), lambda name: fetchers[name](), glob)
+    by_name = {file.name: file for file in files if file.size}
+    found = InputFiles(list(by_name), lambda name: folder.fetch(by_name[name], temp), glob)
+    empty = (file.name for file in files if not file.size)
+    found.empty = [name for name in empty if format_from_suffix(Path(name))]
+    return found
 
 
 def _chosen(location: str, folder: Folder, glob: Glob) -> list[File]:
@@ -101,12 +106,12 @@ def _chosen(location: str, folder: Folder, glob: Glob) -> list[File]:
             f"{location} is a Delta, Iceberg or Hudi table, whose files include deleted rows. "
             "Export it as Parquet."
         )
-    # Spark writes an empty file for a task that has no rows.
-    if chosen := [file for file in files if file.size and glob.matches(file.name)]:
+    chosen = [file for file in files if glob.matches(file.name)]
+    if any(file.size for file in chosen):
         return sorted(chosen, key=lambda file: natural_order(file.name))
     if glob.pattern:
         raise JobError(f"No file with content matches {location}.")
-    if not files:
+    if chosen or not files:
         raise JobError(f"There is no file with content at {location}.")
     raise JobError(
         f"{location} is a folder with no file of Parquet, JSON lines or CSV. For files with other "
