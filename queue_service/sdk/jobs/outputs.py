@@ -241,9 +241,8 @@ class FolderOutput(Output):
             raise JobError(f"Can't write {self}: there is no folder {path.parent}.")
         if not is_url(self.location) and path.exists() and not path.is_dir():
             raise JobError(f"Can't write {self}: {path} is a file.")
-        names = (file.name for file in self._folder.files(depth=None))
-        for name in sorted(name for name in names if not name.startswith((".", "_"))):
-            if not _PART.fullmatch(name):
+        for name, _, _ in self._folder.files(depth=None):
+            if not (name.startswith(".") or name == _COMPLETE or _PART.fullmatch(name)):
                 raise JobError(
                     f"{self} is a folder with other files, such as {name}. Give -o a new folder."
                 )
@@ -330,7 +329,9 @@ def _old_names(name: object) -> Iterator[str]:
 
 
 def _is_free(location: str) -> bool:
-    return not (folder_at(location).files(None) if is_url(location) else Path(location).exists())
+    return not (
+        any(folder_at(location).files(None)) if is_url(location) else Path(location).exists()
+    )
 
 
 def _journal_for(url: str) -> Path:

@@ -129,7 +129,7 @@ def test_a_mistake_is_named_by_its_url_before_any_row_is_answered(bucket, monkey
     assert f"{url}/in/b.parquet can't be read as Parquet" in refusal(f"{url}/in", "out.csv")
     assert f"no file with content at {url}/gone" in refusal(f"{url}/gone", "out.csv")
     assert "NoSuchBucket" in refusal("s3://lost/in.csv", "out.csv")
-    assert "other files, such as a.parquet" in refusal("in.parquet", f"{url}/in/")
+    assert "a folder with other files" in refusal("in.parquet", f"{url}/in/")
     assert "part of the input" in refusal(f"{url}/in", f"{url}/in/out.parquet")
     assert "For a folder, end it in /" in refusal("in.parquet", f"{url}/out")
     assert "Credentials go in" in refusal(f"s3://{KEY}:{SECRET}@{bucket.name}/in", "out.csv")

@@ -344,7 +344,7 @@ def test_the_example(service):
         ("in.csv", "add -o OUT"),
         ("Hi --limit 1", "needs -o"),
         ("gone.csv -o out.csv", "no file gone.csv"),
-        (". -o out.csv", "is a folder"),
+        (". -o out.csv", "part of the input"),
         ("in.csv -o -", "-o must name a file"),
         ("in.csv -o out.csv --template {{question}}", "--template names a YAML file"),
         ("in.csv -o ./in.csv", "both the input and the output"),

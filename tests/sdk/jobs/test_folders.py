@@ -78,6 +78,18 @@ def test_a_bad_line_fails_alone_and_is_named_in_its_own_file():
     assert (error["file"], error["line"]) == ("b.jsonl", 2)
 
 
+def test_parquet_files_whose_types_differ_get_types_that_hold_them_all():
+    Path("in").mkdir()
+    first = {"text": pa.array(["a"]).dictionary_encode(), "who": [{"age": 1}], "tags": [[]]}
+    second = {"tags": [["x"]], "text": pa.array(["b"], pa.large_string()), "who": [{"name": "B"}]}
+    pq.write_table(pa.table(first), "in/a.parquet")
+    pq.write_table(pa.table(second), "in/b.parquet")
+    answered("in", "out.parquet", "{{ text }} {{ who }} {{ tags }}")
+    found = pq.read_table("out.parquet").to_pydict()
+    assert found["answer"] == ['a {"age": 1} []', 'b {"name": "B"} ["x"]']
+    assert (found["text"], found["tags"]) == (["a", "b"], [[], ["x"]])
+
+
 def test_files_beyond_the_limit_are_not_read():
     save("in/a.parquet", {"text": "a"})
     Path("in/b.parquet").write_text("damaged")

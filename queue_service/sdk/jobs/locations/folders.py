@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -36,7 +37,7 @@ class File(NamedTuple):
 class Folder(Protocol):
     """What a job does with a folder. One that doesn't exist has no files."""
 
-    def files(self, depth: int | None) -> list[File]:
+    def files(self, depth: int | None) -> Iterator[File]:
         """List the files, at least down to a depth at which 1 means no subfolders."""
 
     def fetch(self, file: File, temp: Path) -> Path:
@@ -57,8 +58,8 @@ class LocalFolder:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def files(self, depth: int | None) -> list[File]:
-        return list(self._walk(self._path, "", depth)) if self._path.is_dir() else []
+    def files(self, depth: int | None) -> Iterator[File]:
+        return self._walk(self._path, "", depth) if self._path.is_dir() else iter(())
 
     def fetch(self, file: File, temp: Path) -> Path:
         return self._path / file.name
@@ -106,14 +107,14 @@ class BucketFolder:
                 f"{scheme}://{bucket}", client_options=options, retry_config=retries
             )
 
-    def files(self, depth: int | None) -> list[File]:
+    def files(self, depth: int | None) -> Iterator[File]:
         with self._trying("list", ""):
             if depth == 1:
-                found = self._store.list_with_delimiter(self._prefix or None)["objects"]
+                found = iter(self._store.list_with_delimiter(self._prefix or None)["objects"])
             else:
-                found = self._store.list(self._prefix or None).collect()
-        # A console makes a folder by storing an empty object under the folder's own name.
-        return [self._file(each) for each in found if each["path"].startswith(self._prefix)]
+                found = chain.from_iterable(self._store.list(self._prefix or None))
+            # A console makes a folder by storing an empty object under the folder's own name.
+            yield from (self._file(each) for each in found if each["path"].startswith(self._prefix))
 
     def find(self, name: str) -> File | None:
         with self._trying("read", name), suppress(FileNotFoundError):

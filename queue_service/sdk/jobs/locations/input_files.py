@@ -100,7 +100,7 @@ def _input_of(folder: Folder, files: list[File], temp: Path, glob: Glob | None) 
 
 
 def _chosen(location: str, folder: Folder, glob: Glob) -> list[File]:
-    files = folder.files(glob.depth)
+    files = list(folder.files(glob.depth))
     if not glob.pattern and any(map(_is_table_log, (file.name for file in files))):
         raise JobError(
             f"{location} is a Delta, Iceberg or Hudi table, whose files include deleted rows. "

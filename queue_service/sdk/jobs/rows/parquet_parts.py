@@ -16,14 +16,23 @@ _Partitions = Mapping[str, str | None]
 def with_one_schema(table: Table, parts: list[tuple[str, Table, _Partitions]]) -> Table:
     """Widen each column to hold every file's values. A file that lacks it gets nulls."""
     files = [(name, part.arrow, values) for name, part, values in parts if part.arrow]
-    schema, offset = files[0][1].schema, 0
+    offset = 0
     for name, part, _ in parts:
         table.numbering.add(name, offset)
         offset += part.count
+    # Arrow can't join a categorical column with a plain one.
+    plain = {key for *_, partitions in files for key in partitions} | {
+        field.name
+        for _, data, _ in files
+        for field in data.schema
+        if not pa.types.is_dictionary(field.type)
+    }
+    schema = pa.schema([], files[0][1].schema.metadata)
     for name, data, partitions in files:
-        given = pa.schema([(key, pa.string()) for key in partitions])
+        own = [_decoded(field) if field.name in plain else field for field in data.schema]
+        own += [pa.field(key, pa.string()) for key in partitions]
         try:
-            schema = pa.unify_schemas([schema, data.schema, given], promote_options="permissive")
+            schema = pa.unify_schemas([schema, pa.schema(own)], promote_options="permissive")
         except pa.ArrowException as error:
             raise _mismatch(table, name, error) from None
     fields = (schema.field(name).with_nullable(True) for name in table.columns)
@@ -40,6 +49,10 @@ def with_one_schema(table: Table, parts: list[tuple[str, Table, _Partitions]]) -
 
     arrow = ArrowData(schema, batches)
     return replace(table, arrow=arrow, rows=lambda: rows_of(table.path, batches()))
+
+
+def _decoded(field: Any) -> Any:
+    return field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
 
 
 def _column(batch: Any, field: Any, partitions: _Partitions) -> Any:
