@@ -21,22 +21,30 @@ from queue_service.sdk.errors import (
     WaitTimeoutError,
 )
 from queue_service.sdk.handles import AsyncHandle, Handle
+from queue_service.sdk.jobs.errors import JobError
+from queue_service.sdk.jobs.summary import Estimate, JobSummary
+from queue_service.sdk.output_types import TypedStatus
 from queue_service.sdk.streaming import Event
+from queue_service.sdk.table_jobs import AsyncTableJob, TableJob
 from queue_service.sdk.webhooks import verify_webhook
 
 __all__ = [
     "APIError",
     "AsyncClient",
     "AsyncHandle",
+    "AsyncTableJob",
     "AuthenticationError",
     "BulkResult",
     "Client",
     "ConflictError",
+    "Estimate",
     "Event",
     "Failure",
     "Handle",
     "InvalidRequestError",
     "InvalidWebhookError",
+    "JobError",
+    "JobSummary",
     "NotFoundError",
     "Pause",
     "PermissionDeniedError",
@@ -47,6 +55,8 @@ __all__ = [
     "Skipped",
     "Status",
     "StreamResetError",
+    "TableJob",
+    "TypedStatus",
     "UnavailableError",
     "WaitTimeoutError",
     "submit",

@@ -40,17 +40,23 @@ def _for_files(*names: str, metavar: str, help: str, min: int | None = None) -> 
 Subject = Annotated[
     str | None,
     typer.Argument(
-        metavar="PROMPT | FILE", help="A prompt, or with -o a file. Use - for standard input."
+        metavar="PROMPT | FILE",
+        help="A prompt, or with -o a file, folder, glob, or s3:// or gs:// URL. "
+        "Use - for standard input.",
     ),
 ]
 Output = Annotated[
-    Path | None,
+    str | None,
     _for_files(
-        "-o", "--output", "--output-file", metavar="OUT", help="The file to write answers to."
+        "-o",
+        "--output",
+        "--output-file",
+        metavar="OUT",
+        help="The file, folder or URL to write answers to.",
     ),
 ]
 Input = Annotated[
-    Path | None,
+    str | None,
     _for_files(
         "-i",
         "--input-file",
@@ -64,6 +70,9 @@ TemplateFile = Annotated[
 ]
 IdColumn = Annotated[
     str | None, _for_files(metavar="NAME", help="The column that identifies each row.")
+]
+Sheet = Annotated[
+    str | None, _for_files(metavar="NAME", help="The workbook's sheet, by name or number.")
 ]
 Limit = Annotated[int | None, _for_files(metavar="N", help="Run only the first N rows.", min=1)]
 Delimiter = Annotated[
@@ -80,6 +89,22 @@ MixRevisions = Annotated[
         rich_help_panel="Files",
     ),
 ]
+EstimateFlag = Annotated[
+    bool,
+    typer.Option(
+        "--estimate",
+        help="Check every row, run a small sample, and estimate the rest's tokens, cost and time.",
+        rich_help_panel="Files",
+    ),
+]
+PartialFlag = Annotated[
+    bool,
+    typer.Option(
+        "--partial",
+        help="Write the rows that have finished beside OUT, and leave the job as it is.",
+        rich_help_panel="Files",
+    ),
+]
 
 
 def run(
@@ -88,7 +113,10 @@ def run(
     input_file: Input = None,
     template: TemplateFile = None,
     id_column: IdColumn = None,
+    sheet: Sheet = None,
     limit: Limit = None,
+    estimate: EstimateFlag = False,
+    partial: PartialFlag = False,
     delimiter: Delimiter = None,
     encoding: Encoding = None,
     mix_revisions: MixRevisions = False,
@@ -118,12 +146,14 @@ def run(
     if output is not None:
         if stream:
             raise CommandError("--stream prints one answer, so it can't go with -o.")
-        from queue_service.cli.run_file import run_file
+        if estimate and partial:
+            raise CommandError("Give --estimate or --partial, and not both.")
+        from queue_service.cli.run_file import FileCommand
         from queue_service.sdk.jobs.items import Overrides
         from queue_service.sdk.jobs.job import Job
-        from queue_service.sdk.jobs.runner import ServiceAccess
+        from queue_service.sdk.jobs.steps import ServiceAccess
 
-        source = input_file or Path(subject or "")
+        source = input_file or subject or ""
         overrides = Overrides(model, max_tokens, temperature)
         job = Job(
             source,
@@ -135,10 +165,13 @@ def run(
             encoding,
             overrides,
             mix_revisions,
+            sheet,
         )
-        service = ServiceAccess(reach, api_key, is_own_stack=url is None)
-        return run_file(job, service, _service_options(url, config, data_dir), as_json=as_json)
-    if any([input_file, template, id_column, limit, delimiter, encoding, mix_revisions]):
+        service = ServiceAccess(reach, api_key, url is None, functools.partial(_own_key, data_dir))
+        command = FileCommand(job, service, _service_options(url, config, data_dir), as_json)
+        return command.estimate() if estimate else command.partial() if partial else command.run()
+    reading = (input_file, template, id_column, sheet, limit, delimiter, encoding)
+    if any([*reading, mix_revisions, estimate, partial]):
         raise CommandError("A file needs -o OUT, which says where the answers go.")
     _refuse_file_as_prompt(subject or "")
     check_form(stream=stream, as_json=as_json)
@@ -198,6 +231,13 @@ def _service(
 
     with running_stack(config, data_dir, port) as started:
         yield started
+
+
+def _own_key(data_dir: Path | None) -> str | None:
+    from queue_service.tools.local.api_key import read_own_key
+    from queue_service.tools.local.folder import DataFolder
+
+    return os.environ.get("QS_API_KEY") or read_own_key(DataFolder(data_dir))
 
 
 def _wait_for_start(handle: Handle, timeout: float) -> None:

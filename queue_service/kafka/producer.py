@@ -21,6 +21,7 @@ from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import api_error
 from queue_service.sdk.handles import AsyncHandle, Handle
 from queue_service.sdk.operations import maybe_submitted
+from queue_service.sdk.output_types import OutputType
 from queue_service.settings import KafkaSettings, SettingsError
 from queue_service.settings.loading import load_kafka_settings
 from queue_service.settings.sources import DEFAULT_TENANT
@@ -60,8 +61,12 @@ class AsyncProducer:
         self._submitter = _Submitter(_settings(bootstrap_servers, topic_prefix, security))
         self._client = AsyncClient(url, api_key)
 
-    async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
-        return AsyncHandle(self._client, *await self._submitter.submit(prompt, fields))
+    async def submit(
+        self, prompt: Prompt | None = None, *, output: Any = None, **fields: Any
+    ) -> AsyncHandle[Any]:
+        typed = OutputType.of(output)
+        request_id, fingerprint = await self._submitter.submit(prompt, fields, typed)
+        return AsyncHandle(self._client, request_id, fingerprint, typed)
 
     async def close(self) -> None:
         """Disconnect from Kafka and the API. Unlike a `Producer`'s, its handles stop working."""
@@ -98,11 +103,15 @@ class Producer:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
-    def submit(self, prompt: Prompt | None = None, **fields: Any) -> Handle:
+    def submit(
+        self, prompt: Prompt | None = None, *, output: Any = None, **fields: Any
+    ) -> Handle[Any]:
         """As `Client.submit`. An error that only the service can see makes the request `failed`."""
         if self._loop.is_closed():
             raise RuntimeError("This producer is closed.")
-        return Handle(self._client, *self._run(self._submitter.submit(prompt, fields)))
+        typed = OutputType.of(output)
+        request_id, fingerprint = self._run(self._submitter.submit(prompt, fields, typed))
+        return Handle(self._client, request_id, fingerprint, typed)
 
     def close(self) -> None:
         """Disconnect from Kafka. Handles keep working."""
@@ -136,9 +145,11 @@ class _Submitter:
         self._topic = settings.requests_topic
         self.writer = Writer(settings)
 
-    async def submit(self, prompt: Prompt | None, fields: dict[str, Any]) -> tuple[str, str | None]:
+    async def submit(
+        self, prompt: Prompt | None, fields: dict[str, Any], output: OutputType | None
+    ) -> tuple[str, str | None]:
         """The request's id, and its fingerprint if the caller chose the key."""
-        envelope = envelopes.build(prompt, fields)
+        envelope = envelopes.build(prompt, fields, output)
         value = envelopes.encode(envelope)
         try:
             parsed = parse_envelope(strict_json.loads(value))

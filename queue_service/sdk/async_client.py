@@ -1,7 +1,7 @@
 """The asyncio client."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult
@@ -11,10 +11,11 @@ from queue_service.sdk.base_client import AsyncBaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import AsyncHandle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import require_success
+from queue_service.sdk.output_types import OutputType, TypedStatus
 from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
+from queue_service.sdk.table_jobs import AsyncTableJob, TableT
 
 T = TypeVar("T")
 
@@ -22,29 +23,86 @@ T = TypeVar("T")
 class AsyncClient(AsyncBaseClient):
     """The asyncio version of `Client`, which documents the methods."""
 
-    async def submit(self, prompt: Prompt | None = None, **fields: Any) -> AsyncHandle:
-        status = await self._run(self._operations.submit(envelopes.build(prompt, fields)))
-        return AsyncHandle(self, status.id, status.fingerprint)
+    @overload
+    async def submit(
+        self, prompt: Prompt | None = None, *, output: None = None, **fields: Any
+    ) -> AsyncHandle[Status]: ...
+    @overload
+    async def submit(
+        self, prompt: Prompt | None = None, *, output: type[T], **fields: Any
+    ) -> AsyncHandle[TypedStatus[T]]: ...
+    @overload
+    async def submit(
+        self, prompt: Prompt | None = None, *, output: object, **fields: Any
+    ) -> AsyncHandle[TypedStatus[Any]]: ...
+    async def submit(
+        self, prompt: Prompt | None = None, *, output: Any = None, **fields: Any
+    ) -> AsyncHandle:
+        typed = OutputType.of(output)
+        status = await self._run(self._operations.submit(envelopes.build(prompt, fields, typed)))
+        return AsyncHandle(self, status.id, status.fingerprint, typed)
 
+    @overload
+    async def run(self, table: TableT, /, **fields: Any) -> TableT: ...
+    @overload
     async def run(
-        self, prompt: Prompt | None = None, *, timeout: float | None = None, **fields: Any
-    ) -> Status:
-        operation = self._operations.run(envelopes.build(prompt, fields), timeout)
-        return require_success(await self._run(operation))
+        self, prompt: Prompt | None = None, /, *, output: None = None, **fields: Any
+    ) -> Status: ...
+    @overload
+    async def run(
+        self, prompt: Prompt | None = None, /, *, output: type[T], **fields: Any
+    ) -> TypedStatus[T]: ...
+    @overload
+    async def run(
+        self, prompt: Prompt | None = None, /, *, output: object, **fields: Any
+    ) -> TypedStatus[Any]: ...
+    async def run(
+        self, subject: Any = None, /, *, timeout: float | None = None, **fields: Any
+    ) -> Any:
+        if envelopes.is_table(subject):
+            return await self.job(subject, **fields).run(timeout)
+        return await self._run(self._operations.run_prompt(subject, fields, timeout))
 
-    def get(self, request_id: str) -> AsyncHandle:
-        return AsyncHandle(self, request_id)
+    def job(self, table: TableT, /, **fields: Any) -> AsyncTableJob[TableT]:
+        return AsyncTableJob(self._operations, table, fields)
 
+    @overload
+    def get(self, request_id: str, *, output: None = None) -> AsyncHandle[Status]: ...
+    @overload
+    def get(self, request_id: str, *, output: type[T]) -> AsyncHandle[TypedStatus[T]]: ...
+    @overload
+    def get(self, request_id: str, *, output: object) -> AsyncHandle[TypedStatus[Any]]: ...
+    def get(self, request_id: str, *, output: Any = None) -> AsyncHandle:
+        return AsyncHandle(self, request_id, output=OutputType.of(output))
+
+    @overload
+    def map(
+        self,
+        prompts: Iterable[Prompt] | AsyncIterable[Prompt],
+        *,
+        output: None = None,
+        **fields: Any,
+    ) -> AsyncIterator[Status]: ...
+    @overload
+    def map(
+        self, prompts: Iterable[Prompt] | AsyncIterable[Prompt], *, output: type[T], **fields: Any
+    ) -> AsyncIterator[TypedStatus[T | None]]: ...
+    @overload
+    def map(
+        self, prompts: Iterable[Prompt] | AsyncIterable[Prompt], *, output: object, **fields: Any
+    ) -> AsyncIterator[TypedStatus[Any]]: ...
     def map(
         self,
         prompts: Iterable[Prompt] | AsyncIterable[Prompt],
         *,
         window: int | None = None,
         progress: bool | None = None,
+        output: Any = None,
         **fields: Any,
     ) -> AsyncIterator[Status]:
         check_prompts(prompts)
-        return self._map(prompts, Window(self._operations, window, fields, prompts), progress)
+        ahead = Window(self._operations, window, fields, prompts, OutputType.of(output))
+        return self._map(prompts, ahead, progress)
 
     async def _map(
         self,

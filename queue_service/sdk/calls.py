@@ -70,14 +70,14 @@ class RetryingCaller:
 
     def __init__(self, url: str | None, api_key: str | None, retry_for: float) -> None:
         self.url = _clean_url(url or os.environ.get("QS_URL") or DEFAULT_URL)
-        self._api_key = _clean_key(api_key or os.environ.get("QS_API_KEY") or "")
+        self.api_key = _clean_key(api_key or os.environ.get("QS_API_KEY") or "")
         self._retry_for = retry_for
         self.has_answered = False
 
     def http_options(self) -> dict[str, Any]:
         headers = {"Content-Type": "application/json", "User-Agent": "queue-service"}
-        if self._api_key:
-            headers["Authorization"] = f"Bearer {self._api_key}"
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
         # Skip the environment's proxy for loopback. Don't limit the pool: waits are long, so a few
         # of them would block every other call.
         url = httpx.URL(self.url)
@@ -124,7 +124,7 @@ class RetryingCaller:
         }
         message = str(error["message"])
         if reply.status_code in (401, 403) and "QS_API_KEY" not in message:
-            message += f" {'Check' if self._api_key else 'Set'} QS_API_KEY, or pass `api_key`."
+            message += f" {'Check' if self.api_key else 'Set'} QS_API_KEY, or pass `api_key`."
         raise api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
 
     def give_up(self, reply: CallResult) -> QueueServiceError:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult
@@ -13,10 +13,13 @@ from queue_service.sdk.base_client import BaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import Handle
 from queue_service.sdk.mapping import Window, check_prompts
-from queue_service.sdk.operations import require_success
+from queue_service.sdk.output_types import OutputType, TypedStatus
 from queue_service.sdk.pauses import PauseScope
 from queue_service.sdk.progress import progress_bar
 from queue_service.sdk.selecting import Criteria, Pages
+from queue_service.sdk.table_jobs import TableJob, TableT
+
+T = TypeVar("T")
 
 
 class Client(BaseClient):
@@ -26,32 +29,92 @@ class Client(BaseClient):
     queue is retried for `retry_for` seconds.
     """
 
-    def submit(self, prompt: Prompt | None = None, **fields: Any) -> Handle:
+    @overload
+    def submit(
+        self, prompt: Prompt | None = None, *, output: None = None, **fields: Any
+    ) -> Handle[Status]: ...
+    @overload
+    def submit(
+        self, prompt: Prompt | None = None, *, output: type[T], **fields: Any
+    ) -> Handle[TypedStatus[T]]: ...
+    @overload
+    def submit(
+        self, prompt: Prompt | None = None, *, output: object, **fields: Any
+    ) -> Handle[TypedStatus[Any]]: ...
+    def submit(self, prompt: Prompt | None = None, *, output: Any = None, **fields: Any) -> Handle:
         """Submit a request, and return once it is safely stored.
 
         `fields` are any OpenAI chat parameters, and `custom_id`, `idempotency_key`, `priority`,
         `expires_in`, `webhook` and `metadata`. For another endpoint, give `url` and `body`.
+
+        `output` is a type, such as a pydantic model, or a JSON schema. The answer is made to fit
+        it, and is the status's `parsed`.
         """
-        status = self._run(self._operations.submit(envelopes.build(prompt, fields)))
-        return Handle(self, status.id, status.fingerprint)
+        typed = OutputType.of(output)
+        status = self._run(self._operations.submit(envelopes.build(prompt, fields, typed)))
+        return Handle(self, status.id, status.fingerprint, typed)
 
+    @overload
+    def run(self, table: TableT, /, **fields: Any) -> TableT: ...
+    @overload
     def run(
-        self, prompt: Prompt | None = None, *, timeout: float | None = None, **fields: Any
-    ) -> Status:
-        """Like `submit(…).result(timeout)`, but in one call to the service."""
-        operation = self._operations.run(envelopes.build(prompt, fields), timeout)
-        return require_success(self._run(operation))
+        self, prompt: Prompt | None = None, /, *, output: None = None, **fields: Any
+    ) -> Status: ...
+    @overload
+    def run(
+        self, prompt: Prompt | None = None, /, *, output: type[T], **fields: Any
+    ) -> TypedStatus[T]: ...
+    @overload
+    def run(
+        self, prompt: Prompt | None = None, /, *, output: object, **fields: Any
+    ) -> TypedStatus[Any]: ...
+    def run(self, subject: Any = None, /, *, timeout: float | None = None, **fields: Any) -> Any:
+        """Run a prompt or a table to its end.
 
-    def get(self, request_id: str) -> Handle:
-        """A handle for an earlier request. This makes no call."""
-        return Handle(self, request_id)
+        For a prompt, this is `submit(…).result(timeout)` in one call to the service. For a table,
+        it is `job(table, …).run(timeout)`.
+        """
+        if envelopes.is_table(subject):
+            return self.job(subject, **fields).run(timeout)
+        return self._run(self._operations.run_prompt(subject, fields, timeout))
 
+    def job(self, table: TableT, /, **fields: Any) -> TableJob[TableT]:
+        """Prepare a request for each row of a pandas, polars or Arrow table.
+
+        `fields` are those of `submit`, with `{{ column }}` in their strings, or `embed` in place of
+        `prompt`. The job's own are `id_column`, `journal`, `mix_revisions` and `progress`.
+        """
+        return TableJob(self._operations, table, fields)
+
+    @overload
+    def get(self, request_id: str, *, output: None = None) -> Handle[Status]: ...
+    @overload
+    def get(self, request_id: str, *, output: type[T]) -> Handle[TypedStatus[T]]: ...
+    @overload
+    def get(self, request_id: str, *, output: object) -> Handle[TypedStatus[Any]]: ...
+    def get(self, request_id: str, *, output: Any = None) -> Handle:
+        """A handle for an earlier request, which parses its answer as `output`. Makes no call."""
+        return Handle(self, request_id, output=OutputType.of(output))
+
+    @overload
+    def map(
+        self, prompts: Iterable[Prompt], *, output: None = None, **fields: Any
+    ) -> Iterator[Status]: ...
+    @overload
+    def map(
+        self, prompts: Iterable[Prompt], *, output: type[T], **fields: Any
+    ) -> Iterator[TypedStatus[T | None]]: ...
+    @overload
+    def map(
+        self, prompts: Iterable[Prompt], *, output: object, **fields: Any
+    ) -> Iterator[TypedStatus[Any]]: ...
     def map(
         self,
         prompts: Iterable[Prompt],
         *,
         window: int | None = None,
         progress: bool | None = None,
+        output: Any = None,
         **fields: Any,
     ) -> Iterator[Status]:
         """Yield a status for each prompt, in order, with at most `window` submitted ahead.
@@ -61,7 +124,8 @@ class Client(BaseClient):
         is full, `map` waits for room.
         """
         check_prompts(prompts)
-        return self._map(prompts, Window(self._operations, window, fields, prompts), progress)
+        ahead = Window(self._operations, window, fields, prompts, OutputType.of(output))
+        return self._map(prompts, ahead, progress)
 
     def _map(
         self, prompts: Iterable[Prompt], ahead: Window, progress: bool | None
@@ -172,10 +236,23 @@ class Client(BaseClient):
         return self._run(self._operations.rotate_webhook_secret(grace))
 
 
-def submit(prompt: Prompt | None = None, **fields: Any) -> Handle:
+@overload
+def submit(
+    prompt: Prompt | None = None, *, output: None = None, **fields: Any
+) -> Handle[Status]: ...
+@overload
+def submit(
+    prompt: Prompt | None = None, *, output: type[T], **fields: Any
+) -> Handle[TypedStatus[T]]: ...
+@overload
+def submit(
+    prompt: Prompt | None = None, *, output: object, **fields: Any
+) -> Handle[TypedStatus[Any]]: ...
+def submit(prompt: Prompt | None = None, *, output: Any = None, **fields: Any) -> Handle:
     """`Client.submit`, to the service at QS_URL."""
     client = _shared_client(os.environ.get("QS_URL"), os.environ.get("QS_API_KEY"), os.getpid())
-    return client.submit(prompt, **fields)
+    handle: Handle = client.submit(prompt, output=output, **fields)
+    return handle
 
 
 @functools.lru_cache(maxsize=4)

@@ -7,6 +7,7 @@ from typing import Any
 
 from queue_service.protocol.envelope import NestedEnvelope, RefusedError, check_size
 from queue_service.sdk.errors import InvalidRequestError, api_error
+from queue_service.sdk.output_types import OutputType
 
 Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """One user message, a list of chat messages, or a whole envelope."""
@@ -18,8 +19,22 @@ class NewKey(str):
     __slots__ = ()
 
 
-def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+def build(
+    prompt: Prompt | None, fields: Mapping[str, Any], output: OutputType | None = None
+) -> dict[str, Any]:
     """The envelope always gets an idempotency key, so that a retry can't run the request twice."""
+    envelope = merged(prompt, fields)
+    return with_key(output.added_to(envelope) if output else envelope)
+
+
+def merged(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Put a call's prompt and keywords together."""
+    if is_table(prompt):
+        raise TypeError(
+            'A prompt can\'t be a table. Use client.run(table, prompt="… {{ COLUMN }}").'
+        )
+    if isinstance(fields.get("response_format"), type):
+        raise TypeError("response_format takes a dict. Give the class as `output`.")
     if _is_numpy(prompt):
         prompt = without_numpy(prompt)
     if isinstance(prompt, Mapping):
@@ -33,7 +48,12 @@ def build(prompt: Prompt | None, fields: Mapping[str, Any]) -> dict[str, Any]:
         # Beside a nested envelope, a keyword such as `model` can only be meant for its body.
         loose = [name for name in fields if name not in NestedEnvelope.model_fields]
         envelope["body"] = {name: envelope.pop(name) for name in loose} | dict(body)
-    return with_key(envelope)
+    return envelope
+
+
+def is_table(value: object) -> bool:
+    """Whether this is a data frame or a column of one. The SDK imports none of their libraries."""
+    return hasattr(type(value), "columns") or hasattr(type(value), "__arrow_c_stream__")
 
 
 def with_key(fields: dict[str, Any]) -> dict[str, Any]:

@@ -2,46 +2,59 @@
 
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, closing
-from typing import Any
+from typing import Any, Generic, cast
+
+from typing_extensions import TypeVar
 
 from queue_service.protocol.status import Status
 from queue_service.protocol.transcript import Transcript
 from queue_service.sdk import streaming
 from queue_service.sdk.base_client import AsyncBaseClient, BaseClient
 from queue_service.sdk.operations import check_fingerprint, require_success
+from queue_service.sdk.output_types import OutputType
 from queue_service.sdk.streaming import Event, StreamState, new_text
 
+S = TypeVar("S", bound=Status, default=Status, covariant=True)
+"""A `TypedStatus` if the request has an output type."""
 
-class _Submitted:
+
+class _Submitted(Generic[S]):
     """A request's id, and the submitted body's fingerprint until a status confirms it."""
 
-    def __init__(self, request_id: str, fingerprint: str | None) -> None:
+    def __init__(self, request_id: str, fingerprint: str | None, output: OutputType | None) -> None:
         self.id = request_id
+        self._output = output
         self._unconfirmed = fingerprint
 
-    def _checked(self, status: Status) -> Status:
+    def _checked(self, status: Status) -> S:
         check_fingerprint(status, self._unconfirmed)
         if status.status != "pending":
             self._unconfirmed = None
-        return status
+        return cast(S, self._output.parse(status) if self._output else status)
 
 
-class Handle(_Submitted):
+class Handle(_Submitted[S]):
     """A submitted request. Store only its `id`: `Client.get` makes a new handle from that."""
 
-    def __init__(self, client: BaseClient, request_id: str, fingerprint: str | None = None) -> None:
-        super().__init__(request_id, fingerprint)
+    def __init__(
+        self,
+        client: BaseClient,
+        request_id: str,
+        fingerprint: str | None = None,
+        output: OutputType | None = None,
+    ) -> None:
+        super().__init__(request_id, fingerprint, output)
         self._client = client
 
-    def status(self) -> Status:
+    def status(self) -> S:
         """Return the current status, without waiting."""
         return self._checked(self._client._run(self._client._operations.status(self.id)))
 
-    def wait(self, timeout: float | None = None) -> Status:
+    def wait(self, timeout: float | None = None) -> S:
         """Return the status once the request has ended in any way, or raise `WaitTimeoutError`."""
         return self._checked(self._client._run(self._client._operations.wait(self.id, timeout)))
 
-    def result(self, timeout: float | None = None) -> Status:
+    def result(self, timeout: float | None = None) -> S:
         """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
         return require_success(self.wait(timeout))
 
@@ -74,16 +87,16 @@ class Handle(_Submitted):
         operation = streaming.events_url(self._client._operations, self.id, expires_in)
         return self._client._run(operation)
 
-    def cancel(self) -> Status:
+    def cancel(self) -> S:
         """Cancel the request. One that has ended stays unchanged; a pending one ends on arrival."""
         return self._checked(self._client._run(self._client._operations.cancel(self.id)))
 
-    def retry(self, /, **changes: Any) -> "Handle":
+    def retry(self, /, **changes: Any) -> "Handle[S]":
         """Resubmit this ended request. `changes` replace its fields, and None removes one."""
         status = self._client._run(self._client._operations.retry(self.id, changes))
-        return Handle(self._client, status.id, status.fingerprint)
+        return Handle(self._client, status.id, status.fingerprint, self._output)
 
-    def redeliver(self) -> Status:
+    def redeliver(self) -> S:
         """Send this ended request's webhook again."""
         return self._checked(self._client._run(self._client._operations.redeliver(self.id)))
 
@@ -95,24 +108,28 @@ class Handle(_Submitted):
         return f"Handle({self.id!r})"
 
 
-class AsyncHandle(_Submitted):
+class AsyncHandle(_Submitted[S]):
     """The asyncio version of `Handle`, which documents the methods."""
 
     def __init__(
-        self, client: AsyncBaseClient, request_id: str, fingerprint: str | None = None
+        self,
+        client: AsyncBaseClient,
+        request_id: str,
+        fingerprint: str | None = None,
+        output: OutputType | None = None,
     ) -> None:
-        super().__init__(request_id, fingerprint)
+        super().__init__(request_id, fingerprint, output)
         self._client = client
 
-    async def status(self) -> Status:
+    async def status(self) -> S:
         return self._checked(await self._client._run(self._client._operations.status(self.id)))
 
-    async def wait(self, timeout: float | None = None) -> Status:
+    async def wait(self, timeout: float | None = None) -> S:
         return self._checked(
             await self._client._run(self._client._operations.wait(self.id, timeout))
         )
 
-    async def result(self, timeout: float | None = None) -> Status:
+    async def result(self, timeout: float | None = None) -> S:
         return require_success(await self.wait(timeout))
 
     async def stream(self, timeout: float | None = None) -> AsyncGenerator[str]:
@@ -134,14 +151,14 @@ class AsyncHandle(_Submitted):
         operation = streaming.events_url(self._client._operations, self.id, expires_in)
         return await self._client._run(operation)
 
-    async def cancel(self) -> Status:
+    async def cancel(self) -> S:
         return self._checked(await self._client._run(self._client._operations.cancel(self.id)))
 
-    async def retry(self, /, **changes: Any) -> "AsyncHandle":
+    async def retry(self, /, **changes: Any) -> "AsyncHandle[S]":
         status = await self._client._run(self._client._operations.retry(self.id, changes))
-        return AsyncHandle(self._client, status.id, status.fingerprint)
+        return AsyncHandle(self._client, status.id, status.fingerprint, self._output)
 
-    async def redeliver(self) -> Status:
+    async def redeliver(self) -> S:
         return self._checked(await self._client._run(self._client._operations.redeliver(self.id)))
 
     async def erase(self) -> None:

@@ -20,6 +20,7 @@ from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.errors import APIError, ConflictError, NotFoundError, UnavailableError
 from queue_service.sdk.operations import Operations, check_fingerprint
+from queue_service.sdk.output_types import OutputType
 
 DEFAULT_WINDOW = 10_000
 """Enough to fill a large fleet, and for the service to find the prompts that share a prefix."""
@@ -44,7 +45,10 @@ def check_prompts(prompts: object) -> None:
         kind = type(prompts).__name__
         raise TypeError(f"map takes many prompts, and got a {kind}. For one, use submit.")
     if hasattr(type(prompts), "columns"):
-        raise TypeError('map takes prompts, and got a table. Give one column, as in table["text"].')
+        raise TypeError(
+            'map takes prompts, and got a table. Give one column, as in table["text"], '
+            'or use client.run(table, prompt="… {{ COLUMN }}").'
+        )
 
 
 @dataclass(slots=True)
@@ -69,7 +73,12 @@ class Window:
     """
 
     def __init__(
-        self, operations: Operations, size: int | None, fields: Mapping[str, Any], prompts: object
+        self,
+        operations: Operations,
+        size: int | None,
+        fields: Mapping[str, Any],
+        prompts: object,
+        output: OutputType | None = None,
     ) -> None:
         if size is not None and size < 1:
             raise ValueError("window must be at least 1.")
@@ -79,6 +88,7 @@ class Window:
         self._size = size or DEFAULT_WINDOW
         self._has_default_size = size is None
         self._fields = fields
+        self._output = output
         self._job = secrets.token_hex(8)
         self._offer_items = self._array_items
         self._slots: deque[_Slot] = deque()
@@ -110,7 +120,7 @@ class Window:
         return self._held_until is None and len(self._slots) + needed <= self._size
 
     def add(self, prompt: Prompt) -> Operation[None]:
-        envelope = envelopes.build(prompt, self._fields)
+        envelope = envelopes.build(prompt, self._fields, self._output)
         if self._has_default_size and envelope.get("expires_in") is not None:
             self._size = EXPIRING_WINDOW
         self._slots.append(slot := _Slot(envelope.get("custom_id")))
@@ -136,7 +146,7 @@ class Window:
         may_go_on = self._has_result and time.monotonic() < self._return_until
         self._has_result = may_go_on and (yield from self._first_has_ended())
         self._gathering_since = time.monotonic()
-        return result
+        return self._output.parse(result) if self._output else result
 
     def _first_has_ended(self) -> Operation[bool]:
         """Look at the oldest request, without waiting for it."""

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from queue_service.protocol.status import Status
@@ -16,6 +16,9 @@ from queue_service.sdk.errors import (
     UnavailableError,
     WaitTimeoutError,
 )
+from queue_service.sdk.output_types import OutputType
+
+S = TypeVar("S", bound=Status)
 
 _WAIT_SECONDS = 30
 
@@ -47,6 +50,19 @@ class Operations(RetryingCaller):
         return check_fingerprint(
             (yield from self.wait(first.id, timeout, began)), first.fingerprint
         )
+
+    def run_prompt(
+        self, prompt: envelopes.Prompt | None, fields: dict[str, Any], timeout: float | None
+    ) -> Operation[Status]:
+        """Like `run`, but from the arguments of a client's `run`, and raise unless it succeeds."""
+        if prompt is not None and "prompt" in fields:
+            raise TypeError(
+                f"run got a {type(prompt).__name__} and a `prompt`. Give one prompt, or a "
+                "DataFrame or an Arrow Table with a `prompt` for its rows."
+            )
+        prompt, output = fields.pop("prompt", prompt), OutputType.of(fields.pop("output", None))
+        status = yield from self.run(envelopes.build(prompt, fields, output), timeout)
+        return require_success(output.parse(status) if output else status)
 
     def submit_array(
         self, encoded: list[bytes], *, job: str, is_traced: bool
@@ -148,7 +164,7 @@ def check_fingerprint(status: Status, fingerprint: str | None) -> Status:
     return status
 
 
-def require_success(status: Status) -> Status:
+def require_success(status: S) -> S:
     if status.status != "succeeded":
         raise RequestFailedError(status)
     return status

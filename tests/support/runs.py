@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from typer.testing import CliRunner
@@ -60,6 +61,15 @@ def requests_in(service, status=None):
     if status is None:
         return service.sql("SELECT count(*) FROM ledger.requests")[0][0]
     return service.sql("SELECT count(*) FROM ledger.results WHERE status = $1", status)[0][0]
+
+
+@contextmanager
+def paused(service):
+    service.client.pause(all=True)
+    try:
+        yield
+    finally:
+        service.client.resume(all=True)
 
 
 def files_in(service):

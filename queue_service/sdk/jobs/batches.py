@@ -116,6 +116,12 @@ class ResultCollector:
             within = takewhile(lambda pair: pair[0]["line"] <= last, results)
             self._store(batch, _select_lines(within, lines), keeps_failure)
 
+    def collect_so_far(self, batch: JournalBatch) -> None:
+        """Collect the lines that have ended so far, and change nothing on the service."""
+        results = self._client.results(str(batch.id), self._journal.stored_up_to(batch))
+        counted = self._progress.counting("Fetching", results, batch.count)
+        self._store(batch, counted, lambda code: "cancelled" not in code)
+
     def drop(self, batch: JournalBatch, *more_files: str | None) -> None:
         """Delete the batch's files from the service, and close it in the journal."""
         inputs = [batch.file_id] if batch.file_id else self._client.uploads(batch.key)

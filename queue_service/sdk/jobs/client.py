@@ -5,14 +5,18 @@ import secrets
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
+from datetime import UTC, datetime
 from typing import IO, Any
 
 import httpx
 import orjson
 
 from queue_service.protocol import ids
+from queue_service.protocol.limits import MAX_PAGE_ITEMS
+from queue_service.protocol.status import Status
 from queue_service.sdk.calls import Call, is_final
-from queue_service.sdk.errors import NotFoundError, UnavailableError
+from queue_service.sdk.errors import APIError, NotFoundError, UnavailableError
+from queue_service.sdk.jobs.summary import Spending
 from queue_service.sdk.operations import Operations, path_of
 
 OUTAGE_SECONDS = 600
@@ -76,6 +80,29 @@ class JobClient:
         with suppress(NotFoundError):
             return self.get(f"/v1/batches/{batch_id}")
         return None
+
+    def spending(self, batch: dict[str, Any]) -> Spending:
+        """The tokens of a batch that has ended, and what the service has booked for them."""
+        usage, booked = batch["usage"], {}
+        since = datetime.fromtimestamp(batch["created_at"], UTC).isoformat()
+        # A gateway may pass only OpenAI's routes, and the answers matter more than their cost.
+        with suppress(APIError):
+            booked = self.get("/v1/usage", batch=batch["id"], since=since)["total"]
+        return Spending(
+            usage["input_tokens"],
+            usage["output_tokens"],
+            booked.get("cost"),
+            booked.get("unpriced_tokens", 0),
+        )
+
+    def statuses(self, batch_id: str) -> Iterator[Status]:
+        query: dict[str, Any] = {"batch": batch_id, "limit": MAX_PAGE_ITEMS}
+        while True:
+            page = self.get("/v1/requests", **query)
+            yield from map(Status.model_validate, page["data"])
+            if not page["has_more"]:
+                return
+            query["after"] = page["last_id"]
 
     def cancel_batch(self, batch_id: str) -> None:
         reply = self._send("POST", f"/v1/batches/{batch_id}/cancel")

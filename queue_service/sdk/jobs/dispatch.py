@@ -1,5 +1,6 @@
 """Get a result for every row: resume the last run's batches, send the other rows, and wait."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from queue_service.sdk.jobs.batches import ResultCollector
 from queue_service.sdk.jobs.client import JobClient
 from queue_service.sdk.jobs.errors import JobError
 from queue_service.sdk.jobs.items import Spool
-from queue_service.sdk.jobs.journal import Journal, JournalBatch
+from queue_service.sdk.jobs.journal import Journal, JournalBatch, RowCounts
 from queue_service.sdk.jobs.progress import Progress
 
 MAX_SINGLE_CANCELS = 1000
@@ -66,20 +67,47 @@ class BatchDispatcher:
     """How many rows failed validation, and so are never sent."""
     is_own_stack: bool
     is_limited: bool
-    """Whether --limit has left rows unread, which an open batch may be running."""
+    """Whether the job may have other rows than this run's, which an open batch may be running."""
     mixes_revisions: bool
-    _models: list[str | None] = field(default_factory=list)
+    models: list[str | None] = field(default_factory=list)
+    """The service's models, including None if it has a default."""
+    collected: list[dict[str, Any]] = field(default_factory=list)
+    """The last state of each batch that this run has collected."""
+    _is_sampling: bool = False
 
-    def run(self) -> list[str | None]:
-        """Run the job. Returns the service's models, including None if it has a default."""
-        names = self.client.models()
-        self._models = [*names, None] if names else []
+    def run(self) -> None:
+        self._read_models()
         waiting = [found for batch in self.journal.batches() if (found := self._resume(batch))]
         self._wait([each for each in waiting if each.is_abandoned])
         self._send_and_wait([each for each in waiting if not each.is_abandoned])
         if not self.mixes_revisions and self._discard_outdated():
             self._send_and_wait([])
-        return self._models
+
+    def collect_ended(self) -> None:
+        """Collect the batches of earlier runs that are over, and leave the others as they are."""
+        self._read_models()
+        for batch in self.journal.batches():
+            state = self.client.batch(batch.id) if batch.id else None
+            if state and _is_over(state):
+                self._wait([_OpenBatch(batch, state["id"], is_abandoned=True)])
+            elif not state and (batch.id or not batch.file_id):
+                self._resume(batch)
+
+    def run_sample(self, count: int) -> tuple[list[dict[str, Any]], int]:
+        """Run some unsent rows. Returns their batches' states, and the bytes that were sent."""
+        before, self._is_sampling = len(self.collected), True
+        with self.journal.only_sample(count) as size:
+            self._send_and_wait([])
+        self._is_sampling = False
+        return self.collected[before:], size
+
+    def _read_models(self) -> None:
+        names = self.client.models()
+        self._set_models([*names, None] if names else [])
+
+    def _set_models(self, models: list[str | None]) -> None:
+        self.models = models
+        self.journal.set_models(models)
 
     def _send_and_wait(self, waiting: list[_OpenBatch]) -> None:
         for _ in range(MAX_ROUNDS):
@@ -120,9 +148,7 @@ class BatchDispatcher:
                 )
             self._collector.drop(batch)
             return None
-        counts = state["request_counts"]
-        is_done = 0 < counts["total"] == counts["completed"] + counts["failed"]
-        if is_done or state["status"] in (*_ENDED, "cancelling"):
+        if _is_over(state):
             return _OpenBatch(batch, batch.id, is_abandoned=True)
         unwanted = self.journal.unwanted(batch, MAX_SINGLE_CANCELS + 1)
         if unwanted and self.is_limited:
@@ -138,23 +164,23 @@ class BatchDispatcher:
         return _OpenBatch(batch, batch.id, is_inherited=True, unwanted=unwanted)
 
     def _send(self) -> list[_OpenBatch]:
-        self.journal.set_models(self._models)
         sent: list[_OpenBatch] = []
         while True:
             items = self.progress.counting("Sending", self.spool, self.total)
             if not (batch := batches.send_next(self.journal, self.client, items, self.folder)):
                 return sent
-            self.progress.say(f"Sent {batch.count:,} of {self.total:,} rows as {batch.id}.")
+            what = f"a sample of {batch.count:,}" if self._is_sampling else f"{batch.count:,}"
+            self.progress.say(f"Sent {what} of {self.total:,} rows as {batch.id}.")
             sent.append(_OpenBatch(batch, str(batch.id)))
 
     def _wait(self, waiting: list[_OpenBatch]) -> None:
         if not waiting:
             return
-        left, failed = self.journal.counts()
+        before = self.journal.counts()
         pause, seen, changed_at = 0.02, None, time.monotonic()
         running = list(waiting)
         while running := [each for each in running if self._poll(each)]:
-            ended = self._show_progress(waiting, left, failed)
+            ended = self._show_progress(waiting, before)
             if (now := (ended, [each.state["status"] for each in running])) != seen:
                 seen, changed_at = now, time.monotonic()
                 self.progress.report_wait("")
@@ -171,10 +197,11 @@ class BatchDispatcher:
             return False
         each.state = state
         if _lacks_default_model(state) and not each.is_abandoned:
-            self._models = [model for model in self._models if model is not None]
+            self._set_models([model for model in self.models if model is not None])
             self._collector.drop(each.batch)
         elif state["status"] in _ENDED:
             self._collector.collect(each.batch, state, each.keeps_failure)
+            self.collected.append(state)
         elif each.awaited is not None:
             if each.awaited and state["status"] == "in_progress":
                 self._collector.collect_lines(each.batch, each.awaited, each.keeps_failure)
@@ -192,18 +219,25 @@ class BatchDispatcher:
             if status != "succeeded":
                 self.journal.mark_unsent(each.batch, [line])
 
-    def _show_progress(self, waiting: list[_OpenBatch], left: int, failed_before: int) -> int:
+    def _show_progress(self, waiting: list[_OpenBatch], before: RowCounts) -> int:
         counts = [each.state.get("request_counts") or {} for each in waiting]
         reports = [report for each in waiting if (report := each.state.get("progress"))]
         failed = sum(count.get("failed", 0) for count in counts)
         ended = failed + sum(count.get("completed", 0) for count in counts)
         etas = [report["eta_seconds"] for report in reports if report["eta_seconds"] is not None]
-        done = self.total - left
-        if not any(each.is_abandoned for each in waiting):
-            done = max(done, self.total - sum(each.left for each in waiting))
         rate = sum(report["tokens_per_second"] or 0 for report in reports)
-        failed += failed_before + self.invalid
-        self.progress.running(done, self.total, failed, rate, max(etas, default=None))
+        eta = max(etas, default=None)
+        if self._is_sampling:
+            total = sum(each.batch.count for each in waiting)
+            self.progress.running("Sampling", ended, total, failed, rate, eta)
+            return ended
+        left = before.left
+        if not any(each.is_abandoned for each in waiting):
+            # The service counts requests, and each stands for its share of the duplicates.
+            rows_each = before.left / max(before.left - before.duplicates, 1)
+            left = min(left, math.ceil(rows_each * sum(each.left for each in waiting)))
+        failed += before.failed + self.invalid
+        self.progress.running("Running", self.total - left, self.total, failed, rate, eta)
         return ended
 
     def _wait_reason(self, each: _OpenBatch) -> str:
@@ -220,6 +254,13 @@ class BatchDispatcher:
         if not why.reason and each.state["request_counts"]["completed"]:
             return ""  # The answers are just long.
         return f"{each.id} is waiting for {waiting.model}. {why.reason}".strip()
+
+
+def _is_over(state: dict[str, Any]) -> bool:
+    """Whether a batch will start no more lines."""
+    counts = state["request_counts"]
+    is_done = 0 < counts["total"] == counts["completed"] + counts["failed"]
+    return is_done or state["status"] in (*_ENDED, "cancelling")
 
 
 def _lacks_default_model(state: dict[str, Any]) -> bool:

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from queue_service.sdk.errors import QueueServiceError
 
-class JobError(Exception):
+
+class JobError(QueueServiceError):
     """A job can't continue. The message says why, and what to do."""
 
 

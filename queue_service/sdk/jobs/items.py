@@ -5,7 +5,7 @@ import itertools
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from queue_service.sdk.jobs import schemas
 from queue_service.sdk.jobs.errors import RowFailure
 
 _ROOM_FOR_ID = 4096
-_SCHEDULING_FIELDS = frozenset({"priority", "expires_in"})
+SCHEDULING_FIELDS = frozenset({"priority", "expires_in"})
 """Fields left out of the fingerprint, because they change only when the answer arrives."""
 
 _GROUP_ITEMS = 500
@@ -40,19 +40,23 @@ class Item(NamedTuple):
     schema: bytes | None = None
     values: bytes = b""
     """A table's row, pickled."""
+    shared_fingerprint: bytes | None = None
+    """A fingerprint without the id, if every row with this request can have the same answer."""
 
 
 @dataclass(frozen=True, slots=True)
 class Overrides:
-    """Values from the command line that replace those in every request."""
+    """Values from the caller that replace those in every request."""
 
     model: str | None = None
     max_tokens: int | None = None
     temperature: float | None = None
+    fields: dict[str, Any] = field(default_factory=dict)
+    """More fields for the body, whose strings are not templates."""
 
     def apply(self, body: dict[str, Any], url: str) -> dict[str, Any]:
-        given: dict[str, Any] = {} if self.model is None else {"model": self.model}
-        if url != bodies.EMBEDDINGS:
+        given = self.fields | ({} if self.model is None else {"model": self.model})
+        if url not in bodies.POOLING:
             if self.temperature is not None:
                 given["temperature"] = self.temperature
             if self.max_tokens is not None:
@@ -111,10 +115,21 @@ def make_item(line: int, document: Any, overrides: Overrides, values: bytes = b"
     except RefusedError as error:
         return Item(line, custom_id, RowFailure(error.code, str(error)), values=values)
     hashed = request
-    if not _SCHEDULING_FIELDS.isdisjoint(envelope):
-        hashed = orjson.dumps({k: v for k, v in envelope.items() if k not in _SCHEDULING_FIELDS})
-    fingerprint = hashlib.sha256(hashed + orjson.dumps(custom_id)).digest()[:16]
-    return Item(line, custom_id, None, request, fingerprint, body.get("model"), schema, values)
+    if not SCHEDULING_FIELDS.isdisjoint(envelope):
+        hashed = orjson.dumps({k: v for k, v in envelope.items() if k not in SCHEDULING_FIELDS})
+    own = _fingerprint(hashed, custom_id)
+    shared = _fingerprint(hashed, None) if _can_share_answer(envelope, body) else None
+    return Item(line, custom_id, None, request, own, body.get("model"), schema, values, shared)
+
+
+def fully_checked(item: Item) -> Item:
+    """Fail the item if the service would refuse it under any settings."""
+    try:
+        if item.failure is None:
+            parse_envelope(orjson.loads(item.request))
+    except RefusedError as error:
+        return item._replace(failure=RowFailure(error.code, str(error)))
+    return item
 
 
 def body_of(envelope: dict[str, Any]) -> dict[str, Any]:
@@ -130,12 +145,26 @@ def custom_id_text(custom_id: Any) -> str | None:
     return text if 0 < len(text) <= 512 and "\0" not in text else None
 
 
+def _fingerprint(request: bytes, custom_id: Any) -> bytes:
+    return hashlib.sha256(request + orjson.dumps(custom_id)).digest()[:16]
+
+
+def _can_share_answer(envelope: dict[str, Any], body: dict[str, Any]) -> bool:
+    """Whether nothing is sampled. A row with a webhook still needs its own call."""
+    is_sampled = not _is_pooling(envelope) and body.get("temperature") != 0
+    return not (is_sampled or envelope.get("webhook"))
+
+
+def _is_pooling(envelope: dict[str, Any]) -> bool:
+    return bodies.endpoint_of(envelope.get("url", bodies.CHAT)) in bodies.POOLING
+
+
 def _checked_envelope(document: Any, overrides: Overrides) -> dict[str, Any]:
     if not isinstance(document, dict) or strict_json.find_problem(document):
         parse_envelope(document)
     envelope = {key: value for key, value in document.items() if key != "custom_id"}
     url = envelope.get("url", bodies.CHAT)
-    if not isinstance(url, str) or url not in bodies.BODIES:
+    if not isinstance(url, str) or (url := bodies.endpoint_of(url)) not in bodies.BODIES:
         message = f"url: {wording.quoted(url)} is not one of {', '.join(bodies.BODIES)}."
         raise RefusedError("invalid_request", message)
     body = body_of(envelope)

@@ -44,6 +44,10 @@ class Job:
     mixes_revisions: bool = False
     sheet: str | None = None
     """A workbook's sheet, by its name or its number from 1."""
+    convert_answer: Callable[[Any], Any] | None = None
+    """Returns the value to write for a JSON answer, or raises `BadAnswerError` to fail its row."""
+    shares_journal: bool = False
+    """Other tables use the same journal, so wait for their runs, and cancel none of their rows."""
 
 
 class JobInput(Protocol):

@@ -1,7 +1,12 @@
 """The journal: a SQLite file beside the output that records what a job has sent and received.
 
 A row is identified by its request's fingerprint and its occurrence, which counts the identical rows
-before it. So a row keeps its answer when an edit moves it, and no two rows share an answer.
+before it. So a row keeps its answer when an edit moves it, and sampled rows never share an answer.
+
+A request that always gets the same answer has a *shared* fingerprint as well, which leaves out the
+row's id. It is sent once, under that one, and its later rows are *duplicates* of the first. Earlier
+releases sent every row under its own fingerprint, so a row looks there first, and a duplicate also
+looks under the first row's.
 
 Each row that is sent gets a number, and a batch is a range of numbers that starts at `first`. A
 number lasts while its batch is open or its result is stored. A row with no number is unsent.
@@ -10,52 +15,42 @@ number lasts while its batch is open or its result is stored. A row with no numb
 import secrets
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
-from queue_service.sdk.jobs.errors import JobError
 from queue_service.sdk.jobs.items import Item, custom_id_text
 
 _THIS_RUN = """
-CREATE TEMP TABLE given (position INTEGER PRIMARY KEY, line, fingerprint, label, model);
+CREATE TEMP TABLE given (
+    position INTEGER PRIMARY KEY, line, fingerprint, shared, label, model, size
+);
 CREATE TEMP TABLE occurrences (position INTEGER PRIMARY KEY, occurrence);
 CREATE TEMP TABLE repeats (position INTEGER PRIMARY KEY, first_line);
+CREATE TEMP TABLE duplicates (position INTEGER PRIMARY KEY, first_fingerprint);
 CREATE TEMP TABLE served (model PRIMARY KEY);
+CREATE TEMP TABLE sample (position INTEGER PRIMARY KEY);
 CREATE TEMP VIEW numbered AS
-    SELECT position, fingerprint, occurrence, model, number
-    FROM given LEFT JOIN occurrences USING (position)
-    LEFT JOIN sent USING (fingerprint, occurrence);
+    SELECT position, model, size, first_fingerprint IS NOT NULL AS is_duplicate,
+        coalesce(shared, g.fingerprint) AS fingerprint,
+        CASE WHEN shared IS NULL THEN o.occurrence ELSE 1 END AS occurrence,
+        coalesce(
+            own.number,
+            (SELECT number FROM sent WHERE fingerprint = shared AND occurrence = 1),
+            (SELECT number FROM sent WHERE fingerprint = first_fingerprint AND occurrence = 1)
+        ) AS number
+    FROM given g LEFT JOIN occurrences o USING (position) LEFT JOIN duplicates USING (position)
+    LEFT JOIN sent own ON own.fingerprint = g.fingerprint AND own.occurrence = o.occurrence;
 CREATE TEMP VIEW unsent AS
-    SELECT * FROM numbered WHERE number IS NULL AND coalesce(model, 0) IN served;
+    SELECT * FROM numbered WHERE number IS NULL AND NOT is_duplicate
+    AND coalesce(model, 0) IN served AND (position IN sample OR NOT EXISTS (SELECT 1 FROM sample));
 CREATE TEMP VIEW answered AS
     SELECT number, model AS asked_model,
         json_extract(CAST(result AS TEXT), '$.response.body.model') AS model,
         json_extract(CAST(result AS TEXT), '$.revision') AS revision,
         julianday(json_extract(CAST(result AS TEXT), '$.finished_at')) AS finished_at
     FROM numbered JOIN results USING (number) WHERE number NOT IN failures;
-"""
-
-VERSION = 1
-_APPLICATION = int.from_bytes(b"qsrj")
-
-_TABLES = f"""
-BEGIN;
-CREATE TABLE batches (
-    first INTEGER PRIMARY KEY, count INTEGER NOT NULL, key TEXT NOT NULL, file_id TEXT, id TEXT
-);
-CREATE TABLE sent (
-    number INTEGER PRIMARY KEY, fingerprint BLOB NOT NULL, occurrence INTEGER NOT NULL,
-    UNIQUE (fingerprint, occurrence)
-);
-CREATE TABLE results (number INTEGER PRIMARY KEY, result BLOB NOT NULL);
-CREATE TABLE failures (number INTEGER PRIMARY KEY);
-CREATE TABLE output (stamp TEXT NOT NULL);
-PRAGMA application_id = {_APPLICATION};
-PRAGMA user_version = {VERSION};
-COMMIT;
 """
 
 
@@ -73,6 +68,24 @@ class JournalBatch:
     @property
     def span(self) -> tuple[int, int]:
         return self.first, self.first + self.count - 1
+
+
+class RowCounts(NamedTuple):
+    """The state of this run's valid rows."""
+
+    left: int
+    """Rows that have no result."""
+    duplicates: int
+    """Those of `left` that need no request of their own."""
+    failed: int
+
+
+class Backlog(NamedTuple):
+    """The rows that are still to be sent, and the number and bytes of their requests."""
+
+    rows: int
+    requests: int
+    size: int
 
 
 class RepeatedIds(NamedTuple):
@@ -109,12 +122,15 @@ class Journal:
     def add_items(self, items: Iterable[Item]) -> None:
         """Record this run's rows. Invalid ones are left out, but still take up a position."""
         rows = (
-            (position, item.line, item.fingerprint, custom_id_text(item.custom_id), item.model)
+            (
+                *(position, item.line, item.fingerprint, item.shared_fingerprint),
+                *(custom_id_text(item.custom_id), item.model, len(item.request)),
+            )
             for position, item in enumerate(items)
             if item.failure is None
         )
         with self._db:
-            self._db.executemany("INSERT INTO given VALUES (?, ?, ?, ?, ?)", rows)
+            self._db.executemany("INSERT INTO given VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
             self._db.execute(
                 "INSERT INTO occurrences SELECT position,"
                 " row_number() OVER (PARTITION BY fingerprint ORDER BY position)"
@@ -126,6 +142,13 @@ class Journal:
                 " first_value(line) OVER same AS first_line FROM given WHERE label IS NOT NULL"
                 " WINDOW same AS (PARTITION BY label ORDER BY position)) WHERE n > 1"
             )
+            self._db.execute(
+                "INSERT INTO duplicates SELECT position, first FROM ("
+                " SELECT position, row_number() OVER same AS n,"
+                " first_value(fingerprint) OVER same AS first FROM given WHERE shared IS NOT NULL"
+                " WINDOW same AS (PARTITION BY shared ORDER BY position)) WHERE n > 1"
+                " ORDER BY position"
+            )
 
     def repeat(self) -> RepeatedIds | None:
         """Find rows that have the same id as an earlier row."""
@@ -135,13 +158,40 @@ class Journal:
         ).fetchone()
         return found and RepeatedIds(*found)
 
-    def counts(self) -> tuple[int, int]:
-        """Count this run's valid rows that have no result, and those that have failed."""
-        [(left, failed)] = self._db.execute(
-            "SELECT total(results.number IS NULL), total(failures.number IS NOT NULL)"
+    def counts(self) -> RowCounts:
+        [counts] = self._db.execute(
+            "SELECT total(results.number IS NULL), total(results.number IS NULL AND is_duplicate),"
+            " total(failures.number IS NOT NULL)"
             " FROM numbered LEFT JOIN results USING (number) LEFT JOIN failures USING (number)"
         )
-        return int(left), int(failed)
+        return RowCounts(*map(int, counts))
+
+    def backlog(self) -> Backlog:
+        [counts] = self._db.execute(
+            "SELECT count(*), total(NOT is_duplicate), total(size * (NOT is_duplicate))"
+            " FROM numbered WHERE number IS NULL AND coalesce(model, 0) IN served"
+        )
+        return Backlog(*map(int, counts))
+
+    @contextmanager
+    def only_sample(self, count: int) -> Iterator[int]:
+        """Within the block, only `count` rows are unsent. Yields the bytes of their requests.
+
+        They are spread evenly over the models, the sizes of request and the file.
+        """
+        with self._db:
+            self._db.execute(
+                "INSERT INTO sample SELECT position FROM ("
+                " SELECT position, row_number() OVER (ORDER BY model, size, position) AS n"
+                " FROM unsent) WHERE (n * ?1 + ?2 / 2) % ?2 < ?1",
+                (count, max(self.backlog().requests, 1)),
+            )
+        try:
+            [(size,)] = self._db.execute("SELECT total(size) FROM given WHERE position IN sample")
+            yield int(size)
+        finally:
+            with self._db:
+                self._db.execute("DELETE FROM sample")
 
     def set_models(self, models: Collection[str | None]) -> None:
         """Count only the rows of these models as unsent. None stands for the default model."""
@@ -275,10 +325,11 @@ class Journal:
             )
             self._db.execute("DELETE FROM results WHERE number NOT IN (SELECT number FROM sent)")
 
-    def results(self) -> Iterator[tuple[int | None, bytes | None]]:
-        """The number and result of each valid row, in input order."""
+    def results(self) -> Iterator[tuple[int | None, bytes | None, bool]]:
+        """Each valid row's number, its result and whether it is a duplicate, in input order."""
         return self._db.execute(
-            "SELECT number, result FROM numbered LEFT JOIN results USING (number) ORDER BY position"
+            "SELECT number, result, is_duplicate FROM numbered LEFT JOIN results USING (number)"
+            " ORDER BY position"
         )
 
     def reject(self, number: int) -> None:
@@ -288,6 +339,15 @@ class Journal:
     def commit(self) -> None:
         self._db.commit()
 
+    def own_stack(self) -> str | None:
+        """The URL of the local stack that the latest run used, if it got that far."""
+        return next((url for (url,) in self._db.execute("SELECT url FROM own_stack")), None)
+
+    def record_own_stack(self, url: str | None) -> None:
+        with self._db:
+            self._db.execute("DELETE FROM own_stack")
+            self._db.execute("INSERT INTO own_stack SELECT ?1 WHERE ?1 IS NOT NULL", (url,))
+
     def wrote(self, stamp: str) -> bool:
         """Whether this job wrote the output file that has this stamp."""
         return bool(self._db.execute("SELECT 1 FROM output WHERE stamp = ?", (stamp,)).fetchall())
@@ -296,54 +356,3 @@ class Journal:
         with self._db:
             self._db.execute("DELETE FROM output")
             self._db.execute("INSERT INTO output VALUES (?)", (stamp,))
-
-
-@contextmanager
-def open_journal(path: Path) -> Iterator[sqlite3.Connection]:
-    """Open and lock the journal. The operating system releases the lock if the process dies."""
-    try:
-        if not path.exists():
-            path.touch(mode=0o600)
-        with closing(sqlite3.connect(path, timeout=0.2)) as database:
-            _prepare(database, path)
-            yield database
-    except sqlite3.DatabaseError as error:
-        raise JobError(_explain(error, path)) from None
-
-
-def _prepare(database: sqlite3.Connection, path: Path) -> None:
-    database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE;")
-    [(application, version, tables)] = database.execute(
-        "SELECT *, (SELECT count(*) FROM sqlite_master)"
-        " FROM pragma_application_id, pragma_user_version"
-    )
-    database.rollback()
-    if tables and application != _APPLICATION:
-        raise JobError(_not_a_journal(path))
-    if tables and version != VERSION:
-        raise JobError(
-            f"{path} is a journal of format {version}, and this queue-service reads format "
-            f"{VERSION}. Use the release that wrote it, or delete it to start over."
-        )
-    database.executescript(
-        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA temp_store = FILE;"
-    )
-    if not tables:
-        database.executescript(_TABLES)
-
-
-def _explain(error: sqlite3.DatabaseError, path: Path) -> str:
-    name = getattr(error, "sqlite_errorname", "")
-    if name.startswith("SQLITE_BUSY"):
-        return f"Another run holds {path}. Wait for it, stop it, or choose another -o."
-    if name == "SQLITE_NOTADB":
-        return _not_a_journal(path)
-    if name.startswith("SQLITE_CORRUPT"):
-        return f"{path} is damaged. Delete it to start over."
-    if name == "SQLITE_FULL":
-        return f"The disk of {path}, or of TMPDIR, is full. Free some space and run this again."
-    return f"Can't use the journal {path}: {error}."
-
-
-def _not_a_journal(path: Path) -> str:
-    return f"The job's journal goes in {path}, but that is another file. Move it, or change -o."

@@ -5,9 +5,9 @@ choice in that reply is a usable answer, in the form that the request asked for.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
@@ -27,7 +27,7 @@ _REASONING = ("reasoning", "reasoning_content", "reasoning_details")
 
 
 class Reply(NamedTuple):
-    """One choice of a chat or a completion, one Response, or one embedding, in a common form."""
+    """One choice, Response, embedding, score or ranking, in a common form."""
 
     text: str = ""
     finish_reason: str | None = None
@@ -36,12 +36,12 @@ class Reply(NamedTuple):
     has_reasoning: bool = False
     has_logprobs: bool = False
     data: Any = None
-    """Audio, or an embedding's vector."""
-    is_embedding: bool = False
+    """Audio, or what `kind` names."""
+    kind: Literal["text", "embedding", "score", "ranking"] = "text"
 
     @property
     def content(self) -> Any:
-        if self.data or self.is_embedding:
+        if self.data or self.kind != "text":
             return self.data
         return self.tool_calls if self.tool_calls and not self.text.strip() else self.text
 
@@ -61,7 +61,9 @@ class RowOutcome(NamedTuple):
     tool_calls: Any = None
 
 
-class _BadAnswerError(Exception):
+class BadAnswerError(Exception):
+    """A reply is not a usable answer."""
+
     def __init__(self, message: str, code: str = INVALID_OUTPUT) -> None:
         super().__init__(message)
         self.code = code
@@ -76,8 +78,13 @@ def reported_failure(result: dict[str, Any]) -> RowFailure | None:
     return RowFailure(str(error.get("code") or "failed"), str(error.get("message") or ""))
 
 
-def check_result(result: dict[str, Any], item: Item) -> RowOutcome:
-    """Check a row's result. A row that fails a check keeps its raw text as its answer."""
+def check_result(
+    result: dict[str, Any], item: Item, convert: Callable[[Any], Any] | None = None
+) -> RowOutcome:
+    """Check a row's result. A row that fails a check keeps its raw text as its answer.
+
+    `convert` is a last check of each answer that is not a tool call, and may change it.
+    """
     if failure := reported_failure(result):
         return RowOutcome(failure, result)
     if not (replies := replies_in(result["response"]["body"])):
@@ -86,8 +93,9 @@ def check_result(result: dict[str, Any], item: Item) -> RowOutcome:
     answers: list[Any] = []
     try:
         for reply in replies:
-            answers.append(_answer(reply, body, item.schema))
-    except _BadAnswerError as error:
+            answer = checked_answer(reply, body, item.schema)
+            answers.append(convert(answer) if convert and not reply.tool_calls else answer)
+    except BadAnswerError as error:
         which = f"Answer {len(answers) + 1} of {len(replies)}: " if len(replies) > 1 else ""
         failure = RowFailure(error.code, f"{which}{error}")
         answers = [reply.content for reply in replies]
@@ -109,14 +117,15 @@ def _is_truncated(reply: Reply) -> bool:
     return (reply.finish_reason or "").lower() in OUT_OF_TOKENS
 
 
-def _answer(reply: Reply, body: dict[str, Any], schema: bytes | None) -> Any:
-    if reply.is_embedding:
-        return _checked_vector(reply.data)
+def checked_answer(reply: Reply, body: dict[str, Any], schema: bytes | None) -> Any:
+    """The answer in a reply to this request body. Raises `BadAnswerError` if there is none."""
+    if reply.kind != "text":
+        return _checked_numbers(reply)
     _check_finish_reason(reply)
     _check_tool_calls(reply, body)
     if reply.tool_calls or reply.data:
         # Text that accompanies a tool call may be only a comment, and need not fit the schema.
-        with suppress(_BadAnswerError):
+        with suppress(BadAnswerError):
             return _parsed(reply, reply.text, schema, "The answer") if schema else reply.content
         return reply.content
     _check_has_text(reply)
@@ -126,25 +135,28 @@ def _answer(reply: Reply, body: dict[str, Any], schema: bytes | None) -> Any:
     return reply.text
 
 
-def _checked_vector(vector: Any) -> Any:
+def _checked_numbers(reply: Reply) -> Any:
     """The service stores NaN and infinity as null."""
-    if not vector or (isinstance(vector, list) and None in vector):
-        raise _BadAnswerError("The embedding is empty, or holds a value that is not a number.")
-    return vector
+    numbers = [reply.data] if reply.kind == "score" else reply.data
+    if reply.kind == "ranking":
+        numbers = [result.get("relevance_score") for result in reply.data]
+    if not numbers or (isinstance(numbers, list) and None in numbers):
+        raise BadAnswerError(f"The {reply.kind} is empty, or holds a value that is not a number.")
+    return reply.data
 
 
 def _check_finish_reason(reply: Reply) -> None:
     reason = (reply.finish_reason or "stop").lower()
     if reply.refusal:
-        raise _BadAnswerError(f"The model refused: {reply.refusal}", "refusal")
+        raise BadAnswerError(f"The model refused: {reply.refusal}", "refusal")
     if reason in ("content_filter", "refusal"):
-        raise _BadAnswerError(f"The server withheld the answer or a part of it ({reason}).", reason)
+        raise BadAnswerError(f"The server withheld the answer or a part of it ({reason}).", reason)
     if reason not in (*STOPPED, *OUT_OF_TOKENS, *CALLED_TOOL):
         message = f"The server ended the answer with {wording.quoted(reply.finish_reason)}."
-        raise _BadAnswerError(message, "incomplete_answer")
+        raise BadAnswerError(message, "incomplete_answer")
     if reason in CALLED_TOOL and not reply.tool_calls:
         message = "The server says that the model called a tool, but sent no call."
-        raise _BadAnswerError(message, "incomplete_answer")
+        raise BadAnswerError(message, "incomplete_answer")
 
 
 def _check_has_text(reply: Reply) -> None:
@@ -156,7 +168,7 @@ def _check_has_text(reply: Reply) -> None:
     cause = "The answer is empty."
     if reply.has_reasoning or is_thinking:
         cause = "The model wrote only reasoning, and no answer."
-    raise _BadAnswerError(
+    raise BadAnswerError(
         cause + (" Raise max_tokens." if _is_truncated(reply) else ""), "empty_answer"
     )
 
@@ -166,11 +178,9 @@ def _check_constraints(reply: Reply, constraints: dict[str, Any]) -> None:
     if isinstance(choices := constraints.get("choice"), list):
         if reply.text not in choices:
             advice = " Raise max_tokens." if _is_truncated(reply) else ""
-            raise _BadAnswerError(f"The answer is not one of the allowed choices.{advice}")
+            raise BadAnswerError(f"The answer is not one of the allowed choices.{advice}")
     elif _is_truncated(reply) and (constraints.get("regex") or constraints.get("grammar")):
-        raise _BadAnswerError(
-            "The answer was cut short before its pattern ended. Raise max_tokens."
-        )
+        raise BadAnswerError("The answer was cut short before its pattern ended. Raise max_tokens.")
 
 
 def _check_tool_calls(reply: Reply, body: dict[str, Any]) -> None:
@@ -179,13 +189,13 @@ def _check_tool_calls(reply: Reply, body: dict[str, Any]) -> None:
     if not reply.tool_calls:
         if named or choice == "required":
             advice = " Raise max_tokens." if _is_truncated(reply) else ""
-            raise _BadAnswerError(f"The request requires a tool call, and there is none.{advice}")
+            raise BadAnswerError(f"The request requires a tool call, and there is none.{advice}")
         return
     offered = {} if choice == "none" else schemas.of_tools(body)
     for call in map(schemas.function_of, reply.tool_calls):
         name = str(call.get("name") or "")
         if name not in offered or (named and name != named):
-            raise _BadAnswerError(
+            raise BadAnswerError(
                 f"The model called {wording.quoted(name)}, which the request does not allow."
             )
         if "input" in call:
@@ -196,7 +206,7 @@ def _check_tool_calls(reply: Reply, body: dict[str, Any]) -> None:
         text = text if text.strip() or _is_truncated(reply) else "{}"
         what = f"The call to {wording.quoted(name)}"
         if not isinstance(_parsed(reply, text, offered[name], what), dict):
-            raise _BadAnswerError(f"{what} has arguments that are not a JSON object.")
+            raise BadAnswerError(f"{what} has arguments that are not a JSON object.")
 
 
 def _parsed(reply: Reply, text: str, schema: bytes, what: str) -> Any:
@@ -206,18 +216,18 @@ def _parsed(reply: Reply, text: str, schema: bytes, what: str) -> Any:
     except strict_json.NotJsonError as error:
         cause = str(error).removeprefix("Not JSON: ")
         message = cut_short if _is_truncated(reply) else f"{what} is not JSON: {cause}"
-        raise _BadAnswerError(message) from None
+        raise BadAnswerError(message) from None
     # A number is the only JSON value that still parses when truncated.
     if _is_truncated(reply) and type(value) in (int, float):
-        raise _BadAnswerError(cut_short)
+        raise BadAnswerError(cut_short)
     if problem := strict_json.find_problem({"answer": value}):
-        raise _BadAnswerError(f"{what} is not strict JSON: {problem}")
+        raise BadAnswerError(f"{what} is not strict JSON: {problem}")
     try:
         json.loads(text.encode(), object_pairs_hook=reject_duplicate_keys)
     except DuplicateKeyError as error:
-        raise _BadAnswerError(f"{what} has the key {wording.quoted(error.key)} twice.") from None
+        raise BadAnswerError(f"{what} has the key {wording.quoted(error.key)} twice.") from None
     if mismatch := schemas.validation_error(value, schema):
-        raise _BadAnswerError(f"{what} doesn't fit the schema: {mismatch}")
+        raise BadAnswerError(f"{what} doesn't fit the schema: {mismatch}")
     return value
 
 
@@ -226,8 +236,14 @@ def replies_in(body: dict[str, Any]) -> list[Reply]:
         return [_of_choice(choice) for choice in _objects(body["choices"])]
     if "output" in body:
         return [_of_response(body)]
-    vectors = (item.get("embedding") for item in _objects(body.get("data")))
-    return [Reply(data=vector, is_embedding=True) for vector in vectors]
+    if "results" in body:
+        return [Reply(data=_objects(body["results"]), kind="ranking")]
+    return [
+        Reply(data=item["score"], kind="score")
+        if "score" in item
+        else Reply(data=item.get("embedding"), kind="embedding")
+        for item in _objects(body.get("data"))
+    ]
 
 
 def _of_choice(choice: dict[str, Any]) -> Reply:

@@ -7,7 +7,7 @@ import signal
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import httpx
@@ -24,6 +24,7 @@ from tests.support.runs import (
     COMMAND,
     answer,
     files_in,
+    paused,
     read_csv,
     read_lines,
     requests_in,
@@ -68,15 +69,6 @@ def killed_after(service, kind, step):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
         patch.setattr(kind, step, and_die)
         run(service.url, IN, "-o", OUT)
-
-
-@contextmanager
-def paused(service):
-    service.client.pause(all=True)
-    try:
-        yield
-    finally:
-        service.client.resume(all=True)
 
 
 def leave_open_batch(service, prompts):

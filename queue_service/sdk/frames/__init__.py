@@ -1,0 +1,1 @@
+"""Jobs whose input and output are data frames."""
