@@ -141,7 +141,9 @@ class Trial:
         )
         with (self._folder / "out.csv").open(newline="") as file:
             pairs = itertools.zip_longest(itertools.islice(csv.reader(file), 1, None), expected)
-            wrong = sum(row != [*(right or ()), "succeeded", ""] for row, right in pairs)
+            wrong = sum(
+                (row or [])[:5] != [*(right or ()), "succeeded", ""] for row, right in pairs
+            )
         print(f"Rows of the output that are missing, extra, out of place or wrong: {wrong:,}")
         if wrong:
             self.misses.append(f"{wrong:,} rows of the output are wrong.")

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from queue_service.base import wording
 from queue_service.protocol import bodies
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import RetryingCaller
@@ -23,6 +24,7 @@ from queue_service.sdk.jobs.estimates import estimate_job
 from queue_service.sdk.jobs.items import SCHEDULING_FIELDS, Overrides, body_of
 from queue_service.sdk.jobs.job import Job
 from queue_service.sdk.jobs.progress import Progress, visible_progress
+from queue_service.sdk.jobs.rows.table import normalize_name
 from queue_service.sdk.jobs.runner import run_job, write_partial
 from queue_service.sdk.jobs.steps import InterruptedJob, ServiceAccess
 from queue_service.sdk.jobs.summary import Estimate, JobSummary
@@ -66,8 +68,11 @@ class FrameJob:
         else:
             self.journal = Path(journal).expanduser().absolute()
         used = None if WHOLE_ROW in template.names else [*template.names, id_column or ""]
+        rows = as_table(self._frame, used)
+        if id_column and normalize_name(id_column) not in map(normalize_name, rows.columns):
+            raise JobError(f"id_column: {wording.unknown('column', id_column, rows.columns)}")
         self._job = Job(
-            as_table(self._frame, used),
+            rows,
             self._new_output(),
             template,
             id_column,
@@ -75,6 +80,7 @@ class FrameJob:
             mixes_revisions=mix_revisions,
             convert_answer=typed.as_cell if typed else None,
             shares_journal=journal is None,
+            waits_for_journal=True,
         )
 
     def run(self, timeout: float | None, stop: threading.Event) -> tuple[Any, JobSummary]:

@@ -47,7 +47,9 @@ class Job:
     convert_answer: Callable[[Any], Any] | None = None
     """Returns the value to write for a JSON answer, or raises `BadAnswerError` to fail its row."""
     shares_journal: bool = False
-    """Other tables use the same journal, so wait for their runs, and cancel none of their rows."""
+    """Other tables use the same journal, so rows that this one lacks are not cancelled."""
+    waits_for_journal: bool = False
+    """If another run holds the journal, wait for it and don't fail."""
 
 
 class JobInput(Protocol):

@@ -84,7 +84,7 @@ def _lock(stack: ExitStack, path: Path, job: Job, progress: Progress) -> Journal
         try:
             return Journal(stack.enter_context(open_journal(path)))
         except JournalBusyError:
-            if not job.shares_journal:
+            if not job.waits_for_journal:
                 raise
         progress.report_wait(f"Waiting for another run, which holds the journal {path}.")
         time.sleep(random.uniform(0.05, 0.5))  # Two that try together can both be refused.
