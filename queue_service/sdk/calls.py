@@ -12,6 +12,7 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 
@@ -146,6 +147,11 @@ class RetryingCaller:
     @property
     def _shown_url(self) -> str:
         return str(httpx.URL(self.url).copy_with(userinfo=b""))
+
+
+def path_of(its_id: str, kind: str = "requests") -> str:
+    # Escape dots too, so that an id of ".." can't become a path segment.
+    return f"/v1/{kind}/" + (quote(its_id, safe="").replace(".", "%2E") or "%20")
 
 
 def is_final(reply: httpx.Response) -> bool:

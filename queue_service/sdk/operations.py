@@ -5,11 +5,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 from queue_service.protocol.status import Status
 from queue_service.sdk import envelopes
-from queue_service.sdk.calls import Call, Operation, RetryingCaller
+from queue_service.sdk.calls import Call, Operation, RetryingCaller, path_of
 from queue_service.sdk.errors import (
     ConflictError,
     RequestFailedError,
@@ -185,8 +184,3 @@ def _timed_out(cause: str, request_id: str) -> WaitTimeoutError:
 
 def _how_to_resume(request_id: str) -> str:
     return f"Nothing is lost: wait again with client.get({request_id!r}).result()."
-
-
-def path_of(its_id: str, kind: str = "requests") -> str:
-    # Escape dots too, so that an id of ".." can't become a path segment.
-    return f"/v1/{kind}/" + (quote(its_id, safe="").replace(".", "%2E") or "%20")

@@ -16,14 +16,14 @@ from queue_service.base.backoff import backoff
 from queue_service.protocol.status import Status
 from queue_service.protocol.transcript import DivergedError, Transcript
 from queue_service.sdk import envelopes
-from queue_service.sdk.calls import Call, CallResult, Operation, is_final
+from queue_service.sdk.calls import Call, CallResult, Operation, is_final, path_of
 from queue_service.sdk.errors import (
     StreamResetError,
     UnavailableError,
     WaitTimeoutError,
     api_error,
 )
-from queue_service.sdk.operations import Operations, path_of, require_success
+from queue_service.sdk.operations import Operations, require_success
 
 _SILENCE_SECONDS = 40
 """The service sends a keep-alive every 15 s, so a connection that is silent this long is dead."""

@@ -50,7 +50,7 @@ def as_table(frame: Frame, used: Collection[str] | None) -> Table:
         """As from Parquet, with its maps, its times in nanoseconds and its columns of JSON."""
         from queue_service.sdk.jobs.rows.parquet_reading import rows_of
 
-        batches = frame.to_native().select(names or [0]).to_batches(_CHUNK_ROWS)
+        batches = frame.to_native().select(names or list(labels)[:1]).to_batches(_CHUNK_ROWS)
         return rows_of(Path(_NAME), batches)
 
     def rows() -> Iterator[Row]:

@@ -14,10 +14,9 @@ import orjson
 from queue_service.protocol import ids
 from queue_service.protocol.limits import MAX_PAGE_ITEMS
 from queue_service.protocol.status import Status
-from queue_service.sdk.calls import Call, is_final
+from queue_service.sdk.calls import Call, RetryingCaller, is_final, path_of
 from queue_service.sdk.errors import APIError, NotFoundError, UnavailableError
 from queue_service.sdk.jobs.summary import Spending
-from queue_service.sdk.operations import Operations, path_of
 
 OUTAGE_SECONDS = 600
 WINDOW = "365d"
@@ -29,8 +28,8 @@ class JobClient:
     """The API client for a job. Every call is idempotent, and is retried during an outage."""
 
     def __init__(self, url: str, api_key: str | None, on_retry: Callable[[str], None]) -> None:
-        self._operations = Operations(url, api_key, OUTAGE_SECONDS)
-        self._http = httpx.Client(**self._operations.http_options(), timeout=30)
+        self._caller = RetryingCaller(url, api_key, OUTAGE_SECONDS)
+        self._http = httpx.Client(**self._caller.http_options(), timeout=30)
         self._on_retry = on_retry
 
     def close(self) -> None:
@@ -142,13 +141,13 @@ class JobClient:
     def _send(self, method: str, path: str, stream: bool = False, **parts: Any) -> httpx.Response:
         build = functools.partial(self._http.build_request, method, path, **parts)
         # The SDK's own rules decide how long to pause, and when to give up.
-        retries = self._operations.call(Call(method, path))
+        retries = self._caller.call(Call(method, path))
         next(retries)
         while True:
             reply: httpx.Response | httpx.RequestError
             try:
                 reply = self._http.send(build(), stream=stream)
-                self._operations.has_answered = True
+                self._caller.has_answered = True
                 if not reply.is_success:
                     reply.read()
                 if is_final(reply):
@@ -157,18 +156,18 @@ class JobClient:
                 reply = error
             pause = retries.send(reply)
             assert not isinstance(pause, Call)
-            if self._operations.has_answered:
+            if self._caller.has_answered:
                 self._on_retry(self._retry_message(reply))
             time.sleep(pause)
             next(retries)
 
     def _retry_message(self, reply: httpx.Response | httpx.RequestError) -> str:
         is_reply = isinstance(reply, httpx.Response)
-        cause = self._operations.give_up(reply) if is_reply else "The service is not responding."
+        cause = self._caller.give_up(reply) if is_reply else "The service is not responding."
         return f"{cause} Trying again for up to {OUTAGE_SECONDS // 60} minutes."
 
     def _document(self, reply: httpx.Response) -> dict[str, Any]:
-        return dict(self._operations.read(reply))
+        return dict(self._caller.read(reply))
 
 
 def _batch_request(file_id: str, key: str) -> dict[str, Any]:
