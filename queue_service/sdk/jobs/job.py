@@ -44,6 +44,12 @@ class Job:
     mixes_revisions: bool = False
     sheet: str | None = None
     """A workbook's sheet, by its name or its number from 1."""
+    convert_answer: Callable[[Any], Any] | None = None
+    """Returns the value to write for a JSON answer, or raises `BadAnswerError` to fail its row."""
+    shares_journal: bool = False
+    """Other tables use the same journal, so rows that this one lacks are not cancelled."""
+    waits_for_journal: bool = False
+    """If another run holds the journal, wait for it and don't fail."""
 
 
 class JobInput(Protocol):
