@@ -8,12 +8,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from queue_service.base import strict_json
-from queue_service.protocol import bodies
+from queue_service.protocol import bodies, scoring
 from queue_service.protocol.envelope import FlatEnvelope, NestedEnvelope
 from queue_service.templates.values import text
 
 Schema = dict[str, Any]
 
+SCORED = frozenset(name for names in scoring.SCORE_NAMES for name in names)
+_TEXT_OR_LIST = {"stop", *SCORED}
+"""Fields where a cell that holds a JSON list of texts stands for that list."""
 _TEXT_FIELDS = {"prompt", "content", "text", "input"}
 """Fields where an empty value means empty text. In other fields it means unset."""
 
@@ -36,7 +39,7 @@ def fit(value: Any, name: str | int, types: frozenset[str]) -> Any:
         return value
     if value is None or value == "":
         return "" if name in _TEXT_FIELDS else None
-    if "string" not in types or (name == "stop" and str(value).startswith('["')):
+    if "string" not in types or (name in _TEXT_OR_LIST and str(value).startswith('["')):
         return _parsed(value, types) if isinstance(value, str) else value
     if isinstance(value, list) and "array" in types and (name != "content" or _are_parts(value)):
         return value

@@ -26,7 +26,7 @@ Steps = tuple[str | int, ...]
 Renderer = Callable[[Mapping[str, Any]], Any]
 
 _LABELS = {*Options.model_fields, "user"}
-_CONTENT = {"prompt", "messages", "input", "instructions", "suffix"}
+_CONTENT = {"prompt", "messages", "input", "instructions", "suffix", "query", *fields.SCORED}
 _EXAMPLE = 'such as prompt: "Summarise: {{ text }}"'
 
 

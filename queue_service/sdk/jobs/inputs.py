@@ -1,5 +1,6 @@
 """Open a job's input, wherever it is and whatever it holds."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ def open_input(job: Job, say: Callable[[str], None] = lambda _: None) -> Iterato
         output.check_place()
         yield _table_input(job, None)
         return
+    # A glob is in quotes, so the shell has not done this.
+    job = replace(job, input=os.path.expanduser(job.input))  # noqa: PTH111
     with tempfile.TemporaryDirectory() as temp:
         files = find_files(str(job.input), Path(temp), say)
         paths.check_apart(job, files.glob, output)

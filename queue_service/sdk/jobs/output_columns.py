@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from queue_service.protocol import bodies
+from queue_service.protocol import bodies, scoring
 from queue_service.sdk.jobs.items import Item, body_of
 from queue_service.sdk.jobs.outcomes import RowOutcome
 from queue_service.sdk.jobs.rows.kinds import MAX_FIELDS, VECTOR, Kind, ListOf, StructOf, holds
@@ -128,19 +128,19 @@ class OutputColumns:
 
 
 def _kind_without_schema(envelope: dict[str, Any]) -> Kind:
-    url = str(envelope.get("url"))
+    url = envelope.get("url")
     if url == bodies.EMBEDDINGS:
         return "string" if body_of(envelope).get("encoding_format") == "base64" else VECTOR
-    if url.endswith("/rerank"):
+    if url == bodies.RERANK:
         return _RANKING
-    return "number" if url.endswith("/score") else "string"
+    return "number" if url == bodies.SCORE else "string"
 
 
 def _has_several_answers(envelope: dict[str, Any]) -> bool:
     """Whether the request has several choices, prompts, texts to embed or pairs to score."""
-    body, url = body_of(envelope), str(envelope.get("url"))
-    if url.endswith("/score"):
-        return any(map(_are_several, body.values()))
+    body, url = body_of(envelope), envelope.get("url")
+    if url == bodies.SCORE:
+        return any(map(_are_several, scoring.sides(body)))
     texts = body.get("input" if url == bodies.EMBEDDINGS else "prompt")
     return body.get("n") not in (None, 1) or _are_several(texts)
 

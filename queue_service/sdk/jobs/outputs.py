@@ -25,7 +25,7 @@ from queue_service.sdk.jobs.locations.folders import (
 )
 from queue_service.sdk.jobs.rows import writing
 from queue_service.sdk.jobs.rows.kinds import Kind
-from queue_service.sdk.jobs.rows.table import Format, Table, format_from_suffix, require
+from queue_service.sdk.jobs.rows.table import Format, Table, format_from_suffix
 from queue_service.sdk.jobs.rows.writing import TableWriter
 
 WriteLine = Callable[[bytes], object]
@@ -155,6 +155,7 @@ class BucketOutput(Output):
 
     def check_place(self) -> None:
         _try_to_write(self._folder, self.journal)
+        self.stamp()  # This needs the right to read.
 
     def check_format(self) -> None:
         writing.format_of(self._url)
@@ -297,7 +298,7 @@ def output_at(location: str | Path | Output) -> Output:
     """The output that a user's `-o` names. This writes nothing."""
     if isinstance(location, Output):
         return location
-    parent, name = split_name(text := str(location))
+    parent, name = split_name(text := os.path.expanduser(location))  # noqa: PTH111
     is_folder = not name or (not is_url(text) and Path(text).is_dir())
     if not text or "*" in parent or ("*" in name and name != f"*{_suffix_of(name)}"):
         raise JobError(
@@ -336,12 +337,10 @@ def _is_free(location: str) -> bool:
 
 def _journal_for(url: str) -> Path:
     """A journal needs a local disk, so that of a URL is in the user's state folder."""
-    require(f"{url} is in a bucket", "cloud", "obstore", "platformdirs")
-    import platformdirs
-
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     name = re.sub(r"[^\w.-]", "_", split_name(url)[1], flags=re.ASCII)[:40]
     digest = hashlib.sha256(url.encode(errors="surrogateescape")).hexdigest()[:16]
-    return platformdirs.user_state_path("queue-service") / "journals" / f"{name}-{digest}.journal"
+    return state / "queue-service" / "journals" / f"{name}-{digest}.journal"
 
 
 def _try_to_write(folder: Folder, journal: Path) -> None:

@@ -9,6 +9,7 @@ from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -232,6 +233,30 @@ def test_embeddings_give_the_vector_and_responses_the_text(service):
         assert run(service.url, "in.parquet", "-o", out, "--template", TEMPLATE).code == 0
     assert [len(line["answer"]) for line in read_lines(OUT)] == [32, 32]
     assert pq.read_table("out.parquet")["answer"].to_pylist() == [answer("Hi"), answer("Ho")]
+
+
+def test_a_sheet_goes_through_a_folder_and_a_second_job_to_a_workbook(service):
+    book = openpyxl.Workbook()
+    for name in ("May", "June"):
+        sheet = book.create_sheet(name)
+        sheet.append(["id", "say"])
+        sheet.append(["007", json.dumps({"n": 1, "status": name})])
+        sheet.append(["008", "Sure!"])
+    book.save("in.xlsx")
+    TEMPLATE.write_text(
+        json.dumps({"model": "parrot", "prompt": "{{ say }}"} | with_schema(SCHEMA))
+    )
+    before = requests_in(service)
+    for _ in range(2):
+        flags = ("--sheet", "June", "--template", TEMPLATE)
+        ran = run(service.url, "in.xlsx", "-o", "first/*.parquet", *flags)
+    assert (requests_in(service), "row 3: " in ran.said) == (before + 3, True)
+    assert not Path("first.old").exists()
+    TEMPLATE.write_text("prompt: '{{ answer.status }} {{ answer.n + 1 }}'")
+    ran = run(service.url, "first/", "-o", "out.xlsx", "--template", TEMPLATE)
+    assert "row 2 of part-00000.parquet: `answer` is no whole answer" in ran.said
+    header, row, _ = openpyxl.load_workbook("out.xlsx").active.values
+    assert (row[0], row[header.index("answer_2")]) == ("007", answer("June 2"))
 
 
 def test_an_answer_that_does_not_fit_its_schema_fails_and_is_redone(service):

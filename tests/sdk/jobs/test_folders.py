@@ -9,11 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from queue_service.sdk.jobs.errors import JobError
+from queue_service.sdk.jobs.inputs import open_input
+from queue_service.sdk.jobs.outcomes import RowOutcome
 from queue_service.sdk.jobs.outputs import output_at
 from queue_service.sdk.jobs.rows import writing
 from queue_service.sdk.jobs.rows.table import TableError
 from tests.support.runs import read_lines
-from tests.support.tables import answered, prompts, saying
+from tests.support.tables import answered, job_of, prompts, saying
 
 TEXT = "{{ text }}"
 
@@ -56,11 +58,12 @@ def test_a_folder_is_its_tables_in_order_with_their_partitions(suffix):
         ("in/**/*.jsonl", "abc"),
         ("in/**", "abcd"),
         ("in/[xy]/?.jsonl", "b"),
-        ("in/_*", "e"),
+        ("~/in/_*", "e"),
         ("odd[1].jsonl", "f"),
     ],
 )
-def test_a_glob_chooses_the_files(glob, expected):
+def test_a_glob_chooses_the_files(glob, expected, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     files = ["in/a.jsonl", "in/x/b.jsonl", "in/x/y/c.jsonl", "in/z/d", "in/_e", "odd[1].jsonl"]
     for name, text in zip(files, "abcdef", strict=True):
         save(name, {"text": text})
@@ -138,6 +141,19 @@ def test_a_folder_gets_numbered_files_and_loses_those_of_an_earlier_run(
         assert names("out") == ["_SUCCESS", *(f"part-0000{n}.{suffix}" for n in range(count))]
         assert prompts("out", "{{ text }}{{ answer }}") == [2 * text for text in texts]
     assert names(".") == [source, "out"]
+
+
+@pytest.mark.parametrize("kept", [[], [1], [1, 3, 4]])
+def test_rows_may_be_left_out_of_a_parquet_output(kept):
+    Path("in").mkdir()
+    for name, texts in (("a", ["a", "b", "c"]), ("b", ["d", "e"])):
+        pq.write_table(pa.table({"text": pa.array(texts, pa.string_view())}), f"in/{name}.parquet")
+    with open_input(job_of("in", "out/", TEXT)) as opened:
+        items = [item for item in opened.items() if item.line in kept]
+        with opened.writing(shows_revision=False) as write:
+            for item in items:
+                write(item, RowOutcome(None))
+    assert pq.read_table("out")["text"].to_pylist() == ["abcde"[line - 1] for line in kept]
 
 
 def test_a_failure_leaves_the_folder_as_it_was(monkeypatch):

@@ -130,6 +130,25 @@ def test_embeddings_are_vectors_and_several_in_a_row_a_list_of_them():
     assert list(map(len, column("answer").to_pylist())) == [1, 2]
 
 
+def test_a_cell_of_documents_is_ranked_into_structs_or_scored_into_a_list():
+    def ranked(request):
+        ranks = enumerate(request["body"]["documents"])
+        return {
+            "results": [
+                {"index": n, "relevance_score": 1, "document": {"text": text}} for n, text in ranks
+            ]
+        }
+
+    Path("in.csv").write_text('id,q,found\n1,Why?,"[""a"", ""b""]"\n2,,\n')
+    body = {"query": "{{ q }}", "documents": "{{ found }}"}
+    answered("in.csv", "o.parquet", {"url": "/v1/rerank", "body": body}, ranked)
+    assert prompts("o.parquet", "{{ answer[1].document.text }}")[0] == "b"
+    assert column("error")[1].as_py().startswith("empty_row")
+    template = {"url": "/v1/score", "body": {"text_1": "{{ q }}", "text_2": "{{ found }}"}}
+    answered("in.csv", "o.parquet", template, lambda _: {"data": [{"score": 0.5}, {"score": 1}]})
+    assert column("answer").to_pylist() == [[0.5, 1.0], None]
+
+
 def test_several_choices_are_a_list_in_every_row():
     write_lines(Path("in.jsonl"), {"n": 1}, {"n": 2})
     template = {"prompt": "{{ n }}", "n": "{{ n }}"}

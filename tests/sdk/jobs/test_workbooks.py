@@ -66,6 +66,8 @@ def test_a_cell_reads_as_the_value_that_excel_shows(is_1904):
         ((1234567, "00000"), "1234567"),
         ((78051120, "000\\-00\\-0000"), "078-05-1120"),
         ((7, '"INV-"000'), "INV-007"),
+        ((21341234, "[<=99999]00000;00000\\-0000"), "02134-1234"),
+        ((612345678, '0#" "##" "##" "##" "##'), "06 12 34 56 78"),
         ((7, "0"), "7"),
         ((1299.5, '"$"#,##0.00'), "1299.5"),
         ((0.15, "0%"), "0.15"),
@@ -203,6 +205,15 @@ def test_a_workbook_keeps_its_values_formats_and_sheet_name():
     answered(IN, "out.parquet", "{{ id }}")
     [found] = pq.read_table("out.parquet").to_pylist()
     assert list(found.values())[:5] == ["007", "00042", DAY, 0.15, False]
+
+
+@pytest.mark.parametrize("built_in", [14, 31])
+def test_a_date_format_that_follows_the_locale_stays_one(built_in):
+    save([["day"], [(DAY, built_in)]])
+    answered(IN, OUT, "{{ day }}")
+    with zipfile.ZipFile(OUT) as archive:
+        assert f'<xf numFmtId="{built_in}"' in archive.read("xl/styles.xml").decode()
+    assert prompts(OUT, "{{ day }}") == ["2024-02-29"]
 
 
 def test_text_is_never_written_as_a_formula_a_link_or_a_number():

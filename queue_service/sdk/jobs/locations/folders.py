@@ -93,7 +93,7 @@ class BucketFolder:
 
     def __init__(self, url: str) -> None:
         scheme, bucket, prefix = _split(url)
-        require(f"{url} is in a bucket", "cloud", "obstore", "platformdirs")
+        require(f"{url} is in a bucket", "cloud", "obstore")
         from obstore.store import from_url
 
         self._url, self._scheme = url, scheme

@@ -1,6 +1,5 @@
 """Write Parquet, one row group at a time."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, BinaryIO
@@ -39,24 +38,17 @@ class _InputRows:
                 if self._batch is None:
                     raise TableError(f"{self._name} has changed, and now has no row {first}.")
                 self._end += len(self._batch)
-            start = self._end - len(self._batch) + 1
-            if first < start:
+            if (offset := first - 1 - self._end + len(self._batch)) < 0:
                 raise ValueError("Rows must be written in the table's order.")
-            stop = bisect_right(numbers, self._end, at)
-            chunks.append(_rows_at(self._batch, [number - start for number in numbers[at:stop]]))
-            at = stop
-        return pa.concat_tables(chunks)
+            run, most = 1, min(len(numbers) - at, len(self._batch) - offset)
+            while run < most and numbers[at + run] == first + run:
+                run += 1
+            chunks.append(self._batch.slice(offset, run))
+            at += run
+        return pa.Table.from_batches(chunks)
 
     def close(self) -> None:
         self._batches.close()
-
-
-def _rows_at(batch: Any, offsets: list[int]) -> Any:
-    """Copy scattered rows, since a slice would keep its whole batch in memory."""
-    is_run = offsets[-1] - offsets[0] + 1 == len(offsets)
-    return pa.Table.from_batches(
-        [batch.slice(offsets[0], len(offsets)) if is_run else batch.take(offsets)]
-    )
 
 
 class ParquetEncoder:
@@ -100,7 +92,9 @@ class ParquetEncoder:
         self._chunk_size += sum(map(_size, cells))
         if self._input_rows:
             self._chunk_size += sum(map(_size, row.values.values()))
-        if len(self._rows) >= _CHUNK_ROWS or self._chunk_size >= _CHUNK_BYTES:
+        # Rows that are left out count too, since a slice keeps its whole batch in memory.
+        span = row.line - self._numbers[0] + 1 if self._input_rows else len(self._rows)
+        if span >= _CHUNK_ROWS or self._chunk_size >= _CHUNK_BYTES:
             self._end_chunk()
 
     def _end_chunk(self) -> None:

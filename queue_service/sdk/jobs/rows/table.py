@@ -13,6 +13,8 @@ from queue_service.sdk.jobs.rows.numbering import Numbering
 
 Format = Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "lines", "frame"]
 """A `frame` is a table in memory, whose cells are Python values as in Parquet."""
+NumberFormat = str | int
+"""A workbook's format code, or the number of a built-in one, which follows the user's locale."""
 
 TYPED_FORMATS = ("parquet", "xlsx", "frame")
 """The formats whose cells may have types that JSON lacks, such as dates."""
@@ -67,7 +69,7 @@ class SheetStyle:
     """What a workbook's output keeps of the sheet that was read."""
 
     name: str = ""
-    number_formats: Mapping[str, str] = field(default_factory=dict)
+    number_formats: Mapping[str, NumberFormat] = field(default_factory=dict)
     """The format of each column whose numbers and dates all have the same one."""
 
 

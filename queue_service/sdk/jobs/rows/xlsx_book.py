@@ -24,10 +24,10 @@ from openpyxl.utils.cell import range_boundaries
 from openpyxl.xml.constants import SHARED_STRINGS
 
 from queue_service.base import wording
-from queue_service.sdk.jobs.rows.table import TableError
+from queue_service.sdk.jobs.rows.table import NumberFormat, TableError
 from queue_service.sdk.jobs.rows.text import open_bytes
 from queue_service.sdk.jobs.rows.values import UNCALCULATED, BadCell
-from queue_service.sdk.jobs.rows.xlsx_cells import value_of
+from queue_service.sdk.jobs.rows.xlsx_cells import format_of, value_of
 
 _PAGE_BYTES = 1 << 18
 _OFFSETS = struct.Struct("2Q")
@@ -44,7 +44,7 @@ class SheetRow(NamedTuple):
     number: int
     values: dict[int, Any]
     """The cells that have a value, by their column's index from 0."""
-    formats: dict[int, str]
+    formats: dict[int, NumberFormat]
     """The number format of each number and date."""
 
 
@@ -179,7 +179,7 @@ class Book:
                 if cell.value is not None and cell.value != "":
                     row.values[index] = value = value_of(cell, self._values.wb.epoch)
                     if not isinstance(value, str | bool):
-                        row.formats[index] = cell.number_format if cell.has_style else "General"
+                        row.formats[index] = format_of(cell)
                 elif cell is not EMPTY_CELL and cell.data_type == "n":
                     blanks.append((row, index))
         # A formula that was never calculated looks like an empty cell.

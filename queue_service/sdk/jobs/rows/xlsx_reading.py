@@ -16,6 +16,7 @@ from queue_service.sdk.jobs.rows.csv_layout import MAX_TITLE_LINES, layout_of_li
 from queue_service.sdk.jobs.rows.csv_reading import BLANK, RowNotes, name_columns, with_line_feeds
 from queue_service.sdk.jobs.rows.table import (
     CsvStyle,
+    NumberFormat,
     Row,
     SheetStyle,
     Table,
@@ -106,7 +107,7 @@ def _table(
                 yield row
 
     row_notes, count, used = RowNotes(), 0, set(header.names)
-    formats: dict[int, str | None] = {}
+    formats: dict[int, NumberFormat | None] = {}
     for row in body(row_notes):
         count += 1
         if not row.values.keys() <= used:

@@ -12,7 +12,7 @@ from xlsxwriter import Workbook  # type: ignore[import-untyped]
 from xlsxwriter.exceptions import FileCreateError  # type: ignore[import-untyped]
 
 from queue_service.sdk.jobs.rows.kinds import Kind
-from queue_service.sdk.jobs.rows.table import Row, Table
+from queue_service.sdk.jobs.rows.table import NumberFormat, Row, Table
 from queue_service.sdk.jobs.rows.values import as_text, escape_formula, replace_surrogates
 
 _EXACT_DIGITS = 15
@@ -33,7 +33,7 @@ class _SheetWriter:
 
     def __init__(self, book: Any, table: Table, header: list[str]) -> None:
         self._book, self._sheet = book, book.add_worksheet(_sheet_name(table.sheet.name))
-        self._formats: dict[str, Any] = {}
+        self._formats: dict[NumberFormat, Any] = {}
         self._own = [table.sheet.number_formats.get(name) for name in table.columns]
         self._own += [None] * (len(header) - len(self._own))
         self._widths = [len(name) + 2 for name in header]
@@ -63,7 +63,7 @@ class _SheetWriter:
         if isinstance(cell, bool):
             sheet.write_boolean(*place, cell)
         elif _is_exact_number(cell):
-            sheet.write_number(*place, cell, own and self._format(own))
+            sheet.write_number(*place, cell, self._format(own) if own else None)
         elif _is_exact_time(cell):
             usual = next(_TIME_FORMATS[kind] for kind in type(cell).mro() if kind in _TIME_FORMATS)
             sheet.write_datetime(*place, cell, self._format(own or usual))
@@ -72,7 +72,7 @@ class _SheetWriter:
             text = text if text.isascii() else replace_surrogates(text)
             sheet.write_string(*place, text, self._quoted if is_ambiguous else None)
 
-    def _format(self, number_format: str) -> Any:
+    def _format(self, number_format: NumberFormat) -> Any:
         if number_format not in self._formats:
             self._formats[number_format] = self._book.add_format({"num_format": number_format})
         return self._formats[number_format]
@@ -108,16 +108,16 @@ def _sheet_name(name: str) -> str | None:
     return "".join(c for c in name if c not in "[]:*?/\\")[:31].strip("'") or None
 
 
-def _is_exact_number(cell: Any) -> bool:
+def _is_exact_number(cell: object) -> bool:
     """Whether Excel keeps the number's digits. A longer one, such as an id, is written as text."""
     if isinstance(cell, int):
         return abs(cell) < 10**_EXACT_DIGITS
     if isinstance(cell, Decimal):
-        return cell.is_finite() and not Decimal(f"{cell:.{_EXACT_DIGITS}g}").compare(cell)
+        return cell.is_finite() and Decimal(f"{cell:.{_EXACT_DIGITS}g}") == cell
     return isinstance(cell, float) and math.isfinite(cell)
 
 
-def _is_exact_time(cell: Any) -> bool:
+def _is_exact_time(cell: object) -> bool:
     """Excel has no time zones and no microseconds."""
     if isinstance(cell, datetime.timedelta):
         return cell.days >= 0

@@ -67,6 +67,8 @@ def test_any_cells_survive_from_csv_to_any_format(
         for row in rows:
             is_formula = row["text"].lstrip().startswith("=") or row["text"][:1] in ("\t", "\r")
             row["text"] = "'" * is_formula + row["text"]
+    if suffix == "xlsx":
+        rows = [row | {"text": row["text"] or None} for row in rows]
     assert values(output) == [row | {"answer": "ok"} for row in rows]
 
 
