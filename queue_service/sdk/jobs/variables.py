@@ -62,7 +62,7 @@ class RowVariables:
                 )
         for column in (cells if self._reads_all else self._used) if self._is_workbook else ():
             if isinstance(cell := cells[column], BadCell):
-                what = f"the error {cell}."
+                what = f"the error {wording.quoted(cell)}."
                 if cell == UNCALCULATED:
                     what = "a formula with no result. Open the workbook in Excel, and save it."
                 return RowFailure("invalid_cell", f"The column {wording.quoted(column)} has {what}")

@@ -130,7 +130,7 @@ def test_a_formula_gives_its_result_and_fails_its_row_if_it_has_none():
     save([["id", "total"], [1], [2], [3], [4], [5, (None, "0.0")]], arrange)
     number, text, error, uncalculated, blank = prompts(IN, "{{ id }}:{{ total }}")
     assert (number, text, blank) == ("1:4", "2:four", "5:")
-    assert error == ("invalid_cell", "The column 'total' has the error #N/A.")
+    assert error == ("invalid_cell", "The column 'total' has the error '#N/A'.")
     assert "formula with no result" in uncalculated.message
     assert prompts(IN, "{{ id }}") == list("12345")
 

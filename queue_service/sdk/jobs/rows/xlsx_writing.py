@@ -113,7 +113,7 @@ def _is_exact_number(cell: object) -> bool:
     if isinstance(cell, int):
         return abs(cell) < 10**_EXACT_DIGITS
     if isinstance(cell, Decimal):
-        return cell.is_finite() and Decimal(f"{cell:.{_EXACT_DIGITS}g}") == cell
+        return cell.is_finite() and bool(Decimal(f"{cell:.{_EXACT_DIGITS}g}") == cell)
     return isinstance(cell, float) and math.isfinite(cell)
 
 
