@@ -6,9 +6,10 @@ from pathlib import Path
 
 from queue_service.sdk.jobs.errors import JobError
 from queue_service.sdk.jobs.job import Job
+from queue_service.sdk.jobs.locations.folder_output import FolderOutput
 from queue_service.sdk.jobs.locations.folders import is_url
 from queue_service.sdk.jobs.locations.globs import Glob
-from queue_service.sdk.jobs.outputs import FolderOutput, Output
+from queue_service.sdk.jobs.outputs import Output
 
 
 def check_template(job: Job) -> None:

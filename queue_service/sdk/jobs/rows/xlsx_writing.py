@@ -15,7 +15,6 @@ from queue_service.sdk.jobs.rows.kinds import Kind
 from queue_service.sdk.jobs.rows.table import NumberFormat, Row, Table
 from queue_service.sdk.jobs.rows.values import as_text, escape_formula, replace_surrogates
 
-_EXACT_DIGITS = 15
 _FIRST_DAY = datetime.date(1900, 3, 1)
 """Excel has no dates before 1900, and counts the days before this one wrongly."""
 _TIME_FORMATS = {
@@ -109,11 +108,11 @@ def _sheet_name(name: str) -> str | None:
 
 
 def _is_exact_number(cell: object) -> bool:
-    """Whether Excel keeps the number's digits. A longer one, such as an id, is written as text."""
+    """Excel keeps 15 digits. A longer number, such as an id, is written as text."""
     if isinstance(cell, int):
-        return abs(cell) < 10**_EXACT_DIGITS
+        return abs(cell) < 1e15
     if isinstance(cell, Decimal):
-        return cell.is_finite() and bool(Decimal(f"{cell:.{_EXACT_DIGITS}g}") == cell)
+        return cell.is_finite() and Decimal(f"{cell:.15g}") == cell
     return isinstance(cell, float) and math.isfinite(cell)
 
 
