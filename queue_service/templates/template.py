@@ -26,7 +26,7 @@ Steps = tuple[str | int, ...]
 Renderer = Callable[[Mapping[str, Any]], Any]
 
 _LABELS = {*Options.model_fields, "user"}
-_CONTENT = {"prompt", "messages", "input", "instructions", "suffix"}
+_CONTENT = {"prompt", "messages", "input", "instructions", "suffix", "query", *fields.SCORED}
 _EXAMPLE = 'such as prompt: "Summarise: {{ text }}"'
 
 
@@ -58,6 +58,9 @@ class Template:
         budget.reset({})
         self._render = self._compile(document, ())
         self._check_envelope()
+
+    def __str__(self) -> str:
+        return "The template"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Template, (self.document,)

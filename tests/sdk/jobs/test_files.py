@@ -9,11 +9,12 @@ from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from queue_service.sdk.jobs.journal import open_journal
+from queue_service.sdk.jobs.journal_file import open_journal
 from queue_service.settings import parse_settings
 from tests.support import ROOT
 from tests.support.runs import (
@@ -234,6 +235,30 @@ def test_embeddings_give_the_vector_and_responses_the_text(service):
     assert pq.read_table("out.parquet")["answer"].to_pylist() == [answer("Hi"), answer("Ho")]
 
 
+def test_a_sheet_goes_through_a_folder_and_a_second_job_to_a_workbook(service):
+    book = openpyxl.Workbook()
+    for name in ("May", "June"):
+        sheet = book.create_sheet(name)
+        sheet.append(["id", "say"])
+        sheet.append(["007", json.dumps({"n": 1, "status": name})])
+        sheet.append(["008", "Sure!"])
+    book.save("in.xlsx")
+    TEMPLATE.write_text(
+        json.dumps({"model": "parrot", "prompt": "{{ say }}"} | with_schema(SCHEMA))
+    )
+    before = requests_in(service)
+    for _ in range(2):
+        flags = ("--sheet", "June", "--template", TEMPLATE)
+        ran = run(service.url, "in.xlsx", "-o", "first/*.parquet", *flags)
+    assert (requests_in(service), "row 3: " in ran.said) == (before + 3, True)
+    assert not Path("first.old").exists()
+    TEMPLATE.write_text("prompt: '{{ answer.status }} {{ answer.n + 1 }}'")
+    ran = run(service.url, "first/", "-o", "out.xlsx", "--template", TEMPLATE)
+    assert "row 2 of part-00000.parquet: `answer` is no whole answer" in ran.said
+    header, row, _ = openpyxl.load_workbook("out.xlsx").active.values
+    assert (row[0], row[header.index("answer_2")]) == ("007", answer("June 2"))
+
+
 def test_an_answer_that_does_not_fit_its_schema_fails_and_is_redone(service):
     said = ['{"n": 1, "status": "ok"}', "Sure!", '{"n":', '{"n": "one"}', '{"n": NaN}']
     write_lines(IN, *({"say": text} for text in said))
@@ -344,7 +369,7 @@ def test_the_example(service):
         ("in.csv", "add -o OUT"),
         ("Hi --limit 1", "needs -o"),
         ("gone.csv -o out.csv", "no file gone.csv"),
-        (". -o out.csv", "is a folder"),
+        (". -o out.csv", "part of the input"),
         ("in.csv -o -", "-o must name a file"),
         ("in.csv -o out.csv --template {{question}}", "--template names a YAML file"),
         ("in.csv -o ./in.csv", "both the input and the output"),
