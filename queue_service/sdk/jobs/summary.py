@@ -113,7 +113,7 @@ class JobSummary:
         return lines
 
     def __repr__(self) -> str:
-        return "\n".join([self.counts(), self.spent(), *self.problems()])
+        return "\n".join([self.counts(), *self.problems(), self.spent()])
 
 
 @dataclass(frozen=True, slots=True, repr=False)

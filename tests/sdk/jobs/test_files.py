@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from queue_service.sdk.jobs.journal import open_journal
+from queue_service.sdk.jobs.journal_file import open_journal
 from queue_service.settings import parse_settings
 from tests.support import ROOT
 from tests.support.runs import (

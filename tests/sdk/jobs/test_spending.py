@@ -165,7 +165,9 @@ def test_an_estimate_leaves_an_open_batch_alone_and_collects_a_cancelled_one(ser
     write_lines(IN, *({"prompt": prompt} for prompt in "abcd"))
     before = requests_in(service)
     with paused(service):
-        with subprocess.Popen([*COMMAND, IN, "-o", OUT, "--url", service.url]) as command:
+        arguments = [*COMMAND, IN, "-o", OUT, "--url", service.url]
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE) as command:
+            assert any(line.startswith(b"Sent 4") for line in command.stderr)
             eventually(lambda: requests_in(service) == before + 4)
             command.terminate()
         said = run(service.url, IN, "-o", OUT, "--estimate").said
