@@ -71,8 +71,14 @@ class Cluster(Stack):
             servers.Balancer(children, programs, on["api"]),
             hosts.SlowLink(children),
         )
-        databases = [servers.Patroni(children, programs, host, brokers) for host in on["db"]]
-        await self._start(*self.brokers, *databases, self.head)
+        primary, standby = (servers.Patroni(children, programs, host, brokers) for host in on["db"])
+
+        async def start_databases() -> None:
+            # In this order, because the release of `upgrade_from` takes the first host.
+            await self._start(primary)
+            await self._start(standby)
+
+        await asyncio.gather(self._start(*self.brokers, self.head), start_databases())
         await self.migrate()
 
     async def start_service(self) -> None:
