@@ -21,6 +21,7 @@ nav:
       - how-to/stream.md
       - how-to/webhooks.md
       - how-to/run-a-file.md
+      - how-to/run-a-dataframe.md
       - how-to/openai-sdk.md
       - how-to/kafka.md
       - how-to/manage-requests.md

@@ -186,6 +186,10 @@ class Model(BaseModel):
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "queue-service"
+    is_default: bool = Field(description="Whether it answers the requests that name no model.")
+    fingerprint: str = Field(
+        description="Changes with the weights in the settings. `simulated` for made-up answers."
+    )
 
 
 class Models(BaseModel):

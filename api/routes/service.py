@@ -1,5 +1,7 @@
 """The routes about the service itself: its models and health checks."""
 
+import hashlib
+
 from fastapi import APIRouter
 
 from queue_service.acceptance.rules import choose_model
@@ -7,6 +9,8 @@ from queue_service.api.http import schemas
 from queue_service.api.services import ServicesDep
 from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.ledger.db.database import check_version
+from queue_service.protocol.status import SIMULATED
+from queue_service.settings import Settings
 
 router = APIRouter(tags=["service"])
 
@@ -17,7 +21,8 @@ async def list_models(services: ServicesDep) -> schemas.Models:
 
     Returns the models in the service's settings, in OpenAI's format.
     """
-    return schemas.Models(data=[schemas.Model(id=name) for name in services.settings.model_names])
+    settings = services.settings
+    return schemas.Models(data=[_model(name, settings) for name in settings.model_names])
 
 
 @router.get("/v1/models/{name:path}")
@@ -26,7 +31,16 @@ async def get_model(name: str, services: ServicesDep) -> schemas.Model:
 
     Returns the model in OpenAI's format, or 404 if the settings don't have it.
     """
-    return schemas.Model(id=choose_model(name, services.settings))
+    return _model(choose_model(name, services.settings), services.settings)
+
+
+def _model(name: str, settings: Settings) -> schemas.Model:
+    pools = [pool for pool in settings.models if pool.name == name]
+    weights = sorted({(pool.weights or "", pool.revision or "") for pool in pools})
+    fingerprint = hashlib.sha256(repr(weights).encode()).hexdigest()[:16]
+    if all(pool.engine.type == "simulated" and not pool.revision for pool in pools):
+        fingerprint = SIMULATED
+    return schemas.Model(id=name, is_default=name == settings.implied_model, fingerprint=fingerprint)
 
 
 @router.get("/healthz")

@@ -136,7 +136,7 @@ def choose_model(asked: str | None, settings: Settings) -> str:
     """The model that a request runs on: the one that it names, or else the default."""
     names = settings.model_names
     if asked is None:
-        asked = settings.default_model or (names[0] if len(names) == 1 else None)
+        asked = settings.implied_model
     if not names:
         message = "The service has no models. Its settings need an entry under `models`."
         raise RefusedError("model_not_found", message, param="model", http_status=404)

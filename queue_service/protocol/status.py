@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 State = Literal["pending", "queued", "running", "succeeded", "failed", "cancelled", "expired"]
 EndState = Literal["succeeded", "failed", "cancelled", "expired"]
+SIMULATED = "simulated"
+"""The revision of made-up answers, and the fingerprint of a model that gives them."""
+
 END_STATES: tuple[EndState, ...] = ("succeeded", "failed", "cancelled", "expired")
 
 

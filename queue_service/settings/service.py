@@ -229,6 +229,12 @@ class Settings(Document):
     def model_names(self) -> list[str]:
         return list(dict.fromkeys(model.name for model in self.models))
 
+    @property
+    def implied_model(self) -> str | None:
+        """The model for requests that name none."""
+        names = self.model_names
+        return self.default_model or (names[0] if len(names) == 1 else None)
+
     def tenant(self, name: str) -> TenantSettings:
         return self.tenants.get(name) or _DEFAULT_TENANT_SETTINGS
 

@@ -20,6 +20,7 @@ from queue_service.engines.protocol import (
     TransientError,
 )
 from queue_service.engines.resuming import is_resumable
+from queue_service.engines.responses import Call
 from queue_service.engines.simulated.batch import BatchScheduler, ScheduledSequence, Totals
 from queue_service.engines.simulated.cache import BLOCK_TOKENS, PrefixCache, block_keys
 from queue_service.engines.simulated.model import (
@@ -34,6 +35,7 @@ from queue_service.engines.simulated.scheduler import SlotScheduler
 from queue_service.engines.simulated.trace import TokenTrace
 from queue_service.engines.simulated.vocabulary import WORD_LENGTH, count_tokens
 from queue_service.protocol.bodies import EMBEDDINGS, POOLING
+from queue_service.protocol.status import SIMULATED
 from queue_service.settings.engines import SimulatedArgs
 
 # Per token, prefill is about this many times faster than generating one answer.
@@ -58,7 +60,7 @@ class SimulatedEngine:
     """Imitates an accelerator's slots, timing and caches, and uses almost no CPU."""
 
     def __init__(self, args: SimulatedArgs, revision: str | None = None) -> None:
-        self.revision = revision or "simulated"
+        self.revision = revision or SIMULATED
         self.slots = args.slots
         self._args = args
         self._slots = SlotScheduler(args.slots)
@@ -214,9 +216,9 @@ class SimulatedEngine:
             start, sent = end, upto
         choices = [output.choice for output in outputs for _ in range(n)]
         generated = max(choice.tokens for choice in choices) - done
-        answer = responses.generation(attempt, choices, tokens, cached)
         if function:
-            _turn_into_calls(answer, attempt, function)
+            choices = [c._replace(text="", calls=[Call(function, c.text)]) for c in choices]
+        answer = responses.generation(attempt, choices, tokens, cached)
         yield _Step(prefill + generated * step, generated, answer)
 
     def _pool(self, attempt: Attempt, prompts: list[str]) -> tuple[_Step, list[int]]:
@@ -262,18 +264,6 @@ class SimulatedEngine:
     def _check_alive(self) -> None:
         if self._dead_reason:
             raise EngineDeadError(self._dead_reason)
-
-
-def _turn_into_calls(answer: Answer, attempt: Attempt, name: str) -> None:
-    """Move each choice's text into the arguments of a tool call."""
-    for choice in answer.response["choices"]:
-        function = {"name": name, "arguments": choice["message"]["content"]}
-        call_id = f"call_{hashlib.sha256(attempt.id.encode()).hexdigest()[:16]}{choice['index']}"
-        call = {"id": call_id, "type": "function", "function": function}
-        choice["message"] |= {"content": None, "tool_calls": [call]}
-        # As with OpenAI and vLLM, a call to a function that the request names ends with `stop`.
-        if choice["finish_reason"] == "stop" and attempt.body["tool_choice"] == "required":
-            choice["finish_reason"] = "tool_calls"
 
 
 def _is_marked(prompts: list[str], marker: str | None) -> bool:

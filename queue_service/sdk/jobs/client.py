@@ -38,8 +38,12 @@ class JobClient:
     def get(self, path: str, **params: Any) -> dict[str, Any]:
         return self._document(self._send("GET", path, params=params))
 
-    def models(self) -> list[str]:
-        return [model["id"] for model in self.get("/v1/models")["data"]]
+    def models(self) -> dict[str | None, str | None]:
+        """Each model's fingerprint, if the service gives one. None stands for the default model."""
+        listed = self.get("/v1/models")["data"]
+        found = {model["id"]: model.get("fingerprint") for model in listed}
+        default = next((model["id"] for model in listed if model.get("is_default")), None)
+        return found | {None: found.get(default)} if found else {}
 
     def upload(self, file: IO[bytes], key: str) -> str:
         # The client's own default is JSON, which httpx would not replace.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from queue_service.protocol.status import Status
+from queue_service.protocol.status import SIMULATED, Status
 from queue_service.sdk.errors import InvalidRequestError, NotFoundError
 from queue_service.sdk.jobs import batches, wait_reasons
 from queue_service.sdk.jobs.batches import ResultCollector
@@ -69,18 +69,20 @@ class BatchDispatcher:
     is_limited: bool
     """Whether the job may have other rows than this run's, which an open batch may be running."""
     mixes_revisions: bool
+    follows_models: bool
     models: list[str | None] = field(default_factory=list)
     """The service's models, including None if it has a default."""
     collected: list[dict[str, Any]] = field(default_factory=list)
     """The last state of each batch that this run has collected."""
     _is_sampling: bool = False
+    _real_models: set[str | None] = field(default_factory=set)
 
     def run(self) -> None:
         self._read_models()
         waiting = [found for batch in self.journal.batches() if (found := self._resume(batch))]
         self._wait([each for each in waiting if each.is_abandoned])
         self._send_and_wait([each for each in waiting if not each.is_abandoned])
-        if not self.mixes_revisions and self._discard_outdated():
+        if self._discard_simulated() or (not self.mixes_revisions and self._discard_outdated()):
             self._send_and_wait([])
 
     def collect_ended(self) -> None:
@@ -102,8 +104,24 @@ class BatchDispatcher:
         return self.collected[before:], size
 
     def _read_models(self) -> None:
-        names = self.client.models()
-        self._set_models([*names, None] if names else [])
+        fingerprints = self.client.models()
+        self._set_models(list(fingerprints))
+        self._real_models = {m for m, its in fingerprints.items() if its not in (None, SIMULATED)}
+        self._discard_simulated()
+        if self.follows_models and self.journal.follow_models(fingerprints):
+            self.progress.say("The model has other weights now, so every row runs again.")
+
+    def _discard_simulated(self) -> bool:
+        """Discard the answers of a rehearsal, once their model is a real one."""
+        simulated = [
+            weights
+            for weights in self.journal.weights()
+            if weights.revision == SIMULATED and weights.asked_model in self._real_models
+        ]
+        for weights in simulated:
+            self.progress.say(f"Redoing {weights.rows:,} rows, whose answers were simulated.")
+            self.journal.discard_answers(weights)
+        return bool(simulated)
 
     def _set_models(self, models: list[str | None]) -> None:
         self.models = models

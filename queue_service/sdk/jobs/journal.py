@@ -14,7 +14,7 @@ number lasts while its batch is open or its result is stored. A row with no numb
 
 import secrets
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
@@ -324,6 +324,23 @@ class Journal:
                 weights[:4],
             )
             self._db.execute("DELETE FROM results WHERE number NOT IN (SELECT number FROM sent)")
+
+    def follow_models(self, fingerprints: Mapping[str | None, str | None]) -> int:
+        """Record each model's fingerprint, and discard all answers if one has changed.
+
+        That includes other tables' rows, whose models are not known. Returns how many there were.
+        """
+        given = [(model or 0, its) for model, its in fingerprints.items() if its]
+        stored = dict(self._db.execute("SELECT * FROM fingerprints"))
+        asked = {model or 0 for (model,) in self._db.execute("SELECT DISTINCT model FROM given")}
+        with self._db:
+            current = [(model, its) for model, its in given if model in asked]
+            self._db.executemany("REPLACE INTO fingerprints VALUES (?, ?)", current)
+            if all(stored.get(model, its) == its for model, its in current):
+                return 0
+            self._db.execute("DELETE FROM sent WHERE number IN (SELECT number FROM results)")
+            self._db.execute("DELETE FROM failures")
+            return self._db.execute("DELETE FROM results").rowcount
 
     def results(self) -> Iterator[tuple[int | None, bytes | None, bool]]:
         """Each valid row's number, its result and whether it is a duplicate, in input order."""

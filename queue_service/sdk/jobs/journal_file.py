@@ -30,8 +30,11 @@ PRAGMA user_version = {VERSION};
 COMMIT;
 """
 
-# Earlier releases ignore this table, so it needs no new version.
-_ADDED_TABLES = "CREATE TABLE IF NOT EXISTS own_stack (url TEXT NOT NULL);"
+# Earlier releases ignore these tables, so they need no new version.
+_ADDED_TABLES = """
+CREATE TABLE IF NOT EXISTS own_stack (url TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS fingerprints (model PRIMARY KEY, fingerprint TEXT NOT NULL);
+"""
 _LOCK = "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE;"
 _WAL_HEADER_BYTES = 32
 

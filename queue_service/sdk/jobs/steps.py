@@ -13,6 +13,7 @@ from typing import Any
 import orjson
 
 from queue_service.base import wording
+from queue_service.protocol.status import SIMULATED
 from queue_service.sdk.errors import QueueServiceError
 from queue_service.sdk.jobs.client import JobClient
 from queue_service.sdk.jobs.dispatch import BatchDispatcher
@@ -142,7 +143,10 @@ class Steps:
             say(f"{done:,} of {self.total:,} rows are done already.")
         if duplicates:
             say(f"{duplicates:,} of {self.total:,} rows repeat another, and will share its answer.")
-        if not left and (known := [each for each in self.journal.weights() if each.revision]):
+        known = [] if left else [each for each in self.journal.weights() if each.revision]
+        if (done and self._follows_models) or any(each.revision == SIMULATED for each in known):
+            return True  # The service may have other weights by now.
+        if known:
             say(
                 f"Their answers are from {', '.join(map(str, known))}. If the weights have changed "
                 f"since, delete {self.output.journal} to ask again."
@@ -166,6 +170,7 @@ class Steps:
                 is_own_stack=service.is_own_stack,
                 is_limited=self.job.shares_journal or self.total == self.job.limit,
                 mixes_revisions=self.job.mixes_revisions,
+                follows_models=self._follows_models,
             )
             yield dispatcher
             self._models = dispatcher.models
@@ -215,6 +220,11 @@ class Steps:
         self.summary.open_batches = _open_batches(self.journal)
         self.summary.seconds = time.monotonic() - self.began
         return self.summary
+
+    @property
+    def _follows_models(self) -> bool:
+        """Nobody sees a shared journal, so it must not answer for weights that were replaced."""
+        return self.job.shares_journal and not self.job.mixes_revisions
 
     def _counted(self, items: Iterator[Item]) -> Iterator[Item]:
         for item in items:

@@ -19,6 +19,7 @@ from jupyter_client.manager import start_new_kernel
 from pydantic import BaseModel, Field, field_validator
 
 from queue_service import AsyncClient, Client, JobError, WaitTimeoutError
+from queue_service.sdk.frames import job
 from queue_service.sdk.frames.journals import default_journal
 from queue_service.sdk.frames.reading import as_frame, as_table
 from tests.support.runs import answer, paused, requests_in
@@ -131,6 +132,15 @@ def test_rows_keep_their_answers_across_tables_unless_the_journal_is_off(service
     assert requests_for("ab", max_tokens=2, seed=1) == 2
     assert requests_for("cba", seed=1, max_tokens=2, priority=-1) == 1
     assert [requests_for("ab", max_tokens=2, seed=1, journal=False) for _ in "12"] == [2, 2]
+
+
+def test_the_default_journal_does_not_answer_for_replaced_weights(new_service, monkeypatch):
+    services = [new_service(models=[simulated() | {"revision": r}]) for r in ("v1", "v1", "v2")]
+    # As if one address served all three in turn.
+    monkeypatch.setattr(job, "default_journal", lambda _: default_journal("same"))
+    for service in services:
+        service.client.run(polars.DataFrame({"w": ["a", "b"]}), prompt="{{ w }}")
+    assert list(map(requests_in, services)) == [2, 0, 2]
 
 
 def test_a_few_rows_do_not_cancel_the_whole_table(service):

@@ -102,8 +102,17 @@ def test_rows_that_ask_the_same_keep_their_own_answers_by_id(service):
     assert ids_of("xyz") == ids_of("zxy")
 
 
-def test_a_finished_job_needs_no_service(service):
-    runs(service, "ab")
+def at_revision(new_service, revision):
+    return new_service(models=[simulated() | {"revision": revision}])
+
+
+def test_a_rehearsal_is_redone_on_a_real_model(service, new_service):
+    real = at_revision(new_service, "v1")
+    assert [runs(each, "ab") for each in (service, service, real, real)] == [2, 0, 2, 0]
+
+
+def test_a_finished_job_needs_no_service(new_service):
+    runs(at_revision(new_service, "v1"), "ab")
     OUT.unlink()
     with closed_port() as port:
         assert run(f"http://127.0.0.1:{port}", IN, "-o", OUT).code == 0
@@ -305,13 +314,13 @@ def test_a_limit_waits_for_its_own_rows_and_lets_an_open_batch_go_on(new_service
     assert requests_in(service) == requests_in(service, "succeeded") == 6
 
 
-def test_answers_of_earlier_weights_are_redone_unless_they_may_be_mixed(service, new_service):
-    newer = new_service(models=[simulated() | {"revision": "v2"}])
+def test_answers_of_earlier_weights_are_redone_unless_they_may_be_mixed(new_service):
+    service, newer = at_revision(new_service, "v1"), at_revision(new_service, "v2")
     runs(service, "ab")
     write("abc")
     said = run(newer.url, IN, "-o", OUT, "--mix-revisions").said
-    assert "1 from chat at revision v2, 2 from chat at revision simulated" in said
-    assert [line["revision"] for line in read_lines(OUT)] == ["simulated", "simulated", "v2"]
+    assert "1 from chat at revision v2, 2 from chat at revision v1" in said
+    assert [line["revision"] for line in read_lines(OUT)] == ["v1", "v1", "v2"]
     assert "Redoing 2 of 3 rows" in run(newer.url, IN, "-o", OUT).said
     assert (requests_in(newer), "revision" in read_lines(OUT)[0]) == (3, False)
     assert "answers are from chat at revision v2. If" in run(newer.url, IN, "-o", OUT).said
