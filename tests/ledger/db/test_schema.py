@@ -126,6 +126,24 @@ async def test_two_migrations_at_once_both_succeed(empty, ledger_url):
     assert await definitions(empty.url.get_secret_value()) == await definitions(ledger_url)
 
 
+async def test_a_migration_wins_its_deadlocks_and_spares_other_statements(empty):
+    async with open_database(empty) as database:
+        await fill_old_ledger(empty, database, "0007", "SELECT")
+        async with database.session() as deadlocked, database.session() as reader:
+            await deadlocked.execute("BEGIN; SET deadlock_timeout = '1min'; TABLE ledger.results")
+            await reader.execute("BEGIN; TABLE ledger.results")
+            reading = asyncio.create_task(reader.execute("SELECT pg_sleep(1); COMMIT"))
+            migration = asyncio.create_task(schema.migrate(empty))
+            while not await database.fetch(
+                "SELECT FROM pg_locks WHERE NOT granted AND relation = 'ledger.results'::regclass"
+            ):
+                await asyncio.sleep(0.01)
+            with pytest.raises(asyncpg.QueryCanceledError):
+                await deadlocked.execute("TABLE ledger.requests")
+            await asyncio.gather(reading, migration)
+        await check_version(database)
+
+
 async def test_a_ledger_of_a_newer_release_is_left_alone(ledger_url):
     await execute(ledger_url, "UPDATE ledger.alembic_version SET version_num = '9999'")
     with pytest.raises(LedgerUnavailableError, match="newer release"):
