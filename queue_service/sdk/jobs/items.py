@@ -108,9 +108,9 @@ def make_item(line: int, document: Any, overrides: Overrides, values: bytes = b"
     custom_id = document.get("custom_id") if isinstance(document, dict) else None
     try:
         envelope = _checked_envelope(document, overrides)
-        request = orjson.dumps(envelope)
+        schemas.parse_text_schema(body := body_of(envelope))
+        request = strict_json.dumps(envelope)
         check_size(len(as_line(request)) + _ROOM_FOR_ID)
-        body = body_of(envelope)
         schema = schemas.requested_schema(body)
     except RefusedError as error:
         return Item(line, custom_id, RowFailure(error.code, str(error)), values=values)

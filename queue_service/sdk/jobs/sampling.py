@@ -71,11 +71,16 @@ class Round:
             seconds = sum(t.end - t.start for t in self.timings)
             return self.concurrency * sum(t.tokens for t in self.timings) / max(seconds, 0.001)
         until = max(t.start for t in self.timings)
-        done = (
-            t.tokens * (1 if t.end <= until else (until - t.start) / (t.end - t.start))
+        ended = [t for t in self.timings if t.end <= until]
+        # An engine's steps get faster as it empties, so a request that outlasts the last start
+        # was until then no faster than those that ended in a full engine.
+        full_pace = sum(t.tokens for t in ended) / max(sum(t.end - t.start for t in ended), 0.001)
+        partly_done = (
+            (until - t.start) * min(t.tokens / (t.end - t.start), full_pace or math.inf)
             for t in self.timings
+            if t.end > until
         )
-        return sum(done) / self.busy_seconds
+        return (sum(t.tokens for t in ended) + sum(partly_done)) / self.busy_seconds
 
 
 def sample_limit(requests: int) -> int:

@@ -1,6 +1,7 @@
 """The JSON schemas that a request sets for its answer and its tool calls."""
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import jsonschema_rs
@@ -25,6 +26,15 @@ def requested_schema(body: dict[str, Any]) -> bytes | None:
     if isinstance(problem := _compile(schema), str):
         raise RefusedError(INVALID_SCHEMA, f"The JSON schema is not valid: {problem}")
     return schema
+
+
+def parse_text_schema(body: dict[str, Any]) -> None:
+    """Replace a schema that is JSON text, as a table's cell holds it, with its value."""
+    form = _format(body)
+    holder = _within(form, "json_schema") or form
+    if isinstance(text := _within(holder, "schema"), str):
+        with suppress(orjson.JSONDecodeError):  # `requested_schema` reports this.
+            holder["schema"] = orjson.loads(text)
 
 
 def of_tools(body: dict[str, Any]) -> dict[str, bytes]:
@@ -59,7 +69,7 @@ def validation_error(answer: Any, schema: bytes) -> str | None:
 
 def find(body: dict[str, Any]) -> Any:
     """Find the schema where chat, /v1/responses or vLLM's own options put it."""
-    form = body.get("response_format") or _within(body.get("text"), "format")
+    form = _format(body)
     if (kind := _within(form, "type")) == "json_schema":
         schema = _within(form.get("json_schema", form), "schema")
         return {} if schema is None else schema
@@ -67,6 +77,10 @@ def find(body: dict[str, Any]) -> Any:
     if kind == "json_object" or _within(outputs, "json_object"):
         return _ANY_OBJECT
     return _within(outputs, "json")
+
+
+def _format(body: dict[str, Any]) -> Any:
+    return body.get("response_format") or _within(body.get("text"), "format")
 
 
 def _within(parent: Any, key: str) -> Any:

@@ -156,7 +156,7 @@ def test_a_few_rows_do_not_cancel_the_whole_table(service):
 
 
 async def test_asyncio_jobs_show_partial_answers_stop_when_cancelled_and_take_turns(new_service):
-    service = new_service(models=[simulated(), simulated("held")])
+    service = await asyncio.to_thread(new_service, models=[simulated(), simulated("held")])
     service.client.pause(model="held")
     table = pandas.DataFrame({"w": list("abc"), "m": ["chat", "held", "chat"]}, index=[9, 8, 7])
     async with AsyncClient(service.url) as client:

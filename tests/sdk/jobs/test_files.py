@@ -106,7 +106,7 @@ def test_a_file_of_vllm_gives_a_line_for_each_line_in_order(service):
         {"prompt": "Flat"},
     )
     ran = run(service.url, "-i", IN, "-o", OUT)
-    assert (ran.code, "'a' in lines 1 and 3" in ran.said) == (0, True)
+    assert (ran.code, "'a' in line 1 and line 3" in ran.said) == (0, True)
     lines = read_lines(OUT)
     assert [list(line) for line in lines] == [["id", "custom_id", "response", "error"]] * 4
     assert [line["custom_id"] for line in lines] == ["a", "b", "a", None]

@@ -52,3 +52,20 @@ def test_a_sample_that_does_not_fill_the_engines_gives_an_upper_bound():
     rounds, rest = estimated(1000, 1024, 0.03, 64)
     assert not rounds[-1].fills_engines
     assert sampling.expected_seconds(rounds, rest.requests) > rest.seconds
+
+
+def test_the_speed_is_not_overrated_on_an_engine_whose_steps_slow_down_as_it_fills():
+    chance, slots, now, running, timings = random.Random(1), 128, 0, [], []
+    waiting = [round(8 * 32 ** chance.random()) for _ in range(364)]
+
+    def step_seconds(size):
+        return 0.005 + size * 5e-5
+
+    while waiting or running:
+        while waiting and len(running) < slots:
+            running.append((tokens := waiting.pop(), Timing(now, 0, tokens)))
+        now += step_seconds(len(running))
+        timings += [timing._replace(end=now) for left, timing in running if left == 1]
+        running = [(left - 1, timing) for left, timing in running if left > 1]
+    measured = Round(364, 364, now, Spending(0, 0), timings).tokens_per_second()
+    assert measured == pytest.approx(slots / step_seconds(slots), rel=0.01)
