@@ -6,7 +6,18 @@ import { button, copyButton, switcher } from "./controls.js";
 import { h } from "./dom.js";
 import { download } from "./downloads.js";
 import { compact, count, duration, shortId } from "./format.js";
-import { badge, card, facts, figures, heading, loaded, table, tags, time } from "./panels.js";
+import {
+  badge,
+  callout,
+  card,
+  facts,
+  figures,
+  heading,
+  loaded,
+  table,
+  tags,
+  time,
+} from "./panels.js";
 import { poll } from "./polling.js";
 import { requestList } from "./request-list.js";
 import { batchHref, go } from "./router.js";
@@ -34,6 +45,7 @@ export function batchPage(route, signal) {
   );
   const filter = switcher("Status", { ...route, query: {} }, "status", SHOWN, status);
   const show = (batch) => [
+    batch.paused_reason && callout("warn", batch.paused_reason),
     batchFigures(batch),
     faults(batch),
     card("Details", null, batchFacts(batch)),

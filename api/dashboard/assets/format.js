@@ -22,6 +22,8 @@ export function compact(value) {
   return (value < 1 ? fine : brief).format(value);
 }
 
+export const percent = (share) => (share == null ? NONE : `${Math.round(100 * share)}%`);
+
 export function amount(value) {
   if (value == null) return NONE;
   return (value > 0 && value < 0.1 ? fine : cents).format(value);

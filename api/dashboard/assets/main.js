@@ -14,6 +14,7 @@ import { currentRoute, href } from "./router.js";
 import { drawWith, redraw } from "./screen.js";
 import { focusHeading, shell } from "./shell.js";
 import { signInPage } from "./sign-in.js";
+import { tenantsPage } from "./tenants-page.js";
 import { systemIsDark } from "./theme.js";
 import { tryPage } from "./try-page.js";
 import { usagePage } from "./usage-page.js";
@@ -22,6 +23,7 @@ const LISTS = {
   "": overviewPage,
   requests: requestsPage,
   batches: batchesPage,
+  tenants: tenantsPage,
   usage: usagePage,
   try: tryPage,
 };

@@ -10,6 +10,7 @@ import { historyCharts } from "./history-charts.js";
 import { card, empty, heading, loaded } from "./panels.js";
 import { poll } from "./polling.js";
 import { go, href } from "./router.js";
+import { loadSavings, savings } from "./savings.js";
 
 const RANGES = { "15m": 900, "1h": 3600, "6h": 21_600, "24h": 86_400, "7d": 604_800 };
 const BATCHES_READ = 100;
@@ -22,18 +23,20 @@ export function overviewPage(route, signal) {
   const fleet = poll(signal, 2, () => get("v1/fleet"));
   const history = poll(signal, range === "15m" ? 5 : 30, () => get("v1/fleet/history", asked));
   const batches = poll(signal, 3, () => get("v1/batches", { limit: BATCHES_READ }));
+  const saved = poll(signal, 30, () => loadSavings(model));
 
   function draw() {
     const underWay = openBatches(batches.data?.data ?? []);
     if (fleet.error?.code === "admin_required")
       return [heading("Overview"), forTenants(), underWay];
     const controls = [
-      modelFilter(route),
+      modelFilter(route.query, fleet.data?.models ?? []),
       switcher("Range", route, "range", Object.keys(RANGES), range),
     ];
     return [
       heading("Overview", null, controls),
       loaded(fleet, (data) => forAdmins(data, history, route, underWay)),
+      saved.data && savings(saved.data),
     ];
   }
   return { title: "Overview", draw };
@@ -66,9 +69,9 @@ function forTenants() {
   return h("div.card", empty("The fleet needs an admin key", advice, "key"));
 }
 
-function modelFilter({ query, models }) {
+function modelFilter(query, models) {
   const onchange = (event) => go(href("", { ...query, model: event.target.value }));
-  const choices = [["", "All models"], ...models.map((name) => [name, name])];
+  const choices = [["", "All models"], ...models.map(({ name }) => [name, name])];
   return h("form", select({ "aria-label": "Model", onchange }, choices, query.model));
 }
 

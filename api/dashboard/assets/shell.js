@@ -14,6 +14,7 @@ const SECTIONS = {
   "": "Overview",
   requests: "Requests",
   batches: "Batches",
+  tenants: "Tenants",
   usage: "Usage",
   try: "Try it",
 };

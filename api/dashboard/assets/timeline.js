@@ -34,7 +34,7 @@ function step(name, at, kind, note) {
 
 function waitNote(request, waited) {
   if (request.status === "pending") return "On Kafka, and not in the ledger yet";
-  const place = request.paused ? "A pause holds it" : placeInQueue(request);
+  const place = request.paused_reason ?? placeInQueue(request);
   return [`Waited ${duration(waited)}`, place].filter(Boolean).join(". ");
 }
 

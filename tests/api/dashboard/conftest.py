@@ -21,6 +21,7 @@ def service(new_document):
     models = [simulated("held"), simulated(), simulated("unserved")]
     prices = {"chat": {"input": 1e6, "output": 2e6}}
     document = new_document(auth="keys", models=models, default_model="chat", prices=prices)
+    document["tenants"] = {"thrifty": {"budget": {"tokens": 1_000_000}}}
     with contextlib.closing(Service(parse_settings(document), without=["delivery"])) as shared:
         shared.stop("held")
         shared.stop("unserved")

@@ -88,7 +88,7 @@ def test_every_page_fits_a_phone_in_the_systems_theme_or_the_other(new_visitor, 
     page = admin.open()
     expect(page.locator("html")).to_have_css("background-color", own)
     pages = {"": "Models", "requests": "1 request", f"requests/{request.id}": "x" * 300}
-    for place, text in (pages | {"usage": "Usage", "try": "Send"}).items():
+    for place, text in (pages | {"tenants": "Queued", "usage": "Usage", "try": "Send"}).items():
         page.goto(f"{admin.url}/#/{place}")
         admin.sees(text)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
