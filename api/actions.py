@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from queue_service.api.http.incoming import Sender
 from queue_service.api.reads.lookup import ErasedError, StatusLookup
 from queue_service.api.submit import Outcome, Submitter
 from queue_service.base import strict_json
@@ -11,8 +12,7 @@ from queue_service.ledger.requests import cancellation, retention, statuses
 from queue_service.protocol import bodies, scoring
 from queue_service.protocol.envelope import Options, RefusedError, check_size
 from queue_service.protocol.status import END_STATES
-from queue_service.settings import Settings
-from queue_service.telemetry.tracing import TraceGroup
+from queue_service.settings.live import LiveSettings
 
 _OUTER = Options.model_fields.keys() | {"url", "method"}
 _INPUTS = {"messages", "prompt", "input"}
@@ -82,9 +82,9 @@ class Actions:
     """The actions that a tenant can take on one of its requests."""
 
     def __init__(
-        self, settings: Settings, database: Database, lookup: StatusLookup, submitter: Submitter
+        self, live: LiveSettings, database: Database, lookup: StatusLookup, submitter: Submitter
     ) -> None:
-        self._settings = settings
+        self._live = live
         self._database = database
         self._lookup = lookup
         self._submitter = submitter
@@ -96,16 +96,12 @@ class Actions:
         await cancellation.cancel(self._database, tenant, request_id)
         return await self._lookup.in_ledger(tenant, request_id) or status
 
-    async def retry(
-        self, tenant: str, request_id: str, changes: Any, trace_group: TraceGroup
-    ) -> Outcome:
+    async def retry(self, tenant: str, request_id: str, changes: Any, sender: Sender) -> Outcome:
         await self._ended(tenant, request_id, "retried")
         if (original := await statuses.envelope(self._database, tenant, request_id)) is None:
             raise ErasedError(request_id)
         document = with_changes(original, changes)
-        [outcome] = await self._submitter.submit(
-            tenant, [document], [request_id], trace_group=trace_group
-        )
+        [outcome] = await self._submitter.submit(tenant, [document], [request_id], sender=sender)
         return outcome
 
     async def redeliver(self, tenant: str, request_id: str) -> dict[str, Any]:
@@ -123,7 +119,7 @@ class Actions:
             await self._lookup.brief_status(tenant, request_id)
         except ErasedError:
             return  # Erasing is idempotent, so a caller who missed the reply can repeat it.
-        keep_id = self._settings.retention.ids
+        keep_id = self._live.current.retention.ids
         await retention.erase(self._database, tenant, request_id, keep_id=keep_id)
 
     async def _ended(self, tenant: str, request_id: str, done: str) -> dict[str, Any]:

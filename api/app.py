@@ -17,22 +17,30 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from queue_service.api import openapi
+from queue_service.api.admins import AdminMiddleware
+from queue_service.api.anthropic import message_batch_routes, message_routes
+from queue_service.api.anthropic.errors import ErrorShapeMiddleware
 from queue_service.api.auth.callers import AuthMiddleware
 from queue_service.api.auth.keyring import open_keyring
 from queue_service.api.dashboard import routes as dashboard_routes
 from queue_service.api.http import schemas
 from queue_service.api.http.back_pressure import BackPressureMiddleware
 from queue_service.api.http.connections import StallTimeoutProtocol
+from queue_service.api.http.rate_headers import RATE_HEADERS, RateHeadersMiddleware
 from queue_service.api.http.replies import handle_errors
 from queue_service.api.monitoring.http_metrics import HttpMetrics
 from queue_service.api.openai import batch_routes, file_routes, response_routes, sync_routes
 from queue_service.api.routes import (
+    audit,
     bulk,
+    health,
+    keys,
+    models,
     monitoring,
     pauses,
     requests,
-    service,
     streams,
+    tenants,
     usage,
     webhook_secrets,
 )
@@ -41,7 +49,7 @@ from queue_service.api.streaming.streams import MAX_STREAMS
 from queue_service.base import process
 from queue_service.base.memory import MemoryBudgets
 from queue_service.base.process import allow_open_files
-from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 
 ROUTERS = (
     # The service's own routes, in api/routes/.
@@ -50,14 +58,21 @@ ROUTERS = (
     streams.router,
     pauses.router,
     webhook_secrets.router,
-    service.router,
+    models.router,
+    health.router,
     monitoring.router,
     usage.router,
+    tenants.router,
+    keys.router,
+    audit.router,
     # OpenAI's routes, in api/openai/.
     file_routes.router,
     batch_routes.router,
     response_routes.router,
     sync_routes.router,
+    # Anthropic's routes, in api/anthropic/.
+    message_routes.router,
+    message_batch_routes.router,
     # The dashboard and the API reference.
     dashboard_routes.router,
 )
@@ -65,7 +80,7 @@ ROUTERS = (
 _OPEN_FILES = 65_536
 _EXPOSED_HEADERS = (
     *("Location", "Retry-After", "WWW-Authenticate", "x-should-retry", "x-request-id"),
-    *("Content-Disposition", "Content-Range", "ETag"),
+    *("Content-Disposition", "Content-Range", "ETag", "request-id", *RATE_HEADERS),
 )
 
 log = structlog.get_logger()
@@ -74,7 +89,8 @@ log = structlog.get_logger()
 class _App(FastAPI):
     def build_middleware_stack(self) -> ASGIApp:
         """Put CORS outermost: a preflight has no API key, and a page must be able to read a 500."""
-        stack: ASGIApp = self.state.http_metrics.wrap(super().build_middleware_stack())
+        inner = ErrorShapeMiddleware(super().build_middleware_stack())
+        stack: ASGIApp = self.state.http_metrics.wrap(inner)
         if not (origins := self.state.allow_origins):
             return stack
         return CORSMiddleware(
@@ -92,13 +108,13 @@ class _App(FastAPI):
         return super().openapi()
 
 
-def create_app(settings: Settings) -> FastAPI:
-    budgets = MemoryBudgets()
+def create_app(live: LiveSettings) -> FastAPI:
+    settings, budgets = live.current, MemoryBudgets()
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         keys = nullcontext() if settings.auth == "none" else open_keyring(settings.postgres)
-        async with keys as keyring, open_services(settings, budgets, keyring) as services:
+        async with keys as keyring, open_services(live, budgets, keyring) as services:
             app.state.keyring, app.state.services = keyring, services
             yield
 
@@ -116,6 +132,8 @@ def create_app(settings: Settings) -> FastAPI:
     for router in ROUTERS:
         app.include_router(router)
     app.add_middleware(BackPressureMiddleware, budgets)
+    app.add_middleware(RateHeadersMiddleware)
+    app.add_middleware(AdminMiddleware)
     app.add_middleware(AuthMiddleware)
     handle_errors(app)
     return app
@@ -129,9 +147,9 @@ def _allow_many_connections() -> None:
 class Server(uvicorn.Server):
     """The uvicorn server. On shutdown it first ends long polls and event streams."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, live: LiveSettings) -> None:
         _allow_many_connections()
-        self._app = create_app(settings)
+        self._app = create_app(live)
         config = uvicorn.Config(
             self._app,
             log_level="warning",

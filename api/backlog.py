@@ -21,7 +21,7 @@ from queue_service.ledger.queue import counters
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.protocol.request import Request
-from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 
 _REFRESH_SECONDS, _MAX_REFRESH_SECONDS = 0.25, 2
 _MIN_REFRESH_SECONDS = 0.05
@@ -84,8 +84,8 @@ class Unadmitted:
 class BacklogLimiter:
     """Grants or refuses room for new requests under the setting `max_queued`."""
 
-    def __init__(self, settings: Settings, database: Database, barrier: ReadBarrier) -> None:
-        self._settings = settings
+    def __init__(self, live: LiveSettings, database: Database, barrier: ReadBarrier) -> None:
+        self._live = live
         self._database = database
         self._barrier = barrier
         self._counts: dict[str, int] | None = None
@@ -137,7 +137,7 @@ class BacklogLimiter:
 
     def refusal(self, tenant: str) -> RefusedError:
         message = (
-            f"This tenant has reached its limit of {self._settings.tenant(tenant).max_queued} "
+            f"This tenant has reached its limit of {self._live.current.tenant(tenant).max_queued} "
             f"unfinished requests (the setting tenants.{tenant}.max_queued). "
             "Submit again when some have ended."
         )
@@ -167,7 +167,7 @@ class BacklogLimiter:
 
     def _room(self, tenant: str) -> int:
         backlog = (self._counts or {}).get(tenant, 0) + len(self._unadmitted[tenant])
-        return max(self._settings.tenant(tenant).max_queued - backlog, 0)
+        return max(self._live.current.tenant(tenant).max_queued - backlog, 0)
 
     async def _refresh(self) -> None:
         self._refresh_wanted.clear()
@@ -189,7 +189,7 @@ class BacklogLimiter:
         written = {t: u.awaited - u.writing for t, u in self._unadmitted.items() if u.written}
         if not written:
             return
-        topics = self._settings.kafka.api_topics
+        topics = self._live.current.kafka.api_topics
         ends = {at: end for at, end in (await self._barrier.ends()).items() if at[0] in topics}
         await asyncio.sleep(_WRITE_OFF_SECONDS)
         if await self._barrier.is_passed(ends):

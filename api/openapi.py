@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from queue_service.api.admins import takes_tenant
 from queue_service.api.auth.callers import OPEN_PATHS
 from queue_service.api.http import schemas
 
@@ -11,14 +12,19 @@ _PATH_PARAMETERS = {
     "batch_id": "The batch's id, which starts with `batch_`.",
     "file_id": "The file's id.",
     "name": "The model's name.",
+    "key_id": "The key's id, which starts with `key_`.",
+    "message_batch_id": "The batch's id, which starts with `msgbatch_`.",
 }
+_TENANT = {"tenant": {"type": "string", "description": "Act for this tenant. Needs an admin key."}}
 
 
 def complete(document: dict[str, Any]) -> None:
     _describe_submit(document)
     _describe_keys(document)
-    for operations in document["paths"].values():
-        for operation in operations.values():
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            if takes_tenant(method.upper(), path):
+                operation.setdefault("parameters", []).extend(schemas.as_parameters(_TENANT))
             _describe_operation(operation)
 
 

@@ -14,6 +14,7 @@ from queue_service.api.auth.keyring import Keyring
 from queue_service.api.auth.tokens import TokenSigner
 from queue_service.api.backlog import BacklogLimiter
 from queue_service.api.key_reservations import ReservationSweeper
+from queue_service.api.limits import TenantLimits
 from queue_service.api.monitoring.monitor import Monitor
 from queue_service.api.reads.barrier import ReadBarrier
 from queue_service.api.reads.lookup import StatusLookup
@@ -27,8 +28,10 @@ from queue_service.kafka.writer import Writer
 from queue_service.ledger.auth import keys
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database, open_database
+from queue_service.ledger.fleet.settings_problems import follow_settings
 from queue_service.scheduling.lanes import UnnamedJobs
 from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 from queue_service.storage.store import FileStore
 
 
@@ -36,11 +39,12 @@ from queue_service.storage.store import FileStore
 class Services:
     """What a route gets through a parameter of the type `ServicesDep`."""
 
-    settings: Settings
+    live: LiveSettings
     database: Database
     barrier: ReadBarrier
     waiters: Waiters
     submitter: Submitter
+    limits: TenantLimits
     lookup: StatusLookup
     actions: Actions
     poller: FeedPoller
@@ -51,35 +55,42 @@ class Services:
     monitor: Monitor
     unnamed_jobs: UnnamedJobs
 
+    @property
+    def settings(self) -> Settings:
+        return self.live.current
+
 
 @asynccontextmanager
 async def open_services(
-    settings: Settings, budgets: MemoryBudgets, keyring: Keyring | None
+    live: LiveSettings, budgets: MemoryBudgets, keyring: Keyring | None
 ) -> AsyncIterator[Services]:
     """Create the services and run their background tasks.
 
     Nothing here waits for a connection, so the API starts even if Kafka or Postgres is down.
     """
+    settings = live.current
     writer, offset_client = Writer(settings.kafka), OffsetClient(settings.kafka)
     try:
         async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
             barrier, waiters = ReadBarrier(offset_client, database), Waiters(database)
-            backlog = BacklogLimiter(settings, database, barrier)
+            backlog, limits = BacklogLimiter(live, database, barrier), TenantLimits(live, database)
             lookup = StatusLookup(database, barrier, waiters)
             poller = FeedPoller(database, barrier, lookup, budgets)
-            abandoned, monitor = AbandonedRequests(database), Monitor(settings, database)
+            abandoned, monitor = AbandonedRequests(database), Monitor(live, database)
             sweeper = ReservationSweeper(settings, database, barrier)
-            background = (waiters, poller, backlog, abandoned, monitor, sweeper)
+            background = (waiters, poller, backlog, limits, abandoned, monitor, sweeper)
             running = [tasks.create_task(each.run()) for each in background]
             running.append(tasks.create_task(_listen(database, waiters, poller, keyring)))
-            submitter = Submitter(settings, writer, database, backlog, waiters)
-            actions = Actions(settings, database, lookup, submitter)
+            running.append(tasks.create_task(follow_settings(live, database, "api")))
+            submitter = Submitter(live, writer, database, backlog, limits, waiters)
+            actions = Actions(live, database, lookup, submitter)
             yield Services(
-                settings=settings,
+                live=live,
                 database=database,
                 barrier=barrier,
                 waiters=waiters,
                 submitter=submitter,
+                limits=limits,
                 lookup=lookup,
                 actions=actions,
                 poller=poller,

@@ -15,6 +15,8 @@ import orjson
 
 from queue_service.acceptance.rules import Arrival, accept
 from queue_service.api.backlog import BacklogLimiter
+from queue_service.api.http.incoming import Sender
+from queue_service.api.limits import TenantLimits
 from queue_service.api.reads.waiters import Waiters
 from queue_service.base.event_loop import cooperative
 from queue_service.kafka.errors import KafkaUnavailableError
@@ -28,7 +30,7 @@ from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.request import Request
 from queue_service.protocol.status import status_document, timestamp
-from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 from queue_service.telemetry import tracing
 from queue_service.telemetry.tracing import Span, TraceGroup
 
@@ -45,16 +47,18 @@ class Submitter:
 
     def __init__(
         self,
-        settings: Settings,
+        live: LiveSettings,
         writer: Writer,
         database: Database,
         backlog: BacklogLimiter,
+        limits: TenantLimits,
         waiters: Waiters,
     ) -> None:
-        self._settings = settings
+        self._live = live
         self._writer = writer
         self._database = database
         self._backlog = backlog
+        self._limits = limits
         self._waiters = waiters
         self._no_lookups_until = 0.0
 
@@ -64,7 +68,7 @@ class Submitter:
         documents: list[Any],
         retry_of: Sequence[str] = (),
         *,
-        trace_group: TraceGroup,
+        sender: Sender,
         in_array: bool = False,
         job: str | None = None,
         keys_are_new: bool = False,
@@ -75,7 +79,9 @@ class Submitter:
         caller's word that it has just made up the idempotency keys, which saves their lookup.
         """
         # 1. Validate each document, and give it its id.
-        checked = await self.check(tenant, documents, retry_of, in_array=in_array, job=job)
+        checked = await self.check(
+            tenant, documents, retry_of, sender=sender, in_array=in_array, job=job
+        )
         requests = [item for item in checked if isinstance(item, Request)]
 
         # 2. Find the repeats of idempotency keys. Look in memory first and then in Postgres, so
@@ -85,21 +91,22 @@ class Submitter:
         firsts, reserved = await self._reserve_keys(tenant, keyed)
         new = _pick_new(requests, firsts, reserved)
 
-        # 3. Refuse the requests that would take the tenant past its backlog limit.
+        # 3. Refuse the requests that would take the tenant past its backlog, budget or rate.
         wanted = [request.id for request in new if request.id not in repeats]
         await self._backlog.refresh_if_full(tenant, len(wanted))
         with self._backlog.reserve(tenant, wanted) as granted:
             refusals = {i: self._backlog.refusal(tenant) for i in wanted if i not in granted}
+            refusals |= await self._limits.refusals(tenant, [i for i in wanted if i in granted])
             accepted = [request for request in new if request.id not in refusals]
 
             # 4. Choose the topic. Bulk work can outrun intake, and must not delay other requests.
-            kafka, overflows = self._settings.kafka, self._backlog.overflows(tenant, accepted)
+            kafka, overflows = self._live.current.kafka, self._backlog.overflows(tenant, accepted)
             topic = kafka.overflow_topic if overflows else kafka.accepted_topic
 
             # 5. Write the rest to Kafka, and wait for its acknowledgement.
             if accepted and not in_array:
                 self._waiters.expect(tenant, accepted[0].id)
-            refusals |= await self._write(accepted, topic, trace_group)
+            refusals |= await self._write(accepted, topic, sender.trace_group)
             self._backlog.confirm(tenant, (r.id for r in accepted if r.id not in refusals))
 
         # 6. Free the keys of refused requests, and reply in the order of the documents.
@@ -117,19 +124,23 @@ class Submitter:
         documents: list[Any],
         retry_of: Sequence[str] = (),
         *,
+        sender: Sender,
         in_array: bool = False,
         job: str | None = None,
     ) -> list[Request | RefusedError]:
         """Validate each document as `submit` does, without writing anything."""
         pairs, now = zip_longest(documents, retry_of), self._database.clock.now
         return [
-            self._check(document, Arrival(tenant, now(), ids.fresh(), first, in_array, job))
+            self._check(
+                document,
+                Arrival(tenant, now(), ids.fresh(), first, in_array, job, key_id=sender.key_id),
+            )
             async for document, first in cooperative(pairs)
         ]
 
     def _check(self, document: Any, arrival: Arrival) -> Request | RefusedError:
         try:
-            return accept(document, arrival, self._settings)
+            return accept(document, arrival, self._live.current)
         except RefusedError as refusal:
             return refusal
 

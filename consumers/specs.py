@@ -44,9 +44,10 @@ class ActorSpec:
 
 def service_specs(settings: Settings) -> list[ActorSpec]:
     """Return the specs of all actors other than replicas."""
-    with_token_ids = sorted({model.name for model in settings.models if model.allow_token_ids})
-    rest = settings.model_dump(exclude={"models": True, **_TIMING_SETTINGS})
-    whole = _hash(rest, settings.model_names, with_token_ids)
+    # What a request is accepted as depends on most of its model's settings.
+    whole = _hash(
+        settings.model_dump(exclude={"models": {"__all__": {"replicas"}}, **_TIMING_SETTINGS})
+    )
     found = [ActorSpec(f"intake-{whole}-{i}", "intake", i) for i in range(settings.workers.intakes)]
     return found + [ActorSpec(f"{role}-{whole}", role) for role in _SINGLE_ROLES]
 
@@ -61,7 +62,9 @@ def pools(settings: Settings) -> list[Pool]:
     found, twins = [], Counter[str]()
     for model in (_with_media_hosts(model, settings) for model in settings.models):
         labels = None if model.accelerator else settings.ray.labels
-        same = _hash(model.model_dump(exclude={"replicas", "allow_token_ids"}), rules, labels)
+        same = _hash(
+            model.model_dump(exclude={"replicas", "allow_token_ids", "aliases"}), rules, labels
+        )
         found.append(Pool(model, _hash(same, twins[same])))
         twins[same] += 1
     return found

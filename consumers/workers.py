@@ -22,8 +22,9 @@ from queue_service.ledger.db.activity import Activity
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, open_database
 from queue_service.ledger.fleet import plans
 from queue_service.ledger.fleet.fleet import leadership
+from queue_service.ledger.fleet.settings_problems import follow_settings
 from queue_service.ledger.stats import demand
-from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 
 T = TypeVar("T")
 
@@ -38,18 +39,20 @@ class RayLostError(Exception):
     """Ray can't be reached. No work is lost: a new cluster continues from the ledger."""
 
 
-def run_workers(settings: Settings, *, drain_on_exit: bool) -> None:
+def run_workers(live: LiveSettings, *, drain_on_exit: bool) -> None:
+    settings = live.current
     try:
         ray.init(settings.ray.address, namespace=settings.ray.namespace, logging_level=WARNING)
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise RayLostError(f"Can't join Ray at {settings.ray.address!r}: {error}") from error
-    asyncio.run(_Workers(settings).run(drain_on_exit))
+    asyncio.run(_Workers(live).run(drain_on_exit))
 
 
 class _Workers:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._reconciler = Reconciler(settings)
+    def __init__(self, live: LiveSettings) -> None:
+        self._live = live
+        self._settings = live.current
+        self._reconciler = Reconciler(live.current)
         self._one_at_a_time = threading.Lock()
         self._demands: dict[str, demand.Demand] | None = None
         self._published: dict[str, plans.ModelPlan] | None = None
@@ -59,10 +62,12 @@ class _Workers:
     async def run(self, drain_on_exit: bool) -> None:
         async with open_database(self._settings.postgres) as database:
             leading = asyncio.create_task(retry("workers", lambda: self._lead(database)))
+            following = asyncio.create_task(follow_settings(self._live, database, "workers"))
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, leading.cancel)
             with suppress(asyncio.CancelledError):
                 await leading
+            following.cancel()
             if drain_on_exit and self._leads:
                 with suppress(LedgerUnavailableError):  # Otherwise they go stale by themselves.
                     await plans.publish(database, {})
@@ -87,6 +92,9 @@ class _Workers:
 
     async def _round(self, database: Database, activity: Activity) -> "list[Future[Any]]":
         """Run one round. If the fleet is idle, return the replies to its long polls."""
+        if (settings := self._live.current) is not self._settings:
+            await self._on_ray(lambda: self._reconciler.apply(settings))
+            self._settings = settings
         try:
             self._demands = await demand.read(database)
         except LedgerUnavailableError:

@@ -1,5 +1,6 @@
 """A queue for LLM inference: `submit(prompt)` now, and collect the answer when it is ready."""
 
+from queue_service.protocol.admin import AuditEntry, Key, NewKey, TenantState
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult, Skipped
 from queue_service.protocol.status import Failure, Status
@@ -8,6 +9,7 @@ from queue_service.sdk.client import Client, submit
 from queue_service.sdk.errors import (
     APIError,
     AuthenticationError,
+    BudgetSpentError,
     ConflictError,
     InvalidRequestError,
     InvalidWebhookError,
@@ -15,6 +17,7 @@ from queue_service.sdk.errors import (
     PermissionDeniedError,
     QueueFullError,
     QueueServiceError,
+    RateLimitError,
     RequestFailedError,
     StreamResetError,
     UnavailableError,
@@ -33,7 +36,9 @@ __all__ = [
     "AsyncClient",
     "AsyncHandle",
     "AsyncTableJob",
+    "AuditEntry",
     "AuthenticationError",
+    "BudgetSpentError",
     "BulkResult",
     "Client",
     "ConflictError",
@@ -45,17 +50,21 @@ __all__ = [
     "InvalidWebhookError",
     "JobError",
     "JobSummary",
+    "Key",
+    "NewKey",
     "NotFoundError",
     "Pause",
     "PermissionDeniedError",
     "QueueFullError",
     "QueueServiceError",
+    "RateLimitError",
     "RequestFailedError",
     "Resumption",
     "Skipped",
     "Status",
     "StreamResetError",
     "TableJob",
+    "TenantState",
     "TypedStatus",
     "UnavailableError",
     "WaitTimeoutError",

@@ -73,7 +73,7 @@ def _check_origin(headers: Headers, allowed: list[str]) -> None:
 
 def _secret(headers: Headers) -> str:
     scheme, _, secret = headers.get("authorization", "").partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else ""
+    return secret.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "").strip()
 
 
 async def _identify(keyring: Keyring | None, headers: Headers) -> Caller:
@@ -91,7 +91,7 @@ async def _identify(keyring: Keyring | None, headers: Headers) -> Caller:
 
 
 def unknown_key() -> RefusedError:
-    message = "The API key is unknown or has been revoked."
+    message = "The API key is unknown, has expired or has been revoked."
     return RefusedError("invalid_api_key", message, http_status=401)
 
 

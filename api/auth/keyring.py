@@ -73,8 +73,9 @@ class Keyring:
         self._next.wanted.set()
 
     def cached(self, key_hash: bytes) -> keys.Caller | None:
-        """The key's owner as of the last refresh."""
-        return self._live.callers.get(key_hash) if self._live else None
+        """The key's owner as of the last refresh. A key expires even while Postgres is down."""
+        caller = self._live.callers.get(key_hash) if self._live else None
+        return caller if caller and self._database.clock.time() < caller.expires_at else None
 
     async def run(self) -> None:
         while True:

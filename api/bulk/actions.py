@@ -20,6 +20,7 @@ import orjson
 from queue_service.api.bulk import cursors
 from queue_service.api.bulk.cursors import Cursor
 from queue_service.api.bulk.retries import BulkRetry
+from queue_service.api.http.incoming import Sender
 from queue_service.api.http.schemas import BulkBody, BulkReply, BulkRetryBody
 from queue_service.api.reads.batches import find_batch
 from queue_service.api.services import Services
@@ -29,7 +30,6 @@ from queue_service.ledger.requests import cancellation, retention, selection
 from queue_service.ledger.requests.selection import SearchRange
 from queue_service.protocol.selector import Action, Selector, Skipped
 from queue_service.protocol.status import State
-from queue_service.telemetry.tracing import TraceGroup
 
 GROUP = 1000
 WORK_SECONDS = 5.0
@@ -50,13 +50,13 @@ class BulkAction:
         tenant: str,
         action: Action,
         body: BulkBody,
-        trace_group: TraceGroup | None = None,
+        sender: Sender,
     ) -> None:
         self._services = services
         self._tenant = tenant
         self._action = action
         self._body = body
-        self._trace_group = trace_group or TraceGroup()
+        self._sender = sender
         self._count = 0
         self._stopped: list[str] = []
 
@@ -113,10 +113,10 @@ class BulkAction:
     async def _act(self, cursor: Cursor) -> tuple[SearchRange | None, list[Skipped]]:
         database, body = self._services.database, self._body
         if isinstance(body, BulkRetryBody):
-            retries = BulkRetry(self._services, self._tenant, body, cursor.key, self._trace_group)
+            retries = BulkRetry(self._services, self._tenant, body, cursor.key, self._sender)
             rest = await self._sweep(body, cursor.span, retries.step)
-            if retries.queue_full and not (self._count or retries.skipped):
-                raise retries.queue_full
+            if retries.refusal and not (self._count or retries.skipped):
+                raise retries.refusal
             return rest, retries.skipped
         selector: Selector = body
         keep_id = self._services.settings.retention.ids

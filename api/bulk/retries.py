@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import orjson
 
 from queue_service.api.actions import with_changes
+from queue_service.api.http.incoming import Sender
 from queue_service.api.http.schemas import BulkRetryBody
 from queue_service.api.services import Services
 from queue_service.base import memory
@@ -17,9 +17,7 @@ from queue_service.ledger.requests import originals
 from queue_service.ledger.requests.originals import Original
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
-from queue_service.protocol.failures import QUEUE_FULL
 from queue_service.protocol.selector import Skipped
-from queue_service.telemetry.tracing import TraceGroup
 
 
 class BulkRetry:
@@ -31,15 +29,15 @@ class BulkRetry:
         tenant: str,
         body: BulkRetryBody,
         key: bytes,
-        trace_group: TraceGroup,
+        sender: Sender,
     ) -> None:
-        self.queue_full: RefusedError | None = None
-        """Set once the tenant's backlog is full. A later call retries the remaining requests."""
+        self.refusal: RefusedError | None = None
+        """Set once the tenant is at one of its limits. A later call retries the rest."""
         self._services = services
         self._tenant = tenant
         self._body = body
         self._key = key.hex()
-        self._trace_group = trace_group
+        self._sender = sender
         # Every retry carries a copy of the changes.
         self._changes_bytes = len(orjson.dumps(body.changes))
         self._max_group = max(GROUP_BYTES // self._changes_bytes, 1)
@@ -54,7 +52,7 @@ class BulkRetry:
         ]
 
     async def step(self, seqs: list[int]) -> tuple[int, list[int]]:
-        if self.queue_full:
+        if self.refusal:
             return 0, seqs
         await memory.reserve("body", self._changes_bytes * min(len(seqs), self._max_group))
         group = await originals.read_group(self._services.database, seqs[: self._max_group])
@@ -64,8 +62,8 @@ class BulkRetry:
         for original in wanted:
             if (refusal := refusals.get(original.id)) is None:
                 count += 1
-            elif refusal.code == QUEUE_FULL:
-                self.queue_full = refusal
+            elif refusal.http_status == 429:
+                self.refusal = refusal
                 return count, seqs[seqs.index(original.seq) :]
             else:
                 self._counts[refusal.code] += 1
@@ -85,10 +83,13 @@ class BulkRetry:
             except RefusedError as refusal:
                 refusals[original.id] = refusal
         submitter = self._services.submitter
-        submit = partial(submitter.submit, trace_group=self._trace_group)
-        send = submitter.check if self._body.dry_run else submit
+        send = submitter.check if self._body.dry_run else submitter.submit
         outcomes: Sequence[object] = await send(
-            self._tenant, list(documents.values()), list(documents), in_array=True
+            self._tenant,
+            list(documents.values()),
+            list(documents),
+            sender=self._sender,
+            in_array=True,
         )
         pairs = zip(documents, outcomes, strict=True)
         return refusals | {i: outcome for i, outcome in pairs if isinstance(outcome, RefusedError)}

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Header, Request
 from pydantic import BaseModel, ValidationError
@@ -29,9 +29,17 @@ def header_bytes(header: str | None) -> bytes:
     return (header or "").encode("latin-1")
 
 
-def trace_group_of(request: Request) -> TraceGroup:
-    """The trace that this call's requests join. An invalid `traceparent` header is ignored."""
-    return TraceGroup(traceparent.parse(",".join(request.headers.getlist(traceparent.HEADER))))
+class Sender(NamedTuple):
+    """What a call passes on to the requests that it creates."""
+
+    key_id: str | None
+    trace_group: TraceGroup
+
+
+def sender_of(request: Request) -> Sender:
+    """An invalid `traceparent` header is ignored."""
+    parent = traceparent.parse(",".join(request.headers.getlist(traceparent.HEADER)))
+    return Sender(request.auth.key_id, TraceGroup(parent))
 
 
 async def read_body(request: Request) -> bytes:
@@ -72,8 +80,17 @@ async def read_model(request: Request, model: type[ModelT]) -> ModelT:
     if name := next(iter(request.query_params), None):
         message = f"{wording.quoted(name)} is in the query. This route reads only its JSON body."
         raise RefusedError("invalid_request", message, param=name)
+    return await read_json(request, model)
+
+
+async def read_json(request: Request, model: type[ModelT]) -> ModelT:
+    """Parse a JSON body into `model`, whatever the query has."""
     body = await read_body(request)
-    if not isinstance(document := parse_json(body) if body.strip() else {}, dict):
+    return check_document(model, parse_json(body) if body.strip() else {})
+
+
+def check_document(model: type[ModelT], document: Any) -> ModelT:
+    if not isinstance(document, dict):
         raise RefusedError("invalid_request", "The body must be a JSON object.")
     if problem := strict_json.find_problem(document):
         raise RefusedError("invalid_request", problem)

@@ -15,13 +15,14 @@ from queue_service.base.memory import MemoryBudgetError
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
 from queue_service.ledger.db.database import LedgerRefusedError, LedgerUnavailableError
 from queue_service.protocol.envelope import RefusedError
-from queue_service.protocol.failures import QUEUE_FULL
+from queue_service.protocol.failures import BUDGET_SPENT, RATE_LIMITED, WORTH_WAITING
 
 RETRY_AFTER = {"Retry-After": "1"}
 OUTAGES = (KafkaUnavailableError, LedgerUnavailableError, MemoryBudgetError)
 
+_OPENAI_TYPES = {BUDGET_SPENT: BUDGET_SPENT, RATE_LIMITED: "requests"}
 _REFUSAL_HEADERS = {
-    QUEUE_FULL: RETRY_AFTER,
+    **dict.fromkeys(WORTH_WAITING, RETRY_AFTER),
     "unavailable": RETRY_AFTER,
     "too_many_streams": RETRY_AFTER,
     "missing_api_key": {"WWW-Authenticate": "Bearer"},
@@ -39,6 +40,7 @@ def reply(document: Any, status: int = 200, headers: Mapping[str, str] | None = 
 
 def error_document(error: RefusedError) -> dict[str, Any]:
     kind = "invalid_request_error" if error.http_status < 500 else "server_error"
+    kind = _OPENAI_TYPES.get(error.code, kind)
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }

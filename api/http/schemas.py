@@ -74,7 +74,8 @@ class _Selection(Document):
     @model_validator(mode="after")
     def _check_criteria(self) -> Self:
         given = [name for name in self.criteria if name in self.model_fields_set]
-        if null := next((name for name in given if getattr(self, name) is None), None):
+        named = [name for name in ("tenant", *given) if name in self.model_fields_set]
+        if null := next((name for name in named if getattr(self, name) is None), None):
             raise ValueError(f"{null}: can't be null. Give it a value, or leave it out")
         if not (given or self.all):
             choices = ", ".join(self.criteria)
@@ -87,6 +88,9 @@ class BulkBody(Selector, _Selection):
 
     criteria: ClassVar[tuple[str, ...]] = tuple(Selector.model_fields)
 
+    tenant: Label | None = Field(
+        None, description="Whose requests. Another tenant needs an admin key."
+    )
     dry_run: StrictBool = Field(False, description="Only count the matches, and change nothing.")
     cursor: Label | None = Field(
         None, description="The `cursor` of the previous reply, to continue."
@@ -140,7 +144,7 @@ class ErrorDetail(BaseModel):
     """An error, in OpenAI's format."""
 
     message: str
-    type: str = Field(description="`invalid_request_error` or `server_error`.")
+    type: str = Field(description="OpenAI's, such as `invalid_request_error` or `server_error`.")
     param: str | None = Field(description="The field or parameter that caused the error.")
     code: str = Field(description="A stable code for programs to test.")
 

@@ -67,6 +67,12 @@ class EventStream(Response):
             await send({"type": "http.response.body", "body": b"", "more_body": False})
 
 
+class JsonLines(EventStream):
+    """Streams JSON Lines in the way that `EventStream` streams frames."""
+
+    media_type = "application/jsonl"
+
+
 async def with_keep_alive(frames: AsyncGenerator[bytes], seconds: float) -> AsyncGenerator[bytes]:
     """Yield the frames, and a keep-alive comment whenever `seconds` pass without one."""
     async with aclosing(frames):

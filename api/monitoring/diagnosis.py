@@ -75,6 +75,9 @@ def _paused(model: ModelState) -> Diagnosis | None:
             reason = f"The model is paused. `queue-service resume {names}` resumes it."
             return _blocked("paused", reason)
     if model.paused and not (model.runnable or model.running):
+        if not model.pauses:
+            reason = "All of its unfinished requests are of tenants that have spent their budgets."
+            return Diagnosis("paused", f"{reason} `queue-service tenants` lists them.", reason)
         reason = "All of its unfinished requests are paused."
         return Diagnosis("paused", f"{reason} `queue-service pauses` lists the pauses.", reason)
     return None
@@ -89,7 +92,7 @@ def _unserved(model: ModelState) -> Diagnosis:
     if not model.pools:
         reason = (
             "The settings have no such model, so its requests wait. Add it back, or "
-            f"run `queue-service cancel --model {shlex.quote(model.name)}` as each tenant."
+            f"run `queue-service cancel --model {shlex.quote(model.name)} --tenant TENANT`."
         )
         return _blocked("no_model", reason)
     if not model.max_replicas:

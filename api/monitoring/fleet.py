@@ -8,10 +8,11 @@ from queue_service.api.monitoring.rates import GROWTH_SECONDS, THROUGHPUT_SECOND
 from queue_service.api.monitoring.schemas import Deliveries, Fleet
 from queue_service.base import wording
 from queue_service.ledger.db.database import Database
-from queue_service.ledger.fleet import fleet, plans
+from queue_service.ledger.fleet import fleet, plans, settings_problems
 from queue_service.ledger.queue import pauses
 from queue_service.ledger.stats import deadlines, health, history, inspection, queue_stats
 from queue_service.settings import Settings
+from queue_service.settings.models import Target
 
 _LATE_SECONDS = 300
 _LATE = {
@@ -61,7 +62,19 @@ async def read_fleet(
         oldest_transaction_seconds=round((await health.oldest_transaction(database)).seconds, 3),
     )
     found.problems.extend([*await _write_problems(database), *_problems(found, offsets)])
+    found.problems.extend(await _settings_problems(settings, database))
     return found
+
+
+async def _settings_problems(settings: Settings, database: Database) -> list[str]:
+    problems = await settings_problems.read(database)
+    for model, adapter, count in await fleet.backlog_by_adapter(database):
+        if settings.target(adapter) != Target(adapter, model):
+            problems.append(
+                f"The model {model!r} has no adapter {adapter!r} any more, so {count:,} requests "
+                "wait. Add it back, or cancel them."
+            )
+    return problems
 
 
 async def _write_problems(database: Database) -> list[str]:
@@ -84,7 +97,7 @@ def _problems(found: Fleet, offsets: KafkaOffsets) -> Iterator[str]:
     if offsets.outage:
         yield f"{offsets.outage}. Submits get 503 meanwhile, and queued work goes on."
     for topic in found.intake:
-        if topic.state not in ("ok", "paused") and not offsets.outage:
+        if topic.state not in ("ok", "paused", "limited") and not offsets.outage:
             yield f"{topic.topic}: {topic.reason}"
     for waiting in found.deliveries:
         if (seconds := waiting.oldest_seconds or 0) > _LATE_SECONDS:

@@ -12,7 +12,7 @@ from queue_service.kafka.topics import OffsetClient, TopicOffsets
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import admission, counters, pauses, source_starts
 from queue_service.protocol.offsets import Partition, Position
-from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 
 STUCK_SECONDS = 30
 """A partition with unread records counts as stuck after this long without progress."""
@@ -43,13 +43,10 @@ class KafkaOffsets:
 class IntakeMonitor:
     """Compares Kafka's offsets with the positions that intake has stored in the ledger."""
 
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self._settings = settings
+    def __init__(self, live: LiveSettings, database: Database) -> None:
+        self._live = live
         self._database = database
-        self._topics = settings.read_topics
-        self._offset_client = OffsetClient(
-            settings.kafka, [*self._topics, settings.kafka.dead_letters_topic]
-        )
+        self._offset_client = OffsetClient(live.current.kafka)
         self._lookup: asyncio.Task[KafkaOffsets] | None = None
         self._behind: dict[Partition, tuple[Position, float]] = {}
 
@@ -77,7 +74,7 @@ class IntakeMonitor:
         backlogs = await counters.unfinished_by_tenant(self._database)
         paused = {p.source for p in await pauses.overlapping(self._database, pauses.Scope())}
         found = []
-        for topic in self._topics:
+        for topic in self._live.current.read_topics:
             if error := offsets.error(topic):
                 found.append(_intake(topic, "unknown", None, f"{error}."))
             elif not offsets.ends.of(topic):
@@ -91,9 +88,11 @@ class IntakeMonitor:
         await self.topics(await self.offsets())
 
     async def _ask_kafka(self) -> KafkaOffsets:
+        topics = [*self._live.current.read_topics, self._live.current.kafka.dead_letters_topic]
         try:
             return KafkaOffsets(
-                await self._offset_client.starts(), await self._offset_client.committed_ends()
+                await self._offset_client.starts(*topics),
+                await self._offset_client.committed_ends(*topics),
             )
         except KafkaUnavailableError as error:
             return KafkaOffsets(outage=str(error))
@@ -103,7 +102,7 @@ class IntakeMonitor:
     ) -> dict[Partition, Position]:
         """The position from which intake will continue in each partition."""
         ends, firsts = offsets.ends.of(topic), offsets.firsts.of(topic)
-        source = self._settings.source(topic)
+        source = self._live.current.source(topic)
         fixed: Mapping[Partition, Position] | None = {}
         if source and source.start == "latest" and not ends.keys() <= positions.keys():
             fixed = await source_starts.read(self._database, topic)
@@ -129,11 +128,15 @@ class IntakeMonitor:
             for at, end in offsets.ends.of(topic).items()
         }
         lag, full = sum(lags.values()), self._why_full(topic, backlogs)
+        limited = self._why_limited(topic)
+        should_move = not (full or limited)
         stuck = sorted(
-            at[1] for at in lags if self._is_stuck(at, reached[at], lags[at] > 0 and not full)
+            at[1] for at in lags if self._is_stuck(at, reached[at], lags[at] > 0 and should_move)
         )
         if lag and full:
             return _intake(topic, "full", lag, full)
+        if lag and limited:
+            return _intake(topic, "limited", lag, limited)
         if stuck:
             reason = (
                 f"Intake has not moved in partition {', '.join(map(str, stuck))} for "
@@ -155,16 +158,23 @@ class IntakeMonitor:
 
     def _why_full(self, topic: str, backlogs: Mapping[str, int]) -> str | None:
         """The reason, if intake has stopped reading the topic because its tenant is full."""
-        if (tenant := self._settings.full_tenant(topic, backlogs)) is None:
+        if (tenant := self._live.current.full_tenant(topic, backlogs)) is None:
             return None
-        limit = self._settings.tenant(tenant).max_queued
+        limit = self._live.current.tenant(tenant).max_queued
         return (
             f"Its tenant is at its limit of {limit:,} unfinished requests "
             f"(tenants.{tenant}.max_queued), so records wait on Kafka until some end."
         )
 
+    def _why_limited(self, topic: str) -> str | None:
+        settings = self._live.current
+        tenant = settings.tenant_of(topic)
+        if topic in settings.kafka.api_topics or not (rate := settings.tenant(tenant).rate):
+            return None
+        return f"It is read no faster than its tenant's {rate} (tenants.{tenant}.rate)."
+
     def _missing(self, topic: str) -> TopicIntake:
-        is_source = self._settings.source(topic) is not None
+        is_source = self._live.current.source(topic) is not None
         advice = "It is read once it is created." if is_source else "Run `queue-service migrate`."
         return _intake(topic, "missing", 0, f"Kafka has no such topic. {advice}")
 

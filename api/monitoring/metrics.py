@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -84,9 +85,14 @@ def of_service(fleet: Fleet) -> Iterator[Metric]:
 
 
 def of_totals(
-    models: Sequence[FleetModel], admitted: Mapping[str, int], totals: Sequence[UsageTotal]
+    models: Sequence[FleetModel],
+    admitted: Mapping[str, int],
+    totals: Sequence[UsageTotal],
+    settings: Settings,
 ) -> Iterator[Metric]:
     """Every series is reported from 0, or PromQL's `rate` would miss its first increase."""
+    bases = {target.name: target.model for target in settings.targets.values()}
+    totals = [replace(total, model=bases.get(total.model, total.model)) for total in totals]
     names = sorted({"", *(m.name for m in models), *admitted, *(t.model for t in totals)})
     sums = Counter[tuple[str, str]]()
     for total in totals:
@@ -123,8 +129,8 @@ def _counter(name: str, description: str, labels: str, rows: Rows) -> Metric:
     return _filled(CounterMetricFamily(f"qs_{name}", description, labels=labels.split()), rows)
 
 
-def _filled(trace_group: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, rows: Rows) -> Metric:
     for *labels, value in rows:
         if value is not None:
-            trace_group.add_metric([str(label) for label in labels], float(value))
-    return trace_group
+            family.add_metric([str(label) for label in labels], float(value))
+    return family

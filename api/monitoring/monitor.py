@@ -18,7 +18,7 @@ from queue_service.ledger.db.database import Database, LedgerUnavailableError, d
 from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import counters, usage
 from queue_service.ledger.stats import health
-from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 
 CACHE_SECONDS = 2
 """The minimum time between two ledger reads for /metrics, which needs no API key."""
@@ -38,10 +38,10 @@ class _Families(Collector):
 class Monitor:
     """Reads the data behind `/v1/fleet` and `/metrics`."""
 
-    def __init__(self, settings: Settings, database: Database) -> None:
-        self._settings = settings
+    def __init__(self, live: LiveSettings, database: Database) -> None:
+        self._live = live
         self._database = database
-        self._intake_monitor = IntakeMonitor(settings, database)
+        self._intake_monitor = IntakeMonitor(live, database)
         self._lock = asyncio.Lock()
         self._public = self._private = b""
         self._read_at = -math.inf
@@ -62,12 +62,12 @@ class Monitor:
         return self._public + (self._private if with_tenants else b"")
 
     async def _fleet(self, offsets: KafkaOffsets) -> Fleet:
-        return await read_fleet(self._settings, self._database, self._intake_monitor, offsets)
+        return await read_fleet(self._live.current, self._database, self._intake_monitor, offsets)
 
     async def _measure(self) -> tuple[list[Metric], list[Metric]]:
         """Return the public metrics, and separately those that name tenants."""
         settings, database, offsets = (
-            self._settings,
+            self._live.current,
             self._database,
             await self._intake_monitor.offsets(),
         )
@@ -83,7 +83,7 @@ class Monitor:
             *metrics.of_connections(offsets, settings, postgres_up=True),
             *metrics.of_service(found),
             *metrics.of_models(found.models),
-            *metrics.of_totals(found.models, admitted, totals),
+            *metrics.of_totals(found.models, admitted, totals, settings),
             *metrics.of_timings(timings),
         ]
         return public, list(metrics.of_tenants(unfinished, settings))

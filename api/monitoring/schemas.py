@@ -26,7 +26,7 @@ Condition = Literal[
     "no_accelerator",
     "start_failed",
 ]
-IntakeState = Literal["ok", "paused", "full", "stuck", "missing", "unknown"]
+IntakeState = Literal["ok", "paused", "limited", "full", "stuck", "missing", "unknown"]
 
 
 class _Schema(BaseModel):
@@ -105,7 +105,7 @@ class FleetModel(_Schema):
     queued: int
     running: int
     paused: int
-    """How many of the queued requests are paused."""
+    """How many of the queued requests are held by a pause or a spent budget."""
     retrying: int
     """How many of the queued requests are in backoff after a failed attempt."""
     oldest_wait_seconds: float | None

@@ -8,42 +8,30 @@ from typing import Annotated, Any
 import orjson
 from fastapi import APIRouter, Query, Request, Response
 
-from queue_service.acceptance.rules import check_webhook
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http.incoming import (
     IdempotencyKey,
     header_bytes,
     openapi_body,
     read_model,
-    trace_group_of,
 )
-from queue_service.api.http.sse import EventStream
+from queue_service.api.http.sse import JsonLines
+from queue_service.api.openai.batch_creation import create_once
 from queue_service.api.openai.batch_schemas import (
     BatchObject,
     BatchPage,
     CreateBatchBody,
     RetryBatchBody,
     batch_object,
-    to_seconds,
 )
 from queue_service.api.reads.batches import find_batch
 from queue_service.api.services import Services, ServicesDep
-from queue_service.base import wording
 from queue_service.ledger.batches import batch_lines, batch_output, batches
 from queue_service.ledger.batches.batches import BatchReport, BatchSpec
-from queue_service.ledger.files import files
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError
-from queue_service.telemetry import tracing
-from queue_service.telemetry.tracing import Span
 
 router = APIRouter(prefix="/v1/batches", tags=["batches"])
-
-
-class JsonLines(EventStream):
-    """Streams JSON Lines in the way that `EventStream` streams frames."""
-
-    media_type = "application/jsonl"
 
 
 _LINES: dict[str, Any] = {"content": {JsonLines.media_type: {}}}
@@ -70,7 +58,7 @@ async def create_batch(
         priority=asked.priority,
         output_seconds=asked.output_expires_after.seconds if asked.output_expires_after else None,
     )
-    return batch_object(await _create_once(services, order, request))
+    return _describe(services, await create_once(services, order, request))
 
 
 @router.get("")
@@ -87,7 +75,7 @@ async def list_batches(
     if after is not None:
         await find_batch(services.database, tenant, after)
     found = await batches.listing(services.database, tenant, after, limit + 1)
-    data = [batch_object(report) for report in found[:limit]]
+    data = [_describe(services, report) for report in found[:limit]]
     first, last = (data[0].id, data[-1].id) if data else (None, None)
     return BatchPage(data=data, first_id=first, last_id=last, has_more=len(found) > limit)
 
@@ -98,7 +86,7 @@ async def get_batch(batch_id: str, services: ServicesDep, tenant: Tenant) -> Bat
 
     Returns its state, counts, progress and output files.
     """
-    return batch_object(await find_batch(services.database, tenant, batch_id))
+    return _describe(services, await find_batch(services.database, tenant, batch_id))
 
 
 @router.post("/{batch_id}/cancel")
@@ -112,7 +100,7 @@ async def cancel_batch(batch_id: str, services: ServicesDep, tenant: Tenant) -> 
     if report.batch.cancelling_at is None:
         message = f"The batch is {report.batch.status}, so it can no longer be cancelled."
         raise RefusedError("batch_not_cancellable", message, http_status=409)
-    return batch_object(report)
+    return _describe(services, report)
 
 
 @router.post("/{batch_id}/retry", openapi_extra=openapi_body(RetryBatchBody, required=False))
@@ -139,8 +127,10 @@ async def retry_batch(
     order = BatchSpec(
         **{f.name: getattr(first, f.name) for f in fields(BatchSpec)} | identity | changes
     )
-    retry = replace(order, retry_of=first.id, only_file_id=first.error_file_id)
-    return batch_object(await _create_once(services, retry, request))
+    retry = replace(
+        order, retry_of=first.id, only_file_id=first.error_file_id, is_message_batch=False
+    )
+    return _describe(services, await create_once(services, retry, request))
 
 
 @router.get("/{batch_id}/results", response_class=Response, responses={200: _LINES})
@@ -157,6 +147,11 @@ async def get_results(
     """
     await find_batch(services.database, tenant, batch_id)
     return JsonLines(_ended_lines(services, tenant, batch_id, after))
+
+
+def _describe(services: Services, report: BatchReport) -> BatchObject:
+    refusal = None if report.batch.ended_at else services.limits.budget_refusal(report.batch.tenant)
+    return batch_object(report, str(refusal) if refusal else None)
 
 
 async def _ended_lines(
@@ -176,42 +171,3 @@ def _identity(tenant: str, key: str | None, asked: Any) -> dict[str, Any]:
         "tenant": tenant,
         "fingerprint": hashlib.sha256(orjson.dumps(asked, option=orjson.OPT_SORT_KEYS)).digest(),
     }
-
-
-async def _create_once(services: Services, order: BatchSpec, request: Request) -> BatchReport:
-    """Create the batch, or return the one that this idempotency key already created.
-
-    The lookup comes first, because the input file may have been deleted since.
-    """
-    report = await batches.find(services.database, order.tenant, order.id)
-    if report is None:
-        about = tracing.base_attributes(order.id, order.tenant)
-        span = Span.begin("accept", trace_group_of(request).parent, about)
-        report = await _create(services, replace(order, trace=span.traceparent))
-        span.end()
-    if report.batch.fingerprint != order.fingerprint:
-        message = f"This idempotency key belongs to {order.id}, which has another body."
-        raise RefusedError("idempotency_conflict", message, http_status=409)
-    return report
-
-
-async def _create(services: Services, order: BatchSpec) -> BatchReport:
-    check_webhook(order.webhook, services.settings)
-    await _check_file(services, order.tenant, order.input_file_id, "batch")
-    if order.only_file_id:
-        await _check_file(services, order.tenant, order.only_file_id, "batch_output")
-    try:
-        return await batches.create(services.database, order, to_seconds(order.completion_window))
-    except batches.TooManyBatchesError:
-        message = f"A tenant can have {batches.MAX_OPEN_BATCHES:,} batches that have not ended."
-        raise RefusedError("too_many_batches", message, http_status=429) from None
-
-
-async def _check_file(services: Services, tenant: str, file_id: str, purpose: str) -> None:
-    named = wording.quoted(file_id)
-    if (file := await files.find(services.database, tenant, file_id)) is None:
-        message = f"There is no file {named}. It may have expired, or been deleted."
-        raise RefusedError("file_not_found", message, param="input_file_id", http_status=404)
-    if file.purpose != purpose:
-        message = f"The file {named} has the purpose {file.purpose!r}, and not {purpose!r}."
-        raise RefusedError("invalid_request", message, param="input_file_id")

@@ -120,6 +120,7 @@ class BatchObject(BaseModel):
     metadata: dict[str, str] | None
     retry_of: str | None = Field(description="The batch that this one retries.")
     progress: Progress | None = Field(description="Null unless the batch is `in_progress`.")
+    paused_reason: str | None = Field(description="Set while its tenant's budget is spent.")
     created_at: int
     expires_at: int
     in_progress_at: int | None
@@ -141,7 +142,7 @@ class BatchPage(BaseModel):
     has_more: bool
 
 
-def batch_object(report: BatchReport) -> BatchObject:
+def batch_object(report: BatchReport, paused_reason: str | None = None) -> BatchObject:
     batch = report.batch
     plain = ("id", "endpoint", "input_file_id", "completion_window", "status", "model", "retry_of")
     times = ("created_at", "expires_at", "in_progress_at", "finalizing_at", "cancelling_at")
@@ -158,6 +159,7 @@ def batch_object(report: BatchReport) -> BatchObject:
         usage=report.usage.document(),
         metadata=orjson.loads(batch.metadata or b"null"),
         progress=_progress(report) if batch.status == "in_progress" else None,
+        paused_reason=paused_reason,
         **fields,
     )
 

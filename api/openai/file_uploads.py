@@ -1,8 +1,8 @@
 """Stream an upload into the file store, and publish it once it is complete."""
 
 import hashlib
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import orjson
@@ -38,22 +38,13 @@ class Upload:
             await self._read()
             return self._check_same(first)
         limit = self._services.settings.tenant(self._tenant).max_stored_bytes
-        try:
+        with draft_refusals(limit, FILE):
             if await files.stored_bytes(database, self._tenant) + self._least_size > limit:
                 raise StorageQuotaError
-            return await self._store()
-        except StorageQuotaError:
-            message = (
-                f"This file would take the tenant's files past their limit of {limit:,} bytes "
-                "(max_stored_bytes). Delete some first."
-            )
-            raise RefusedError("storage_full", message, param=FILE, http_status=413) from None
-        except FileGoneError:
-            message = "The upload expired because the service stalled for too long. Try again."
-            raise RefusedError("unavailable", message, http_status=503) from None
+            return await self._store(limit)
 
-    async def _store(self) -> File:
-        draft, file = await self._services.store.draft(self._tenant, is_limited=True), None
+    async def _store(self, limit: int) -> File:
+        draft, file = await self._services.store.draft(self._tenant, limit=limit), None
         try:
             await self._read(draft.write)
             await draft.finish()
@@ -99,6 +90,22 @@ class Upload:
             message = f"This idempotency key belongs to {first.file.id}, which was another upload."
             raise RefusedError("idempotency_conflict", message, http_status=409)
         return first.file
+
+
+@contextmanager
+def draft_refusals(limit: int, param: str) -> Iterator[None]:
+    """Turn the errors of writing a file into refusals."""
+    try:
+        yield
+    except StorageQuotaError:
+        message = (
+            f"This file would take the tenant's files past their limit of {limit:,} bytes "
+            "(max_stored_bytes). Delete some first."
+        )
+        raise RefusedError("storage_full", message, param=param, http_status=413) from None
+    except FileGoneError:
+        message = "The upload expired because the service stalled for too long. Try again."
+        raise RefusedError("unavailable", message, http_status=503) from None
 
 
 def _check_size(size: int) -> None:

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from queue_service.api.auth import callers
 from queue_service.api.http.connections import cancel_on_disconnect
-from queue_service.api.http.incoming import trace_group_of
+from queue_service.api.http.incoming import sender_of
 from queue_service.api.http.replies import OUTAGES, refusal_reply
 from queue_service.api.services import Services
 from queue_service.api.streaming.streams import StreamEvent
@@ -158,9 +158,7 @@ async def submit(services: Services, request: Request, tenant: str, envelope: Ob
     """Submit one request, and return its call once Kafka has it. Raises `RefusedError`."""
     if services.waiters.is_stopping:
         raise _stopping()
-    [status] = await services.submitter.submit(
-        tenant, [envelope], trace_group=trace_group_of(request)
-    )
+    [status] = await services.submitter.submit(tenant, [envelope], sender=sender_of(request))
     if isinstance(status, RefusedError):
         raise _without_body_prefix(status)
     has_key, unconfirmed = envelope.get("idempotency_key") is not None, None

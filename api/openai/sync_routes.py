@@ -10,8 +10,8 @@ from queue_service.api.http import sse
 from queue_service.api.http.incoming import IdempotencyKey, header_bytes, openapi_body, read_body
 from queue_service.api.http.replies import reply
 from queue_service.api.openai import sync_calls, sync_streams
+from queue_service.api.openai.chunks import StreamOptions, identity
 from queue_service.api.openai.sync_calls import SyncCall
-from queue_service.api.openai.sync_streams import StreamOptions
 from queue_service.api.services import Services, ServicesDep
 from queue_service.base import memory
 from queue_service.protocol import bodies
@@ -195,5 +195,5 @@ async def _serve(
 
 async def _answer(call: SyncCall) -> Response:
     status = await call.final_status()
-    identity = {} if call.url in POOLING else sync_streams.identity(call.url, status)
-    return reply(sync_calls.response_of(status) | identity, 200, call.headers)
+    names = {} if call.url in POOLING else identity(call.url, status)
+    return reply(sync_calls.response_of(status) | names, 200, call.headers)

@@ -2,9 +2,11 @@
 
 from fastapi import APIRouter, Request
 
+from queue_service.api import admins
 from queue_service.api.http.incoming import openapi_body, read_model
 from queue_service.api.http.schemas import PauseBody, Pauses
 from queue_service.api.reads.batches import find_batch
+from queue_service.api.reads.tenants import check_tenant
 from queue_service.api.services import Services, ServicesDep
 from queue_service.base import wording
 from queue_service.ledger.auth.keys import Caller
@@ -13,7 +15,7 @@ from queue_service.ledger.queue.pauses import Scope
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.limits import MAX_PAUSES
 from queue_service.protocol.pauses import Pause, Resumption
-from queue_service.settings.sources import DEFAULT_TENANT
+from queue_service.settings import Settings
 
 router = APIRouter(prefix="/v1", tags=["pauses"])
 
@@ -27,8 +29,8 @@ async def pause(request: Request, services: ServicesDep) -> Pause:
     Matching requests are still accepted, but don't start. Running requests finish.
     """
     caller: Caller = request.auth
-    scope = _scope(await read_model(request, PauseBody), caller)
-    await _check_names(scope, services)
+    scope = await _read_scope(request, services)
+    await _check_names(scope, caller, services)
     try:
         return await pauses.pause(services.database, scope, by_admin=caller.admin)
     except pauses.TooManyPausesError:
@@ -44,11 +46,11 @@ async def resume(request: Request, services: ServicesDep) -> Resumption:
     that still hold the same work.
     """
     caller: Caller = request.auth
-    scope = _scope(await read_model(request, PauseBody), caller)
+    scope = await _read_scope(request, services)
     lifted = await pauses.resume(services.database, scope, by_admin=caller.admin)
-    others = await pauses.overlapping(services.database, scope)
+    others = await _visible(scope, caller, services)
     if not lifted and not any(_has_scope(other, scope) for other in others):
-        await _check_names(scope, services)
+        await _check_names(scope, caller, services)
     return Resumption(lifted=lifted, still_paused=others, message=_outcome(lifted, others))
 
 
@@ -61,16 +63,44 @@ async def list_pauses(request: Request, services: ServicesDep) -> Pauses:
     """
     caller: Caller = request.auth
     scope = Scope("" if caller.admin else caller.tenant)
-    return Pauses(data=await pauses.overlapping(services.database, scope))
+    return Pauses(data=await _visible(scope, caller, services))
 
 
-def _scope(body: PauseBody, caller: Caller) -> Scope:
+async def _visible(scope: Scope, caller: Caller, services: Services) -> list[Pause]:
+    """The pauses that overlap the scope, except on models that don't exist for the caller."""
+    hidden = set(services.settings.model_names) - _models_for(caller, services.settings)
+    found = await pauses.overlapping(services.database, scope)
+    return [each for each in found if each.model not in hidden or each.tenant]
+
+
+def _models_for(caller: Caller, settings: Settings) -> set[str]:
+    targets = settings.targets if caller.admin else settings.targets_for(caller.tenant)
+    return {target.model for target in targets.values()}
+
+
+async def _read_scope(request: Request, services: Services) -> Scope:
+    """Return the work that the call names. An admin's call goes into the audit list."""
+    caller: Caller = request.auth
+    body = await read_model(request, PauseBody)
     if not caller.admin and body.tenant not in (None, caller.tenant):
         message = "Only an admin key can pause or resume the work of another tenant."
         raise RefusedError("admin_required", message, param="tenant", http_status=403)
     # A pause on all tenants is visible to all of them, so it must not name a batch.
     implied = "" if caller.admin and body.batch is None else caller.tenant
-    return Scope(body.tenant or implied, body.model or "", body.source or "", body.batch or "")
+    model = _model(body.model, caller, services.settings) if body.model else ""
+    scope = Scope(body.tenant or implied, model, body.source or "", body.batch or "")
+    if caller.admin:
+        asked = body.model_dump(exclude_defaults=True, exclude={"tenant"})
+        await admins.record(request, scope.tenant or None, asked)
+    return scope
+
+
+def _model(name: str, caller: Caller, settings: Settings) -> str:
+    target = (settings.targets if caller.admin else settings.targets_for(caller.tenant)).get(name)
+    if target and target.is_adapter:
+        message = f"model: {name!r} is an adapter, which is paused with its model {target.model!r}."
+        raise RefusedError("invalid_request", message, param="model")
+    return target.model if target else name
 
 
 def _has_scope(pause: Pause, scope: Scope) -> bool:
@@ -78,16 +108,15 @@ def _has_scope(pause: Pause, scope: Scope) -> bool:
     return tuple(name or "" for name in names) == scope
 
 
-async def _check_names(scope: Scope, services: Services) -> None:
+async def _check_names(scope: Scope, caller: Caller, services: Services) -> None:
     """Refuse unknown names: a misspelt one would silently pause nothing."""
     settings = services.settings
-    _check("model", scope.model, set(settings.model_names))
+    _check("model", scope.model, _models_for(caller, settings))
     # Another tenant's topic is treated as if it did not exist.
     sources = {source.topic for source in settings.sources if scope.tenant in ("", source.tenant)}
     _check("source", scope.source, sources | {settings.kafka.requests_topic})
-    named = {DEFAULT_TENANT, *settings.tenants, *(source.tenant for source in settings.sources)}
-    if scope.tenant and scope.tenant not in named:
-        _check("tenant", scope.tenant, named | await pauses.tenants(services.database))
+    if scope.tenant:
+        await check_tenant(scope.tenant, settings, services.database)
     if scope.batch_id:
         await find_batch(services.database, scope.tenant, scope.batch_id)
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
+from queue_service.acceptance.rules import with_listed_model
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import schemas
 from queue_service.api.http.incoming import (
@@ -16,7 +17,7 @@ from queue_service.api.http.incoming import (
     read_body,
     read_model,
     read_query,
-    trace_group_of,
+    sender_of,
 )
 from queue_service.api.http.replies import OUTAGES, RETRY_AFTER, error_document, reply
 from queue_service.api.http.submit_options import SubmitOptions
@@ -27,7 +28,7 @@ from queue_service.base import memory
 from queue_service.ledger.requests import statuses
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import RefusedError, parse_json, with_header_key
-from queue_service.protocol.failures import QUEUE_FULL
+from queue_service.protocol.failures import WORTH_WAITING
 from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_WAIT_SECONDS
 from queue_service.protocol.status import END_STATES, Status
 
@@ -61,12 +62,12 @@ async def submit(request: Request) -> Response:
     services: Services = request.app.state.services
     tenant, options = request.auth.tenant, SubmitOptions.of(request)
     document, key = parse_json(await read_body(request)), header_bytes(options.key)
-    trace_group, wait = trace_group_of(request), options.wait
+    sender, wait = sender_of(request), options.wait
     if not isinstance(document, list):
         [outcome] = await services.submitter.submit(
             tenant,
             [with_header_key(document, key)],
-            trace_group=trace_group,
+            sender=sender,
             keys_are_new=options.key_is_new,
         )
         if not wait or isinstance(outcome, RefusedError):
@@ -83,12 +84,12 @@ async def submit(request: Request) -> Response:
         raise RefusedError("too_many_requests_in_array", message, http_status=413)
     items = [with_header_key(x, key and b"%b[%d]" % (key, i)) for i, x in enumerate(document)]
     job = options.job or services.unnamed_jobs.job_of(tenant, len(items), time.monotonic())
-    outcomes = await services.submitter.submit(
-        tenant, items, trace_group=trace_group, in_array=True, job=job
-    )
+    outcomes = await services.submitter.submit(tenant, items, sender=sender, in_array=True, job=job)
     data = [error_document(o) if isinstance(o, RefusedError) else o for o in outcomes]
-    is_full = any(isinstance(o, RefusedError) and o.code == QUEUE_FULL for o in outcomes)
-    return reply({"data": data}, 202, RETRY_AFTER if is_full else None)
+    is_worth_waiting = any(
+        isinstance(o, RefusedError) and o.code in WORTH_WAITING for o in outcomes
+    )
+    return reply({"data": data}, 202, RETRY_AFTER if is_worth_waiting else None)
 
 
 @router.post("/results", response_model=schemas.Results, openapi_extra=openapi_body(schemas.Ids))
@@ -129,6 +130,7 @@ async def list_requests(request: Request, services: ServicesDep, tenant: Tenant)
     still have `has_more`: continue by passing its `last_id` as `after`.
     """
     query = read_query(request, schemas.ListQuery, repeatable="status")
+    query = with_listed_model(query, tenant, services.settings)
     try:
         found = await statuses.listing(
             services.database, tenant, query, limit=query.limit, after=query.after
@@ -187,9 +189,7 @@ async def retry(
     changes = with_header_key(
         parse_json(body) if body.strip() else {}, header_bytes(idempotency_key)
     )
-    return _submitted(
-        await services.actions.retry(tenant, request_id, changes, trace_group_of(request))
-    )
+    return _submitted(await services.actions.retry(tenant, request_id, changes, sender_of(request)))
 
 
 @router.post("/{request_id}/redeliver", status_code=202, response_model=Status)

@@ -115,7 +115,7 @@ class FeedPoller:
         """Update the position and ETA of the feeds that are queued."""
         before = {feed: feed.status for feed in feeds if feed.status and feed.is_queued}
         updated = [
-            status | {"position": None, "eta_seconds": None, "paused": False}
+            status | {"position": None, "eta_seconds": None, "paused": False, "paused_reason": None}
             for status in before.values()
         ]
         await self._lookup.add_positions(updated)

@@ -37,11 +37,12 @@ class Line(NamedTuple):
 class LineValidator:
     """Validates the lines of one file, and collects the models that they name."""
 
-    def __init__(self, endpoint: str, settings: Settings | None) -> None:
+    def __init__(self, endpoint: str, settings: Settings | None, tenant: str = "") -> None:
         """Without settings any model passes, because a file that passed once must pass again."""
         self.models: set[str] = set()
         self._endpoint = endpoint
         self._settings = settings
+        self._tenant = tenant
         self._asked: set[str | None] = set()
 
     def check(self, data: bytes | None) -> Line:
@@ -71,7 +72,7 @@ class LineValidator:
             raise RefusedError("invalid_request", "`model` must be a string.", param=param)
         if self._settings and asked not in self._asked:
             try:
-                self.models.add(choose_model(asked, self._settings))
+                self.models.add(choose_model(asked, self._tenant, self._settings).model)
             except RefusedError as refusal:
                 raise RefusedError(refusal.code, str(refusal), param=param) from None
             self._asked.add(asked)

@@ -54,7 +54,7 @@ class CloseJob:
             for kind, succeeded in (("output", True), ("error", False)):
                 if its := [e for e in ended if (e.status == "succeeded") == succeeded]:
                     if kind not in drafts:
-                        drafts[kind] = await self._store.draft(batch.tenant, is_limited=False)
+                        drafts[kind] = await self._store.draft(batch.tenant, limit=None)
                     await drafts[kind].write(b"".join(map(batch_output.encode, its)))
         for draft in drafts.values():
             await draft.finish()

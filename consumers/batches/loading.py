@@ -25,6 +25,7 @@ from queue_service.ledger.db.database import Database
 from queue_service.ledger.files.files import FileGoneError
 from queue_service.ledger.queue import admission
 from queue_service.ledger.queue.completion import BATCH_STOPS
+from queue_service.ledger.tenants.rates import RateLimiter
 from queue_service.protocol import ids, traceparent
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.request import Request
@@ -64,18 +65,28 @@ class LoadJob:
     """The job of loading one batch."""
 
     def __init__(
-        self, settings: Settings, database: Database, store: FileStore, turn: asyncio.Lock, job: Job
+        self,
+        settings: Settings,
+        database: Database,
+        store: FileStore,
+        turn: asyncio.Lock,
+        rates: RateLimiter,
+        job: Job,
     ) -> None:
         """Loaders share the lock `turn`, so that intake waits behind at most one group, and two
         loaders don't count the same free room.
         """
         self._turn = turn
+        self._rates = rates
         self._settings = settings
         self._database = database
         self._store = store
         self._job = job
         self._is_resumed = job.batch.total is not None
-        self._validator = LineValidator(job.batch.endpoint, None if self._is_resumed else settings)
+        self._validator = LineValidator(
+            job.batch.endpoint, None if self._is_resumed else settings, job.batch.tenant
+        )
+        self._metadata = orjson.loads(job.batch.metadata or b"null")
         self._spool = Spool()
         self._lines = _ThreadedSpool(self._spool)
 
@@ -150,21 +161,26 @@ class LoadJob:
         while group := await lines.run(lines.spool.take):
             requests = [self._request(*line) async for line in cooperative(group)]
             while requests:
-                del requests[: await retry("batches", partial(self._admit_some, requests))]
+                count = await retry("batches", partial(self._admit_some, requests))
+                del requests[:count]
                 self._job.is_waiting = bool(requests)
-                if requests:
+                if not count:
                     await asyncio.sleep(_FULL_SECONDS)
 
     async def _admit_some(self, requests: list[Request]) -> int:
-        """Admit those that fit in the backlog, or all if the batch stopped. Return the count."""
+        """Admit those that the limits allow, or all if the batch stopped. Return the count."""
         batch = self._job.batch
+        limits = self._settings.tenant(batch.tenant)
         async with self._turn:
-            if not batch.stop:
+            if rate := None if batch.stop else limits.parsed_rate:
+                requests = requests[: self._rates.room_for_bulk(batch.tenant, rate)]
+            if requests and not batch.stop:
                 backlogs = await batch_lines.backlogs(self._database, batch.tenant, batch.id)
-                limit = self._settings.tenant(batch.tenant).max_queued
-                requests = requests[: room(limit, *backlogs)]
+                requests = requests[: room(limits.max_queued, *backlogs)]
             if requests:
                 await admission.admit(self._database, requests, {})
+            if rate:
+                await self._rates.spend(batch.tenant, rate, len(requests))
         return len(requests)
 
     async def _stop_lines_when_asked(self) -> None:
@@ -184,6 +200,7 @@ class LoadJob:
         trace = batch.trace if line <= traceparent.MAX_IN_ONE_TRACE else None
         arrival = Arrival(batch.tenant, batch.created_at, its_id, batch_id=batch.id, trace=trace)
         arrival.keeps_order = batch.run_order == "file"
+        arrival.key_id, arrival.batch_metadata = batch.key_id, self._metadata
         if batch.stop:
             return accept_as_failed(document, arrival, self._settings, BATCH_STOPS[batch.stop])
         try:

@@ -14,6 +14,7 @@ from queue_service.ledger.batches import batch_work
 from queue_service.ledger.batches.batch_work import Job, Kind
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database
+from queue_service.ledger.tenants.rates import RateLimiter
 from queue_service.settings import Settings
 from queue_service.storage.store import FileStore
 
@@ -37,7 +38,7 @@ class BatchWorker:
         self._lease = settings.workers.lease
         parts = (settings, database, FileStore(settings, database))
         self._steps: dict[Kind, Callable[[Job], LoadJob | CloseJob]] = {
-            "load": partial(LoadJob, *parts, asyncio.Lock()),
+            "load": partial(LoadJob, *parts, asyncio.Lock(), RateLimiter(database)),
             "close": partial(CloseJob, *parts),
         }
         self._wakeup = Wakeup()

@@ -1,6 +1,6 @@
 """Deliver ended requests, at least once: the last step in a request's life.
 
-`queue_service/ledger/queue/completion.py` added the outbox entries. `Delivery` runs two loops over
+`queue_service/ledger/queue/completion.py` added the outbox entries. `Delivery` runs loops over
 them. `results.py` publishes to Kafka, and `WebhookDispatcher` repeats these steps:
 
 1. Lease a group of due entries, within the limits per destination and tenant.
@@ -47,6 +47,7 @@ MAX_OPEN_WEBHOOKS = 512
 MAX_OPEN_PER_TENANT = 256
 MAX_OPEN_BYTES = 256 << 20
 MAX_DESTINATION_BYTES = 8 << 20
+_OF_A_BUDGET = ("tenant", "unit", "amount", "spent", "resets_at")
 _WEBHOOK_GROUP = 128
 _LINGER_SECONDS = 0.02
 _SETTLE_SECONDS = 5
@@ -56,13 +57,14 @@ log = structlog.get_logger()
 
 
 class Delivery:
-    """The delivery role: runs both outbox loops, and wakes them when requests end."""
+    """The delivery role: runs a loop for each kind of entry, and wakes them when requests end."""
 
     def __init__(self, settings: Settings, database: Database) -> None:
         self._database = database
         self._loops: dict[outbox.Kind, ResultsPublisher | WebhookDispatcher] = {
             "topic": ResultsPublisher(settings, database),
-            "webhook": WebhookDispatcher(settings, database),
+            "webhook": WebhookDispatcher(settings, database, "webhook"),
+            "alert": WebhookDispatcher(settings, database, "alert"),
         }
 
     async def run(self) -> None:
@@ -77,15 +79,16 @@ class Delivery:
             self._loops[kind].wakeup.wake()
 
     def _on_ended(self, _: str) -> None:
-        for loop in self._loops.values():
-            loop.wakeup.wake()
+        self._loops["topic"].wakeup.wake()
+        self._loops["webhook"].wakeup.wake()
 
 
 class WebhookDispatcher:
     """Sends the outbox's webhooks concurrently, and records each outcome."""
 
-    def __init__(self, settings: Settings, database: Database) -> None:
+    def __init__(self, settings: Settings, database: Database, kind: outbox.Kind) -> None:
         self.wakeup = Wakeup()
+        self._kind = kind
         self._settings = settings
         self._database = database
         self._open: Counter[str] = Counter()
@@ -129,7 +132,7 @@ class WebhookDispatcher:
         full = [to for to, size in self._open_bytes.items() if size >= MAX_DESTINATION_BYTES]
         return await outbox.take(
             self._database,
-            "webhook",
+            self._kind,
             busy=dict(self._open) | dict.fromkeys(full, rules.per_destination),
             per_destination=rules.per_destination,
             limit=min(MAX_OPEN_WEBHOOKS - self._open.total(), _WEBHOOK_GROUP),
@@ -216,6 +219,8 @@ def _state_and_data(entry: OutboxEntry) -> tuple[str, dict[str, Any]]:
     status = entry.status
     if entry.subject == "response":
         return naming.state(status), {"id": naming.response_id(status["id"])}
+    if entry.subject == "budget":
+        return status["status"], {name: status[name] for name in _OF_A_BUDGET}
     return status["status"], {"id": status["id"]} if entry.subject == "batch" else status
 
 

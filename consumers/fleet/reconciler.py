@@ -29,14 +29,25 @@ class Reconciler:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._service_specs = {spec.name: spec for spec in specs.service_specs(settings)}
-        self._targets = [PoolTarget(pool) for pool in specs.pools(settings)]
-        self._rollouts: dict[str, Rollout] = defaultdict(Rollout)
-        for target in self._targets:
-            self._rollouts[target.pool.model.name].targets.append(target)
+        self._targets: list[PoolTarget] = []
         self._registry = ActorRegistry(settings)
         self._scaler = Scaler(settings.models)
         self._preemptor = Preemptor(settings.workers)
+        self.apply(settings)
+
+    def apply(self, settings: Settings) -> None:
+        """Take new settings. The next rounds replace only the actors that they affect."""
+        self._settings = self._registry.settings = settings
+        self._service_specs = {spec.name: spec for spec in specs.service_specs(settings)}
+        known, pools = {t.pool.version: t for t in self._targets}, specs.pools(settings)
+        if known.keys() != {pool.version for pool in pools}:
+            self._preemptor = Preemptor(settings.workers)
+        self._targets = [known.get(pool.version) or PoolTarget(pool) for pool in pools]
+        self._rollouts: dict[str, Rollout] = defaultdict(Rollout)
+        for target, pool in zip(self._targets, pools, strict=True):
+            target.pool = pool
+            self._rollouts[pool.model.name].targets.append(target)
+        self._scaler.apply(settings.models)
 
     def reconcile(self, demands: Mapping[str, Demand]) -> dict[str, ModelPlan] | None:
         """Run one round. Return the plans, or None until all adopted actors have answered."""

@@ -30,7 +30,7 @@ class ActorRegistry:
 
     def __init__(self, settings: Settings) -> None:
         self.nodes: list[nodes.Node] = []
-        self._settings = settings
+        self.settings = settings
         self._monitors: dict[str, ActorMonitor] = {}
         self._has_found_all = False
         self._sweep_at = 0.0
@@ -70,7 +70,7 @@ class ActorRegistry:
     def start(self, spec: ActorSpec) -> None:
         if spec.name not in self._monitors:
             log.info("starting an actor", actor=spec.name)
-            self._monitors[spec.name] = ActorMonitor(self._settings, spec.name, spec)
+            self._monitors[spec.name] = ActorMonitor(self.settings, spec.name, spec)
 
     def start_replica(self, pool: Pool, *, is_on_trial: bool) -> None:
         index = next(i for i in count() if replica_name(pool, i) not in self._monitors)
@@ -87,7 +87,7 @@ class ActorRegistry:
 
     def place(self) -> None:
         """Advance the placement of each actor that is not created yet."""
-        patience = self._settings.workers.patience
+        patience = self.settings.workers.patience
         uncreated = [monitor for monitor in self._monitors.values() if monitor.actor is None]
         # A reservation could take the hosts that a group is pinned to.
         is_pinning = any(monitor.placement.pinned for monitor in self._monitors.values())
@@ -121,7 +121,7 @@ class ActorRegistry:
         self._has_found_all = len(unknown) <= _ADOPTED_PER_ROUND
         for name in islice(unknown, _ADOPTED_PER_ROUND):
             with suppress(ValueError):  # It has ended since the listing.
-                self._monitors[name] = ActorMonitor(self._settings, name, None, ray.get_actor(name))
+                self._monitors[name] = ActorMonitor(self.settings, name, None, ray.get_actor(name))
 
     def _check_nodes(self) -> None:
         alive = {node.id for node in self.nodes}

@@ -3,7 +3,7 @@
 `api/submit.py`, or a user's own producer, wrote the records. `Intake` runs one `TopicIntake` per
 topic, so a flood on one topic never delays another. Each repeats these steps:
 
-1. Read a group of records, starting from the offsets that the ledger has stored.
+1. Read a group of records, from the offsets that the ledger has stored, within any rate limit.
 2. Decode each record into a request.
 3. Write the records that hold no request to the dead-letter topic.
 4. Admit the requests and store the new offsets, in one statement.
@@ -139,7 +139,8 @@ class TopicIntake:
                     await self._throttle.apply_if_due(reader)
                 until = time.monotonic() + POLL_SECONDS
                 while (wait := until - time.monotonic()) > 0:
-                    group = await reader.read(wait)
+                    throttle = self._throttle
+                    group = await (throttle.read(reader, wait) if throttle else reader.read(wait))
                     if await self._has_new_leader(reader, starts):
                         return
                     await self._process(group, reader, starts)

@@ -9,9 +9,11 @@ from functools import partial
 
 import structlog
 
+from queue_service.consumers.maintenance.budgets import BudgetCounter
 from queue_service.consumers.maintenance.estimator import RateEstimator
 from queue_service.consumers.maintenance.sampler import sample_history
 from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry
+from queue_service.ledger.auth import audit
 from queue_service.ledger.batches import batches
 from queue_service.ledger.db import notifier
 from queue_service.ledger.db.activity import Activity
@@ -31,6 +33,7 @@ from queue_service.settings import Settings
 from queue_service.storage.store import FileStore
 
 _USAGE_SECONDS = 5
+_BUDGET_SECONDS = 1
 _ROUND_SECONDS = 0.25
 _RECONNECT_SECONDS = 5
 """Even a brief outage of Postgres ends every session, so replicas get this long to open others."""
@@ -75,7 +78,8 @@ class Maintenance:
             repeat("flows", self._update_flows, _IDLE_FLOW_SECONDS),
             self._while_active("usage", self._roll_up_usage, _USAGE_SECONDS),
             self._estimate_rates(),
-            sample_history(self._database),
+            self._count_budgets(),
+            sample_history(self._database, self._settings.targets),
         )
         async with asyncio.TaskGroup() as tasks:
             for job in jobs:
@@ -102,11 +106,18 @@ class Maintenance:
 
     async def _roll_up_usage(self) -> None:
         while True:
-            moved = await usage.roll_up(self._database, self._settings.prices)
+            moved = await usage.roll_up(self._database, self._settings.all_prices)
             deleted = await usage.delete_old(self._database, self._retention.usage)
             if max(moved, deleted) < usage.GROUP:
                 break
         await stopped_claims.delete_old(self._database)
+
+    async def _count_budgets(self) -> None:
+        counter = BudgetCounter(self._settings, self._database)
+        if counter.budgets:
+            await self._while_active("budgets", counter.update, _BUDGET_SECONDS)
+        # Repeated, because an actor with the old settings may have written last.
+        await repeat("budgets", counter.update, _QUIET_SECONDS)
 
     async def _estimate_rates(self) -> None:
         estimator = RateEstimator(self._database)
@@ -131,6 +142,7 @@ class Maintenance:
             if reached is None and dropped < retention.GROUP:
                 break
             await asyncio.sleep(_GROUP_PAUSE_SECONDS)
+        await audit.delete_old(database, rules.audit)
         await batches.delete_old(database, max(rules.results + rules.ids, rules.files))
 
     async def _round(self) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -13,6 +14,7 @@ from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import usage
 from queue_service.ledger.stats import health, history
 from queue_service.ledger.stats.history import SAMPLE_SECONDS, HistoryPoint
+from queue_service.settings.models import Target
 
 _LONGEST_GAP_SECONDS = 30
 """Between readings that are further apart, the charts show a gap."""
@@ -36,13 +38,14 @@ class _Reading:
 class HistorySampler:
     """Turns successive readings of the ledger into history samples."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, targets: Mapping[str, Target]) -> None:
         self._database = database
+        self._targets = targets
         self._last: _Reading | None = None
 
     async def sample(self) -> datetime:
         """Record the time since the last call, and return the ledger's clock."""
-        now = await _read(self._database)
+        now = await _read(self._database, self._targets)
         last, self._last = self._last, now
         if last and 0 < (span := now.at - last.at).total_seconds() <= _LONGEST_GAP_SECONDS:
             middle, seconds = last.at + span / 2, span.total_seconds()
@@ -52,8 +55,8 @@ class HistorySampler:
         return now.at
 
 
-async def sample_history(database: Database) -> None:
-    sampler = HistorySampler(database)
+async def sample_history(database: Database, targets: Mapping[str, Target]) -> None:
+    sampler = HistorySampler(database, targets)
     while True:
         try:
             # Align with the history's intervals, so that each gets one sample.
@@ -65,11 +68,12 @@ async def sample_history(database: Database) -> None:
         await asyncio.sleep(SAMPLE_SECONDS - late)
 
 
-async def _read(database: Database) -> _Reading:
+async def _read(database: Database, targets: Mapping[str, Target]) -> _Reading:
     at, ended, tokens = await health.clock(database), Counter[str](), Counter[str]()
     for total in await usage.totals(database):
-        ended[total.model] += total.succeeded + total.failed
-        tokens[total.model] += total.input_tokens + total.output_tokens
+        model = targets[total.model].model if total.model in targets else total.model
+        ended[model] += total.succeeded + total.failed
+        tokens[model] += total.input_tokens + total.output_tokens
     return _Reading(
         at=at,
         admitted=Counter(await fleet.admitted(database)),

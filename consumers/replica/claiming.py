@@ -14,6 +14,7 @@ from queue_service.ledger.queue.claims import Claim, Quota
 from queue_service.ledger.queue.leases import LeaseHolder
 from queue_service.ledger.stats import queue_stats
 from queue_service.scheduling import prefixes
+from queue_service.scheduling.adapters import AdapterTurns
 from queue_service.scheduling.cache_model import NO_MATCH, Match
 from queue_service.scheduling.fair import FairScheduler
 from queue_service.scheduling.flow import Flow, Share
@@ -51,8 +52,14 @@ class Claimant:
     """Connects one replica's scheduling policy to the ledger."""
 
     def __init__(
-        self, database: Database, holder: LeaseHolder, max_bytes: int = _MAX_BYTES
+        self,
+        database: Database,
+        holder: LeaseHolder,
+        max_bytes: int = _MAX_BYTES,
+        adapters: AdapterTurns | None = None,
     ) -> None:
+        self._adapters = adapters or AdapterTurns((), 0)
+        self._out_of_turn: dict[int, Flow] = {}
         self.scheduler = FairScheduler()
         self.order = PrefixOrder()
         self.waits_for_prefill = False
@@ -118,10 +125,29 @@ class Claimant:
         """Release a claim's share and memory, once the replica no longer holds it."""
         self.scheduler.close(token)
         self._memory.remove(token)
+        self._adapters.end(token)
         self._matches.pop(token, None)
 
     async def refresh(self) -> None:
         """Tell the scheduler which flows have work."""
+        await self._read_flows()
+        if self._out_of_turn or len(self._adapters.allowed) > 1:
+            self._give_turns()
+
+    def _give_turns(self) -> None:
+        deferred = (flow for _, flow in self._deferred.values())
+        waiting = [*self._offered.values(), *self._out_of_turn.values(), *deferred]
+        wanted = {flow.adapter: flow.priority for flow in sorted(waiting, key=lambda f: f.priority)}
+        self._adapters.update(wanted, time.monotonic())
+        ended = [
+            flow for flow in self._offered.values() if flow.adapter not in self._adapters.allowed
+        ]
+        for flow in ended:
+            self._withdraw(flow.id)
+        held, self._out_of_turn = self._out_of_turn.values(), {}
+        self._offer([*ended, *held])
+
+    async def _read_flows(self) -> None:
         notified, self._notified, now = self._notified, set(), time.monotonic()
         if now - self._refreshed_at >= _REFRESH_SECONDS:
             self._refreshed_at = now
@@ -132,7 +158,7 @@ class Claimant:
             self.order.notice(flow_id)
         if new := notified - self._offered.keys():
             self._offer(self._remembered[f] for f in new if f in self._remembered)
-            if unknown := new - self._offered.keys():
+            if unknown := new - self._offered.keys() - self._out_of_turn.keys():
                 found = await flows.ready_flows(self._database, self._holder.model, unknown)
                 self._offer(found)
                 if any(flow.due is not None for flow in found):
@@ -149,6 +175,7 @@ class Claimant:
         self._memory.keep_waiting(ids)
         self.order.keep_flows(ids)
         self._deferred.clear()
+        self._out_of_turn.clear()
         self._misses.clear()
         self._offer(found)
         self.scheduler.check_deadlines(self._rate)
@@ -230,16 +257,23 @@ class Claimant:
         for claim in taken:
             self.scheduler.open(claim.token, claim.flow, _prompt_tokens(claim.body))
             memory.add(claim)
+            self._adapters.start(claim.token, claim.adapter)
         for flow_id, size in too_large.items():
             memory.wait(offered[flow_id], size)
             self._withdraw(flow_id)
         return taken, set(too_large)
 
     def _offer(self, found: Iterable[Flow]) -> None:
-        if new := {flow.id: flow for flow in found}:
+        new = {}
+        for flow in found:
+            self._deferred.pop(flow.id, None)
+            if flow.adapter in self._adapters.allowed:
+                new[flow.id] = flow
+            else:
+                self._memory.stop_waiting(flow.id)
+                self._out_of_turn[flow.id] = flow
+        if new:
             self._offered |= new
-            for flow_id in new.keys() & self._deferred.keys():
-                del self._deferred[flow_id]
             self.scheduler.offer(new.values())
 
     def _defer(self, flow: Flow, until: float | None) -> None:

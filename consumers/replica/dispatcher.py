@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import structlog
 
@@ -68,12 +69,13 @@ class Dispatcher:
         self._looked_at = self._next_look = 0.0
         self._refusals: OrderedDict[int, int] = OrderedDict()
 
-    async def run(self, engine: Engine) -> str:
+    async def run(self, engine: Engine, adapter_revisions: Mapping[str, str]) -> str:
         """Keep the engine full until it dies, and return the cause."""
         self._slots = self._new_slots(engine.slots)
         executor = Executor(
             engine=engine,
             model_fingerprint=model_fingerprint(self._model, engine.revision),
+            adapter_revisions=adapter_revisions,
             watchdog=self._watchdog,
             completer=self._completer,
             isolation=self._isolation,

@@ -6,7 +6,7 @@ import asyncio
 import secrets
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -37,6 +37,7 @@ from queue_service.ledger.queue.claims import Claim
 from queue_service.ledger.queue.completion import Completion
 from queue_service.protocol import bodies, usage
 from queue_service.protocol.responses import from_chat, to_chat
+from queue_service.protocol.status import SIMULATED
 from queue_service.protocol.usage import Usage
 from queue_service.scheduling.fair import FairScheduler
 from queue_service.settings.service import WorkerSettings
@@ -64,6 +65,7 @@ class Executor:
 
     engine: Engine
     model_fingerprint: str
+    adapter_revisions: Mapping[str, str]
     watchdog: Watchdog
     completer: Completer
     isolation: PoisonIsolation
@@ -80,7 +82,7 @@ class Executor:
         """Run one attempt. `BusyError` and `EngineDeadError` propagate to the dispatcher."""
         about = tracing.log_fields(claim.request_id, claim.trace.parent if claim.trace else None)
         structlog.contextvars.bind_contextvars(**about)  # They end with the attempt's task.
-        await self._run(claim, permit, AttemptSpan(claim, self.engine.revision))
+        await self._run(claim, permit, AttemptSpan(claim, self._revision(claim)))
 
     async def _run(self, claim: Claim, permit: Permit, span: AttemptSpan) -> None:
         try:
@@ -91,7 +93,7 @@ class Executor:
                 claim.token, usage.count(response, "total_tokens") or None
             )
             self.completer.end(
-                Completion(claim, self.engine.revision, stored, tokens=tokens, usage=used)
+                Completion(claim, self._revision(claim), stored, tokens=tokens, usage=used)
             )
             span.succeed(response, used)
             if logs.is_verbose():
@@ -118,7 +120,9 @@ class Executor:
 
     def fail(self, claim: Claim, code: str, message: str) -> None:
         used = self.completer.used(claim)
-        self.completer.end(Completion(claim, self.engine.revision, None, code, message, usage=used))
+        self.completer.end(
+            Completion(claim, self._revision(claim), None, code, message, usage=used)
+        )
 
     def strike(self, claim: Claim, code: str, message: str) -> None:
         """Count a failure alone on a server. It is stored, because the restart may take long."""
@@ -144,9 +148,16 @@ class Executor:
         return chat, from_chat.from_chat(claim.request_id, body, chat) | mark
 
     def _begin(self, buffer: OutputBuffer, url: str, body: dict[str, Any]) -> Attempt:
-        checkpoint = buffer.begin(self.model_fingerprint, resumable=is_resumable(url, body))
-        attempt_id = f"{buffer.claim.request_id}-{secrets.token_hex(4)}"
-        return Attempt(attempt_id, buffer.claim.tenant, url, body, checkpoint)
+        claim = buffer.claim
+        fingerprint = self.model_fingerprint + self.adapter_revisions.get(claim.adapter, "")
+        checkpoint = buffer.begin(fingerprint, resumable=is_resumable(url, body))
+        attempt_id = f"{claim.request_id}-{secrets.token_hex(4)}"
+        return Attempt(attempt_id, claim.tenant, url, body, checkpoint, claim.adapter)
+
+    def _revision(self, claim: Claim) -> str | None:
+        if not claim.adapter or (base := self.engine.revision) == SIMULATED:
+            return self.engine.revision
+        return f"{base or ''}+{self.adapter_revisions[claim.adapter]}"
 
     async def _generate(
         self,

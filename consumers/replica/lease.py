@@ -10,6 +10,7 @@ from queue_service.ledger.db.database import Database
 from queue_service.ledger.queue import claims, leases
 from queue_service.ledger.queue.claims import Claim
 from queue_service.ledger.queue.leases import LeaseHolder, ReplicaState
+from queue_service.scheduling.adapters import AdapterTurns
 from queue_service.settings.service import WorkerSettings
 
 _HEARTBEATS_PER_LEASE = 5
@@ -24,12 +25,13 @@ class Lease:
         holder: LeaseHolder,
         rules: WorkerSettings,
         on_heartbeat: Callable[[list[Claim]], None],
+        adapters: AdapterTurns,
     ) -> None:
         """`on_heartbeat` gets the claims that the ledger has taken away, after each heartbeat."""
         self.holder = holder
         self.held: dict[int, Claim] = {}
         self.has_begun = False
-        self.claimant = Claimant(database, holder, rules.max_bytes)
+        self.claimant = Claimant(database, holder, rules.max_bytes, adapters)
         self._database = database
         self._seconds = rules.lease
         self._on_heartbeat = on_heartbeat

@@ -32,7 +32,7 @@ from queue_service.consumers.replica.isolation import (
     PoisonIsolation,
 )
 from queue_service.consumers.replica.lease import Lease
-from queue_service.consumers.replica.revisions import with_pinned_commit
+from queue_service.consumers.replica.revisions import adapter_revisions, with_pinned_commit
 from queue_service.consumers.replica.server_lock import ServerLock, server_of
 from queue_service.consumers.replica.watchdog import Watchdog, explain
 from queue_service.engines import create_engine
@@ -41,6 +41,7 @@ from queue_service.ledger.db import notifier
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue.claims import STARTED, Claim, read_started
 from queue_service.ledger.queue.leases import LeaseHolder, take_session_lock
+from queue_service.scheduling.adapters import AdapterTurns
 from queue_service.settings import ModelSettings, Settings
 
 _LONGEST_RESTART_SECONDS = 60
@@ -69,7 +70,9 @@ class Replica:
         self._model = model
         self._make_engine = make_engine
         self._engine: Engine | None = None
-        self._lease = Lease(database, holder, settings.workers, self._drop)
+        turns = AdapterTurns(model.adapters, model.adapter_slots)
+        self._lease = Lease(database, holder, settings.workers, self._drop, turns)
+        self._adapter_revisions: dict[str, str] = {}
         self._server_lock = ServerLock(database, holder, server_of(model), self._wake)
         self._completer = Completer(database, settings.workers.checkpoint, self._settle)
         self._isolation = PoisonIsolation()
@@ -153,6 +156,7 @@ class Replica:
     async def _start_engine(self) -> Engine | None:
         try:
             self._model = await with_pinned_commit(self._database, self._model)
+            self._adapter_revisions = await adapter_revisions(self._model)
             self._engine = engine = self._make_engine(self._model)
             await engine.start()
             if self._needs_probe:
@@ -171,7 +175,7 @@ class Replica:
 
     async def _serve(self, engine: Engine) -> None:
         self._is_serving = True
-        cause = await self._dispatcher.run(engine)
+        cause = await self._dispatcher.run(engine, self._adapter_revisions)
         self._is_serving, self._died_at = False, time.monotonic()
         self._needs_probe = self._isolation.is_searching
         self._lease.report("starting", cause)

@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from queue_service.base.threads import in_daemon_thread
 from queue_service.consumers.periodic import retry
 from queue_service.engines import downloads, weights
 from queue_service.engines.protocol import EngineDeadError
@@ -28,6 +29,23 @@ async def with_pinned_commit(database: Database, model: ModelSettings) -> ModelS
     if engine.type == "vllm" and "revision" in engine.args:
         engine = engine.model_copy(update={"args": engine.args | {"revision": commit}})
     return model.model_copy(update={"revision": commit, "engine": engine})
+
+
+async def adapter_revisions(model: ModelSettings) -> dict[str, str]:
+    """Each adapter's version: a fingerprint of its files, or else its name on the server."""
+
+    def read() -> dict[str, str]:
+        found = {name: weights.find(weights.WeightsSpec(at)) for name, at in model.adapters.items()}
+        return {name: its.version for name, its in found.items() if its}
+
+    try:
+        return (
+            await in_daemon_thread(read)
+            if model.adapters and model.reads_weights
+            else model.adapters
+        )
+    except weights.WeightsError as error:
+        raise EngineDeadError(f"Can't load an adapter. {error}") from None
 
 
 def _spec_for(model: ModelSettings) -> weights.WeightsSpec | None:

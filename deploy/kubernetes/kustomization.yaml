@@ -18,12 +18,13 @@ patches:
   - path: pod.yaml
     target: {kind: Deployment|Job}
 
-# Its name holds a hash, so a change restarts the API and `workers`. Ray's nodes stay as they are,
-# since each actor gets its settings from `workers`.
+# Its name stays the same, so the API and `workers` follow a change without a restart. Each actor
+# gets its settings from `workers`.
 configMapGenerator:
   - name: queue-service-settings
     files: [settings.yaml]
     options:
+      disableNameSuffixHash: true
       labels: {app.kubernetes.io/component: settings}
 
 # The Dockerfile's targets `service`, `gpu` and `tpu`. Give each a `newName` in your registry.

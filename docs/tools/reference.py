@@ -22,6 +22,7 @@ from queue_service.api.app import create_app
 from queue_service.cli import app
 from queue_service.settings import Settings
 from queue_service.settings.durations import parse_duration
+from queue_service.settings.live import LiveSettings
 
 FOLDER = Path(__file__).parents[1] / "reference"
 Json = dict[str, Any]
@@ -30,7 +31,7 @@ Json = dict[str, Any]
 def pages() -> dict[Path, str]:
     """Return the path and the current text of each generated page."""
     notice = "<!-- Generated from the code by scripts/docs. Do not edit. -->"
-    routes = _RoutesPage(create_app(Settings()).openapi())
+    routes = _RoutesPage(create_app(LiveSettings(Settings())).openapi())
     blocks = {"settings": _settings(), "commands": _commands(), "routes": routes.blocks()}
     return {
         FOLDER / f"{name}.md": "\n\n".join(filter(None, [notice, *page])) + "\n"

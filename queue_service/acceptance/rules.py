@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import orjson
@@ -15,7 +15,7 @@ from queue_service.acceptance import addresses, endpoints
 from queue_service.acceptance.engine_parameters import UNSUPPORTED_PARAMETER, find_unsupported
 from queue_service.acceptance.schemas import check_schemas
 from queue_service.base import wording
-from queue_service.protocol import bodies, ids, scoring
+from queue_service.protocol import accounts, bodies, ids, scoring
 from queue_service.protocol.envelope import (
     Envelope,
     Options,
@@ -25,7 +25,11 @@ from queue_service.protocol.envelope import (
 )
 from queue_service.protocol.request import Request
 from queue_service.protocol.responses.to_chat import to_chat
+from queue_service.protocol.selector import Selector
 from queue_service.settings import ModelSettings, Settings
+from queue_service.settings.models import Target
+
+SelectorT = TypeVar("SelectorT", bound=Selector)
 
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
 _IN_A_RESPONSE = {
@@ -53,13 +57,16 @@ class Arrival:
     batch_id: str | None = None
     keeps_order: bool = False
     trace: str | None = None
+    key_id: str | None = None
+    batch_metadata: dict[str, str] | None = None
 
 
 def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     """Validate a parsed JSON document and return its request, or raise `RefusedError`."""
     envelope = parse_envelope(document)
     options = envelope.options
-    model = choose_model(envelope.body.get("model"), settings)
+    target = choose_model(envelope.body.get("model"), arrival.tenant, settings)
+    model = target.model
     check_webhook(options.webhook, settings)
     for_engine = to_chat(envelope.body) if envelope.url == bodies.RESPONSES else envelope.body
     _check_media(envelope.url, for_engine, settings)
@@ -70,11 +77,12 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     is_background = _is_background(envelope, arrival)
     usual_webhook = settings.tenant(arrival.tenant).webhook if is_background else None
     return Request(
-        **_identity(options, arrival),
+        **_identity(options, arrival, settings),
         fingerprint=fingerprint_of(envelope, arrival.retry_of),
-        model=model,
+        model=target.name,
+        base_model=model if target.is_adapter else None,
         url=envelope.url,
-        body=orjson.dumps(envelope.body | {"model": model}),
+        body=orjson.dumps(envelope.body | {"model": target.name}),
         priority=min(options.priority or 0, settings.max_priority(arrival.tenant)),
         expires_in=options.expires_in or (_window(envelope) if is_background else None),
         webhook=options.webhook or usual_webhook,
@@ -102,11 +110,15 @@ def accept_as_failed(
     with suppress(RefusedError):
         check_webhook(options.webhook, settings)
         webhook = options.webhook
-    return Request(**_identity(options, arrival), fingerprint=b"", webhook=webhook, refusal=refusal)
+    return Request(
+        **_identity(options, arrival, settings), fingerprint=b"", webhook=webhook, refusal=refusal
+    )
 
 
-def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
-    key = options.idempotency_key
+def _identity(options: Options, arrival: Arrival, settings: Settings) -> dict[str, Any]:
+    key, metadata = options.idempotency_key, options.metadata or {}
+    if arrival.batch_metadata:
+        metadata = arrival.batch_metadata | metadata
     return {
         "id": arrival.id if key is None else ids.from_key(arrival.tenant, key),
         "tenant": arrival.tenant,
@@ -117,6 +129,7 @@ def _identity(options: Options, arrival: Arrival) -> dict[str, Any]:
         "batch_id": arrival.batch_id,
         "keeps_order": arrival.keeps_order,
         "trace": arrival.trace,
+        "account": accounts.account_of(arrival.key_id, metadata, settings.usage_metadata),
         "custom_id": options.custom_id,
         "metadata": orjson.dumps(options.metadata) if options.metadata else None,
     }
@@ -132,21 +145,30 @@ def fingerprint_of(envelope: Envelope, retry_of: str | None) -> bytes:
     return hashlib.sha256(asked).digest()[:16]
 
 
-def choose_model(asked: str | None, settings: Settings) -> str:
-    """The model that a request runs on: the one that it names, or else the default."""
-    names = settings.model_names
-    if asked is None:
-        asked = settings.implied_model
-    if not names:
+def choose_model(asked: str | None, tenant: str, settings: Settings) -> Target:
+    """What a request runs on. To a tenant, a model that it may not use doesn't exist."""
+    target = settings.default_target(tenant) if asked is None else settings.target(asked)
+    if target and settings.may_use(tenant, target):
+        return target
+    if not (names := settings.targets_for(tenant)):
         message = "The service has no models. Its settings need an entry under `models`."
         raise RefusedError("model_not_found", message, param="model", http_status=404)
     if asked is None:
         message = f"The service has no default model. Give `model`, one of: {', '.join(names)}."
         raise RefusedError("invalid_request", message, param="model")
-    if asked not in names:
-        message = wording.unknown("model", asked, names)
-        raise RefusedError("model_not_found", message, param="model", http_status=404)
-    return asked
+    message = wording.unknown("model", asked, names)
+    raise RefusedError("model_not_found", message, param="model", http_status=404)
+
+
+def listed_name(asked: str, tenant: str, settings: Settings) -> str:
+    """The name under which the requests for a model are listed, which differs for an alias."""
+    target = settings.target(asked)
+    return target.name if target and settings.may_use(tenant, target) else asked
+
+
+def with_listed_model(selector: SelectorT, tenant: str, settings: Settings) -> SelectorT:
+    model = selector.model and listed_name(selector.model, tenant, settings)
+    return selector.model_copy(update={"model": model})
 
 
 def check_webhook(url: str | None, settings: Settings) -> None:

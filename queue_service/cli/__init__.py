@@ -21,6 +21,8 @@ from queue_service.cli import (
     server,
     status,
     submit,
+    tenants,
+    usage,
 )
 from queue_service.cli.options import Command, CommandError, Group, OnceEach
 from queue_service.cli.printing import say
@@ -41,6 +43,7 @@ _PANELS: dict[str, list[Callable[..., None]]] = {
         *(submit.submit, reading.get, reading.list_requests),
         *(actions.cancel, actions.retry, actions.redeliver, actions.erase),
         *(pauses.pause, pauses.resume, pauses.pauses, status.status),
+        *(tenants.tenants, usage.usage, tenants.audit),
     ],
     "Production": [server.api, server.workers, server.migrate, doctor.doctor],
 }

@@ -15,6 +15,7 @@ from queue_service.cli.options import (
     Priority,
     RequestId,
     Temperature,
+    Tenant,
     Url,
     Webhook,
 )
@@ -25,6 +26,7 @@ from queue_service.cli.selecting import (
     Everything,
     OneId,
     check_one_or_many,
+    of_tenant,
     report,
     with_selector,
     working,
@@ -42,6 +44,7 @@ def cancel(
     request_id: OneId = None,
     url: Url = None,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -51,9 +54,10 @@ def cancel(
     A request that has already ended stays unchanged.
     """
     check_one_or_many(request_id, bool(selector or everything), dry_run)
+    selector = of_tenant(selector, tenant)
     with Client(url, api_key) as client:
         if request_id is not None:
-            _print_cancelled(client.get(request_id).cancel(), as_json=as_json)
+            _print_cancelled(client.get(request_id, tenant=tenant).cancel(), as_json=as_json)
             return
         with working():
             result = client.cancel(all=everything, dry_run=dry_run, **selector)
@@ -66,6 +70,7 @@ def retry(
     request_id: OneId = None,
     url: Url = None,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     again: Annotated[
@@ -93,9 +98,10 @@ def retry(
         model, custom_id = selector.pop("model", None), selector.pop("custom_id", None)
         fields |= envelope(None, model=model, custom_id=custom_id, idempotency_key=idempotency_key)
     check_one_or_many(request_id, bool(selector or everything), dry_run)
+    selector = of_tenant(selector, tenant)
     with Client(url, api_key) as client:
         if request_id is not None:
-            print_submitted(client.get(request_id).retry(**fields), as_json=as_json)
+            print_submitted(client.get(request_id, tenant=tenant).retry(**fields), as_json=as_json)
             return
         with working():
             result = client.retry(
@@ -110,11 +116,15 @@ def retry(
 
 
 def redeliver(
-    request_id: RequestId, url: Url = None, api_key: ApiKey = None, as_json: Json = False
+    request_id: RequestId,
+    url: Url = None,
+    api_key: ApiKey = None,
+    tenant: Tenant = None,
+    as_json: Json = False,
 ) -> None:
     """Send the webhook of a request that has ended again."""
     with Client(url, api_key) as client:
-        status = client.get(request_id).redeliver()
+        status = client.get(request_id, tenant=tenant).redeliver()
     if as_json:
         print_json(status)
     else:
@@ -127,6 +137,7 @@ def erase(
     request_id: OneId = None,
     url: Url = None,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     everything: Everything = False,
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", help="Don't ask for confirmation.")] = False,
@@ -137,9 +148,10 @@ def erase(
     Unfinished requests are stopped first.
     """
     check_one_or_many(request_id, bool(selector or everything), dry_run)
+    selector = of_tenant(selector, tenant)
     with Client(url, api_key) as client:
         if request_id is not None:
-            client.get(request_id).erase()
+            client.get(request_id, tenant=tenant).erase()
             _print_erased(request_id, as_json=as_json)
             return
         if not (yes or dry_run):

@@ -9,7 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from queue_service.base import wording
-from queue_service.cli.options import ApiKey, Command, CommandError, Config, Group, Json, Url
+from queue_service.cli.options import (
+    ApiKey,
+    Command,
+    CommandError,
+    Config,
+    Group,
+    Json,
+    Tenant,
+    Url,
+)
 from queue_service.cli.printing import print_json, print_table
 from queue_service.sdk.client import Client
 
@@ -28,12 +37,13 @@ app = typer.Typer(cls=Group, help="List, show and cancel batches.", no_args_is_h
 def list_batches(
     url: Url = None,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     limit: Annotated[int, typer.Option(min=1, help="The most batches to list.")] = 20,
     as_json: Json = False,
 ) -> None:
     """List the tenant's batches, newest first."""
     with Client(url, api_key) as client:
-        found = list(itertools.islice(client.batches(), limit))
+        found = list(itertools.islice(client.batches(tenant=tenant), limit))
     if as_json:
         print_json({"data": found})
         return
@@ -42,10 +52,16 @@ def list_batches(
 
 
 @app.command(cls=Command)
-def get(batch_id: BatchId, url: Url = None, api_key: ApiKey = None, as_json: Json = False) -> None:
+def get(
+    batch_id: BatchId,
+    url: Url = None,
+    api_key: ApiKey = None,
+    tenant: Tenant = None,
+    as_json: Json = False,
+) -> None:
     """Show a batch's state, counts and output files."""
     with Client(url, api_key) as client:
-        _print_batch(client.get_batch(batch_id), as_json=as_json)
+        _print_batch(client.get_batch(batch_id, tenant=tenant), as_json=as_json)
 
 
 @app.command(cls=Command)
@@ -53,21 +69,22 @@ def cancel(
     batch_id: BatchId,
     url: Url = None,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     data_dir: DataDir = None,
     config: Config = None,
     as_json: Json = False,
 ) -> None:
     """Cancel a batch. The answers so far are kept."""
     if data_dir is not None:
-        batch = _cancel_in_folder(batch_id, data_dir, config, api_key)
+        batch = _cancel_in_folder(batch_id, data_dir, config, api_key, tenant)
     else:
         with Client(url, api_key) as client:
-            batch = client.cancel_batch(batch_id)
+            batch = client.cancel_batch(batch_id, tenant=tenant)
     _print_batch(batch, as_json=as_json)
 
 
 def _cancel_in_folder(
-    batch_id: str, data_dir: Path, config: Path | None, api_key: str | None
+    batch_id: str, data_dir: Path, config: Path | None, api_key: str | None, tenant: str | None
 ) -> dict[str, Any]:
     """Cancel through the folder's running `dev`, or start a stack until the batch has stopped."""
     from queue_service.tools.local.stack import running_stack
@@ -75,10 +92,13 @@ def _cancel_in_folder(
     if not data_dir.expanduser().is_dir():
         raise CommandError(f"There is no data folder {data_dir}.")
     with running_stack(config, data_dir, None) as url, Client(url, api_key) as client:
-        batch, deadline = client.cancel_batch(batch_id), time.monotonic() + _STOP_SECONDS
+        batch, deadline = (
+            client.cancel_batch(batch_id, tenant=tenant),
+            time.monotonic() + _STOP_SECONDS,
+        )
         while batch["status"] == "cancelling" and time.monotonic() < deadline:
             time.sleep(0.2)
-            batch = client.get_batch(batch_id)
+            batch = client.get_batch(batch_id, tenant=tenant)
     return batch
 
 
@@ -98,6 +118,8 @@ def _print_batch(batch: dict[str, Any], *, as_json: bool) -> None:
     if (eta := (batch["progress"] or {}).get("eta_seconds")) is not None:
         counts += f", ETA {wording.duration(eta)}"
     print(f"{batch['id']} {batch['status']} ({counts})")
+    if reason := batch["paused_reason"]:
+        print(wording.printable(reason))
     for kind in ("output", "error"):
         if file_id := batch[f"{kind}_file_id"]:
             print(f"{kind} file: {file_id}")

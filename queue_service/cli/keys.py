@@ -3,12 +3,13 @@
 import asyncio
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
-from pydantic import TypeAdapter, ValidationError
+from pydantic import AfterValidator, TypeAdapter, ValidationError
 
 from queue_service.base import wording
 from queue_service.base.validation import describe
@@ -16,6 +17,7 @@ from queue_service.cli.operator import DataDir, find_settings
 from queue_service.cli.options import Command, CommandError, Config, Group, Json
 from queue_service.cli.printing import print_json, print_table, say
 from queue_service.protocol.status import timestamp
+from queue_service.settings.durations import Retention
 from queue_service.settings.models import Name
 
 if TYPE_CHECKING:
@@ -23,8 +25,6 @@ if TYPE_CHECKING:
     from queue_service.ledger.db.database import Database
 
 T = TypeVar("T")
-
-MAX_NAME_CHARACTERS = 200
 
 app = typer.Typer(cls=Group, help="Create, list and revoke API keys.", no_args_is_help=True)
 
@@ -36,11 +36,12 @@ def create(
     ],
     admin: Annotated[
         bool,
-        typer.Option(
-            "--admin", help="Allow it to see the fleet and all usage, and pause any work."
-        ),
+        typer.Option("--admin", help="Let it act on every tenant, and create keys."),
     ] = False,
     name: Annotated[str | None, typer.Option(help="A note on what the key is for.")] = None,
+    expires_in: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long it works, such as 90d or 12h.")
+    ] = None,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
@@ -51,13 +52,20 @@ def create(
     """
     from queue_service.ledger.auth import keys
 
-    _check_tenant(tenant)
-    if name is not None and not (name.isprintable() and len(name) <= MAX_NAME_CHARACTERS):
-        raise CommandError(f"--name takes up to {MAX_NAME_CHARACTERS} printable characters.")
+    _checked("TENANT", Name, tenant)
+    options = {
+        "admin": admin,
+        "name": _checked("--name", Annotated[str, AfterValidator(keys.check_name)] | None, name),
+        "expires_in": _checked("--expires-in", Retention | None, expires_in),
+    }
+    step = _audited(
+        "create",
+        options,
+        lambda database: keys.create(database, tenant, **options),
+        lambda made: made[1],
+    )
     try:
-        secret, key = _on_ledger(
-            config, data_dir, lambda database: keys.create(database, tenant, admin=admin, name=name)
-        )
+        secret, key = _on_ledger(config, data_dir, step)
     except keys.TooManyKeysError as error:
         raise CommandError(str(error)) from None
     if as_json:
@@ -74,16 +82,16 @@ def list_keys(
     data_dir: DataDir = None,
     as_json: Json = False,
 ) -> None:
-    """List API keys, oldest first, including revoked ones."""
+    """List API keys, oldest first, including revoked and expired ones."""
     from queue_service.ledger.auth import keys
 
     if tenant is not None:
-        _check_tenant(tenant)
+        _checked("TENANT", Name, tenant)
     found = _on_ledger(config, data_dir, lambda database: keys.listed(database, tenant))
     if as_json:
         print_json({"data": [_document(key) for key in found]})
         return
-    headings = ("id", "tenant", "admin", "hint", "created", "revoked", "name")
+    headings = ("id", "tenant", "admin", "hint", "created", "expires", "revoked", "name")
     print_table(headings, map(_row, found))
 
 
@@ -108,7 +116,8 @@ def revoke(
     given = (
         sys.stdin.buffer.read(1000).decode(errors="replace") if which == "-" else which
     ).strip()
-    if (key := _on_ledger(config, data_dir, lambda database: keys.revoke(database, given))) is None:
+    step = _audited("revoke", {}, lambda database: keys.revoke(database, given), lambda key: key)
+    if (key := _on_ledger(config, data_dir, step)) is None:
         # Don't echo the argument: it may be a real key with one typo.
         raise CommandError("There is no such key. `queue-service keys list` shows the ids.")
     if as_json:
@@ -117,11 +126,35 @@ def revoke(
         print(wording.printable(f"Revoked {key.id} of the tenant {key.tenant}."))
 
 
-def _check_tenant(tenant: str) -> None:
+def _checked(option: str, kind: Any, given: str | None) -> Any:
     try:
-        TypeAdapter(Name).validate_python(tenant)
+        return TypeAdapter(kind).validate_python(given)
     except ValidationError as error:
-        raise CommandError(f"TENANT: {describe(error.errors()[0], tenant)}") from None
+        raise CommandError(f"{option}: {describe(error.errors()[0], given)}") from None
+
+
+def _audited(
+    command: str,
+    details: dict[str, Any],
+    step: Callable[["Database"], Awaitable[T]],
+    key_of: Callable[[T], "ApiKey | None"],
+) -> Callable[["Database"], Awaitable[T]]:
+    """Make a step that also adds the command to the audit list."""
+    from queue_service.ledger.auth import audit
+    from queue_service.ledger.db.database import LedgerUnavailableError
+
+    async def run(database: "Database") -> T:
+        entry = await audit.begin(database, None, f"queue-service keys {command}", None, details)
+        result = await step(database)
+        # A new key's secret must be printed even if this fails.
+        with suppress(LedgerUnavailableError):
+            if key := key_of(result):
+                await audit.finish(database, entry, key.tenant, 200, details | {"id": key.id})
+            else:
+                await audit.finish(database, entry, None, 404, details)
+        return result
+
+    return run
 
 
 def _on_ledger(
@@ -146,10 +179,13 @@ def _on_ledger(
 
 
 def _document(key: "ApiKey") -> dict[str, Any]:
-    times = {"created_at": timestamp(key.created_at), "revoked_at": timestamp(key.revoked_at)}
-    return asdict(key) | times
+    times = ("created_at", "expires_at", "revoked_at")
+    return asdict(key) | {name: timestamp(getattr(key, name)) for name in times}
 
 
 def _row(key: "ApiKey") -> tuple[str | None, ...]:
-    times = (f"{time:%F %TZ}" if time else None for time in (key.created_at, key.revoked_at))
+    times = (
+        f"{time:%F %TZ}" if time else None
+        for time in (key.created_at, key.expires_at, key.revoked_at)
+    )
     return (key.id, key.tenant, "yes" if key.admin else None, key.hint, *times, key.name)

@@ -52,6 +52,9 @@ ApiKey = Annotated[
     str | None,
     typer.Option("--api-key", envvar="QS_API_KEY", help="The API key, if one is needed."),
 ]
+Tenant = Annotated[
+    str | None, typer.Option(help="Act on this tenant's work. Another tenant needs an admin key.")
+]
 
 Stream = Annotated[bool, typer.Option("--stream", help="Print the answer as it is generated.")]
 

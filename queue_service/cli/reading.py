@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from queue_service.base import wording
-from queue_service.cli.options import ApiKey, Json, RequestId, Stream, Url
+from queue_service.cli.options import ApiKey, Json, RequestId, Stream, Tenant, Url
 from queue_service.cli.printing import (
     check_form,
     print_answer,
@@ -14,7 +14,7 @@ from queue_service.cli.printing import (
     print_stream,
     print_table,
 )
-from queue_service.cli.selecting import with_selector
+from queue_service.cli.selecting import of_tenant, with_selector
 from queue_service.protocol.status import Status
 from queue_service.sdk.client import Client
 from queue_service.sdk.errors import WaitTimeoutError
@@ -25,6 +25,7 @@ def get(
     request_id: RequestId,
     url: Url = None,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the request to end.")] = 0,
     stream: Stream = False,
     as_json: Json = False,
@@ -32,7 +33,7 @@ def get(
     """Show a request's status and answer."""
     check_form(stream=stream, as_json=as_json)
     with Client(url, api_key) as client:
-        handle = client.get(request_id)
+        handle = client.get(request_id, tenant=tenant)
         if stream:
             print_stream(handle, wait or None)
             return
@@ -44,7 +45,7 @@ def get(
         print_json(status)
         return
     print(f"{status.id} {status.status}" + (f" ({where})" if (where := _position(status)) else ""))
-    if detail := status.error.message if status.error else status.text:
+    if detail := status.error.message if status.error else status.text or status.paused_reason:
         print_answer(detail)
 
 
@@ -53,12 +54,13 @@ def list_requests(
     selector: Criteria,
     url: Url = None,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     limit: Annotated[int, typer.Option(min=1, help="The most requests to list.")] = 20,
     as_json: Json = False,
 ) -> None:
     """List requests, newest first."""
     with Client(url, api_key) as client:
-        found = list(itertools.islice(client.list(**selector), limit))
+        found = list(itertools.islice(client.list(**of_tenant(selector, tenant)), limit))
     if as_json:
         print_json({"data": [status.model_dump(mode="json") for status in found]})
         return

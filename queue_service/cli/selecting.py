@@ -87,6 +87,10 @@ def with_selector(command: Callable[..., None]) -> Callable[..., None]:
     return call
 
 
+def of_tenant(selector: Criteria, tenant: str | None) -> Criteria:
+    return selector if tenant is None else {**selector, "tenant": tenant}
+
+
 def check_one_or_many(request_id: str | None, selected: bool, dry_run: bool) -> None:
     if request_id is None and not selected:
         raise CommandError("Give a request's id, a selector such as --status failed, or --all.")

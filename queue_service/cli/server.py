@@ -11,7 +11,8 @@ from typing import Annotated
 import typer
 
 from queue_service.cli.options import CommandError, Config
-from queue_service.settings import Settings, load_settings
+from queue_service.settings import load_settings
+from queue_service.settings.live import LiveSettings
 
 
 def api(
@@ -28,17 +29,17 @@ def api(
     ] = False,
 ) -> None:
     """Serve the REST API."""
-    settings = _prepare(config, "api")
+    live = _prepare(config, "api")
     import structlog
 
     from queue_service.api.app import Server
 
-    loopback_only = settings.auth == "none" and not allow_unauthenticated
+    loopback_only = live.current.auth == "none" and not allow_unauthenticated
     listener = _listen(host, port, loopback_only=loopback_only)
     structlog.get_logger().info("the API is listening", host=host, port=listener.getsockname()[1])
     # Once uvicorn has stopped, it raises the signal again, which would skip Python's exit hooks.
     signal.signal(signal.SIGTERM, _flush_and_end)
-    Server(settings).run([listener])
+    Server(live).run([listener])
 
 
 def workers(
@@ -48,11 +49,11 @@ def workers(
     ] = False,
 ) -> None:
     """Run and supervise intake, the replicas and delivery on Ray."""
-    settings = _prepare(config, "workers")
+    live = _prepare(config, "workers")
     # Ray reads these at import. By default it deduplicates actors' log lines, and its prefixes
     # would break JSON logs.
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
-    if settings.logs.format == "json":
+    if live.current.logs.format == "json":
         os.environ.setdefault("RAY_DISABLE_WORKER_LOG_PREFIX", "1")
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     import structlog
@@ -60,7 +61,7 @@ def workers(
     from queue_service.consumers.workers import RayLostError, run_workers
 
     try:
-        run_workers(settings, drain_on_exit=drain_on_exit)
+        run_workers(live, drain_on_exit=drain_on_exit)
     except RayLostError as error:
         structlog.get_logger().error("stopping", cause=str(error))
         # Ray's exit hook would wait for the cluster that is gone.
@@ -91,16 +92,18 @@ def migrate(config: Config = None) -> None:
         raise CommandError(f"{error}. Check the settings under kafka.") from None
 
 
-def _prepare(config: Path | None, role: str) -> Settings:
+def _prepare(config: Path | None, role: str) -> LiveSettings:
     from queue_service.telemetry import startup
     from queue_service.telemetry.logs import configure_logging
     from queue_service.tools.local.processes import MARK
 
     # Loading the settings can log, so logging is first set up with its defaults.
     configure_logging(role=role)
-    settings = startup.resolve(load_settings(config), os.environ, is_local=MARK in os.environ)
-    startup.start(settings, role)
-    return settings
+    live = LiveSettings.following(lambda on_read: load_settings(config, on_read=on_read))
+    # These take a restart to change, so they stay as they are resolved here.
+    live.current = startup.resolve(live.current, os.environ, is_local=MARK in os.environ)
+    startup.start(live.current, role)
+    return live
 
 
 def _flush_and_end(number: int, _frame: object) -> None:

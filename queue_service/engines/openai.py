@@ -66,6 +66,12 @@ class OpenAIEngine:
         name = name_on_server(self._model, list(cards))
         self._card = _card_of(name, cards)
         self._client.use_model(name, self._card)
+        self._client.adapters = self._model.adapters
+        for adapter, theirs in self._model.adapters.items():
+            if theirs not in cards:  # Some servers would answer with their only model.
+                raise EngineDeadError(
+                    f"The server lists no model {theirs!r}, for the adapter {adapter!r}."
+                )
         if self._card.get("owned_by") == "llamacpp":
             # It closes the connection after a stream without saying so, which fails the next call.
             self._client.stop_reusing_connections()

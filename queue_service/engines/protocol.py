@@ -34,6 +34,8 @@ class Attempt:
     """An OpenAI body, validated by `protocol.bodies`. `model` is the service's name for it."""
     checkpoint: Checkpoint | None = None
     """Where to resume. Deltas continue its text. The answer and its usage include it."""
+    adapter: str = ""
+    """A name under the model's `adapters`, or '' for the model itself."""
 
 
 @dataclass(slots=True)

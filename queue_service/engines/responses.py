@@ -26,6 +26,8 @@ class Choice(NamedTuple):
     tokens: int
     calls: Sequence[Call] = ()
     logprobs: dict[str, Any] | None = None
+    stop: str = ""
+    """The stop string that ended it, which vLLM gives as `stop_reason`."""
 
 
 def common_fields(attempt: Attempt) -> dict[str, Any]:
@@ -81,7 +83,8 @@ def _choice(attempt: Attempt, index: int, choice: Choice) -> dict[str, Any]:
         if reason == "stop" and not isinstance(attempt.body.get("tool_choice"), dict):
             reason = "tool_calls"
     output = {"message": message} if attempt.url == CHAT else {"text": choice.text}
-    return {"index": index, **output, "logprobs": choice.logprobs, "finish_reason": reason}
+    ending = {"finish_reason": reason} | ({"stop_reason": choice.stop} if choice.stop else {})
+    return {"index": index, **output, "logprobs": choice.logprobs, **ending}
 
 
 def _call(place: str, call: Call) -> dict[str, Any]:

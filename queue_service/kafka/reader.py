@@ -56,12 +56,12 @@ class PartitionReader:
         self._behind_since: dict[tuple[Partition, int], float] = {}
         self._held: set[Partition] = set()
 
-    async def read(self, wait: float) -> list[ConsumerRecord]:
+    async def read(self, wait: float, most: int = MAX_GROUP_RECORDS) -> list[ConsumerRecord]:
         """The next group of records, as soon as there is one."""
         try:
             async with deadline():
                 found = await self._consumer.getmany(
-                    timeout_ms=int(wait * 1000), max_records=MAX_GROUP_RECORDS
+                    timeout_ms=int(wait * 1000), max_records=min(most, MAX_GROUP_RECORDS)
                 )
         finally:
             self._budget.used = 0
@@ -105,6 +105,10 @@ class PartitionReader:
             if at not in held and offset < ends[at].offset
         }
         return any(now - since > STALL_SECONDS for since in self._behind_since.values())
+
+    def expect_no_progress(self) -> None:
+        """Note that the caller has chosen not to read, which is no stall."""
+        self._behind_since = {}
 
     def hold_at(self, partition: Partition, offset: int) -> None:
         """Read no more of a partition, and report `offset` for it."""

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 import orjson
 from aiokafka import ConsumerRecord
-from pydantic import AwareDatetime, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, AwareDatetime, BaseModel, Field, ValidationError
 
-from queue_service.protocol import ids, traceparent
+from queue_service.protocol import accounts, ids, traceparent
 from queue_service.protocol.envelope import Label, Lifetime, Priority, Webhook
 from queue_service.protocol.request import Request
 from queue_service.settings import KafkaSettings
@@ -56,6 +56,8 @@ class _Accepted(BaseModel):
     in_array: bool = False
     job: Label | None = None
     is_background: bool = False
+    base_model: Name | None = None
+    account: Annotated[str, AfterValidator(accounts.check)] | None = None
 
 
 def accepted_record(r: Request, topic: str) -> Record:
@@ -77,6 +79,8 @@ def accepted_record(r: Request, topic: str) -> Record:
         "in_array": r.in_array,
         "job": r.job,
         "is_background": r.is_background,
+        "base_model": r.base_model,
+        "account": r.account,
     }
     # Keyed by id, so that two bodies under one idempotency key stay in order, and the first wins.
     return Record(topic, r.id.encode(), orjson.dumps(value), traceparent.for_record(r.trace))

@@ -3,6 +3,10 @@
 from typing import Any
 
 QUEUE_FULL = "queue_full"
+RATE_LIMITED = "rate_limit_exceeded"
+BUDGET_SPENT = "insufficient_quota"
+WORTH_WAITING = (QUEUE_FULL, RATE_LIMITED)
+"""The refusals of a submit that pass by themselves, and soon."""
 
 _HTTP_STATUSES = {
     "model_not_found": 404,

@@ -16,6 +16,8 @@ class Request:
     created_at: datetime
     fingerprint: bytes
     model: str | None = None
+    base_model: str | None = None
+    """If `model` is an adapter, the model whose queue the request joins."""
     url: str | None = None
     body: bytes | None = None
     custom_id: str | None = None
@@ -37,5 +39,7 @@ class Request:
     is_background: bool = False
     trace: str | None = None
     """The `traceparent` of its spans."""
+    account: str | None = None
+    """Whom its usage is charged to. See `protocol.accounts`."""
     refusal: RefusedError | None = None
     """Set if the request is invalid, in which case it enters the ledger as `failed`."""

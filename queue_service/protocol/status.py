@@ -52,7 +52,8 @@ class Status(Reply):
     eta_seconds: float | None = Field(
         None, description="The estimated seconds until it starts, while queued."
     )
-    paused: bool = Field(False, description="Whether a pause keeps it from starting.")
+    paused: bool = Field(False, description="Whether a pause or a spent budget holds it.")
+    paused_reason: str | None = Field(None, description="What holds it, and until when.")
     attempts: int = Field(0, description="How many times it has been started.")
     created_at: datetime | None = None
     started_at: datetime | None = None

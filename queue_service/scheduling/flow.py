@@ -25,6 +25,8 @@ class Flow:
     """The `seq` of its first request."""
     by_prefix: bool = False
     """Whether its requests have paths. Otherwise they are claimed strictly in order."""
+    adapter: str = ""
+    """The LoRA adapter of its requests, if they have one."""
     due: float | None = None
     """The seconds until its first request, or its batch, expires."""
     backlog: int = 0

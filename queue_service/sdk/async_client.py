@@ -3,10 +3,12 @@
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack, overload
 
+from queue_service.protocol.admin import AuditEntry, Key, NewKey, TenantState
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult
 from queue_service.protocol.status import Status
-from queue_service.sdk import envelopes, pauses, selecting
+from queue_service.sdk import admin, envelopes, pauses, selecting
+from queue_service.sdk.admin import KeyOptions, UsageQuery
 from queue_service.sdk.base_client import AsyncBaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import AsyncHandle
@@ -67,13 +69,19 @@ class AsyncClient(AsyncBaseClient):
         return AsyncTableJob(self._operations, table, fields)
 
     @overload
-    def get(self, request_id: str, *, output: None = None) -> AsyncHandle[Status]: ...
+    def get(
+        self, request_id: str, *, tenant: str | None = None, output: None = None
+    ) -> AsyncHandle[Status]: ...
     @overload
-    def get(self, request_id: str, *, output: type[T]) -> AsyncHandle[TypedStatus[T]]: ...
+    def get(
+        self, request_id: str, *, tenant: str | None = None, output: type[T]
+    ) -> AsyncHandle[TypedStatus[T]]: ...
     @overload
-    def get(self, request_id: str, *, output: object) -> AsyncHandle[TypedStatus[Any]]: ...
-    def get(self, request_id: str, *, output: Any = None) -> AsyncHandle:
-        return AsyncHandle(self, request_id, output=OutputType.of(output))
+    def get(
+        self, request_id: str, *, tenant: str | None = None, output: object
+    ) -> AsyncHandle[TypedStatus[Any]]: ...
+    def get(self, request_id: str, *, tenant: str | None = None, output: Any = None) -> AsyncHandle:
+        return AsyncHandle(self, request_id, output=OutputType.of(output), tenant=tenant)
 
     @overload
     def map(
@@ -153,18 +161,18 @@ class AsyncClient(AsyncBaseClient):
             selecting.bulk_action(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
 
-    async def batches(self) -> AsyncIterator[dict[str, Any]]:
+    async def batches(self, *, tenant: str | None = None) -> AsyncIterator[dict[str, Any]]:
         page: dict[str, Any] = {"has_more": True, "last_id": None}
         while page["has_more"]:
-            page = await self._run(self._operations.batches(page["last_id"]))
+            page = await self._run(self._operations.for_tenant(tenant).batches(page["last_id"]))
             for batch in page["data"]:
                 yield batch
 
-    async def get_batch(self, batch_id: str) -> dict[str, Any]:
-        return await self._run(self._operations.get_batch(batch_id))
+    async def get_batch(self, batch_id: str, *, tenant: str | None = None) -> dict[str, Any]:
+        return await self._run(self._operations.for_tenant(tenant).get_batch(batch_id))
 
-    async def cancel_batch(self, batch_id: str) -> dict[str, Any]:
-        return await self._run(self._operations.cancel_batch(batch_id))
+    async def cancel_batch(self, batch_id: str, *, tenant: str | None = None) -> dict[str, Any]:
+        return await self._run(self._operations.for_tenant(tenant).cancel_batch(batch_id))
 
     async def pause(self, **names: Unpack[PauseScope]) -> Pause:
         return await self._run(pauses.pause(self._operations, names))
@@ -177,6 +185,31 @@ class AsyncClient(AsyncBaseClient):
 
     async def fleet(self) -> dict[str, Any]:
         return await self._run(self._operations.fleet())
+
+    async def tenants(self) -> Sequence[TenantState]:
+        return await self._run(admin.list_tenants(self._operations))
+
+    async def usage(self, **query: Unpack[UsageQuery]) -> dict[str, Any]:
+        return await self._run(admin.usage(self._operations, query))
+
+    async def usage_csv(self, **query: Unpack[UsageQuery]) -> str:
+        return await self._run(admin.usage_csv(self._operations, query))
+
+    async def create_key(self, tenant: str, **options: Unpack[KeyOptions]) -> NewKey:
+        return await self._run(admin.create_key(self._operations, tenant, options))
+
+    async def list_keys(self, tenant: str | None = None) -> Sequence[Key]:
+        return await self._run(admin.list_keys(self._operations, tenant))
+
+    async def revoke_key(self, key_id: str) -> Key:
+        return await self._run(admin.revoke_key(self._operations, key_id))
+
+    async def audit(self, tenant: str | None = None) -> AsyncIterator[AuditEntry]:
+        after = None
+        while page := await self._run(admin.audit_page(self._operations, tenant, after)):
+            for entry in page:
+                yield entry
+            after = page[-1].id
 
     async def webhook_secret(self) -> str:
         return await self._run(self._operations.webhook_secret())

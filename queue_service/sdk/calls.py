@@ -9,16 +9,17 @@ import os
 import ssl
 import time
 from collections.abc import Generator, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 
 from queue_service.base.backoff import backoff
 from queue_service.protocol import traceparent
-from queue_service.protocol.failures import QUEUE_FULL
+from queue_service.protocol.failures import BUDGET_SPENT, QUEUE_FULL, WORTH_WAITING
 from queue_service.sdk.errors import (
     QueueServiceError,
     UnavailableError,
@@ -73,7 +74,21 @@ class RetryingCaller:
         self.url = _clean_url(url or os.environ.get("QS_URL") or DEFAULT_URL)
         self.api_key = _clean_key(api_key or os.environ.get("QS_API_KEY") or "")
         self._retry_for = retry_for
+        self._tenant: str | None = None
         self.has_answered = False
+
+    def for_tenant(self, tenant: str | None) -> Self:
+        """A caller whose calls act on this tenant's work."""
+        if tenant is None:
+            return self
+        other = copy(self)
+        other._tenant = tenant
+        return other
+
+    def with_tenant(self, call: Call) -> Call:
+        if self._tenant is None:
+            return call
+        return replace(call, params={**(call.params or {}), "tenant": self._tenant})
 
     def http_options(self) -> dict[str, Any]:
         headers = {"Content-Type": "application/json", "User-Agent": "queue-service"}
@@ -93,7 +108,7 @@ class RetryingCaller:
         """Make a call, retrying transient errors unless a repeat could do harm."""
         failures, first_failure = 0, math.inf
         while True:
-            reply = yield call
+            reply = yield self.with_tenant(call)
             if isinstance(reply, httpx.Response):
                 self.has_answered = True
                 if is_final(reply):
@@ -132,8 +147,9 @@ class RetryingCaller:
         """The error to raise once the retries have run out."""
         if isinstance(reply, httpx.Response):
             error = _error(reply)
-            if error.get("code") == QUEUE_FULL:
-                waited = f"It was still full after {self._retry_for:g} s (retry_for)."
+            if error.get("code") in WORTH_WAITING:
+                state = "full" if error["code"] == QUEUE_FULL else "over"
+                waited = f"It was still {state} after {self._retry_for:g} s (retry_for)."
                 return api_error(reply.status_code, f"{error['message']} {waited}", error["code"])
             said = f": {error['message']}" if error else "."
             return UnavailableError(
@@ -156,10 +172,14 @@ def path_of(its_id: str, kind: str = "requests") -> str:
 
 def is_final(reply: httpx.Response) -> bool:
     """Whether the same call would get the same reply."""
-    return reply.status_code < 500 and reply.status_code not in (408, 429)
+    if reply.status_code == 429:
+        return _error(reply).get("code") == BUDGET_SPENT
+    return reply.status_code < 500 and reply.status_code != 408
 
 
 def _json(reply: httpx.Response) -> dict[str, Any]:
+    if reply.headers.get("content-type", "").startswith("text/csv"):
+        return {"csv": reply.text}
     try:
         document = reply.json()
     except ValueError:

@@ -5,10 +5,12 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, Unpack, overload
 
+from queue_service.protocol.admin import AuditEntry, Key, NewKey, TenantState
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.protocol.selector import BulkResult
 from queue_service.protocol.status import Status
-from queue_service.sdk import envelopes, pauses, selecting
+from queue_service.sdk import admin, envelopes, pauses, selecting
+from queue_service.sdk.admin import KeyOptions, UsageQuery
 from queue_service.sdk.base_client import BaseClient
 from queue_service.sdk.envelopes import Prompt
 from queue_service.sdk.handles import Handle
@@ -25,8 +27,9 @@ T = TypeVar("T")
 class Client(BaseClient):
     """A client of the service. It can be shared between threads.
 
-    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage or a full
-    queue is retried for `retry_for` seconds.
+    `url` and `api_key` default to QS_URL and QS_API_KEY. A call that meets an outage, a full
+    queue or a rate limit is retried for `retry_for` seconds. With an admin key, `tenant=` makes a
+    method act on another tenant's work.
     """
 
     @overload
@@ -87,14 +90,20 @@ class Client(BaseClient):
         return TableJob(self._operations, table, fields)
 
     @overload
-    def get(self, request_id: str, *, output: None = None) -> Handle[Status]: ...
+    def get(
+        self, request_id: str, *, tenant: str | None = None, output: None = None
+    ) -> Handle[Status]: ...
     @overload
-    def get(self, request_id: str, *, output: type[T]) -> Handle[TypedStatus[T]]: ...
+    def get(
+        self, request_id: str, *, tenant: str | None = None, output: type[T]
+    ) -> Handle[TypedStatus[T]]: ...
     @overload
-    def get(self, request_id: str, *, output: object) -> Handle[TypedStatus[Any]]: ...
-    def get(self, request_id: str, *, output: Any = None) -> Handle:
+    def get(
+        self, request_id: str, *, tenant: str | None = None, output: object
+    ) -> Handle[TypedStatus[Any]]: ...
+    def get(self, request_id: str, *, tenant: str | None = None, output: Any = None) -> Handle:
         """A handle for an earlier request, which parses its answer as `output`. Makes no call."""
-        return Handle(self, request_id, output=OutputType.of(output))
+        return Handle(self, request_id, output=OutputType.of(output), tenant=tenant)
 
     @overload
     def map(
@@ -121,7 +130,7 @@ class Client(BaseClient):
 
         The default `window` is 10,000, or 1,000 with `expires_in`.
         A prompt that failed or was refused yields a status with an `error`. If the tenant's queue
-        is full, `map` waits for room.
+        is full or it is over its rate, `map` waits.
         """
         check_prompts(prompts)
         ahead = Window(self._operations, window, fields, prompts, OutputType.of(output))
@@ -188,20 +197,20 @@ class Client(BaseClient):
             selecting.bulk_action(self._operations, "erase", selector, all=all, dry_run=dry_run)
         )
 
-    def batches(self) -> Iterator[dict[str, Any]]:
+    def batches(self, *, tenant: str | None = None) -> Iterator[dict[str, Any]]:
         """Yield the tenant's batches as OpenAI's batch objects, newest first."""
         page: dict[str, Any] = {"has_more": True, "last_id": None}
         while page["has_more"]:
-            page = self._run(self._operations.batches(page["last_id"]))
+            page = self._run(self._operations.for_tenant(tenant).batches(page["last_id"]))
             yield from page["data"]
 
-    def get_batch(self, batch_id: str) -> dict[str, Any]:
+    def get_batch(self, batch_id: str, *, tenant: str | None = None) -> dict[str, Any]:
         """Return one batch as OpenAI's batch object."""
-        return self._run(self._operations.get_batch(batch_id))
+        return self._run(self._operations.for_tenant(tenant).get_batch(batch_id))
 
-    def cancel_batch(self, batch_id: str) -> dict[str, Any]:
+    def cancel_batch(self, batch_id: str, *, tenant: str | None = None) -> dict[str, Any]:
         """Cancel a batch and return it. The answers so far are kept."""
-        return self._run(self._operations.cancel_batch(batch_id))
+        return self._run(self._operations.for_tenant(tenant).cancel_batch(batch_id))
 
     def pause(self, **names: Unpack[PauseScope]) -> Pause:
         """Pause the work that matches `tenant`, `model`, `source` and `batch`, or `all` of it.
@@ -222,6 +231,40 @@ class Client(BaseClient):
     def fleet(self) -> dict[str, Any]:
         """Each model's backlog and replicas. This needs an admin key."""
         return self._run(self._operations.fleet())
+
+    def tenants(self) -> Sequence[TenantState]:
+        """The backlog, limits and budget of the key's tenant. An admin key gets all tenants."""
+        return self._run(admin.list_tenants(self._operations))
+
+    def usage(self, **query: Unpack[UsageQuery]) -> dict[str, Any]:
+        """The tokens and cost of ended requests, with a group for each combination in `by`.
+
+        Give `month`, or `since` and `until`. `tenant`, `model` and `batch` narrow it down.
+        """
+        return self._run(admin.usage(self._operations, query))
+
+    def usage_csv(self, **query: Unpack[UsageQuery]) -> str:
+        """The report of `usage`, as CSV."""
+        return self._run(admin.usage_csv(self._operations, query))
+
+    def create_key(self, tenant: str, **options: Unpack[KeyOptions]) -> NewKey:
+        """Create an API key, with any of `admin`, `name` and `expires_in`. Needs an admin key."""
+        return self._run(admin.create_key(self._operations, tenant, options))
+
+    def list_keys(self, tenant: str | None = None) -> Sequence[Key]:
+        """All keys or a tenant's, oldest first. This needs an admin key."""
+        return self._run(admin.list_keys(self._operations, tenant))
+
+    def revoke_key(self, key_id: str) -> Key:
+        """Permanently revoke the key with this id. This needs an admin key."""
+        return self._run(admin.revoke_key(self._operations, key_id))
+
+    def audit(self, tenant: str | None = None) -> Iterator[AuditEntry]:
+        """Yield what admins have done, newest first. This needs an admin key."""
+        after = None
+        while page := self._run(admin.audit_page(self._operations, tenant, after)):
+            yield from page
+            after = page[-1].id
 
     def webhook_secret(self) -> str:
         """The secret to give to `verify_webhook`."""

@@ -1,5 +1,6 @@
 """The SDK's exceptions, grouped by what the caller can do next."""
 
+from queue_service.protocol.failures import BUDGET_SPENT, RATE_LIMITED
 from queue_service.protocol.status import Status
 
 
@@ -34,7 +35,7 @@ class InvalidRequestError(APIError):
 
 
 class AuthenticationError(APIError):
-    """The API key is missing, unknown or revoked."""
+    """The API key is missing, unknown, expired or revoked."""
 
 
 class PermissionDeniedError(APIError):
@@ -51,6 +52,14 @@ class ConflictError(APIError):
 
 class QueueFullError(APIError):
     """The tenant stayed at its limit of unfinished requests. Submit again when some have ended."""
+
+
+class RateLimitError(APIError):
+    """The tenant stayed over its rate limit. Submit more slowly."""
+
+
+class BudgetSpentError(APIError):
+    """The tenant has spent its budget. The message says until when."""
 
 
 class UnavailableError(QueueServiceError):
@@ -87,6 +96,7 @@ class InvalidWebhookError(QueueServiceError, ValueError):
     """A delivery is not from the service, was changed, or is too old. Ignore it."""
 
 
+_BY_CODE = {RATE_LIMITED: RateLimitError, BUDGET_SPENT: BudgetSpentError}
 _BY_STATUS = {
     401: AuthenticationError,
     403: PermissionDeniedError,
@@ -97,5 +107,5 @@ _BY_STATUS = {
 
 
 def api_error(status_code: int, message: str, code: str, param: str | None = None) -> APIError:
-    kind = _BY_STATUS.get(status_code, APIError)
+    kind = _BY_CODE.get(code) or _BY_STATUS.get(status_code, APIError)
     return kind(message, status_code=status_code, code=code, param=param)

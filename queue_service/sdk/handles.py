@@ -42,17 +42,20 @@ class Handle(_Submitted[S]):
         request_id: str,
         fingerprint: str | None = None,
         output: OutputType | None = None,
+        tenant: str | None = None,
     ) -> None:
         super().__init__(request_id, fingerprint, output)
         self._client = client
+        self._tenant = tenant
+        self._operations = client._operations.for_tenant(tenant)
 
     def status(self) -> S:
         """Return the current status, without waiting."""
-        return self._checked(self._client._run(self._client._operations.status(self.id)))
+        return self._checked(self._client._run(self._operations.status(self.id)))
 
     def wait(self, timeout: float | None = None) -> S:
         """Return the status once the request has ended in any way, or raise `WaitTimeoutError`."""
-        return self._checked(self._client._run(self._client._operations.wait(self.id, timeout)))
+        return self._checked(self._client._run(self._operations.wait(self.id, timeout)))
 
     def result(self, timeout: float | None = None) -> S:
         """Like `wait`, but raise `RequestFailedError` unless the request succeeded."""
@@ -72,7 +75,7 @@ class Handle(_Submitted[S]):
 
     def events(self, timeout: float | None = None) -> Generator[Event, None, None]:
         """Yield each `status`, `delta` and `reset`, and then `done`, however the request ended."""
-        state = StreamState(self._client._operations, self.id, timeout)
+        state = StreamState(self._operations, self.id, timeout)
         with closing(streaming.events(self._client._http, state)) as events:
             for event in events:
                 if self._unconfirmed:
@@ -84,25 +87,25 @@ class Handle(_Submitted[S]):
 
         It lasts an hour by default.
         """
-        operation = streaming.events_url(self._client._operations, self.id, expires_in)
+        operation = streaming.events_url(self._operations, self.id, expires_in)
         return self._client._run(operation)
 
     def cancel(self) -> S:
         """Cancel the request. One that has ended stays unchanged; a pending one ends on arrival."""
-        return self._checked(self._client._run(self._client._operations.cancel(self.id)))
+        return self._checked(self._client._run(self._operations.cancel(self.id)))
 
     def retry(self, /, **changes: Any) -> "Handle[S]":
         """Resubmit this ended request. `changes` replace its fields, and None removes one."""
-        status = self._client._run(self._client._operations.retry(self.id, changes))
-        return Handle(self._client, status.id, status.fingerprint, self._output)
+        status = self._client._run(self._operations.retry(self.id, changes))
+        return Handle(self._client, status.id, status.fingerprint, self._output, self._tenant)
 
     def redeliver(self) -> S:
         """Send this ended request's webhook again."""
-        return self._checked(self._client._run(self._client._operations.redeliver(self.id)))
+        return self._checked(self._client._run(self._operations.redeliver(self.id)))
 
     def erase(self) -> None:
         """Permanently remove the request and its answer, in any state."""
-        self._client._run(self._client._operations.erase(self.id))
+        self._client._run(self._operations.erase(self.id))
 
     def __repr__(self) -> str:
         return f"Handle({self.id!r})"
@@ -117,17 +120,18 @@ class AsyncHandle(_Submitted[S]):
         request_id: str,
         fingerprint: str | None = None,
         output: OutputType | None = None,
+        tenant: str | None = None,
     ) -> None:
         super().__init__(request_id, fingerprint, output)
         self._client = client
+        self._tenant = tenant
+        self._operations = client._operations.for_tenant(tenant)
 
     async def status(self) -> S:
-        return self._checked(await self._client._run(self._client._operations.status(self.id)))
+        return self._checked(await self._client._run(self._operations.status(self.id)))
 
     async def wait(self, timeout: float | None = None) -> S:
-        return self._checked(
-            await self._client._run(self._client._operations.wait(self.id, timeout))
-        )
+        return self._checked(await self._client._run(self._operations.wait(self.id, timeout)))
 
     async def result(self, timeout: float | None = None) -> S:
         return require_success(await self.wait(timeout))
@@ -140,7 +144,7 @@ class AsyncHandle(_Submitted[S]):
                     yield text
 
     async def events(self, timeout: float | None = None) -> AsyncGenerator[Event]:
-        state = StreamState(self._client._operations, self.id, timeout)
+        state = StreamState(self._operations, self.id, timeout)
         async with aclosing(streaming.async_events(self._client._http, state)) as events:
             async for event in events:
                 if self._unconfirmed:
@@ -148,21 +152,21 @@ class AsyncHandle(_Submitted[S]):
                 yield event
 
     async def events_url(self, expires_in: float | None = None) -> str:
-        operation = streaming.events_url(self._client._operations, self.id, expires_in)
+        operation = streaming.events_url(self._operations, self.id, expires_in)
         return await self._client._run(operation)
 
     async def cancel(self) -> S:
-        return self._checked(await self._client._run(self._client._operations.cancel(self.id)))
+        return self._checked(await self._client._run(self._operations.cancel(self.id)))
 
     async def retry(self, /, **changes: Any) -> "AsyncHandle[S]":
-        status = await self._client._run(self._client._operations.retry(self.id, changes))
-        return AsyncHandle(self._client, status.id, status.fingerprint, self._output)
+        status = await self._client._run(self._operations.retry(self.id, changes))
+        return AsyncHandle(self._client, status.id, status.fingerprint, self._output, self._tenant)
 
     async def redeliver(self) -> S:
-        return self._checked(await self._client._run(self._client._operations.redeliver(self.id)))
+        return self._checked(await self._client._run(self._operations.redeliver(self.id)))
 
     async def erase(self) -> None:
-        await self._client._run(self._client._operations.erase(self.id))
+        await self._client._run(self._operations.erase(self.id))
 
     def __repr__(self) -> str:
         return f"AsyncHandle({self.id!r})"

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from queue_service.base.backoff import backoff
-from queue_service.protocol.failures import QUEUE_FULL
+from queue_service.protocol.failures import WORTH_WAITING
 from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
 from queue_service.protocol.status import Failure, Status
 from queue_service.protocol.traceparent import MAX_IN_ONE_TRACE
@@ -64,8 +64,8 @@ class Window:
     """The requests that `map` has in flight.
 
     Add prompts while it `wants_more`, then take the `next_result`, until it is empty. Prompts that
-    meet the tenant's backlog limit are held back and sent again, and no more are wanted meanwhile.
-    Earlier results are still returned.
+    meet the tenant's backlog or rate limit are held back and sent again, and no more are wanted
+    meanwhile. Earlier results are still returned.
 
     Results don't wait for the window to fill. After each array, those that are ready are returned,
     for as long as that array took to gather. So neither a slow source nor a slow consumer holds up
@@ -203,7 +203,7 @@ class Window:
         self._turns_to_read_ahead = self._read_ahead_gap
 
     def _send(self) -> Operation[None]:
-        """Send the unsent prompts, until the service refuses some because the queue is full."""
+        """Send the unsent prompts, until the service refuses some because of a limit."""
         self._held_until = None
         while self._unsent and self._held_until is None:
             array = self._take_array()
@@ -234,7 +234,7 @@ class Window:
     def _settle(self, slot: _Slot, outcome: dict[str, Any]) -> None:
         if "id" in outcome:
             slot.status = Status.model_validate(outcome)
-        elif (error := outcome["error"])["code"] == QUEUE_FULL:
+        elif (error := outcome["error"])["code"] in WORTH_WAITING:
             return
         else:
             slot.status = _refused(slot, error["code"], error["message"])

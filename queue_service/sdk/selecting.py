@@ -9,7 +9,12 @@ from queue_service.protocol.selector import METADATA_PREFIX, Action, BulkResult,
 from queue_service.protocol.status import State, Status
 from queue_service.sdk.calls import Operation
 from queue_service.sdk.envelopes import without_numpy
-from queue_service.sdk.errors import QueueFullError, UnavailableError
+from queue_service.sdk.errors import (
+    BudgetSpentError,
+    QueueFullError,
+    RateLimitError,
+    UnavailableError,
+)
 from queue_service.sdk.operations import Operations
 
 _PAGE_ITEMS = 100
@@ -20,6 +25,7 @@ _PAGING = ("after", "limit", "cursor")
 class Criteria(TypedDict, total=False):
     """The keywords of a selector. A time must have a time zone."""
 
+    tenant: str | None
     status: State | Sequence[State] | None
     model: str | None
     batch: str | None
@@ -62,7 +68,7 @@ def bulk_action(
     while True:
         try:
             part = yield from operations.post(f"/v1/requests/{action}", body)
-        except (UnavailableError, QueueFullError) as error:
+        except (UnavailableError, QueueFullError, RateLimitError, BudgetSpentError) as error:
             error.args = (f"{error} {_how_to_continue(body, total)}",)
             if isinstance(error, UnavailableError):
                 error.idempotency_key = body.get("idempotency_key")

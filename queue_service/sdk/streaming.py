@@ -57,7 +57,8 @@ class StreamState:
         params = {"last_event_id": self._last_id} if self._last_id else {}
         params |= {} if left == math.inf else {"wait": f"{left:.3f}"}
         timeout = min(_SILENCE_SECONDS, left + 10)
-        return Call("GET", f"{path_of(self._id)}/events", params=params, timeout=timeout)
+        call = Call("GET", f"{path_of(self._id)}/events", params=params, timeout=timeout)
+        return self._operations.with_tenant(call)
 
     def read(self, sent: ServerSentEvent) -> Event | None:
         self._failures, self._first_failure = 0, math.inf

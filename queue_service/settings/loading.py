@@ -3,7 +3,7 @@
 import copy
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
@@ -13,8 +13,9 @@ from pydantic_core import ErrorDetails
 
 from queue_service.base.validation import describe
 from queue_service.base.yaml_files import YamlFileError, parse_yaml, read_yaml
-from queue_service.settings import model_files, rayllm
+from queue_service.settings import adapters, model_files, rayllm
 from queue_service.settings.kafka import KafkaSettings
+from queue_service.settings.models import ModelSettings
 from queue_service.settings.service import Settings
 
 _SHORTHANDS = {"engine": ["type"], "accelerator": ["type"], "replicas": ["min", "max"]}
@@ -25,22 +26,32 @@ class SettingsError(ValueError):
     """The settings can't be used. The message lists every error."""
 
 
-def load_settings(path: Path | None, environ: Mapping[str, str] = os.environ) -> Settings:
-    """The settings in `path`, or the defaults, with the `QS_…` overrides."""
-    document = {} if path is None else _read(path)
+def load_settings(
+    path: Path | None,
+    environ: Mapping[str, str] = os.environ,
+    on_read: Callable[[Path], None] = lambda _: None,
+) -> Settings:
+    """The settings in `path`, or the defaults, with the `QS_…` overrides.
+
+    `on_read` gets each file just before it is read.
+    """
+    document, folder = {}, path.parent if path else Path()
+    if path is not None:
+        on_read(path)
+        document = _read(path)
     # QS_MODELS may name files, and QS_MODELS__0__… may change what a file says.
     within_models = sorted(name for name in environ if name.upper().startswith("QS_MODELS__"))
     for name in sorted(environ.keys() - within_models):
         _override(document, name, environ[name])
-    files = _read_model_files(document, path.parent if path else Path())
+    files = _read_model_files(document, folder, on_read)
     for name in within_models:
         _override(document, name, environ[name])
-    return _validate(document, str(path or "the environment"), files)
+    return _validate(document, str(path or "the environment"), files, folder)
 
 
 def parse_settings(document: Mapping[str, Any], origin: str = "the given values") -> Settings:
     document = dict(document)
-    return _validate(document, origin, _read_model_files(document, Path()))
+    return _validate(document, origin, _read_model_files(document, Path(), lambda _: None), Path())
 
 
 def load_kafka_settings(given: Mapping[str, Any]) -> KafkaSettings:
@@ -57,29 +68,47 @@ def load_kafka_settings(given: Mapping[str, Any]) -> KafkaSettings:
         raise SettingsError(describe(error.errors()[0], kafka)) from None
 
 
-def _read_model_files(document: dict[str, Any], folder: Path) -> dict[int | str, Path]:
+def _read_model_files(
+    document: dict[str, Any], folder: Path, on_read: Callable[[Path], None]
+) -> dict[int | str, Path]:
     """Replace each path in `models` with its content, and return the paths by index."""
     if not isinstance(entries := document.get("models"), list):
         return {}
     try:
-        expanded = model_files.expand(entries, folder)
+        expanded = model_files.expand(entries, folder, on_read)
     except ValueError as error:
         raise SettingsError(str(error)) from None
     document["models"] = [entry for entry, _ in expanded]
     return {index: path for index, (_, path) in enumerate(expanded) if path}
 
 
-def _validate(document: dict[str, Any], origin: str, files: dict[int | str, Path]) -> Settings:
+def _validate(
+    document: dict[str, Any], origin: str, files: dict[int | str, Path], folder: Path
+) -> Settings:
     # A heading whose lines are all commented out reads as null.
     present = {key: value for key, value in document.items() if value is not None}
     try:
-        return Settings.model_validate(present)
+        settings = Settings.model_validate(present)
     except ValidationError as error:
         problems = (
             f"\n  {describe(each, present)}{_hint(each)}{_source(each, files)}"
             for each in error.errors()
         )
         raise SettingsError(f"Bad settings in {origin}:{''.join(problems)}") from None
+    try:
+        for index, model in enumerate(settings.models):
+            _locate_adapters(model, index, files[index].parent if index in files else folder)
+    except ValueError as error:
+        raise SettingsError(f"Bad settings in {origin}:\n  {error}.") from None
+    return settings
+
+
+def _locate_adapters(model: ModelSettings, index: int, beside: Path) -> None:
+    for name, given in model.adapters.items() if model.reads_weights else ():
+        try:
+            model.adapters[name] = adapters.locate(given, beside)
+        except (ValueError, RuntimeError) as error:
+            raise ValueError(f"models[{index}].adapters.{name}: {error}") from None
 
 
 def _hint(error: ErrorDetails) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,17 @@ from queue_service.settings import rayllm
 _WHAT = "a model's settings"
 
 
-def expand(entries: list[Any], folder: Path) -> list[tuple[Any, Path | None]]:
+def expand(
+    entries: list[Any], folder: Path, on_read: Callable[[Path], None]
+) -> list[tuple[Any, Path | None]]:
     """Return each enabled entry, with the file that it came from. Raises ValueError."""
     expanded: list[tuple[Any, Path | None]] = []
     for entry in entries:
         if not isinstance(entry, str):
             expanded.append((entry, None))
-        elif (model := _read(path := _locate(entry, folder))) is not None:
+            continue
+        on_read(path := _locate(entry, folder))
+        if (model := _read(path)) is not None:
             expanded.append((model, path))
     return expanded
 

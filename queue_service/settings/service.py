@@ -1,6 +1,5 @@
 """The settings of the service as a whole."""
 
-import base64
 import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
@@ -16,12 +15,12 @@ from pydantic import (
 
 from queue_service.base import wording
 from queue_service.base.validation import Document
-from queue_service.protocol.envelope import Webhook
+from queue_service.protocol import accounts
 from queue_service.settings.accelerators import Labels
 from queue_service.settings.durations import Retention, Seconds
 from queue_service.settings.files import FileSettings
 from queue_service.settings.kafka import KafkaSettings
-from queue_service.settings.models import ModelSettings, Name
+from queue_service.settings.models import ModelSettings, Name, Target, check_names
 from queue_service.settings.postgres import PostgresSettings
 from queue_service.settings.prices import Price
 from queue_service.settings.sources import (
@@ -31,6 +30,7 @@ from queue_service.settings.sources import (
     check_sources,
 )
 from queue_service.settings.telemetry import LogSettings, TraceSettings
+from queue_service.settings.tenants import TenantSettings
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]{1,5})?")
 
@@ -38,17 +38,6 @@ _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:[0-9]{
 def revealed(value: object) -> str:
     """Convert a value that JSON has no type for to text. Secrets are not masked."""
     return value.get_secret_value() if isinstance(value, SecretStr) else str(value)
-
-
-def _check_webhook_secret(secret: SecretStr) -> SecretStr:
-    # Only this form means the same key to OpenAI's verifier and to Standard Webhooks'.
-    prefix, _, encoded = secret.get_secret_value().partition("_")
-    try:
-        if prefix == "whsec" and base64.b64decode(encoded, validate=True):
-            return secret
-    except ValueError:
-        pass
-    raise ValueError("must be whsec_ and padded base64, such as `openssl rand -base64 32` prints")
 
 
 def _check_origin(origin: str) -> str:
@@ -93,28 +82,6 @@ class CorsSettings(Document):
     """Origins such as `https://app.example.com`, or `["*"]` for all."""
 
 
-class TenantSettings(Document):
-    """One tenant's limits and webhooks. A tenant that uses the defaults needs no entry."""
-
-    weight: float = Field(1, ge=0.001, le=1000)
-    """The tenant's relative share of a busy model's tokens."""
-    max_priority: int | None = Field(None, ge=-10, le=10)
-    """Higher priorities are lowered to this. If unset, 10 for the tenant `default` and otherwise
-    0."""
-    max_queued: int = Field(10_000_000, ge=1)
-    """The most unfinished requests. At this limit, submits get 429 and the tenant's sources pause.
-    Batches stop adding lines at 90% of it."""
-    max_stored_bytes: ByteSize = Field(ByteSize(100 << 30), ge=0)
-    """The total size of the tenant's files, above which uploads are rejected."""
-    webhook: Webhook | None = None
-    """The webhook URL for batches and background responses that name none."""
-    webhook_secrets: list[Annotated[SecretStr, AfterValidator(_check_webhook_secret)]] = Field(
-        default_factory=list, max_length=8
-    )
-    """Secrets that sign its webhooks, each `whsec_` plus padded base64. If unset, one is
-    generated."""
-
-
 class WorkerSettings(Document):
     """The behaviour of replicas and the other actors."""
 
@@ -154,6 +121,8 @@ class RetentionSettings(Document):
     """The default and the longest lifetime of a file."""
     usage: Retention = 400 * 86_400
     """How long hourly usage is kept."""
+    audit: Retention = 400 * 86_400
+    """How long the audit list keeps an entry."""
 
 
 class Settings(Document):
@@ -183,7 +152,12 @@ class Settings(Document):
     traces: TraceSettings = TraceSettings()
     """Tracing."""
     prices: dict[Name, Price] = Field(default_factory=dict)
-    """Token prices, by model name."""
+    """Token prices, by model name. An adapter that has none has its model's."""
+    usage_metadata: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]] = Field(
+        ["project", "team", "cost_center"], max_length=accounts.MAX_NAMES
+    )
+    """The keys of `metadata` that usage can be reported by. Their values are kept with the usage,
+    even after a request is erased."""
     tenants: dict[Name, TenantSettings] = Field(default_factory=dict)
     """Limits and webhooks, by tenant name."""
     sources: list[SourceSettings] = Field(default_factory=list, max_length=MAX_SOURCES)
@@ -196,20 +170,40 @@ class Settings(Document):
     """The models to serve. An entry can also be the path of a model file."""
 
     @model_validator(mode="after")
-    def _check_default_model(self) -> Self:
-        if self.default_model is not None and self.default_model not in self.model_names:
-            raise ValueError(wording.unknown("default_model", self.default_model, self.model_names))
+    def _check_names(self) -> Self:
+        check_names(self.models)
+        if self.default_model is not None and not self.target(self.default_model):
+            raise ValueError(wording.unknown("default_model", self.default_model, self.targets))
         return self
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
-        check_sources(self.sources, self.kafka.topics, self.model_names)
+        check_sources(self.sources, self.kafka.topics, self.targets)
         return self
 
     @model_validator(mode="after")
     def _check_prices(self) -> Self:
-        for name in sorted(self.prices.keys() - set(self.model_names)):
-            raise ValueError("prices: " + wording.unknown("model", name, self.model_names))
+        known = {target.name for target in self.targets.values()}
+        for name in sorted(self.prices.keys() - known):
+            raise ValueError("prices: " + wording.unknown("model", name, known))
+        return self
+
+    @model_validator(mode="after")
+    def _check_tenants(self) -> Self:
+        targets, prices = self.targets, self.all_prices
+        for name, tenant in self.tenants.items():
+            # An operator's settings may name no models, and `dev` adds its own.
+            for model in (m for m in tenant.models or () if targets and m not in targets):
+                raise ValueError(
+                    f"tenants.{name}.models: {wording.unknown('model', model, targets)}"
+                )
+            if tenant.budget and tenant.budget.cost is not None:
+                for free in (
+                    t.name for t in self.targets_for(name).values() if t.name not in prices
+                ):
+                    raise ValueError(
+                        f"tenants.{name}.budget.cost: {free!r} needs an entry in `prices`"
+                    )
         return self
 
     @property
@@ -230,19 +224,49 @@ class Settings(Document):
         return list(dict.fromkeys(model.name for model in self.models))
 
     @property
-    def implied_model(self) -> str | None:
-        """The model for requests that name none."""
-        names = self.model_names
-        return self.default_model or (names[0] if len(names) == 1 else None)
+    def targets(self) -> dict[str, Target]:
+        """What each name that a request may give stands for: models, aliases and adapters."""
+        return {name: target for model in self.models for name, target in model.targets.items()}
+
+    def target(self, name: str) -> Target | None:
+        return next((m.targets[name] for m in self.models if name in m.targets), None)
+
+    def may_use(self, tenant: str, target: Target) -> bool:
+        allowed = self.tenant(tenant).models
+        return allowed is None or target.name in allowed or target in map(self.target, allowed)
+
+    def targets_for(self, tenant: str) -> dict[str, Target]:
+        return {name: its for name, its in self.targets.items() if self.may_use(tenant, its)}
+
+    def default_target(self, tenant: str) -> Target | None:
+        """What the tenant's requests run on if they name no model."""
+        default = self.target(self.default_model) if self.default_model else None
+        if default and self.may_use(tenant, default):
+            return default
+        choices = set(self.targets_for(tenant).values())
+        choices = {each for each in choices if not each.is_adapter} or choices
+        return choices.pop() if len(choices) == 1 else None
+
+    @property
+    def all_prices(self) -> dict[str, Price]:
+        """`prices`, with each adapter that takes its model's."""
+        targets = self.targets.values()
+        return {
+            t.name: self.prices[t.model] for t in targets if t.model in self.prices
+        } | self.prices
 
     def tenant(self, name: str) -> TenantSettings:
         return self.tenants.get(name) or _DEFAULT_TENANT_SETTINGS
+
+    def tenant_of(self, topic: str) -> str:
+        """The owner of the requests on a topic that the API doesn't write."""
+        return source.tenant if (source := self.source(topic)) else DEFAULT_TENANT
 
     def full_tenant(self, topic: str, unfinished: Mapping[str, int]) -> str | None:
         """The topic's tenant, if it is at `max_queued`. Intake then leaves the topic unread."""
         if topic in self.kafka.api_topics:  # The API has checked the limit, and accepted these.
             return None
-        tenant = source.tenant if (source := self.source(topic)) else DEFAULT_TENANT
+        tenant = self.tenant_of(topic)
         return tenant if unfinished.get(tenant, 0) >= self.tenant(tenant).max_queued else None
 
     def max_priority(self, tenant: str) -> int:

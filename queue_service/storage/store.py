@@ -29,10 +29,9 @@ class FileStore:
         self._parts = Parts(settings, database, self._buckets)
         self.transfers = Transfers()
 
-    async def draft(self, tenant: str, *, is_limited: bool) -> DraftFile:
-        """Start a file. A limited one is an upload, under quota. Others may be idle for a day."""
-        limit = self._settings.tenant(tenant).max_stored_bytes if is_limited else None
-        seconds = UPLOAD_SECONDS if is_limited else OUTPUT_SECONDS
+    async def draft(self, tenant: str, *, limit: int | None) -> DraftFile:
+        """Start a file. An upload has the tenant's limit on bytes. Others may idle for a day."""
+        seconds = OUTPUT_SECONDS if limit is None else UPLOAD_SECONDS
         file_id = await files.begin(self._database, tenant, self._settings.files.url, seconds)
         return DraftFile(self._database, self._parts, file_id, DraftLimits(limit, seconds))
 

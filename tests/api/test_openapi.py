@@ -2,10 +2,11 @@
 
 from queue_service.api.app import create_app
 from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 
 
 def test_every_route_and_parameter_is_described():
-    for path, operations in create_app(Settings()).openapi()["paths"].items():
+    for path, operations in create_app(LiveSettings(Settings())).openapi()["paths"].items():
         for operation in operations.values():
             assert 0 < len(operation["summary"]) <= 50, path
             assert operation["description"], path

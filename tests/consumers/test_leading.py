@@ -7,10 +7,11 @@ import pytest
 
 from queue_service.consumers.workers import _Workers
 from queue_service.settings import parse_settings
+from queue_service.settings.live import LiveSettings
 
 
 async def test_a_signal_just_as_a_round_ends_is_not_lost():
-    workers = _Workers(parse_settings({}))
+    workers = _Workers(LiveSettings(parse_settings({})))
     leading = asyncio.create_task(workers._on_ray(lambda: time.sleep(0.05)))
     await asyncio.sleep(0)
     time.sleep(0.2)

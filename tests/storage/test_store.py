@@ -19,6 +19,7 @@ from tests.support.service import closed_port
 
 PART = 1000
 DATA = random.Random(1).randbytes(40 * PART + 7)
+ROOMY = 1 << 30
 SECRET = "a-secret-key"
 
 
@@ -45,12 +46,12 @@ def dead_s3():
 
 
 def new_store(database, **settings):
-    tenants = {"small": {"max_stored_bytes": 5 * PART}}
-    return FileStore(parse_settings({"files": settings, "tenants": tenants}), database)
+    return FileStore(parse_settings({"files": settings}), database)
 
 
 async def written(store, data=DATA, tenant="a", is_limited=True):
-    draft = await store.draft(tenant, is_limited=is_limited)
+    limit = 5 * PART if tenant == "small" else ROOMY
+    draft = await store.draft(tenant, limit=limit if is_limited else None)
     await draft.write(data)
     await draft.finish()
     return draft
@@ -79,7 +80,7 @@ async def assert_nothing_is_left(database, folder):
 
 async def test_what_is_written_in_any_pieces_reads_back_from_any_offset(store):
     for size in (0, 1, PART, 3 * PART + 1):
-        draft, chance = await store.draft("a", is_limited=True), random.Random(size)
+        draft, chance = await store.draft("a", limit=ROOMY), random.Random(size)
         while draft.size < size:
             await draft.write(DATA[draft.size : min(size, draft.size + chance.randrange(2 * PART))])
         await draft.finish()
@@ -118,7 +119,7 @@ async def test_a_read_that_the_sweep_overtakes_fails(store, database):
 async def test_a_slow_draft_and_a_silent_output_are_not_swept(database, monkeypatch):
     monkeypatch.setattr(drafts, "_RENEW_SECONDS", 0)
     store = new_store(database)
-    slow, output = await store.draft("a", is_limited=True), await written(store, is_limited=False)
+    slow, output = await store.draft("a", limit=ROOMY), await written(store, is_limited=False)
     for _ in range(3):
         await pass_time(database, 500)
         await store.sweep()
@@ -221,7 +222,7 @@ async def test_files_stay_readable_when_the_url_changes(database, folder, tmp_pa
 
 async def test_a_store_that_is_down_holds_up_only_its_own_files(database, dead_s3):
     store, plain = new_store(database, **dead_s3), new_store(database)
-    draft = await store.draft("a", is_limited=True)
+    draft = await store.draft("a", limit=ROOMY)
     with pytest.raises(StorageUnavailableError, match="s3://bucket/qs") as caught:
         await draft.write(DATA)
     assert not any(value in str(caught.value) for value in dead_s3["options"].values())

@@ -17,6 +17,7 @@ from queue_service.consumers.maintenance.maintenance import Maintenance
 from queue_service.consumers.replica.replica import Replica
 from queue_service.ledger.auth import keys
 from queue_service.ledger.db.database import open_database
+from queue_service.settings.live import LiveSettings
 
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 """Parameters with which a request outlasts its test, on an engine that takes any time at all."""
@@ -59,7 +60,8 @@ class Service:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port = listener.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
-        self.server = Server(settings)
+        self.live = LiveSettings(settings)
+        self.server = Server(self.live)
         self._serving = asyncio.run_coroutine_threadsafe(self.server.serve([listener]), self._loop)
         self._clients = contextlib.ExitStack()
         self.key = self.new_key(admin=True) if settings.auth == "keys" else None

@@ -17,11 +17,24 @@ class Scaler:
     """Turns each model's demand into a replica count for each of its pools."""
 
     def __init__(self, models: Sequence[ModelSettings]) -> None:
-        self._pools = [PoolState(model) for model in models]
+        self._settings: dict[str, list[ModelSettings]] = {}
         self._models: dict[str, list[PoolState]] = {}
-        for model, pool in zip(models, self._pools, strict=True):
-            self._models.setdefault(model.name, []).append(pool)
         self._needs: dict[str, NeedEstimator] = {}
+        self.apply(models)
+
+    def apply(self, models: Sequence[ModelSettings]) -> None:
+        """Take new settings. A model that they leave alone keeps its measurements and delays."""
+        settings: dict[str, list[ModelSettings]] = {}
+        for model in models:
+            settings.setdefault(model.name, []).append(model)
+        same = {name for name, pools in settings.items() if pools == self._settings.get(name)}
+        self._needs = {name: need for name, need in self._needs.items() if name in same}
+        self._models = {
+            name: self._models[name] if name in same else list(map(PoolState, pools))
+            for name, pools in settings.items()
+        }
+        remaining = {name: iter(pools) for name, pools in self._models.items()}
+        self._settings, self._pools = settings, [next(remaining[model.name]) for model in models]
 
     def decide(
         self, demands: Mapping[str, Demand], statuses: Sequence[PoolStatus], now: float

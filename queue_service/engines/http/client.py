@@ -61,6 +61,8 @@ class HttpClient:
         self.in_flight = 0
         self.model = ""
         """The server's name for the model."""
+        self.adapters: dict[str, str] = {}
+        """The server's name for each adapter."""
         self.context: int | None = None
         self._base = base_url
         self._root = base_url.removesuffix("/v1")
@@ -162,7 +164,7 @@ class HttpClient:
 
     async def _body(self, attempt: Attempt, *, stream: bool) -> Object:
         body = {key: value for key, value in attempt.body.items() if value is not None}
-        body["model"] = self.model
+        body["model"] = self.adapters[attempt.adapter] if attempt.adapter else self.model
         if attempt.url in POOLING:
             return body
         body = corrections.SAMPLING_DEFAULTS | corrections.with_one_limit(body)

@@ -37,6 +37,8 @@ class ChunkEncoder:
         for index, choice in enumerate(response["choices"]):
             delta = Delta(first_text({"choices": [choice]}), None) if index else self._last
             chunks.append(self._chunk(index, delta, choice["finish_reason"]))
+            if "stop_reason" in choice:
+                chunks[-1]["choices"][0]["stop_reason"] = choice["stop_reason"]
             if calls := choice.get("message", {}).get("tool_calls"):
                 numbered = [call | {"index": number} for number, call in enumerate(calls)]
                 chunks[-1]["choices"][0]["delta"]["tool_calls"] = numbered

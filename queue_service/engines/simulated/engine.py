@@ -1,7 +1,6 @@
 """An engine without a model, for tests and benchmarks."""
 
 import asyncio
-import hashlib
 import math
 import os
 from collections.abc import AsyncGenerator, Iterator
@@ -19,8 +18,8 @@ from queue_service.engines.protocol import (
     Restart,
     TransientError,
 )
-from queue_service.engines.resuming import is_resumable
 from queue_service.engines.responses import Call
+from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated.batch import BatchScheduler, ScheduledSequence, Totals
 from queue_service.engines.simulated.cache import BLOCK_TOKENS, PrefixCache, block_keys
 from queue_service.engines.simulated.model import (
@@ -144,7 +143,7 @@ class SimulatedEngine:
         else:
             outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
             sequences = [
-                self._sequence(attempt.tenant, prompt, done, len(output.token_ids))
+                self._sequence(_cache_scope(attempt), prompt, done, len(output.token_ids))
                 for prompt, output in zip(prompts, outputs, strict=True)
             ]
         batch.add(sequences)
@@ -188,7 +187,7 @@ class SimulatedEngine:
         if attempt.url in POOLING:
             return iter([self._pool(attempt, prompts)[0]])
         outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
-        cached = sum(self._cache.use(attempt.tenant, prompt) for prompt in prompts)
+        cached = sum(self._cache.use(_cache_scope(attempt), prompt) for prompt in prompts)
         return self._generate(attempt, prompts, checkpoint, outputs, cached)
 
     def _generate(
@@ -264,6 +263,10 @@ class SimulatedEngine:
     def _check_alive(self) -> None:
         if self._dead_reason:
             raise EngineDeadError(self._dead_reason)
+
+
+def _cache_scope(attempt: Attempt) -> str:
+    return f"{attempt.tenant} {attempt.adapter}".rstrip()
 
 
 def _is_marked(prompts: list[str], marker: str | None) -> bool:

@@ -81,12 +81,14 @@ def generate(
     text, reason = decode_words(token_ids), "length" if natural > limit else "stop"
     if wanted:
         text = wanted.text[: len(text)]
+    stop = ""
     if found := parameters.find_stop(text, parameters.stop_strings(body)):
         at, stop = found
         text, reason = text[:at], "stop"
         del token_ids[math.ceil((at + len(stop)) / WORD_LENGTH) :]
     text = (prompt if body.get("echo") else "") + checkpoint.text + text[len(checkpoint.text) :]
-    return Generation(token_ids, Choice(text, reason, len(token_ids)), wanted and wanted.function)
+    choice = Choice(text, reason, len(token_ids), stop=stop)
+    return Generation(token_ids, choice, wanted and wanted.function)
 
 
 def embed(prompt: str, body: Body, args: SimulatedArgs) -> list[float]:

@@ -8,7 +8,7 @@ allows only one minor version. It works around these problems, each of which has
   fail the whole batch on one row of NaNs. `Sampler` replaces them.
 - A request that is recomputed gets a copy of its arguments, which would split its decoder's state
   (`Sequence.__deepcopy__`).
-- The prefix cache has no salt, so tenants would share it (`_salt_prefix_cache`).
+- The prefix cache has no salt, so tenants and adapters would share it (`_salt_prefix_cache`).
 - A cancel is lost if it is processed before its request (`_cancel_orphans`).
 - A full cache blocks admission until a request finishes, and a cancel doesn't count
   (`_reopen_admission`).
@@ -25,7 +25,7 @@ import queue
 import secrets
 import struct
 import threading
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -40,6 +40,7 @@ from transformers.generation.continuous_batching.requests import FutureRequestSt
 from queue_service.engines.protocol import EngineDeadError, TransientError
 from queue_service.engines.transformers import threads
 from queue_service.engines.transformers.decoding import Decoder
+from queue_service.engines.transformers.lora import Adapters
 from queue_service.settings.engines import TransformersArgs
 
 _PAGE_TOKENS = 64
@@ -52,7 +53,10 @@ _MASK = struct.Struct("<4i")
 class Sequence:
     """A prompt to continue, and the batching thread's latest output for it."""
 
-    def __init__(self, tenant: str, prompt: list[int], limit: int, decoder: Decoder) -> None:
+    def __init__(
+        self, tenant: str, prompt: list[int], limit: int, decoder: Decoder, adapter: str = ""
+    ) -> None:
+        self.adapter = adapter
         self.tenant = tenant
         self.prompt = prompt
         self.limit = limit
@@ -74,7 +78,9 @@ class Sequence:
 class Batcher:
     """Runs the batching thread, and returns a stream of tokens for each prompt."""
 
-    def __init__(self, model: Any, args: TransformersArgs) -> None:
+    def __init__(
+        self, model: Any, args: TransformersArgs, adapters: Mapping[str, str] | None = None
+    ) -> None:
         greedy = GenerationConfig(do_sample=False, eos_token_id=-1)  # type: ignore[no-untyped-call]
         self._manager = model.init_continuous_batching(greedy, _config(args))
         processors = ContinuousBatchingLogitsProcessorList(LogitsProcessorList([Sampler()]))
@@ -83,6 +89,9 @@ class Batcher:
         self._numbers = itertools.count()
         self._sequences: dict[str, Sequence] = {}
         self._monitor_task: asyncio.Task[None] | None = None
+        if adapters:
+            self._adapters = Adapters(model, adapters)
+            model.register_forward_pre_hook(self._describe_batch)
 
     @property
     def progress(self) -> int:
@@ -103,7 +112,7 @@ class Batcher:
 
     async def generate(self, sequence: Sequence) -> AsyncGenerator[list[int]]:
         """Yield new tokens until the limit or an end token. The end token is included."""
-        name, sent = _request_name(sequence.tenant, next(self._numbers)), 0
+        name, sent = _request_name(f"{sequence.tenant} {sequence.adapter}", next(self._numbers)), 0
         self._sequences[name] = sequence
         self._manager.register_result_handler(name, sequence.receive)
         try:
@@ -174,6 +183,15 @@ class Batcher:
         if processor and not processor.scheduler.active_requests:
             processor.scheduler.block_new_requests = False
 
+    def _describe_batch(self, *_: Any) -> None:
+        """A step's input is the new tokens of all its requests, one request after another."""
+        processor = self._manager.batch_processor  # None while transformers probes the model.
+        requests = processor.inputs_and_outputs.requests_in_batch if processor else ()
+        self._adapters.set_batch(
+            (each.state.logit_processor_kwargs["sequence"].adapter, each.query_length)
+            for each in requests
+        )
+
     def _wake_readers(self) -> None:
         for sequence in self._sequences.values():
             sequence.changed.set()
@@ -233,9 +251,9 @@ class Sampler(ContinuousBatchingLogitsProcessor):
         return chosen
 
 
-def _request_name(tenant: str, number: int) -> str:
-    """Return a unique request id that starts with the tenant's mask."""
-    mask = hashlib.blake2b(tenant.encode(), key=_SECRET, digest_size=_MASK.size)
+def _request_name(scope: str, number: int) -> str:
+    """Return a unique request id that starts with the mask of its tenant and adapter."""
+    mask = hashlib.blake2b(scope.encode(), key=_SECRET, digest_size=_MASK.size)
     return f"{mask.hexdigest()}-{number}"
 
 

@@ -14,7 +14,8 @@ class Detokenizer:
     def __init__(
         self, decode: Callable[[list[int]], str], stops: Sequence[str], prompt: Sequence[int] = ()
     ) -> None:
-        self.stopped = False
+        self.stopped = ""
+        """The stop string that has ended the text."""
         self._decode = decode
         self._stops = stops
         # A token's text depends on the tokens before it, so a few of them are decoded with it.
@@ -43,7 +44,7 @@ class Detokenizer:
     def _release(self, new: str) -> str:
         text = self._held + new
         if found := find_stop(text, self._stops):
-            self.stopped, self._held = True, ""
+            self.stopped, self._held = found[1], ""
             return text[: found[0]]
         cut = partial_start(text, self._stops)
         self._held = text[cut:]

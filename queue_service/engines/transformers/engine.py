@@ -57,13 +57,19 @@ class TransformersEngine:
             self._kind = await in_daemon_thread(partial(endpoints.kind_in, folder))
             load = partial(_load, self._kind, folder, self._args, self._model)
             self._has_begun_loading = True
+            if self._model.accelerator:
+                await _free_gpu()  # An error may have held an earlier engine's model past its stop.
             self._runner = await in_daemon_thread(load)
             await self._runner.start()
         except (weights.WeightsError, EngineDeadError) as error:
-            raise EngineDeadError(str(error)) from error
+            message = str(error)
         except Exception as error:  # Broken weights raise errors of every kind.
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
-            raise EngineDeadError(f"Can't load {self._model.weights!r}: {cause}") from error
+            message = f"Can't load {self._model.weights!r}: {cause}"
+        else:
+            return
+        # Not chained, because the cause's traceback would keep the weights in memory.
+        raise EngineDeadError(message)
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
         if message := endpoints.refusal(self._kind, attempt.url, self._model.name):
@@ -121,11 +127,13 @@ def _load(
         advice = "Run `pip install 'queue-service[transformers]'`."
         raise EngineDeadError(f"The module {error.name} is not installed. {advice}") from None
     has_gpu = model.accelerator is not None
+    if model.adapters and kind != "generator":
+        raise EngineDeadError("The transformers engine has adapters only for models that generate.")
     if kind == "cross-encoder":
         return CrossEncoder(folder, args, has_gpu=has_gpu)
     if kind == "embedder":
         return Embedder(folder, args, has_gpu=has_gpu)
-    return Generator(folder, args, model.prompt_format, has_gpu=has_gpu)
+    return Generator(folder, args, model.prompt_format, model.adapters, has_gpu=has_gpu)
 
 
 async def _free_gpu() -> None:

@@ -1,7 +1,7 @@
 """Generate chat and completion responses with a causal language model."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -44,6 +44,7 @@ class Generator:
         folder: Path,
         args: TransformersArgs,
         prompt_format: PromptFormat | None,
+        adapters: Mapping[str, str],
         *,
         has_gpu: bool,
     ) -> None:
@@ -53,7 +54,7 @@ class Generator:
         self._end_tokens = _end_tokens(model, self._prompts)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._context = min(positions or args.cache_tokens, args.cache_tokens)
-        self._batcher = Batcher(model, args)
+        self._batcher = Batcher(model, args, adapters)
 
     @property
     def progress(self) -> int:
@@ -160,7 +161,8 @@ class Generator:
         elif top_logprobs is not None:
             self._token_table()  # Fails before anything is generated.
         decoder = Decoder(body, prompt, output.end_tokens, matcher, top_logprobs)
-        return Sequence(attempt.tenant, prompt + output.tokens, output.remaining, decoder)
+        tokens = prompt + output.tokens
+        return Sequence(attempt.tenant, tokens, output.remaining, decoder, attempt.adapter)
 
     def _logprobs(self, attempt: Attempt, sequence: Sequence, output: Output) -> Body | None:
         if logprobs.top_count(attempt.url, attempt.body) is None:

@@ -48,8 +48,12 @@ class Output:
     def choice(self) -> Choice:
         calls = tuple(self._calls.calls()) if self._calls else ()
         return Choice(
-            self.text, "stop" if self._is_stopped() else "length", len(self.tokens), calls
+            self.text,
+            "stop" if self._is_stopped() else "length",
+            len(self.tokens),
+            calls,
+            stop=self._detokenizer.stopped,
         )
 
     def _is_stopped(self) -> bool:
-        return self._ended or self._detokenizer.stopped
+        return self._ended or bool(self._detokenizer.stopped)

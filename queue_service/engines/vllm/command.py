@@ -12,12 +12,15 @@ from queue_service.engines.chat_template import chat_template
 from queue_service.engines.protocol import EngineDeadError
 from queue_service.engines.vllm import launcher
 from queue_service.engines.vllm.loading import WeightsSource
+from queue_service.settings import adapters
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import MAX_STOPS, ModelSettings
 from queue_service.settings.parallelism import BACKEND, PIPELINE, TENSOR, parallel_args
 
 _PYTHON = re.compile(r"python[\d.]*t?")
 _MAX_LINE = 4096
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""What vLLM allows as `max_lora_rank`."""
 
 
 # vLLM treats an empty list as allowing every host. No host can have this name.
@@ -76,6 +79,7 @@ def _args(model: ModelSettings, settings: VllmSettings, source: WeightsSource) -
         "enable_log_requests": False,
         **parallel_args(model.accelerator, settings.args),
         **_prompt_args(model),
+        **_adapter_args(model),
     }
     user_args = {name: value for name, value in settings.args.items() if not _is_unset(name, value)}
     args = defaults | user_args | {"hf_token": None, "revision": source.revision}
@@ -85,6 +89,19 @@ def _args(model: ModelSettings, settings: VllmSettings, source: WeightsSource) -
 def _is_unset(name: str, value: Any) -> bool:
     """Null normally removes a flag, but without these two vLLM would leave devices idle."""
     return value is None and name in (TENSOR, PIPELINE)
+
+
+def _adapter_args(model: ModelSettings) -> dict[str, Any]:
+    if not model.adapters:
+        return {}
+    rank = max(adapters.read_config(Path(folder))["r"] for folder in model.adapters.values())
+    return {
+        "enable_lora": True,
+        "lora_modules": [{"name": name, "path": path} for name, path in model.adapters.items()],
+        "max_loras": model.adapter_slots,
+        "max_cpu_loras": max(len(model.adapters), model.adapter_slots),
+        "max_lora_rank": next((size for size in _LORA_RANKS if size >= rank), rank),
+    }
 
 
 def _prompt_args(model: ModelSettings) -> dict[str, Any]:

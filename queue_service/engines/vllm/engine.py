@@ -120,6 +120,7 @@ class VllmEngine:
         try:
             process = VllmProcess()
             client = HttpClient("http://vllm/v1", self._settings, socket=process.socket)
+            client.adapters = {name: name for name in self._model.adapters}
             self._server = process, client
             process.start(
                 command.command_line(self._model, self._settings, source, process.socket),

@@ -1,10 +1,11 @@
 """API keys. Only hashes are stored, so a copy of the ledger grants no access."""
 
 import hashlib
+import math
 import re
 import secrets
 import string
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from queue_service.ledger.db.database import Database
@@ -12,8 +13,10 @@ from queue_service.ledger.db.database import Database
 MAX_LIVE_KEYS = 10_000
 """Each API process caches all live keys, so that it can authenticate while Postgres is down."""
 
+MAX_NAME_CHARACTERS = 200
+
 MAX_REVOKED_KEYS = 1000
-"""Older revoked keys are deleted, which keeps the table small."""
+"""Older revoked or expired keys are deleted, which keeps the table small."""
 
 CHANGED = "qs_keys"
 """The channel that is notified when a key is created or revoked."""
@@ -23,12 +26,13 @@ _ALPHABET = string.ascii_letters + string.digits
 _LENGTH = 43  # 256 bits, which need no salt and no slow hash.
 _FORM = re.compile(rf"{_PREFIX}[{_ALPHABET}]{{{_LENGTH}}}")
 _LOCK = 0x7173_4B59
-_COLUMNS = "id, tenant, admin, name, hint, created_at, revoked_at"
+_COLUMNS = "id, tenant, admin, name, hint, created_at, revoked_at, expires_at"
+_IS_LIVE = "revoked_at IS NULL AND (expires_at > now()) IS NOT FALSE"
 
 _CREATE = f"""
-    INSERT INTO ledger.api_keys (id, hash, tenant, admin, name, hint)
-    SELECT $1, $2, $3, $4, $5, $6
-    WHERE (SELECT count(*) FROM ledger.api_keys WHERE revoked_at IS NULL) < $7
+    INSERT INTO ledger.api_keys (id, hash, tenant, admin, name, hint, expires_at)
+    SELECT $1, $2, $3, $4, $5, $6, now() + $7 * interval '1 second'
+    WHERE (SELECT count(*) FROM ledger.api_keys WHERE {_IS_LIVE}) < $8
     RETURNING {_COLUMNS}
 """
 
@@ -37,17 +41,17 @@ _REVOKE = f"""
     WHERE id = $1 OR hash = $2 RETURNING {_COLUMNS}
 """
 
-_DELETE_OLD = """
+_DELETE_OLD = f"""
     DELETE FROM ledger.api_keys WHERE id = ANY (ARRAY(
-        SELECT id FROM ledger.api_keys WHERE revoked_at IS NOT NULL
-        ORDER BY revoked_at DESC OFFSET $1
+        SELECT id FROM ledger.api_keys WHERE NOT ({_IS_LIVE})
+        ORDER BY least(revoked_at, expires_at) DESC OFFSET $1
     ))
 """
 
 # Returns only the version if it equals the caller's.
-_LIVE = """
-    WITH live AS (SELECT id, hash, tenant, admin FROM ledger.api_keys WHERE revoked_at IS NULL)
-    SELECT version, hash, tenant, admin
+_LIVE = f"""
+    WITH live AS (SELECT id, hash, tenant, admin, expires_at FROM ledger.api_keys WHERE {_IS_LIVE})
+    SELECT version, hash, tenant, admin, id, extract(epoch FROM expires_at)::float8 AS expires_at
     FROM (SELECT sha256(coalesce(string_agg(hash, '' ORDER BY id), '')) AS version FROM live) v
     LEFT JOIN live ON version <> $1
 """
@@ -63,6 +67,8 @@ class Caller:
 
     tenant: str
     admin: bool
+    key_id: str | None = field(default=None, compare=False)
+    expires_at: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +82,7 @@ class ApiKey:
     hint: str
     created_at: datetime
     revoked_at: datetime | None
+    expires_at: datetime | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,20 +98,36 @@ def is_key(text: str) -> bool:
     return _FORM.fullmatch(text) is not None
 
 
+def is_id(text: str) -> bool:
+    return re.fullmatch(r"key_[0-9a-f]{16}", text) is not None
+
+
+def check_name(name: str) -> str:
+    if not (name.isprintable() and len(name) <= MAX_NAME_CHARACTERS):
+        raise ValueError(f"takes up to {MAX_NAME_CHARACTERS} printable characters")
+    return name
+
+
 def hashed(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
 async def create(
-    database: Database, tenant: str, *, admin: bool = False, name: str | None = None
+    database: Database,
+    tenant: str,
+    *,
+    admin: bool = False,
+    name: str | None = None,
+    expires_in: float | None = None,
 ) -> tuple[str, ApiKey]:
     """Create a key. Return its secret, which can't be read again, and its record."""
     secret = _PREFIX + "".join(secrets.choice(_ALPHABET) for _ in range(_LENGTH))
     key_id, hint = f"key_{secrets.token_hex(8)}", f"{_PREFIX}...{secret[-4:]}"
     async with database.transaction(_LOCK) as connection:
         row = await connection.fetchrow(
-            _CREATE, key_id, hashed(secret), tenant, admin, name, hint, MAX_LIVE_KEYS
+            _CREATE, key_id, hashed(secret), tenant, admin, name, hint, expires_in, MAX_LIVE_KEYS
         )
+        await connection.execute(_DELETE_OLD, MAX_REVOKED_KEYS)
         await connection.execute(f"NOTIFY {CHANGED}")
     if row is None:
         raise TooManyKeysError(f"There are {MAX_LIVE_KEYS} live keys, the limit. Revoke one first.")
@@ -114,7 +137,7 @@ async def create(
 async def revoke(database: Database, id_or_secret: str) -> ApiKey | None:
     """Revoke a key and return its record, or None if it doesn't exist. Idempotent."""
     # The key itself must not reach Postgres, whose log may hold a statement's parameters.
-    key_id = id_or_secret if re.fullmatch(r"key_[0-9a-f]{16}", id_or_secret) else None
+    key_id = id_or_secret if is_id(id_or_secret) else None
     key_hash = hashed(id_or_secret) if is_key(id_or_secret) else None
     async with database.transaction(_LOCK) as connection:
         row = await connection.fetchrow(_REVOKE, key_id, key_hash)
@@ -124,7 +147,7 @@ async def revoke(database: Database, id_or_secret: str) -> ApiKey | None:
 
 
 async def listed(database: Database, tenant: str | None = None) -> list[ApiKey]:
-    """Return live and revoked keys, oldest first."""
+    """Return all keys, live or not, oldest first."""
     statement = f"""
         SELECT {_COLUMNS} FROM ledger.api_keys WHERE $1::text IS NULL OR tenant = $1
         ORDER BY created_at, id
@@ -132,10 +155,20 @@ async def listed(database: Database, tenant: str | None = None) -> list[ApiKey]:
     return [ApiKey(*row) for row in await database.fetch(statement, tenant)]
 
 
+async def live_counts(database: Database) -> dict[str, int]:
+    """Return how many live keys each tenant has, if it has any key at all."""
+    statement = f"SELECT tenant, count(*) FILTER (WHERE {_IS_LIVE}) FROM ledger.api_keys GROUP BY 1"
+    return dict(await database.fetch(statement))
+
+
 async def live(database: Database, known: LiveKeys | None = None) -> LiveKeys:
     """Return the live keys. If they equal `known`, Postgres doesn't send them again."""
     rows = await database.fetch(_LIVE, known.version if known else b"")
     if known and known.version == rows[0]["version"]:
         return known
-    callers = {row["hash"]: Caller(row["tenant"], row["admin"]) for row in rows if row["hash"]}
+    callers = {
+        row["hash"]: Caller(row["tenant"], row["admin"], row["id"], row["expires_at"] or math.inf)
+        for row in rows
+        if row["hash"]
+    }
     return LiveKeys(rows[0]["version"], callers)

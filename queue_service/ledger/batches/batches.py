@@ -47,6 +47,8 @@ class BatchSpec:
     retry_of: str | None = None
     only_file_id: str | None = None
     trace: str | None = None
+    key_id: str | None = None
+    is_message_batch: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -126,6 +128,15 @@ _PAGE = _reports("""(
     ) ORDER BY tenant DESC, seq DESC LIMIT $3
 )""")
 
+_MESSAGE_BATCHES = {
+    is_newer: _reports(f"""(
+        SELECT * FROM ledger.batches WHERE tenant = $1 AND is_message_batch AND (
+            seq {">" if is_newer else "<"} (SELECT seq FROM ledger.batches WHERE id = $2)
+        ) IS NOT FALSE ORDER BY seq {"ASC" if is_newer else "DESC"} LIMIT $3
+    )""")
+    for is_newer in (False, True)
+}
+
 # If no line is admitted yet, none will be: clearing the claim fences the validating worker.
 _CANCEL = f"""
     UPDATE ledger.batches
@@ -174,6 +185,19 @@ async def listing(
 ) -> list[BatchReport]:
     """List the tenant's batches, newest first, starting after the batch `after`."""
     return [_to_report(row) for row in await database.fetch(_PAGE, tenant, after, limit)]
+
+
+async def message_batches(
+    database: Database, tenant: str, cursor: str | None, limit: int, *, newer: bool
+) -> list[BatchReport]:
+    """List those of Anthropic's API that are next to the batch `cursor`, newest first."""
+    rows = await database.fetch(_MESSAGE_BATCHES[newer], tenant, cursor, limit)
+    return list(map(_to_report, rows))
+
+
+async def unlist_message_batch(database: Database, batch_id: str) -> None:
+    statement = "UPDATE ledger.batches SET is_message_batch = false WHERE id = $1"
+    await database.fetch(statement, batch_id)
 
 
 async def cancel(database: Database, tenant: str, batch_id: str) -> None:

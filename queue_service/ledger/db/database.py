@@ -13,7 +13,7 @@ from queue_service.ledger.db.connections import DEADLINE_SECONDS, OUTAGES, SESSI
 from queue_service.ledger.db.primary import NotPrimaryError
 from queue_service.settings import PostgresSettings
 
-SCHEMA_VERSION = "0015"
+SCHEMA_VERSION = "0016"
 MAX_MESSAGE_CHARACTERS = 2000
 GROUP_BYTES = 16 << 20
 """A group of bodies or responses ends with the first one that takes it past this size."""

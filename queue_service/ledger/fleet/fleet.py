@@ -104,6 +104,15 @@ async def backlog_by_tenant(database: Database) -> list[Backlog]:
     return [Backlog(**row) for row in await database.fetch(_BACKLOG_BY_TENANT)]
 
 
+async def backlog_by_adapter(database: Database) -> list[tuple[str, str, int]]:
+    """Return the model, name and unfinished requests of each adapter that has any."""
+    statement = f"""
+        SELECT model, adapter, sum(unfinished)::bigint FROM {COUNTED} WHERE adapter <> ''
+        GROUP BY model, adapter HAVING sum(unfinished) > 0 ORDER BY model, adapter
+    """
+    return [(model, adapter, count) for model, adapter, count in await database.fetch(statement)]
+
+
 async def admitted(database: Database) -> dict[str, int]:
     """Return how many requests each model's queue has ever admitted."""
     return dict(await database.fetch(_ADMITTED))

@@ -35,14 +35,14 @@ LOCKED_BYTES = 2 << 20
 _ONE_TRIP_BYTES = 256 << 10
 """Above this size, the risk of sending a group twice outweighs the trips that it would save."""
 
-_ROW_COLUMNS, _LABEL_COLUMNS, _MOVE_COLUMNS = 23, 2, 6
+_ROW_COLUMNS, _LABEL_COLUMNS, _MOVE_COLUMNS = 25, 2, 6
 _AS_GIVEN = """
     priority, tenant, fingerprint, custom_id, webhook, metadata, model, url, body, expires_in,
     retry_of, in_array, source, batch_id, results_topic, return_address, is_background, trace,
-    footprint
+    footprint, account
 """
-_FLOW = "model, tenant, priority, source, batch_id, lane, by_prefix"
-_FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.source, g.batch_id, g.lane, g.by_prefix"
+_FLOW = "model, tenant, priority, source, batch_id, lane, by_prefix, adapter"
+_FLOW_OF_GROUP = ", ".join(f"g.{name}" for name in _FLOW.split(", "))
 
 # Under the admission lock, the snapshot has every id that was admitted. Erasure swaps a request for
 # a tombstone without that lock, but one snapshot shows one or the other. The joins are
@@ -50,7 +50,7 @@ _FLOW_OF_GROUP = "g.model, g.tenant, g.priority, g.source, g.batch_id, g.lane, g
 _ADMIT = f"""
     WITH moves AS (
         SELECT * FROM unnest(
-            $26::text[], $27::int[], $28::text[], $29::bigint[], $30::int[], $31::bigint[]
+            $28::text[], $29::int[], $30::text[], $31::bigint[], $32::int[], $33::bigint[]
         ) AS g (topic, partition, generation, next_offset, leader_epoch, stored)
     ), gate (is_open) AS MATERIALIZED (
         SELECT CASE
@@ -61,7 +61,7 @@ _ADMIT = f"""
                         = (m.topic, m.partition, m.generation)
                 ), -1)
             ) THEN false
-            WHEN $32 THEN true  -- The transaction has the lock.
+            WHEN $34 THEN true  -- The transaction has the lock.
             WHEN EXISTS (
                 SELECT FROM ledger.tombstones WHERE id = ANY ($1::uuid[]) AND kind = 'cancelled'
             ) THEN false
@@ -85,7 +85,7 @@ _ADMIT = f"""
             $1::uuid[], $2::timestamptz[], $3::smallint[], $4::text[], $5::bytea[], $6::text[],
             $7::text[], $8::bytea[], $9::text[], $10::text[], $11::bytea[], $12::float8[],
             $13::uuid[], $14::bool[], $15::text[], $16::text[], $17::text[], $18::bytea[],
-            $19::bool[], $20::text[], $21::int[]
+            $19::bool[], $20::text[], $21::int[], $22::text[]
         ) WITH ORDINALITY AS g (id, created_at, {_AS_GIVEN}, place)
     ), fresh AS (
         INSERT INTO ledger.requests (id, created_at, {_AS_GIVEN})
@@ -102,16 +102,20 @@ _ADMIT = f"""
     ), labelled AS (
         INSERT INTO ledger.labels (label, seq)
         SELECT label, seq
-        FROM unnest($24::uuid[], $25::uuid[]) AS l (id, label) FULL JOIN fresh USING (id)
-        WHERE cardinality($24) > 0 AND num_nulls(label, seq) = 0
+        FROM unnest($26::uuid[], $27::uuid[]) AS l (id, label) FULL JOIN fresh USING (id)
+        WHERE cardinality($26) > 0 AND num_nulls(label, seq) = 0
     ), grouped AS (
         SELECT {_FLOW}, array_agg(seq ORDER BY seq) AS seqs,
                array_agg(expires_at ORDER BY seq) AS expiries, array_agg(path ORDER BY seq) AS paths
-        FROM fresh FULL JOIN (
-            SELECT *, path IS NOT NULL AS by_prefix
-            FROM unnest($1, $22::smallint[], $23::bytea[]) AS l (id, lane, path)
-        ) lanes USING (id)
-        WHERE coalesce(model, '') <> '' GROUP BY {_FLOW}
+        FROM (
+            SELECT seq, expires_at, tenant, priority, source, batch_id, lane, path,
+                   path IS NOT NULL AS by_prefix, coalesce(base, model) AS model,
+                   CASE WHEN base IS NULL THEN '' ELSE model END AS adapter
+            FROM fresh
+            FULL JOIN unnest($1, $23::smallint[], $24::bytea[], $25::text[])
+                 AS l (id, lane, path, base) USING (id)
+            WHERE coalesce(model, '') <> ''
+        ) routed GROUP BY {_FLOW}
     ), placed AS MATERIALIZED (
         SELECT *, coalesce(
             (SELECT id FROM ledger.flows WHERE ({_FLOW}) = ({_FLOW_OF_GROUP})),
@@ -284,4 +288,5 @@ def _row(placed: Placed) -> tuple[Any, ...]:
     retry_of = r.retry_of and ids.to_uuid(r.retry_of)
     origin = (r.source, r.batch_id, r.results_topic, r.return_address, r.is_background, r.trace)
     asked = (r.webhook, r.metadata, r.model, r.url, r.body, r.expires_in, retry_of)
-    return (*head, *asked, placed.in_array, *origin, placed.footprint, placed.lane, placed.path)
+    place = (placed.lane, placed.path, r.base_model)
+    return (*head, *asked, placed.in_array, *origin, placed.footprint, r.account, *place)

@@ -54,6 +54,7 @@ class Claim:
     priority: int = 0
     url: str
     body: bytes
+    adapter: str = ""
     faults: int
     """How many of its attempts ended in a transient error."""
     losses: int = 0
@@ -124,7 +125,7 @@ def _take(first_rows: str) -> str:
     ), weighed AS MATERIALIZED (
         SELECT *, extra = 0 OR sum(extra) OVER (ORDER BY nth, place) <= $6::bigint AS has_room
         FROM next n, LATERAL (
-            SELECT id, tenant, priority, url, body, trace, created_at,
+            SELECT id, tenant, priority, url, body, trace, created_at, model AS asked_model,
                    least(coalesce(footprint, octet_length(body)), $7::bigint) AS footprint
             FROM ledger.requests WHERE seq = n.seq LIMIT 1
         ) r, LATERAL (
@@ -269,6 +270,7 @@ def _to_claim(row: Any) -> Claim:
         priority=row["priority"],
         url=row["url"],
         body=row["body"],
+        adapter="" if row["asked_model"] == row["model"] else row["asked_model"],
         faults=row["faults"],
         losses=row["losses"],
         strikes=row["strikes"],

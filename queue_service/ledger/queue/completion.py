@@ -25,7 +25,7 @@ from queue_service.ledger.queue.batch_counts import count_lines
 from queue_service.ledger.queue.claims import Claim
 from queue_service.ledger.queue.counters import count_ended
 from queue_service.ledger.queue.outbox import DESTINATION
-from queue_service.ledger.queue.usage import meter
+from queue_service.ledger.queue.usage import METERED, meter
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.usage import NO_USAGE, Usage
 
@@ -113,7 +113,7 @@ def _transition(outcome: str, *, stops_claims: bool = False) -> str:
                      message, usage) AS ({outcome}),
         ended AS MATERIALIZED (
             SELECT e.*, r.* FROM ending e, LATERAL (
-                SELECT id, tenant, model, webhook, results_topic, batch_id FROM ledger.requests
+                SELECT id, webhook, results_topic, {METERED} FROM ledger.requests
                 WHERE seq = e.seq LIMIT 1
             ) r
         ), stored AS (

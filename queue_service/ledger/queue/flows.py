@@ -1,10 +1,10 @@
 """The queue is a set of flows. `scheduling.fair` chooses among them.
 
 A flow holds the requests of one model, tenant and priority that arrived the same way: singly, in
-arrays, from one source or in one batch. They are divided further by `scheduling.lanes`, and by
-whether their prompts are long enough to have a path. A request's rank is its number in its flow,
-and never changes. So a cancel, a pause or a new weight rewrites no other request's row. Requests
-are claimed by rank, or if they have paths, as `scheduling.prefix_order` chooses.
+arrays, from one source or in one batch. They are divided further by `scheduling.lanes`, by
+adapter, and by whether their prompts are long enough to have a path. A request's rank is its number
+in its flow, and never changes. So a cancel, a pause or a new weight rewrites no other request's
+row. Requests are claimed by rank, or if they have paths, as `scheduling.prefix_order` chooses.
 
 Claimed rows stay in the index until vacuum removes them, which any long transaction can delay. So
 no scan starts at a flow's beginning. A row is *fresh* until it is first claimed. Ranks only grow,
@@ -26,8 +26,14 @@ COVERS = """
 """
 """SQL for whether the pause `p` applies to the flow `f`."""
 
-PAUSED = f"EXISTS (SELECT FROM ledger.pauses p WHERE {COVERS})"
-"""SQL for whether the flow `f` is paused."""
+IS_SPENT = "spent >= amount AND resets_at > now()"
+"""SQL for whether a row of `budgets` stops its tenant."""
+
+PAUSED = f"""(
+    EXISTS (SELECT FROM ledger.pauses p WHERE {COVERS})
+    OR coalesce((SELECT {IS_SPENT} FROM ledger.budgets WHERE tenant = f.tenant), false)
+)"""
+"""SQL for whether the flow `f` is held by a pause, or by its tenant's budget."""
 
 BLOCKED = f"""({PAUSED} OR EXISTS (
     SELECT FROM ledger.batches b
@@ -89,7 +95,7 @@ def _ready_flows_sql(which: str) -> str:
     return f"""
         SELECT f.id, f.tenant, f.priority, coalesce(fresh.rank, f.head) AS head,
                coalesce(returned.seq, fresh.seq) AS oldest,
-               {WEIGHT} AS weight, f.by_prefix, d.due,
+               {WEIGHT} AS weight, f.by_prefix, f.adapter, d.due,
                CASE WHEN d.due IS NULL THEN 0 ELSE ({_BACKLOG}) END AS backlog
         FROM ledger.flows f
         LEFT JOIN LATERAL ({returned("f.id")} LIMIT 1) returned ON true

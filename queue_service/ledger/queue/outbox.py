@@ -2,7 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import orjson
 
 from queue_service.ledger.db.database import Database, columns, fits, request_lock
 from queue_service.ledger.db.notifier import ENDED
@@ -10,11 +12,19 @@ from queue_service.ledger.queue import status_rows
 from queue_service.protocol import ids
 from queue_service.protocol.status import timestamp
 
-Kind = Literal["webhook", "topic"]
+Kind = Literal["webhook", "topic", "alert"]
 
 _HOST = "left(lower(substring(webhook FROM '//(?:[^/?#]*@)?([^/?#]*)')), 300)"
 DESTINATION = f"tenant || ' ' || {_HOST}"
 """SQL for a request's tenant, and the host and port of its webhook."""
+
+
+class Alert(NamedTuple):
+    """A webhook about a tenant as a whole. `status` is as in `OutboxEntry`."""
+
+    tenant: str
+    url: str
+    status: dict[str, Any]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -28,8 +38,8 @@ class OutboxEntry:
     tries: int
     age: float
     status: dict[str, Any]
-    """A request's status, or a batch's `id`, `tenant`, `status` and `finished_at`."""
-    subject: Literal["request", "response", "batch"] = "request"
+    """A request's status, or the `id`, `tenant`, `status` and `finished_at` of another subject."""
+    subject: Literal["request", "response", "batch", "budget"] = "request"
     return_address: bytes | None = None
     trace: str | None = None
 
@@ -66,7 +76,8 @@ _TAKE = f"""
         WHERE id = ANY (ARRAY(SELECT id FROM sized WHERE fits)) AND (retry_at IS NULL) IS TRUE
         RETURNING *
     )
-    SELECT t.id AS delivery, t.destination, t.tries, request.*, batch.*,
+    SELECT t.id AS delivery, t.destination, t.tries, t.url AS alert_url, t.event,
+           request.*, batch.*,
            extract(epoch FROM now() - t.created_at)::float8 AS age
     FROM taken t LEFT JOIN LATERAL (
         SELECT r.webhook, r.is_background, r.return_address, r.trace, {status_rows.COLUMNS}
@@ -79,10 +90,16 @@ _TAKE = f"""
 """
 
 _DUE_KINDS = """
-    SELECT k.kind FROM unnest(ARRAY['topic', 'webhook']) AS k (kind), LATERAL (
+    SELECT k.kind FROM unnest(ARRAY['topic', 'webhook', 'alert']) AS k (kind), LATERAL (
         SELECT FROM ledger.outbox WHERE kind = k.kind AND retry_at IS NULL
         ORDER BY destination LIMIT 1
     ) due
+"""
+
+_ADD_ALERTS = f"""
+    INSERT INTO ledger.outbox (kind, destination, url, event)
+    SELECT 'alert', {DESTINATION}, webhook, event
+    FROM unnest($1::text[], $2::text[], $3::bytea[]) AS g (tenant, webhook, event)
 """
 
 _POSTPONE = """
@@ -116,6 +133,12 @@ _REDELIVER = f"""
 """
 
 
+async def add_alerts(connection: Any, alerts: Collection[Alert]) -> None:
+    if alerts:
+        rows = ((alert.tenant, alert.url, orjson.dumps(alert.status)) for alert in alerts)
+        await connection.execute(_ADD_ALERTS, *columns(rows))
+
+
 async def due_kinds(database: Database) -> list[Kind]:
     """Return the kinds that have entries to take."""
     return [row["kind"] for row in await database.fetch(_DUE_KINDS, keep_plan=True)]
@@ -139,6 +162,9 @@ async def take(
 
 def _to_entry(row: Any) -> OutboxEntry:
     delivery = {"id": row["delivery"]} | {n: row[n] for n in ("destination", "tries", "age")}
+    if event := row["event"]:
+        url, status = row["alert_url"], orjson.loads(event)
+        return OutboxEntry(**delivery, url=url, status=status, subject="budget")
     if row["batch"]:
         batch_id, tenant, state, ended_at, url, trace = row["batch"]
         status = {"id": batch_id, "tenant": tenant, "status": state}

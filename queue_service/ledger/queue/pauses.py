@@ -65,8 +65,6 @@ _LIFT = f"""
 
 _OVERLAPPING = _described(f"ledger.pauses p WHERE {_OVERLAPS}", "$1")
 
-_TENANTS = "SELECT tenant FROM ledger.api_keys UNION SELECT tenant FROM ledger.flows"
-
 
 async def pause(database: Database, scope: Scope, *, by_admin: bool) -> Pause:
     """Create a pause, or return the existing one."""
@@ -88,11 +86,6 @@ async def resume(database: Database, scope: Scope, *, by_admin: bool) -> list[Pa
 async def overlapping(database: Database, scope: Scope) -> list[Pause]:
     """Return the pauses that overlap the scope, oldest first, with counts for its tenant."""
     return [_to_pause(row) for row in await database.fetch(_OVERLAPPING, *scope)]
-
-
-async def tenants(database: Database) -> set[str]:
-    """Return the tenants that have had a key or have work."""
-    return {row["tenant"] for row in await database.fetch(_TENANTS)}
 
 
 def _to_pause(row: Any) -> Pause:

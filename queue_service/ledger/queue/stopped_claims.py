@@ -22,7 +22,7 @@ _REPORT = f"""
         USING unnest($1::bigint[], $2::int[], $3::int[], $4::int[], $5::int[])
               AS g (claim, input, cached, output, reasoning)
         WHERE s.claim = g.claim
-        RETURNING tenant, model, batch_id, NULL::text AS status, ARRAY[
+        RETURNING tenant, model, batch_id, account, false AS has_deadline, NULL AS status, ARRAY[
             greatest(input - input_tokens, 0), cached,
             greatest(output - output_tokens, 0), reasoning
         ] AS usage
@@ -37,8 +37,8 @@ def note(rows: str) -> str:
     """SQL that records the running requests among `rows`, which have the columns of `meter`."""
     return f"""
         INSERT INTO ledger.stopped_claims
-               (claim, input_tokens, output_tokens, tenant, model, batch_id)
-        SELECT claim, usage[1], usage[3], tenant, model, batch_id FROM {rows}
+               (claim, input_tokens, output_tokens, tenant, model, batch_id, account)
+        SELECT claim, usage[1], usage[3], tenant, model, batch_id, account FROM {rows}
         WHERE claim IS NOT NULL
     """
 

@@ -16,7 +16,7 @@ from queue_service.ledger.queue import admission, stopped_claims
 from queue_service.ledger.queue.batch_counts import count_lines
 from queue_service.ledger.queue.completion import NOTIFY_REPLICA
 from queue_service.ledger.queue.counters import count_ended
-from queue_service.ledger.queue.usage import meter
+from queue_service.ledger.queue.usage import METERED, meter
 from queue_service.ledger.requests import statuses
 
 GROUP = 500
@@ -31,7 +31,7 @@ _UNQUEUE = f"""
                   {NOTIFY_REPLICA}
     ), counted AS ({count_ended("gone")} RETURNING flow), ended AS MATERIALIZED (
         SELECT r.*, 'cancelled' AS status, usage, claim FROM gone, LATERAL (
-            SELECT tenant, model, batch_id FROM ledger.requests WHERE seq = gone.seq LIMIT 1
+            SELECT {METERED} FROM ledger.requests WHERE seq = gone.seq LIMIT 1
         ) r
     ), tallied AS ({count_lines("ended", after="counted")} RETURNING batch_id),
     metered AS ({meter("ended", after="tallied")}), noted AS ({stopped_claims.note("ended")})

@@ -13,7 +13,7 @@ from queue_service.scheduling.lanes import FIRST_ARRAY_LANE
 FRESH_SECONDS = 30
 """In older stats the replica speed is still used, but arrivals and running counts are not."""
 
-NAME = "ROW(f.tenant, f.priority, f.source, f.batch_id, f.lane, f.by_prefix)::text"
+NAME = "ROW(f.tenant, f.priority, f.source, f.batch_id, f.lane, f.by_prefix, f.adapter)::text"
 """SQL for the flow `f`'s name. Unlike its id, the name survives the flow being closed."""
 
 

@@ -20,7 +20,7 @@ class WaitReason(NamedTuple):
 
 def diagnose(waiting: Status, fleet: Callable[[], dict[str, Any]]) -> WaitReason:
     """Look for a pause, or for a problem with the model if the key may read the fleet."""
-    paused = "It is paused. See `queue-service pauses`." if waiting.paused else ""
+    paused = waiting.paused_reason or ""
     try:
         model = next((m for m in fleet()["models"] if m["name"] == waiting.model), None)
     except PermissionDeniedError:
@@ -28,4 +28,4 @@ def diagnose(waiting: Status, fleet: Callable[[], dict[str, Any]]) -> WaitReason
     if model is None:
         return WaitReason(paused)
     states = {replica["state"] for replica in model["replicas"]}
-    return WaitReason(model["blocked_reason"] or paused, states == {"failed"})
+    return WaitReason(paused or model["blocked_reason"] or "", states == {"failed"})

@@ -8,8 +8,12 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from queue_service.settings import Settings
+from queue_service.base import wording
+from queue_service.ledger.db.database import open_database
+from queue_service.ledger.fleet.settings_problems import follow_settings
+from queue_service.settings import PostgresSettings, Settings
 from queue_service.settings.kafka import PLAIN_TEXT
+from queue_service.settings.live import LiveSettings
 from queue_service.tools.local import StackError, configuration, say, supervisor
 from queue_service.tools.local.api_key import provide_own_key
 from queue_service.tools.local.children import Children, Command
@@ -34,18 +38,7 @@ class Components:
         self.kafka = Kafka(children)
         self.postgres = Postgres(children)
         self.ray = RayHead(children)
-        self._settings_file = configuration.write(
-            settings,
-            children.folder,
-            kafka={
-                **PLAIN_TEXT,
-                "bootstrap_servers": self.kafka.servers,
-                "create_topics": True,
-                "replication_factor": 1,
-            },
-            postgres={"url": self.postgres.url, "direct_url": None},
-            ray={"address": self.ray.address},
-        )
+        self._settings_file = self._write_settings()
         self.api = Api(children, self._settings_file, port)
         self.workers = Workers(children, self._settings_file, self.ray, settings.workers.drain)
         self.models = ModelMonitor(self.api, settings)
@@ -103,6 +96,35 @@ class Components:
         if self._settings.auth == "keys":
             self.api.key = await provide_own_key(self._children.folder, self.postgres.url)
         say("Starting the API and the workers")
+
+    async def follow(self, live: LiveSettings) -> None:
+        """Pass each change of the user's settings on to the API and the workers."""
+
+        def apply() -> None:
+            if live.current != self._settings:
+                self._settings = live.current
+                self._write_settings()
+                self.models.apply(live.current)
+            say(wording.printable(live.problem or "The changed settings hold."))
+
+        async with open_database(
+            PostgresSettings.model_validate({"url": self.postgres.url})
+        ) as database:
+            await follow_settings(live, database, "dev", apply)
+
+    def _write_settings(self) -> Path:
+        return configuration.write(
+            self._settings,
+            self._children.folder,
+            kafka={
+                **PLAIN_TEXT,
+                "bootstrap_servers": self.kafka.servers,
+                "create_topics": True,
+                "replication_factor": 1,
+            },
+            postgres={"url": self.postgres.url, "direct_url": None},
+            ray={"address": self.ray.address},
+        )
 
     async def _fetch_weights(self) -> None:
         """Download weights. If one model's fail, the others run and its replicas retry."""

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,12 @@ ON_GPU = {
 }
 
 
-def load(config: Path | None) -> Settings:
+def load(config: Path | None, on_read: Callable[[Path], None] = lambda _: None) -> Settings:
     """Load the user's settings. By default there is one small model, and no API keys."""
     if config is None:
         settings = load_settings(None, {"QS_MODELS": json.dumps([_default_model()]), **os.environ})
     else:
-        settings = load_settings(config)
+        settings = load_settings(config, on_read=on_read)
     if "auth" not in settings.model_fields_set:
         settings = settings.model_copy(update={"auth": "none"})
     if "models" in settings.model_fields_set:
@@ -35,13 +36,18 @@ def load(config: Path | None) -> Settings:
 def write(settings: Settings, folder: DataFolder, **addresses: dict[str, Any]) -> Path:
     """Write the settings to a file, so that a restarted component gets the same as the others."""
     document = json.loads(json.dumps(settings.model_dump(), default=revealed))
+    # With their defaults spelled out, thousands of tenants would pass the limit on a file's size.
+    tenants = {
+        name: its.model_dump(exclude_defaults=True) for name, its in settings.tenants.items()
+    }
+    document["tenants"] = json.loads(json.dumps(tenants, default=revealed))
     for section, values in addresses.items():
         document[section] |= values
     for model in document["models"]:
         if (model["weights"] or "").startswith("~"):  # Ray's actors have another home.
             model["weights"] = os.path.expanduser(model["weights"])  # noqa: PTH111
     path = folder.subfolder("state") / "settings.yaml"
-    write_private(path, json.dumps(document, indent=2))
+    write_private(path, json.dumps(document, separators=(",", ":")))
     return path
 
 

@@ -40,7 +40,7 @@ async def download_weights(
     """
     missing: list[str] = []
     for index, model in enumerate(settings.models):
-        if model.engine.type in ("vllm", "transformers") and model.name not in missing:
+        if model.reads_weights and model.name not in missing:
             # Run in a child process, so that Ctrl-C kills the download and its subprocesses.
             arguments = [
                 *PYTHON,

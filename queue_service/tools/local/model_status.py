@@ -23,15 +23,18 @@ class ModelMonitor:
 
     def __init__(self, api: Api, settings: Settings) -> None:
         self._api = api
-        self._accelerated = {model.name for model in settings.models if model.accelerator}
-        self._has_minimum = {model.name for model in settings.models if model.replicas.min}
-        self._may_idle = {m.name for m in settings.models if m.replicas.max} - self._has_minimum
+        self.apply(settings)
         self._awaits_initial = {model.name for model in settings.models if model.replicas.initial}
         self._wanted_since: dict[str, tuple[int, float]] = {}
         self.any_ready = False
         self.without_weights: set[str] = set()
         """The models whose failed download has already been reported."""
         self._states: dict[str, str] = {}
+
+    def apply(self, settings: Settings) -> None:
+        self._accelerated = {model.name for model in settings.models if model.accelerator}
+        self._has_minimum = {model.name for model in settings.models if model.replicas.min}
+        self._may_idle = {m.name for m in settings.models if m.replicas.max} - self._has_minimum
 
     @property
     def has_problem(self) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from queue_service.settings import Settings
+from queue_service.settings.live import LiveSettings
 from queue_service.tools.local import StackError, configuration, ports, say
 from queue_service.tools.local.api_key import read_own_key
 from queue_service.tools.local.children import POLL_SECONDS, Children, children_of
@@ -27,13 +28,16 @@ def serve(
     config: Path | None, data_dir: Path | None, port: int, on_ready: Callable[[str, Settings], None]
 ) -> None:
     """Run the stack until a signal asks it to stop. `on_ready` gets the URL and the settings."""
-    settings, interrupts = configuration.load(config), Interrupts()
+    live = LiveSettings.following(lambda on_read: configuration.load(config, on_read))
+    settings, interrupts = live.current, Interrupts()
 
     async def work(components: Components) -> None:
         await components.start()
         components.write_ready_file(config)
         on_ready(components.api.url, settings)
-        await components.supervise(on_change=lambda: components.write_ready_file(config))
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(components.follow(live))
+            await components.supervise(on_change=lambda: components.write_ready_file(config))
 
     with (
         interrupts.caught(),

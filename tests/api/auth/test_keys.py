@@ -9,6 +9,7 @@ from queue_service.api.app import create_app
 from queue_service.api.auth import keyring
 from queue_service.ledger.auth import keys
 from queue_service.settings import parse_settings
+from queue_service.settings.live import LiveSettings
 from tests.support.relay import Relay
 from tests.support.service import Service, eventually
 
@@ -31,7 +32,7 @@ def test_every_route_needs_a_key_but_the_probes_and_the_docs(service):
     stranger, documented = service.http_with(None), service.http.get("/openapi.json").json()
     assert documented["components"]["securitySchemes"]["apiKey"]["scheme"] == "bearer"
     let_in = set()
-    for route in iter_route_contexts(create_app(service.settings).routes):
+    for route in iter_route_contexts(create_app(LiveSettings(service.settings)).routes):
         for method in route.methods:
             is_refused = stranger.request(method, route.path_format).status_code == 401
             if not is_refused:

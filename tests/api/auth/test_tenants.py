@@ -10,9 +10,10 @@ from queue_service import InvalidWebhookError, verify_webhook
 from queue_service.api.app import create_app
 from queue_service.protocol import ids
 from queue_service.settings import Settings, parse_settings
+from queue_service.settings.live import LiveSettings
 from tests.support.service import ENDLESS, Service, eventually, simulated
 
-PATHS = create_app(Settings()).openapi()["paths"]
+PATHS = create_app(LiveSettings(Settings())).openapi()["paths"]
 ROUTES = {(method.upper(), path) for path in PATHS for method in PATHS[path]}
 # DELETE comes last, since it changes what the others would say.
 BY_ID = sorted((route for route in ROUTES if "{request_id}" in route[1]), reverse=True)
@@ -37,7 +38,7 @@ def service(new_document):
 
 @pytest.fixture
 def tenants(service, request):
-    """Two new tenants. The second has an admin key, which must give it no access to the first."""
+    """Two new tenants. The second has an admin key, which without `tenant=` is like any other."""
     name = re.sub(r"\W", "", request.node.name)
     keys = service.new_key(f"{name}-a"), service.new_key(f"{name}-b", admin=True)
     return [service.http_with(key) for key in keys]
@@ -91,6 +92,10 @@ def test_these_tests_know_every_route():
         *(("GET", p) for p in (RESPONSE, f"{RESPONSE}/input_items")),
         *(("POST", p) for p in (f"{BATCH}/cancel", f"{BATCH}/retry", f"{RESPONSE}/cancel")),
         *(("DELETE", p) for p in (FILE, RESPONSE)),
+        # And those of Anthropic's routes, and of admins.
+        *(route for route in ROUTES if route[1].startswith("/v1/messages")),
+        *(("GET", f"/v1/{path}") for path in ("keys", "audit", "tenants")),
+        *(("POST", "/v1/keys"), ("DELETE", "/v1/keys/{key_id}")),
         # These hold nothing of a tenant's.
         *(("GET", p) for p in ("/v1/models", "/v1/models/{name}", "/v1/fleet")),
         *(("GET", p) for p in ("/healthz", "/readyz", "/v1/fleet/history")),

@@ -63,7 +63,7 @@ def test_a_model_that_nothing_holds_back_is_not_blocked(given, condition, words)
 @pytest.mark.parametrize(
     ("given", "condition", "words"),
     [
-        (case(paused=100), "paused", "are paused"),
+        (case(paused=100), "paused", "spent their budgets"),
         (case(pools=[]), "no_model", "no such model"),
         (case(pools=[pool(max=0, desired=0)]), "no_replicas", "replicas.max"),
         (case(workers_up=False), "no_workers", "queue-service workers"),

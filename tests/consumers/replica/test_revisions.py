@@ -1,5 +1,7 @@
 import shutil
 
+import pytest
+
 from queue_service.consumers.replica.replica import Replica
 from queue_service.ledger.fleet import revisions
 from tests.support.attempts import STAND_IN
@@ -8,6 +10,7 @@ from tests.support.service import eventually
 FILES = {"config.json": "{}", "tokenizer.json": "{}"}
 
 
+@pytest.mark.long
 def test_a_node_that_joins_after_a_push_loads_the_pools_commit(new_service, empty_hub):
     def revision_of(name, model):
         service.add(name, Replica(service.settings, service.database, model, name))

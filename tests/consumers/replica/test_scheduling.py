@@ -12,7 +12,8 @@ from tests.support.service import ENDLESS, eventually
 
 @pytest.fixture
 def bare(new_service):
-    return new_service(without=["replicas"])
+    # With one partition, an array is admitted in its own order.
+    return new_service(without=["replicas"], kafka={"partitions": 1})
 
 
 def post(service, documents, **params):

@@ -1,6 +1,7 @@
 """The transformers engine on an NVIDIA GPU. The weights are random, so nothing is downloaded."""
 
 import asyncio
+import logging
 import re
 import subprocess
 import sys
@@ -61,6 +62,14 @@ def weights(request, tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(autouse=True)
+def no_logs():
+    """pytest keeps each log record, and a logged error's traceback keeps the model."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
 def on_gpu(weights, **args):
     return model({"type": "transformers", "args": args}, weights=weights, accelerator={"count": 1})
 
@@ -100,7 +109,7 @@ async def test_a_full_batch_gives_each_request_its_own_answer(weights):
 
 async def test_a_cancelled_request_leaves_the_batch_and_its_neighbour_resumes(weights):
     async with started(on_gpu(weights)) as engine:
-        async with running(engine, greedy("Go on", 4000)):
+        async with running(engine, greedy("Go on", 2000)):
             events = await events_of(engine, request := greedy(tokens=12))
         await until_load(engine, 0, 0)
         cuts = checkpoints(events)

@@ -38,7 +38,7 @@ def test_the_pieces_join_to_the_whole_text(tokens):
 def test_the_text_ends_before_the_first_stop_string(text, stop):
     detokenizer = Detokenizer(decode_bytes, [stop])
     assert "".join(pieces(detokenizer, text.encode())) == text.partition(stop)[0]
-    assert detokenizer.stopped == (stop in text)
+    assert detokenizer.stopped == (stop if stop in text else "")
 
 
 def test_the_stop_string_that_ends_first_wins_however_the_tokens_fall():

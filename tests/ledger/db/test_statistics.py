@@ -19,11 +19,14 @@ NO_CONTENT_ANYWHERE = {"tenant", "model", "batch_id", "source", "status", "kind"
 NO_CONTENT = {
     "alembic_version": "version_num",
     "api_keys": "id hash name hint",
+    "audit": "key_id",
+    "budgets": "unit",
     "batches": "id endpoint input_file_id completion_window run_order retry_of only_file_id "
-    "output_file_id error_file_id",
+    "output_file_id error_file_id key_id",
     "checkpoints": "lineage",
     "file_parts": "file_id",
     "files": "id purpose location",
+    "flows": "adapter",
     "outbox": "destination",
     "outlooks": "figures",
     "pinned_revisions": "weights revision commit_hash",
@@ -32,6 +35,7 @@ NO_CONTENT = {
     "replicas": "name host state revision server",
     "requests": "url results_topic",
     "results": "revision error_code",
+    "settings_problems": "name",
     "signing_keys": "purpose",
     "upload_keys": "key file_id",
 }

@@ -34,7 +34,7 @@ async def test_the_count_of_arrivals_outlasts_erasure_and_closed_flows(database,
 async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
     database, admit, new_holder
 ):
-    sampler, holder = HistorySampler(database), await new_holder()
+    sampler, holder = HistorySampler(database, {}), await new_holder()
     began = await sampler.sample()
     await admit({}, {}, {})
     await succeed(database, await claim_next(database, holder, 3))
@@ -53,7 +53,7 @@ async def test_a_sample_counts_what_came_and_went_in_a_flow_that_is_gone(
 
 
 async def test_a_cancel_is_no_throughput(database, admit, new_holder):
-    sampler = HistorySampler(database)
+    sampler = HistorySampler(database, {})
     await sampler.sample()
     await admit({})
     [held] = await claim_next(database, await new_holder(), 1)

@@ -5,10 +5,14 @@ gave it. So a wrong prefix hit or block table would give a wrong answer, as it d
 Every rank holds the whole model. Sampling supports only temperature, top_p, the seed and grammars.
 """
 
+import copy
+import json
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec
@@ -26,6 +30,7 @@ class Sequence:
         self.blocks = list(request.block_ids[0]) if request.block_ids else []
         self.computed = request.num_computed_tokens
         self.sampling = request.sampling_params
+        self.adapter = request.lora_request and request.lora_request.lora_int_id
         self.cache = DynamicCache()
         self.logits = None
         self.random = torch.Generator()
@@ -51,11 +56,26 @@ class Worker(WorkerBase):
         torch.set_num_threads(1)
         self.device = torch.device("cpu")
         self.embeds = self.model_config.runner_type == "pooling"
-        self.sequences, self.step = {}, {}
+        self.sequences, self.step, self.adapted = {}, {}, {}
 
     def load_model(self, *, load_dummy_weights=False):
         kind = AutoModel if self.embeds else AutoModelForCausalLM
         self.model = kind.from_pretrained(self.model_config.model, dtype=torch.float32).eval()
+
+    @torch.no_grad()
+    def add_lora(self, lora_request):
+        """Keep a copy of the model with the adapter merged in."""
+        folder = Path(lora_request.lora_path)
+        config = json.loads((folder / "adapter_config.json").read_text())
+        tensors = load_file(folder / "adapter_model.safetensors")
+        model = self.adapted[lora_request.lora_int_id] = copy.deepcopy(self.model)
+        for name in (name for name in tensors if ".lora_A" in name):
+            product = tensors[name.replace("lora_A", "lora_B")] @ tensors[name]
+            weight = model.get_parameter(
+                name.removeprefix("base_model.model.").replace(".lora_A", "")
+            )
+            weight += product * config["lora_alpha"] / config["r"]
+        return True
 
     def get_supported_tasks(self):
         return ("embed",) if self.embeds else ("generate",)
@@ -132,7 +152,8 @@ class Worker(WorkerBase):
         sequence.computed += count
         held = self.pages[sequence.blocks].ravel()
         unseen = torch.from_numpy(held[sequence.cache.get_seq_length() : sequence.computed])
-        output = self.model(unseen[None], past_key_values=sequence.cache, logits_to_keep=1)
+        model = self.adapted[sequence.adapter] if sequence.adapter else self.model
+        output = model(unseen[None], past_key_values=sequence.cache, logits_to_keep=1)
         sequence.logits = output.logits[0, -1]
 
     def _embed(self, sequence):

@@ -18,6 +18,7 @@ MIRROR = (
 
 
 @pytest.mark.parametrize("command", [["dev", "--prepare"], ["run", "Hi"]], ids=["prepare", "run"])
+@pytest.mark.long
 def test_a_failed_download_does_not_stop_the_others(tmp_path, command):
     cache = tmp_path / "cache"
     (cache / "queue-service").mkdir(parents=True)

@@ -8,6 +8,7 @@ from queue_service.ledger.db.tables import (
     history,
     queue,
     requests,
+    tenants,
     usage,
 )
 from queue_service.ledger.db.tables.base import SCHEMA, metadata
@@ -22,5 +23,6 @@ __all__ = [
     "metadata",
     "queue",
     "requests",
+    "tenants",
     "usage",
 ]

@@ -1,10 +1,13 @@
-"""Keys and secrets."""
+"""Keys, secrets and the audit list."""
 
 from sqlalchemy import (
+    BigInteger,
     Boolean,
     Column,
+    Identity,
     Index,
     LargeBinary,
+    SmallInteger,
     Table,
     Text,
     func,
@@ -46,4 +49,18 @@ api_keys = Table(
     Column("hint", Text, nullable=False),
     Column("created_at", Time, nullable=False, server_default=func.now()),
     Column("revoked_at", Time),
+    Column("expires_at", Time),
+)
+
+audit = Table(
+    "audit",
+    metadata,
+    Column("id", BigInteger, Identity(), primary_key=True),
+    Column("at", Time, nullable=False, server_default=func.now()),
+    Column("key_id", Text),
+    Column("action", Text, nullable=False),
+    Column("tenant", Text),
+    # The HTTP status of the reply, once there is one.
+    Column("status", SmallInteger),
+    Column("details", LargeBinary, nullable=False),
 )

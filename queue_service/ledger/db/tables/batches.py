@@ -64,6 +64,10 @@ batches = Table(
     Column("trace", Text),
     # All of its lines are being erased, so it gets no files.
     Column("is_erased", Boolean, nullable=False, server_default=false()),
+    # The API key that created it.
+    Column("key_id", Text),
+    # It was created through Anthropic's API.
+    Column("is_message_batch", Boolean, nullable=False, server_default=false()),
     CheckConstraint(
         "(ended_at IS NULL) = "
         "(status IN ('validating', 'in_progress', 'finalizing', 'cancelling'))",

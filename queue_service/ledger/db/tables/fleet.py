@@ -62,3 +62,12 @@ pinned_revisions = Table(
     Column("revision", Text, primary_key=True),
     Column("commit_hash", Text, nullable=False),
 )
+
+settings_problems = Table(
+    "settings_problems",
+    metadata,
+    Column("process", Uuid, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("problem", Text, nullable=False),
+    Column("seen_at", Time, nullable=False),
+)

@@ -27,7 +27,7 @@ from queue_service.ledger.db.tables.base import Time, metadata, request_seq
 claim_tokens = Sequence("claim_tokens", metadata=metadata)
 flow_ids = Sequence("flow_ids", metadata=metadata)
 
-# A flow is deleted after it has been empty for a while. `source` and `batch_id` are '' if unset.
+# A flow is deleted after it has been empty for a while. Its names are '' if unset.
 flows = Table(
     "flows",
     metadata,
@@ -44,9 +44,10 @@ flows = Table(
     Column("lane", SmallInteger),
     # Whether its requests have paths.
     Column("by_prefix", Boolean, nullable=False, server_default=false()),
+    Column("adapter", Text, nullable=False, server_default=""),
     UniqueConstraint("model", "tenant", "priority", "in_array", "source", "batch_id"),
     UniqueConstraint(
-        *("model", "tenant", "priority", "source", "batch_id", "lane", "by_prefix"),
+        *("model", "tenant", "priority", "source", "batch_id", "lane", "by_prefix", "adapter"),
         name="flows_lane_unique",
     ),
 )

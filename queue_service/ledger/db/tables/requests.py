@@ -35,7 +35,7 @@ requests = Table(
     Column("custom_id", Text),
     Column("webhook", Text),
     Column("metadata", LargeBinary),
-    # Null in a request that was failed on arrival.
+    # Null in a request that was failed on arrival. `model` may be an adapter of its flow's model.
     Column("model", Text),
     Column("url", Text),
     Column("body", LargeBinary),
@@ -54,6 +54,8 @@ requests = Table(
     Column("trace", Text),
     # The bytes of its body and its expected answer. Where it is null, the body alone counts.
     Column("footprint", Integer),
+    # See `protocol.accounts`.
+    Column("account", Text),
     Index("requests_by_batch", "batch_id", "seq", postgresql_where=text("batch_id IS NOT NULL")),
     Index("requests_by_original", "retry_of", "seq", postgresql_where=text("retry_of IS NOT NULL")),
     Index("requests_by_tenant", "tenant", "seq"),
@@ -126,8 +128,11 @@ outbox = Table(
     Column("kind", Text, nullable=False),
     Column("destination", Text, nullable=False),
     Column("batch_id", Text),
-    CheckConstraint("kind IN ('webhook', 'topic')", name="kind"),
-    CheckConstraint("(seq IS NULL) <> (batch_id IS NULL)", name="one_subject"),
+    # An alert is a webhook about neither a request nor a batch, and so holds its own content.
+    Column("url", Text),
+    Column("event", LargeBinary),
+    CheckConstraint("kind IN ('webhook', 'topic', 'alert')", name="kind"),
+    CheckConstraint("num_nonnulls(seq, batch_id, event) = 1", name="one_subject"),
     Index("outbox_by_batch", "batch_id", postgresql_where=text("batch_id IS NOT NULL")),
     Index("outbox_due", "kind", "destination", "id", postgresql_where=text("retry_at IS NULL")),
     Index("outbox_by_request", "seq"),

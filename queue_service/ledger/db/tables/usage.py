@@ -19,7 +19,9 @@ from queue_service.ledger.db.tables.base import Time, metadata
 def _counts() -> list[Column[int]]:
     end_states = ("succeeded", "failed", "cancelled", "expired")
     tokens = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
-    return [Column(name, BigInteger, nullable=False) for name in (*end_states, *tokens)]
+    counts = [Column(name, BigInteger, nullable=False) for name in (*end_states, *tokens)]
+    # The requests that had a deadline, and succeeded.
+    return [*counts, Column("on_time", BigInteger, nullable=False, server_default=text("0"))]
 
 
 # The last few seconds, sharded like `counters`. Maintenance moves these rows into `usage` and
@@ -32,6 +34,7 @@ meters = Table(
     Column("model", Text, primary_key=True),
     Column("batch_id", Text, primary_key=True),
     Column("shard", SmallInteger, primary_key=True),
+    Column("account", Text, primary_key=True, server_default=""),
     *_counts(),
 )
 
@@ -49,6 +52,22 @@ usage = Table(
     Index("usage_by_batch", "batch_id", postgresql_where=text("batch_id <> ''")),
 )
 
+# The part of `usage` that has an account, once more. It is apart so that sums over tenants stay
+# cheap, and because release 7c708ca relies on the key of `usage`.
+account_usage = Table(
+    "account_usage",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("hour", Time, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("batch_id", Text, primary_key=True),
+    Column("account", Text, primary_key=True),
+    *_counts(),
+    Column("cost", Numeric),
+    Column("unpriced_tokens", BigInteger, nullable=False),
+    Index("account_usage_by_age", "hour"),
+)
+
 # Claims that were stopped, with the tokens counted so far, until their replicas report the rest.
 stopped_claims = Table(
     "stopped_claims",
@@ -60,6 +79,7 @@ stopped_claims = Table(
     Column("tenant", Text, nullable=False),
     Column("model", Text, nullable=False),
     Column("batch_id", Text),
+    Column("account", Text),
 )
 
 # Retention never deletes these, so they never decrease.

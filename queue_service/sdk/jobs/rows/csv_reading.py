@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from queue_service.base import wording
+from queue_service.base.formulas import unescape_formula
 from queue_service.sdk.jobs.rows.csv_layout import NO_DELIMITER, CsvLayout, is_comment
 from queue_service.sdk.jobs.rows.table import (
     MAX_COLUMNS,
@@ -21,7 +22,6 @@ from queue_service.sdk.jobs.rows.table import (
     unique_name,
 )
 from queue_service.sdk.jobs.rows.text import MAX_CHARACTERS, TextFile
-from queue_service.sdk.jobs.rows.values import unescape_formula
 
 _RETURN = re.compile(r"\r\n?")
 _OUTPUT_COLUMNS = {"answer", "status", "error"}

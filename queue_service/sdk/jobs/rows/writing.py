@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, ParamSpec, cast
 
 from queue_service.base import strict_json
+from queue_service.base.formulas import escape_formula
 from queue_service.protocol.json_lines import as_line
 from queue_service.sdk.jobs.rows.kinds import Kind
 from queue_service.sdk.jobs.rows.table import (
@@ -35,7 +36,6 @@ from queue_service.sdk.jobs.rows.table import (
 )
 from queue_service.sdk.jobs.rows.values import (
     as_text,
-    escape_formula,
     replace_surrogates,
     to_json_value,
 )

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO
 from xlsxwriter import Workbook  # type: ignore[import-untyped]
 from xlsxwriter.exceptions import FileCreateError  # type: ignore[import-untyped]
 
+from queue_service.base.formulas import escape_formula
 from queue_service.sdk.jobs.rows.kinds import Kind
 from queue_service.sdk.jobs.rows.table import NumberFormat, Row, Table
-from queue_service.sdk.jobs.rows.values import as_text, escape_formula, replace_surrogates
+from queue_service.sdk.jobs.rows.values import as_text, replace_surrogates
 
 _FIRST_DAY = datetime.date(1900, 3, 1)
 """Excel has no dates before 1900, and counts the days before this one wrongly."""

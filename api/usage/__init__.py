@@ -1,0 +1,1 @@
+"""The usage report: its query and reply, and the same as CSV."""

@@ -1,0 +1,1 @@
+"""The tenants' names, rate limits and budgets, as all processes share them."""
