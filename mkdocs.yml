@@ -23,11 +23,13 @@ nav:
       - how-to/run-a-file.md
       - how-to/run-a-dataframe.md
       - how-to/openai-sdk.md
+      - how-to/anthropic-sdk.md
       - how-to/kafka.md
       - how-to/manage-requests.md
       - how-to/run-locally.md
       - how-to/configure.md
       - how-to/scale.md
+      - how-to/teams.md
       - how-to/tenants.md
       - how-to/deploy.md
       - how-to/connect.md
