@@ -20,14 +20,14 @@ REPLICAS = 4
 GPU = SimulatedArgs(
     slots=256,
     kv_tokens=400_000,
-    token_seconds=0.01,
-    batch_token_seconds=0.00005,
-    prefill_token_seconds=0.00002,
+    token_seconds=0.0074,
+    batch_token_seconds=0.000044,
+    prefill_token_seconds=0.000031,
     delta_seconds=0.2,
     min_output_tokens=16,
     max_output_tokens=1024,
 )
-"""These costs are assumed, not measured."""
+"""The costs that `benchmarks.gpu_costs` measured on an H200, for Llama 3.1 8B's shape."""
 _COSTS = ("token_seconds", "batch_token_seconds", "prefill_token_seconds")
 
 

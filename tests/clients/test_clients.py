@@ -33,7 +33,11 @@ def url(tmp_path_factory):
 def test_a_client_needs_only_the_address(program, python, url):
     address = {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "any", "no_proxy": "127.0.0.1"}
     done = subprocess.run(
-        [python, program], env=os.environ | address | NO_TRACING, capture_output=True, text=True
+        [python, program],
+        env=os.environ | address | NO_TRACING,
+        capture_output=True,
+        text=True,
+        timeout=200,
     )
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])

@@ -3,7 +3,7 @@
 import json
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 TEXT = "Classify this review and list its topics: The kettle boils fast, and I love the lid."
 QUESTION = "What is the weather in Paris? Use get_weather."
@@ -11,7 +11,7 @@ QUESTION = "What is the weather in Paris? Use get_weather."
 
 class Review(BaseModel):
     sentiment: Literal["good", "bad"]
-    topics: list[str]
+    topics: list[str] = Field(max_length=3)  # So small a model may never end a list by itself.
 
 
 class Place(BaseModel):
