@@ -1,9 +1,11 @@
 """LoRA adapters on the default engine give what PEFT gives."""
 
 import asyncio
+import gc
 from dataclasses import replace
 
 import pytest
+from transformers import PreTrainedModel
 
 from queue_service.engines.protocol import EngineDeadError
 from tests.support.adapters import greedy_tokens, make_adapter
@@ -56,8 +58,18 @@ def test_a_request_names_an_adapter_and_runs_on_its_models_replica(
     assert len(service.model("chat")["replicas"]) == 1
 
 
-async def test_an_adapter_that_the_engine_cannot_apply_is_named(tiny_weights, tmp_path):
-    adapters = {"head": make_adapter(tiny_weights, tmp_path, 1, target_modules=["embed_tokens"])}
-    with pytest.raises(EngineDeadError, match="Can't load the adapter 'head'"):
+async def test_a_start_that_fails_names_the_adapter_and_its_error_keeps_no_model(
+    tiny_weights, tmp_path
+):
+    def models():
+        gc.collect()
+        return sum(PreTrainedModel in type(each).__mro__ for each in gc.get_objects())
+
+    adapters = {"head": make_adapter(tiny_weights, tmp_path, 1, target_modules=["lm_head"])}
+    before = models()
+    with pytest.raises(EngineDeadError) as kept:
         async with started(model("transformers", weights=str(tiny_weights), adapters=adapters)):
             pass
+    await asyncio.sleep(0)  # The loop still has the callback that brought the error.
+    assert models() <= before
+    assert "Can't load the adapter 'head'" in str(kept.value)
