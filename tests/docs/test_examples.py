@@ -19,7 +19,11 @@ def url(new_document):
 
 @pytest.mark.parametrize(
     ("page", "least"),
-    [("docs/tutorial.md", 3), ("README.md", 3), ("docs/how-to/anthropic-sdk.md", 2)],
+    [
+        ("docs/tutorial.md", 3),
+        ("README.md", 3),
+        pytest.param("docs/how-to/anthropic-sdk.md", 2, marks=pytest.mark.long),
+    ],
 )
 def test_each_example_succeeds_and_prints_what_the_page_shows(page, least, url, tmp_path):
     assert run_examples(page, url, tmp_path) >= least

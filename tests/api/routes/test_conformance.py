@@ -46,9 +46,8 @@ def fuzz(command, folder):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize(
-    "phases", ["examples,fuzzing", pytest.param("coverage", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("phases", ["examples,fuzzing", "coverage"])
 def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path, phases):
     # Without delivery, so that no generated webhook is ever dialled.
     service = new_service(auth="keys", without=["delivery"])

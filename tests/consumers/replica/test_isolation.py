@@ -69,6 +69,7 @@ def fragile_server():
     keeper.join()
 
 
+@pytest.mark.long
 def test_a_request_that_crashes_a_remote_server_fails_alone(new_service, fragile_server):
     model = {"name": "chat", "engine": {"type": "openai", "base_url": fragile_server}}
     service = new_service(["replicas"], models=[model], workers={"max_faults": 1, "lease": 10})

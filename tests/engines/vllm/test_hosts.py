@@ -140,6 +140,7 @@ def environment(tmp_path):
     return folder
 
 
+@pytest.mark.long
 def test_vllm_fills_the_replicas_group_and_its_workers_die_with_it(
     tmp_path, environment, monkeypatch
 ):

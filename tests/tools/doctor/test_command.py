@@ -12,6 +12,8 @@ from tests.support.dev_process import SERVICE
 from tests.support.doctor import examine, said
 from tests.support.service import simulated
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):

@@ -23,7 +23,7 @@ from queue_service.tools.local.stack import running_stack
 from tests.support import leaks
 from tests.support.dev_process import SERVICE, Dev, eventually, runs
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(300)]
 
 ADDRESSES = ["url", "kafka", "postgres", "ray"]
 
@@ -114,7 +114,6 @@ def test_the_cancel_that_an_interrupted_job_prints_reaches_the_folder(dev, tmp_p
     assert json.loads(printed)["status"] == "cancelled"
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("component", ["kafka", "postgres", "api", "workers", "ray"])
 def test_a_killed_component_restarts_at_the_same_address(dev, component):
     before = dev.facts
@@ -129,7 +128,6 @@ def test_a_killed_component_restarts_at_the_same_address(dev, component):
     assert [process for process in old_family if runs(process)] == []
 
 
-@pytest.mark.long
 def test_no_log_holds_a_prompt_an_answer_or_a_secret(dev):
     """This runs after the kills above, so that the logs cover those too."""
     traffic = leaks.Traffic(dev, dev.key)
