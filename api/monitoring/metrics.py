@@ -91,7 +91,7 @@ def of_totals(
     settings: Settings,
 ) -> Iterator[Metric]:
     """Every series is reported from 0, or PromQL's `rate` would miss its first increase."""
-    bases = {target.name: target.model for target in settings.targets.values()}
+    bases = settings.base_models
     totals = [replace(total, model=bases.get(total.model, total.model)) for total in totals]
     names = sorted({"", *(m.name for m in models), *admitted, *(t.model for t in totals)})
     sums = Counter[tuple[str, str]]()

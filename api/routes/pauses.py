@@ -16,6 +16,7 @@ from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.limits import MAX_PAUSES
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.settings import Settings
+from queue_service.settings.models import Target
 
 router = APIRouter(prefix="/v1", tags=["pauses"])
 
@@ -73,9 +74,12 @@ async def _visible(scope: Scope, caller: Caller, services: Services) -> list[Pau
     return [each for each in found if each.model not in hidden or each.tenant]
 
 
+def _targets_for(caller: Caller, settings: Settings) -> dict[str, Target]:
+    return settings.targets if caller.admin else settings.targets_for(caller.tenant)
+
+
 def _models_for(caller: Caller, settings: Settings) -> set[str]:
-    targets = settings.targets if caller.admin else settings.targets_for(caller.tenant)
-    return {target.model for target in targets.values()}
+    return {target.model for target in _targets_for(caller, settings).values()}
 
 
 async def _read_scope(request: Request, services: Services) -> Scope:
@@ -96,7 +100,7 @@ async def _read_scope(request: Request, services: Services) -> Scope:
 
 
 def _model(name: str, caller: Caller, settings: Settings) -> str:
-    target = (settings.targets if caller.admin else settings.targets_for(caller.tenant)).get(name)
+    target = _targets_for(caller, settings).get(name)
     if target and target.is_adapter:
         message = f"model: {name!r} is an adapter, which is paused with its model {target.model!r}."
         raise RefusedError("invalid_request", message, param="model")

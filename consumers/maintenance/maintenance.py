@@ -79,7 +79,7 @@ class Maintenance:
             self._while_active("usage", self._roll_up_usage, _USAGE_SECONDS),
             self._estimate_rates(),
             self._count_budgets(),
-            sample_history(self._database, self._settings.targets),
+            sample_history(self._database, self._settings.base_models),
         )
         async with asyncio.TaskGroup() as tasks:
             for job in jobs:

@@ -14,7 +14,6 @@ from queue_service.ledger.fleet import fleet
 from queue_service.ledger.queue import usage
 from queue_service.ledger.stats import health, history
 from queue_service.ledger.stats.history import SAMPLE_SECONDS, HistoryPoint
-from queue_service.settings.models import Target
 
 _LONGEST_GAP_SECONDS = 30
 """Between readings that are further apart, the charts show a gap."""
@@ -38,14 +37,14 @@ class _Reading:
 class HistorySampler:
     """Turns successive readings of the ledger into history samples."""
 
-    def __init__(self, database: Database, targets: Mapping[str, Target]) -> None:
+    def __init__(self, database: Database, base_models: Mapping[str, str]) -> None:
         self._database = database
-        self._targets = targets
+        self._base_models = base_models
         self._last: _Reading | None = None
 
     async def sample(self) -> datetime:
         """Record the time since the last call, and return the ledger's clock."""
-        now = await _read(self._database, self._targets)
+        now = await _read(self._database, self._base_models)
         last, self._last = self._last, now
         if last and 0 < (span := now.at - last.at).total_seconds() <= _LONGEST_GAP_SECONDS:
             middle, seconds = last.at + span / 2, span.total_seconds()
@@ -55,8 +54,8 @@ class HistorySampler:
         return now.at
 
 
-async def sample_history(database: Database, targets: Mapping[str, Target]) -> None:
-    sampler = HistorySampler(database, targets)
+async def sample_history(database: Database, base_models: Mapping[str, str]) -> None:
+    sampler = HistorySampler(database, base_models)
     while True:
         try:
             # Align with the history's intervals, so that each gets one sample.
@@ -68,10 +67,10 @@ async def sample_history(database: Database, targets: Mapping[str, Target]) -> N
         await asyncio.sleep(SAMPLE_SECONDS - late)
 
 
-async def _read(database: Database, targets: Mapping[str, Target]) -> _Reading:
+async def _read(database: Database, base_models: Mapping[str, str]) -> _Reading:
     at, ended, tokens = await health.clock(database), Counter[str](), Counter[str]()
     for total in await usage.totals(database):
-        model = targets[total.model].model if total.model in targets else total.model
+        model = base_models.get(total.model, total.model)
         ended[model] += total.succeeded + total.failed
         tokens[model] += total.input_tokens + total.output_tokens
     return _Reading(

@@ -228,6 +228,11 @@ class Settings(Document):
         """What each name that a request may give stands for: models, aliases and adapters."""
         return {name: target for model in self.models for name, target in model.targets.items()}
 
+    @property
+    def base_models(self) -> dict[str, str]:
+        """The model that each adapter runs on."""
+        return {t.name: t.model for t in self.targets.values() if t.is_adapter}
+
     def target(self, name: str) -> Target | None:
         return next((m.targets[name] for m in self.models if name in m.targets), None)
 
