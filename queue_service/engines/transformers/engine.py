@@ -55,19 +55,14 @@ class TransformersEngine:
             self.revision = found.revision(self._model)
             folder = Path(found.folder)
             self._kind = await in_daemon_thread(partial(endpoints.kind_in, folder))
-            load = partial(_load, self._kind, folder, self._args, self._model)
             self._has_begun_loading = True
             if self._model.accelerator:
                 await _free_gpu()  # An error may have held an earlier engine's model past its stop.
-            self._runner = await in_daemon_thread(load)
+            self._runner = await in_daemon_thread(partial(self._load, self._kind, folder))
             await self._runner.start()
-        except (weights.WeightsError, EngineDeadError) as error:
-            message = str(error)
-        except Exception as error:  # Broken weights raise errors of every kind.
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
-            message = f"Can't load {self._model.weights!r}: {cause}"
-        else:
             return
+        except Exception as error:
+            message = self._explain(error)
         # Not chained, because the cause's traceback would keep the weights in memory.
         raise EngineDeadError(message)
 
@@ -100,6 +95,21 @@ class TransformersEngine:
             if self._model.accelerator and self._has_begun_loading:
                 await _free_gpu()
 
+    def _load(self, kind: endpoints.Kind, folder: Path) -> Runner:
+        try:
+            return _create_runner(kind, folder, self._args, self._model)
+        except Exception as error:
+            message = self._explain(error)
+        # Not chained either: this thread may still hold its error when `stop` frees the GPU.
+        raise EngineDeadError(message)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, weights.WeightsError | EngineDeadError):
+            return str(error)
+        # Broken weights raise errors of every kind.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+        return f"Can't load {self._model.weights!r}: {cause}"
+
     async def _provide_weights(self) -> weights.Weights:
         try:
             async with asyncio.timeout(_DOWNLOAD_SECONDS):
@@ -116,7 +126,7 @@ class TransformersEngine:
         return self._runner
 
 
-def _load(
+def _create_runner(
     kind: endpoints.Kind, folder: Path, args: TransformersArgs, model: ModelSettings
 ) -> Runner:
     try:

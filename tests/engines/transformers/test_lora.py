@@ -70,6 +70,5 @@ async def test_a_start_that_fails_names_the_adapter_and_its_error_keeps_no_model
     with pytest.raises(EngineDeadError) as kept:
         async with started(model("transformers", weights=str(tiny_weights), adapters=adapters)):
             pass
-    await asyncio.sleep(0)  # The loop still has the callback that brought the error.
     assert models() <= before
     assert "Can't load the adapter 'head'" in str(kept.value)
