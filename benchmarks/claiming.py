@@ -1,7 +1,7 @@
 """What a claim costs behind a small backlog and a large one, and with vacuum held back.
 
 One replica's claimant takes groups of 16 from one tenant's backlog and ends them at once, while
-upkeep moves the heads. The cases take turns, so that machine noise affects them equally.
+maintenance moves the heads. The cases take turns, so that machine noise affects them equally.
 """
 
 import argparse

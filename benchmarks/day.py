@@ -1,6 +1,6 @@
 """The scaling policy on a simulated day of bursty load, beside fixed fleets.
 
-The gauge, the weighing of demand and the scaler are the service's own. The queue and the replicas
+The rate estimator, the demand and the scaler are the service's own. The queue and the replicas
 are a model. A replica takes 3 to 7 minutes to start, and its accelerator is paid for from when it
 is asked for until a minute after it has drained. A fixed fleet is ready from the first second.
 """
@@ -37,7 +37,7 @@ class Fixed:
     def ready(self, now: float) -> int:
         return self.existing
 
-    def steer(self, queue: Queue, now: float) -> None:
+    def resize(self, queue: Queue, now: float) -> None:
         pass
 
 
@@ -46,22 +46,22 @@ class Scaled(Fixed):
         pool = {"name": "chat", "engine": "simulated", "accelerator": {"type": "H100"}}
         model = ModelSettings.model_validate(pool | {"replicas": replicas})
         super().__init__(model.replicas.min)
-        self._scaler, self._gauge = Scaler([model]), ModelEstimator(QueueStats(), [], 0)
+        self._scaler, self._estimator = Scaler([model]), ModelEstimator(QueueStats(), [], 0)
         self._chance = random.Random(seed)
         self._ready_at = [0.0] * self.existing
 
     def ready(self, now: float) -> int:
         return sum(at <= now for at in self._ready_at)
 
-    def steer(self, queue: Queue, now: float) -> None:
+    def resize(self, queue: Queue, now: float) -> None:
         ready = self.ready(now)
-        tallies = [flow.tally(ready) for flow in queue.flows.values()]
-        self._gauge.read(tallies, now)
+        counts = [flow.counts(ready) for flow in queue.flows.values()]
+        self._estimator.read(counts, now)
         batches = [flow.as_batch(now) for flow in queue.waiting if flow.kind == "batches"]
         expiries = [e for flow in queue.waiting if flow.kind != "batches" for e in flow.sample(now)]
-        demand = compute_demand(tallies, self._gauge.stats, batches, expiries)
-        standing = PoolStatus(self.existing, ready, is_stuck=False)
-        [decision] = self._scaler.decide({"chat": demand}, [standing], now)
+        demand = compute_demand(counts, self._estimator.stats, batches, expiries)
+        status = PoolStatus(self.existing, ready, is_stuck=False)
+        [decision] = self._scaler.decide({"chat": demand}, [status], now)
         more = decision.count - self.existing
         self._ready_at += [now + self._chance.uniform(*START_SECONDS) for _ in range(more)]
         del self._ready_at[decision.count :]
@@ -90,7 +90,7 @@ def simulate(load: Load, fleet: Fixed, step: float) -> Day:
         if (now := n * step) >= DAY and not queue.waiting:
             break
         queue.step(load.get(n, []), round(fleet.ready(now) * RATE * step), now)
-        fleet.steer(queue, now)
+        fleet.resize(queue, now)
         seconds, most = seconds + fleet.existing * step, max(most, fleet.existing)
     missed, waits = {}, {}
     for kind in DEADLINES:

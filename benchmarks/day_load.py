@@ -91,7 +91,7 @@ class Flow:
             if waiting > taken:
                 self.groups.appendleft((came, waiting - taken))
 
-    def tally(self, replicas: int) -> FlowCounts:
+    def counts(self, replicas: int) -> FlowCounts:
         return FlowCounts(
             id=self.id,
             name=self.name,

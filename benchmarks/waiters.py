@@ -64,7 +64,7 @@ class Gauges:
             await asyncio.sleep(1)
 
     async def spell(self, seconds: float) -> str:
-        """Statements are those of the whole service: intake, replica and upkeep poll too."""
+        """Statements are those of the whole service: intake, replica and maintenance poll too."""
         before = await self._postgres.fetchval(_STATEMENTS)
         self.api.cpu_percent()
         await asyncio.sleep(seconds)

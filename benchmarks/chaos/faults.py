@@ -39,7 +39,7 @@ class Injector:
     async def run(self, steps: Iterator[Step], count: int, seconds: float) -> None:
         """Spread `count` faults over `seconds`, or longer if the stack is slow to heal."""
         faults, misses, began = self._history.faults, 0, time.monotonic()
-        # Upkeep ends no lease until it has been in touch with Postgres for a whole one.
+        # Maintenance ends no lease until it has been in touch with Postgres for a whole one.
         await asyncio.sleep(self._lease)
         async with asyncio.TaskGroup() as tasks:
             while len(faults) < count and misses < _MAX_MISSES:

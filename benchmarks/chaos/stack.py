@@ -28,6 +28,7 @@ from queue_service.tools.local.services import service_command
 from queue_service.tools.local.supervisor import Component
 
 DEFAULT_LEASE = WorkerSettings().lease
+_LIMITS = {"rate": "1000000/min", "budget": {"tokens": 10**12, "per": "month"}}
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +139,8 @@ class Stack(ABC):
         scale, rules = self.shape.lease / DEFAULT_LEASE, WorkerSettings()
         times = ("lease", "drain", "checkpoint", "stall")
         kept = self.shape.retention
+        # Too high to be reached, so that they are only counted. An older release has no limits.
+        limits = {} if self.shape.upgrade_from else _LIMITS
         return {
             "auth": "keys",
             "workers": {name: getattr(rules, name) * scale for name in times},
@@ -147,7 +150,7 @@ class Stack(ABC):
             },
             "sources": [workload.SOURCE],
             "retention": dict.fromkeys(("results", "ids", "files"), kept) if kept else {},
-            "tenants": {name: {"webhook_secrets": [s]} for name, s in self.secrets.items()},
+            "tenants": {n: {"webhook_secrets": [s]} | limits for n, s in self.secrets.items()},
             "models": self._models(),
         }
 
