@@ -1,5 +1,6 @@
 """Turn the body of a message batch into a batch's file, one request at a time."""
 
+import json
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -54,7 +55,7 @@ async def store(request: Request, services: Services, tenant: str) -> tuple[str,
         try:
             async for item in _items(request):
                 line, asked = _line(item, custom_ids, services, tenant)
-                with_thinking |= asked.params.wants_thinking
+                with_thinking |= asked.params.shows_thinking
                 await draft.write(line)
             if not custom_ids:
                 raise _not_a_batch()
@@ -108,7 +109,7 @@ async def _items(request: Request) -> AsyncIterator[Any]:
                 of_item = len(chunk)
             events.clear()
         parser.close()
-    except (ijson.JSONError, UnicodeDecodeError) as error:
+    except (ijson.JSONError, json.JSONDecodeError, UnicodeDecodeError) as error:
         cause = wording.printable(str(error).partition("\n")[0][: wording.MAX_QUOTED])
         raise RefusedError("invalid_json", f"The body is not JSON: {cause}") from None
 

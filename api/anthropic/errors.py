@@ -20,6 +20,12 @@ _TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+_CHAT_PARAMETERS = {
+    "reasoning_effort": "output_config.effort",
+    "response_format.json_schema.schema": "output_config.format.schema",
+    "].function.parameters": "].input_schema",
+}
+"""Errors from the queue name the parameters of the chat, which the caller never wrote."""
 
 
 class AnthropicErrorDetail(BaseModel):
@@ -58,6 +64,8 @@ def error_response(
         if code == BUDGET_SPENT
         else _TYPES.get(http_status, "invalid_request_error")
     )
+    for in_chat, as_sent in _CHAT_PARAMETERS.items():
+        message = message.replace(in_chat, as_sent)
     error = {"type": kind, "message": message, "code": code}
     return {"type": "error", "error": error, "request_id": request_id}
 

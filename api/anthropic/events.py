@@ -41,33 +41,36 @@ class MessageEvents:
         self._has_text = False
 
     def of_text(self, text: str) -> bytes:
-        opening, delta = _opening_and_delta(0, {"type": "text", "text": text})
-        frames = delta if self._has_text else self._start + opening + delta
+        block = {"type": "text", "text": text}
+        opening = b"" if self._has_text else self._start + _block_start(0, block)
         self._has_text = True
-        return frames
+        return opening + _block_delta(0, block)
 
     def of_end(self, response: Object) -> Iterator[bytes]:
         outcome = from_chat.outcome(response, with_thinking=self._with_thinking)
         blocks, usage = outcome.pop("content"), outcome.pop("usage")
-        yield _event("content_block_stop", index=0) if self._has_text else self._start
-        for index, block in list(enumerate(blocks))[self._has_text :]:
-            yield b"".join(_opening_and_delta(index, block)) + _event(
-                "content_block_stop", index=index
-            )
+        yield _block_stop(0) if self._has_text else self._start
+        for index in range(1 if self._has_text else 0, len(blocks)):
+            block = blocks[index]
+            yield _block_start(index, block) + _block_delta(index, block) + _block_stop(index)
         yield _event("message_delta", delta=outcome, usage=usage) + _event("message_stop")
 
 
-def _opening_and_delta(index: int, block: Object) -> tuple[bytes, bytes]:
-    empty: Object
+def _block_start(index: int, block: Object) -> bytes:
+    empty: Object = {"input": {}} if block["type"] == "tool_use" else {block["type"]: ""}
+    return _event("content_block_start", index=index, content_block=block | empty)
+
+
+def _block_delta(index: int, block: Object) -> bytes:
     if (kind := block["type"]) == "tool_use":
-        empty = block | {"input": {}}
         delta = {"type": "input_json_delta", "partial_json": orjson.dumps(block["input"]).decode()}
     else:
-        empty, delta = block | {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
-    return (
-        _event("content_block_start", index=index, content_block=empty),
-        _event("content_block_delta", index=index, delta=delta),
-    )
+        delta = {"type": f"{kind}_delta", kind: block[kind]}
+    return _event("content_block_delta", index=index, delta=delta)
+
+
+def _block_stop(index: int) -> bytes:
+    return _event("content_block_stop", index=index)
 
 
 def _event(kind: str, **fields: object) -> bytes:

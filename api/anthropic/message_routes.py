@@ -33,7 +33,7 @@ async def create_message(
     `stream` is true.
     """
     asked = await read_json(request, MessageBody)
-    is_streamed, with_thinking = asked.stream, asked.wants_thinking
+    is_streamed, with_thinking = asked.stream, asked.shows_thinking
     envelope = with_header_key(to_chat.message_envelope(asked), header_bytes(idempotency_key))
     call = await sync_calls.submit(services, request, tenant, envelope)
     del asked, envelope  # They may be megabytes, and the call may wait for an hour.

@@ -80,6 +80,7 @@ class ToolResultBlock(Open):
     tool_use_id: str
     content: Annotated[Items[Content], _NOT_TOO_MANY, _AS_BLOCKS] | None = None
     is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
 
 
 Block = Annotated[
@@ -116,7 +117,8 @@ class ToolChoice(Strict):
 class Thinking(Open):
     """Whether a reasoning model thinks first. Only `max_tokens` limits how long."""
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    display: str | None = Field(None, description="With `omitted`, the answer has no thinking.")
 
 
 class OutputFormat(Open):
@@ -153,8 +155,9 @@ class CountBody(Strict):
     speed: str | None = Field(None, description="Ignored.")
 
     @property
-    def wants_thinking(self) -> bool:
-        return self.thinking is not None and self.thinking.type != "disabled"
+    def shows_thinking(self) -> bool:
+        thinking = self.thinking
+        return bool(thinking and thinking.type != "disabled" and thinking.display != "omitted")
 
 
 class MessageBody(CountBody, Options):

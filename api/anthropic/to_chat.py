@@ -52,7 +52,7 @@ def _conversation(asked: CountBody) -> Object:
     body["tools"] = list(map(_function, asked.tools)) if asked.tools else None
     body["reasoning_effort"] = asked.output_config and asked.output_config.effort
     if asked.thinking:
-        body["chat_template_kwargs"] = {"enable_thinking": asked.wants_thinking}
+        body["chat_template_kwargs"] = {"enable_thinking": asked.thinking.type != "disabled"}
     if messages and messages[-1]["role"] == "assistant":  # The start of the answer.
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     return body
@@ -92,7 +92,7 @@ def _inputs(role: str, blocks: Sequence[Block]) -> Iterator[Object]:
     for result in results:
         rest += (block for block in result.content or () if isinstance(block, ImageBlock))
         text = _content(b for b in result.content or () if not isinstance(b, ImageBlock))
-        content = f"Error: {text}" if result.is_error else text
+        content = f"Error: {text}" if result.is_error or result.status == "failed" else text
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     if (own := _content([*rest, *blocks])) or not results:
         yield {"role": role, "content": own}

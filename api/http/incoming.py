@@ -133,8 +133,4 @@ def check_model(model: type[ModelT], document: dict[str, Any]) -> ModelT:
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         param = wording.path(first["loc"][:1]) or None
-        path = wording.path([step for step in first["loc"] if isinstance(step, str)])
-        message = describe(first | {"loc": ()}, document)
-        raise RefusedError(
-            "invalid_request", f"{path}: {message}" if path else message, param=param
-        ) from None
+        raise RefusedError("invalid_request", describe(first, document), param=param) from None

@@ -99,9 +99,10 @@ def body(*items):
         (body(item("a"))[:-2], 400, "not JSON"),
         (b'{"requests": [' + b"[" * 100_000, 400, "nested too deeply"),
         (b'{"requests": ["\xff"]}', 400, "not JSON"),
+        (b'{"requests": ["a\nb"]}', 400, "not JSON"),
         (b"", 400, "not JSON"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_faulty_body_is_refused_whole_and_leaves_nothing(
     service, sdk, monkeypatch, content, status, said

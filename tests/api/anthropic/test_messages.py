@@ -58,13 +58,14 @@ def test_a_stop_sequence_a_schema_and_a_forced_tool(sdk):
     assert (called.stop_reason, list(called.content[0].input)) == ("tool_use", ["city"])
 
 
-def test_a_conversation_with_tools_and_images_becomes_a_chat(service, sdk):
+@pytest.mark.parametrize("failure", [{"is_error": True}, {"status": "failed"}])
+def test_a_conversation_with_tools_and_images_becomes_a_chat(service, sdk, failure):
     image = {
         "type": "image",
         "source": {"type": "base64", "media_type": "image/png", "data": "AA=="},
     }
     use = {"type": "tool_use", "id": "t1", "name": "weather", "input": {"city": "Oslo"}}
-    result = {"type": "tool_result", "tool_use_id": "t1", "is_error": True}
+    result = {"type": "tool_result", "tool_use_id": "t1"} | failure
     messages = [
         {"role": "user", "content": "One"},
         {
@@ -145,14 +146,15 @@ def answer(finish_reason="tool_calls", **message):
     return {"choices": [{"message": message, "finish_reason": finish_reason}], "usage": USAGE}
 
 
-def test_a_stream_has_live_text_and_then_tool_calls_and_usage(sdk, engine):
+@pytest.mark.parametrize("asked", [{}, {"thinking": {"type": "adaptive", "display": "omitted"}}])
+def test_a_stream_has_live_text_and_then_tool_calls_and_usage(sdk, engine, asked):
     def drive(texts):
         engine.say("Hello", Delta("Let me "))
         eventually(lambda: texts == ["Let me "])
         engine.say("Hello", Delta("look."))
         engine.end("Hello", answer(content="Let me look.", reasoning="Unasked", tool_calls=[CALL]))
 
-    message = streamed(sdk, engine, drive, tools=[WEATHER])
+    message = streamed(sdk, engine, drive, tools=[WEATHER], **asked)
     text, use = message.content
     assert (text.text, use.name, use.input) == ("Let me look.", "weather", {"city": "Oslo"})
     usage = message.usage
@@ -166,7 +168,7 @@ def test_thinking_comes_first_and_a_broken_tool_call_is_text(sdk, engine):
     def drive(_):
         engine.end("Hello", answer("length", content=None, reasoning="Hm", tool_calls=[broken]))
 
-    message = streamed(sdk, engine, drive, thinking={"type": "adaptive"})
+    message = streamed(sdk, engine, drive, thinking={"type": "between_tools"})
     assert [message.content[0].thinking, message.content[1].text] == ["Hm", 'weather({"city": "Os)']
     assert message.stop_reason == "max_tokens"
 
@@ -189,7 +191,7 @@ def test_an_error_in_the_middle_of_a_stream_is_raised(sdk, engine):
         (
             {"messages": [{"role": "user", "content": [{"type": "server_tool_use"}]}]},
             "invalid_request_error",
-            "server_tool_use",
+            r"messages\[0\].content\[0\]: .*server_tool_use",
         ),
         (
             {"messages": [{"role": "user", "content": [{"type": "thinking"}]}]},
@@ -200,6 +202,16 @@ def test_an_error_in_the_middle_of_a_stream_is_raised(sdk, engine):
             {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
             "invalid_request_error",
             "tools",
+        ),
+        (
+            {"output_config": {"format": {"type": "json_schema", "schema": {"type": "text"}}}},
+            "invalid_request_error",
+            "output_config.format.schema: is not a valid",
+        ),
+        (
+            {"tools": [WEATHER | {"input_schema": {"type": 1}}], "tool_choice": {"type": "any"}},
+            "invalid_request_error",
+            r"tools\[0\].input_schema: is not a valid",
         ),
         ({"container": "c"}, "invalid_request_error", "container"),
         (
