@@ -1,8 +1,9 @@
 """Turn the body of a message batch into a batch's file, one request at a time."""
 
+import hashlib
 import json
 from collections.abc import AsyncIterator, Iterator
-from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import ijson
@@ -13,16 +14,16 @@ from queue_service.acceptance.rules import choose_model
 from queue_service.api.anthropic.schemas import BatchItem
 from queue_service.api.anthropic.to_chat import message_envelope
 from queue_service.api.http.incoming import check_document, next_chunk
-from queue_service.api.openai.file_uploads import draft_refusals
+from queue_service.api.openai.file_uploads import new_file
 from queue_service.api.services import Services
 from queue_service.base import memory, strict_json, wording
 from queue_service.base.event_loop import cooperative
 from queue_service.ledger.batches.batches import BatchRecord
-from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.ledger.files import files
 from queue_service.protocol.envelope import RefusedError, check_size
 from queue_service.protocol.json_lines import as_line
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
+from queue_service.storage.outages import retry_transfer
 
 MAX_REQUESTS, MAX_BYTES = 100_000, 256 << 20
 
@@ -45,30 +46,33 @@ class Contents(NamedTuple):
         return cls(int(metadata["requests"]), metadata["thinking"] == str(True))
 
 
-async def store(request: Request, services: Services, tenant: str) -> tuple[str, Contents]:
-    """Return the file's id, and what it has. A faulty request refuses them all."""
-    settings = services.settings
-    limit, custom_ids = settings.tenant(tenant).max_stored_bytes, set[str]()
-    with_thinking = False
-    with draft_refusals(limit, "requests"):
-        draft = await services.store.draft(tenant, limit=limit)
-        try:
-            async for item in _items(request):
-                line, asked = _line(item, custom_ids, services, tenant)
-                with_thinking |= asked.params.shows_thinking
-                await draft.write(line)
-            if not custom_ids:
-                raise _not_a_batch()
-            await draft.finish()
-            about = {"purpose": "batch", "filename": "message_batch.jsonl"}
-            await files.publish(
-                services.database, draft.id, **about, seconds=settings.retention.files
-            )
-        except BaseException:
-            with suppress(LedgerUnavailableError):  # The unpublished file then expires by itself.
-                await draft.discard()
-            raise
-    return draft.id, Contents(len(custom_ids), with_thinking)
+class StoredBody(NamedTuple):
+    """A message batch's body, once it is a file."""
+
+    file_id: str
+    fingerprint: bytes
+    contents: Contents
+
+
+async def store(request: Request, services: Services, tenant: str) -> StoredBody:
+    """Write the requests to a new file. A faulty request refuses them all."""
+    custom_ids, digest, with_thinking = set[str](), hashlib.sha256(), False
+    async with new_file(services, tenant, "requests") as draft:
+        async for item in _items(request):
+            line, asked = _line(item, custom_ids, services, tenant)
+            with_thinking |= asked.params.shows_thinking
+            digest.update(line)
+            await draft.write(line)
+        if not custom_ids:
+            raise _not_a_batch()
+        await draft.finish()
+        await retry_transfer(partial(_publish, services, draft.id))
+    return StoredBody(draft.id, digest.digest(), Contents(len(custom_ids), with_thinking))
+
+
+async def _publish(services: Services, file_id: str) -> None:
+    name, seconds = "message_batch.jsonl", services.settings.retention.files
+    await files.publish(services.database, file_id, purpose="batch", filename=name, seconds=seconds)
 
 
 def _line(

@@ -10,7 +10,7 @@ from queue_service.api.anthropic.errors import ERROR_REPLIES
 from queue_service.api.anthropic.schemas import BatchBody
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.bulk.actions import BulkAction
-from queue_service.api.http.incoming import openapi_body, sender_of
+from queue_service.api.http.incoming import IdempotencyKey, header_bytes, openapi_body, sender_of
 from queue_service.api.http.replies import reply
 from queue_service.api.http.schemas import BulkBody
 from queue_service.api.http.sse import JsonLines
@@ -29,20 +29,24 @@ router = APIRouter(prefix="/v1/messages/batches", tags=["Anthropic's API"], resp
 
 
 @router.post("", openapi_extra=openapi_body(BatchBody))
-async def create_message_batch(request: Request, services: ServicesDep, tenant: Tenant) -> Response:
+async def create_message_batch(
+    request: Request, services: ServicesDep, tenant: Tenant, idempotency_key: IdempotencyKey = None
+) -> Response:
     """Create a message batch.
 
     Compatible with Anthropic. Takes up to 100,000 requests in 256 MiB, which have 24 hours to run.
     """
-    if refusal := services.limits.budget_refusal(tenant):
+    key = header_bytes(idempotency_key)
+    # Refuse before the upload if possible. A repeated key gets its batch whatever the budget.
+    if not key and (refusal := services.limits.budget_refusal(tenant)):
         raise refusal
     async with services.store.transfers.place(tenant):
         with storage_refusals():
-            file_id, contents = await batch_input.store(request, services, tenant)
+            file_id, fingerprint, contents = await batch_input.store(request, services, tenant)
     order = BatchSpec(
-        id=ids.fresh_batch(),
+        id=ids.batch_from_key(tenant, key) if key else ids.fresh_batch(),
         tenant=tenant,
-        fingerprint=b"",
+        fingerprint=fingerprint,
         endpoint=CHAT,
         input_file_id=file_id,
         completion_window="24h",
@@ -51,10 +55,13 @@ async def create_message_batch(request: Request, services: ServicesDep, tenant: 
         is_message_batch=True,
     )
     try:
-        return reply(await describe(services.database, await create_once(services, order, request)))
+        report = await create_once(services, order, request)
     except RefusedError:
         await files.delete(services.database, tenant, file_id)
         raise
+    if report.batch.input_file_id != file_id:  # The call is a repeat.
+        await files.delete(services.database, tenant, file_id)
+    return reply(await describe(services.database, report))
 
 
 @router.get("")

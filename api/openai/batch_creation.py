@@ -5,12 +5,8 @@ from dataclasses import replace
 from fastapi import Request
 
 from queue_service.acceptance.rules import check_webhook
-from queue_service.api.http.incoming import (
-    sender_of,
-)
-from queue_service.api.openai.batch_schemas import (
-    to_seconds,
-)
+from queue_service.api.http.incoming import sender_of
+from queue_service.api.openai.batch_schemas import to_seconds
 from queue_service.api.services import Services
 from queue_service.base import wording
 from queue_service.ledger.batches import batches

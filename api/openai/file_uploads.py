@@ -1,8 +1,8 @@
 """Stream an upload into the file store, and publish it once it is complete."""
 
 import hashlib
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import orjson
@@ -16,6 +16,7 @@ from queue_service.ledger.files import files, upload_keys
 from queue_service.ledger.files.files import File, FileGoneError, StorageQuotaError
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.limits import MAX_FILE_BYTES
+from queue_service.storage.drafts import DraftFile
 from queue_service.storage.outages import retry_transfer
 
 
@@ -37,24 +38,10 @@ class Upload:
         if self._key and (first := await upload_keys.find(database, self._tenant, self._key)):
             await self._read()
             return self._check_same(first)
-        limit = self._services.settings.tenant(self._tenant).max_stored_bytes
-        with draft_refusals(limit, FILE):
-            if await files.stored_bytes(database, self._tenant) + self._least_size > limit:
-                raise StorageQuotaError
-            return await self._store(limit)
-
-    async def _store(self, limit: int) -> File:
-        draft, file = await self._services.store.draft(self._tenant, limit=limit), None
-        try:
+        async with new_file(self._services, self._tenant, FILE, self._least_size) as draft:
             await self._read(draft.write)
             await draft.finish()
-            file = await retry_transfer(partial(self._publish, draft.id))
-            return file
-        finally:
-            if file is None or file.id != draft.id:
-                # If this fails, the unpublished file expires by itself.
-                with suppress(LedgerUnavailableError):
-                    await draft.discard()
+            return await retry_transfer(partial(self._publish, draft.id))
 
     async def _read(self, write: Callable[[bytes], Awaitable[None]] | None = None) -> None:
         size = 0
@@ -92,11 +79,21 @@ class Upload:
         return first.file
 
 
-@contextmanager
-def draft_refusals(limit: int, param: str) -> Iterator[None]:
-    """Turn the errors of writing a file into refusals."""
+@asynccontextmanager
+async def new_file(
+    services: Services, tenant: str, param: str, least_size: int = 0
+) -> AsyncIterator[DraftFile]:
+    """Yield a draft within the tenant's quota. It is discarded unless the block publishes it."""
+    limit = services.settings.tenant(tenant).max_stored_bytes
     try:
-        yield
+        if await files.stored_bytes(services.database, tenant) + least_size > limit:
+            raise StorageQuotaError
+        draft = await services.store.draft(tenant, limit=limit)
+        try:
+            yield draft
+        finally:
+            with suppress(LedgerUnavailableError):  # An unpublished file then expires by itself.
+                await draft.discard()
     except StorageQuotaError:
         message = (
             f"This file would take the tenant's files past their limit of {limit:,} bytes "

@@ -1,6 +1,7 @@
 """Anthropic's Message Batches, through the official SDK and checked against its types."""
 
 import json
+from functools import partial
 
 import anthropic
 import pytest
@@ -79,6 +80,15 @@ def test_pages_go_both_ways_and_hold_only_ones_own(sdk, new_sdk):
         with pytest.raises(anthropic.NotFoundError):
             call(names[0])
     assert ended(sdk, made[0])[0] == {"succeeded": 1}
+
+
+def test_an_idempotency_key_makes_a_repeat_safe(service, sdk):
+    create = partial(sdk.messages.batches.create, extra_headers={"Idempotency-Key": "nightly"})
+    first = create(requests=[item("a", model="unserved")])
+    assert create(requests=[item("a", model="unserved")]).id == first.id
+    with pytest.raises(anthropic.ConflictError):
+        create(requests=[item("b")])
+    assert len(service.http_with(sdk.api_key).get("/v1/files").json()["data"]) == 1
 
 
 def body(*items):
