@@ -1,6 +1,7 @@
 """Let an admin act on another tenant's work with `tenant=`, and record what admins do."""
 
 import re
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +21,7 @@ from queue_service.protocol.envelope import RefusedError
 
 _FILTER_BY_TENANT = ("/v1/usage", "/v1/keys", "/v1/audit")
 """These routes read `tenant` themselves."""
-_OF_A_TENANT = re.compile(r"/v1/(requests|batches|files|responses)(?P<rest>/.+)?")
+_OF_A_TENANT = re.compile(r"/v1/(requests|batches|messages/batches|files|responses)(?P<rest>/.+)?")
 _MAX_PATH_CHARACTERS = 200
 
 
@@ -110,8 +111,16 @@ async def _apply_query(request: Request) -> None:
         raise RefusedError("invalid_request", message, param="tenant")
     rest = [pair for pair in request.query_params.multi_items() if pair[0] != "tenant"]
     for name in names:
-        await act_for(request, name, dict(rest))
+        await act_for(request, name, _as_details(rest))
     request.scope["query_string"] = urlencode(rest).encode()
+
+
+def _as_details(query: list[tuple[str, str]]) -> dict[str, Any]:
+    """A parameter that is repeated, such as `status`, becomes a list."""
+    values = defaultdict(list)
+    for name, value in query:
+        values[name].append(value)
+    return {name: its if len(its) > 1 else its[0] for name, its in values.items()}
 
 
 def _given_twice() -> RefusedError:

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
 from queue_service.acceptance.rules import with_listed_model
+from queue_service.api import admins
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import schemas
 from queue_service.api.http.incoming import (
@@ -100,6 +101,7 @@ async def get_results(request: Request, services: ServicesDep, tenant: Tenant) -
     out, as are unknown ids. The reply stops after 16 MiB, so ask again for any that it lacks.
     """
     asked = dict.fromkeys(filter(ids.is_id, (await read_model(request, schemas.Ids)).ids))
+    admins.add_details(request, {"ids": list(asked)})
     return reply({"data": await statuses.results(services.database, tenant, asked)})
 
 

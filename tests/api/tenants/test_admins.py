@@ -61,6 +61,26 @@ def test_an_admin_reads_and_cancels_a_batch(service, new_team):
     eventually(lambda: admin.get_batch(batch["id"], tenant=team.name)["status"] == "cancelled")
 
 
+def test_the_audit_list_says_what_an_admin_read(service, new_team):
+    team = new_team()
+    done, whose = team.client.run("Hi"), {"tenant": team.name}
+    service.http.get("/v1/requests", params=whose | {"status": ["succeeded", "failed"]})
+    service.http.post("/v1/requests/results", params=whose, json={"ids": [done.id]})
+    by_id, by_status, _ = (entry.details for entry in service.client.audit(team.name))
+    assert (by_id, by_status) == ({"ids": [done.id]}, {"status": ["succeeded", "failed"]})
+
+
+def test_an_admin_lists_and_cancels_a_message_batch(service, new_team):
+    team, path = new_team(), "/v1/messages/batches"
+    params = {"model": "unserved", "max_tokens": 1, "messages": [{"role": "user", "content": "Hi"}]}
+    made = team.http.post(path, json={"requests": [{"custom_id": "a", "params": params}]}).json()
+    whose = {"tenant": team.name}
+    assert service.http.get(path, params=whose).json()["first_id"] == made["id"]
+    cancelled = service.http.post(f"{path}/{made['id']}/cancel", params=whose).json()
+    assert cancelled["cancel_initiated_at"]
+    assert service.http.post(path, params=whose).json()["error"]["message"].count("no `tenant`")
+
+
 def test_tenant_gives_another_key_nothing_on_any_route(service, new_team):
     victim, other = new_team(), new_team()
     waiting = victim.client.submit("Hi", model="unserved")
