@@ -31,6 +31,8 @@ class ModelState:
     replicas: list[FleetReplica]
     pauses: list[Pause]
     workers_up: bool
+    alias_of: str | None = None
+    """The model that has taken its name as an alias, as after a renaming."""
 
     @property
     def runnable(self) -> int:
@@ -89,6 +91,12 @@ def _unserved(model: ModelState) -> Diagnosis:
         if model.running:
             return Diagnosis("working", "Nothing is queued, and its last replicas are draining.")
         return Diagnosis("idle", "Nothing is queued, so it has no replica.")
+    if model.alias_of and not model.pools:
+        reason = (
+            f"Its name is now an alias of {model.alias_of!r}, also in `cancel --model`, and the "
+            "requests from before wait. Make it a model again until they have ended."
+        )
+        return _blocked("no_model", reason)
     if not model.pools:
         reason = (
             "The settings have no such model, so its requests wait. Add it back, or "

@@ -55,6 +55,7 @@ def _describe(name: str, settings: Settings, snapshot: LedgerSnapshot) -> FleetM
     steady = steady_arrivals(
         flows, snapshot.stats.get(name, QueueStats()), snapshot.last_minutes.of(name)
     )
+    target = settings.target(name)
     state = ModelState(
         name=name,
         queued=sum(backlog.queued for backlog in backlogs),
@@ -70,6 +71,7 @@ def _describe(name: str, settings: Settings, snapshot: LedgerSnapshot) -> FleetM
         replicas=replicas,
         pauses=snapshot.pauses,
         workers_up=snapshot.workers_up,
+        alias_of=target.name if target and target.name != name else None,
     )
     return FleetModel(
         name=name,
@@ -97,9 +99,7 @@ def _plan(name: str, settings: Settings, snapshot: LedgerSnapshot, *, has_work: 
     """The leader's plan. This process's settings are used only if no leader has stored one."""
     if snapshot.plans:
         return snapshot.plans.get(name) or ModelPlan()
-    return ModelPlan(
-        pools=[_minimum_plan(pool, has_work) for pool in settings.models if pool.name == name]
-    )
+    return ModelPlan(pools=[_minimum_plan(pool, has_work) for pool in settings.pools(name)])
 
 
 def _minimum_plan(pool: ModelSettings, has_work: bool) -> PoolPlan:

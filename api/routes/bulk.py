@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Request
 
-from queue_service.acceptance.rules import with_listed_model
 from queue_service.api import admins
 from queue_service.api.bulk.actions import BulkAction
 from queue_service.api.http.incoming import (
@@ -13,6 +12,7 @@ from queue_service.api.http.incoming import (
     sender_of,
 )
 from queue_service.api.http.schemas import BulkBody, BulkReply, BulkRetryBody
+from queue_service.api.reads.models import with_listed_model
 from queue_service.api.services import Services, ServicesDep
 from queue_service.protocol.envelope import RefusedError, with_header_key
 from queue_service.protocol.selector import Action
@@ -66,8 +66,7 @@ async def _run(request: Request, services: Services, action: Action, body: BulkB
     if body.tenant:
         await admins.act_for(request, body.tenant, asked)
     admins.add_details(request, asked)
-    tenant = request.auth.tenant
-    body = with_listed_model(body, tenant, services.settings)
-    result = await BulkAction(services, tenant, action, body, sender_of(request)).run()
+    body = with_listed_model(body, request.auth, services.settings)
+    result = await BulkAction(services, request.auth.tenant, action, body, sender_of(request)).run()
     admins.add_details(request, {"count": result.count})
     return result

@@ -49,7 +49,7 @@ def _model(name: str, tenant: str, settings: Settings) -> schemas.Model:
 
 
 def _fingerprint(target: Target, settings: Settings) -> str:
-    pools = [pool for pool in settings.models if pool.name == target.model]
+    pools = settings.pools(target.model)
     if all(pool.engine.type == "simulated" and not pool.revision for pool in pools):
         return SIMULATED
     weights = sorted({(pool.weights or "", pool.revision or "") for pool in pools})

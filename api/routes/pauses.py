@@ -6,6 +6,7 @@ from queue_service.api import admins
 from queue_service.api.http.incoming import openapi_body, read_model
 from queue_service.api.http.schemas import PauseBody, Pauses
 from queue_service.api.reads.batches import find_batch
+from queue_service.api.reads.models import known_targets
 from queue_service.api.reads.tenants import check_tenant
 from queue_service.api.services import Services, ServicesDep
 from queue_service.base import wording
@@ -16,7 +17,6 @@ from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.limits import MAX_PAUSES
 from queue_service.protocol.pauses import Pause, Resumption
 from queue_service.settings import Settings
-from queue_service.settings.models import Target
 
 router = APIRouter(prefix="/v1", tags=["pauses"])
 
@@ -69,17 +69,11 @@ async def list_pauses(request: Request, services: ServicesDep) -> Pauses:
 
 async def _visible(scope: Scope, caller: Caller, services: Services) -> list[Pause]:
     """The pauses that overlap the scope, except on models that don't exist for the caller."""
-    hidden = set(services.settings.model_names) - _models_for(caller, services.settings)
+    # A pause on an adapter's model holds the adapter's requests too, so it is shown.
+    used = {target.model for target in known_targets(caller, services.settings).values()}
+    hidden = set(services.settings.model_names) - used
     found = await pauses.overlapping(services.database, scope)
     return [each for each in found if each.model not in hidden or each.tenant]
-
-
-def _targets_for(caller: Caller, settings: Settings) -> dict[str, Target]:
-    return settings.targets if caller.admin else settings.targets_for(caller.tenant)
-
-
-def _models_for(caller: Caller, settings: Settings) -> set[str]:
-    return {target.model for target in _targets_for(caller, settings).values()}
 
 
 async def _read_scope(request: Request, services: Services) -> Scope:
@@ -100,9 +94,10 @@ async def _read_scope(request: Request, services: Services) -> Scope:
 
 
 def _model(name: str, caller: Caller, settings: Settings) -> str:
-    target = _targets_for(caller, settings).get(name)
-    if target and target.is_adapter:
-        message = f"model: {name!r} is an adapter, which is paused with its model {target.model!r}."
+    known = known_targets(caller, settings)
+    if (target := known.get(name)) and target.is_adapter:
+        its_model = f"its model {target.model!r}" if target.model in known else "its model"
+        message = f"model: {name!r} is an adapter, which is paused with {its_model}."
         raise RefusedError("invalid_request", message, param="model")
     return target.model if target else name
 
@@ -115,7 +110,8 @@ def _has_scope(pause: Pause, scope: Scope) -> bool:
 async def _check_names(scope: Scope, caller: Caller, services: Services) -> None:
     """Refuse unknown names: a misspelt one would silently pause nothing."""
     settings = services.settings
-    _check("model", scope.model, _models_for(caller, settings))
+    models = {t.name for t in known_targets(caller, settings).values() if not t.is_adapter}
+    _check("model", scope.model, models)
     # Another tenant's topic is treated as if it did not exist.
     sources = {source.topic for source in settings.sources if scope.tenant in ("", source.tenant)}
     _check("source", scope.source, sources | {settings.kafka.requests_topic})

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel
 
-from queue_service.acceptance.rules import with_listed_model
 from queue_service.api import admins
 from queue_service.api.auth.callers import Tenant
 from queue_service.api.http import schemas
@@ -23,6 +22,7 @@ from queue_service.api.http.incoming import (
 from queue_service.api.http.replies import OUTAGES, RETRY_AFTER, error_document, reply
 from queue_service.api.http.submit_options import SubmitOptions
 from queue_service.api.reads.lookup import ErasedError, not_found
+from queue_service.api.reads.models import with_listed_model
 from queue_service.api.services import Services, ServicesDep
 from queue_service.api.submit import Outcome, conflict
 from queue_service.base import memory
@@ -132,7 +132,7 @@ async def list_requests(request: Request, services: ServicesDep, tenant: Tenant)
     still have `has_more`: continue by passing its `last_id` as `after`.
     """
     query = read_query(request, schemas.ListQuery, repeatable="status")
-    query = with_listed_model(query, tenant, services.settings)
+    query = with_listed_model(query, request.auth, services.settings)
     try:
         found = await statuses.listing(
             services.database, tenant, query, limit=query.limit, after=query.after

@@ -8,8 +8,8 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, TypeAdapter
 
-from queue_service.acceptance.rules import listed_name
 from queue_service.api.http.incoming import read_query
+from queue_service.api.reads.models import listed_name
 from queue_service.api.services import Services, ServicesDep
 from queue_service.api.usage.schemas import UsageFigures, UsageGroup, UsageQuery, UsageReport
 from queue_service.api.usage.tables import to_csv
@@ -58,7 +58,7 @@ async def get_usage(request: Request, services: ServicesDep) -> UsageReport | Re
         since=since,
         until=until,
         tenant=_tenant(query.tenant, request.auth),
-        model=query.model and listed_name(query.model, request.auth.tenant, settings),
+        model=query.model and listed_name(query.model, request.auth, settings),
         batch=query.batch,
         after=_read_cursor(query.after) if query.after else None,
         limit=limit + 1,

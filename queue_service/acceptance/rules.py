@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import orjson
@@ -25,11 +25,8 @@ from queue_service.protocol.envelope import (
 )
 from queue_service.protocol.request import Request
 from queue_service.protocol.responses.to_chat import to_chat
-from queue_service.protocol.selector import Selector
 from queue_service.settings import ModelSettings, Settings
 from queue_service.settings.models import Target
-
-SelectorT = TypeVar("SelectorT", bound=Selector)
 
 _MEDIA_KEYS = ("image_url", "audio_url", "video_url", "file_url")
 _IN_A_RESPONSE = {
@@ -66,21 +63,20 @@ def accept(document: Any, arrival: Arrival, settings: Settings) -> Request:
     envelope = parse_envelope(document)
     options = envelope.options
     target = choose_model(envelope.body.get("model"), arrival.tenant, settings)
-    model = target.model
     check_webhook(options.webhook, settings)
     for_engine = to_chat(envelope.body) if envelope.url == bodies.RESPONSES else envelope.body
     _check_media(envelope.url, for_engine, settings)
-    _check_support(envelope.url, for_engine, model, settings)
+    _check_support(envelope.url, for_engine, target, settings)
     check_schemas(envelope.url, envelope.body, for_engine)
     if envelope.url == bodies.EMBEDDINGS:
-        _check_token_ids(envelope.body["input"], model, settings)
+        _check_token_ids(envelope.body["input"], target, settings)
     is_background = _is_background(envelope, arrival)
     usual_webhook = settings.tenant(arrival.tenant).webhook if is_background else None
     return Request(
         **_identity(options, arrival, settings),
         fingerprint=fingerprint_of(envelope, arrival.retry_of),
         model=target.name,
-        base_model=model if target.is_adapter else None,
+        base_model=target.model if target.is_adapter else None,
         url=envelope.url,
         body=orjson.dumps(envelope.body | {"model": target.name}),
         priority=min(options.priority or 0, settings.max_priority(arrival.tenant)),
@@ -160,17 +156,6 @@ def choose_model(asked: str | None, tenant: str, settings: Settings) -> Target:
     raise RefusedError("model_not_found", message, param="model", http_status=404)
 
 
-def listed_name(asked: str, tenant: str, settings: Settings) -> str:
-    """The name under which the requests for a model are listed, which differs for an alias."""
-    target = settings.target(asked)
-    return target.name if target and settings.may_use(tenant, target) else asked
-
-
-def with_listed_model(selector: SelectorT, tenant: str, settings: Settings) -> SelectorT:
-    model = selector.model and listed_name(selector.model, tenant, settings)
-    return selector.model_copy(update={"model": model})
-
-
 def check_webhook(url: str | None, settings: Settings) -> None:
     """Refuse a webhook at a private IP address. A host name is checked when it is resolved."""
     if url is None:
@@ -186,15 +171,17 @@ def check_webhook(url: str | None, settings: Settings) -> None:
         )
 
 
-def _check_support(url: str, body: dict[str, Any], model: str, settings: Settings) -> None:
+def _check_support(url: str, body: dict[str, Any], target: Target, settings: Settings) -> None:
     """Refuse what none of the model's pools can serve. They may be on different engines."""
-    refusals = [_refusal_by(pool, url, body) for pool in settings.models if pool.name == model]
+    refusals = [_refusal_by(pool, target.name, url, body) for pool in settings.pools(target.model)]
     if refusals[0] and all(refusals):
         raise refusals[0]
 
 
-def _refusal_by(pool: ModelSettings, url: str, body: dict[str, Any]) -> RefusedError | None:
-    if message := endpoints.refusal(endpoints.kind_of(pool), url, pool.name):
+def _refusal_by(
+    pool: ModelSettings, name: str, url: str, body: dict[str, Any]
+) -> RefusedError | None:
+    if message := endpoints.refusal(endpoints.kind_of(pool), url, name):
         return RefusedError(endpoints.UNSUPPORTED_ENDPOINT, message, param="model")
     if not (found := find_unsupported(pool.engine.type, body)):
         return None
@@ -203,14 +190,14 @@ def _refusal_by(pool: ModelSettings, url: str, body: dict[str, Any]) -> RefusedE
     return RefusedError(UNSUPPORTED_PARAMETER, found.message(pool.engine.type), param=found.param)
 
 
-def _check_token_ids(inputs: str | list[Any], model: str, settings: Settings) -> None:
+def _check_token_ids(inputs: str | list[Any], target: Target, settings: Settings) -> None:
     """Refuse token ids unless allowed: another tokenizer's ids give a meaningless vector."""
-    allowed = any(each.allow_token_ids for each in settings.models if each.name == model)
+    allowed = any(pool.allow_token_ids for pool in settings.pools(target.model))
     if not (isinstance(inputs[0], str) or allowed):
         message = (
-            f"input: holds token ids, which the model {model!r} may read as other words. Send "
-            "text: with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False. For "
-            "ids of the model's own tokenizer, set `allow_token_ids: true` in its settings."
+            f"input: holds token ids, which the model {target.name!r} may read as other words. "
+            "Send text: with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False. "
+            "For ids of the model's own tokenizer, set `allow_token_ids: true` in its settings."
         )
         raise RefusedError("invalid_request", message, param="input")
 

@@ -233,6 +233,9 @@ class Settings(Document):
         """The model that each adapter runs on."""
         return {t.name: t.model for t in self.targets.values() if t.is_adapter}
 
+    def pools(self, model: str) -> list[ModelSettings]:
+        return [pool for pool in self.models if pool.name == model]
+
     def target(self, name: str) -> Target | None:
         return next((m.targets[name] for m in self.models if name in m.targets), None)
 
@@ -241,7 +244,12 @@ class Settings(Document):
         return allowed is None or target.name in allowed or target in map(self.target, allowed)
 
     def targets_for(self, tenant: str) -> dict[str, Target]:
-        return {name: its for name, its in self.targets.items() if self.may_use(tenant, its)}
+        """Those of `targets` that the tenant may use."""
+        targets = self.targets
+        if (allowed := self.tenant(tenant).models) is None:
+            return targets
+        usable = {targets.get(name) for name in allowed}
+        return {name: target for name, target in targets.items() if target in usable}
 
     def default_target(self, tenant: str) -> Target | None:
         """What the tenant's requests run on if they name no model."""

@@ -189,10 +189,38 @@ def test_a_forbidden_model_reads_as_one_that_does_not_exist(new_service):
 
 
 def test_an_alias_stands_for_its_model_everywhere(new_service):
-    client = with_limits(new_service).client
+    service = with_limits(new_service)
+    client = service.client
     done = client.run("Hi", model="gpt-4o-mini")
     assert done.model == "chat"
     assert [status.id for status in client.list(model="gpt-4o-mini")] == [done.id]
     assert client.usage(model="gpt-4o-mini")["total"]["requests"] == 1
     assert client.pause(model="gpt-4o-mini").model == "chat"
     assert client.erase(model="gpt-4o-mini").count == 1
+
+    client.resume(model="chat")
+    service.stop("chat")
+    waiting = client.submit("Hi")
+    eventually(lambda: waiting.status().status == "queued")
+    renamed = parse_settings({"models": [simulated("new") | {"aliases": ["chat"]}]})
+    service.live.current = service.settings.model_copy(update={"models": renamed.models})
+    eventually(lambda: "now an alias of 'new'" in service.model("chat")["explanation"], 5)
+
+
+def test_an_adapter_does_not_reveal_its_model_and_an_admin_knows_every_alias(new_service):
+    base = simulated("base") | {"aliases": ["latest"], "adapters": {"sql": "sql"}}
+    service = new_service(auth="keys", models=[base], tenants={"default": {"models": ["sql"]}})
+    http = service.http_with(service.new_key())
+    replies = [
+        http.post("/v1/embeddings", json={"input": [1, 2]}),
+        http.post("/v1/pause", json={"model": "sql"}),
+        http.post("/v1/pause", json={"model": "bass"}),
+    ]
+    assert [(r.status_code, "base" in r.text) for r in replies] == [
+        (400, False),
+        (400, False),
+        (404, False),
+    ]
+    assert http.post("/v1/pause", json={"model": "base"}).status_code == 404
+    service.client_with(service.new_key("other")).run("Hi", model="latest")
+    assert service.client.usage(model="latest")["total"]["requests"] == 1
