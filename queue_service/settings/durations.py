@@ -9,8 +9,12 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def parse_duration(value: Any) -> Any:
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+\.?\d*) ?(ms|[smhd])", value)):
+    if not isinstance(value, str):
+        return value
+    if match := re.fullmatch(r"(\d+\.?\d*) ?(ms|[smhd])", value):
         return float(match[1]) * _UNITS[match[2]]
+    if re.fullmatch(r"[\d.]+ ?[A-Za-z]+|[A-Za-z ]+", value):
+        raise ValueError("must be seconds, or a number with ms, s, m, h or d, such as 90d")
     return value
 
 

@@ -184,26 +184,37 @@ class Settings(Document):
     @model_validator(mode="after")
     def _check_prices(self) -> Self:
         known = {target.name for target in self.targets.values()}
-        for name in sorted(self.prices.keys() - known):
-            raise ValueError("prices: " + wording.unknown("model", name, known))
+        if unknown := sorted(self.prices.keys() - known):
+            raise ValueError("prices: " + wording.unknown("model", unknown[0], known))
         return self
 
     @model_validator(mode="after")
-    def _check_tenants(self) -> Self:
-        targets, prices = self.targets, self.all_prices
+    def _check_allowed_models(self) -> Self:
+        # An operator's settings may name no models, and `dev` adds its own.
+        if not (targets := self.targets):
+            return self
         for name, tenant in self.tenants.items():
-            # An operator's settings may name no models, and `dev` adds its own.
-            for model in (m for m in tenant.models or () if targets and m not in targets):
+            if unknown := [model for model in tenant.models or () if model not in targets]:
+                problem = wording.unknown("model", unknown[0], targets)
+                raise ValueError(f"tenants.{name}.models: {problem}")
+        for index, source in enumerate(self.sources):
+            if source.model and source.model not in self.targets_for(source.tenant):
                 raise ValueError(
-                    f"tenants.{name}.models: {wording.unknown('model', model, targets)}"
+                    f"sources[{index}].template: {source.model!r} is not in "
+                    f"tenants.{source.tenant}.models, so every record would fail"
                 )
-            if tenant.budget and tenant.budget.cost is not None:
-                for free in (
-                    t.name for t in self.targets_for(name).values() if t.name not in prices
-                ):
-                    raise ValueError(
-                        f"tenants.{name}.budget.cost: {free!r} needs an entry in `prices`"
-                    )
+        return self
+
+    @model_validator(mode="after")
+    def _check_budgets(self) -> Self:
+        prices = self.all_prices
+        for name, tenant in self.tenants.items():
+            if tenant.budget is None or tenant.budget.cost is None:
+                continue
+            if free := [t.name for t in self.targets_for(name).values() if t.name not in prices]:
+                raise ValueError(
+                    f"tenants.{name}.budget.cost: {free[0]!r} needs an entry in `prices`"
+                )
         return self
 
     @property

@@ -51,6 +51,14 @@ class SourceSettings(Document):
     results_topic: Topic | None = None
     """The topic for the results, in place of `qs.results`. Sources may share one."""
 
+    @property
+    def model(self) -> str | None:
+        """The model that the template names, unless that depends on the record."""
+        template = self.template or {}
+        body = template.get("body")
+        model = (body if isinstance(body, dict) else template).get("model")
+        return model if isinstance(model, str) and "{" not in model else None
+
 
 def check_sources(
     sources: Sequence[SourceSettings], own_topics: Collection[str], models: Collection[str]
@@ -87,10 +95,7 @@ def _chain_error(source: SourceSettings, sources: Sequence[SourceSettings]) -> s
 
 
 def _model_error(source: SourceSettings, models: Collection[str]) -> str | None:
-    template = source.template or {}
-    body = template.get("body")
-    model = (body if isinstance(body, dict) else template).get("model")
     # An operator's settings may name no models, and `dev` adds its own.
-    if models and isinstance(model, str) and "{" not in model and model not in models:
-        return f"template: {wording.unknown('model', model, models)}"
+    if models and source.model is not None and source.model not in models:
+        return f"template: {wording.unknown('model', source.model, models)}"
     return None

@@ -47,6 +47,7 @@ def test_create_list_and_revoke(keys):
     [
         (["create", "two words"], "TENANT: must be"),
         (["create", "a", "--name", "\x1b[2J"], "printable"),
+        (["create", "a", "--expires-in", "1y"], "--expires-in: .*such as 90d"),
         (["revoke", "qs_" + "a" * 43], "no such key"),
         (["list", "--data-dir", "elsewhere"], "is running on elsewhere"),
     ],

@@ -31,6 +31,14 @@ def test_a_bad_limit(limits, said):
         parse_settings({"models": [CHAT], "tenants": {"legal": limits}})
 
 
+def test_a_source_may_not_name_a_model_that_its_tenant_is_denied():
+    source = {"topic": "a", "tenant": "legal", "template": {"prompt": "Hi", "model": "large"}}
+    document = {"models": [CHAT, CHAT | {"name": "large"}], "sources": [source]}
+    with pytest.raises(SettingsError, match=r"sources\[0\].template: .*tenants.legal.models"):
+        parse_settings(document | {"tenants": {"legal": {"models": ["chat"]}}})
+    assert parse_settings(document | {"tenants": {"legal": {"models": ["large"]}}})
+
+
 def test_one_name_stands_for_one_thing():
     with pytest.raises(SettingsError, match="'chat'"):
         parse_settings({"models": [CHAT, CHAT | {"name": "other", "aliases": ["chat"]}]})
