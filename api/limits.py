@@ -47,9 +47,14 @@ class TenantLimits:
         return dict.fromkeys(request_ids[allowed:], refusal)
 
     def budget_refusal(self, tenant: str) -> RefusedError | None:
+        reason = self.why_held(tenant)
+        return RefusedError(BUDGET_SPENT, reason, http_status=429) if reason else None
+
+    def why_held(self, tenant: str) -> str | None:
+        """Why the tenant's work waits, if its budget is spent."""
         balance = self._spent.get(tenant)
         if balance and balance.resets_at > self._database.clock.now():
-            return RefusedError(BUDGET_SPENT, why_stopped(balance), http_status=429)
+            return _describe(balance)
         return None
 
     def bucket(self, tenant: str) -> Bucket | None:
@@ -62,7 +67,7 @@ class TenantLimits:
         self._spent = {name: spent[name] for name in tenants & spent.keys()}
 
 
-def why_stopped(balance: Balance) -> str:
+def _describe(balance: Balance) -> str:
     amount = f"{balance.amount:,.0f} tokens" if balance.unit == "tokens" else f"{balance.amount:,}"
     return (
         f"The tenant has spent its budget of {amount}. Its work goes on at "

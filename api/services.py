@@ -74,7 +74,7 @@ async def open_services(
         async with open_database(settings.postgres) as database, asyncio.TaskGroup() as tasks:
             barrier, waiters = ReadBarrier(offset_client, database), Waiters(database)
             backlog, limits = BacklogLimiter(live, database, barrier), TenantLimits(live, database)
-            lookup = StatusLookup(database, barrier, waiters)
+            lookup = StatusLookup(database, barrier, waiters, limits)
             poller = FeedPoller(database, barrier, lookup, budgets)
             abandoned, monitor = AbandonedRequests(database), Monitor(live, database)
             sweeper = ReservationSweeper(settings, database, barrier)

@@ -150,8 +150,8 @@ async def get_results(
 
 
 def _describe(services: Services, report: BatchReport) -> BatchObject:
-    refusal = None if report.batch.ended_at else services.limits.budget_refusal(report.batch.tenant)
-    return batch_object(report, str(refusal) if refusal else None)
+    batch = report.batch
+    return batch_object(report, None if batch.ended_at else services.limits.why_held(batch.tenant))
 
 
 async def _ended_lines(

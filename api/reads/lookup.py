@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import Any
 
+from queue_service.api.limits import TenantLimits
 from queue_service.api.reads.barrier import ReadBarrier
 from queue_service.api.reads.positions import QueuePositions
 from queue_service.api.reads.waiters import Waiters
@@ -31,15 +32,21 @@ class ErasedError(RefusedError):
 class StatusLookup:
     """Reads statuses. An id that the ledger lacks is `pending` or a 404, as the barrier decides."""
 
-    def __init__(self, database: Database, barrier: ReadBarrier, waiters: Waiters) -> None:
+    def __init__(
+        self, database: Database, barrier: ReadBarrier, waiters: Waiters, limits: TenantLimits
+    ) -> None:
         self._database = database
         self._barrier = barrier
         self._waiters = waiters
+        self._limits = limits
         self._positions = QueuePositions(database)
 
     async def add_positions(self, statuses: list[dict[str, Any]]) -> None:
         """Set `position`, `eta_seconds` and `paused` in the queued statuses. It never raises."""
         await self._positions.add(statuses)
+        for status in statuses:
+            if status["paused"] and (reason := self._limits.why_held(status["tenant"])):
+                status["paused_reason"] = reason
 
     async def status(self, tenant: str, request_id: str, wait: float = 0) -> dict[str, Any]:
         """The full status, after waiting up to `wait` seconds for the request to end."""

@@ -8,13 +8,11 @@ from typing import Any
 
 import structlog
 
-from queue_service.api.limits import why_stopped
 from queue_service.base.event_loop import wait_for
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, deadline
 from queue_service.ledger.stats import queue_positions, queue_stats
 from queue_service.ledger.stats.queue_positions import FlowLength, FlowPosition
 from queue_service.ledger.stats.queue_stats import FlowStats, QueueStats
-from queue_service.ledger.tenants import budgets
 from queue_service.scheduling.forecast import FlowLoad, Forecast
 
 _GROUP = 1000
@@ -109,7 +107,7 @@ class QueuePositions:
         group = self._next_group()
         try:
             async with deadline(_TIMEOUT_SECONDS):
-                found = await self._find({s["id"]: s["tenant"] for q in group for s in q.statuses})
+                found = await self._find({s["id"] for q in group for s in q.statuses})
         except Exception as error:
             self._log_failure(error)
             found = {}
@@ -130,17 +128,13 @@ class QueuePositions:
                 break
         return group
 
-    async def _find(self, tenants: dict[str, str]) -> dict[str, dict[str, Any]]:
-        """`tenants` has the tenant of each request, by its id."""
-        queued, started = await queue_positions.read(self._database, tenants)
+    async def _find(self, request_ids: set[str]) -> dict[str, dict[str, Any]]:
+        queued, started = await queue_positions.read(self._database, request_ids)
         # These have started since their status was read, so they were next in the queue.
         found: dict[str, dict[str, Any]] = {i: {"position": 1, "eta_seconds": 0.0} for i in started}
-        if paused := [request.id for request in queued if request.is_paused]:
-            spent = await budgets.read(self._database, only_spent=True)
-            for request_id in paused:
-                balance = spent.get(tenants[request_id])
-                reason = why_stopped(balance) if balance else _PAUSED
-                found[request_id] = {"paused": True, "paused_reason": reason}
+        for request in queued:
+            if request.is_paused:
+                found[request.id] = {"paused": True, "paused_reason": _PAUSED}
         for model in {request.model for request in queued if not request.is_paused}:
             of_model = [s for s in queued if s.model == model and not s.is_paused]
             found |= await self._positions_in(model, of_model)

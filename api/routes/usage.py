@@ -23,6 +23,7 @@ from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.selector import METADATA_PREFIX
 from queue_service.protocol.usage import Usage
 from queue_service.settings import Settings
+from queue_service.settings.durations import calendar_period
 
 router = APIRouter(tags=["usage"])
 
@@ -108,8 +109,7 @@ def _range(query: UsageQuery, now: datetime) -> tuple[datetime, datetime]:
         if query.since or query.until:
             message = "month: give either this, or `since` and `until`."
             raise RefusedError("invalid_request", message, param="month")
-        first = datetime.fromisoformat(f"{query.month}-01T00:00Z")
-        return first, (first + timedelta(days=31)).replace(day=1)
+        return calendar_period("month", datetime.fromisoformat(f"{query.month}-01T00:00Z"))
     # Postgres's clock, which stamps usage, may be slightly ahead of `now`.
     until = query.until or now + timedelta(minutes=1)
     if query.since and query.until and query.since > query.until:

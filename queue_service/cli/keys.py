@@ -58,14 +58,10 @@ def create(
         "name": _checked("--name", Annotated[str, AfterValidator(keys.check_name)] | None, name),
         "expires_in": _checked("--expires-in", Retention | None, expires_in),
     }
-    step = _audited(
-        "create",
-        options,
-        lambda database: keys.create(database, tenant, **options),
-        lambda made: made[1],
-    )
     try:
-        secret, key = _on_ledger(config, data_dir, step)
+        secret, key = _on_ledger(
+            config, data_dir, lambda database: _create(database, tenant, options)
+        )
     except keys.TooManyKeysError as error:
         raise CommandError(str(error)) from None
     if as_json:
@@ -111,13 +107,11 @@ def revoke(
 
     Its requests belong to the tenant, and are not affected.
     """
-    from queue_service.ledger.auth import keys
-
-    given = (
-        sys.stdin.buffer.read(1000).decode(errors="replace") if which == "-" else which
-    ).strip()
-    step = _audited("revoke", {}, lambda database: keys.revoke(database, given), lambda key: key)
-    if (key := _on_ledger(config, data_dir, step)) is None:
+    if which == "-":
+        which = sys.stdin.buffer.read(1000).decode(errors="replace")
+    if (
+        key := _on_ledger(config, data_dir, lambda database: _revoke(database, which.strip()))
+    ) is None:
         # Don't echo the argument: it may be a real key with one typo.
         raise CommandError("There is no such key. `queue-service keys list` shows the ids.")
     if as_json:
@@ -133,28 +127,38 @@ def _checked(option: str, kind: Any, given: str | None) -> Any:
         raise CommandError(f"{option}: {describe(error.errors()[0], given)}") from None
 
 
-def _audited(
-    command: str,
-    details: dict[str, Any],
-    step: Callable[["Database"], Awaitable[T]],
-    key_of: Callable[[T], "ApiKey | None"],
-) -> Callable[["Database"], Awaitable[T]]:
-    """Make a step that also adds the command to the audit list."""
+async def _create(
+    database: "Database", tenant: str, options: dict[str, Any]
+) -> tuple[str, "ApiKey"]:
+    from queue_service.ledger.auth import audit, keys
+
+    entry = await audit.begin(database, None, "queue-service keys create", tenant, options)
+    secret, key = await keys.create(database, tenant, **options)
+    await _record_outcome(database, entry, key, options)
+    return secret, key
+
+
+async def _revoke(database: "Database", id_or_secret: str) -> "ApiKey | None":
+    from queue_service.ledger.auth import audit, keys
+
+    entry = await audit.begin(database, None, "queue-service keys revoke", None, {})
+    key = await keys.revoke(database, id_or_secret)
+    await _record_outcome(database, entry, key, {})
+    return key
+
+
+async def _record_outcome(
+    database: "Database", entry: int, key: "ApiKey | None", details: dict[str, Any]
+) -> None:
     from queue_service.ledger.auth import audit
     from queue_service.ledger.db.database import LedgerUnavailableError
 
-    async def run(database: "Database") -> T:
-        entry = await audit.begin(database, None, f"queue-service keys {command}", None, details)
-        result = await step(database)
-        # A new key's secret must be printed even if this fails.
-        with suppress(LedgerUnavailableError):
-            if key := key_of(result):
-                await audit.finish(database, entry, key.tenant, 200, details | {"id": key.id})
-            else:
-                await audit.finish(database, entry, None, 404, details)
-        return result
-
-    return run
+    # A new key's secret must be printed even if this fails.
+    with suppress(LedgerUnavailableError):
+        if key:
+            await audit.finish(database, entry, key.tenant, 200, details | {"id": key.id})
+        else:
+            await audit.finish(database, entry, None, 404, details)
 
 
 def _on_ledger(

@@ -65,7 +65,7 @@ def _criteria(
         "model": model,
         "batch": batch,
         "custom_id": custom_id,
-        "metadata": pairs(metadata) if metadata else None,
+        "metadata": parse_metadata(metadata) if metadata else None,
         "created_after": created_after,
         "created_before": created_before,
     }
@@ -124,7 +124,7 @@ def report(result: BulkResult, *, as_json: bool) -> None:
         )
 
 
-def pairs(given: list[str]) -> dict[str, str]:
+def parse_metadata(given: list[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for pair in given:
         key, equals, value = pair.partition("=")

@@ -19,7 +19,7 @@ from queue_service.cli.options import (
 )
 from queue_service.cli.printing import print_submitted
 from queue_service.cli.prompts import envelope
-from queue_service.cli.selecting import pairs
+from queue_service.cli.selecting import parse_metadata
 from queue_service.sdk.client import Client
 
 Prompt = Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")]
@@ -54,7 +54,7 @@ def submit(
         priority=priority,
         expires_in=expires_in,
         webhook=webhook,
-        metadata=pairs(metadata) if metadata else None,
+        metadata=parse_metadata(metadata) if metadata else None,
         custom_id=custom_id,
         idempotency_key=idempotency_key,
     )

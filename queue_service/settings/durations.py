@@ -1,7 +1,8 @@
-"""Durations, written as seconds or as a number with a unit."""
+"""Durations, written as seconds or as a number with a unit, and periods of the calendar."""
 
 import re
-from typing import Annotated, Any
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -21,3 +22,18 @@ def parse_duration(value: Any) -> Any:
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=365 * 86_400)]
 Retention = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=36_500 * 86_400)]
 Delay = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, le=365 * 86_400)]
+
+
+Period = Literal["day", "week", "month"]
+
+
+def calendar_period(per: Period, moment: datetime) -> tuple[datetime, datetime]:
+    """The start and the end of the period in UTC that holds the moment."""
+    day = moment.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
+    if per == "month":
+        first = day.replace(day=1)
+        return first, (first + timedelta(days=31)).replace(day=1)
+    if per == "week":
+        monday = day - timedelta(days=day.weekday())
+        return monday, monday + timedelta(days=7)
+    return day, day + timedelta(days=1)

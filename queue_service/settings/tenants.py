@@ -2,15 +2,16 @@
 
 import base64
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SecretStr, model_validator
 
 from queue_service.base.validation import Document
 from queue_service.protocol.envelope import Webhook
 from queue_service.protocol.rates import Rate
+from queue_service.settings.durations import Period, calendar_period
 from queue_service.settings.models import Name
 
 _RATE = re.compile(r"([1-9][0-9]{0,9}) ?/ ?(s|sec|second|m|min|minute|h|hour|d|day)")
@@ -41,7 +42,7 @@ class Budget(Document):
     """Input and output tokens together."""
     cost: float | None = Field(None, ge=0, le=1e12)
     """An amount in the currency of `prices`. Each model that the tenant may use needs a price."""
-    per: Literal["day", "week", "month"] = "month"
+    per: Period = "month"
     """The period, by the calendar in UTC. A week starts on Monday."""
     webhook: Webhook | None = None
     """The URL that is called at 80% and at 100%. If unset, the tenant's `webhook`."""
@@ -54,14 +55,7 @@ class Budget(Document):
 
     def period(self, now: datetime) -> tuple[datetime, datetime]:
         """The start and the end of the period that holds this moment."""
-        day = now.astimezone(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
-        if self.per == "month":
-            first = day.replace(day=1)
-            return first, (first + timedelta(days=31)).replace(day=1)
-        if self.per == "week":
-            monday = day - timedelta(days=day.weekday())
-            return monday, monday + timedelta(days=7)
-        return day, day + timedelta(days=1)
+        return calendar_period(self.per, now)
 
 
 class TenantSettings(Document):
