@@ -46,6 +46,11 @@ class TenantLimits:
         refusal = RefusedError(RATE_LIMITED, message, http_status=429)
         return dict.fromkeys(request_ids[allowed:], refusal)
 
+    async def refund(self, tenant: str, count: int) -> None:
+        """Return to the rate what `refusals` took for requests that could not be written."""
+        if rate := self._live.current.tenant(tenant).parsed_rate:
+            await self._rates.spend(tenant, rate, -count)
+
     def budget_refusal(self, tenant: str) -> RefusedError | None:
         reason = self.why_held(tenant)
         return RefusedError(BUDGET_SPENT, reason, http_status=429) if reason else None

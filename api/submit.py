@@ -106,7 +106,11 @@ class Submitter:
             # 5. Write the rest to Kafka, and wait for its acknowledgement.
             if accepted and not in_array:
                 self._waiters.expect(tenant, accepted[0].id)
-            refusals |= await self._write(accepted, topic, sender.trace_group)
+            try:
+                refusals |= await self._write(accepted, topic, sender.trace_group)
+            except KafkaUnavailableError:
+                await self._limits.refund(tenant, sum(r.id not in repeats for r in accepted))
+                raise
             self._backlog.confirm(tenant, (r.id for r in accepted if r.id not in refusals))
 
         # 6. Free the keys of refused requests, and reply in the order of the documents.

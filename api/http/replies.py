@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import orjson
-import structlog
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from queue_service.api.outage_log import OutageLog
 from queue_service.base import wording
 from queue_service.base.memory import MemoryBudgetError
 from queue_service.kafka.errors import KafkaRefusedError, KafkaUnavailableError
@@ -31,7 +31,7 @@ _REFUSAL_HEADERS = {
     "admin_required": {"WWW-Authenticate": 'Bearer error="insufficient_scope"'},
 }
 
-log = structlog.get_logger()
+unavailable_log = OutageLog("answered 503")
 
 
 def reply(document: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -58,7 +58,7 @@ def outage_reply(error: Exception) -> Response:
 def outage_refusal(error: Exception) -> RefusedError:
     """The 503 for an error in `OUTAGES`."""
     # Only the log gets the full cause, because it names hosts and roles.
-    log.warning("answered 503", cause=str(error))
+    unavailable_log.warning(error)
     if isinstance(error, MemoryBudgetError):
         return RefusedError("unavailable", f"{error} Try again.", http_status=503)
     dependency = "Kafka" if isinstance(error, KafkaUnavailableError) else "Postgres"

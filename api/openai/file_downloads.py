@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from queue_service.api.http.connections import cancel_on_disconnect
-from queue_service.api.http.replies import error_document, reply
+from queue_service.api.http.replies import error_document, reply, unavailable_log
 from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.ledger.files.files import File, FileGoneError
 from queue_service.protocol.envelope import RefusedError
@@ -37,7 +37,7 @@ def storage_refusals() -> Iterator[None]:
     except FileGoneError as error:
         raise RefusedError("file_not_found", str(error), http_status=404) from None
     except StorageUnavailableError as error:
-        log.warning("answered 503", cause=str(error))
+        unavailable_log.warning(error)
         message = "The object store is unavailable. Try again: an idempotency key makes that safe."
         if isinstance(error, OtherStoreError):
             message = "The file is in an object store that the setting files.url no longer names."

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import structlog
-
+from queue_service.api.outage_log import OutageLog
 from queue_service.base.event_loop import wait_for
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, deadline
 from queue_service.ledger.stats import queue_positions, queue_stats
@@ -21,10 +20,7 @@ _TIMEOUT_SECONDS = 3
 _FEW_FLOWS = 32
 _CACHE_SECONDS = 1
 """How long a snapshot of more than `_FEW_FLOWS` flows is reused. A smaller one is never reused."""
-_LOG_INTERVAL_SECONDS = 10
 _PAUSED = "It is paused. See `queue-service pauses`."
-
-log = structlog.get_logger()
 
 
 class _QueueSnapshot:
@@ -80,7 +76,7 @@ class QueuePositions:
         self._open: dict[_Query, None] = {}
         self._round: asyncio.Event | None = None
         self._snapshots: dict[str, _QueueSnapshot] = {}
-        self._quiet_until = 0.0
+        self._log = OutageLog("can't look up queue positions")
 
     async def add(self, statuses: list[dict[str, Any]]) -> None:
         """Fill in the queued statuses. On any error they stay unchanged."""
@@ -109,7 +105,7 @@ class QueuePositions:
             async with deadline(_TIMEOUT_SECONDS):
                 found = await self._find({s["id"] for q in group for s in q.statuses})
         except Exception as error:
-            self._log_failure(error)
+            self._log.warning(error, with_traceback=not isinstance(error, LedgerUnavailableError))
             found = {}
         finally:
             self._round = None
@@ -164,9 +160,3 @@ class QueuePositions:
                 lengths, *await queue_stats.read(self._database, model)
             )
         return snapshot
-
-    def _log_failure(self, error: Exception) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _LOG_INTERVAL_SECONDS
-            trace = None if isinstance(error, LedgerUnavailableError) else error
-            log.warning("can't look up queue positions", cause=str(error), exc_info=trace)

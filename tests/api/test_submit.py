@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from structlog.testing import capture_logs
 
 from queue_service import Status
 from queue_service.protocol.limits import MAX_ARRAY_ITEMS, MAX_REQUEST_BYTES
@@ -177,18 +178,18 @@ def test_submits_go_on_while_postgres_is_down(new_document):
             service.close()
 
 
-def test_without_kafka_a_submit_and_an_unknown_id_get_503(ledger_url):
+def test_without_kafka_calls_get_503_which_use_no_rate_and_are_not_each_logged(ledger_url):
     with closed_port() as port:
         kafka = {"bootstrap_servers": f"127.0.0.1:{port}"}
         document = {"kafka": kafka, "postgres": {"url": ledger_url}, "models": [simulated()]}
-        service = Service(parse_settings(document))
+        service = Service(parse_settings(document | {"tenants": {"default": {"rate": "1/day"}}}))
         try:
-            for reply in (
-                post(service, {"prompt": "a"}),
-                service.http.get(f"/v1/requests/req_{0:032}"),
-            ):
+            with capture_logs() as logged:
+                replies = [post(service, {"prompt": "a"}) for _ in range(3)]
+            for reply in (*replies, service.http.get(f"/v1/requests/req_{0:032}")):
                 assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
                 assert "Kafka" in reply.json()["error"]["message"]
+            assert 0 < sum(line["event"] == "answered 503" for line in logged) < len(replies)
         finally:
             service.close()
 
