@@ -14,9 +14,12 @@ def parse_duration(value: Any) -> Any:
         return value
     if match := re.fullmatch(r"(\d+\.?\d*) ?(ms|[smhd])", value):
         return float(match[1]) * _UNITS[match[2]]
-    if re.fullmatch(r"[\d.]+ ?[A-Za-z]+|[A-Za-z ]+", value):
-        raise ValueError("must be seconds, or a number with ms, s, m, h or d, such as 90d")
-    return value
+    try:
+        return float(value)
+    except ValueError:
+        raise ValueError(
+            "must be seconds, or a number with ms, s, m, h or d, such as 90d"
+        ) from None
 
 
 Seconds = Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=365 * 86_400)]
