@@ -1,6 +1,7 @@
 """Find and check the folders of LoRA adapters, which are in PEFT's format."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def locate(given: str, beside: Path) -> str:
     The folder above an absolute path may be mounted only where the replicas run.
     """
     path = Path(given).expanduser()
-    if not path.is_absolute() or path.parent.exists():
+    # Unlike Path.exists, this does not raise for a folder that this user may not enter.
+    if not path.is_absolute() or os.path.exists(path.parent):  # noqa: PTH110
         read_config(path := (beside / path).absolute())
     return str(path)

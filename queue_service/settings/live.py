@@ -61,8 +61,8 @@ class LiveSettings:
             new = self._load(lambda path: contents.update(_read([path])))
             if empty := [path for path, data in contents.items() if not (data or b"").strip()]:
                 raise SettingsError(f"{empty[0]} is empty.")
-        except SettingsError as error:
-            self.problem = f"The earlier settings still hold. {' '.join(str(error).split())}"
+        except Exception as error:  # Whatever the file causes, it must not end the process.
+            self.problem = f"The earlier settings still hold. {_describe(error)}"
             return
         finally:
             self._contents = contents
@@ -71,6 +71,13 @@ class LiveSettings:
         if names := [n for n in NEED_RESTART if getattr(new, n) != getattr(self._first, n)]:
             listed = ", ".join(f"`{name}`" for name in names)
             self.problem = f"The change to {listed} needs a restart. Any other change holds."
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, SettingsError):
+        return " ".join(str(error).split())
+    # Any other message may quote a secret.
+    return f"Loading raised {type(error).__name__}. `queue-service doctor` shows where."
 
 
 def _read(paths: Iterable[Path]) -> dict[Path, bytes | None]:

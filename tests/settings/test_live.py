@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from queue_service.settings import live as live_module
-from queue_service.settings import load_settings
+from queue_service.settings import load_settings, loading
 from queue_service.settings.live import LiveSettings
 
 
@@ -59,3 +59,13 @@ async def test_a_setting_that_needs_a_restart_says_so_and_the_rest_holds(followe
     assert "`auth` needs a restart" in live.problem
     await change("tenants: {a: {weight: 3}}")
     assert live.problem is None
+
+
+async def test_an_unforeseen_error_in_loading_does_not_stop_the_following(followed, monkeypatch):
+    live, change = followed
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "read_yaml", lambda *_: {}["hunter2"])
+        await change("tenants: {a: {weight: 3}}")
+    assert "KeyError" in live.problem and "hunter2" not in live.problem
+    await change("tenants: {a: {weight: 4}}")
+    assert (live.current.tenant("a").weight, live.problem) == (4, None)

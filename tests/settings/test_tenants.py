@@ -58,6 +58,12 @@ def test_an_adapters_path_is_relative_to_the_file(tmp_path):
     assert load_with_adapter(tmp_path, LORA).models[0].adapters == {"sql": str(tmp_path / "sql")}
 
 
+def test_an_adapter_that_this_host_cannot_look_at_is_left_to_the_replicas():
+    adapters = {"sql": f"/{'a' * 300}/sql"}  # It raises as a folder without permission does.
+    entry = {"name": "chat", "weights": "org/model", "adapters": adapters}
+    assert parse_settings({"models": [entry]}).models[0].adapters == adapters
+
+
 @pytest.mark.parametrize(
     ("config", "said"),
     [
