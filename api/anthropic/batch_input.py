@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -116,6 +117,10 @@ async def _items(request: Request) -> AsyncIterator[Any]:
     except (ijson.JSONError, json.JSONDecodeError, UnicodeDecodeError) as error:
         cause = wording.printable(str(error).partition("\n")[0][: wording.MAX_QUOTED])
         raise RefusedError("invalid_json", f"The body is not JSON: {cause}") from None
+    finally:
+        # Left to the garbage collector, an unfinished parser would print a traceback.
+        with suppress(ijson.JSONError, ValueError):
+            parser.close()
 
 
 class _ItemBuilder:

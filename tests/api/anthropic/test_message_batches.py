@@ -114,6 +114,7 @@ def body(*items):
     ],
     ids=range(13),
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_faulty_body_is_refused_whole_and_leaves_nothing(
     service, sdk, monkeypatch, content, status, said
 ):
