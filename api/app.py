@@ -1,7 +1,7 @@
 """Build the FastAPI application and serve it with uvicorn.
 
 To add a route, write it in a module of `api/routes/`. If the module is new, add its router to
-`ROUTERS` below. `api/routes/__init__.py` has the details.
+`ROUTERS` below. CONTRIBUTING.md has the details.
 """
 
 import socket

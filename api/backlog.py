@@ -100,7 +100,7 @@ class BacklogLimiter:
         return {i for i in request_ids if i in self._unadmitted[tenant]}
 
     def overflows(self, tenant: str, requests: Sequence[Request]) -> bool:
-        """Count a call that is about to be written, and return whether it goes aside."""
+        """Count a call that is about to be written, and return whether it overflows."""
         return self._unadmitted[tenant].calls.add(requests)
 
     async def refresh_if_full(self, tenant: str, count: int) -> None:

@@ -43,7 +43,7 @@ async def create_message_batch(
     async with services.store.transfers.place(tenant):
         with storage_refusals():
             file_id, fingerprint, contents = await batch_input.store(request, services, tenant)
-    order = BatchSpec(
+    spec = BatchSpec(
         id=ids.batch_from_key(tenant, key) if key else ids.fresh_batch(),
         tenant=tenant,
         fingerprint=fingerprint,
@@ -55,7 +55,7 @@ async def create_message_batch(
         is_message_batch=True,
     )
     try:
-        report = await create_once(services, order, request)
+        report = await create_once(services, spec, request)
     except RefusedError:
         await files.delete(services.database, tenant, file_id)
         raise

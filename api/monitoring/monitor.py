@@ -66,11 +66,8 @@ class Monitor:
 
     async def _measure(self) -> tuple[list[Metric], list[Metric]]:
         """Return the public metrics, and separately those that name tenants."""
-        settings, database, offsets = (
-            self._live.current,
-            self._database,
-            await self._intake_monitor.offsets(),
-        )
+        settings, database = self._live.current, self._database
+        offsets = await self._intake_monitor.offsets()
         try:
             async with deadline(_LEDGER_SECONDS):
                 found = await self._fleet(offsets)

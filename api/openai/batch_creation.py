@@ -17,34 +17,34 @@ from queue_service.telemetry import tracing
 from queue_service.telemetry.tracing import Span
 
 
-async def create_once(services: Services, order: BatchSpec, request: Request) -> BatchReport:
+async def create_once(services: Services, spec: BatchSpec, request: Request) -> BatchReport:
     """Create the batch, or return the one that this idempotency key already created.
 
     The lookup comes first, because the input file may have been deleted since.
     """
-    report = await batches.find(services.database, order.tenant, order.id)
+    report = await batches.find(services.database, spec.tenant, spec.id)
     if report is None:
-        about = tracing.base_attributes(order.id, order.tenant)
+        about = tracing.base_attributes(spec.id, spec.tenant)
         span = Span.begin("accept", sender_of(request).trace_group.parent, about)
         report = await _create(
-            services, replace(order, trace=span.traceparent, key_id=request.auth.key_id)
+            services, replace(spec, trace=span.traceparent, key_id=request.auth.key_id)
         )
         span.end()
-    if report.batch.fingerprint != order.fingerprint:
-        message = f"This idempotency key belongs to {order.id}, which has another body."
+    if report.batch.fingerprint != spec.fingerprint:
+        message = f"This idempotency key belongs to {spec.id}, which has another body."
         raise RefusedError("idempotency_conflict", message, http_status=409)
     return report
 
 
-async def _create(services: Services, order: BatchSpec) -> BatchReport:
-    if refusal := services.limits.budget_refusal(order.tenant):
+async def _create(services: Services, spec: BatchSpec) -> BatchReport:
+    if refusal := services.limits.budget_refusal(spec.tenant):
         raise refusal
-    check_webhook(order.webhook, services.settings)
-    await _check_file(services, order.tenant, order.input_file_id, "batch")
-    if order.only_file_id:
-        await _check_file(services, order.tenant, order.only_file_id, "batch_output")
+    check_webhook(spec.webhook, services.settings)
+    await _check_file(services, spec.tenant, spec.input_file_id, "batch")
+    if spec.only_file_id:
+        await _check_file(services, spec.tenant, spec.only_file_id, "batch_output")
     try:
-        return await batches.create(services.database, order, to_seconds(order.completion_window))
+        return await batches.create(services.database, spec, to_seconds(spec.completion_window))
     except batches.TooManyBatchesError:
         message = f"A tenant can have {batches.MAX_OPEN_BATCHES:,} batches that have not ended."
         raise RefusedError("too_many_batches", message, http_status=429) from None

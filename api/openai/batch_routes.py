@@ -47,7 +47,7 @@ async def create_batch(
     and an invalid file makes the batch `failed`.
     """
     asked = await read_model(request, CreateBatchBody)
-    order = BatchSpec(
+    spec = BatchSpec(
         **_identity(tenant, idempotency_key, asked.model_dump()),
         endpoint=asked.endpoint,
         input_file_id=asked.input_file_id,
@@ -58,7 +58,7 @@ async def create_batch(
         priority=asked.priority,
         output_seconds=asked.output_expires_after.seconds if asked.output_expires_after else None,
     )
-    return _describe(services, await create_once(services, order, request))
+    return _describe(services, await create_once(services, spec, request))
 
 
 @router.get("")
@@ -124,11 +124,11 @@ async def retry_batch(
     identity = _identity(tenant, idempotency_key, [batch_id, changes])
     if "metadata" in changes:
         changes["metadata"] = orjson.dumps(changes["metadata"])
-    order = BatchSpec(
+    spec = BatchSpec(
         **{f.name: getattr(first, f.name) for f in fields(BatchSpec)} | identity | changes
     )
     retry = replace(
-        order, retry_of=first.id, only_file_id=first.error_file_id, is_message_batch=False
+        spec, retry_of=first.id, only_file_id=first.error_file_id, is_message_batch=False
     )
     return _describe(services, await create_once(services, retry, request))
 

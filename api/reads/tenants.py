@@ -14,9 +14,9 @@ async def all_tenants(settings: Settings, database: Database) -> set[str]:
 
 async def check_tenant(name: str, settings: Settings, database: Database) -> None:
     """Raise a 404 for an unknown name: an action on a misspelt one would silently do nothing."""
-    if name not in _in_settings(settings) and name not in (
-        known := await all_tenants(settings, database)
-    ):
+    if name in _in_settings(settings):
+        return
+    if name not in (known := await all_tenants(settings, database)):
         message = wording.unknown("tenant", name, known)
         raise RefusedError("tenant_not_found", message, param="tenant", http_status=404)
 

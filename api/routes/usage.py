@@ -162,9 +162,8 @@ async def _groups(
 
 
 def _write_cursor(row: Any) -> str:
-    return base64.urlsafe_b64encode(
-        orjson.dumps([row[n] for n in usage.ReportCursor._fields])
-    ).decode()
+    values = [row[name] for name in usage.ReportCursor._fields]
+    return base64.urlsafe_b64encode(orjson.dumps(values)).decode()
 
 
 def _read_cursor(text: str) -> usage.ReportCursor:

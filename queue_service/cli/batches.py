@@ -92,10 +92,8 @@ def _cancel_in_folder(
     if not data_dir.expanduser().is_dir():
         raise CommandError(f"There is no data folder {data_dir}.")
     with running_stack(config, data_dir, None) as url, Client(url, api_key) as client:
-        batch, deadline = (
-            client.cancel_batch(batch_id, tenant=tenant),
-            time.monotonic() + _STOP_SECONDS,
-        )
+        batch = client.cancel_batch(batch_id, tenant=tenant)
+        deadline = time.monotonic() + _STOP_SECONDS
         while batch["status"] == "cancelling" and time.monotonic() < deadline:
             time.sleep(0.2)
             batch = client.get_batch(batch_id, tenant=tenant)
