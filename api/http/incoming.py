@@ -6,10 +6,11 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 from fastapi import Header, Request
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
 from queue_service.api.http.connections import STALL_SECONDS
 from queue_service.base import memory, strict_json, wording
-from queue_service.base.validation import describe
+from queue_service.base.validation import describe, locate
 from queue_service.protocol import traceparent
 from queue_service.protocol.envelope import RefusedError, check_size, parse_json
 from queue_service.protocol.limits import MAX_REQUEST_BYTES
@@ -133,4 +134,14 @@ def check_model(model: type[ModelT], document: dict[str, Any]) -> ModelT:
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         param = wording.path(first["loc"][:1]) or None
-        raise RefusedError("invalid_request", describe(first, document), param=param) from None
+        path, message = _path_of(first, document), describe(first | {"loc": ()}, document)
+        raise RefusedError(
+            "invalid_request", f"{path}: {message}" if path else message, param=param
+        ) from None
+
+
+def _path_of(error: ErrorDetails, document: dict[str, Any]) -> str:
+    """Only an error inside a list's item gets indexes: a selector's lists are often one value."""
+    if any(isinstance(step, int) for step in error["loc"][:-1]):
+        return locate(error, document)
+    return wording.path([step for step in error["loc"] if isinstance(step, str)])
