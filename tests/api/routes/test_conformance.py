@@ -77,5 +77,6 @@ def test_no_call_gets_a_500_or_an_undocumented_reply(new_service, tmp_path, phas
     # The generated calls got past the checks, and reached the ledger.
     [made] = service.sql("SELECT count(*) AS all, count(retry_of) AS retries FROM ledger.requests")
     assert made["all"] > 50
-    assert made["retries"] > 0
+    if "fuzzing" in phases:  # The coverage phase alone reaches no request that it can retry.
+        assert made["retries"] > 0
     fuzz([*command, *(f"--include-path={path}" for path in LAST)], tmp_path)
