@@ -8,8 +8,8 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, TypeAdapter
 
-from queue_service.acceptance.rules import listed_name
 from queue_service.api.http.incoming import read_query
+from queue_service.api.reads.models import listed_name
 from queue_service.api.services import Services, ServicesDep
 from queue_service.api.usage.schemas import UsageFigures, UsageGroup, UsageQuery, UsageReport
 from queue_service.api.usage.tables import to_csv
@@ -23,6 +23,7 @@ from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.selector import METADATA_PREFIX
 from queue_service.protocol.usage import Usage
 from queue_service.settings import Settings
+from queue_service.settings.durations import calendar_period
 
 router = APIRouter(tags=["usage"])
 
@@ -58,7 +59,7 @@ async def get_usage(request: Request, services: ServicesDep) -> UsageReport | Re
         since=since,
         until=until,
         tenant=_tenant(query.tenant, request.auth),
-        model=query.model and listed_name(query.model, request.auth.tenant, settings),
+        model=query.model and listed_name(query.model, request.auth, settings),
         batch=query.batch,
         after=_read_cursor(query.after) if query.after else None,
         limit=limit + 1,
@@ -108,8 +109,7 @@ def _range(query: UsageQuery, now: datetime) -> tuple[datetime, datetime]:
         if query.since or query.until:
             message = "month: give either this, or `since` and `until`."
             raise RefusedError("invalid_request", message, param="month")
-        first = datetime.fromisoformat(f"{query.month}-01T00:00Z")
-        return first, (first + timedelta(days=31)).replace(day=1)
+        return calendar_period("month", datetime.fromisoformat(f"{query.month}-01T00:00Z"))
     # Postgres's clock, which stamps usage, may be slightly ahead of `now`.
     until = query.until or now + timedelta(minutes=1)
     if query.since and query.until and query.since > query.until:
@@ -162,9 +162,8 @@ async def _groups(
 
 
 def _write_cursor(row: Any) -> str:
-    return base64.urlsafe_b64encode(
-        orjson.dumps([row[n] for n in usage.ReportCursor._fields])
-    ).decode()
+    values = [row[name] for name in usage.ReportCursor._fields]
+    return base64.urlsafe_b64encode(orjson.dumps(values)).decode()
 
 
 def _read_cursor(text: str) -> usage.ReportCursor:

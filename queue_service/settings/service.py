@@ -184,26 +184,37 @@ class Settings(Document):
     @model_validator(mode="after")
     def _check_prices(self) -> Self:
         known = {target.name for target in self.targets.values()}
-        for name in sorted(self.prices.keys() - known):
-            raise ValueError("prices: " + wording.unknown("model", name, known))
+        if unknown := sorted(self.prices.keys() - known):
+            raise ValueError("prices: " + wording.unknown("model", unknown[0], known))
         return self
 
     @model_validator(mode="after")
-    def _check_tenants(self) -> Self:
-        targets, prices = self.targets, self.all_prices
+    def _check_allowed_models(self) -> Self:
+        # An operator's settings may name no models, and `dev` adds its own.
+        if not (targets := self.targets):
+            return self
         for name, tenant in self.tenants.items():
-            # An operator's settings may name no models, and `dev` adds its own.
-            for model in (m for m in tenant.models or () if targets and m not in targets):
+            if unknown := [model for model in tenant.models or () if model not in targets]:
+                problem = wording.unknown("model", unknown[0], targets)
+                raise ValueError(f"tenants.{name}.models: {problem}")
+        for index, source in enumerate(self.sources):
+            if source.model and source.model not in self.targets_for(source.tenant):
                 raise ValueError(
-                    f"tenants.{name}.models: {wording.unknown('model', model, targets)}"
+                    f"sources[{index}].template: {source.model!r} is not in "
+                    f"tenants.{source.tenant}.models, so every record would fail"
                 )
-            if tenant.budget and tenant.budget.cost is not None:
-                for free in (
-                    t.name for t in self.targets_for(name).values() if t.name not in prices
-                ):
-                    raise ValueError(
-                        f"tenants.{name}.budget.cost: {free!r} needs an entry in `prices`"
-                    )
+        return self
+
+    @model_validator(mode="after")
+    def _check_budgets(self) -> Self:
+        prices = self.all_prices
+        for name, tenant in self.tenants.items():
+            if tenant.budget is None or tenant.budget.cost is None:
+                continue
+            if free := [t.name for t in self.targets_for(name).values() if t.name not in prices]:
+                raise ValueError(
+                    f"tenants.{name}.budget.cost: {free[0]!r} needs an entry in `prices`"
+                )
         return self
 
     @property
@@ -233,6 +244,9 @@ class Settings(Document):
         """The model that each adapter runs on."""
         return {t.name: t.model for t in self.targets.values() if t.is_adapter}
 
+    def pools(self, model: str) -> list[ModelSettings]:
+        return [pool for pool in self.models if pool.name == model]
+
     def target(self, name: str) -> Target | None:
         return next((m.targets[name] for m in self.models if name in m.targets), None)
 
@@ -241,7 +255,12 @@ class Settings(Document):
         return allowed is None or target.name in allowed or target in map(self.target, allowed)
 
     def targets_for(self, tenant: str) -> dict[str, Target]:
-        return {name: its for name, its in self.targets.items() if self.may_use(tenant, its)}
+        """Those of `targets` that the tenant may use."""
+        targets = self.targets
+        if (allowed := self.tenant(tenant).models) is None:
+            return targets
+        usable = {targets.get(name) for name in allowed}
+        return {name: target for name, target in targets.items() if target in usable}
 
     def default_target(self, tenant: str) -> Target | None:
         """What the tenant's requests run on if they name no model."""

@@ -31,6 +31,14 @@ def test_a_bad_limit(limits, said):
         parse_settings({"models": [CHAT], "tenants": {"legal": limits}})
 
 
+def test_a_source_may_not_name_a_model_that_its_tenant_is_denied():
+    source = {"topic": "a", "tenant": "legal", "template": {"prompt": "Hi", "model": "large"}}
+    document = {"models": [CHAT, CHAT | {"name": "large"}], "sources": [source]}
+    with pytest.raises(SettingsError, match=r"sources\[0\].template: .*tenants.legal.models"):
+        parse_settings(document | {"tenants": {"legal": {"models": ["chat"]}}})
+    assert parse_settings(document | {"tenants": {"legal": {"models": ["large"]}}})
+
+
 def test_one_name_stands_for_one_thing():
     with pytest.raises(SettingsError, match="'chat'"):
         parse_settings({"models": [CHAT, CHAT | {"name": "other", "aliases": ["chat"]}]})
@@ -48,6 +56,12 @@ def load_with_adapter(folder, config):
 
 def test_an_adapters_path_is_relative_to_the_file(tmp_path):
     assert load_with_adapter(tmp_path, LORA).models[0].adapters == {"sql": str(tmp_path / "sql")}
+
+
+def test_an_adapter_that_this_host_cannot_look_at_is_left_to_the_replicas():
+    adapters = {"sql": f"/{'a' * 300}/sql"}  # It raises as a folder without permission does.
+    entry = {"name": "chat", "weights": "org/model", "adapters": adapters}
+    assert parse_settings({"models": [entry]}).models[0].adapters == adapters
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Anthropic's Message Batches, through the official SDK and checked against its types."""
 
 import json
+from functools import partial
 
 import anthropic
 import pytest
@@ -81,6 +82,15 @@ def test_pages_go_both_ways_and_hold_only_ones_own(sdk, new_sdk):
     assert ended(sdk, made[0])[0] == {"succeeded": 1}
 
 
+def test_an_idempotency_key_makes_a_repeat_safe(service, sdk):
+    create = partial(sdk.messages.batches.create, extra_headers={"Idempotency-Key": "nightly"})
+    first = create(requests=[item("a", model="unserved")])
+    assert create(requests=[item("a", model="unserved")]).id == first.id
+    with pytest.raises(anthropic.ConflictError):
+        create(requests=[item("b")])
+    assert len(service.http_with(sdk.api_key).get("/v1/files").json()["data"]) == 1
+
+
 def body(*items):
     return json.dumps({"requests": items}).encode()
 
@@ -99,10 +109,12 @@ def body(*items):
         (body(item("a"))[:-2], 400, "not JSON"),
         (b'{"requests": [' + b"[" * 100_000, 400, "nested too deeply"),
         (b'{"requests": ["\xff"]}', 400, "not JSON"),
+        (b'{"requests": ["a\nb"]}', 400, "not JSON"),
         (b"", 400, "not JSON"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_faulty_body_is_refused_whole_and_leaves_nothing(
     service, sdk, monkeypatch, content, status, said
 ):
