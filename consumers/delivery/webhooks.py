@@ -47,7 +47,7 @@ MAX_OPEN_WEBHOOKS = 512
 MAX_OPEN_PER_TENANT = 256
 MAX_OPEN_BYTES = 256 << 20
 MAX_DESTINATION_BYTES = 8 << 20
-_OF_A_BUDGET = ("tenant", "unit", "amount", "spent", "resets_at")
+_BUDGET_FIELDS = ("tenant", "unit", "amount", "spent", "resets_at")
 _WEBHOOK_GROUP = 128
 _LINGER_SECONDS = 0.02
 _SETTLE_SECONDS = 5
@@ -220,7 +220,7 @@ def _state_and_data(entry: OutboxEntry) -> tuple[str, dict[str, Any]]:
     if entry.subject == "response":
         return naming.state(status), {"id": naming.response_id(status["id"])}
     if entry.subject == "budget":
-        return status["status"], {name: status[name] for name in _OF_A_BUDGET}
+        return status["status"], {name: status[name] for name in _BUDGET_FIELDS}
     return status["status"], {"id": status["id"]} if entry.subject == "batch" else status
 
 

@@ -1,1 +1,1 @@
-"""Periodic work: rescue, expiry, retention and statistics."""
+"""Periodic work: rescue, expiry, retention, budgets and statistics."""

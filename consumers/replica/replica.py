@@ -28,9 +28,7 @@ import structlog
 from queue_service.base.backoff import backoff
 from queue_service.consumers.replica.completer import Completer
 from queue_service.consumers.replica.dispatcher import Dispatcher
-from queue_service.consumers.replica.isolation import (
-    PoisonIsolation,
-)
+from queue_service.consumers.replica.isolation import PoisonIsolation
 from queue_service.consumers.replica.lease import Lease
 from queue_service.consumers.replica.revisions import adapter_revisions, with_pinned_commit
 from queue_service.consumers.replica.server_lock import ServerLock, server_of

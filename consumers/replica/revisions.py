@@ -33,17 +33,15 @@ async def with_pinned_commit(database: Database, model: ModelSettings) -> ModelS
 
 async def adapter_revisions(model: ModelSettings) -> dict[str, str]:
     """Each adapter's version: a fingerprint of its files, or else its name on the server."""
+    if not (model.adapters and model.reads_weights):
+        return model.adapters
 
     def read() -> dict[str, str]:
         found = {name: weights.find(weights.WeightsSpec(at)) for name, at in model.adapters.items()}
         return {name: its.version for name, its in found.items() if its}
 
     try:
-        return (
-            await in_daemon_thread(read)
-            if model.adapters and model.reads_weights
-            else model.adapters
-        )
+        return await in_daemon_thread(read)
     except weights.WeightsError as error:
         raise EngineDeadError(f"Can't load an adapter. {error}") from None
 

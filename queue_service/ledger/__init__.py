@@ -7,7 +7,8 @@
 - `batches/` and `files/`: batches, and their input and output files.
 - `fleet/`: the leader's lock, the fleet's plan, and what replicas share.
 - `stats/`: measurements for scaling and monitoring.
-- `auth/`: API keys and signing secrets.
+- `tenants/`: budgets and rate limits.
+- `auth/`: API keys, signing secrets and the audit list.
 
 SQLAlchemy only describes the tables for Alembic. Statements are plain SQL, sent through asyncpg.
 CONTRIBUTING.md says how to add a column.

@@ -1,1 +1,1 @@
-"""API keys and signing secrets."""
+"""API keys, signing secrets and the audit list."""

@@ -8,7 +8,7 @@ import string
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.database import KEY_LOCK, Database
 
 MAX_LIVE_KEYS = 10_000
 """Each API process caches all live keys, so that it can authenticate while Postgres is down."""
@@ -25,7 +25,6 @@ _PREFIX = "qs_"
 _ALPHABET = string.ascii_letters + string.digits
 _LENGTH = 43  # 256 bits, which need no salt and no slow hash.
 _FORM = re.compile(rf"{_PREFIX}[{_ALPHABET}]{{{_LENGTH}}}")
-_LOCK = 0x7173_4B59
 _COLUMNS = "id, tenant, admin, name, hint, created_at, revoked_at, expires_at"
 _IS_LIVE = "revoked_at IS NULL AND (expires_at > now()) IS NOT FALSE"
 
@@ -123,7 +122,7 @@ async def create(
     """Create a key. Return its secret, which can't be read again, and its record."""
     secret = _PREFIX + "".join(secrets.choice(_ALPHABET) for _ in range(_LENGTH))
     key_id, hint = f"key_{secrets.token_hex(8)}", f"{_PREFIX}...{secret[-4:]}"
-    async with database.transaction(_LOCK) as connection:
+    async with database.transaction(KEY_LOCK) as connection:
         row = await connection.fetchrow(
             _CREATE, key_id, hashed(secret), tenant, admin, name, hint, expires_in, MAX_LIVE_KEYS
         )
@@ -139,7 +138,7 @@ async def revoke(database: Database, id_or_secret: str) -> ApiKey | None:
     # The key itself must not reach Postgres, whose log may hold a statement's parameters.
     key_id = id_or_secret if is_id(id_or_secret) else None
     key_hash = hashed(id_or_secret) if is_key(id_or_secret) else None
-    async with database.transaction(_LOCK) as connection:
+    async with database.transaction(KEY_LOCK) as connection:
         row = await connection.fetchrow(_REVOKE, key_id, key_hash)
         await connection.execute(_DELETE_OLD, MAX_REVOKED_KEYS)
         await connection.execute(f"NOTIFY {CHANGED}")

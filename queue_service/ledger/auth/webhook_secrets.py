@@ -4,13 +4,12 @@ import base64
 import secrets
 from collections.abc import Collection
 
-from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.database import WEBHOOK_SECRET_LOCK, Database
 from queue_service.settings import Settings
 
 MAX_SECRETS = 8
 """The limit per tenant. Each secret adds a signature to every delivery."""
 
-_LOCK = 0x7173_5753
 
 _SIGNING = """
     SELECT tenant, secret FROM ledger.webhook_secrets
@@ -48,7 +47,7 @@ async def webhook_secrets(
     generated = [tenant for tenant, listed in found.items() if not listed]
     rows = await database.fetch(_SIGNING, generated) if generated else []
     if lacking := list(set(generated) - {row["tenant"] for row in rows}):
-        async with database.transaction(_LOCK) as connection:
+        async with database.transaction(WEBHOOK_SECRET_LOCK) as connection:
             await connection.execute(_MAKE, lacking, [_fresh() for _ in lacking])
             rows = await connection.fetch(_SIGNING, generated)
     for row in rows:
@@ -61,7 +60,7 @@ async def rotate(database: Database, tenant: str, grace: float) -> list[str]:
 
     Return all, newest first.
     """
-    async with database.transaction(_LOCK) as connection:
+    async with database.transaction(WEBHOOK_SECRET_LOCK) as connection:
         await connection.execute(_RETIRE, tenant, grace)
         await connection.execute(_MAKE, [tenant], [_fresh()])
         kept = [row["secret"] for row in await connection.fetch(_SIGNING, [tenant])][:MAX_SECRETS]

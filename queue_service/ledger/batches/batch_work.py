@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from queue_service.ledger.batches.batches import COLUMNS, BatchRecord, to_batch
-from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.database import BATCH_END_LOCK, Database
 from queue_service.ledger.db.notifier import BATCHES, ENDED
 from queue_service.ledger.files import files
 from queue_service.ledger.queue import batch_counts
@@ -27,7 +27,6 @@ LATE_CHECK_SECONDS = 600
 
 Kind = Literal["load", "close"]
 
-_END_LOCK = 0x7173_0F03
 _NEEDS: dict[Kind, str] = {
     "load": "NOT is_loaded",
     "close": "is_loaded AND status IN ('finalizing', 'cancelling')",
@@ -45,7 +44,7 @@ class Job:
     """The batch as of the last lease renewal."""
     token: int
     is_waiting: bool = False
-    """Whether loading waits for room in the tenant's backlog."""
+    """Whether loading waits for the tenant's rate, or for room in its backlog."""
 
 
 def _take(kind: Kind) -> str:
@@ -160,6 +159,12 @@ async def begin(database: Database, job: Job, total: int, model: str | None) -> 
     return bool(await database.fetch(ours, job.batch.id, job.token))
 
 
+async def mark_mixed(database: Database, job: Job) -> None:
+    """Record that the batch's lines have more than one model."""
+    statement = f"UPDATE ledger.batches SET model = NULL WHERE {_FENCED}"
+    await database.fetch(statement, job.batch.id, job.token)
+
+
 async def fail(database: Database, job: Job, errors: bytes) -> None:
     await database.fetch(_END, job.batch.id, job.token, "failed", errors, None, None)
 
@@ -183,7 +188,7 @@ async def end(database: Database, job: Job, written: Mapping[str, str], seconds:
     batch = job.batch
     status = batch.stop or ("failed" if batch.errors else "completed")
     outcome = (status, None, written.get("output"), written.get("error"))
-    async with database.transaction(_END_LOCK) as connection:
+    async with database.transaction(BATCH_END_LOCK) as connection:
         if not (ended := await connection.fetchrow(_END, batch.id, job.token, *outcome)):
             return
         for kind, file_id in written.items():

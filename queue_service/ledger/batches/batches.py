@@ -5,9 +5,8 @@ from datetime import datetime
 from typing import Any, Literal
 
 from queue_service.ledger.batches.batch_lines import id_range
-from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.database import Database, Fetcher
 from queue_service.ledger.db.notifier import BATCHES
-from queue_service.ledger.files.files import Fetcher
 from queue_service.ledger.queue import batch_counts
 from queue_service.protocol import ids
 from queue_service.protocol.usage import Usage
@@ -92,14 +91,14 @@ class TooManyBatchesError(Exception):
     """The tenant has too many open batches. They are limited because the worker polls them all."""
 
 
-_ORDER = [field.name for field in fields(BatchSpec)]
-_BATCH = [field.name for field in fields(BatchRecord)]
-COLUMNS = ", ".join(_BATCH)
+_SPEC_FIELDS = [field.name for field in fields(BatchSpec)]
+_RECORD_FIELDS = [field.name for field in fields(BatchRecord)]
+COLUMNS = ", ".join(_RECORD_FIELDS)
 
 _CREATE = f"""
     WITH made AS (
-        INSERT INTO ledger.batches ({", ".join(_ORDER)}, status, created_at, expires_at)
-        SELECT {", ".join(f"${n + 3}" for n in range(len(_ORDER)))},
+        INSERT INTO ledger.batches ({", ".join(_SPEC_FIELDS)}, status, created_at, expires_at)
+        SELECT {", ".join(f"${n + 3}" for n in range(len(_SPEC_FIELDS)))},
                'validating', now(), now() + $2 * interval '1 second'
         WHERE (SELECT count(*) FROM ledger.batches WHERE tenant = $1 AND ended_at IS NULL)
               < {MAX_OPEN_BATCHES}
@@ -165,12 +164,12 @@ _DELETE_OLD = f"""
 """
 
 
-async def create(database: Database, order: BatchSpec, seconds: float) -> BatchReport:
+async def create(database: Database, spec: BatchSpec, seconds: float) -> BatchReport:
     """Create a batch, or return the existing one with the same id."""
-    given = (order.tenant, seconds, *asdict(order).values())
+    given = (spec.tenant, seconds, *asdict(spec).values())
     if rows := await database.fetch(_CREATE + _reports("made"), *given):
         return _to_report(rows[0])
-    if (first := await find(database, order.tenant, order.id)) is None:
+    if (first := await find(database, spec.tenant, spec.id)) is None:
         raise TooManyBatchesError
     return first
 
@@ -218,7 +217,7 @@ async def delete_old(database: Database, age: float) -> None:
 
 
 def to_batch(row: Any) -> BatchRecord:
-    return BatchRecord(**{name: row[name] for name in _BATCH})
+    return BatchRecord(**{name: row[name] for name in _RECORD_FIELDS})
 
 
 def _to_report(row: Any) -> BatchReport:

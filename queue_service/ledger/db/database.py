@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager, closing, suppress
-from typing import Any
+from typing import Any, Protocol
 
 import asyncpg
 
@@ -24,6 +24,15 @@ ADMISSION_LOCK = 0x7173_0001
 `seq` and ranks then grow in commit order, which paging and claiming rely on, and two intakes that
 hold the same ids can't deadlock.
 """
+# Releases run side by side during an upgrade, so a lock's number never changes.
+LEADER_LOCK = 0x7173_0002
+MIGRATION_LOCK = 0x7173_0003
+RETENTION_LOCK = 0x7173_0F01
+PAUSE_LOCK = 0x7173_0F02
+BATCH_END_LOCK = 0x7173_0F03
+BUDGET_LOCK = 0x7173_0F04
+KEY_LOCK = 0x7173_4B59
+WEBHOOK_SECRET_LOCK = 0x7173_5753
 
 _SLOW_SECONDS = 2
 _TIMEOUTS = ("statement_timeout", "idle_in_transaction_session_timeout")
@@ -84,6 +93,12 @@ async def deadline(seconds: float = DEADLINE_SECONDS) -> AsyncIterator[None]:
         if reason := _REASONS.get(state) or _REASONS.get(state[:2]):
             raise LedgerRefusedError(reason, None if reason is _MIGRATE else error) from error
         raise LedgerUnavailableError(f"Postgres is unavailable: {error}") from error
+
+
+class Fetcher(Protocol):
+    """The pool, or the connection of an open transaction."""
+
+    async def fetch(self, statement: str, /, *arguments: Any) -> list[Any]: ...
 
 
 class Database:

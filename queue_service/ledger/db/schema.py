@@ -13,11 +13,10 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from queue_service.ledger.db.connections import OUTAGES
-from queue_service.ledger.db.database import LedgerUnavailableError, open_session
+from queue_service.ledger.db.database import MIGRATION_LOCK, LedgerUnavailableError, open_session
 from queue_service.ledger.db.tables import SCHEMA
 from queue_service.settings import PostgresSettings
 
-_MIGRATION_LOCK = 0x7173_0003
 _DEADLOCK = "40P01"
 _TRIES = 20
 _WATCH_SECONDS = 0.02
@@ -52,7 +51,7 @@ async def migrate(settings: PostgresSettings) -> None:
 
 async def _upgrade(settings: PostgresSettings) -> None:
     async with connect(settings).begin() as connection:
-        await connection.execute(text(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"))
+        await connection.execute(text(f"SELECT pg_advisory_xact_lock({MIGRATION_LOCK})"))
         if await connection.scalar(text(f"SELECT to_regnamespace('{SCHEMA}')")) is None:
             await connection.execute(text(f"CREATE SCHEMA {SCHEMA}"))
         pid = await connection.scalar(text("SELECT pg_backend_pid()"))

@@ -10,9 +10,8 @@ import re
 import secrets
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Protocol
 
-from queue_service.ledger.db.database import Database, to_storable
+from queue_service.ledger.db.database import Database, Fetcher, to_storable
 
 ID_PATTERN = r"^file-[0-9a-f]{30}$"
 
@@ -85,12 +84,6 @@ class FileGoneError(Exception):
 
 class StorageQuotaError(Exception):
     """The tenant's files would exceed its `max_stored_bytes`."""
-
-
-class Fetcher(Protocol):
-    """The pool, or the connection of an open transaction."""
-
-    async def fetch(self, statement: str, /, *arguments: Any) -> list[Any]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,9 +161,9 @@ async def expire(database: Database, file_id: str) -> None:
     await database.fetch(_WITHDRAW.format(which=which), file_id, 0)
 
 
-async def find(database: Fetcher, tenant: str, file_id: str) -> File | None:
+async def find(through: Fetcher, tenant: str, file_id: str) -> File | None:
     statement = f"SELECT {_COLUMNS} FROM ledger.files WHERE id = $1 AND tenant = $2 AND {_VISIBLE}"
-    rows = await database.fetch(statement, file_id, tenant) if is_id(file_id) else []
+    rows = await through.fetch(statement, file_id, tenant) if is_id(file_id) else []
     return File(*rows[0]) if rows else None
 
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.database import Database, Fetcher
 from queue_service.ledger.files import files
 
 _REMEMBER = """
@@ -21,7 +21,7 @@ class KeyedUpload:
     fingerprint: str
 
 
-async def find(through: files.Fetcher, tenant: str, key: bytes) -> KeyedUpload | None:
+async def find(through: Fetcher, tenant: str, key: bytes) -> KeyedUpload | None:
     """Return the upload that has this key. A key is free again once its file is gone."""
     statement = "SELECT file_id, fingerprint FROM ledger.upload_keys WHERE key = $1"
     for file_id, fingerprint in await through.fetch(statement, _hashed(tenant, key)):
@@ -35,7 +35,7 @@ async def publish_once(
     tenant: str,
     key: bytes,
     fingerprint: str,
-    publish: Callable[[files.Fetcher], Awaitable[files.File]],
+    publish: Callable[[Fetcher], Awaitable[files.File]],
 ) -> KeyedUpload:
     """Publish a draft unless another upload has the key. Return the upload that has it."""
     hashed = _hashed(tenant, key)

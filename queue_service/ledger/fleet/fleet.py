@@ -6,19 +6,18 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from queue_service.ledger.db.database import Database, deadline
+from queue_service.ledger.db.database import LEADER_LOCK, Database, deadline
 from queue_service.ledger.queue import flows
 from queue_service.ledger.queue.counters import COUNTED
 
 MAX_COUNTED = 100_000
 """Counts that must scan rows stop at this number."""
 
-_LEADER_LOCK = 0x7173_0002
 _LEADER_SILENCE = "30s"
 
 HAS_LEADER = f"""EXISTS (
     SELECT FROM pg_locks
-    WHERE locktype = 'advisory' AND granted AND (classid, objid) = (0, {_LEADER_LOCK})
+    WHERE locktype = 'advisory' AND granted AND (classid, objid) = (0, {LEADER_LOCK})
       AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 )"""
 """SQL for whether a `workers` process is the leader."""
@@ -137,7 +136,7 @@ async def leadership(
                 return await connection.fetchval(statement)
 
         await ask(f"SET idle_session_timeout = '{_LEADER_SILENCE}'")
-        take = f"SELECT pg_try_advisory_lock({_LEADER_LOCK})"
+        take = f"SELECT pg_try_advisory_lock({LEADER_LOCK})"
         if not await ask(take):
             on_waiting()
             while not await ask(take):  # noqa: ASYNC110

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from queue_service.ledger.db.connections import DEADLINE_SECONDS
-from queue_service.ledger.db.database import Database, columns, request_lock, to_storable
+from queue_service.ledger.db.database import Database, Fetcher, columns, request_lock, to_storable
 from queue_service.ledger.db.notifier import ENDED, READY, notify_requests
 from queue_service.ledger.db.planning import index_lookup
 from queue_service.ledger.queue import stopped_claims
@@ -83,8 +83,8 @@ async def expire(database: Database) -> int:
     return count
 
 
-async def cancel(through: Any, seqs: Collection[int]) -> int:
-    """Cancel those that are unfinished. `through` is the pool or an open transaction."""
+async def cancel(through: Fetcher, seqs: Collection[int]) -> int:
+    """Cancel those that are unfinished, and return how many."""
     return _count(await through.fetch(_CANCEL, list(seqs))) if seqs else 0
 
 

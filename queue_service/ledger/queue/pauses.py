@@ -2,14 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from queue_service.ledger.db.database import Database
+from queue_service.ledger.db.database import PAUSE_LOCK, Database
 from queue_service.ledger.db.notifier import READY
 from queue_service.ledger.queue import flows
 from queue_service.ledger.queue.counters import COUNTED
 from queue_service.protocol.limits import MAX_PAUSES
 from queue_service.protocol.pauses import Pause
-
-_PAUSE_LOCK = 0x7173_0F02
 
 
 class Scope(NamedTuple):
@@ -68,7 +66,7 @@ _OVERLAPPING = _described(f"ledger.pauses p WHERE {_OVERLAPS}", "$1")
 
 async def pause(database: Database, scope: Scope, *, by_admin: bool) -> Pause:
     """Create a pause, or return the existing one."""
-    async with database.transaction(_PAUSE_LOCK) as connection:
+    async with database.transaction(PAUSE_LOCK) as connection:
         await connection.execute(_INSERT, *scope, by_admin)
         laid = await connection.fetchrow(_ONE, *scope, by_admin)
     if laid is None:
@@ -78,7 +76,7 @@ async def pause(database: Database, scope: Scope, *, by_admin: bool) -> Pause:
 
 async def resume(database: Database, scope: Scope, *, by_admin: bool) -> list[Pause]:
     """Delete and return the pauses with exactly this scope. Only an admin can lift an admin's."""
-    async with database.transaction(_PAUSE_LOCK) as connection:
+    async with database.transaction(PAUSE_LOCK) as connection:
         lifted = await connection.fetch(_LIFT, *scope, by_admin)
     return [_to_pause(row) for row in lifted]
 

@@ -10,7 +10,7 @@ unlocked rows, and waits only for counters.
 
 from datetime import datetime
 
-from queue_service.ledger.db.database import Database, fits, request_lock
+from queue_service.ledger.db.database import RETENTION_LOCK, Database, fits, request_lock
 from queue_service.ledger.db.notifier import ENDED, notify_requests
 from queue_service.ledger.queue import admission, stopped_claims
 from queue_service.ledger.queue.batch_counts import count_lines
@@ -21,7 +21,6 @@ from queue_service.ledger.requests import statuses
 
 GROUP = 500
 
-_RETENTION_LOCK = 0x7173_0F01
 
 # A request erased before it ends counts as cancelled, in its batch and its tenant's usage.
 _UNQUEUE = f"""
@@ -164,7 +163,7 @@ async def erase_old(
     """
     if not (old := await database.fetch(_OLD, age, after)):
         return None
-    async with database.transaction(_RETENTION_LOCK) as connection:
+    async with database.transaction(RETENTION_LOCK) as connection:
         held = await connection.fetch(_LOCK_ERASABLE, [row["seq"] for row in old])
         await connection.execute(_DELETE_IF_DELIVERED, [row["seq"] for row in held], keep_id)
     reached: datetime = old[-1]["finished_at"]

@@ -7,10 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
 from datetime import datetime
 
-from queue_service.ledger.db.database import Database, columns
+from queue_service.ledger.db.database import BUDGET_LOCK, Database, columns
 from queue_service.ledger.queue import flows, outbox
 
-_LOCK = 0x7173_0F03
 _COLUMNS = "tenant, unit, amount, spent, resets_at"
 
 _STORE = f"""
@@ -46,7 +45,7 @@ async def read(database: Database, *, only_spent: bool = False) -> dict[str, Bal
 
 async def store(database: Database, balances: Mapping[str, Balance], alerts: Alerts) -> None:
     """Replace all balances. Their alerts are queued in the same transaction, and so only once."""
-    async with database.transaction(_LOCK) as connection:
+    async with database.transaction(BUDGET_LOCK) as connection:
         rows = await connection.fetch(f"SELECT {_COLUMNS} FROM ledger.budgets")
         before = {row["tenant"]: Balance(*row) for row in rows}
         changed = [new for tenant, new in balances.items() if new != before.get(tenant)]
