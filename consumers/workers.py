@@ -96,7 +96,7 @@ class _Workers:
             await self._on_ray(lambda: self._reconciler.apply(settings))
             self._settings = settings
         try:
-            self._demands = await demand.read(database)
+            self._demands = await demand.read(database, settings)
         except LedgerUnavailableError:
             # A slow ledger must not keep a lost actor from being replaced.
             if self._demands is None:

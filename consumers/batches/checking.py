@@ -37,9 +37,13 @@ class Line(NamedTuple):
 class LineValidator:
     """Validates the lines of one file, and collects the models that they name."""
 
-    def __init__(self, endpoint: str, settings: Settings | None, tenant: str = "") -> None:
-        """Without settings any model passes, because a file that passed once must pass again."""
+    def __init__(
+        self, endpoint: str, settings: Settings, tenant: str, *, has_passed: bool = False
+    ) -> None:
+        """A file that `has_passed` must pass again, even if one of its models is gone by now."""
         self.models: set[str] = set()
+        """The names under which the lines are listed: of models, and of adapters."""
+        self._has_passed = has_passed
         self._endpoint = endpoint
         self._settings = settings
         self._tenant = tenant
@@ -70,11 +74,12 @@ class LineValidator:
     def _check_model(self, asked: object, param: str) -> None:
         if not (asked is None or isinstance(asked, str)):
             raise RefusedError("invalid_request", "`model` must be a string.", param=param)
-        if self._settings and asked not in self._asked:
+        if asked not in self._asked:
             try:
-                self.models.add(choose_model(asked, self._tenant, self._settings).model)
+                self.models.add(choose_model(asked, self._tenant, self._settings).name)
             except RefusedError as refusal:
-                raise RefusedError(refusal.code, str(refusal), param=param) from None
+                if not self._has_passed:
+                    raise RefusedError(refusal.code, str(refusal), param=param) from None
             self._asked.add(asked)
 
 

@@ -84,7 +84,7 @@ class LoadJob:
         self._job = job
         self._is_resumed = job.batch.total is not None
         self._validator = LineValidator(
-            job.batch.endpoint, None if self._is_resumed else settings, job.batch.tenant
+            job.batch.endpoint, settings, job.batch.tenant, has_passed=self._is_resumed
         )
         self._metadata = orjson.loads(job.batch.metadata or b"null")
         self._spool = Spool()
@@ -107,6 +107,9 @@ class LoadJob:
             )
             return
         models = self._validator.models
+        if self._is_resumed and models - {self._job.batch.model}:
+            # An alias or the default model may have been pointed elsewhere since the first lines.
+            await self._ask(batch_work.mark_mixed)
         model = next(iter(models)) if len(models) == 1 else None
         if await self._ask(batch_work.begin, self._spool.total, model):
             await self._drop_admitted()
@@ -171,8 +174,9 @@ class LoadJob:
         """Admit those that the limits allow, or all if the batch stopped. Return the count."""
         batch = self._job.batch
         limits = self._settings.tenant(batch.tenant)
+        rate = None if batch.stop else limits.parsed_rate
         async with self._turn:
-            if rate := None if batch.stop else limits.parsed_rate:
+            if rate:
                 requests = requests[: self._rates.room_for_bulk(batch.tenant, rate)]
             if requests and not batch.stop:
                 backlogs = await batch_lines.backlogs(self._database, batch.tenant, batch.id)

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.stats import queue_stats
@@ -25,8 +25,9 @@ _LONGEST_GAP_SECONDS = 15
 class RateEstimator:
     """Reads the counters, and publishes each model's stats."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, base_models: Mapping[str, str]) -> None:
         self._database = database
+        self._base_models = base_models
         self._models: dict[str, ModelEstimator] = {}
         self._published: dict[str, bytes] = {}
 
@@ -38,7 +39,7 @@ class RateEstimator:
         """Publish the changed stats of models that have work. Return the number of flows."""
         flow_counts, now = await queue_stats.read_flow_counts(self._database), time.monotonic()
         by_model: dict[str, list[FlowCounts]] = defaultdict(list)
-        for counts in flow_counts:
+        for counts in queue_stats.with_removed_adapters_paused(flow_counts, self._base_models):
             by_model[counts.model].append(counts)
         for model in by_model.keys() - self._models.keys():
             stats, _ = await queue_stats.read(self._database, model)

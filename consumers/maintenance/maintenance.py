@@ -1,4 +1,4 @@
-"""The maintenance role: expire leases and requests, release retries, and apply retention."""
+"""The maintenance role: expiry, retries, retention, usage, budgets and statistics."""
 
 import asyncio
 import math
@@ -120,14 +120,15 @@ class Maintenance:
         await repeat("budgets", counter.update, _QUIET_SECONDS)
 
     async def _estimate_rates(self) -> None:
-        estimator = RateEstimator(self._database)
+        new_estimator = partial(RateEstimator, self._database, self._settings.base_models)
+        estimator = new_estimator()
         while True:
             try:
                 pause = await retry("queue stats", estimator.update) / _ESTIMATED_FLOWS_PER_SECOND
             except Exception:
                 # A failed estimate must not stop the expiry of leases and requests.
                 log.exception("the queue could not be measured")
-                estimator, pause = RateEstimator(self._database), math.inf
+                estimator, pause = new_estimator(), math.inf
             pause = min(max(pause, _ESTIMATE_SECONDS), _LONGEST_ESTIMATE_PAUSE_SECONDS)
             await self._activity.sleep(pause, 0 if estimator.has_work else _QUIET_ESTIMATE_SECONDS)
 

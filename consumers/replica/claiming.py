@@ -60,6 +60,7 @@ class Claimant:
     ) -> None:
         self._adapters = adapters or AdapterTurns((), 0)
         self._out_of_turn: dict[int, Flow] = {}
+        """The flows whose adapters wait for a turn."""
         self.scheduler = FairScheduler()
         self.order = PrefixOrder()
         self.waits_for_prefill = False
@@ -137,6 +138,7 @@ class Claimant:
     def _give_turns(self) -> None:
         deferred = (flow for _, flow in self._deferred.values())
         waiting = [*self._offered.values(), *self._out_of_turn.values(), *deferred]
+        waiting += self._memory.waiting
         wanted = {flow.adapter: flow.priority for flow in sorted(waiting, key=lambda f: f.priority)}
         self._adapters.update(wanted, time.monotonic())
         ended = [

@@ -7,7 +7,7 @@ A replica asks three objects, which read no clock:
   `prefixes` that `cache_model` expects on each replica.
 - `slots.Slots` chooses which claimed requests are in the engine, and preempts by `preemption`.
 
-`memory` and `prefill` limit what a replica claims. `lanes` divides requests into each `flow`, and
-`forecast` predicts positions and ETAs. `consumers/replica/` connects this policy to the ledger and
-the engine, and `benchmarks/simulation` replays a trace through it.
+`memory`, `prefill` and `adapters` limit what a replica claims. `lanes` divides requests into each
+`flow`, and `forecast` predicts positions and ETAs. `consumers/replica/` connects this policy to the
+ledger and the engine, and `benchmarks/simulation` replays a trace through it.
 """

@@ -41,6 +41,10 @@ class MemoryBudget:
         """The bytes that are free, and that no waiting flow needs."""
         return self._free - sum(size for _, size in self._waiting.values())
 
+    @property
+    def waiting(self) -> list[Flow]:
+        return [flow for flow, _ in self._waiting.values()]
+
     def reserved(self) -> dict[Flow, int]:
         """Return the waiting flows whose next request fits now, each with that request's size.
 

@@ -13,9 +13,9 @@ from tests.support.ledger import SETTINGS
 def admit(database):
     """Admit envelopes, and return their ids."""
 
-    async def admit(*documents, tenant="default"):
+    async def admit(*documents, tenant="default", settings=SETTINGS):
         requests = [
-            accept({"prompt": "Hi"} | d, Arrival(tenant, datetime.now(UTC), ids.fresh()), SETTINGS)
+            accept({"prompt": "Hi"} | d, Arrival(tenant, datetime.now(UTC), ids.fresh()), settings)
             for d in documents
         ]
         await admission.admit(database, requests, {})

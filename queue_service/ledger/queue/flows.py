@@ -44,6 +44,8 @@ BLOCKED = f"""({PAUSED} OR EXISTS (
 WEIGHT = "coalesce((SELECT weight FROM ledger.weights WHERE tenant = f.tenant), 1)"
 """SQL for the weight of the tenant of the flow `f`."""
 
+LISTED_MODEL = "coalesce(nullif(adapter, ''), model)"
+"""SQL for the `model` of a flow's requests. For an adapter it is not the flow's own."""
 
 _COLUMNS = "seq, flow, is_fresh, rank, expires_at, path"
 _IS_READY = "claim IS NULL AND retry_at IS NULL AND (expires_at IS NULL OR expires_at > now())"

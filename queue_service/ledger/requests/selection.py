@@ -15,7 +15,7 @@ from datetime import datetime
 from typing import Any
 
 from queue_service.ledger.db.database import Database
-from queue_service.ledger.queue import unfinished
+from queue_service.ledger.queue import flows, unfinished
 from queue_service.ledger.queue.labels import label
 from queue_service.protocol.selector import Selector
 from queue_service.protocol.status import State
@@ -85,7 +85,7 @@ class _Round:
         self._tenant = self._bind(tenant, "text")
         self._low, self._high = self._bind(span.low, "bigint"), self._bind(span.high, "bigint")
         names = {"model": selector.model, "batch_id": selector.batch}
-        self._of_flow = {column: self._bind(name, "text") for column, name in names.items() if name}
+        self._names = {column: self._bind(name, "text") for column, name in names.items() if name}
         self._candidates: list[str] = []
         self._tests = [f"r.tenant = {self._tenant}"]
         self._add_columns()
@@ -115,7 +115,7 @@ class _Round:
         """
 
     def _add_columns(self) -> None:
-        given = dict(self._of_flow)
+        given = dict(self._names)
         if self._selector.custom_id:
             given["custom_id"] = self._bind(self._selector.custom_id, "text")
         self._tests += [f"r.{column} = {value}" for column, value in given.items()]
@@ -159,8 +159,10 @@ class _Round:
             whole = self._along("queue", {})
             if self._span.is_oldest_first:
                 return whole
-            own = _equal({"tenant": self._tenant} | self._of_flow)
-            return unfinished.queued(own, self._high, self._size, otherwise=whole)
+            own = {"tenant": self._tenant} | self._names
+            if "model" in own:
+                own[flows.LISTED_MODEL] = own.pop("model")
+            return unfinished.queued(_equal(own), self._high, self._size, otherwise=whole)
         return self._along("results", {"tenant": self._tenant, "status": self._bind(state, "text")})
 
     def _along(self, table: str, keys: dict[str, str], partial: str = "true") -> str:

@@ -30,7 +30,7 @@ class OpenBatch:
     tenant: str
     priority: int = 0
     model: str | None
-    """None if its lines name several."""
+    """The model whose replicas run its lines. None if there are several."""
     lines: int
     """The lines that have not ended, admitted or not."""
     is_loaded: bool
@@ -39,11 +39,21 @@ class OpenBatch:
 
 _SECONDS_LEFT = "extract(epoch FROM expires_at - now())::float8"
 
+# A batch may name an adapter, and only its flows tell which model that runs on.
 _BATCHES = f"""
+    WITH queues (id, base, is_single) AS MATERIALIZED (
+        SELECT batch_id, min(model), min(model) = max(model) FROM ledger.flows GROUP BY batch_id
+    ), running AS (
+        SELECT id, tenant, priority, is_loaded, total, expires_at,
+               CASE WHEN model IS NOT NULL AND is_single IS NOT FALSE THEN coalesce(base, model)
+               END AS model
+        FROM ledger.batches LEFT JOIN queues USING (id)
+        WHERE ended_at IS NULL AND status = 'in_progress' AND expires_at > now()
+    )
     SELECT id, tenant, coalesce(priority, 0) AS priority, model, is_loaded,
            total - t.completed - t.failed AS lines, {_SECONDS_LEFT} AS seconds
-    FROM ledger.batches b, LATERAL ({batch_counts.totals("b.id")}) t
-    WHERE ended_at IS NULL AND status = 'in_progress' AND expires_at > now() AND NOT EXISTS (
+    FROM running b, LATERAL ({batch_counts.totals("b.id")}) t
+    WHERE NOT EXISTS (
         SELECT FROM (SELECT b.tenant, b.model, '' AS source, b.id AS batch_id) f
         WHERE {flows.PAUSED}
     )

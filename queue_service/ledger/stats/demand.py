@@ -11,6 +11,7 @@ from queue_service.ledger.stats import deadlines, queue_stats
 from queue_service.ledger.stats.deadlines import Expiry, OpenBatch
 from queue_service.ledger.stats.queue_stats import FlowCounts, QueueStats
 from queue_service.scheduling import forecast
+from queue_service.settings import Settings
 
 SAMPLED_FLOWS = 200
 """Request deadlines are sampled in this many of the longest flows."""
@@ -72,13 +73,19 @@ class _CachedDemand:
 _cache: WeakKeyDictionary[Database, _CachedDemand] = WeakKeyDictionary()
 
 
-async def read(database: Database) -> dict[str, Demand]:
+async def read(database: Database, settings: Settings) -> dict[str, Demand]:
     """Return each model's demand. Models without recent requests are left out."""
     now, last = time.monotonic(), _cache.get(database)
     if last and now < last.good_until:
         return dict(last.demands)
-    flow_counts = await queue_stats.read_flow_counts(database)
-    batches = await deadlines.open_batches(database)
+    flow_counts = queue_stats.with_removed_adapters_paused(
+        await queue_stats.read_flow_counts(database), settings.base_models
+    )
+    # More replicas would not admit the lines that wait for a rate, so only the queued ones count.
+    batches = [
+        replace(batch, is_loaded=True) if settings.tenant(batch.tenant).rate else batch
+        for batch in await deadlines.open_batches(database)
+    ]
     if last and now - last.sampled_at < _SAMPLE_SECONDS:
         expiries, sampled_at = last.expiries, last.sampled_at
     else:

@@ -1,5 +1,6 @@
 """Service-wide health: the leader, long transactions, the outbox and recent latency."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -84,15 +85,16 @@ def _percentiles(interval: str) -> str:
 
 
 _TIMINGS = f"""
-    SELECT model, {_percentiles("started_at - created_at")} AS waits,
+    SELECT coalesce(base, model) AS model, {_percentiles("started_at - created_at")} AS waits,
            {_percentiles("finished_at - started_at")} AS runs
     FROM (
         SELECT seq, status, started_at, finished_at FROM ledger.results
         WHERE finished_at > now() - interval '{RECENT_SECONDS} seconds'
         ORDER BY finished_at DESC LIMIT {RECENT_REQUESTS}
     ) x, LATERAL (SELECT model, created_at FROM ledger.requests WHERE seq = x.seq LIMIT 1) r
+    LEFT JOIN unnest($1::text[], $2::text[]) AS adapters (model, base) USING (model)
     WHERE started_at IS NOT NULL AND status IN ('succeeded', 'failed')
-    GROUP BY model
+    GROUP BY 1
 """
 
 
@@ -118,6 +120,7 @@ async def outbox_backlogs(database: Database) -> list[OutboxBacklog]:
     return [OutboxBacklog(**row) for row in await database.fetch(_OUTBOX_BACKLOG)]
 
 
-async def timings(database: Database) -> list[Timing]:
-    """Return the wait and run times of the requests that replicas ended recently."""
-    return [Timing(**row) for row in await database.fetch(_TIMINGS)]
+async def timings(database: Database, base_models: Mapping[str, str] | None = None) -> list[Timing]:
+    """Return the recent wait and run times by model. An adapter's count for its base model."""
+    bases = base_models or {}
+    return [Timing(**row) for row in await database.fetch(_TIMINGS, [*bases], [*bases.values()])]

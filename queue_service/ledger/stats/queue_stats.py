@@ -1,7 +1,7 @@
 """The rate estimator's stats for each model's queue, stored for every API process to read."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -66,6 +66,7 @@ class FlowCounts:
     priority: int
     weight: float = 1
     batch_id: str = ""
+    adapter: str = ""
     in_array: bool = False
     is_paused: bool = False
     has_ready: bool
@@ -96,7 +97,7 @@ _FLOW_COUNTS = f"""
         FROM (SELECT DISTINCT model FROM ledger.flows) m
     )
     SELECT id, {NAME} AS name, model, f.tenant, f.priority, {flows.WEIGHT} AS weight,
-           f.batch_id, (f.lane >= {FIRST_ARRAY_LANE}) IS TRUE AS in_array,
+           f.batch_id, f.adapter, (f.lane >= {FIRST_ARRAY_LANE}) IS TRUE AS in_array,
            {flows.PAUSED} AS is_paused,
            coalesce((SELECT seq FROM ({flows.returned("f.id")} LIMIT 1) r),
                     (SELECT seq FROM ({flows.fresh("f.id", "f.head")} LIMIT 1) r)
@@ -131,6 +132,18 @@ _READ_MANY = f"""
 
 async def read_flow_counts(database: Database) -> list[FlowCounts]:
     return [FlowCounts(**row) for row in await database.fetch(_FLOW_COUNTS)]
+
+
+def with_removed_adapters_paused(
+    flow_counts: Iterable[FlowCounts], base_models: Mapping[str, str]
+) -> list[FlowCounts]:
+    """No replica claims for an adapter that its model no longer has, so that is no backlog."""
+    return [
+        replace(counts, is_paused=True)
+        if counts.adapter and base_models.get(counts.adapter) != counts.model
+        else counts
+        for counts in flow_counts
+    ]
 
 
 async def publish(database: Database, figures: Mapping[str, bytes]) -> None:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from queue_service.consumers.batches import run_order, spool
 from queue_service.consumers.batches.checking import LineValidator
+from tests.support.ledger import SETTINGS
 
 
 def chat(system, user):
@@ -18,7 +19,7 @@ def chat(system, user):
 def filled(documents, reorder=True):
     file = io.BufferedReader(io.BytesIO("\n".join(map(json.dumps, documents)).encode()))
     made = spool.Spool()
-    return made, made.fill(file, LineValidator("any", None), None, reorder=reorder)
+    return made, made.fill(file, LineValidator("any", SETTINGS, "default"), None, reorder=reorder)
 
 
 def order(documents, reorder=True):

@@ -6,6 +6,8 @@ import pytest
 from queue_service.consumers.batches import spool
 from queue_service.consumers.batches.worker import BatchWorker
 from queue_service.ledger.batches import batch_work
+from queue_service.ledger.stats import demand
+from queue_service.settings import parse_settings
 from queue_service.storage.drafts import DraftFile
 from queue_service.storage.outages import StorageUnavailableError
 from queue_service.storage.parts import Parts
@@ -46,6 +48,45 @@ def test_another_worker_loads_the_rest_even_of_a_deleted_file(half_loaded):
     assert (batch.status, counts(batch)) == ("completed", (60, 60, 0))
     assert answers(read(client, batch.output_file_id)) == expected(LINES)
     assert count(service, "requests") == 61
+
+
+def half_load(new_service, model, **changes):
+    service = new_service(["replicas"], tenants=SMALL_BACKLOG, workers={"lease": 1}, **changes)
+    client = sdk(service)
+    batch = start(client, [line(i, model=model, max_tokens=2) for i in range(60)])
+    eventually(lambda: count(service, "queue") == 18)
+    return service, client, batch
+
+
+def demands(service):
+    found = service.run(demand.read(service.database, service.settings))
+    return {model: its.backlog for model, its in found.items()}
+
+
+def test_a_batch_for_an_adapter_is_selected_by_its_name_and_scales_its_model(new_service):
+    models = [simulated() | {"adapters": {"sql": "sql"}}]
+    service, client, batch = half_load(new_service, "sql", models=models)
+    assert demands(service) == {"chat": 60}
+    for action in (service.client.erase, service.client.cancel):
+        done = action(model="chat")
+        assert (done.count, done.stopped_batches) == (0, [])
+    assert client.batches.retrieve(batch.id).model == "sql"
+    done = service.client.cancel(model="sql")
+    assert (done.count, done.stopped_batches) == (60, [batch.id])
+
+
+def test_a_batch_whose_alias_is_pointed_elsewhere_belongs_to_both_models(new_service):
+    old, new, alias = simulated("old"), simulated("new"), {"aliases": ["latest"]}
+    service, client, batch = half_load(new_service, "latest", models=[old | alias, new])
+    service.stop("batches")
+    changed = parse_settings({"models": [old, new | alias]})
+    service.settings = service.settings.model_copy(update={"models": changed.models, "tenants": {}})
+    service.start("batches")
+    eventually(lambda: count(service, "queue") == 60)
+    assert demands(service) == {"old": 18, "new": 42}
+    done = service.client.erase(model="old")
+    assert (done.count, done.stopped_batches) == (18, [])
+    assert client.batches.retrieve(batch.id).model is None
 
 
 def test_a_cancel_accounts_for_lines_that_were_not_admitted_yet(half_loaded):

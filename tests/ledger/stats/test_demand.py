@@ -10,12 +10,13 @@ from queue_service.ledger.queue.pauses import Scope
 from queue_service.ledger.stats import deadlines, demand, queue_stats
 from queue_service.ledger.stats.queue_stats import FlowStats, Mean, QueueStats
 from queue_service.protocol import ids
+from queue_service.settings import parse_settings
 from tests.support.claiming import claim_next
 from tests.support.ledger import SETTINGS
 
 
-async def chat(database):
-    return (await demand.read(database))["chat"]
+async def chat(database, settings=SETTINGS):
+    return (await demand.read(database, settings))["chat"]
 
 
 async def new_batch(database, seconds=3600):
@@ -41,12 +42,12 @@ async def admit_lines(database, job, count):
 
 
 async def test_it_counts_what_is_queued_running_and_retrying_by_model(database, admit, new_holder):
-    assert await demand.read(database) == {}
+    assert await demand.read(database, SETTINGS) == {}
     await admit(*[{}] * 5, {"model": "other"})
     await claim_next(database, await new_holder(), 2)
     [claim] = await claim_next(database, await new_holder(model="other"), 1)
     await claims.postpone(database, {claim: 60})
-    found = await demand.read(database)
+    found = await demand.read(database, SETTINGS)
     counts = {model: (d.queued, d.running, d.retrying, d.has_work) for model, d in found.items()}
     assert counts == {"chat": (3, 2, 0, True), "other": (0, 0, 1, True)}
 
@@ -93,7 +94,7 @@ async def test_the_last_deadline_of_a_long_flow_is_seen_behind_many_sooner_ones(
 
 async def test_a_batch_counts_whole_from_its_check_until_it_is_stopped(database, new_holder):
     job = await new_batch(database)
-    assert await demand.read(database) == {}
+    assert await demand.read(database, SETTINGS) == {}
     await batch_work.begin(database, job, 1000, "chat")
     assert (await chat(database)).unadmitted == 1000
     await admit_lines(database, job, 30)
@@ -110,6 +111,15 @@ async def test_a_batch_counts_whole_from_its_check_until_it_is_stopped(database,
         assert (await chat(database)).has_work
     await batches.cancel(database, "default", job.batch.id)
     assert not (await chat(database)).has_work
+
+
+async def test_lines_that_wait_for_their_tenants_rate_ask_for_no_replicas(database):
+    job = await new_batch(database)
+    await batch_work.begin(database, job, 1_000_000, "chat")
+    await admit_lines(database, job, 30)
+    found = await chat(database, parse_settings({"tenants": {"default": {"rate": "60/min"}}}))
+    assert (found.backlog, found.tokens) == (30, 30)
+    assert found.deadlines[-1].tokens <= 30
 
 
 async def test_a_batch_of_several_models_counts_by_its_admitted_lines(database):

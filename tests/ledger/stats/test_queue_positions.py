@@ -122,7 +122,7 @@ async def test_a_long_flow_is_exact_without_gaps_and_close_with_them(
 ):
     request_ids = await admit(*[{}] * 9000)
     await claim_next(database, await new_holder(), 10)
-    await RateEstimator(database).update()
+    await RateEstimator(database, {}).update()
     left = request_ids[10:]
     assert await place(left) == list(range(1, 8991))
     gone = {*left[2000:6500], *random.Random(0).sample(left[7500:], 700)}
@@ -178,7 +178,7 @@ async def test_the_estimator_continues_after_a_restart_and_writes_nothing_while_
     async def version():
         return await database.fetch("SELECT xmin::text FROM ledger.outlooks")
 
-    request_ids, estimator = await admit(*[{}] * 10), RateEstimator(database)
+    request_ids, estimator = await admit(*[{}] * 10), RateEstimator(database, {})
     taken = await claim_next(database, await new_replica(), 2)
     await estimator.update()
     assert await place(request_ids[-1:], "eta_seconds") == [None]
@@ -189,12 +189,12 @@ async def test_the_estimator_continues_after_a_restart_and_writes_nothing_while_
     [eta] = await place(request_ids[-1:], "eta_seconds")
     assert eta > 0
 
-    estimator = RateEstimator(database)
+    estimator = RateEstimator(database, {})
     await estimator.update()
     assert await place(request_ids[-1:], "eta_seconds") == [eta]
     await cancel(database, request_ids)
     await estimator.update()
     written = await version()
     await estimator.update()
-    await RateEstimator(database).update()
+    await RateEstimator(database, {}).update()
     assert await version() == written

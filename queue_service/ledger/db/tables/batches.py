@@ -42,6 +42,7 @@ batches = Table(
     Column("created_at", Time, nullable=False),
     Column("expires_at", Time, nullable=False),
     Column("status", Text, nullable=False),
+    # The model or adapter of all its lines. Null if they have several.
     Column("model", Text),
     Column("total", Integer),
     Column("errors", LargeBinary),
