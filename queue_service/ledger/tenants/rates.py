@@ -26,9 +26,11 @@ _BULK_SHARE = 0.5
 _REPORT_SECONDS = _TIMEOUT_SECONDS = 1
 _OUTAGE_SECONDS = 2
 
-_USED = """
-    greatest(b.used - greatest(extract(epoch FROM excluded.counted_at - b.counted_at), 0)
-                      * excluded.per_second, 0) + excluded.used - excluded.granted
+# A lowered rate at most empties the bucket. What the old rate allowed is no debt under the new one.
+_CARRIED = "CASE WHEN b.size > excluded.size THEN least(b.used, excluded.size) ELSE b.used END"
+_USED = f"""
+    greatest({_CARRIED} - greatest(extract(epoch FROM excluded.counted_at - b.counted_at), 0)
+                          * excluded.per_second, 0) + excluded.used - excluded.granted
 """
 _GRANTED = f"least(excluded.granted, greatest(floor(excluded.size - ({_USED})), 0))"
 
@@ -44,6 +46,13 @@ _TAKE = f"""
     SET used = {_USED} + {_GRANTED}, granted = {_GRANTED}, size = excluded.size,
         per_second = excluded.per_second, counted_at = greatest(b.counted_at, excluded.counted_at)
     RETURNING tenant, used, granted
+"""
+
+# Bulk work that waits for the rate keeps its share nearly used up. Half of that is a safe margin.
+_HOLDING_BACK = f"""
+    SELECT tenant FROM ledger.rate_buckets
+    WHERE used - extract(epoch FROM now() - counted_at) * per_second
+          > (greatest({_BULK_SHARE} * size, 1) - 1) / 2
 """
 
 
@@ -150,3 +159,8 @@ class RateLimiter:
             bucket.used = used + bucket.unreported + bucket.reporting
             bucket.counted_at = time.monotonic()
         return {tenant: int(granted) for tenant, _, granted in rows}
+
+
+async def holding_back(database: Database) -> set[str]:
+    """Return the tenants whose rate may be what keeps their batches and sources waiting now."""
+    return {row["tenant"] for row in await database.fetch(_HOLDING_BACK)}
