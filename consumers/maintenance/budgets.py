@@ -25,12 +25,11 @@ class BudgetCounter:
         self._prices = settings.all_prices
         self._database = database
         self._past_ranges: dict[str, tuple[datetime, datetime]] = {}
-        self._past: dict[str, tuple[float, float]] = {}
+        self._past: dict[str, usage.Spent] = {}
 
     async def update(self) -> None:
-        await budgets.store(
-            self._database, await self._count() if self.budgets else {}, self._alerts
-        )
+        balances = await self._count() if self.budgets else {}
+        await budgets.store(self._database, balances, self._alerts)
 
     async def _count(self) -> dict[str, Balance]:
         now = self._database.clock.now()
@@ -44,15 +43,9 @@ class BudgetCounter:
         recent = await usage.spent(self._database, ranges, self._prices)
         balances = {}
         for name, budget in self.budgets.items():
-            tokens, cost = map(
-                sum, zip(self._past.get(name, (0, 0)), recent.get(name, (0, 0)), strict=True)
-            )
-            if budget.cost is None:
-                balances[name] = Balance(
-                    name, "tokens", budget.tokens or 0, tokens, periods[name][1]
-                )
-            else:
-                balances[name] = Balance(name, "cost", budget.cost, cost, periods[name][1])
+            unit = "tokens" if budget.cost is None else "cost"
+            spent = sum(getattr(part[name], unit) for part in (self._past, recent) if name in part)
+            balances[name] = Balance(name, unit, getattr(budget, unit), spent, periods[name][1])
         return balances
 
     def _alerts(self, before: Balance | None, now: Balance) -> list[Alert]:

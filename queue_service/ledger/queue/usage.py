@@ -53,6 +53,13 @@ class UsageTotal:
     on_time: int = 0
 
 
+class Spent(NamedTuple):
+    """A tenant's usage in each unit that a budget can have."""
+
+    tokens: float
+    cost: float
+
+
 class ReportCursor(NamedTuple):
     """A group's sort key in a report. Fields that the report is not grouped by are 0 or ''."""
 
@@ -213,11 +220,11 @@ _REPORT = f"""
 
 async def spent(
     database: Database, ranges: Mapping[str, tuple[datetime, datetime]], prices: Mapping[str, Price]
-) -> dict[str, tuple[float, float]]:
+) -> dict[str, Spent]:
     """Return each tenant's tokens and cost in its range of hours, if it has any."""
     asked = columns((tenant, *its) for tenant, its in ranges.items())
     rows = await database.fetch(_SPENT, *_price_list(prices), *asked)
-    return {tenant: (tokens, cost) for tenant, tokens, cost in rows}
+    return {tenant: Spent(tokens, cost) for tenant, tokens, cost in rows}
 
 
 async def totals(database: Database) -> list[UsageTotal]:
@@ -238,23 +245,14 @@ async def delete_old(database: Database, age: float) -> int:
 
 
 async def report(
-    database: Database, question: ReportQuery, prices: Mapping[str, Price]
+    database: Database, query: ReportQuery, prices: Mapping[str, Price]
 ) -> tuple[Any, list[Any]]:
     """Return the total of all matches and a page of groups. `prices` applies to the meters."""
-    q = question
-    period = next((name for name in PERIODS if name in q.group_by), None)
-    asked = (
-        q.since,
-        q.until,
-        q.tenant,
-        q.model,
-        q.batch,
-        period,
-        list(q.group_by),
-        list(q.by_account),
-    )
-    page = (*(q.after or ReportCursor(-1, "", "", "", [])), q.limit)
-    total, *groups = await database.fetch(_REPORT, *_price_list(prices), *asked, *page)
+    period = next((name for name in PERIODS if name in query.group_by), None)
+    filters = (query.since, query.until, query.tenant, query.model, query.batch)
+    grouping = (period, list(query.group_by), list(query.by_account))
+    page = (*(query.after or ReportCursor(-1, "", "", "", [])), query.limit)
+    total, *groups = await database.fetch(_REPORT, *_price_list(prices), *filters, *grouping, *page)
     return total, groups
 
 
