@@ -18,6 +18,9 @@ Role = Literal["intake", "delivery", "upkeep", "batches", "replica"]
 
 PREFIXES = tuple(f"{role}-" for role in get_args(Role))
 
+ACCEPTANCE_SETTINGS = {"aliases", "allow_token_ids"}
+"""The settings of a model that only decide what is accepted, and don't concern its replicas."""
+
 _SINGLE_ROLES: tuple[Role, ...] = ("delivery", "upkeep", "batches")
 _TIMING_SETTINGS = {"workers": {"patience", "turn"}}
 
@@ -62,9 +65,7 @@ def pools(settings: Settings) -> list[Pool]:
     found, twins = [], Counter[str]()
     for model in (_with_media_hosts(model, settings) for model in settings.models):
         labels = None if model.accelerator else settings.ray.labels
-        same = _hash(
-            model.model_dump(exclude={"replicas", "allow_token_ids", "aliases"}), rules, labels
-        )
+        same = _hash(model.model_dump(exclude={"replicas", *ACCEPTANCE_SETTINGS}), rules, labels)
         found.append(Pool(model, _hash(same, twins[same])))
         twins[same] += 1
     return found

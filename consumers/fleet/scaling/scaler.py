@@ -5,10 +5,12 @@ of the settings, and each pool's count follows its part after a delay.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from queue_service.base import wording
 from queue_service.consumers.fleet.scaling.needs import Need, NeedEstimator
 from queue_service.consumers.fleet.scaling.pools import Decision, PoolState, PoolStatus
+from queue_service.consumers.specs import ACCEPTANCE_SETTINGS
 from queue_service.ledger.stats.demand import Demand
 from queue_service.settings import ModelSettings
 
@@ -17,21 +19,25 @@ class Scaler:
     """Turns each model's demand into a replica count for each of its pools."""
 
     def __init__(self, models: Sequence[ModelSettings]) -> None:
-        self._settings: dict[str, list[ModelSettings]] = {}
+        self._settings: dict[str, list[dict[str, Any]]] = {}
         self._models: dict[str, list[PoolState]] = {}
         self._needs: dict[str, NeedEstimator] = {}
         self.apply(models)
 
     def apply(self, models: Sequence[ModelSettings]) -> None:
         """Take new settings. A model that they leave alone keeps its measurements and delays."""
-        settings: dict[str, list[ModelSettings]] = {}
+        by_name: dict[str, list[ModelSettings]] = {}
         for model in models:
-            settings.setdefault(model.name, []).append(model)
+            by_name.setdefault(model.name, []).append(model)
+        settings = {
+            name: [pool.model_dump(exclude=ACCEPTANCE_SETTINGS) for pool in pools]
+            for name, pools in by_name.items()
+        }
         same = {name for name, pools in settings.items() if pools == self._settings.get(name)}
         self._needs = {name: need for name, need in self._needs.items() if name in same}
         self._models = {
             name: self._models[name] if name in same else list(map(PoolState, pools))
-            for name, pools in settings.items()
+            for name, pools in by_name.items()
         }
         remaining = {name: iter(pools) for name, pools in self._models.items()}
         self._settings, self._pools = settings, [next(remaining[model.name]) for model in models]

@@ -30,6 +30,15 @@ def test_a_backlog_takes_the_defaults_from_zero_to_the_max_and_back():
     assert (rig.counts, rig.decisions[0].reason) == ((0,), "Nothing is queued or running.")
 
 
+def test_a_new_alias_does_not_start_the_initial_replicas_again():
+    model = pool(initial=2, down_delay=1)
+    scaler = Scaler([model])
+    assert count_of(scaler, Demand(), NONE, 0) == 2
+    assert [count_of(scaler, Demand(), ready(2), now) for now in (1, 9)][-1] == 0
+    scaler.apply([model.model_copy(update={"aliases": ["gpt-4o-mini"]})])
+    assert count_of(scaler, Demand(), NONE, 10) == 0
+
+
 def test_a_backlog_that_would_be_gone_before_a_new_replica_is_ready_starts_none():
     rig = Rig(pool(), start=300)
     rig.run(1, arrivals=2500)
