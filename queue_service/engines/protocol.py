@@ -1,7 +1,6 @@
 """The interface between a replica and its engine, and the errors that an engine raises.
 
-The type of an error decides what the replica does next. The package's docstring lists the steps for
-adding an engine.
+The type of an error decides what the replica does next.
 """
 
 from collections.abc import AsyncGenerator
@@ -36,6 +35,14 @@ class Attempt:
     """Where to resume. Deltas continue its text. The answer and its usage include it."""
     adapter: str = ""
     """A name under the model's `adapters`, or '' for the model itself."""
+
+    @property
+    def cache_scope(self) -> str:
+        """Attempts may share a prefix cache only if this is the same.
+
+        A tenant could detect another's prompts by timing, and an adapter changes what is cached.
+        """
+        return f"{self.tenant} {self.adapter}" if self.adapter else self.tenant
 
 
 @dataclass(slots=True)

@@ -81,18 +81,16 @@ async def _from_the_start(
                 continue
             # Don't checkpoint the last piece: a resuming server would generate past its end.
             resumes = resumes and event.token_ids is not None and not event.is_last
-            token_ids, prompt_tokens = (
-                event.token_ids if resumes else None,
-                len(event.prompt_ids or ()),
+            token_ids = event.token_ids if resumes else None
+            yield Delta(
+                event.text, token_ids, event.new_tokens, len(event.prompt_ids or ()) or None
             )
-            yield Delta(event.text, token_ids, event.new_tokens, prompt_tokens or None)
 
 
 def _extras(extensions: ServerExtensions, attempt: Attempt, *, resumes: bool) -> Object:
     extras: Object = {}
     if extensions.salt_secret is not None:
-        # Otherwise a tenant could detect another's prompts by timing the prefix cache.
-        extras["cache_salt"] = _digest(extensions.salt_secret, attempt.tenant)
+        extras["cache_salt"] = _digest(extensions.salt_secret, attempt.cache_scope)
     if extensions.resuming_urls and attempt.url not in POOLING:
         # vLLM may default to values from the model's files, which would make resuming unsafe.
         penalties = ("presence_penalty", "frequency_penalty")

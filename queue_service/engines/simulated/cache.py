@@ -8,9 +8,9 @@ BLOCK_TOKENS = 16
 _BLOCK = BLOCK_TOKENS * BYTES_PER_TOKEN
 
 
-def block_keys(tenant: str, prompt: str, tokens: int) -> list[int]:
+def block_keys(scope: str, prompt: str, tokens: int) -> list[int]:
     """Return a key for each full block in the first `tokens` of a prompt and its answer."""
-    data, key = prompt.encode(), hash(tenant)
+    data, key = prompt.encode(), hash(scope)
     ends = range(_BLOCK, min(len(data), tokens * BYTES_PER_TOKEN) + 1, _BLOCK)
     keys = [key := hash((key, data[end - _BLOCK : end])) for end in ends]
     # The answer is a function of the prompt, so a position identifies each of its blocks.
@@ -19,18 +19,18 @@ def block_keys(tenant: str, prompt: str, tokens: int) -> list[int]:
 
 
 class PrefixCache:
-    """An LRU cache of full blocks, each keyed by the tenant and all text up to the block's end."""
+    """An LRU cache of full blocks, each keyed by a scope and all text up to the block's end."""
 
     def __init__(self, tokens: int) -> None:
         self._capacity = tokens // BLOCK_TOKENS
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
-    def use(self, tenant: str, prompt: str) -> int:
+    def use(self, scope: str, prompt: str) -> int:
         """Store a prompt, and return how many of its tokens were already cached."""
         if not self._capacity:
             return 0
         # The last token is always computed, since the first new one comes from it.
-        keys = block_keys(tenant, prompt, count_tokens(prompt) - 1)
+        keys = block_keys(scope, prompt, count_tokens(prompt) - 1)
         hits = sum(key in self._blocks for key in keys)
         # Backwards, so that a prompt's tail is evicted before the head that it depends on.
         for key in reversed(keys):

@@ -143,7 +143,7 @@ class SimulatedEngine:
         else:
             outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
             sequences = [
-                self._sequence(_cache_scope(attempt), prompt, done, len(output.token_ids))
+                self._sequence(attempt.cache_scope, prompt, done, len(output.token_ids))
                 for prompt, output in zip(prompts, outputs, strict=True)
             ]
         batch.add(sequences)
@@ -162,12 +162,12 @@ class SimulatedEngine:
             for sequence in sequences:
                 batch.remove(sequence)
 
-    def _sequence(self, tenant: str, prompt: str, done: int, answer: int) -> ScheduledSequence:
+    def _sequence(self, scope: str, prompt: str, done: int, answer: int) -> ScheduledSequence:
         tokens, length = count_tokens(prompt), max(answer - done, 0)
         # A checkpoint is trusted, but a sequence that can never fit would block the queue.
         context = min(tokens + done, self._args.longest_request - length)
         is_cached = self._args.cache_tokens >= BLOCK_TOKENS
-        keys = block_keys(tenant, prompt, context + length) if is_cached else []
+        keys = block_keys(scope, prompt, context + length) if is_cached else []
         return ScheduledSequence(context, length, keys)
 
     async def _work_until(self, due: float) -> None:
@@ -187,7 +187,7 @@ class SimulatedEngine:
         if attempt.url in POOLING:
             return iter([self._pool(attempt, prompts)[0]])
         outputs = [generate(prompt, attempt.body, self._args, checkpoint) for prompt in prompts]
-        cached = sum(self._cache.use(_cache_scope(attempt), prompt) for prompt in prompts)
+        cached = sum(self._cache.use(attempt.cache_scope, prompt) for prompt in prompts)
         return self._generate(attempt, prompts, checkpoint, outputs, cached)
 
     def _generate(
@@ -263,10 +263,6 @@ class SimulatedEngine:
     def _check_alive(self) -> None:
         if self._dead_reason:
             raise EngineDeadError(self._dead_reason)
-
-
-def _cache_scope(attempt: Attempt) -> str:
-    return f"{attempt.tenant} {attempt.adapter}".rstrip()
 
 
 def _is_marked(prompts: list[str], marker: str | None) -> bool:

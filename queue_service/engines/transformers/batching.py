@@ -54,10 +54,10 @@ class Sequence:
     """A prompt to continue, and the batching thread's latest output for it."""
 
     def __init__(
-        self, tenant: str, prompt: list[int], limit: int, decoder: Decoder, adapter: str = ""
+        self, cache_scope: str, prompt: list[int], limit: int, decoder: Decoder, adapter: str = ""
     ) -> None:
         self.adapter = adapter
-        self.tenant = tenant
+        self.cache_scope = cache_scope
         self.prompt = prompt
         self.limit = limit
         self.decoder = decoder
@@ -112,7 +112,7 @@ class Batcher:
 
     async def generate(self, sequence: Sequence) -> AsyncGenerator[list[int]]:
         """Yield new tokens until the limit or an end token. The end token is included."""
-        name, sent = _request_name(f"{sequence.tenant} {sequence.adapter}", next(self._numbers)), 0
+        name, sent = _request_name(sequence.cache_scope, next(self._numbers)), 0
         self._sequences[name] = sequence
         self._manager.register_result_handler(name, sequence.receive)
         try:
@@ -252,16 +252,16 @@ class Sampler(ContinuousBatchingLogitsProcessor):
 
 
 def _request_name(scope: str, number: int) -> str:
-    """Return a unique request id that starts with the mask of its tenant and adapter."""
+    """Return a unique request id that starts with the mask of its cache scope."""
     mask = hashlib.blake2b(scope.encode(), key=_SECRET, digest_size=_MASK.size)
     return f"{mask.hexdigest()}-{number}"
 
 
 def _salt_prefix_cache(cache: Any) -> None:
-    """Give each tenant its own keys in the prefix cache.
+    """Give each cache scope its own keys in the prefix cache.
 
     A block's key is a hash of its tokens and its parent's key. So it is enough to XOR the first
-    tokens with the tenant's mask before they are hashed.
+    tokens with the scope's mask before they are hashed.
     """
     cache.search_prefix_match = _masking(cache.search_prefix_match)
     for allocator in cache.cache_allocators.values():

@@ -38,6 +38,8 @@ class Runner(Protocol):
 
 
 class TransformersEngine:
+    """Loads the weights, and runs attempts on the runner for their kind of model."""
+
     def __init__(self, model: ModelSettings, args: TransformersArgs) -> None:
         self.slots = args.slots
         self.revision = model.revision

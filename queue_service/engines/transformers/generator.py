@@ -16,7 +16,6 @@ from queue_service.engines.parameters import Body
 from queue_service.engines.protocol import (
     Answer,
     Attempt,
-    BadRequestError,
     Checkpoint,
     Delta,
     Restart,
@@ -31,7 +30,7 @@ from queue_service.engines.transformers.loading import load_model
 from queue_service.engines.transformers.output import Output
 from queue_service.engines.transformers.prompts import PromptTokenizer
 from queue_service.engines.transformers.validation import check_parameters
-from queue_service.protocol.bodies import CHAT, EMBEDDINGS
+from queue_service.protocol.bodies import CHAT
 from queue_service.settings.engines import TransformersArgs
 from queue_service.settings.prompt_format import PromptFormat
 
@@ -64,9 +63,6 @@ class Generator:
         await self._batcher.start()
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Restart | Delta | Answer]:
-        if attempt.url == EMBEDDINGS:
-            message = "This model only generates text. It computes no embeddings."
-            raise BadRequestError("unsupported_endpoint", message)
         prompts = await asyncio.to_thread(self._prepare, attempt)
         resumed = None
         if checkpoint := attempt.checkpoint:
@@ -162,7 +158,7 @@ class Generator:
             self._token_table()  # Fails before anything is generated.
         decoder = Decoder(body, prompt, output.end_tokens, matcher, top_logprobs)
         tokens = prompt + output.tokens
-        return Sequence(attempt.tenant, tokens, output.remaining, decoder, attempt.adapter)
+        return Sequence(attempt.cache_scope, tokens, output.remaining, decoder, attempt.adapter)
 
     def _logprobs(self, attempt: Attempt, sequence: Sequence, output: Output) -> Body | None:
         if logprobs.top_count(attempt.url, attempt.body) is None:

@@ -15,6 +15,8 @@ BytesOf = Callable[[int], bytes]
 
 
 class Logprob(NamedTuple):
+    """A token and its log probability."""
+
     token: int
     value: float
 
