@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from queue_service.engines.protocol import EngineDeadError
@@ -29,7 +30,7 @@ class Adapters:
             try:
                 for layer, pair in _load(model, Path(folder)).items():
                     layers[layer][name] = pair
-            except ValueError as error:
+            except (ValueError, OSError, SafetensorError) as error:
                 raise EngineDeadError(f"Can't load the adapter {name!r}: {error}.") from None
         for layer, pairs in layers.items():
             layer.register_forward_hook(partial(self._add, pairs))
@@ -50,9 +51,8 @@ class Adapters:
 
 def _load(model: Any, folder: Path) -> dict[torch.nn.Module, _Pair]:
     config, tensors = adapters.read_config(folder), load_file(folder / adapters.WEIGHTS)
-    scale = config["lora_alpha"] / (
-        math.sqrt(config["r"]) if config.get("use_rslora") else config["r"]
-    )
+    rank = config["r"]
+    scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
     # The output layer sees only each sequence's last token.
     layers = {
         f"{_PREFIX}{name}": layer
@@ -63,14 +63,12 @@ def _load(model: Any, folder: Path) -> dict[torch.nn.Module, _Pair]:
     for name, layer in layers.items():
         if name + _DOWN in tensors and name + _UP in tensors:
             down, up = tensors.pop(name + _DOWN).T, tensors.pop(name + _UP).T
-            if (*down.shape, *up.shape) != (
-                layer.in_features,
-                config["r"],
-                config["r"],
-                layer.out_features,
-            ):
+            if down.shape != (layer.in_features, rank) or up.shape != (rank, layer.out_features):
                 raise ValueError(f"{name} has the wrong shape, so it is for another model")
             pairs[layer] = down.to(layer.weight), (up.float() * scale).to(layer.weight)
+            # A batch shares one attention call, so a NaN would reach every request in it.
+            if not all(matrix.isfinite().all() for matrix in pairs[layer]):
+                raise ValueError(f"{name} has infinite or NaN weights, as if its training diverged")
     if tensors or not pairs:
         unused = next(iter(tensors), "it")
         raise ValueError(f"{unused} fits none of the linear layers within this model's blocks")

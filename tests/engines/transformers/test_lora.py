@@ -2,9 +2,12 @@
 
 import asyncio
 import gc
+import math
+import shutil
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
 from queue_service.engines.protocol import EngineDeadError
@@ -72,3 +75,18 @@ async def test_a_start_that_fails_names_the_adapter_and_its_error_keeps_no_model
             pass
     assert models() <= before
     assert "Can't load the adapter 'head'" in str(kept.value)
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("diverged", "NaN weights"), ("cut short", "header")])
+async def test_an_adapter_with_broken_weights_is_refused_by_name(
+    tiny_weights, adapters, tmp_path, fault, cause
+):
+    file = shutil.copytree(adapters["sql"], tmp_path / "bad") / "adapter_model.safetensors"
+    if fault == "diverged":
+        save_file({name: tensor * math.nan for name, tensor in load_file(file).items()}, file)
+    else:
+        file.write_bytes(file.read_bytes()[:100])
+    settings = model("transformers", weights=str(tiny_weights), adapters={"bad": str(file.parent)})
+    with pytest.raises(EngineDeadError, match=f"adapter 'bad'.*{cause}"):
+        async with started(settings):
+            pass
