@@ -63,15 +63,10 @@ class OpenAIEngine:
             cards = await self._client.list_models() or {}
         except EngineError as error:
             raise EngineDeadError(str(error)) from None
-        name = name_on_server(self._model, list(cards))
+        name = name_on_server(self._model, cards)
         self._card = _card_of(name, cards)
         self._client.use_model(name, self._card)
-        self._client.adapters = self._model.adapters
-        for adapter, theirs in self._model.adapters.items():
-            if theirs not in cards:  # Some servers would answer with their only model.
-                raise EngineDeadError(
-                    f"The server lists no model {theirs!r}, for the adapter {adapter!r}."
-                )
+        self._client.use_adapters(self._model.adapters, cards)
         if self._card.get("owned_by") == "llamacpp":
             # It closes the connection after a stream without saying so, which fails the next call.
             self._client.stop_reusing_connections()
@@ -160,10 +155,13 @@ class OpenAIEngine:
         return self._client
 
 
-def name_on_server(model: ModelSettings, names: list[str]) -> str:
-    """Return the name to send as `model`, given the names that the server lists."""
-    if model.weights or model.name in names:
+def name_on_server(model: ModelSettings, cards: dict[str, dict[str, Any]]) -> str:
+    """Return the name to send as `model`, given the cards that the server lists."""
+    if model.weights or model.name in cards:
         return model.weights or model.name
+    # Adapters are listed too. vLLM gives each its base model as `parent`.
+    adapters = {*model.adapters.values(), *(n for n, card in cards.items() if card.get("parent"))}
+    names = [name for name in cards if name not in adapters]
     matches = [name for name in names if PurePosixPath(name).name.lower() == model.name.lower()]
     candidates = matches or names
     return candidates[0] if len(candidates) == 1 else model.name

@@ -2,6 +2,7 @@ import asyncio
 import json
 import math
 import traceback
+from dataclasses import replace
 
 import pytest
 from pydantic import ValidationError
@@ -20,6 +21,7 @@ from tests.support.attempts import (
     embedding,
     model,
     running,
+    started,
     text,
     until_load,
 )
@@ -295,6 +297,21 @@ async def test_the_servers_name_for_the_model_is_sent(server, weights, listed, s
     async with engine_on(server, weights) as engine:
         await answer(engine, chat())
     assert server.bodies[0]["model"] == sent
+
+
+async def test_adapters_on_the_server_are_told_from_the_model_and_share_no_salt(server):
+    cards = [{"id": "theirs"}, {"id": "sql-v2"}, {"id": "unused", "parent": "theirs"}]
+    server.replies({"data": cards}, path="/v1/models")
+    server.streams(HELLO + END)
+    engine_settings = {"type": "openai", "base_url": server.url, "cache_salt": True}
+    async with started(model(engine_settings, adapters={"sql": "sql-v2"})) as engine:
+        for adapter in ("", "sql"):
+            await answer(engine, replace(chat(), adapter=adapter))
+    assert [body["model"] for body in server.bodies] == ["theirs", "sql-v2"]
+    assert len({body["cache_salt"] for body in server.bodies}) == 2
+    with pytest.raises(EngineDeadError, match="no model 'law-v1', for the adapter 'law'"):
+        async with started(model(engine_settings, adapters={"law": "law-v1"})):
+            pass
 
 
 async def test_the_body_keeps_its_order_and_gains_openais_defaults(server):

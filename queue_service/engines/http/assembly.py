@@ -19,8 +19,7 @@ from queue_service.engines.http import replies
 from queue_service.engines.protocol import Answer, Attempt, TransientError
 from queue_service.protocol import usage
 from queue_service.protocol.bodies import CHAT
-
-Object = dict[str, Any]
+from queue_service.protocol.body_fields import Object
 
 # Fields that only chunks have, or that were requested only for resuming.
 _DROPPED_FIELDS = {"choices", "object", "obfuscation", "prompt_token_ids"}

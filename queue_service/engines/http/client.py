@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Mapping
 from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,7 @@ from queue_service.engines.protocol import (
     TransientError,
 )
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, POOLING, SCORE
+from queue_service.protocol.body_fields import Object
 from queue_service.settings.engines import HttpSettings
 
 PROBE_SECONDS = 10
@@ -38,7 +39,6 @@ _KEEP_ALIVE_SECONDS = 2
 _OPEN_FILES = 10_240
 """Above the highest `max_in_flight`. Many systems start a process with 1,024."""
 
-Object = dict[str, Any]
 
 _MAX_ERROR_BYTES = 1 << 16
 _MAX_ADDED_TOKENS = 8
@@ -61,9 +61,8 @@ class HttpClient:
         self.in_flight = 0
         self.model = ""
         """The server's name for the model."""
-        self.adapters: dict[str, str] = {}
-        """The server's name for each adapter."""
         self.context: int | None = None
+        self._adapters: Mapping[str, str] = {}
         self._base = base_url
         self._root = base_url.removesuffix("/v1")
         self._is_own_vllm = socket is not None
@@ -93,6 +92,18 @@ class HttpClient:
     def use_model(self, name: str, card: Object) -> None:
         context = card.get("max_model_len")
         self.model, self.context = name, context if isinstance(context, int) else None
+
+    def use_adapters(self, adapters: Mapping[str, str], listed: Collection[str]) -> None:
+        """Take the server's name for each adapter, or raise `EngineDeadError` if one isn't listed.
+
+        Asked for a name that they lack, some servers answer with their only model.
+        """
+        for name, theirs in adapters.items():
+            if theirs not in listed:
+                raise EngineDeadError(
+                    f"The server lists no model {theirs!r}, for the adapter {name!r}."
+                )
+        self._adapters = adapters
 
     def stop_reusing_connections(self) -> None:
         self._session.headers["Connection"] = "close"
@@ -164,7 +175,7 @@ class HttpClient:
 
     async def _body(self, attempt: Attempt, *, stream: bool) -> Object:
         body = {key: value for key, value in attempt.body.items() if value is not None}
-        body["model"] = self.adapters[attempt.adapter] if attempt.adapter else self.model
+        body["model"] = self._adapters[attempt.adapter] if attempt.adapter else self.model
         if attempt.url in POOLING:
             return body
         body = corrections.SAMPLING_DEFAULTS | corrections.with_one_limit(body)

@@ -12,7 +12,6 @@ Three behaviours of vLLM 0.35 complicate this:
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any
 
 from queue_service.engines import parameters, responses
 from queue_service.engines.http.assembly import Piece, join
@@ -27,8 +26,7 @@ from queue_service.engines.protocol import (
 )
 from queue_service.engines.responses import Choice
 from queue_service.protocol.bodies import CHAT, COMPLETIONS
-
-Object = dict[str, Any]
+from queue_service.protocol.body_fields import Object
 
 _REPLACEMENT = "\ufffd"
 # A token's text can depend on the tokens before it, for example for a leading space.

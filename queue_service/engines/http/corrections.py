@@ -6,11 +6,9 @@ seen and corrected, and silence can't, so `max_tokens` goes first.
 """
 
 import re
-from typing import Any
 
 from queue_service.engines import parameters
-
-Object = dict[str, Any]
+from queue_service.protocol.body_fields import Object
 
 # Sent because a server's own defaults often come from the model.
 SAMPLING_DEFAULTS = {"temperature": 1.0, "top_p": 1.0}

@@ -9,8 +9,7 @@ from queue_service.engines import parameters, responses, scores
 from queue_service.engines.protocol import Answer, Attempt, BadRequestError, TransientError
 from queue_service.protocol import scoring
 from queue_service.protocol.bodies import CHAT, EMBEDDINGS, RERANK, SCORING
-
-Object = dict[str, Any]
+from queue_service.protocol.body_fields import Object
 
 # OpenAI's logprob for a token that is too unlikely to have one.
 LOWEST_LOGPROB = -9999.0

@@ -16,8 +16,7 @@ from queue_service.engines.protocol import Answer, Attempt, BadRequestError, Del
 from queue_service.engines.resuming import is_resumable
 from queue_service.protocol import scoring
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, POOLING
-
-Object = dict[str, Any]
+from queue_service.protocol.body_fields import Object
 
 log = structlog.get_logger()
 

@@ -9,7 +9,6 @@ import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
-from typing import Any
 
 from queue_service.engines import parameters
 from queue_service.engines.http import runner
@@ -24,8 +23,7 @@ from queue_service.engines.protocol import (
     TransientError,
 )
 from queue_service.protocol.bodies import CHAT, COMPLETIONS, EMBEDDINGS, SCORING
-
-Object = dict[str, Any]
+from queue_service.protocol.body_fields import Object
 
 # Mistakes in a request that it reports with status 500, and the code that each deserves.
 _REFUSALS = {

@@ -1,7 +1,5 @@
 """Format the simulated engine's output as the chunks that vLLM would stream."""
 
-from typing import Any
-
 from queue_service.engines import responses
 from queue_service.engines.http.replies import first_text
 from queue_service.engines.protocol import Attempt, Delta
@@ -9,8 +7,7 @@ from queue_service.engines.simulated import vocabulary
 from queue_service.engines.simulated.engine import LastDelta
 from queue_service.engines.simulated.model import prompt_texts
 from queue_service.protocol.bodies import CHAT
-
-Object = dict[str, Any]
+from queue_service.protocol.body_fields import Object
 
 
 class ChunkEncoder:

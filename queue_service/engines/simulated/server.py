@@ -34,9 +34,8 @@ from queue_service.engines.resuming import is_resumable
 from queue_service.engines.simulated import SimulatedEngine, vocabulary
 from queue_service.engines.simulated.chunks import ChunkEncoder, without_checkpoint
 from queue_service.protocol.bodies import BODIES, COMPLETIONS, RESPONSES, endpoint_of
+from queue_service.protocol.body_fields import Object
 from queue_service.settings.engines import SimulatedArgs
-
-Object = dict[str, Any]
 
 MAX_BODY_BYTES = 64 << 20
 # OpenAI's and vLLM's default, which a client has to work around.

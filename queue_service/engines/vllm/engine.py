@@ -25,6 +25,7 @@ from queue_service.engines.vllm import command, loading, validation
 from queue_service.engines.vllm.process import VllmProcess
 from queue_service.engines.weights import Weights, WeightsError, WeightsSpec
 from queue_service.protocol.bodies import CHAT
+from queue_service.protocol.body_fields import Object
 from queue_service.settings.engines import VllmSettings
 from queue_service.settings.models import ModelSettings
 
@@ -62,10 +63,11 @@ class VllmEngine:
         process, client = self._launch(source)
         try:
             async with asyncio.timeout_at(deadline):
-                await self._wait_until_ready(process, client)
+                cards = await _models_once_ready(process, client)
         except TimeoutError:
             cause = await process.cause()
             raise EngineDeadError(f"vLLM was not ready after {seconds:g} s: {cause}") from None
+        self._use_models(client, cards)
         process.start_redacting()
         await process.record_descendants()
 
@@ -120,7 +122,6 @@ class VllmEngine:
         try:
             process = VllmProcess()
             client = HttpClient("http://vllm/v1", self._settings, socket=process.socket)
-            client.adapters = {name: name for name in self._model.adapters}
             self._server = process, client
             process.start(
                 command.command_line(self._model, self._settings, source, process.socket),
@@ -130,15 +131,13 @@ class VllmEngine:
             raise EngineDeadError(f"Can't start vLLM: {error}") from None
         return process, client
 
-    async def _wait_until_ready(self, process: VllmProcess, client: HttpClient) -> None:
-        name = self._model.name
-        while not (exit_reason := process.exit_reason()):
-            with suppress(EngineError):
-                await client.check_health()
-                client.use_model(name, (await client.list_models() or {}).get(name, {}))
-                return
-            await asyncio.sleep(_POLL_SECONDS)
-        raise EngineDeadError(f"vLLM {exit_reason} before it was ready: {await process.cause()}")
+    def _use_models(self, client: HttpClient, cards: dict[str, Object]) -> None:
+        client.use_model(self._model.name, cards.get(self._model.name, {}))
+        try:
+            client.use_adapters({name: name for name in self._model.adapters}, cards)
+        except EngineDeadError as error:
+            advice = "Leave `enable_lora` and `lora_modules` out of the engine's `args`."
+            raise EngineDeadError(f"{error} {advice}") from None
 
     async def _raise_if_dying(self) -> None:
         """A dying vLLM first causes errors and broken streams, while it may still look healthy."""
@@ -173,3 +172,12 @@ class VllmEngine:
         if exit_reason := self._server[0].exit_reason():
             raise EngineDeadError(f"vLLM {exit_reason}. Its log has the cause.")
         return self._server
+
+
+async def _models_once_ready(process: VllmProcess, client: HttpClient) -> dict[str, Object]:
+    while not (exit_reason := process.exit_reason()):
+        with suppress(EngineError):
+            await client.check_health()
+            return await client.list_models() or {}
+        await asyncio.sleep(_POLL_SECONDS)
+    raise EngineDeadError(f"vLLM {exit_reason} before it was ready: {await process.cause()}")

@@ -267,3 +267,12 @@ async def test_the_child_does_not_outlive_a_killed_parent(vllm, report, frozen):
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
+
+
+async def test_a_server_that_lacks_an_adapter_does_not_start(vllm, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
+    (tmp_path / "adapter_model.safetensors").touch()
+    settings = vllm(args={"lora_modules": None})
+    with pytest.raises(EngineDeadError, match=r"adapter 'sql'.*`lora_modules`"):
+        async with started(settings.model_copy(update={"adapters": {"sql": str(tmp_path)}})):
+            pass
