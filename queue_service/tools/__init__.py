@@ -1,1 +1,1 @@
-"""The implementation of the commands `dev`, `doctor`, `run` and `dead-letters`."""
+"""The implementation of the commands `dev`, `doctor` and `dead-letters`."""

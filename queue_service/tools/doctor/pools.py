@@ -138,9 +138,10 @@ def _plain_needs(settings: Settings) -> list[Need]:
 
 def _needs_of(model: ModelSettings) -> list[Need]:
     weights = model.weights or ""
-    folder = [] if HUB_ID.fullmatch(weights) or "://" in weights else [("path", weights)]
+    own = [] if HUB_ID.fullmatch(weights) or "://" in weights else [weights]
+    folders = [("path", folder) for folder in (*own, *model.adapters.values())]
     if model.engine.type == "vllm":
-        return [("program", (model.engine.command or ["vllm"])[0]), *folder]
+        return [("program", (model.engine.command or ["vllm"])[0]), *folders]
     if model.engine.type == "transformers":
-        return [("module", "torch"), ("module", "transformers"), *folder]
+        return [("module", "torch"), ("module", "transformers"), *folders]
     return []

@@ -10,7 +10,7 @@ from queue_service.ledger.db.database import (
     NoSessionError,
     open_database,
 )
-from queue_service.ledger.fleet import plans
+from queue_service.ledger.fleet import plans, settings_problems
 from queue_service.ledger.stats import health, inspection
 from queue_service.ledger.stats.inspection import ServerInfo
 from queue_service.settings import Settings
@@ -41,6 +41,8 @@ async def check_postgres(settings: Settings) -> Findings:
         yield await _check_transactions(database)
         yield (ledger := await _check_ledger(database, server))
         if ledger.status != "failed":
+            for problem in await settings_problems.read(database):
+                yield warning("settings.live", problem, "Correct the file, or restart the process.")
             async for finding in _check_workers(database):
                 yield finding
 

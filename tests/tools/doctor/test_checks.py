@@ -11,8 +11,11 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from benchmarks.pgbouncer import Pooler
 from queue_service.kafka.topics import OffsetClient
+from queue_service.ledger.fleet import settings_problems
 from queue_service.ledger.fleet.fleet import leadership
 from queue_service.settings import parse_settings
+from queue_service.settings.live import LiveSettings
+from queue_service.tools.doctor import node_probe, pools
 from queue_service.tools.doctor.engine_server import check_server
 from queue_service.tools.doctor.files import check_files
 from queue_service.tools.doctor.findings import collect, ok
@@ -20,6 +23,7 @@ from queue_service.tools.doctor.kafka import check_kafka
 from queue_service.tools.doctor.postgres import check_postgres
 from queue_service.tools.doctor.runner import check_all
 from queue_service.tools.doctor.settings import check_settings
+from tests.support.attempts import until
 from tests.support.doctor import examine, said
 from tests.support.fixtures import execute
 from tests.support.service import closed_port, simulated
@@ -110,6 +114,19 @@ async def test_a_server_must_have_the_model(web, name, status):
     assert (finding.status, "org/chat, other" in finding.message) == (status, True)
 
 
+async def test_an_adapter_must_be_on_the_server_or_on_the_nodes(web, tmp_path):
+    folder = str(tmp_path / "unmounted/law")
+    engine = {"type": "openai", "base_url": f"{web}/v1"}
+    remote = {"name": "chat", "engine": engine, "adapters": {"a": "other", "sql": "sql-v2"}}
+    local = {"name": "own", "weights": "a/b", "adapters": {"law": folder}}
+    settings = parse_settings({"models": [remote, local]})
+    on_server = await examine(check_server(settings.models[0]))
+    assert "adapter 'sql'" in said(on_server, "failed")["engine.server"]
+    cluster = pools.ClusterNodes({"n": "node"}, ["n"], [pools.PoolNodes(["n"])] * 2, may_grow=False)
+    reports = {"n": node_probe.find_all(pools.all_needs(settings))}
+    assert folder in said(pools.check_nodes(settings, cluster, reports), "failed")["engine.nodes"]
+
+
 @pytest.mark.parametrize(("bucket", "status"), [("there", "ok"), ("lost", "failed")])
 async def test_a_bucket_must_exist(web, bucket, status):
     options = {"endpoint": web, "access_key_id": "id", "secret_access_key": "key", "region": "r"}
@@ -148,6 +165,18 @@ async def test_a_healthy_ledger_warns_only_until_it_has_a_leader(ledger_url, dat
     assert (said(findings, "failed"), list(said(findings, "warning"))) == ({}, ["workers"])
     async with leadership(database, pytest.fail):
         assert {finding.status for finding in await of_postgres(ledger_url)} == {"ok"}
+
+
+async def test_a_settings_file_that_a_process_cannot_follow_is_a_warning(ledger_url, database):
+    live = LiveSettings(parse_settings({}))
+    live.problem = "The change to `kafka` needs a restart."
+    following = asyncio.create_task(settings_problems.follow_settings(live, database, "api"))
+    try:
+        await until(lambda: settings_problems.read(database))
+        assert live.problem in said(await of_postgres(ledger_url), "warning")["settings.live"]
+    finally:
+        following.cancel()
+        await asyncio.wait([following])
 
 
 async def test_a_ledger_that_is_missing_or_old_needs_migrate(new_database, ledger_url):
