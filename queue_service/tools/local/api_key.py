@@ -1,11 +1,11 @@
 """The stack's own admin API key, used under `auth: keys` to watch models and run jobs."""
 
 from queue_service.ledger.auth import keys
-from queue_service.ledger.db.database import LedgerUnavailableError, open_database
-from queue_service.settings import PostgresSettings
+from queue_service.ledger.db.database import LedgerUnavailableError
 from queue_service.settings.sources import DEFAULT_TENANT
 from queue_service.tools.local import StackError
 from queue_service.tools.local.folder import DataFolder, write_private
+from queue_service.tools.local.postgres import Postgres
 
 
 def read_own_key(folder: DataFolder) -> str | None:
@@ -15,10 +15,10 @@ def read_own_key(folder: DataFolder) -> str | None:
         return None
 
 
-async def provide_own_key(folder: DataFolder, postgres_url: str) -> str:
+async def provide_own_key(folder: DataFolder, postgres: Postgres) -> str:
     """Return the key from an earlier start, or create one if it is missing or revoked."""
     try:
-        async with open_database(PostgresSettings.model_validate({"url": postgres_url})) as ledger:
+        async with postgres.open_ledger() as ledger:
             secret = read_own_key(folder)
             if secret and keys.hashed(secret) in (await keys.live(ledger)).callers:
                 return secret

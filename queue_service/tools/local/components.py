@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from queue_service.base import wording
-from queue_service.ledger.db.database import open_database
 from queue_service.ledger.fleet.settings_problems import follow_settings
-from queue_service.settings import PostgresSettings, Settings
+from queue_service.settings import Settings
 from queue_service.settings.kafka import PLAIN_TEXT
 from queue_service.settings.live import LiveSettings
 from queue_service.tools.local import StackError, configuration, say, supervisor
@@ -94,7 +93,7 @@ class Components:
         migrate = Command(service_command("migrate", self._settings_file))
         await self._children.run("migrate", migrate, "Can't create the tables and topics.")
         if self._settings.auth == "keys":
-            self.api.key = await provide_own_key(self._children.folder, self.postgres.url)
+            self.api.key = await provide_own_key(self._children.folder, self.postgres)
         say("Starting the API and the workers")
 
     async def follow(self, live: LiveSettings) -> None:
@@ -107,9 +106,7 @@ class Components:
                 self.models.apply(live.current)
             say(wording.printable(live.problem or "The changed settings hold."))
 
-        async with open_database(
-            PostgresSettings.model_validate({"url": self.postgres.url})
-        ) as database:
+        async with self.postgres.open_ledger() as database:
             await follow_settings(live, database, "dev", apply)
 
     def _write_settings(self) -> Path:
@@ -138,10 +135,9 @@ class Components:
         """Wait for the models to load, with no time limit while the components are healthy."""
         healthy_at = time.monotonic()
         while True:
-            if dead := next(
-                (component for component in self._all if not component.is_running), None
-            ):
-                raise dead.failure("stopped during the start")
+            for component in self._all:
+                if not component.is_running:
+                    raise component.failure("stopped during the start")
             if await self.api.get("/readyz"):
                 healthy_at = time.monotonic()
                 if await self.models.poll(self._children.pids(self.ray.name)):

@@ -32,6 +32,7 @@ class ModelMonitor:
         self._states: dict[str, str] = {}
 
     def apply(self, settings: Settings) -> None:
+        self._names = set(settings.model_names)
         self._accelerated = {model.name for model in settings.models if model.accelerator}
         self._has_minimum = {model.name for model in settings.models if model.replicas.min}
         self._may_idle = {m.name for m in settings.models if m.replicas.max} - self._has_minimum
@@ -47,7 +48,12 @@ class ModelMonitor:
         """
         if (response := await self._api.get("/v1/fleet")) is None:
             return False
-        for model in response.json()["models"]:
+        # A model that has left the settings is worth a line only if requests still wait for it.
+        listed = response.json()["models"]
+        models = [each for each in listed if each["name"] in self._names or each["queued"]]
+        for removed in self._states.keys() - {model["name"] for model in models}:
+            del self._states[removed]
+        for model in models:
             name = model["name"]
             replicas = [each for each in model["replicas"] if pids is None or each["pid"] in pids]
             state = self._state(model, replicas)
@@ -74,6 +80,8 @@ class ModelMonitor:
                 else IDLE
             )
         self._awaits_initial.discard(model["name"])
+        if model["rollout_error"] and "ready" in states:
+            return f"keeps its old version, as the new one can't start: {model['rollout_error']}"
         if desired and states.count("ready") >= desired:
             self.without_weights.discard(model["name"])
             return READY

@@ -3,11 +3,14 @@
 import os
 import shutil
 import signal
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import asyncpg
 import psutil
 
+from queue_service.ledger.db.database import Database, open_database
+from queue_service.settings import PostgresSettings
 from queue_service.tools.local import ports, postgres_programs
 from queue_service.tools.local.children import Children, Command
 from queue_service.tools.local.folder import write_private
@@ -64,6 +67,9 @@ class Postgres(Component):
             return False
         await connection.close()
         return True
+
+    def open_ledger(self) -> AbstractAsyncContextManager[Database]:
+        return open_database(PostgresSettings.model_validate({"url": self.url}))
 
     async def _create(self, initdb: list[str | Path]) -> None:
         # Create elsewhere and then rename, so an interrupted initdb is never mistaken for data.
