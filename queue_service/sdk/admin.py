@@ -69,16 +69,17 @@ def usage(operations: Operations, query: UsageQuery) -> Operation[dict[str, Any]
 
 def usage_csv(operations: Operations, query: UsageQuery) -> Operation[str]:
     params = _usage_params(query) | {"format": "csv"}
-    return str((yield from operations.call(Call("GET", "/v1/usage", params=params)))["csv"])
+    reply = yield from operations.send(Call("GET", "/v1/usage", params=params))
+    if reply.is_success and reply.headers.get("content-type", "").startswith("text/csv"):
+        return reply.text
+    raise operations.refusal(reply)
 
 
 def _usage_params(query: UsageQuery) -> dict[str, Any]:
-    return {
-        "group_by" if name == "by" else name: value.isoformat()
-        if isinstance(value, datetime)
-        else value
-        for name, value in _given(**query).items()
-    }
+    params = _given(**query)
+    if "by" in params:
+        params["group_by"] = params.pop("by")
+    return {k: v.isoformat() if isinstance(v, datetime) else v for k, v in params.items()}
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -19,9 +19,11 @@ import httpx
 
 from queue_service.base.backoff import backoff
 from queue_service.protocol import traceparent
-from queue_service.protocol.failures import BUDGET_SPENT, QUEUE_FULL, WORTH_WAITING
+from queue_service.protocol.failures import BUDGET_SPENT, QUEUE_FULL, RATE_LIMITED
 from queue_service.sdk.errors import (
+    APIError,
     QueueServiceError,
+    RateLimitError,
     UnavailableError,
     api_error,
 )
@@ -105,17 +107,22 @@ class RetryingCaller:
         return options | {"trust_env": not direct, "verify": verify}
 
     def call(self, call: Call, until: float | None = None) -> Operation[Any]:
-        """Make a call, retrying transient errors unless a repeat could do harm."""
+        """Make a call, and return the JSON of its reply."""
+        return self.read((yield from self.send(call, until)))
+
+    def send(self, call: Call, until: float | None = None) -> Operation[httpx.Response]:
+        """Return a call's final reply, retrying transient errors unless a repeat could do harm."""
         failures, first_failure = 0, math.inf
         while True:
             reply = yield self.with_tenant(call)
             if isinstance(reply, httpx.Response):
                 self.has_answered = True
                 if is_final(reply):
-                    return self.read(reply)
+                    return reply
             failures, first_failure = failures + 1, min(first_failure, time.monotonic())
             left = (until or first_failure + self.retry_seconds(reply)) - time.monotonic()
-            if left <= 0 or not (call.is_safe_to_repeat or isinstance(reply, _NEVER_SENT)):
+            may_repeat = call.is_safe_to_repeat or isinstance(reply, _NEVER_SENT)
+            if left <= _seconds_over_rate(reply) or not may_repeat:
                 raise self.give_up(reply)
             call = replace(call, has_new_key=False)
             yield min(max(backoff(failures, first=0.1, cap=4), _retry_after(reply)), left)
@@ -128,9 +135,12 @@ class RetryingCaller:
 
     def read(self, reply: httpx.Response) -> Any:
         """Return a reply's JSON, or raise the `APIError` that it stands for."""
-        document = _json(reply)
-        if reply.is_success and document:
+        if reply.is_success and (document := _json(reply)):
             return document
+        raise self.refusal(reply)
+
+    def refusal(self, reply: httpx.Response) -> APIError:
+        """The error for a final reply that is not the expected one."""
         unexpected = (
             f"{self._shown_url} gave HTTP {reply.status_code}, not a reply of queue-service."
         )
@@ -141,16 +151,21 @@ class RetryingCaller:
         message = str(error["message"])
         if reply.status_code in (401, 403) and "QS_API_KEY" not in message:
             message += f" {'Check' if self.api_key else 'Set'} QS_API_KEY, or pass `api_key`."
-        raise api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
+        return api_error(reply.status_code, message, error.get("code", ""), error.get("param"))
 
     def give_up(self, reply: CallResult) -> QueueServiceError:
         """The error to raise once the retries have run out."""
         if isinstance(reply, httpx.Response):
             error = _error(reply)
-            if error.get("code") in WORTH_WAITING:
-                state = "full" if error["code"] == QUEUE_FULL else "over"
-                waited = f"It was still {state} after {self._retry_for:g} s (retry_for)."
-                return api_error(reply.status_code, f"{error['message']} {waited}", error["code"])
+            if error.get("code") == QUEUE_FULL:
+                waited = f"It was still full after {self._retry_for:g} s (retry_for)."
+                return api_error(reply.status_code, f"{error['message']} {waited}", QUEUE_FULL)
+            if error.get("code") == RATE_LIMITED:
+                seconds = _retry_after(reply)
+                late = (
+                    f"That is {seconds:,.0f} s, and ends after retry_for ({self._retry_for:g} s)."
+                )
+                return RateLimitError(f"{error['message']} {late}", retry_after=seconds)
             said = f": {error['message']}" if error else "."
             return UnavailableError(
                 f"{self._shown_url} keeps returning HTTP {reply.status_code}{said}"
@@ -178,8 +193,6 @@ def is_final(reply: httpx.Response) -> bool:
 
 
 def _json(reply: httpx.Response) -> dict[str, Any]:
-    if reply.headers.get("content-type", "").startswith("text/csv"):
-        return {"csv": reply.text}
     try:
         document = reply.json()
     except ValueError:
@@ -195,6 +208,12 @@ def _error(reply: httpx.Response) -> dict[str, Any]:
 def _retry_after(reply: CallResult) -> float:
     seconds = reply.headers.get("retry-after", "") if isinstance(reply, httpx.Response) else ""
     return float(seconds) if seconds.isdecimal() else 0
+
+
+def _seconds_over_rate(reply: CallResult) -> float:
+    """How long the tenant's rate will go on refusing the call. 0 after any other reply."""
+    is_over = isinstance(reply, httpx.Response) and _error(reply).get("code") == RATE_LIMITED
+    return _retry_after(reply) if is_over else 0
 
 
 def _clean_url(url: str) -> str:

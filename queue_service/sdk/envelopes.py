@@ -13,7 +13,7 @@ Prompt = str | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 """One user message, a list of chat messages, or a whole envelope."""
 
 
-class NewKey(str):
+class FreshKey(str):
     """An idempotency key that the SDK made up, and that no request can have yet."""
 
     __slots__ = ()
@@ -58,7 +58,7 @@ def is_table(value: object) -> bool:
 
 def with_key(fields: dict[str, Any]) -> dict[str, Any]:
     if fields.get("idempotency_key") is None:
-        return fields | {"idempotency_key": NewKey(secrets.token_hex(16))}
+        return fields | {"idempotency_key": FreshKey(secrets.token_hex(16))}
     return fields
 
 

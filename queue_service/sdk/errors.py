@@ -11,6 +11,10 @@ class QueueServiceError(Exception):
         # Make errors picklable across processes, whatever their constructors take.
         return _rebuild, (type(self), self.args), self.__dict__
 
+    def add_advice(self, advice: str) -> None:
+        """Add a sentence to the message, for a caller that knows how to go on."""
+        self.args = (f"{self} {advice}",)
+
 
 def _rebuild(kind: type[QueueServiceError], args: tuple[object, ...]) -> QueueServiceError:
     error = kind.__new__(kind)
@@ -55,7 +59,11 @@ class QueueFullError(APIError):
 
 
 class RateLimitError(APIError):
-    """The tenant stayed over its rate limit. Submit more slowly."""
+    """The tenant is over its rate limit. Submit again in `retry_after` seconds."""
+
+    def __init__(self, message: str, *, retry_after: float) -> None:
+        super().__init__(message, status_code=429, code=RATE_LIMITED)
+        self.retry_after = retry_after
 
 
 class BudgetSpentError(APIError):
@@ -96,7 +104,6 @@ class InvalidWebhookError(QueueServiceError, ValueError):
     """A delivery is not from the service, was changed, or is too old. Ignore it."""
 
 
-_BY_CODE = {RATE_LIMITED: RateLimitError, BUDGET_SPENT: BudgetSpentError}
 _BY_STATUS = {
     401: AuthenticationError,
     403: PermissionDeniedError,
@@ -107,5 +114,5 @@ _BY_STATUS = {
 
 
 def api_error(status_code: int, message: str, code: str, param: str | None = None) -> APIError:
-    kind = _BY_CODE.get(code) or _BY_STATUS.get(status_code, APIError)
+    kind = BudgetSpentError if code == BUDGET_SPENT else _BY_STATUS.get(status_code, APIError)
     return kind(message, status_code=status_code, code=code, param=param)

@@ -1,5 +1,6 @@
 """What each method of the SDK sends, as operations that either client can run."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -21,6 +22,8 @@ S = TypeVar("S", bound=Status)
 
 _WAIT_SECONDS = 30
 
+log = logging.getLogger("queue_service")
+
 
 class Operations(RetryingCaller):
     """The API's routes as operations, which do no I/O themselves."""
@@ -30,7 +33,7 @@ class Operations(RetryingCaller):
     ) -> Operation[Status]:
         key = envelope["idempotency_key"]
         call = Call("POST", path, envelopes.encode(envelope), is_traced=True)
-        call = replace(call, has_new_key=isinstance(key, envelopes.NewKey))
+        call = replace(call, has_new_key=isinstance(key, envelopes.FreshKey))
         if wait:
             call = replace(call, params={"wait": f"{wait:.3f}"}, timeout=call.timeout + wait)
         try:
@@ -86,6 +89,7 @@ class Operations(RetryingCaller):
     ) -> Operation[Status]:
         """Long-poll until the request ends. With a timeout, outages are retried until then."""
         until = math.inf if timeout is None else (began or time.monotonic()) + timeout
+        reported = None
         while True:
             wait = max(0, min(_WAIT_SECONDS, until - time.monotonic()))
             call = Call(
@@ -102,7 +106,11 @@ class Operations(RetryingCaller):
                 return status
             if time.monotonic() >= until:
                 state = f"The request is still {status.status} after {timeout} s."
-                raise _timed_out(state, request_id)
+                raise _timed_out(f"{state} {status.paused_reason or ''}".strip(), request_id)
+            # A spent budget can hold a request for weeks, which would look like a hang.
+            if status.paused_reason not in (None, reported):
+                reported = status.paused_reason
+                log.warning("Still waiting for %s. %s", request_id, reported)
 
     def cancel(self, request_id: str) -> Operation[Status]:
         call = Call("POST", f"{path_of(request_id)}/cancel")
@@ -172,7 +180,7 @@ def require_success(status: S) -> S:
 def maybe_submitted(cause: str, key: str) -> UnavailableError:
     """The error for a submit whose outcome is unknown. It carries the key for a safe repeat."""
     error = UnavailableError(f"{cause} To repeat this submit safely, pass idempotency_key={key!r}.")
-    error.idempotency_key = str(key)  # A plain string, since it is no `NewKey` any more.
+    error.idempotency_key = str(key)  # A plain string, since it is no `FreshKey` any more.
     return error
 
 

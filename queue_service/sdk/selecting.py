@@ -69,7 +69,7 @@ def bulk_action(
         try:
             part = yield from operations.post(f"/v1/requests/{action}", body)
         except (UnavailableError, QueueFullError, RateLimitError, BudgetSpentError) as error:
-            error.args = (f"{error} {_how_to_continue(body, total)}",)
+            error.add_advice(_how_to_continue(body, total))
             if isinstance(error, UnavailableError):
                 error.idempotency_key = body.get("idempotency_key")
             raise

@@ -21,7 +21,6 @@ from queue_service.sdk.errors import (
     StreamResetError,
     UnavailableError,
     WaitTimeoutError,
-    api_error,
 )
 from queue_service.sdk.operations import Operations, require_success
 
@@ -100,9 +99,7 @@ class StreamState:
 
     def _check_refusal(self, reply: httpx.Response) -> None:
         if is_final(reply):
-            self._operations.read(reply)
-            message = "The reply is not a stream of events. Check the URL, or QS_URL."
-            raise api_error(reply.status_code, message, "unexpected_reply")
+            raise self._operations.refusal(reply)
 
 
 def events_url(operations: Operations, request_id: str, expires_in: float | None) -> Operation[str]:

@@ -15,7 +15,7 @@ from queue_service.base import wording
 from queue_service.protocol import bodies
 from queue_service.sdk import envelopes
 from queue_service.sdk.calls import RetryingCaller
-from queue_service.sdk.errors import WaitTimeoutError
+from queue_service.sdk.errors import AuthenticationError, WaitTimeoutError
 from queue_service.sdk.frames.journals import default_journal
 from queue_service.sdk.frames.reading import as_frame, as_table
 from queue_service.sdk.frames.writing import FrameOutput
@@ -124,6 +124,12 @@ class FrameJob:
         progress = Progress(check) if self._is_quiet else visible_progress(check)
         try:
             yield progress
+        except AuthenticationError as error:
+            if self._job.shares_journal and self._service.api_key:
+                # The default journal is named after the key, so a new key would pay for every row.
+                journal = f"journal={str(self.journal)!r}"
+                error.add_advice(f"To keep this job's answers under a new key, pass {journal}.")
+            raise
         except InterruptedJob as interruption:
             progress.say("Stopped. To continue, run it again.")
             if interruption.batch_ids:

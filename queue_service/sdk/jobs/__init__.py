@@ -1,1 +1,1 @@
-"""`run FILE`: send a file's rows through the service and write the answers. Start at runner.py."""
+"""Jobs: send a file's or a table's rows to the service, and write answers. Start at runner.py."""

@@ -16,7 +16,7 @@ import orjson
 
 from queue_service.protocol.json_lines import as_line
 from queue_service.protocol.limits import MAX_BATCH_LINES, MAX_FILE_BYTES
-from queue_service.sdk.errors import NotFoundError
+from queue_service.sdk.errors import BudgetSpentError, NotFoundError
 from queue_service.sdk.jobs.client import JobClient
 from queue_service.sdk.jobs.items import Item, custom_id_text
 from queue_service.sdk.jobs.journal import Journal, JournalBatch
@@ -40,7 +40,12 @@ def send_next(
         batch = journal.open_batch(last)
         batch.file_id = client.upload(file, batch.key)
     journal.save(batch)
-    create(journal, client, batch)
+    try:
+        create(journal, client, batch)
+    except BudgetSpentError:
+        # Otherwise its rows would count as sent, and run later even if they have changed.
+        drop(journal, client, batch)
+        raise
     return batch
 
 
@@ -55,6 +60,14 @@ def create(journal: Journal, client: JobClient, batch: JournalBatch) -> None:
         raise
     finally:
         journal.save(batch)
+
+
+def drop(journal: Journal, client: JobClient, batch: JournalBatch, *more_files: str | None) -> None:
+    """Delete the batch's files from the service, and close it in the journal."""
+    inputs = [batch.file_id] if batch.file_id else client.uploads(batch.key)
+    for file_id in filter(None, [*inputs, *more_files]):
+        client.delete_file(file_id)
+    journal.close_batch(batch)
 
 
 def _fill(file: IO[bytes], lines: Iterator[tuple[int, bytes]]) -> int | None:
@@ -104,7 +117,8 @@ class ResultCollector:
             self._store(
                 batch, self._progress.counting("Fetching", results, batch.count), keeps_failure
             )
-        self.drop(batch, state.get("output_file_id"), state.get("error_file_id"))
+        outputs = state.get("output_file_id"), state.get("error_file_id")
+        drop(self._journal, self._client, batch, *outputs)
 
     def collect_lines(
         self, batch: JournalBatch, lines: set[int], keeps_failure: Callable[[str], bool]
@@ -121,13 +135,6 @@ class ResultCollector:
         results = self._client.results(str(batch.id), self._journal.stored_up_to(batch))
         counted = self._progress.counting("Fetching", results, batch.count)
         self._store(batch, counted, lambda code: "cancelled" not in code)
-
-    def drop(self, batch: JournalBatch, *more_files: str | None) -> None:
-        """Delete the batch's files from the service, and close it in the journal."""
-        inputs = [batch.file_id] if batch.file_id else self._client.uploads(batch.key)
-        for file_id in filter(None, [*inputs, *more_files]):
-            self._client.delete_file(file_id)
-        self._journal.close_batch(batch)
 
     def _store(
         self, batch: JournalBatch, results: Results, keeps_failure: Callable[[str], bool]

@@ -12,6 +12,7 @@ import httpx
 import orjson
 
 from queue_service.protocol import ids
+from queue_service.protocol.admin import TenantState
 from queue_service.protocol.limits import MAX_PAGE_ITEMS
 from queue_service.protocol.status import Status
 from queue_service.sdk.calls import Call, RetryingCaller, is_final, path_of
@@ -42,8 +43,19 @@ class JobClient:
         """Each model's fingerprint, if the service gives one. None stands for the default model."""
         listed = self.get("/v1/models")["data"]
         found = {model["id"]: model.get("fingerprint") for model in listed}
-        default = next((model["id"] for model in listed if model.get("is_default")), None)
-        return found | {None: found.get(default)} if found else {}
+        # A service that doesn't name its default model may still have one.
+        default = next((model["id"] for model in listed if model.get("is_default", True)), None)
+        return found if default is None else found | {None: found[default]}
+
+    def tenant(self) -> TenantState | None:
+        """The limits of the key's own tenant, if they can be read."""
+        with suppress(APIError):
+            tenants = self.get("/v1/tenants")["data"]
+            if len(tenants) > 1:  # An admin key gets them all, and only its requests name its own.
+                own = {each["tenant"] for each in self.get("/v1/requests", limit=1)["data"]}
+                tenants = [each for each in tenants if each["name"] in own]
+            return next(map(TenantState.model_validate, tenants), None)
+        return None
 
     def upload(self, file: IO[bytes], key: str) -> str:
         # The client's own default is JSON, which httpx would not replace.
@@ -145,7 +157,7 @@ class JobClient:
     def _send(self, method: str, path: str, stream: bool = False, **parts: Any) -> httpx.Response:
         build = functools.partial(self._http.build_request, method, path, **parts)
         # The SDK's own rules decide how long to pause, and when to give up.
-        retries = self._caller.call(Call(method, path))
+        retries = self._caller.send(Call(method, path))
         next(retries)
         while True:
             reply: httpx.Response | httpx.RequestError

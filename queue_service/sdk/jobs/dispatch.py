@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from queue_service.protocol.status import SIMULATED, Status
-from queue_service.sdk.errors import InvalidRequestError, NotFoundError
-from queue_service.sdk.jobs import batches, wait_reasons
+from queue_service.sdk.errors import BudgetSpentError, InvalidRequestError, NotFoundError
+from queue_service.sdk.jobs import batches, limits, wait_reasons
 from queue_service.sdk.jobs.batches import ResultCollector
 from queue_service.sdk.jobs.client import JobClient
 from queue_service.sdk.jobs.errors import JobError
@@ -105,7 +105,8 @@ class BatchDispatcher:
 
     def _read_models(self) -> None:
         fingerprints = self.client.models()
-        self._set_models(list(fingerprints))
+        self.models = list(fingerprints)
+        self.journal.set_models(self.models)
         self._real_models = {m for m, its in fingerprints.items() if its not in (None, SIMULATED)}
         self._discard_simulated()
         if self.follows_models and self.journal.follow_models(fingerprints):
@@ -122,10 +123,6 @@ class BatchDispatcher:
             self.progress.say(f"Redoing {weights.rows:,} rows, whose answers were simulated.")
             self.journal.discard_answers(weights)
         return bool(simulated)
-
-    def _set_models(self, models: list[str | None]) -> None:
-        self.models = models
-        self.journal.set_models(models)
 
     def _send_and_wait(self, waiting: list[_OpenBatch]) -> None:
         for _ in range(MAX_ROUNDS):
@@ -155,8 +152,8 @@ class BatchDispatcher:
         if batch.file_id and not batch.id:
             try:
                 batches.create(self.journal, self.client, batch)
-            except (NotFoundError, InvalidRequestError):
-                batch.id = None  # Its file has gone, or this is another service.
+            except (NotFoundError, InvalidRequestError, BudgetSpentError):
+                batch.id = None  # It doesn't exist, and can't be created from that file now.
         if not batch.id or not (state := self.client.batch(batch.id)):
             if batch.id:
                 self.progress.say(
@@ -164,7 +161,7 @@ class BatchDispatcher:
                     "under another --url or key, stop it with those: "
                     f"queue-service batches cancel {batch.id}"
                 )
-            self._collector.drop(batch)
+            batches.drop(self.journal, self.client, batch)
             return None
         if _is_over(state):
             return _OpenBatch(batch, batch.id, is_abandoned=True)
@@ -190,6 +187,8 @@ class BatchDispatcher:
             what = f"a sample of {batch.count:,}" if self._is_sampling else f"{batch.count:,}"
             self.progress.say(f"Sent {what} of {self.total:,} rows as {batch.id}.")
             sent.append(_OpenBatch(batch, str(batch.id)))
+            if note := limits.rate_note(self.client.tenant(), batch.count):
+                self.progress.say(note)
 
     def _wait(self, waiting: list[_OpenBatch]) -> None:
         if not waiting:
@@ -211,13 +210,10 @@ class BatchDispatcher:
         """Return whether the batch is still open, and collect it if it has ended."""
         if (state := self.client.batch(each.id)) is None:
             self.progress.say(f"The service no longer knows {each.id}.")
-            self._collector.drop(each.batch)
+            batches.drop(self.journal, self.client, each.batch)
             return False
         each.state = state
-        if _lacks_default_model(state) and not each.is_abandoned:
-            self._set_models([model for model in self.models if model is not None])
-            self._collector.drop(each.batch)
-        elif state["status"] in _ENDED:
+        if state["status"] in _ENDED:
             self._collector.collect(each.batch, state, each.keeps_failure)
             self.collected.append(state)
         elif each.awaited is not None:
@@ -279,9 +275,3 @@ def _is_over(state: dict[str, Any]) -> bool:
     counts = state["request_counts"]
     is_done = 0 < counts["total"] == counts["completed"] + counts["failed"]
     return is_done or state["status"] in (*_ENDED, "cancelling")
-
-
-def _lacks_default_model(state: dict[str, Any]) -> bool:
-    """No route says whether there is a default model, so infer it from a rejected batch."""
-    errors = {(e["code"], e.get("param")) for e in (state.get("errors") or {}).get("data", ())}
-    return bool(errors & {("invalid_request", "model"), ("invalid_request", "body.model")})

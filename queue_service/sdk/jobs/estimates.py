@@ -4,7 +4,7 @@ import time
 
 from queue_service.protocol.status import Status
 from queue_service.protocol.usage import Usage
-from queue_service.sdk.jobs import sampling
+from queue_service.sdk.jobs import limits, sampling
 from queue_service.sdk.jobs.dispatch import BatchDispatcher
 from queue_service.sdk.jobs.items import fully_checked
 from queue_service.sdk.jobs.job import Job
@@ -20,10 +20,12 @@ def estimate_job(job: Job, service: ServiceAccess, progress: Progress) -> Estima
         steps.read(fully_checked)
         reading_seconds = time.monotonic() - steps.began
         rounds: list[Round] = []
+        tenant = None
         if steps.plan():
             with steps.dispatching(service) as dispatcher:
                 dispatcher.collect_ended()
                 rounds = _sample(steps, dispatcher)
+                tenant = dispatcher.client.tenant()
         steps.check_answers()
         if outdated := steps.outdated():
             progress.say(f"A run will also redo {outdated:,} rows that earlier weights answered.")
@@ -34,10 +36,17 @@ def estimate_job(job: Job, service: ServiceAccess, progress: Progress) -> Estima
         return Estimate(0, 0, 0, 0, None, 0, False, sample)
     if not (rounds := [each for each in rounds if each.timings]):
         return Estimate(rows, requests, None, None, None, None, False, sample)
-    input_tokens, output_tokens, cost, _ = sampling.expected_spending(rounds, requests, size)
+    spending = sampling.expected_spending(rounds, requests, size)
+    for note in (limits.rate_note(tenant, requests), limits.budget_note(tenant, spending)):
+        if note:
+            progress.say(note)
     # A run reads the rows again, and writing them takes about as long.
     seconds = sampling.expected_seconds(rounds, requests) + 2 * reading_seconds
     may_be_faster = not rounds[-1].fills_engines and requests > rounds[-1].concurrency
+    # The sample may have fitted into the burst that the rate allows.
+    if (least := limits.least_seconds(tenant, requests)) > seconds:
+        seconds, may_be_faster = least, False
+    input_tokens, output_tokens, cost, _ = spending
     return Estimate(
         rows, requests, input_tokens, output_tokens, cost, round(seconds, 3), may_be_faster, sample
     )

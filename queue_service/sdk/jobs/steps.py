@@ -14,7 +14,7 @@ import orjson
 
 from queue_service.base import wording
 from queue_service.protocol.status import SIMULATED
-from queue_service.sdk.errors import QueueServiceError
+from queue_service.sdk.errors import BudgetSpentError, QueueServiceError
 from queue_service.sdk.jobs.client import JobClient
 from queue_service.sdk.jobs.dispatch import BatchDispatcher
 from queue_service.sdk.jobs.errors import JobError, RowFailure
@@ -58,6 +58,9 @@ def as_job_errors(job: Job) -> Iterator[None]:
         yield
     except (TableError, TemplateError) as error:
         raise JobError(str(error)) from None
+    except BudgetSpentError as error:
+        error.add_advice("Run the job again then. It keeps the answers that it has.")
+        raise
     except OSError as error:
         if isinstance(error, QueueServiceError):
             raise  # A wait's timeout.

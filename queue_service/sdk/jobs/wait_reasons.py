@@ -22,10 +22,22 @@ def diagnose(waiting: Status, fleet: Callable[[], dict[str, Any]]) -> WaitReason
     """Look for a pause, or for a problem with the model if the key may read the fleet."""
     paused = waiting.paused_reason or ""
     try:
-        model = next((m for m in fleet()["models"] if m["name"] == waiting.model), None)
+        model = _model_of(waiting, fleet()["models"])
     except PermissionDeniedError:
         model = None
     if model is None:
         return WaitReason(paused)
     states = {replica["state"] for replica in model["replicas"]}
-    return WaitReason(paused or model["blocked_reason"] or "", states == {"failed"})
+    # An adapter that was just added has no replica until the model's new version starts.
+    rollout_error = model["name"] != waiting.model and model["rollout_error"]
+    return WaitReason(
+        paused or rollout_error or model["blocked_reason"] or "", states == {"failed"}
+    )
+
+
+def _model_of(waiting: Status, models: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The fleet lists no adapters, so for one, find the only model that has the tenant's work."""
+    found = [model for model in models if model["name"] == waiting.model]
+    if not found and waiting.status == "queued":
+        found = [m for m in models if any(t["tenant"] == waiting.tenant for t in m["tenants"])]
+    return found[0] if len(found) == 1 else None

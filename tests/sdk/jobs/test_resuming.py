@@ -348,7 +348,8 @@ def test_a_journal_of_the_first_release_keeps_its_answers(service):
 def test_a_model_that_cannot_start_is_named_and_ends_a_run_on_its_own_stack(
     new_service, monkeypatch
 ):
-    service = new_service(models=[simulated(faults={"start_error": "No memory"})])
+    broken = simulated(faults={"start_error": "No memory"}) | {"adapters": {"sql": "sql"}}
+    service = new_service(models=[broken])
     monkeypatch.setattr(wait_reasons, "REPORT_SECONDS", 0.05)
     write("a")
 
@@ -360,5 +361,5 @@ def test_a_model_that_cannot_start_is_named_and_ends_a_run_on_its_own_stack(
         patch.setattr(Progress, "report_wait", stop_at_cause)
         run(service.url, IN, "-o", OUT)
     monkeypatch.setattr(run_command, "_service", lambda *_: nullcontext(service.url))
-    for arguments in ([IN, "-o", OUT], ["Hi"], ["Hi", "--stream"]):
+    for arguments in ([IN, "-o", OUT], ["Hi"], ["Hi", "--stream"], ["Hi", "--model", "sql"]):
         assert "can't start" in run(None, *arguments).said

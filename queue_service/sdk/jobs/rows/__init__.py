@@ -1,1 +1,1 @@
-"""Streaming readers and writers for CSV, TSV, JSON, Parquet and plain lines."""
+"""Streaming readers and writers for CSV, TSV, JSON, Parquet, workbooks and plain lines."""
