@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from queue_service.api.monitoring.schemas import IntakeState, TopicIntake
@@ -11,6 +11,7 @@ from queue_service.kafka.errors import KafkaUnavailableError
 from queue_service.kafka.topics import OffsetClient, TopicOffsets
 from queue_service.ledger.db.database import Database, LedgerUnavailableError
 from queue_service.ledger.queue import admission, counters, pauses, source_starts
+from queue_service.ledger.tenants import rates
 from queue_service.protocol.offsets import Partition, Position
 from queue_service.settings.live import LiveSettings
 
@@ -73,6 +74,7 @@ class IntakeMonitor:
         positions = await admission.read_positions(self._database)
         backlogs = await counters.unfinished_by_tenant(self._database)
         paused = {p.source for p in await pauses.overlapping(self._database, pauses.Scope())}
+        held_back = await rates.holding_back(self._database)
         found = []
         for topic in self._live.current.read_topics:
             if error := offsets.error(topic):
@@ -81,7 +83,10 @@ class IntakeMonitor:
                 found.append(self._missing(topic))
             else:
                 reached = await self._reached(topic, offsets, positions)
-                found.append(self._assess(topic, offsets, reached, backlogs, topic in paused))
+                limited = self._why_limited(topic, held_back)
+                found.append(
+                    self._assess(topic, offsets, reached, backlogs, limited, topic in paused)
+                )
         return found
 
     async def _poll(self) -> None:
@@ -121,6 +126,7 @@ class IntakeMonitor:
         offsets: KafkaOffsets,
         reached: Mapping[Partition, Position],
         backlogs: Mapping[str, int],
+        limited: str | None,
         is_paused: bool,
     ) -> TopicIntake:
         lags = {
@@ -128,7 +134,6 @@ class IntakeMonitor:
             for at, end in offsets.ends.of(topic).items()
         }
         lag, full = sum(lags.values()), self._why_full(topic, backlogs)
-        limited = self._why_limited(topic)
         should_move = not (full or limited)
         stuck = sorted(
             at[1] for at in lags if self._is_stuck(at, reached[at], lags[at] > 0 and should_move)
@@ -166,10 +171,11 @@ class IntakeMonitor:
             f"(tenants.{tenant}.max_queued), so records wait on Kafka until some end."
         )
 
-    def _why_limited(self, topic: str) -> str | None:
+    def _why_limited(self, topic: str, held_back: Collection[str]) -> str | None:
         settings = self._live.current
         tenant = settings.tenant_of(topic)
-        if topic in settings.kafka.api_topics or not (rate := settings.tenant(tenant).rate):
+        rate = settings.tenant(tenant).rate
+        if topic in settings.kafka.api_topics or not (rate and tenant in held_back):
             return None
         return f"It is read no faster than its tenant's {rate} (tenants.{tenant}.rate)."
 

@@ -72,7 +72,7 @@ class Monitor:
             async with deadline(_LEDGER_SECONDS):
                 found = await self._fleet(offsets)
                 admitted, totals = await fleet.admitted(database), await usage.totals(database)
-                timings = await health.timings(database)
+                timings = await health.timings(database, settings.base_models)
                 unfinished = await counters.unfinished_by_tenant(database)
         except LedgerUnavailableError:
             return list(metrics.of_connections(offsets, settings, postgres_up=False)), []

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from queue_service import BudgetSpentError, Client, NotFoundError, RateLimitError, verify_webhook
+from queue_service.api.monitoring import intake
 from queue_service.ledger.tenants.rates import RateLimiter
 from queue_service.protocol.rates import Rate
 from queue_service.settings import parse_settings
@@ -147,6 +148,13 @@ def test_bulk_work_waits_for_the_rate_and_leaves_half_of_it_to_submits(new_servi
     assert service.client.fleet()["problems"][1:] == []
     set_limits(service)
     eventually(lambda: succeeded() == 9)
+
+
+def test_a_topic_that_stands_still_with_its_rate_unused_is_stuck(new_service, monkeypatch):
+    monkeypatch.setattr(intake, "STUCK_SECONDS", 0)
+    service = with_limits(new_service, ["intake"], rate="6/day")
+    from_kafka(service, HI)
+    eventually(lambda: "stuck" in [topic["state"] for topic in service.client.fleet()["intake"]], 5)
 
 
 async def test_processes_that_decide_alone_overshoot_by_a_twentieth_each(database):
