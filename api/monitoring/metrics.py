@@ -9,8 +9,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from queue_service.api.monitoring.intake import KafkaOffsets
 from queue_service.api.monitoring.schemas import Condition, Fleet, FleetModel, IntakeState, State
-from queue_service.ledger.queue.usage import END_STATES, UsageTotal
+from queue_service.ledger.queue.usage import UsageTotal
 from queue_service.ledger.stats.health import PERCENTILES, Timing
+from queue_service.protocol.status import END_STATES
 from queue_service.settings import Settings
 
 Rows = Iterable[tuple[Any, ...]]

@@ -21,6 +21,7 @@ from queue_service.ledger.queue import usage
 from queue_service.protocol.accounts import KEY
 from queue_service.protocol.envelope import RefusedError
 from queue_service.protocol.selector import METADATA_PREFIX
+from queue_service.protocol.status import END_STATES
 from queue_service.protocol.usage import Usage
 from queue_service.settings import Settings
 from queue_service.settings.durations import calendar_period
@@ -121,11 +122,10 @@ def _range(query: UsageQuery, now: datetime) -> tuple[datetime, datetime]:
 
 def _figures(row: Any) -> dict[str, Any]:
     counts = {
-        name: row[name] or 0
-        for name in (*usage.END_STATES, *Usage._fields, "unpriced_tokens", "on_time")
+        name: row[name] or 0 for name in (*END_STATES, *Usage._fields, "unpriced_tokens", "on_time")
     }
     return counts | {
-        "requests": sum(counts[status] for status in usage.END_STATES),
+        "requests": sum(counts[status] for status in END_STATES),
         "total_tokens": counts["input_tokens"] + counts["output_tokens"],
         "cost": row["cost"],
     }

@@ -12,6 +12,8 @@ _UNSUPPORTED = (
     *("trainable_token_indices", "target_parameters", "use_qalora", "use_bdlora", "arrow_config"),
     *("alpha_pattern", "rank_pattern"),
 )
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+"""Others, such as PiSSA, train against changed base weights, which an engine doesn't have."""
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -31,7 +33,11 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not all(type(config.get(k)) in (int, float) and config[k] > 0 for k in ("r", "lora_alpha")):
         raise ValueError(f"{folder / CONFIG} needs `r` and `lora_alpha`, as numbers above 0")
     used = [name for name in _UNSUPPORTED if config.get(name)]
-    if used := used + ["bias"] * (config.get("bias", "none") != "none"):
+    if config.get("bias", "none") != "none":
+        used.append("bias")
+    if (initialisation := config.get("init_lora_weights", True)) not in _PLAIN_INITIALISATIONS:
+        used.append(f"init_lora_weights: {initialisation!r:.40}")
+    if used:
         raise ValueError(f"{folder} uses `{used[0]}`, so merge it into the weights instead")
     return config
 

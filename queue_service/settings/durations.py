@@ -28,6 +28,8 @@ Delay = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, le=365 * 8
 
 
 Period = Literal["day", "week", "month"]
+PERIOD_DAYS: dict[Period, int] = {"day": 1, "week": 7, "month": 31}
+"""The longest that each can be."""
 
 
 def calendar_period(per: Period, moment: datetime) -> tuple[datetime, datetime]:

@@ -143,3 +143,14 @@ def check_names(models: Sequence[ModelSettings]) -> None:
             target = Target(meant, model.name)
             if name == model.name or meanings.setdefault(name, target) != target:
                 raise ValueError(f"models[{index}].{key}: the name {name!r} is already in use")
+
+
+def check_adapters(models: Sequence[ModelSettings]) -> None:
+    """Raise `ValueError` if a model's pools differ in their adapters, as any may run alone."""
+    for index, pool in enumerate(models):
+        listed = {name for other in models if other.name == pool.name for name in other.adapters}
+        if missing := sorted(listed - pool.adapters.keys()):
+            raise ValueError(
+                f"models[{index}].adapters: needs {missing[0]!r}, "
+                f"which another pool of {pool.name!r} has"
+            )

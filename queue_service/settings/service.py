@@ -17,10 +17,10 @@ from queue_service.base import wording
 from queue_service.base.validation import Document
 from queue_service.protocol import accounts
 from queue_service.settings.accelerators import Labels
-from queue_service.settings.durations import Retention, Seconds
+from queue_service.settings.durations import PERIOD_DAYS, Retention, Seconds
 from queue_service.settings.files import FileSettings
 from queue_service.settings.kafka import KafkaSettings
-from queue_service.settings.models import ModelSettings, Name, Target, check_names
+from queue_service.settings.models import ModelSettings, Name, Target, check_adapters, check_names
 from queue_service.settings.postgres import PostgresSettings
 from queue_service.settings.prices import Price
 from queue_service.settings.sources import (
@@ -120,7 +120,7 @@ class RetentionSettings(Document):
     files: Retention = 30 * 86_400
     """The default and the longest lifetime of a file."""
     usage: Retention = 400 * 86_400
-    """How long hourly usage is kept."""
+    """How long hourly usage is kept. It must cover each budget's period."""
     audit: Retention = 400 * 86_400
     """How long the audit list keeps an entry."""
 
@@ -172,6 +172,7 @@ class Settings(Document):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         check_names(self.models)
+        check_adapters(self.models)
         if self.default_model is not None and not self.target(self.default_model):
             raise ValueError(wording.unknown("default_model", self.default_model, self.targets))
         return self
@@ -209,7 +210,14 @@ class Settings(Document):
     def _check_budgets(self) -> Self:
         prices = self.all_prices
         for name, tenant in self.tenants.items():
-            if tenant.budget is None or tenant.budget.cost is None:
+            if tenant.budget is None:
+                continue
+            if self.retention.usage < (days := PERIOD_DAYS[tenant.budget.per]) * 86_400:
+                raise ValueError(
+                    f"tenants.{name}.budget: needs a `retention.usage` of at least {days}d, "
+                    "or what was spent would be forgotten"
+                )
+            if tenant.budget.cost is None:
                 continue
             if free := [t.name for t in self.targets_for(name).values() if t.name not in prices]:
                 raise ValueError(

@@ -1,7 +1,6 @@
 """A tenant's share, limits and webhooks."""
 
 import base64
-import re
 from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -14,13 +13,10 @@ from queue_service.protocol.rates import Rate
 from queue_service.settings.durations import Period, calendar_period
 from queue_service.settings.models import Name
 
-_RATE = re.compile(r"([1-9][0-9]{0,9}) ?/ ?(s|sec|second|m|min|minute|h|hour|d|day)")
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
 
 def _check_rate(text: Any) -> Any:
-    if not (text is None or (isinstance(text, str) and _RATE.fullmatch(text))):
-        raise ValueError("must be requests per s, min, hour or day, such as 600/min")
+    if text is not None:
+        Rate.parse(text)
     return text
 
 
@@ -88,5 +84,4 @@ class TenantSettings(Document):
 
     @cached_property
     def parsed_rate(self) -> Rate | None:
-        match = _RATE.fullmatch(self.rate or "")
-        return Rate(int(match[1]), _SECONDS[match[2][0]]) if match else None
+        return Rate.parse(self.rate) if self.rate else None

@@ -39,6 +39,25 @@ def test_a_source_may_not_name_a_model_that_its_tenant_is_denied():
     assert parse_settings(document | {"tenants": {"legal": {"models": ["large"]}}})
 
 
+def test_usage_must_be_kept_for_a_budgets_whole_period():
+    def parse(per):
+        tenants = {"legal": {"budget": {"tokens": 1, "per": per}}}
+        return parse_settings({"tenants": tenants, "retention": {"usage": "30d"}})
+
+    assert parse("week")
+    with pytest.raises(SettingsError, match=r"tenants.legal.budget: .*retention.usage.* 31d"):
+        parse("month")
+
+
+def test_each_pool_of_a_model_has_all_its_adapters():
+    pool = CHAT | {"adapters": {"sql": "/nowhere/sql"}}
+    assert parse_settings(
+        {"models": [pool, pool, CHAT | {"name": "other"}], "default_model": "chat"}
+    )
+    with pytest.raises(SettingsError, match=r"models\[1\].adapters: needs 'sql'"):
+        parse_settings({"models": [pool, CHAT]})
+
+
 def test_one_name_stands_for_one_thing():
     with pytest.raises(SettingsError, match="'chat'"):
         parse_settings({"models": [CHAT, CHAT | {"name": "other", "aliases": ["chat"]}]})
@@ -71,6 +90,9 @@ def test_an_adapter_that_this_host_cannot_look_at_is_left_to_the_replicas():
         (LORA | {"peft_type": "IA3"}, "not a LoRA adapter"),
         (LORA | {"r": "4"}, "needs `r`"),
         (LORA | {"use_dora": True}, "uses `use_dora`"),
+        (LORA | {"bias": "all"}, "uses `bias`"),
+        (LORA | {"init_lora_weights": "pissa_niter_4"}, "uses `init_lora_weights: 'pissa"),
+        (LORA | {"init_lora_weights": "olora"}, "uses `init_lora_weights: 'olora"),
     ],
 )
 def test_a_bad_adapter(tmp_path, config, said):

@@ -15,12 +15,12 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from queue_service.ledger.db.database import Database, columns
+from queue_service.protocol.status import END_STATES
 from queue_service.protocol.usage import Usage
 from queue_service.settings.prices import Price
 
 GROUP = 5000
 PERIODS = ("hour", "day", "month")
-END_STATES = ("succeeded", "failed", "cancelled", "expired")
 
 METERED = """
     tenant, model, batch_id, account, num_nonnulls(expires_in, batch_id) > 0 AS has_deadline

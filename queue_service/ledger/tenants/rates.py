@@ -18,11 +18,9 @@ from typing import NoReturn
 
 from queue_service.base.event_loop import every
 from queue_service.ledger.db.database import Database, LedgerUnavailableError, columns
-from queue_service.protocol.rates import Rate
+from queue_service.protocol.rates import BULK_SHARE, Rate
 
 _OWN_SHARE = 0.05
-_BULK_SHARE = 0.5
-"""Batches and sources leave the rest of the bucket to submits, which can't wait."""
 _REPORT_SECONDS = _TIMEOUT_SECONDS = 1
 _OUTAGE_SECONDS = 2
 
@@ -52,7 +50,7 @@ _TAKE = f"""
 _HOLDING_BACK = f"""
     SELECT tenant FROM ledger.rate_buckets
     WHERE used - extract(epoch FROM now() - counted_at) * per_second
-          > (greatest({_BULK_SHARE} * size, 1) - 1) / 2
+          > (greatest({BULK_SHARE} * size, 1) - 1) / 2
 """
 
 
@@ -117,10 +115,11 @@ class RateLimiter:
 
     def room_for_bulk(self, tenant: str, rate: Rate) -> int:
         """How many lines or records may be admitted now. Report them to `spend` afterwards."""
-        free = max(_BULK_SHARE * rate.requests, 1) - self.bucket(tenant, rate).used
+        free = rate.bulk_burst - self.bucket(tenant, rate).used
         return max(math.floor(min(free, max(_OWN_SHARE * rate.requests, 1))), 0)
 
     async def spend(self, tenant: str, rate: Rate, count: int) -> None:
+        """Count requests without asking. A negative count gives them back."""
         if self.bucket(tenant, rate).take(count):
             await self._report({tenant: 0})
 

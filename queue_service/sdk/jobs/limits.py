@@ -2,20 +2,16 @@
 
 from queue_service.base import wording
 from queue_service.protocol.admin import TenantState
+from queue_service.protocol.rates import Rate
 from queue_service.sdk.jobs.summary import Spending
-
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-_BURST_SHARE = 0.5
-"""The part of a period's requests that a batch may start at once."""
 
 
 def least_seconds(tenant: TenantState | None, requests: int) -> float:
     """How long the tenant's rate takes to admit this many lines of a batch."""
     if tenant is None or tenant.rate is None:
         return 0
-    count, _, unit = tenant.rate.partition("/")
-    per_second = int(count) / _UNIT_SECONDS[unit.strip()[0]]
-    return max(requests - max(_BURST_SHARE * int(count), 1), 0) / per_second
+    rate = Rate.parse(tenant.rate)
+    return max(requests - rate.bulk_burst, 0) / rate.per_second
 
 
 def rate_note(tenant: TenantState | None, requests: int) -> str | None:

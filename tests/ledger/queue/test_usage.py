@@ -7,6 +7,7 @@ import pytest
 from queue_service.ledger.queue import claims, completion, usage
 from queue_service.ledger.queue.completion import Completion
 from queue_service.ledger.requests import retention
+from queue_service.protocol.status import END_STATES
 from queue_service.protocol.usage import Usage
 from queue_service.settings.prices import Price
 from tests.support.claiming import claim_next
@@ -50,9 +51,7 @@ async def test_each_end_state_counts_once_and_a_lost_claim_never(database, admit
         await completion.expire(database)
 
     # The cancelled one had made its whole answer.
-    counts = dict.fromkeys(usage.END_STATES, 1) | {
-        name: 2 * n for name, n in USED._asdict().items()
-    }
+    counts = dict.fromkeys(END_STATES, 1) | {name: 2 * n for name, n in USED._asdict().items()}
     assert await usage.totals(database) == [
         usage.UsageTotal(tenant="default", model="chat", **counts)
     ]
