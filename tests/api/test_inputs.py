@@ -72,6 +72,7 @@ def test_a_long_context_and_an_image_of_ten_megabytes(roomy, ingress):
     assert json.loads(body)["messages"] == messages
 
 
+@pytest.mark.long
 def test_a_result_of_ten_megabytes_is_served_published_and_posted(roomy, ingress, new_receiver):
     receiver, kafka = new_receiver(), roomy.settings.kafka
     asked = {

@@ -90,6 +90,7 @@ def test_a_short_lease_leaves_ray_time_to_restart_an_actor(deployment):
     assert leader.log().count("ending an actor") == ended
 
 
+@pytest.mark.long
 def test_a_standby_takes_over_without_reloading_a_model_and_applies_its_settings(deployment):
     kept, [retired] = deployment.ready(2), deployment.ready(1, "other")
     leader = deployment.processes[-1]

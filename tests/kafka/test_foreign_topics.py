@@ -46,6 +46,7 @@ def denial(kind, topic):
     return kind(ResourceType.TOPIC, topic, ResourcePatternType.LITERAL, *rule)
 
 
+@pytest.mark.long
 def test_a_missing_or_forbidden_topic_is_logged_left_alone_and_harms_no_other(servers, new_ledger):
     sources = [
         {"topic": "secret", "results_topic": "answers"},

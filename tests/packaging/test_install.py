@@ -73,6 +73,7 @@ def test_the_wheel_answers_a_prompt_with_the_real_model(install, wheel, tmp_path
     assert "Starting" not in done.stdout
 
 
+@pytest.mark.long
 def test_a_git_url_installs_just_what_the_wheel_does(install, checkout, wheel, tmp_path):
     programs = install(f"queue-service @ git+{checkout.as_uri()}")
     [packages] = programs.parent.glob("lib/*/site-packages")

@@ -39,9 +39,14 @@ def pytest_runtest_teardown():
 
 @pytest.fixture(scope="session")
 def new_database(postgres_url):
+    # Otherwise autovacuum would visit each of the hundreds of abandoned databases every minute.
+    run(execute(postgres_url, "ALTER SYSTEM SET autovacuum_naptime = '1d'"))
+    run(execute(postgres_url, "SELECT pg_reload_conf()"))
+
     def create(template="template0"):
         name = f"test_{secrets.token_hex(6)}"
-        run(execute(postgres_url, f"CREATE DATABASE {name} TEMPLATE {template} ENCODING 'UTF8'"))
+        options = f"TEMPLATE {template} ENCODING 'UTF8' STRATEGY FILE_COPY"
+        run(execute(postgres_url, f"CREATE DATABASE {name} {options}"))
         return urlsplit(postgres_url)._replace(path=f"/{name}").geturl()
 
     return create

@@ -87,6 +87,7 @@ def test_with_no_endpoint_opentelemetry_is_not_imported():
     assert run().stdout == "False\n"
 
 
+@pytest.mark.long
 def test_a_collector_that_is_down_or_silent_holds_up_neither_work_nor_exit():
     silent = Collector(SILENCE)
     with closed_port() as port:

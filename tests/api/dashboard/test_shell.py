@@ -54,6 +54,7 @@ def test_the_overview_says_why_a_model_is_blocked(service, new_visitor):
     expect(page.locator(".model")).to_have_count(3)
 
 
+@pytest.mark.long
 def test_a_chart_has_a_range_gaps_and_values_for_pointer_and_keyboard(service, new_visitor):
     first = datetime.now(UTC).replace(second=0, microsecond=0) - timedelta(minutes=50)
     for seconds, queued in [(0, 1200), (10, 700), (600, 40), (610, 30)]:
@@ -82,6 +83,7 @@ def test_a_chart_has_a_range_gaps_and_values_for_pointer_and_keyboard(service, n
 @pytest.mark.parametrize(
     ("system", "own", "other"), [("light", LIGHT, DARK), ("dark", DARK, LIGHT)]
 )
+@pytest.mark.long
 def test_every_page_fits_a_phone_in_the_systems_theme_or_the_other(new_visitor, system, own, other):
     admin = new_visitor(admin=True, color_scheme=system, viewport={"width": 360, "height": 700})
     request = admin.client.submit("x" * 300, custom_id="y" * 300).result(30)
@@ -98,6 +100,7 @@ def test_every_page_fits_a_phone_in_the_systems_theme_or_the_other(new_visitor, 
     expect(page.locator("html")).to_have_css("background-color", other)
 
 
+@pytest.mark.long
 def test_an_outage_leaves_the_data_under_a_banner_until_it_ends(service, new_visitor):
     with Relay(service.url) as relay:
         visitor = new_visitor(relay.url)
@@ -119,6 +122,7 @@ def test_an_outage_leaves_the_data_under_a_banner_until_it_ends(service, new_vis
         expect(page.get_by_label("Custom id")).to_have_value("half typ")
 
 
+@pytest.mark.long
 def test_a_hidden_tab_makes_no_calls(visitor):
     visitor.page.clock.install()
     page = visitor.open("batches")

@@ -122,6 +122,7 @@ def test_many_results_count_their_metadata_and_stop_at_16_mib(service, budgets, 
 
 
 @pytest.mark.parametrize("route", ["", "/events"])
+@pytest.mark.long
 def test_stalled_readers_hold_only_their_share(service, budgets, route):
     text = "b" * (12 * MIB)
     request_ids = [answered(service, f"{route}{i}", text) for i in range(3)]

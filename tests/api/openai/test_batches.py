@@ -280,6 +280,7 @@ def test_each_end_sends_openais_event(client, new_receiver):
     assert {e.type: e.data.id for e in events} == {kind: b.id for kind, b in made.items()}
 
 
+@pytest.mark.long
 def test_99_batches_listed_by_10_come_once_each_and_only_to_their_tenant(service, client):
     other = sdk(service, service.new_key("lister"))
     file = upload(other, [line(1, max_tokens=1)])

@@ -164,6 +164,7 @@ def test_a_wrong_name_is_refused_unless_a_pause_has_it(service, plain):
     assert service.client.resume(model="removed").lifted
 
 
+@pytest.mark.long
 def test_a_tenants_pauses_have_a_limit_that_does_not_bind_an_admin(service, plain):
     own = sdk(service, service.new_key("plain"))
     one_more, *batches = (start(own, b"").id for _ in range(MAX_PAUSES + 1))

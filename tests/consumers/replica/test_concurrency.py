@@ -22,6 +22,7 @@ def best_fixed(levels, seconds, **server):
 
 @pytest.mark.parametrize("slots", [8, 256, 1024])
 @pytest.mark.parametrize("sign", ["metrics", "refusals", "neither"])
+@pytest.mark.long
 def test_from_a_cold_start_it_reaches_the_best_fixed_limit(slots, sign):
     limit = {"limit": slots} if sign == "refusals" else {}
     caller = Caller()

@@ -54,6 +54,7 @@ def remote(name, url="http://127.0.0.1:1/v1"):
 
 
 @pytest.mark.parametrize("names", [("chat", "chat"), ("chat", "other")])
+@pytest.mark.long
 def test_only_the_poison_fails_in_every_round(new_service, server, names):
     models = [remote(name, server.url) for name in dict.fromkeys(names)]
     service = new_service(["replicas"], models=models, workers={"max_faults": 1, "lease": 10})

@@ -87,6 +87,7 @@ async def test_each_request_of_a_batch_keeps_to_its_own_format(engine):
     assert all(topic.keys() == {"name", "stars"} for topic in topics)
 
 
+@pytest.mark.long
 async def test_a_sequence_that_is_recomputed_keeps_its_place_in_the_grammar(engine, tiny_weights):
     def attempts():
         form = {"structured_outputs": {"regex": r"\d{90}x\d{40}"}, "frequency_penalty": 0.5}

@@ -185,6 +185,7 @@ async def test_a_bad_attempt_fails_by_name_and_alone(engine, bad, code, words):
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.long
 async def test_attempts_that_overfill_the_cache_all_get_their_own_answers(
     engine, tiny_weights, prefix_cache
 ):

@@ -102,6 +102,7 @@ async def test_only_a_flow_that_stays_empty_is_closed(database, new_holder):
 
 
 @pytest.mark.parametrize("statement", ["survey", "take"])
+@pytest.mark.long
 async def test_dead_rows_under_an_open_snapshot_are_not_read(database, new_holder, statement):
     await fill(database, "a", 20_100)
     holder = await new_holder()

@@ -177,6 +177,7 @@ async def test_asyncio_jobs_show_partial_answers_stop_when_cancelled_and_take_tu
     assert requests_in(service) == 3
 
 
+@pytest.mark.long
 def test_a_notebook_shows_progress_and_a_new_kernel_repeats_nothing(service):
     cell = (
         "import asyncio, polars, queue_service; asyncio.get_running_loop()\n"

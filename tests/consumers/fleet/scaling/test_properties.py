@@ -72,6 +72,7 @@ def test_whatever_happens_counts_are_in_bounds_work_has_a_replica_and_idle_ones_
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.long
 def test_pools_of_unlike_speed_settle_under_a_steady_load_and_keep_up(seed):
     chance = random.Random(seed)
     rates = [chance.choice([2, 5, 10, 20, 40]) for _ in range(chance.randint(2, 3))]
@@ -97,6 +98,7 @@ def test_a_noisy_load_never_takes_a_replica_away_within_the_delay_after_a_rise(s
     assert not any(0 < fall - rise < 60 for rise in rises for fall in falls)
 
 
+@pytest.mark.long
 def test_on_a_bursty_day_it_misses_far_fewer_deadlines_than_a_fixed_fleet_that_costs_more():
     load = day_of_load(seed=0, step=10)
     scaled = simulate(load, Scaled({"min": 0, "max": 16}, seed=0), step=10)

@@ -295,6 +295,7 @@ def test_an_output_that_could_not_be_written_is_refused_early(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "json", "jsonl.gz", "xlsx"])
+@pytest.mark.long
 def test_memory_does_not_follow_the_size_of_the_file(tmp_path, suffix):
     source = saved(tmp_path / "seed.csv", "id,text\n" + f"1,{'x' * 4000}\n" * 2000)
     source = copy(source, tmp_path / f"in.{suffix}")
