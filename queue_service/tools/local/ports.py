@@ -12,7 +12,7 @@ HOST = "127.0.0.1"
 # that component restarts.
 CANDIDATES = range(20_000, 32_000)
 
-_handed_out: set[int] = set()
+_reservations: list[socket.socket] = []
 
 
 def claim(port: int) -> int:
@@ -22,14 +22,13 @@ def claim(port: int) -> int:
         raise StackError(
             f"Port {port} on {HOST} {reason} ({error.strerror}). Choose another with --port."
         )
-    _handed_out.add(port)
+    _reserve(port)
     return port
 
 
 def free_port(preferred: int | None = None) -> int:
     for port in [preferred, *random.SystemRandom().sample(CANDIDATES, 200)]:
-        if port and port not in _handed_out and not _bind_error(port):
-            _handed_out.add(port)
+        if port and not _bind_error(port) and _reserve(port):
             return port
     raise StackError(f"Found no free port on {HOST}. Is the loopback interface up?")
 
@@ -47,6 +46,21 @@ def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         probe.settimeout(1)
         return probe.connect_ex((HOST, port)) == 0
+
+
+def _reserve(port: int) -> bool:
+    """Keep this and other processes from choosing the port before its server has bound it.
+
+    The reservation is a name in Linux's abstract socket namespace, so it ends with this process.
+    """
+    reservation = socket.socket(socket.AF_UNIX)
+    try:
+        reservation.bind(f"\0queue-service-port-{port}")
+    except OSError:
+        reservation.close()
+        return False
+    _reservations.append(reservation)
+    return True
 
 
 def _bind_error(port: int) -> OSError | None:
