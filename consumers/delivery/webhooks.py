@@ -26,7 +26,7 @@ import orjson
 import structlog
 from standardwebhooks import Webhook
 
-from queue_service.acceptance import addresses
+from queue_service.base import addresses
 from queue_service.base.backoff import backoff
 from queue_service.consumers.delivery.results import ResultsPublisher
 from queue_service.consumers.periodic import POLL_SECONDS, Wakeup, repeat, retry

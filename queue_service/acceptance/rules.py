@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
-from urllib.parse import urlsplit
 
 import orjson
 
-from queue_service.acceptance import addresses, endpoints
+from queue_service.acceptance import endpoints
 from queue_service.acceptance.engine_parameters import UNSUPPORTED_PARAMETER, find_unsupported
 from queue_service.acceptance.schemas import check_schemas
 from queue_service.base import wording
@@ -157,18 +156,8 @@ def choose_model(asked: str | None, tenant: str, settings: Settings) -> Target:
 
 
 def check_webhook(url: str | None, settings: Settings) -> None:
-    """Refuse a webhook at a private IP address. A host name is checked when it is resolved."""
-    if url is None:
-        return
-    host = urlsplit(url).hostname or ""
-    try:
-        allowed = addresses.is_allowed(host, settings.webhooks.allow_private)
-    except ValueError:
-        return
-    if not allowed:
-        raise RefusedError(
-            "invalid_request", f"webhook: {addresses.refusal(host)}.", param="webhook"
-        )
+    if problem := settings.webhooks.refusal(url):
+        raise RefusedError("invalid_request", f"webhook: {problem}.", param="webhook")
 
 
 def _check_support(url: str, body: dict[str, Any], target: Target, settings: Settings) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -13,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from queue_service.base import wording
+from queue_service.base import addresses, wording
 from queue_service.base.validation import Document
 from queue_service.protocol import accounts
 from queue_service.settings.accelerators import Labels
@@ -73,6 +74,15 @@ class WebhookSettings(Document):
     """The delay after the first failure. It doubles each time, up to an hour."""
     give_up_after: Seconds = 72 * 3600
     """How long after a request ends its webhook is still retried."""
+
+    def refusal(self, url: str | None) -> str | None:
+        """Why a URL's IP address may not be called. A host name is checked when it is resolved."""
+        host = urlsplit(url or "").hostname or ""
+        try:
+            is_allowed = addresses.is_allowed(host, self.allow_private)
+        except ValueError:
+            return None
+        return None if is_allowed else addresses.refusal(host)
 
 
 class CorsSettings(Document):
@@ -212,6 +222,8 @@ class Settings(Document):
         for name, tenant in self.tenants.items():
             if tenant.budget is None:
                 continue
+            if problem := self.webhooks.refusal(tenant.budget.webhook or tenant.webhook):
+                raise ValueError(f"tenants.{name}.budget.webhook: {problem}")
             if self.retention.usage < (days := PERIOD_DAYS[tenant.budget.per]) * 86_400:
                 raise ValueError(
                     f"tenants.{name}.budget: needs a `retention.usage` of at least {days}d, "

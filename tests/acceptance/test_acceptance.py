@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from queue_service.acceptance import addresses
 from queue_service.acceptance.rules import Arrival, accept, accept_as_failed
-from queue_service.base import strict_json
+from queue_service.base import addresses, strict_json
 from queue_service.kafka.records import accepted_record, read_accepted
 from queue_service.protocol import ids
 from queue_service.protocol.envelope import FlatEnvelope, NestedEnvelope, RefusedError

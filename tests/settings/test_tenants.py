@@ -23,6 +23,7 @@ LORA = {"peft_type": "LORA", "r": 4, "lora_alpha": 8}
         ({"budget": {"tokens": -1}}, "tenants.legal.budget.tokens"),
         ({"budget": {"tokens": 1, "per": "year"}}, "tenants.legal.budget.per"),
         ({"budget": {"cost": 5}}, "tenants.legal.budget.cost: 'chat' needs an entry in `prices`"),
+        ({"budget": {"tokens": 1, "webhook": "http://10.0.0.1/"}}, "budget.webhook: .*private"),
         ({"models": ["chta"]}, "tenants.legal.models: .*'chat'"),
     ],
 )
