@@ -10,10 +10,10 @@ from tests.support import ROOT
 from tests.support.dev_process import TIED_TO_US
 
 SMALL = ["--lease=2", "--replicas=2", "--inline-replicas=0", "--slots=32", "--rate=25", "--json"]
-MAIN = ["kill:replica", "kill:intake", "kill:postgres", "freeze:replicas"]
-MORE = ["kill:engine", "kill:api", "kill:kafka", "kill:batches", "blip:kafka"]
+KINDS = ["kill:replica", "kill:intake", "kill:postgres", "freeze:replicas", "kill:engine"]
+KINDS += ["kill:api", "kill:kafka", "kill:batches", "blip:kafka"]
 
-pytestmark = pytest.mark.timeout(450)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(450)]
 
 
 def chaos(folder, *options):
@@ -23,14 +23,11 @@ def chaos(folder, *options):
     return done.returncode, json.loads(done.stdout)
 
 
-@pytest.mark.parametrize(
-    "kinds", [MAIN, pytest.param(MAIN + MORE, marks=pytest.mark.long)], ids=["main", "more"]
-)
-def test_nothing_is_lost_under_faults(tmp_path, kinds):
-    status, report = chaos(tmp_path, f"--kinds={','.join(kinds)}", "--requests=300")
+def test_nothing_is_lost_under_faults(tmp_path):
+    status, report = chaos(tmp_path, f"--kinds={','.join(KINDS)}", "--requests=300")
     assert report["violations"][:10] == []
     assert status == 0
-    assert sorted(report["recovery"]) == sorted(kinds)
+    assert sorted(report["recovery"]) == sorted(KINDS)
     assert report["submits"]["accepted"] >= 300
     assert report["routes"]["batch"] > 0
     assert report["audited_results"] == report["ends"]["succeeded"]
@@ -39,7 +36,6 @@ def test_nothing_is_lost_under_faults(tmp_path, kinds):
     assert report["preemption"]["logged"] > 0
 
 
-@pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(os.geteuid() != 0, reason="Its hosts and disks need root.")
 def test_nothing_is_lost_on_a_cluster(tmp_path):
@@ -53,7 +49,6 @@ def test_nothing_is_lost_on_a_cluster(tmp_path):
     assert all(report["actions"].values())
 
 
-@pytest.mark.long
 def test_the_checker_catches_a_broken_fence(tmp_path):
     """The run above has the same fault, with the fence whole."""
     options = ["--break-fence", "--kinds=freeze:replicas", "--faults=2", "--requests=100"]

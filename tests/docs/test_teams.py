@@ -1,5 +1,6 @@
 """The guide for five teams, and further changes of the settings file, on one `dev`."""
 
+import httpx
 import pytest
 import yaml
 
@@ -35,8 +36,11 @@ def test_the_guide(dev):
     assert run_examples(PAGE, dev.facts["url"], dev.file.parent, edit) == 8
 
 
+@pytest.mark.long
 def test_a_model_is_added_and_a_fault_is_shown_while_a_request_keeps_running(dev):
-    with Client(dev.facts["url"], read_own_key(DataFolder(dev.data))) as client:
+    url, key = dev.facts["url"], read_own_key(DataFolder(dev.data))
+    as_admin = {"headers": {"Authorization": f"Bearer {key}"}, "trust_env": False}
+    with Client(url, key) as client:
 
         def replicas():
             return {m["name"]: [r["pid"] for r in m["replicas"]] for m in client.fleet()["models"]}
@@ -58,6 +62,8 @@ def test_a_model_is_added_and_a_fault_is_shown_while_a_request_keeps_running(dev
         document["tenants"]["default"] = {"weight": 3}
         dev.file.write_text(yaml.safe_dump(document | {"cors": {"allow_origins": ["*"]}}))
         eventually(lambda: "`cors` needs a restart" in problems() and "new" in replicas())
+        # The API and `workers` each follow the file by themselves.
+        eventually(lambda: '"new"' in httpx.get(f"{url}/v1/models", **as_admin).text)
         assert client.run("Hi", model="new", max_tokens=1, timeout=90).text
         assert client.run("Hi", model="other", max_tokens=1, timeout=90).model == "chat"
 

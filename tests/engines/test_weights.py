@@ -81,6 +81,7 @@ async def test_a_cancelled_download_is_killed_blocks_nobody_and_leaves_no_partia
     assert list(hub.cache.rglob("*.incomplete")) == [foreign]
 
 
+@pytest.mark.long
 async def test_a_download_ends_with_a_killed_replica(hub):
     hub.unblocked.clear()
     program = (
@@ -97,6 +98,7 @@ async def test_a_download_ends_with_a_killed_replica(hub):
     await eventually(lambda: not runs(child))
 
 
+@pytest.mark.long
 async def test_a_short_pause_is_waited_out(hub):
     hub.rate_limits = [("model.safetensors", {"Retry-After": "2"})]
     assert (await downloads.provide(SPEC)).format
@@ -152,6 +154,7 @@ async def test_only_one_format_is_fetched_and_a_missing_shard_is_noticed(hub):
 
 
 @pytest.mark.parametrize("lacks", [{"tree"}, {"api", "commits"}], ids=["no list", "only files"])
+@pytest.mark.long
 async def test_a_mirror_need_only_serve_files_by_name(hub, lacks):
     index = json.dumps({"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}})
     files = {"config.json": "{}", "vocab.txt": "a", "model.safetensors.index.json": index}
@@ -167,6 +170,7 @@ async def test_a_mirror_need_only_serve_files_by_name(hub, lacks):
     assert find(SPEC) == found
 
 
+@pytest.mark.long
 async def test_a_file_that_a_mirror_fails_on_is_not_taken_for_absent(hub):
     hub.lacks, hub.broken = {"tree"}, {"tokenizer.json"}
     with pytest.raises(WeightsError, match=r"answered 501 for \S+/tokenizer.json. Try again"):
@@ -176,6 +180,7 @@ async def test_a_file_that_a_mirror_fails_on_is_not_taken_for_absent(hub):
     assert names(hub) == set(PLAIN)
 
 
+@pytest.mark.long
 async def test_a_tokenizer_that_another_program_left_out_of_the_cache_is_fetched(hub):
     from huggingface_hub import hf_hub_download
 
@@ -185,6 +190,7 @@ async def test_a_tokenizer_that_another_program_left_out_of_the_cache_is_fetched
     assert names(hub) == set(PLAIN)
 
 
+@pytest.mark.long
 async def test_a_refusal_says_what_to_do_and_shows_no_credential(hub, monkeypatch):
     with pytest.raises(WeightsError, match="header") as of_token:
         await downloads.provide(WeightsSpec("org/absent", token="hidden\n"))

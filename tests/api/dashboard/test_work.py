@@ -14,6 +14,8 @@ from tests.support.held_engine import HeldEngine, add_replica
 from tests.support.service import eventually
 from tests.support.streams import another_api
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture(scope="module")
 def engine(service):
@@ -33,7 +35,6 @@ def saved(visitor, button):
     return [json.loads(each)["custom_id"] for each in lines]
 
 
-@pytest.mark.long
 def test_each_criterion_narrows_a_search_and_its_link_survives_a_reload(visitor):
     submit = visitor.client.submit
     wanted = submit("a", custom_id=MARKUP, metadata={"job": "x, y&z", "n": 7})
@@ -158,7 +159,6 @@ def test_a_prompt_is_tried_and_then_counted_in_the_usage(visitor):
     expect(page.get_by_role("slider")).to_have_attribute("aria-valuetext", re.compile("UTC: chat"))
 
 
-@pytest.mark.long
 def test_a_batch_shows_its_progress_and_is_cancelled_saved_and_retried(visitor):
     page = visitor.open("batches")
     visitor.sees("No batches yet")

@@ -102,7 +102,7 @@ def test_calls_are_counted_by_template_and_a_caller_adds_no_label(service):
 
 def test_many_scrapes_share_one_ledger_read(service, monkeypatch):
     readings, read = [], health.timings
-    monkeypatch.setattr(health, "timings", lambda database: readings.append(1) or read(database))
+    monkeypatch.setattr(health, "timings", lambda *given: readings.append(1) or read(*given))
     scrape(service.http)
     monkeypatch.setattr(monitor, "CACHE_SECONDS", 600)
     with ThreadPoolExecutor(8) as pool:
