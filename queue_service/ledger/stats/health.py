@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Literal
 
 from queue_service.ledger.db.database import Database
 from queue_service.ledger.fleet.fleet import HAS_LEADER, MAX_COUNTED
-from queue_service.ledger.queue.outbox import Kind
 
 PERCENTILES = (50, 95, 99)
 RECENT_SECONDS, RECENT_REQUESTS = 300, 5000
@@ -34,7 +34,7 @@ class Transaction:
 class OutboxBacklog:
     """The number of pending deliveries of one kind, and the age of the oldest."""
 
-    kind: Kind
+    kind: Literal["webhook", "topic"]
     owed: int
     oldest_seconds: float | None
 
@@ -67,14 +67,15 @@ _OUTBOX_BACKLOG = f"""
         SELECT kind, created_at FROM ledger.outbox WHERE retry_at IS NOT NULL
         ORDER BY retry_at LIMIT {MAX_COUNTED}
     )
-    SELECT k.kind, least(count(created_at), {MAX_COUNTED}) AS owed,
+    SELECT k.shown AS kind, least(count(created_at), {MAX_COUNTED}) AS owed,
            extract(epoch FROM clock_timestamp() - min(created_at))::float8 AS oldest_seconds
-    FROM unnest(ARRAY['webhook', 'topic']) AS k (kind) LEFT JOIN LATERAL (
+    FROM (VALUES ('webhook', 'webhook'), ('alert', 'webhook'), ('topic', 'topic')) k (kind, shown)
+    LEFT JOIN LATERAL (
         (SELECT created_at FROM ledger.outbox WHERE kind = k.kind AND retry_at IS NULL
          ORDER BY destination, id LIMIT {MAX_COUNTED})
         UNION ALL SELECT created_at FROM postponed WHERE kind = k.kind
     ) rows ON true
-    GROUP BY k.kind ORDER BY k.kind DESC
+    GROUP BY k.shown ORDER BY k.shown DESC
 """
 
 
@@ -116,7 +117,7 @@ async def oldest_transaction(database: Database) -> Transaction:
 
 
 async def outbox_backlogs(database: Database) -> list[OutboxBacklog]:
-    """Return the pending deliveries of each kind."""
+    """Return the pending deliveries of each kind. A budget's alerts count as webhooks."""
     return [OutboxBacklog(**row) for row in await database.fetch(_OUTBOX_BACKLOG)]
 
 

@@ -2,7 +2,7 @@
 
 from queue_service.consumers.maintenance.budgets import BudgetCounter
 from queue_service.ledger.queue import completion, outbox
-from queue_service.ledger.stats import demand
+from queue_service.ledger.stats import demand, health
 from queue_service.protocol.usage import Usage
 from queue_service.settings import parse_settings
 from tests.support.claiming import claim_next
@@ -24,6 +24,7 @@ async def test_held_work_asks_for_no_replicas_and_runs_in_the_next_month(
             await BudgetCounter(SETTINGS, database).update()
         assert await claim_next(database, holder, 1) == []
         assert not (await demand.read(database, SETTINGS))["chat"].has_work
+        assert (await health.outbox_backlogs(database))[0].owed == 2 * (3 - left)
         alerts = await outbox.take(
             database, "alert", busy={}, per_destination=9, limit=9, seconds=60
         )
