@@ -55,9 +55,14 @@ def new_settings(cluster, new_ledger):
 def create_and_describe(cluster, kafka):
     run(create_topics(kafka))
     client = cluster.admin()
+
+    def describe():
+        """Any broker may answer, and each learns of a new topic in its own time."""
+        [found] = client.describe_configs([ConfigResource("topic", kafka.accepted_topic)]).values()
+        return None if found.exception(30) else found.result()
+
     eventually(lambda: client.list_topics(timeout=30).topics.keys() >= set(kafka.topics))
-    [found] = client.describe_configs([ConfigResource("topic", kafka.accepted_topic)]).values()
-    config = found.result(30)
+    config = eventually(describe)
     names = ("max.message.bytes", "unclean.leader.election.enable", "min.insync.replicas")
     return tuple(config[name].value for name in names)
 
