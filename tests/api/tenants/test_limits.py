@@ -28,7 +28,8 @@ def with_limits(new_service, without=(), **limits):
 
 def set_limits(service, **limits):
     """What a change of the file does to the API, and what `workers` then does."""
-    tenants = parse_settings({"tenants": {"default": limits}}).tenants
+    document = {"tenants": {"default": limits}, "webhooks": {"allow_private": ["127.0.0.1"]}}
+    tenants = parse_settings(document).tenants
     service.live.current = service.settings = service.settings.model_copy(
         update={"tenants": tenants}
     )
