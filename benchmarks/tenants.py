@@ -11,7 +11,6 @@ import copy
 import itertools
 import json
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -31,6 +30,7 @@ from benchmarks.release import Figures, export, show
 from benchmarks.report import machine
 from queue_service import Client, UnavailableError
 from queue_service.ledger.auth.keys import hashed
+from queue_service.tools.local.ports import free_port
 
 TENANTS = [f"team-{number}" for number in range(1000)]
 LIMITS = {"models": ["chat"], "rate": "6000/min", "budget": {"tokens": 10**9}}
@@ -145,8 +145,7 @@ def budget_overshoot(client: Client, file: Path, document: dict[str, Any]) -> No
 
 @contextmanager
 def another_api(facts: dict[str, Any], file: Path, key: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     env = {"QS_POSTGRES__URL": facts["postgres"], "QS_KAFKA__BOOTSTRAP_SERVERS": facts["kafka"]}
     command = [
         sys.executable,

@@ -77,7 +77,9 @@ class WebhookSettings(Document):
 
     def refusal(self, url: str | None) -> str | None:
         """Why a URL's IP address may not be called. A host name is checked when it is resolved."""
-        host = urlsplit(url or "").hostname or ""
+        if url is None:
+            return None
+        host = urlsplit(url).hostname or ""
         try:
             is_allowed = addresses.is_allowed(host, self.allow_private)
         except ValueError:

@@ -37,7 +37,7 @@ def _check_models(settings: Settings) -> Iterator[Finding]:
     if len(settings.model_names) > 1 and settings.default_model is None:
         yield warning(check, "A request that names no model is refused.", "Set `default_model`.")
     for name in settings.model_names:
-        pools = [model for model in settings.models if model.name == name]
+        pools = settings.pools(name)
         if not any(pool.replicas.max for pool in pools):
             message = f"{name} is limited to 0 replicas, so its requests will wait."
             yield warning(check, message, "Raise its replicas.max.")

@@ -1,5 +1,7 @@
 """Usage per tenant. `model` and `batch_id` are '' if unset."""
 
+from typing import Any
+
 from sqlalchemy import (
     BigInteger,
     Column,
@@ -16,6 +18,15 @@ from sqlalchemy import (
 from queue_service.ledger.db.tables.base import Time, metadata
 
 
+def _hourly_key() -> list[Column[Any]]:
+    return [
+        Column("tenant", Text, primary_key=True),
+        Column("hour", Time, primary_key=True),
+        Column("model", Text, primary_key=True),
+        Column("batch_id", Text, primary_key=True),
+    ]
+
+
 def _counts() -> list[Column[int]]:
     end_states = ("succeeded", "failed", "cancelled", "expired")
     tokens = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
@@ -29,10 +40,7 @@ def _counts() -> list[Column[int]]:
 meters = Table(
     "meters",
     metadata,
-    Column("tenant", Text, primary_key=True),
-    Column("hour", Time, primary_key=True),
-    Column("model", Text, primary_key=True),
-    Column("batch_id", Text, primary_key=True),
+    *_hourly_key(),
     Column("shard", SmallInteger, primary_key=True),
     Column("account", Text, primary_key=True, server_default=""),
     *_counts(),
@@ -41,10 +49,7 @@ meters = Table(
 usage = Table(
     "usage",
     metadata,
-    Column("tenant", Text, primary_key=True),
-    Column("hour", Time, primary_key=True),
-    Column("model", Text, primary_key=True),
-    Column("batch_id", Text, primary_key=True),
+    *_hourly_key(),
     *_counts(),
     Column("cost", Numeric),
     Column("unpriced_tokens", BigInteger, nullable=False),
@@ -57,10 +62,7 @@ usage = Table(
 account_usage = Table(
     "account_usage",
     metadata,
-    Column("tenant", Text, primary_key=True),
-    Column("hour", Time, primary_key=True),
-    Column("model", Text, primary_key=True),
-    Column("batch_id", Text, primary_key=True),
+    *_hourly_key(),
     Column("account", Text, primary_key=True),
     *_counts(),
     Column("cost", Numeric),
